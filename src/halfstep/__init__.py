@@ -1,0 +1,60 @@
+"""Train speech models at the fastest precision that is safe, and never lose a run.
+
+The names in ``__all__`` are the public library. Every module below this one is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from halfstep.runtime.errors import Diverged, Interrupted, TrainingError, UsageError
+from halfstep.runtime.version import VERSION
+
+if TYPE_CHECKING:
+    from halfstep.data.loader import Examples
+    from halfstep.engine.diagnosis import doctor
+    from halfstep.engine.failures import replay
+    from halfstep.engine.loss import Loss
+    from halfstep.engine.options import Options
+    from halfstep.engine.recipe import Recipe
+    from halfstep.engine.stepper import Stepper, StepReport
+    from halfstep.report.journal import Event
+
+__version__ = VERSION
+__all__ = [
+    "Diverged",
+    "Event",
+    "Examples",
+    "Interrupted",
+    "Loss",
+    "Options",
+    "Recipe",
+    "StepReport",
+    "Stepper",
+    "TrainingError",
+    "UsageError",
+    "doctor",
+    "replay",
+]
+
+# Imported on first use, so that the command can answer --help without importing torch.
+_HOMES = {
+    "Event": "report.journal",
+    "Examples": "data.loader",
+    "Loss": "engine.loss",
+    "Options": "engine.options",
+    "Recipe": "engine.recipe",
+    "StepReport": "engine.stepper",
+    "Stepper": "engine.stepper",
+    "doctor": "engine.diagnosis",
+    "replay": "engine.failures",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'halfstep' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"halfstep.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: safetensors and JSON, with checksums and no pickle."""

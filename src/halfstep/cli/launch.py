@@ -1,0 +1,54 @@
+"""``--devices N``: this command again, in N local processes under ``torchrun``."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from halfstep.runtime.errors import Interrupted, TrainingError, UsageError
+from halfstep.runtime.signals import STOP_SIGNALS
+
+
+def is_launched() -> bool:
+    return "LOCAL_RANK" in os.environ
+
+
+def process_count(devices: int | None, device: str | None) -> int:
+    """As many as were asked for, or else one for each visible GPU."""
+    gpus = torch.cuda.device_count() if device in (None, "auto", "cuda") else 0
+    if devices is None:
+        return max(gpus, 1)
+    if devices > 1 and ":" in (device or ""):
+        raise UsageError(f"--device {device} is one device. Choose GPUs by CUDA_VISIBLE_DEVICES.")
+    if devices > gpus > 0:
+        raise UsageError(f"--devices {devices} is more than the {gpus} visible GPU(s).")
+    return devices
+
+
+def launch(count: int, arguments: Sequence[str]) -> None:
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // count, 1)))
+    logging.getLogger("torch.distributed.elastic").disabled = True
+    logging.disable(logging.ERROR)
+    flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"]
+    parsed = run.parse_args([*flags, "-m", "--", "halfstep", *arguments])
+    # Torch 2.9 and later pass these on to the workers. Earlier ones know SIGINT and SIGTERM only.
+    parsed.signals_to_handle = ",".join(number.name for number in STOP_SIGNALS)
+    try:
+        run.run(parsed)
+    except SignalException as stop:
+        raise Interrupted(stop.sigval) from None
+    except ChildFailedError as failure:
+        # The launcher ends the others with SIGTERM, so the cause is a rank that left otherwise.
+        rank, first = min(failure.failures.items(), key=lambda item: item[1].exitcode in (-15, 143))
+        if first.exitcode > 0:
+            sys.exit(first.exitcode)  # it has said why
+        raise TrainingError(
+            f"Lost rank {rank}, which was ended by {first.signal_name()}. Run the same command to "
+            "go on from the last checkpoint."
+        ) from None

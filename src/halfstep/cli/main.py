@@ -1,0 +1,71 @@
+"""Parsing the command line, and turning errors into one message and an exit status."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import tyro
+
+from halfstep.cli import commands, config_file
+from halfstep.runtime.console import is_first_process
+from halfstep.runtime.errors import TrainingError, UsageError, unknown
+from halfstep.runtime.version import VERSION
+
+COMMANDS: dict[str, Any] = {
+    "demo": commands.Demo,
+    "check": commands.Check,
+    "train": commands.Train,
+    "doctor": commands.Doctor,
+    "evaluate": commands.Evaluate,
+    "transcribe": commands.Transcribe,
+    "average": commands.Average,
+    "replay": commands.Replay,
+}
+
+
+def _overview() -> str:
+    lines = [f"  {name:<12}{kind.__doc__.splitlines()[0]}" for name, kind in COMMANDS.items()]
+    return "\n".join(
+        [
+            "usage: halfstep COMMAND ...\n",
+            "Train speech models at the fastest precision that is safe, and never lose a run.\n",
+            *lines,
+            "\n'halfstep COMMAND --help' gives a command's flags, and '--version' the version.",
+        ]
+    )
+
+
+def run(arguments: Sequence[str]) -> None:
+    if not arguments or arguments[0] in ("-h", "--help", "--version"):
+        print(f"halfstep {VERSION}" if "--version" in arguments else _overview())
+        return
+    name, rest = arguments[0], list(arguments[1:])
+    if name not in COMMANDS:
+        raise unknown("command", name, COMMANDS)
+    if name == "train":
+        rest = config_file.expand(rest, commands.Train)
+    markers = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
+    tyro.cli(COMMANDS[name], args=rest, prog=f"halfstep {name}", config=markers).run(arguments)
+
+
+def _fail(message: object, status: int) -> NoReturn:
+    if not is_first_process():
+        time.sleep(3)  # rank 0 most often has the same to say, and the launcher then ends us
+    print(f"halfstep: {message}", file=sys.stderr, flush=True)
+    sys.exit(status)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        run(sys.argv[1:] if arguments is None else arguments)
+    except UsageError as error:
+        _fail(error, 2)
+    except TrainingError as error:
+        _fail(error, 1)
+    except KeyboardInterrupt:
+        _fail("Interrupted.", 130)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

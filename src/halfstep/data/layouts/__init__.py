@@ -1,0 +1,1 @@
+"""Readers of corpus layouts. ``detect.read_corpus`` picks among them."""

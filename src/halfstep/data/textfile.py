@@ -1,0 +1,60 @@
+"""Text files as people save them: any line ending, a byte-order mark, UTF-16 or a code page."""
+
+import codecs
+from pathlib import Path
+
+from halfstep.runtime.console import say
+from halfstep.runtime.errors import UsageError
+
+MAX_BYTES = 2 << 30
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+UNDECODABLE = "\ufffd"
+
+
+def read_lines(path: Path) -> list[str]:
+    """The file's lines. Stray bytes in a UTF-8 file become ``UNDECODABLE``."""
+    try:
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise UsageError(
+                f"{path} has {size / 2**30:.1f} GiB, over the limit of {MAX_BYTES >> 30} GiB for a "
+                "list. Split it, and give all the parts."
+            )
+        text = _decode(path.read_bytes(), path)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if "\0" in text.rstrip("\0"):
+        raise UsageError(f"{path} is not a text file. Save the list as CSV, in UTF-8.")
+    # Not splitlines(), which also breaks at characters that may stand inside a transcript.
+    text = text.rstrip("\0\x1a").replace("\ufeff", "")
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def _decode(raw: bytes, path: Path) -> str:
+    for mark, encoding in _MARKS:
+        if raw.startswith(mark):
+            return raw.decode(encoding, errors="replace")
+    even, odd = raw[0:400:2].count(0), raw[1:400:2].count(0)
+    if max(even, odd) > len(raw[:400]) / 8 and min(even, odd) < max(even, odd) / 4:
+        say(f"{path} has no byte-order mark; reading it as UTF-16.")
+        return raw.decode("utf-16-be" if even > odd else "utf-16-le", errors="replace")
+    text = raw.decode("utf-8", errors="replace")
+    bad = text.count(UNDECODABLE) - raw.count(UNDECODABLE.encode())
+    if not bad or b"\0" in raw or sum(c > "\x7f" for c in text) > 3 * bad:
+        return text
+    # Western text has a few accents among plain letters. Other code pages cannot be told apart.
+    western = raw.decode("cp1252", errors="replace")
+    words = [word for word in western.split() if not word.isascii()]
+    foreign = [w for w in words if any(min(w[i : i + 4]) > "\x7f" for i in range(len(w) - 3))]
+    if len(foreign) > len(words) / 5:
+        raise UsageError(
+            f"{path} is not UTF-8, and its code page cannot be told from its content. "
+            'Save it as UTF-8 (in Excel, "CSV UTF-8").'
+        )
+    say(f"{path} is not UTF-8; reading it as Windows-1252. Check that '{words[0]}' is right.")
+    return western

@@ -1,0 +1,1 @@
+"""From a recogniser's output to text, and from text to error rates."""

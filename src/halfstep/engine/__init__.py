@@ -1,0 +1,1 @@
+"""``Stepper``, and the one training loop, ``fit``."""

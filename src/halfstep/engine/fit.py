@@ -1,0 +1,95 @@
+"""The training loop of every recipe."""
+
+import os
+from collections.abc import Callable
+from contextlib import closing
+
+from halfstep.data.plan import steps_per_epoch
+from halfstep.engine.options import Options
+from halfstep.engine.recipe import Recipe
+from halfstep.engine.selection import has_stalled, keep_best, validate
+from halfstep.engine.stepper import Stepper
+from halfstep.report.board import Board
+from halfstep.report.progress import Progress
+from halfstep.runtime.console import is_first_process, say
+
+_VALIDATE_WITHIN_STEPS = (50, 2000)
+
+
+def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[str, float]:
+    """Start or resume the run in ``options.out``, and give its best model's validation scores.
+
+    ``on_start`` is called once nothing can refuse the run any more.
+    """
+    assert options.out is not None
+    batch_seconds = options.batch_seconds or recipe.batch_seconds
+    per_epoch = steps_per_epoch(recipe.data.lengths, batch_seconds)
+    stops_early = not (options.steps or options.epochs)
+    epochs = recipe.epochs if stops_early else options.epochs
+    total = min(filter(None, (options.steps, epochs and epochs * per_epoch)))
+    interval = min(max(per_epoch, _VALIDATE_WITHIN_STEPS[0]), _VALIDATE_WITHIN_STEPS[1])
+
+    stepper = Stepper(
+        recipe.model,
+        recipe.optimizer,
+        recipe.loss,
+        options.precision or "auto",
+        lambda step: recipe.schedule(step, total),
+        recipe.clip_norm,
+        options.out,
+        split=recipe.split,
+        seed=options.seed,
+        memory_limit=options.memory_limit,
+        activation_checkpointing=options.activation_checkpointing,
+        rollbacks=options.rollbacks,
+        deterministic=options.deterministic,
+        accept_changes=options.accept_changes,
+    )
+    default_workers = min(os.cpu_count() or 1, 4) if recipe.device.type == "cuda" else 0
+
+    def stalled() -> bool:
+        return stops_early and has_stalled(stepper.scores, total)
+
+    def score() -> None:
+        if scores := validate(recipe):
+            stepper.log({f"valid_{name}": value for name, value in scores.items()})
+            board.add(stepper.steps, "valid", scores)
+            say(f"Step {stepper.steps}: validation {summary(scores)}")
+            stepper.save(scores[recipe.objective], wait=False)
+
+    with stepper:
+        batches = stepper.batches(
+            recipe.data,
+            batch_seconds=batch_seconds,
+            steps=options.steps,
+            epochs=epochs,
+            max_duration=options.max_duration,
+            workers=default_workers if options.workers is None else options.workers,
+            save_every_steps=options.save_every_steps,
+            save_every_seconds=options.save_every_seconds,
+            until=stalled,
+        )
+        on_start()
+        board = Board(options.out / "tensorboard" if is_first_process() else None, stepper.steps)
+        with closing(board), closing(batches), Progress(stepper.steps, total) as progress:
+            for micro_batches in batches:
+                report = stepper.step(*micro_batches)
+                if report.applied:
+                    figures = {"loss": report.loss, "lr": report.lr, "grad_norm": report.grad_norm}
+                    board.add(report.step, "train", figures)
+                    speed = report.audio_seconds, report.step_seconds, report.phase_seconds
+                    progress.update(report.step, report.loss, *speed)
+                    if report.step % interval == 0 or report.step == total:
+                        score()
+            if stepper.steps not in dict(stepper.scores):  # skipped batches shortened the epochs
+                score()
+                stepper.save()
+        progress.say_phases()
+        if stalled():
+            say(f"Stopped early at step {stepper.steps}: validation has stopped improving.")
+        return keep_best(recipe, options.out, stepper.scores)
+
+
+def summary(scores: dict[str, float]) -> str:
+    """The scores that are not counts, on one line."""
+    return ", ".join(f"{name} {v:.4g}" for name, v in scores.items() if isinstance(v, float))

@@ -1,0 +1,65 @@
+"""Starting a run, or resuming one and dealing with what has changed since it was saved."""
+
+from pathlib import Path
+
+from halfstep.engine.keeper import Keeper
+from halfstep.engine.run import Run
+from halfstep.engine.state import State
+from halfstep.engine.update import Scheduler
+from halfstep.report.journal import Journal
+from halfstep.runtime.console import say
+from halfstep.runtime.errors import changed
+
+
+def open_run(
+    run: Run, folder: Path | None, scheduler: Scheduler, seed_given: bool, accept_changes: bool
+) -> bool:
+    """``run.state`` holds what is asked for now. Replace it if a run was saved, and say if so."""
+    runner, asked, resumed = run.runner, run.state, None
+    if folder:
+        run.journal = Journal(folder if run.world.is_first else None)
+        run.keeper = Keeper(folder, runner, scheduler, run.journal, run.world)
+        try:
+            resumed = run.keeper.resume()
+            run.state, log_sizes, damaged = resumed or (asked, {}, {})
+            changes = _reconcile(run.state, asked, seed_given)
+            if changes and not accept_changes:
+                raise changed(changes[0])
+        except BaseException:
+            run.keeper.close()
+            raise
+        run.keeper.tidy(run.state.step, log_sizes, damaged)
+        if resumed:
+            say(f"Resuming {folder} from step {run.state.step}.")
+        for change in changes:
+            run.tell(run.state.step, "change", f"Going on as asked, although {change}.")
+    if not resumed:
+        shared = (*runner.model.parameters(), *runner.parameters_outside_model())
+        run.world.copy_from_first([*shared, *runner.changing_buffers()])
+    return bool(resumed)
+
+
+def _reconcile(saved: State, asked: State, seed_given: bool) -> list[str]:
+    """Apply the differences to ``saved``, and list those that need the user's consent."""
+    changes = []
+    if saved.device != asked.device:  # what was measured there says nothing about here
+        saved.device, saved.max_elements = asked.device, None
+        saved.precision = None if saved.asked_precision == "auto" else saved.precision
+        saved.plan.pop("max_duration", None)
+    if asked.precision and asked.precision not in (saved.precision, saved.asked_precision):
+        if saved.precision:
+            changes.append(f"the precision was {saved.precision}, not {asked.precision}")
+        saved.precision = asked.precision
+    if seed_given and asked.seed != saved.seed:
+        changes.append(f"the seed was {saved.seed}, not {asked.seed}")
+        saved.seed = asked.seed
+    for group, (old, new) in enumerate(zip(saved.rates, asked.rates, strict=False)):
+        if old != new:
+            changes.append(f"the learning rate (lr) was {old:g}, not {new:g}")
+            saved.rate_factors[group] *= new / old if old else 1
+    if saved.memory_limit != asked.memory_limit:
+        saved.memory_limit, saved.max_elements = asked.memory_limit, None
+        saved.plan.pop("max_duration", None)
+    saved.rates, saved.asked_precision = asked.rates, asked.asked_precision
+    saved.recompute |= asked.recompute
+    return list(dict.fromkeys(changes))

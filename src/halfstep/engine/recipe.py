@@ -1,0 +1,60 @@
+"""What a recipe hands to the training loop."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from halfstep.data.loader import Examples
+from halfstep.engine.loss import LossFunction
+from halfstep.engine.pieces import SplitRule
+
+
+def warm_hold_decay(step: int, total: int) -> float:
+    """Rise for 8% of the run (at most 5,000 steps), hold, and fall linearly over the last 60%."""
+    warm_up = min(0.08 * total, 5000)
+    return min((step + 1) / warm_up, 1.0, max(total - step - 1, 0) / (0.6 * total) + 0.02)
+
+
+@dataclass(kw_only=True)
+class Recipe:
+    """A recipe is a function from ``Options`` to one of these.
+
+    Attributes:
+        model: On ``options.device``.
+        optimizer: With its peak learning rates, from ``options.lr`` if that is set.
+        loss: ``loss(model, batch)``, as for ``Stepper``.
+        data: The training examples.
+        evaluate: ``evaluate(model)`` gives scores on the validation data. It is called in
+            evaluation mode without gradients, by every process.
+        objective: The score that picks the best model and stops early. Lower is better.
+        schedule: ``schedule(step, total_steps)`` gives a factor on the learning rates.
+        batch_seconds: The default audio in one update.
+        epochs: The default length of the run.
+        clip_norm: The largest norm of the gradient.
+        split: How a batch may be split, as for ``Stepper``.
+        transcribe: ``transcribe(model, samples, sample_rate)``, for ``halfstep transcribe``.
+        files: Written to the run folder, by name: whatever the model needs beside its weights.
+    """
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    loss: LossFunction
+    data: Examples
+    evaluate: Callable[[Any], Mapping[str, float]] | None = None
+    objective: str = "loss"
+    schedule: Callable[[int, int], float] = warm_hold_decay
+    batch_seconds: float = 60.0
+    epochs: int = 10
+    clip_norm: float | None = 5.0
+    split: SplitRule = "rows"
+    transcribe: Callable[[Any, NDArray[np.float32], int], str] | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device

@@ -1,0 +1,199 @@
+"""Measuring precisions on real batches, uncommitted, to choose one or to report what one costs."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from halfstep.engine.pieces import Piece
+from halfstep.engine.runner import Attempt, Choices, Runner
+from halfstep.precision import agreement, formats, scaling
+from halfstep.precision.probe import product_rates
+from halfstep.runtime import files, hardware, trees
+from halfstep.runtime.errors import UsageError
+from halfstep.runtime.limits import GRADIENT_TOLERANCE, MIN_SPEEDUP
+
+RECHECK_EVERY_STEPS = 1000
+RECHECK_TOLERANCE = 0.25
+"""Wider than the trial's: as training converges the gradient shrinks and rounding does not."""
+
+_TIMING_SECONDS = 4.0
+
+
+@dataclass(frozen=True)
+class Decision:
+    precision: str
+    message: str
+
+
+def candidates(device: torch.device) -> list[str]:
+    """The precisions that the hardware has instructions for. The others cannot beat fp32."""
+    if device.type == "cuda":
+        return [name for name in formats.PRECISIONS if formats.has_hardware(name, device)]
+    native = [
+        name for name, dtype in formats.HALF.items() if hardware.processor().multiplies(dtype)
+    ]
+    return ["fp32", *native] if device.type == "cpu" else ["fp32"]
+
+
+def finite_attempt(
+    runner: Runner, pieces: Sequence[Piece], choices: Choices
+) -> tuple[Attempt, float]:
+    """An attempt at the highest loss scale that works, as a real step would end up with."""
+
+    def at(scale: float) -> Attempt:
+        return runner.attempt(pieces, replace(choices, scale=scale))
+
+    attempt = at(choices.scale)
+    if attempt.ok or not attempt.forward_ok or not runner.scale_of(choices):
+        return attempt, choices.scale
+    scale = scaling.highest_finite(choices.scale, lambda s: at(s).ok) or scaling.FLOOR
+    return at(scale), scale
+
+
+def gradient_errors(
+    runner: Runner, pieces: Sequence[Piece], choices: Choices, precisions: Sequence[str]
+) -> dict[str, float] | None:
+    """Each precision's distance from fp32, or ``None`` if these pieces fail in fp32 itself."""
+    with agreement.without_dropout(runner.model):
+        if not (exact := runner.attempt(pieces, choices.at("fp32"))).ok:
+            return None
+        reference, errors = runner.mean_gradient(exact), {}
+        for precision in precisions:
+            attempt, _ = finite_attempt(runner, pieces, choices.at(precision))
+            gradient = runner.mean_gradient(attempt)
+            errors[precision] = agreement.relative_error(gradient, reference)
+            if not attempt.ok:
+                errors[precision] = math.inf
+    return errors
+
+
+def time_in_turn(passes: Mapping[str, Callable[[], Attempt]]) -> dict[str, float]:
+    """The best seconds of each pass, taking turns so that a drifting machine is fair to all."""
+    best = dict.fromkeys(passes, math.inf)
+    start = time.perf_counter()
+    for turn in range(4):
+        for name, run in passes.items():
+            before = time.perf_counter()
+            attempt = run()  # which waits for the device
+            if not (attempt.error or attempt.too_big):
+                best[name] = min(best[name], time.perf_counter() - before)
+        # The first turn pays for warming up, which only a very slow pass makes negligible.
+        if time.perf_counter() - start > _TIMING_SECONDS * (1 if turn else len(passes)):
+            break
+    return best
+
+
+def _timings(
+    runner: Runner, cuts: Mapping[str, Sequence[Piece]], choices: Choices
+) -> tuple[dict[str, float], bool]:
+    """Seconds for each precision's pieces, and whether they come from the cache."""
+    path = _cache_path(runner, cuts, choices)
+    with suppress(UsageError, KeyError, TypeError, ValueError):
+        saved = files.read_json(path)
+        return {name: float(saved[name]) for name in cuts}, True
+    seconds = time_in_turn({n: partial(runner.attempt, cuts[n], choices.at(n)) for n in cuts})
+    if all(map(math.isfinite, seconds.values())):
+        with suppress(OSError):
+            files.write_atomically(path, files.json_bytes(seconds))
+    return seconds, False
+
+
+def _cache_path(runner: Runner, cuts: Mapping[str, Sequence[Piece]], choices: Choices) -> Path:
+    sizes = {
+        name: (len(pieces), trees.element_count(pieces[0].batch).bit_length())
+        for name, pieces in cuts.items()
+    }
+    modules = [type(module).__qualname__ for module in runner.model.modules()]
+    weights = [(tuple(p.shape), p.requires_grad) for p in runner.parameters()]
+    loss = getattr(runner.loss_fn, "__qualname__", "")
+    facts = (hardware.describe(runner.device), modules, weights, loss, sizes, choices.recompute)
+    key = hashlib.sha256(repr((facts, runner.memory_limit)).encode()).hexdigest()[:24]
+    return files.cache_dir() / "trials" / f"{key}.json"
+
+
+def choose(
+    runner: Runner, cuts: Mapping[str, Sequence[Piece]], choices: Choices
+) -> Decision | None:
+    """The fastest precision that agrees with fp32, or ``None`` if this batch cannot tell.
+
+    ``cuts`` holds the same examples for each candidate, in the micro-batches that suit it.
+    """
+    device = runner.device
+    rates = product_rates([*cuts, *(formats.HALF if device.type == "cpu" else ())], device)
+    # On a CPU, a format whose products are no faster has only its casts to offer.
+    tried = [n for n in cuts if n == "fp32" or device.type == "cuda" or rates[n] > rates["fp32"]]
+    listed = ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items())
+    machine = f"On {hardware.device_name(device)}, matrix products run at {listed} GFLOP/s"
+    if len(tried) == 1:
+        why = "half precision is no faster" if len(cuts) > 1 else "it has no half-precision units"
+        return Decision("fp32", f"Precision fp32. {machine}; {why}.")
+
+    errors = gradient_errors(runner, cuts["fp32"][:1], choices, [n for n in tried if n != "fp32"])
+    if errors is None:
+        return None
+    agreeing = ["fp32", *(name for name in errors if errors[name] <= GRADIENT_TOLERANCE)]
+    seconds, cached = _timings(runner, {name: cuts[name] for name in agreeing}, choices)
+    best = min(seconds, key=lambda name: seconds[name] * (1 if name == "fp32" else MIN_SPEEDUP))
+
+    def result(name: str) -> str:
+        if name == "fp32":
+            return f"fp32 {1000 * seconds[name]:.0f} ms"
+        if math.isinf(errors[name]):
+            return f"{name} fails or is not finite"
+        took = f"{1000 * seconds[name]:.0f} ms" if name in seconds else "disagrees"
+        return f"{name} {took} (gradient error {errors[name]:.2%})"
+
+    when = "timed earlier" if cached else "timed now"
+    return Decision(
+        best,
+        f"Precision {best}. {machine}. Forward and backward, {when}: "
+        f"{', '.join(map(result, tried))}; the tolerance is {GRADIENT_TOLERANCE:.0%}.",
+    )
+
+
+def slowdown(runner: Runner, pieces: Sequence[Piece], choices: Choices) -> str | None:
+    """One line if the precision that the user asked for is slower than fp32."""
+    precision = choices.numerics.precision
+    seconds, _ = _timings(runner, dict.fromkeys(("fp32", precision), pieces[:1]), choices)
+    ratio = seconds[precision] / seconds["fp32"]
+    rehearsed = precision not in candidates(runner.device) and runner.device.type == "cpu"
+    if not (0 < ratio < math.inf and (rehearsed or ratio > MIN_SPEEDUP)):
+        return None
+    how = ", rehearsing a GPU's arithmetic" if rehearsed else ""
+    cost = f"{ratio:.2f} times slower than" if ratio > 1 else f"{ratio:.2f} times as long as"
+    return f"Running in {precision} as asked{how}; a step here measures {cost} in fp32."
+
+
+def determinism_cost(runner: Runner, pieces: Sequence[Piece], choices: Choices) -> str:
+    if runner.device.type != "cuda":
+        return "A CPU's kernels are deterministic already, so asking for that costs nothing."
+
+    def run(deterministic: bool) -> Attempt:
+        runner.deterministic = deterministic
+        try:
+            return runner.attempt(pieces, choices)
+        finally:
+            runner.deterministic = True
+
+    seconds = time_in_turn({"on": partial(run, True), "off": partial(run, False)})
+    return f"Deterministic kernels make a step {seconds['on'] / seconds['off']:.2f} times as long."
+
+
+def recheck(runner: Runner, pieces: Sequence[Piece], choices: Choices) -> Decision | None:
+    """Back to fp32 if the chosen precision has drifted from it. Overflow is left to healing."""
+    precision = choices.numerics.precision
+    errors = gradient_errors(runner, pieces[:1], choices, [precision])
+    if errors is None or not RECHECK_TOLERANCE < errors[precision] < math.inf:
+        return None
+    return Decision(
+        "fp32",
+        f"The gradient in {precision} is now {errors[precision]:.0%} away from fp32's, "
+        "so the run goes on in fp32.",
+    )

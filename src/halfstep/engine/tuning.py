@@ -1,0 +1,85 @@
+"""When to measure, and what to keep of it: the precision and the size of micro-batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from halfstep.data.plan import Cut
+from halfstep.engine import pieces as cutting
+from halfstep.engine import trial
+from halfstep.engine.feed import Feed
+from halfstep.engine.pieces import Piece
+from halfstep.engine.run import Run
+from halfstep.report.journal import Event
+from halfstep.runtime.console import say
+
+
+@dataclass
+class Tuner:
+    """Rank 0's measurements count for all processes."""
+
+    run: Run
+    costs_told: bool
+
+    def plan_cut(self, feed: Feed, max_duration: float | None) -> Cut:
+        """Size the micro-batches, and hold the trial with each precision at its own size."""
+        state, device = self.run.state, self.run.runner.device
+        precisions = [state.precision] if state.precision else trial.candidates(device)
+        cuts = feed.size(precisions, max_duration)
+        if state.precision is None:
+            first = self.run.world.is_first
+            self._choose(
+                {name: feed.first_step(cut) if first else [] for name, cut in cuts.items()}
+            )
+        cut = cuts[state.precision or precisions[0]]
+        if max_duration is None and "max_duration" not in state.plan:
+            say(f"At most {cut.max_duration:.1f} padded seconds go to a device at once.")
+        state.plan |= {"max_duration": cut.max_duration, "parts": cut.parts}
+        return cut
+
+    def before_step(self, whole: Sequence[Piece]) -> list[Event]:
+        state, runner = self.run.state, self.run.runner
+        recheck = state.asked_precision == "auto" and state.precision != "fp32"
+        recheck &= state.step > 0 and state.step % trial.RECHECK_EVERY_STEPS == 0
+        if state.precision and self.costs_told and not recheck:
+            return []
+        pieces = cutting.within(whole, runner.split_rule, state.max_elements)
+        pieces = pieces if self.run.world.is_first else []
+        events = []
+        if state.precision is None:
+            self._choose(dict.fromkeys(trial.candidates(runner.device), pieces))
+        elif recheck:
+            events = self._recheck(pieces)
+        if pieces and not self.costs_told:
+            self._tell_costs(pieces)
+        self.costs_told = True
+        return events
+
+    def _choose(self, cuts: dict[str, list[Piece]]) -> None:
+        run, decision = self.run, None
+        if cuts["fp32"]:
+            with run.runner.transaction(run.state.step_seed):
+                decision = trial.choose(run.runner, cuts, run.state.choices)
+        if decision := run.world.gather(decision)[0]:
+            run.state.precision = decision.precision
+            run.tell(run.state.step, "trial", decision.message, {"precision": decision.precision})
+
+    def _recheck(self, pieces: list[Piece]) -> list[Event]:
+        run = self.run
+        with run.runner.transaction(run.state.step_seed):
+            decision = trial.recheck(run.runner, pieces, run.state.choices) if pieces else None
+        if (decision := run.world.gather(decision)[0]) is None:
+            return []
+        run.state.precision = decision.precision
+        return [run.tell(run.state.step + 1, "precision", decision.message)]
+
+    def _tell_costs(self, pieces: list[Piece]) -> None:
+        """Say what the things that the user insisted on cost here."""
+        state, runner = self.run.state, self.run.runner
+        costs: list[str | None] = []
+        with runner.transaction(state.step_seed):
+            if state.asked_precision not in ("auto", "fp32"):
+                costs.append(trial.slowdown(runner, pieces, state.choices))
+            if runner.deterministic:
+                costs.append(trial.determinism_cost(runner, pieces, state.choices))
+        for cost in filter(None, costs):
+            self.run.tell(state.step, "speed", cost)

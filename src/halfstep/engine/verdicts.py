@@ -1,0 +1,199 @@
+"""Why a pass failed, found by replaying it on this process alone, and what to do about it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from halfstep.engine import pieces as cutting
+from halfstep.engine.pieces import Piece
+from halfstep.engine.pinning import PinSearch
+from halfstep.engine.recompute import blocks
+from halfstep.engine.runner import Attempt, Choices, Runner
+from halfstep.engine.state import LossHistory
+from halfstep.precision import scaling
+from halfstep.precision.formats import HALF, describe_pin
+from halfstep.runtime import trees
+from halfstep.runtime.errors import first_line
+
+Note = tuple[str, str, dict[str, Any]]
+"""An event's kind, message and details."""
+
+_SHRINK = 0.75
+
+
+@dataclass
+class Verdict:
+    """One process's proposal. It holds no tensors, since it is sent to the others."""
+
+    choices: Choices
+    notes: list[Note] = field(default_factory=list)
+    divergence: str | None = None
+    error: str | None = None
+
+
+@dataclass
+class Anchor:
+    """The last batch that trained well. If it now scores badly, the weights are to blame."""
+
+    pieces: list[Piece]
+    loss: float
+
+
+@dataclass
+class Judge:
+    """Lives for one step. ``pieces`` is what is left to train on."""
+
+    runner: Runner
+    history: LossHistory
+    anchor: Anchor | None
+    pieces: list[Piece]
+    keep_failure: Callable[[list[Piece]], str] = lambda _: ""
+    """Saves a bad batch, and says how to reproduce its failure."""
+    error: Exception | None = None
+    _anchor_loss: float | None = None
+
+    def cut(self, choices: Choices) -> list[Piece]:
+        return cutting.within(self.pieces, self.runner.split_rule, choices.max_elements)
+
+    def judge(self, failed: Attempt, pieces: list[Piece], choices: Choices) -> Verdict:
+        if failed.too_big:
+            return self._memory(failed.too_big, pieces, choices)
+        precision = choices.numerics.precision
+        scaled = self.runner.scale_of(choices) is not None
+        if scaled and failed.forward_ok and (verdict := self._overflow(pieces, choices)):
+            return verdict
+
+        exact = failed
+        if precision != "fp32":
+            exact, pieces = self._in_fp32(pieces, choices)
+        if exact.error:
+            self.error = exact.error
+            return Verdict(
+                choices, error=f"{type(exact.error).__name__}: {first_line(exact.error)}"
+            )
+        if exact.too_big:
+            return self._memory(exact.too_big, pieces, choices)
+        if not exact.ok:
+            return self._data(pieces, choices)
+        exploding = self.history.streak and self.history.exploded(exact.loss)
+        if exploding and (reason := self.divergence(choices)):
+            return Verdict(choices, divergence=reason)
+        return self._precision(pieces, choices)
+
+    def _in_fp32(self, pieces: list[Piece], choices: Choices) -> tuple[Attempt, list[Piece]]:
+        """A batch that was sized for half precision may have to be split to run in fp32."""
+        while True:
+            attempt = self.runner.attempt(pieces, choices.at("fp32"))
+            if not attempt.too_big:
+                return attempt, pieces
+            if not (smaller := cutting.split(attempt.too_big, self.runner.split_rule)):
+                return attempt, pieces
+            at = pieces.index(attempt.too_big)
+            pieces = [*pieces[:at], *smaller, *pieces[at + 1 :]]
+
+    def _overflow(self, pieces: list[Piece], choices: Choices) -> Verdict | None:
+        def is_finite(scale: float) -> bool:
+            return self.runner.attempt(pieces, replace(choices, scale=scale)).ok
+
+        if (scale := scaling.highest_finite(choices.scale, is_finite)) is None:
+            return None
+        message = (
+            f"The gradients overflowed at loss scale {choices.scale:g}, "
+            f"so the same batch was replayed at {scale:g}."
+        )
+        return Verdict(replace(choices, scale=scale), [("overflow", message, {"scale": scale})])
+
+    def _precision(self, pieces: list[Piece], choices: Choices) -> Verdict:
+        self.pieces, precision = pieces, choices.numerics.precision
+        found = PinSearch(self.runner, pieces, choices).run() if precision in HALF else None
+        if found is None:
+            message = f"No pin makes this step finite in {precision}, so the run goes on in fp32."
+            return Verdict(choices.at("fp32"), [("precision", message, {})])
+        notes: list[Note] = []
+        for pin, reason in found.items():
+            which = "it" if describe_pin(pin) in reason else describe_pin(pin)
+            message = f"The operation {reason}, so {which} is now pinned to fp32."
+            notes.append(("precision", message, {"module": pin}))
+        return Verdict(choices.pinning(choices.numerics.pins | set(found)), notes)
+
+    def divergence(self, choices: Choices) -> str | None:
+        """Why the weights count as ruined, if they do."""
+        if not self.runner.weights_are_finite():
+            return "the weights are no longer finite"
+        if self.anchor is None:
+            return None
+        replay, _ = self._in_fp32(self.anchor.pieces, choices)
+        if replay.error or replay.too_big:
+            return None
+        self._anchor_loss, before = replay.loss, self.anchor.loss
+        # With no rise before it, a NaN may come from outside the weights, and pass.
+        proven = math.isfinite(replay.loss) or self.history.streak
+        if proven and self.history.exploded(replay.loss, before):
+            return f"a batch whose loss was {before:.3g} now gives {replay.loss:.3g}, in fp32 too"
+        return None
+
+    def _data(self, pieces: list[Piece], choices: Choices) -> Verdict:
+        if reason := self.divergence(choices):
+            return Verdict(choices, divergence=reason)
+        if self._anchor_loss is not None and math.isnan(self._anchor_loss):
+            self.pieces = []
+            message = (
+                "The loss is not finite in fp32, even on a batch that trained before, which "
+                "points to divergence; the batch was skipped."
+            )
+            return Verdict(choices, [("divergence", message, {})])
+
+        def passes(piece: Piece) -> bool:
+            return self.runner.attempt([piece], choices.at("fp32")).ok
+
+        self.pieces, guilty = [], []
+        for piece in pieces:
+            if len(pieces) > 1 and passes(piece):
+                self.pieces.append(piece)
+            else:
+                innocent, bad = cutting.find_guilty(piece, self.runner.split_rule, passes)
+                self.pieces += innocent
+                guilty += bad
+        if not guilty:  # only their sum overflows
+            self.pieces, guilty = [], pieces
+        inputs = [x for piece in guilty for x in trees.tensors(piece.batch)]
+        cause = "loss or gradient is not finite even in fp32"
+        if any(x.isnan().any() or x.isposinf().any() for x in inputs if x.is_floating_point()):
+            cause = "input holds NaN or infinite values"
+        outcome = "the rest of the batch was trained on" if self.pieces else "it was skipped"
+        message = f"Bad data in {cutting.list_names(guilty)}: the {cause}; {outcome}."
+        self.runner.undo()  # the weights are saved with the buffers that the step began with
+        message += self.keep_failure(pieces)
+        names = [name for piece in guilty for name in piece.names()]
+        return Verdict(choices, [("data", message, {"examples": names})])
+
+    def _memory(self, piece: Piece, pieces: list[Piece], choices: Choices) -> Verdict:
+        if cutting.split(piece, self.runner.split_rule):
+            budget = max(int(trees.element_count(piece.batch) * _SHRINK), 1)
+            message = (
+                "Out of memory, so the step was split and replayed; from now on micro-batches "
+                f"of more than {budget:,} elements are split first."
+            )
+            note = ("memory", message, {"max_elements": budget})
+            return Verdict(replace(choices, max_elements=budget), [note])
+        names = cutting.list_names([piece])
+        if not choices.recompute and blocks(self.runner.model):
+            message = f"Out of memory on {names} alone, so activation checkpointing is now on."
+            note = ("memory", message, {"activation_checkpointing": True})
+            return Verdict(replace(choices, recompute=True, max_elements=None), [note])
+        self.pieces = [other for other in pieces if other is not piece]
+        remedy = "" if self.runner.split_rule else "; a batch can be split if the loss is a Loss"
+        message = f"Out of memory on {names} alone, which was left out{remedy}."
+        return Verdict(choices, [("memory", message, {"examples": piece.names()})])
+
+
+def merge(verdicts: list[Verdict], before: Choices) -> Choices:
+    """The choices that satisfy every process."""
+    proposed = [verdict.choices for verdict in verdicts]
+    recompute = any(choices.recompute for choices in proposed)
+    budgets = [c.max_elements for c in proposed if c.max_elements and c.recompute == recompute]
+    merged = Choices(
+        before.numerics, min(c.scale for c in proposed), recompute, min(budgets, default=None)
+    ).pinning(frozenset().union(*(choices.numerics.pins for choices in proposed)))
+    return merged.at("fp32") if any(c.numerics.precision == "fp32" for c in proposed) else merged

@@ -1,0 +1,1 @@
+"""Recipes, and running them: each is a function from ``Options`` to a ``Recipe``."""

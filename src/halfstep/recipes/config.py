@@ -1,0 +1,96 @@
+"""A run's ``config.json``: what it was started with, and whether a command means the same run."""
+
+import dataclasses
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from halfstep.engine.options import Options, flag
+from halfstep.runtime import files
+from halfstep.runtime.errors import UsageError, changed
+
+FORMAT = 1
+FILE = "config.json"
+
+_PATHS = ("data", "valid", "start_from")
+# Another value would mean another model, which no flag can accept.
+_FIXED = ("preset", "units", "start_from")
+# Another value needs --accept-changes.
+_GUARDED = ("lr", "batch_seconds", "seed", "no_augment", "valid")
+# Taken from the saved run when they are left out.
+_REMEMBERED = (*_FIXED, *_GUARDED, "precision", "memory_limit")
+
+
+@dataclass(frozen=True)
+class Config:
+    recipe: str
+    options: Options
+    """With the recipe's defaults filled in, so that a later release resumes the same run."""
+    default_epochs: int
+    hardware: dict[str, Any]
+
+    def write(self, run_dir: Path) -> None:
+        options = dataclasses.asdict(absolute(self.options))
+        del options["out"], options["accept_changes"]
+        document = {"format": FORMAT, **dataclasses.asdict(self), "options": options}
+        files.write_atomically(run_dir / FILE, files.json_bytes(document))
+
+    @classmethod
+    def read(cls, run_dir: Path) -> Self:
+        document = files.read_json(run_dir / FILE)
+        if "recipe" not in document:
+            raise UsageError(f"{run_dir} holds a {FILE} that is not a run's. Use another folder.")
+        files.require_format(run_dir / FILE, document.get("format"), FORMAT)
+        try:
+            values = dict(document["options"], out=run_dir)
+            for name in ("data", "valid"):
+                values[name] = tuple(map(Path, values[name]))
+            values["start_from"] = values["start_from"] and Path(values["start_from"])
+            options = Options(**values)
+            return cls(
+                document["recipe"], options, document["default_epochs"], document["hardware"]
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise UsageError(f"{run_dir / FILE} is damaged ({error!r}). Restore it.") from None
+
+    def continued_by(self, recipe: str, asked: Options) -> Options:
+        """The options to go on with: those asked for, with the gaps filled from the saved ones."""
+        saved, asked, run_dir = self.options, absolute(asked), self.options.out
+        if _short(recipe) != _short(self.recipe):
+            raise UsageError(f"{run_dir} holds a run of {self.recipe}. Use another --out.")
+        for name in (*_FIXED, *_GUARDED):
+            old, new = getattr(saved, name), getattr(asked, name)
+            if _is_given(new) and new != old:
+                difference = f"{flag(name)} was {_show(old)}, not {_show(new)}"
+                if name in _FIXED:
+                    raise UsageError(
+                        f"{run_dir} holds another model: {difference}. Use another --out."
+                    )
+                if not asked.accept_changes:
+                    raise changed(difference)
+        gaps = [name for name in _REMEMBERED if not _is_given(getattr(asked, name))]
+        if not (asked.steps or asked.epochs):
+            gaps += ["steps", "epochs"]
+        return replace(asked, **{name: getattr(saved, name) for name in gaps})
+
+
+def absolute(options: Options) -> Options:
+    def resolve(value: Any) -> Any:
+        return tuple(map(resolve, value)) if isinstance(value, tuple) else value and value.resolve()
+
+    return replace(options, **{name: resolve(getattr(options, name)) for name in _PATHS})
+
+
+def _short(recipe: str) -> str:
+    """A recipe file may move, with its project."""
+    return Path(recipe).name
+
+
+def _is_given(value: object) -> bool:
+    return value is not None and value is not False and value != ()
+
+
+def _show(value: object) -> str:
+    if isinstance(value, tuple) and value:
+        return " ".join(map(str, value))
+    return str(value) if _is_given(value) else "not given"

@@ -1,0 +1,1 @@
+"""The ``conformer`` recipe: CTC over characters or sentencepiece units."""

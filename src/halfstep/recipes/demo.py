@@ -1,0 +1,29 @@
+"""``halfstep demo``: the whole path, from making a corpus to a score, in a few minutes."""
+
+import shlex
+from pathlib import Path
+
+from halfstep.data import digits
+from halfstep.engine.options import Options
+from halfstep.recipes.training import train
+from halfstep.recipes.using import evaluate
+from halfstep.runtime.console import say
+from halfstep.runtime.errors import UsageError
+
+SIZES = {"train": 200, "dev": 15, "test": 50}
+EPOCHS = 16
+
+
+def demo(out: Path) -> dict[str, float]:
+    corpus, run = out / "digits", out / "run"
+    if not all((corpus / f"{split}.csv").exists() for split in SIZES):
+        say(f"Making a corpus of {sum(SIZES.values())} digit strings in {corpus}.")
+        try:
+            digits.make_corpus(corpus, SIZES, digits.find_voice())
+        except OSError as error:
+            raise UsageError(f"Cannot make the corpus in {corpus}: {error}.") from None
+    train("conformer", Options(data=(corpus,), out=run, epochs=EPOCHS, batch_seconds=10))
+    scores = evaluate(run, [corpus], "test", None, None)
+    sample = corpus / "wavs" / "test-0000.wav"
+    say(f"Try it: {shlex.join(['halfstep', 'transcribe', str(run), str(sample)])}")
+    return scores

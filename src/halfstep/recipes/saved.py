@@ -1,0 +1,108 @@
+"""What ``MODEL`` can name on the command line: a run, one of its checkpoints, or a model folder."""
+
+import itertools
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from halfstep.checkpoint import bundle, weights
+from halfstep.checkpoint.bundle import Bundle
+from halfstep.checkpoint.codec import Tensors
+from halfstep.checkpoint.store import BEST, Store
+from halfstep.recipes import config
+from halfstep.recipes.config import Config
+from halfstep.runtime.console import say
+from halfstep.runtime.errors import UsageError
+
+WEIGHTS = "model.safetensors"
+
+_ONLY_MODEL = ("model",)
+
+
+@dataclass(frozen=True)
+class Saved:
+    folder: Path
+    """Where ``config.json`` and the recipe's own files are."""
+    config: Config
+    weights: Tensors
+
+
+def home_of(path: Path) -> Path:
+    """The run or model folder that ``path`` is, or is a part of."""
+    if not path.exists():
+        raise UsageError(f"{path} does not exist. Give a run folder made by 'halfstep train'.")
+    inside = path.resolve().parents[:2] if (path / bundle.STATE_FILE).exists() else ()
+    for folder in (path, *inside):
+        if (folder / config.FILE).is_file():
+            return folder
+    raise UsageError(f"{path} is not a run or model folder: it has no {config.FILE}.")
+
+
+def find(path: Path) -> Saved:
+    path = path.parent if path.name == WEIGHTS else path
+    folder = home_of(path)
+    described = Config.read(folder)
+    if not (path / WEIGHTS).exists():
+        return Saved(folder, described, _best_of_run(folder))
+    try:
+        return Saved(folder, described, bundle.read(path, _ONLY_MODEL).tensors["model"])
+    except bundle.Damaged as damage:
+        raise UsageError(f"{path} is damaged: {damage}. Restore it from a copy.") from None
+
+
+def _say_damage(step: int, cause: str) -> None:
+    say(f"Passing over the checkpoint of step {step}, which is damaged: {cause}.")
+
+
+def _best_of_run(run_dir: Path) -> Tensors:
+    """``best`` if the run has not gone on since; else the best-scored checkpoint, or the newest."""
+    store = Store(run_dir)
+    if (run_dir / BEST).exists():
+        try:
+            best = bundle.read(run_dir / BEST)
+            if best.state["run_step"] >= max(store.steps(), default=0):
+                return best.tensors["model"]
+        except bundle.Damaged as damage:
+            say(f"Passing over {run_dir / BEST}, which is damaged: {damage}.")
+    for step, newest in store.sound(_say_damage, _ONLY_MODEL):
+        scores = [entry["$tuple"] for entry in newest.state["run"]["scores"]]
+        ranked = sorted((score, at) for at, score in scores if isinstance(score, float))
+        for _, at in ranked:
+            with suppress(bundle.Damaged):
+                found = bundle.read(store.path(at), _ONLY_MODEL)
+                say(f"Using step {at}, the best that this run has validated.")
+                return found.tensors["model"]
+        say(f"Using step {step}, the newest.")
+        return newest.tensors["model"]
+    raise UsageError(f"{run_dir} holds no sound checkpoint yet. Go on with its training first.")
+
+
+def average(run_dir: Path, last: int, out: Path) -> list[int]:
+    """Write a model folder with the mean of the run's last checkpoints, and give their steps."""
+    if last < 1:
+        raise UsageError(f"--last must be 1 or more, not {last}.")
+    Config.read(run_dir := home_of(run_dir))
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise UsageError(f"{out} exists already. Give --out a new or empty folder.")
+    store, steps = Store(run_dir), list[int]()
+
+    def tensors_of(step: int, found: Bundle) -> Tensors:
+        steps.insert(0, step)
+        return found.tensors["model"]
+
+    chosen = itertools.islice(store.sound(_say_damage, _ONLY_MODEL), last)
+    mean = weights.average(itertools.starmap(tensors_of, chosen))
+    if len(steps) < last:
+        raise UsageError(
+            f"{run_dir} holds {len(steps)} sound checkpoint(s), fewer than --last {last}. "
+            "Ask for fewer, or train with --save-every-steps."
+        )
+    try:
+        bundle.write(out.resolve(), Bundle({"steps": steps}, {"model": mean}))
+        for file in run_dir.iterdir():
+            if file.is_file() and file.suffix != ".jsonl" and not file.name.startswith("."):
+                shutil.copyfile(file, out / file.name)
+    except OSError as error:
+        raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None
+    return steps

@@ -1,0 +1,85 @@
+"""``halfstep train``: from a recipe's name and options to a finished run folder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from halfstep.checkpoint import weights
+from halfstep.checkpoint.store import Store
+from halfstep.engine.fit import fit
+from halfstep.engine.options import Options
+from halfstep.engine.recipe import Recipe
+from halfstep.recipes import config, registry, saved
+from halfstep.recipes.config import Config
+from halfstep.runtime import files, hardware, memory
+from halfstep.runtime.console import is_first_process, say
+from halfstep.runtime.errors import UsageError
+
+
+def train(name: str, options: Options) -> dict[str, float]:
+    """Start the run, or go on with it. Returns the validation scores of its best model."""
+    if (out := options.out) is None:
+        raise UsageError("Say where the run goes, with --out FOLDER.")
+    name = registry.canonical(name)
+    for size in filter(None, (options.memory_limit, options.cache_size)):
+        memory.parse_bytes(size)
+    if (out / saved.WEIGHTS).exists():
+        raise UsageError(f"{out} holds a model, not a run. Start from it with --from.")
+    hardware.keep_freed_memory()
+    is_new = not out.exists()
+    lock = files.FolderLock(out) if is_first_process() else None
+    try:
+        before = Config.read(out) if Store(out).steps() else None
+        if before:
+            options = before.continued_by(name, options)
+        elif (out / config.FILE).exists():
+            Config.read(out)  # a run that never saved may be replaced, but nothing else
+        if options.start_from and not options.preset:
+            source = Config.read(saved.home_of(options.start_from))
+            options = replace(options, preset=source.options.preset)
+        return _train(name, options, out, before)
+    finally:
+        if lock:
+            lock.release()
+            if is_new and [path.name for path in out.iterdir()] == [".lock"]:
+                (out / ".lock").unlink()
+                out.rmdir()
+
+
+def _train(name: str, options: Options, out: Path, before: Config | None) -> dict[str, float]:
+    recipe = registry.build(name, options)
+    if options.start_from and not before and name not in registry.BUILT_IN:
+        _start_from(options.start_from, recipe)
+    if before and not options.accept_changes:
+        recipe.epochs = before.default_epochs
+    options = replace(
+        options,
+        preset=options.preset or "small",
+        seed=options.seed or 0,
+        lr=options.lr or recipe.optimizer.defaults.get("lr"),
+        batch_seconds=options.batch_seconds or recipe.batch_seconds,
+    )
+
+    def record() -> None:
+        if is_first_process():
+            registry.trust(name)
+            try:
+                for file, content in recipe.files.items():
+                    files.write_atomically(out / file, content)
+                Config(name, options, recipe.epochs, hardware.describe(recipe.device)).write(out)
+            except OSError as error:
+                raise UsageError(f"Cannot write to {out}: {error.strerror}.") from None
+
+    size = sum(parameter.numel() for parameter in recipe.model.parameters())
+    seconds = recipe.data.lengths
+    say(
+        f"Training {size / 1e6:.2f} M parameters on {len(seconds):,} utterances "
+        f"({seconds.sum() / 3600:.2f} h), {options.batch_seconds:g} s of audio a step."
+    )
+    return fit(recipe, options, record)
+
+
+def _start_from(source: Path, recipe: Recipe) -> None:
+    tensors = saved.find(source).weights
+    if problem := weights.mismatch(recipe.model, tensors):
+        raise UsageError(f"{source} holds another model than this recipe's: {problem}.")
+    recipe.model.load_state_dict(tensors, strict=False)

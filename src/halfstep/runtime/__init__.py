@@ -1,0 +1,1 @@
+"""Devices, collectives, seeding and timers: the layer that every other one may import."""

@@ -1,0 +1,122 @@
+"""Durable writes, folder locks and the cache folder."""
+
+import json
+import os
+import sys
+import time
+import uuid
+from pathlib import Path
+from typing import Any, BinaryIO, ClassVar
+
+from halfstep.runtime.errors import UsageError
+
+
+def cache_dir() -> Path:
+    """``HALFSTEP_CACHE``, or ``halfstep`` in the user's cache folder."""
+    if chosen := os.environ.get("HALFSTEP_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "halfstep"
+
+
+def sync(path: Path) -> None:
+    """Push a file's bytes, or a folder's entries, to the disk."""
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """After a kill at any moment, ``path`` holds either its old content or all of the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, indent=1, ensure_ascii=False, default=str) + "\n").encode()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in one of halfstep's own files."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path}: {error}. Restore it from a copy.") from None
+    if not isinstance(value, dict):
+        raise UsageError(f"{path} does not hold a JSON object. Restore it from a copy.")
+    return value
+
+
+def require_format(path: Path, found: object, newest: int) -> None:
+    """Refuse a file that a later release wrote."""
+    if not isinstance(found, int) or found > newest:
+        raise UsageError(
+            f"{path} is in format {found}, and this halfstep reads up to format {newest}. "
+            "Upgrade halfstep to open it."
+        )
+
+
+class FolderLock:
+    """Keeps other processes out of a folder. The system drops it when the process dies.
+
+    It is a POSIX record lock, not ``flock``, which forked loader workers would inherit and keep
+    for some seconds after a kill. Within one process it is shared, so that a notebook can make a
+    new ``Stepper`` on the folder of an old one.
+    """
+
+    _held: ClassVar[dict[Path, tuple[BinaryIO, set["FolderLock"]]]] = {}
+
+    def __init__(self, folder: Path, patience_seconds: float = 2.0) -> None:
+        self._path = folder.resolve() / ".lock"
+        if self._path not in self._held:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                file = self._path.open("ab")
+            except OSError as error:
+                raise UsageError(
+                    f"Cannot write to {folder}: {error.strerror}. Choose another folder."
+                ) from None
+            deadline = time.monotonic() + patience_seconds  # a killed holder takes a moment to die
+            while not _try_lock(file):
+                if time.monotonic() > deadline:
+                    file.close()
+                    raise UsageError(
+                        f"{folder} is in use by another run. Stop that one, or use another folder."
+                    )
+                time.sleep(0.1)
+            self._held[self._path] = (file, set())
+        self._held[self._path][1].add(self)
+
+    def release(self) -> None:
+        if self._path in self._held:
+            file, holders = self._held[self._path]
+            holders.discard(self)
+            if not holders:
+                del self._held[self._path]
+                file.close()
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:
+        return True  # some cluster file systems have no locks, and must still be usable
+    return True

@@ -1,0 +1,167 @@
+"""The processes of one job, and the few collectives that keep them in step."""
+
+import datetime
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from halfstep.runtime.errors import TrainingError, first_line
+
+T = TypeVar("T")
+
+_BUCKET_BYTES = 32 << 20
+_ROLL_CALL_SECONDS = 5.0
+
+
+def _timeout() -> datetime.timedelta:
+    return datetime.timedelta(seconds=float(os.environ.get("HALFSTEP_TIMEOUT_SECONDS", 1800)))
+
+
+class World:
+    """All processes of the job. With one process every collective returns at once.
+
+    Decisions travel over gloo, on the host, also when gradients travel over NCCL: a rank whose
+    GPU is out of memory can still vote, and a time-out is an exception rather than an abort.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1, control: Any = None) -> None:
+        self.rank, self.size, self._control = rank, size, control
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def add_up(self, values: Sequence[float]) -> list[float]:
+        """Element-wise sums over the ranks."""
+        if self.size == 1:
+            return list(values)
+        sums = torch.tensor(values, dtype=torch.float64)
+        with self._naming_the_absent():
+            dist.all_reduce(sums, group=self._control)
+        return sums.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            with self._naming_the_absent():
+                dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    def barrier(self) -> None:
+        self.add_up([0])
+
+    @contextmanager
+    def first_goes_first(self) -> Iterator[None]:
+        """Let rank 0 fill a cache before the others read it."""
+        if not self.is_first:
+            self.barrier()
+        yield
+        if self.is_first:
+            self.barrier()
+
+    def sum_tensors(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by its sum over the ranks."""
+        self._in_buckets(tensors, lambda flat: dist.all_reduce(flat, async_op=True))
+
+    def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by rank 0's."""
+        self._in_buckets(tensors, lambda flat: dist.broadcast(flat, 0, async_op=True))
+
+    @torch.no_grad()
+    def _in_buckets(self, tensors: Sequence[Tensor], start: Any) -> None:
+        """Send a few large messages, packing each while the one before is on its way."""
+        if self.size == 1:
+            return
+
+        def finish(bucket: list[Tensor], flat: Tensor, work: Any) -> None:
+            work.wait()
+            parts = flat.split([tensor.numel() for tensor in bucket])
+            torch._foreach_copy_(bucket, [p.view_as(t) for p, t in zip(parts, bucket, strict=True)])
+
+        with self._naming_the_absent():
+            in_flight = []
+            for bucket in _buckets(tensors):
+                flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+                in_flight.append((bucket, flat, start(flat)))
+                if len(in_flight) > 2:
+                    finish(*in_flight.pop(0))
+            for message in in_flight:
+                finish(*message)
+
+    @contextmanager
+    def _naming_the_absent(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            absent = ", ".join(f"rank {rank}" for rank in self._roll_call()) or "another process"
+            raise TrainingError(
+                f"Lost {absent}: it died, or was silent for {_timeout().total_seconds():g} s "
+                f"(HALFSTEP_TIMEOUT_SECONDS). Run the same command to go on from the last "
+                f"checkpoint. Rank {self.rank} saw: {first_line(error)}."
+            ) from None
+
+    def _roll_call(self) -> list[int]:
+        """The ranks that do not sign in at the rendezvous store after a collective has failed."""
+        absent = []
+        with suppress(RuntimeError):
+            store = dist.distributed_c10d._get_default_store()
+            store.set(f"halfstep/present/{self.rank}", "")
+            deadline = time.monotonic() + _ROLL_CALL_SECONDS
+            while time.monotonic() < deadline:
+                time.sleep(0.25)
+                absent = [r for r in range(self.size) if not store.check([f"halfstep/present/{r}"])]
+                if len(absent) <= 1:
+                    break
+        return absent
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        bucket, size = [], 0
+        for tensor in (tensor for tensor in tensors if tensor.dtype == dtype):
+            bucket.append(tensor)
+            size += tensor.nbytes
+            if size >= _BUCKET_BYTES:
+                yield bucket
+                bucket, size = [], 0
+        if bucket:
+            yield bucket
+
+
+_joined: dict[Any, World] = {}
+
+
+def join(device: torch.device) -> World:
+    """The job that ``torchrun`` started, or the caller's own process group, or a world of one."""
+    if not dist.is_available():
+        return World()
+    if not dist.is_initialized():
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return World()
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_timeout())
+    if dist.group.WORLD not in _joined:
+        control = dist.new_group(backend="gloo", timeout=_timeout())
+        _joined[dist.group.WORLD] = World(dist.get_rank(), dist.get_world_size(), control)
+    return _joined[dist.group.WORLD]
+
+
+def current() -> World:
+    """The world that this process has joined, for code such as a recipe's ``evaluate``."""
+    return _joined.get(dist.group.WORLD, World()) if dist.is_available() else World()
+
+
+def leave() -> None:
+    if _joined and dist.is_initialized():
+        _joined.clear()
+        dist.destroy_process_group()
