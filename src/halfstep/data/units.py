@@ -27,7 +27,7 @@ def normalise(text: str, case: Case) -> str:
     text = f" {text.upper() if case == 'upper' else text.lower()} "
 
     def kept(at: int) -> str:
-        before, character, after = text[at - 1 : at + 2]
+        before, character, after = text[at - 1], text[at], text[at + 1]
         category = unicodedata.category(character)
         if category == "Cf":  # invisible; the joiners change how a word is spelled
             return character if character in "\u200c\u200d" else ""

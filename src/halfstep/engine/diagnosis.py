@@ -113,9 +113,9 @@ def _first_that_trains(runner: Runner, batches: Sequence[Any]) -> list[Piece]:
 
 def _heal(runner: Runner, pieces: list[Piece], choices: Choices) -> tuple[Choices, dict[str, str]]:
     """The pins and the loss scale that a real step would end up with, and the pins' reasons."""
-    attempt, scale = trial.finite_attempt(runner, pieces, choices)
+    _, scale = trial.finite_attempt(runner, pieces, choices)
     reasons: dict[str, str] = {}
-    if not attempt.ok and choices.numerics.precision in formats.HALF:
+    if choices.numerics.precision in formats.HALF:
         reasons = PinSearch(runner, pieces, choices).run() or {}
         choices = choices.pinning(frozenset(reasons))
         _, scale = trial.finite_attempt(runner, pieces, choices)

@@ -1,5 +1,6 @@
 """Replaying a step until every process has a finite gradient, or nothing left to train on."""
 
+import math
 from dataclasses import dataclass, field
 
 from halfstep.engine.pieces import Piece
@@ -30,22 +31,25 @@ def heal(judge: Judge, choices: Choices, world: World, timer: PhaseTimer, watch:
     After each pass they vote. Those that failed find their verdict alone, all adopt the merged
     choices, and all replay.
     """
-    runner, notes = judge.runner, list[Note]()
+    runner, notes, examined = judge.runner, list[Note](), False
     for _ in range(MAX_ROUNDS):
-        ranges, rule, pieces = (
-            RangeTracer() if watch else None,
-            runner.split_rule,
-            judge.cut(choices),
-        )
+        ranges = RangeTracer() if watch else None
+        rule, pieces = runner.split_rule, judge.cut(choices)
         attempt = None if watch else runner.last_if(pieces, choices)
         attempt = attempt or runner.attempt(pieces, choices, tracer=ranges, timer=timer)
         # Memory ran out before the loss function had shown that it returns a mean, not a sum.
         wrongly_split = rule != runner.split_rule and pieces != judge.pieces
-        if not world.add_up([wrongly_split or not attempt.ok])[0]:
+        # A tanh, a clamp or a norm can turn an infinity into a finite and wrong result.
+        swallowed = not examined and ranges is not None and math.inf in ranges.peaks().values()
+        if not world.add_up([wrongly_split or swallowed or not attempt.ok])[0]:
             return Outcome(attempt, pieces, choices, ranges, notes)
 
-        needs_verdict = not (attempt.ok or wrongly_split)
-        mine = judge.judge(attempt, pieces, choices) if needs_verdict else Verdict(choices)
+        if wrongly_split or (attempt.ok and not swallowed):
+            mine = Verdict(choices)
+        elif attempt.ok:
+            mine, examined = judge.swallowed_overflow(pieces, choices), True
+        else:
+            mine = judge.judge(attempt, pieces, choices)
         verdicts = world.gather(mine)
         if judge.error:
             raise judge.error
@@ -68,7 +72,7 @@ def _add(notes: list[Note], note: Note) -> None:
     """Of several scales or budgets tried in one step, only the lowest is news."""
     for setting in ("scale", "max_elements"):
         if setting in note[2]:
-            if any(other[2].get(setting, float("inf")) <= note[2][setting] for other in notes):
+            if any(other[2].get(setting, math.inf) <= note[2][setting] for other in notes):
                 return
             notes[:] = [other for other in notes if setting not in other[2]]
     if note not in notes:

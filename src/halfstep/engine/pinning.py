@@ -68,7 +68,7 @@ class PinSearch:
         while True:  # ends, since each round pins a module that was not pinned
             tracer = FaultTracer()
             error = self._error(self._pins, tracer)
-            if error is not None and (error <= GRADIENT_TOLERANCE or not self._pins):
+            if error is not None and error <= GRADIENT_TOLERANCE:
                 return error
             # Finite is not yet right: an infinity that a clamp or a norm swallows does harm too.
             sites = [

@@ -213,6 +213,8 @@ class Stepper:
         figures |= {"audio_seconds": update.audio_seconds, "step_seconds": seconds}
         if self.loss_scale != 1:
             watched["loss_scale"] = self.loss_scale
+        if size > 1:
+            watched["processes"] = size
         self.log(figures | watched | {f"{name}_seconds": value for name, value in phases.items()})
         return StepReport(self.steps, True, events, phase_seconds=phases, **figures)
 

@@ -81,6 +81,11 @@ class Judge:
             return Verdict(choices, divergence=reason)
         return self._precision(pieces, choices)
 
+    def swallowed_overflow(self, pieces: list[Piece], choices: Choices) -> Verdict:
+        """The step is finite, though a value overflowed on the way. Pin if that did harm."""
+        exact, fitting = self._in_fp32(pieces, choices)
+        return self._precision(fitting, choices) if exact.ok else Verdict(choices)
+
     def _in_fp32(self, pieces: list[Piece], choices: Choices) -> tuple[Attempt, list[Piece]]:
         """A batch that was sized for half precision may have to be split to run in fp32."""
         while True:

@@ -114,10 +114,17 @@ def _register() -> torch.library.Library:
 
 @contextmanager
 def cuda_rules() -> Iterator[None]:
-    """Inside, CPU autocast follows CUDA's rules."""
+    """Inside, CPU autocast follows CUDA's rules, and obeys a model's regions for "cuda"."""
     _register()
     _rehearsals.append(_Rehearsal())
+    original = torch.autocast.__init__
+
+    def redirected(self: torch.autocast, device_type: str, *args: Any, **kwargs: Any) -> None:
+        original(self, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
+
+    torch.autocast.__init__ = redirected  # type: ignore[method-assign]
     try:
         yield
     finally:
+        torch.autocast.__init__ = original  # type: ignore[method-assign]
         _rehearsals.pop()

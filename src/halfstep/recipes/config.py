@@ -42,7 +42,7 @@ class Config:
             raise UsageError(f"{run_dir} holds a {FILE} that is not a run's. Use another folder.")
         files.require_format(run_dir / FILE, document.get("format"), FORMAT)
         try:
-            values = dict(document["options"], out=run_dir)
+            values: dict[str, Any] = dict(document["options"], out=run_dir)
             for name in ("data", "valid"):
                 values[name] = tuple(map(Path, values[name]))
             values["start_from"] = values["start_from"] and Path(values["start_from"])

@@ -1,0 +1,145 @@
+"""A GPU's arithmetic on a CPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import CPU, distance, unhealed_gradient
+from torch import nn
+
+from halfstep.precision import formats, products
+from halfstep.precision.formats import HALF, Numerics
+from halfstep.runtime.hardware import Processor
+
+
+def under(precision, function):
+    numerics = Numerics(precision)
+    with numerics.kernels(nn.Identity(), CPU), numerics.forward(CPU):
+        return function()
+
+
+# From the lists in PyTorch's documentation of CUDA autocast.
+IN_FP32 = [
+    lambda x: x.softmax(-1),
+    lambda x: x.log_softmax(-1),
+    lambda x: x.exp(),
+    lambda x: x.log(),
+    lambda x: x**2,
+    lambda x: x.sum(),
+    lambda x: x.sum(1),
+    lambda x: x.cumsum(1),
+    lambda x: x.norm(),
+    lambda x: x.rsqrt(),
+    lambda x: 1 / x,
+    lambda x: F.softplus(x),
+    lambda x: F.layer_norm(x, (4,), torch.ones(4)),
+    lambda x: F.group_norm(x, 2),
+    lambda x: F.mse_loss(x, x),
+    lambda x: F.cosine_similarity(x, x),
+    lambda x: torch.addcmul(x, x, x.float()),
+]
+IN_HALF = [
+    lambda x: x.float() @ x.float(),
+    lambda x: F.linear(x.float(), x.float()),
+    lambda x: torch.mv(x.float(), x[0].float()),
+    lambda x: F.conv1d(x.float(), torch.ones(2, 4, 1)),
+    lambda x: nn.GRUCell(4, 4)(x.float()),
+    lambda x: nn.LSTMCell(4, 4)(x.float())[1],
+    lambda x: nn.LSTM(4, 4)(x.float())[0],
+    lambda x: F.scaled_dot_product_attention(*[x.float()[None, None]] * 3),
+    lambda x: x.sqrt() * x.mean() + x.tanh(),
+]
+
+
+@pytest.mark.parametrize("precision", HALF)
+def test_cudas_rules(precision):
+    x = torch.rand(4, 4).to(HALF[precision])
+    assert under(precision, lambda: {f(x).dtype for f in IN_FP32}) == {torch.float32}
+    assert under(precision, lambda: {f(x).dtype for f in IN_HALF}) == {HALF[precision]}
+
+
+def test_the_rules_end_with_the_rehearsal_and_yield_to_disabled_autocast():
+    x = torch.rand(4, 4).bfloat16()
+    assert under("bf16", torch.autocast("cpu", enabled=False)(x.exp)).dtype == torch.bfloat16
+    with torch.autocast("cpu"):
+        assert x.exp().dtype == torch.einsum("ab,bc", x.float(), x.float()).dtype == torch.bfloat16
+        assert (x**2).sum(1).dtype == torch.bfloat16
+
+
+def test_a_block_that_turns_cudas_autocast_off_is_in_fp32():
+    x = torch.rand(4, 4)
+
+    def guarded():
+        with torch.autocast("cuda", enabled=False):
+            inside = x @ x
+        return inside.dtype, (x @ x).dtype
+
+    assert under("fp16", guarded) == (torch.float32, torch.float16)
+
+
+def test_products_accumulate_in_fp32_and_store_in_half():
+    ones, big = torch.ones(1, 4096), torch.full((1, 64), 100.0)
+    assert under("fp16", lambda: ones @ ones.T).item() == 4096  # adding in fp16 stops at 2048
+    assert under("fp16", lambda: big @ big.T).isinf()
+    assert under("bf16", lambda: big @ big.T).item() == pytest.approx(640_000, 2**-8)
+
+
+def test_tf32_rounds_operands_to_ten_bits():
+    x = torch.tensor([[1 + 2**-10], [1 + 2**-12], [1e30], [torch.nan]])
+    found = under("tf32", lambda: x @ torch.ones(1, 1)).flatten().tolist()
+    assert found[:3] == [1 + 2**-10, 1.0, pytest.approx(1e30, 2**-10)] and found[3] != found[3]
+
+
+class Everything(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.up = nn.Conv1d(8, 8, 3), nn.ConvTranspose1d(8, 8, 3)
+        self.lstm, self.gru = nn.LSTM(8, 4, 2, bidirectional=True), nn.GRU(8, 8)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, activation="gelu")
+
+    def forward(self, x):
+        x = self.lstm(self.up(self.conv(x)).permute(2, 0, 1))[0]
+        packed = self.gru(nn.utils.rnn.pack_padded_sequence(x, [12, 9, 5]))[0]
+        return self.layer(nn.utils.rnn.pad_packed_sequence(packed)[0])[..., 0].exp().mean()
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("tf32", 0.005), ("fp16", 0.01), ("bf16", 0.06)])
+def test_gradients_are_near_fp32s_but_not_equal(precision, limit):
+    model, x = Everything(), torch.randn(3, 8, 12)
+    found, exact = (unhealed_gradient(model, nn.Module.__call__, x, p) for p in (precision, "fp32"))
+    assert 0 < distance(found, exact) < limit
+
+
+def pretend(monkeypatch, name, *flags):
+    monkeypatch.setattr(products, "processor", lambda: Processor(name, frozenset(flags)))
+
+
+def test_native_bf16_agrees_with_widened(monkeypatch):
+    model, x = Everything(), torch.randn(3, 8, 12)
+    found = []
+    for flags in ((), ("avx512_bf16",)):
+        pretend(monkeypatch, "any", *flags)
+        found.append(unhealed_gradient(model, nn.Module.__call__, x, "bf16"))
+    assert distance(*found) < 0.06
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_onednn_takes_large_products_on_amd(monkeypatch, precision):
+    model, x = nn.Sequential(nn.Linear(64, 96), nn.Linear(96, 32, bias=False)), torch.randn(50, 64)
+    loss_fn, calls = lambda m, x: m(x).square().mean(), []
+    pretend(monkeypatch, "Intel", "avx512f")
+    plain = unhealed_gradient(model, loss_fn, x, precision)
+    product = products._onednn_product
+    monkeypatch.setattr(products, "_onednn_product", lambda *a: calls.append(0) or product(*a))
+    monkeypatch.setattr(products, "_ONEDNN_MIN_MULTIPLIES", 1000)
+    pretend(monkeypatch, "AMD", "avx512f")
+    assert distance(unhealed_gradient(model, loss_fn, x, precision), plain) < 1e-4
+    assert len(calls) >= 5
+
+
+def test_tf32_flags_are_set_and_put_back():
+    flags = lambda: (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32)  # noqa: E731
+    before = flags()
+    for enabled in (True, False):
+        with formats.cuda_tf32(enabled):
+            assert flags() == (enabled, enabled)
+    assert flags() == before

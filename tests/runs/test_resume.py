@@ -1,0 +1,265 @@
+"""Kills, signals, damage and changed settings, on one process."""
+
+import errno
+import json
+import resource
+import shutil
+import signal
+import sys
+
+import job
+import pytest
+import torch
+from support import (
+    ROOT,
+    assert_same_weights,
+    finish,
+    last_weights,
+    lines,
+    mean_loss,
+    mlp,
+    regression,
+    sgd,
+    snapshot,
+    start,
+    untimed_metrics,
+    wait_for_step,
+)
+from torch import nn
+from torch.optim import lr_scheduler
+
+from halfstep import Stepper, TrainingError, UsageError
+from halfstep.checkpoint import bundle
+
+FP16 = {"precision": "fp16", "steps": 16, "loop": {"workers": 2}}
+
+
+def child(run, **settings):
+    return start(job.__file__, run, json.dumps(settings))
+
+
+def steps_saved(run):
+    return [int(path.name[5:]) for path in sorted(run.glob("checkpoints/step-*"))]
+
+
+def events(run):
+    return [e for e in lines(run / "events.jsonl") if e["kind"] != "speed"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    run = tmp_path_factory.mktemp("unbroken")
+    stepper, _ = job.train(run, **FP16 | {"loop": {}})
+    assert stepper.pinned == {"loud"} and stepper.epoch == 2
+    return run
+
+
+def assert_same_run(run, unbroken):
+    assert_same_weights(last_weights(run), last_weights(unbroken))
+    assert untimed_metrics(run) == untimed_metrics(unbroken) and events(run) == events(unbroken)
+
+
+@pytest.mark.parametrize("step", [2, 7, 8])  # before any save; an epoch's last step; its first
+def test_b1_sigkill(tmp_path, unbroken, step):
+    finish(child(tmp_path, **FP16, faults={f"0/{step}": "SIGKILL"}), -signal.SIGKILL)
+    job.train(tmp_path, **FP16)
+    assert_same_run(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+def test_a_stop_signal_saves_and_leaves_cleanly(tmp_path, unbroken, name):
+    output = finish(child(tmp_path, **FP16, faults={"0/7": name}), 128 + getattr(signal, name))
+    assert f"Stopped by {name} after step 7" in output and "Traceback" not in output
+    assert steps_saved(tmp_path) == [3, 6, 7]
+    job.train(tmp_path, **FP16)
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_signal_handlers_are_put_back(tmp_path):
+    before = signal.getsignal(signal.SIGINT)
+    job.train(tmp_path, steps=1)
+    assert signal.getsignal(signal.SIGINT) is before
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "state.json"])
+@pytest.mark.parametrize("damage", ["truncate", "flip", "delete"])
+def test_b2_a_damaged_checkpoint_falls_back(tmp_path, unbroken, name, damage):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    path = run / "checkpoints/step-00000016" / name
+    content = bytearray(path.read_bytes())
+    content[content.rfind(b"1") if name == "state.json" else -2] ^= 1
+    path.unlink()
+    if damage != "delete":
+        path.write_bytes(content[: len(content) // 2] if damage == "truncate" else content)
+    job.train(run, **FP16 | {"loop": {}})
+    assert_same_weights(last_weights(run), last_weights(unbroken))
+    assert untimed_metrics(run) == untimed_metrics(unbroken)
+    assert (
+        f"damaged ({name}" in events(run)[-1]["message"] and "step 15" in events(run)[-1]["message"]
+    )
+
+
+def test_a_run_whose_only_checkpoint_is_damaged_does_not_start_over(tmp_path):
+    job.train(tmp_path, steps=2)
+    (tmp_path / "checkpoints/step-00000002/state.json").write_text("")
+    with pytest.raises(UsageError, match="Every checkpoint"):
+        job.train(tmp_path)
+    assert len(lines(tmp_path / "metrics.jsonl")) == 2
+
+
+def test_b2_a_full_disk_destroys_nothing(tmp_path):
+    """The system refuses large files from step 6 on."""
+    job.train(tmp_path / "whole", width=128)
+    job.train(run := tmp_path / "run", width=128, steps=6)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]))
+    try:
+        with pytest.raises(TrainingError, match="could not be saved.*intact"):
+            job.train(run, width=128)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (
+        len(lines(run / "metrics.jsonl")) == 12 and "training goes on" in events(run)[0]["message"]
+    )
+    assert [path.name for path in sorted((run / "checkpoints").iterdir())] == [
+        "step-00000003",
+        "step-00000006",
+    ]
+    job.train(run, width=128)
+    assert_same_weights(last_weights(run), last_weights(tmp_path / "whole"))
+
+
+def test_log_lines_wait_out_a_full_disk(tmp_path, monkeypatch):
+    stepper = sgd(mlp(), mean_loss, run_dir=tmp_path)
+    stepper.step(regression())
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(tmp_path), "open", full)
+        assert stepper.step(regression()).applied
+    stepper.step(regression())
+    assert [line["step"] for line in lines(tmp_path / "metrics.jsonl")] == [1, 2, 3]
+
+
+def test_a_kill_while_replacing_a_checkpoint_loses_nothing(tmp_path):
+    job.train(tmp_path, steps=2)
+    folder = tmp_path / "checkpoints"
+    (folder / "step-00000002").rename(folder / ".step-00000002.old")
+    (folder / ".step-00000002.partial").mkdir()
+    _, data = job.train(tmp_path, steps=2)
+    assert not data.read and [path.name for path in folder.iterdir()] == ["step-00000002"]
+
+
+def test_b3_resuming_at_batch_100000_reads_nothing_earlier(tmp_path):
+    settings = {"count": 120_000, "loop": {"batch_seconds": 2}}
+    job.train(tmp_path, steps=1, **settings)
+    saved = bundle.read(path := tmp_path / "checkpoints/step-00000001")
+    saved.state["run"]["index"] = 100_000
+    bundle.write(path, saved)
+    stepper, data = job.train(tmp_path, steps=2, **settings)
+    assert len(data.read) == 1 and stepper._run.state.index == 100_001
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"count": 29}, "training data has changed"),
+        ({"lr": 0.02}, "learning rate .* was 0.01, not 0.02"),
+        ({"precision": "bf16"}, "precision was fp32"),
+        ({"seed": 5}, "seed was 0"),
+        ({"loop": {"batch_seconds": 9}}, "batch_seconds was 8"),
+    ],
+)
+def test_b4_a_change_is_refused_by_name_or_applied_on_request(tmp_path, change, cause):
+    job.train(tmp_path, steps=6)
+    with pytest.raises(UsageError, match=cause):
+        job.train(tmp_path, **change)
+    assert job.train(tmp_path, accept_changes=True, **change)[0].steps == 12
+    assert [event["kind"] for event in events(tmp_path)] == ["change"]
+    assert lines(tmp_path / "metrics.jsonl")[-1]["lr"] == change.get("lr", 0.01)
+    assert job.train(tmp_path, steps=13, **change)[0].steps == 13
+
+
+def test_b4_another_model_is_refused_by_name(tmp_path):
+    job.train(tmp_path, steps=1)
+    with pytest.raises(UsageError, match=r"'first.bias' was \(16,\) and is \(8,\)"):
+        job.train(tmp_path, width=8, accept_changes=True)
+
+
+def test_b11_a_second_run_on_one_folder_is_refused(tmp_path):
+    first = child(tmp_path, faults={"0/2": "hang"})
+    try:
+        wait_for_step(first, tmp_path, 1)
+        with pytest.raises(UsageError, match="in use by another run"):
+            job.train(tmp_path)
+        assert len(lines(tmp_path / "metrics.jsonl")) == 1
+    finally:
+        first.kill()
+        first.communicate()
+
+
+def test_a_newer_format_is_refused_by_name(tmp_path):
+    job.train(tmp_path, steps=6)
+    path = tmp_path / "checkpoints/step-00000006/state.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    with pytest.raises(UsageError, match="format 2, and this halfstep reads up to format 1"):
+        job.train(tmp_path)
+    assert steps_saved(tmp_path) == [3, 6]
+
+
+def test_the_last_few_and_the_best_are_kept(tmp_path):
+    with sgd(mlp(), mean_loss, run_dir=tmp_path) as stepper:
+        for score in [5, 1, 4, float("nan"), 3, 3, 3, 3, 3, 3]:
+            stepper.step(regression())
+            stepper.save(score)
+    assert steps_saved(tmp_path) == [2, 6, 7, 8, 9, 10]
+
+
+def test_saves_by_time(tmp_path):
+    job.train(tmp_path, steps=4, loop={"save_every_steps": None, "save_every_seconds": 1e-9})
+    assert steps_saved(tmp_path) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "make_scheduler",
+    [
+        lambda o: lr_scheduler.MultiStepLR(o, [1, 4]),
+        lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=9),
+        lambda o: lr_scheduler.SequentialLR(
+            o, [lr_scheduler.LinearLR(o), lr_scheduler.CosineAnnealingLR(o, 5)], [4]
+        ),
+    ],
+)
+def test_schedulers_tied_weights_and_a_loss_modules_parameters_resume(tmp_path, make_scheduler):
+    def run(folder, steps):
+        torch.manual_seed(0)
+        model, outside = mlp(nn.Linear(16, 16), nn.Linear(16, 16)), nn.Linear(1, 1)
+        model[2].weight, batch = model[1].weight, regression()
+        optimizer = torch.optim.Adam([*model.parameters(), *outside.parameters()])
+        scheduler = make_scheduler(optimizer)
+        loss_fn = lambda m, b: mean_loss(nn.Sequential(m, outside), b)  # noqa: E731
+        with Stepper(model, optimizer, loss_fn, "fp32", scheduler, run_dir=folder) as stepper:
+            while stepper.steps < steps:
+                stepper.step(batch)
+            stepper.save()
+        return snapshot(model, outside), optimizer.param_groups[0]["lr"]
+
+    run(tmp_path / "a", 3)
+    assert run(tmp_path / "a", 6) == run(tmp_path / "b", 6)
+
+
+@pytest.mark.slow
+def test_soak(tmp_path):
+    assert "no bit differs" in finish(start(ROOT / "scripts/soak.py", "--kills=6", "--seed=1"))
+
+
+def test_the_engine_needs_only_torch_numpy_and_safetensors(tmp_path):
+    blocked = ["soundfile", "soxr", "rich", "tyro", "sentencepiece", "kaldialign", "tensorboard"]
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({blocked})); sys.path[:0] = {sys.path}; "
+        f"import job; job.train({str(tmp_path)!r}, precision='auto'); from halfstep import *"
+    )
+    finish(start("-c", program))
+    assert steps_saved(tmp_path)[-1] == 12
