@@ -131,7 +131,7 @@ def test_a_bad_batch_is_reproduced_by_one_command(train, cli, monkeypatch, tmp_p
 
     def spoiled(self, index):
         clip = getitem(self, index)
-        clip.features[3] += np.nan if self.masks and index == 5 else 0
+        clip.features[3] += np.nan if self.augment and index == 5 else 0
         return clip
 
     monkeypatch.setattr(clips.Clips, "__getitem__", spoiled)
@@ -287,8 +287,8 @@ def test_the_demo_falls_back_to_espeak_or_says_what_to_do(cli, tmp_path, monkeyp
 
 
 def test_help_does_not_import_torch():
-    program = "import sys; sys.modules['torch'] = None; from halfstep.cli.main import main; main()"
-    assert "--batch-seconds" in finish(start("-c", program, "train", "--help"))
+    output = finish(start("-X", "importtime", "-m", "halfstep", "train", "--help"))
+    assert "--batch-seconds" in output and " torch.nn" not in output
 
 
 @pytest.mark.slow

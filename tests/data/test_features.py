@@ -12,7 +12,7 @@ import torch
 from jobs import speak
 
 from halfstep.data import audio
-from halfstep.data.augment import SpecAugment
+from halfstep.data.augment import Augment
 from halfstep.data.cache import FeatureCache
 from halfstep.data.features import Filterbank
 
@@ -96,7 +96,8 @@ def test_c1_any_format_gives_the_clean_files_features(tmp_path, name, rate, chan
     soundfile.write(tmp_path / name, stored, rate, subtype)
     found = FeatureCache(10**6, tmp_path / "cache").features([tmp_path / name], Filterbank()).get(0)
     wanted = Filterbank()(clean)
-    loud = wanted > 0
+    loud = wanted > 3  # the tones, which every codec and rate here keeps
+    loud[:, 55:] = False
     assert found.shape == wanted.shape and np.abs(found - wanted)[loud].mean() < 0.15
 
 
@@ -198,7 +199,19 @@ def test_an_unwritable_cache_is_announced_and_done_without(clips, capsys):
 
 def test_spec_augment_masks_whole_bands_and_frames():
     np.random.seed(0)
-    masked = np.stack([SpecAugment()(np.ones((300, 80), np.float32)) for _ in range(50)]) == 0
+    augment = Augment(stretch=0, tilt=0)
+    masked = np.stack([augment(np.ones((300, 80), np.float32)) for _ in range(50)]) == 0
     bands, frames = masked.all(axis=1), masked.all(axis=2)
     assert np.array_equal(masked, bands[:, None] | frames[:, :, None])
     assert 0.1 < bands.mean() < 0.2 and 0.03 < frames.mean() < 0.07
+
+
+def test_stretching_and_warping_keep_the_order_of_things():
+    np.random.seed(0)
+    augment = Augment(band_masks=0, time_masks_per_100_frames=0, tilt=0)
+    ramp = np.add.outer(np.arange(100), np.arange(40)).astype(np.float32)
+    results = [augment(ramp, min_frames=95) for _ in range(30)]
+    assert min(map(len, results)) == 95 and 105 < max(map(len, results)) <= 115
+    for result in results:
+        assert (result[0, 0], result[-1, -1]) == pytest.approx((0, 138))
+        assert (np.diff(result, axis=0) > 0).all() and (np.diff(result, axis=1) > 0).all()

@@ -92,6 +92,7 @@ def test_bad_lines_are_named_and_the_rest_is_read(folder):
         ({"list.csv": "where,what\nx,y"}, "first line is 'where,what'"),
         ({"list.csv": b"PK\3\4\0\0\0\x08" * 9}, "not a text file"),
         ({"list.csv": "path,text,text\na,b,c"}, "two columns named 'text'"),
+        ({"list.csv": "path,speaker\na,Anna"}, "no column of transcripts"),
         ({"one.csv": CLEAN, "two.csv": CLEAN}, "several lists"),
     ],
 )

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from probes import FAULTS, Apply
 from support import (
     distance,
     flat,
@@ -22,15 +23,6 @@ from torch import nn
 
 from halfstep import Stepper
 from halfstep.precision import scaling
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 class Attention(nn.Module):
@@ -238,14 +230,6 @@ def test_pins_work_under_activation_checkpointing():
     assert stepper.step(batch).applied and stepper.pinned == {"1"}
     sgd(twin, mean_loss, "fp16").step(batch)
     assert torch.equal(flat(model), flat(twin))
-
-
-FAULTS = {
-    "none": lambda: Apply(lambda x: x),
-    "overflow": lambda: Apply(lambda x: x * 1e6 * 1e-6),
-    "constant": lambda: Apply(lambda x: x.masked_fill(x > 1e4, -1e9)),
-    "backward": lambda: Apply(lambda x: x + (x * 0 + 1e-9).sqrt()),
-}
 
 
 def random_model(rng):

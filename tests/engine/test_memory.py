@@ -13,7 +13,7 @@ from halfstep.runtime.memory import LiveBytes, parse_bytes
 
 
 def limited(rows, loss_fn=sum_loss):
-    """A loss function that runs out of memory above ``rows[0]`` rows, and logs the sizes it sees."""
+    """A loss function that runs out of memory above ``rows[0]`` rows, and logs each size."""
 
     def checked(model, batch):
         loss = loss_fn(model, batch)

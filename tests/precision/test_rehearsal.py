@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
+from probes import IN_FP32, IN_HALF
 from support import CPU, distance, unhealed_gradient
 from torch import nn
 
@@ -15,39 +15,6 @@ def under(precision, function):
     numerics = Numerics(precision)
     with numerics.kernels(nn.Identity(), CPU), numerics.forward(CPU):
         return function()
-
-
-# From the lists in PyTorch's documentation of CUDA autocast.
-IN_FP32 = [
-    lambda x: x.softmax(-1),
-    lambda x: x.log_softmax(-1),
-    lambda x: x.exp(),
-    lambda x: x.log(),
-    lambda x: x**2,
-    lambda x: x.sum(),
-    lambda x: x.sum(1),
-    lambda x: x.cumsum(1),
-    lambda x: x.norm(),
-    lambda x: x.rsqrt(),
-    lambda x: 1 / x,
-    lambda x: F.softplus(x),
-    lambda x: F.layer_norm(x, (4,), torch.ones(4)),
-    lambda x: F.group_norm(x, 2),
-    lambda x: F.mse_loss(x, x),
-    lambda x: F.cosine_similarity(x, x),
-    lambda x: torch.addcmul(x, x, x.float()),
-]
-IN_HALF = [
-    lambda x: x.float() @ x.float(),
-    lambda x: F.linear(x.float(), x.float()),
-    lambda x: torch.mv(x.float(), x[0].float()),
-    lambda x: F.conv1d(x.float(), torch.ones(2, 4, 1)),
-    lambda x: nn.GRUCell(4, 4)(x.float()),
-    lambda x: nn.LSTMCell(4, 4)(x.float())[1],
-    lambda x: nn.LSTM(4, 4)(x.float())[0],
-    lambda x: F.scaled_dot_product_attention(*[x.float()[None, None]] * 3),
-    lambda x: x.sqrt() * x.mean() + x.tanh(),
-]
 
 
 @pytest.mark.parametrize("precision", HALF)

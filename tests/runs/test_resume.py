@@ -114,7 +114,7 @@ def test_b2_a_full_disk_destroys_nothing(tmp_path):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]))
     try:
-        with pytest.raises(TrainingError, match="could not be saved.*intact"):
+        with pytest.raises(TrainingError, match=r"could not be saved.*intact"):
             job.train(run, width=128)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)

@@ -1,8 +1,10 @@
 """Augmenting features. It draws from NumPy's global generator, which the loader seeds."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from halfstep.data.audio import Floats
 
@@ -10,8 +12,8 @@ SPEEDS = (1.0, 0.9, 1.1)
 
 
 @dataclass(frozen=True)
-class SpecAugment:
-    """Park et al.'s masks, on mean-normalised features. Longer clips get more time masks."""
+class Augment:
+    """SpecAugment's masks (Park et al., 2019), after changes that mimic another speaker."""
 
     band_masks: int = 2
     band_share: float = 0.17
@@ -19,10 +21,23 @@ class SpecAugment:
     time_masks_per_100_frames: float = 1.0
     time_frames: int = 10
     """The longest time mask."""
+    stretch: float = 0.15
+    """The largest change of tempo. Unlike speed perturbation, it leaves the pitch alone."""
+    warp: float = 0.04
+    """The furthest that formants move, as a share of the bands."""
+    tilt: float = 0.2
+    """The spread of a smooth random gain over the bands, as of another microphone."""
 
-    def __call__(self, features: Floats) -> Floats:
-        """Masks ``(frames, bands)`` in place."""
+    def __call__(self, features: Floats, min_frames: int = 1) -> Floats:
+        """Mean-normalised ``(frames, bands)``, which is never shortened below ``min_frames``."""
         frames, bands = features.shape
+        tempo, *shifts = np.random.uniform(-1, 1, 3).tolist()
+        frames = max(round(frames * (1 + self.stretch * tempo)), min_frames)
+        features = _rows_at(features, np.arange(frames) * ((len(features) - 1) / max(frames - 1, 1)))
+        moved = np.arange(bands) + _hats(bands, 4)[:, 1:3] @ shifts * (self.warp * bands)
+        features = _rows_at(features.T, moved).T
+        features += (_hats(bands, 5) @ np.random.normal(0, self.tilt, 5)).astype(np.float32)
+
         for start, end in _spans(self.band_masks, int(self.band_share * bands), bands):
             features[:, start:end] = 0
         count = int(frames / 100 * self.time_masks_per_100_frames + np.random.random())
@@ -31,8 +46,27 @@ class SpecAugment:
         return features
 
 
+@functools.cache
+def _hats(length: int, knots: int) -> NDArray[np.float64]:
+    """``(length, knots)`` weights that draw straight lines through values at even knots."""
+    distances = np.linspace(0, knots - 1, length)[:, None] - np.arange(knots)
+    return np.asarray(np.maximum(1 - np.abs(distances), 0))
+
+
+def _rows_at(values: Floats, places: NDArray[np.floating]) -> Floats:
+    """Rows at fractional indices, by linear interpolation."""
+    below = places.astype(np.intp)
+    rows, step = values.take(below, 0, mode="clip"), values.take(below + 1, 0, mode="clip")
+    step -= rows
+    step *= (places - below).astype(np.float32)[:, None]
+    rows += step
+    return rows
+
+
 def _spans(count: int, widest: int, length: int) -> list[tuple[int, int]]:
-    draws = np.random.random((count, 2)).tolist()
-    widths = [int(draw * (widest + 1)) for draw, _ in draws]
-    starts = [int(draw * (length - w + 1)) for (_, draw), w in zip(draws, widths, strict=True)]
-    return [(start, start + width) for start, width in zip(starts, widths, strict=True)]
+    spans = []
+    for size, place in np.random.random((count, 2)).tolist():
+        width = int(size * (widest + 1))
+        start = int(place * (length - width + 1))
+        spans.append((start, start + width))
+    return spans

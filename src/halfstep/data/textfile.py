@@ -28,10 +28,11 @@ def read_lines(path: Path) -> list[str]:
         text = _decode(path.read_bytes(), path)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    if "\0" in text.rstrip("\0"):
+    text = text.rstrip("\0\x1a")
+    if text.count("\0") > max(len(text) // 1000, 2):
         raise UsageError(f"{path} is not a text file. Save the list as CSV, in UTF-8.")
     # Not splitlines(), which also breaks at characters that may stand inside a transcript.
-    text = text.rstrip("\0\x1a").replace("\ufeff", "")
+    text = text.replace("\ufeff", "").replace("\0", UNDECODABLE)
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
 

@@ -1,6 +1,7 @@
 """Lists with a row per utterance: CSV, TSV, and LJSpeech's ``id|text|normalised text``."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,10 +27,6 @@ _DELIMITERS = "\t|;,"
 _HEADER_WITHIN_LINES = 50
 
 
-class NotAList(UsageError):
-    """The file has neither a known header nor rows that name audio files."""
-
-
 @dataclass(frozen=True)
 class _Shape:
     delimiter: str
@@ -39,6 +36,7 @@ class _Shape:
 
 
 def _find_header(lines: Sequence[str], path: Path) -> _Shape | None:
+    textless = None
     for at, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         for delimiter in _DELIMITERS:
             names = [re.sub(r"[\W_]", "", f.lower()) for f in split_fields(line, delimiter)[0]]
@@ -46,6 +44,8 @@ def _find_header(lines: Sequence[str], path: Path) -> _Shape | None:
             for role, known in _NAMES.items():
                 if name := next((name for name in known.split() if name in names), None):
                     columns[role] = names.index(name)
+            if "path" in columns and "text" not in columns and len(names) > 1:
+                textless = textless or f"line {at + 1}, '{line.strip()[:80]}'"
             if "text" in columns and ("path" in columns or "id" in columns):
                 columns.setdefault("path", columns.get("id", 0))
                 for role in ("path", "text"):
@@ -55,6 +55,10 @@ def _find_header(lines: Sequence[str], path: Path) -> _Shape | None:
                             f"'{names[columns[role]]}'. Rename the one that is not meant."
                         )
                 return _Shape(delimiter, columns, len(names), at + 1)
+    if textless:
+        raise UsageError(
+            f"The header of {path} ({textless}) has no column of transcripts. Name that one 'text'."
+        )
     return None
 
 
@@ -89,7 +93,7 @@ def read(path: Path, split: str | None = None) -> Corpus:
     if (shape := shape or _guess_shape(lines, folders)) is None:
         first = next((line.strip() for line in lines if line.strip()), None)
         found = f"its first line is '{first[:80]}'" if first else "it is empty"
-        raise NotAList(
+        raise UsageError(
             f"{path} is not a list of utterances: {found}. Give it a header with the columns "
             "'path' and 'text', and paths that are absolute or relative to the list."
         )
@@ -137,11 +141,12 @@ def _utterance(
     if not row["path"]:
         return "it names no audio file"
     if UNDECODABLE in row["text"]:
-        return f"the text of {row['path']} has bytes that are not UTF-8"
+        return f"the text of {row['path']} has bytes that are not text in UTF-8"
     audio = locate(row["path"], folders)
     if row.get("split"):
         split = row["split"].lower()
         if not kind_of(split):
             return f"its split '{split}' is none of train, dev and test"
     name = row.get("id") or (audio.stem if _exists(audio) or audio.suffix else audio.name)
-    return Utterance(name, audio, row["text"], row.get("speaker") or None, split)
+    speaker = unicodedata.normalize("NFC", row.get("speaker", ""))
+    return Utterance(name, audio, row["text"], speaker or None, split)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
-from halfstep.data.augment import SpecAugment
+from halfstep.data.augment import Augment
 from halfstep.data.cache import FeatureCache, Features
 from halfstep.data.corpus import Problem, Utterance
 from halfstep.data.features import Filterbank
@@ -78,7 +78,8 @@ class Clips:
     rows: list[int]
     problems: list[Problem]
     labels: dict[int, list[int]] = field(default_factory=dict)
-    masks: SpecAugment | None = None
+    augment: Augment | None = None
+    _needed: dict[int, int] = field(default_factory=dict)
 
     @classmethod
     def read(
@@ -104,13 +105,14 @@ class Clips:
     def label(self, units: Units) -> dict[int, str]:
         """Encode the texts, and say which of them CTC cannot align with their audio, and why."""
         self.labels = {row: units.encode(self.texts[row]) for row in self.rows}
+        self._needed = {row: frames_needed(labels) for row, labels in self.labels.items()}
         causes = {}
         for row in self.rows:
             if missing := units.missing(self.texts[row]):
                 causes[row] = f"the model has no unit for {', '.join(map(repr, sorted(missing)))}"
             elif not self._aligns(row, 0):
                 causes[row] = (
-                    f"its text needs {frames_needed(self.labels[row])} frames, but "
+                    f"its text needs {self._needed[row]} frames, but "
                     f"{self._seconds(row, 0):.2f} s of audio give {self._frames(row, 0)}"
                 )
         return causes
@@ -119,7 +121,7 @@ class Clips:
         return subsampled_length(int(self.features.frames[row, speed]))
 
     def _aligns(self, row: int, speed: int) -> bool:
-        return self._frames(row, speed) >= frames_needed(self.labels[row])
+        return self._frames(row, speed) >= self._needed[row]
 
     def _seconds(self, row: int, speed: int) -> float:
         return float(self.features.frames[row, speed] / self.features.settings.frames_per_second)
@@ -142,6 +144,7 @@ class Clips:
         if speed and not self._aligns(row, speed):
             speed = 0
         features = normalised(self.features.get(row, speed))
-        if self.masks:
-            features = self.masks(features)
-        return Clip(self.utterances[row].id, features, self.labels[row], self._seconds(row, speed))
+        if self.augment:
+            features = self.augment(features, min_frames=4 * self._needed[row] + 3)
+        seconds = len(features) / self.features.settings.frames_per_second
+        return Clip(self.utterances[row].id, features, self.labels[row], seconds)

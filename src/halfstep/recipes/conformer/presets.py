@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from halfstep.data.augment import SpecAugment
+from halfstep.data.augment import Augment
 from halfstep.data.units import Case, Units
 from halfstep.models.conformer import ConformerShape
 from halfstep.runtime.errors import UsageError
@@ -16,7 +16,7 @@ _CLOSED_VOCABULARY_WORDS = 400
 @dataclass(frozen=True)
 class Preset:
     shape: ConformerShape
-    masks: SpecAugment
+    augment: Augment
     muon: bool
     lr: float
     min_batch_seconds: float
@@ -39,7 +39,7 @@ PRESETS = {
         ConformerShape(
             bands=40, front_channels=8, width=32, layers=2, heads=2, hidden=64, kernel=7
         ),
-        SpecAugment(),
+        Augment(),
         muon=True,
         lr=5e-3,
         min_batch_seconds=10,
@@ -49,7 +49,7 @@ PRESETS = {
     ),
     "small": Preset(
         ConformerShape(bands=40, front_channels=16, width=96, layers=4, hidden=256, kernel=15),
-        SpecAugment(),
+        Augment(),
         muon=True,
         lr=3e-3,
         min_batch_seconds=20,
@@ -59,7 +59,7 @@ PRESETS = {
     ),
     "base": Preset(
         ConformerShape(),
-        SpecAugment(band_share=0.34, time_masks_per_100_frames=0.6, time_frames=40),
+        Augment(band_share=0.34, time_masks_per_100_frames=0.6, time_frames=40),
         muon=False,
         lr=8e-4,
         min_batch_seconds=60,

@@ -57,7 +57,7 @@ def build(options: Options) -> Recipe:
         units = units.extended(texts)
     train.leave_out(train.label(units))
     valid.label(units)
-    train.masks = None if options.no_augment else preset.masks
+    train.augment = None if options.no_augment else preset.augment
     problems = [*corpus.problems, *train.problems, *dev.problems, *valid.problems]
     _require_some(train, corpus)
     say_problems(problems, f"The run's {LEFT_OUT} lists them all.")

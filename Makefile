@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+.PHONY: install demo test test-all lint bench soak gpu-check
+
+install: .venv/all.stamp
+
+# The demo alone needs less, and so starts sooner.
+.venv/demo.stamp: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip $(PIP) --editable ".[demo,tensorboard]"
+	touch $@
+
+.venv/all.stamp: .venv/demo.stamp
+	$(BIN)/pip $(PIP) --editable ".[demo,tensorboard,examples,dev]"
+	touch $@
+
+demo: .venv/demo.stamp
+	$(BIN)/halfstep demo
+
+test: install
+	$(PYTEST) -m "not slow and not corpora"
+
+test-all: install
+	$(PYTEST)
+
+lint: install
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# PyPI's torchaudio is built against CUDA. Its models are plain Python, and import without that part.
+.venv-peers/stamp: constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip $(PIP) torch torchaudio speechbrain
+	rm -f .venv-peers/lib/python*/site-packages/torchaudio/lib/*.so
+	touch $@
+
+bench: .venv/demo.stamp .venv-peers/stamp
+	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+soak: .venv/demo.stamp
+	$(BIN)/python scripts/soak.py $(ARGS)
+
+# Installs nothing: it runs on the Python that has a CUDA build of torch.
+gpu-check:
+	@for python in $(BIN)/python $(PYTHON); do \
+		if $$python -c "import torch; assert torch.cuda.is_available()" 2>/dev/null; then \
+			PYTHONPATH="src:scripts$${PYTHONPATH:+:$$PYTHONPATH}" exec $$python benchmarks/gpu_check.py; \
+		fi; \
+	done; \
+	echo "Nothing was checked: no Python here sees a GPU. Name one that does, with PYTHON=..."; exit 1

@@ -1,0 +1,142 @@
+"""What the engine costs and saves. Each function gives rows of a table."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import (
+    CLIP_SECONDS,
+    bare_step,
+    conformer,
+    ctc_loss,
+    in_turn,
+    random_batch,
+    ratios,
+    spread,
+)
+from torch import nn
+
+from halfstep import Stepper
+from halfstep.data.plan import EpochPlan
+from halfstep.engine.pieces import Piece
+from halfstep.engine.runner import Choices, Runner
+from halfstep.precision.formats import Numerics
+
+CPU = torch.device("cpu")
+Rows = list[tuple[str, str]]
+
+
+def overhead() -> Rows:
+    """Against a bare loop in the same arithmetic. The batch is small, which favours that loop."""
+    batch, rows = random_batch(8), []
+    for precision in ("fp32", "fp16"):
+        numerics, (model, optimizer) = Numerics(precision), conformer()
+
+        def bare(numerics=numerics, model=model, optimizer=optimizer) -> None:
+            with numerics.kernels(model, CPU):
+                bare_step(model, optimizer, batch, numerics.forward(CPU))
+
+        with tempfile.TemporaryDirectory() as folder:
+            stepper = Stepper(*conformer(), ctc_loss, precision, None, 2.0, folder, loss_scale=256)
+
+            def watched(stepper=stepper) -> None:
+                stepper._run.state.next_watch = 0
+                stepper.step(batch)
+
+            jobs = {"bare": bare, "ours": partial(stepper.step, batch)}
+            seconds = in_turn(jobs | ({"watched": watched} if precision == "fp16" else {}), 8)
+            stepper.close()
+        added = ratios(seconds["ours"], seconds["bare"])
+        rows.append((f"step / bare loop's, base, {precision}", spread(added, ".3f")))
+    interval = stepper._run.state.next_watch - stepper.steps
+    cost = [(ratio - 1) / interval for ratio in ratios(seconds["watched"], seconds["ours"])]
+    return [*rows, (f"watching fp16's range, every {interval} steps, adds", spread(cost, ".2%"))]
+
+
+def rehearsal() -> Rows:
+    def squares(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
+        return model(x)[0].float().square().mean()
+
+    def unrolled(cell: nn.Module, x: torch.Tensor) -> torch.Tensor:
+        state = None
+        for frame in x:
+            state = cell(frame, state)
+        return state[0].float().square().mean()
+
+    layer = nn.TransformerEncoderLayer(128, 4, 512)
+    transformer = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    cases = {
+        "base Conformer": (conformer()[0], ctc_loss, random_batch(4)),
+        "small transformer": (transformer, squares, torch.randn(100, 8, 128)),
+        "LSTM": (nn.LSTM(80, 256, 2), squares, torch.randn(100, 16, 80)),
+        "unrolled LSTMCell": (nn.LSTMCell(80, 256), unrolled, torch.randn(200, 16, 80)),
+    }
+    rows = []
+    for name, (model, loss_fn, batch) in cases.items():
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+        steppers = {
+            precision: Stepper(model, optimizer, loss_fn, precision, loss_scale=256)
+            for precision in ("fp32", "tf32", "bf16", "fp16")
+        }
+        seconds = in_turn({p: partial(stepper.step, batch) for p, stepper in steppers.items()}, 3)
+        costs = (f"{p} {spread(ratios(seconds[p], seconds['fp32']))}" for p in list(steppers)[1:])
+        rows.append((f"step / fp32's, {name}", ", ".join(costs)))
+    return rows
+
+
+def largest_batch(budget_bytes: int = 10**9) -> Rows:
+    """Extrapolates from the peaks of smaller batches, and reports only a size that it has run."""
+    runner = Runner(*conformer(), ctc_loss)
+
+    def most_clips(choices: Choices) -> int:
+        def peak(clips: int) -> int:
+            piece = Piece(random_batch(clips), (0,))
+            return runner.attempt([piece], choices, measure_memory=True).peak_bytes
+
+        peaks = {clips: peak(clips) for clips in ((24, 32) if choices.recompute else (8, 12))}
+        while True:
+            (a, at_a), (b, at_b) = list(peaks.items())[-2:]
+            clips = min(int(b + (budget_bytes - at_b) * (b - a) / (at_b - at_a)), 4 * b)
+            if clips in peaks:
+                return max(n for n in peaks if peaks[n] <= budget_bytes)
+            peaks[clips] = peak(clips)
+
+    with runner.transaction(0):
+        found = {p: most_clips(Choices().at(p)) for p in ("fp32", "bf16", "fp16")}
+        found["fp16 with checkpointing"] = most_clips(replace(Choices().at("fp16"), recompute=True))
+    return [
+        (
+            f"largest batch in {budget_bytes / 1e9:g} GB, base, {name}",
+            f"{clips * CLIP_SECONDS:.0f} s, {clips / found['fp32']:.2f} times fp32's",
+        )
+        for name, clips in found.items()
+    ]
+
+
+def two_processes() -> Rows:
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command += ["--local-addr=127.0.0.1", str(Path(__file__).with_name("two_processes.py"))]
+    threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // 2, 1))}
+    out = subprocess.run(
+        command, env=os.environ | threads, stdout=subprocess.PIPE, check=True
+    ).stdout
+    return [("two processes, base: speed / stock DDP's", spread(json.loads(out)))]
+
+
+def planning() -> Rows:
+    seconds = np.random.default_rng(0).uniform(1, 30, 1_000_000)
+    tracemalloc.start()
+    start = time.perf_counter()
+    EpochPlan(seconds, 600, 0, 0)
+    elapsed, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return [("planning an epoch of a million utterances", f"{elapsed:.2f} s, {peak / 1e6:.0f} MB")]

@@ -1,0 +1,229 @@
+"""``make gpu-check``: every check and benchmark that needs CUDA, offline, as one table.
+
+It needs torch, NumPy and safetensors. The rows that run the command are skipped without the rest of
+halfstep's dependencies. ``--device cpu`` runs the script's own logic at a tiny size.
+"""
+
+import argparse
+import copy
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from functools import partial
+from pathlib import Path
+
+import torch
+from common import BASE, bare_step, conformer, ctc_loss, in_turn, random_batch, ratios, spread
+from probes import FAULTS, IN_FP32, IN_HALF
+from torch import nn
+
+from halfstep import Examples, Stepper
+from halfstep.engine import trial
+from halfstep.engine.pieces import Piece
+from halfstep.engine.runner import Choices, Runner
+from halfstep.models.conformer import ConformerShape
+from halfstep.precision.agreement import relative_error, without_dropout
+from halfstep.precision.formats import HALF, Numerics
+from halfstep.runtime import hardware
+from halfstep.runtime.console import table
+from halfstep.runtime.timers import PhaseTimer
+
+SMALL = ConformerShape(front_channels=8, width=32, layers=2, hidden=64, kernel=7)
+
+
+class Skipped(Exception):
+    pass
+
+
+class Checks:
+    """Each ``check_`` method gives whether it passed, and what it found."""
+
+    def __init__(self, device: str, folder: Path) -> None:
+        self.device, self.folder = device, folder
+        self.shape, self.clips, self.seconds = (BASE, 48, 10) if device == "cuda" else (SMALL, 8, 2)
+
+    def check_rehearsed_dtypes(self):
+        def dtypes(precision: str, device: torch.device) -> list:
+            numerics, x = Numerics(precision), torch.rand(4, 4).to(device, HALF[precision])
+            with numerics.kernels(nn.Identity(), device), numerics.forward(device):
+                return [probe(x).dtype for probe in (*IN_FP32, *IN_HALF)]
+
+        differences = [
+            f"{precision} probe {number}: {real}"
+            for precision in HALF
+            for number, (rehearsed, real) in enumerate(
+                zip(
+                    *(dtypes(precision, torch.device(d)) for d in ("cpu", self.device)), strict=True
+                )
+            )
+            if rehearsed != real
+        ]
+        return not differences, ", ".join(differences) or f"{len(IN_FP32 + IN_HALF)} probes agree"
+
+    def check_rehearsed_verdicts(self):
+        def verdict(fault: str, x: torch.Tensor, device: str) -> tuple:
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Linear(8, 16), FAULTS[fault](), nn.Linear(16, 1)).to(device)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            stepper = Stepper(
+                model, optimizer, lambda m, x: m(x).square().mean(), "fp16", loss_scale=2**30
+            )
+            report = stepper.step(x)
+            return report.applied, [event.kind for event in report.events], stepper.pinned
+
+        x = torch.randn(8, 8)
+        cases = {fault: (fault, x) for fault in FAULTS} | {"data": ("none", x / 0)}
+        wrong = [n for n, c in cases.items() if verdict(*c, "cpu") != verdict(*c, self.device)]
+        return not wrong, f"differ: {', '.join(wrong)}" if wrong else f"{len(cases)} faults agree"
+
+    def check_conformer_equals_the_cpus(self):
+        batch, gradients = random_batch(3), []
+        for device in ("cpu", self.device):
+            runner = Runner(*conformer(SMALL, device), ctc_loss)
+            with runner.transaction(0), without_dropout(runner.model):
+                attempt = runner.attempt([Piece(batch, (0,))], Choices())
+                gradients.append([gradient.cpu() for gradient in runner.mean_gradient(attempt)])
+        error = relative_error(*gradients)
+        return error < 1e-4, f"gradient error {error:.1e}"
+
+    def check_phases_are_timed_on_the_device(self):
+        device = hardware.pick_device(self.device)
+        timer, x = (
+            PhaseTimer(device),
+            torch.randn((4096 if self.device == "cuda" else 256,) * 2).to(device),
+        )
+        torch.mm(x, x)
+        hardware.synchronize(device)
+        start = time.perf_counter()
+        with timer.device("forward"):
+            for _ in range(50):
+                torch.mm(x, x)
+        share = timer.collect()["forward"] / (time.perf_counter() - start)
+        return 0.9 < share < 1.05, f"{share:.0%} of the wall time"
+
+    def check_auto_precision_and_speed(self):
+        batch, device = random_batch(self.clips, self.seconds), hardware.pick_device(self.device)
+        steppers = {
+            name: Stepper(*conformer(self.shape, self.device), ctc_loss, name, clip_norm=2.0)
+            for name in ("auto", *trial.candidates(device))
+        }
+        times = in_turn({n: partial(s.step, batch) for n, s in steppers.items()}, 10, self.device)
+        speeds = {n: self.clips * self.seconds / statistics.median(t) for n, t in times.items()}
+        chosen, listed = (
+            steppers["auto"].precision,
+            ", ".join(f"{n} {s:.0f}" for n, s in speeds.items()),
+        )
+        return speeds[chosen] > 0.85 * max(speeds.values()), f"chose {chosen}; audio s/s: {listed}"
+
+    def check_engine_adds_under_3_percent(self):
+        batch = random_batch(self.clips, self.seconds)
+        batch |= {name: batch[name].to(self.device) for name in ("features", "labels")}
+        model, optimizer = conformer(self.shape, self.device)
+        stepper = Stepper(*conformer(self.shape, self.device), ctc_loss, "fp32", clip_norm=2.0)
+
+        def bare() -> None:
+            with Numerics().kernels(model, hardware.pick_device(self.device)):
+                bare_step(model, optimizer, batch)
+
+        times = in_turn({"bare": bare, "ours": partial(stepper.step, batch)}, 20, self.device)
+        added = ratios(times["ours"], times["bare"])
+        return statistics.median(added) < 1.03, f"step / bare loop's {spread(added, '.3f')}"
+
+    def check_deterministic_resume(self):
+        clips = [random_batch(1) for _ in range(12)]
+
+        def collate(items: list) -> dict:
+            joined = {k: torch.cat([item[k] for item in items]) for k in ("features", "labels")}
+            return joined | {"lengths": [item["lengths"][0] for item in items]}
+
+        def train(name: str, steps: int) -> dict:
+            model, optimizer = conformer(SMALL, self.device)
+            options = {"run_dir": self.folder / name, "deterministic": True, "seed": 0}
+            with Stepper(model, optimizer, ctc_loss, "fp16", **options) as stepper:
+                data = Examples(clips, [2.7] * len(clips), collate)
+                for batches in stepper.batches(data, batch_seconds=8, steps=steps, workers=2):
+                    stepper.step(*batches)
+            return model.state_dict()
+
+        train("resumed", 3)
+        resumed, whole = train("resumed", 7), train("whole", 7)
+        differing = sum(not torch.equal(resumed[key], whole[key]) for key in whole)
+        return not differing, f"{differing} of {len(whole)} tensors differ"
+
+    def check_out_of_memory_splits_the_step(self):
+        model, _ = conformer(self.shape, self.device)
+        twin, batch = copy.deepcopy(model), random_batch(self.clips, self.seconds)
+        runner = Runner(twin, torch.optim.SGD(twin.parameters()), ctc_loss)
+        with runner.transaction(0), without_dropout(twin):
+            attempt = runner.attempt([Piece(batch, (0,))], Choices(), measure_memory=True)
+            wanted = runner.mean_gradient(attempt)
+        if self.device == "cuda":
+            torch.cuda.empty_cache()
+        try:
+            optimizer, limit = torch.optim.SGD(model.parameters()), int(0.6 * attempt.peak_bytes)
+            with without_dropout(model):
+                report = Stepper(model, optimizer, ctc_loss, "fp32", memory_limit=limit).step(batch)
+        finally:
+            if self.device == "cuda":
+                torch.cuda.set_per_process_memory_fraction(1.0)
+        error = relative_error([p.grad for p in model.parameters()], wanted)
+        split = [event.kind for event in report.events] == ["memory"]
+        return split and error < 1e-3, f"gradient error {error:.1e} against the whole batch's"
+
+    def _train_by_command(self, devices: int):
+        try:
+            from jobs import make_corpus
+
+            import halfstep.cli.main
+            import halfstep.recipes.using  # noqa: F401
+        except ImportError as error:
+            raise Skipped(f"needs {error.name}") from None
+        command = [sys.executable, "-m", "halfstep", "train", "conformer", "--preset=tiny"]
+        command += [make_corpus(self.folder / "tones", 40), f"--out={self.folder}/{devices}"]
+        command += [f"--device={self.device}", f"--devices={devices}"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=150)
+        if done.returncode:
+            return False, done.stderr.strip().splitlines()[-1]
+        wer = float(done.stdout.split()[1].rstrip("%"))
+        return wer < 30, f"WER {wer:.1f}% on held-out tones"
+
+    def check_the_command_learns(self):
+        return self._train_by_command(1)
+
+    def check_two_gpus_learn(self):
+        if torch.cuda.device_count() < 2:
+            raise Skipped("needs two GPUs")
+        return self._train_by_command(2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    device = parser.parse_args().device
+    if device == "cuda" and not torch.cuda.is_available():
+        sys.exit(f"PyTorch {torch.__version__} sees no GPU, so nothing was checked.")
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # before cuBLAS first runs
+    rows = [("check", "result", "finding")]
+    with tempfile.TemporaryDirectory() as folder:
+        checks = Checks(device, Path(folder))
+        for name in (name for name in vars(Checks) if name.startswith("check_")):
+            try:
+                passed, finding = getattr(checks, name)()
+                result = "pass" if passed else "FAIL"
+            except Skipped as reason:
+                result, finding = "skipped", str(reason)
+            except Exception as error:
+                traceback.print_exc()
+                result, finding = "ERROR", repr(error)[:100]
+            rows.append((name.removeprefix("check_").replace("_", " "), result, finding))
+    print(", ".join(f"{k} {v}" for k, v in hardware.describe(torch.device(device)).items()))
+    print(table(rows))
+    sys.exit(any(result.isupper() for _, result, _ in rows))
+
+
+if __name__ == "__main__":
+    main()

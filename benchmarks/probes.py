@@ -1,0 +1,57 @@
+"""Operations and planted faults on which a CPU's rehearsal and a real GPU must agree.
+
+The tests hold the rehearsal to these lists, and ``make gpu-check`` holds the lists to CUDA.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+# From the lists in PyTorch's documentation of CUDA autocast.
+IN_FP32 = [
+    lambda x: x.softmax(-1),
+    lambda x: x.log_softmax(-1),
+    lambda x: x.exp(),
+    lambda x: x.log(),
+    lambda x: x**2,
+    lambda x: x.sum(),
+    lambda x: x.sum(1),
+    lambda x: x.cumsum(1),
+    lambda x: x.norm(),
+    lambda x: x.rsqrt(),
+    lambda x: 1 / x,
+    lambda x: F.softplus(x),
+    lambda x: F.layer_norm(x, (4,), x[0].float()),
+    lambda x: F.group_norm(x, 2),
+    lambda x: F.mse_loss(x, x),
+    lambda x: F.cosine_similarity(x, x),
+    lambda x: torch.addcmul(x, x, x.float()),
+]
+IN_HALF = [
+    lambda x: x.float() @ x.float(),
+    lambda x: F.linear(x.float(), x.float()),
+    lambda x: torch.mv(x.float(), x[0].float()),
+    lambda x: F.conv1d(x.float(), x.float()[..., None]),
+    lambda x: nn.GRUCell(4, 4, device=x.device)(x.float()),
+    lambda x: nn.LSTMCell(4, 4, device=x.device)(x.float())[1],
+    lambda x: nn.LSTM(4, 4, device=x.device)(x.float())[0],
+    lambda x: F.scaled_dot_product_attention(*[x.float()[None, None]] * 3),
+    lambda x: x.sqrt() * x.mean() + x.tanh(),
+]
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+FAULTS = {
+    "none": lambda: Apply(lambda x: x),
+    "overflow": lambda: Apply(lambda x: x * 1e6 * 1e-6),
+    "constant": lambda: Apply(lambda x: x.masked_fill(x > 1e4, -1e9)),
+    "backward": lambda: Apply(lambda x: x + (x * 0 + 1e-9).sqrt()),
+}

@@ -1,0 +1,15 @@
+"""The GPU suite's own logic, run on a CPU so that it does not rot between GPUs."""
+
+import gpu_check
+import pytest
+
+TIMED = ("speed", "percent", "timed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [n for n in vars(gpu_check.Checks) if n.startswith("check_") and "gpus" not in n]
+)
+def test_each_check_runs_on_a_cpu(tmp_path, name):
+    passed, finding = getattr(gpu_check.Checks("cpu", tmp_path), name)()
+    assert finding and (passed or any(word in name for word in TIMED))
