@@ -27,7 +27,7 @@ def main() -> None:
     if "peers" in arguments.only and not arguments.an4.is_dir():
         parser.error(f"{arguments.an4} does not exist. Give AN4's folder with --an4.")
 
-    hardware.keep_freed_memory()
+    hardware.tune_process()
     rows = [("measure", "median (range)")]
     for name in arguments.only:
         say(f"Measuring: {name}")

@@ -9,7 +9,7 @@ from halfstep import Stepper
 from halfstep.runtime import hardware, world
 
 if __name__ == "__main__":
-    hardware.keep_freed_memory()
+    hardware.tune_process()
     stepper = Stepper(*conformer(), ctc_loss, "fp32", clip_norm=2.0)
     model, optimizer = conformer()
     wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)

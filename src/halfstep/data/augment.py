@@ -33,7 +33,9 @@ class Augment:
         frames, bands = features.shape
         tempo, *shifts = np.random.uniform(-1, 1, 3).tolist()
         frames = max(round(frames * (1 + self.stretch * tempo)), min_frames)
-        features = _rows_at(features, np.arange(frames) * ((len(features) - 1) / max(frames - 1, 1)))
+        features = _rows_at(
+            features, np.arange(frames) * ((len(features) - 1) / max(frames - 1, 1))
+        )
         moved = np.arange(bands) + _hats(bands, 4)[:, 1:3] @ shifts * (self.warp * bands)
         features = _rows_at(features.T, moved).T
         features += (_hats(bands, 5) @ np.random.normal(0, self.tilt, 5)).astype(np.float32)

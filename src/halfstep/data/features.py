@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from halfstep.data.audio import Floats
 
 _BLOCK_FRAMES = 2048
+_ENERGY_FLOOR = np.float32(2**-23)
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Filterbank:
         energies = np.empty((len(frames), self.bands), np.float32)
         for band, bins in enumerate(_spans(self)):
             energies[:, band] = np.einsum("fb,b->f", power[:, bins], filters[bins, band])
-        logs: Floats = np.log(np.maximum(energies, np.finfo(np.float32).eps))
+        logs: Floats = np.log(np.maximum(energies, _ENERGY_FLOOR))
         return logs
 
 

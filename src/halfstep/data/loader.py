@@ -1,6 +1,7 @@
 """Loading planned steps, in this process or in workers, with the same result either way."""
 
 import hashlib
+import pickle
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,9 +12,13 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from halfstep.data.plan import Indices, Seconds
+from halfstep.runtime import trees
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.memory import storage_bytes
 from halfstep.runtime.seeding import derive, preserved, reseed
 from halfstep.runtime.signals import die_with_parent, ignore_stop_signals
+
+_INLINE_BYTES = 1 << 20
 
 
 class Indexable(Protocol):
@@ -68,12 +73,17 @@ Order = tuple[int, list[Indices]]
 class _Fetcher(torch.utils.data.Dataset[Any]):
     examples: Examples
     seed: int
+    may_inline: bool
 
-    def __getitem__(self, order: Order) -> tuple[Any, ...] | UsageError:
+    def __getitem__(self, order: Order) -> tuple[Any, ...] | bytes | UsageError:
         try:
-            return self.examples.load(order[1], self.seed, order[0])
+            batches = self.examples.load(order[1], self.seed, order[0])
         except UsageError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
+        # Shared memory costs the trainer a handshake for each tensor, which is slower than a copy.
+        if self.may_inline and storage_bytes(trees.tensors(batches)) < _INLINE_BYTES:
+            return pickle.dumps(batches)
+        return batches
 
 
 def _unchanged(value: Any) -> Any:
@@ -90,7 +100,7 @@ def load_steps(
 ) -> Generator[tuple[Any, ...], None, None]:
     """Each order's batches, in order. Close the generator to end the workers."""
     loader = DataLoader(
-        _Fetcher(examples, seed),
+        _Fetcher(examples, seed, may_inline=workers > 0 and not pin_memory),
         sampler=orders,
         batch_size=None,
         collate_fn=_unchanged,
@@ -104,7 +114,7 @@ def load_steps(
         for batches in iterator:
             if isinstance(batches, UsageError):
                 raise batches
-            yield tuple(batches)
+            yield pickle.loads(batches) if isinstance(batches, bytes) else tuple(batches)
     finally:
         if workers:
             processes = list(iterator._workers)  # type: ignore[attr-defined]

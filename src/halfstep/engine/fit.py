@@ -1,5 +1,6 @@
 """The training loop of every recipe."""
 
+import multiprocessing
 import os
 from collections.abc import Callable
 from contextlib import closing
@@ -45,17 +46,16 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
         deterministic=options.deterministic,
         accept_changes=options.accept_changes,
     )
-    default_workers = min(os.cpu_count() or 1, 4) if recipe.device.type == "cuda" else 0
 
     def stalled() -> bool:
         return stops_early and has_stalled(stepper.scores, total)
 
-    def score() -> None:
+    def score(wait: bool = False) -> None:
         if scores := validate(recipe):
             stepper.log({f"valid_{name}": value for name, value in scores.items()})
             board.add(stepper.steps, "valid", scores)
-            say(f"Step {stepper.steps}: validation {summary(scores)}")
-            stepper.save(scores[recipe.objective], wait=False)
+            say(f"Step {stepper.steps}: validation {_summary(scores)}")
+            stepper.save(scores[recipe.objective], wait)
 
     with stepper:
         batches = stepper.batches(
@@ -64,7 +64,7 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
             steps=options.steps,
             epochs=epochs,
             max_duration=options.max_duration,
-            workers=default_workers if options.workers is None else options.workers,
+            workers=_default_workers(recipe) if options.workers is None else options.workers,
             save_every_steps=options.save_every_steps,
             save_every_seconds=options.save_every_seconds,
             until=stalled,
@@ -82,14 +82,20 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
                     if report.step % interval == 0 or report.step == total:
                         score()
             if stepper.steps not in dict(stepper.scores):  # skipped batches shortened the epochs
-                score()
-                stepper.save()
+                score(wait=True)
         progress.say_phases()
         if stalled():
             say(f"Stopped early at step {stepper.steps}: validation has stopped improving.")
         return keep_best(recipe, options.out, stepper.scores)
 
 
-def summary(scores: dict[str, float]) -> str:
+def _default_workers(recipe: Recipe) -> int:
+    """On a CPU one is enough, and it is worth having only where forking starts it at no cost."""
+    if recipe.device.type == "cuda":
+        return min(os.cpu_count() or 1, 4)
+    return int(multiprocessing.get_all_start_methods()[0] == "fork")
+
+
+def _summary(scores: dict[str, float]) -> str:
     """The scores that are not counts, on one line."""
     return ", ".join(f"{name} {v:.4g}" for name, v in scores.items() if isinstance(v, float))

@@ -150,8 +150,11 @@ class RangeTracer(Tracer):
     def peaks(self) -> dict[str, float]:
         """The largest fp16 magnitude that each module's own operations gave."""
         found: dict[str, float] = {}
-        for name, peak in self._peaks:
-            value = peak.item()
+        if not self._peaks:
+            return found
+        device = self._peaks[0][1].device
+        values = torch.stack([peak.to(device) for _, peak in self._peaks]).tolist()
+        for (name, _), value in zip(self._peaks, values, strict=True):
             found[name] = max(found.get(name, 0.0), math.inf if math.isnan(value) else value)
         return found
 

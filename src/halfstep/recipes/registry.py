@@ -60,7 +60,8 @@ def build(name: str, options: Options) -> Recipe:
     """Call the recipe's function, seeded, with the device and the seed filled in."""
     function, device = _function(canonical(name)), hardware.pick_device(options.device)
     options = replace(options, device=str(device), seed=options.seed or 0)
-    with world.join(device).first_goes_first(), seeding.seeded(seeding.derive(options.seed or 0)):
+    seed = seeding.derive(options.seed or 0)
+    with world.join(device).first_goes_first(), seeding.seeded(seed, device):
         recipe = function(options)
     if not isinstance(recipe, Recipe):
         raise UsageError(f"{name} must return a halfstep.Recipe, not {type(recipe).__name__}.")

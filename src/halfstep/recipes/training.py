@@ -24,7 +24,7 @@ def train(name: str, options: Options) -> dict[str, float]:
         memory.parse_bytes(size)
     if (out / saved.WEIGHTS).exists():
         raise UsageError(f"{out} holds a model, not a run. Start from it with --from.")
-    hardware.keep_freed_memory()
+    hardware.tune_process()
     is_new = not out.exists()
     lock = files.FolderLock(out) if is_first_process() else None
     try:
@@ -51,13 +51,11 @@ def _train(name: str, options: Options, out: Path, before: Config | None) -> dic
         _start_from(options.start_from, recipe)
     if before and not options.accept_changes:
         recipe.epochs = before.default_epochs
-    options = replace(
-        options,
-        preset=options.preset or "small",
-        seed=options.seed or 0,
-        lr=options.lr or recipe.optimizer.defaults.get("lr"),
-        batch_seconds=options.batch_seconds or recipe.batch_seconds,
-    )
+    batch_seconds = options.batch_seconds or recipe.batch_seconds
+    options = replace(options, seed=options.seed or 0, batch_seconds=batch_seconds)
+    if name in registry.BUILT_IN:  # what a user's recipe makes of a gap is not known here
+        lr = recipe.optimizer.defaults["lr"]
+        options = replace(options, preset=options.preset or "small", lr=lr)
 
     def record() -> None:
         if is_first_process():

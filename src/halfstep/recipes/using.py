@@ -89,7 +89,7 @@ def replay(failure: Path, device: str | None, recipe: str | None) -> str | None:
 
 def diagnose(name: str, options: Options) -> Diagnosis:
     """``doctor`` on the micro-batches that a run would begin with."""
-    hardware.keep_freed_memory()
+    hardware.tune_process()
     recipe = registry.build(name, options)
     lengths, seed = recipe.data.lengths, options.seed or 0
     plan = EpochPlan(lengths, options.batch_seconds or recipe.batch_seconds, seed, 0)

@@ -21,6 +21,7 @@ class Progress:
 
     def __init__(self, first_step: int, total_steps: int) -> None:
         self._first, self._total = first_step, total_steps
+        self._draws = is_interactive()
         self._start = self._last_line = 0.0
         self._phases: Counter[str] = Counter()
         self._steps, self._audio, self._seconds, self._loss = 0, 0.0, 0.0, 0.0
@@ -28,7 +29,7 @@ class Progress:
             progress.BarColumn(),
             progress.TextColumn("{task.description}", markup=False),
             console=Console(stderr=True, soft_wrap=True),
-            disable=not is_interactive(),
+            disable=not self._draws,
             redirect_stdout=False,
             refresh_per_second=2,
             transient=True,
@@ -36,12 +37,12 @@ class Progress:
         self._task = self._bar.add_task("starting", total=total_steps, completed=first_step)
 
     def __enter__(self) -> Self:
-        if is_interactive():
+        if self._draws:
             self._bar.start()
         return self
 
     def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
-        if is_interactive():
+        if self._draws:
             self._bar.stop()
 
     def update(
@@ -62,9 +63,7 @@ class Progress:
             f"{datetime.timedelta(seconds=round(left))} left"
         )
         self._bar.update(self._task, completed=step, description=line)
-        if not is_interactive() and (
-            self._steps == 1 or now - self._last_line > _LINE_EVERY_SECONDS
-        ):
+        if not self._draws and (self._steps == 1 or now - self._last_line > _LINE_EVERY_SECONDS):
             self._last_line = now
             say(line)
 

@@ -88,12 +88,14 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def keep_freed_memory() -> None:
-    """Have glibc keep freed blocks for reuse.
+def tune_process() -> None:
+    """Settings for a process that halfstep owns. Call it before torch starts its threads.
 
-    By default it hands large ones back to the kernel, and every step then pays a page fault for
-    each 4 kB of its activations.
+    By default glibc hands large blocks back to the kernel, and every step then pays a page fault
+    for each 4 kB of its activations. And a CPU computes far more slowly with numbers under 1e-38,
+    which a softmax makes many of, so those count as zero.
     """
+    torch.set_flush_denormal(True)
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)

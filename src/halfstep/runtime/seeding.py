@@ -19,6 +19,7 @@ def derive(*keys: int | str) -> int:
 
 def _generators(device: torch.device) -> list[torch.Generator]:
     if device.type == "cuda":
+        torch.cuda.init()
         return [torch.default_generator, torch.cuda.default_generators[device.index]]
     return [torch.default_generator]
 

@@ -19,7 +19,7 @@ class Preset:
     augment: Augment
     muon: bool
     lr: float
-    min_batch_seconds: float
+    batch_seconds_at_an_hour: float
     max_batch_seconds: float
     max_epochs: int
     audio_hours: float
@@ -27,8 +27,9 @@ class Preset:
 
     def batch_seconds(self, corpus_seconds: float) -> float:
         """Larger for more audio, by its square root, but several steps to an epoch."""
-        grown = self.min_batch_seconds * math.sqrt(max(corpus_seconds / 3600, 1))
-        return float(round(min(grown, self.max_batch_seconds, max(corpus_seconds / 8, 5))))
+        grown = self.batch_seconds_at_an_hour * math.sqrt(corpus_seconds / 3600)
+        bounded = min(max(grown, self.batch_seconds_at_an_hour / 2), self.max_batch_seconds)
+        return float(round(min(bounded, max(corpus_seconds / 8, 5))))
 
     def epochs(self, corpus_seconds: float) -> int:
         return min(max(round(self.audio_hours * 3600 / corpus_seconds), 10), self.max_epochs)
@@ -42,7 +43,7 @@ PRESETS = {
         Augment(),
         muon=True,
         lr=5e-3,
-        min_batch_seconds=10,
+        batch_seconds_at_an_hour=16,
         max_batch_seconds=60,
         max_epochs=30,
         audio_hours=2,
@@ -52,17 +53,17 @@ PRESETS = {
         Augment(),
         muon=True,
         lr=3e-3,
-        min_batch_seconds=20,
+        batch_seconds_at_an_hour=24,
         max_batch_seconds=200,
-        max_epochs=150,
-        audio_hours=28,
+        max_epochs=100,
+        audio_hours=20,
     ),
     "base": Preset(
         ConformerShape(),
         Augment(band_share=0.34, time_masks_per_100_frames=0.6, time_frames=40),
         muon=False,
         lr=8e-4,
-        min_batch_seconds=60,
+        batch_seconds_at_an_hour=100,
         max_batch_seconds=2000,
         max_epochs=100,
         audio_hours=30_000,
