@@ -54,7 +54,7 @@ def test_a_users_rule_splits_and_none_does_not():
 
     batch = poisoned(regression(), 5)
     report = sgd(mlp(), sum_loss, split=halves).step(batch)
-    assert report.applied and report.events[0].details == {"examples": ["utt5"]}
+    assert report.applied and report.events[0].details["examples"] == ["utt5"]
     assert not sgd(mlp(), sum_loss, split=None).step(batch).applied
 
 
@@ -159,12 +159,12 @@ def test_a10_unapplied_steps_do_not_move_the_schedule():
     assert snapshot(model, optimizer, scheduler) == before
 
 
-def train_line(run_dir, rollbacks, lr=4.0, steps=60):
+def train_line(run_dir, rollbacks, lr=4.0, steps=60, **options):
     """Gradient descent on this problem diverges at rates over about 1."""
     torch.manual_seed(0)
     model, x = nn.Linear(8, 1), torch.randn(200, 8)
     data = Examples([{"x": row, "y": row.sum(0, keepdim=True)} for row in x], [1.0] * 200)
-    with sgd(model, sum_loss, lr=lr, run_dir=run_dir, rollbacks=rollbacks) as stepper:
+    with sgd(model, sum_loss, lr=lr, run_dir=run_dir, rollbacks=rollbacks, **options) as stepper:
         for batches in stepper.batches(data, batch_seconds=100, steps=steps, save_every_steps=2):
             report = stepper.step(*batches)
     return model, report
@@ -186,3 +186,45 @@ def test_rollbacks_are_bounded(tmp_path):
 def test_a_run_does_not_end_well_on_an_exploded_loss(tmp_path):
     with pytest.raises(Diverged):
         train_line(tmp_path, rollbacks=0, steps=5)
+
+
+def test_a_diverged_run_goes_on_from_its_last_good_checkpoint_at_a_lower_rate(tmp_path):
+    train_line(tmp_path, rollbacks=0, lr=0.01, steps=6)
+    with pytest.raises(Diverged, match="step-00000006"):
+        train_line(tmp_path, rollbacks=0, accept_changes=True)
+    assert train_line(tmp_path, rollbacks=0, lr=0.3, accept_changes=True)[1].loss < 1e-6
+    assert max(line["loss"] for line in lines(tmp_path / "metrics.jsonl")) < 20
+
+
+def test_a_short_run_that_skips_every_batch_does_not_end_well():
+    stepper, data = sgd(mlp(), lambda m, x: m(x).mean()), torch.full((6, 8), torch.nan)
+    with pytest.raises(TrainingError, match="most batches could not"):
+        for batches in stepper.batches(Examples(data, [1.0] * 6), batch_seconds=2, epochs=1):
+            stepper.step(*batches)
+
+
+def test_steps_that_lose_most_of_their_examples_are_bounded_too():
+    stepper = sgd(mlp(), sum_loss)
+    with pytest.raises(TrainingError, match="in a row"):
+        for _ in range(MAX_SKIPS_IN_A_ROW + 1):
+            assert stepper.step(poisoned(regression(4), 0, 1, 2)).applied
+
+
+def test_a_lone_survivor_that_batch_statistics_refuse_is_left_out():
+    report = sgd(mlp(nn.BatchNorm1d(16)), sum_loss).step(poisoned(regression(2), 0))
+    assert not report.applied and "utt1 cannot train alone" in report.events[-1].message
+
+
+def test_a_rebuilt_cache_is_undone_with_its_length():
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.length = 0
+            self.register_buffer("table", None, persistent=False)
+
+        def forward(self, x):
+            if len(x) > self.length:
+                self.length, self.table = len(x), torch.arange(len(x))[:, None] / 10
+            return x + self.table[: len(x)]
+
+    assert sgd(mlp(Positions()), sum_loss).step(poisoned(regression(), 0)).applied

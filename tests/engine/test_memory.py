@@ -128,3 +128,9 @@ def test_live_bytes_counts_storage_once_and_lets_it_go():
 )
 def test_sizes(text, size):
     assert parse_bytes(text) == size
+
+
+def test_a_model_that_cannot_be_recomputed_goes_on_without():
+    model = mlp(nn.Sequential(nn.LeakyReLU(inplace=True), nn.Linear(16, 16)))
+    report = sgd(model, mean_loss, activation_checkpointing=True).step(regression())
+    assert report.applied and "checkpointing is off" in report.events[0].message

@@ -79,6 +79,17 @@ def test_a_bad_first_batch_postpones_the_trial(machine):
     assert stepper.step(regression()).applied and stepper.precision == "bf16"
 
 
+def test_half_precision_can_win_by_memory_alone(machine, capsys):
+    def loss_fn(model, batch):
+        if len(batch["x"]) > 32 and not torch.is_autocast_enabled("cpu"):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return mean_loss(model, batch)
+
+    stepper = sgd(mlp(), loss_fn, "auto")
+    assert stepper.step(regression(64)).applied and stepper.precision == "bf16"
+    assert "fp32 runs out of memory" in capsys.readouterr().err
+
+
 def test_agreement_is_checked_again(machine, monkeypatch):
     monkeypatch.setattr(trial, "RECHECK_EVERY_STEPS", 3)
     model = mlp(Cancelling())

@@ -1,5 +1,8 @@
 """A GPU's arithmetic on a CPU."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from probes import IN_FP32, IN_HALF
@@ -22,6 +25,15 @@ def test_cudas_rules(precision):
     x = torch.rand(4, 4).to(HALF[precision])
     assert under(precision, lambda: {f(x).dtype for f in IN_FP32}) == {torch.float32}
     assert under(precision, lambda: {f(x).dtype for f in IN_HALF}) == {HALF[precision]}
+
+
+def test_every_operation_in_cudas_lists_has_a_rule():
+    header = Path(torch.__file__).with_name("include") / "ATen/autocast_mode.h"
+    lists = header.read_text().partition("define AT_FORALL_LOWER_PRECISION_FP")[2]
+    names = {".".join(filter(None, m)) for m in re.findall(r" _\((\w+)(?:, (\w+))?\)", lists)}
+    has_rule = torch._C._dispatch_has_kernel_for_dispatch_key
+    without = under("fp16", lambda: {n for n in names if not has_rule(f"aten::{n}", "AutocastCPU")})
+    assert len(names) > 100 and all("_thnn_fused" in n or "flash" in n for n in without), without
 
 
 def test_the_rules_end_with_the_rehearsal_and_yield_to_disabled_autocast():

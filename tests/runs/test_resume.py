@@ -182,6 +182,25 @@ def test_b4_a_change_is_refused_by_name_or_applied_on_request(tmp_path, change, 
     assert job.train(tmp_path, steps=13, **change)[0].steps == 13
 
 
+def test_b4_a_longer_schedule_or_other_decay_is_refused_or_applied(tmp_path):
+    def run(folder, steps, total=9, decay=0.0, **options):
+        model = mlp()
+        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=decay)
+        scheduler = lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=total)
+        with Stepper(model, optimizer, mean_loss, "fp32", scheduler, None, folder, **options) as s:
+            rates = [s.step(regression()).lr for _ in range(steps - s.steps)]
+            s.save()
+        return rates, optimizer.param_groups[0]["weight_decay"]
+
+    run(tmp_path / "a", 4)
+    with pytest.raises(UsageError, match="total_steps was 9, not 20"):
+        run(tmp_path / "a", 15, total=20)
+    with pytest.raises(UsageError, match=r"weight_decay was 0\.0, not 0\.1"):
+        run(tmp_path / "a", 5, decay=0.1)
+    fresh, _ = run(tmp_path / "b", 15, total=20)
+    assert run(tmp_path / "a", 15, total=20, decay=0.1, accept_changes=True) == (fresh[4:], 0.1)
+
+
 def test_b4_another_model_is_refused_by_name(tmp_path):
     job.train(tmp_path, steps=1)
     with pytest.raises(UsageError, match=r"'first.bias' was \(16,\) and is \(8,\)"):

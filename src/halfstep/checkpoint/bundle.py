@@ -1,5 +1,6 @@
 """One folder of tensor files and a ``state.json``, written whole or not at all."""
 
+import errno
 import hashlib
 import json
 import shutil
@@ -11,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from halfstep.checkpoint.codec import Tensors
-from halfstep.runtime.errors import first_line
+from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.files import json_bytes, require_format, sync
 
 FORMAT = 1
@@ -90,6 +91,15 @@ def remove(folder: Path) -> None:
 
 def read(folder: Path, only: tuple[str, ...] | None = None) -> Bundle:
     """The bundle, or ``only`` some of its tensor files, after checking what is read."""
+    try:
+        return _read(folder, only)
+    except OSError as error:
+        if error.errno == errno.EIO:
+            raise Damaged("the disk cannot read it") from None
+        raise UsageError(f"Cannot read {folder}: {error.strerror or error}.") from None
+
+
+def _read(folder: Path, only: tuple[str, ...] | None) -> Bundle:
     try:
         document = json.loads((folder / STATE_FILE).read_bytes())
     except FileNotFoundError:

@@ -33,6 +33,10 @@ def encode(value: Any, tensors: Tensors, path: str, lossy: bool = False) -> Any:
         return {"$float": str(value)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, torch.dtype):
+        return {"$dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, collections.deque):
+        return {"$deque": encode(list(value), tensors, path, lossy), "maxlen": value.maxlen}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
@@ -67,6 +71,10 @@ def decode(value: Any, tensors: Tensors) -> Any:
             return tensors[name]
         case {"$array": name}:
             return tensors[name].numpy()
+        case {"$dtype": name} if isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        case {"$deque": parts, "maxlen": most}:
+            return collections.deque(decode(parts, tensors), most)
         case {"$tuple": parts}:
             return tuple(decode(parts, tensors))
         case {"$dict": pairs}:

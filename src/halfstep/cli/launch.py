@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -33,12 +34,16 @@ def launch(count: int, arguments: Sequence[str]) -> None:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // count, 1)))
-    logging.getLogger("torch.distributed.elastic").disabled = True
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # time for a step and a save
     logging.disable(logging.ERROR)
     flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"]
     parsed = run.parse_args([*flags, "-m", "--", "halfstep", *arguments])
-    # Torch 2.9 and later pass these on to the workers. Earlier ones know SIGINT and SIGTERM only.
-    parsed.signals_to_handle = ",".join(number.name for number in STOP_SIGNALS)
+
+    def pass_on(number: int, _frame: object) -> None:
+        raise SignalException("stop", signal.Signals(number))
+
+    for number in STOP_SIGNALS:  # the launcher by itself handles only SIGINT and SIGTERM of these
+        signal.signal(number, pass_on)
     try:
         run.run(parsed)
     except SignalException as stop:

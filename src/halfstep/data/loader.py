@@ -75,7 +75,7 @@ class _Fetcher(torch.utils.data.Dataset[Any]):
     seed: int
     may_inline: bool
 
-    def __getitem__(self, order: Order) -> tuple[Any, ...] | bytes | UsageError:
+    def __getitem__(self, order: Order) -> "_Pinnable | bytes | UsageError":
         try:
             batches = self.examples.load(order[1], self.seed, order[0])
         except UsageError as error:
@@ -83,7 +83,19 @@ class _Fetcher(torch.utils.data.Dataset[Any]):
         # Shared memory costs the trainer a handshake for each tensor, which is slower than a copy.
         if self.may_inline and storage_bytes(trees.tensors(batches)) < _INLINE_BYTES:
             return pickle.dumps(batches)
-        return batches
+        return _Pinnable(batches)
+
+
+class _Pinnable:
+    """PyTorch's own pinning does not look inside dataclasses."""
+
+    def __init__(self, batches: tuple[Any, ...]) -> None:
+        self.batches = batches
+
+    def pin_memory(self) -> "_Pinnable":
+        return _Pinnable(
+            trees.map_tensors(lambda x: x.pin_memory() if x.is_cpu else x, self.batches)
+        )
 
 
 def _unchanged(value: Any) -> Any:
@@ -114,7 +126,7 @@ def load_steps(
         for batches in iterator:
             if isinstance(batches, UsageError):
                 raise batches
-            yield pickle.loads(batches) if isinstance(batches, bytes) else tuple(batches)
+            yield pickle.loads(batches) if isinstance(batches, bytes) else batches.batches
     finally:
         if workers:
             processes = list(iterator._workers)  # type: ignore[attr-defined]

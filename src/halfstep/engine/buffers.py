@@ -10,18 +10,21 @@ class BufferSnapshot:
     """Covers buffers that are changed in place and those that are assigned anew."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._slots = [(m._buffers, dict(m._buffers)) for m in modules if m._buffers]
+        self._slots = [(m, dict(m._buffers), dict(vars(m))) for m in modules if m._buffers]
         self._originals = self.current()
         self._copies = [buffer.detach().clone() for buffer in self._originals]
 
     def current(self) -> list[Tensor]:
-        live = (buffer for buffers, _ in self._slots for buffer in buffers.values())
+        live = (buffer for module, _, _ in self._slots for buffer in module._buffers.values())
         return [b for b in live if b is not None and not nn.parameter.is_lazy(b)]
 
     @torch.no_grad()
     def restore(self) -> None:
-        for buffers, before in self._slots:
-            buffers.update(before)
+        for module, buffers, attributes in self._slots:
+            if any(module._buffers.get(name) is not buffer for name, buffer in buffers.items()):
+                module._buffers.update(buffers)
+                # A cache that was rebuilt keeps its length, or the like, in a plain attribute.
+                vars(module).update({k: v for k, v in attributes.items() if k != "forward"})
         for original, copy in zip(self._originals, self._copies, strict=True):
             if original.shape == copy.shape and 0 not in original.stride():
                 original.copy_(copy)

@@ -10,7 +10,7 @@ from torch import nn
 from halfstep.checkpoint import bundle, codec, weights
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.engine.loss import LossFunction
-from halfstep.engine.pieces import Piece, find_guilty, list_names
+from halfstep.engine.pieces import Piece, SplitRule, find_guilty, list_names
 from halfstep.engine.runner import Choices, Runner
 from halfstep.precision.formats import describe_pin
 from halfstep.precision.tracing import FaultTracer
@@ -36,18 +36,24 @@ def keep(path: Path, model: nn.Module, pieces: Sequence[Piece], seed: int) -> bo
     return True
 
 
-def replay(failure: str | os.PathLike[str], model: nn.Module, loss_fn: LossFunction) -> str | None:
+def replay(
+    failure: str | os.PathLike[str],
+    model: nn.Module,
+    loss_fn: LossFunction,
+    split: SplitRule = "rows",
+) -> str | None:
     """Run a saved bad batch again, in fp32, and say where it fails. ``None`` if it does not.
 
     The model is given the weights that it had then. An exception in ``loss_fn`` is raised as it is.
 
     Args:
         failure: A folder in a run's ``failures``.
+        split: As for ``Stepper``.
     """
     try:
         found = bundle.read(Path(failure))
         batches = codec.decode(found.state["batches"], found.tensors["batch"])
-    except (bundle.Damaged, KeyError, NotADirectoryError) as damage:
+    except (bundle.Damaged, KeyError) as damage:
         raise UsageError(
             f"{failure} is not a saved batch ({damage}). Give a folder in the run's 'failures'."
         ) from None
@@ -56,7 +62,7 @@ def replay(failure: str | os.PathLike[str], model: nn.Module, loss_fn: LossFunct
     model.load_state_dict(found.tensors["model"], strict=False)
     pieces = [Piece(b, tuple(key)) for b, key in zip(batches, found.state["keys"], strict=True)]
 
-    runner = Runner(model, torch.optim.SGD(model.parameters()), loss_fn)
+    runner = Runner(model, torch.optim.SGD(model.parameters()), loss_fn, split)
     with runner.transaction(found.state["seed"]):
 
         def passes(piece: Piece) -> bool:

@@ -1,23 +1,29 @@
 """A run folder on behalf of a ``Stepper``: its lock, and its state in checkpoints."""
 
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from halfstep.checkpoint import bundle, codec, weights
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.store import KEEP_LAST, Store
 from halfstep.engine.runner import Runner
 from halfstep.engine.state import State
+from halfstep.engine.training_state import TrainingState
 from halfstep.engine.update import Scheduler
 from halfstep.report.journal import EVENTS, METRICS, Event, Journal
 from halfstep.runtime.errors import TrainingError, UsageError
 from halfstep.runtime.files import FolderLock
 from halfstep.runtime.world import World
 
-# How an optimizer computes depends on the device, so these stay as the live optimizer has them.
-_DEVICE_OPTIONS = ("fused", "foreach", "capturable")
+
+@dataclass
+class Resumed:
+    state: State
+    changes: list[str] = field(default_factory=list)
+    """Differences from what was saved that need the user's consent."""
+    log_sizes: dict[str, int] = field(default_factory=lambda: {METRICS: 0, EVENTS: 0})
+    damaged: dict[int, str] = field(default_factory=dict)
 
 
 class Keeper:
@@ -27,28 +33,40 @@ class Keeper:
         self, folder: Path, runner: Runner, scheduler: Scheduler, journal: Journal, world: World
     ) -> None:
         self.folder, self.store = folder, Store(folder)
-        self._runner, self._journal, self._world = runner, journal, world
-        self._scheduler = None if callable(scheduler) else scheduler
+        self._model, self._journal, self._world = runner.model, journal, world
+        self.training = TrainingState(runner, None if callable(scheduler) else scheduler)
         self._lock = FolderLock(folder) if world.is_first else None
         self._saving = 0
         self.saved_step: int | None = None
 
-    def resume(self) -> tuple[State, dict[str, int], dict[int, str]] | None:
-        """Load the newest sound checkpoint; give its state, its logs' sizes, and any damage."""
+    def resume(self) -> Resumed | None:
+        """Load the newest sound checkpoint.
+
+        One that was saved while the loss had exploded is passed over for the last good one. From
+        there the run reaches the same verdict again, or, at a lower rate, gets a real chance.
+        """
         with self._world.first_goes_first():
             if self._world.is_first:
                 bundle.recover(self.store.folder)
             found, damaged = self.store.newest()
-        if len(set(self._world.gather(found and found.state["run"]["step"]))) > 1:
-            raise UsageError(
-                f"The hosts see different things in {self.folder}. Use a shared folder."
-            )
-        return found and (self._load(found), found.state["logs"], damaged)
+        if len(set(self._world.gather(found and _state_of(found).step))) > 1:
+            raise UsageError(f"The hosts see different things in {self.folder}. Use a shared one.")
+        if found is None:
+            return None
+        if (state := _state_of(found)).losses.streak and (
+            good := self.last_good(state)
+        ) is not None:
+            with suppress(bundle.Damaged):
+                found = bundle.read(self.store.path(good))
+        change = self._load(found)
+        self._world.barrier()
+        return Resumed(_state_of(found), [change] if change else [], found.state["logs"], damaged)
 
-    def tidy(self, step: int, log_sizes: dict[str, int], damaged: dict[int, str]) -> None:
+    def tidy(self, resumed: Resumed) -> None:
         """Bring the folder in line with the loaded state, once nothing can refuse the resume."""
-        self._journal.cut_back(log_sizes or {METRICS: 0, EVENTS: 0})
-        for bad, cause in damaged.items():
+        step = resumed.state.step
+        self._journal.cut_back(resumed.log_sizes)
+        for bad, cause in resumed.damaged.items():
             if self._world.is_first:
                 self.store.set_aside(bad)
             message = (
@@ -56,85 +74,64 @@ class Keeper:
                 f"back to step {step}; it was moved to {self.folder / 'damaged'}."
             )
             self._journal.event(Event(step, "checkpoint", message))
+        self._forget_after(step)
+
+    def _forget_after(self, step: int) -> None:
+        for later in self.store.steps() if self._world.is_first else ():
+            if later > step:
+                bundle.remove(self.store.path(later))
+
+    def last_good(self, state: State) -> int | None:
+        """A step's loss vouches for the weights before its update, not for those after."""
+        self.finish()
+        written = self._world.gather(self.store.steps())[0]
+        vouched = range(max(state.losses.healthy_step, 1))
+        return max((s for s in state.calm_saves if s in vouched and s in written), default=None)
 
     def roll_back(self, step: int) -> State:
         """Load that checkpoint and forget the later ones. Their events stay, as the reason why."""
-        self.finish()
-        self._world.barrier()
         try:
             found = bundle.read(self.store.path(step))
         except bundle.Damaged as damage:
             raise TrainingError(f"Cannot roll back to {self.store.path(step)}: {damage}.") from None
         self._journal.cut_back({METRICS: found.state["logs"][METRICS]})
-        for later in self.store.steps() if self._world.is_first else ():
-            if later > step:
-                bundle.remove(self.store.path(later))
-        state = self._load(found)
+        self._forget_after(step)
+        self._load(found)
         self._world.barrier()
-        return state
+        return _state_of(found)
 
-    def _load(self, found: Bundle) -> State:
-        model, optimizer = self._runner.model, self._runner.optimizer
+    def _load(self, found: Bundle) -> str | None:
+        """Load the model and the optimizer, and say which setting has changed, if any."""
         saved = codec.decode(found.state["training"], found.tensors["optimizer"])
-        groups = saved["optimizer"]["param_groups"]
-        problem = weights.mismatch(model, found.tensors["model"])
-        if [len(g["params"]) for g in groups] != [len(g["params"]) for g in optimizer.param_groups]:
-            problem = problem or "the optimizer's parameter groups have other sizes"
-        for what, live in (("optimizer", optimizer), ("scheduler", self._scheduler)):
-            if (before := found.state["classes"][what]) != (now := type(live).__name__):
-                problem = problem or f"the {what} was {before} and is {now}"
-        if problem:
+        tensors = found.tensors["model"]
+        if problem := weights.mismatch(self._model, tensors) or self.training.mismatch(saved):
             raise UsageError(
                 f"The model has changed since {self.folder} was saved: {problem}. "
                 "Put it back as it was, or use a new run folder."
             )
-        model.load_state_dict(found.tensors["model"] | saved["extra_state"])
-        with torch.no_grad():
-            for parameter, value in zip(
-                self._runner.parameters_outside_model(), saved["parameters"], strict=True
-            ):
-                parameter.copy_(value)
-        for group, live in zip(groups, optimizer.param_groups, strict=True):
-            group.update({key: live[key] for key in _DEVICE_OPTIONS if key in live})
-        optimizer.load_state_dict(saved["optimizer"])
-        if self._scheduler:
-            self._scheduler.load_state_dict(saved["scheduler"])
-        state = State.from_json(codec.decode(found.state["run"], {}))
-        self.saved_step = state.step
-        return state
+        self.saved_step = _state_of(found).step
+        self._model.load_state_dict(tensors | saved["extra_state"])
+        self.training.load(saved, self.saved_step)
+        return self.training.change(saved)
 
     def save(self, state: State) -> None:
         """Copy the state, which is all that training waits for, and write it in the background."""
         self.finish()
-        if not state.losses.streak and state.step not in state.calm_saves:
-            state.calm_saves = [*state.calm_saves[-1:], state.step]
         self.saved_step = self._saving = state.step
+        if not state.losses.streak and state.step not in state.calm_saves:
+            written = self._world.gather(self.store.steps())[0]
+            state.calm_saves = [*[s for s in state.calm_saves if s in written][-1:], state.step]
         if not self._world.is_first:
             return
-        model, optimizer = self._runner.model, self._runner.optimizer
-        training = {
-            "optimizer": optimizer.state_dict(),
-            "scheduler": self._scheduler and _without_code(self._scheduler.state_dict()),
-            "parameters": self._runner.parameters_outside_model(),
-            "extra_state": weights.extra_state(model),
-        }
         tensors: codec.Tensors = {}
-        try:
-            encoded = {key: codec.encode(value, tensors, key) for key, value in training.items()}
-        except TypeError as error:
-            raise UsageError(f"Cannot save a checkpoint: {error}.") from None
         content = {
             "run": codec.encode(state.to_json(), {}, "run"),
-            "training": encoded,
+            "training": self.training.encode(tensors),
             "logs": self._journal.sizes(),
-            "classes": {
-                "optimizer": type(optimizer).__name__,
-                "scheduler": type(self._scheduler).__name__,
-            },
         }
         best = sorted(state.scores, key=lambda score: score[::-1])[:1]
         keep = {step for step, _ in (*best, *state.scores[-KEEP_LAST:])} | set(state.calm_saves)
-        snapshot = Bundle(content, {"model": weights.of(model), "optimizer": tensors})
+        snapshot = Bundle(content, {"model": weights.of(self._model), "optimizer": tensors})
         self.store.save(state.step, snapshot, keep, first=self._journal.sync)
 
     def finish(self, wait: bool = True, required: bool = False) -> None:
@@ -158,8 +155,5 @@ class Keeper:
             self._lock.release()
 
 
-def _without_code(value: Any) -> Any:
-    """A scheduler's state without the functions that its constructor sets up again."""
-    if type(value) is dict:
-        return {key: _without_code(part) for key, part in value.items() if not callable(part)}
-    return list(map(_without_code, value)) if type(value) is list else value
+def _state_of(found: Bundle) -> State:
+    return State.from_json(codec.decode(found.state["run"], {}))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from halfstep.engine.keeper import Keeper
+from halfstep.engine.keeper import Keeper, Resumed
 from halfstep.engine.run import Run
 from halfstep.engine.state import State
 from halfstep.engine.update import Scheduler
@@ -21,14 +21,15 @@ def open_run(
         run.keeper = Keeper(folder, runner, scheduler, run.journal, run.world)
         try:
             resumed = run.keeper.resume()
-            run.state, log_sizes, damaged = resumed or (asked, {}, {})
-            changes = _reconcile(run.state, asked, seed_given)
+            opened = resumed or Resumed(asked)
+            changes = opened.changes + _reconcile(opened.state, asked, seed_given)
             if changes and not accept_changes:
                 raise changed(changes[0])
         except BaseException:
             run.keeper.close()
             raise
-        run.keeper.tidy(run.state.step, log_sizes, damaged)
+        run.state = opened.state
+        run.keeper.tidy(opened)
         if resumed:
             say(f"Resuming {folder} from step {run.state.step}.")
         for change in changes:
@@ -50,16 +51,15 @@ def _reconcile(saved: State, asked: State, seed_given: bool) -> list[str]:
         if saved.precision:
             changes.append(f"the precision was {saved.precision}, not {asked.precision}")
         saved.precision = asked.precision
+    if asked.asked_precision == "auto" != saved.asked_precision:
+        changes.append(f"the precision was {saved.asked_precision}, not auto")
+        saved.precision = None
     if seed_given and asked.seed != saved.seed:
         changes.append(f"the seed was {saved.seed}, not {asked.seed}")
         saved.seed = asked.seed
-    for group, (old, new) in enumerate(zip(saved.rates, asked.rates, strict=False)):
-        if old != new:
-            changes.append(f"the learning rate (lr) was {old:g}, not {new:g}")
-            saved.rate_factors[group] *= new / old if old else 1
     if saved.memory_limit != asked.memory_limit:
         saved.memory_limit, saved.max_elements = asked.memory_limit, None
         saved.plan.pop("max_duration", None)
-    saved.rates, saved.asked_precision = asked.rates, asked.asked_precision
+    saved.asked_precision = asked.asked_precision
     saved.recompute |= asked.recompute
-    return list(dict.fromkeys(changes))
+    return changes

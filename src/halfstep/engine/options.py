@@ -14,7 +14,7 @@ _MAY_BE_ZERO = ("workers", "rollbacks", "seed")
 class Options:
     """The settings of a run, as a recipe function receives them.
 
-    A setting that is left out takes the run's saved value, or else the recipe's default.
+    ``None`` stands for the recipe's default, or on a resume for the run's saved value.
     """
 
     data: tuple[Path, ...] = ()

@@ -34,9 +34,15 @@ class PinSearch:
         self._pins: set[str] = set()
 
         tracer = FaultTracer()
-        exact = runner.attempt(pieces, choices.at("fp32"), tracer=tracer)
-        self._reference = runner.mean_gradient(exact)
+        runner.attempt(pieces, choices.at("fp32"), tracer=tracer)
         self._also_in_fp32 = tracer.suspects
+        self._reference = self._gradient(choices.at("fp32"))
+
+    def _gradient(self, choices: Choices) -> agreement.Gradient:
+        with agreement.without_dropout(self._runner.model):
+            gradient = self._runner.mean_gradient(self._runner.attempt(self._pieces, choices))
+        self._runner.undo()  # so that this pass is not taken for the step's own
+        return gradient
 
     def run(self) -> dict[str, str] | None:
         """The new pins with the reason for each, or ``None`` if not even pinning all would do."""
@@ -54,7 +60,7 @@ class PinSearch:
         self._attempt = self._runner.attempt(self._pieces, choices, tracer=tracer)
         if not self._attempt.ok:
             return None
-        return agreement.relative_error(self._runner.mean_gradient(self._attempt), self._reference)
+        return agreement.relative_error(self._gradient(choices), self._reference)
 
     def _works(self, pins: set[str]) -> bool:
         error = self._error(pins)

@@ -43,9 +43,12 @@ class Run:
             return
         if wait:
             self.keeper.finish()  # so that a failed save of this very step is tried again
-        wanted = self.keeper.saved_step != self.state.step or not only_if_new
-        if wanted and self.runner.weights_are_finite():  # if they are not, the next step says so
-            self.keeper.save(self.state)
+        # Only rank 0 knows of a failed save.
+        if self.world.add_up([self.keeper.saved_step != self.state.step or not only_if_new])[0]:
+            if self.runner.weights_are_finite():
+                self.keeper.save(self.state)
+            else:
+                say(f"Step {self.state.step} is not saved, since its weights are not finite.")
         if wait:
             self.keeper.finish(required=True)
             self.world.barrier()

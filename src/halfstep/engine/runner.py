@@ -51,6 +51,7 @@ class Attempt:
     norm: float = 0.0
     buffers_finite: bool = True
     error: Exception | None = None
+    raised_on: Piece | None = None
     too_big: Piece | None = None
     """The piece that ran out of memory."""
     peak_bytes: int = 0
@@ -79,6 +80,7 @@ class Runner:
     deterministic: bool = False
     returns_sums: bool | None = None
     """Whether the loss function returns ``Loss``. Not known before it has returned once."""
+    can_recompute: bool = True
     _seed: int = 0
     _dirty: bool = False
     _snapshot: BufferSnapshot = field(default_factory=lambda: BufferSnapshot([]))
@@ -132,7 +134,9 @@ class Runner:
         return [None if p.grad is None else p.grad / divisor for p in self.parameters()]
 
     def weights_are_finite(self) -> bool:
-        return bool(total_norm(self.parameters(), self.device).isfinite())
+        """Minus infinity passes, since a parameter may hold it on purpose, as a CRF's do."""
+        floats = (p.detach() for p in self.parameters() if p.is_floating_point() and p.numel())
+        return all(parameter.max().item() < math.inf for parameter in floats)
 
     def scale_of(self, choices: Choices) -> float | None:
         needed = formats.needs_loss_scale(choices.numerics.precision, self.model, self.device)
@@ -186,7 +190,7 @@ class Runner:
             if memory.is_out_of_memory(error) and running:
                 attempt.too_big = running[-1]
             else:
-                attempt.error = error
+                attempt.error, attempt.raised_on = error, running[-1] if running else None
         if attempt.too_big and self.device.type == "cuda":
             torch.cuda.empty_cache()
         self._last = (list(pieces), choices, attempt)
@@ -210,6 +214,9 @@ class Runner:
             if choices.recompute:
                 stack.enter_context(recomputing(self.model, self.device))
             counter = None
+            # Hold the room that the first update's state will take. On a CPU, the counter does.
+            reserved = self.unborn_state_bytes() if on_gpu else 0
+            _room = reserved and torch.empty(reserved, dtype=torch.uint8, device=self.device)
             if on_gpu and measure_memory:
                 torch.cuda.reset_peak_memory_stats(self.device)
             elif not on_gpu and (self.memory_limit or measure_memory):
@@ -219,8 +226,7 @@ class Runner:
             if counter:
                 attempt.peak_bytes = counter.peak
             elif measure_memory:
-                peak = torch.cuda.max_memory_allocated(self.device)
-                attempt.peak_bytes = peak + self.unborn_state_bytes()
+                attempt.peak_bytes = torch.cuda.max_memory_allocated(self.device)
 
     def resident_bytes(self) -> int:
         """Weights, buffers and optimizer state, including state that the first update will make."""

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import torch
 
 from halfstep.data.loader import Examples
 from halfstep.data.plan import BUCKET_RATIO
@@ -29,10 +28,6 @@ def find_max_duration(
     enough = wanted_seconds * BUCKET_RATIO + 2 * float(lengths.max())
     if runner.device.type != "cuda" and not runner.memory_limit:
         return min(enough, CPU_MAX_DURATION)
-
-    # Hold the room that the optimizer's state will take. On a CPU, the byte counter does.
-    reserve = runner.unborn_state_bytes() if runner.device.type == "cuda" else 0
-    _reserved = torch.empty(reserve, dtype=torch.uint8, device=runner.device)
 
     order = np.argsort(-lengths, kind="stable")
     descending = lengths[order]

@@ -64,11 +64,8 @@ class State:
     recompute: bool = False
     max_elements: int | None = None
 
-    rates: list[float] = field(default_factory=list)
-    """The learning rates that the user asked for, by parameter group."""
-    rate_factors: list[float] = field(default_factory=list)
-    """What rollbacks and accepted changes have made of them."""
     rollbacks: int = 0
+    """Each one halves the learning rate."""
     skips: list[bool] = field(default_factory=list)
     """For the last batches, whether each was skipped."""
     losses: LossHistory = field(default_factory=LossHistory)
@@ -95,11 +92,6 @@ class State:
         self.precision = self.precision and choices.numerics.precision
         if self.clean_steps >= scaling.GROWTH_STEPS and self.scale < scaling.CEILING:
             self.scale, self.clean_steps = self.scale * 2, 0
-
-    def last_good_checkpoint(self) -> int | None:
-        """A step's loss vouches for the weights before its update, not for those after."""
-        known = [step for step in self.calm_saves if step < max(self.losses.healthy_step, 1)]
-        return max(known, default=None)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

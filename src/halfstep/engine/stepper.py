@@ -83,7 +83,7 @@ class Stepper:
         rollbacks: How often divergence may be met by going back to the last good checkpoint at
             half the learning rate. Needs ``run_dir``.
         deterministic: Use only deterministic CUDA kernels.
-        accept_changes: Resume even if the rate, precision, seed or data differ from the saved.
+        accept_changes: Resume although the data, or the optimizer's or other settings, differ.
     """
 
     def __init__(
@@ -121,17 +121,14 @@ class Stepper:
         self._fed: tuple[float, Position] | None = None
         self._accept_changes = accept_changes
         self._widened = formats.to_master_weights(model, optimizer)
-        rates = [float(g.get("initial_lr", g.get("lr")) or 0) for g in optimizer.param_groups]
         asked = State(
             self._world.gather(torch.initial_seed() if seed is None else seed)[0],
             precision=None if precision == "auto" else precision,
             asked_precision=precision,
-            device=hardware.device_name(runner.device),
+            device=", ".join(sorted(set(self._world.gather(hardware.device_name(runner.device))))),
             scale=float(loss_scale),
             memory_limit=limit,
             recompute=activation_checkpointing,
-            rates=rates,
-            rate_factors=[1.0] * len(rates),
         )
         self._run = Run(runner, self._world, asked)
         folder = None if run_dir is None else Path(run_dir)
@@ -198,7 +195,7 @@ class Stepper:
             update, notes, watched = self._transact(pieces, planned_seconds)
             events += [run.tell(self.steps + (update is None), *note) for note in notes]
             if update is None:
-                self._guard.skipped(events[-1])
+                self._guard.skipped(notes[-1])
         except Diverged as reason:
             events.append(self._guard.recover(str(reason)))
             return StepReport(self.steps, False, events)
@@ -231,13 +228,15 @@ class Stepper:
             seconds = _audio_seconds(outcome.pieces, planned_seconds)
             with self._timer.device("update"):
                 update = self._updater.apply(
-                    outcome.attempt, seconds, state.step, state.rate_factors
+                    outcome.attempt, seconds, state.step, 0.5**state.rollbacks
                 )
         notes, watched = outcome.notes, dict[str, float]()
         if update is None:
             return None, notes or [("data", "The batch's count is 0, so it was skipped.", {})], {}
         state.step += 1
         state.adopt(outcome.choices)
+        if state.step == 1 and run.keeper:
+            run.keeper.training.encode({})  # state that cannot be saved should fail now, not later
         self._guard.applied(update.loss, outcome)
         if outcome.ranges:
             warnings, watched = watch.review(outcome.ranges, state, self._world)
@@ -271,7 +270,7 @@ class Stepper:
             workers: Loader processes. Their number does not change the result.
             save_every_steps: Save when the step number is a multiple of this.
             save_every_seconds: Save when this long has passed since the last save.
-            until: Asked before each step; true ends the run, as for early stopping.
+            until: Asked before each step; true on any process ends the run.
         """
         if not batch_seconds > 0 or not (max_duration is None or max_duration > 0):
             raise UsageError("batch_seconds and max_duration must be positive.")
@@ -281,7 +280,8 @@ class Stepper:
 
         def done() -> bool:
             ended = epochs is not None and self.epoch >= epochs
-            return ended or (steps is not None and self.steps >= steps) or bool(until and until())
+            ended |= steps is not None and self.steps >= steps
+            return ended or bool(until and self._world.add_up([until()])[0])
 
         def from_here() -> Iterator[tuple[Any, ...]]:
             """Until the end, or until a rollback replaces the state."""
@@ -292,7 +292,8 @@ class Stepper:
                     with self._timer.host("data"):
                         micro_batches, planned_seconds, after = next(stream)
                     self._fed = planned_seconds, after
-                    seeding.reseed(seeding.derive(state.seed, "loop", *after, self._world.rank))
+                    seed = seeding.derive(state.seed, "loop", *after, self._world.rank)
+                    seeding.reseed(seed, self._runner.device)
                     yield micro_batches
                     state.epoch, state.index = after  # also if the loop passed this batch over
                     with self._timer.host("saving"):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from halfstep.engine.pieces import Piece
+from halfstep.engine.pieces import Piece, split
 from halfstep.engine.runner import Attempt, Choices, Runner
 from halfstep.precision import agreement, formats, scaling
 from halfstep.precision.probe import product_rates
@@ -62,7 +62,12 @@ def gradient_errors(
 ) -> dict[str, float] | None:
     """Each precision's distance from fp32, or ``None`` if these pieces fail in fp32 itself."""
     with agreement.without_dropout(runner.model):
-        if not (exact := runner.attempt(pieces, choices.at("fp32"))).ok:
+        # Half precision may win by memory alone, and fewer examples will do for a comparison.
+        while (exact := runner.attempt(pieces, choices.at("fp32"))).too_big and (
+            fewer := split(pieces[0], runner.split)[:1]
+        ):
+            pieces = fewer
+        if not exact.ok:
             return None
         reference, errors = runner.mean_gradient(exact), {}
         for precision in precisions:
@@ -140,9 +145,13 @@ def choose(
         return None
     agreeing = ["fp32", *(name for name in errors if errors[name] <= GRADIENT_TOLERANCE)]
     seconds, cached = _timings(runner, {name: cuts[name] for name in agreeing}, choices)
+    if not any(map(math.isfinite, seconds.values())):
+        return None  # until a step has found what fits
     best = min(seconds, key=lambda name: seconds[name] * (1 if name == "fp32" else MIN_SPEEDUP))
 
     def result(name: str) -> str:
+        if seconds.get(name) == math.inf:
+            return f"{name} runs out of memory"
         if name == "fp32":
             return f"fp32 {1000 * seconds[name]:.0f} ms"
         if math.isinf(errors[name]):

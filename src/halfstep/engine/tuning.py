@@ -20,10 +20,14 @@ class Tuner:
     run: Run
     costs_told: bool
 
+    def _candidates(self) -> list[str]:
+        everyone = self.run.world.gather(trial.candidates(self.run.runner.device))
+        return [name for name in everyone[0] if all(name in theirs for theirs in everyone)]
+
     def plan_cut(self, feed: Feed, max_duration: float | None) -> Cut:
         """Size the micro-batches, and hold the trial with each precision at its own size."""
-        state, device = self.run.state, self.run.runner.device
-        precisions = [state.precision] if state.precision else trial.candidates(device)
+        state = self.run.state
+        precisions = [state.precision] if state.precision else self._candidates()
         cuts = feed.size(precisions, max_duration)
         if state.precision is None:
             first = self.run.world.is_first
@@ -46,7 +50,7 @@ class Tuner:
         pieces = pieces if self.run.world.is_first else []
         events = []
         if state.precision is None:
-            self._choose(dict.fromkeys(trial.candidates(runner.device), pieces))
+            self._choose(dict.fromkeys(self._candidates(), pieces))
         elif recheck:
             events = self._recheck(pieces)
         if pieces and not self.costs_told:

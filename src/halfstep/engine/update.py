@@ -40,7 +40,7 @@ class Updater:
             raise UsageError(f"clip_norm must be positive or None, not {self.clip_norm}.")
 
     def apply(
-        self, attempt: Attempt, audio_seconds: float, step: int, rate_factors: list[float]
+        self, attempt: Attempt, audio_seconds: float, step: int, rate_factor: float
     ) -> Update | None:
         """Commit the attempt, unless no process had anything to train on."""
         runner, parameters = self.runner, self.runner.parameters()
@@ -62,8 +62,7 @@ class Updater:
             factor *= min(self.clip_norm / (norm + 1e-6), 1.0)
         if abs(factor - 1) > 1e-9:
             torch._foreach_mul_(runner.gradients(), factor)
-        runner.commit()
-        return Update(total / count, count, norm, self._step(step, rate_factors), audio_seconds)
+        return Update(total / count, count, norm, self._step(step, rate_factor), audio_seconds)
 
     def _share(self, factor: float, users: list[float]) -> float:
         """A parameter that no rank used keeps ``None``: a zero gradient would move its weights."""
@@ -82,22 +81,20 @@ class Updater:
             raise Diverged("the sum of the processes' gradients is not finite")
         return norm
 
-    def _step(self, step: int, rate_factors: list[float]) -> float:
+    def _step(self, step: int, rate_factor: float) -> float:
         """The rates are scaled for the update only, so that any scheduler keeps its own books."""
         groups = self.runner.optimizer.param_groups
-        schedule = self.scheduler(step) if callable(self.scheduler) else 1.0
-        rates = [group.get("lr") for group in groups]
-        rate_factors += [1.0] * (len(groups) - len(rate_factors))
-        for group, rate, factor in zip(groups, rates, rate_factors, strict=True):
-            if rate is not None and schedule * factor != 1:
-                group["lr"] = rate * (schedule * factor)
+        factor = rate_factor * (self.scheduler(step) if callable(self.scheduler) else 1.0)
+        scaled = [(group, group["lr"]) for group in groups if factor != 1 and "lr" in group]
+        for group, rate in scaled:
+            group["lr"] = rate * factor
         used = float(groups[0].get("lr") or 0)
         try:
             self.runner.optimizer.step()
         finally:
-            for group, rate, factor in zip(groups, rates, rate_factors, strict=True):
-                if rate is not None and schedule * factor != 1:
-                    group["lr"] = rate
+            for group, rate in scaled:
+                group["lr"] = rate
+        self.runner.commit()
         if self.scheduler is not None and not callable(self.scheduler):
             self.scheduler.step()
         return used

@@ -67,6 +67,8 @@ class Judge:
         exact = failed
         if precision != "fp32":
             exact, pieces = self._in_fp32(pieces, choices)
+        if exact.error and (verdict := self._our_own_doing(exact, pieces, choices)):
+            return verdict
         if exact.error:
             self.error = exact.error
             return Verdict(
@@ -80,6 +82,24 @@ class Judge:
         if exploding and (reason := self.divergence(choices)):
             return Verdict(choices, divergence=reason)
         return self._precision(pieces, choices)
+
+    def _our_own_doing(
+        self, failed: Attempt, pieces: list[Piece], choices: Choices
+    ) -> Verdict | None:
+        """An error that comes of recomputing or of splitting is no fault of the user's."""
+        assert failed.error is not None
+        cause, piece = first_line(failed.error), failed.raised_on
+        plain = replace(choices, recompute=False)
+        if choices.recompute and not self.runner.attempt(pieces, plain.at("fp32")).error:
+            self.runner.can_recompute = False
+            message = f'This model cannot be recomputed ("{cause}"), so checkpointing is off.'
+            return Verdict(plain, [("memory", message, {"activation_checkpointing": False})])
+        lone = piece is not None and piece.rows is not None and len(piece.rows) == 1
+        if piece and lone and not self.runner.attempt([piece.take([0, 0])], plain.at("fp32")).error:
+            self.pieces = [other for other in pieces if other is not piece]
+            message = f'{piece.names()[0]} cannot train alone ("{cause}"), so it was left out too.'
+            return Verdict(choices, [("data", message, {"examples": piece.names()})])
+        return None
 
     def swallowed_overflow(self, pieces: list[Piece], choices: Choices) -> Verdict:
         """The step is finite, though a value overflowed on the way. Pin if that did harm."""
@@ -171,7 +191,8 @@ class Judge:
         self.runner.undo()  # the weights are saved with the buffers that the step began with
         message += self.keep_failure(pieces)
         names = [name for piece in guilty for name in piece.names()]
-        return Verdict(choices, [("data", message, {"examples": names})])
+        share = _examples(guilty) / _examples(pieces)
+        return Verdict(choices, [("data", message, {"examples": names, "share": share})])
 
     def _memory(self, piece: Piece, pieces: list[Piece], choices: Choices) -> Verdict:
         if cutting.split(piece, self.runner.split_rule):
@@ -183,7 +204,7 @@ class Judge:
             note = ("memory", message, {"max_elements": budget})
             return Verdict(replace(choices, max_elements=budget), [note])
         names = cutting.list_names([piece])
-        if not choices.recompute and blocks(self.runner.model):
+        if self.runner.can_recompute and not choices.recompute and blocks(self.runner.model):
             message = f"Out of memory on {names} alone, so activation checkpointing is now on."
             note = ("memory", message, {"activation_checkpointing": True})
             return Verdict(replace(choices, recompute=True, max_elements=None), [note])
@@ -193,10 +214,14 @@ class Judge:
         return Verdict(choices, [("memory", message, {"examples": piece.names()})])
 
 
+def _examples(pieces: list[Piece]) -> int:
+    return sum(trees.row_count(piece.batch) or 1 for piece in pieces)
+
+
 def merge(verdicts: list[Verdict], before: Choices) -> Choices:
     """The choices that satisfy every process."""
     proposed = [verdict.choices for verdict in verdicts]
-    recompute = any(choices.recompute for choices in proposed)
+    recompute = (all if before.recompute else any)(choices.recompute for choices in proposed)
     budgets = [c.max_elements for c in proposed if c.max_elements and c.recompute == recompute]
     merged = Choices(
         before.numerics, min(c.scale for c in proposed), recompute, min(budgets, default=None)

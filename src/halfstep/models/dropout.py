@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 _OFFSETS = 1 << 20
 
@@ -14,7 +15,8 @@ _OFFSETS = 1 << 20
 def _tape(rate: float, length: int, dtype: torch.dtype) -> Tensor:
     """Independent Bernoulli draws, scaled by 1 / (1 - rate). A longer tape extends a shorter."""
     keep = np.random.default_rng(0).random(length, dtype=np.float32) >= rate
-    with torch.inference_mode(False):
+    # Out of a memory limit's sight, or a resumed run would count it at another step.
+    with torch.inference_mode(False), _disable_current_modes():
         return torch.from_numpy(keep).to(dtype).div_(1 - rate)
 
 

@@ -48,22 +48,23 @@ def cuda_tf32(enabled: bool) -> Iterator[None]:
     PyTorch 2.9 brought new flags, and raises on reading the old ones once the two disagree. Code
     inside a step may read the old ones, so those are used unless the caller has used the new.
     """
-    cublas, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    owners: list[Any]
-    try:
-        owners, name, value = [cublas, cudnn], "allow_tf32", enabled
-        before = [getattr(owner, name) for owner in owners]
-    except RuntimeError:
-        owners, name = [cublas, *(getattr(cudnn, op) for op in ("conv", "rnn"))], "fp32_precision"
-        before = [getattr(owner, name) for owner in owners]
-        value = "tf32" if enabled else "ieee"  # type: ignore[assignment]
-    for owner in owners:
+    cudnn, changes = torch.backends.cudnn, list[tuple[Any, str, Any, Any]]()
+    for library in (torch.backends.cuda.matmul, cudnn):
+        try:
+            changes.append((library, "allow_tf32", library.allow_tf32, enabled))
+        except RuntimeError:
+            parts: list[Any] = [library]
+            if library is cudnn:
+                parts = [getattr(cudnn, operation) for operation in ("conv", "rnn")]
+            mode = "tf32" if enabled else "ieee"
+            changes += [(part, "fp32_precision", part.fp32_precision, mode) for part in parts]
+    for owner, name, _, value in changes:
         setattr(owner, name, value)
     try:
         yield
     finally:
-        for owner, old in zip(owners, before, strict=True):
-            setattr(owner, name, old)
+        for owner, name, before, _ in changes:
+            setattr(owner, name, before)
 
 
 @dataclass(frozen=True)

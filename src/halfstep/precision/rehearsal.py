@@ -21,11 +21,12 @@ _TO_FP32 = """
     frobenius_norm.dim nuclear_norm nuclear_norm.dim cosine_similarity dist pdist renorm logsumexp
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa rms_norm
     softmax.int log_softmax.int cumprod cumsum linalg_vector_norm linalg_matrix_norm
     linalg_matrix_norm.str_ord sum sum.dim_IntList norm.Scalar norm.ScalarOpt_dim
 """
-_TO_HALF = "mv addmv addr einsum linalg_multi_dot"
-_TO_WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot tensordot scatter_add"
+_TO_HALF = "mv addmv addr einsum linalg_multi_dot chain_matmul"
+_TO_WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot tensordot scatter_add index_put"
 _RECURRENT = """
     lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell lstm.input lstm.data gru.input gru.data
     rnn_tanh.input rnn_tanh.data rnn_relu.input rnn_relu.data

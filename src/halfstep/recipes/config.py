@@ -18,7 +18,7 @@ _FIXED = ("preset", "units", "start_from")
 # Another value needs --accept-changes.
 _GUARDED = ("lr", "batch_seconds", "seed", "no_augment", "valid")
 # Taken from the saved run when they are left out.
-_REMEMBERED = (*_FIXED, *_GUARDED, "precision", "memory_limit")
+_REMEMBERED = (*_FIXED, *_GUARDED, "precision", "memory_limit", "deterministic", "save_every_steps")
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
+from halfstep.checkpoint.store import Store
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
+from halfstep.recipes import saved
 from halfstep.runtime import files, hardware, seeding, world
 from halfstep.runtime.errors import UsageError, unknown
 
@@ -67,7 +67,10 @@ def build(name: str, options: Options) -> Recipe:
         raise UsageError(f"{name} must return a halfstep.Recipe, not {type(recipe).__name__}.")
     if not any(True for _ in recipe.model.parameters()):
         raise UsageError(f"The model of {name} has no parameters.")
-    recipe.model.to(torch.device(device))
+    recipe.model.to(device)
+    resumes = options.out and Store(options.out).steps()
+    if options.start_from and not resumes and name not in BUILT_IN:  # those may change the model
+        saved.find(options.start_from).load_into(recipe.model)
     return recipe
 
 

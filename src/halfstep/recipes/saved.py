@@ -6,7 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfstep.checkpoint import bundle, weights
+from torch import nn
+
+from halfstep.checkpoint import bundle, codec, weights
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.codec import Tensors
 from halfstep.checkpoint.store import BEST, Store
@@ -26,6 +28,11 @@ class Saved:
     """Where ``config.json`` and the recipe's own files are."""
     config: Config
     weights: Tensors
+
+    def load_into(self, model: nn.Module) -> None:
+        if problem := weights.mismatch(model, self.weights):
+            raise UsageError(f"The weights in {self.folder} do not fit the model: {problem}.")
+        model.load_state_dict(self.weights, strict=False)
 
 
 def home_of(path: Path) -> Path:
@@ -66,9 +73,8 @@ def _best_of_run(run_dir: Path) -> Tensors:
         except bundle.Damaged as damage:
             say(f"Passing over {run_dir / BEST}, which is damaged: {damage}.")
     for step, newest in store.sound(_say_damage, _ONLY_MODEL):
-        scores = [entry["$tuple"] for entry in newest.state["run"]["scores"]]
-        ranked = sorted((score, at) for at, score in scores if isinstance(score, float))
-        for _, at in ranked:
+        scores = codec.decode(newest.state["run"]["scores"], {})
+        for at, _ in sorted(scores, key=lambda score: score[::-1]):
             with suppress(bundle.Damaged):
                 found = bundle.read(store.path(at), _ONLY_MODEL)
                 say(f"Using step {at}, the best that this run has validated.")

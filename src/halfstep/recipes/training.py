@@ -3,11 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from halfstep.checkpoint import weights
 from halfstep.checkpoint.store import Store
 from halfstep.engine.fit import fit
 from halfstep.engine.options import Options
-from halfstep.engine.recipe import Recipe
 from halfstep.recipes import config, registry, saved
 from halfstep.recipes.config import Config
 from halfstep.runtime import files, hardware, memory
@@ -47,8 +45,6 @@ def train(name: str, options: Options) -> dict[str, float]:
 
 def _train(name: str, options: Options, out: Path, before: Config | None) -> dict[str, float]:
     recipe = registry.build(name, options)
-    if options.start_from and not before and name not in registry.BUILT_IN:
-        _start_from(options.start_from, recipe)
     if before and not options.accept_changes:
         recipe.epochs = before.default_epochs
     batch_seconds = options.batch_seconds or recipe.batch_seconds
@@ -74,10 +70,3 @@ def _train(name: str, options: Options, out: Path, before: Config | None) -> dic
         f"({seconds.sum() / 3600:.2f} h), {options.batch_seconds:g} s of audio a step."
     )
     return fit(recipe, options, record)
-
-
-def _start_from(source: Path, recipe: Recipe) -> None:
-    tensors = saved.find(source).weights
-    if problem := weights.mismatch(recipe.model, tensors):
-        raise UsageError(f"{source} holds another model than this recipe's: {problem}.")
-    recipe.model.load_state_dict(tensors, strict=False)

@@ -5,9 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import nn
 
-from halfstep.checkpoint import weights
 from halfstep.data.audio import Floats
 from halfstep.data.plan import Cut, EpochPlan
 from halfstep.engine import failures
@@ -25,22 +23,16 @@ from halfstep.runtime import hardware, world
 from halfstep.runtime.errors import UsageError
 
 
-def _load(model: nn.Module, found: saved.Saved) -> None:
-    if problem := weights.mismatch(model, found.weights):
-        raise UsageError(f"The weights in {found.folder} do not fit its model: {problem}.")
-    model.load_state_dict(found.weights, strict=False)
-
-
 def _recogniser(found: saved.Saved, device: str | None) -> Recogniser:
     recogniser = Recogniser(Description.read(found.folder))
-    _load(recogniser.model, found)
+    found.load_into(recogniser.model)
     recogniser.model.to(hardware.pick_device(device)).eval()
     return recogniser
 
 
 def _rebuild(found: saved.Saved, name: str, options: Options) -> Recipe:
-    recipe = registry.build(name, options)
-    _load(recipe.model, found)
+    recipe = registry.build(name, replace(options, start_from=None))
+    found.load_into(recipe.model)
     return recipe
 
 
@@ -84,7 +76,7 @@ def replay(failure: Path, device: str | None, recipe: str | None) -> str | None:
         model = Recogniser(Description.read(folder)).model.to(hardware.pick_device(device))
         return failures.replay(failure, model, conformer.loss)
     built = registry.build(name, replace(described.options, device=device))
-    return failures.replay(failure, built.model, built.loss)
+    return failures.replay(failure, built.model, built.loss, built.split)
 
 
 def diagnose(name: str, options: Options) -> Diagnosis:

@@ -3,6 +3,7 @@
 import datetime
 import os
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -30,8 +31,10 @@ class World:
     GPU is out of memory can still vote, and a time-out is an exception rather than an abort.
     """
 
-    def __init__(self, rank: int = 0, size: int = 1, control: Any = None) -> None:
-        self.rank, self.size, self._control = rank, size, control
+    def __init__(
+        self, rank: int = 0, size: int = 1, control: Any = None, patient: Any = None
+    ) -> None:
+        self.rank, self.size, self._control, self._patient = rank, size, control, patient
 
     @property
     def is_first(self) -> bool:
@@ -59,12 +62,17 @@ class World:
 
     @contextmanager
     def first_goes_first(self) -> Iterator[None]:
-        """Let rank 0 fill a cache before the others read it."""
+        """Let rank 0 fill a cache before the others read it. That may take hours."""
+
+        def meet() -> None:
+            with self._naming_the_absent():
+                dist.all_reduce(torch.zeros(1), group=self._patient)
+
         if not self.is_first:
-            self.barrier()
+            meet()
         yield
-        if self.is_first:
-            self.barrier()
+        if self.is_first and self.size > 1:
+            meet()
 
     def sum_tensors(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over the ranks."""
@@ -140,6 +148,29 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 _joined: dict[Any, World] = {}
 
 
+def _agree_on_prefix(store: Any, rank: int, size: int) -> str:
+    """A key prefix that no earlier start of the job has used.
+
+    ``torchrun`` keeps its store across restarts, with the dead ranks' addresses in it, and counts
+    restarts differently on each host. So each rank posts a new token, and rank 0 answers tokens,
+    stale or not, until all ranks have picked up its own.
+    """
+    token = uuid.uuid4().hex
+    if rank:
+        store.set(f"halfstep/token/{rank}", token)
+        prefix: str = store.get(f"halfstep/answer/{token}").decode()
+        store.add(f"{prefix}/arrived", 1)
+        return prefix
+    deadline = time.monotonic() + _timeout().total_seconds()
+    while store.add(f"{token}/arrived", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise TrainingError(f"Not all of the {size} processes have started. See their logs.")
+        for other in range(1, size):
+            store.set(f"halfstep/answer/{store.get(f'halfstep/token/{other}').decode()}", token)
+        time.sleep(0.02)
+    return token
+
+
 def join(device: torch.device) -> World:
     """The job that ``torchrun`` started, or the caller's own process group, or a world of one."""
     if not dist.is_available():
@@ -149,10 +180,14 @@ def join(device: torch.device) -> World:
             return World()
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_timeout())
+        store, rank, size = next(dist.rendezvous("env://", timeout=_timeout()))
+        store = dist.PrefixStore(_agree_on_prefix(store, rank, size), store)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, None, _timeout(), size, rank, store)
     if dist.group.WORLD not in _joined:
         control = dist.new_group(backend="gloo", timeout=_timeout())
-        _joined[dist.group.WORLD] = World(dist.get_rank(), dist.get_world_size(), control)
+        patient = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1))
+        _joined[dist.group.WORLD] = World(dist.get_rank(), dist.get_world_size(), control, patient)
     return _joined[dist.group.WORLD]
 
 
