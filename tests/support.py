@@ -72,7 +72,7 @@ def unhealed_gradient(model, loss_fn, batch, precision):
     with numerics.kernels(model, CPU):
         with numerics.forward(CPU):
             loss = loss_fn(model, batch)
-        loss.backward()
+        (loss.total if isinstance(loss, Loss) else loss).backward()
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 

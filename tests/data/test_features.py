@@ -50,7 +50,7 @@ def test_equals_kaldi_native_fbank_on_real_speech(shared):
 
 @pytest.mark.slow
 def test_agrees_with_librosa():
-    """librosa's triangles are straight in hertz and Kaldi's in mels, hence the tolerance."""
+    """librosa's triangles are straight in hertz and Kaldi's in mels, and it removes no DC."""
     samples = noisy_speech()
     power = librosa.feature.melspectrogram(
         y=np.pad(samples, (176, 512)),  # centres frame i on sample 160 i + 80, as Kaldi does
@@ -67,7 +67,7 @@ def test_agrees_with_librosa():
         norm=None,
     )
     ours = Filterbank(bands=40, preemphasis=0)(samples)
-    np.testing.assert_allclose(ours[2:-2, 1:], np.log(power.T)[2 : len(ours) - 2, 1:], atol=0.1)
+    np.testing.assert_allclose(ours[2:-2, 2:], np.log(power.T[2 : len(ours) - 2, 2:]), atol=0.1)
 
 
 @pytest.mark.parametrize("amplitude", [0, 1])

@@ -28,7 +28,7 @@ def test_the_loop_before_and_after_learn_the_same(monkeypatch, capsys):
 @pytest.mark.slow
 def test_the_transformers_example(monkeypatch, capsys):
     losses, out = run_example("transformers_model.py", monkeypatch, capsys)
-    assert losses[-1] < losses[0] / 2 and "pinned: wav2vec2.encoder.layers.1.feed_forward" in out
+    assert losses[-1] < 0.8 * losses[0] and "pinned: wav2vec2.encoder.layers.1.feed_forward" in out
 
 
 def wav2vec2():

@@ -25,7 +25,7 @@ _TO_FP32 = """
     softmax.int log_softmax.int cumprod cumsum linalg_vector_norm linalg_matrix_norm
     linalg_matrix_norm.str_ord sum sum.dim_IntList norm.Scalar norm.ScalarOpt_dim
 """
-_TO_HALF = "mv addmv addr einsum linalg_multi_dot chain_matmul"
+_TO_HALF = "mv addmv addr einsum linalg_multi_dot chain_matmul convolution _convolution"
 _TO_WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot tensordot scatter_add index_put"
 _RECURRENT = """
     lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell lstm.input lstm.data gru.input gru.data
