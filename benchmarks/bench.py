@@ -21,7 +21,7 @@ def main() -> None:
         "--an4", type=Path, default=Path(os.environ.get("HALFSTEP_SHARED", "../shared"), "data/an4")
     )
     parser.add_argument("--peers-python", type=Path, default=Path(".venv-peers/bin/python"))
-    parser.add_argument("--batches", type=int, default=3, help="of 32 clips an epoch; AN4 has 29")
+    parser.add_argument("--batches", type=int, default=2, help="of 32 clips an epoch; AN4 has 29")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     if "peers" in arguments.only and not arguments.an4.is_dir():

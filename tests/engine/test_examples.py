@@ -12,7 +12,7 @@ from halfstep.engine import trial
 
 def run_example(name, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    runpy.run_path(ROOT / "examples" / name, run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     out = capsys.readouterr().out
     return [float(loss) for loss in re.findall(r"loss (\S+)", out)], out
 
@@ -32,7 +32,7 @@ def test_the_transformers_example(monkeypatch, capsys):
 
 
 def wav2vec2():
-    example = runpy.run_path(ROOT / "examples/transformers_model.py")
+    example = runpy.run_path(str(ROOT / "examples/transformers_model.py"))
     return example["make_model"](), example["loss_fn"], example["make_batch"]()
 
 

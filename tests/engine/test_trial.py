@@ -90,6 +90,19 @@ def test_half_precision_can_win_by_memory_alone(machine, capsys):
     assert "fp32 runs out of memory" in capsys.readouterr().err
 
 
+def test_under_batches_each_precision_is_timed_on_the_same_new_batches(machine):
+    seen = {False: [], True: []}
+
+    def loss_fn(model, batch):
+        seen[torch.is_autocast_enabled("cpu")].append(batch[0, 0].item())
+        return model(batch).square().mean()
+
+    machine.update(fp32=0.2, bf16=0.1)
+    stepper, data = sgd(mlp(), loss_fn, "auto"), halfstep.Examples(torch.randn(99, 8), [1.0] * 99)
+    next(stepper.batches(data, batch_seconds=20))
+    assert stepper.precision == "bf16" and seen[True] == seen[False] and len(set(seen[True])) == 4
+
+
 def test_agreement_is_checked_again(machine, monkeypatch):
     monkeypatch.setattr(trial, "RECHECK_EVERY_STEPS", 3)
     model = mlp(Cancelling())

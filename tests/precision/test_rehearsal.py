@@ -110,6 +110,7 @@ def test_onednn_takes_large_products_on_amd(monkeypatch, precision):
     product = products._onednn_product
     monkeypatch.setattr(products, "_onednn_product", lambda *a: calls.append(0) or product(*a))
     monkeypatch.setattr(products, "_ONEDNN_MIN_MULTIPLIES", 1000)
+    monkeypatch.setattr(products, "_ONEDNN_MIN_WEIGHT", 1000)
     pretend(monkeypatch, "AMD", "avx512f")
     assert distance(unhealed_gradient(model, loss_fn, x, precision), plain) < 1e-4
     assert len(calls) >= 5

@@ -94,14 +94,16 @@ class Feed:
         everyone = self.world.gather(mine)
         return {name: min(found[name] for found in everyone) for name in precisions}
 
-    def first_step(self, cut: Cut) -> list[Piece]:
-        """One process's share of the next step, whole however it is cut, for the trial."""
-        state = self.state
+    def first_steps(self, cut: Cut, count: int) -> list[list[Piece]]:
+        """One process's share of the next steps, whole however they are cut, for the trial."""
+        state, steps = self.state, []
         plan = EpochPlan(self.examples.lengths, self.batch_seconds, state.seed, state.epoch)
-        examples = plan[state.index][:: self.world.size]
-        micro_batches = replace(cut, parts=1)(examples, self.examples.lengths)
-        batches = self.examples.load(micro_batches, state.seed, state.epoch)
-        return [Piece(batch, (number,)) for number, batch in enumerate(batches)]
+        for index in range(state.index, state.index + count):
+            examples = plan[index % len(plan)][:: self.world.size]
+            micro_batches = replace(cut, parts=1)(examples, self.examples.lengths)
+            batches = self.examples.load(micro_batches, state.seed, state.epoch)
+            steps.append([Piece(batch, (number,)) for number, batch in enumerate(batches)])
+        return steps
 
     def steps(
         self, cut: Cut, workers: int

@@ -1,7 +1,9 @@
 """Measuring precisions on real batches, uncommitted, to choose one or to report what one costs."""
 
 import hashlib
+import itertools
 import math
+import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -23,7 +25,11 @@ RECHECK_EVERY_STEPS = 1000
 RECHECK_TOLERANCE = 0.25
 """Wider than the trial's: as training converges the gradient shrinks and rounding does not."""
 
+TURNS = 4
 _TIMING_SECONDS = 4.0
+
+Steps = Sequence[Sequence[Piece]]
+"""Several if they are at hand: oneDNN and cuDNN pay for each new shape, which one would hide."""
 
 
 @dataclass(frozen=True)
@@ -80,40 +86,45 @@ def gradient_errors(
 
 
 def time_in_turn(passes: Mapping[str, Callable[[], Attempt]]) -> dict[str, float]:
-    """The best seconds of each pass, taking turns so that a drifting machine is fair to all."""
-    best = dict.fromkeys(passes, math.inf)
+    """The median seconds of each pass, taking turns so that a drifting machine is fair to all."""
+    seconds: dict[str, list[float]] = {name: [] for name in passes}
     start = time.perf_counter()
-    for turn in range(4):
+    for turn in range(TURNS):
         for name, run in passes.items():
             before = time.perf_counter()
             attempt = run()  # which waits for the device
-            if not (attempt.error or attempt.too_big):
-                best[name] = min(best[name], time.perf_counter() - before)
+            failed = attempt.error or attempt.too_big
+            seconds[name].append(math.inf if failed else time.perf_counter() - before)
         # The first turn pays for warming up, which only a very slow pass makes negligible.
         if time.perf_counter() - start > _TIMING_SECONDS * (1 if turn else len(passes)):
             break
-    return best
+    return {name: statistics.median(times[1:] or times) for name, times in seconds.items()}
 
 
 def _timings(
-    runner: Runner, cuts: Mapping[str, Sequence[Piece]], choices: Choices
+    runner: Runner, cuts: Mapping[str, Steps], choices: Choices
 ) -> tuple[dict[str, float], bool]:
     """Seconds for each precision's pieces, and whether they come from the cache."""
     path = _cache_path(runner, cuts, choices)
     with suppress(UsageError, KeyError, TypeError, ValueError):
         saved = files.read_json(path)
         return {name: float(saved[name]) for name in cuts}, True
-    seconds = time_in_turn({n: partial(runner.attempt, cuts[n], choices.at(n)) for n in cuts})
+    steps = {name: itertools.cycle(cuts[name]) for name in cuts}
+
+    def run(name: str) -> Attempt:
+        return runner.attempt(next(steps[name]), choices.at(name))
+
+    seconds = time_in_turn({name: partial(run, name) for name in cuts})
     if all(map(math.isfinite, seconds.values())):
         with suppress(OSError):
             files.write_atomically(path, files.json_bytes(seconds))
     return seconds, False
 
 
-def _cache_path(runner: Runner, cuts: Mapping[str, Sequence[Piece]], choices: Choices) -> Path:
+def _cache_path(runner: Runner, cuts: Mapping[str, Steps], choices: Choices) -> Path:
     sizes = {
         name: (len(pieces), trees.element_count(pieces[0].batch).bit_length())
-        for name, pieces in cuts.items()
+        for name, [pieces, *_] in cuts.items()
     }
     modules = [type(module).__qualname__ for module in runner.model.modules()]
     weights = [(tuple(p.shape), p.requires_grad) for p in runner.parameters()]
@@ -123,9 +134,7 @@ def _cache_path(runner: Runner, cuts: Mapping[str, Sequence[Piece]], choices: Ch
     return files.cache_dir() / "trials" / f"{key}.json"
 
 
-def choose(
-    runner: Runner, cuts: Mapping[str, Sequence[Piece]], choices: Choices
-) -> Decision | None:
+def choose(runner: Runner, cuts: Mapping[str, Steps], choices: Choices) -> Decision | None:
     """The fastest precision that agrees with fp32, or ``None`` if this batch cannot tell.
 
     ``cuts`` holds the same examples for each candidate, in the micro-batches that suit it.
@@ -140,7 +149,9 @@ def choose(
         why = "half precision is no faster" if len(cuts) > 1 else "it has no half-precision units"
         return Decision("fp32", f"Precision fp32. {machine}; {why}.")
 
-    errors = gradient_errors(runner, cuts["fp32"][:1], choices, [n for n in tried if n != "fp32"])
+    errors = gradient_errors(
+        runner, cuts["fp32"][0][:1], choices, [n for n in tried if n != "fp32"]
+    )
     if errors is None:
         return None
     agreeing = ["fp32", *(name for name in errors if errors[name] <= GRADIENT_TOLERANCE)]
@@ -170,7 +181,7 @@ def choose(
 def slowdown(runner: Runner, pieces: Sequence[Piece], choices: Choices) -> str | None:
     """One line if the precision that the user asked for is slower than fp32."""
     precision = choices.numerics.precision
-    seconds, _ = _timings(runner, dict.fromkeys(("fp32", precision), pieces[:1]), choices)
+    seconds, _ = _timings(runner, dict.fromkeys(("fp32", precision), [pieces[:1]]), choices)
     ratio = seconds[precision] / seconds["fp32"]
     rehearsed = precision not in candidates(runner.device) and runner.device.type == "cpu"
     if not (0 < ratio < math.inf and (rehearsed or ratio > MIN_SPEEDUP)):

@@ -1,6 +1,6 @@
 """When to measure, and what to keep of it: the precision and the size of micro-batches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from halfstep.data.plan import Cut
@@ -30,10 +30,8 @@ class Tuner:
         precisions = [state.precision] if state.precision else self._candidates()
         cuts = feed.size(precisions, max_duration)
         if state.precision is None:
-            first = self.run.world.is_first
-            self._choose(
-                {name: feed.first_step(cut) if first else [] for name, cut in cuts.items()}
-            )
+            count = trial.TURNS * (self.run.world.is_first and len(cuts) > 1)
+            self._choose({name: feed.first_steps(cut, count) for name, cut in cuts.items()})
         cut = cuts[state.precision or precisions[0]]
         if max_duration is None and "max_duration" not in state.plan:
             say(f"At most {cut.max_duration:.1f} padded seconds go to a device at once.")
@@ -50,7 +48,7 @@ class Tuner:
         pieces = pieces if self.run.world.is_first else []
         events = []
         if state.precision is None:
-            self._choose(dict.fromkeys(self._candidates(), pieces))
+            self._choose(dict.fromkeys(self._candidates(), [pieces] if pieces else []))
         elif recheck:
             events = self._recheck(pieces)
         if pieces and not self.costs_told:
@@ -58,9 +56,9 @@ class Tuner:
         self.costs_told = True
         return events
 
-    def _choose(self, cuts: dict[str, list[Piece]]) -> None:
+    def _choose(self, cuts: Mapping[str, trial.Steps]) -> None:
         run, decision = self.run, None
-        if cuts["fp32"]:
+        if run.world.is_first and (cuts["fp32"] or len(cuts) == 1):
             with run.runner.transaction(run.state.step_seed):
                 decision = trial.choose(run.runner, cuts, run.state.choices)
         if decision := run.world.gather(decision)[0]:

@@ -86,7 +86,7 @@ class Numerics:
             if device.type == "cuda":
                 stack.enter_context(cuda_tf32(self.precision == "tf32"))
             elif device.type == "cpu":
-                stack.enter_context(cpu_products(half, self.precision == "tf32"))
+                stack.enter_context(cpu_products(model, half, self.precision == "tf32"))
                 if half:
                     stack.enter_context(cuda_rules())
             if half and self.pins:

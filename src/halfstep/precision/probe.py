@@ -17,7 +17,8 @@ def product_rates(precisions: Iterable[str], device: torch.device) -> dict[str, 
     best = dict.fromkeys(precisions, math.inf)
     for name in list(best) * 6:
         x = torch.full((size, size), 0.01, dtype=HALF.get(name, torch.float32), device=device)
-        with Numerics(name).kernels(nn.Identity(), device):
+        holder = nn.ParameterList([nn.Parameter(x, requires_grad=False)])
+        with Numerics(name).kernels(holder, device):
             synchronize(device)
             start = time.perf_counter()
             torch.mm(x, x)

@@ -6,7 +6,8 @@ lasts. They serve the forward and backward pass of any model, and no other opera
 - Half-precision operands are widened, multiplied in fp32 and rounded once, as tensor cores do,
   unless the processor has instructions for the type. PyTorch's own fallback is far slower.
 - For TF32, fp32 operands are first rounded to its 10-bit mantissa.
-- Large fp32 products go to oneDNN on processors where that is the faster library.
+- On AMD processors, large fp32 products go to oneDNN. MKL, which PyTorch calls for them, is a
+  little slower there with AVX2, and leaves AVX-512 unused.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfstep.runtime.hardware import processor
 
@@ -42,6 +43,7 @@ _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect
 
 # oneDNN compiles a kernel for each new shape, which only a large product earns back.
 _ONEDNN_MIN_MULTIPLIES = 1 << 26
+_ONEDNN_MIN_WEIGHT = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Arithmetic:
     widen: torch.dtype | None
     tf32: bool
     onednn: bool
+    onednn_transposed: bool
+    """Whether oneDNN gains enough to pay for copying a transposed operand."""
 
 
 def round_to_tf32(x: Tensor) -> Tensor:
@@ -60,6 +64,7 @@ def _multiply(rules: Arithmetic, op: Any, keys: Any, args: list[Any], kwargs: An
         *bias, left, right = args
         suits = left.dtype == right.dtype == torch.float32 and left.is_cpu and right.ndim == 2
         suits = suits and all(b.shape == right.shape[1:] and b.is_contiguous() for b in bias)
+        suits = suits and (rules.onednn_transposed or left.is_contiguous())
         if suits and left.numel() * right.shape[1] >= _ONEDNN_MIN_MULTIPLIES:
             return _onednn_product(left, right, *bias)
     return op.redispatch(keys & _BELOW, *args, **kwargs)
@@ -103,11 +108,15 @@ _active: list[Arithmetic] = []
 
 
 @contextmanager
-def cpu_products(half: torch.dtype | None, tf32: bool) -> Iterator[None]:
+def cpu_products(model: nn.Module, half: torch.dtype | None, tf32: bool) -> Iterator[None]:
     """Compute products as the module's docstring says. The choice rests on no timing."""
     cpu = processor()
-    onednn = cpu.prefers_onednn and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    rules = Arithmetic(None if half is None or cpu.multiplies(half) else half, tf32, onednn)
+    onednn = "AMD" in cpu.name and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    onednn = onednn and any(
+        not nn.parameter.is_lazy(p) and p.numel() >= _ONEDNN_MIN_WEIGHT for p in model.parameters()
+    )
+    widen = None if half is None or cpu.multiplies(half) else half
+    rules = Arithmetic(widen, tf32, onednn, "avx512f" in cpu.flags)
     if rules.widen or tf32:
         ops = [*PRODUCTS, *_ATTENTION]
     else:

@@ -24,11 +24,6 @@ class Processor:
         needed = {torch.bfloat16: {"avx512_bf16", "amx_bf16", "bf16"}, torch.float16: {"amx_fp16"}}
         return bool(self.flags & needed[dtype]) and torch.backends.mkldnn.is_available()
 
-    @property
-    def prefers_onednn(self) -> bool:
-        """MKL, which PyTorch calls for fp32 products, leaves AVX-512 unused on AMD processors."""
-        return "AMD" in self.name and "avx512f" in self.flags
-
 
 @functools.cache
 def processor() -> Processor:
