@@ -181,7 +181,7 @@ def choose(runner: Runner, cuts: Mapping[str, Steps], choices: Choices) -> Decis
 def slowdown(runner: Runner, pieces: Sequence[Piece], choices: Choices) -> str | None:
     """One line if the precision that the user asked for is slower than fp32."""
     precision = choices.numerics.precision
-    seconds, _ = _timings(runner, dict.fromkeys(("fp32", precision), [pieces[:1]]), choices)
+    seconds, _ = _timings(runner, {name: [pieces[:1]] for name in ("fp32", precision)}, choices)
     ratio = seconds[precision] / seconds["fp32"]
     rehearsed = precision not in candidates(runner.device) and runner.device.type == "cpu"
     if not (0 < ratio < math.inf and (rehearsed or ratio > MIN_SPEEDUP)):
