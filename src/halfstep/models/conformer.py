@@ -45,7 +45,7 @@ class FeedForward(nn.Module):
         super().__init__()
         self.norm = nn.LayerNorm(shape.width)
         self.up = nn.Linear(shape.width, shape.hidden)
-        self.dropout = Dropout(shape.dropout)
+        self.dropout = Dropout(shape.dropout, inplace=True)
         self.down = nn.Linear(shape.hidden, shape.width)
 
     def forward(self, x: Tensor) -> Tensor:

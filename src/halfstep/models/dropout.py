@@ -38,5 +38,6 @@ class Dropout(nn.Dropout):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.training and 0 < self.p < 1 and input.device.type == "cpu":
-            return input * tape_mask(input, self.p)
-        return F.dropout(input, self.p, self.training)
+            mask = tape_mask(input, self.p)
+            return input.mul_(mask) if self.inplace else input * mask
+        return F.dropout(input, self.p, self.training)  # out of place, it is one fused kernel
