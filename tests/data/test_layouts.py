@@ -133,14 +133,17 @@ def test_sphinx_pairs_lines_by_id(tmp_path):
     assert [u.speaker for u in corpus.utterances] == ["s1", "s2"] and len(corpus.problems) == 2
 
 
-def test_librispeech_splits_count_only_below_the_given_folder(tmp_path):
+def test_librispeech_splits_count_only_below_the_given_folder(tmp_path, capsys):
     chapter = "LibriSpeech/test-other/7/9/"
     write(tmp_path, {chapter + "7-9.trans.txt": "7-9-0 HI THERE\n", chapter + "7-9-0.flac": ""})
     [utterance] = read_corpus(tmp_path).utterances
     assert utterance == Utterance(
         "7-9-0", tmp_path / chapter / "7-9-0.flac", "HI THERE", "7", "test-other"
     )
-    with pytest.raises(UsageError, match="no training split, only test-other"):
+    assert read_training([tmp_path])[0].utterances == [utterance]
+    assert "only test-other, so that is trained on" in capsys.readouterr().err
+    write(tmp_path, {"LibriSpeech/dev-clean/1/2/1-2.trans.txt": "1-2-0 HI\n"})
+    with pytest.raises(UsageError, match="no training split, only dev-clean, test-other"):
         read_training([tmp_path])
     assert read_training([tmp_path / "LibriSpeech/test-other"])[0].utterances
 

@@ -15,7 +15,8 @@ from halfstep.engine.options import Options
 from halfstep.runtime.console import is_first_process, say
 from halfstep.runtime.errors import UsageError
 
-Paths = Positional[tuple[Path, ...]]
+Paths = Annotated[Positional[tuple[Path, ...]], tyro.conf.arg(metavar="DATA...")]
+Model = Annotated[Positional[Path], tyro.conf.arg(metavar="MODEL")]
 
 _MAX_TRANSCRIBED_SECONDS = 4 * 3600
 
@@ -47,7 +48,7 @@ def _options(command: Any) -> Options:
 
 @dataclass(frozen=True)
 class _Named:
-    recipe: Positional[str]
+    recipe: Annotated[Positional[str], tyro.conf.arg(metavar="RECIPE")]
     """conformer, or your own as my_file.py:function."""
     data: Paths
     """Corpus folders or lists."""
@@ -122,7 +123,7 @@ class _UsesModel:
 class Evaluate(_UsesModel):
     """Score a model on a corpus."""
 
-    model: Positional[Path]
+    model: Model
     """A run folder, one of its checkpoints, or an averaged model."""
     data: Paths
     """Corpus folders or lists."""
@@ -143,9 +144,9 @@ class Evaluate(_UsesModel):
 class Transcribe(_UsesModel):
     """Print a line for each audio file: its path, a tab, and its text."""
 
-    model: Positional[Path]
+    model: Model
     """A run folder, one of its checkpoints, or an averaged model."""
-    audio: Positional[tuple[str, ...]]
+    audio: Annotated[Positional[tuple[str, ...]], tyro.conf.arg(metavar="AUDIO...")]
     """Audio files."""
 
     def run(self, _: Sequence[str]) -> None:

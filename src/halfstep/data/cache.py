@@ -96,7 +96,8 @@ class FeatureCache:
     ) -> Features:
         """Decode, in parallel, every file that the cache does not know, and note the bad ones."""
         shape = (len(paths), len(speeds))
-        found = Features(paths, settings, speeds, *(np.full(shape, -1) for _ in range(3)))
+        frames, offsets, shard_numbers = np.full((3, *shape), -1)
+        found = Features(paths, settings, speeds, frames, offsets, shard_numbers)
         prefix = hashlib.sha256(f"{_VERSION} {settings}".encode()).hexdigest()[:12]
         keys = [_keys(path, speeds) for path in paths]
         self._look_up(found, prefix, keys)

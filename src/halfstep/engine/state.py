@@ -98,5 +98,6 @@ class State:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "State":
-        scores = [tuple(score) for score in saved["scores"]]
-        return cls(**saved | {"losses": LossHistory(**saved["losses"]), "scores": scores})
+        state = cls(**saved)
+        state.losses = LossHistory(**saved["losses"])
+        return state

@@ -59,8 +59,8 @@ class TrainingState:
             if (before := saved["classes"][role]) != now:
                 return f"the {role} was {before} and is {now}"
         both = saved["optimizer"]["param_groups"], self._runner.optimizer.param_groups
-        before, now = ([len(group["params"]) for group in groups] for groups in both)
-        return None if before == now else "the optimizer's parameter groups have other sizes"
+        old, new = ([len(group["params"]) for group in groups] for groups in both)
+        return None if old == new else "the optimizer's parameter groups have other sizes"
 
     def change(self, saved: dict[str, Any]) -> str | None:
         """The first setting that differs from the saved one."""

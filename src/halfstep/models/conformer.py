@@ -89,7 +89,7 @@ def _by_key(by_distance: Tensor) -> Tensor:
     if time == 1:
         return by_distance
     shifted = by_distance.flatten(-2)[..., time - 1 : -1]
-    return shifted.unflatten(-1, (time, 2 * time - 2))[..., :time]
+    return torch.unflatten(shifted, -1, (time, 2 * time - 2))[..., :time]
 
 
 class Convolution(nn.Module):

@@ -57,7 +57,8 @@ class DepthwiseConv(nn.Conv1d):
         if input.device.type != "cpu":
             return self.plain(input)
         assert self.bias is not None
-        out: Tensor = _Depthwise.apply(*to_autocast_dtype(input, self.weight, self.bias))
+        inputs = to_autocast_dtype(input, self.weight, self.bias)
+        out: Tensor = _Depthwise.apply(*inputs)  # type: ignore[no-untyped-call]
         return out
 
     def plain(self, x: Tensor) -> Tensor:

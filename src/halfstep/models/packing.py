@@ -30,4 +30,4 @@ class Packing:
         if not self.is_dense:
             zeros = packed.new_zeros(self.batch * self.time, *packed.shape[1:])
             packed = zeros.index_copy_(0, self._rows, packed)
-        return packed.unflatten(0, (self.batch, self.time))
+        return torch.unflatten(packed, 0, (self.batch, self.time))

@@ -93,5 +93,5 @@ class Subsampling(nn.Module):
         first = torch.cat([self.first.weight.flatten(1).T, self.first.bias[None]])
         second = self.second.weight.permute(0, 2, 3, 1).flatten(1)
         inputs = to_autocast_dtype(F.pad(patches, (0, 1), value=1), first, second, self.second.bias)
-        out: Tensor = _TwoConvolutions.apply(*inputs)
+        out: Tensor = _TwoConvolutions.apply(*inputs)  # type: ignore[no-untyped-call]
         return out.view(len(windows), -1)

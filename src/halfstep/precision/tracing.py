@@ -33,7 +33,7 @@ class Tracer(TorchDispatchMode):
     """Calls ``observe`` after each operation that computes something, forward and backward."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.raised_at: Site | None = None
         self._stack = [TOP]
         # Autograd numbers its nodes as it makes them, which ties each to the module then running.
@@ -86,7 +86,7 @@ class Tracer(TorchDispatchMode):
 
     def _mark(self) -> None:
         if torch._C._current_autograd_node() is None:
-            self._owners.append((torch.autograd._get_sequence_nr(), self._stack[-1]))
+            self._owners.append((torch._C._autograd._get_sequence_nr(), self._stack[-1]))
 
 
 def _floats(tree: Any) -> list[Tensor]:

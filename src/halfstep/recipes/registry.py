@@ -4,10 +4,10 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from halfstep.checkpoint.store import Store
 from halfstep.engine.options import Options
@@ -33,11 +33,9 @@ def canonical(name: str) -> str:
     return f"{Path(file).resolve()}:{function}"
 
 
-def _function(name: str) -> Callable[[Options], object]:
-    found: Callable[[Options], object]
+def _function(name: str) -> Any:
     if name in BUILT_IN:
-        found = importlib.import_module(BUILT_IN[name]).build
-        return found
+        return importlib.import_module(BUILT_IN[name]).build
     file, _, function = name.rpartition(":")
     path = Path(file)
     # Under its own name and with its folder on the path, so that spawned workers can import it.
@@ -52,8 +50,7 @@ def _function(name: str) -> Callable[[Options], object]:
     if not callable(getattr(module, function, None)):
         own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == module_name]
         raise unknown(f"function in {path.name} named", function, own)
-    found = getattr(module, function)
-    return found
+    return getattr(module, function)
 
 
 def build(name: str, options: Options) -> Recipe:

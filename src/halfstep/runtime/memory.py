@@ -47,7 +47,7 @@ class LiveBytes(TorchDispatchMode):
     """
 
     def __init__(self, base: int, limit: int | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.live = self.peak = base
         self._limit = limit
         self._watched: dict[int, weakref.ref[Any]] = {}

@@ -180,8 +180,11 @@ def join(device: torch.device) -> World:
             return World()
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        store, rank, size = next(dist.rendezvous("env://", timeout=_timeout()))
-        store = dist.PrefixStore(_agree_on_prefix(store, rank, size), store)
+        from torch.distributed.rendezvous import rendezvous
+
+        store, rank, size = next(rendezvous("env://", timeout=_timeout()))
+        prefix = _agree_on_prefix(store, rank, size)
+        store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, None, _timeout(), size, rank, store)
     if dist.group.WORLD not in _joined:

@@ -6,6 +6,7 @@ from pathlib import Path
 from halfstep.data import audio
 from halfstep.data.corpus import Corpus, kind_of
 from halfstep.data.layouts import librispeech, sphinx, table
+from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
 
 _EXPECTED = (
@@ -64,14 +65,16 @@ def read_training(sources: Sequence[Path]) -> tuple[Corpus, Corpus]:
     train, dev = Corpus(), Corpus()
     for source in sources:
         corpus = read_corpus(source)
-        if not (corpus.select("train").utterances or corpus.select(None).utterances):
-            raise UsageError(
-                f"{source} has no training split, only {', '.join(corpus.splits)}. To train on "
-                "one of those, name its own folder or list."
-            )
-        train.add(corpus.select("train"))
-        train.add(corpus.select(None))
-        dev.add(corpus.select("dev"))
+        lacks = f"{source} has no training split, only {', '.join(corpus.splits)}"
+        if corpus.select("train").utterances or corpus.select(None).utterances:
+            train.add(corpus.select("train"))
+            train.add(corpus.select(None))
+            dev.add(corpus.select("dev"))
+        elif len(corpus.splits) == 1:
+            say(f"{lacks}, so that is trained on. Scores on it will mean little.")
+            train.add(corpus)
+        else:
+            raise UsageError(f"{lacks}. To train on one of those, name its own folder or list.")
     return train, dev
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from typing import Any
 
 import torch
 from torch import nn
@@ -137,7 +138,7 @@ def _optimizer(model: Conformer, preset: Preset, lr: float) -> torch.optim.Optim
     hidden = [m.weight for m in layers if isinstance(m, nn.Linear) and m.bias is not None]
     hidden = [weight for weight in hidden if weight is not model.head.weight]
     weights = {layer.weight for layer in layers}
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": hidden, "orthogonal": preset.muon},
         {"params": [p for p in model.parameters() if p in weights - set(hidden)]},
         {"params": [p for p in model.parameters() if p not in weights], "weight_decay": 0.0},

@@ -65,8 +65,8 @@ def ctc_losses(log_probs: Tensor, frames: list[int], batch: Batch) -> Tensor:
     losses = F.ctc_loss(
         log_probs.transpose(0, 1),
         labels,
-        tuple(frames),
-        tuple(batch.label_lengths),
+        torch.tensor(frames),
+        torch.tensor(batch.label_lengths),
         reduction="none",
     )
     return losses.to(batch.features.device)
