@@ -195,8 +195,9 @@ def test_a_mistake_gets_its_cause_and_status_2(cli, tones, tmp_path, arguments, 
     assert (status, out) == (2, "") and cause in messages and not (tmp_path / "run").exists()
 
 
-def test_a_diverged_run_does_not_exit_0(train):
-    assert "Training diverged" in train("--steps", 60, "--lr", 1e4, status=1)
+@pytest.mark.parametrize("lr", [5, 1e4])  # the first, 1,000 times too high, stays finite
+def test_a_diverged_run_does_not_exit_0(train, lr):
+    assert "Training diverged" in train("--steps", 60, "--lr", lr, status=1)
 
 
 def test_a_config_file_gives_flags_that_the_command_line_overrides(train, tmp_path):

@@ -223,6 +223,13 @@ def test_an_overflow_that_a_tanh_swallows_is_pinned_too():
     assert stepper.pinned == {"1"} and error < 0.01
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_model_with_a_scripted_part_is_healed():
+    model = mlp(torch.jit.script(nn.Linear(16, 16)), Attention(size=100))
+    stepper = sgd(model, lambda m, b: (m(b["x"]) + 300).square().mean() * 1e-3, "fp16")
+    assert all(stepper.step(regression()).applied for _ in range(2)) and "2" in stepper.pinned
+
+
 def test_pins_work_under_activation_checkpointing():
     model, batch = mlp(Attention(size=100), Attention()), regression()
     twin = copy.deepcopy(model)

@@ -41,7 +41,7 @@ class Feed:
             "examples": len(lengths),
             "batch_seconds": self.batch_seconds,
         }
-        difference = None
+        self.state.losses.shuffled, difference = True, None
         if saved and saved["fingerprint"] != now["fingerprint"]:
             counts = f"{saved['examples']} examples then, {now['examples']} now"
             difference = f"the training data has changed ({counts})"

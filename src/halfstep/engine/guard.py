@@ -14,6 +14,7 @@ MAX_SKIPS_IN_A_ROW = 25
 SKIP_WINDOW = 200
 """More than half of this many batches skipped also ends the run."""
 EXPLODED_STEPS = 20
+"""Half as many will do on shuffled data."""
 
 
 @dataclass
@@ -32,11 +33,12 @@ class Guard:
             self.run.save(wait=False)  # a rollback needs somewhere to go back to
         if self._why:
             self._bound_skips()
-        if state.losses.streak >= EXPLODED_STEPS:
+        if state.losses.streak >= EXPLODED_STEPS / (2 if state.losses.shuffled else 1):
             self._blame_the_weights()
             if not any(self.run.world.gather(self.anchor is not None)):  # as after a resume
                 raise Diverged(f"the loss has stayed exploded for {state.losses.streak} steps")
-            state.losses = LossHistory(healthy_step=state.step)  # the data has got harder
+            # The data has got harder.
+            state.losses = LossHistory(healthy_step=state.step, shuffled=state.losses.shuffled)
 
     def _blame_the_weights(self) -> None:
         """Raise if a batch that trained well before now scores badly too."""

@@ -23,11 +23,15 @@ class LossHistory:
     streak: int = 0
     """How many in a row have."""
     healthy_step: int = 0
+    shuffled: bool = False
+    """The batches are known to be alike, so a slow rise cannot be put down to the data."""
 
     def exploded(self, loss: float, before: float | None = None) -> bool:
         """Whether it rose by many times both the usual loss and that of the untrained model."""
         if self.first is None:
             return False
+        if self.shuffled and loss - self.first > EXPLOSION_FACTOR * max(abs(self.first), 1):
+            return True
         usual = statistics.median(self.recent)
         rise = loss - (usual if before is None else before)
         return not rise <= EXPLOSION_FACTOR * max(abs(self.first), abs(usual))

@@ -61,7 +61,8 @@ class Tracer(TorchDispatchMode):
     def site(self, func: Any) -> Site:
         node = torch._C._current_autograd_node()
         if node is None or len(self._stack) > 1:  # checkpointing runs forward code in backward
-            return Site(self._stack[-1], func.overloadpacket.__name__.strip("_"), False)
+            name = func.overloadpacket.__name__.strip("_")
+            return Site(self._stack[-1], "cast" if name == "to_copy" else name, False)
         number = node._sequence_nr()
         owner = next((name for first, name in reversed(self._owners) if first <= number), TOP)
         return Site(owner, node.name().split("::")[-1].rstrip("0123456789"), True)

@@ -26,7 +26,7 @@ def wrapped(wrappers: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> Iterato
 
 
 def has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    return getattr(module.forward, "__func__", None) is not nn.Module.forward
 
 
 def callable_children(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
