@@ -14,7 +14,7 @@ install: .venv/all.stamp
 	touch $@
 
 .venv/all.stamp: .venv/demo.stamp
-	$(BIN)/pip $(PIP) --editable ".[demo,tensorboard,examples,dev]"
+	$(BIN)/pip $(PIP) --editable ".[demo,tensorboard,pretrained,examples,dev]"
 	touch $@
 
 demo: .venv/demo.stamp

@@ -32,6 +32,8 @@ def expand(arguments: list[str], command: Any) -> list[str]:
             continue
         values = [] if value is True else value if isinstance(value, list) else [value]
         if option in _PATH_FLAGS:  # relative to the file, as the paths in a list are
-            values = [path.parent / str(part) for part in values]
+            beside = [path.parent / str(part) for part in values]
+            is_hub_name = option == "--from" and not all(map(Path.exists, beside))
+            values = values if is_hub_name else beside
         arguments = [*arguments, option, *map(str, values)]
     return arguments

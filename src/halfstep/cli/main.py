@@ -8,20 +8,21 @@ from typing import Any, NoReturn
 
 import tyro
 
-from halfstep.cli import commands, config_file
+from halfstep.cli import config_file, models, training
 from halfstep.runtime.console import is_first_process
 from halfstep.runtime.errors import TrainingError, UsageError, unknown
 from halfstep.runtime.version import VERSION
 
 COMMANDS: dict[str, Any] = {
-    "demo": commands.Demo,
-    "check": commands.Check,
-    "train": commands.Train,
-    "doctor": commands.Doctor,
-    "evaluate": commands.Evaluate,
-    "transcribe": commands.Transcribe,
-    "average": commands.Average,
-    "replay": commands.Replay,
+    "demo": training.Demo,
+    "check": training.Check,
+    "train": training.Train,
+    "doctor": training.Doctor,
+    "evaluate": models.Evaluate,
+    "transcribe": models.Transcribe,
+    "average": models.Average,
+    "export": models.Export,
+    "replay": models.Replay,
 }
 
 
@@ -45,7 +46,7 @@ def run(arguments: Sequence[str]) -> None:
     if name not in COMMANDS:
         raise unknown("command", name, COMMANDS)
     if name == "train":
-        rest = config_file.expand(rest, commands.Train)
+        rest = config_file.expand(rest, training.Train)
     markers = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
     tyro.cli(COMMANDS[name], args=rest, prog=f"halfstep {name}", config=markers).run(arguments)
 

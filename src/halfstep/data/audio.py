@@ -1,90 +1,161 @@
-"""Reading audio files as mono float samples."""
+"""Reading audio as mono float samples."""
 
-import struct
+import functools
+import io
+import stat
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, BinaryIO
 
 import numpy as np
-import soundfile
 import soxr
-from numpy.typing import NDArray
 
+from halfstep.data import decoders, headers
+from halfstep.data.decoders import Decoder, Floats
+from halfstep.data.source import BadAudio, Source, cut_short
 from halfstep.runtime.errors import first_line
 
-Floats = NDArray[np.float32]
+__all__ = ["EXTENSIONS", "BadAudio", "Floats", "read", "resample", "stream"]
 
-EXTENSIONS = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".nist", ".aiff", ".aif", ".au")
-_BLOCK_FRAMES = 1 << 20
+EXTENSIONS = (
+    *(".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".nist", ".aiff", ".aif", ".au"),
+    *(".m4a", ".webm", ".mp4", ".aac", ".oga", ".aifc", ".caf", ".mka", ".wma", ".amr", ".3gp"),
+)
+MAX_FILE_BYTES = 32 << 30
+MAX_COMMAND_BYTES = 2 << 30
+
+_RATES = range(1000, 768_001)
+_SLACK_SECONDS = 0.15
+"""Codecs pad, and manifests round."""
 
 
-class BadAudio(Exception):
-    """The file cannot be used. The message is the cause."""
+def read(source: Source | Path, max_seconds: float) -> tuple[Floats, int]:
+    """The samples in [-1, 1], and their rate."""
+    source = source if isinstance(source, Source) else Source(source)
+    with _decoder(source) as decoder:
+        return np.concatenate(list(_blocks(decoder, source, max_seconds))), decoder.rate
 
 
-def read(path: Path, max_seconds: float) -> tuple[Floats, int]:
-    """The samples in [-1, 1], with channels averaged, and their rate."""
+def stream(path: Path, rate: int, max_seconds: float) -> Iterator[Floats]:
+    """The samples at ``rate``, a block at a time, so that length costs no memory."""
+    with _decoder(source := Source(path)) as decoder:
+        blocks = _blocks(decoder, source, max_seconds)
+        if decoder.rate == rate:
+            yield from blocks
+            return
+        resampler = soxr.ResampleStream(decoder.rate, rate, 1)
+        yield from (resampler.resample_chunk(np.ascontiguousarray(block)) for block in blocks)
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def resample(samples: Floats, rate: float, new_rate: float) -> Floats:
+    resampled: Floats = samples if rate == new_rate else soxr.resample(samples, rate, new_rate)
+    return resampled
+
+
+@contextmanager
+def _decoder(source: Source) -> Iterator[Decoder]:
     try:
-        if path.is_dir():
-            raise BadAudio("it is a folder, not an audio file")
-        if not path.stat().st_size:
-            raise BadAudio("the file is empty")
-        _check_wav_length(path)
-        with soundfile.SoundFile(path) as file:
-            return _decode(file, max_seconds), file.samplerate
+        with _open(source) as file:
+            if not source.command:
+                headers.check(file, source.path.stat().st_size)
+                file.seek(0)
+            with decoders.opened(file) as decoder:
+                if decoder.rate not in _RATES:
+                    raise BadAudio(f"its header gives a sample rate of {decoder.rate} Hz")
+                yield decoder
     except FileNotFoundError:
         raise BadAudio("the file does not exist") from None
-    except soundfile.LibsndfileError as error:
-        cause = error.error_string.removeprefix("Error : ").rstrip(". ")
-        raise BadAudio(f"the file is cut short, damaged or not audio ({cause})") from None
     except OSError as error:
         raise BadAudio(f"the file cannot be read ({error.strerror})") from None
     except (ValueError, TypeError) as error:
         raise BadAudio(f"the file cannot be read ({first_line(error)})") from None
 
 
-def _decode(file: soundfile.SoundFile, max_seconds: float) -> Floats:
-    # A stream's header has no length, and an MP3's is an estimate.
-    declared = file.frames if file.frames < 1 << 60 and file.format != "MP3" else 0
-    limit = max_seconds * file.samplerate
-    blocks, frames = [], 0
-    while max(frames, declared) <= limit:
-        block = file.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)
-        blocks.append(block[:, 0] if file.channels == 1 else block.mean(axis=1))
-        frames += len(block)
-        if len(block) < _BLOCK_FRAMES:
-            break
-    else:
-        raise BadAudio(f"it lasts over the limit of {max_seconds:g} s; cut it into shorter clips")
-    if frames < declared - file.samplerate // 20:
-        raise BadAudio(_cut_short(frames / declared))
-    samples: Floats = np.concatenate(blocks)
-    if not len(samples):
-        raise BadAudio("the file holds no samples")
-    if not np.isfinite(samples).all():
-        raise BadAudio("the file holds NaN or infinite samples")
-    return samples
+def _open(source: Source) -> BinaryIO:
+    if source.command:
+        return io.BytesIO(_output(source.command, source.path))
+    status = source.path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a device or a pipe"
+        raise BadAudio(f"it is {kind}, not an audio file")
+    if not status.st_size:
+        raise BadAudio("the file is empty")
+    if status.st_size > MAX_FILE_BYTES:
+        raise BadAudio(f"the file is over the limit of {MAX_FILE_BYTES >> 30} GiB; split it")
+    return source.path.open("rb")
 
 
-def _cut_short(share: float) -> str:
-    return f"the file is cut short: it holds {share:.0%} of the audio that its header declares"
+@functools.lru_cache(maxsize=2)  # a recording's segments come one after another
+def _output(command: str, folder: Path) -> bytes:
+    with tempfile.TemporaryFile() as messages:
+        pipes = subprocess.DEVNULL, subprocess.PIPE, messages
+        with subprocess.Popen(command, -1, None, *pipes, shell=True, cwd=folder) as process:
+            assert process.stdout is not None
+            output = b"".join(_at_most(process.stdout, MAX_COMMAND_BYTES))
+        messages.seek(0)
+        said = messages.read(4096).decode(errors="replace").strip().splitlines()
+    if len(output) > MAX_COMMAND_BYTES:
+        raise BadAudio(f"the command writes over the limit of {MAX_COMMAND_BYTES >> 30} GiB")
+    if process.returncode or not output:
+        cause = said[-1] if said else f"status {process.returncode}, {len(output)} bytes written"
+        raise BadAudio(f"the command failed ({cause})")
+    return output
 
 
-def _check_wav_length(path: Path) -> None:
-    """libsndfile reads a half-written WAV without complaint, though its text is then too long."""
-    with path.open("rb") as file:
-        header = file.read(12)
-        if header[:4] != b"RIFF" or header[8:] != b"WAVE":
+def _at_most(pipe: IO[bytes], limit: int) -> Iterator[bytes]:
+    while limit >= 0 and (part := pipe.read(1 << 20)):
+        limit -= len(part)
+        yield part
+
+
+def _blocks(decoder: Decoder, source: Source, max_seconds: float) -> Iterator[Floats]:
+    """The source's part of the file, checked against every length that is declared for it."""
+    rate, slack = decoder.rate, _SLACK_SECONDS * decoder.rate
+    first, last = round(source.start * rate), source.end and round(source.end * rate)
+    if last and decoder.frames and last > decoder.frames + slack > 0:
+        if abs(last - first - decoder.frames) <= slack:  # cut already, and listed by its old times
+            first, last = 0, None
+    elif decoder.frames and last is None:
+        _require_within(decoder.frames - first, max_seconds, rate)
+    if last:
+        _require_within(last - first, max_seconds, rate)
+
+    at = first
+    for block in decoder.blocks(first):
+        block = _mono(block[: last and last - at], source.channel)
+        at += len(block)
+        _require_within(at - first, max_seconds, rate)
+        if not np.isfinite(block).all():
+            raise BadAudio("the file holds NaN or infinite samples")
+        yield block
+        if at == last:
             return
-        while len(chunk := file.read(8)) == 8:
-            name, size = struct.unpack("<4sI", chunk)
-            if name == b"data":
-                present = path.stat().st_size - file.tell()
-                streamed = size >= 0x7FFF0000  # programs that write to a pipe put a placeholder
-                if not streamed and present < size * 0.99:
-                    raise BadAudio(_cut_short(present / size))
-                return
-            file.seek(size + size % 2, 1)
+    if first and at == first:
+        raise BadAudio("the recording ends before that")
+    if decoder.frames and at < decoder.frames - slack:
+        raise cut_short(at / decoder.frames)
+    if not at:
+        raise BadAudio("the file holds no samples")
+    if last and at < last - 0.5 * rate:  # Kaldi's own allowance
+        raise BadAudio(f"the recording ends before that, at {at / rate:.2f} s")
+    declared = source.declared_seconds
+    if declared is not None and abs(at / rate - declared) > max(0.05 * declared, _SLACK_SECONDS):
+        raise BadAudio(f"its manifest says {declared:g} s, but the file holds {at / rate:.2f} s")
 
 
-def resample(samples: Floats, rate: float, new_rate: float) -> Floats:
-    resampled: Floats = samples if rate == new_rate else soxr.resample(samples, rate, new_rate)
-    return resampled
+def _require_within(frames: int, max_seconds: float, rate: int) -> None:
+    if frames > max_seconds * rate:
+        raise BadAudio(f"it lasts over the limit of {max_seconds:g} s; cut it into shorter clips")
+
+
+def _mono(block: Floats, channel: int | None) -> Floats:
+    if channel is not None and channel >= block.shape[1]:
+        raise BadAudio(f"channel {channel + 1} is asked for, but the file has {block.shape[1]}")
+    if channel is not None or block.shape[1] == 1:
+        return block[:, channel or 0]
+    mean: Floats = block.mean(axis=1)
+    return mean

@@ -1,6 +1,6 @@
 """Features on disk, memory-mapped, keyed by audio file and settings, within a budget.
 
-The cache is a folder of shards. Each is a file of float16 frames and an index that is renamed into
+The cache is a folder of shards. Each is a file of 16-bit frames and an index that is renamed into
 place last, so that runs can share the folder and a kill leaves nothing half-valid. What does not
 fit the budget is indexed by length only, and computed again, to the same bits, whenever it is read.
 """
@@ -14,42 +14,56 @@ import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from halfstep.data import audio
-from halfstep.data.features import Filterbank
+from halfstep.data.source import Source
 from halfstep.runtime.console import say, track
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.files import cache_dir, write_atomically
 
 MAX_UTTERANCE_SECONDS = 300.0
 
-_VERSION = 1
+_VERSION = 2
 _SHARD_BYTES = 1 << 30
 _ORPHAN_SECONDS = 24 * 3600
 _INDEX = np.dtype([("key", "V16"), ("frames", "i8"), ("offset", "i8")])
 
-Halves = NDArray[np.float16]
+Halves = NDArray[Any]
 
 
-def _compute(path: Path, settings: Filterbank, speeds: Sequence[float]) -> list[Halves]:
+class Extractor(Protocol):
+    """From samples to ``(frames, bands)``. Its ``repr`` keys the cache."""
+
+    @property
+    def sample_rate(self) -> int: ...
+    @property
+    def bands(self) -> int: ...
+    @property
+    def frames_per_second(self) -> float: ...
+    @property
+    def stored_as(self) -> type: ...
+    def __call__(self, samples: audio.Floats) -> audio.Floats: ...
+
+
+def _compute(source: Source, settings: Extractor, speeds: Sequence[float]) -> list[Halves]:
     """Speeding up is resampling from a rate that is declared higher than it is."""
-    samples, rate = audio.read(path, MAX_UTTERANCE_SECONDS)
+    samples, rate = audio.read(source, MAX_UTTERANCE_SECONDS)
     versions = (audio.resample(samples, rate * speed, settings.sample_rate) for speed in speeds)
-    return [settings(version).astype(np.float16) for version in versions]
+    return [settings(version).astype(settings.stored_as) for version in versions]
 
 
 @dataclass
 class Features:
     """The features of some files at some speeds. The arrays are ``(files, speeds)``."""
 
-    paths: Sequence[Path]
-    settings: Filterbank
+    sources: Sequence[Source]
+    settings: Extractor
     speeds: Sequence[float]
     frames: NDArray[np.int64]
     offsets: NDArray[np.int64]
@@ -68,13 +82,15 @@ class Features:
         shape = (int(self.frames[file, speed]), self.settings.bands)
         offset = int(self.offsets[file, speed])
         if offset >= 0 and (shard := self._map(int(self.shard_numbers[file, speed]))):
-            stored = np.frombuffer(shard, np.float16, shape[0] * shape[1], offset)
+            stored: Halves = np.frombuffer(
+                shard, self.settings.stored_as, shape[0] * shape[1], offset
+            )
             return stored.reshape(shape).astype(np.float32)
         try:
-            [found] = _compute(self.paths[file], self.settings, [self.speeds[speed]])
+            [found] = _compute(self.sources[file], self.settings, [self.speeds[speed]])
         except audio.BadAudio as cause:
             raise UsageError(
-                f"{self.paths[file]} changed during the run: {cause}. Restore it and run again."
+                f"{self.sources[file]} changed during the run: {cause}. Restore it and run again."
             ) from None
         return found.astype(np.float32)
 
@@ -92,24 +108,29 @@ class FeatureCache:
         self._in_use: set[Path] = set()
 
     def features(
-        self, paths: Sequence[Path], settings: Filterbank, speeds: Sequence[float] = (1.0,)
+        self,
+        sources: Sequence[Source],
+        settings: Extractor,
+        speeds: Sequence[float] = (1.0,),
+        lengths_only: bool = False,
     ) -> Features:
         """Decode, in parallel, every file that the cache does not know, and note the bad ones."""
-        shape = (len(paths), len(speeds))
+        shape = (len(sources), len(speeds))
         frames, offsets, shard_numbers = np.full((3, *shape), -1)
-        found = Features(paths, settings, speeds, frames, offsets, shard_numbers)
+        found = Features(sources, settings, speeds, frames, offsets, shard_numbers)
         prefix = hashlib.sha256(f"{_VERSION} {settings}".encode()).hexdigest()[:12]
-        keys = [_keys(path, speeds) for path in paths]
+        keys = [_keys(source, speeds) for source in sources]
         self._look_up(found, prefix, keys)
 
         per_file = np.maximum(found.frames, 0).sum(axis=1) * settings.bands * 2
         unknown = (found.frames < 0).any(axis=1)
         unstored = np.flatnonzero((found.offsets < 0).any(axis=1) & ~unknown)
-        room = self._budget - sum(map(_size, self._in_use))
+        room = -1 if lengths_only else self._budget - sum(map(_size, self._in_use))
         now_fitting = unstored[np.cumsum(per_file[unstored]) <= room]
         if todo := [*np.flatnonzero(unknown).tolist(), *now_fitting.tolist()]:
             self._fill(found, prefix, keys, todo, room)
-        self._evict(0)
+        if not lengths_only:
+            self._evict(0)
         return found
 
     def _look_up(self, found: Features, prefix: str, keys: list[list[bytes]]) -> None:
@@ -217,21 +238,23 @@ class _ShardWriter:
 def _decode_all(found: Features, todo: list[int]) -> Iterator[tuple[int, list[Halves] | str]]:
     def decode(file: int) -> tuple[int, list[Halves] | str]:
         try:
-            return file, _compute(found.paths[file], found.settings, found.speeds)
+            return file, _compute(found.sources[file], found.settings, found.speeds)
         except audio.BadAudio as cause:
             return file, str(cause)
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        for start in range(0, len(todo), 256):  # in rounds, which bounds the results in memory
-            yield from pool.map(decode, todo[start : start + 256])
+        for start in range(0, len(todo), 128):  # in rounds, which bounds the results in memory
+            yield from pool.map(decode, todo[start : start + 128])
 
 
-def _keys(path: Path, speeds: Sequence[float]) -> list[bytes]:
+def _keys(source: Source, speeds: Sequence[float]) -> list[bytes]:
     identity = b""
     with suppress(OSError, ValueError):  # decoding will name the cause
-        status = path.stat()
+        status = source.path.stat()
         stamp = f" {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        identity = os.fsencode(path.absolute()) + stamp.encode()
+        whole = replace(source, path=source.path.absolute())
+        # What a command writes may change at any time, so it is run again for each run.
+        identity = uuid.uuid4().bytes if source.command else ascii((whole, stamp)).encode()
     return [hashlib.blake2b(identity + b" %f" % speed, digest_size=16).digest() for speed in speeds]
 
 

@@ -1,24 +1,50 @@
 """``halfstep check``: what a corpus holds, and what is wrong with it."""
 
-import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from halfstep.data import audio
-from halfstep.data.cache import MAX_UTTERANCE_SECONDS
-from halfstep.data.corpus import Problem, Utterance
-from halfstep.data.layouts.detect import read_split
+import numpy as np
+
+from halfstep.data.corpus import Problem, Utterance, kind_of
+from halfstep.data.recordings import Recordings
 from halfstep.data.units import normalise
-from halfstep.runtime.console import track
+
+Measured = Sequence[tuple[Utterance, float]]
+"""With the seconds of audio that each really holds."""
+
+_RARE = 3
+_MOST_CHARACTERS_SHOWN = 300
+
+
+def measured(recordings: Recordings) -> Measured:
+    return [(recordings.utterances[row], recordings.seconds_of(row)) for row in recordings.rows]
+
+
+def overlap(first: Measured, second: Measured) -> dict[str, int]:
+    """How many recordings, speakers and texts of ``second`` are in ``first`` too.
+
+    A copy under another name counts as the same recording: it has the same text and length.
+    """
+    plain = [[(normalise(u.text, "lower"), seconds) for u, seconds in s] for s in (first, second)]
+    sources, copies = {u.audio for u, _ in first}, {pair for pair in plain[0] if pair[0]}
+    texts, pairs = {text for text, _ in copies}, zip(second, plain[1], strict=True)
+    speakers = [{u.speaker for u, _ in part if u.speaker} for part in (first, second)]
+    # Recorders that stop at round lengths make equal lengths common, and so no evidence.
+    distinct = len({seconds for _, seconds in first}) > len(first) / 2
+    return {
+        "recordings": sum(u.audio in sources or (distinct and p in copies) for (u, _), p in pairs),
+        "speakers": len(speakers[0] & speakers[1]),
+        "texts": sum(text in texts for text, _ in plain[1]),
+    }
 
 
 @dataclass(frozen=True)
 class Checked:
-    usable: list[tuple[Utterance, float]]
-    """With the seconds of audio that each really holds."""
+    usable: Measured
     problems: list[Problem]
 
     def listing(self) -> list[dict[str, Any]]:
@@ -28,32 +54,66 @@ class Checked:
         ]
 
     def summary(self) -> dict[str, Any]:
+        splits = defaultdict[str, list[tuple[Utterance, float]]](list)
+        for pair in self.usable:
+            splits[pair[0].split or ""].append(pair)
+        named = sorted(filter(None, splits), key=lambda name: (kind_of(name) != "train", name))
+        lengths = np.percentile([s for _, s in self.usable] or [0], [0, 50, 95, 100]).tolist()
+        text = unicodedata.normalize("NFC", "".join(u.text for u, _ in self.usable))
         return {
-            "utterances": len(self.usable),
-            "seconds": sum(seconds for _, seconds in self.usable),
-            "speakers": len({u.speaker for u, _ in self.usable if u.speaker}),
+            **_amount(self.usable),
+            "lengths": dict(zip(("min", "median", "p95", "max"), lengths, strict=True)),
+            "characters": dict(sorted(Counter(text).items())),
+            "splits": {name: _amount(splits[name]) for name in named},
+            "overlap": [
+                {"splits": [a, b], **overlap(splits[a], splits[b])}
+                for a, b in itertools.combinations(named, 2)
+                if kind_of(a) != kind_of(b)
+            ],
             "problems": [{"id": problem.id, "cause": problem.cause} for problem in self.problems],
         }
 
+    def lines(self) -> Iterator[str]:
+        summary = self.summary()
+        yield from (f"{problem.id}: {problem.cause}" for problem in self.problems)
+        if self.usable:
+            yield from (f"{name}: {_in_words(part)}" for name, part in summary["splits"].items())
+            yield (
+                "Lengths: {min:.1f} to {max:.1f} s, median {median:.1f} s, 95% within {p95:.1f} s"
+            ).format(**summary["lengths"])
+            counts = {c: n for c, n in summary["characters"].items() if c != " "}
+            if counts:
+                yield f"Characters ({len(counts)}): {_shown(list(counts))}"
+            rare = [c for c, n in counts.items() if n <= _RARE]
+            if rare and sum(counts.values()) > 2000:
+                yield f"Seen {_RARE} times or fewer: {_shown(rare)}"
+        for shared in summary["overlap"]:
+            yield (
+                "{splits[1]} shares with {splits[0]}: {recordings} recordings, {speakers} "
+                "speakers, {texts} texts"
+            ).format(**shared)
+        yield f"{_in_words(summary)}, {len(self.problems)} problems"
 
-def _seconds_or_cause(utterance: Utterance) -> float | str:
-    try:
-        samples, rate = audio.read(utterance.path, MAX_UTTERANCE_SECONDS)
-    except audio.BadAudio as cause:
-        return f"{utterance.path}: {cause}"
-    return len(samples) / rate if normalise(utterance.text, "lower") else "its transcript is empty"
+
+def _amount(part: Measured) -> dict[str, Any]:
+    return {
+        "utterances": len(part),
+        "seconds": sum(seconds for _, seconds in part),
+        "speakers": len({u.speaker for u, _ in part if u.speaker}),
+    }
 
 
-def check(sources: Sequence[Path]) -> Checked:
-    """Decode every file of every split."""
-    corpus = read_split(sources, "all", or_all=True)
-    checked = Checked([], corpus.problems)
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        results = pool.map(_seconds_or_cause, corpus.utterances)
-        results = track(results, len(corpus.utterances), "Reading audio")
-        for utterance, result in zip(corpus.utterances, results, strict=True):
-            if isinstance(result, str):
-                checked.problems.append(Problem(utterance.id, result))
-            else:
-                checked.usable.append((utterance, result))
-    return checked
+def _in_words(amount: dict[str, Any]) -> str:
+    return (
+        f"{amount['utterances']} usable utterances, {amount['seconds'] / 3600:.2f} h, "
+        f"{amount['speakers']} named speakers"
+    )
+
+
+def _shown(characters: list[str]) -> str:
+    """Invisible characters and lone accents by their code points."""
+    shown = (
+        f"U+{ord(c):04X}" if unicodedata.category(c)[0] in "CZM" else c
+        for c in characters[:_MOST_CHARACTERS_SHOWN]
+    )
+    return " ".join(shown) + (" ..." if characters[_MOST_CHARACTERS_SHOWN:] else "")

@@ -3,9 +3,9 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
+from halfstep.data.source import Source
 from halfstep.runtime.console import say
 
 _SPLIT_WORDS = {
@@ -19,7 +19,7 @@ _PROBLEMS_SHOWN = 20
 @dataclass(frozen=True, slots=True)
 class Utterance:
     id: str
-    path: Path
+    audio: Source
     text: str
     """As written in the corpus."""
     speaker: str | None = None
@@ -45,6 +45,20 @@ class Corpus:
         self.utterances += other.utterances
         self.problems += other.problems
 
+    def take(self, found: Utterance | str, where: str, split: str | None = None) -> None:
+        """Add an utterance, or the reason why the line at ``where`` gives none."""
+        if isinstance(found, Utterance):
+            self.utterances.append(found)
+        else:
+            self.problems.append(Problem(where, found, split))
+
+    def as_split(self, split: str | None) -> "Corpus":
+        """With ``split`` for whatever names none of its own."""
+        return Corpus(
+            [u if u.split else replace(u, split=split) for u in self.utterances],
+            [p if p.split else replace(p, split=split) for p in self.problems],
+        )
+
     @property
     def splits(self) -> list[str]:
         return sorted({u.split for u in self.utterances if u.split})
@@ -59,6 +73,13 @@ class Corpus:
             [u for u in self.utterances if wanted(u.split)],
             [p for p in self.problems if wanted(p.split)],
         )
+
+
+def joined(parts: Iterable[Corpus]) -> Corpus:
+    whole = Corpus()
+    for part in parts:
+        whole.add(part)
+    return whole
 
 
 def kind_of(name: str | None) -> str | None:

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,7 @@ class Filterbank:
     window_samples: int = 400
     hop_samples: int = 160
     preemphasis: float = 0.97
+    stored_as: ClassVar[type] = np.float16
 
     @property
     def frames_per_second(self) -> float:

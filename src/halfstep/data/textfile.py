@@ -1,6 +1,8 @@
 """Text files as people save them: any line ending, a byte-order mark, UTF-16 or a code page."""
 
 import codecs
+import gzip
+import zlib
 from pathlib import Path
 
 from halfstep.runtime.console import say
@@ -20,12 +22,10 @@ UNDECODABLE = "\ufffd"
 def read_lines(path: Path) -> list[str]:
     """The file's lines. Stray bytes in a UTF-8 file become ``UNDECODABLE``."""
     try:
-        if (size := path.stat().st_size) > MAX_BYTES:
-            raise UsageError(
-                f"{path} has {size / 2**30:.1f} GiB, over the limit of {MAX_BYTES >> 30} GiB for a "
-                "list. Split it, and give all the parts."
-            )
-        text = _decode(path.read_bytes(), path)
+        require_size(path, path.stat().st_size)
+        text = _decode(_unzipped(path) if path.suffix == ".gz" else path.read_bytes(), path)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UsageError(f"{path} is cut short or damaged ({error}). Copy it again.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     text = text.rstrip("\0\x1a")
@@ -34,6 +34,23 @@ def read_lines(path: Path) -> list[str]:
     # Not splitlines(), which also breaks at characters that may stand inside a transcript.
     text = text.replace("\ufeff", "").replace("\0", UNDECODABLE)
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def require_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise UsageError(
+            f"{path} is over the limit of {MAX_BYTES >> 30} GiB for a list. Split it, and give all "
+            "the parts."
+        )
+
+
+def _unzipped(path: Path) -> bytes:
+    content = bytearray()
+    with gzip.open(path) as file:
+        while part := file.read(1 << 24):
+            content += part
+            require_size(path, len(content))
+    return bytes(content)
 
 
 def _decode(raw: bytes, path: Path) -> str:

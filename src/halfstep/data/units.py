@@ -117,8 +117,10 @@ class Units:
         spelled = (unit for part in parts for unit in ([part] if part in numbers else part))
         return [numbers[unit] for unit in spelled if unit in numbers]
 
-    def decode(self, classes: Iterable[int]) -> str:
-        return " ".join("".join(self.pieces[i - 1] for i in classes).replace(_SPACE, " ").split())
+    @cached_property
+    def spellings(self) -> list[str]:
+        """What each class writes."""
+        return ["", *(piece.replace(_SPACE, " ") for piece in self.pieces)]
 
     def extended(self, texts: Iterable[str]) -> Self:
         """With the characters that these texts need added at the end."""

@@ -1,12 +1,18 @@
-"""CTC's alignment rules. Class 0 is the blank."""
+"""CTC's alignment rules."""
 
 import itertools
 from collections.abc import Iterable, Sequence
 
+from halfstep.decoding.words import Word, from_pieces
 
-def collapse(path: Iterable[int]) -> list[int]:
-    """The labels that a path of per-frame classes spells."""
-    return [label for label, _ in itertools.groupby(path) if label]
+
+def words(path: Iterable[int], spellings: Sequence[str], frame_seconds: float) -> list[Word]:
+    """What a path of per-frame classes says. The blank's spelling is empty."""
+    pieces, at = [], 0
+    for label, run in itertools.groupby(path):
+        start, at = at, at + len(list(run))
+        pieces.append(Word(spellings[label], start * frame_seconds, at * frame_seconds))
+    return from_pieces(pieces)
 
 
 def frames_needed(labels: Sequence[int]) -> int:

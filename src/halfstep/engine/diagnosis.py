@@ -13,6 +13,7 @@ from torch import nn
 
 from halfstep.engine import trial
 from halfstep.engine.loss import LossFunction
+from halfstep.engine.pace import padding_share
 from halfstep.engine.pieces import Piece
 from halfstep.engine.pinning import PinSearch
 from halfstep.engine.runner import Choices, Runner
@@ -73,7 +74,7 @@ def doctor(
         headroom={name: FP16_MAX / peak for name, peak in peaks if 0 < peak < math.inf},
         underflow_share=ranges.underflow_share(),
         phase_seconds=phases | {"data": sorted(waits)[len(waits) // 2 - (len(waits) == 2)]},
-        padding_share=_padding_share(loaded),
+        padding_share=padding_share(loaded),
         tf32=_tf32_state(device),
     )
 
@@ -134,16 +135,6 @@ def _phases(runner: Runner, pieces: list[Piece], choices: Choices) -> dict[str, 
     with timer.device("update"):
         twin.step()
     return {phase: s for phase, s in timer.collect().items() if phase != "saving"}
-
-
-def _padding_share(batches: Sequence[Any]) -> float | None:
-    real = padded = 0.0
-    for batch in batches:
-        if mask := trees.column(batch, "attention_mask"):
-            real, padded = real + sum(map(sum, mask)), padded + sum(map(len, mask))
-        elif lengths := trees.column(batch, "lengths", "seconds"):
-            real, padded = real + sum(lengths), padded + max(lengths) * len(lengths)
-    return 1 - real / padded if padded else None
 
 
 def _tf32_state(device: torch.device) -> str:

@@ -11,7 +11,9 @@ from halfstep.engine.recipe import Recipe
 from halfstep.engine.selection import has_stalled, keep_best, validate
 from halfstep.engine.stepper import Stepper
 from halfstep.report.board import Board
+from halfstep.report.journal import scores_before_training
 from halfstep.report.progress import Progress
+from halfstep.runtime import world
 from halfstep.runtime.console import is_first_process, say
 
 _VALIDATE_WITHIN_STEPS = (50, 2000)
@@ -50,11 +52,17 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
     def stalled() -> bool:
         return stops_early and has_stalled(stepper.scores, total)
 
-    def score(wait: bool = False) -> None:
+    def logged_scores() -> dict[str, float]:
         if scores := validate(recipe):
             stepper.log({f"valid_{name}": value for name, value in scores.items()})
             board.add(stepper.steps, "valid", scores)
             say(f"Step {stepper.steps}: validation {_summary(scores)}")
+        return scores
+
+    def score(wait: bool = False) -> None:
+        if scores := logged_scores():
+            if recipe.alarm and (alarm := recipe.alarm(scores, stepper.steps, total)):
+                stepper.warn("alarm", alarm)
             stepper.save(scores[recipe.objective], wait)
 
     with stepper:
@@ -71,14 +79,19 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
         )
         on_start()
         board = Board(options.out / "tensorboard" if is_first_process() else None, stepper.steps)
+        before = world.current().gather(scores_before_training(options.out))[0]
+        if recipe.scores_first and not stepper.steps and not before:
+            before = logged_scores()
         with closing(board), closing(batches), Progress(stepper.steps, total) as progress:
             for micro_batches in batches:
+                if recipe.prepare:
+                    recipe.prepare(recipe.model, stepper.steps, total)
                 report = stepper.step(*micro_batches)
                 if report.applied:
                     figures = {"loss": report.loss, "lr": report.lr, "grad_norm": report.grad_norm}
                     board.add(report.step, "train", figures)
                     speed = report.audio_seconds, report.step_seconds, report.phase_seconds
-                    progress.update(report.step, report.loss, *speed)
+                    progress.update(report.step, report.loss, *speed, report.padding_share)
                     if report.step % interval == 0 or report.step == total:
                         score()
             if stepper.steps not in dict(stepper.scores):  # skipped batches shortened the epochs
@@ -86,7 +99,10 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
         progress.say_phases()
         if stalled():
             say(f"Stopped early at step {stepper.steps}: validation has stopped improving.")
-        return keep_best(recipe, options.out, stepper.scores)
+        after = keep_best(recipe, options.out, stepper.scores)
+    if before and after and after[recipe.objective] > before[recipe.objective]:
+        say("The model validates worse than before training. Try a lower --lr, or more data.")
+    return after | {f"{name}_before": value for name, value in before.items()}
 
 
 def _default_workers(recipe: Recipe) -> int:

@@ -41,10 +41,20 @@ class Options:
     """Start from this model's weights."""
     units: str | None = None
     """What a recogniser emits: chars, or a number of sentencepiece units."""
+    lora: bool = False
+    """For wav2vec2 and whisper: train low-rank adapters, and leave the weights frozen."""
+    lora_rank: int | None = None
+    """The adapters' rank, by default 16. It implies --lora."""
+    language: str | None = None
+    """For whisper: a code or a name, such as de. By default the one that it hears."""
+    task: Literal["transcribe", "translate"] | None = None
+    """For whisper: translate if the texts are English translations."""
+    whole_window: bool = False
+    """For whisper: compute all of the silence that fills the 30 s, not a sample of it."""
     seed: int | None = None
     """The seed of the weights, the data order and all augmentation. By default 0."""
     no_augment: bool = False
-    """Leave out speed perturbation and masking. Dropout stays on."""
+    """Leave out speed perturbation, noise and masking. Dropout stays on."""
     workers: int | None = None
     """Loader processes for each device."""
     device: str | None = None
@@ -59,6 +69,8 @@ class Options:
     """Recompute activations to save memory. It turns itself on when one utterance does not fit."""
     cache_size: str = "20GB"
     """The disk budget of the feature cache."""
+    allow_commands: bool = False
+    """Run the shell commands that a Kaldi or Lhotse manifest gives for its audio."""
     rollbacks: int = 0
     """How often to meet divergence by going back to a good checkpoint at half the rate."""
     deterministic: bool = False

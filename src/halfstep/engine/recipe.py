@@ -38,6 +38,11 @@ class Recipe:
         clip_norm: The largest norm of the gradient.
         split: How a batch may be split, as for ``Stepper``.
         transcribe: ``transcribe(model, samples, sample_rate)``, for ``halfstep transcribe``.
+        alarm: ``alarm(scores, step, total_steps)`` gives a warning if a validation shows that the
+            run only looks alive. It is logged once.
+        scores_first: Validate before the first step too, and report both scores at the end.
+        prepare: ``prepare(model, step, total_steps)`` is called before each step, for whatever
+            else follows a schedule. What it sets belongs in the model's state dict.
         files: Written to the run folder, by name: whatever the model needs beside its weights.
     """
 
@@ -53,6 +58,9 @@ class Recipe:
     clip_norm: float | None = 5.0
     split: SplitRule = "rows"
     transcribe: Callable[[Any, NDArray[np.float32], int], str] | None = None
+    alarm: Callable[[Mapping[str, float], int, int], str | None] | None = None
+    scores_first: bool = False
+    prepare: Callable[[Any, int, int], None] | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)
 
     @property

@@ -105,6 +105,12 @@ class Runner:
     def parameters(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]
 
+    def signature(self) -> object:
+        """What tells this model and loss from others, whatever its weights."""
+        modules = [type(module).__qualname__ for module in self.model.modules()]
+        weights = [(tuple(p.shape), p.requires_grad) for p in self.parameters()]
+        return modules, weights, getattr(self.loss_fn, "__qualname__", "")
+
     def parameters_outside_model(self) -> list[Tensor]:
         """Those that only the optimizer knows, such as a loss module's."""
         own = set(self.model.parameters())

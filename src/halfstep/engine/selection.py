@@ -89,12 +89,17 @@ def _candidates(
 ) -> Iterator[tuple[list[int], Tensors]]:
     best = [step for step, _ in sorted(scores, key=lambda score: score[::-1])[:1]]
     last = [step for step, _ in scores[-KEEP_LAST:]]
-    loaded = {}
-    for step in {*best, *last}:
-        try:
-            loaded[step] = bundle.read(store.path(step), ("model",)).tensors["model"]
-        except bundle.Damaged as damage:
-            say(f"Passing over {store.path(step)}: {damage}.")
-    groups = (tuple(s for s in group if s in loaded) for group in (best, last[-3:], last))
-    for steps in filter(None, dict.fromkeys(groups)):
-        yield list(steps), weights.average(loaded[step] for step in steps)
+    damaged: set[int] = set()
+
+    def read(steps: Sequence[int]) -> Iterator[Tensors]:
+        """One at a time, since a model may take gigabytes."""
+        for step in (step for step in steps if step not in damaged):
+            try:
+                yield bundle.read(store.path(step), ("model",)).tensors["model"]
+            except bundle.Damaged as damage:
+                say(f"Passing over {store.path(step)}: {damage}.")
+                damaged.add(step)
+
+    for steps in dict.fromkeys(map(tuple, (best, last[-3:], last))):
+        if mean := next(read(steps), None) if len(steps) == 1 else weights.average(read(steps)):
+            yield [step for step in steps if step not in damaged], mean

@@ -19,6 +19,7 @@ from halfstep.engine.guard import Guard
 from halfstep.engine.healing import heal
 from halfstep.engine.loss import LossFunction
 from halfstep.engine.opening import open_run
+from halfstep.engine.pace import Pace, padding_share
 from halfstep.engine.pieces import Piece, SplitRule
 from halfstep.engine.run import Run
 from halfstep.engine.runner import Runner
@@ -29,6 +30,7 @@ from halfstep.engine.verdicts import Judge, Note
 from halfstep.precision import formats, scaling
 from halfstep.report.journal import Event
 from halfstep.runtime import hardware, memory, seeding, trees, world
+from halfstep.runtime.console import say
 from halfstep.runtime.errors import Diverged, UsageError
 from halfstep.runtime.signals import StopRequest
 from halfstep.runtime.timers import PhaseTimer
@@ -49,6 +51,8 @@ class StepReport:
     audio_seconds: float = 0.0
     step_seconds: float = 0.0
     phase_seconds: dict[str, float] = field(default_factory=dict)
+    padding_share: float | None = None
+    """Of this process's batches, if they have ``lengths``, ``seconds`` or an ``attention_mask``."""
 
 
 class Stepper:
@@ -135,6 +139,7 @@ class Stepper:
         resumed = open_run(self._run, folder, scheduler, seed is not None, accept_changes)
         self._tuner = Tuner(self._run, costs_told=resumed)
         self._guard = Guard(self._run, rollbacks)
+        self._pace = Pace(runner)
 
     @property
     def steps(self) -> int:
@@ -213,7 +218,18 @@ class Stepper:
         if size > 1:
             watched["processes"] = size
         self.log(figures | watched | {f"{name}_seconds": value for name, value in phases.items()})
-        return StepReport(self.steps, True, events, phase_seconds=phases, **figures)
+        padding = padding_share(micro_batches)
+        work = update.audio_seconds / size or trees.element_count(micro_batches)
+        if self._pace.add(work, seconds - phases["saving"], phases["data"], padding):
+            self._review_pace()
+        return StepReport(
+            self.steps, True, events, phase_seconds=phases, padding_share=padding, **figures
+        )
+
+    def _review_pace(self) -> None:
+        """Only printed: the logs must not depend on a timing."""
+        for finding in self._pace.review(self._run.state.choices):
+            say(finding)
 
     def _transact(
         self, pieces: list[Piece], planned_seconds: float
@@ -328,8 +344,15 @@ class Stepper:
         """Add a line for the current step to ``metrics.jsonl``."""
         self._run.journal.metrics({"step": self.steps, **values})
 
+    def warn(self, kind: str, message: str) -> None:
+        """Print the message and add it to ``events.jsonl``, unless this run has had that kind."""
+        if (mark := f"<{kind}>") not in self._run.state.warned:
+            self._run.state.warned.append(mark)
+            self._run.tell(self.steps, kind, message)
+
     def close(self) -> None:
         """Wait for a save in progress, and let other processes use the run folder."""
+        self._review_pace()
         if self._run.keeper:
             self._run.keeper.close()
 

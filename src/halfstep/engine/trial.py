@@ -126,10 +126,7 @@ def _cache_path(runner: Runner, cuts: Mapping[str, Steps], choices: Choices) -> 
         name: (len(pieces), trees.element_count(pieces[0].batch).bit_length())
         for name, [pieces, *_] in cuts.items()
     }
-    modules = [type(module).__qualname__ for module in runner.model.modules()]
-    weights = [(tuple(p.shape), p.requires_grad) for p in runner.parameters()]
-    loss = getattr(runner.loss_fn, "__qualname__", "")
-    facts = (hardware.describe(runner.device), modules, weights, loss, sizes, choices.recompute)
+    facts = (hardware.describe(runner.device), runner.signature(), sizes, choices.recompute)
     key = hashlib.sha256(repr((facts, runner.memory_limit)).encode()).hexdigest()[:24]
     return files.cache_dir() / "trials" / f"{key}.json"
 

@@ -12,11 +12,10 @@ from halfstep.runtime.errors import UsageError, changed
 FORMAT = 1
 FILE = "config.json"
 
-_PATHS = ("data", "valid", "start_from")
 # Another value would mean another model, which no flag can accept.
-_FIXED = ("preset", "units", "start_from")
+_FIXED = ("preset", "units", "start_from", "lora", "lora_rank", "language", "task")
 # Another value needs --accept-changes.
-_GUARDED = ("lr", "batch_seconds", "seed", "no_augment", "valid")
+_GUARDED = ("lr", "batch_seconds", "seed", "no_augment", "valid", "whole_window")
 # Taken from the saved run when they are left out.
 _REMEMBERED = (*_FIXED, *_GUARDED, "precision", "memory_limit", "deterministic", "save_every_steps")
 
@@ -31,7 +30,7 @@ class Config:
 
     def write(self, run_dir: Path) -> None:
         options = dataclasses.asdict(absolute(self.options))
-        del options["out"], options["accept_changes"]
+        del options["out"], options["accept_changes"], options["allow_commands"]
         document = {"format": FORMAT, **dataclasses.asdict(self), "options": options}
         files.write_atomically(run_dir / FILE, files.json_bytes(document))
 
@@ -42,7 +41,7 @@ class Config:
             raise UsageError(f"{run_dir} holds a {FILE} that is not a run's. Use another folder.")
         files.require_format(run_dir / FILE, document.get("format"), FORMAT)
         try:
-            values: dict[str, Any] = dict(document["options"], out=run_dir)
+            values: dict[str, Any] = dict(document["options"], out=run_dir, allow_commands=False)
             for name in ("data", "valid"):
                 values[name] = tuple(map(Path, values[name]))
             values["start_from"] = values["start_from"] and Path(values["start_from"])
@@ -60,7 +59,8 @@ class Config:
             raise UsageError(f"{run_dir} holds a run of {self.recipe}. Use another --out.")
         for name in (*_FIXED, *_GUARDED):
             old, new = getattr(saved, name), getattr(asked, name)
-            if _is_given(new) and new != old:
+            is_gone = isinstance(new, Path) and new.resolve() == old  # a resume does not need it
+            if _is_given(new) and new != old and not is_gone:
                 difference = f"{flag(name)} was {_show(old)}, not {_show(new)}"
                 if name in _FIXED:
                     raise UsageError(
@@ -75,10 +75,11 @@ class Config:
 
 
 def absolute(options: Options) -> Options:
-    def resolve(value: Any) -> Any:
-        return tuple(map(resolve, value)) if isinstance(value, tuple) else value and value.resolve()
-
-    return replace(options, **{name: resolve(getattr(options, name)) for name in _PATHS})
+    data, valid = (tuple(map(Path.resolve, paths)) for paths in (options.data, options.valid))
+    model = options.start_from
+    if model and model.exists():  # or else it is a name on the hub
+        model = model.resolve()
+    return replace(options, data=data, valid=valid, start_from=model)
 
 
 def _short(recipe: str) -> str:

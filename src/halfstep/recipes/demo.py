@@ -23,7 +23,7 @@ def demo(out: Path) -> dict[str, float]:
         except OSError as error:
             raise UsageError(f"Cannot make the corpus in {corpus}: {error}.") from None
     train("conformer", Options(data=(corpus,), out=run, epochs=EPOCHS, batch_seconds=10))
-    scores = evaluate(run, [corpus], "test", None, None)
+    scores = evaluate(run, Options(data=(corpus,)), "test")
     sample = corpus / "wavs" / "test-0000.wav"
     say(f"Try it: {shlex.join(['halfstep', 'transcribe', str(run), str(sample)])}")
     return scores

@@ -5,18 +5,64 @@ import importlib
 import importlib.util
 import sys
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from halfstep.checkpoint.store import Store
-from halfstep.engine.options import Options
+from halfstep.engine.options import Options, flag
 from halfstep.engine.recipe import Recipe
 from halfstep.recipes import saved
 from halfstep.runtime import files, hardware, seeding, world
 from halfstep.runtime.errors import UsageError, unknown
 
-BUILT_IN = {"conformer": "halfstep.recipes.conformer.recipe"}
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """A package with a module ``recipe``, which has these functions:
+
+    - ``defaults(options)`` fills in the options that a run must remember;
+    - ``build(options)`` gives the ``Recipe``;
+    - ``examine(utterances, options)`` gives the ``Recordings`` that it could train on;
+    - ``load(model, options)`` gives a saved model, ready for use;
+    - ``skeleton(run, device)`` gives the run's model without its weights, and its loss function;
+    - ``evaluate(loaded, options, split)`` gives scores, unless the model is a ``Recogniser``.
+    """
+
+    package: str
+    own_options: tuple[str, ...]
+    """Those that it takes, of the ones that only some recipes do."""
+    needs_text: bool = True
+
+
+_LORA = ("lora", "lora_rank")
+BUILT_IN = {
+    "conformer": BuiltIn("conformer", ("preset", "units")),
+    "wav2vec2": BuiltIn("wav2vec2", _LORA),
+    "whisper": BuiltIn("whisper", (*_LORA, "language", "task", "whole_window")),
+}
+
+
+def module(name: str) -> Any:
+    return importlib.import_module(f"halfstep.recipes.{BUILT_IN[name].package}.recipe")
+
+
+def refuse_unused(name: str, options: Options) -> None:
+    for option in dict.fromkeys(o for recipe in BUILT_IN.values() for o in recipe.own_options):
+        if getattr(options, option) and option not in BUILT_IN[name].own_options:
+            takers = [other for other, recipe in BUILT_IN.items() if option in recipe.own_options]
+            raise UsageError(
+                f"{flag(option)} is for {', '.join(takers)}, not {name}. Leave it out."
+            )
+
+
+def with_defaults(name: str, options: Options) -> Options:
+    """What a user's recipe makes of a gap is not known here."""
+    if name not in BUILT_IN:
+        return options
+    refuse_unused(name, options)
+    filled: Options = module(name).defaults(options)
+    return filled
 
 
 def canonical(name: str) -> str:
@@ -35,7 +81,7 @@ def canonical(name: str) -> str:
 
 def _function(name: str) -> Any:
     if name in BUILT_IN:
-        return importlib.import_module(BUILT_IN[name]).build
+        return module(name).build
     file, _, function = name.rpartition(":")
     path = Path(file)
     # Under its own name and with its folder on the path, so that spawned workers can import it.
@@ -44,19 +90,19 @@ def _function(name: str) -> Any:
         module_name = f"halfstep_recipe_{path.stem}"
     spec = importlib.util.spec_from_file_location(module_name, path)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    loaded = sys.modules[module_name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))
-    spec.loader.exec_module(module)
-    if not callable(getattr(module, function, None)):
-        own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == module_name]
+    spec.loader.exec_module(loaded)
+    if not callable(getattr(loaded, function, None)):
+        own = [k for k, v in vars(loaded).items() if getattr(v, "__module__", "") == module_name]
         raise unknown(f"function in {path.name} named", function, own)
-    return getattr(module, function)
+    return getattr(loaded, function)
 
 
 def build(name: str, options: Options) -> Recipe:
     """Call the recipe's function, seeded, with the device and the seed filled in."""
     function, device = _function(canonical(name)), hardware.pick_device(options.device)
-    options = replace(options, device=str(device), seed=options.seed or 0)
+    options = replace(with_defaults(name, options), device=str(device), seed=options.seed or 0)
     seed = seeding.derive(options.seed or 0)
     with world.join(device).first_goes_first(), seeding.seeded(seed, device):
         recipe = function(options)

@@ -5,6 +5,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -12,12 +13,15 @@ from halfstep.checkpoint import bundle, codec, weights
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.codec import Tensors
 from halfstep.checkpoint.store import BEST, Store
+from halfstep.engine.options import Options
 from halfstep.recipes import config
 from halfstep.recipes.config import Config
 from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
 
 WEIGHTS = "model.safetensors"
+PRETRAINED = "pretrained"
+"""The folder with a transformers model's configuration, feature extractor and tokenizer."""
 
 _ONLY_MODEL = ("model",)
 
@@ -39,6 +43,7 @@ def home_of(path: Path) -> Path:
     """The run or model folder that ``path`` is, or is a part of."""
     if not path.exists():
         raise UsageError(f"{path} does not exist. Give a run folder made by 'halfstep train'.")
+    path = path.parent if path.name == WEIGHTS else path
     inside = path.resolve().parents[:2] if (path / bundle.STATE_FILE).exists() else ()
     for folder in (path, *inside):
         if (folder / config.FILE).is_file():
@@ -46,10 +51,25 @@ def home_of(path: Path) -> Path:
     raise UsageError(f"{path} is not a run or model folder: it has no {config.FILE}.")
 
 
-def find(path: Path) -> Saved:
+def preset_for(options: Options) -> Any:
+    """The one asked for, or that of the model to start from, or the default."""
+    if options.start_from and not options.preset:
+        return Config.read(home_of(options.start_from)).options.preset or "small"
+    return options.preset or "small"
+
+
+def require_new_folder(out: Path) -> None:
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise UsageError(f"{out} exists already. Give --out a new or empty folder.")
+
+
+def find(path: Path, *recipes: str) -> Saved:
+    """The model at ``path``, which must be of one of the ``recipes`` if any are named."""
     path = path.parent if path.name == WEIGHTS else path
     folder = home_of(path)
     described = Config.read(folder)
+    if recipes and described.recipe not in recipes:
+        raise UsageError(f"{path} is a model of {described.recipe}, not of {' or '.join(recipes)}.")
     if not (path / WEIGHTS).exists():
         return Saved(folder, described, _best_of_run(folder))
     try:
@@ -89,8 +109,7 @@ def average(run_dir: Path, last: int, out: Path) -> list[int]:
     if last < 1:
         raise UsageError(f"--last must be 1 or more, not {last}.")
     Config.read(run_dir := home_of(run_dir))
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise UsageError(f"{out} exists already. Give --out a new or empty folder.")
+    require_new_folder(out)
     store, steps = Store(run_dir), list[int]()
 
     def tensors_of(step: int, found: Bundle) -> Tensors:
@@ -109,6 +128,8 @@ def average(run_dir: Path, last: int, out: Path) -> list[int]:
         for file in run_dir.iterdir():
             if file.is_file() and file.suffix != ".jsonl" and not file.name.startswith("."):
                 shutil.copyfile(file, out / file.name)
+        if (run_dir / PRETRAINED).is_dir():
+            shutil.copytree(run_dir / PRETRAINED, out / PRETRAINED)
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None
     return steps

@@ -31,10 +31,10 @@ def train(name: str, options: Options) -> dict[str, float]:
             options = before.continued_by(name, options)
         elif (out / config.FILE).exists():
             Config.read(out)  # a run that never saved may be replaced, but nothing else
-        if options.start_from and not options.preset:
+        if name not in registry.BUILT_IN and options.start_from and not options.preset:
             source = Config.read(saved.home_of(options.start_from))
             options = replace(options, preset=source.options.preset)
-        return _train(name, options, out, before)
+        return _train(name, registry.with_defaults(name, options), out, before)
     finally:
         if lock:
             lock.release()
@@ -50,8 +50,7 @@ def _train(name: str, options: Options, out: Path, before: Config | None) -> dic
     batch_seconds = options.batch_seconds or recipe.batch_seconds
     options = replace(options, seed=options.seed or 0, batch_seconds=batch_seconds)
     if name in registry.BUILT_IN:  # what a user's recipe makes of a gap is not known here
-        lr = recipe.optimizer.defaults["lr"]
-        options = replace(options, preset=options.preset or "small", lr=lr)
+        options = replace(options, lr=recipe.optimizer.defaults["lr"])
 
     def record() -> None:
         if is_first_process():
@@ -63,8 +62,10 @@ def _train(name: str, options: Options, out: Path, before: Config | None) -> dic
             except OSError as error:
                 raise UsageError(f"Cannot write to {out}: {error.strerror}.") from None
 
-    size = sum(parameter.numel() for parameter in recipe.model.parameters())
+    size = sum(p.numel() for p in recipe.model.parameters() if p.requires_grad)
     seconds = recipe.data.lengths
+    if options.start_from and not before:
+        say(f"Starting from {options.start_from}.")
     say(
         f"Training {size / 1e6:.2f} M parameters on {len(seconds):,} utterances "
         f"({seconds.sum() / 3600:.2f} h), {options.batch_seconds:g} s of audio a step."

@@ -36,6 +36,15 @@ def strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def scores_before_training(folder: Path) -> dict[str, float]:
+    """The validation at step 0, which is the first line of the metrics if there was one."""
+    with suppress(OSError, ValueError), (folder / METRICS).open("rb") as file:
+        line = json.loads(file.readline())
+        if line.pop("step", None) == 0:
+            return {k.removeprefix("valid_"): math.nan if v is None else v for k, v in line.items()}
+    return {}
+
+
 class Journal:
     """Appends to the logs in ``folder``, if there is one, and prints each event.
 

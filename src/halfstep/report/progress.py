@@ -22,7 +22,7 @@ class Progress:
     def __init__(self, first_step: int, total_steps: int) -> None:
         self._first, self._total = first_step, total_steps
         self._draws = is_interactive()
-        self._start = self._last_line = 0.0
+        self._start = self._last_line = self._padding = 0.0
         self._phases: Counter[str] = Counter()
         self._steps, self._audio, self._seconds, self._loss = 0, 0.0, 0.0, 0.0
         self._bar = progress.Progress(
@@ -46,7 +46,13 @@ class Progress:
             self._bar.stop()
 
     def update(
-        self, step: int, loss: float, audio_seconds: float, seconds: float, by: Mapping[str, float]
+        self,
+        step: int,
+        loss: float,
+        audio_seconds: float,
+        seconds: float,
+        by: Mapping[str, float],
+        padding_share: float | None,
     ) -> None:
         now = time.monotonic()
         if not self._steps:
@@ -55,6 +61,7 @@ class Progress:
         self._audio += audio_seconds
         self._seconds += seconds
         self._phases.update(by)
+        self._padding += padding_share or 0
         self._loss += (loss - self._loss) / min(self._steps, 50)
         left = (now - self._start) / self._steps * (self._total - step)
         line = (
@@ -72,6 +79,6 @@ class Progress:
             return
         shares = {phase: self._phases[phase] / self._seconds for phase in PHASES}
         parts = ", ".join(f"{phase} {share:.1%}" for phase, share in shares.items())
-        say(f"A step took {1000 * self._seconds / self._steps:.0f} ms: {parts}.")
-        if shares["data"] > 0.1:
-            say("Loading limits the speed: raise --workers, or --cache-size if the cache is full.")
+        padding = f" Padding was {self._padding / self._steps:.0%} of the batches."
+        took = f"A step took {1000 * self._seconds / self._steps:.0f} ms"
+        say(f"{took}: {parts}.{padding if self._padding else ''}")

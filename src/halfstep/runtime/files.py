@@ -5,6 +5,7 @@ import os
 import sys
 import time
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
@@ -39,6 +40,26 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def outputs_in(folder: Path, inputs: Sequence[str], suffix: str) -> dict[str, Path]:
+    """A new file for each input, named after it."""
+    targets: dict[Path, str] = {}
+    for name in inputs:
+        target = folder / (Path(name).stem + suffix)
+        if targets.setdefault(target, name) != name:
+            raise UsageError(f"{targets[target]} and {name} would both give {target}. Rename one.")
+        if target.exists():
+            raise UsageError(f"{target} exists already. Remove it, or give another --out.")
+    return {name: target for target, name in targets.items()}
+
+
+def write_output(path: Path, content: bytes) -> None:
+    """Write a file that the user asked for."""
+    try:
+        write_atomically(path, content)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def json_bytes(value: Any) -> bytes:

@@ -87,11 +87,16 @@ def take_rows(batch: Any, rows: Sequence[int]) -> Any:
     return take(batch)
 
 
-def column(batch: Any, *names: str) -> list[Any] | None:
-    """The first of the named top-level fields that the batch has, as a list."""
+def column(batch: Any, *names: str, on_host: bool = False) -> list[Any] | None:
+    """The first of the named top-level fields that the batch has, as a list.
+
+    With ``on_host``, one that would have to be fetched from a device does not count.
+    """
     parts = children(batch) or {}
     for name in names:
         value = parts.get(name)
+        if on_host and isinstance(value, Tensor) and not value.is_cpu:
+            continue
         if isinstance(value, Tensor | np.ndarray):
             value = value.tolist()
         if value is not None:

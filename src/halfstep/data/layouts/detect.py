@@ -1,94 +1,142 @@
 """Telling a corpus's layout from its files."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.data import audio
-from halfstep.data.corpus import Corpus, kind_of
-from halfstep.data.layouts import librispeech, sphinx, table
-from halfstep.runtime.console import say
+from halfstep.data.corpus import Corpus, joined, kind_of
+from halfstep.data.layouts import (
+    kaldi,
+    lhotse,
+    librispeech,
+    manifests,
+    paired,
+    sphinx,
+    table,
+    workbook,
+)
 from halfstep.runtime.errors import UsageError
 
+MAX_TEXT_CHARACTERS = 20_000
+
 _EXPECTED = (
-    "Give a CSV or TSV list with the columns 'path' and 'text', or a folder in the layout of "
-    "LJSpeech, LibriSpeech or SphinxTrain."
+    "Give a CSV, TSV or XLSX list with the columns 'path' and 'text', a NeMo or Lhotse manifest, a "
+    "folder of audio beside .txt files, or a folder in the layout of Kaldi, Common Voice, Hugging "
+    "Face, LJSpeech, LibriSpeech or SphinxTrain."
 )
+_LISTS = (*table.SUFFIXES, *workbook.SUFFIXES, *manifests.SUFFIXES)
+_NOT_LISTS = ("dataset_info", "dataset_infos", "config", "package", "info")
 
 
-def read_corpus(source: Path) -> Corpus:
+def read_corpus(source: Path, allow_commands: bool = False, needs_text: bool = True) -> Corpus:
     if not source.exists():
         raise UsageError(f"{source} does not exist. {_EXPECTED}")
-    corpus = _read_folder(source) if source.is_dir() else _read_file(source)
-    if not corpus.utterances:
+    found = (_read_folder if source.is_dir() else _read_file)(source, needs_text)
+    corpus = Corpus([], found.problems)
+    for utterance in found.utterances:
+        cause = None
+        if (command := utterance.audio.command) and not allow_commands:
+            cause = f"its audio comes from the command '{command}', run only with --allow-commands"
+        elif len(utterance.text) > MAX_TEXT_CHARACTERS:
+            cause = f"its transcript is over the limit of {MAX_TEXT_CHARACTERS:,} characters"
+        corpus.take(cause or utterance, utterance.id, utterance.split)
+    if not found.utterances:
         cause = "".join(f" ({p.id}: {p.cause})" for p in corpus.problems[:1])
         raise UsageError(f"{source} holds no utterances{cause}. {_EXPECTED}")
     return corpus
 
 
-def _read_file(path: Path) -> Corpus:
-    if path.suffix in (".fileids", ".transcription"):
+def _suffix(path: Path) -> str:
+    return Path(path.name.removesuffix(".gz")).suffix.lower()
+
+
+def _stem(path: Path) -> str:
+    return Path(path.name.removesuffix(".gz")).stem.lower()
+
+
+def _read_file(path: Path, needs_text: bool) -> Corpus:
+    suffix = _suffix(path)
+    if not path.is_file():
+        raise UsageError(f"{path} is a device or a pipe. Save the list as a file.")
+    if suffix in (".fileids", ".transcription"):
         return sphinx.read(path.with_suffix(".fileids"), split=False)
     if path.name.endswith(".trans.txt"):
         return librispeech.read(path, path.parent)
-    if path.suffix.lower() in audio.EXTENSIONS:
+    if path.name in kaldi.FILES and (path.parent / kaldi.RECORDINGS).is_file():
+        return kaldi.read(path.parent, needs_text)
+    if suffix in audio.EXTENSIONS:
         raise UsageError(f"{path} is one audio file, without a transcript. {_EXPECTED}")
-    return table.read(path)
+    if suffix in workbook.UNREADABLE:
+        raise UsageError(f"{path} is in a format that halfstep does not read. Save it as CSV.")
+    if suffix in workbook.SUFFIXES:
+        return workbook.read(path, needs_text)
+    if suffix in manifests.SUFFIXES:
+        entries = list(manifests.entries(path))
+        return (lhotse if lhotse.recognises(entries) else manifests).read(path, entries)
+    return table.read(path, needs_text)
 
 
-def _read_folder(folder: Path) -> Corpus:
-    corpus = Corpus()
+def _read_folder(folder: Path, needs_text: bool, depth: int = 0) -> Corpus:
     if found := sphinx.lists_in(folder):
-        parts = [sphinx.read(path) for path in found]
-    elif not (parts := _read_lists(folder)):
-        parts = [librispeech.read(path, folder) for path in librispeech.lists_in(folder)]
-    for part in parts:
-        corpus.add(part)
+        return joined(map(sphinx.read, found))
+    if (folder / kaldi.RECORDINGS).is_file():
+        return kaldi.read(folder, needs_text)
+    inside = [path for path in sorted(folder.glob("[!.]*")) if not path.name.startswith("~$")]
+    if lists := _lists(folder, [path for path in inside if path.is_file()]):
+        return _read_lists(lists, folder, needs_text)
+    if found := librispeech.lists_in(folder):
+        return joined(librispeech.read(path, folder) for path in found)
+    below = [path for path in inside if path.is_dir() and path.name != "__MACOSX"]
+    if depth < 3 and not any(_suffix(path) in audio.EXTENSIONS for path in inside):
+        splits = [path for path in below if kind_of(path.name)]
+        if splits := [path for path in splits if not _is_lexicon(path)]:
+            parts = ((_read_folder(p, needs_text, depth + 1), p.name.lower()) for p in splits)
+            return joined(part.as_split(name) for part, name in parts)
+        if len(below) == 1:
+            return _read_folder(below[0], needs_text, depth + 1)
+        if kaldis := [path.name for path in below if (path / kaldi.RECORDINGS).is_file()]:
+            raise _several(folder, "Kaldi folders", kaldis)
+    return paired.read(folder, needs_text)
+
+
+def _is_lexicon(folder: Path) -> bool:
+    """Kaldi keeps a ``lang_test`` beside its ``test``."""
+    return (folder / "phones.txt").exists()
+
+
+def _lists(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
+    """With their splits: the lists named after splits, or else ``metadata``, or the only list."""
+    sounds = {path.stem.lower() for path in files if _suffix(path) in audio.EXTENSIONS}
+    files = [p for p in files if _suffix(p) in _LISTS and _stem(p) not in {*sounds, *_NOT_LISTS}]
+    if of_lhotse := [p for p in files if lhotse.is_manifest(p)]:
+        splits = {p: lhotse.split_in(p) for p in of_lhotse if not lhotse.is_partner(p, of_lhotse)}
+        return {path: split if kind_of(split) else None for path, split in splits.items()}
+    if any(_suffix(path) in table.SUFFIXES[:-1] for path in files):  # the rest may be anything
+        files = [path for path in files if _suffix(path) in table.SUFFIXES]
+    tables = [path for path in files if _suffix(path) != ".txt"]
+    by_split = [path for path in tables or files if kind_of(_stem(path))]
+    if any(kind_of(_stem(p)) == "train" for p in by_split) or (by_split and by_split == tables):
+        return {path: _stem(path) for path in by_split}
+    main = [path for path in files if _stem(path) in ("metadata", "validated")]
+    if len(chosen := main or tables) > 1:
+        raise _several(folder, "lists", [path.name for path in chosen])
+    return dict.fromkeys(chosen)
+
+
+def _several(folder: Path, what: str, names: Sequence[str]) -> UsageError:
+    listed = ", ".join(names[:12]) + (", ..." if names[12:] else "")
+    return UsageError(f"{folder} holds several {what} ({listed}). Name the ones that you mean.")
+
+
+def _read_lists(lists: dict[Path, str | None], folder: Path, needs_text: bool) -> Corpus:
+    corpus = joined(_read_file(path, needs_text).as_split(split) for path, split in lists.items())
+    first = next(iter(lists))
+    if lhotse.is_manifest(first):  # cuts are often kept both before and after trimming
+        corpus.utterances = list({(u.id, u.split): u for u in corpus.utterances}.values())
+    elif _stem(first) == "metadata":  # Hugging Face tells splits by the audio's folders
+        for at, utterance in enumerate(corpus.utterances):
+            if not utterance.split and (path := utterance.audio.path).is_relative_to(folder):
+                names = filter(kind_of, path.relative_to(folder).parts[:-1])
+                corpus.utterances[at] = dataclasses.replace(utterance, split=next(names, None))
     return corpus
-
-
-def _read_lists(folder: Path) -> list[Corpus]:
-    """The lists that are named after splits, or else ``metadata.csv``, or else the only list."""
-    files = [p for p in sorted(folder.glob("[!.]*")) if p.suffix.lower() in table.SUFFIXES]
-    tables = [p for p in files if p.suffix.lower() != ".txt"]
-    by_split = [p for p in tables or files if kind_of(p.stem)]
-    metadata = [p for p in files if p.stem.lower() == "metadata"]
-    if any(kind_of(p.stem) == "train" for p in by_split) or (by_split and by_split == tables):
-        return [table.read(path, path.stem.lower()) for path in by_split]
-    if len(chosen := metadata or tables) > 1:
-        names = ", ".join(path.name for path in chosen)
-        raise UsageError(f"{folder} holds several lists ({names}). Name the ones that you mean.")
-    return [table.read(path) for path in chosen]
-
-
-def read_training(sources: Sequence[Path]) -> tuple[Corpus, Corpus]:
-    """The training and development splits. What belongs to no split is for training."""
-    train, dev = Corpus(), Corpus()
-    for source in sources:
-        corpus = read_corpus(source)
-        lacks = f"{source} has no training split, only {', '.join(corpus.splits)}"
-        if corpus.select("train").utterances or corpus.select(None).utterances:
-            train.add(corpus.select("train"))
-            train.add(corpus.select(None))
-            dev.add(corpus.select("dev"))
-        elif len(corpus.splits) == 1:
-            say(f"{lacks}, so that is trained on. Scores on it will mean little.")
-            train.add(corpus)
-        else:
-            raise UsageError(f"{lacks}. To train on one of those, name its own folder or list.")
-    return train, dev
-
-
-def read_split(sources: Sequence[Path], *preferred: str, or_all: bool) -> Corpus:
-    """From each source the first of the ``preferred`` splits that it has, or all if it has none."""
-    chosen = Corpus()
-    for source in sources:
-        corpus = read_corpus(source)
-        parts = (corpus.select(split) for split in preferred)
-        part = next((part for part in parts if part.utterances), None)
-        if part is None and preferred != ("all",) and (len(corpus.splits) > 1 or not or_all):
-            raise UsageError(
-                f"{source} has no split '{preferred[0]}'. Its splits are: "
-                f"{', '.join([*corpus.splits, 'all'])}."
-            )
-        chosen.add(part or corpus)
-    return chosen

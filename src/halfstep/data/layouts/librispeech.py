@@ -4,6 +4,7 @@ from pathlib import Path
 
 from halfstep.data.corpus import Corpus, Utterance, kind_of
 from halfstep.data.layouts.locate import locate
+from halfstep.data.source import Source
 from halfstep.data.textfile import read_lines
 
 
@@ -22,7 +23,7 @@ def read(transcripts: Path, root: Path) -> Corpus:
     corpus = Corpus()
     for line in read_lines(transcripts):
         if words := line.split():
-            name, path = words[0], locate(words[0], [transcripts.parent])
+            name, audio = words[0], Source(locate(words[0], [transcripts.parent]))
             text = " ".join(words[1:])
-            corpus.utterances.append(Utterance(name, path, text, name.partition("-")[0], split))
+            corpus.utterances.append(Utterance(name, audio, text, name.partition("-")[0], split))
     return corpus

@@ -1,11 +1,29 @@
 """Finding the audio file that a line of a list means."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.data.audio import EXTENSIONS
+
+_AUDIO_FOLDERS = ("wavs", "clips", "audio", "wav", "mels")
+
+
+def beside(listing: Path) -> list[Path]:
+    """Where the files of a list may be."""
+    below = (listing.parent / name for name in _AUDIO_FOLDERS)
+    return [listing.parent, *(folder for folder in below if folder.is_dir())]
+
+
+def above(manifest: Path) -> list[Path]:
+    """The same for a toolkit's manifest, whose paths are relative to its recipe's root."""
+    return [*beside(manifest), *manifest.absolute().parents[1:], Path()]
+
+
+def exists(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113  # Path.is_file raises on a name that is too long
 
 
 def locate(name: str, folders: Sequence[Path]) -> Path:
@@ -17,11 +35,13 @@ def locate(name: str, folders: Sequence[Path]) -> Path:
     name = name.strip().replace("\\", "/")
     if name.startswith("~/"):
         name = str(Path.home() / name[2:])
-    forms = dict.fromkeys([name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))])
+    names = [name]
+    if re.match("[A-Za-z]:/|DUMMY/", name):  # another machine's drive, or NVIDIA's placeholder
+        names.append(name.rpartition("/")[2])
+    forms = [unicodedata.normalize(form, n) for n in names for form in ("NFC", "NFD")]
     for extension in ("", *EXTENSIONS, *map(str.upper, EXTENSIONS)):
-        for folder in folders:
-            for form in forms:
-                # os.path, because Path.is_file raises on a name that is too long to be one.
-                if os.path.isfile(path := folder / (form + extension)):  # noqa: PTH113
+        for form in dict.fromkeys([name, *forms]):
+            for folder in folders:
+                if exists(path := folder / (form + extension)):
                     return path
     return folders[0] / name

@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from halfstep.data.corpus import Corpus, Problem, Utterance, kind_of
 from halfstep.data.layouts.locate import locate
+from halfstep.data.source import Source
 from halfstep.data.textfile import read_lines
 
 _LINE = re.compile(r"(.*?)\(\s*([^()]+?)\s*\)\s*")
@@ -30,9 +31,9 @@ def read(fileids: Path, split: bool = True) -> Corpus:
     root = fileids.absolute().parent.parent
     for entry in (_path(line) for line in read_lines(fileids) if line.strip()):
         if waiting := texts.get(entry.name):
-            path = locate(str(entry), [root / "wav", root])
+            audio = Source(locate(str(entry), [root / "wav", root]))
             speaker = entry.parent.name or None
-            corpus.utterances.append(Utterance(entry.name, path, waiting.pop(0), speaker, name))
+            corpus.utterances.append(Utterance(entry.name, audio, waiting.pop(0), speaker, name))
         else:
             corpus.problems.append(Problem(entry.name, f"it has no line in {transcription}", name))
     unlisted = (key for key, left in texts.items() if left)

@@ -1,8 +1,7 @@
 """Utterances as the Conformer takes them: normalised features and labels, checked and batched."""
 
-import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,9 +9,11 @@ from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.data.augment import Augment
-from halfstep.data.cache import FeatureCache, Features
-from halfstep.data.corpus import Problem, Utterance
+from halfstep.data.cache import FeatureCache
+from halfstep.data.corpus import Utterance
 from halfstep.data.features import Filterbank
+from halfstep.data.padding import stacked
+from halfstep.data.recordings import Recordings
 from halfstep.data.units import Case, Units, normalise
 from halfstep.decoding.ctc import frames_needed
 from halfstep.models.subsampling import MIN_FRAMES, subsampled_length
@@ -44,16 +45,13 @@ class Batch:
 
 
 def collate(clips: Sequence[Clip]) -> Batch:
-    lengths = [max(len(clip.features), MIN_FRAMES) for clip in clips]
-    counts = [len(clip.labels) for clip in clips]
-    features = np.zeros((len(clips), max(lengths), clips[0].features.shape[1]), np.float32)
-    labels = np.zeros((len(clips), max(*counts, 1)), np.int64)
-    for row, clip in enumerate(clips):
-        features[row, : len(clip.features)] = clip.features
-        labels[row, : len(clip.labels)] = clip.labels
-    ids, seconds = [clip.id for clip in clips], [clip.seconds for clip in clips]
     return Batch(
-        torch.from_numpy(features), lengths, torch.from_numpy(labels), counts, ids, seconds
+        stacked([clip.features for clip in clips], least=MIN_FRAMES),
+        [max(len(clip.features), MIN_FRAMES) for clip in clips],
+        stacked([clip.labels for clip in clips], torch.long),
+        [len(clip.labels) for clip in clips],
+        [clip.id for clip in clips],
+        [clip.seconds for clip in clips],
     )
 
 
@@ -68,39 +66,20 @@ def normalised(features: Floats) -> Floats:
     return features * np.float32(1 / _SPREAD)
 
 
-@dataclass
-class Clips:
-    """A data set. ``rows`` are the utterances that are in use, and all else is indexed by those."""
-
-    utterances: Sequence[Utterance]
-    texts: list[str]
-    features: Features
-    rows: list[int]
-    problems: list[Problem]
-    labels: dict[int, list[int]] = field(default_factory=dict)
-    augment: Augment | None = None
-    _needed: dict[int, int] = field(default_factory=dict)
-
-    @classmethod
-    def read(
-        cls,
+class Clips(Recordings):
+    def __init__(
+        self,
         utterances: Sequence[Utterance],
         case: Case,
         cache: FeatureCache,
         filterbank: Filterbank,
         speeds: Sequence[float] = (1.0,),
-    ) -> "Clips":
-        features = cache.features([u.path for u in utterances], filterbank, speeds)
-        texts = [normalise(u.text, case) for u in utterances]
-        clips = cls(utterances, texts, features, list(range(len(utterances))), [])
-        causes = {row: f"{utterances[row].path}: {why}" for row, why in features.problems.items()}
-        empty = {row: "its transcript is empty" for row, text in enumerate(texts) if not text}
-        clips.leave_out(empty | causes)
-        return clips
-
-    def leave_out(self, causes: dict[int, str]) -> None:
-        self.rows = [row for row in self.rows if row not in causes]
-        self.problems += [Problem(self.utterances[row].id, causes[row]) for row in sorted(causes)]
+    ) -> None:
+        features = cache.features([u.audio for u in utterances], filterbank, speeds)
+        super().__init__(utterances, features, [normalise(u.text, case) for u in utterances])
+        self.labels: dict[int, list[int]] = {}
+        self.augment: Augment | None = None
+        self._needed: dict[int, int] = {}
 
     def label(self, units: Units) -> dict[int, str]:
         """Encode the texts, and say which of them CTC cannot align with their audio, and why."""
@@ -113,30 +92,15 @@ class Clips:
             elif not self._aligns(row, 0):
                 causes[row] = (
                     f"its text needs {self._needed[row]} frames, but "
-                    f"{self._seconds(row, 0):.2f} s of audio give {self._frames(row, 0)}"
+                    f"{self.seconds_of(row):.2f} s of audio give {self._frames(row, 0)}"
                 )
         return causes
 
     def _frames(self, row: int, speed: int) -> int:
-        return subsampled_length(int(self.features.frames[row, speed]))
+        return subsampled_length(self.frames(row, speed))
 
     def _aligns(self, row: int, speed: int) -> bool:
         return self._frames(row, speed) >= self._needed[row]
-
-    def _seconds(self, row: int, speed: int) -> float:
-        return float(self.features.frames[row, speed] / self.features.settings.frames_per_second)
-
-    @property
-    def seconds(self) -> list[float]:
-        return [self._seconds(row, 0) for row in self.rows]
-
-    @property
-    def identity(self) -> str:
-        listed = "\n".join(f"{self.utterances[row].id}\t{self.texts[row]}" for row in self.rows)
-        return hashlib.sha256(listed.encode(errors="replace")).hexdigest()
-
-    def __len__(self) -> int:
-        return len(self.rows)
 
     def __getitem__(self, index: int) -> Clip:
         row, speeds = self.rows[index], len(self.features.speeds)

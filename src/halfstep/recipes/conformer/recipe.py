@@ -1,7 +1,8 @@
 """From a corpus to a ``Recipe``."""
 
-import dataclasses
-import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,63 +11,49 @@ from torch import nn
 from halfstep.checkpoint.codec import Tensors
 from halfstep.checkpoint.store import Store
 from halfstep.data.augment import SPEEDS
-from halfstep.data.cache import FeatureCache
-from halfstep.data.corpus import Corpus, Problem, hold_out, say_problems
+from halfstep.data.corpus import Corpus, Utterance
 from halfstep.data.features import Filterbank
-from halfstep.data.layouts.detect import read_split, read_training
 from halfstep.data.loader import Examples
 from halfstep.data.units import usual_case
 from halfstep.engine.loss import Loss
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
 from halfstep.models.conformer import Conformer
-from halfstep.recipes import saved
-from halfstep.recipes.conformer import recogniser
+from halfstep.models.ctc import ctc_losses
+from halfstep.recipes import corpora, recognition, saved
 from halfstep.recipes.conformer.clips import Batch, Clips, collate
 from halfstep.recipes.conformer.presets import PRESETS, Preset, make_units
-from halfstep.recipes.conformer.recogniser import Description, Recogniser, ctc_losses
+from halfstep.recipes.conformer.recogniser import Description, Recogniser
 from halfstep.recipes.muon import Muon
-from halfstep.runtime import memory
 from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
-
-LEFT_OUT = "left_out.jsonl"
 
 _WEIGHT_DECAY = 0.05
 _FINE_TUNING_RATE = 0.3
 
 
+def defaults(options: Options) -> Options:
+    return replace(options, preset=saved.preset_for(options))
+
+
 def loss(model: Conformer, batch: Batch) -> Loss:
     log_probs, frames = model(batch.features, batch.lengths)
-    return Loss(ctc_losses(log_probs, frames, batch).sum(), sum(batch.label_lengths))
+    losses = ctc_losses(log_probs, frames, batch.labels, batch.label_lengths)
+    return Loss(losses.sum(), sum(batch.label_lengths))
 
 
 def build(options: Options) -> Recipe:
     known, start, preset = _origin(options)
-    corpus, dev = _corpora(options)
-    case = known.units.case if known else usual_case(u.text for u in corpus.utterances)
-    filterbank = known.filterbank if known else Filterbank(bands=preset.shape.bands)
-    cache = FeatureCache(memory.parse_bytes(options.cache_size))
+    corpus, dev = corpora.for_training(options)
     speeds = (1.0,) if options.no_augment else SPEEDS
-    train = Clips.read(corpus.utterances, case, cache, filterbank, speeds)
-    valid = Clips.read(dev.utterances, case, cache, filterbank)
-    _require_some(train, corpus)
-
-    texts = [train.texts[row] for row in train.rows]
-    units = known.units if known else make_units(texts, case, options.units)
-    if start is not None:
-        units = units.extended(texts)
-    train.leave_out(train.label(units))
-    valid.label(units)
-    train.augment = None if options.no_augment else preset.augment
-    problems = [*corpus.problems, *train.problems, *dev.problems, *valid.problems]
-    _require_some(train, corpus)
-    say_problems(problems, f"The run's {LEFT_OUT} lists them all.")
-    if options.valid and not len(valid):
-        raise UsageError("No utterance of --valid is usable. Mend the problems named above.")
-
-    description = Description(known.shape if known else preset.shape, filterbank, units)
+    train, description = _labelled(corpus, options, known, start is not None, speeds)
+    corpora.require_some(train, corpus)
+    assert description is not None
     speech = Recogniser(description)
+    valid = speech.clips(dev.utterances, options)
+    left_out = corpora.account((corpus, dev), train, valid, options)
+    train.augment = None if options.no_augment else preset.augment
+
     if start is not None:
         _load_extending_head(speech.model, start)
     speech.model.to(options.device)
@@ -76,13 +63,51 @@ def build(options: Options) -> Recipe:
         optimizer=_optimizer(speech.model, preset, lr),
         loss=loss,
         data=Examples(train, train.seconds, collate, train.identity),
-        evaluate=(lambda _: _with_objective(speech.score(valid))) if len(valid) else None,
-        objective="score",
+        **recognition.validation(speech, valid),
         batch_seconds=preset.batch_seconds(sum(train.seconds)),
         epochs=preset.epochs(sum(train.seconds)),
         clip_norm=2.0,
-        files={recogniser.FILE: description.to_bytes(), LEFT_OUT: _json_lines(problems)},
+        alarm=recognition.blank_alarm,
+        scores_first=options.start_from is not None,
+        files=description.file() | left_out,
     )
+
+
+def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
+    known, start, _ = _origin(options)
+    return _labelled(Corpus(list(utterances)), options, known, start is not None, (1.0,))[0]
+
+
+def load(model: Path, options: Options) -> Recogniser:
+    found = saved.find(model)
+    speech = Recogniser(Description.read(found.folder))
+    found.load_into(speech.model)
+    speech.model.to(options.device).eval()
+    return speech
+
+
+def skeleton(run: Path, device: torch.device) -> tuple[nn.Module, Callable[[Any, Any], Loss]]:
+    return Recogniser(Description.read(run)).model.to(device), loss
+
+
+def _labelled(
+    corpus: Corpus,
+    options: Options,
+    known: Description | None,
+    grows: bool,
+    speeds: Sequence[float],
+) -> tuple[Clips, Description | None]:
+    """The clips that can be trained on and, if there are any, a model's description for them."""
+    shape = known.shape if known else PRESETS[options.preset or "small"].shape
+    case = known.units.case if known else usual_case(u.text for u in corpus.utterances)
+    filterbank = known.filterbank if known else Filterbank(bands=shape.bands)
+    clips = Clips(corpus.utterances, case, corpora.cache(options), filterbank, speeds)
+    if not (texts := [clips.texts[row] for row in clips.rows]):
+        return clips, None
+    units = known.units if known else make_units(texts, case, options.units)
+    units = units.extended(texts) if grows else units
+    clips.leave_out(clips.label(units))
+    return clips, Description(shape, filterbank, units)
 
 
 def _origin(options: Options) -> tuple[Description | None, Tensors | None, Preset]:
@@ -91,36 +116,11 @@ def _origin(options: Options) -> tuple[Description | None, Tensors | None, Prese
         return Description.read(options.out), None, PRESETS[options.preset or "small"]
     if not options.start_from:
         return None, None, PRESETS[options.preset or "small"]
-    source = saved.find(options.start_from)
-    if source.config.recipe != "conformer":
-        raise UsageError(f"{options.start_from} is a model of {source.config.recipe}, not this.")
+    source = saved.find(options.start_from, "conformer")
     theirs = source.config.options.preset
     if options.units or options.preset not in (None, theirs):
         raise UsageError(f"--from brings its own size ({theirs}) and units. Leave those flags out.")
     return Description.read(source.folder), source.weights, PRESETS[theirs or "small"]
-
-
-def _corpora(options: Options) -> tuple[Corpus, Corpus]:
-    if not options.data:
-        raise UsageError("Give the data to train on: a corpus folder, or a list.")
-    train, dev = read_training(options.data)
-    if options.valid:
-        dev = read_split(options.valid, "dev", "test", or_all=True)
-    elif not dev.utterances:
-        train.utterances, dev.utterances = hold_out(train.utterances)
-        say(f"There is no development set, so {len(dev.utterances)} utterance(s) are held out.")
-    return train, dev
-
-
-def _require_some(train: Clips, corpus: Corpus) -> None:
-    if not len(train):
-        say_problems(corpus.problems + train.problems, "'halfstep check' lists them all.")
-        raise UsageError("No utterance is left to train on. Mend the problems named above.")
-
-
-def _with_objective(scores: dict[str, float]) -> dict[str, float]:
-    """A small development set's WER moves in jumps, and stays at 100 early on; its loss helps."""
-    return scores | {"score": scores["wer"] + 10 * scores["loss"]}
 
 
 def _load_extending_head(model: Conformer, start: Tensors) -> None:
@@ -144,7 +144,3 @@ def _optimizer(model: Conformer, preset: Preset, lr: float) -> torch.optim.Optim
         {"params": [p for p in model.parameters() if p not in weights], "weight_decay": 0.0},
     ]
     return Muon(groups, lr, _WEIGHT_DECAY)
-
-
-def _json_lines(problems: list[Problem]) -> bytes:
-    return "".join(json.dumps(dataclasses.asdict(problem)) + "\n" for problem in problems).encode()

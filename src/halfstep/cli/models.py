@@ -1,0 +1,145 @@
+"""The commands that score, use or convert a model."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+from tyro.conf import Positional
+
+from halfstep.cli.common import Audio, Model, OnDevice, Paths, options_of, print_scores, require
+from halfstep.runtime.console import say
+from halfstep.runtime.errors import UsageError
+
+_SUFFIXES = {"text": ".txt", "words": ".tsv", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _AnyRecipe(OnDevice):
+    recipe: str | None = None
+    """The my_file.py:function that made the run, if it was not trained on this machine."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Listens(_AnyRecipe):
+    language: str | None = None
+    """For Whisper: a code or a name. By default the run's, or the one that it hears."""
+    task: Literal["transcribe", "translate"] | None = None
+    """For Whisper."""
+
+
+@dataclass(frozen=True)
+class Evaluate(_Listens):
+    """Score a model on a corpus."""
+
+    model: Model
+    """A run folder, one of its checkpoints, a model folder, or a name on the hub."""
+    data: Paths
+    """Corpus folders or lists."""
+    split: str | None = None
+    """train, dev, test or all. By default test, or all of a corpus that has no splits."""
+    json: bool = False
+    """Print the scores as JSON. Error rates are in percent."""
+    allow_commands: bool = False
+    """Run the shell commands that a Kaldi or Lhotse manifest gives for its audio."""
+    cache_size: str = "20GB"
+    """The disk budget of the feature cache."""
+
+    def run(self, _: Sequence[str]) -> None:
+        from halfstep.recipes.using import evaluate
+
+        require(self.data, "the data to score on: a corpus folder, or a list")
+        print_scores(evaluate(self.model, options_of(self), self.split, self.recipe), self.json)
+
+
+@dataclass(frozen=True)
+class Transcribe(_Listens):
+    """Print a line for each audio file: its path, a tab, and its text."""
+
+    model: Model
+    """A run folder, one of its checkpoints, a model folder, or a name on the hub."""
+    audio: Audio
+    """Audio files, of any length."""
+    format: Literal["text", "words", "json", "srt", "vtt"] = "text"
+    """words is a line for each word with its times, which json has too. srt and vtt are subtitles."""
+    out: Path | None = None
+    """A folder, to get a file for each recording instead of standard output."""
+
+    def run(self, _: Sequence[str]) -> None:
+        from halfstep.data.audio import BadAudio
+        from halfstep.decoding.words import render, text_of
+        from halfstep.recipes.using import transcriber
+        from halfstep.runtime.files import outputs_in, write_output
+
+        require(self.audio, "at least one audio file")
+        if self.format in ("srt", "vtt") and len(self.audio) > 1 and not self.out:
+            raise UsageError("Subtitles of several recordings need a file each. Give --out FOLDER.")
+        targets = self.out and outputs_in(self.out, self.audio, _SUFFIXES[self.format])
+        transcribe = transcriber(self.model, options_of(self), self.recipe, self.format != "text")
+        failed = False
+        for name in self.audio:
+            try:
+                words = transcribe(Path(name))
+            except BadAudio as cause:
+                say(f"halfstep: Cannot transcribe {name}: {cause}.")
+                failed = True
+                continue
+            text = render(name, words, self.format)
+            if targets:
+                text = f"{text_of(words)}\n" if self.format == "text" else text
+                write_output(targets[name], text.encode(errors="replace"))
+            print(f"{targets[name]}\n" if targets else text, end="", flush=True)
+        if failed:
+            sys.exit(2)
+
+
+@dataclass(frozen=True)
+class Average:
+    """Average a run's last checkpoints into a model folder."""
+
+    folder: Annotated[Positional[Path], tyro.conf.arg(metavar="RUN")]
+    """A run folder."""
+    out: Path
+    """A new folder for the model."""
+    last: int = 5
+    """How many checkpoints."""
+
+    def run(self, _: Sequence[str]) -> None:
+        from halfstep.recipes.saved import average
+
+        steps = average(self.folder, self.last, self.out)
+        print(f"{self.out} holds the average of steps {', '.join(map(str, steps))}.")
+
+
+@dataclass(frozen=True)
+class Export:
+    """Write a wav2vec2 or Whisper model as a folder that transformers loads."""
+
+    model: Model
+    """A run folder, one of its checkpoints, or an averaged model."""
+    out: Path
+    """A new folder."""
+
+    def run(self, _: Sequence[str]) -> None:
+        from halfstep.recipes.using import export
+
+        export(self.model, self.out)
+        print(f"pipeline('automatic-speech-recognition', model={str(self.out)!r}) loads it.")
+
+
+@dataclass(frozen=True)
+class Replay(_AnyRecipe):
+    """Run a saved bad batch again, and say where it fails. The exit status is 1 if it does."""
+
+    failure: Positional[Path]
+    """A folder in a run's failures."""
+
+    def run(self, _: Sequence[str]) -> None:
+        from halfstep.recipes.using import replay
+
+        finding = replay(self.failure, self.device, self.recipe)
+        print(finding or "The batch no longer fails.")
+        if finding:
+            sys.exit(1)

@@ -1,0 +1,39 @@
+"""Where an utterance's audio is."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class BadAudio(Exception):
+    """The audio cannot be used. The message is the cause."""
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A file, or a part of one."""
+
+    path: Path
+    start: float = 0.0
+    end: float | None = None
+    """In seconds, as ``start`` is."""
+    channel: int | None = None
+    """From 0. Without one, all are averaged."""
+    declared_seconds: float | None = None
+    """The whole file's length by its manifest."""
+    command: str | None = None
+    """A shell command that writes the audio to standard output. ``path`` is its working folder."""
+
+    @property
+    def is_part(self) -> bool:
+        return self.start > 0 or self.end is not None
+
+    def __str__(self) -> str:
+        whole = f"'{self.command}'" if self.command else str(self.path)
+        end = "the end" if self.end is None else f"{self.end:g} s"
+        return f"{whole} from {self.start:g} s to {end}" if self.is_part else whole
+
+
+def cut_short(share: float) -> BadAudio:
+    return BadAudio(
+        f"the file is cut short: it holds {share:.0%} of the audio that its header declares"
+    )

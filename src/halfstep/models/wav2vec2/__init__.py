@@ -1,0 +1,1 @@
+"""A faster forward pass for transformers' wav2vec2, HuBERT and WavLM, on their own parameters."""

@@ -1,0 +1,87 @@
+"""wav2vec2's frozen convolutions over the waveform, as matrix products on real samples only."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from halfstep.models.packing import Packing
+from halfstep.runtime.autocast import to_autocast_dtype
+
+_CHUNK_FRAMES = 160
+"""On a CPU, the first layer's output for this many frames stays in the cache."""
+
+
+def span(kernels: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """The samples that one frame sees, and the samples from one frame to the next."""
+    field, hop = 1, 1
+    for kernel, stride in zip(kernels, strides, strict=True):
+        field, hop = field + (kernel - 1) * hop, hop * stride
+    return field, hop
+
+
+class FrontEnd(nn.Module):
+    """Each utterance gets what it would get alone, also under a group norm over time."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.conv_layers: Any = stock.conv_layers
+        convs = [layer.conv for layer in self.conv_layers]
+        self.field, self.hop = span([c.kernel_size[0] for c in convs], [c.stride[0] for c in convs])
+
+    @torch.no_grad()
+    def forward(self, waves: Tensor, lengths: Sequence[int], packing: Packing) -> Tensor:
+        """``(batch, samples)`` to packed ``(frames, channels)``."""
+        first = to_autocast_dtype(self._first_layer(waves, lengths))[0]
+        flat = (layer.conv.weight.mT.flatten(1) for layer in self.conv_layers[1:])
+        weights = to_autocast_dtype(*flat)
+        if waves.device.type != "cpu":
+            return packing.pack(self._convolve(waves, first, weights)[:, : packing.time])
+        parts = []
+        for row, length in enumerate(lengths):
+            frames = (length - self.field) // self.hop + 1
+            size = -(-frames // -(-frames // _CHUNK_FRAMES))
+            for start in range(0, frames, size):
+                end = (min(start + size, frames) - 1) * self.hop + self.field
+                chunk = waves[row : row + 1, start * self.hop : end]
+                parts.append(self._convolve(chunk, first[row : row + 1], weights)[0])
+        return torch.cat(parts)
+
+    def _first_layer(self, waves: Tensor, lengths: Sequence[int]) -> Tensor:
+        """``(batch, kernel + 1, channels)``: the weight and the bias, with a group norm folded in.
+
+        A channel's mean and variance over time follow from those of the waveform's patches, so the
+        largest tensor of the model is never normalised, nor needed whole.
+        """
+        layer = self.conv_layers[0]
+        conv, norm = layer.conv, getattr(layer, "layer_norm", None)
+        weight = conv.weight[:, 0].T
+        if not isinstance(norm, nn.GroupNorm):
+            bias = torch.zeros_like(weight[0]) if conv.bias is None else conv.bias
+            return torch.cat([weight, bias[None]]).expand(len(waves), -1, -1)
+        kernel, stride = len(weight), conv.stride[0]
+        counts = torch.tensor([(length - kernel) // stride + 1 for length in lengths])
+        counts = counts.to(waves.device, non_blocking=True)[:, None, None]
+        patches = waves.unfold(1, kernel, stride).double()  # a high-pass filter cancels digits
+        patches *= torch.arange(patches.shape[1], device=waves.device)[:, None] < counts
+        weight = weight.double()
+        mean = patches.sum(1, keepdim=True) / counts @ weight
+        square = (patches.mT @ patches / counts @ weight * weight).sum(1, keepdim=True)
+        gain = norm.weight * (square - mean**2 + norm.eps).rsqrt()
+        return torch.cat([weight * gain, norm.bias - mean * gain], dim=1).to(waves.dtype)
+
+    def _convolve(self, waves: Tensor, first: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        x = waves.to(first.dtype)[..., None]
+        for layer, weight in zip(self.conv_layers, (None, *weights), strict=True):
+            conv = layer.conv
+            patches = x.unfold(1, conv.kernel_size[0], conv.stride[0]).mT.flatten(2)
+            if weight is None:
+                x = F.pad(patches, (0, 1), value=1) @ first
+            else:
+                x = F.linear(patches.contiguous(), weight, conv.bias)
+            if isinstance(norm := getattr(layer, "layer_norm", None), nn.LayerNorm):
+                x = norm(x).to(x.dtype)
+            x = layer.activation(x)
+        return x

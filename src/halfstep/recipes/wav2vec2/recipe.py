@@ -1,0 +1,105 @@
+"""From a corpus and a checkpoint to a ``Recipe``."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from halfstep.data.corpus import Utterance
+from halfstep.data.loader import Examples
+from halfstep.engine.loss import Loss
+from halfstep.engine.options import Options
+from halfstep.engine.recipe import Recipe
+from halfstep.models.ctc import ctc_losses
+from halfstep.recipes import corpora, pretrained, recognition
+from halfstep.recipes.pretrained import Origin
+from halfstep.recipes.wav2vec2.clips import Batch, Clips, Input, collate
+from halfstep.recipes.wav2vec2.recogniser import Wav2Vec2, feature_extractor
+from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
+from halfstep.runtime.errors import UsageError
+
+DEFAULT = Path("facebook/wav2vec2-base-960h")
+
+_LR, _LORA_LR, _HEAD_FACTOR, _MAX_HEAD_LR = 1e-4, 6e-4, 10, 2e-3
+
+
+def defaults(options: Options) -> Options:
+    return replace(options, start_from=options.start_from or DEFAULT)
+
+
+def _loss(model: nn.Module, batch: Batch, blank: int) -> Loss:
+    log_probs, frames = model(batch.waves, batch.lengths, tuple(batch.masks.values()))
+    losses = ctc_losses(log_probs, frames, batch.labels, batch.label_lengths, blank)
+    return Loss(losses.sum(), sum(batch.label_lengths))
+
+
+def build(options: Options) -> Recipe:
+    corpus, dev = corpora.for_training(options)
+    origin = Origin.for_training(options, "wav2vec2")
+    speech = Wav2Vec2(origin)
+    train = Clips(corpus.utterances, corpora.cache(options), speech.form, speech.vocabulary)
+    train.leave_out(train.unalignable())
+    corpora.require_some(train, corpus)
+    if origin.resumes:  # with data that has changed
+        lacking = {row: speech.vocabulary.missing([train.texts[row]]) for row in train.rows}
+        train.leave_out(
+            {r: f"the model has no class for {c[0]!r}" for r, c in lacking.items() if c}
+        )
+    else:
+        speech.learn_to_spell([train.texts[row] for row in train.rows])
+        speech.lora_rank = pretrained.lora_rank(options)
+    train.vocabulary, train.augments = speech.vocabulary, not options.no_augment
+    valid = speech.clips(dev.utterances, options)
+    left_out = corpora.account((corpus, dev), train, valid, options)
+
+    speech.assemble(options.device)
+    lr = options.lr or (_LORA_LR if speech.lora_rank else _LR)
+    head, head_lr = (
+        list(speech.stock.lm_head.parameters()),
+        max(min(_HEAD_FACTOR * lr, _MAX_HEAD_LR), lr),
+    )
+    cpu_hours = 0.8 if speech.has_head else 8  # a new head emits blanks for hundreds of steps
+    return Recipe(
+        model=speech.model.train(),
+        optimizer=pretrained.optimizer(speech.model, lr, head, head_lr),
+        loss=partial(_loss, blank=speech.vocabulary.blank),
+        data=Examples(train, train.seconds, collate, train.identity),
+        **recognition.validation(speech, valid),
+        **pretrained.plan(sum(train.seconds), options.device != "cpu", cpu_hours, gpu_hours=60),
+        clip_norm=1.0,
+        alarm=recognition.blank_alarm,
+        scores_first=True,
+        files=speech.files() | left_out,
+    )
+
+
+def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
+    assert options.start_from is not None
+    name = Origin.of(options.start_from, "wav2vec2").name
+    config = pretrained.configuration(name)
+    form = Input.of(config, feature_extractor(name, config))
+    vocabulary = Vocabulary.read(name, config.vocab_size) or Vocabulary()
+    clips = Clips(utterances, corpora.cache(options), form, vocabulary)
+    clips.leave_out(clips.unalignable())
+    return clips
+
+
+def load(model: Path, options: Options) -> Wav2Vec2:
+    speech = Wav2Vec2(Origin.of(model, "wav2vec2"))
+    if not speech.has_head:
+        raise UsageError(
+            f"{model} has no CTC head and vocabulary of characters, so it cannot transcribe. "
+            "Fine-tune it first: halfstep train wav2vec2 DATA --from MODEL --out RUN"
+        )
+    speech.assemble(options.device)
+    return speech
+
+
+def skeleton(run: Path, device: torch.device) -> tuple[nn.Module, Callable[[Any, Any], Loss]]:
+    speech = Wav2Vec2(Origin.of_run(run))
+    speech.assemble(device)
+    return speech.model.train(), partial(_loss, blank=speech.vocabulary.blank)

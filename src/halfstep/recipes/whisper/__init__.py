@@ -1,0 +1,1 @@
+"""The ``whisper`` recipe: fine-tuning Whisper."""
