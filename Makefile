@@ -14,7 +14,7 @@ install: .venv/all.stamp
 	touch $@
 
 .venv/all.stamp: .venv/demo.stamp
-	$(BIN)/pip $(PIP) --editable ".[demo,tensorboard,pretrained,examples,dev]"
+	$(BIN)/pip $(PIP) --editable ".[demo,tensorboard,pretrained,stoi,examples,dev]"
 	touch $@
 
 demo: .venv/demo.stamp
@@ -39,7 +39,7 @@ lint: install
 	rm -f .venv-peers/lib/python*/site-packages/torchaudio/lib/*.so
 	touch $@
 
-bench: .venv/demo.stamp .venv-peers/stamp
+bench: install .venv-peers/stamp
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
 soak: .venv/demo.stamp

@@ -50,3 +50,9 @@ def cli(capsys):
         return status, captured.out, captured.err
 
     return run
+
+
+@pytest.fixture(scope="session")
+def voices(tmp_path_factory):
+    """As ``tones``, from four speakers, who each hum at their own pitch."""
+    return make_corpus(tmp_path_factory.mktemp("voices"), 40, most_words=3, speakers=4)

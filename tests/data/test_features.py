@@ -15,6 +15,7 @@ from halfstep.data import audio
 from halfstep.data.augment import Augment
 from halfstep.data.cache import FeatureCache
 from halfstep.data.features import Filterbank
+from halfstep.data.source import Source
 
 WORDS = ["do", "fa", "re"]
 
@@ -94,7 +95,11 @@ def test_c1_any_format_gives_the_clean_files_features(tmp_path, name, rate, chan
     clean = noisy_speech()
     stored = np.stack([audio.resample(clean, 16000, rate)] * channels, axis=1)
     soundfile.write(tmp_path / name, stored, rate, subtype)
-    found = FeatureCache(10**6, tmp_path / "cache").features([tmp_path / name], Filterbank()).get(0)
+    found = (
+        FeatureCache(10**6, tmp_path / "cache")
+        .features([Source(tmp_path / name)], Filterbank())
+        .get(0)
+    )
     wanted = Filterbank()(clean)
     loud = wanted > 3  # the tones, which every codec and rate here keeps
     loud[:, 55:] = False
@@ -149,13 +154,17 @@ def clips(tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     seen, read = [], audio.read
-    monkeypatch.setattr(audio, "read", lambda path, limit: seen.append(path) or read(path, limit))
+    monkeypatch.setattr(
+        audio, "read", lambda source, most: seen.append(source.path) or read(source, most)
+    )
     return seen
 
 
 def cached(clips, budget=10**7, bands=80, speeds=(1.0, 1.1)):
     cache = FeatureCache(budget, clips[0].parent / "cache")
-    features = pickle.loads(pickle.dumps(cache.features(clips, Filterbank(bands=bands), speeds)))
+    features = pickle.loads(
+        pickle.dumps(cache.features(list(map(Source, clips)), Filterbank(bands=bands), speeds))
+    )
     return [features.get(i, s) for i in range(len(clips)) for s in range(len(speeds))]
 
 

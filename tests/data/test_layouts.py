@@ -5,8 +5,11 @@ import pytest
 from halfstep import UsageError
 from halfstep.data import textfile
 from halfstep.data.corpus import Utterance, hold_out, kind_of
-from halfstep.data.layouts.detect import read_corpus, read_split, read_training
+from halfstep.data.layouts.detect import read_corpus
+from halfstep.data.layouts.splits import Reader
+from halfstep.data.source import Source
 
+read_split, read_training = Reader().split, Reader().training
 CLEAN = 'path,text\nwavs/a.wav,"Well, it\'s ""fine"""\nwavs/b.wav,café au lait\n'
 WANTED = [("a", "wavs/a.wav", 'Well, it\'s "fine"'), ("b", "wavs/b.wav", "café au lait")]
 
@@ -24,7 +27,7 @@ def folder(tmp_path):
 
 
 def rows(corpus, folder):
-    return [(u.id, u.path.relative_to(folder).as_posix(), u.text) for u in corpus.utterances]
+    return [(u.id, u.audio.path.relative_to(folder).as_posix(), u.text) for u in corpus.utterances]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +90,7 @@ def test_bad_lines_are_named_and_the_rest_is_read(folder):
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ({}, "holds no utterances"),
+        ({}, "holds audio, but no transcripts"),
         ({"list.csv": ""}, "it is empty"),
         ({"list.csv": "where,what\nx,y"}, "first line is 'where,what'"),
         ({"list.csv": b"PK\3\4\0\0\0\x08" * 9}, "not a text file"),
@@ -138,7 +141,7 @@ def test_librispeech_splits_count_only_below_the_given_folder(tmp_path, capsys):
     write(tmp_path, {chapter + "7-9.trans.txt": "7-9-0 HI THERE\n", chapter + "7-9-0.flac": ""})
     [utterance] = read_corpus(tmp_path).utterances
     assert utterance == Utterance(
-        "7-9-0", tmp_path / chapter / "7-9-0.flac", "HI THERE", "7", "test-other"
+        "7-9-0", Source(tmp_path / chapter / "7-9-0.flac"), "HI THERE", "7", "test-other"
     )
     assert read_training([tmp_path])[0].utterances == [utterance]
     assert "only test-other, so that is trained on" in capsys.readouterr().err
@@ -178,4 +181,4 @@ def test_real_corpora(shared, name, count, speakers):
     corpus = read_corpus(shared / "data" / name)
     assert len(corpus.utterances) == count and not corpus.problems
     assert len({u.speaker for u in corpus.utterances} - {None}) == speakers
-    assert all(u.path.is_file() and u.text and "<s>" not in u.text for u in corpus.utterances)
+    assert all(u.audio.path.is_file() and u.text and "<s>" not in u.text for u in corpus.utterances)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sized
+import sys
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +12,7 @@ import tyro
 from tyro.conf import Positional
 
 from halfstep.engine.options import Options
-from halfstep.runtime.console import is_first_process
+from halfstep.runtime.console import is_first_process, say
 from halfstep.runtime.errors import UsageError
 
 Paths = Annotated[Positional[tuple[Path, ...]], tyro.conf.arg(metavar="DATA...")]
@@ -53,3 +54,18 @@ def require(values: Sized, what: str) -> None:
 def options_of(command: Any) -> Options:
     names = {field.name for field in dataclasses.fields(Options)}
     return Options(**{name: value for name, value in vars(command).items() if name in names})
+
+
+def for_each(names: Sequence[str], verb: str, use: Callable[[str], None]) -> None:
+    """Go on past a bad file, and exit with status 2 at the end if there was one."""
+    from halfstep.data.source import BadAudio
+
+    failed = False
+    for name in names:
+        try:
+            use(name)
+        except BadAudio as cause:
+            say(f"halfstep: Cannot {verb} {name}: {cause}.")
+            failed = True
+    if failed:
+        sys.exit(2)

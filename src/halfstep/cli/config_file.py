@@ -9,7 +9,7 @@ from halfstep.data.textfile import read_lines
 from halfstep.engine.options import flag
 from halfstep.runtime.errors import UsageError, unknown
 
-_PATH_FLAGS = ("--out", "--valid", "--from")
+_PATH_FLAGS = ("--out", "--valid", "--from", "--encoder")
 
 
 def expand(arguments: list[str], command: Any) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import tyro
 
-from halfstep.cli import config_file, models, training
+from halfstep.cli import config_file, models, speech, training
 from halfstep.runtime.console import is_first_process
 from halfstep.runtime.errors import TrainingError, UsageError, unknown
 from halfstep.runtime.version import VERSION
@@ -20,7 +20,11 @@ COMMANDS: dict[str, Any] = {
     "doctor": training.Doctor,
     "evaluate": models.Evaluate,
     "transcribe": models.Transcribe,
+    "speak": speech.Speak,
+    "vocode": speech.Vocode,
+    "embed": speech.Embed,
     "average": models.Average,
+    "import": speech.Import,
     "export": models.Export,
     "replay": models.Replay,
 }

@@ -1,16 +1,25 @@
 """The commands that score, use or convert a model."""
 
+import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 import tyro
 from tyro.conf import Positional
 
-from halfstep.cli.common import Audio, Model, OnDevice, Paths, options_of, print_scores, require
-from halfstep.runtime.console import say
+from halfstep.cli.common import (
+    Audio,
+    Model,
+    OnDevice,
+    Paths,
+    for_each,
+    options_of,
+    print_scores,
+    require,
+)
 from halfstep.runtime.errors import UsageError
 
 _SUFFIXES = {"text": ".txt", "words": ".tsv", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
@@ -46,12 +55,19 @@ class Evaluate(_Listens):
     """Run the shell commands that a Kaldi or Lhotse manifest gives for its audio."""
     cache_size: str = "20GB"
     """The disk budget of the feature cache."""
+    recogniser: str | None = None
+    """For a Tacotron: the model that listens, by default wav2vec2-base-960h, or none."""
+    encoder: Path | None = None
+    """For an imported synthesizer that has no speaker encoder of its own."""
+    trials: Path | None = None
+    """For a speaker encoder: a list of trials. By default the corpus's, or else all pairs."""
 
     def run(self, _: Sequence[str]) -> None:
         from halfstep.recipes.using import evaluate
 
         require(self.data, "the data to score on: a corpus folder, or a list")
-        print_scores(evaluate(self.model, options_of(self), self.split, self.recipe), self.json)
+        asked = self.split, self.recipe, self.recogniser, self.trials
+        print_scores(evaluate(self.model, options_of(self), *asked), self.json)
 
 
 @dataclass(frozen=True)
@@ -63,12 +79,11 @@ class Transcribe(_Listens):
     audio: Audio
     """Audio files, of any length."""
     format: Literal["text", "words", "json", "srt", "vtt"] = "text"
-    """words is a line for each word with its times, which json has too. srt and vtt are subtitles."""
+    """words is a line for each word with its times, as in json. srt and vtt are subtitles."""
     out: Path | None = None
     """A folder, to get a file for each recording instead of standard output."""
 
     def run(self, _: Sequence[str]) -> None:
-        from halfstep.data.audio import BadAudio
         from halfstep.decoding.words import render, text_of
         from halfstep.recipes.using import transcriber
         from halfstep.runtime.files import outputs_in, write_output
@@ -78,21 +93,15 @@ class Transcribe(_Listens):
             raise UsageError("Subtitles of several recordings need a file each. Give --out FOLDER.")
         targets = self.out and outputs_in(self.out, self.audio, _SUFFIXES[self.format])
         transcribe = transcriber(self.model, options_of(self), self.recipe, self.format != "text")
-        failed = False
-        for name in self.audio:
-            try:
-                words = transcribe(Path(name))
-            except BadAudio as cause:
-                say(f"halfstep: Cannot transcribe {name}: {cause}.")
-                failed = True
-                continue
-            text = render(name, words, self.format)
+
+        def write(name: str) -> None:
+            text = render(name, words := transcribe(Path(name)), self.format)
             if targets:
                 text = f"{text_of(words)}\n" if self.format == "text" else text
                 write_output(targets[name], text.encode(errors="replace"))
             print(f"{targets[name]}\n" if targets else text, end="", flush=True)
-        if failed:
-            sys.exit(2)
+
+        for_each(self.audio, "transcribe", write)
 
 
 @dataclass(frozen=True)
@@ -114,19 +123,26 @@ class Average:
 
 
 @dataclass(frozen=True)
-class Export:
-    """Write a wav2vec2 or Whisper model as a folder that transformers loads."""
+class Export(OnDevice):
+    """Write a wav2vec2 or Whisper model for transformers, or a Tacotron's mels for a vocoder."""
 
     model: Model
-    """A run folder, one of its checkpoints, or an averaged model."""
+    """A run folder, one of its checkpoints, or a model folder."""
     out: Path
     """A new folder."""
+    mels_of: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="DATA...")] = ()
+    """For a Tacotron: a corpus, whose teacher-forced mels 'halfstep train wavernn' then takes."""
+    encoder: Path | None = None
+    """The speaker encoder, for an imported synthesizer that has none of its own."""
 
     def run(self, _: Sequence[str]) -> None:
         from halfstep.recipes.using import export
 
-        export(self.model, self.out)
-        print(f"pipeline('automatic-speech-recognition', model={str(self.out)!r}) loads it.")
+        export(self.model, self.out, replace(options_of(self), data=self.mels_of))
+        if self.mels_of:
+            print(shlex.join(["halfstep", "train", "wavernn", str(self.out), "--out", "vocoder"]))
+        else:
+            print(f"pipeline('automatic-speech-recognition', model={str(self.out)!r}) loads it.")
 
 
 @dataclass(frozen=True)

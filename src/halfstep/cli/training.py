@@ -18,7 +18,8 @@ from halfstep.runtime.console import say
 @dataclass(frozen=True)
 class _Named:
     recipe: Annotated[Positional[str], tyro.conf.arg(metavar="RECIPE")]
-    """conformer, wav2vec2, whisper, or your own as my_file.py:function."""
+    """conformer, wav2vec2, whisper, tacotron2, tacotron, wavernn, speaker-encoder, or your own
+    as my_file.py:function."""
     data: Paths
     """Corpus folders or lists."""
 
@@ -70,6 +71,8 @@ class Doctor(OnDevice, _Named):
     """Examine this model's weights instead of new ones."""
     lora: bool = False
     """Examine training with low-rank adapters."""
+    encoder: Path | None = None
+    """For tacotron: a speaker encoder to condition on."""
     allow_commands: bool = False
     """Run the shell commands that a Kaldi or Lhotse manifest gives for its audio."""
     json: bool = False
@@ -92,6 +95,10 @@ class Check:
     """Apply this recipe's own limits too, such as Whisper's 30 s."""
     start_from: From = None
     """The model that the recipe would start from."""
+    features: str | None = None
+    """The mel settings that the recipe would have: nvidia, fatchord, sv2tts or a model's."""
+    bands: int | None = None
+    """Change the mel settings' bands."""
     json: bool = False
     """Print the summary as JSON."""
     list: bool = False

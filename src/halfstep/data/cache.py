@@ -53,6 +53,10 @@ class Extractor(Protocol):
 
 def _compute(source: Source, settings: Extractor, speeds: Sequence[float]) -> list[Halves]:
     """Speeding up is resampling from a rate that is declared higher than it is."""
+    if source.path.suffix == ".npy" and not source.command:
+        if not hasattr(settings, "load"):
+            raise audio.BadAudio("it is a mel file, which only the Tacotrons train on")
+        return [settings.load(source.path).astype(settings.stored_as)] * len(speeds)
     samples, rate = audio.read(source, MAX_UTTERANCE_SECONDS)
     versions = (audio.resample(samples, rate * speed, settings.sample_rate) for speed in speeds)
     return [settings(version).astype(settings.stored_as) for version in versions]
@@ -77,7 +81,7 @@ class Features:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_maps": {}}
 
-    def get(self, file: int, speed: int = 0) -> audio.Floats:
+    def get(self, file: int, speed: int = 0, frames: slice = slice(None)) -> audio.Floats:
         """``(frames, bands)`` of the ``file``-th file at the ``speed``-th speed."""
         shape = (int(self.frames[file, speed]), self.settings.bands)
         offset = int(self.offsets[file, speed])
@@ -85,14 +89,14 @@ class Features:
             stored: Halves = np.frombuffer(
                 shard, self.settings.stored_as, shape[0] * shape[1], offset
             )
-            return stored.reshape(shape).astype(np.float32)
+            return stored.reshape(shape)[frames].astype(np.float32)
         try:
             [found] = _compute(self.sources[file], self.settings, [self.speeds[speed]])
         except audio.BadAudio as cause:
             raise UsageError(
                 f"{self.sources[file]} changed during the run: {cause}. Restore it and run again."
             ) from None
-        return found.astype(np.float32)
+        return found[frames].astype(np.float32)
 
     def _map(self, number: int) -> mmap.mmap | None:
         if number not in self._maps:

@@ -6,7 +6,7 @@ import json
 import random
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -38,17 +38,17 @@ _PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 Voice = Callable[[Sequence[str], random.Random], tuple[Floats, int]]
 
 
-def piper_voice() -> Voice:
-    """Piper's LJ Speech voice, from the model hub. Ten words need no phonemizer."""
+def piper_voice(file: str = _PIPER_VOICE) -> Voice:
+    """One of Piper's voices, from the model hub. Ten words need no phonemizer."""
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
     config = json.loads(
-        Path(hf_hub_download(_PIPER_REPOSITORY, _PIPER_VOICE + ".json")).read_bytes()
+        Path(hf_hub_download(_PIPER_REPOSITORY, file + ".json")).read_bytes()
     )
     onnxruntime.set_seed(0)
     session = onnxruntime.InferenceSession(
-        hf_hub_download(_PIPER_REPOSITORY, _PIPER_VOICE), providers=["CPUExecutionProvider"]
+        hf_hub_download(_PIPER_REPOSITORY, file), providers=["CPUExecutionProvider"]
     )
 
     def speak(words: Sequence[str], rng: random.Random) -> tuple[Floats, int]:
@@ -92,20 +92,21 @@ def find_voice() -> Voice:
     )
 
 
-def make_corpus(folder: Path, sizes: dict[str, int], voice: Voice) -> None:
+def make_corpus(folder: Path, sizes: dict[str, int], voices: Mapping[str, Voice]) -> None:
     """Write a list for each split, and its audio. No string of 3 to 7 digits occurs twice."""
     rng, seen = random.Random(0), set[tuple[str, ...]]()
     (folder / "wavs").mkdir(parents=True, exist_ok=True)
     for split, size in sizes.items():
         rows = io.StringIO()
         writer = csv.writer(rows)
-        writer.writerow(["path", "text"])
+        writer.writerow(["path", "text", "speaker"])
         for number in track(range(size), size, f"Speaking the {split} set"):
             while (words := tuple(rng.choices(list(PHONEMES), k=rng.randint(3, 7)))) in seen:
                 pass
             seen.add(words)
-            samples = resample(*voice(words, rng), SAMPLE_RATE)
+            speaker = list(voices)[number % len(voices)]
+            samples = resample(*voices[speaker](words, rng), SAMPLE_RATE)
             name = f"wavs/{split}-{number:04d}.wav"
             soundfile.write(folder / name, samples * (0.5 / np.abs(samples).max()), SAMPLE_RATE)
-            writer.writerow([name, " ".join(words)])
+            writer.writerow([name, " ".join(words), speaker])
         write_atomically(folder / f"{split}.csv", rows.getvalue().encode())

@@ -1,6 +1,7 @@
 """Loading planned steps, in this process or in workers, with the same result either way."""
 
 import hashlib
+import itertools
 import pickle
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -35,12 +36,15 @@ class Examples:
         seconds: The length of each example.
         collate: Makes a batch of a list of examples.
         identity: Anything else whose change should stop a resume, such as a hash of the texts.
+        coupled: For a loss that compares examples. Each micro-batch is then made by
+            ``collate(all examples of the step, the positions of its own)``.
     """
 
     dataset: Indexable
     seconds: Sequence[float] | Seconds
-    collate: Callable[[list[Any]], Any] = default_collate
+    collate: Callable[..., Any] = default_collate
     identity: str = ""
+    coupled: bool = False
     lengths: Seconds = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -56,17 +60,27 @@ class Examples:
     def fingerprint(self) -> str:
         return hashlib.sha256(self.lengths.tobytes() + self.identity.encode()).hexdigest()[:16]
 
-    def load(self, micro_batches: Iterable[Indices], seed: int, epoch: int) -> tuple[Any, ...]:
+    def load(
+        self, micro_batches: Sequence[Indices], seed: int, epoch: int, share: slice = slice(None)
+    ) -> tuple[Any, ...]:
+        """A ``share`` of one step's micro-batches."""
+
         def example(index: int) -> Any:
             reseed(derive(seed, "example", epoch, index))
             return self.dataset[index]
 
         with preserved():
-            return tuple(self.collate([example(i) for i in m.tolist()]) for m in micro_batches)
+            if not self.coupled:
+                own = micro_batches[share]
+                return tuple(self.collate([example(i) for i in m.tolist()]) for m in own)
+            everyone = [example(i) for m in micro_batches for i in m.tolist()]
+            ends = itertools.accumulate(map(len, micro_batches), initial=0)
+            places = [list(range(*pair)) for pair in itertools.pairwise(ends)]
+            return tuple(self.collate(everyone, own) for own in places[share])
 
 
-Order = tuple[int, list[Indices]]
-"""An epoch, and the micro-batches of one of its steps."""
+Order = tuple[int, list[Indices], slice]
+"""An epoch, the micro-batches of one of its steps, and this process's share of them."""
 
 
 @dataclass
@@ -77,7 +91,7 @@ class _Fetcher(torch.utils.data.Dataset[Any]):
 
     def __getitem__(self, order: Order) -> "_Pinnable | bytes | UsageError":
         try:
-            batches = self.examples.load(order[1], self.seed, order[0])
+            batches = self.examples.load(order[1], self.seed, order[0], order[2])
         except UsageError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
         # Shared memory costs the trainer a handshake for each tensor, which is slower than a copy.

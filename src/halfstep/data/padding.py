@@ -11,7 +11,7 @@ from torch import Tensor
 def stacked(
     rows: Sequence[Any], dtype: torch.dtype | None = None, fill: float = 0, least: int = 1
 ) -> Tensor:
-    """``(len(rows), longest, ...)``, at least ``least`` long, with ``fill`` after each row's end."""
+    """``(len(rows), longest, ...)``, at least ``least`` long, with ``fill`` after each row."""
     first = np.asarray(rows[0])
     kind = first.dtype if dtype is None else torch.empty(0, dtype=dtype).numpy().dtype
     out = np.full((len(rows), max(least, *map(len, rows)), *first.shape[1:]), fill, kind)

@@ -1,9 +1,11 @@
 """Samples as a cached feature, and their augmentation. It draws from NumPy's global generator."""
 
+import io
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+import soundfile
 import soxr
 
 from halfstep.data.audio import Floats
@@ -57,3 +59,10 @@ def _coloured_noise(length: int) -> Floats:
     spectrum = np.fft.rfft(np.random.uniform(-1, 1, size).astype(np.float32))
     spectrum *= np.linspace(0.005, 1, len(spectrum), dtype=np.float32) ** -np.random.random()
     return np.asarray(np.fft.irfft(spectrum)[:length], np.float32)
+
+
+def wav_bytes(samples: Floats, rate: int) -> bytes:
+    """16 bits, turned down if it would clip."""
+    peak = max(float(np.abs(samples).max(initial=0)), 1.0)
+    soundfile.write(content := io.BytesIO(), samples / peak, rate, "PCM_16", format="WAV")
+    return content.getvalue()

@@ -49,8 +49,8 @@ def doctor(
         choices, errors, reasons = {}, {}, {}
         for name in names:
             choices[name], reasons[name] = _heal(runner, pieces, Choices().at(name))
-            found = trial.gradient_errors(runner, pieces, choices[name], [name]) or {}
-            errors[name] = found.get(name, math.inf)
+            found = trial.gradient_errors(runner, pieces, choices[name], [name])
+            errors[name] = (found[0][name], found[1]) if found else (math.inf, 0.0)
         seconds = trial.time_in_turn(
             {n: partial(runner.attempt, pieces, choices[n]) for n in names}
         )
@@ -58,7 +58,7 @@ def doctor(
             name: Measured(
                 seconds[name],
                 runner.attempt(pieces, choices[name], measure_memory=True).peak_bytes,
-                errors[name],
+                *errors[name],
                 name in trial.candidates(device),
                 reasons[name],
             )

@@ -113,14 +113,16 @@ class Feed:
         orders = (order for order, _ in for_loader)
         pin = self.runner.device.type == "cuda"
         with closing(load_steps(self.examples, orders, self.state.seed, workers, pin)) as loaded:
-            for batches, ((_, mine), after) in zip(loaded, for_us, strict=True):
-                yield batches, sum(float(self.examples.lengths[m].sum()) for m in mine), after
+            for batches, ((_, step, share), after) in zip(loaded, for_us, strict=True):
+                seconds = sum(float(self.examples.lengths[m].sum()) for m in step[share])
+                yield batches, seconds, after
 
     def _orders(self, cut: Cut) -> Iterator[tuple[Order, Position]]:
         lengths, epoch, start = self.examples.lengths, self.state.epoch, self.state.index
         while True:
             plan = EpochPlan(lengths, self.batch_seconds, self.state.seed, epoch)
             for index in range(start, len(plan)):
-                mine = cut(plan[index], lengths)[self.world.rank :: self.world.size]
-                yield (epoch, mine), (epoch, index + 1) if index + 1 < len(plan) else (epoch + 1, 0)
+                share = slice(self.world.rank, None, self.world.size)
+                order = epoch, cut(plan[index], lengths), share
+                yield order, (epoch, index + 1) if index + 1 < len(plan) else (epoch + 1, 0)
             epoch, start = epoch + 1, 0

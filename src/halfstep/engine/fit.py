@@ -8,7 +8,7 @@ from contextlib import closing
 from halfstep.data.plan import steps_per_epoch
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
-from halfstep.engine.selection import has_stalled, keep_best, validate
+from halfstep.engine.selection import evaluating, has_stalled, keep_best, validate
 from halfstep.engine.stepper import Stepper
 from halfstep.report.board import Board
 from halfstep.report.journal import scores_before_training
@@ -30,7 +30,8 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
     stops_early = not (options.steps or options.epochs)
     epochs = recipe.epochs if stops_early else options.epochs
     total = min(filter(None, (options.steps, epochs and epochs * per_epoch)))
-    interval = min(max(per_epoch, _VALIDATE_WITHIN_STEPS[0]), _VALIDATE_WITHIN_STEPS[1])
+    fewest, most = _VALIDATE_WITHIN_STEPS
+    interval = min(max(per_epoch, fewest, recipe.validate_every_steps or 0), most)
 
     stepper = Stepper(
         recipe.model,
@@ -57,6 +58,9 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
             stepper.log({f"valid_{name}": value for name, value in scores.items()})
             board.add(stepper.steps, "valid", scores)
             say(f"Step {stepper.steps}: validation {_summary(scores)}")
+        if recipe.illustrate and is_first_process():
+            with evaluating(recipe):
+                board.show(stepper.steps, recipe.illustrate(recipe.model))
         return scores
 
     def score(wait: bool = False) -> None:
@@ -78,7 +82,7 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
             until=stalled,
         )
         on_start()
-        board = Board(options.out / "tensorboard" if is_first_process() else None, stepper.steps)
+        board = Board(options.out if is_first_process() else None, stepper.steps)
         before = world.current().gather(scores_before_training(options.out))[0]
         if recipe.scores_first and not stepper.steps and not before:
             before = logged_scores()

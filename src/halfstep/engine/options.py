@@ -46,11 +46,31 @@ class Options:
     lora_rank: int | None = None
     """The adapters' rank, by default 16. It implies --lora."""
     language: str | None = None
-    """For whisper: a code or a name, such as de. By default the one that it hears."""
+    """A code such as de: Whisper's prompt, or how a Tacotron reads text. By default detected."""
     task: Literal["transcribe", "translate"] | None = None
     """For whisper: translate if the texts are English translations."""
     whole_window: bool = False
     """For whisper: compute all of the silence that fills the 30 s, not a sample of it."""
+    phonemes: str | None = None
+    """For the Tacotrons: espeak, or a pronouncing dictionary such as CMUdict. By default letters."""
+    reduction: str | None = None
+    """For tacotron: frames a step, as 2 or as a schedule such as 7:10000,5:100000,2."""
+    no_guided_attention: bool = False
+    """For the Tacotrons: do not pull the attention towards the diagonal."""
+    encoder: Path | None = None
+    """For tacotron: a speaker encoder to condition on, which makes it SV2TTS's synthesizer."""
+    features: str | None = None
+    """The mel settings: nvidia, fatchord, sv2tts, or a model to take them from."""
+    sample_rate: int | None = None
+    """Change the mel settings' rate."""
+    hop: int | None = None
+    """Change the mel settings' samples a frame."""
+    bands: int | None = None
+    """Change the mel settings' bands."""
+    mode: Literal["raw", "mol"] | None = None
+    """For wavernn: mu-law classes, or a mixture of logistics."""
+    upsampling: tuple[int, ...] = ()
+    """For wavernn: the factors, whose product is the hop."""
     seed: int | None = None
     """The seed of the weights, the data order and all augmentation. By default 0."""
     no_augment: bool = False

@@ -40,9 +40,11 @@ class Recipe:
         transcribe: ``transcribe(model, samples, sample_rate)``, for ``halfstep transcribe``.
         alarm: ``alarm(scores, step, total_steps)`` gives a warning if a validation shows that the
             run only looks alive. It is logged once.
+        validate_every_steps: Validate this seldom if that is less often than once an epoch.
         scores_first: Validate before the first step too, and report both scores at the end.
         prepare: ``prepare(model, step, total_steps)`` is called before each step, for whatever
             else follows a schedule. What it sets belongs in the model's state dict.
+        illustrate: ``illustrate(model)`` gives PNG and WAV files by name, at each validation.
         files: Written to the run folder, by name: whatever the model needs beside its weights.
     """
 
@@ -59,8 +61,10 @@ class Recipe:
     split: SplitRule = "rows"
     transcribe: Callable[[Any, NDArray[np.float32], int], str] | None = None
     alarm: Callable[[Mapping[str, float], int, int], str | None] | None = None
+    validate_every_steps: int | None = None
     scores_first: bool = False
     prepare: Callable[[Any, int, int], None] | None = None
+    illustrate: Callable[[Any], Mapping[str, bytes]] | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -17,19 +18,25 @@ from halfstep.runtime.console import say
 from halfstep.runtime.errors import TrainingError, UsageError
 
 
-def validate(recipe: Recipe) -> dict[str, float]:
-    """The recipe's scores, in fp32 and evaluation mode. It leaves no trace on the run."""
-    if recipe.evaluate is None:
-        return {}
+@contextmanager
+def evaluating(recipe: Recipe) -> Iterator[None]:
+    """fp32 and evaluation mode. What happens inside leaves no trace on the run."""
     model = recipe.model
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
         with torch.no_grad(), seeding.seeded(0, recipe.device), FP32.kernels(model, recipe.device):
-            found = recipe.evaluate(model)
+            yield
     finally:
         for module, training in modes:
             module.training = training
+
+
+def validate(recipe: Recipe) -> dict[str, float]:
+    if recipe.evaluate is None:
+        return {}
+    with evaluating(recipe):
+        found = recipe.evaluate(recipe.model)
     scores = {name: v if isinstance(v, int) else float(v) for name, v in found.items()}
     if scores and recipe.objective not in scores:
         raise UsageError(

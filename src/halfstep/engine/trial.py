@@ -25,6 +25,10 @@ RECHECK_EVERY_STEPS = 1000
 RECHECK_TOLERANCE = 0.25
 """Wider than the trial's: as training converges the gradient shrinks and rounding does not."""
 
+NOISE_SHARE, MAX_TOLERANCE = 1 / 3, 0.5
+"""Some pretrained models amplify any disturbance, dropout far more than rounding. An error of a
+third of what the model's own randomness does adds a ninth to the gradient's variance."""
+
 TURNS = 4
 _TIMING_SECONDS = 4.0
 
@@ -65,8 +69,11 @@ def finite_attempt(
 
 def gradient_errors(
     runner: Runner, pieces: Sequence[Piece], choices: Choices, precisions: Sequence[str]
-) -> dict[str, float] | None:
-    """Each precision's distance from fp32, or ``None`` if these pieces fail in fp32 itself."""
+) -> tuple[dict[str, float], float] | None:
+    """Each precision's distance from fp32, and the distance up to which one agrees.
+
+    ``None`` if these pieces fail in fp32 itself.
+    """
     with agreement.without_dropout(runner.model):
         # Half precision may win by memory alone, and fewer examples will do for a comparison.
         while (exact := runner.attempt(pieces, choices.at("fp32"))).too_big and (
@@ -82,7 +89,12 @@ def gradient_errors(
             errors[precision] = agreement.relative_error(gradient, reference)
             if not attempt.ok:
                 errors[precision] = math.inf
-    return errors
+    noise = 0.0
+    if any(GRADIENT_TOLERANCE < error < math.inf for error in errors.values()):
+        redrawn = [replace(piece, key=(*piece.key, -1)) for piece in pieces]
+        if (attempt := runner.attempt(redrawn, choices.at("fp32"))).ok:
+            noise = agreement.relative_error(runner.mean_gradient(attempt), reference)
+    return errors, min(max(GRADIENT_TOLERANCE, NOISE_SHARE * noise), MAX_TOLERANCE)
 
 
 def time_in_turn(passes: Mapping[str, Callable[[], Attempt]]) -> dict[str, float]:
@@ -146,12 +158,11 @@ def choose(runner: Runner, cuts: Mapping[str, Steps], choices: Choices) -> Decis
         why = "half precision is no faster" if len(cuts) > 1 else "it has no half-precision units"
         return Decision("fp32", f"Precision fp32. {machine}; {why}.")
 
-    errors = gradient_errors(
-        runner, cuts["fp32"][0][:1], choices, [n for n in tried if n != "fp32"]
-    )
-    if errors is None:
+    found = gradient_errors(runner, cuts["fp32"][0][:1], choices, [n for n in tried if n != "fp32"])
+    if found is None:
         return None
-    agreeing = ["fp32", *(name for name in errors if errors[name] <= GRADIENT_TOLERANCE)]
+    errors, tolerance = found
+    agreeing = ["fp32", *(name for name in errors if errors[name] <= tolerance)]
     seconds, cached = _timings(runner, {name: cuts[name] for name in agreeing}, choices)
     if not any(map(math.isfinite, seconds.values())):
         return None  # until a step has found what fits
@@ -167,11 +178,12 @@ def choose(runner: Runner, cuts: Mapping[str, Steps], choices: Choices) -> Decis
         took = f"{1000 * seconds[name]:.0f} ms" if name in seconds else "disagrees"
         return f"{name} {took} (gradient error {errors[name]:.2%})"
 
+    why = ", by the model's own randomness" * (tolerance > GRADIENT_TOLERANCE + 0.005)
     when = "timed earlier" if cached else "timed now"
     return Decision(
         best,
         f"Precision {best}. {machine}. Forward and backward, {when}: "
-        f"{', '.join(map(result, tried))}; the tolerance is {GRADIENT_TOLERANCE:.0%}.",
+        f"{', '.join(map(result, tried))}; the tolerance is {tolerance:.0%}{why}.",
     )
 
 
@@ -206,8 +218,8 @@ def determinism_cost(runner: Runner, pieces: Sequence[Piece], choices: Choices) 
 def recheck(runner: Runner, pieces: Sequence[Piece], choices: Choices) -> Decision | None:
     """Back to fp32 if the chosen precision has drifted from it. Overflow is left to healing."""
     precision = choices.numerics.precision
-    errors = gradient_errors(runner, pieces[:1], choices, [precision])
-    if errors is None or not RECHECK_TOLERANCE < errors[precision] < math.inf:
+    errors, tolerance = gradient_errors(runner, pieces[:1], choices, [precision]) or ({}, 0)
+    if not max(RECHECK_TOLERANCE, 2 * tolerance) < errors.get(precision, 0) < math.inf:
         return None
     return Decision(
         "fp32",

@@ -41,3 +41,7 @@ class Dropout(nn.Dropout):
             mask = tape_mask(input, self.p)
             return input.mul_(mask) if self.inplace else input * mask
         return F.dropout(input, self.p, self.training)  # out of place, it is one fused kernel
+
+    def mask(self, ones: Tensor) -> Tensor:
+        """The mask alone, for a loop that applies it by itself."""
+        return tape_mask(ones, self.p) if ones.is_cpu else F.dropout(ones.contiguous(), self.p)

@@ -60,7 +60,10 @@ class Whisper(nn.Module):
         for layer in self._kept(decoder.layers, self.config.decoder_layerdrop):
             x = layer(x, future, encoder_hidden_states=memory, encoder_attention_mask=bias)
             x = x[0] if isinstance(x, tuple) else x
-        logits: Tensor = self.proj_out(decoder.layer_norm(x.flatten(0, 1).index_select(0, scored)))
+        x = decoder.layer_norm(x.flatten(0, 1).index_select(0, scored))
+        # Logits near 20 lose 6% in bf16, and on a CPU casting the vocabulary costs what it saves.
+        with torch.autocast("cpu", enabled=False):
+            logits: Tensor = self.proj_out(x)
         return logits
 
     def _encode(self, mels: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -12,10 +12,23 @@ from halfstep.runtime.errors import UsageError, changed
 FORMAT = 1
 FILE = "config.json"
 
+_MODELS = ("start_from", "encoder")
 # Another value would mean another model, which no flag can accept.
-_FIXED = ("preset", "units", "start_from", "lora", "lora_rank", "language", "task")
+_FIXED = (
+    *("preset", "units", "start_from", "lora", "lora_rank", "language", "task", "phonemes"),
+    *("encoder", "features", "sample_rate", "hop", "bands", "mode", "upsampling"),
+)
 # Another value needs --accept-changes.
-_GUARDED = ("lr", "batch_seconds", "seed", "no_augment", "valid", "whole_window")
+_GUARDED = (
+    "lr",
+    "batch_seconds",
+    "seed",
+    "no_augment",
+    "valid",
+    "whole_window",
+    "reduction",
+    "no_guided_attention",
+)
 # Taken from the saved run when they are left out.
 _REMEMBERED = (*_FIXED, *_GUARDED, "precision", "memory_limit", "deterministic", "save_every_steps")
 
@@ -44,7 +57,9 @@ class Config:
             values: dict[str, Any] = dict(document["options"], out=run_dir, allow_commands=False)
             for name in ("data", "valid"):
                 values[name] = tuple(map(Path, values[name]))
-            values["start_from"] = values["start_from"] and Path(values["start_from"])
+            for name in _MODELS:
+                values[name] = values.get(name) and Path(values[name])
+            values["upsampling"] = tuple(values.get("upsampling", ()))
             options = Options(**values)
             return cls(
                 document["recipe"], options, document["default_epochs"], document["hardware"]
@@ -76,10 +91,10 @@ class Config:
 
 def absolute(options: Options) -> Options:
     data, valid = (tuple(map(Path.resolve, paths)) for paths in (options.data, options.valid))
-    model = options.start_from
-    if model and model.exists():  # or else it is a name on the hub
-        model = model.resolve()
-    return replace(options, data=data, valid=valid, start_from=model)
+    models: dict[str, Any] = {name: getattr(options, name) for name in _MODELS}
+    # What does not exist is a name on the hub.
+    found = {name: model.resolve() for name, model in models.items() if model and model.exists()}
+    return replace(options, data=data, valid=valid, **found)
 
 
 def _short(recipe: str) -> str:

@@ -1,7 +1,8 @@
 """What every built-in recipe does with the user's data before it makes a model of it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from halfstep.data import check
 from halfstep.data.cache import FeatureCache
@@ -20,7 +21,9 @@ def cache(options: Options) -> FeatureCache:
     return FeatureCache(memory.parse_bytes(options.cache_size))
 
 
-def for_training(options: Options, needs_text: bool = True) -> tuple[Corpus, Corpus]:
+def for_training(
+    options: Options, needs_text: bool = True, hold_out: Callable[..., Any] = hold_out
+) -> tuple[Corpus, Corpus]:
     """The training set, and the validation set: ``--valid``, the corpus's own, or one held out."""
     if not options.data:
         raise UsageError("Give the data to train on: a corpus folder, or a list.")

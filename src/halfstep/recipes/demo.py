@@ -19,7 +19,7 @@ def demo(out: Path) -> dict[str, float]:
     if not all((corpus / f"{split}.csv").exists() for split in SIZES):
         say(f"Making a corpus of {sum(SIZES.values())} digit strings in {corpus}.")
         try:
-            digits.make_corpus(corpus, SIZES, digits.find_voice())
+            digits.make_corpus(corpus, SIZES, {"": digits.find_voice()})
         except OSError as error:
             raise UsageError(f"Cannot make the corpus in {corpus}: {error}.") from None
     train("conformer", Options(data=(corpus,), out=run, epochs=EPOCHS, batch_seconds=10))

@@ -18,6 +18,11 @@ def file(**parts: Any) -> dict[str, bytes]:
     return {FILE: files.json_bytes({"format": FORMAT, **parts})}
 
 
+def rebuilt(kind: Callable[..., T], saved: dict[str, Any]) -> T:
+    """A dataclass from its JSON, which has lists for tuples."""
+    return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in saved.items()})
+
+
 def read(folder: Path, parse: Callable[[dict[str, Any]], T]) -> T:
     saved = files.read_json(folder / FILE)
     files.require_format(folder / FILE, saved.pop("format", None), FORMAT)

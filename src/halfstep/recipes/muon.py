@@ -6,17 +6,18 @@ in a few hundred steps what AdamW needs thousands for.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 5
 _MOMENTUM = 0.95
 _ADAM_UPDATE_RMS = 0.2
+_NARROWEST = 16
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -85,6 +86,19 @@ class Muon(torch.optim.Optimizer):
             momenta = self._states(alike, "momentum")
             torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
             nesterov = torch.stack(gradients).lerp_(torch.stack(momenta), _MOMENTUM)
-            size = group["lr"] * _ADAM_UPDATE_RMS * math.sqrt(max(shape))
+            nesterov = nesterov.flatten(2)  # a convolution's taps count as inputs
+            size = group["lr"] * _ADAM_UPDATE_RMS * math.sqrt(max(nesterov.shape[1:]))
             torch._foreach_mul_(alike, 1 - group["lr"] * group["weight_decay"])
-            torch._foreach_add_(alike, list(orthogonalise(nesterov)), alpha=-size)
+            torch._foreach_add_(
+                alike, list(orthogonalise(nesterov).reshape(-1, *shape)), alpha=-size
+            )
+
+
+def for_model(model: nn.Module, lr: float, orthogonal: bool, ends: Collection[str]) -> Muon:
+    """Without weight decay. The modules named in ``ends`` face the data, and always get AdamW."""
+    hidden, rest = list[Tensor](), list[Tensor]()
+    for name, parameter in model.named_parameters():
+        is_matrix = parameter.ndim > 1 and min(len(parameter), parameter[0].numel()) >= _NARROWEST
+        is_hidden = is_matrix and name.rpartition(".")[0] not in ends
+        (hidden if is_hidden and orthogonal else rest).append(parameter)
+    return Muon([{"params": rest}, {"params": hidden, "orthogonal": True}], lr, 0.0)

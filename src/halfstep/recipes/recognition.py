@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import numpy as np
 from torch import nn
@@ -33,7 +33,6 @@ class Heard:
     labels: int
 
 
-@runtime_checkable
 class Recogniser(Protocol):
     model: nn.Module
     sample_rate: int
@@ -86,8 +85,8 @@ def blank_alarm(scores: Mapping[str, float], step: int, total: int) -> str | Non
     if not is_late or scores["deletions"] < 0.98 * scores["words"]:
         return None
     return (
-        "Long after warm-up, the model still emits only blanks. Likely causes: a learning rate that "
-        "is too high or too low (try --lr a third as high first), transcripts that do not match "
+        "Long after warm-up, the model still emits only blanks. Likely causes: a learning rate "
+        "that is too high or too low (try --lr a third as high first), transcripts that do not match "
         "their audio or silent audio (see 'halfstep check'), or too few steps for a new head."
     )
 

@@ -6,6 +6,7 @@ import importlib.util
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from halfstep.runtime.errors import UsageError, unknown
 
 @dataclass(frozen=True)
 class BuiltIn:
-    """A package with a module ``recipe``, which has these functions:
+    """A module of this package that has these functions:
 
     - ``defaults(options)`` fills in the options that a run must remember;
     - ``build(options)`` gives the ``Recipe``;
@@ -29,22 +30,35 @@ class BuiltIn:
     - ``evaluate(loaded, options, split)`` gives scores, unless the model is a ``Recogniser``.
     """
 
-    package: str
+    module: str
     own_options: tuple[str, ...]
     """Those that it takes, of the ones that only some recipes do."""
     needs_text: bool = True
 
 
 _LORA = ("lora", "lora_rank")
+_MELS = ("preset", "features", "sample_rate", "hop", "bands")
+_SYNTHESIS = (*_MELS, "language", "phonemes", "no_guided_attention")
 BUILT_IN = {
-    "conformer": BuiltIn("conformer", ("preset", "units")),
-    "wav2vec2": BuiltIn("wav2vec2", _LORA),
-    "whisper": BuiltIn("whisper", (*_LORA, "language", "task", "whole_window")),
+    "conformer": BuiltIn("conformer.recipe", ("preset", "units")),
+    "wav2vec2": BuiltIn("wav2vec2.recipe", _LORA),
+    "whisper": BuiltIn("whisper.recipe", (*_LORA, "language", "task", "whole_window")),
+    "tacotron2": BuiltIn("tacotron.recipe", _SYNTHESIS),
+    "tacotron": BuiltIn("tacotron.recipe", (*_SYNTHESIS, "reduction", "encoder")),
+    "wavernn": BuiltIn("wavernn.recipe", (*_MELS, "mode", "upsampling"), needs_text=False),
+    "speaker-encoder": BuiltIn("speaker_encoder.recipe", ("preset",), needs_text=False),
 }
 
 
 def module(name: str) -> Any:
-    return importlib.import_module(f"halfstep.recipes.{BUILT_IN[name].package}.recipe")
+    return importlib.import_module(f"halfstep.recipes.{BUILT_IN[name].module}")
+
+
+def bound(name: str, function: str) -> Any:
+    """A module that serves several recipes is told which one is meant."""
+    is_shared = sum(other.module == BUILT_IN[name].module for other in BUILT_IN.values()) > 1
+    found = getattr(module(name), function)
+    return partial(found, name) if is_shared else found
 
 
 def refuse_unused(name: str, options: Options) -> None:
@@ -81,7 +95,7 @@ def canonical(name: str) -> str:
 
 def _function(name: str) -> Any:
     if name in BUILT_IN:
-        return module(name).build
+        return bound(name, "build")
     file, _, function = name.rpartition(":")
     path = Path(file)
     # Under its own name and with its folder on the path, so that spawned workers can import it.

@@ -3,17 +3,18 @@
 import itertools
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from halfstep.checkpoint import bundle, codec, weights
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.codec import Tensors
 from halfstep.checkpoint.store import BEST, Store
-from halfstep.engine.options import Options
+from halfstep.engine.options import Options, flag
 from halfstep.recipes import config
 from halfstep.recipes.config import Config
 from halfstep.runtime.console import say
@@ -22,8 +23,11 @@ from halfstep.runtime.errors import UsageError
 WEIGHTS = "model.safetensors"
 PRETRAINED = "pretrained"
 """The folder with a transformers model's configuration, feature extractor and tokenizer."""
+ENCODER = "encoder"
+"""The model folder of the speaker encoder that a synthesizer is conditioned on."""
 
 _ONLY_MODEL = ("model",)
+_SHAPING = ("preset", "units", "features", "sample_rate", "hop", "bands", "mode", "upsampling")
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,32 @@ class Saved:
         if problem := weights.mismatch(model, self.weights):
             raise UsageError(f"The weights in {self.folder} do not fit the model: {problem}.")
         model.load_state_dict(self.weights, strict=False)
+
+    def start(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Load the weights, and Adam's moments if the model was imported with them.
+
+        A parameter that has grown keeps its new rows.
+        """
+        fresh, grown = model.state_dict(), dict(self.weights)
+        for key in (key for key in grown if key in fresh and grown[key].ndim):
+            grown[key] = torch.cat([grown[key], fresh[key][len(grown[key]) :].cpu()])
+        replace(self, weights=grown).load_into(model)
+        if not (self.folder / "optimizer.safetensors").exists():
+            return
+        try:
+            moments = bundle.read(self.folder, ("optimizer",)).tensors["optimizer"]
+        except bundle.Damaged as damage:
+            raise UsageError(f"{self.folder} is damaged: {damage}. Import it again.") from None
+        for name, parameter in model.named_parameters():
+            if f"{name}/step" in moments:
+                state = optimizer.state[parameter]
+                state["step"] = moments[f"{name}/step"].to(parameter.device)
+                for moment in ("exp_avg", "exp_avg_sq"):
+                    known = moments[f"{name}/{moment}"]
+                    state[moment] = (
+                        known.mean(0, keepdim=True).to(parameter).expand_as(parameter).clone()
+                    )
+                    state[moment][: len(known)] = known
 
 
 def home_of(path: Path) -> Path:
@@ -56,6 +86,22 @@ def preset_for(options: Options) -> Any:
     if options.start_from and not options.preset:
         return Config.read(home_of(options.start_from)).options.preset or "small"
     return options.preset or "small"
+
+
+def starting_point(options: Options, recipe: str) -> tuple[Path | None, Saved | None]:
+    """The folder that describes the run's model already, and the model of ``--from`` if it is new."""
+    if options.out and Store(options.out).steps():
+        return options.out, None
+    if not options.start_from:
+        return None, None
+    source = find(options.start_from, recipe)
+    theirs = source.config.options.preset
+    for name in _SHAPING:
+        if getattr(options, name) and not (name == "preset" and options.preset == theirs):
+            raise UsageError(
+                f"--from brings its own size ({theirs}) and settings. Leave out {flag(name)}."
+            )
+    return source.folder, source
 
 
 def require_new_folder(out: Path) -> None:
@@ -128,8 +174,8 @@ def average(run_dir: Path, last: int, out: Path) -> list[int]:
         for file in run_dir.iterdir():
             if file.is_file() and file.suffix != ".jsonl" and not file.name.startswith("."):
                 shutil.copyfile(file, out / file.name)
-        if (run_dir / PRETRAINED).is_dir():
-            shutil.copytree(run_dir / PRETRAINED, out / PRETRAINED)
+        for name in (name for name in (PRETRAINED, ENCODER) if (run_dir / name).is_dir()):
+            shutil.copytree(run_dir / name, out / name)
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None
     return steps

@@ -1,7 +1,6 @@
 """Putting a saved model to work, whether its recipe is built in or a user's."""
 
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -24,28 +23,36 @@ from halfstep.engine.recipe import Recipe
 from halfstep.engine.selection import validate
 from halfstep.engine.sizing import CPU_MAX_DURATION
 from halfstep.precision.formats import FP32
-from halfstep.recipes import corpora, pretrained, recognition, registry, saved
+from halfstep.recipes import corpora, forced_mels, pretrained, recognition, registry, saved
 from halfstep.recipes.config import Config
 from halfstep.report.diagnosis import Diagnosis
 from halfstep.runtime import files, hardware, world
+from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
 
 MAX_STREAMED_SECONDS = 24 * 3600
 MAX_WHOLE_SECONDS = 4 * 3600
 """For a user's recipe, whose ``transcribe`` gets the whole file."""
+RECOGNISER = Path("facebook/wav2vec2-base-960h")
+
+_RECOGNISERS = ("conformer", "wav2vec2", "whisper")
+_SYNTHESIZERS = ("tacotron2", "tacotron")
+
+
+def _stored_recipe(model: Path) -> str:
+    if pretrained.is_foreign(model):
+        return pretrained.recipe_of(model.as_posix())
+    return Config.read(saved.home_of(model)).recipe
 
 
 def recipe_of(model: Path, given: str | None = None) -> str:
-    if pretrained.is_foreign(model):
-        return pretrained.recipe_of(model.as_posix())
-    return registry.trusted(Config.read(saved.home_of(model)).recipe, given)
+    return registry.trusted(_stored_recipe(model), given)
 
 
-def load(model: Path, options: Options, name: str | None = None) -> Any:
-    """A built-in recipe's model, in evaluation mode on ``options.device``."""
-    name = name or recipe_of(model)
-    if name not in registry.BUILT_IN:
-        raise UsageError(f"{model} is a model of your own recipe, which this command cannot use.")
+def load(model: Path, options: Options, kinds: Sequence[str]) -> Any:
+    """A model of one of these built-in recipes, in evaluation mode on ``options.device``."""
+    if (name := _stored_recipe(model)) not in kinds:
+        raise UsageError(f"{model} is a model of {name}. This takes one of {' or '.join(kinds)}.")
     registry.refuse_unused(name, options)
     hardware.tune_process()
     device = hardware.pick_device(options.device)
@@ -65,18 +72,27 @@ def _rebuild(model: Path, name: str, **changes: Any) -> Recipe:
 
 
 def evaluate(
-    model: Path, options: Options, split: str | None = None, recipe: str | None = None
+    model: Path,
+    options: Options,
+    split: str | None = None,
+    recipe: str | None = None,
+    recogniser: str | None = None,
+    trials: Path | None = None,
 ) -> dict[str, float]:
     """Score the model on ``options.data``."""
     name = recipe_of(model, recipe)
+    if (recogniser and name not in _SYNTHESIZERS) or (trials and name != "speaker-encoder"):
+        raise UsageError(f"{'--trials' if trials else '--recogniser'} is not for {name}.")
     if name in registry.BUILT_IN:
-        world.join(hardware.pick_device(options.device))
-        loaded = load(model, options, name)
+        world.join(device := hardware.pick_device(options.device))
+        loaded, options = load(model, options, [name]), replace(options, device=str(device))
+        judges: list[Any] = [trials] if name == "speaker-encoder" else []
+        if name in _SYNTHESIZERS:
+            judges = [_listener(recogniser, loaded.described.symbols.language, options.device)]
+        scorer = recognition if name in _RECOGNISERS else registry.module(name)
         with torch.no_grad(), in_fp32(loaded.model):
-            if isinstance(loaded, recognition.Recogniser):
-                return recognition.evaluate(loaded, options, split)
-            scores: dict[str, float] = registry.module(name).evaluate(loaded, options, split)
-            return scores
+            scores: dict[str, float] = scorer.evaluate(loaded, options, split, *judges)
+        return scores
     if split:
         raise UsageError(f"{name} reads its own data, so --split has no meaning. Leave it out.")
     built = _rebuild(model, name, valid=options.data, device=options.device)
@@ -85,14 +101,26 @@ def evaluate(
     return validate(built)
 
 
+def _listener(asked: str | None, language: str, device: str | None) -> Any:
+    """The recogniser that judges a synthesizer. The default one is done without if need be."""
+    if asked:
+        return None if asked == "none" else load(Path(asked), Options(device=device), _RECOGNISERS)
+    try:
+        if not language.startswith("en"):
+            raise UsageError("The default one knows English only.")
+        return load(RECOGNISER, Options(device=device), _RECOGNISERS)
+    except UsageError as error:
+        say(f"There is no WER without a --recogniser. {error}")
+        return None
+
+
 def transcriber(
     model: Path, options: Options, recipe: str | None, timed: bool
 ) -> Callable[[Path], list[Word]]:
     """A function from an audio file to its words. It raises ``BadAudio``."""
     name = recipe_of(model, recipe)
     if name in registry.BUILT_IN:
-        if not isinstance(loaded := load(model, options, name), recognition.Recogniser):
-            raise UsageError(f"{model} is a {name} model, which does not recognise speech.")
+        loaded = load(model, options, _RECOGNISERS)
 
         def streamed(path: Path) -> list[Word]:
             blocks = audio.stream(path, loaded.sample_rate, MAX_STREAMED_SECONDS)
@@ -111,27 +139,22 @@ def transcriber(
     )
 
 
-def export(model: Path, out: Path) -> None:
-    """Write a folder for transformers. It appears whole or not at all."""
+def export(model: Path, out: Path, options: Options) -> None:
+    """Write a folder for transformers, or a synthesizer's mels of ``options.data``."""
     saved.require_new_folder(out)
-    if not hasattr(loaded := load(model, Options(device="cpu")), "export"):
+    name = _stored_recipe(model)
+    if name not in (_SYNTHESIZERS if options.data else ("wav2vec2", "whisper")):
         raise UsageError(
-            f"transformers has no class for {model}; only wav2vec2 and whisper can be exported. "
-            f"Its weights are in {saved.WEIGHTS} files, which any PyTorch program can read."
+            f"{model} is a model of {name}. A wav2vec2 or whisper model is exported as it is, and a "
+            f"Tacotron with --mels-of DATA. Any PyTorch program reads a checkpoint's {saved.WEIGHTS}."
         )
-    partial = (whole := out.resolve()).with_name(f".{whole.name}.partial")
-    try:
-        shutil.rmtree(partial, ignore_errors=True)
-        loaded.export(partial)
-        for path in partial.iterdir():
-            files.sync(path)
-        if whole.exists():
-            whole.rmdir()
-        partial.rename(whole)
-    except OSError as error:
-        raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    options = replace(options, device=str(hardware.pick_device(options.device)))
+    loaded = load(model, options, [name])
+    with files.new_folder(out) as folder, torch.no_grad(), in_fp32(loaded.model):
+        if options.data:
+            forced_mels.write(loaded, options, folder)
+        else:
+            loaded.export(folder)
 
 
 def replay(failure: Path, device: str | None, recipe: str | None) -> str | None:
@@ -154,9 +177,9 @@ def examine(options: Options, name: str | None) -> check.Checked:
     corpus = Reader(options.allow_commands, needs_text).split(options.data, "all", or_all=True)
     utterances = corpus.utterances
     if name:
-        found = registry.module(name).examine(utterances, registry.with_defaults(name, options))
-    elif options.start_from:
-        raise UsageError("--from needs --recipe too.")
+        found = registry.bound(name, "examine")(utterances, registry.with_defaults(name, options))
+    elif options.start_from or options.features or options.bands:
+        raise UsageError("--from, --features and --bands need --recipe too.")
     else:
         sources, texts = [u.audio for u in utterances], [u.text for u in utterances]
         lengths = corpora.cache(options).features(sources, Waveform(), lengths_only=True)

@@ -1,4 +1,4 @@
-"""TensorBoard curves, if the package is installed."""
+"""Pictures and audio in ``samples``, and those and curves in TensorBoard if it is installed."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.runtime.console import say
+from halfstep.runtime.files import write_atomically
 
 
 class Board:
@@ -13,6 +14,7 @@ class Board:
 
     def __init__(self, folder: Path | None, resumed_at: int) -> None:
         self._writer: Any = None
+        self._folder = folder
         if folder is None:
             return
         try:
@@ -21,14 +23,34 @@ class Board:
             say("For TensorBoard curves, run: pip install tensorboard")
             return
         with suppress(OSError):
-            self._writer = SummaryWriter(folder, purge_step=resumed_at + 1, flush_secs=30)
+            self._writer = SummaryWriter(
+                folder / "tensorboard", purge_step=resumed_at + 1, flush_secs=30
+            )
 
     def add(self, step: int, group: str, values: Mapping[str, float]) -> None:
         with suppress(OSError):
             for name, value in values.items() if self._writer else ():
                 self._writer.add_scalar(f"{group}/{name}", value, step)
 
+    def show(self, step: int, files: Mapping[str, bytes]) -> None:
+        with suppress(OSError):
+            for name, content in files.items() if self._folder else ():
+                assert self._folder is not None
+                write_atomically(self._folder / "samples" / f"step-{step:08d}" / name, content)
+                if self._writer:
+                    self._writer.file_writer.add_summary(_summary(name, content), step)
+
     def close(self) -> None:
         with suppress(OSError):
             if self._writer:
                 self._writer.close()
+
+
+def _summary(name: str, content: bytes) -> Any:
+    from tensorboard.compat.proto.summary_pb2 import Summary
+
+    if name.endswith(".wav"):
+        part = {"audio": Summary.Audio(encoded_audio_string=content, content_type="audio/wav")}
+    else:
+        part = {"image": Summary.Image(encoded_image_string=content)}
+    return Summary(value=[Summary.Value(tag=Path(name).stem, **part)])

@@ -7,7 +7,7 @@ from typing import Any
 
 from halfstep.report.journal import strict
 from halfstep.runtime.console import table
-from halfstep.runtime.limits import GRADIENT_TOLERANCE, LOW_HEADROOM, MIN_SPEEDUP
+from halfstep.runtime.limits import LOW_HEADROOM, MIN_SPEEDUP
 from halfstep.runtime.memory import format_bytes
 
 
@@ -18,6 +18,8 @@ class Measured:
     seconds: float
     peak_bytes: int
     gradient_error: float
+    tolerance: float
+    """The error up to which it agrees with fp32."""
     native: bool
     """Whether the hardware has instructions for it. If not, it was rehearsed."""
     pins: dict[str, str]
@@ -37,9 +39,7 @@ class Diagnosis:
 
     @staticmethod
     def best_of(precisions: Mapping[str, Measured]) -> str:
-        sound = [
-            n for n, m in precisions.items() if m.native and m.gradient_error <= GRADIENT_TOLERANCE
-        ]
+        sound = [n for n, m in precisions.items() if m.native and m.gradient_error <= m.tolerance]
         cost = {n: precisions[n].seconds * (1 if n == "fp32" else MIN_SPEEDUP) for n in sound}
         return min(cost, key=cost.__getitem__, default="fp32")
 
@@ -63,7 +63,7 @@ class Diagnosis:
             if measured.pins:
                 pins = ", ".join(pin or "the loss function" for pin in measured.pins)
                 found.append((0, f"In {name}, keep {pins} in fp32; halfstep does so by itself."))
-            if not measured.gradient_error <= GRADIENT_TOLERANCE:
+            if not measured.gradient_error <= measured.tolerance:
                 found.append((0, f"Avoid {name}: its gradient disagrees with fp32's."))
         if tight := [name for name, room in self.headroom.items() if room < LOW_HEADROOM]:
             names = ", ".join(name or "the loss function" for name in tight[:3])

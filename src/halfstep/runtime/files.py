@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import sys
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
@@ -60,6 +62,24 @@ def write_output(path: Path, content: bytes) -> None:
         write_atomically(path, content)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """A place to write to, which becomes ``out`` whole or not at all."""
+    partial = (whole := out.resolve()).with_name(f".{whole.name}.new")
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        yield partial
+        for path in partial.iterdir():
+            sync(path)
+        if whole.exists():
+            whole.rmdir()
+        partial.rename(whole)
+    except OSError as error:
+        raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def json_bytes(value: Any) -> bytes:

@@ -57,7 +57,7 @@ class LiveBytes(TorchDispatchMode):
         if func.is_view or func._schema.is_mutable:
             return result
         for value in result if isinstance(result, list | tuple) else (result,):
-            if isinstance(value, Tensor) and not value.is_sparse:
+            if isinstance(value, Tensor) and value.layout == torch.strided:
                 self._count(value.untyped_storage())
         self.peak = max(self.peak, self.live)
         if self._limit is not None and self.live > self._limit:

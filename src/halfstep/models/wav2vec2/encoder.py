@@ -90,17 +90,23 @@ class _ShiftedSum(torch.autograd.Function):
 
 
 class Attention(Adopted):
+    """What all keys share only shifts a query's scores, which the softmax undoes. So the keys lose
+    their bias and their mean. In wav2vec2-base-960h that takes the largest score from 18,000, where
+    bf16 counts in steps of 128, to about 100.
+    """
+
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)
         self.heads, self.weight_dropout = stock.num_heads, Dropout(stock.dropout)
+        nn.init.zeros_(self.k_proj.bias).requires_grad_(False)
 
     def forward(self, x: Tensor, packing: Packing, position_bias: Tensor | None) -> Tensor:
-        [x] = to_autocast_dtype(x)
+        centred, x = to_autocast_dtype(x - x.detach().mean(0), x)
 
         def by_head(packed: Tensor) -> Tensor:
             return packing.pad(packed).unflatten(2, (self.heads, -1)).transpose(1, 2)
 
-        query, key, value = (by_head(f(x)) for f in (self.q_proj, self.k_proj, self.v_proj))
+        query, key, value = map(by_head, (self.q_proj(x), self.k_proj(centred), self.v_proj(x)))
         bias = None if position_bias is None else self._gate(by_head(x)) * position_bias
         if not packing.is_dense:
             bias = x.new_zeros(()) if bias is None else bias

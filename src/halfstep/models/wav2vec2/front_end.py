@@ -65,7 +65,7 @@ class FrontEnd(nn.Module):
         counts = torch.tensor([(length - kernel) // stride + 1 for length in lengths])
         counts = counts.to(waves.device, non_blocking=True)[:, None, None]
         patches = waves.unfold(1, kernel, stride).double()  # a high-pass filter cancels digits
-        patches *= torch.arange(patches.shape[1], device=waves.device)[:, None] < counts
+        patches = patches * (torch.arange(patches.shape[1], device=waves.device)[:, None] < counts)
         weight = weight.double()
         mean = patches.sum(1, keepdim=True) / counts @ weight
         square = (patches.mT @ patches / counts @ weight * weight).sum(1, keepdim=True)

@@ -50,7 +50,7 @@ class Packed(Adopted):
     ) -> tuple[Tensor, list[int]]:
         """``(batch, samples)`` to ``(batch, time, classes)``, with each utterance's frames.
 
-        ``masks`` are true where to hide frames, ``(batch, time)``, and channels, ``(batch, width)``.
+        ``masks`` hide frames, ``(batch, time)``, and channels, ``(batch, width)``, where true.
         """
         trunk = getattr(self, self._trunk)
         field, hop = trunk.feature_extractor.field, trunk.feature_extractor.hop
@@ -67,7 +67,6 @@ class Stock(Adopted):
         super().__init__(stock)
         self._trunk, self._takes_mask = stock.base_model_prefix, takes_mask
         self._frames = stock._get_feat_extract_output_lengths
-        stock.config.mask_time_prob = stock.config.mask_feature_prob = 0.0  # the batch brings masks
 
     def forward(
         self, waves: Tensor, lengths: Sequence[int], masks: Sequence[Tensor] = ()
@@ -76,7 +75,8 @@ class Stock(Adopted):
         if self._takes_mask:
             real = torch.arange(waves.shape[1]) < torch.tensor(lengths)[:, None]
             given["attention_mask"] = real.to(waves.device, torch.long)
-        if masks and hasattr(trunk, "masked_spec_embed"):
+        trunk.config.apply_spec_augment = bool(masks) and hasattr(trunk, "masked_spec_embed")
+        if trunk.config.apply_spec_augment:
             given["mask_time_indices"] = masks[0]
         logits = self.lm_head(self.dropout(trunk(waves, **given).last_hidden_state))
         return logits.log_softmax(-1), self._frames(torch.tensor(lengths)).tolist()

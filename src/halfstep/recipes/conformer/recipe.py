@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfstep.checkpoint.codec import Tensors
-from halfstep.checkpoint.store import Store
 from halfstep.data.augment import SPEEDS
 from halfstep.data.corpus import Corpus, Utterance
 from halfstep.data.features import Filterbank
@@ -26,7 +24,6 @@ from halfstep.recipes.conformer.presets import PRESETS, Preset, make_units
 from halfstep.recipes.conformer.recogniser import Description, Recogniser
 from halfstep.recipes.muon import Muon
 from halfstep.runtime.console import say
-from halfstep.runtime.errors import UsageError
 
 _WEIGHT_DECAY = 0.05
 _FINE_TUNING_RATE = 0.3
@@ -43,10 +40,11 @@ def loss(model: Conformer, batch: Batch) -> Loss:
 
 
 def build(options: Options) -> Recipe:
-    known, start, preset = _origin(options)
+    folder, source = saved.starting_point(options, "conformer")
+    known, preset = folder and Description.read(folder), PRESETS[options.preset or "small"]
     corpus, dev = corpora.for_training(options)
     speeds = (1.0,) if options.no_augment else SPEEDS
-    train, description = _labelled(corpus, options, known, start is not None, speeds)
+    train, description = _labelled(corpus, options, known, bool(source), speeds)
     corpora.require_some(train, corpus)
     assert description is not None
     speech = Recogniser(description)
@@ -54,13 +52,15 @@ def build(options: Options) -> Recipe:
     left_out = corpora.account((corpus, dev), train, valid, options)
     train.augment = None if options.no_augment else preset.augment
 
-    if start is not None:
-        _load_extending_head(speech.model, start)
-    speech.model.to(options.device)
-    lr = options.lr or preset.lr * (1 if start is None else _FINE_TUNING_RATE)
+    lr = options.lr or preset.lr * (_FINE_TUNING_RATE if source else 1)
+    optimizer = _optimizer(speech.model.to(options.device), preset, lr)
+    if source and known:
+        source.start(speech.model, optimizer)
+        if added := description.units.classes - known.units.classes:
+            say(f"The head grows by {added} unit(s), for characters that the model has not seen.")
     return Recipe(
         model=speech.model,
-        optimizer=_optimizer(speech.model, preset, lr),
+        optimizer=optimizer,
         loss=loss,
         data=Examples(train, train.seconds, collate, train.identity),
         **recognition.validation(speech, valid),
@@ -74,8 +74,9 @@ def build(options: Options) -> Recipe:
 
 
 def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
-    known, start, _ = _origin(options)
-    return _labelled(Corpus(list(utterances)), options, known, start is not None, (1.0,))[0]
+    folder, source = saved.starting_point(options, "conformer")
+    known = folder and Description.read(folder)
+    return _labelled(Corpus(list(utterances)), options, known, bool(source), (1.0,))[0]
 
 
 def load(model: Path, options: Options) -> Recogniser:
@@ -108,29 +109,6 @@ def _labelled(
     units = units.extended(texts) if grows else units
     clips.leave_out(clips.label(units))
     return clips, Description(shape, filterbank, units)
-
-
-def _origin(options: Options) -> tuple[Description | None, Tensors | None, Preset]:
-    """The model that the run has already or starts from, the weights to start from, the preset."""
-    if options.out and Store(options.out).steps():
-        return Description.read(options.out), None, PRESETS[options.preset or "small"]
-    if not options.start_from:
-        return None, None, PRESETS[options.preset or "small"]
-    source = saved.find(options.start_from, "conformer")
-    theirs = source.config.options.preset
-    if options.units or options.preset not in (None, theirs):
-        raise UsageError(f"--from brings its own size ({theirs}) and units. Leave those flags out.")
-    return Description.read(source.folder), source.weights, PRESETS[theirs or "small"]
-
-
-def _load_extending_head(model: Conformer, start: Tensors) -> None:
-    fresh = model.state_dict()
-    if added := len(fresh["head.bias"]) - len(start["head.bias"]):
-        say(f"The head grows by {added} unit(s), for characters that the model has not seen.")
-    heads = {
-        k: torch.cat([start[k], fresh[k][len(start[k]) :]]) for k in ("head.weight", "head.bias")
-    }
-    model.load_state_dict(start | heads)
 
 
 def _optimizer(model: Conformer, preset: Preset, lr: float) -> torch.optim.Optimizer:

@@ -81,7 +81,7 @@ def build(options: Options) -> Recipe:
         loss=partial(_loss, prompt=speech.prompt()),
         data=Examples(train, train.seconds, partial(collate, form=speech.form), train.identity),
         **recognition.validation(speech, valid),
-        **pretrained.plan(sum(train.seconds), options.device != "cpu", cpu_hours=1.4, gpu_hours=15),
+        **pretrained.plan(sum(train.seconds), options.device != "cpu", cpu_hours=0.8, gpu_hours=15),
         clip_norm=1.0,
         scores_first=True,
         files=speech.files() | left_out,

@@ -1,0 +1,1 @@
+"""Recurrent layers whose loops hold only what depends on the step before."""

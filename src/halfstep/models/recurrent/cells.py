@@ -1,0 +1,188 @@
+"""The arithmetic of LSTM and GRU cells, forwards and backwards, without autograd.
+
+A cell gets two products at each step, ``x`` of the input and ``u`` of the hidden state, in the
+run's precision. It computes and carries its state in fp32, and saves its gates in the run's
+precision. Going back, every gradient is the hidden state's times a factor that is known already,
+so the factors are computed for many steps at once.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from halfstep.models.recurrent.steps import Steps, head
+
+_sigmoid_backward = torch.ops.aten.sigmoid_backward.grad_input
+_tanh_backward = torch.ops.aten.tanh_backward.grad_input
+
+_BLOCK_ELEMENTS = {"cpu": 1 << 17}
+"""Of the hidden state. On a CPU, a block's factors should stay in the cache."""
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Dropout's scaled mask on the hidden state, or zoneout's, which is 1 where a unit keeps its
+    old value. ``(frames, width)``."""
+
+    mask: Tensor
+    is_zoneout: bool = False
+
+    def apply(self, mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
+        """With one step's part of the mask."""
+        return torch.lerp(new, old, mask.to(new.dtype)) if self.is_zoneout else new * mask
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def add_rows(total: Tensor, part: Tensor | None) -> Tensor:
+    """Add what a later step passes back, which may have fewer rows."""
+    if part is not None:
+        head(total, part.shape[0]).add_(part)
+    return total
+
+
+class Cell:
+    GATES: ClassVar[int]
+
+    def __init__(self, steps: Steps, noise: Noise | None, saved: Sequence[Tensor]) -> None:
+        self.steps, self.noise, self.saved = steps, noise, saved
+        self.gates, self.hidden, self.extra = saved
+        """``hidden`` is a state. ``extra`` is an LSTM's cell state, or a GRU's candidate."""
+        self.width, self.wide = self.hidden.shape[1], wide(self.hidden.dtype)
+        self._masks = steps.split(noise.mask) if noise else ()
+
+    @classmethod
+    def forwards(cls, steps: Steps, noise: Noise | None, projected: Tensor) -> Self:
+        """A cell with room for all steps."""
+        width = projected.shape[1] // cls.GATES
+        like = projected.new_empty(0, dtype=wide(projected.dtype)) if cls is Lstm else projected
+        states = steps.new_state(projected, width), steps.new_state(like, width)
+        cell = cls(steps, noise, (torch.empty_like(projected), *states))
+        cell._gates, cell._hidden = steps.split(cell.gates), steps.after(cell.hidden)
+        cell._extra = steps.after(cell.extra)
+        cell._h = cell._c = projected.new_zeros(steps.batch, width, dtype=cell.wide)
+        return cell
+
+    @classmethod
+    def backwards(cls, steps: Steps, noise: Noise | None, saved: Sequence[Tensor]) -> Self:
+        """A cell whose ``back`` fills ``grad_x`` and ``grad_u``, from the last step to the first."""
+        cell = cls(steps, noise, saved)
+        cell.grad_x = torch.empty_like(cell.gates)
+        cell.grad_u = cell.grad_x if cls is Lstm else torch.empty_like(cell.gates)
+        cell._grad_x, cell._grad_u = steps.split(cell.grad_x), steps.split(cell.grad_u)
+        cell._factors, cell._carry, cell._kept = cell._all_factors(), None, None
+        return cell
+
+    grad_x: Tensor
+    grad_u: Tensor
+    _gates: Sequence[Tensor]
+    _hidden: Sequence[Tensor]
+    _extra: Sequence[Tensor]
+    _grad_x: Sequence[Tensor]
+    _grad_u: Sequence[Tensor]
+    _h: Tensor
+    _c: Tensor
+    _factors: Iterator[tuple[Tensor, ...]]
+    _carry: Tensor | None
+    _kept: Tensor | None
+
+    def _all_factors(self) -> Iterator[tuple[Tensor, ...]]:
+        most = _BLOCK_ELEMENTS.get(self.gates.device.type, 1 << 22) // self.width
+        for frames, sizes in self.steps.blocks_backwards(most):
+            parts = (factor.split_with_sizes(sizes) for factor in self._factors_of(frames))
+            yield from reversed(list(zip(*parts, strict=True)))
+
+    def _factors_of(self, frames: slice) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def step(self, t: int, x: Tensor, u: Tensor) -> Tensor:
+        """The hidden state after step ``t``. It overwrites ``u``."""
+        raise NotImplementedError
+
+    def back(self, t: int, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of ``x`` and ``u`` from the hidden state's, which it overwrites."""
+        raise NotImplementedError
+
+
+class Lstm(Cell):
+    GATES = 4
+
+    def step(self, t: int, x: Tensor, u: Tensor) -> Tensor:
+        gates, rows = u.add_(x).to(self.wide), x.shape[0]
+        i, f, g, o = gates.chunk(4, 1)
+        c = torch.mul(f.sigmoid_(), head(self._c, rows), out=self._extra[t])
+        self._c = c.addcmul_(i.sigmoid_(), g.tanh_())
+        h = c.tanh().mul_(o.sigmoid_())
+        if self.noise:
+            h = self._h = self.noise.apply(self._masks[t], h, head(self._h, rows))
+        self._gates[t].copy_(gates)
+        return self._hidden[t].copy_(h)
+
+    def _factors_of(self, frames: slice) -> Sequence[Tensor]:
+        i, f, g, o = self.gates[frames].to(self.wide).chunk(4, 1)
+        squashed = self.extra[self.steps.batch :][frames].tanh()
+        factors = i.new_empty(len(i), 4, self.width)
+        _sigmoid_backward(g, i, grad_input=factors[:, 0])
+        _sigmoid_backward(self.steps.previous(self.extra, frames), f, grad_input=factors[:, 1])
+        _tanh_backward(i, g, grad_input=factors[:, 2])
+        output = _sigmoid_backward(squashed, o, grad_input=factors[:, 3])
+        to_cell = _tanh_backward(o, squashed, grad_input=squashed)
+        if self.noise:
+            mask = self.noise.mask[frames]
+            passed = 1 - mask if self.noise.is_zoneout else mask
+            output, to_cell = output.mul_(passed), to_cell.mul_(passed)
+        return factors.flatten(1), factors[:, :3], output, to_cell, to_cell[:, None], f
+
+    def back(self, t: int, grad: Tensor) -> tuple[Tensor, Tensor]:
+        factors, of_cell, output, to_cell, as_column, forget = next(self._factors)
+        if self.noise and self.noise.is_zoneout:
+            self._kept = add_rows(grad, self._kept) * self._masks[t]
+        add_rows(to_cell.mul_(grad), self._carry)
+        of_cell.mul_(as_column)
+        output.mul_(grad)
+        self._carry = to_cell.mul_(forget)
+        return self._grad_x[t].copy_(factors), self._grad_x[t]
+
+
+class Gru(Cell):
+    GATES = 3
+
+    def step(self, t: int, x: Tensor, u: Tensor) -> Tensor:
+        u = u.to(self.wide)
+        self._h, candidate = gru_step(x.to(self.wide), u, head(self._h, x.shape[0]))
+        self._gates[t].copy_(u)
+        self._extra[t].copy_(candidate)
+        return self._hidden[t].copy_(self._h)
+
+    def _factors_of(self, frames: slice) -> Sequence[Tensor]:
+        reset, update, recalled = self.gates[frames].to(self.wide).chunk(3, 1)
+        candidate = self.extra[self.steps.batch :][frames].to(self.wide)
+        factors, direct = reset.new_empty(len(reset), 3, self.width), 1 - update
+        _tanh_backward(direct, candidate, grad_input=direct)
+        _sigmoid_backward(direct * recalled, reset, grad_input=factors[:, 0])
+        gap = self.steps.previous(self.hidden, frames).to(self.wide) - candidate
+        _sigmoid_backward(gap, update, grad_input=factors[:, 1])
+        torch.mul(direct, reset, out=factors[:, 2])
+        return factors.flatten(1), factors, factors[:, 2], direct, update
+
+    def back(self, t: int, grad: Tensor) -> tuple[Tensor, Tensor]:
+        factors, by_gate, last, direct, update = next(self._factors)
+        by_gate.mul_(add_rows(grad, self._carry)[:, None])
+        self._grad_u[t].copy_(factors)
+        torch.mul(direct, grad, out=last)
+        self._carry = grad.mul_(update)
+        return self._grad_x[t].copy_(factors), self._grad_u[t]
+
+
+def gru_step(x: Tensor, u: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """The new hidden state and the candidate. It leaves the two gates at the start of ``u``."""
+    sizes = [2 * hidden.shape[1], hidden.shape[1]]
+    (x_gates, x_new), (gates, recalled) = x.split_with_sizes(sizes, 1), u.split_with_sizes(sizes, 1)
+    reset, update = gates.add_(x_gates).sigmoid_().chunk(2, 1)
+    candidate = torch.addcmul(x_new, reset, recalled).tanh_()
+    return torch.lerp(candidate, hidden, update), candidate

@@ -1,0 +1,1 @@
+"""``halfstep import``: other projects' checkpoints as model folders."""

@@ -1,0 +1,1 @@
+"""The ``speaker-encoder`` recipe: GE2E."""

@@ -1,0 +1,179 @@
+"""From a corpus with speaker labels to a ``Recipe``."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from halfstep.data.augment import SPEEDS
+from halfstep.data.corpus import Corpus, Utterance, hold_out, say_problems
+from halfstep.data.loader import Examples
+from halfstep.data.recordings import Recordings
+from halfstep.engine.options import Options
+from halfstep.engine.recipe import Recipe
+from halfstep.models.ge2e import EncoderShape, SpeakerEncoder
+from halfstep.recipes import corpora, muon, saved
+from halfstep.recipes.sizes import Plan
+from halfstep.recipes.speaker_encoder import groups, verification
+from halfstep.recipes.speaker_encoder.encoder import FEATURES, Encoder, read_shape, shape_file
+from halfstep.report import pictures
+from halfstep.runtime.console import say
+from halfstep.runtime.errors import UsageError
+
+_LEAST_FRAMES = 10
+_PICTURED = 400
+
+
+@dataclass(frozen=True)
+class Preset:
+    shape: EncoderShape
+    crops: int
+    plan: Plan
+
+
+PRESETS = {
+    "tiny": Preset(
+        EncoderShape(24, 1, 16, 60, 4, "logs", "mean"), 3, Plan(True, 4e-3, 14.4, 150, 100)
+    ),
+    "small": Preset(
+        EncoderShape(128, 2, 64, 120, 3, "logs", "mean"), 4, Plan(True, 3e-3, 154, 1500, 500)
+    ),
+    "base": Preset(EncoderShape(), 10, Plan(False, 1e-4, 1024, 1_000_000, 2000)),
+}
+
+
+def defaults(options: Options) -> Options:
+    return replace(options, preset=saved.preset_for(options))
+
+
+def _voices(
+    utterances: Sequence[Utterance], options: Options, speeds: Sequence[float] = (1.0,)
+) -> Recordings:
+    features = corpora.cache(options).features([u.audio for u in utterances], FEATURES, speeds)
+    voices = Recordings(utterances, features, None)
+    voices.leave_out(
+        {r: "it has no speaker label" for r in voices.rows if not utterances[r].speaker}
+    )
+    short = [row for row in voices.rows if voices.frames(row) < _LEAST_FRAMES]
+    voices.leave_out(dict.fromkeys(short, "it holds under 0.1 s of speech"))
+    return voices
+
+
+def examine(utterances: Sequence[Utterance], options: Options) -> Recordings:
+    return _voices(utterances, options)
+
+
+def _hold_out(utterances: Sequence[Utterance]) -> tuple[list[Utterance], list[Utterance]]:
+    """A tenth of the speakers if there are many, or else some utterances of each."""
+    sizes = Counter(u.speaker for u in utterances if u.speaker)
+    names = sorted(
+        (n for n in sizes if sizes[n] > 1), key=lambda n: hashlib.sha256(ascii(n).encode()).digest()
+    )
+    if len(names) >= 30:
+        held = set(names[: min(len(names) // 10, 60)])
+        dev = [u for u in utterances if u.speaker in held]
+        return [u for u in utterances if u.speaker not in held], dev[:: len(dev) // 2000 + 1]
+    dev = []
+    for name in (name for name in names if sizes[name] >= 4):
+        own = [u for u in utterances if u.speaker == name]
+        rest, some = hold_out(own)
+        dev += some[:50] if len(some) > 1 else [*some, *hold_out(rest)[1]]
+    chosen = set(map(id, dev))
+    return [u for u in utterances if id(u) not in chosen], dev
+
+
+def build(options: Options) -> Recipe:
+    folder, source = saved.starting_point(options, "speaker-encoder")
+    preset = PRESETS[options.preset or "small"]
+    shape = read_shape(folder) if folder else preset.shape
+    corpus, dev = corpora.for_training(options, needs_text=False, hold_out=_hold_out)
+    _require_speakers(corpus)
+    train = _voices(corpus.utterances, options, (1.0,) if options.no_augment else SPEEDS)
+    valid = _voices(dev.utterances, options)
+    left_out = corpora.account((corpus, dev), train, valid, options)
+    if not (validates := verification.can_pair(valid)):
+        say("There is no validation: that takes two speakers, and two utterances of one.")
+
+    model = SpeakerEncoder(shape, FEATURES.bands).to(options.device)
+    optimizer = muon.for_model(
+        model, preset.plan.rate(options.lr, bool(source)), preset.plan.muon, ["linear"]
+    )
+    if source:
+        source.start(model, optimizer)
+    data = groups.Groups(train, preset.crops, shape.window_frames, not options.no_augment)
+    seconds = np.full(len(data), preset.crops * shape.window_frames / FEATURES.frames_per_second)
+    plan = preset.plan.for_corpus(seconds.sum())
+    plan["batch_seconds"] = max(plan["batch_seconds"], min(4, len(data)) * seconds[0])
+    if (options.batch_seconds or np.inf) < 2 * seconds[0]:
+        raise UsageError(
+            f"A step needs two speakers, so --batch-seconds is {2 * seconds[0]:g} or more."
+        )
+    identity = train.identity + hashlib.sha256(ascii([data.names, data.rows]).encode()).hexdigest()
+
+    def evaluate(_: nn.Module) -> dict[str, float]:
+        found = verification.verify(Encoder(model), valid)
+        return found | {"score": found["eer"] - found["separation"]}  # for when the rate is 0
+
+    return Recipe(
+        model=model,
+        optimizer=optimizer,
+        loss=groups.loss,
+        data=Examples(data, seconds, groups.collate, identity, coupled=True),
+        split=groups.halves,
+        evaluate=evaluate if validates else None,
+        objective="score",
+        **plan,
+        clip_norm=3.0,
+        scores_first=bool(options.start_from),
+        illustrate=lambda _: _picture(Encoder(model), valid if validates else train),
+        files=shape_file(shape) | left_out,
+    )
+
+
+def _require_speakers(corpus: Corpus) -> None:
+    if (count := len({u.speaker for u in corpus.utterances if u.speaker})) < 2:
+        raise UsageError(
+            f"A speaker encoder needs at least two speakers, and the data names {count}. Give the "
+            "list a column 'speaker', or put each speaker's audio in a folder of its own."
+        )
+
+
+def _picture(encoder: Encoder, voices: Recordings) -> dict[str, bytes]:
+    names = sorted({voices.utterances[row].speaker or "" for row in voices.rows})[:20]
+    rows = [row for row in voices.rows if voices.utterances[row].speaker in names]
+    rows = rows[:: len(rows) // _PICTURED + 1]
+    colours = [names.index(voices.utterances[row].speaker or "") for row in rows]
+    return {
+        "embeddings.png": pictures.clusters(encoder.embed(map(voices.features.get, rows)), colours)
+    }
+
+
+def load(model: Path, options: Options) -> Encoder:
+    return Encoder.load(model, options.device)
+
+
+def skeleton(run: Path, device: torch.device) -> tuple[nn.Module, Callable[..., Any], Any]:
+    return SpeakerEncoder(read_shape(run), FEATURES.bands).to(device), groups.loss, groups.halves
+
+
+def evaluate(
+    encoder: Encoder, options: Options, split: str | None, trials: Path | None
+) -> dict[str, float]:
+    corpus = corpora.for_scoring(options, split, needs_text=False)
+    if trials := trials or verification.find_trials(options.data, split or "test"):
+        say(f"Scoring the trials of {trials}.")
+        voices = encoder.voices(corpus.utterances, corpora.cache(options))
+    else:
+        voices = _voices(corpus.utterances, options)
+    corpora.require_some(voices, corpus, "score")
+    say_problems(problems := corpus.problems + voices.problems, "'halfstep check' lists them all.")
+    found = verification.verify(
+        encoder, voices, verification.read_trials(trials, voices) if trials else None
+    )
+    return found | {"utterances": len(voices), "left_out": len(problems)}

@@ -1,0 +1,1 @@
+"""The ``tacotron2`` and ``tacotron`` recipes, which differ in their presets only."""
