@@ -49,7 +49,7 @@ soak: .venv/demo.stamp
 gpu-check:
 	@for python in $(BIN)/python $(PYTHON); do \
 		if $$python -c "import torch; assert torch.cuda.is_available()" 2>/dev/null; then \
-			PYTHONPATH="src:scripts$${PYTHONPATH:+:$$PYTHONPATH}" exec $$python benchmarks/gpu_check.py; \
+			PYTHONPATH="src:scripts$${PYTHONPATH:+:$$PYTHONPATH}" exec $$python benchmarks/gpu_check.py $(ARGS); \
 		fi; \
 	done; \
 	echo "Nothing was checked: no Python here sees a GPU. Name one that does, with PYTHON=..."; exit 1

@@ -23,6 +23,13 @@ def _waves(recipe, clips: list) -> dict:
     }
 
 
+def _sentences(recipe, clips: list) -> dict:
+    batch = recipe.data.collate(sorted(clips, key=lambda clip: -len(clip.text)))
+    stops = torch.arange(batch.mels.shape[1]) >= torch.tensor(batch.lengths)[:, None] - 1
+    own = {name: getattr(batch, name) for name in ("text", "text_lengths", "lengths")}
+    return own | {"mels": batch.mels.mT.contiguous(), "stops": stops.float()}
+
+
 def fine_tuning(recipe: str, model, batches: int, **options) -> Entry:
     peers, options = ("Trainer", "Trainer/defaults"), {"start_from": model, **options}
     return Entry(
@@ -43,4 +50,23 @@ ENTRIES = {
     ),
     "wav2vec2": fine_tuning("wav2vec2", WAV2VEC2, batches=4),
     "whisper": fine_tuning("whisper", WHISPERS["cpu"], batches=2, language="en"),
+    "tacotron2": Entry(
+        "tacotron2",
+        "tacotron2",
+        ("torchaudio", "torchaudio/fp32"),
+        clips=16,
+        batches=2,
+        arrays=_sentences,
+        options={"preset": "base"},
+        precisions=("auto", "fp32"),
+    ),
+    "wavernn": Entry(
+        "wavernn",
+        "wavernn",
+        ("torchaudio",),
+        clips=32,
+        batches=1,
+        arrays=_fields("mels", "labels"),
+        options={"preset": "base", "mode": "raw"},
+    ),
 }

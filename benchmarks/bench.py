@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import engine
+import synthesis
 import torch
 from against_peers import ENTRIES
 from race import Track, race
@@ -16,6 +17,9 @@ from halfstep.runtime import hardware
 from halfstep.runtime.console import say, table
 
 MEASURES = {
+    name: getattr(synthesis, name)
+    for name in ("twins", "operator_calls", "largest_batches", "vocoding")
+} | {
     name: getattr(engine, name)
     for name in ("overhead", "rehearsal", "largest_batch", "two_processes", "planning")
 }
@@ -45,7 +49,7 @@ def main() -> None:
         if entry := ENTRIES.get(name):
             rows += race(replace(entry, batches=arguments.batches or entry.batches), track)[0]
         else:
-            rows += MEASURES[name]()
+            rows += MEASURES[name](*[arguments.peers_python] * (name == "operator_calls"))
     print(", ".join(f"{k} {v}" for k, v in hardware.describe(torch.device("cpu")).items()))
     print(table([("measure", "median (range)"), *rows]))
 

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from halfstep import Loss
+from halfstep.engine.pieces import Piece
+from halfstep.engine.runner import Choices, Runner
 from halfstep.models.conformer import Conformer, ConformerShape
 from halfstep.runtime import hardware
 
@@ -73,3 +75,23 @@ def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
 def spread(values: Sequence[float], form: str = ".2f") -> str:
     """The median, and the range in brackets."""
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def largest(model, loss, make: Callable[[int], object], choices: Choices, limit: float) -> int:
+    """The largest ``make(count)`` that fits in ``limit`` bytes, as ``--memory-limit`` counts them.
+
+    It extrapolates from the peaks of smaller batches, and reports only a size that it has run.
+    """
+    runner = Runner(model, torch.optim.AdamW(model.parameters()), loss)
+
+    def peak(count: int) -> int:
+        return runner.attempt([Piece(make(count), (0,))], choices, measure_memory=True).peak_bytes
+
+    with runner.transaction(0):
+        peaks = {count: peak(count) for count in ((24, 32) if choices.recompute else (8, 12))}
+        while True:
+            (a, at_a), (b, at_b) = list(peaks.items())[-2:]
+            count = min(int(b + (limit - at_b) * (b - a) / (at_b - at_a)), 4 * b)
+            if count in peaks:
+                return max(n for n in peaks if peaks[n] <= limit)
+            peaks[count] = peak(count)

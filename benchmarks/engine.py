@@ -19,6 +19,7 @@ from common import (
     conformer,
     ctc_loss,
     in_turn,
+    largest,
     random_batch,
     ratios,
     spread,
@@ -27,8 +28,7 @@ from torch import nn
 
 from halfstep import Stepper
 from halfstep.data.plan import EpochPlan
-from halfstep.engine.pieces import Piece
-from halfstep.engine.runner import Choices, Runner
+from halfstep.engine.runner import Choices
 from halfstep.precision.formats import Numerics
 
 CPU = torch.device("cpu")
@@ -94,25 +94,10 @@ def rehearsal() -> Rows:
 
 
 def largest_batch(budget_bytes: int = 10**9) -> Rows:
-    """Extrapolates from the peaks of smaller batches, and reports only a size that it has run."""
-    runner = Runner(*conformer(), ctc_loss)
-
-    def most_clips(choices: Choices) -> int:
-        def peak(clips: int) -> int:
-            piece = Piece(random_batch(clips), (0,))
-            return runner.attempt([piece], choices, measure_memory=True).peak_bytes
-
-        peaks = {clips: peak(clips) for clips in ((24, 32) if choices.recompute else (8, 12))}
-        while True:
-            (a, at_a), (b, at_b) = list(peaks.items())[-2:]
-            clips = min(int(b + (budget_bytes - at_b) * (b - a) / (at_b - at_a)), 4 * b)
-            if clips in peaks:
-                return max(n for n in peaks if peaks[n] <= budget_bytes)
-            peaks[clips] = peak(clips)
-
-    with runner.transaction(0):
-        found = {p: most_clips(Choices().at(p)) for p in ("fp32", "bf16", "fp16")}
-        found["fp16 with checkpointing"] = most_clips(replace(Choices().at("fp16"), recompute=True))
+    cases = {precision: Choices().at(precision) for precision in ("fp32", "bf16", "fp16")}
+    cases["fp16 with checkpointing"] = replace(cases["fp16"], recompute=True)
+    model, _ = conformer()
+    found = {k: largest(model, ctc_loss, random_batch, v, budget_bytes) for k, v in cases.items()}
     return [
         (
             f"largest batch in {budget_bytes / 1e9:g} GB, base, {name}",

@@ -1,11 +1,12 @@
 """``make gpu-check``: every check and benchmark that needs CUDA, offline, as one table.
 
-It needs torch, NumPy and safetensors. The rows that run the command are skipped without the rest of
-halfstep's dependencies. ``--device cpu`` runs the script's own logic at a tiny size.
+It needs halfstep's dependencies. A race is skipped without its peer's package. ``--device cpu``
+runs the script's own logic at a tiny size, and ``--only WORD`` the checks with that in their names.
 """
 
 import argparse
 import copy
+import importlib.util
 import os
 import statistics
 import subprocess
@@ -13,12 +14,18 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
+from against_peers import ENTRIES, fine_tuning
 from common import BASE, bare_step, conformer, ctc_loss, in_turn, random_batch, ratios, spread
+from jobs import make_corpus
 from probes import FAULTS, IN_FP32, IN_HALF
+from race import Track, race
+from synthesis import VARIANTS, first_tacotron, sentences, stepping
 from torch import nn
 
 from halfstep import Examples, Stepper
@@ -26,8 +33,11 @@ from halfstep.engine import trial
 from halfstep.engine.pieces import Piece
 from halfstep.engine.runner import Choices, Runner
 from halfstep.models.conformer import ConformerShape
+from halfstep.models.tacotron.tacotron2 import Tacotron2
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.precision.formats import HALF, Numerics
+from halfstep.recipes.tacotron import recipe as tacotron
+from halfstep.recipes.tacotron.presets import PRESETS
 from halfstep.runtime import hardware
 from halfstep.runtime.console import table
 from halfstep.runtime.timers import PhaseTimer
@@ -175,13 +185,6 @@ class Checks:
         return split and error < 1e-3, f"gradient error {error:.1e} against the whole batch's"
 
     def _train_by_command(self, devices: int):
-        try:
-            from jobs import make_corpus
-
-            import halfstep.cli.main
-            import halfstep.recipes.using  # noqa: F401
-        except ImportError as error:
-            raise Skipped(f"needs {error.name}") from None
         command = [sys.executable, "-m", "halfstep", "train", "conformer", "--preset=tiny"]
         command += [make_corpus(self.folder / "tones", 40), f"--out={self.folder}/{devices}"]
         command += [f"--device={self.device}", f"--devices={devices}"]
@@ -190,6 +193,76 @@ class Checks:
             return False, done.stderr.strip().splitlines()[-1]
         wer = float(done.stdout.split()[1].rstrip("%"))
         return wer < 30, f"WER {wer:.1f}% on held-out tones"
+
+    def check_fast_paths_equal_their_twins_on_the_cpu(self):
+        sizes = {name: PRESETS[name]["small"].shape for name in PRESETS}
+        cases = {
+            "tacotron2": (Tacotron2(sizes["tacotron2"], 66, 80), tacotron.loss, sentences(3, 40)),
+            "tacotron": (first_tacotron(sizes["tacotron"]), tacotron.loss, sentences(3, 40)),
+        }
+        errors = {}
+        for name, (model, loss, batch) in cases.items():
+            gradients = []
+            for device, model.plain in (("cpu", True), (self.device, False)):
+                runner = Runner(model.to(device), torch.optim.SGD(model.parameters()), loss)
+                with runner.transaction(0), without_dropout(model):
+                    attempt = runner.attempt([Piece(batch, (0,))], Choices())
+                    gradients.append([g.cpu() for g in runner.mean_gradient(attempt)])
+            errors[name] = relative_error(*gradients)
+        listed = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+        return max(errors.values()) < 1e-3, f"gradient errors: {listed}"
+
+    def _needs_a_gpu(self) -> None:
+        if self.device != "cuda":
+            raise Skipped("needs a GPU")
+
+    def check_half_precision_is_no_slower_in_tacotron(self):
+        self._needs_a_gpu()
+        findings, slowest = [], 0.0
+        for name, shape in VARIANTS.items():
+            batch, precisions = sentences(32, 500, 100, shape.speaker), ("fp32", "bf16", "fp16")
+            jobs = {p: stepping(first_tacotron(shape), p, batch, "cuda") for p in precisions}
+            times = {p: statistics.median(t) for p, t in in_turn(jobs, 3, "cuda").items()}
+            slowest = max(slowest, min(times["bf16"], times["fp16"]) / times["fp32"])
+            findings.append(
+                f"{name} " + ", ".join(f"{p} {1000 * t:.0f} ms" for p, t in times.items())
+            )
+        return slowest < 1.03, "; ".join(findings)
+
+    def _race(self, name: str, target: float, **changes):
+        self._needs_a_gpu()
+        if name != "wav2vec2" and not importlib.util.find_spec("torchaudio"):
+            raise Skipped("needs torchaudio")
+        if not (corpus := self.folder / "long/list.csv").exists():
+            make_corpus(corpus.parent, 600, most_words=32)
+        entry = replace(ENTRIES[name], precisions=("auto",), **changes)
+        _, speeds, facts = race(
+            entry, Track(corpus, "cuda", 3, defaultdict(lambda: sys.executable))
+        )
+        ratio = speeds["halfstep"] / max(speeds[peer] for peer in entry.peers)
+        listed = ", ".join(f"{k} {v:.0f} in {facts[k]['precision']}" for k, v in speeds.items())
+        return ratio >= target, f"{ratio:.2f} times, for a target of {target}; audio s/s: {listed}"
+
+    def check_conformer_beats_its_peers(self):
+        peers = ["torchaudio", *["speechbrain"] * bool(importlib.util.find_spec("speechbrain"))]
+        return self._race("conformer", 1.5, clips=64, batches=8, peers=peers)
+
+    def check_wav2vec2_beats_the_trainer(self):
+        self._needs_a_gpu()
+        import transformers
+
+        folder = self.folder / "wav2vec2"  # of the base size, with random weights
+        transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config()).save_pretrained(folder)
+        transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+        entry = fine_tuning("wav2vec2", folder, 16)
+        changes = {"facts": entry.facts, "options": entry.options, "peers": ["Trainer"]}
+        return self._race("wav2vec2", 1.5, clips=16, batches=16, **changes)
+
+    def check_tacotron2_beats_torchaudio(self):
+        return self._race("tacotron2", 3, clips=48, batches=2, peers=["torchaudio"])
+
+    def check_wavernn_beats_torchaudio(self):
+        return self._race("wavernn", 1.3, batches=8)
 
     def check_the_command_learns(self):
         return self._train_by_command(1)
@@ -203,23 +276,29 @@ class Checks:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    device = parser.parse_args().device
+    parser.add_argument("--only", nargs="+", default=[""])
+    arguments = parser.parse_args()
+    device = arguments.device
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit(f"PyTorch {torch.__version__} sees no GPU, so nothing was checked.")
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # before cuBLAS first runs
     rows = [("check", "result", "finding")]
     with tempfile.TemporaryDirectory() as folder:
         checks = Checks(device, Path(folder))
-        for name in (name for name in vars(Checks) if name.startswith("check_")):
+        names = [name for name in vars(Checks) if name.startswith("check_")]
+        for name in (name for name in names if any(word in name for word in arguments.only)):
             try:
                 passed, finding = getattr(checks, name)()
                 result = "pass" if passed else "FAIL"
             except Skipped as reason:
                 result, finding = "skipped", str(reason)
+            except ModuleNotFoundError as error:
+                result, finding = "skipped", f"needs {error.name}"
             except Exception as error:
                 traceback.print_exc()
                 result, finding = "ERROR", repr(error)[:100]
             rows.append((name.removeprefix("check_").replace("_", " "), result, finding))
+            print(*rows[-1], sep=": ", file=sys.stderr, flush=True)
     print(", ".join(f"{k} {v}" for k, v in hardware.describe(torch.device(device)).items()))
     print(table(rows))
     sys.exit(any(result.isupper() for _, result, _ in rows))

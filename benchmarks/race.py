@@ -59,8 +59,8 @@ def write_list(corpus: Path, clips: int, count: int, listing: Path) -> int:
     return count
 
 
-def race(entry: Entry, track: Track) -> tuple[Rows, dict[str, float]]:
-    """The table's rows, and each runner's median speed in unpadded seconds of audio per second."""
+def race(entry: Entry, track: Track) -> tuple[Rows, dict[str, float], dict[str, dict]]:
+    """The table's rows, and each runner's median speed in audio seconds a second, and its facts."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         count = write_list(track.corpus, entry.clips, entry.batches, folder / "list.csv")
@@ -126,7 +126,7 @@ def race(entry: Entry, track: Track) -> tuple[Rows, dict[str, float]]:
             rows.append((f"{name} over {peer}", spread(ratios(speeds[name], speeds[peer]))))
     rows.append(("waiting for data, share of a step", spread(waits, ".2%")))
     medians = {name: statistics.median(values) for name, values in speeds.items()}
-    return [(f"{entry.recipe}: {what}", value) for what, value in rows], medians
+    return [(f"{entry.recipe}: {what}", value) for what, value in rows], medians, facts
 
 
 def _write_work(entry: Entry, options: Options, count: int, folder: Path) -> float:

@@ -27,7 +27,9 @@ if __name__ == "__main__":
     parser.add_argument("--six-voices", action="store_true")
     parser.add_argument("--strings", type=int, default=600, help="in the training split")
     arguments = parser.parse_args()
-    piper = {name: digits.piper_voice(FILES[name]) for name in list(FILES)[: 1 + arguments.six_voices]}
+    piper = {
+        name: digits.piper_voice(FILES[name]) for name in list(FILES)[: 1 + arguments.six_voices]
+    }
     six = {f"{n}-{speed}": at_speed(piper[n], speed) for n in piper for speed in SPEEDS[n]}
     sizes = {"train": arguments.strings, "dev": 30, "test": 50}
     digits.make_corpus(arguments.out, sizes, six if arguments.six_voices else piper)

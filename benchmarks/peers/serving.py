@@ -58,7 +58,7 @@ def answer(model: torch.nn.Module, precision: str, seconds: float) -> None:
 
 
 def serve(model: torch.nn.Module, loss, batches: list, clip_norm: float) -> None:
-    """A plain loop with a fused optimizer. A name such as ``torchaudio/fp32`` fixes the precision."""
+    """A plain loop with a fused optimizer. A name like ``torchaudio/fp32`` fixes the precision."""
     optimizer = torch.optim.AdamW(model.to(DEVICE).parameters(), 1e-4, fused=True)
     scalers = {on: torch.amp.GradScaler(DEVICE, 1024, enabled=on) for on in (False, True)}
     torch.backends.cuda.matmul.allow_tf32 = DEVICE == "cuda"

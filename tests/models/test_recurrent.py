@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from operators import calls_a_frame
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfstep.models.ge2e import EncoderShape, SpeakerEncoder
 from halfstep.models.recurrent import cells, layer
@@ -111,10 +111,14 @@ def test_c9_padding_changes_nothing_in_a_synthesizer(name, training):
     assert not padded.attention[0, :, 4:].any()
     if not training:
         with without_dropout(model):
-            other = model(text[1:], [12], mels[1:], [30], None if speakers is None else speakers[1:])
+            other = model(
+                text[1:], [12], mels[1:], [30], None if speakers is None else speakers[1:]
+            )
         parts = (alone, mels[:1, :10], [10]), (other, mels[1:], [30])
         total = sum(losses.reconstruction(model, *part)[0] for part in parts)
-        torch.testing.assert_close(losses.reconstruction(model, padded, mels, [10, 30]), (total, 40))
+        torch.testing.assert_close(
+            losses.reconstruction(model, padded, mels, [10, 30]), (total, 40)
+        )
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -131,26 +135,19 @@ def test_speaking_is_teacher_forcing_on_its_own_output(name):
 
 
 def test_the_fast_decoder_makes_under_128_operator_calls_a_step():
-    class Counter(TorchDispatchMode):
-        calls = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            self.calls += 1
-            return func(*args, **kwargs or {})
-
-    def calls(frames):
+    def loss(frames):
         model, inputs = synthesizer("nvidia", lengths=(frames,) * 3)
-        with Counter() as counter:
-            model(*inputs).mels.sum().backward()
-        return counter.calls
+        return model(*inputs).mels.sum()
 
-    assert (calls(60) - calls(20)) / 40 < 128
+    assert 50 < calls_a_frame(loss) < 128
 
 
 def test_the_alignment_score_tells_a_diagonal_from_flat_and_stuck_attention():
     diagonal = torch.eye(16).repeat_interleave(3, 0)
     flat, stuck = torch.rand(48, 16).div(20).softmax(1), torch.eye(16)[[0] * 48]
-    assert losses.alignment(diagonal) == 1 and losses.alignment(flat) < 0.01 > losses.alignment(stuck)
+    assert losses.alignment(diagonal) == 1 and losses.alignment(flat) < 0.01 > losses.alignment(
+        stuck
+    )
     astray = [losses.off_diagonal(a[None], [48], [16]) for a in (diagonal, flat)]
     assert astray[0] < 0.02 * astray[1]
 
@@ -177,7 +174,11 @@ def test_wavernn_trains_and_generates_as_its_twin_does(mode):
 
 
 def test_c9_a_vocoders_output_does_not_depend_on_its_batch_or_on_what_follows():
-    model, samples, mels = vocoder("raw").eval(), torch.rand(2, 72).double(), torch.randn(2, 10, 7).double()
+    model, samples, mels = (
+        vocoder("raw").eval(),
+        torch.rand(2, 72).double(),
+        torch.randn(2, 10, 7).double(),
+    )
     torch.testing.assert_close(model(samples, mels)[:24, :1], model(samples[:1, :24], mels[:1, :6]))
 
 
@@ -202,5 +203,8 @@ def test_the_mixture_is_a_distribution_and_is_safe_in_half_precision():
 
 @pytest.mark.parametrize("pools", ["last", "mean"])
 def test_c9_padding_changes_nothing_in_an_embedding(pools):
-    model, mels = SpeakerEncoder(EncoderShape(12, 2, 8, 30, 2, "logs", pools), 40), torch.randn(2, 60, 40)
+    model, mels = (
+        SpeakerEncoder(EncoderShape(12, 2, 8, 30, 2, "logs", pools), 40),
+        torch.randn(2, 60, 40),
+    )
     torch.testing.assert_close(model(mels, [20, 60])[:1], model(mels[:1, :20]))

@@ -47,7 +47,9 @@ def check_gradients(model, loss, order, wanted, skip=()):
     loss.backward()
     for name, norm in zip(order, wanted.tolist(), strict=True):
         if name not in skip:
-            assert model.get_parameter(name).grad.norm().item() == pytest.approx(norm, 1e-3, 1e-5), name
+            assert model.get_parameter(name).grad.norm().item() == pytest.approx(
+                norm, 1e-3, 1e-5
+            ), name
 
 
 def clip(shared, rate):
@@ -128,7 +130,10 @@ def test_speaker_encoder(golden, shared):
     similarity = model.similarity(embeddings.view(4, 3, -1))
     close(similarity, v["similarity"], 1e-4)
     is_same = torch.eye(4, dtype=torch.bool)[:, None].expand(4, 3, 4)
-    close(equal_error_rate(similarity.detach().flatten().numpy(), is_same.flatten().numpy()), 100 * v["eer"])
+    close(
+        equal_error_rate(similarity.detach().flatten().numpy(), is_same.flatten().numpy()),
+        100 * v["eer"],
+    )
     loss = model.loss(embeddings.view(4, 3, -1), range(4)) / 12
     close(loss, v["loss"])
     check_gradients(model, loss, order, v["grad_norms"] * torch.tensor([0.01] * 2 + [1] * 14))

@@ -87,7 +87,7 @@ def _ffmpeg(file: BinaryIO, name: str) -> Iterator[Decoder]:
             if seeks:
                 at, seeks = round((frame.time - origin) * rate), False
             for converted in converter.resample(frame):
-                yield converted.to_ndarray().T[max(first - at, 0) :]
+                yield np.asarray(converted.to_ndarray().T[max(first - at, 0) :], np.float32)
                 at += converted.samples
 
     try:

@@ -43,9 +43,7 @@ def piper_voice(file: str = _PIPER_VOICE) -> Voice:
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
-    config = json.loads(
-        Path(hf_hub_download(_PIPER_REPOSITORY, file + ".json")).read_bytes()
-    )
+    config = json.loads(Path(hf_hub_download(_PIPER_REPOSITORY, file + ".json")).read_bytes())
     onnxruntime.set_seed(0)
     session = onnxruntime.InferenceSession(
         hf_hub_download(_PIPER_REPOSITORY, file), providers=["CPUExecutionProvider"]

@@ -53,7 +53,7 @@ class MelSettings:
             or new.bands > 1024
         ):
             raise UsageError(
-                "--sample-rate is from 4000 to 192000, --hop from 16 to 4096, and --bands at most 1024."
+                "--sample-rate is 4000 to 192000, --hop 16 to 4096, and --bands at most 1024."
             )
         if self.high_hz > new.sample_rate / 2 or self.high_hz == self.sample_rate / 2:
             new = replace(new, high_hz=new.sample_rate / 2)

@@ -15,6 +15,6 @@ def words(path: Iterable[int], spellings: Sequence[str], frame_seconds: float) -
     return from_pieces(pieces)
 
 
-def frames_needed(labels: Sequence[int]) -> int:
+def frames_needed(labels: Sequence[object]) -> int:
     """A frame for each label, and one for the blank between each two equal neighbours."""
     return len(labels) + sum(a == b for a, b in itertools.pairwise(labels))

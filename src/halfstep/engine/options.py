@@ -52,7 +52,7 @@ class Options:
     whole_window: bool = False
     """For whisper: compute all of the silence that fills the 30 s, not a sample of it."""
     phonemes: str | None = None
-    """For the Tacotrons: espeak, or a pronouncing dictionary such as CMUdict. By default letters."""
+    """For the Tacotrons: espeak, or a pronouncing dictionary like CMUdict. By default letters."""
     reduction: str | None = None
     """For tacotron: frames a step, as 2 or as a schedule such as 7:10000,5:100000,2."""
     no_guided_attention: bool = False

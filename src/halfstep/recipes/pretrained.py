@@ -171,7 +171,7 @@ def description_files(*parts: Any) -> dict[str, bytes]:
 
 def optimizer(model: nn.Module, lr: float, head: Sequence[Any] = (), head_lr: float = 0) -> Any:
     rest = [p for p in model.parameters() if p.requires_grad and not any(p is h for h in head)]
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in rest if p.ndim > 1]},
         {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},
         {"params": list(head), "lr": head_lr},

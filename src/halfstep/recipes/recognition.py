@@ -86,8 +86,8 @@ def blank_alarm(scores: Mapping[str, float], step: int, total: int) -> str | Non
         return None
     return (
         "Long after warm-up, the model still emits only blanks. Likely causes: a learning rate "
-        "that is too high or too low (try --lr a third as high first), transcripts that do not match "
-        "their audio or silent audio (see 'halfstep check'), or too few steps for a new head."
+        "that is too high or too low (try --lr a third as high first), transcripts that do not "
+        "match their audio (see 'halfstep check'), silent audio, or too few steps for a new head."
     )
 
 

@@ -89,7 +89,7 @@ def preset_for(options: Options) -> Any:
 
 
 def starting_point(options: Options, recipe: str) -> tuple[Path | None, Saved | None]:
-    """The folder that describes the run's model already, and the model of ``--from`` if it is new."""
+    """The folder that describes the run's model already, and that of ``--from`` if it is new."""
     if options.out and Store(options.out).steps():
         return options.out, None
     if not options.start_from:

@@ -145,8 +145,8 @@ def export(model: Path, out: Path, options: Options) -> None:
     name = _stored_recipe(model)
     if name not in (_SYNTHESIZERS if options.data else ("wav2vec2", "whisper")):
         raise UsageError(
-            f"{model} is a model of {name}. A wav2vec2 or whisper model is exported as it is, and a "
-            f"Tacotron with --mels-of DATA. Any PyTorch program reads a checkpoint's {saved.WEIGHTS}."
+            f"{model} is a model of {name}. wav2vec2 and whisper are exported as they are, and a "
+            f"Tacotron with --mels-of DATA. Any PyTorch program reads {saved.WEIGHTS}."
         )
     options = replace(options, device=str(hardware.pick_device(options.device)))
     loaded = load(model, options, [name])

@@ -73,7 +73,7 @@ def _read_file(path: Path, needs_text: bool) -> Corpus:
         return workbook.read(path, needs_text)
     if suffix in manifests.SUFFIXES:
         entries = list(manifests.entries(path))
-        return (lhotse if lhotse.recognises(entries) else manifests).read(path, entries)
+        return (lhotse.read if lhotse.recognises(entries) else manifests.read)(path, entries)
     return table.read(path, needs_text)
 
 

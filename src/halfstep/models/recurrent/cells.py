@@ -70,7 +70,7 @@ class Cell:
 
     @classmethod
     def backwards(cls, steps: Steps, noise: Noise | None, saved: Sequence[Tensor]) -> Self:
-        """A cell whose ``back`` fills ``grad_x`` and ``grad_u``, from the last step to the first."""
+        """A cell whose ``back`` fills ``grad_x`` and ``grad_u``, the last step first."""
         cell = cls(steps, noise, saved)
         cell.grad_x = torch.empty_like(cell.gates)
         cell.grad_u = cell.grad_x if cls is Lstm else torch.empty_like(cell.gates)

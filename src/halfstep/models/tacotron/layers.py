@@ -81,7 +81,10 @@ class Cbhg(nn.Module):
     def forward(self, x: Tensor, steps: Steps, plain: bool, masked: bool) -> Tensor:
         """The original code's batch statistics include the frame that an even kernel adds."""
         strip = steps.to_strip(x)
-        y = torch.cat([unit(strip, steps, k % 2 == 0 and not masked) for k, unit in enumerate(self.bank, 1)], 1)
+        y = torch.cat(
+            [unit(strip, steps, k % 2 == 0 and not masked) for k, unit in enumerate(self.bank, 1)],
+            1,
+        )
         y = torch.maximum(y, y.index_select(0, steps.earlier))
         y = self.second(steps.to_strip(self.first(steps.to_strip(y), steps)), steps)
         return layer.run(self.rnn, self.highways(self.widen(x + y)), steps, plain)

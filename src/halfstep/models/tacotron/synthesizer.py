@@ -1,5 +1,6 @@
 """What the Tacotrons share: teacher forcing by either decoder, and speaking freely."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,8 +44,10 @@ class Synthesizer(nn.Module):
     reduction: Tensor
     silence = 0.0
     """What frames are padded with."""
-    stop_threshold: float | None = None
+    stop_threshold = -math.inf
     """Without a ``stop`` layer, speech ends when a step's frames all lie below this."""
+    least_frames = -1
+    """The original code stops only after this many."""
 
     def __init__(self, bands: int, most_r: int, masked: bool) -> None:
         super().__init__()
@@ -69,7 +72,7 @@ class Synthesizer(nn.Module):
         raise NotImplementedError
 
     def step(self, x: Tensor, memory: Memory, state: State, noise: dict[str, Noise]) -> Tensor:
-        """One step, by stock modules. Gives what ``frames`` and ``stop`` read, and updates ``state``."""
+        """What ``frames`` and ``stop`` read after one step of the stock modules on ``state``."""
         raise NotImplementedError
 
     def decode(
@@ -116,7 +119,7 @@ class Synthesizer(nn.Module):
         return F.pad(mels, (0, 0, 0, frames - mels.shape[1]), value=self.silence)
 
     def _emit(self, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
-        """``(rows, r, bands)`` and ``(rows,)``. Only the first ``r`` of the layer's frames count."""
+        """``(rows, r, bands)`` and ``(rows,)``. Only the layer's first ``r`` frames count."""
         weight, bias = (
             None
             if p is None
@@ -168,10 +171,10 @@ class Synthesizer(nn.Module):
 
     @torch.no_grad()
     def speak(self, text: Tensor, speaker: Tensor | None, most_frames: int) -> tuple[Spoken, bool]:
-        """One ``(symbols,)`` text with the decoder's own output fed back, and whether it stopped."""
+        """One ``(symbols,)`` text with the decoder's output fed back, and whether it stopped."""
         speakers = None if speaker is None else speaker[None]
         memory, state = self.encode(text[None], [len(text)], speakers), State()
-        frame, parts, weights = self.frames.weight.new_zeros(1, self.bands), [], []
+        frame, parts, weights = self.frames.weight.new_zeros(1, self.bands), list[Tensor](), []
         stopped = False
         while not stopped and len(parts) * self.r < most_frames:
             rough, stop = self._emit(self.step(self.prenet(frame), memory, state, {}))
@@ -179,7 +182,7 @@ class Synthesizer(nn.Module):
             parts.append(rough[0])
             weights.append(state["weights"])
             stopped = bool(rough.max() < self.stop_threshold if stop is None else stop > 0)
-            stopped &= self.masked or self.stop_threshold is None or (len(parts) - 1) * self.r > 10
+            stopped &= self.masked or (len(parts) - 1) * self.r > self.least_frames
         rough = torch.cat(parts)
         mels = self.refine(rough, Steps([len(rough)], rough.device))
         return Spoken(rough[None], mels[None], None, torch.stack(weights, 1)), stopped

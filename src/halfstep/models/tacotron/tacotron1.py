@@ -43,7 +43,7 @@ class TacotronShape:
 
 
 class Tacotron(Synthesizer):
-    silence = -4.0
+    silence, least_frames = -4.0, 10
 
     def __init__(self, shape: TacotronShape, symbols: int, bands: int) -> None:
         super().__init__(bands, shape.most_r, shape.masked)
@@ -72,7 +72,9 @@ class Tacotron(Synthesizer):
 
     def encode(self, text: Tensor, lengths: list[int], speakers: Tensor | None) -> Memory:
         steps = Steps(lengths if self.masked else [max(lengths)] * len(lengths), text.device)
-        x = self.encoder(self.encoder_prenet(self.embedding(steps.pack(text))), steps, self.plain, self.masked)
+        x = self.encoder(
+            self.encoder_prenet(self.embedding(steps.pack(text))), steps, self.plain, self.masked
+        )
         if speakers is not None:
             x = torch.cat([x, speakers.to(x.dtype).index_select(0, steps.owners)], 1)
         return self.attention.remember(steps.pad(x), lengths)

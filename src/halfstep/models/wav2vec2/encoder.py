@@ -104,7 +104,7 @@ class Attention(Adopted):
         centred, x = to_autocast_dtype(x - x.detach().mean(0), x)
 
         def by_head(packed: Tensor) -> Tensor:
-            return packing.pad(packed).unflatten(2, (self.heads, -1)).transpose(1, 2)
+            return torch.unflatten(packing.pad(packed), 2, (self.heads, -1)).transpose(1, 2)
 
         query, key, value = map(by_head, (self.q_proj(x), self.k_proj(centred), self.v_proj(x)))
         bias = None if position_bias is None else self._gate(by_head(x)) * position_bias
@@ -148,7 +148,7 @@ class Layer(Adopted):
         if self.norm_first:
             x = x + self.dropout(self.attention(self.layer_norm(x), packing, position_bias))
             x = x + self.feed_forward(self.final_layer_norm(x))
-            return x + self.adapter_layer(x) if hasattr(self, "adapter_layer") else x
+            return x.add(self.adapter_layer(x)) if hasattr(self, "adapter_layer") else x
         x = self.layer_norm(x + self.dropout(self.attention(x, packing, position_bias)))
         out: Tensor = self.final_layer_norm(x + self.feed_forward(x))
         return out

@@ -23,7 +23,7 @@ Track = Callable[[Iterable[Any], int], Iterable[Any]]
 
 
 def fold_starts(length: int, target: int, overlap: int) -> range:
-    """Each fold has ``target + 2 * overlap`` samples, and shares ``overlap`` with each neighbour."""
+    """Each fold has ``target + 2 * overlap`` samples, and shares ``overlap`` on each side."""
     return range(0, max(length - overlap, 1), target + overlap)
 
 

@@ -69,7 +69,7 @@ class Conditioning(nn.Module):
         self.filters = nn.ParameterList(averages)
 
     def forward(self, mels: Tensor) -> tuple[Tensor, Tensor]:
-        """``(batch, frames + 4, bands)`` to each frame's window of mels, and its auxiliary features.
+        """``(batch, frames + 4, bands)`` to each frame's window of mels, and its features.
 
         They are ``(frames, batch, bands, 5)`` and ``(frames, batch, aux)``.
         """
@@ -111,7 +111,7 @@ class WaveRnn(nn.Module):
         )
 
     def forward(self, samples: Tensor, mels: Tensor) -> Tensor:
-        """``(batch, frames * hop)`` and ``(batch, frames + 4, bands)`` to ``(time, batch, outputs)``."""
+        """``(batch, time)`` and ``(batch, time / hop + 4, bands)`` to ``(time, batch, out)``."""
         (batch, time), hop = samples.shape, self.shape.hop
         windows, aux = self.conditioning(mels)
         upsampled = self.conditioning.basis() @ windows.flatten(1, 2).mT

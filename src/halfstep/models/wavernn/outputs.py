@@ -15,7 +15,7 @@ _HALF_BIN = 1 / (2**MIXTURE_BITS - 1)
 
 def quantised(samples: Tensor, bits: int, mu_law: bool) -> Tensor:
     """Samples in [-1, 1] as labels."""
-    top = 2**bits - 1
+    top = (1 << bits) - 1
     if mu_law:
         squeezed = samples.sign() * torch.log1p(top * samples.abs()) / math.log1p(top)
         return ((squeezed + 1) * (top / 2) + 0.5).long()
@@ -24,12 +24,13 @@ def quantised(samples: Tensor, bits: int, mu_law: bool) -> Tensor:
 
 def as_input(labels: Tensor, bits: int) -> Tensor:
     """Labels in [-1, 1], still companded."""
-    return labels * (2 / (2**bits - 1)) - 1
+    return labels * (2 / ((1 << bits) - 1)) - 1
 
 
 def expanded(values: Tensor, bits: int) -> Tensor:
     """The inverse of mu-law."""
-    return values.sign() * torch.expm1(values.abs() * math.log(2**bits)) / (2**bits - 1)
+    top = (1 << bits) - 1
+    return values.sign() * torch.expm1(values.abs() * math.log1p(top)) / top
 
 
 def mixture_nll(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def loss(model: Conformer, batch: Batch) -> Loss:
 
 def build(options: Options) -> Recipe:
     folder, source = saved.starting_point(options, "conformer")
-    known, preset = folder and Description.read(folder), PRESETS[options.preset or "small"]
+    known, preset = Description.read(folder) if folder else None, PRESETS[options.preset or "small"]
     corpus, dev = corpora.for_training(options)
     speeds = (1.0,) if options.no_augment else SPEEDS
     train, description = _labelled(corpus, options, known, bool(source), speeds)
@@ -75,7 +75,7 @@ def build(options: Options) -> Recipe:
 
 def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
     folder, source = saved.starting_point(options, "conformer")
-    known = folder and Description.read(folder)
+    known = Description.read(folder) if folder else None
     return _labelled(Corpus(list(utterances)), options, known, bool(source), (1.0,))[0]
 
 

@@ -46,7 +46,7 @@ def convert(
     if layout is None:
         raise UsageError(
             f"{path} is none of NVIDIA's Tacotron 2, fatchord's Tacotron and WaveRNN, and SV2TTS's "
-            f"three models. Its keys begin with: {', '.join(list(foreign.weights)[:3]) or 'nothing'}."
+            f"three models. Its first keys are: {', '.join(list(foreign.weights)[:3]) or 'none'}."
         )
     placed, unplaced = _place(foreign, layout, path)
     moments = dict(_moments(foreign, layout))

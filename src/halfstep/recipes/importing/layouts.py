@@ -1,4 +1,4 @@
-"""Telling the models of NVIDIA, fatchord and SV2TTS by their keys, and their sizes by the shapes."""
+"""Telling the models of NVIDIA, fatchord and SV2TTS by their keys, and their sizes by shapes."""
 
 import re
 from collections.abc import Callable, Mapping

@@ -106,7 +106,7 @@ def _unpickle(file: Path | io.BytesIO, name: Path) -> Any:
         wanted = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and wanted:
             raise UsageError(
-                f"{name} holds pickled code ({wanted[1]}), which halfstep never runs. Load it where "
-                "you trust it, and save only its state dict."
+                f"{name} holds pickled code ({wanted[1]}), which halfstep never runs. Load it "
+                "where you trust it, and save only its state dict."
             ) from None
         raise UsageError(f"{name} is cut short, damaged or no PyTorch checkpoint.") from None

@@ -75,7 +75,8 @@ class Encoder:
     @torch.no_grad()
     def embed(self, many: Iterable[Floats]) -> Floats:
         """Each clip's features as a unit vector: the mean of its windows'."""
-        device, sums, waiting = self.model.linear.weight.device, [], list[tuple[int, Floats]]()
+        device = self.model.linear.weight.device
+        sums, waiting = list[torch.Tensor](), list[tuple[int, Floats]]()
 
         def run() -> None:
             owners, windows = zip(*waiting, strict=True)

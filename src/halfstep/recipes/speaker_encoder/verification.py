@@ -32,7 +32,7 @@ def find_trials(sources: Sequence[Path], split: str) -> Path | None:
 
 
 def read_trials(path: Path, voices: Recordings) -> Trials:
-    """VoxCeleb's ``1 file file``, or Kaldi's ``id id target``. A file is named by its path's end."""
+    """VoxCeleb's ``1 file file``, or Kaldi's ``id id target``. A file is its path's end."""
     places: dict[str, int | None] = {}
     for at, row in enumerate(voices.rows):
         utterance = voices.utterances[row]

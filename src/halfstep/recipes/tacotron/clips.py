@@ -78,7 +78,7 @@ class Clips(Recordings):
     def _unsuitable(self, row: int) -> str | None:
         seconds, count = self.seconds_of(row), len(self.spelled[row])
         if seconds > MAX_SECONDS:
-            return f"it lasts {seconds:.0f} s, over the {MAX_SECONDS:g} s that attention can learn from"
+            return f"it lasts {seconds:.0f} s, over a Tacotron's limit of {MAX_SECONDS:g} s"
         if count > max(self.frames(row), 60 * seconds):
             return f"its {count} symbols cannot be spoken in {seconds:.2f} s"
         return None

@@ -10,7 +10,7 @@ from halfstep.runtime.errors import UsageError
 
 Shape = Tacotron2Shape | TacotronShape
 Phases = tuple[tuple[int, float], ...]
-"""Each ``r`` with the step that it lasts until, or if that is under 1, with the share of the run."""
+"""Each ``r`` with the step that it lasts until, or if that is under 1, the share of the run."""
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class Description:
 
     def to_model(self, mels: Floats) -> Floats:
         """fatchord's mels are stored in [0, 1], and modelled in [-4, 4]."""
-        return 8 * mels - 4 if self.mels.scale == "unit" else mels
+        return np.asarray(8 * mels - 4, np.float32) if self.mels.scale == "unit" else mels
 
     def from_model(self, mels: Floats) -> Floats:
         if self.mels.scale == "log":
