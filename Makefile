@@ -24,7 +24,7 @@ test: install
 	$(PYTEST) -m "not slow and not corpora"
 
 test-all: install
-	$(PYTEST)
+	$(PYTEST) $(ARGS)
 
 lint: install
 	$(BIN)/ruff format --check .

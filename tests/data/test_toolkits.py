@@ -191,12 +191,65 @@ def test_a_workbook_with_a_title_numbers_and_a_sheet_for_each_split(check, tmp_p
     [
         "path;start;end;text\na.wav;00:00:01,5;2,5;x",
         "ID,duration,wav,start,stop,wrd\nu,1.0,a.wav,12000,20000,x",
-        "path,start,end,text\ncut.wav,61.5,62.5,x",
+        "path,start_ms,end_ms,text\na.wav,500,1500,x",
+        "path,start,end,text\ncut.wav,61.5,62.4,x",
+        "path,start,end,text\ncut.mp3,0.4,1.4,x",
+        "path,offset,text\ncut.wav,0.4,x",
+        "path,start,text\ncut.wav,2024-05-01 10:00,x",
     ],
 )
 def test_lists_with_times(check, tmp_path, table):
-    write(tmp_path, {"a.wav": 3, "cut.wav": 1, "list.csv": table})
+    write(tmp_path, {"a.wav": 3, "cut.wav": 1, "cut.mp3": 1, "list.csv": table})
     assert [u[1:3] for u in check(tmp_path / "list.csv")[0]] == [("x", 1)]
+
+
+A, B = "path,text\na.wav,one", {"audio_filepath": "b.wav", "text": "two"}
+TWO_SPLITS = [("b", "test"), ("a", "train")]
+
+
+def cuts(name):
+    recording = {
+        "sources": [{"type": "file", "channels": [0], "source": f"{name}.wav"}],
+        "duration": 1,
+    }
+    said = {"id": name, "start": 0, "duration": 1, "text": "x"}
+    return lines({"start": 0, "recording": recording, "supervisions": [said]})
+
+
+def under(folder, name):
+    return {f"{folder}/{name}.wav": 1, f"{folder}/{name}.txt": "x"}
+
+
+@pytest.mark.parametrize(
+    ("files", "found", "named"),
+    [
+        ({"train_cuts.jsonl": cuts("a"), "test_cuts.jsonl": cuts("b")}, TWO_SPLITS, []),
+        ({"train.csv": A, "test.jsonl": lines(B), "train.wav": 1}, TWO_SPLITS, []),
+        ({"train.txt": "a.wav|one", "train_config.json": lines({"lr": 1})}, [("a", "train")], []),
+        ({"metadata.csv": "path,text\nval/a.wav,one", "val/a.wav": 1}, [("a", None)], []),
+        (
+            under("train", "a") | under("test", "b") | under("more", "c"),
+            TWO_SPLITS,
+            ["a.wav", "b.wav", "more"],
+        ),
+        (under("ann", "c") | under("val", "d"), [("c", None), ("d", None)], ["a", "b"]),
+    ],
+)
+def test_stray_files_and_folders_hide_nothing(tmp_path, files, found, named):
+    corpus = read_corpus(write(tmp_path, {"a.wav": 1, "b.wav": 1} | files))
+    assert [(u.id, u.split) for u in corpus.utterances] == found
+    assert [problem.id.rpartition("/")[2] for problem in corpus.problems] == named
+
+
+def test_paths_of_another_machine_and_extra_fields(tmp_path):
+    rows = "C:\\x\\ann\\a.wav|hello there|p225\nC:\\x\\bo\\a.wav|yes|p226\nDUMMY/a.wav|7|no"
+    corpus = read_corpus(
+        write(tmp_path, {"ann/a.wav": 1, "a.wav": 1, "list.txt": rows}) / "list.txt"
+    )
+    found = [
+        (u.text, u.audio.path.is_file() and u.audio.path.parent.name) for u in corpus.utterances
+    ]
+    assert found == [("hello there", "ann"), ("yes", False), ("no", tmp_path.name)]
 
 
 def test_limits_hold_for_what_a_file_unpacks_to(tmp_path, monkeypatch):

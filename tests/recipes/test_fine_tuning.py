@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 
 from halfstep import Options
 from halfstep.recipes import registry
+from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -139,6 +141,28 @@ def test_c5_what_whisper_cannot_take_is_named_before_training(cli, tmp_path):
     assert status == 0 and said.index("Left out 2 in all") < said.index("step 1/")
     assert "long: it lasts 35.0 s" in said and "wordy: its text has 449 tokens" in said
     assert json.loads((run / "pretrained/generation_config.json").read_text())["language"] == "de"
+
+
+def test_capitals_never_merge_two_letters():
+    vocabulary = Vocabulary(("<pad>", "|", "A", "B"))
+    assert vocabulary.normalise("s\u0131k sik Straße") == "S\u0131K SIK STRAßE"
+
+
+def test_the_validation_set_does_not_evict_the_training_set(sources, tones, tmp_path, monkeypatch):
+    monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path))
+    options = Options(data=(tones,), start_from=sources["wav2vec2"], cache_size="300kB")
+    assert all(map(Path.exists, registry.build("wav2vec2", options).data.dataset.features.shards))
+
+
+def test_a_whisper_without_generation_settings_gets_its_prompt(
+    sources, tones, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("halfstep.recipes.whisper.recogniser._MULTILINGUAL_TOKENS", 0)
+    source = shutil.copytree(sources["whisper"], tmp_path / "old")
+    (source / "generation_config.json").unlink()
+    recipe = registry.build("whisper", Options(data=(tones,), start_from=source, language="de"))
+    assert recipe.loss.keywords["prompt"] == [257, 260, 262, 264]
+    assert recipe.evaluate(recipe.model.eval())["loss"] == pytest.approx(5.6, abs=0.2)
 
 
 def test_whispers_loss_is_the_stock_one_over_the_text_after_the_prompt(sources, tones):

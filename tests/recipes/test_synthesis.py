@@ -83,6 +83,7 @@ def test_a_resume_is_exact_in_half_precision_and_across_a_change_of_r(
     torch.testing.assert_close(found, wanted, atol=0, rtol=0)
     assert not events(whole, "data") and not events(whole, "precision")
     if recipe == "tacotron":
+        assert "factor changed" in cli("average", whole, "--last=3", "--out", tmp_path / "mean")[2]
         early = load_file(whole / "checkpoints/step-00000003/model.safetensors")
         assert (early["reduction"], found["reduction"], validations(resumed)[-1]["valid_r"]) == (
             5,
@@ -136,6 +137,19 @@ def test_users_mels_of_128_bands_in_another_script_fine_tune_with_new_symbols(cl
     assert soundfile.info(tmp_path / "x.wav").samplerate == 24000
 
 
+def test_sv2ttss_prepared_folder_trains_with_its_own_embeddings(trained, tmp_path):
+    for name in ("mels", "embeds"):
+        (tmp_path / name).mkdir()
+    for n in range(2):
+        np.save(tmp_path / f"mels/mel-{n}.npy", np.zeros((50, 80), np.float32))
+        np.save(tmp_path / f"embeds/embed-{n}.npy", np.full(16, 0.25, np.float32))
+    rows = (f"audio-{n}.npy|mel-{n}.npy|embed-{n}.npy|9800|50|Do re" for n in range(2))
+    (tmp_path / "train.txt").write_text("\n".join(rows))
+    options = Options(data=(tmp_path,), preset="tiny", encoder=trained("speaker-encoder"))
+    clip = registry.build("tacotron", options).data.dataset[0]
+    assert clip.speaker.tolist() == [0.25] * 16 and len(clip.text) == 6
+
+
 def test_d2_flat_attention_raises_an_alarm_while_the_loss_falls(cli, voices, tmp_path, monkeypatch):
     from halfstep.models.tacotron.attention import Attention
 
@@ -181,7 +195,14 @@ def test_c4_clips_shorter_than_a_crop_are_padded_or_named(cli, tmp_path, recipe)
     for at, samples in enumerate([30, 2500, 3000, 9000]):
         (tmp_path / f"data/{at % 2}").mkdir(parents=True, exist_ok=True)
         soundfile.write(tmp_path / f"data/{at % 2}/{at}.wav", np.sin(np.arange(samples)), 16000)
-    flags = ["--valid", tmp_path / "data", "--epochs=2", "--out", tmp_path / "run"]
+    flags = [
+        "--valid",
+        tmp_path / "data",
+        "--epochs=1",
+        "--max-duration=0.01",
+        "--out",
+        tmp_path / "run",
+    ]
     status, _, said = cli("train", recipe, tmp_path / "data", *QUICK, *flags)
     assert status == 0 and ("under 0.1 s of speech" in said) == (recipe == "speaker-encoder")
 

@@ -49,6 +49,7 @@ class Speak(OnDevice):
     """The same seed gives the same audio."""
 
     def run(self, _: Sequence[str]) -> None:
+        from halfstep.data.textfile import decode
         from halfstep.data.waveform import wav_bytes
         from halfstep.recipes.speaking import speak
         from halfstep.recipes.tacotron.voice import MAX_TEXT_CHARACTERS
@@ -57,7 +58,9 @@ class Speak(OnDevice):
             raise UsageError(f"--out names a WAV file, so it ends in .wav, unlike {self.out}.")
         if self.out.resolve() in [path.resolve() for path in self.voice]:
             raise UsageError(f"{self.out} is the voice's recording too. Give another --out.")
-        text = sys.stdin.read(MAX_TEXT_CHARACTERS + 1) if self.text == "-" else self.text
+        text = self.text
+        if text == "-":
+            text = decode(sys.stdin.buffer.read(4 * MAX_TEXT_CHARACTERS + 8), "Standard input")
         samples, rate = speak(self.model, text, self.vocoder, self.voice, options_of(self))
         write_output(self.out, wav_bytes(samples, rate))
         print(f"{self.out}\t{len(samples) / rate:.2f} s")

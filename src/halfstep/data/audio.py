@@ -5,6 +5,7 @@ import io
 import stat
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,7 @@ from halfstep.data.decoders import Decoder, Floats
 from halfstep.data.source import BadAudio, Source, cut_short
 from halfstep.runtime.errors import first_line
 
-__all__ = ["EXTENSIONS", "BadAudio", "Floats", "read", "resample", "stream"]
+__all__ = ["EXTENSIONS", "BadAudio", "Floats", "reaches", "read", "resample", "stream"]
 
 EXTENSIONS = (
     *(".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".nist", ".aiff", ".aif", ".au"),
@@ -27,6 +28,7 @@ EXTENSIONS = (
 MAX_FILE_BYTES = 32 << 30
 MAX_COMMAND_BYTES = 2 << 30
 
+_COMMAND_LOCKS = [threading.Lock() for _ in range(64)]
 _RATES = range(1000, 768_001)
 _SLACK_SECONDS = 0.15
 """Codecs pad, and manifests round."""
@@ -49,6 +51,15 @@ def stream(path: Path, rate: int, max_seconds: float) -> Iterator[Floats]:
         resampler = soxr.ResampleStream(decoder.rate, rate, 1)
         yield from (resampler.resample_chunk(np.ascontiguousarray(block)) for block in blocks)
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def reaches(path: Path, seconds: float) -> bool:
+    """Whether the file can be read, and is about that long or longer."""
+    try:
+        read(Source(path, start := max(seconds - _SLACK_SECONDS, 0), start + 0.01), 1)
+    except BadAudio:
+        return False
+    return True
 
 
 def resample(samples: Floats, rate: float, new_rate: float) -> Floats:
@@ -77,7 +88,8 @@ def _decoder(source: Source) -> Iterator[Decoder]:
 
 def _open(source: Source) -> BinaryIO:
     if source.command:
-        return io.BytesIO(_output(source.command, source.path))
+        with _COMMAND_LOCKS[hash(source.command) % len(_COMMAND_LOCKS)]:  # segments share one run
+            return io.BytesIO(_output(source.command, source.path))
     status = source.path.stat()
     if not stat.S_ISREG(status.st_mode):
         kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a device or a pipe"
@@ -116,13 +128,7 @@ def _blocks(decoder: Decoder, source: Source, max_seconds: float) -> Iterator[Fl
     """The source's part of the file, checked against every length that is declared for it."""
     rate, slack = decoder.rate, _SLACK_SECONDS * decoder.rate
     first, last = round(source.start * rate), source.end and round(source.end * rate)
-    if last and decoder.frames and last > decoder.frames + slack > 0:
-        if abs(last - first - decoder.frames) <= slack:  # cut already, and listed by its old times
-            first, last = 0, None
-    elif decoder.frames and last is None:
-        _require_within(decoder.frames - first, max_seconds, rate)
-    if last:
-        _require_within(last - first, max_seconds, rate)
+    _require_within((last or decoder.frames or 0) - first, max_seconds, rate)
 
     at = first
     for block in decoder.blocks(first):

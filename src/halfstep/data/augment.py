@@ -40,10 +40,10 @@ class Augment:
         features = _rows_at(features.T, moved).T
         features += (_hats(bands, 5) @ np.random.normal(0, self.tilt, 5)).astype(np.float32)
 
-        for start, end in _spans(self.band_masks, int(self.band_share * bands), bands):
+        for start, end in spans(self.band_masks, int(self.band_share * bands), bands):
             features[:, start:end] = 0
         count = int(frames / 100 * self.time_masks_per_100_frames + np.random.random())
-        for start, end in _spans(count, min(self.time_frames, frames // 5), frames):
+        for start, end in spans(count, min(self.time_frames, frames // 5), frames):
             features[start:end] = 0
         return features
 
@@ -65,10 +65,11 @@ def _rows_at(values: Floats, places: NDArray[np.floating]) -> Floats:
     return rows
 
 
-def _spans(count: int, widest: int, length: int) -> list[tuple[int, int]]:
-    spans = []
+def spans(count: int, widest: int, length: int) -> list[tuple[int, int]]:
+    """Random starts and ends."""
+    found = []
     for size, place in np.random.random((count, 2)).tolist():
         width = int(size * (widest + 1))
         start = int(place * (length - width + 1))
-        spans.append((start, start + width))
-    return spans
+        found.append((start, start + width))
+    return found

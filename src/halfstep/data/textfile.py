@@ -23,7 +23,7 @@ def read_lines(path: Path) -> list[str]:
     """The file's lines. Stray bytes in a UTF-8 file become ``UNDECODABLE``."""
     try:
         require_size(path, path.stat().st_size)
-        text = _decode(_unzipped(path) if path.suffix == ".gz" else path.read_bytes(), path)
+        text = decode(_unzipped(path) if path.suffix == ".gz" else path.read_bytes(), path)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UsageError(f"{path} is cut short or damaged ({error}). Copy it again.") from None
     except OSError as error:
@@ -53,7 +53,7 @@ def _unzipped(path: Path) -> bytes:
     return bytes(content)
 
 
-def _decode(raw: bytes, path: Path) -> str:
+def decode(raw: bytes, path: Path | str) -> str:
     for mark, encoding in _MARKS:
         if raw.startswith(mark):
             return raw.decode(encoding, errors="replace")

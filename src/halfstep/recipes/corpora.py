@@ -1,7 +1,9 @@
 """What every built-in recipe does with the user's data before it makes a model of it."""
 
+import functools
 import json
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from halfstep.data import check
@@ -10,7 +12,7 @@ from halfstep.data.corpus import Corpus, Problem, hold_out, say_problems
 from halfstep.data.layouts.splits import Reader
 from halfstep.data.recordings import Recordings
 from halfstep.engine.options import Options
-from halfstep.runtime import memory
+from halfstep.runtime import files, memory
 from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
 
@@ -18,6 +20,12 @@ LEFT_OUT = "left_out.jsonl"
 
 
 def cache(options: Options) -> FeatureCache:
+    return _shared_cache(options, files.cache_dir())
+
+
+@functools.lru_cache(maxsize=1)
+def _shared_cache(options: Options, _folder: Path) -> FeatureCache:
+    """One for all sets of a run, or the validation set would evict the training set."""
     return FeatureCache(memory.parse_bytes(options.cache_size))
 
 

@@ -180,10 +180,17 @@ def optimizer(model: nn.Module, lr: float, head: Sequence[Any] = (), head_lr: fl
     return torch.optim.AdamW(used, lr, (0.9, 0.98), weight_decay=_WEIGHT_DECAY, fused=True)
 
 
-def plan(seconds: float, on_gpu: bool, cpu_hours: float, gpu_hours: float) -> dict[str, Any]:
+def plan(
+    seconds: float,
+    on_gpu: bool,
+    cpu_hours: float,
+    gpu_hours: float,
+    batch_seconds_at_an_hour: float,
+) -> dict[str, Any]:
     """The default batch and epochs, so that a run goes through about that many hours of audio."""
     budget = 3600 * (gpu_hours if on_gpu else cpu_hours)
     epochs = min(max(round(budget / seconds), 3 if on_gpu else 1), 30 if on_gpu else 10)
     # Many small updates teach more than few large ones, until there are some thousands.
-    batch_seconds = min(max(20 * (epochs * seconds / 2400) ** 0.5, 10), 640, max(seconds / 4, 5))
+    grown = batch_seconds_at_an_hour * (epochs * seconds / 3600) ** 0.5
+    batch_seconds = min(max(grown, 8), 640, max(seconds / 4, 5))
     return {"epochs": epochs, "batch_seconds": float(round(batch_seconds))}

@@ -156,10 +156,13 @@ def average(run_dir: Path, last: int, out: Path) -> list[int]:
         raise UsageError(f"--last must be 1 or more, not {last}.")
     Config.read(run_dir := home_of(run_dir))
     require_new_folder(out)
-    store, steps = Store(run_dir), list[int]()
+    store, steps, factors = Store(run_dir), list[int](), set[int]()
 
     def tensors_of(step: int, found: Bundle) -> Tensors:
         steps.insert(0, step)
+        factors.add(int(found.tensors["model"].get("reduction", 0)))
+        if len(factors) > 1:
+            raise UsageError(f"The reduction factor changed after step {step}. Lower --last.")
         return found.tensors["model"]
 
     chosen = itertools.islice(store.sound(_say_damage, _ONLY_MODEL), last)

@@ -83,6 +83,8 @@ def evaluate(
     name = recipe_of(model, recipe)
     if (recogniser and name not in _SYNTHESIZERS) or (trials and name != "speaker-encoder"):
         raise UsageError(f"{'--trials' if trials else '--recogniser'} is not for {name}.")
+    if options.language and name in _SYNTHESIZERS:
+        raise UsageError(f"{model} knows its language. Leave out --language.")
     if name in registry.BUILT_IN:
         world.join(device := hardware.pick_device(options.device))
         loaded, options = load(model, options, [name]), replace(options, device=str(device))

@@ -3,16 +3,20 @@
 import math
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from halfstep.data.corpus import Utterance, kind_of
+from halfstep.data import audio
+from halfstep.data.corpus import Corpus, Utterance, kind_of
 from halfstep.data.layouts.locate import exists, locate
 from halfstep.data.source import Source
 from halfstep.data.textfile import UNDECODABLE
 from halfstep.runtime.errors import UsageError
 
 HEADER_WITHIN_ROWS = 50
+
+Row = dict[str, str]
 
 # Each role's column names, without case or punctuation, the preferred first.
 _NAMES = {
@@ -24,6 +28,8 @@ _NAMES = {
     "split": "split subset set partition",
     "start": "start starttime startseconds starts begin begintime offset",
     "end": "end endtime endseconds ends",
+    "startms": "startms starttimems beginms",
+    "endms": "endms endtimems",
     "stop": "stop",
     "duration": "duration",
 }
@@ -46,7 +52,8 @@ def _plain(name: str) -> str:
 def header(names: Sequence[str], where: str, needs_text: bool = True) -> dict[str, int] | None:
     """The roles, if this row is a header: it names the audio, and the text if that is needed."""
     found = roles(names)
-    has_labels = "text" in found or ("speaker" in found and not needs_text)
+    is_plain = "path" in found and _plain(names[found["path"]]) in ("path", "filename", "file")
+    has_labels = "text" in found or (not needs_text and ("speaker" in found or is_plain))
     if not (has_labels and found.keys() & {"path", "id"}):
         return None
     found.setdefault("path", found.get("id", 0))
@@ -73,16 +80,18 @@ def seconds(text: str) -> float:
     return float(sum(part * 60**place for place, part in enumerate(reversed(parts))))
 
 
-def _source(path: Path, row: Mapping[str, str], checks_duration: bool) -> Source | str:
-    wanted = ("start", "end", "stop", "duration") if row.get("start") or row.get("end") else ()
+def _times(row: Row) -> dict[str, float] | str:
+    """The row's times in seconds by their roles, or which of them is none."""
     times = {}
-    for role in filter(row.get, wanted or ("duration",) * checks_duration):
+    for role in filter(row.get, ("start", "end", "startms", "endms", "stop", "duration")):
         try:
-            times[role] = seconds(row[role])
+            times[role.removesuffix("ms")] = seconds(row[role]) / (1000 if "ms" in role else 1)
         except ValueError:
             return f"its {role}, '{row[role][:40]}', is not a time in seconds"
-    if not wanted:
-        return Source(path, declared_seconds=times.get("duration"))
+    return times
+
+
+def _part(path: Path, times: dict[str, float]) -> Source | str:
     start, duration = times.get("start", 0.0), times.get("duration")
     if duration and times.get("stop", 0) - start > 100 * duration:  # SpeechBrain counts samples
         start *= duration / (times.pop("stop") - start)
@@ -92,11 +101,26 @@ def _source(path: Path, row: Mapping[str, str], checks_duration: bool) -> Source
     return Source(path, start, end)
 
 
-def utterance(
-    row: Mapping[str, str], folders: Sequence[Path], checks_duration: bool = False
+def _source(path: Path, row: Row, is_manifest: bool, is_repeated: bool) -> Source | str:
+    """A list may give a clip's old times in the recording that it was cut from. So for a file that
+    it names only once, times count only if they lie within the file."""
+    has_times = any(map(row.get, ("start", "end", "startms", "endms")))
+    if not (has_times or is_manifest):
+        return Source(path)
+    if isinstance(times := _times(row), str):
+        return times if is_manifest or is_repeated else Source(path)
+    if not has_times:
+        return Source(path, declared_seconds=times.get("duration"))
+    part = _part(path, times)
+    if is_manifest or is_repeated:
+        return part
+    fits = isinstance(part, Source) and part.end and audio.reaches(path, part.end)
+    return part if fits else Source(path)
+
+
+def _utterance(
+    row: Row, folders: Sequence[Path], is_manifest: bool, is_repeated: bool
 ) -> Utterance | str:
-    """The utterance of a row that is keyed by role, or why it has none."""
-    row = {role: value.strip() for role, value in row.items()}
     if not row.get("path"):
         return "it names no audio file"
     if UNDECODABLE in row.get("text", ""):
@@ -104,9 +128,26 @@ def utterance(
     path, split = locate(row["path"], folders), row.get("split", "").lower()
     if split and not kind_of(split):
         return f"its split '{split}' is none of train, dev and test"
-    if isinstance(audio := _source(path, row, checks_duration), str):
-        return audio
+    if isinstance(source := _source(path, row, is_manifest, is_repeated), str):
+        return source
     name = path.stem if exists(path) or path.suffix else path.name
-    name = row.get("id") or (f"{name}-{audio.start:g}" if audio.start else name)
+    name = row.get("id") or (f"{name}-{source.start:g}" if source.start and is_repeated else name)
     speaker = unicodedata.normalize("NFC", row.get("speaker", ""))
-    return Utterance(name, audio, row.get("text", ""), speaker or None, split or None)
+    return Utterance(name, source, row.get("text", ""), speaker or None, split or None)
+
+
+def corpus(
+    rows: Iterable[tuple[str, Row | str]], folders: Sequence[Path], is_manifest: bool = False
+) -> Corpus:
+    """From each row's place, and its fields by role or why it has none."""
+    tidy = [
+        (where, row if isinstance(row, str) else {role: v.strip() for role, v in row.items()})
+        for where, row in rows
+    ]
+    found, counts = Corpus(), Counter(row.get("path") for _, row in tidy if isinstance(row, dict))
+    for where, row in tidy:
+        if isinstance(row, str):
+            found.take(row, where)
+        else:
+            found.take(_utterance(row, folders, is_manifest, counts[row.get("path")] > 1), where)
+    return found

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.data import audio
-from halfstep.data.corpus import Corpus, joined, kind_of
+from halfstep.data.corpus import Corpus, Problem, joined, kind_of
 from halfstep.data.layouts import (
+    columns,
     kaldi,
     lhotse,
     librispeech,
@@ -26,7 +27,6 @@ _EXPECTED = (
     "Face, LJSpeech, LibriSpeech or SphinxTrain."
 )
 _LISTS = (*table.SUFFIXES, *workbook.SUFFIXES, *manifests.SUFFIXES)
-_NOT_LISTS = ("dataset_info", "dataset_infos", "config", "package", "info")
 
 
 def read_corpus(source: Path, allow_commands: bool = False, needs_text: bool = True) -> Corpus:
@@ -88,11 +88,13 @@ def _read_folder(folder: Path, needs_text: bool, depth: int = 0) -> Corpus:
     if found := librispeech.lists_in(folder):
         return joined(librispeech.read(path, folder) for path in found)
     below = [path for path in inside if path.is_dir() and path.name != "__MACOSX"]
-    if depth < 3 and not any(_suffix(path) in audio.EXTENSIONS for path in inside):
-        splits = [path for path in below if kind_of(path.name)]
-        if splits := [path for path in splits if not _is_lexicon(path)]:
-            parts = ((_read_folder(p, needs_text, depth + 1), p.name.lower()) for p in splits)
-            return joined(part.as_split(name) for part, name in parts)
+    splits = [p for p in below if kind_of(p.name) and not (p / "phones.txt").exists()]  # lang_test
+    if depth < 3 and splits and (splits == below or "train" in (kind_of(p.name) for p in splits)):
+        parts = ((_read_folder(p, needs_text, depth + 1), p.name.lower()) for p in splits)
+        corpus = joined(part.as_split(name) for part, name in parts)
+        corpus.problems += _strays([path for path in inside if path not in splits], corpus)
+        return corpus
+    if depth < 3 and not any(map(_is_audio, inside)):
         if len(below) == 1:
             return _read_folder(below[0], needs_text, depth + 1)
         if kaldis := [path.name for path in below if (path / kaldi.RECORDINGS).is_file()]:
@@ -100,20 +102,42 @@ def _read_folder(folder: Path, needs_text: bool, depth: int = 0) -> Corpus:
     return paired.read(folder, needs_text)
 
 
-def _is_lexicon(folder: Path) -> bool:
-    """Kaldi keeps a ``lang_test`` beside its ``test``."""
-    return (folder / "phones.txt").exists()
+def _is_audio(path: Path) -> bool:
+    return _suffix(path) in audio.EXTENSIONS and not path.name.startswith(".")
+
+
+def _strays(others: Sequence[Path], corpus: Corpus) -> list[Problem]:
+    """Audio that lies beside the splits' folders, and that none of them uses."""
+    used = {u.audio.path.absolute() for u in corpus.utterances}
+    used |= {
+        parent for folder in {path.parent for path in used} for parent in (folder, *folder.parents)
+    }
+    unused = (path for path in others if path.absolute() not in used)
+    strays = (path for path in unused if _is_audio(path) or any(map(_is_audio, path.rglob("*"))))
+    return [
+        Problem(str(p), "it is in no split's folder; move it, or give it as DATA") for p in strays
+    ]
+
+
+def _is_list(path: Path, sounds: set[str]) -> bool:
+    if _suffix(path) in manifests.SUFFIXES:
+        if _stem(path) in sounds or not path.stat().st_size:
+            return False
+        roles = columns.roles(manifests.keys_in(path)).keys()
+        return lhotse.is_manifest(path) or ("path" in roles and bool(roles & {"text", "speaker"}))
+    return _suffix(path) in _LISTS and not (_suffix(path) == ".txt" and _stem(path) in sounds)
 
 
 def _lists(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
     """With their splits: the lists named after splits, or else ``metadata``, or the only list."""
-    sounds = {path.stem.lower() for path in files if _suffix(path) in audio.EXTENSIONS}
-    files = [p for p in files if _suffix(p) in _LISTS and _stem(p) not in {*sounds, *_NOT_LISTS}]
+    sounds = {path.stem.lower() for path in files if _is_audio(path)}
+    files = [path for path in files if _is_list(path, sounds)]
     if of_lhotse := [p for p in files if lhotse.is_manifest(p)]:
-        splits = {p: lhotse.split_in(p) for p in of_lhotse if not lhotse.is_partner(p, of_lhotse)}
-        return {path: split if kind_of(split) else None for path, split in splits.items()}
-    if any(_suffix(path) in table.SUFFIXES[:-1] for path in files):  # the rest may be anything
-        files = [path for path in files if _suffix(path) in table.SUFFIXES]
+        return {p: lhotse.split_in(p) for p in of_lhotse if not lhotse.is_partner(p, of_lhotse)}
+    # A workbook or a manifest beside a text list is a copy of it, unless it is of another split.
+    if plain := [path for path in files if _suffix(path) in table.SUFFIXES[:-1]]:
+        known = {None, *(kind_of(_stem(path)) for path in plain)}
+        files = [p for p in files if _suffix(p) in table.SUFFIXES or kind_of(_stem(p)) not in known]
     tables = [path for path in files if _suffix(path) != ".txt"]
     by_split = [path for path in tables or files if kind_of(_stem(path))]
     if any(kind_of(_stem(p)) == "train" for p in by_split) or (by_split and by_split == tables):
@@ -134,9 +158,20 @@ def _read_lists(lists: dict[Path, str | None], folder: Path, needs_text: bool) -
     first = next(iter(lists))
     if lhotse.is_manifest(first):  # cuts are often kept both before and after trimming
         corpus.utterances = list({(u.id, u.split): u for u in corpus.utterances}.values())
-    elif _stem(first) == "metadata":  # Hugging Face tells splits by the audio's folders
-        for at, utterance in enumerate(corpus.utterances):
-            if not utterance.split and (path := utterance.audio.path).is_relative_to(folder):
-                names = filter(kind_of, path.relative_to(folder).parts[:-1])
-                corpus.utterances[at] = dataclasses.replace(utterance, split=next(names, None))
+    elif _stem(first) == "metadata" and _has_file_names(first):
+        named = [_split_of(u.audio.path, folder) for u in corpus.utterances]
+        if "train" in map(kind_of, named):
+            pairs = zip(corpus.utterances, named, strict=True)
+            corpus.utterances = [dataclasses.replace(u, split=u.split or name) for u, name in pairs]
     return corpus
+
+
+def _has_file_names(metadata: Path) -> bool:
+    """As Hugging Face's have. It tells splits by the audio's folders."""
+    with metadata.open("rb") as file:
+        return b"file_name" in file.read(4096).replace(b"\0", b"")
+
+
+def _split_of(path: Path, folder: Path) -> str | None:
+    folders = path.relative_to(folder).parts[:-1] if path.is_relative_to(folder) else ()
+    return next(filter(kind_of, folders), None)

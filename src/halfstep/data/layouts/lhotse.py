@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from halfstep.data.corpus import Corpus, Utterance
+from halfstep.data.corpus import Corpus, Utterance, kind_of
 from halfstep.data.layouts import manifests, pipes
 from halfstep.data.layouts.locate import above, locate
 from halfstep.data.layouts.manifests import Entry
@@ -21,12 +21,14 @@ _ROLE = re.compile("cuts|recordings|supervisions")
 
 def is_manifest(path: Path) -> bool:
     is_packed = path.name.endswith((".json.gz", ".jsonl.gz", ".jsonl"))
-    return is_packed and bool(_ROLE.search(path.name))
+    marks = {"supervisions", "recording_id", "sources", "tracks"}
+    return is_packed and bool(_ROLE.search(path.name) and marks & {*manifests.keys_in(path)})
 
 
-def split_in(path: Path) -> str:
+def split_in(path: Path) -> str | None:
     """``dev-clean`` for ``librispeech_cuts_dev-clean.jsonl.gz``."""
-    return _ROLE.split(path.name.partition(".json")[0])[-1].strip("_-.")
+    parts = (part.strip("_-.") for part in _ROLE.split(path.name.partition(".json")[0])[::-1])
+    return next(filter(kind_of, parts), None)
 
 
 def is_partner(path: Path, others: Sequence[Path]) -> bool:

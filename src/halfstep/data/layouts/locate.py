@@ -37,7 +37,9 @@ def locate(name: str, folders: Sequence[Path]) -> Path:
         name = str(Path.home() / name[2:])
     names = [name]
     if re.match("[A-Za-z]:/|DUMMY/", name):  # another machine's drive, or NVIDIA's placeholder
-        names.append(name.rpartition("/")[2])
+        parts = name.split("/")
+        names += ["/".join(parts[at:]) for at in range(1, len(parts) - 1)]
+        names += parts[-1:] if parts[-2] in ("DUMMY", folders[0].absolute().name) else []
     forms = [unicodedata.normalize(form, n) for n in names for form in ("NFC", "NFD")]
     for extension in ("", *EXTENSIONS, *map(str.upper, EXTENSIONS)):
         for form in dict.fromkeys([name, *forms]):

@@ -1,6 +1,10 @@
 """JSON manifests with an object per utterance: NeMo's, and Hugging Face's ``metadata.jsonl``."""
 
+import functools
+import gzip
 import json
+import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -43,18 +47,25 @@ def _parsed(text: str) -> Any:
         return error
 
 
+def keys_in(path: Path) -> list[str]:
+    """Those at the file's start, which tell a manifest from other JSON."""
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            start = file.read(1 << 16).replace(b"\0", b"").decode(errors="replace")
+    except (OSError, EOFError, zlib.error):
+        return ["path", "text"]  # so that it is read, and its damage named
+    return re.findall(r'"([^"\\]{1,40})"\s*:', start)
+
+
 def read(path: Path, found: list[Entry]) -> Corpus:
-    corpus, folders = Corpus(), above(path)
-    known: dict[tuple[str, ...], dict[str, str]] = {}
-    for where, entry in found:
-        if isinstance(entry, str):
-            corpus.take(entry, where)
-            continue
-        if (keys := tuple(entry)) not in known:
-            known[keys] = {role: keys[at] for role, at in columns.roles(keys).items()}
-        row = {role: _text(entry[key]) for role, key in known[keys].items()}
-        corpus.take(columns.utterance(row, folders, checks_duration=True), where)
-    return corpus
+    roles = functools.cache(columns.roles)
+
+    def row(entry: dict[str, Any]) -> columns.Row:
+        keys = tuple(entry)
+        return {role: _text(entry[keys[at]]) for role, at in roles(keys).items()}
+
+    rows = ((where, entry if isinstance(entry, str) else row(entry)) for where, entry in found)
+    return columns.corpus(rows, above(path), is_manifest=True)
 
 
 def _text(value: Any) -> str:

@@ -1,6 +1,7 @@
 """Folders of audio files, each with its transcript in a text file of the same name."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -81,4 +82,5 @@ def _transcript(sound: Path, texts: dict[str, list[Path]], are_unique: bool) -> 
         raise UsageError(f"{path} is over the limit of 1 MiB for a transcript")
     if UNDECODABLE in (text := " ".join(filter(None, map(str.strip, read_lines(path))))):
         raise UsageError(f"{path} has bytes that are not text in UTF-8")
-    return text
+    is_timit = any(sound.with_suffix(ending).exists() for ending in (".PHN", ".phn"))
+    return re.sub(r"^\d+ \d+ ", "", text) if is_timit else text  # its first and last sample

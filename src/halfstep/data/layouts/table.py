@@ -1,10 +1,12 @@
 """Text lists with a row per utterance: CSV, TSV, and LJSpeech's ``id|text|normalised text``."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfstep.data.corpus import Corpus, Utterance
+from halfstep.data.audio import EXTENSIONS
+from halfstep.data.corpus import Corpus
 from halfstep.data.layouts import columns
 from halfstep.data.layouts.delimited import records, split_fields
 from halfstep.data.layouts.locate import beside, exists, locate
@@ -76,11 +78,8 @@ def read(path: Path, needs_text: bool = True) -> Corpus:
     else:
         rows = records(lines, shape.first_row, shape.delimiter, shape.width)
     header = [] if headless else split_fields(lines[shape.first_row - 1], shape.delimiter)[0]
-    corpus = Corpus()
-    for number, fields in rows:
-        if fields != header and not (fields[0].startswith("#") and len(fields) == 1):
-            corpus.take(_utterance(fields, shape, folders), f"{path} line {number}")
-    return corpus
+    kept = (r for r in rows if r[1] != header and not (len(r[1]) == 1 and r[1][0].startswith("#")))
+    return columns.corpus(((f"{path} line {n}", _row(row, shape)) for n, row in kept), folders)
 
 
 def _ljspeech_rows(lines: Sequence[str], first: int) -> Iterable[tuple[int, list[str]]]:
@@ -90,10 +89,12 @@ def _ljspeech_rows(lines: Sequence[str], first: int) -> Iterable[tuple[int, list
             name, *rest = _mel_first(line.split("|"))
             texts = [text for text in rest if text.strip()]
             worded = [text for text in texts if not text.strip().isdigit()]  # not a speaker number
+            if Path(name.strip()).suffix.lower() in (*EXTENSIONS, ".npy"):  # nor a speaker's name
+                worded.sort(key=lambda text: (" " in text.strip(), not re.search(r"[\d_]", text)))
             yield number, [name, *(worded or texts or rest)[-1:]]
 
 
-def _utterance(fields: list[str], shape: _Shape, folders: Sequence[Path]) -> Utterance | str:
+def _row(fields: list[str], shape: _Shape) -> columns.Row | str:
     text_at = shape.columns.get("text", shape.columns["path"])
     while len(fields) > shape.width and not fields[-1].strip():
         fields.pop()
@@ -102,5 +103,4 @@ def _utterance(fields: list[str], shape: _Shape, folders: Sequence[Path]) -> Utt
         fields[text_at : text_at + surplus + 1] = [text]
     if len(fields) <= max(shape.columns["path"], text_at):
         return f"it has {len(fields)} of {shape.width} fields: '{fields[0].strip()[:60]}'"
-    row = {role: fields[at] for role, at in shape.columns.items() if at < len(fields)}
-    return columns.utterance(row, folders)
+    return {role: fields[at] for role, at in shape.columns.items() if at < len(fields)}

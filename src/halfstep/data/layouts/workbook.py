@@ -10,7 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from halfstep.data.corpus import Corpus, joined, kind_of
+from halfstep.data.corpus import Corpus, Problem, joined, kind_of
 from halfstep.data.layouts import columns
 from halfstep.data.layouts.locate import beside, exists, locate
 from halfstep.data.textfile import require_size
@@ -42,7 +42,9 @@ def read(path: Path, needs_text: bool = True) -> Corpus:
             "again as .xlsx or as CSV."
         ) from None
     if lists := [part for part in found if isinstance(part, Corpus)]:
-        return joined(lists)
+        cause = "its header has no column of transcripts; name that one 'text'"
+        skipped = [Problem(f"{path} {part}", cause) for part in found if isinstance(part, str)]
+        return joined([*lists, Corpus([], skipped)])
     if textless := next((part for part in found if isinstance(part, str)), None):
         raise columns.no_transcripts(path, textless)
     raise UsageError(f"No sheet of {path} has a header with the columns 'path' and 'text'.")
@@ -68,12 +70,16 @@ def _read_sheet(sheet: Any, path: Path, needs_text: bool) -> Corpus | str | None
         if textless or not _is_headless([row for _, row in top], folders):
             return textless
         roles, names = {"path": 0, "text": 1}, []
-    corpus = Corpus()
-    for number, fields in itertools.chain(top, rows):
-        if any(map(str.strip, fields)) and fields != names:
-            row = {role: fields[at] for role, at in roles.items() if at < len(fields)}
-            where = f"{path} sheet '{sheet.title}' row {number}"
-            corpus.take(columns.utterance(row, folders), where)
+    filled = (row for row in itertools.chain(top, rows) if any(map(str.strip, row[1])))
+    found = (
+        (
+            f"{path} sheet '{sheet.title}' row {n}",
+            {k: row[at] for k, at in roles.items() if row[at:]},
+        )
+        for n, row in filled
+        if row != names
+    )
+    corpus = columns.corpus(found, folders)
     return corpus.as_split(sheet.title.lower() if kind_of(sheet.title) else None)
 
 

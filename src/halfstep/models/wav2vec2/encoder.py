@@ -13,6 +13,9 @@ from halfstep.models.packing import Packing
 from halfstep.runtime.autocast import to_autocast_dtype
 
 _INNER_TAPS = 8
+_MOST_SCORES = 1 << 24
+"""A CPU's fused attention has no dropout. Beyond this many scores it is used all the same, since
+keeping them for the backward pass would take gigabytes."""
 
 
 class Adopted(nn.Module):
@@ -112,7 +115,9 @@ class Attention(Adopted):
             bias = x.new_zeros(()) if bias is None else bias
             bias = torch.where(packing.is_padding[:, None, None], -math.inf, bias)
         rate = self.weight_dropout.p * self.training
-        if rate and x.device.type == "cpu":  # where the fused kernel has no dropout
+        if x.is_cpu and query[..., 0].numel() * packing.time > _MOST_SCORES:
+            rate = 0
+        if rate and x.is_cpu:
             scores = (query * query.shape[3] ** -0.5) @ key.mT
             weights = (scores if bias is None else scores.add_(bias)).softmax(-1)
             context = self.weight_dropout(weights.to(value.dtype)) @ value

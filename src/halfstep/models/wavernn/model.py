@@ -75,10 +75,11 @@ class Conditioning(nn.Module):
         """
         windows = mels.unfold(1, 2 * MARGIN + 1, 1).transpose(0, 1)
         x = F.linear(windows.flatten(0, 1).flatten(1), self.conv_in.weight.flatten(1))
+        x = x.expand(2, -1) if len(x) == 1 else x  # batch statistics need two
         x = F.linear(
             self.blocks(self.norm(x).relu()), self.conv_out.weight[..., 0], self.conv_out.bias
         )
-        return windows, x.unflatten(0, windows.shape[:2])
+        return windows, x[: windows[..., 0, 0].numel()].unflatten(0, windows.shape[:2])
 
     def basis(self) -> Tensor:
         """``(hop, 5)``: each sample's mel as a mix of five frames.
@@ -113,7 +114,8 @@ class WaveRnn(nn.Module):
     def forward(self, samples: Tensor, mels: Tensor) -> Tensor:
         """``(batch, time)`` and ``(batch, time / hop + 4, bands)`` to ``(time, batch, out)``."""
         (batch, time), hop = samples.shape, self.shape.hop
-        windows, aux = self.conditioning(mels)
+        with torch.autocast(mels.device.type, enabled=False):  # it is cheap, and sensitive
+            windows, aux = self.conditioning(mels)
         upsampled = self.conditioning.basis() @ windows.flatten(1, 2).mT
         a1, a2, a3, a4 = aux[:, None].expand(-1, hop, -1, -1).chunk(4, 3)
 

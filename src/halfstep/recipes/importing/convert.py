@@ -39,7 +39,7 @@ def convert(
 
     try:
         layout = layouts.recognise(
-            foreign.weights, layouts.Asked(settings, linear, _table(symbols))
+            foreign.weights, layouts.Asked(settings, linear, _table(symbols), path.suffix == ".pyt")
         )
     except (KeyError, ValueError, IndexError) as error:
         raise UsageError(f"{path} is incomplete, or its model was changed: {error!r}.") from None
@@ -48,6 +48,14 @@ def convert(
             f"{path} is none of NVIDIA's Tacotron 2, fatchord's Tacotron and WaveRNN, and SV2TTS's "
             f"three models. Its first keys are: {', '.join(list(foreign.weights)[:3]) or 'none'}."
         )
+    given = {
+        "--linear": linear and layout.recipe != "wavernn",
+        "--symbols": symbols and "tacotron" not in layout.recipe,
+        "--encoder": options.encoder and layout.recipe != "tacotron",
+        "A mel setting": not used and (options.features or options.sample_rate or options.hop),
+    }
+    if unused := next((flag for flag, is_unused in given.items() if is_unused), None):
+        raise UsageError(f"{unused} means nothing for {layout.source}. Leave it out.")
     placed, unplaced = _place(foreign, layout, path)
     moments = dict(_moments(foreign, layout))
     step = int(foreign.weights["step"].flatten()[0]) if "step" in foreign.weights else foreign.step
@@ -57,10 +65,6 @@ def convert(
         Config(layout.recipe, Options(preset="base"), 1, {}).write(folder)
         for name, content in layout.files.items():
             files.write_atomically(folder / name, content)
-        if options.encoder and layout.recipe != "tacotron":
-            raise UsageError(
-                "Only SV2TTS's synthesizer has a speaker encoder. Leave out --encoder."
-            )
         if options.encoder and (encoder := encoder_of(folder, options)):
             for name, content in encoder.files(saved.ENCODER).items():
                 files.write_atomically(folder / name, content)

@@ -82,6 +82,8 @@ class Asked:
     """From the original project's settings, and the bands that the weights have."""
     linear: bool = False
     symbols: tuple[str, ...] = ()
+    is_fatchords: bool = False
+    """By the name of its file."""
 
 
 @dataclass(frozen=True)
@@ -212,13 +214,14 @@ def _wavernn(weights: Weights, asked: Asked) -> Layout:
         *(len(w["embed.weight"]), dense, channels, _count(w, r"conditioning\.blocks\.")),
         aux=len(w["conditioning.conv_out.weight"]),
     )
-    project = "sv2tts" if shape.hop == PUBLISHED["sv2tts"].hop else "fatchord"
+    is_sv2tts = shape.hop == PUBLISHED["sv2tts"].hop and not asked.is_fatchords
+    project = "sv2tts" if is_sv2tts else "fatchord"
     if (settings := asked.mels(PUBLISHED[project], bands)).hop != shape.hop:
         raise UsageError(
             f"The vocoder makes {shape.hop} samples a frame, but the mel settings have a hop of "
             f"{settings.hop}. Give those that it was trained on: --features, --hop, --sample-rate."
         )
-    described = vocoder.Description(shape, settings)
+    described = vocoder.Description(shape, settings, takes_raw_logs=True)
     source = f"{'SV2TTS' if project == 'sv2tts' else project}'s WaveRNN, {shape.mode.upper()}"
     return Layout("wavernn", source, described.model(), described.file(), names)
 

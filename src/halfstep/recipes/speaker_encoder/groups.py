@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
+from halfstep.data.augment import spans
 from halfstep.data.recordings import Recordings
 from halfstep.engine.loss import Loss
 from halfstep.models.ge2e import SpeakerEncoder
 
-_GAIN_NATS = 1.0
+_GAIN_NATS = 0.5
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,9 @@ class Groups:
             mels += np.random.uniform(-_GAIN_NATS, _GAIN_NATS, (self.crops, 1, 1)).astype(
                 np.float32
             )
+            for crop in mels:
+                for start, end in spans(2, self.frames // 6, self.frames):
+                    crop[start:end] = crop.mean(axis=0)
         return Group(self.names[owner], owner * self.speeds + speed, mels)
 
     def _crop(self, row: int, speed: int) -> Floats:

@@ -35,6 +35,7 @@ class Preset:
     shape: EncoderShape
     crops: int
     plan: Plan
+    speeds: tuple[float, ...] = SPEEDS
 
 
 PRESETS = {
@@ -42,7 +43,10 @@ PRESETS = {
         EncoderShape(24, 1, 16, 60, 4, "logs", "mean"), 3, Plan(True, 4e-3, 14.4, 150, 100)
     ),
     "small": Preset(
-        EncoderShape(128, 2, 64, 120, 3, "logs", "mean"), 4, Plan(True, 3e-3, 154, 1500, 500)
+        EncoderShape(128, 2, 64, 90, 3, "logs", "mean"),
+        4,
+        Plan(True, 2e-3, 144, 900, 500),
+        (1.0, 0.86, 0.93, 1.07, 1.14),
     ),
     "base": Preset(EncoderShape(), 10, Plan(False, 1e-4, 1024, 1_000_000, 2000)),
 }
@@ -94,7 +98,7 @@ def build(options: Options) -> Recipe:
     shape = read_shape(folder) if folder else preset.shape
     corpus, dev = corpora.for_training(options, needs_text=False, hold_out=_hold_out)
     _require_speakers(corpus)
-    train = _voices(corpus.utterances, options, (1.0,) if options.no_augment else SPEEDS)
+    train = _voices(corpus.utterances, options, (1.0,) if options.no_augment else preset.speeds)
     valid = _voices(dev.utterances, options)
     left_out = corpora.account((corpus, dev), train, valid, options)
     if not (validates := verification.can_pair(valid)):

@@ -1,6 +1,7 @@
 """Utterances as the Tacotrons take them: symbols, mels and perhaps a speaker's embedding."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,6 +54,17 @@ def collate(clips: Sequence[Clip], silence: float) -> Batch:
     )
 
 
+def _stored_embedding(utterance: Utterance, size: int) -> Floats | None:
+    """SV2TTS keeps ``embeds/embed-X.npy`` for ``mels/mel-X.npy``."""
+    mel = utterance.audio.path
+    with suppress(OSError, ValueError, EOFError, AttributeError):
+        if mel.name.startswith("mel-") and mel.suffix == ".npy":
+            stored = np.load(mel.parent.parent / "embeds" / f"embed{mel.name[3:]}", mmap_mode="r")
+            if stored.shape == (size,) and stored.dtype.kind == "f" and np.isfinite(stored).all():
+                return np.array(stored, np.float32)
+    return None
+
+
 class Clips(Recordings):
     def __init__(
         self,
@@ -72,7 +84,10 @@ class Clips(Recordings):
             voices = encoder.voices([utterances[row] for row in self.rows], cache)
             embedded = zip(voices.rows, encoder.embed_all(voices), strict=True)
             self.speakers = {self.rows[at]: embedding for at, embedding in embedded}
-            cause = "the speaker encoder needs its audio, not a mel file"
+            for row in self.rows:
+                if (stored := _stored_embedding(utterances[row], described.speaker)) is not None:
+                    self.speakers[row] = stored
+            cause = "the speaker encoder needs its audio, or an embedding as SV2TTS stores it"
             self.leave_out({row: cause for row in self.rows if row not in self.speakers})
 
     def _unsuitable(self, row: int) -> str | None:

@@ -49,6 +49,8 @@ def encoder_of(folder: Path | None, options: Options) -> Encoder | None:
     """The one that the model was trained with, or else the one of ``--encoder``."""
     own = folder and folder / saved.ENCODER
     path = own if own and own.is_dir() else options.encoder
+    if options.encoder and path == own and folder != options.out:
+        raise UsageError(f"{folder} has the speaker encoder that it needs. Leave out --encoder.")
     encoder = Encoder.load(path, options.device) if path else None
     wanted = folder and Description.read(folder).speaker
     if wanted is not None and wanted != (encoder.model.shape.embedding if encoder else 0):

@@ -19,6 +19,9 @@ from halfstep.decoding.ctc import frames_needed
 from halfstep.models.wav2vec2.front_end import span
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
 
+MAX_SECONDS = 60.0
+"""Attention's cost grows with its square."""
+
 _TIME_MASKS = 0.05, 10
 _CHANNEL_MASKS = 0.1, 32
 """The share that is hidden, and the length of one mask."""
@@ -111,11 +114,13 @@ class Clips(Recordings):
         super().__init__(utterances, features, [units.normalise(u.text) for u in utterances])
         self.form, self.vocabulary, self.augments = form, units, False
 
-    def unalignable(self) -> dict[int, str]:
+    def unsuitable(self) -> dict[int, str]:
         causes = {}
         for row in self.rows:
             needed = frames_needed(self.texts[row])
-            if self.frames(row) < self.form.samples_for(needed):
+            if self.seconds_of(row) > MAX_SECONDS:
+                causes[row] = f"it lasts over wav2vec2's limit of {MAX_SECONDS:g} s; split it"
+            elif self.frames(row) < self.form.samples_for(needed):
                 frames = -(-self.form.frames(self.frames(row)) // self.form.reduction)
                 causes[row] = (
                     f"its text needs {needed} frames, but {self.seconds_of(row):.2f} s of audio "

@@ -24,7 +24,7 @@ from halfstep.runtime.errors import UsageError
 
 DEFAULT = Path("facebook/wav2vec2-base-960h")
 
-_LR, _LORA_LR, _HEAD_FACTOR, _MAX_HEAD_LR = 1e-4, 6e-4, 10, 2e-3
+_LR, _LORA_LR, _HEAD_FACTOR, _MAX_HEAD_LR = 7e-5, 6e-4, 10, 2e-3
 
 
 def defaults(options: Options) -> Options:
@@ -42,7 +42,7 @@ def build(options: Options) -> Recipe:
     origin = Origin.for_training(options, "wav2vec2")
     speech = Wav2Vec2(origin)
     train = Clips(corpus.utterances, corpora.cache(options), speech.form, speech.vocabulary)
-    train.leave_out(train.unalignable())
+    train.leave_out(train.unsuitable())
     corpora.require_some(train, corpus)
     if origin.resumes:  # with data that has changed
         lacking = {row: speech.vocabulary.missing([train.texts[row]]) for row in train.rows}
@@ -69,7 +69,13 @@ def build(options: Options) -> Recipe:
         loss=partial(_loss, blank=speech.vocabulary.blank),
         data=Examples(train, train.seconds, collate, train.identity),
         **recognition.validation(speech, valid),
-        **pretrained.plan(sum(train.seconds), options.device != "cpu", cpu_hours, gpu_hours=60),
+        **pretrained.plan(
+            sum(train.seconds),
+            options.device != "cpu",
+            cpu_hours,
+            gpu_hours=60,
+            batch_seconds_at_an_hour=9,
+        ),
         clip_norm=1.0,
         alarm=recognition.blank_alarm,
         scores_first=True,
@@ -84,7 +90,7 @@ def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
     form = Input.of(config, feature_extractor(name, config))
     vocabulary = Vocabulary.read(name, config.vocab_size) or Vocabulary()
     clips = Clips(utterances, corpora.cache(options), form, vocabulary)
-    clips.leave_out(clips.unalignable())
+    clips.leave_out(clips.unsuitable())
     return clips
 
 

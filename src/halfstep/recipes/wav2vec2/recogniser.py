@@ -1,5 +1,6 @@
 """A wav2vec2 model with its vocabulary, from a run, a folder or the hub."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,10 @@ from halfstep.decoding.words import Word, text_of
 from halfstep.engine.options import Options
 from halfstep.models.ctc import ctc_losses
 from halfstep.models.wav2vec2.model import for_training
-from halfstep.recipes import corpora, description, pretrained
+from halfstep.recipes import corpora, description, pretrained, recognition
 from halfstep.recipes.pretrained import Origin
 from halfstep.recipes.recognition import Heard
-from halfstep.recipes.wav2vec2.clips import Clip, Clips, Input, collate
+from halfstep.recipes.wav2vec2.clips import MAX_SECONDS, Clip, Clips, Input, collate
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
 from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
@@ -44,6 +45,8 @@ class Wav2Vec2:
         self.stock, missing = origin.model("AutoModelForCTC", self.lora_rank, LORA_TARGETS)
         self.lora_rank = self.lora_rank if origin.resumes else None
         config = self.stock.config
+        if getattr(config, "adapter_attn_dim", None) and not origin.run:
+            say(f"{origin.name} has an adapter for each language, and its default one is loaded.")
         self.extractor = feature_extractor(origin.name, config)
         self.form = Input.of(config, self.extractor)
         self.sample_rate = self.form.sample_rate
@@ -119,6 +122,9 @@ class Wav2Vec2:
         return words, losses.tolist()
 
     def recognise(self, clips: Sequence[Clip]) -> list[Heard]:
+        if clips[0].seconds > MAX_SECONDS:  # then it is alone in its batch
+            words = recognition.transcribe(self, [clips[0].samples], timed=False)
+            return [Heard(text_of(words), math.inf, 0)]
         found = zip(*self._decode(clips), clips, strict=True)
         return [Heard(text_of(words), loss, len(clip.labels)) for words, loss, clip in found]
 

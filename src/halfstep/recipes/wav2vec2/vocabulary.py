@@ -71,9 +71,12 @@ class Vocabulary:
         return [spelling(t).lower() if self.lowers else spelling(t) for t in self.tokens]
 
     def normalise(self, text: str) -> str:
-        return normalise(
-            text.replace(self.space, " ").replace(self.tokens[self.blank], " "), self.case
-        )
+        """A letter stays small if its capital is another letter's too, or is two letters."""
+        text = text.replace(self.space, " ").replace(self.tokens[self.blank], " ")
+        text = normalise(text, "lower")
+        if self.case == "lower":
+            return text
+        return "".join(c.upper() if c.upper().lower() == c else c for c in text)
 
     def missing(self, texts: Iterable[str]) -> list[str]:
         return sorted(set("".join(texts).replace(" ", self.space)) - self._numbers.keys())

@@ -21,6 +21,8 @@ from halfstep.models.wavernn import outputs
 from halfstep.models.wavernn.model import MARGIN, WaveRnnShape
 from halfstep.recipes.wavernn.vocoder import Description
 
+_MOST_CROPS = 2_000_000
+
 
 @dataclass(frozen=True)
 class Target:
@@ -108,18 +110,22 @@ class Clips(Recordings):
 
 
 class Crops:
-    """As many for each clip as cover it once. Unless ``fixed``, each is from a random place."""
+    """As many for each clip as cover it once, or fewer in a large corpus.
+
+    Unless ``fixed``, each is from a random place.
+    """
 
     def __init__(self, clips: Clips, frames: int, fixed: bool = False) -> None:
         self.clips, self.frames, self.fixed = clips, frames, fixed
-        self._ends = np.cumsum([0, *(max(clips.frames(row) // frames, 1) for row in clips.rows)])
+        self._apart = max(frames, sum(map(clips.frames, clips.rows)) // _MOST_CROPS)
+        self._ends = np.cumsum([0, *(max(clips.frames(r) // self._apart, 1) for r in clips.rows)])
 
     def __len__(self) -> int:
         return int(self._ends[-1])
 
     def __getitem__(self, index: int) -> Crop:
         at = int(np.searchsorted(self._ends, index, "right")) - 1
-        row, first = self.clips.rows[at], int(index - self._ends[at]) * self.frames
+        row, first = self.clips.rows[at], int(index - self._ends[at]) * self._apart
         if not self.fixed:
             first = np.random.randint(max(self.clips.frames(row) - self.frames, 1))
         return self.clips.crop(row, first, self.frames)

@@ -53,7 +53,7 @@ PRESETS = {
         WaveRnnShape((5, 5, 8), "raw", 8, True, 128, 128, 128, 3, 128),
         "sv2tts",
         1,
-        Plan(True, 4e-3, 0.8, 4000, 200),
+        Plan(True, 5e-3, 0.8, 3000, 200),
     ),
     "base": Preset(WaveRnnShape(), "fatchord", 5, Plan(False, 1e-4, 2.0, 1_000_000, 2000)),
 }

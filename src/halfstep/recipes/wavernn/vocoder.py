@@ -30,6 +30,8 @@ class Description:
     mels: MelSettings
     temperature: float = 1.0
     """Under 1, samples are drawn nearer to the most likely one."""
+    takes_raw_logs: bool = False
+    """As another project's vocoder of log-mels does."""
 
     def __post_init__(self) -> None:
         if self.shape.hop != self.mels.hop or min(self.shape.factors) < 1:
@@ -54,7 +56,8 @@ class Description:
         return WaveRnn(self.shape, self.mels.bands)
 
     def to_model(self, mels: Floats) -> Floats:
-        gain, offset = _INPUT[self.mels.scale]
+        is_raw = self.takes_raw_logs and self.mels.scale == "log"
+        gain, offset = (1, 0) if is_raw else _INPUT[self.mels.scale]
         return np.asarray(mels * gain + offset, np.float32)
 
 

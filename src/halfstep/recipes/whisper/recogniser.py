@@ -24,6 +24,7 @@ from halfstep.runtime.errors import UsageError, unknown
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2")
 
+_MULTILINGUAL_TOKENS = 51865
 _WINDOWS_AT_ONCE = 8
 _MOST_TOKENS_A_SECOND = 40
 """Enough for scripts that take three tokens a letter. Beyond it the decoder is in a loop."""
@@ -60,7 +61,32 @@ class Whisper:
         self.window_seconds: float = self.form.extractor.chunk_length
         self.settings = self.stock.generation_config
         self.settings.update(forced_decoder_ids=None, num_beams=1, return_timestamps=False)
+        self._complete_settings()
         self._set_prompt(options.language, options.task)
+
+    def _complete_settings(self) -> None:
+        """Older checkpoints do not list their prompt's tokens, but their tokenizers have them."""
+        settings, tokens = self.settings, self.form.tokenizer.get_added_vocab()
+        known = {
+            "is_multilingual": self.stock.config.vocab_size >= _MULTILINGUAL_TOKENS,
+            "no_timestamps_token_id": tokens.get("<|notimestamps|>"),
+        }
+        if getattr(settings, "is_multilingual", known["is_multilingual"]):
+            codes = (f"<|{code}|>" for code in self._codes.values())
+            known["lang_to_id"] = {code: tokens[code] for code in codes if code in tokens}
+            known["task_to_id"] = {
+                task: tokens.get(f"<|{task}|>") for task in ("transcribe", "translate")
+            }
+        vars(settings).update(
+            {k: v for k, v in known.items() if getattr(settings, k, None) is None}
+        )
+        settings._from_model_config = False  # or saving and loading would drop all that
+        vars(self.stock.config).pop("forced_decoder_ids", None)
+
+    @property
+    def _codes(self) -> dict[str, str]:
+        """By the languages' names."""
+        return dict(importlib.import_module(type(self.form.tokenizer).__module__).TO_LANGUAGE_CODE)
 
     @property
     def languages(self) -> dict[str, int]:
@@ -70,7 +96,7 @@ class Whisper:
         return {token.strip("<|>"): number for token, number in tokens.items()}
 
     def _set_prompt(self, language: str | None, task: str | None) -> None:
-        codes = importlib.import_module(type(self.form.tokenizer).__module__).TO_LANGUAGE_CODE
+        codes = self._codes
         language = (language or getattr(self.settings, "language", None) or "").strip("<|>").lower()
         language = codes.get(language, language.replace("_", "-").partition("-")[0])
         if not self.languages:
