@@ -23,7 +23,7 @@ import torch
 from against_peers import ENTRIES, fine_tuning
 from common import BASE, bare_step, conformer, ctc_loss, in_turn, random_batch, ratios, spread
 from jobs import make_corpus
-from probes import FAULTS, IN_FP32, IN_HALF
+from probes import FAULTS, IN_FP32, IN_HALF, whole_lstm
 from race import Track, race
 from synthesis import VARIANTS, first_tacotron, sentences, stepping
 from torch import nn
@@ -35,7 +35,7 @@ from halfstep.engine.runner import Choices, Runner
 from halfstep.models.conformer import ConformerShape
 from halfstep.models.tacotron.tacotron2 import Tacotron2
 from halfstep.precision.agreement import relative_error, without_dropout
-from halfstep.precision.formats import HALF, Numerics
+from halfstep.precision.formats import HALF, Numerics, needs_loss_scale
 from halfstep.recipes.tacotron import recipe as tacotron
 from halfstep.recipes.tacotron.presets import PRESETS
 from halfstep.runtime import hardware
@@ -72,6 +72,10 @@ class Checks:
             )
             if rehearsed != real
         ]
+        # cuDNN's recurrent layers stay in fp16 under bf16, which is safe only with a loss scale.
+        cudnn = f"bf16 probe {len(IN_FP32) + IN_HALF.index(whole_lstm)}: {torch.float16}"
+        if needs_loss_scale("bf16", nn.LSTM(4, 4), torch.device(self.device)):
+            differences = [difference for difference in differences if difference != cudnn]
         return not differences, ", ".join(differences) or f"{len(IN_FP32 + IN_HALF)} probes agree"
 
     def check_rehearsed_verdicts(self):
@@ -139,7 +143,7 @@ class Checks:
             with Numerics().kernels(model, hardware.pick_device(self.device)):
                 bare_step(model, optimizer, batch)
 
-        times = in_turn({"bare": bare, "ours": partial(stepper.step, batch)}, 20, self.device)
+        times = in_turn({"bare": bare, "ours": partial(stepper.step, batch)}, 40, self.device)
         added = ratios(times["ours"], times["bare"])
         return statistics.median(added) < 1.03, f"step / bare loop's {spread(added, '.3f')}"
 
@@ -234,7 +238,7 @@ class Checks:
         if name != "wav2vec2" and not importlib.util.find_spec("torchaudio"):
             raise Skipped("needs torchaudio")
         if not (corpus := self.folder / "long/list.csv").exists():
-            make_corpus(corpus.parent, 600, most_words=32)
+            make_corpus(corpus.parent, 300, most_words=32)
         entry = replace(ENTRIES[name], precisions=("auto",), **changes)
         _, speeds, facts = race(
             entry, Track(corpus, "cuda", 3, defaultdict(lambda: sys.executable))
@@ -245,7 +249,7 @@ class Checks:
 
     def check_conformer_beats_its_peers(self):
         peers = ["torchaudio", *["speechbrain"] * bool(importlib.util.find_spec("speechbrain"))]
-        return self._race("conformer", 1.5, clips=64, batches=8, peers=peers)
+        return self._race("conformer", 1.5, clips=64, batches=4, peers=peers)
 
     def check_wav2vec2_beats_the_trainer(self):
         self._needs_a_gpu()
@@ -256,10 +260,10 @@ class Checks:
         transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
         entry = fine_tuning("wav2vec2", folder, 16)
         changes = {"facts": entry.facts, "options": entry.options, "peers": ["Trainer"]}
-        return self._race("wav2vec2", 1.5, clips=16, batches=16, **changes)
+        return self._race("wav2vec2", 1.5, clips=16, batches=8, **changes)
 
     def check_tacotron2_beats_torchaudio(self):
-        return self._race("tacotron2", 3, clips=48, batches=2, peers=["torchaudio"])
+        return self._race("tacotron2", 3, clips=48, batches=1, peers=["torchaudio"])
 
     def check_wavernn_beats_torchaudio(self):
         return self._race("wavernn", 1.3, batches=8)

@@ -7,6 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+
+def whole_lstm(x):
+    return nn.LSTM(4, 4, device=x.device)(x.float())[0]
+
+
 # From the lists in PyTorch's documentation of CUDA autocast.
 IN_FP32 = [
     lambda x: x.softmax(-1),
@@ -34,7 +39,7 @@ IN_HALF = [
     lambda x: F.conv1d(x.float(), x.float()[..., None]),
     lambda x: nn.GRUCell(4, 4, device=x.device)(x.float()),
     lambda x: nn.LSTMCell(4, 4, device=x.device)(x.float())[1],
-    lambda x: nn.LSTM(4, 4, device=x.device)(x.float())[0],
+    whole_lstm,
     lambda x: F.scaled_dot_product_attention(*[x.float()[None, None]] * 3),
     lambda x: x.sqrt() * x.mean() + x.tanh(),
 ]

@@ -64,7 +64,8 @@ def race(entry: Entry, track: Track) -> tuple[Rows, dict[str, float], dict[str, 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         count = write_list(track.corpus, entry.clips, entry.batches, folder / "list.csv")
-        lists = {"data": (folder / "list.csv",), "valid": (folder / "list.csv",)}
+        write_list(track.corpus, 1, 1, folder / "valid.csv")  # so that nothing is held out
+        lists = {"data": (folder / "list.csv",), "valid": (folder / "valid.csv",)}
         options = Options(**lists, device=track.device, **entry.options)
         audio_seconds = _write_work(entry, replace(options, no_augment=True), count, folder)
         facts, waits, runners = {}, [], {}

@@ -45,5 +45,5 @@ with tempfile.TemporaryDirectory() as folder:
         pairs.append((test.text, words.text_of(listen(clone)).lower()))
 wer = scoring.error_rates(scoring.count_errors(pairs))["wer"]
 print(
-    f"{right} of {len(tests)} lie closest to the voice asked for, among {len(means)}. WER {wer:.1f}%"
+    f"{right} of {len(tests)} lie closest to the voice asked for, of {len(means)}. WER {wer:.1f}%"
 )

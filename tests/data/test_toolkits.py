@@ -241,6 +241,13 @@ def test_stray_files_and_folders_hide_nothing(tmp_path, files, found, named):
     assert [problem.id.rpartition("/")[2] for problem in corpus.problems] == named
 
 
+def test_a_segment_without_its_start_is_named(tmp_path):
+    rows = "path,start,end,text\na.wav,\uff10\uff0e\uff15,1,x\na.wav,,2,y"
+    corpus = read_corpus(write(tmp_path, {"a.wav": 3, "list.csv": rows}))
+    assert [u.audio.start for u in corpus.utterances] == [0.5]
+    assert corpus.problems[0].cause == "its start is empty"
+
+
 def test_paths_of_another_machine_and_extra_fields(tmp_path):
     rows = "C:\\x\\ann\\a.wav|hello there|p225\nC:\\x\\bo\\a.wav|yes|p226\nDUMMY/a.wav|7|no"
     corpus = read_corpus(

@@ -36,7 +36,9 @@ def last_weights(run):
     return load_file(sorted(run.glob("checkpoints/*"))[-1] / "model.safetensors")
 
 
-@pytest.mark.parametrize("lora", [[], ["--lora"]], ids=["whole", "lora"])
+@pytest.mark.parametrize(
+    "lora", [[], pytest.param(["--lora"], marks=pytest.mark.slow)], ids=["whole", "lora"]
+)
 @pytest.mark.parametrize("recipe", ["wav2vec2", "whisper"])
 def test_training_helps_and_the_export_gives_our_transcripts(
     cli, sources, tones, tmp_path, recipe, lora
@@ -197,6 +199,7 @@ def test_long_audio_gets_words_in_order_and_subtitles(cli, sources, tmp_path, re
     assert "exists already" in cli(*command)[2]
 
 
+@pytest.mark.slow
 def test_d1_a_model_that_emits_only_blanks_raises_an_alarm_once(cli, tones, tmp_path):
     source = save_ctc(tmp_path / "source")
     model = transformers.AutoModelForCTC.from_pretrained(source)

@@ -155,6 +155,7 @@ def test_step_optimizer_state_and_strays_are_carried_over_or_reported(imported, 
         (lambda: first_fatchord(20) | {"r": torch.tensor(0)}, {"r": 2}),
     ],
 )
+@pytest.mark.slow
 def test_the_old_layouts_speak_and_train(cli, imported, tones, tmp_path, make, facts):
     content, model = make(), tmp_path / "model"
     weights = content.get("state_dict", content)

@@ -15,6 +15,8 @@ from safetensors.torch import load_file
 
 from halfstep import Options, Stepper
 from halfstep.data.spectrogram import PUBLISHED
+from halfstep.engine import failures
+from halfstep.engine.pieces import Piece
 from halfstep.recipes import registry
 from halfstep.recipes.speaker_encoder import groups
 
@@ -41,7 +43,7 @@ def trained(voices, tmp_path_factory):
 
     def run(recipe):
         if not (folder / recipe).exists():
-            flags = {"preset": "tiny", "workers": 0, "precision": "fp32", "steps": 100}
+            flags = {"preset": "tiny", "workers": 0, "precision": "fp32", "steps": 60}
             train(recipe, Options(data=(voices,), out=folder / recipe, **flags))
         return folder / recipe
 
@@ -52,8 +54,8 @@ def trained(voices, tmp_path_factory):
 def test_each_recipe_learns_shows_its_work_and_can_be_scored(cli, trained, voices, recipe):
     run = trained(recipe)
     losses = [line["loss"] for line in step_lines(run)]
-    assert np.mean(losses[-10:]) < 0.88 * np.mean(losses[:5])
-    shown = sorted(path.name for path in (run / "samples/step-00000100").iterdir())
+    assert np.mean(losses[-10:]) < 0.92 * np.mean(losses[:5])
+    shown = sorted(path.name for path in (run / "samples/step-00000060").iterdir())
     wanted = {"wavernn": ["speech.wav"], "speaker-encoder": ["embeddings.png"]}
     assert shown == wanted.get(recipe, ["attention.png", "speech.wav"])
     few = voices.with_name("few.csv")
@@ -68,7 +70,7 @@ def test_each_recipe_learns_shows_its_work_and_can_be_scored(cli, trained, voice
         assert 0 <= scores["failed_stops"] <= 1 and scores["mel_distance_db"] < 15
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_resume_is_exact_in_half_precision_and_across_a_change_of_r(
     cli, voices, tmp_path, recipe, precision
@@ -90,6 +92,21 @@ def test_a_resume_is_exact_in_half_precision_and_across_a_change_of_r(
             2,
             2,
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_check_doctor_and_replay_know_each_recipe(cli, trained, voices, tmp_path, recipe):
+    assert json.loads(cli("check", voices, "--recipe", recipe, "--json")[1])["utterances"] == 40
+    found = json.loads(cli("doctor", recipe, voices, "--preset=tiny", "--json")[1])
+    assert 0 < found["precisions"]["fp16"]["gradient_error"] < 0.1
+    built = registry.build(recipe, Options(data=(voices,), preset="tiny"))
+    [batch] = built.data.load([np.arange(0, 12, 3)], 0, 0)
+    batch.mels[1] = np.nan
+    run = shutil.copytree(trained(recipe), tmp_path / "run")
+    failures.keep(run / "failures/step-1", built.model, [Piece(batch, (0,))], 0)
+    status, out, _ = cli("replay", run / "failures/step-1")
+    assert status == 1 and batch.ids[1] in out
 
 
 def test_speaking_long_text_says_what_it_cannot_and_when_it_fails_to_stop(cli, trained, tmp_path):

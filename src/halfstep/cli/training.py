@@ -13,6 +13,7 @@ from tyro.conf import Positional
 from halfstep.cli.common import From, OnDevice, Paths, options_of, print_scores, require
 from halfstep.engine.options import Options
 from halfstep.runtime.console import say
+from halfstep.runtime.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -109,11 +110,18 @@ class Check:
     """The disk budget of the feature cache."""
 
     def run(self, _: Sequence[str]) -> None:
+        from halfstep.data.check import check
         from halfstep.data.corpus import say_problems
-        from halfstep.recipes.using import examine
 
         require(self.data, "the data to check: a corpus folder, or a list")
-        checked = examine(options_of(self), self.recipe)
+        if self.recipe:
+            from halfstep.recipes.using import examine
+
+            checked = examine(options_of(self), self.recipe)
+        elif self.start_from or self.features or self.bands:
+            raise UsageError("--from, --features and --bands need --recipe too.")
+        else:
+            checked = check(self.data, self.allow_commands)
         if self.list:
             say_problems(checked.problems, "Without --list, all are named.")
             sys.stdout.writelines(json.dumps(line) + "\n" for line in checked.listing())

@@ -5,13 +5,17 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from halfstep.data.cache import FeatureCache
 from halfstep.data.corpus import Problem, Utterance, kind_of
+from halfstep.data.layouts.splits import Reader
 from halfstep.data.recordings import Recordings
 from halfstep.data.units import normalise
+from halfstep.data.waveform import Waveform
 
 Measured = Sequence[tuple[Utterance, float]]
 """With the seconds of audio that each really holds."""
@@ -93,6 +97,15 @@ class Checked:
                 "speakers, {texts} texts"
             ).format(**shared)
         yield f"{_in_words(summary)}, {len(self.problems)} problems"
+
+
+def check(sources: Sequence[Path], allow_commands: bool) -> Checked:
+    """Every utterance of every split, under the checks that hold for any recipe."""
+    corpus = Reader(allow_commands).split(sources, "all", or_all=True)
+    audio, texts = [u.audio for u in corpus.utterances], [u.text for u in corpus.utterances]
+    lengths = FeatureCache(0).features(audio, Waveform(), lengths_only=True)
+    found = Recordings(corpus.utterances, lengths, [normalise(text, "lower") for text in texts])
+    return Checked(measured(found), corpus.problems + found.problems)
 
 
 def _amount(part: Measured) -> dict[str, Any]:

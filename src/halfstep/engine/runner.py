@@ -83,6 +83,7 @@ class Runner:
     can_recompute: bool = True
     _seed: int = 0
     _dirty: bool = False
+    _modules: list[nn.Module] = field(default_factory=list)
     _snapshot: BufferSnapshot = field(default_factory=lambda: BufferSnapshot([]))
     _last: tuple[list[Piece], Choices, Attempt] | None = None
 
@@ -128,11 +129,14 @@ class Runner:
 
     def gradients(self) -> list[Tensor]:
         """Dense views of the gradients that exist."""
+        found = []
         for parameter in self.parameters():
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.coalesce()
-        found = (p.grad for p in self.parameters() if p.grad is not None)
-        return [grad.values() if grad.is_sparse else grad for grad in found]
+            if (grad := parameter.grad) is not None:
+                if grad.is_sparse:
+                    parameter.grad = grad.coalesce()
+                    grad = parameter.grad.values()
+                found.append(grad)
+        return found
 
     def mean_gradient(self, attempt: Attempt) -> list[Tensor | None]:
         """A copy of the gradient of the attempt's mean loss."""
@@ -152,7 +156,8 @@ class Runner:
     def transaction(self, seed: int) -> Iterator[None]:
         """Passes inside leave no trace, unless ``commit`` is called."""
         self._seed, self._last = seed, None
-        self._snapshot, self._dirty = BufferSnapshot(self.model.modules()), False
+        self._modules = list(self.model.modules())  # one walk: on a GPU the host sets the pace
+        self._snapshot, self._dirty = BufferSnapshot(self._modules), False
         try:
             with seeding.preserved(self.device), torch.enable_grad():
                 yield
@@ -168,7 +173,8 @@ class Runner:
         self._last = None
         if self._dirty:
             self._snapshot.restore()
-        for parameter in (*self.parameters(), *self.model.parameters()):
+        own = (p for module in self._modules for p in module._parameters.values() if p is not None)
+        for parameter in (*self.parameters(), *own):
             parameter.grad = None
 
     def attempt(
@@ -307,7 +313,7 @@ class Runner:
 def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     if not tensors:
         return torch.zeros((), device=device)
-    norms = [norm.to(device) for norm in torch._foreach_norm(list(tensors))]
+    norms = [n if n.device == device else n.to(device) for n in torch._foreach_norm(list(tensors))]
     total: Tensor = torch.linalg.vector_norm(torch.stack(norms))
     return total
 

@@ -12,9 +12,6 @@ from torch import nn
 from halfstep.data import audio, check
 from halfstep.data.layouts.splits import Reader
 from halfstep.data.plan import Cut, EpochPlan
-from halfstep.data.recordings import Recordings
-from halfstep.data.units import normalise
-from halfstep.data.waveform import Waveform
 from halfstep.decoding.words import Word
 from halfstep.engine import failures
 from halfstep.engine.diagnosis import doctor
@@ -23,7 +20,7 @@ from halfstep.engine.recipe import Recipe
 from halfstep.engine.selection import validate
 from halfstep.engine.sizing import CPU_MAX_DURATION
 from halfstep.precision.formats import FP32
-from halfstep.recipes import corpora, forced_mels, pretrained, recognition, registry, saved
+from halfstep.recipes import forced_mels, pretrained, recognition, registry, saved
 from halfstep.recipes.config import Config
 from halfstep.report.diagnosis import Diagnosis
 from halfstep.runtime import files, hardware, world
@@ -171,21 +168,16 @@ def replay(failure: Path, device: str | None, recipe: str | None) -> str | None:
     return failures.replay(failure, built.model, built.loss, built.split)
 
 
-def examine(options: Options, name: str | None) -> check.Checked:
-    """Every utterance of every split, under the checks of a built-in recipe if one is named."""
-    if name and registry.canonical(name) not in registry.BUILT_IN:
+def examine(options: Options, name: str) -> check.Checked:
+    """Every utterance of every split, under the checks of a built-in recipe."""
+    if registry.canonical(name) not in registry.BUILT_IN:
         raise UsageError(f"{name} reads its own data, so 'check' cannot know its rules.")
-    needs_text = name is None or registry.BUILT_IN[name].needs_text
-    corpus = Reader(options.allow_commands, needs_text).split(options.data, "all", or_all=True)
-    utterances = corpus.utterances
-    if name:
-        found = registry.bound(name, "examine")(utterances, registry.with_defaults(name, options))
-    elif options.start_from or options.features or options.bands:
-        raise UsageError("--from, --features and --bands need --recipe too.")
-    else:
-        sources, texts = [u.audio for u in utterances], [u.text for u in utterances]
-        lengths = corpora.cache(options).features(sources, Waveform(), lengths_only=True)
-        found = Recordings(utterances, lengths, [normalise(text, "lower") for text in texts])
+    reader = Reader(options.allow_commands, registry.BUILT_IN[name].needs_text)
+    corpus = reader.split(options.data, "all", or_all=True)
+    options = replace(options, device=str(hardware.pick_device(None)))
+    found = registry.bound(name, "examine")(
+        corpus.utterances, registry.with_defaults(name, options)
+    )
     return check.Checked(check.measured(found), corpus.problems + found.problems)
 
 

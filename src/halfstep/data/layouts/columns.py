@@ -74,7 +74,9 @@ def no_transcripts(path: Path, where: str) -> UsageError:
 
 def seconds(text: str) -> float:
     """``1.5``, ``1,5`` or ``00:01:02.5``. Raises ``ValueError``."""
-    parts = [float(part) for part in text.replace(",", ".").split(":")]
+    parts = [
+        float(part) for part in unicodedata.normalize("NFKC", text).replace(",", ".").split(":")
+    ]
     if len(parts) > 3 or not all(0 <= part < math.inf for part in parts):
         raise ValueError(text)
     return float(sum(part * 60**place for place, part in enumerate(reversed(parts))))
@@ -111,7 +113,7 @@ def _source(path: Path, row: Row, is_manifest: bool, is_repeated: bool) -> Sourc
         return times if is_manifest or is_repeated else Source(path)
     if not has_times:
         return Source(path, declared_seconds=times.get("duration"))
-    part = _part(path, times)
+    part = "its start is empty" if row.get("start") == "" else _part(path, times)
     if is_manifest or is_repeated:
         return part
     fits = isinstance(part, Source) and part.end and audio.reaches(path, part.end)

@@ -1,0 +1,18 @@
+"""Never write these folders again: they stand for every model that users have stored."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parents[1] / "formats/1-recipes"
+EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("recipe", EXPECTED)
+def test_a_format_1_model_scores_as_it_did(cli, recipe):
+    flags = ["--recogniser=none"] * recipe.startswith("tacotron")
+    scores = json.loads(cli("evaluate", FOLDER / recipe, FOLDER / "data", "--json", *flags)[1])
+    assert {name: scores[name] for name in EXPECTED[recipe]} == pytest.approx(
+        EXPECTED[recipe], 1e-3
+    )
