@@ -59,6 +59,7 @@ ENTRIES = {
         arrays=_sentences,
         options={"preset": "base"},
         precisions=("auto", "fp32"),
+        same_batches=True,
     ),
     "wavernn": Entry(
         "wavernn",

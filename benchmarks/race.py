@@ -5,6 +5,7 @@ import json
 import statistics
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -44,6 +45,8 @@ class Entry:
     facts: Callable[[Recipe], dict] = lambda _: {}
     options: Mapping[str, object] = field(default_factory=dict)
     precisions: Sequence[str] = ("auto",)
+    same_batches: bool = False
+    """Ours too trains on the peers' batches. By seconds, it would have to mix far-apart lengths."""
 
 
 def write_list(corpus: Path, clips: int, count: int, listing: Path) -> int:
@@ -77,13 +80,24 @@ def race(entry: Entry, track: Track) -> tuple[Rows, dict[str, float], dict[str, 
             stack.enter_context(stepper)
             size = sum(p.numel() for p in recipe.model.parameters() if p.requires_grad)
             workers = 4 if track.device == "cuda" else 1
-            step = {"batch_seconds": audio_seconds / count, "save_every_seconds": None}
+            plan = {"batch_seconds": audio_seconds / count, "save_every_seconds": None}
             feed = stack.enter_context(
-                closing(stepper.batches(recipe.data, workers=workers, **step))
+                closing(stepper.batches(recipe.data, workers=workers, **plan))
             )
 
+            def step(number: int):
+                if not entry.same_batches:
+                    return stepper.step(*next(feed))
+                start, rows = time.perf_counter(), np.arange(entry.clips) + number * entry.clips
+                batches = recipe.data.load([rows], 0, 0)
+                loading, report = time.perf_counter() - start, stepper.step(*batches)
+                phases = report.phase_seconds | {"data": loading}
+                return replace(
+                    report, step_seconds=report.step_seconds + loading, phase_seconds=phases
+                )
+
             def epoch() -> float:
-                reports = [stepper.step(*next(feed)) for _ in range(count)]
+                reports = list(map(step, range(count)))
                 waits.extend(r.phase_seconds["data"] / r.step_seconds for r in reports)
                 facts[name] = {"precision": stepper.precision, "parameters": size}
                 return sum(r.audio_seconds for r in reports) / sum(r.step_seconds for r in reports)

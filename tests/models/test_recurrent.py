@@ -1,5 +1,6 @@
 """The written-out loops against their twins, which are made of PyTorch's own modules."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -18,6 +19,7 @@ from halfstep.models.wavernn.model import WaveRnn, WaveRnnShape
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.precision.formats import Numerics
 from halfstep.recipes.tacotron.presets import PRESETS
+from halfstep.runtime.memory import LiveBytes
 
 CPU = torch.device("cpu")
 TWO, ONE = (PRESETS[name]["tiny"].shape for name in ("tacotron2", "tacotron"))
@@ -140,6 +142,20 @@ def test_the_fast_decoder_makes_under_128_operator_calls_a_step():
         return model(*inputs).mels.sum()
 
     assert 50 < calls_a_frame(loss) < 128
+
+
+@pytest.mark.parametrize("name", ["tacotron2", "tacotron"])
+def test_a_pass_frees_its_tensors_without_the_garbage_collector(name):
+    model, inputs = synthesizer(name)
+    gc.disable()
+    try:
+        for _ in range(2):  # the first pass makes PyTorch import things, which keep frames alive
+            with LiveBytes(0, None) as counter:
+                model(*inputs).mels.sum().backward()
+                model.zero_grad()
+    finally:
+        gc.enable()
+    assert counter.live < 0.01 * counter.peak
 
 
 def test_the_alignment_score_tells_a_diagonal_from_flat_and_stuck_attention():

@@ -55,7 +55,9 @@ def _compute(source: Source, settings: Extractor, speeds: Sequence[float]) -> li
     """Speeding up is resampling from a rate that is declared higher than it is."""
     if source.path.suffix == ".npy" and not source.command:
         if not hasattr(settings, "load"):
-            raise audio.BadAudio("it is a mel file, which only the Tacotrons train on")
+            raise audio.BadAudio(
+                "it is a mel file, which only the recipes tacotron2 and tacotron take"
+            )
         return [settings.load(source.path).astype(settings.stored_as)] * len(speeds)
     samples, rate = audio.read(source, MAX_UTTERANCE_SECONDS)
     versions = (audio.resample(samples, rate * speed, settings.sample_rate) for speed in speeds)

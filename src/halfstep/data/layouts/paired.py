@@ -42,7 +42,8 @@ def read(folder: Path, needs_text: bool = True) -> Corpus:
     if needs_text and sounds and not any(_stem(stem, texts) for stem in stems):
         raise UsageError(
             f"{folder} holds audio, but no transcripts. Put a .txt file beside each audio file, or "
-            "give a list with the columns 'path' and 'text'."
+            "give a list with the columns 'path' and 'text'. Only the recipes wavernn and "
+            "speaker-encoder need none."
         )
     are_unique = len(set(stems)) == len(stems)
     for path in sounds:

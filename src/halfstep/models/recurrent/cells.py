@@ -6,6 +6,7 @@ precision. Going back, every gradient is the hidden state's times a factor that 
 so the factors are computed for many steps at once.
 """
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -75,7 +76,8 @@ class Cell:
         cell.grad_x = torch.empty_like(cell.gates)
         cell.grad_u = cell.grad_x if cls is Lstm else torch.empty_like(cell.gates)
         cell._grad_x, cell._grad_u = steps.split(cell.grad_x), steps.split(cell.grad_u)
-        cell._factors, cell._carry, cell._kept = cell._all_factors(), None, None
+        # Through a proxy, or a cycle would keep all of its tensors until the collector next runs.
+        cell._factors, cell._carry, cell._kept = cls._all_factors(weakref.proxy(cell)), None, None
         return cell
 
     grad_x: Tensor

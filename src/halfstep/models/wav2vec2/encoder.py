@@ -119,8 +119,9 @@ class Attention(Adopted):
             rate = 0
         if rate and x.is_cpu:
             scores = (query * query.shape[3] ** -0.5) @ key.mT
-            weights = (scores if bias is None else scores.add_(bias)).softmax(-1)
-            context = self.weight_dropout(weights.to(value.dtype)) @ value
+            with torch.autocast("cpu", enabled=False):  # the kernel sums in fp32 by itself
+                weights = (scores if bias is None else scores.add_(bias)).softmax(-1)
+            context = self.weight_dropout(weights) @ value
         else:
             context = F.scaled_dot_product_attention(query, key, value, bias, rate)
         out: Tensor = self.out_proj(packing.pack(context.transpose(1, 2)).flatten(1))
