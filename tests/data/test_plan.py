@@ -47,9 +47,11 @@ class Noise:
 
 def test_augmentation_depends_on_epoch_and_example_alone():
     examples, state = Examples(Noise(), [1.0] * 4), torch.get_rng_state()
-    whole = [(epoch, [np.arange(4)]) for epoch in (0, 1)]
+    whole = [(epoch, [np.arange(4)], slice(None)) for epoch in (0, 1)]
     [first], [second] = load_steps(examples, whole, 7, 0, False)
-    [parts] = load_steps(examples, [(0, [np.array([3, 2]), np.array([1, 0])])], 7, 2, False)
+    [parts] = load_steps(
+        examples, [(0, [np.array([3, 2]), np.array([1, 0])], slice(None))], 7, 2, False
+    )
     assert torch.equal(torch.cat(parts).flip(0), first)
     assert len(torch.cat([first, second])[:, 1:].unique()) == 24
     assert torch.equal(torch.get_rng_state(), state)

@@ -154,9 +154,10 @@ class Layer(Adopted):
         if self.norm_first:
             x = x + self.dropout(self.attention(self.layer_norm(x), packing, position_bias))
             x = x + self.feed_forward(self.final_layer_norm(x))
-            return x.add(self.adapter_layer(x)) if hasattr(self, "adapter_layer") else x
-        x = self.layer_norm(x + self.dropout(self.attention(x, packing, position_bias)))
-        out: Tensor = self.final_layer_norm(x + self.feed_forward(x))
+            out: Tensor = x + self.adapter_layer(x) if hasattr(self, "adapter_layer") else x
+        else:
+            x = self.layer_norm(x + self.dropout(self.attention(x, packing, position_bias)))
+            out = self.final_layer_norm(x + self.feed_forward(x))
         return out
 
 

@@ -66,7 +66,7 @@ class Description:
         if self.mels.scale == "log":
             return mels
         mels = np.clip(mels, -4, 4)
-        return (mels + 4) / 8 if self.mels.scale == "unit" else mels
+        return np.asarray((mels + 4) / 8, np.float32) if self.mels.scale == "unit" else mels
 
 
 @dataclass(frozen=True)
