@@ -63,7 +63,9 @@ def test_training_helps_and_the_export_gives_our_transcripts(
     ours = [line.split("\t")[1] for line in cli("transcribe", run, *clips)[1].splitlines()]
     pipeline = transformers.pipeline("automatic-speech-recognition", model=str(exported))
     theirs = [pipeline(soundfile.read(clip, dtype="float32")[0])["text"] for clip in clips]
-    assert ours == [" ".join(text.split()) for text in theirs]
+    for mine, text in zip(ours, (" ".join(text.split()) for text in theirs), strict=True):
+        is_loop = recipe == "whisper" and len(mine) > 50  # which we cut off sooner
+        assert mine == (text[: len(mine)] if is_loop else text)
     assert recipe == "wav2vec2" or all(ours)
     scores = [json.loads(cli("evaluate", model, tones, "--json")[1]) for model in (run, exported)]
     assert scores[0] == pytest.approx(scores[1], rel=1e-4)

@@ -90,7 +90,8 @@ class Journal:
 
     def sync(self) -> None:
         for name in self._unwritten:
-            if self._folder and self._size(name):
+            if self._folder:
+                (self._folder / name).touch()  # a run without any event has the file too
                 sync(self._folder / name)
 
     def cut_back(self, sizes: dict[str, int]) -> None:
