@@ -23,8 +23,9 @@ def kill_once(command: list[str], run: Path, rng: random.Random, log) -> str:
     before, aim = stamp(), rng.choices(["start", "step", "save"], [1, 5, 4])[0]
     process = subprocess.Popen(command, stdout=log, stderr=log)
     try:
-        if aim == "start":
-            time.sleep(rng.uniform(0.5, 5))
+        if aim == "start":  # and no later than its first step, or a fast machine would finish
+            deadline = time.monotonic() + rng.uniform(0.5, 5)
+            wait_until(lambda: time.monotonic() > deadline or stamp() != before, process)
         else:
             wait_until(lambda: stamp() != before, process)
             target = len(step_lines(run)) + rng.randint(1, 4)
