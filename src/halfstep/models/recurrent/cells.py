@@ -7,6 +7,7 @@ so the factors are computed for many steps at once.
 """
 
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -47,7 +48,7 @@ def add_rows(total: Tensor, part: Tensor | None) -> Tensor:
     return total
 
 
-class Cell:
+class Cell(ABC):
     GATES: ClassVar[int]
 
     def __init__(self, steps: Steps, noise: Noise | None, saved: Sequence[Tensor]) -> None:
@@ -99,16 +100,16 @@ class Cell:
             parts = (factor.split_with_sizes(sizes) for factor in self._factors_of(frames))
             yield from reversed(list(zip(*parts, strict=True)))
 
-    def _factors_of(self, frames: slice) -> Sequence[Tensor]:
-        raise NotImplementedError
+    @abstractmethod
+    def _factors_of(self, frames: slice) -> Sequence[Tensor]: ...
 
+    @abstractmethod
     def step(self, t: int, x: Tensor, u: Tensor) -> Tensor:
         """The hidden state after step ``t``. It overwrites ``u``."""
-        raise NotImplementedError
 
+    @abstractmethod
     def back(self, t: int, grad: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients of ``x`` and ``u`` from the hidden state's, which it overwrites."""
-        raise NotImplementedError
 
 
 class Lstm(Cell):

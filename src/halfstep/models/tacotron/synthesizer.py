@@ -1,6 +1,7 @@
 """What the Tacotrons share: teacher forcing by either decoder, and speaking freely."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +31,7 @@ class Spoken:
     """``(batch, steps, symbols)``"""
 
 
-class Synthesizer(nn.Module):
+class Synthesizer(nn.Module, ABC):
     """A subclass has ``prenet``, ``attention``, ``frames`` and perhaps ``stop``, and five methods.
 
     Each decoder step emits ``r`` frames. With ``masked``, nothing depends on a batch's padding.
@@ -64,25 +65,25 @@ class Synthesizer(nn.Module):
             self.r = r
             self.reduction.fill_(r)
 
-    def encode(self, text: Tensor, lengths: list[int], speakers: Tensor | None) -> Memory:
-        raise NotImplementedError
+    @abstractmethod
+    def encode(self, text: Tensor, lengths: list[int], speakers: Tensor | None) -> Memory: ...
 
+    @abstractmethod
     def noises(self, frames: int) -> dict[str, Noise]:
         """The masks for the recurrent states, by their names."""
-        raise NotImplementedError
 
+    @abstractmethod
     def step(self, x: Tensor, memory: Memory, state: State, noise: dict[str, Noise]) -> Tensor:
         """What ``frames`` and ``stop`` read after one step of the stock modules on ``state``."""
-        raise NotImplementedError
 
+    @abstractmethod
     def decode(
         self, x: Tensor, memory: Memory, steps: Steps, noise: dict[str, Noise]
     ) -> tuple[Tensor, Tensor]:
         """The same for all packed steps at once, with the attention weights."""
-        raise NotImplementedError
 
-    def refine(self, rough: Tensor, steps: Steps) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def refine(self, rough: Tensor, steps: Steps) -> Tensor: ...
 
     def padded_length(self, longest: int) -> int:
         """How many frames the original code gave a batch."""
