@@ -47,7 +47,6 @@ def generate(
     target: int,
     overlap: int,
     generator: torch.Generator,
-    temperature: float = 1.0,
     track: Track = lambda items, _: items,
 ) -> Tensor:
     """``(frames, bands)`` to ``(frames * hop,)`` samples, no longer companded.
@@ -69,7 +68,7 @@ def generate(
                 upsampled = (windows[frames, 0] * basis[places % shape.hop][:, :, None]).sum(3)
                 noise = torch.rand(2, *places.shape, 1, generator=generator).to(mels)
                 draws = (
-                    functools.partial(_draw, shape.mode, temperature, uniform, logistic)
+                    functools.partial(_draw, shape.mode, uniform, logistic)
                     for uniform, logistic in zip(noise[0], noise[1].logit(1e-5), strict=True)
                 )
                 yield torch.cat(list(loop.run(upsampled, aux[frames, 0], draws)), 1)
@@ -81,12 +80,10 @@ def generate(
     return (unfold(folds, overlap) if len(folds) > 1 else folds[0])[:length]
 
 
-def _draw(mode: str, temperature: float, uniform: Tensor, logistic: Tensor, x: Tensor) -> Tensor:
+def _draw(mode: str, uniform: Tensor, logistic: Tensor, x: Tensor) -> Tensor:
     if mode == "mol":
-        return outputs.draw_mixture(
-            x, uniform, logistic if temperature == 1 else logistic * temperature
-        )
-    return outputs.draw_class(x if temperature == 1 else x / temperature, uniform)
+        return outputs.draw_mixture(x, uniform, logistic)
+    return outputs.draw_class(x, uniform)
 
 
 Draws = Iterable[Callable[[Tensor], Tensor]]

@@ -39,7 +39,6 @@ class Preset:
     features: str
     crop_frames: int
     plan: Plan
-    temperature: float = 1.0
 
 
 PRESETS = {
@@ -86,7 +85,7 @@ def _describe(options: Options) -> tuple[Description, saved.Saved | None]:
     shape = replace(preset.shape, mode=options.mode or preset.shape.mode)
     if options.upsampling or shape.hop != settings.hop:
         shape = replace(shape, factors=options.upsampling or factors_of(settings.hop))
-    return Description(shape, settings, preset.temperature), None
+    return Description(shape, settings), None
 
 
 def _clips(utterances: Sequence[Utterance], described: Description, options: Options) -> Clips:

@@ -28,8 +28,6 @@ _INPUT = {"unit": (1, 0), "symmetric": (0.25, 0), "log": (0.2, 1)}
 class Description:
     shape: WaveRnnShape
     mels: MelSettings
-    temperature: float = 1.0
-    """Under 1, samples are drawn nearer to the most likely one."""
     takes_raw_logs: bool = False
     """As another project's vocoder of log-mels does."""
 
@@ -76,7 +74,6 @@ class Vocoder:
             frames * known.mels.hop,
             _OVERLAP_FRAMES * known.mels.hop,
             torch.Generator().manual_seed(seed),
-            known.temperature,
             lambda chunks, count: track(chunks, count, "Vocoding") if shows_progress else chunks,
         )
         wave = known.mels.without_emphasis(samples.cpu().numpy())

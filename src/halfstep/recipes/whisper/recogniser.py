@@ -108,11 +108,11 @@ class Whisper:
         self.settings.language = language or None
         self.settings.task = task or getattr(self.settings, "task", None) or "transcribe"
 
-    def prompt(self, language: str | None = None) -> list[int]:
+    def prompt(self) -> list[int]:
         settings, middle = self.settings, []
         if self.languages:
             middle = [
-                self.languages[language or settings.language],
+                self.languages[settings.language],
                 settings.task_to_id[settings.task],
             ]
         plain = self.form.tokenizer.convert_tokens_to_ids("<|notimestamps|>")
