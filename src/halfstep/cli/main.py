@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import tyro
 
-from halfstep.cli import config_file, models, speech, training
+from halfstep.cli import completion, config_file, models, report, speech, training
 from halfstep.runtime.console import is_first_process
 from halfstep.runtime.errors import TrainingError, UsageError, unknown
 from halfstep.runtime.version import VERSION
@@ -27,6 +27,8 @@ COMMANDS: dict[str, Any] = {
     "import": speech.Import,
     "export": models.Export,
     "replay": models.Replay,
+    "report": report.Report,
+    "completion": completion.Completion,
 }
 
 
