@@ -1,4 +1,4 @@
-"""Pictures and audio in ``samples``, and those and curves in TensorBoard if it is installed."""
+"""A validation's files in ``samples``; pictures, audio and curves in TensorBoard if installed."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -37,7 +37,7 @@ class Board:
             for name, content in files.items() if self._folder else ():
                 assert self._folder is not None
                 write_atomically(self._folder / "samples" / f"step-{step:08d}" / name, content)
-                if self._writer:
+                if self._writer and name.endswith((".png", ".wav")):
                     self._writer.file_writer.add_summary(_summary(name, content), step)
 
     def close(self) -> None:
