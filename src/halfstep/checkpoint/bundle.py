@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from halfstep.checkpoint.codec import Tensors
 from halfstep.runtime.errors import UsageError, first_line
-from halfstep.runtime.files import json_bytes, require_format, sync
+from halfstep.runtime.files import json_bytes, rename, require_format, sync
 
 FORMAT = 1
 STATE_FILE = "state.json"
@@ -60,8 +60,8 @@ def write(folder: Path, bundle: Bundle) -> None:
             sync(path)
         if folder.exists():
             shutil.rmtree(replaced, ignore_errors=True)
-            folder.rename(replaced)
-        partial.rename(folder)
+            rename(folder, replaced)
+        rename(partial, folder)
         sync(folder.parent)
     except SafetensorError as error:
         raise OSError(first_line(error)) from None
@@ -73,7 +73,7 @@ def write(folder: Path, bundle: Bundle) -> None:
 def _tidy(leftover: Path) -> None:
     target = leftover.with_name(leftover.stem.removeprefix("."))
     if leftover.suffix == ".old" and leftover.exists() and not target.exists():
-        leftover.rename(target)
+        rename(leftover, target)
     shutil.rmtree(leftover, ignore_errors=True)
 
 
@@ -86,7 +86,7 @@ def recover(parent: Path) -> None:
 
 def remove(folder: Path) -> None:
     """Rename first, so that a kill cannot leave half a bundle under a proper name."""
-    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.partial")), ignore_errors=True)
+    shutil.rmtree(rename(folder, folder.with_name(f".{folder.name}.partial")), ignore_errors=True)
 
 
 def read(folder: Path, only: tuple[str, ...] | None = None) -> Bundle:

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from halfstep.checkpoint import bundle
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.files import rename
 
 KEEP_LAST = 5
 BEST = "best"
@@ -56,7 +58,7 @@ class Store:
         target.parent.mkdir(exist_ok=True)
         if target.exists():
             bundle.remove(target)
-        self.path(step).rename(target)
+        rename(self.path(step), target)
 
     def save(
         self, step: int, content: Bundle, keep: Collection[int], first: Callable[[], None]
@@ -68,7 +70,9 @@ class Store:
             bundle.write(self.path(step), content)
             for old in self.steps()[:-KEEP_LAST]:
                 if old not in keep:
-                    bundle.remove(self.path(old))
+                    # On Windows, one that a program has open stays until a later save.
+                    with suppress(PermissionError):
+                        bundle.remove(self.path(old))
 
         assert self._pending is None, "call finish() first"
         self._pending = self._writer.submit(work)

@@ -19,8 +19,17 @@ def is_launched() -> bool:
 def process_count(devices: int | None, device: str | None) -> int:
     """As many as were asked for, or else one for each visible GPU."""
     gpus = torch.cuda.device_count() if device in (None, "auto", "cuda") else 0
+    if sys.platform == "win32" or not torch.distributed.is_available():
+        if devices in (None, 1):
+            return 1
+        raise UsageError(
+            "This PyTorch cannot join several processes: on Windows it lacks NCCL and what "
+            "torchrun needs. Leave out --devices, or train under Linux or WSL."
+        )
     if devices is None:
         return max(gpus, 1)
+    if devices > 1 and device == "mps":
+        raise UsageError("--device mps is one device. Leave out --devices.")
     if devices > 1 and ":" in (device or ""):
         raise UsageError(f"--device {device} is one device. Choose GPUs by CUDA_VISIBLE_DEVICES.")
     if devices > gpus > 0:

@@ -201,9 +201,11 @@ class FeatureCache:
                 else:  # being written by another run, or left by a killed one
                     stale = time.time() - _last_use(shard) > _ORPHAN_SECONDS or used > self._budget
                 if stale:
-                    used -= _size(shard) + _size(index)
-                    index.unlink(missing_ok=True)
-                    shard.unlink(missing_ok=True)
+                    size = _size(shard) + _size(index)
+                    with suppress(PermissionError):  # Windows keeps what another run has mapped
+                        shard.unlink(missing_ok=True)
+                        index.unlink(missing_ok=True)
+                        used -= size
 
 
 class _ShardWriter:

@@ -15,6 +15,7 @@ import soundfile
 from halfstep.data.audio import Floats, resample
 from halfstep.runtime.console import say, track
 from halfstep.runtime.errors import UsageError, first_line
+from halfstep.runtime.extras import install_command
 from halfstep.runtime.files import write_atomically
 
 # ruff: noqa: RUF001  # these are IPA letters
@@ -84,9 +85,9 @@ def find_voice() -> Voice:
         say(f"The Piper voice is not to be had ({cause}), so espeak-ng speaks instead.")
         return espeak_voice(program)
     raise UsageError(
-        f"The demo needs a voice, and Piper's is not to be had ({cause}). Either run "
-        "'pip install onnxruntime huggingface_hub' where huggingface.co can be reached, or install "
-        "espeak-ng (apt install espeak-ng, or brew install espeak-ng)."
+        f"The demo needs a voice, and Piper's is not to be had ({cause}). Install espeak-ng (apt "
+        "install espeak-ng, or brew install espeak-ng), or, where huggingface.co can be reached, "
+        f"run: {install_command('onnxruntime huggingface_hub')}"
     )
 
 

@@ -1,5 +1,6 @@
 """Progress and notices, on standard error, from the first process only."""
 
+import io
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,22 @@ T = TypeVar("T")
 
 def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
+
+
+def write_any_text() -> None:
+    """Let a process that halfstep owns print a transcript in any language.
+
+    Windows gives files and pipes a code page, which lacks most letters, so those get UTF-8. A
+    terminal, or whoever sets PYTHONIOENCODING, keeps its encoding and gets escapes for the rest.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            is_chosen = stream.isatty() or "PYTHONIOENCODING" in os.environ
+            encoding = stream.encoding if is_chosen else "utf-8"
+            # A file's name may not be text, and must reach the next program as it is.
+            keeps_bytes = stream is sys.stdout and encoding == "utf-8"
+            errors = "surrogateescape" if keeps_bytes else "backslashreplace"
+            stream.reconfigure(encoding=encoding, errors=errors)
 
 
 def say(message: str) -> None:

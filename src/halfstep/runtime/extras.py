@@ -1,9 +1,25 @@
 """Importing a package that only some recipes need."""
 
 import importlib
+import importlib.util
+import shlex
+import shutil
+import sys
 from typing import Any
 
+from halfstep.runtime import shell
 from halfstep.runtime.errors import UsageError
+
+
+def install_command(packages: str) -> str:
+    """What installs ``packages`` beside halfstep. A plain ``pip`` may be another Python's."""
+    if importlib.util.find_spec("pip"):
+        installer = [sys.executable, "-m", "pip", "install"]
+    elif shutil.which("uv"):  # whose environments have no pip
+        installer = ["uv", "pip", "install", "--python", sys.executable]
+    else:
+        installer = ["pip", "--python", sys.executable, "install"]
+    return shell.command(*installer, *shlex.split(packages))
 
 
 def require(module: str, purpose: str, packages: str) -> Any:
@@ -11,4 +27,5 @@ def require(module: str, purpose: str, packages: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UsageError(f"{purpose} needs {error.name}. Run: pip install {packages}") from None
+        remedy = install_command(packages)
+        raise UsageError(f"{purpose} needs {error.name}. Run: {remedy}") from None

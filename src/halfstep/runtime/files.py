@@ -1,5 +1,6 @@
 """Durable writes, folder locks and the cache folder."""
 
+import errno
 import json
 import os
 import shutil
@@ -7,29 +8,64 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePath
 from typing import Any, BinaryIO, ClassVar
 
 from halfstep.runtime.errors import UsageError
+
+RENAME_PATIENCE_SECONDS = 3.0
 
 
 def cache_dir() -> Path:
     """``HALFSTEP_CACHE``, or ``halfstep`` in the user's cache folder."""
     if chosen := os.environ.get("HALFSTEP_CACHE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "halfstep"
+    if chosen := os.environ.get("XDG_CACHE_HOME"):
+        caches = Path(chosen)
+    elif sys.platform == "win32":
+        caches = Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData" / "Local")
+    elif sys.platform == "darwin":
+        caches = Path.home() / "Library" / "Caches"
+    else:
+        caches = Path.home() / ".cache"
+    return caches / "halfstep"
 
 
 def sync(path: Path) -> None:
     """Push a file's bytes, or a folder's entries, to the disk."""
-    if sys.platform == "win32" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    is_folder = path.is_dir()
+    if is_folder and sys.platform == "win32":
+        return  # it cannot open one
+    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin":  # whose fsync leaves the bytes in the drive's own cache
+            import fcntl
+
+            with suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # as network shares answer
+            raise
     finally:
         os.close(descriptor)
+
+
+def rename(source: Path, target: Path) -> Path:
+    """Move a file over ``target``, or a folder to it.
+
+    Windows refuses while a virus scanner, an indexer or a browser has one of the files open, which
+    is seldom for long. Its drives do the same when they are mounted on Linux.
+    """
+    deadline = time.monotonic() + RENAME_PATIENCE_SECONDS
+    while True:
+        try:
+            return source.replace(target)
+        except PermissionError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.05)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -39,21 +75,22 @@ def write_atomically(path: Path, content: bytes) -> None:
     try:
         partial.write_bytes(content)
         sync(partial)
-        partial.replace(path)
+        rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 def outputs_in(folder: Path, inputs: Sequence[str], suffix: str) -> dict[str, Path]:
     """A new file for each input, named after it."""
-    targets: dict[Path, str] = {}
-    for name in inputs:
-        target = folder / (Path(name).stem + suffix)
-        if targets.setdefault(target, name) != name:
-            raise UsageError(f"{targets[target]} and {name} would both give {target}. Rename one.")
+    targets = {name: folder / (Path(name).stem + suffix) for name in inputs}
+    ignores_case, owners = sys.platform in ("win32", "darwin"), dict[str, str]()
+    for name, target in targets.items():
+        owner = owners.setdefault(target.name.lower() if ignores_case else target.name, name)
+        if owner != name:
+            raise UsageError(f"{owner} and {name} would both give {target}. Rename one.")
         if target.exists():
             raise UsageError(f"{target} exists already. Remove it, or give another --out.")
-    return {name: target for target, name in targets.items()}
+    return targets
 
 
 def write_output(path: Path, content: bytes) -> None:
@@ -61,7 +98,11 @@ def write_output(path: Path, content: bytes) -> None:
     try:
         write_atomically(path, content)
     except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+        may_be_open = isinstance(error, PermissionError) and path.is_file()
+        remedy = "Close what has it open, or give" if may_be_open else "Give"
+        raise UsageError(
+            f"Cannot write {path}: {error.strerror}. {remedy} another --out."
+        ) from None
 
 
 @contextmanager
@@ -75,7 +116,7 @@ def new_folder(out: Path) -> Iterator[Path]:
             sync(path)
         if whole.exists():
             whole.rmdir()
-        partial.rename(whole)
+        rename(partial, whole)
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None
     finally:
@@ -83,7 +124,13 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 
 def json_bytes(value: Any) -> bytes:
-    return (json.dumps(value, indent=1, ensure_ascii=False, default=str) + "\n").encode()
+    """UTF-8, with paths as every system reads them: the hub's ``org/model`` is one too."""
+
+    def as_text(part: object) -> str:
+        return part.as_posix() if isinstance(part, PurePath) else str(part)
+
+    text = json.dumps(value, indent=1, ensure_ascii=False, default=as_text) + "\n"
+    return text.encode(errors="backslashreplace")  # JSON's escape, for a stray byte in a file name
 
 
 def read_json(path: Path) -> dict[str, Any]:

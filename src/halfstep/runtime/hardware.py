@@ -4,7 +4,9 @@ import ctypes
 import functools
 import os
 import platform
+import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +14,8 @@ import torch
 
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.version import VERSION
+
+_CPUINFO = Path("/proc/cpuinfo")
 
 
 @dataclass(frozen=True)
@@ -27,20 +31,34 @@ class Processor:
 
 @functools.cache
 def processor() -> Processor:
-    fields: dict[str, str] = {}
-    if (info := Path("/proc/cpuinfo")).exists():
-        for line in info.read_text().split("\n\n")[0].splitlines():
-            key, _, value = line.partition(":")
-            fields[key.strip()] = value.strip()
+    try:
+        first_core = _CPUINFO.read_text("utf-8", "replace").split("\n\n")[0]
+    except OSError:
+        return _processor_without_proc()
+    parts = (line.partition(":") for line in first_core.splitlines())
+    fields = {key.strip(): value.strip() for key, _, value in parts}
     name = fields.get("model name") or platform.processor() or platform.machine()
     if family := fields.get("cpu family"):
         name += f" (family {family}, model {fields.get('model')})"
     return Processor(name, frozenset((fields.get("flags") or fields.get("Features", "")).split()))
 
 
+def _processor_without_proc() -> Processor:
+    """Windows and macOS. PyTorch has asked an x86 processor for its instructions itself."""
+    name = platform.processor() or platform.machine()
+    if sys.platform == "darwin":  # where that is just "arm"
+        with suppress(OSError, subprocess.CalledProcessError):
+            query = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+            name = subprocess.check_output(query, encoding="utf-8").strip()
+    tests = {f: getattr(torch.cpu, f"_is_{f}_supported", None) for f in ("avx512_bf16", "amx_fp16")}
+    return Processor(name, frozenset(flag for flag, test in tests.items() if test and test()))
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return f"{processor().name} GPU"
     return processor().name if device.type == "cpu" else device.type
 
 
@@ -56,16 +74,24 @@ def describe(device: torch.device) -> dict[str, str | int]:
 
 
 def pick_device(name: str | None) -> torch.device:
-    """The named device, or this process's GPU if there is one, or the CPU."""
+    """The named device, or this process's CUDA GPU if there is one, or the CPU.
+
+    Apple's GPU must be named: its results have never been compared with a CPU's.
+    """
     if name in (None, "auto"):
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(str(name))
     except RuntimeError:
         device = torch.device("meta")
-    if device.type not in ("cpu", "cuda"):
-        raise UsageError(f"Cannot run on device '{name}'. Use cpu, cuda or cuda:N.")
-    if device.type == "cpu":
+    if device.type not in ("cpu", "cuda", "mps"):
+        raise UsageError(f"Cannot run on device '{name}'. Use cpu, cuda, cuda:N or mps.")
+    if device.type == "mps" and (device.index or not torch.backends.mps.is_available()):
+        raise UsageError(
+            f"PyTorch {torch.__version__} sees no device '{name}'. It takes a Mac with Apple "
+            "silicon and an arm64 Python, which have one: mps. Elsewhere, pass --device cpu."
+        )
+    if device.type != "cuda":
         return device
     index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
     if index >= torch.cuda.device_count():
@@ -81,6 +107,8 @@ def pick_device(name: str | None) -> torch.device:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
 
 
 def tune_process() -> None:

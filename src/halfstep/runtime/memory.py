@@ -12,7 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from halfstep.runtime.errors import UsageError
 
 _ALLOCATION_FAILURE = re.compile(
-    r"out of memory|can't allocate memory|not enough memory|_STATUS_ALLOC_FAILED", re.IGNORECASE
+    r"out of memory|can't allocate memory|not enough memory|_STATUS_ALLOC_FAILED"
+    r"|bad[ _]alloc|invalid buffer size",  # C++'s words, and Metal's for one tensor that is too big
+    re.IGNORECASE,
 )
 
 

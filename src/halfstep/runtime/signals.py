@@ -1,16 +1,19 @@
 """Signals that ask a run to save and stop."""
 
 import ctypes
+import multiprocessing
+import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 STOP_SIGNALS = tuple(
     getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGBREAK")
     if hasattr(signal, name)
 )
 
@@ -49,7 +52,20 @@ def ignore_stop_signals() -> None:
 
 
 def die_with_parent() -> None:
-    """On Linux, end this process with its parent, so that a killed job leaves nothing running."""
+    """End this process with its parent, so that a killed job leaves nothing running."""
+    starter, parent_id = multiprocessing.parent_process(), os.getppid()
     if sys.platform == "linux":
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        if starter is None or starter.pid == parent_id:  # or else a fork server stands between
+            return
+
+    def watch() -> None:
+        if starter:
+            starter.join()
+        else:
+            while os.getppid() == parent_id:  # an orphan gets another, except on Windows
+                time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="halfstep-parent", daemon=True).start()

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,11 +29,11 @@ _DECODERS = {
 def source(command: str, folders: Sequence[Path]) -> Source:
     """The file that ``command`` decodes, or else the command itself."""
     try:
-        words = shlex.split(command)
+        words = shlex.split(command.replace("\\", "/") if sys.platform == "win32" else command)
     except ValueError:
         words = []
     unquoted = re.sub(r"'[^']*'|\"[^\"$`]*\"", "", command)
-    pattern = _DECODERS.get(Path(words[0]).name) if words else None
+    pattern = _DECODERS.get(Path(words[0]).name.removesuffix(".exe")) if words else None
     if pattern and not re.search(r"[|&;<>$`*?(]", unquoted):
         arguments = "".join(f"\0{word}" for word in words[1:])
         if found := re.fullmatch(pattern, arguments):

@@ -1,0 +1,172 @@
+import collections
+import errno
+import json
+import os
+import shutil
+import sys
+from contextlib import nullcontext
+from pathlib import Path, PureWindowsPath
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import finish, start
+from systems import hold_open, pretend
+
+from halfstep import UsageError
+from halfstep.checkpoint import bundle
+from halfstep.checkpoint.store import Store
+from halfstep.data.cache import FeatureCache
+from halfstep.data.features import Filterbank
+from halfstep.data.layouts import pipes
+from halfstep.data.source import Source
+from halfstep.runtime import files
+
+
+def content(number):
+    return bundle.Bundle({"number": number}, {"model": {"weight": torch.full((3,), number)}})
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(files, "RENAME_PATIENCE_SECONDS", 0.1)
+
+
+def test_writes_outlast_a_virus_scanner(tmp_path, monkeypatch):
+    refusals = collections.Counter()
+
+    def is_being_scanned(path):
+        if not path.name.startswith(".") or not path.is_absolute() or not path.exists():
+            return False
+        refusals[path] += 1
+        return refusals[path] % 3 != 0
+
+    hold_open(monkeypatch, is_being_scanned)
+    for number in (1, 2):
+        files.write_atomically(tmp_path / "report.html", b"%d" % number)
+        bundle.write(tmp_path / "best", content(number))
+    with files.new_folder(tmp_path / "exported") as folder:
+        folder.mkdir()
+        (folder / "file").write_bytes(b"3")
+
+    assert len(refusals) >= 4
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["best", "exported", "report.html"]
+    assert (tmp_path / "report.html").read_bytes() == b"2"
+    assert bundle.read(tmp_path / "best").state == {"number": 2}
+
+
+def test_a_file_that_stays_open_keeps_its_content(tmp_path, monkeypatch, impatient):
+    (target := tmp_path / "hello.wav").write_bytes(b"old")
+    hold_open(monkeypatch, target.__eq__)
+    with pytest.raises(UsageError, match=r"Cannot write .*hello\.wav.*Close"):
+        files.write_output(target, b"new")
+    assert list(tmp_path.iterdir()) == [target] and target.read_bytes() == b"old"
+
+
+def test_an_open_checkpoint_fails_no_save_and_is_pruned_later(tmp_path, monkeypatch, impatient):
+    store = Store(tmp_path)
+
+    def save(*steps):
+        for step in steps:
+            store.save(step, content(step), keep=(), first=lambda: None)
+            store.finish()
+
+    save(1)
+    with monkeypatch.context() as meanwhile:
+        hold_open(meanwhile, store.path(1).__eq__)
+        save(*range(2, 8))
+    assert store.steps() == [1, 3, 4, 5, 6, 7]
+    save(8)
+    assert store.steps() == [4, 5, 6, 7, 8]
+
+
+def test_eviction_passes_over_a_shard_that_another_run_maps(tones, tmp_path, monkeypatch):
+    sources = [Source(tones.with_name("clip0.wav"))]
+    shards = [
+        FeatureCache(10**7, tmp_path).features(sources, Filterbank(bands=bands)).shards[0]
+        for bands in (20, 30)
+    ]
+    os.utime(shards[0].with_suffix(".npy"), (1, 1))
+    hold_open(monkeypatch, shards[0].__eq__)
+    FeatureCache(1, tmp_path).features(sources, Filterbank(bands=40))
+    assert shards[0].with_suffix(".npy").exists() and not shards[1].exists()
+
+
+@pytest.mark.parametrize(("code", "is_saved"), [(errno.EINVAL, True), (errno.EIO, False)])
+def test_a_share_without_fsync_is_usable_but_a_failing_disk_is_not(
+    tmp_path, monkeypatch, code, is_saved
+):
+    def fsync(_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with nullcontext() if is_saved else pytest.raises(OSError):
+        bundle.write(tmp_path / "step", content(1))
+    assert (tmp_path / "step").exists() == is_saved
+
+
+def test_macos_flushes_the_drive_too(tmp_path, monkeypatch):
+    asked = []
+    fcntl = SimpleNamespace(F_FULLFSYNC=51, fcntl=lambda _, request: asked.append(request))
+    monkeypatch.setitem(sys.modules, "fcntl", fcntl)
+    pretend(monkeypatch, "darwin", files)
+    files.write_atomically(tmp_path / "file", b"")
+    assert asked == [51]
+
+
+def test_another_process_is_kept_out_of_a_locked_folder(tmp_path):
+    code = "import sys, pathlib, halfstep.runtime.files as f\n"
+    code += "f.FolderLock(pathlib.Path(sys.argv[1]), patience_seconds=0)"
+    lock = files.FolderLock(tmp_path)
+    assert "in use by another run" in finish(start("-c", code, tmp_path), status=1)
+    lock.release()
+    finish(start("-c", code, tmp_path))
+
+
+def test_windows_locks_without_fcntl(tmp_path, monkeypatch):
+    holders = ["another run"]
+
+    def locking(descriptor, mode, length):
+        if holders:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        holders.append((os.lseek(descriptor, 0, os.SEEK_CUR), mode, length))
+
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+    monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(locking=locking, LK_NBLCK=2))
+    pretend(monkeypatch, "win32", files)
+    with pytest.raises(UsageError, match="in use by another run"):
+        files.FolderLock(tmp_path, patience_seconds=0)
+    holders.clear()
+    files.FolderLock(tmp_path).release()
+    assert holders == [(0, 2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("platform", "place"),
+    [("linux", ".cache"), ("darwin", "Library/Caches"), ("win32", "AppData/Local")],
+)
+def test_the_cache_is_where_each_system_keeps_them(monkeypatch, platform, place):
+    for name in ("HALFSTEP_CACHE", "XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.delenv(name, raising=False)
+    pretend(monkeypatch, platform, files)
+    assert files.cache_dir() == Path.home() / place / "halfstep"
+
+
+def test_outputs_that_differ_only_in_case_collide_on_a_mac(tmp_path, monkeypatch):
+    pretend(monkeypatch, "linux", files)
+    assert len(files.outputs_in(tmp_path, ["a/Take.wav", "b/take.wav"], ".txt")) == 2
+    pretend(monkeypatch, "darwin", files)
+    with pytest.raises(UsageError, match="would both give"):
+        files.outputs_in(tmp_path, ["a/Take.wav", "b/take.wav"], ".txt")
+
+
+def test_stored_paths_can_be_read_on_every_system():
+    stored = files.json_bytes([PureWindowsPath("openai/whisper-tiny"), Path("caf\udce9"), "щ"])
+    assert json.loads(stored.decode()) == ["openai/whisper-tiny", "caf\udce9", "щ"]
+
+
+def test_a_windows_decoding_command_keeps_its_backslashes(tones, tmp_path, monkeypatch):
+    (tmp_path / "audio").mkdir()
+    clip = Path(shutil.copy(tones.with_name("clip0.wav"), tmp_path / "audio"))
+    pretend(monkeypatch, "win32", pipes)
+    assert pipes.source(r"bin\sox.exe audio\clip0.wav -t wav -", [tmp_path]) == Source(clip)

@@ -1,0 +1,74 @@
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+from systems import pretend
+
+from halfstep import UsageError
+from halfstep.runtime import extras, shell
+
+TEXT = "café щи 你好"
+
+
+def printed(text, **environment):
+    code = f"from halfstep.runtime import console; console.write_any_text(); print({text!a})"
+    inherited = {k: v for k, v in os.environ.items() if k != "PYTHONIOENCODING"}
+    command = [sys.executable, "-c", code]
+    return subprocess.check_output(command, env=inherited | environment).rstrip()
+
+
+def test_a_pipe_gets_utf8_whatever_the_locale():
+    legacy = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert printed(TEXT, **legacy) == TEXT.encode()
+
+
+def test_a_chosen_code_page_gets_escapes_for_what_it_lacks():
+    assert printed(TEXT, PYTHONIOENCODING="cp1252") == b"caf\xe9 \\u0449\\u0438 \\u4f60\\u597d"
+
+
+def test_a_file_name_that_is_not_text_is_printed_as_it_is():
+    assert printed("caf\udce9.wav", PYTHONIOENCODING="utf-8:strict") == b"caf\xe9.wav"
+
+
+@pytest.mark.parametrize(
+    ("platform", "line"),
+    [
+        ("linux", r"halfstep 'runs\a' 'my run' 'transformers>=5'"),
+        ("win32", r'halfstep runs\a "my run" "transformers>=5"'),
+    ],
+)
+def test_commands_are_quoted_for_the_systems_shell(monkeypatch, platform, line):
+    pretend(monkeypatch, platform, shell)
+    assert shell.command("halfstep", r"runs\a", "my run", "transformers>=5") == line
+
+
+def test_wildcards_are_expanded_where_the_shell_does_not(tmp_path, monkeypatch):
+    for name in ("[1] b.wav", "[1] a.wav", "1 c.wav"):
+        (tmp_path / name).touch()
+    monkeypatch.chdir(tmp_path)
+    given = ["transcribe", "[1]*.wav", "Really?"]
+    pretend(monkeypatch, "win32", shell)
+    assert shell.expanded(given) == ["transcribe", "[1] a.wav", "[1] b.wav", "Really?"]
+    pretend(monkeypatch, "linux", shell)
+    assert shell.expanded(given) == given
+
+
+@pytest.mark.parametrize(
+    ("present", "installer"),
+    [
+        ({"pip", "uv"}, [sys.executable, "-m", "pip", "install"]),
+        ({"uv"}, ["uv", "pip", "install", "--python", sys.executable]),
+        (set(), ["pip", "--python", sys.executable, "install"]),
+    ],
+)
+def test_a_missing_extra_is_installed_into_this_python(monkeypatch, present, installer):
+    pretend(monkeypatch, "linux", shell)
+    monkeypatch.setattr(extras.importlib.util, "find_spec", present.__contains__)
+    monkeypatch.setattr(extras.shutil, "which", present.__contains__)
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(UsageError, match="LoRA needs peft") as refusal:
+        extras.require("peft", "LoRA", "'transformers>=5' peft")
+    command = str(refusal.value).partition("Run: ")[2]
+    assert shlex.split(command) == [*installer, "transformers>=5", "peft"]
