@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-all lint bench soak gpu-check
+.PHONY: install demo test test-all lint package-check bench soak gpu-check
 
 install: .venv/all.stamp
 
@@ -31,6 +31,10 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Makes environments of its own, outside the checkout.
+package-check:
+	$(PYTHON) scripts/package_check.py $(ARGS)
 
 # PyPI's torchaudio is built against CUDA. Its models are plain Python, and import without that part.
 .venv-peers/stamp: constraints.txt
