@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from halfstep.data.plan import steps_per_epoch
 from halfstep.engine.options import Options
@@ -12,7 +12,9 @@ from halfstep.engine.selection import evaluating, has_stalled, keep_best, valida
 from halfstep.engine.stepper import Stepper
 from halfstep.report.board import Board
 from halfstep.report.journal import scores_before_training
+from halfstep.report.live import LiveReport
 from halfstep.report.progress import Progress
+from halfstep.report.summary import Summary
 from halfstep.runtime import world
 from halfstep.runtime.console import is_first_process, say
 
@@ -54,13 +56,14 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
         return stops_early and has_stalled(stepper.scores, total)
 
     def logged_scores() -> dict[str, float]:
-        if scores := validate(recipe):
-            stepper.log({f"valid_{name}": value for name, value in scores.items()})
-            board.add(stepper.steps, "valid", scores)
-            say(f"Step {stepper.steps}: validation {_summary(scores)}")
-        if recipe.illustrate and is_first_process():
-            with evaluating(recipe):
-                board.show(stepper.steps, recipe.illustrate(recipe.model))
+        with page.validating():
+            if scores := validate(recipe):
+                stepper.log({f"valid_{name}": value for name, value in scores.items()})
+                board.add(stepper.steps, "valid", scores)
+                say(f"Step {stepper.steps}: validation {_one_line(scores)}")
+            if recipe.illustrate and is_first_process():
+                with evaluating(recipe):
+                    board.show(stepper.steps, recipe.illustrate(recipe.model))
         return scores
 
     def score(wait: bool = False) -> None:
@@ -69,7 +72,7 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
                 stepper.warn("alarm", alarm)
             stepper.save(scores[recipe.objective], wait)
 
-    with stepper:
+    with stepper, ExitStack() as until_the_end:
         batches = stepper.batches(
             recipe.data,
             batch_seconds=batch_seconds,
@@ -82,7 +85,9 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
             until=stalled,
         )
         on_start()
-        board = Board(options.out if is_first_process() else None, stepper.steps)
+        folder = options.out if is_first_process() else None
+        page = until_the_end.enter_context(LiveReport(folder, _plan(recipe, total)))
+        board = Board(folder, stepper.steps)
         before = world.current().gather(scores_before_training(options.out))[0]
         if recipe.scores_first and not stepper.steps and not before:
             before = logged_scores()
@@ -98,15 +103,28 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
                     progress.update(report.step, report.loss, *speed, report.padding_share)
                     if report.step % interval == 0 or report.step == total:
                         score()
+                page.stepped(report.padding_share)
             if stepper.steps not in dict(stepper.scores):  # skipped batches shortened the epochs
                 score(wait=True)
         progress.say_phases()
         if stalled():
             say(f"Stopped early at step {stepper.steps}: validation has stopped improving.")
-        after = keep_best(recipe, options.out, stepper.scores)
+        with page.validating():
+            after = keep_best(recipe, options.out, stepper.scores)
+        page.finished(after, early=stalled())
     if before and after and after[recipe.objective] > before[recipe.objective]:
         say("The model validates worse than before training. Try a lower --lr, or more data.")
     return after | {f"{name}_before": value for name, value in before.items()}
+
+
+def _plan(recipe: Recipe, total_steps: int) -> Summary:
+    return Summary(
+        total_steps=total_steps,
+        objective=recipe.objective,
+        parameters=sum(p.numel() for p in recipe.model.parameters() if p.requires_grad),
+        utterances=len(recipe.data.lengths),
+        audio_seconds=float(recipe.data.lengths.sum()),
+    )
 
 
 def _default_workers(recipe: Recipe) -> int:
@@ -116,6 +134,6 @@ def _default_workers(recipe: Recipe) -> int:
     return int(multiprocessing.get_all_start_methods()[0] == "fork")
 
 
-def _summary(scores: dict[str, float]) -> str:
-    """The scores that are not counts, on one line."""
+def _one_line(scores: dict[str, float]) -> str:
+    """The scores that are not counts."""
     return ", ".join(f"{name} {v:.4g}" for name, v in scores.items() if isinstance(v, float))

@@ -17,6 +17,7 @@ from halfstep.checkpoint.store import BEST, Store
 from halfstep.engine.options import Options, flag
 from halfstep.recipes import config
 from halfstep.recipes.config import Config
+from halfstep.report import page, summary
 from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
 
@@ -175,7 +176,8 @@ def average(run_dir: Path, last: int, out: Path) -> list[int]:
     try:
         bundle.write(out.resolve(), Bundle({"steps": steps}, {"model": mean}))
         for file in run_dir.iterdir():
-            if file.is_file() and file.suffix != ".jsonl" and not file.name.startswith("."):
+            is_about_the_run = file.suffix == ".jsonl" or file.name in (page.FILE, summary.FILE)
+            if file.is_file() and not is_about_the_run and not file.name.startswith("."):
                 shutil.copyfile(file, out / file.name)
         for name in (name for name in (PRETRAINED, ENCODER) if (run_dir / name).is_dir()):
             shutil.copytree(run_dir / name, out / name)

@@ -1,1 +1,1 @@
-"""What a run tells its user: log files, a progress bar and TensorBoard."""
+"""What a run tells its user: log files, a progress bar, TensorBoard and ``report.html``."""

@@ -1,0 +1,44 @@
+"""Loss, validation scores, the learning rate, the gradient's norm, and what the user logged."""
+
+from functools import partial
+
+from halfstep.report import axes, phrases, trouble
+from halfstep.report.chart import Curve, chart
+from halfstep.report.digests import VALID
+from halfstep.report.markup import Html, grid
+from halfstep.report.record import Record
+
+_COUNTS = ("utterances", "words", "insertions", "deletions", "substitutions", "trials", "r")
+_MOST_CHARTS = 24
+
+linear = partial(axes.fitting, may_warp=False)
+
+
+def scores_worth_drawing(run: Record) -> list[str]:
+    """Not the counts behind an error rate, nor the blend of it that picks the best model."""
+    keys = [name.removeprefix(VALID) for name in run.metrics.logged if name.startswith(VALID)]
+    is_built_in = {"wer", "eer", "alignment"} & set(keys)
+    return [key for key in keys if not (is_built_in and key in (*_COUNTS, "score"))][:_MOST_CHARTS]
+
+
+def curve(run: Record, name: str, label: str = "", colour: int = 0) -> list[Curve]:
+    """The one of that name in ``metrics.jsonl``, if there is one."""
+    series = run.metrics.per_step.get(name) or run.metrics.logged.get(name)
+    smooth = not name.startswith(VALID) and name not in ("lr", "loss_scale", "headroom")
+    return [Curve.of(series, label, colour, smooth)] if series else []
+
+
+def section(run: Record) -> Html | None:
+    draw, marks = partial(chart, last=run.metrics.step), trouble.marks(run)
+    losses = curve(run, "loss", "training") + curve(run, "valid_loss", "validation", 1)
+    about = "The line is a mean of neighbouring steps. The shade reaches their extremes."
+    is_smoothed = losses and len(losses[0].x) < run.metrics.step
+    charts = [draw("Loss", losses, marks=marks, wide=True, caption=about if is_smoothed else "")]
+    for key in (key for key in scores_worth_drawing(run) if key != "loss"):
+        title, found = phrases.capital(phrases.score_name(key)), curve(run, VALID + key, colour=1)
+        charts.append(draw(title, found, marks=marks, unit="%" * (key in phrases.RATES)))
+    charts.append(draw("Learning rate", curve(run, "lr"), scale=linear))
+    charts.append(draw("Gradient norm before clipping", curve(run, "grad_norm")))
+    own = [name for name in run.metrics.logged if not name.startswith(VALID)][:_MOST_CHARTS]
+    charts += [draw(name, [Curve.of(run.metrics.logged[name], "", 2)]) for name in own]
+    return grid(charts)
