@@ -44,6 +44,14 @@ def duration(seconds: float) -> str:
     return f"{number(1000 * seconds)} ms"
 
 
+def factor(value: str) -> str:
+    return value + "\N{MULTIPLICATION SIGN}"
+
+
+def real_time(audio_rate: float) -> str:
+    return f"{factor(number(audio_rate))} real time"
+
+
 def moment(timestamp: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(timestamp))
 

@@ -78,6 +78,7 @@ summary { cursor: pointer }
 .tiles, .facts { display: flex; flex-wrap: wrap; gap: 14px 48px }
 .tiles { margin-bottom: 26px }
 .tiles dd { font-size: 26px; line-height: 1.25; font-weight: 600 }
+.tiles small { letter-spacing: 0 }
 .pairs div { display: grid; grid-template-columns: 11em 1fr; gap: 12px; align-items: baseline }
 .pairs div { padding: 4px 0; font-size: 14px }
 

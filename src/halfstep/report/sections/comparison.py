@@ -54,7 +54,7 @@ def standing(runs: Runs) -> str:
     if len(sets) > 1:
         found.append("They were not given the same data, so the scores may not be comparable.")
     if ranked and (apart := [r.name for r in runs if r.name not in {r.name for r, _ in ranked}]):
-        found.append(f"That leaves out {phrases.listed(apart)}, without a score of that kind.")
+        found.append(f"Not ranked, for want of a comparable score: {phrases.listed(apart)}.")
     timed = sorted(filter(speed.audio_rate, runs), key=speed.audio_rate)
     if len(timed) > 1:
         ratio = speed.audio_rate(timed[-1]) / speed.audio_rate(timed[0])
@@ -84,11 +84,11 @@ def overview(runs: Runs) -> Html:
             run.precision,
             f"{run.metrics.step:,}",
             phrases.duration(run.metrics.total("step_seconds")),
-            f"{phrases.number(rate)} s" if rate else "",
+            phrases.real_time(rate) if rate else "",
             str(len(trouble.findings(run)) or "none"),
         ]
 
-    head = ("Run", "Score", "State", "Recipe", "Precision", "Steps", "Time", "Audio/s", "Troubles")
+    head = ("Run", "Score", "State", "Recipe", "Precision", "Steps", "Time", "Speed", "Troubles")
     return card(None, table(head, (row(*pair) for pair in enumerate(runs))))
 
 
@@ -105,8 +105,7 @@ def _by_time(runs: Runs, key: str) -> Html | None:
         if seconds := runs[curve.colour].metrics.per_step.get("step_seconds"):
             steps, spent = np.r_[0, seconds.steps], np.r_[0, seconds.sums.cumsum()] / size
             found.append(curve.over(steps, spent))
-    title = phrases.capital(phrases.score_name(key))
-    return chart(title, found, along=unit, unit="%" * (key in phrases.RATES))
+    return curves.score_chart(key)(found, along=unit)
 
 
 def all_curves(runs: Runs) -> Html | None:
@@ -118,8 +117,7 @@ def all_curves(runs: Runs) -> Html | None:
     charts = [chart("Training loss", _overlaid(runs, "loss"), marks=marks, wide=True)]
     ranked_by = [result.key for _, result in _ranked(runs)[:1]]
     for key in dict.fromkeys(key for run in runs for key in curves.scores_worth_drawing(run)):
-        title, unit = phrases.capital(phrases.score_name(key)), "%" * (key in phrases.RATES)
-        charts.append(chart(title, _overlaid(runs, VALID + key), unit=unit))
+        charts.append(curves.score_chart(key)(_overlaid(runs, VALID + key)))
         charts.append(_by_time(runs, key) if key in ranked_by else None)
     charts.append(chart("Learning rate", _overlaid(runs, "lr"), scale=curves.linear))
     charts.append(chart("Gradient norm before clipping", _overlaid(runs, "grad_norm")))
@@ -132,7 +130,7 @@ def times(runs: Runs) -> Html | None:
         (
             _name(runs, index),
             phrases.duration(speed.step_seconds(run)),
-            phrases.share(run.summary.padding_share) if run.summary.padding_steps else "",
+            phrases.share(run.summary.padding_share) if run.summary.padding_steps else "unknown",
             timing.phase_bar(run),
         )
         for index, run in enumerate(runs)

@@ -1,5 +1,6 @@
 """Loss, validation scores, the learning rate, the gradient's norm, and what the user logged."""
 
+from collections.abc import Callable
 from functools import partial
 
 from halfstep.report import axes, phrases, trouble
@@ -9,6 +10,7 @@ from halfstep.report.markup import Html, grid
 from halfstep.report.record import Record
 
 _COUNTS = ("utterances", "words", "insertions", "deletions", "substitutions", "trials", "r")
+_RISING = ("alignment", "separation")
 _MOST_CHARTS = 24
 
 linear = partial(axes.fitting, may_warp=False)
@@ -28,6 +30,12 @@ def curve(run: Record, name: str, label: str = "", colour: int = 0) -> list[Curv
     return [Curve.of(series, label, colour, smooth)] if series else []
 
 
+def score_chart(key: str) -> Callable[..., Html | None]:
+    """``chart``, with the title, the unit and the scale of a validation score."""
+    title, unit = phrases.capital(phrases.score_name(key)), "%" * (key in phrases.RATES)
+    return partial(chart, title, unit=unit, scale=linear if key in _RISING else axes.fitting)
+
+
 def section(run: Record) -> Html | None:
     draw, marks = partial(chart, last=run.metrics.step), trouble.marks(run)
     losses = curve(run, "loss", "training") + curve(run, "valid_loss", "validation", 1)
@@ -35,8 +43,8 @@ def section(run: Record) -> Html | None:
     is_smoothed = losses and len(losses[0].x) < run.metrics.step
     charts = [draw("Loss", losses, marks=marks, wide=True, caption=about if is_smoothed else "")]
     for key in (key for key in scores_worth_drawing(run) if key != "loss"):
-        title, found = phrases.capital(phrases.score_name(key)), curve(run, VALID + key, colour=1)
-        charts.append(draw(title, found, marks=marks, unit="%" * (key in phrases.RATES)))
+        found = curve(run, VALID + key, colour=1)
+        charts.append(score_chart(key)(found, last=run.metrics.step, marks=marks))
     charts.append(draw("Learning rate", curve(run, "lr"), scale=linear))
     charts.append(draw("Gradient norm before clipping", curve(run, "grad_norm")))
     own = [name for name in run.metrics.logged if not name.startswith(VALID)][:_MOST_CHARTS]

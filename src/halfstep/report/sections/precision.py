@@ -40,7 +40,7 @@ def _trial(run: Record) -> Html | None:
         asked = f"None was held, since {precision} was asked for."
         costs = dict.fromkeys(event.message for event in run.events.of("speed"))
         return card("The trial", tag("p", " ".join([asked, *costs])), style="wide")
-    head = ("Precision", "Outcome", "Both passes", "Speed", "Gradient error", "Matrix products")
+    head = ("Precision", "Outcome", "A pass", "Speed", "Gradient error", "Matrix products")
     rows = [_row(trial, name) for name in trial.gigaflops | trial.milliseconds]
     return card("The trial", rows and table(head, rows), note(trial.message), style="wide")
 
@@ -61,7 +61,7 @@ def _row(trial: Trial, name: str) -> list[Content]:
         tag("b", name),
         outcome,
         "" if took is None else f"{took:,.0f} ms",
-        "" if speedup is None else f"{speedup:.2f}\N{MULTIPLICATION SIGN}",
+        "" if speedup is None else phrases.factor(f"{speedup:.2f}"),
         "" if error is None else [f"{error:.2f}%", tag("small", allowed)],
         "" if rate is None else f"{rate:,.0f} GFLOP/s",
     ]
@@ -72,8 +72,8 @@ def _pins(run: Record) -> Html | None:
         (tag("code", phrases.module(name)), f"{event.step:,}", event.message)
         for name, event in run.events.pins.items()
     ]
-    if not rows and run.precision not in ("fp16", "bf16"):
+    if not rows and run.precision != "fp16":
         return None
     found = table(("Module", "Step", "Why"), rows, "prose") if rows else None
-    none = tag("p", f"No module has had to leave {run.precision}.")
+    none = tag("p", "No module has had to leave fp16.")
     return card("Pinned to fp32", found or none, style="wide")

@@ -1,4 +1,4 @@
-"""The pictures and audio of the newest validation, and of two earlier ones to compare it with."""
+"""The pictures and audio of one validation, and of two others to compare it with."""
 
 import base64
 import re
@@ -9,22 +9,23 @@ from halfstep.report.markup import Html, card, grid, note, tag
 from halfstep.report.record import Record
 
 _TYPES = {".png": "image/png", ".wav": "audio/wav"}
-_NEWEST_BYTES, _EARLIER_BYTES = 4 << 20, 1 << 19
+_MAIN_BYTES, _OTHER_BYTES = 4 << 20, 1 << 19
 
 
 def folders(run: Record) -> list[tuple[int, Path]]:
-    """By step, without those of later steps that a rollback or a resume has undone."""
+    """By step, but last the one that the run stands for. Steps that were undone are left out."""
     paths = run.folder.glob("samples/step-*")
     found = [(int(m[1]), path) for path in paths if (m := re.fullmatch(r"step-(\d+)", path.name))]
-    return sorted((step, path) for step, path in found if step <= run.metrics.step)
+    found = [(step, path) for step, path in found if step <= run.metrics.step]
+    return sorted(found, key=lambda one: ([one[0]] == run.best_steps, one[0]))
 
 
 def section(run: Record) -> list[Html | None]:
-    if not (found := folders(run)) or not (newest := _shown(*found[-1], _NEWEST_BYTES)):
+    if not (found := folders(run)) or not (main := _shown(*found.pop(), _MAIN_BYTES)):
         return []
-    chosen = dict.fromkeys((found[0], found[(len(found) - 1) // 2]))
-    earlier = grid(_shown(*one, _EARLIER_BYTES) for one in chosen if one != found[-1])
-    return [newest, earlier and tag("details.more", tag("summary", "Earlier in the run"), earlier)]
+    chosen = dict.fromkeys((found[0], found[len(found) // 2]) if found else ())
+    others = grid(_shown(*one, _OTHER_BYTES) for one in chosen)
+    return [main, others and tag("details.more", tag("summary", "At other steps"), others)]
 
 
 def _shown(step: int, folder: Path, room_bytes: int) -> Html | None:

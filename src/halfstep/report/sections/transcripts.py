@@ -1,4 +1,4 @@
-"""The worst transcripts of the newest validation, with their errors marked."""
+"""The worst transcripts of a validation, with their errors marked."""
 
 import json
 from pathlib import Path

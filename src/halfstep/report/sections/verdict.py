@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from halfstep.report import phrases, quality, speed, trouble
-from halfstep.report.markup import Html, card, facts, tag
+from halfstep.report.markup import Content, Html, card, facts, tag
 from halfstep.report.record import Record
 
 _STATES = {
@@ -50,7 +50,7 @@ def figures(run: Record) -> Html:
     return facts(_figures(run), "tiles")
 
 
-def _figures(run: Record) -> Iterator[tuple[str, str]]:
+def _figures(run: Record) -> Iterator[tuple[str, Content]]:
     if result := quality.result_of(run):
         for key in dict.fromkeys((result.key, "cer", "alignment")):
             if key in result.scores:
@@ -62,7 +62,7 @@ def _figures(run: Record) -> Iterator[tuple[str, str]]:
     if seconds := run.metrics.total("step_seconds"):
         yield "Time in steps", phrases.duration(seconds)
     if rate := speed.audio_rate(run):
-        yield "Audio a second", f"{phrases.number(rate)} s"
+        yield "Speed", (phrases.factor(phrases.number(rate)), tag("small", " real time"))
     yield "Precision", run.precision
 
 
