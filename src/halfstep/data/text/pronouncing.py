@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,14 +15,20 @@ _PUNCTUATION = r"(\s*[,.:;!?¿¡。、()\"]+\s*)"
 _PHRASES_A_CALL = 500
 
 
-def read_dictionary(path: Path) -> dict[str, str]:
-    """Each word's first pronunciation, from lines such as ``WORD  W ER1 D``."""
-    found: dict[str, str] = {}
+def entries(path: Path) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The words and phones of lines such as ``WORD(2)  W ER1 D``, without Kaldi's or MFA's odds."""
     for line in read_lines(path):
-        words = re.sub(r"\s#.*", "", line).split()
-        if len(words) > 1 and not line.startswith((";;;", "#")):
-            phones = [word for word in words[1:] if not re.fullmatch(r"[\d.]+", word)]  # MFA's odds
-            found.setdefault(re.sub(r"\(\d+\)$", "", words[0].lower()), " ".join(phones))
+        word, *rest = re.sub(r"\s#.*", "", line).split() or [""]
+        if rest and not line.startswith((";;;", "#")):
+            phones = tuple(part for part in rest if not re.fullmatch(r"[\d.]+", part))
+            yield re.sub(r"\(\d+\)$", "", word), phones
+
+
+def read_dictionary(path: Path) -> dict[str, str]:
+    """Each word's first pronunciation."""
+    found: dict[str, str] = {}
+    for word, phones in entries(path):
+        found.setdefault(word.lower(), " ".join(phones))
     if not found:
         raise UsageError(f"{path} is no pronouncing dictionary. A line is a word and its phones.")
     return found

@@ -1,0 +1,1 @@
+"""The ``conformer-mmi`` recipe: lattice-free MMI over phones, decoded to words by beam search."""
