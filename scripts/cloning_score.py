@@ -42,7 +42,7 @@ with tempfile.TemporaryDirectory() as folder:
         right += test.speaker == max(
             means, key=lambda k: embedding @ means[k] / np.linalg.norm(means[k])
         )
-        pairs.append((test.text, words.text_of(listen(clone)).lower()))
+        pairs.append((test.text, words.text_of(listen(clone)[0].words).lower()))
 wer = scoring.error_rates(scoring.count_errors(pairs))["wer"]
 print(
     f"{right} of {len(tests)} lie closest to the voice asked for, of {len(means)}. WER {wer:.1f}%"

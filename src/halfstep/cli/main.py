@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import tyro
 
-from halfstep.cli import completion, config_file, models, report, speech, training
+from halfstep.cli import completion, config_file, models, report, speech, study, training
 from halfstep.runtime.console import is_first_process
 from halfstep.runtime.errors import TrainingError, UsageError, unknown
 from halfstep.runtime.version import VERSION
@@ -18,8 +18,10 @@ COMMANDS: dict[str, Any] = {
     "check": training.Check,
     "train": training.Train,
     "doctor": training.Doctor,
+    "study": study.Study,
     "evaluate": models.Evaluate,
     "transcribe": models.Transcribe,
+    "lm": models.Lm,
     "speak": speech.Speak,
     "vocode": speech.Vocode,
     "embed": speech.Embed,
@@ -51,8 +53,8 @@ def run(arguments: Sequence[str]) -> None:
     name, rest = arguments[0], list(arguments[1:])
     if name not in COMMANDS:
         raise unknown("command", name, COMMANDS)
-    if name == "train":
-        rest = config_file.expand(rest, training.Train)
+    if name in ("train", "study"):
+        rest = config_file.expand(rest, COMMANDS[name])
     markers = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
     tyro.cli(COMMANDS[name], args=rest, prog=f"halfstep {name}", config=markers).run(arguments)
 

@@ -3,9 +3,9 @@
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 from tyro.conf import Positional
@@ -20,7 +20,11 @@ from halfstep.cli.common import (
     print_scores,
     require,
 )
+from halfstep.runtime.console import is_first_process, say
 from halfstep.runtime.errors import UsageError
+
+if TYPE_CHECKING:
+    from halfstep.recipes.searching import Asked
 
 _SUFFIXES = {"text": ".txt", "words": ".tsv", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
 
@@ -37,6 +41,27 @@ class _Listens(_AnyRecipe):
     """For Whisper: a code or a name. By default the run's, or the one that it hears."""
     task: Literal["transcribe", "translate"] | None = None
     """For Whisper."""
+    lm: Path | None = None
+    """Search with this ARPA or KenLM language model. A conformer-mmi run has one of its own."""
+    rescore_lm: Path | None = None
+    """Rank the search's hypotheses again with this larger model."""
+    lexicon: Path | None = None
+    """For conformer-mmi: other words and their phones than the run's."""
+    lm_weight: float | None = None
+    """By default tuned on the development set, and saved."""
+    word_bonus: float | None = None
+    """Added to the score for each word. By default tuned too."""
+    valid: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="DATA...")] = ()
+    """Tune on this data instead of the run's development set."""
+    beam: int | None = None
+    """Hypotheses kept at each frame, by default 100."""
+    nbest: int | None = None
+    """transcribe prints this many hypotheses. evaluate adds the WER of the best among them."""
+
+    def asked(self) -> "Asked":
+        from halfstep.recipes.searching import Asked
+
+        return Asked(**{field.name: getattr(self, field.name) for field in fields(Asked)})
 
 
 @dataclass(frozen=True)
@@ -61,13 +86,44 @@ class Evaluate(_Listens):
     """For an imported synthesizer that has no speaker encoder of its own."""
     trials: Path | None = None
     """For a speaker encoder: a list of trials. By default the corpus's, or else all pairs."""
+    errors: Path | None = None
+    """For a recogniser: a file, to get each wrong transcript aligned with its reference."""
+    against: Annotated[Path | None, tyro.conf.arg(metavar="MODEL")] = None
+    """Another recogniser, decoded with the same flags, for a paired test of the difference."""
 
     def run(self, _: Sequence[str]) -> None:
-        from halfstep.recipes.using import evaluate
+        from halfstep.recipes import using
 
         require(self.data, "the data to score on: a corpus folder, or a list")
-        asked = self.split, self.recipe, self.recogniser, self.trials
-        print_scores(evaluate(self.model, options_of(self), *asked), self.json)
+        asked, name = self.asked(), using.recipe_of(self.model, self.recipe)
+        if name in using.RECOGNISERS and not (self.recogniser or self.trials):
+            print_scores(self._recognised(asked), self.json)
+            return
+        asked.refuse(f"is for recognisers, not for {name}. Leave it out.")
+        if self.errors or self.against:
+            raise UsageError(f"--errors and --against are for {', '.join(using.RECOGNISERS)}.")
+        more = self.split, self.recipe, self.recogniser, self.trials
+        print_scores(using.evaluate(self.model, options_of(self), *more), self.json)
+
+    def _recognised(self, asked: "Asked") -> dict[str, Any]:
+        from halfstep.recipes import corpora, using
+        from halfstep.runtime.files import write_output
+
+        options = replace(options_of(self), lexicon=None, valid=())
+        if self.errors and self.errors.exists():
+            raise UsageError(f"{self.errors} exists already. Remove it, or name another file.")
+        if self.against:
+            using.recipe_of(self.against)  # a mistyped name should not wait for the first model
+        corpus = corpora.for_scoring(options, self.split)
+        found = using.assess(self.model, options, corpus, asked)
+        say(f"Recognised {found.speed:.0f} s of audio a second.")
+        scores = found.scores(self.nbest)
+        if self.errors and is_first_process():
+            write_output(self.errors, found.aligned_errors().encode(errors="replace"))
+        if self.against:
+            rival = found.against(using.assess(self.against, options, corpus, asked))
+            scores["against"] = {"model": str(self.against)} | rival
+        return scores
 
 
 @dataclass(frozen=True)
@@ -84,7 +140,7 @@ class Transcribe(_Listens):
     """A folder, to get a file for each recording instead of standard output."""
 
     def run(self, _: Sequence[str]) -> None:
-        from halfstep.decoding.words import render, text_of
+        from halfstep.decoding.words import render, render_guesses, text_of
         from halfstep.recipes.using import transcriber
         from halfstep.runtime.files import outputs_in, write_output
 
@@ -92,16 +148,42 @@ class Transcribe(_Listens):
         if self.format in ("srt", "vtt") and len(self.audio) > 1 and not self.out:
             raise UsageError("Subtitles of several recordings need a file each. Give --out FOLDER.")
         targets = self.out and outputs_in(self.out, self.audio, _SUFFIXES[self.format])
-        transcribe = transcriber(self.model, options_of(self), self.recipe, self.format != "text")
+        if self.nbest and self.format not in ("text", "json"):
+            raise UsageError("An n-best list needs --format text or json.")
+        options, timed = replace(options_of(self), lexicon=None, valid=()), self.format != "text"
+        transcribe = transcriber(self.model, options, self.recipe, timed, self.asked())
 
         def write(name: str) -> None:
-            text = render(name, words := transcribe(Path(name)), self.format)
+            guesses = transcribe(Path(name))
+            if self.nbest:
+                text = render_guesses(name, guesses, self.format)
+            elif targets and self.format == "text":
+                text = f"{text_of(guesses[0].words)}\n"
+            else:
+                text = render(name, guesses[0].words, self.format)
             if targets:
-                text = f"{text_of(words)}\n" if self.format == "text" else text
                 write_output(targets[name], text.encode(errors="replace"))
             print(f"{targets[name]}\n" if targets else text, end="", flush=True)
 
         for_each(self.audio, "transcribe", write)
+
+
+@dataclass(frozen=True)
+class Lm:
+    """Write a modified Kneser-Ney language model of a text, in ARPA format."""
+
+    text: Annotated[Positional[tuple[Path, ...]], tyro.conf.arg(metavar="TEXT...")]
+    """Files with a sentence on each line, or corpora, whose training transcripts are taken."""
+    order: int = 3
+    """The longest n-gram, from 1 to 6."""
+    out: Path | None = None
+    """A new file, gzipped if it ends in .gz. By default standard output."""
+
+    def run(self, _: Sequence[str]) -> None:
+        from halfstep.recipes import language_models
+
+        require(self.text, "a text, with a sentence on each line")
+        language_models.write(self.text, self.order, self.out)
 
 
 @dataclass(frozen=True)

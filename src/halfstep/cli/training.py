@@ -12,15 +12,15 @@ from tyro.conf import Positional
 
 from halfstep.cli.common import From, OnDevice, Paths, options_of, print_scores, require
 from halfstep.engine.options import Options
-from halfstep.runtime.console import say
+from halfstep.runtime.console import is_first_process, say
 from halfstep.runtime.errors import UsageError
 
 
 @dataclass(frozen=True)
 class _Named:
     recipe: Annotated[Positional[str], tyro.conf.arg(metavar="RECIPE")]
-    """conformer, wav2vec2, whisper, tacotron2, tacotron, wavernn, speaker-encoder, or your own
-    as my_file.py:function."""
+    """conformer, conformer-mmi, wav2vec2, whisper, tacotron2, tacotron, wavernn, speaker-encoder,
+    or your own as my_file.py:function."""
     data: Paths
     """Corpus folders or lists."""
 
@@ -53,6 +53,11 @@ class Train(Options, _Named):
 
         scores = train(self.recipe, options_of(self))
         world.leave()
+        if self.recipe == "conformer-mmi" and self.out and is_first_process():
+            from halfstep.recipes.using import recogniser
+
+            # Loading it tunes its search and saves the weights, while the data is at hand.
+            recogniser(self.out, options_of(self, "device", "cache_size", "allow_commands"))
         if scores:
             say("On the validation data:")
             print_scores(scores)
@@ -74,6 +79,8 @@ class Doctor(OnDevice, _Named):
     """Examine training with low-rank adapters."""
     encoder: Path | None = None
     """For tacotron: a speaker encoder to condition on."""
+    lexicon: str | None = None
+    """For conformer-mmi: a file of words and their phones, or letters."""
     allow_commands: bool = False
     """Run the shell commands that a Kaldi or Lhotse manifest gives for its audio."""
     json: bool = False
@@ -100,6 +107,8 @@ class Check:
     """The mel settings that the recipe would have: nvidia, fatchord, sv2tts or a model's."""
     bands: int | None = None
     """Change the mel settings' bands."""
+    lexicon: str | None = None
+    """The lexicon that conformer-mmi would have."""
     json: bool = False
     """Print the summary as JSON."""
     list: bool = False
@@ -118,8 +127,8 @@ class Check:
             from halfstep.recipes.using import examine
 
             checked = examine(options_of(self), self.recipe)
-        elif self.start_from or self.features or self.bands:
-            raise UsageError("--from, --features and --bands need --recipe too.")
+        elif self.start_from or self.features or self.bands or self.lexicon:
+            raise UsageError("--from, --features, --bands and --lexicon need --recipe too.")
         else:
             checked = check(self.data, self.allow_commands)
         if self.list:

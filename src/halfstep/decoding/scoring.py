@@ -23,6 +23,18 @@ def count_errors(pairs: Iterable[tuple[str, str]]) -> Counter[str]:
     return counts
 
 
+def word_errors(reference: str, hypothesis: str) -> int:
+    return sum(_edits(reference.split(), hypothesis.split()).values())
+
+
+def alignment(reference: str, hypothesis: str) -> list[tuple[str | None, str | None]]:
+    """Pairs of a reference's and a hypothesis's words, with ``None`` opposite one that is alone."""
+    if not reference:
+        return [(None, word) for word in hypothesis.split()]
+    pairs = kaldialign.align(reference.split(), hypothesis.split(), " ")
+    return [(said.strip() or None, heard.strip() or None) for said, heard in pairs]
+
+
 def _edits(reference: list[str], hypothesis: list[str]) -> dict[str, int]:
     if not reference:
         return {"ins": len(hypothesis), "del": 0, "sub": 0}

@@ -18,6 +18,14 @@ class Word:
     """In seconds, as ``start`` is."""
 
 
+@dataclass(frozen=True)
+class Guess:
+    """An entry of an n-best list."""
+
+    words: tuple[Word, ...]
+    score: float
+
+
 def text_of(words: Iterable[Word]) -> str:
     return " ".join(word.text for word in words)
 
@@ -59,6 +67,16 @@ def render(name: str, words: Sequence[Word], form: str) -> str:
             times = f"{start} --> {end}".replace(".", ",")
             blocks.append(f"{number}\n{times}\n{_wrapped(cue).replace('-->', '->')}\n\n")
     return "".join(blocks)
+
+
+def render_guesses(name: str, guesses: Sequence[Guess], form: str) -> str:
+    """An n-best list as ``text``, with a line for each guess, or as ``json``."""
+    if form == "text":
+        ranked = enumerate(guesses, 1)
+        return "".join(f"{name}\t{n}\t{g.score:.3f}\t{text_of(g.words)}\n" for n, g in ranked)
+    line = json.loads(render(name, guesses[0].words, form))
+    line["nbest"] = [{"text": text_of(g.words), "score": round(g.score, 3)} for g in guesses]
+    return json.dumps(line, ensure_ascii=False) + "\n"
 
 
 def _cues(words: Sequence[Word]) -> Iterator[list[Word]]:

@@ -41,6 +41,8 @@ class Options:
     """Start from this model's weights."""
     units: str | None = None
     """What a recogniser emits: chars, or a number of sentencepiece units."""
+    lexicon: str | None = None
+    """For conformer-mmi: a file of words and their phones, or letters. By default the corpus's."""
     lora: bool = False
     """For wav2vec2 and whisper: train low-rank adapters, and leave the weights frozen."""
     lora_rank: int | None = None

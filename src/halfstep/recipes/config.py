@@ -16,7 +16,7 @@ _MODELS = ("start_from", "encoder")
 # Another value would mean another model, which no flag can accept.
 _FIXED = (
     *("preset", "units", "start_from", "lora", "lora_rank", "language", "task", "phonemes"),
-    *("encoder", "features", "sample_rate", "hop", "bands", "mode", "upsampling"),
+    *("encoder", "features", "sample_rate", "hop", "bands", "mode", "upsampling", "lexicon"),
 )
 # Another value needs --accept-changes.
 _GUARDED = (
@@ -94,6 +94,8 @@ def absolute(options: Options) -> Options:
     models: dict[str, Any] = {name: getattr(options, name) for name in _MODELS}
     # What does not exist is a name on the hub.
     found = {name: model.resolve() for name, model in models.items() if model and model.exists()}
+    if options.lexicon not in (None, "letters"):
+        found["lexicon"] = str(Path(options.lexicon).resolve())
     return replace(options, data=data, valid=valid, **found)
 
 

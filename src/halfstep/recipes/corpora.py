@@ -30,7 +30,10 @@ def _shared_cache(options: Options, _folder: Path) -> FeatureCache:
 
 
 def for_training(
-    options: Options, needs_text: bool = True, hold_out: Callable[..., Any] = hold_out
+    options: Options,
+    needs_text: bool = True,
+    hold_out: Callable[..., Any] = hold_out,
+    quietly: bool = False,
 ) -> tuple[Corpus, Corpus]:
     """The training set, and the validation set: ``--valid``, the corpus's own, or one held out."""
     if not options.data:
@@ -41,7 +44,8 @@ def for_training(
         dev = reader.split(options.valid, "dev", "test", or_all=True)
     elif not dev.utterances:
         train.utterances, dev.utterances = hold_out(train.utterances)
-        say(f"There is no development set, so {len(dev.utterances)} utterance(s) are held out.")
+        if not quietly:
+            say(f"There is no development set, so {len(dev.utterances)} utterance(s) are held out.")
     return train, dev
 
 

@@ -1,8 +1,9 @@
 """Scoring a recogniser, and transcribing with it, whatever its model."""
 
 import dataclasses
+import heapq
+import itertools
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -11,16 +12,16 @@ from torch import nn
 
 from halfstep.data import pauses
 from halfstep.data.audio import Floats
-from halfstep.data.corpus import Utterance, say_problems
+from halfstep.data.corpus import Utterance
 from halfstep.data.plan import Cut
 from halfstep.data.units import normalise
 from halfstep.decoding import scoring
-from halfstep.decoding.words import Word
+from halfstep.decoding.words import Guess, Word
 from halfstep.engine.options import Options
-from halfstep.recipes import corpora
-from halfstep.runtime import world
+from halfstep.runtime import files, world
 
 _SCORING_SECONDS = 60.0
+_WORST_KEPT = 20
 _SILENCE = 1e-4
 _BLANK_AFTER_STEPS = (50, 10_000)
 
@@ -31,10 +32,27 @@ class Heard:
     loss: float
     """Of the clip's own labels. It is infinite if the model cannot give them."""
     labels: int
+    others: tuple[str, ...] = ()
+    """The rest of the n-best list."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What became of one utterance. The texts are as they are scored."""
+
+    id: str
+    speaker: str | None
+    seconds: float
+    reference: str
+    heard: Heard
+
+    @property
+    def errors(self) -> int:
+        return scoring.word_errors(self.reference, self.heard.text)
 
 
 class Recogniser(Protocol):
-    model: nn.Module
+    model: Any
     sample_rate: int
     window_seconds: float
     """The most that ``words`` takes at once."""
@@ -48,35 +66,59 @@ class Recogniser(Protocol):
         """Without ``timed``, the times may be left out."""
 
 
-def score(recogniser: Recogniser, clips: Any) -> dict[str, float]:
-    """Error rates and loss. The processes share the batches, which do not depend on them."""
-    everyone, seconds = world.current(), np.maximum(clips.seconds, 1.0)
-    batches = Cut(_SCORING_SECONDS)(np.arange(len(clips)), seconds)
-    counts, losses = Counter[str](), list[tuple[float, int]]()
-    for indices in batches[everyone.rank :: everyone.size]:
-        heard = recogniser.recognise([clips[index] for index in indices])
-        texts = zip((clips.texts[clips.rows[i]] for i in indices), heard, strict=True)
-        counts.update(
-            scoring.count_errors(
-                (normalise(text, "lower"), normalise(found.text, "lower")) for text, found in texts
+def as_scored(text: str) -> str:
+    return normalise(text, "lower")
+
+
+def batches(clips: Any) -> list[Any]:
+    return list(Cut(_SCORING_SECONDS)(np.arange(len(clips)), np.maximum(clips.seconds, 1.0)))
+
+
+def listen(recogniser: Recogniser, clips: Any) -> list[Result]:
+    """In the clips' order. The processes share the batches, which do not depend on them."""
+    everyone, mine = world.current(), {}
+    for indices in batches(clips)[everyone.rank :: everyone.size]:
+        found = recogniser.recognise([clips[index] for index in indices])
+        for row, heard in zip((clips.rows[index] for index in indices), found, strict=True):
+            who, heard = (
+                clips.utterances[row],
+                dataclasses.replace(heard, text=as_scored(heard.text)),
             )
-        )
-        losses += [(found.loss, found.labels) for found in heard if found.loss != math.inf]
-    shards = everyone.gather((counts, losses))
-    aligned = sorted(pair for _, shard in shards for pair in shard)
+            reference = as_scored(clips.texts[row])
+            mine[row] = Result(who.id, who.speaker, clips.seconds_of(row), reference, heard)
+    every = {row: result for shard in everyone.gather(mine) for row, result in shard.items()}
+    return [every[row] for row in clips.rows]
+
+
+def scores_of(results: Sequence[Result]) -> dict[str, float]:
+    """Error rates and loss."""
+    counts = scoring.count_errors((result.reference, result.heard.text) for result in results)
+    aligned = sorted((r.heard.loss, r.heard.labels) for r in results if r.heard.loss != math.inf)
     loss = sum(nll for nll, _ in aligned) / max(sum(count for _, count in aligned), 1)
-    return scoring.error_rates(sum((counts for counts, _ in shards), Counter())) | {"loss": loss}
+    return scoring.error_rates(counts) | {"loss": loss}
 
 
 def validation(recogniser: Recogniser, clips: Any) -> dict[str, Any]:
     """A recogniser's part of a ``Recipe``."""
+    latest: list[Result] = []
 
     def evaluate(_: nn.Module) -> dict[str, float]:
         # A small development set's WER moves in jumps, and stays at 100 early on; its loss helps.
-        scores = score(recogniser, clips)
+        latest[:] = listen(recogniser, clips)
+        scores = scores_of(latest)
         return scores | {"score": scores["wer"] + 10 * scores["loss"]}
 
-    return {"evaluate": evaluate if len(clips) else None, "objective": "score"}
+    def illustrate(_: nn.Module) -> dict[str, bytes]:
+        wrong = sorted((r for r in latest if r.errors), key=lambda result: -result.errors)
+        listed = [
+            {"id": r.id, "reference": r.reference, "hypothesis": r.heard.text}
+            | {"alignment": scoring.alignment(r.reference, r.heard.text)}
+            for r in wrong[:_WORST_KEPT]
+        ]
+        return {"transcripts.json": files.json_bytes(listed)}
+
+    scored = {"evaluate": evaluate, "illustrate": illustrate} if len(clips) else {}
+    return scored | {"objective": "score"}
 
 
 def blank_alarm(scores: Mapping[str, float], step: int, total: int) -> str | None:
@@ -91,20 +133,33 @@ def blank_alarm(scores: Mapping[str, float], step: int, total: int) -> str | Non
     )
 
 
-def evaluate(recogniser: Recogniser, options: Options, split: str | None) -> dict[str, float]:
-    corpus = corpora.for_scoring(options, split)
-    with world.current().first_goes_first():
-        clips = recogniser.clips(corpus.utterances, options)
-    corpora.require_some(clips, corpus, "score")
-    say_problems(problems := corpus.problems + clips.problems, "'halfstep check' lists them all.")
-    return score(recogniser, clips) | {"left_out": len(problems)}
+def _windows(recogniser: Recogniser, blocks: Iterable[Floats]) -> Iterator[tuple[float, Floats]]:
+    """Audio of any length is held a window at a time."""
+    for start, samples in pauses.windows(blocks, recogniser.sample_rate, recogniser.window_seconds):
+        if np.abs(samples).max(initial=0) > _SILENCE:  # Whisper invents words for silence
+            yield start, samples
+
+
+def _placed(words: Iterable[Word], start: float, seconds: float) -> tuple[Word, ...]:
+    return tuple(
+        Word(w.text, *(start + min(at, seconds) for at in (w.start, w.end))) for w in words
+    )
 
 
 def transcribe(recogniser: Recogniser, blocks: Iterable[Floats], timed: bool) -> Iterator[Word]:
-    """The words of audio of any length, which is held a window at a time."""
-    rate = recogniser.sample_rate
-    for start, samples in pauses.windows(blocks, rate, recogniser.window_seconds):
-        if np.abs(samples).max(initial=0) > _SILENCE:  # Whisper invents words for silence
-            for word in recogniser.words(samples, timed):
-                times = (start + min(at, len(samples) / rate) for at in (word.start, word.end))
-                yield Word(word.text, *times)
+    for start, samples in _windows(recogniser, blocks):
+        seconds = len(samples) / recogniser.sample_rate
+        yield from _placed(recogniser.words(samples, timed), start, seconds)
+
+
+def n_best(recogniser: Any, blocks: Iterable[Floats], count: int) -> list[Guess]:
+    """The best ways to join the n-best lists of a recording's windows."""
+    best = [Guess((), 0.0)]
+    for start, samples in _windows(recogniser, blocks):
+        seconds = len(samples) / recogniser.sample_rate
+        pairs = itertools.product(best, recogniser.guesses(samples)[:count])
+        best = [
+            Guess(past.words + _placed(new.words, start, seconds), past.score + new.score)
+            for past, new in heapq.nlargest(count, pairs, lambda two: two[0].score + two[1].score)
+        ]
+    return best

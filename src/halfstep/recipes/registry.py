@@ -41,6 +41,7 @@ _MELS = ("preset", "features", "sample_rate", "hop", "bands")
 _SYNTHESIS = (*_MELS, "language", "phonemes", "no_guided_attention")
 BUILT_IN = {
     "conformer": BuiltIn("conformer.recipe", ("preset", "units")),
+    "conformer-mmi": BuiltIn("mmi.recipe", ("preset", "lexicon")),
     "wav2vec2": BuiltIn("wav2vec2.recipe", _LORA),
     "whisper": BuiltIn("whisper.recipe", (*_LORA, "language", "task", "whole_window")),
     "tacotron2": BuiltIn("tacotron.recipe", _SYNTHESIS),

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from halfstep.data import audio, check
+from halfstep.data.corpus import Corpus
 from halfstep.data.layouts.splits import Reader
 from halfstep.data.plan import Cut, EpochPlan
-from halfstep.decoding.words import Word
+from halfstep.decoding.words import Guess, Word
 from halfstep.engine import failures
 from halfstep.engine.diagnosis import doctor
 from halfstep.engine.options import Options
@@ -20,8 +21,18 @@ from halfstep.engine.recipe import Recipe
 from halfstep.engine.selection import validate
 from halfstep.engine.sizing import CPU_MAX_DURATION
 from halfstep.precision.formats import FP32
-from halfstep.recipes import forced_mels, pretrained, recognition, registry, saved
+from halfstep.recipes import (
+    corpora,
+    forced_mels,
+    pretrained,
+    recognition,
+    registry,
+    saved,
+    searching,
+)
+from halfstep.recipes.assessment import Assessment
 from halfstep.recipes.config import Config
+from halfstep.recipes.searching import Asked
 from halfstep.report.diagnosis import Diagnosis
 from halfstep.runtime import files, hardware, world
 from halfstep.runtime.console import say
@@ -32,7 +43,7 @@ MAX_WHOLE_SECONDS = 4 * 3600
 """For a user's recipe, whose ``transcribe`` gets the whole file."""
 RECOGNISER = Path("facebook/wav2vec2-base-960h")
 
-_RECOGNISERS = ("conformer", "wav2vec2", "whisper")
+RECOGNISERS = ("conformer", "conformer-mmi", "wav2vec2", "whisper")
 _SYNTHESIZERS = ("tacotron2", "tacotron")
 
 
@@ -61,6 +72,21 @@ def in_fp32(model: nn.Module) -> AbstractContextManager[None]:
     return FP32.kernels(model, next(model.parameters()).device)
 
 
+def recogniser(model: Path, options: Options, asked: Asked | None = None) -> Any:
+    """With the beam search that is asked for, or that it comes with."""
+    loaded = load(model, options, RECOGNISERS)
+    with in_fp32(loaded.model):
+        searching.equip(loaded, model, asked or Asked(), options)
+    return loaded
+
+
+def assess(model: Path, options: Options, corpus: Corpus, asked: Asked) -> Assessment:
+    world.join(hardware.pick_device(options.device))
+    loaded = recogniser(model, options, asked)
+    with torch.no_grad(), in_fp32(loaded.model):
+        return Assessment.of(loaded, corpus, options)
+
+
 def _rebuild(model: Path, name: str, **changes: Any) -> Recipe:
     found = saved.find(model)
     recipe = registry.build(name, replace(found.config.options, start_from=None, **changes))
@@ -73,24 +99,25 @@ def evaluate(
     options: Options,
     split: str | None = None,
     recipe: str | None = None,
-    recogniser: str | None = None,
+    listener: str | None = None,
     trials: Path | None = None,
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """Score the model on ``options.data``."""
     name = recipe_of(model, recipe)
-    if (recogniser and name not in _SYNTHESIZERS) or (trials and name != "speaker-encoder"):
+    if (listener and name not in _SYNTHESIZERS) or (trials and name != "speaker-encoder"):
         raise UsageError(f"{'--trials' if trials else '--recogniser'} is not for {name}.")
     if options.language and name in _SYNTHESIZERS:
         raise UsageError(f"{model} knows its language. Leave out --language.")
+    if name in RECOGNISERS:
+        return assess(model, options, corpora.for_scoring(options, split), Asked()).scores()
     if name in registry.BUILT_IN:
         world.join(device := hardware.pick_device(options.device))
         loaded, options = load(model, options, [name]), replace(options, device=str(device))
         judges: list[Any] = [trials] if name == "speaker-encoder" else []
         if name in _SYNTHESIZERS:
-            judges = [_listener(recogniser, loaded.described.symbols.language, options.device)]
-        scorer = recognition if name in _RECOGNISERS else registry.module(name)
+            judges = [_listener(listener, loaded.described.symbols.language, options.device)]
         with torch.no_grad(), in_fp32(loaded.model):
-            scores: dict[str, float] = scorer.evaluate(loaded, options, split, *judges)
+            scores: dict[str, Any] = registry.module(name).evaluate(loaded, options, split, *judges)
         return scores
     if split:
         raise UsageError(f"{name} reads its own data, so --split has no meaning. Leave it out.")
@@ -103,39 +130,45 @@ def evaluate(
 def _listener(asked: str | None, language: str, device: str | None) -> Any:
     """The recogniser that judges a synthesizer. The default one is done without if need be."""
     if asked:
-        return None if asked == "none" else load(Path(asked), Options(device=device), _RECOGNISERS)
+        return None if asked == "none" else recogniser(Path(asked), Options(device=device))
     try:
         if not language.startswith("en"):
             raise UsageError("The default one knows English only.")
-        return load(RECOGNISER, Options(device=device), _RECOGNISERS)
+        return recogniser(RECOGNISER, Options(device=device))
     except UsageError as error:
         say(f"There is no WER without a --recogniser. {error}")
         return None
 
 
 def transcriber(
-    model: Path, options: Options, recipe: str | None, timed: bool
-) -> Callable[[Path], list[Word]]:
-    """A function from an audio file to its words. It raises ``BadAudio``."""
-    name = recipe_of(model, recipe)
+    model: Path, options: Options, recipe: str | None, timed: bool, asked: Asked | None = None
+) -> Callable[[Path], list[Guess]]:
+    """A function from an audio file to its best transcripts. It raises ``BadAudio``."""
+    name, asked = recipe_of(model, recipe), asked or Asked()
     if name in registry.BUILT_IN:
-        loaded = load(model, options, _RECOGNISERS)
+        loaded = recogniser(model, options, asked)
 
-        def streamed(path: Path) -> list[Word]:
+        def streamed(path: Path) -> list[Guess]:
             blocks = audio.stream(path, loaded.sample_rate, MAX_STREAMED_SECONDS)
             with in_fp32(loaded.model):
-                return list(recognition.transcribe(loaded, blocks, timed))
+                if asked.nbest:
+                    return recognition.n_best(loaded, blocks, asked.nbest)
+                return [Guess(tuple(recognition.transcribe(loaded, blocks, timed)), 0.0)]
 
         return streamed
+    asked.refuse(searching.ONLY_FOR)
     if timed:
         raise UsageError(f"{name} gives text without times. Use --format text.")
     built = _rebuild(model, name, device=options.device)
     if (transcribe := built.transcribe) is None:
         raise UsageError(f"{name} cannot transcribe. Give its Recipe a 'transcribe'.")
     built.model.eval()
-    return torch.no_grad()(
-        lambda path: [Word(transcribe(built.model, *audio.read(path, MAX_WHOLE_SECONDS)))]
-    )
+
+    @torch.no_grad()
+    def whole(path: Path) -> list[Guess]:
+        return [Guess((Word(transcribe(built.model, *audio.read(path, MAX_WHOLE_SECONDS))),), 0.0)]
+
+    return whole
 
 
 def export(model: Path, out: Path, options: Options) -> None:

@@ -13,7 +13,7 @@ from halfstep.data.corpus import Corpus, Utterance
 from halfstep.data.features import Filterbank
 from halfstep.data.loader import Examples
 from halfstep.data.units import usual_case
-from halfstep.engine.loss import Loss
+from halfstep.engine.loss import Loss, LossFunction
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
 from halfstep.models.conformer import Conformer
@@ -41,7 +41,7 @@ def loss(model: Conformer, batch: Batch) -> Loss:
 
 def build(options: Options) -> Recipe:
     folder, source = saved.starting_point(options, "conformer")
-    known, preset = Description.read(folder) if folder else None, PRESETS[options.preset or "small"]
+    known = Description.read(folder) if folder else None
     corpus, dev = corpora.for_training(options)
     speeds = (1.0,) if options.no_augment else SPEEDS
     train, description = _labelled(corpus, options, known, bool(source), speeds)
@@ -49,17 +49,31 @@ def build(options: Options) -> Recipe:
     assert description is not None
     speech = Recogniser(description)
     valid = speech.clips(dev.utterances, options)
-    left_out = corpora.account((corpus, dev), train, valid, options)
-    train.augment = None if options.no_augment else preset.augment
+    files = corpora.account((corpus, dev), train, valid, options) | description.file()
+    if source and known and (added := description.units.classes - known.units.classes):
+        say(f"The head grows by {added} unit(s), for characters that the model has not seen.")
+    return recipe_for(speech, train, valid, options, source, loss, collate, files)
 
+
+def recipe_for(
+    speech: recognition.Recogniser,
+    train: Clips,
+    valid: Clips,
+    options: Options,
+    source: saved.Saved | None,
+    loss: LossFunction,
+    collate: Callable[[Any], Batch],
+    files: dict[str, bytes],
+) -> Recipe:
+    """How a Conformer is trained, whatever its loss."""
+    preset, model = PRESETS[options.preset or "small"], speech.model.to(options.device)
+    train.augment = None if options.no_augment else preset.augment
     lr = options.lr or preset.lr * (_FINE_TUNING_RATE if source else 1)
-    optimizer = _optimizer(speech.model.to(options.device), preset, lr)
-    if source and known:
-        source.start(speech.model, optimizer)
-        if added := description.units.classes - known.units.classes:
-            say(f"The head grows by {added} unit(s), for characters that the model has not seen.")
+    optimizer = _optimizer(model, preset, lr)
+    if source:
+        source.start(model, optimizer)
     return Recipe(
-        model=speech.model,
+        model=model,
         optimizer=optimizer,
         loss=loss,
         data=Examples(train, train.seconds, collate, train.identity),
@@ -69,7 +83,7 @@ def build(options: Options) -> Recipe:
         clip_norm=2.0,
         alarm=recognition.blank_alarm,
         scores_first=options.start_from is not None,
-        files=description.file() | left_out,
+        files=files,
     )
 
 

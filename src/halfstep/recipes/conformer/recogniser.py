@@ -7,20 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.data.corpus import Utterance
 from halfstep.data.features import Filterbank
-from halfstep.data.units import Units
-from halfstep.decoding import ctc
-from halfstep.decoding.words import Word, text_of
+from halfstep.data.units import Units, normalise
+from halfstep.decoding.beam import Alphabet
 from halfstep.engine.options import Options
 from halfstep.models.conformer import Conformer, ConformerShape
 from halfstep.models.ctc import ctc_losses
 from halfstep.recipes import corpora, description
 from halfstep.recipes.conformer.clips import Clip, Clips, collate, normalised
-from halfstep.recipes.recognition import Heard
+from halfstep.recipes.ctc import CtcRecogniser
 from halfstep.runtime.console import say
 
 
@@ -45,13 +44,34 @@ class Description:
         return description.read(folder, parse)
 
 
-class Recogniser:
+def unlabelled(samples: Floats, filterbank: Filterbank) -> Clip:
+    features = filterbank(samples).astype(np.float16)  # as the cache stores them
+    return Clip("", normalised(features.astype(np.float32)), [], 0)
+
+
+class Recogniser(CtcRecogniser):
     window_seconds = 20.0
 
     def __init__(self, described: Description) -> None:
         self.filterbank, self.units = described.filterbank, described.units
         self.sample_rate = self.filterbank.sample_rate
-        self.model: Any = Conformer(described.shape, self.units.classes)
+        self.model = Conformer(described.shape, self.units.classes)
+
+    @property
+    def alphabet(self) -> Alphabet:
+        """Sentencepiece units carry their own spaces."""
+        gap = None if self.units.model else self.spellings.index(" ")
+        return Alphabet(0, gap, gap is not None, 4 / self.filterbank.frames_per_second)
+
+    @property
+    def spellings(self) -> list[str]:
+        return self.units.spellings
+
+    def spelled(self, word: str) -> tuple[str, list[list[int]]]:
+        written = normalise(word, self.units.case)
+        if written.lower() != word or self.units.missing(written):
+            return word, []
+        return written, [self.units.encode(written)]
 
     def clips(self, utterances: Sequence[Utterance], options: Options) -> Clips:
         clips = Clips(utterances, self.units.case, corpora.cache(options), self.filterbank)
@@ -60,20 +80,10 @@ class Recogniser:
             say(f"The model cannot spell {' '.join(sorted(missing))}; those count as errors.")
         return clips
 
-    @torch.no_grad()
-    def _decode(self, clips: Sequence[Clip]) -> tuple[list[list[Word]], list[float]]:
-        """The most likely unit of each frame, as words, and the loss of each clip's own labels."""
-        batch, step = collate(clips), 4 / self.filterbank.frames_per_second
-        features = batch.features.to(self.model.head.weight.device)
-        log_probs, frames = self.model(features, batch.lengths)
-        paths = zip(log_probs.argmax(-1).tolist(), frames, strict=True)
-        words = [ctc.words(path[:length], self.units.spellings, step) for path, length in paths]
-        return words, ctc_losses(log_probs, frames, batch.labels, batch.label_lengths).tolist()
+    def clip(self, samples: Floats) -> Clip:
+        return unlabelled(samples, self.filterbank)
 
-    def recognise(self, clips: Sequence[Clip]) -> list[Heard]:
-        found = zip(*self._decode(clips), clips, strict=True)
-        return [Heard(text_of(words), loss, len(clip.labels)) for words, loss, clip in found]
-
-    def words(self, samples: Floats, timed: bool) -> list[Word]:
-        features = self.filterbank(samples).astype(np.float16)  # as the cache stores them
-        return self._decode([Clip("", normalised(features.astype(np.float32)), [], 0)])[0][0]
+    def scored(self, clips: Sequence[Clip]) -> tuple[Tensor, list[int], Tensor]:
+        batch = self.on_device(collate(clips))
+        log_probs, frames = self.model(batch.features, batch.lengths)
+        return log_probs, frames, ctc_losses(log_probs, frames, batch.labels, batch.label_lengths)

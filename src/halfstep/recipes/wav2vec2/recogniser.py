@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from halfstep.data.audio import Floats
 from halfstep.data.corpus import Utterance
-from halfstep.decoding import ctc
-from halfstep.decoding.words import Word, text_of
+from halfstep.decoding.beam import Alphabet
+from halfstep.decoding.words import text_of
 from halfstep.engine.options import Options
 from halfstep.models.ctc import ctc_losses
 from halfstep.models.wav2vec2.model import for_training
 from halfstep.recipes import corpora, description, pretrained, recognition
+from halfstep.recipes.ctc import CtcRecogniser
 from halfstep.recipes.pretrained import Origin
 from halfstep.recipes.recognition import Heard
 from halfstep.recipes.wav2vec2.clips import MAX_SECONDS, Clip, Clips, Input, collate
@@ -34,9 +35,8 @@ def feature_extractor(name: str, config: Any) -> Any:
         return kind(return_attention_mask=getattr(config, "feat_extract_norm", "layer") == "layer")
 
 
-class Wav2Vec2:
+class Wav2Vec2(CtcRecogniser):
     window_seconds = 30.0
-    model: nn.Module
 
     def __init__(self, origin: Origin) -> None:
         self.lora_rank: int | None = None
@@ -107,26 +107,37 @@ class Wav2Vec2:
             say(f"The model cannot spell {' '.join(missing)}; those count as errors.")
         return clips
 
-    @torch.no_grad()
-    def _decode(self, clips: Sequence[Clip]) -> tuple[list[list[Word]], list[float]]:
-        batch, form = collate(clips), self.form
-        log_probs, frames = self.model(batch.waves.to(self.stock.device), batch.lengths)
-        losses = ctc_losses(
-            log_probs, frames, batch.labels, batch.label_lengths, self.vocabulary.blank
-        )
+    @property
+    def alphabet(self) -> Alphabet:
+        form, gap = self.form, next(iter(self.vocabulary.encode(" ")), None)
         step = form.hop * form.reduction / form.sample_rate
-        paths = zip(log_probs.argmax(-1).tolist(), frames, strict=True)
-        words = [
-            ctc.words(path[:length], self.vocabulary.spellings, step) for path, length in paths
-        ]
-        return words, losses.tolist()
+        return Alphabet(self.vocabulary.blank, gap, gap is not None, step)
+
+    @property
+    def spellings(self) -> list[str]:
+        return self.vocabulary.spellings
+
+    def spelled(self, word: str) -> tuple[str, list[list[int]]]:
+        written = self.vocabulary.normalise(word)
+        if written.lower() != word or self.vocabulary.missing([written]):
+            return word, []
+        classes = self.vocabulary.encode(written)
+        return "".join(self.spellings[number] for number in classes), [classes]
+
+    def clip(self, samples: Floats) -> Clip:
+        return Clip("", self.form.prepared(samples), [], 0)
+
+    def scored(self, clips: Sequence[Clip]) -> tuple[Tensor, list[int], Tensor]:
+        batch, blank = self.on_device(collate(clips)), self.vocabulary.blank
+        log_probs, frames = self.model(batch.waves, batch.lengths)
+        return (
+            log_probs,
+            frames,
+            ctc_losses(log_probs, frames, batch.labels, batch.label_lengths, blank),
+        )
 
     def recognise(self, clips: Sequence[Clip]) -> list[Heard]:
         if clips[0].seconds > MAX_SECONDS:  # then it is alone in its batch
             words = recognition.transcribe(self, [clips[0].samples], timed=False)
             return [Heard(text_of(words), math.inf, 0)]
-        found = zip(*self._decode(clips), clips, strict=True)
-        return [Heard(text_of(words), loss, len(clip.labels)) for words, loss, clip in found]
-
-    def words(self, samples: Floats, timed: bool) -> list[Word]:
-        return self._decode([Clip("", self.form.prepared(samples), [], 0)])[0][0]
+        return super().recognise(clips)

@@ -1,0 +1,106 @@
+"""Making a language model of a user's text, and opening a user's language model."""
+
+import gzip
+import re
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from halfstep.data import arpa
+from halfstep.data.corpus import hold_out, say_problems
+from halfstep.data.layouts import kaldi, manifests, table, workbook
+from halfstep.data.layouts.splits import Reader
+from halfstep.data.textfile import read_lines
+from halfstep.data.units import normalise, usual_case
+from halfstep.decoding import kneser_ney
+from halfstep.decoding.language import LanguageModel, Refused
+from halfstep.runtime.console import say
+from halfstep.runtime.errors import UsageError
+
+_LISTS = {*table.SUFFIXES, *workbook.SUFFIXES, *manifests.SUFFIXES, ".fileids", ".transcription"}
+_SENTENCE_MARKS = re.compile(r"</?s>", re.IGNORECASE)
+_CASE_SAMPLE = 10_000
+
+
+def write(sources: Sequence[Path], order: int, out: Path | None, hold_some: bool = True) -> None:
+    """To a new file, whole or not at all, or to standard output."""
+    if out and out.exists():
+        raise UsageError(f"{out} exists already. Remove it, or give another --out.")
+    parts = (part.encode() for part in _estimate(sources, order, hold_some))
+    if out is None:
+        sys.stdout.buffer.writelines(parts)
+        return
+    partial, opener = (
+        out.with_name(f".{out.name}.partial"),
+        gzip.open if out.suffix == ".gz" else open,
+    )
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with opener(partial, "wb") as file:
+            file.writelines(parts)
+        partial.replace(out)
+    except OSError as error:
+        raise UsageError(f"Cannot write {out}: {error.strerror}.") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _estimate(sources: Sequence[Path], order: int, hold_some: bool) -> Iterator[str]:
+    """An ARPA file in parts, of text that is normalised as transcripts are."""
+    if not 1 <= order <= kneser_ney.MAX_ORDER:
+        raise UsageError(f"--order must be from 1 to {kneser_ney.MAX_ORDER}, not {order}.")
+    lines = [line for source in sources for line in _lines(source, hold_some)]
+    case = usual_case(lines[:: len(lines) // _CASE_SAMPLE + 1])
+
+    def words(line: str) -> list[str]:
+        if "<" not in line:
+            return normalise(line, case).split()
+        found = normalise(_SENTENCE_MARKS.sub(" ", line), case).split()
+        return [kneser_ney.UNKNOWN if word == "<UNK>" else word for word in found]
+
+    if not any(map(words, lines)):
+        named = ", ".join(map(str, sources))
+        raise UsageError(f"There is no word in {named}. Give a text with a sentence on each line.")
+    return kneser_ney.arpa(filter(None, map(words, lines)), order)
+
+
+def _lines(source: Path, hold_some: bool) -> list[str]:
+    """Of a corpus only what ``train`` would train on, so that tuning and scores stay honest."""
+    suffix = Path(source.name.removesuffix(".gz")).suffix.lower()
+    is_kaldi = source.name in kaldi.FILES and (source.parent / kaldi.RECORDINGS).is_file()
+    if not (source.is_dir() or is_kaldi or suffix in _LISTS - {".txt"}):
+        return read_lines(source)
+    train, dev = Reader(allow_commands=True).training([source])  # no audio is read, so none is run
+    say_problems(train.problems, "'halfstep check' lists them all.")
+    utterances = (
+        hold_out(train.utterances)[0] if hold_some and not dev.utterances else train.utterances
+    )
+    say(f"Taking the {len(utterances):,} transcripts of {source} that a run would train on.")
+    return [utterance.text for utterance in utterances]
+
+
+def load(path: Path, more_words: Iterable[str] = ()) -> LanguageModel:
+    """An ARPA file, gzipped or not, or a KenLM binary."""
+    words = arpa.vocabulary(path)
+    try:
+        if arpa.is_binary(path):
+            return LanguageModel(path, words, more_words)
+        if arpa.is_large(path):  # tidying takes longer than KenLM's own reading
+            with suppress(Refused):
+                return LanguageModel(path, words, more_words)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            with (tidy := Path(folder, "lm.arpa")).open("w", encoding="utf-8", newline="") as file:
+                file.writelines(arpa.tidied(path))
+            return LanguageModel(tidy, words, more_words)
+    except Refused as reason:
+        raise UsageError(
+            f"KenLM cannot read {path}: {reason}. Make it again, as ARPA of order "
+            f"{kneser_ney.MAX_ORDER} or less."
+        ) from None
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write a tidy copy of {path}: {error.strerror}. Make room, or set TMPDIR."
+        ) from None

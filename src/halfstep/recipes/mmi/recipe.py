@@ -1,0 +1,125 @@
+"""From a corpus and its lexicon to a ``Recipe``."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from halfstep.data import lexicon as lexicons
+from halfstep.data.augment import SPEEDS
+from halfstep.data.corpus import Utterance
+from halfstep.data.features import Filterbank
+from halfstep.data.lexicon import Lexicon
+from halfstep.data.units import usual_case
+from halfstep.decoding import kneser_ney
+from halfstep.engine.loss import Loss
+from halfstep.engine.options import Options
+from halfstep.engine.recipe import Recipe
+from halfstep.recipes import corpora, saved, searching
+from halfstep.recipes.conformer import recipe as conformer
+from halfstep.recipes.conformer.presets import PRESETS
+from halfstep.recipes.mmi import graphs
+from halfstep.recipes.mmi.clips import Batch, Clips, collate
+from halfstep.recipes.mmi.recogniser import Description, MmiConformer, Recogniser, say_unknown
+from halfstep.runtime.console import say
+from halfstep.runtime.errors import UsageError
+
+NAME = "conformer-mmi"
+LETTERS = "letters"
+UNKNOWN_WORDS = "unknown_words.txt"
+
+_CTC_WEIGHT = 0.1
+_LM_ORDER = 3
+_VALIDATION_BEAM = 16
+
+defaults = conformer.defaults
+
+
+def loss(model: MmiConformer, batch: Batch) -> Loss:
+    return Loss(model.scored(batch, _CTC_WEIGHT)[2].sum(), sum(batch.label_lengths))
+
+
+def build(options: Options) -> Recipe:
+    folder, source = saved.starting_point(options, NAME)
+    corpus, dev = corpora.for_training(options)
+    speeds = (1.0,) if options.no_augment else SPEEDS
+    train, described = _pronounced(corpus.utterances, options, folder, bool(source), speeds)
+    corpora.require_some(train, corpus)
+    speech = Recogniser(described)
+    valid = speech.clips(dev.utterances, options)
+    files = corpora.account((corpus, dev), train, valid, options) | described.files()
+    unknown = "".join(f"{word}\t{count}\n" for word, count in train.unknown_words().most_common())
+    files[UNKNOWN_WORDS] = unknown.encode()
+
+    texts = [train.texts[row] for row in train.rows]
+    asked = searching.Asked(beam=_VALIDATION_BEAM)
+    if folder and not source:
+        speech.search = searching.search_of(speech, folder / searching.OWN_LM, asked)
+    else:
+        content = "".join(kneser_ney.arpa(map(str.split, texts), _LM_ORDER)).encode()
+        files[searching.OWN_LM] = content
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            (path := Path(scratch, searching.OWN_LM)).write_bytes(content)
+            speech.search = searching.search_of(speech, path, asked)
+    recipe = conformer.recipe_for(speech, train, valid, options, source, loss, collate, files)
+    if source or not folder:  # a resumed run's is in its checkpoint
+        speech.model.bigram.copy_(graphs.bigram(texts, described.lexicon))
+    return recipe
+
+
+def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
+    folder, source = saved.starting_point(options, NAME)
+    return _pronounced(utterances, options, folder, bool(source), (1.0,))[0]
+
+
+def load(model: Path, options: Options) -> Recogniser:
+    found = saved.find(model)
+    speech = Recogniser(Description.read(found.folder))
+    found.load_into(speech.model)
+    speech.model.to(options.device).eval()
+    return speech
+
+
+def skeleton(run: Path, device: torch.device) -> tuple[nn.Module, Callable[[Any, Any], Loss]]:
+    return Recogniser(Description.read(run)).model.to(device), loss
+
+
+def _lexicon_file(options: Options) -> Path | None:
+    if options.lexicon:
+        return None if options.lexicon == LETTERS else Path(options.lexicon)
+    return lexicons.beside(options.data)
+
+
+def _pronounced(
+    utterances: Sequence[Utterance],
+    options: Options,
+    folder: Path | None,
+    is_new_data: bool,
+    speeds: Sequence[float],
+) -> tuple[Clips, Description]:
+    """The clips that can be trained on, and a model's description for them."""
+    known = Description.read(folder) if folder else None
+    case = known.lexicon.case if known else usual_case(u.text for u in utterances)
+    takes_file = not known or (is_new_data and (known.lexicon.entries or options.lexicon))
+    path = _lexicon_file(options) if takes_file else None
+    entries = lexicons.read(path, case) if path else None
+    shape = known.shape if known else PRESETS[options.preset or "small"].shape
+    filterbank = known.filterbank if known else Filterbank(bands=shape.bands)
+    clips = Clips(utterances, case, corpora.cache(options), filterbank, speeds)
+    if known is None:
+        lexicon = Lexicon.of(entries, [clips.texts[row] for row in clips.rows], case)
+        origin = f"the {len(entries):,} words of {path}" if entries else "letters, with no lexicon"
+        say(f"The {len(lexicon.phones)} phones come from {origin}.")
+    else:
+        lexicon = known.lexicon.with_entries(entries, path) if path and entries else known.lexicon
+    clips.leave_out(clips.pronounce(lexicon))
+    say_unknown(clips, f"which are trained as noise (a run lists them in {UNKNOWN_WORDS})")
+    if clips.unknown_words().total() > clips.words().total() / 2:
+        raise UsageError(
+            f"{path or 'The lexicon'} lacks most of the transcripts' words. Give --lexicon one "
+            f"for this corpus, or --lexicon {LETTERS}."
+        )
+    return clips, Description(shape, filterbank, lexicon)

@@ -1,0 +1,183 @@
+"""Giving a recogniser a beam search, with weights that are tuned once and saved."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from halfstep.data.corpus import Corpus, say_problems
+from halfstep.data.layouts.splits import Reader
+from halfstep.decoding import tuning
+from halfstep.decoding.beam import Search, Weights
+from halfstep.engine.options import Options, flag
+from halfstep.recipes import corpora, language_models, pretrained, recognition, saved
+from halfstep.recipes.config import Config
+from halfstep.recipes.ctc import CtcRecogniser
+from halfstep.runtime import files
+from halfstep.runtime.console import is_first_process, say
+from halfstep.runtime.errors import UsageError, first_line
+
+FILE, FORMAT = "decoding.json", 1
+OWN_LM = "lm.arpa"
+BEAM, MAX_BEAM = 100, 10_000
+ONLY_FOR = "is for conformer, conformer-mmi and wav2vec2. Leave it out."
+
+_MOST_TUNING_UTTERANCES = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asked:
+    """The flags of ``evaluate`` and ``transcribe`` that concern the search."""
+
+    lm: Path | None = None
+    rescore_lm: Path | None = None
+    lexicon: Path | None = None
+    lm_weight: float | None = None
+    word_bonus: float | None = None
+    beam: int | None = None
+    nbest: int | None = None
+    valid: tuple[Path, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, count in (("beam", self.beam), ("nbest", self.nbest)):
+            if count is not None and not 1 <= count <= MAX_BEAM:
+                raise UsageError(f"{flag(name)} must be from 1 to {MAX_BEAM:,}, not {count}.")
+        if not (0 <= (self.lm_weight or 0) < math.inf and math.isfinite(self.word_bonus or 0)):
+            raise UsageError("--lm-weight must be 0 or more, and --word-bonus a finite number.")
+
+    def refuse(self, reason: str) -> None:
+        for name in (name for name, value in vars(self).items() if value not in (None, ())):
+            raise UsageError(f"{flag(name)} {reason}")
+
+
+def search_of(speech: CtcRecogniser, lm: Path, asked: Asked) -> Search:
+    own = speech.use_lexicon(asked.lexicon)
+    model = language_models.load(lm, own)
+    spelled = dict(speech.spelled(word) for word in model.numbers)
+    pairs = [(word, way) for word, ways in spelled.items() for way in ways]
+    if not pairs:
+        raise UsageError(f"The model can say no word of {lm}. Give one of the model's language.")
+    if lost := sorted(word for word, ways in spelled.items() if not ways):
+        lacks = "The lexicon lacks" if own else "The model cannot spell"
+        say(f"{lacks} {len(lost):,} word(s) of {lm.name}, such as: {' '.join(lost[:10])}")
+    rescorer = language_models.load(asked.rescore_lm) if asked.rescore_lm else None
+    beam = max(asked.beam or BEAM, asked.nbest or 0)
+    return Search(pairs, speech.alphabet, model, rescorer, beam)
+
+
+def equip(speech: Any, model: Path, asked: Asked, options: Options) -> None:
+    """Set ``speech.search`` and its weights, if a language model is asked for or comes with it.
+
+    ``options.data`` is what will be scored. Only its development split may be tuned on.
+    """
+    if not isinstance(speech, CtcRecogniser):
+        asked.refuse(ONLY_FOR)
+        return
+    home = None if pretrained.is_foreign(model) else saved.home_of(model)
+    lm = asked.lm or (home / OWN_LM if home and speech.needs_search else None)
+    if lm is None:
+        asked.refuse("needs a language model. Give --lm too; 'halfstep lm' makes one.")
+        return
+    speech.search = search_of(speech, lm, asked)
+    given = {"lm": asked.lm_weight, "word_bonus": asked.word_bonus}
+    weights = (
+        Weights() if None not in given.values() else _weights(speech, home, lm, asked, options)
+    )
+    speech.weights = replace(weights, **{k: v for k, v in given.items() if v is not None})
+
+
+def _weights(speech: Any, home: Path | None, lm: Path, asked: Asked, options: Options) -> Weights:
+    """Those saved for this model and these files, or else newly tuned, or else a sibling's."""
+    key = {"files": _digest(map(_sample, filter(None, (lm, asked.rescore_lm, asked.lexicon))))}
+    tensors = (t.detach().flatten()[:256].float().cpu() for t in speech.model.parameters())
+    key["model"] = _digest(tensor.numpy().tobytes() for tensor in tensors)
+    places = [*([home / FILE] if home else []), files.cache_dir() / "decoding" / key["model"]]
+    alike = [entry for place in places for entry in _read(place) if entry["files"] == key["files"]]
+    exact = [entry for entry in alike if entry["model"] == key["model"]]
+    if exact and not asked.valid:
+        return Weights(**exact[0]["weights"])
+    dev = _development_set(home, asked, options)
+    clips = speech.clips(
+        dev.utterances[:: len(dev.utterances) // _MOST_TUNING_UTTERANCES + 1], options
+    )
+    if asked.valid and not len(clips):
+        say_problems(dev.problems + clips.problems, "'halfstep check' lists them all.")
+        raise UsageError("No utterance of --valid is usable. Mend the problems named above.")
+    if not len(clips):
+        whose = "those tuned for other weights of this run" if alike else "the defaults"
+        say(f"There is no development set to tune the search on, so it has {whose}. See --valid.")
+        return Weights(**alike[-1]["weights"]) if alike else Weights()
+    weights = _tuned(speech, clips)
+    rescoring = f", {weights.rescore_share:.0%} from the rescoring model" * bool(asked.rescore_lm)
+    say(
+        f"Tuned on {len(clips)} development utterance(s): language model weight {weights.lm:g}"
+        f"{rescoring}, word bonus {weights.word_bonus:g}."
+    )
+    names = {"lm": lm.name, "rescore_lm": asked.rescore_lm and asked.rescore_lm.name}
+    _save(places, key | names | {"weights": dataclasses.asdict(weights)})
+    return weights
+
+
+@torch.no_grad()
+def _tuned(speech: Any, clips: Any) -> Weights:
+    frames, references = [], []
+    for indices in recognition.batches(clips):
+        frames += speech.frames([clips[index] for index in indices])[0]
+        references += [recognition.as_scored(clips.texts[clips.rows[i]]) for i in indices]
+    return tuning.tune(
+        references, lambda w: [speech.search(each, w) for each in frames], recognition.as_scored
+    )
+
+
+def _development_set(home: Path | None, asked: Asked, options: Options) -> Corpus:
+    reader = Reader(options.allow_commands)
+    if asked.valid:
+        return reader.split(asked.valid, "dev", or_all=True)
+    if home:
+        trained = replace(Config.read(home).options, allow_commands=options.allow_commands)
+        try:
+            return corpora.for_training(trained, quietly=True)[1]
+        except UsageError as error:
+            say(f"The run's development set is out of reach: {first_line(error)}.")
+    with suppress(UsageError):
+        return reader.split(options.data, "dev", or_all=False)
+    return Corpus()
+
+
+def _sample(path: Path) -> bytes:
+    """Enough of a file to tell it from others, though it may have gigabytes."""
+    with path.open("rb") as file:
+        return f"{path.stat().st_size} ".encode() + file.read(1 << 22)
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+
+
+def _read(path: Path) -> list[dict[str, Any]]:
+    if not path.exists():
+        return []
+    document = files.read_json(path)
+    files.require_format(path, document.get("format"), FORMAT)
+    try:
+        return [
+            e for e in document["tuned"] if e["files"] and e["model"] and Weights(**e["weights"])
+        ]
+    except (KeyError, TypeError) as error:
+        raise UsageError(f"{path} is damaged ({error!r}). Remove it, to tune again.") from None
+
+
+def _save(places: list[Path], entry: dict[str, Any]) -> None:
+    """In the first of the places that can be written."""
+    for place in places if is_first_process() else ():
+        others = [e for e in _read(place) if any(e[k] != entry[k] for k in ("files", "model"))]
+        with suppress(OSError):
+            document = {"format": FORMAT, "tuned": [*others, entry]}
+            return files.write_atomically(place, files.json_bytes(document))
+    return None

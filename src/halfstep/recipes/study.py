@@ -1,0 +1,164 @@
+"""The precision study: what runs that differ only in precision and seed have come to."""
+
+import json
+import statistics as averages
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from halfstep.checkpoint.store import KEEP_LAST, Store
+from halfstep.data.corpus import Corpus
+from halfstep.data.plan import Cut, EpochPlan
+from halfstep.decoding import statistics
+from halfstep.engine.options import Options
+from halfstep.engine.runner import Choices, Runner
+from halfstep.engine.sizing import CPU_MAX_DURATION, find_max_duration
+from halfstep.engine.stepper import Stepper
+from halfstep.recipes import language_models, registry, saved, using
+from halfstep.recipes.assessment import Assessment
+from halfstep.recipes.searching import Asked
+from halfstep.report.journal import EVENTS
+from halfstep.runtime import hardware, memory
+from halfstep.runtime.console import say
+
+_REPLAYS = {"overflow", "precision", "memory", "data", "divergence"}
+_CPU_ROOM_BYTES = 256 << 20
+_TIMED_STEPS, _ROUNDS = 8, 4
+
+
+@dataclass(frozen=True)
+class Study:
+    recipe: str
+    options: Options
+    """``out`` is the study's folder, and ``seed`` the first seed."""
+    precisions: Sequence[str]
+    """The first is the one that the others are compared with."""
+    seeds: int
+    asked: Asked
+
+    @property
+    def folder(self) -> Path:
+        assert self.options.out is not None
+        return self.options.out
+
+    def runs(self, precisions: Sequence[str] = ()) -> list[Options]:
+        first = self.options.seed or 0
+        chosen: Sequence[Any] = precisions or self.precisions
+        return [
+            replace(
+                self.options, precision=name, seed=seed, out=self.folder / f"{name}-seed-{seed}"
+            )
+            for seed in range(first, first + self.seeds)
+            for name in chosen
+        ]
+
+    def results(self, test: Corpus) -> dict[str, Any]:
+        found = {p: [self._assessed(run, test) for run in self.runs([p])] for p in self.precisions}
+        rows, speeds = [], self._speeds()
+        limit, largest = self._largest_batches()
+        for precision, runs in found.items():
+            wers = {
+                stage: _wer(
+                    [run[stage] for run in runs], [r[stage] for r in found[self.precisions[0]]]
+                )
+                for stage in runs[0]
+            }
+            rows.append(
+                {"precision": precision, "wer": wers, "audio_seconds_a_second": speeds[precision]}
+                | {"largest_batch_seconds": largest[precision]}
+                | _steps([run.out for run in self.runs([precision]) if run.out])
+            )
+        machine = hardware.describe(hardware.pick_device(self.options.device))
+        return {"recipe": self.recipe, "seeds": self.seeds, "hardware": machine} | {
+            "memory_limit": limit,
+            "precisions": rows,
+        }
+
+    def _assessed(self, run: Options, test: Corpus) -> dict[str, Assessment]:
+        assert run.out is not None
+        store = Store(run.out)
+        steps = store.steps()
+        mean = self.folder / "averaged" / f"{run.out.name}-step-{steps[-1]}"
+        if not mean.exists():
+            saved.average(run.out, min(KEEP_LAST, len(steps)), mean)
+        plain = replace(self.asked, rescore_lm=None)
+        stages = {"last": (store.path(steps[-1]), plain), "averaged": (mean, plain)}
+        if self.recipe != "whisper":
+            own = None if self.recipe == "conformer-mmi" else self._language_model(3)
+            larger = self.asked.rescore_lm or self._language_model(4)
+            stages["rescored"] = mean, replace(plain, lm=plain.lm or own, rescore_lm=larger)
+        say(f"Scoring {run.out}.")
+        scoring = Options(
+            device=run.device, cache_size=run.cache_size, allow_commands=run.allow_commands
+        )
+        return {
+            stage: using.assess(model, scoring, test, asked)
+            for stage, (model, asked) in stages.items()
+        }
+
+    def _language_model(self, order: int) -> Path:
+        if not (path := self.folder / f"{order}-gram.arpa").exists():
+            language_models.write(self.options.data, order, path, hold_some=not self.options.valid)
+        return path
+
+    def _speeds(self) -> dict[str, float]:
+        """Whole steps on one device, by turns, since a machine's speed drifts over hours of runs.
+
+        Each round has new batches, as training has, and the first round only warms up.
+        """
+        steppers, options = {}, replace(self.options, out=None)
+        for name in self.precisions:
+            recipe = registry.build(self.recipe, options)
+            parts = recipe.model, recipe.optimizer, recipe.loss, name, lambda step: 1e-3
+            steppers[name] = Stepper(*parts, recipe.clip_norm, split=recipe.split)
+        lengths, cut = recipe.data.lengths, Cut(options.max_duration or CPU_MAX_DURATION)
+        plan = EpochPlan(lengths, options.batch_seconds or recipe.batch_seconds, 0, 0)
+        rates: dict[str, list[float]] = {name: [] for name in steppers}
+        for first in range(0, (1 + _ROUNDS) * _TIMED_STEPS, _TIMED_STEPS):
+            indices = (index % len(plan) for index in range(first, first + _TIMED_STEPS))
+            steps = [recipe.data.load(cut(plan[index], lengths), 0, 0) for index in indices]
+            for name, stepper in steppers.items():
+                start = time.perf_counter()
+                seconds = sum(stepper.step(*batches).audio_seconds for batches in steps)
+                hardware.synchronize(recipe.device)
+                rates[name].append(seconds / (time.perf_counter() - start))
+        return {name: averages.median(found[1:]) for name, found in rates.items()}
+
+    def _largest_batches(self) -> tuple[int | None, dict[str, float]]:
+        """A CPU has no limit to run into, so unless one is given it gets a little room."""
+        recipe = registry.build(self.recipe, replace(self.options, out=None))
+        limit = memory.parse_bytes(self.options.memory_limit) if self.options.memory_limit else None
+        runner = Runner(recipe.model, recipe.optimizer, recipe.loss, recipe.split, limit)
+        if limit is None and recipe.device.type != "cuda":
+            runner.memory_limit = runner.resident_bytes() + _CPU_ROOM_BYTES
+        everything = float(recipe.data.lengths.sum())
+        with runner.transaction(0):
+            return runner.memory_limit, {
+                name: find_max_duration(runner, recipe.data, Choices().at(name), everything, 0)
+                for name in self.precisions
+            }
+
+
+def _wer(runs: Sequence[Assessment], baseline: Sequence[Assessment]) -> dict[str, Any]:
+    """The mean over the seeds, and its difference from the baseline's runs of the same seeds."""
+    errors, words = np.array([run.errors for run in runs]), runs[0].words
+    gaps, percent = errors - [run.errors for run in baseline], 100 / max(sum(words), 1)
+    return {
+        "mean": errors.sum(1).mean() * percent,
+        "interval": statistics.interval(errors, words),
+        "by_seed": (errors.sum(1) * percent).tolist(),
+        "difference": gaps.sum(1).mean() * percent,
+        "difference_interval": statistics.interval(gaps, words),
+    }
+
+
+def _steps(runs: Sequence[Path]) -> dict[str, int]:
+    replayed = 0
+    for run in runs:
+        events = map(json.loads, (run / EVENTS).read_bytes().splitlines())
+        replayed += len({event["step"] for event in events if event["kind"] in _REPLAYS})
+    return {"steps": sum(Store(run).steps()[-1] for run in runs), "steps_replayed": replayed}

@@ -1,0 +1,155 @@
+import gzip
+import math
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from halfstep.data import arpa
+from halfstep.decoding import kneser_ney
+from halfstep.decoding.language import NATS
+from halfstep.recipes import language_models
+from halfstep.runtime.errors import UsageError
+
+HERE = Path(__file__).parent
+
+
+def zipf_text(sentences, seed=0):
+    rng, words = random.Random(seed), [f"w{n}" for n in range(300)]
+    odds = [1 / (n + 1) ** 1.5 for n in range(300)]
+    return [rng.choices(words, odds, k=rng.randint(1, 8)) for _ in range(sentences)]
+
+
+def written(tmp_path, sentences, order):
+    (path := tmp_path / f"{order}.arpa").write_text("".join(kneser_ney.arpa(sentences, order)))
+    return path
+
+
+def textbook(sentences, order):
+    """Chen and Goodman's formulas, word for word."""
+    padded = [("<s>", *sentence, "</s>") for sentence in sentences]
+    raw = Counter(
+        s[i : i + n] for s in padded for n in range(1, order + 1) for i in range(len(s) - n + 1)
+    )
+    before = Counter(gram[1:] for gram in raw)
+    counts = {g: c if len(g) == order or g[0] == "<s>" else before[g] for g, c in raw.items()}
+    del counts["<s>",]
+    discounts = {}
+    for n in range(1, order + 1):
+        t = Counter(count for gram, count in counts.items() if len(gram) == n)
+        y = t[1] / (t[1] + 2 * t[2])
+        discounts[n] = [0, *(k - (k + 1) * y * t[k + 1] / t[k] for k in (1, 2, 3))]
+
+    def chance(context, word):
+        lower = chance(context[1:], word) if context else 1 / (sum(len(g) == 1 for g in counts) + 1)
+        following = {g[-1]: c for g, c in counts.items() if g[:-1] == context}
+        if not following:
+            return lower
+        taken = {w: discounts[len(context) + 1][min(c, 3)] for w, c in following.items()}
+        own = following.get(word, 0) - taken.get(word, 0)
+        return (own + sum(taken.values()) * lower) / sum(following.values())
+
+    def score(sentence):
+        s = ("<s>", *sentence, "</s>")
+        return sum(math.log(chance(s[max(i - order + 1, 0) : i], s[i])) for i in range(1, len(s)))
+
+    return score
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 4])
+def test_kenlm_reads_the_probabilities_of_the_textbooks_formulas(tmp_path, order):
+    text = zipf_text(600)
+    model, score = language_models.load(written(tmp_path, text, order)), textbook(text, order)
+    for sentence in [*text[:5], *zipf_text(10, seed=1), ["w0", "novel", "w1"]]:
+        assert model.score(sentence) == pytest.approx(score(sentence), abs=1e-4)
+
+
+@pytest.mark.parametrize("order", range(1, 7))
+@pytest.mark.parametrize("text", [[["a"]], [["a", "b"]] * 9, [["<unk>", "é"]], zipf_text(40)])
+def test_every_context_sums_to_one_however_tiny_the_text(tmp_path, text, order):
+    model = language_models.load(written(tmp_path, text, order))
+    kenlm, state = model.kenlm, model.kenlm.start(False)
+    for word in [*text[0], "novel", text[0][0]]:
+        logs = [kenlm.score(state, n)[1] for n in (0, *model.numbers.values())]
+        total = sum(math.exp(NATS * log) for log in (*logs, kenlm.finish(state)[1]))
+        assert total == pytest.approx(1, abs=1e-4)
+        state = kenlm.score(state, model.number(word))[0]
+
+
+def test_the_command_normalises_text_and_never_overwrites(cli, tmp_path):
+    (clean := tmp_path / "clean.txt").write_text("don't stop\nstop now\n")
+    (messy := tmp_path / "messy.txt").write_bytes(
+        "<s> Don't,  stop! </s>\r\n\r\nStop now.".encode("utf-16")
+    )
+    status, wanted, _ = cli("lm", clean, "--order", 2)
+    assert status == 0 and "\tdon't stop\n" in wanted
+    out = tmp_path / "new" / "lm.arpa.gz"
+    assert cli("lm", messy, "--order", 2, "--out", out)[0] == 0
+    assert gzip.decompress(out.read_bytes()).decode() == wanted
+    (empty := tmp_path / "empty.txt").write_text("...\n")
+    for arguments, cause in [
+        ((clean, "--out", out), "exists already"),
+        ((clean, "--order", 7), "from 1 to 6"),
+        ((empty,), "no word"),
+        ((tmp_path / "gone.txt",), "gone.txt"),
+    ]:
+        status, _, message = cli("lm", *arguments)
+        assert status == 2 and cause in message
+
+
+def test_a_corpus_gives_only_the_text_that_a_run_trains_on(cli, tmp_path):
+    rows = [f"{n}.wav,word{n},{'train' if n < 40 else 'test'}" for n in range(50)]
+    (listed := tmp_path / "list.csv").write_text("\n".join(["path,text,split", *rows]))
+    cli("lm", listed, "--out", tmp_path / "lm.arpa")
+    words = {word for word in arpa.vocabulary(tmp_path / "lm.arpa") if "<" not in word}
+    assert len(words) == 38 and words < {f"word{n}" for n in range(40)}
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text.encode(),
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.replace("\t", "  ").replace("\n", " \n").encode(),
+        lambda text: f"Format:\n\\data\\\nngram 1=nr\n\\1-grams:\np wd\n\\end\\\n\n{text}".encode(),
+        lambda text: text.replace("w", "W").encode(),
+        lambda text: gzip.compress(text.encode()),
+    ],
+)
+def test_an_arpa_file_reads_alike_however_it_was_saved(tmp_path, monkeypatch, change, large):
+    clean = written(tmp_path, text := zipf_text(50), 3)
+    wanted = language_models.load(clean).score(text[0])
+    monkeypatch.setattr(arpa, "_SMALL_BYTES", 0 if large else 1 << 20)
+    (saved := tmp_path / "saved.lm").write_bytes(change(clean.read_text()))
+    assert language_models.load(saved).score(text[0]) == wanted
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda text: text[: text.rindex("\n", 0, len(text) // 2)], "cut short"),
+        (lambda text: text.replace("\n-", "\nx", 1), "line 7 is not"),
+        (lambda text: "just some words\n", "no ARPA or KenLM model"),
+        (lambda text: text.replace("\tw0 w0\t", "\tw0 stranger\t"), "KenLM cannot read"),
+    ],
+)
+def test_a_damaged_model_is_refused_with_its_cause(tmp_path, change, cause):
+    path = written(tmp_path, zipf_text(50), 3)
+    path.write_text(change(path.read_text()))
+    with pytest.raises(UsageError, match=cause):
+        language_models.load(path)
+
+
+@pytest.mark.parametrize("kind", ["probing", "trie"])
+def test_kenlms_binary_forms_give_their_words_and_scores(tmp_path, kind):
+    """The files are what KenLM's build_binary makes of this text's trigram."""
+    text = [["do", "re", "mi"], ["do", "mi"], ["fa", "so", "do"]]
+    wanted = language_models.load(written(tmp_path, text, 3))
+    found = language_models.load(binary := HERE / f"tones.{kind}.bin")
+    assert found.numbers.keys() == wanted.numbers.keys()
+    assert found.score(["do", "re", "so"]) == pytest.approx(wanted.score(["do", "re", "so"]))
+    (cut := tmp_path / "cut.bin").write_bytes(binary.read_bytes()[:200])
+    with pytest.raises(UsageError, match="cut short"):
+        language_models.load(cut)
