@@ -7,6 +7,7 @@ from halfstep.engine.run import Run
 from halfstep.engine.state import State
 from halfstep.engine.update import Scheduler
 from halfstep.report.journal import Journal
+from halfstep.runtime import paths
 from halfstep.runtime.console import say
 from halfstep.runtime.errors import changed
 
@@ -29,6 +30,8 @@ def open_run(
             run.keeper.close()
             raise
         run.state = opened.state
+        if not paths.are_tried(runner.device):
+            run.state.paths = None
         run.keeper.tidy(opened)
         if resumed:
             say(f"Resuming {folder} from step {run.state.step}.")
@@ -42,7 +45,7 @@ def open_run(
 
 def _reconcile(saved: State, asked: State, seed_given: bool) -> list[str]:
     """Apply the differences to ``saved``, and list those that need the user's consent."""
-    changes = []
+    changes, measured_with = [], (saved.device, saved.precision)
     if saved.device != asked.device:  # what was measured there says nothing about here
         saved.device, saved.max_elements = asked.device, None
         saved.precision = None if saved.asked_precision == "auto" else saved.precision
@@ -60,6 +63,8 @@ def _reconcile(saved: State, asked: State, seed_given: bool) -> list[str]:
     if saved.memory_limit != asked.memory_limit:
         saved.memory_limit, saved.max_elements = asked.memory_limit, None
         saved.plan.pop("max_duration", None)
+    if (saved.device, saved.precision) != measured_with:
+        saved.paths = None
     saved.asked_precision = asked.asked_precision
     saved.recompute |= asked.recompute
     return changes

@@ -18,7 +18,7 @@ from halfstep.engine.recompute import recomputing
 from halfstep.precision import formats, scaling
 from halfstep.precision.formats import FP32, Numerics
 from halfstep.precision.tracing import Tracer
-from halfstep.runtime import memory, seeding, trees
+from halfstep.runtime import graphs, memory, paths, seeding, transfer, trees
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.timers import PhaseTimer
 
@@ -33,6 +33,12 @@ class Choices:
     recompute: bool = False
     max_elements: int | None = None
     """The largest micro-batch that is thought to fit in memory, in tensor elements."""
+    paths: frozenset[str] = frozenset()
+    """The fast paths that are on."""
+
+    def taking(self, *paths: str) -> "Choices":
+        """With these fast paths and no others."""
+        return replace(self, paths=frozenset(paths))
 
     def at(self, precision: str) -> "Choices":
         return replace(self, numerics=replace(self.numerics, precision=precision))
@@ -85,6 +91,7 @@ class Runner:
     _dirty: bool = False
     _modules: list[nn.Module] = field(default_factory=list)
     _snapshot: BufferSnapshot = field(default_factory=lambda: BufferSnapshot([]))
+    _needs_scale: dict[str, bool] = field(default_factory=dict)
     _last: tuple[list[Piece], Choices, Attempt] | None = None
 
     def __post_init__(self) -> None:
@@ -149,8 +156,9 @@ class Runner:
         return all(parameter.max().item() < math.inf for parameter in floats)
 
     def scale_of(self, choices: Choices) -> float | None:
-        needed = formats.needs_loss_scale(choices.numerics.precision, self.model, self.device)
-        return choices.scale if needed else None
+        if (name := choices.numerics.precision) not in self._needs_scale:  # it walks the model
+            self._needs_scale[name] = formats.needs_loss_scale(name, self.model, self.device)
+        return choices.scale if self._needs_scale[name] else None
 
     @contextmanager
     def transaction(self, seed: int) -> Iterator[None]:
@@ -204,6 +212,7 @@ class Runner:
             else:
                 attempt.error, attempt.raised_on = error, running[-1] if running else None
         if attempt.too_big and self.device.type == "cuda":
+            graphs.release()
             torch.cuda.empty_cache()
         self._last = (list(pieces), choices, attempt)
         return attempt
@@ -221,8 +230,12 @@ class Runner:
             if self.deterministic and on_gpu:
                 stack.enter_context(deterministic_kernels())
             stack.enter_context(choices.numerics.kernels(self.model, self.device))
-            if tracer:
+            if tracer:  # it could not see into a graph or a fused kernel, so the paths stay off
                 stack.enter_context(tracer.following(self.model))
+            elif choices.paths:
+                # Compiled code would not notice that a module inside it has been pinned.
+                unfit = {paths.COMPILED.name} if choices.numerics.pins else set()
+                stack.enter_context(paths.taking(choices.paths - unfit))
             if choices.recompute:
                 stack.enter_context(recomputing(self.model, self.device))
             counter = None
@@ -267,7 +280,7 @@ class Runner:
             running.append(piece)
             seeding.reseed(seeding.derive(self._seed, *piece.key), self.device)
             with timer.device("transfer"):
-                batch = trees.map_tensors(self._to_device, piece.batch)
+                batch = transfer.send_batch(piece.batch, self.device)
             with timer.device("forward"), choices.numerics.forward(self.device):
                 total, count = self._as_sum(self.loss_fn(self.model, batch))
             with timer.device("backward"):
@@ -278,13 +291,6 @@ class Runner:
                     (total / sums[2] * scale).backward()
                 sums[:2] = sums[0] + total.detach(), sums[1] + count
         return sums
-
-    def _to_device(self, tensor: Tensor) -> Tensor:
-        moved = tensor.to(self.device, non_blocking=self.device.type == "cuda")
-        if moved.dtype in trees.HALF_TYPES:
-            return moved.float()
-        # A loss function that writes into its batch must not change what a replay sees.
-        return moved.clone() if moved is tensor else moved
 
     def _as_sum(self, result: object) -> tuple[Tensor, Tensor]:
         self.returns_sums = isinstance(result, Loss)

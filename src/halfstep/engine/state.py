@@ -67,6 +67,8 @@ class State:
     memory_limit: int | None = None
     recompute: bool = False
     max_elements: int | None = None
+    paths: list[str] | None = None
+    """The fast paths in use. ``None`` until they have been tried, which on a CPU is never."""
 
     rollbacks: int = 0
     """Each one halves the learning rate."""
@@ -83,7 +85,8 @@ class State:
     @property
     def choices(self) -> Choices:
         numerics = Numerics(self.precision or "fp32", frozenset(self.pins))
-        return Choices(numerics, self.scale, self.recompute, self.max_elements)
+        paths = frozenset(self.paths or ())
+        return Choices(numerics, self.scale, self.recompute, self.max_elements, paths)
 
     @property
     def step_seed(self) -> int:
@@ -94,6 +97,7 @@ class State:
         self.clean_steps = self.clean_steps + 1 if choices.scale == self.scale else 0
         self.scale, self.pins = choices.scale, sorted(choices.numerics.pins)
         self.precision = self.precision and choices.numerics.precision
+        self.paths = self.paths and sorted(choices.paths)
         if self.clean_steps >= scaling.GROWTH_STEPS and self.scale < scaling.CEILING:
             self.scale, self.clean_steps = self.scale * 2, 0
 

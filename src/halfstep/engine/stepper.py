@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from halfstep.data.loader import Examples
+from halfstep.data.plan import steps_per_epoch
 from halfstep.engine import watch
 from halfstep.engine.feed import Feed, Position
 from halfstep.engine.guard import Guard
@@ -137,6 +138,7 @@ class Stepper:
         self._run = Run(runner, self._world, asked)
         folder = None if run_dir is None else Path(run_dir)
         resumed = open_run(self._run, folder, scheduler, seed is not None, accept_changes)
+        formats.flatten_recurrent_weights(model)
         self._tuner = Tuner(self._run, costs_told=resumed)
         self._guard = Guard(self._run, rollbacks)
         self._pace = Pace(runner)
@@ -209,7 +211,7 @@ class Stepper:
         if update is None:
             return StepReport(self.steps, False, events)
 
-        phases = self._timer.collect()
+        phases = self._timer.collect(wait=False)
         seconds = time.perf_counter() - start + phases["data"] + phases["saving"]
         figures = {"loss": update.loss, "grad_norm": update.grad_norm, "lr": update.lr}
         figures |= {"audio_seconds": update.audio_seconds, "step_seconds": seconds}
@@ -293,6 +295,10 @@ class Stepper:
         feed = Feed(examples, batch_seconds, self._run)
         feed.check(self._accept_changes)
         stop = StopRequest()
+        ends = [] if steps is None else [steps]
+        if epochs is not None:
+            ends.append(epochs * steps_per_epoch(examples.lengths, batch_seconds))
+        self._tuner.steps_left = max(min(ends, default=0) - self.steps, 0)
 
         def done() -> bool:
             ended = epochs is not None and self.epoch >= epochs

@@ -17,7 +17,7 @@ from halfstep.engine.pieces import Piece, split
 from halfstep.engine.runner import Attempt, Choices, Runner
 from halfstep.precision import agreement, formats, scaling
 from halfstep.precision.probe import product_rates
-from halfstep.runtime import files, hardware, trees
+from halfstep.runtime import files, hardware, paths, trees
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.limits import GRADIENT_TOLERANCE, MIN_SPEEDUP
 
@@ -33,7 +33,7 @@ TURNS = 4
 _TIMING_SECONDS = 4.0
 
 Steps = Sequence[Sequence[Piece]]
-"""Several if they are at hand: oneDNN and cuDNN pay for each new shape, which one would hide."""
+"""Several if they are at hand: oneDNN pays for each new shape, which one would hide."""
 
 
 @dataclass(frozen=True)
@@ -67,28 +67,41 @@ def finite_attempt(
     return at(scale), scale
 
 
+def exact_gradient(
+    runner: Runner, pieces: Sequence[Piece], choices: Choices
+) -> tuple[Sequence[Piece], agreement.Gradient] | None:
+    """The plain fp32 path's, with the pieces that it is of. ``None`` if they fail there."""
+    # Half precision may win by memory alone, and fewer examples will do for a comparison.
+    while (exact := runner.attempt(pieces, choices.taking().at("fp32"))).too_big and (
+        fewer := split(pieces[0], runner.split)[:1]
+    ):
+        pieces = fewer
+    return (pieces, runner.mean_gradient(exact)) if exact.ok else None
+
+
+def distance(
+    runner: Runner, pieces: Sequence[Piece], reference: agreement.Gradient, choices: Choices
+) -> tuple[Attempt, float]:
+    """A pass, and its gradient's relative error, which is infinite if it fails."""
+    attempt, _ = finite_attempt(runner, pieces, choices)
+    if not attempt.ok:
+        return attempt, math.inf
+    return attempt, agreement.relative_error(runner.mean_gradient(attempt), reference)
+
+
 def gradient_errors(
     runner: Runner, pieces: Sequence[Piece], choices: Choices, precisions: Sequence[str]
 ) -> tuple[dict[str, float], float] | None:
     """Each precision's distance from fp32, and the distance up to which one agrees.
 
-    ``None`` if these pieces fail in fp32 itself.
+    ``None`` if these pieces fail in fp32 itself. Fast paths have a trial of their own.
     """
+    choices = choices.taking()
     with agreement.without_dropout(runner.model):
-        # Half precision may win by memory alone, and fewer examples will do for a comparison.
-        while (exact := runner.attempt(pieces, choices.at("fp32"))).too_big and (
-            fewer := split(pieces[0], runner.split)[:1]
-        ):
-            pieces = fewer
-        if not exact.ok:
+        if (exact := exact_gradient(runner, pieces, choices)) is None:
             return None
-        reference, errors = runner.mean_gradient(exact), {}
-        for precision in precisions:
-            attempt, _ = finite_attempt(runner, pieces, choices.at(precision))
-            gradient = runner.mean_gradient(attempt)
-            errors[precision] = agreement.relative_error(gradient, reference)
-            if not attempt.ok:
-                errors[precision] = math.inf
+        pieces, reference = exact
+        errors = {name: distance(runner, *exact, choices.at(name))[1] for name in precisions}
     noise = 0.0
     if any(GRADIENT_TOLERANCE < error < math.inf for error in errors.values()):
         redrawn = [replace(piece, key=(*piece.key, -1)) for piece in pieces]
@@ -113,18 +126,23 @@ def time_in_turn(passes: Mapping[str, Callable[[], Attempt]]) -> dict[str, float
     return {name: statistics.median(times[1:] or times) for name, times in seconds.items()}
 
 
-def _timings(
-    runner: Runner, cuts: Mapping[str, Steps], choices: Choices
+def timings(
+    runner: Runner, cuts: Mapping[str, Steps], variants: Mapping[str, Choices]
 ) -> tuple[dict[str, float], bool]:
-    """Seconds for each precision's pieces, and whether they come from the cache."""
-    path = _cache_path(runner, cuts, choices)
+    """Seconds for each variant's pieces, and whether they come from the cache."""
+    path = _cache_path(runner, cuts, variants)
     with suppress(UsageError, KeyError, TypeError, ValueError):
         saved = files.read_json(path)
         return {name: float(saved[name]) for name in cuts}, True
+    if paths.are_tried(runner.device):
+        # Plans, graphs and compiled code are made once for a shape, and a run repeats its shapes.
+        cuts = {name: cuts[name][:1] for name in cuts}
+        for name, [pieces] in cuts.items():
+            runner.attempt(pieces, variants[name])
     steps = {name: itertools.cycle(cuts[name]) for name in cuts}
 
     def run(name: str) -> Attempt:
-        return runner.attempt(next(steps[name]), choices.at(name))
+        return runner.attempt(next(steps[name]), variants[name])
 
     seconds = time_in_turn({name: partial(run, name) for name in cuts})
     if all(map(math.isfinite, seconds.values())):
@@ -133,12 +151,13 @@ def _timings(
     return seconds, False
 
 
-def _cache_path(runner: Runner, cuts: Mapping[str, Steps], choices: Choices) -> Path:
+def _cache_path(runner: Runner, cuts: Mapping[str, Steps], variants: Mapping[str, Choices]) -> Path:
     sizes = {
         name: (len(pieces), trees.element_count(pieces[0].batch).bit_length())
         for name, [pieces, *_] in cuts.items()
     }
-    facts = (hardware.describe(runner.device), runner.signature(), sizes, choices.recompute)
+    how = [(c.numerics.precision, c.recompute, sorted(c.paths)) for c in variants.values()]
+    facts = (hardware.describe(runner.device), runner.signature(), sizes, how)
     key = hashlib.sha256(repr((facts, runner.memory_limit)).encode()).hexdigest()[:24]
     return files.cache_dir() / "trials" / f"{key}.json"
 
@@ -163,7 +182,8 @@ def choose(runner: Runner, cuts: Mapping[str, Steps], choices: Choices) -> Decis
         return None
     errors, tolerance = found
     agreeing = ["fp32", *(name for name in errors if errors[name] <= tolerance)]
-    seconds, cached = _timings(runner, {name: cuts[name] for name in agreeing}, choices)
+    variants = {name: choices.at(name) for name in agreeing}
+    seconds, cached = timings(runner, {name: cuts[name] for name in agreeing}, variants)
     if not any(map(math.isfinite, seconds.values())):
         return None  # until a step has found what fits
     best = min(seconds, key=lambda name: seconds[name] * (1 if name == "fp32" else MIN_SPEEDUP))
@@ -190,7 +210,8 @@ def choose(runner: Runner, cuts: Mapping[str, Steps], choices: Choices) -> Decis
 def slowdown(runner: Runner, pieces: Sequence[Piece], choices: Choices) -> str | None:
     """One line if the precision that the user asked for is slower than fp32."""
     precision = choices.numerics.precision
-    seconds, _ = _timings(runner, {name: [pieces[:1]] for name in ("fp32", precision)}, choices)
+    variants = {name: choices.at(name) for name in ("fp32", precision)}
+    seconds, _ = timings(runner, {name: [pieces[:1]] for name in variants}, variants)
     ratio = seconds[precision] / seconds["fp32"]
     rehearsed = precision not in candidates(runner.device) and runner.device.type == "cpu"
     if not (0 < ratio < math.inf and (rehearsed or ratio > MIN_SPEEDUP)):

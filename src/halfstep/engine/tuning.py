@@ -1,15 +1,16 @@
-"""When to measure, and what to keep of it: the precision and the size of micro-batches."""
+"""When to measure, and what to keep of it: the precision, fast paths and micro-batch size."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from halfstep.data.plan import Cut
+from halfstep.engine import path_trial, trial
 from halfstep.engine import pieces as cutting
-from halfstep.engine import trial
 from halfstep.engine.feed import Feed
 from halfstep.engine.pieces import Piece
 from halfstep.engine.run import Run
 from halfstep.report.journal import Event
+from halfstep.runtime import paths
 from halfstep.runtime.console import say
 
 
@@ -19,6 +20,8 @@ class Tuner:
 
     run: Run
     costs_told: bool
+    steps_left: int = 0
+    """As far as is known."""
 
     def _candidates(self) -> list[str]:
         everyone = self.run.world.gather(trial.candidates(self.run.runner.device))
@@ -42,7 +45,8 @@ class Tuner:
         state, runner = self.run.state, self.run.runner
         recheck = state.asked_precision == "auto" and state.precision != "fp32"
         recheck &= state.step > 0 and state.step % trial.RECHECK_EVERY_STEPS == 0
-        if state.precision and self.costs_told and not recheck:
+        paths_due = state.paths is None and paths.are_tried(runner.device)
+        if state.precision and self.costs_told and not recheck and not paths_due:
             return []
         pieces = cutting.within(whole, runner.split_rule, state.max_elements)
         pieces = pieces if self.run.world.is_first else []
@@ -51,6 +55,8 @@ class Tuner:
             self._choose(dict.fromkeys(self._candidates(), [pieces] if pieces else []))
         elif recheck:
             events = self._recheck(pieces)
+        if paths_due and state.precision:
+            self._choose_paths(pieces)
         if pieces and not self.costs_told:
             self._tell_costs(pieces)
         self.costs_told = True
@@ -60,10 +66,26 @@ class Tuner:
         run, decision = self.run, None
         if run.world.is_first and (cuts["fp32"] or len(cuts) == 1):
             with run.runner.transaction(run.state.step_seed):
-                decision = trial.choose(run.runner, cuts, run.state.choices)
+                choices = run.state.choices
+                if len(cuts) > 1 and paths.are_tried(run.runner.device):
+                    first = cuts["fp32"][0][:1]
+                    choices = choices.taking(
+                        *path_trial.runnable(run.runner, first, choices, [*cuts])
+                    )
+                decision = trial.choose(run.runner, cuts, choices)
         if decision := run.world.gather(decision)[0]:
             run.state.precision = decision.precision
             run.tell(run.state.step, "trial", decision.message, {"precision": decision.precision})
+
+    def _choose_paths(self, pieces: list[Piece]) -> None:
+        run, found = self.run, None
+        if pieces:
+            with run.runner.transaction(run.state.step_seed):
+                found = path_trial.choose(run.runner, pieces, run.state.choices, self.steps_left)
+        if found := run.world.gather(found)[0]:
+            run.state.paths = sorted(found.taken)
+            for message in found.messages:
+                run.tell(run.state.step, "speed", message)
 
     def _recheck(self, pieces: list[Piece]) -> list[Event]:
         run = self.run
@@ -78,10 +100,12 @@ class Tuner:
         """Say what the things that the user insisted on cost here."""
         state, runner = self.run.state, self.run.runner
         costs: list[str | None] = []
+        # Compiling again would take longer than the answers are worth.
+        choices = state.choices.taking(*state.choices.paths - {paths.COMPILED.name})
         with runner.transaction(state.step_seed):
             if state.asked_precision not in ("auto", "fp32"):
-                costs.append(trial.slowdown(runner, pieces, state.choices))
+                costs.append(trial.slowdown(runner, pieces, choices))
             if runner.deterministic:
-                costs.append(trial.determinism_cost(runner, pieces, state.choices))
+                costs.append(trial.determinism_cost(runner, pieces, choices))
         for cost in filter(None, costs):
             self.run.tell(state.step, "speed", cost)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from halfstep.engine import pieces as cutting
+from halfstep.engine.path_trial import failure
 from halfstep.engine.pieces import Piece
 from halfstep.engine.pinning import PinSearch
 from halfstep.engine.recompute import blocks
@@ -13,7 +14,7 @@ from halfstep.engine.runner import Attempt, Choices, Runner
 from halfstep.engine.state import LossHistory
 from halfstep.precision import scaling
 from halfstep.precision.formats import HALF, describe_pin
-from halfstep.runtime import trees
+from halfstep.runtime import graphs, paths, trees
 from halfstep.runtime.errors import first_line
 
 Note = tuple[str, str, dict[str, Any]]
@@ -57,12 +58,16 @@ class Judge:
         return cutting.within(self.pieces, self.runner.split_rule, choices.max_elements)
 
     def judge(self, failed: Attempt, pieces: list[Piece], choices: Choices) -> Verdict:
-        if failed.too_big:
-            return self._memory(failed.too_big, pieces, choices)
+        if (big := failed.too_big) and (
+            not choices.paths or cutting.split(big, self.runner.split_rule)
+        ):
+            return self._memory(big, pieces, choices)
         precision = choices.numerics.precision
         scaled = self.runner.scale_of(choices) is not None
         if scaled and failed.forward_ok and (verdict := self._overflow(pieces, choices)):
             return verdict
+        if choices.paths:
+            return self._fast_paths(failed, pieces, choices)
 
         exact = failed
         if precision != "fp32":
@@ -82,6 +87,21 @@ class Judge:
         if exploding and (reason := self.divergence(choices)):
             return Verdict(choices, divergence=reason)
         return self._precision(pieces, choices)
+
+    def _fast_paths(self, failed: Attempt, pieces: list[Piece], choices: Choices) -> Verdict:
+        """Drop the path that is at fault. If the plain code fails too, that is what is judged."""
+        if not (plain := self.runner.attempt(pieces, choices.taking())).ok:
+            return _keeping_paths(self.judge(plain, pieces, choices.taking()), choices)
+        kept, notes = list[str](), list[Note]()
+        for name in sorted(choices.paths):
+            is_last_suspect = {*kept, name} == choices.paths
+            tried = choices.taking(*kept, name)
+            if (attempt := failed if is_last_suspect else self.runner.attempt(pieces, tried)).ok:
+                kept.append(name)
+            else:
+                notes.append(("speed", paths.refusal(name, failure(attempt)), {"path": name}))
+        graphs.release()
+        return Verdict(choices.taking(*kept), notes)
 
     def _our_own_doing(
         self, failed: Attempt, pieces: list[Piece], choices: Choices
@@ -104,12 +124,14 @@ class Judge:
     def swallowed_overflow(self, pieces: list[Piece], choices: Choices) -> Verdict:
         """The step is finite, though a value overflowed on the way. Pin if that did harm."""
         exact, fitting = self._in_fp32(pieces, choices)
-        return self._precision(fitting, choices) if exact.ok else Verdict(choices)
+        if not exact.ok:
+            return Verdict(choices)
+        return _keeping_paths(self._precision(fitting, choices.taking()), choices)
 
     def _in_fp32(self, pieces: list[Piece], choices: Choices) -> tuple[Attempt, list[Piece]]:
         """A batch that was sized for half precision may have to be split to run in fp32."""
         while True:
-            attempt = self.runner.attempt(pieces, choices.at("fp32"))
+            attempt = self.runner.attempt(pieces, choices.taking().at("fp32"))
             if not attempt.too_big:
                 return attempt, pieces
             if not (smaller := cutting.split(attempt.too_big, self.runner.split_rule)):
@@ -214,6 +236,10 @@ class Judge:
         return Verdict(choices, [("memory", message, {"examples": piece.names()})])
 
 
+def _keeping_paths(verdict: Verdict, before: Choices) -> Verdict:
+    return replace(verdict, choices=verdict.choices.taking(*before.paths))
+
+
 def _examples(pieces: list[Piece]) -> int:
     return sum(trees.row_count(piece.batch) or 1 for piece in pieces)
 
@@ -226,4 +252,5 @@ def merge(verdicts: list[Verdict], before: Choices) -> Choices:
     merged = Choices(
         before.numerics, min(c.scale for c in proposed), recompute, min(budgets, default=None)
     ).pinning(frozenset().union(*(choices.numerics.pins for choices in proposed)))
+    merged = merged.taking(*before.paths.intersection(*(choices.paths for choices in proposed)))
     return merged.at("fp32") if any(c.numerics.precision == "fp32" for c in proposed) else merged

@@ -132,3 +132,10 @@ def to_master_weights(model: nn.Module, optimizer: torch.optim.Optimizer) -> int
         if tensor in optimizer.state:
             optimizer.state[tensor] = trees.widen(optimizer.state[tensor])
     return len(narrow)
+
+
+def flatten_recurrent_weights(model: nn.Module) -> None:
+    """After a copy or a change of type, cuDNN would gather them at each call, with a warning."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()

@@ -11,7 +11,7 @@ PHASES = ("data", "transfer", "forward", "backward", "update", "saving")
 
 class PhaseTimer:
     """Adds up seconds by phase. On CUDA, where calls return before their work is done, it puts
-    events in the stream and reads them once, at the end of the step."""
+    events in the stream and reads them when they have passed."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -45,12 +45,15 @@ class PhaseTimer:
         event.record(torch.cuda.current_stream(self._device))
         return event
 
-    def collect(self) -> dict[str, float]:
-        """The seconds since the last call, by phase. Waits for the device."""
+    def collect(self, wait: bool = True) -> dict[str, float]:
+        """The seconds since the last call, by phase.
+
+        Without ``wait``, what the device has yet to finish is left for the next call.
+        """
         seconds, self._seconds = self._seconds, dict.fromkeys(PHASES, 0.0)
-        if self._events:
+        if wait and self._events:
             self._events[-1][2].synchronize()
-        for phase, start, end in self._events:
+        while self._events and self._events[0][2].query():
+            phase, start, end = self._events.pop(0)
             seconds[phase] += start.elapsed_time(end) / 1000
-        self._events.clear()
         return seconds
