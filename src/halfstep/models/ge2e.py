@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from halfstep.models.recurrent import layer
 from halfstep.models.recurrent.steps import Steps
+from halfstep.runtime.transfer import send
 from halfstep.runtime.trees import widen
 
 _SIMILARITY_RATE = 0.01
@@ -53,7 +54,7 @@ class SpeakerEncoder(nn.Module):
         steps = Steps(counts, mels.device)
         x = steps.pack(x.reshape(batch, frames // shape.stacked_frames, -1))
         x = steps.pad(layer.run(self.lstm, x, steps, self.plain))
-        ends = torch.tensor(counts).to(x.device, non_blocking=True)
+        ends = send(torch.tensor(counts), x.device)
         if shape.pools == "mean":
             return unit(widen(self.linear(x.sum(1) / ends[:, None])))
         return unit(widen(self.linear(x[torch.arange(batch, device=x.device), ends - 1]).relu()))
@@ -78,5 +79,5 @@ class SpeakerEncoder(nn.Module):
         """Summed over the utterances. Two groups of one speaker are not each other's negatives."""
         scores, names = self.similarity(embeddings, share), torch.tensor(speakers)
         is_twin = (names[:, None] == names).fill_diagonal_(False)[:, None]
-        scores = scores.masked_fill(is_twin.to(scores.device, non_blocking=True), -math.inf)
+        scores = scores.masked_fill(send(is_twin, scores.device), -math.inf)
         return -F.log_softmax(scores, 2).diagonal(dim1=0, dim2=2).sum()

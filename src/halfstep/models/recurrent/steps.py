@@ -8,6 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from halfstep.runtime.shapes import rounded
+from halfstep.runtime.transfer import send
+
 GAP = 8
 """Zero frames between two sequences of a strip: enough for a kernel of 17."""
 
@@ -37,7 +40,7 @@ class Steps:
         self.frames, self._starts = len(self._step), np.cumsum([0, *self.sizes])
 
     def _index(self, values: NDArray[np.integer]) -> Tensor:
-        return torch.from_numpy(values).to(self.device, non_blocking=True)
+        return send(torch.from_numpy(values), self.device)
 
     @cached_property
     def order(self) -> Tensor:
@@ -71,6 +74,10 @@ class Steps:
     def _stripped(self) -> Tensor:
         return self._index(np.cumsum([0, *(self._sorted + GAP)])[self._slot] + self._step)
 
+    def places(self, rows: int) -> Tensor:
+        """Each frame's place in a flattened ``(time, rows)`` whose rows are longest first."""
+        return self._index(self._step * rows + self._slot)
+
     def pack(self, padded: Tensor) -> Tensor:
         return padded[:, : self.time].flatten(0, 1).index_select(0, self._padded)
 
@@ -81,6 +88,7 @@ class Steps:
     def to_strip(self, packed: Tensor) -> Tensor:
         """``(places, channels)``: the sequences end to end with gaps, for a convolution."""
         places = -(-(self.frames + GAP * self.batch) // _STRIP_MULTIPLE) * _STRIP_MULTIPLE
+        places = places if packed.is_cpu else rounded(places, _STRIP_MULTIPLE)
         return packed.new_zeros(places, packed.shape[1]).index_copy_(0, self._stripped, packed)
 
     def from_strip(self, strip: Tensor, overhang: bool = False) -> Tensor:

@@ -17,8 +17,10 @@ from halfstep.models.recurrent.cells import Cell, Noise, add_rows, wide
 from halfstep.models.recurrent.layer import Weights, hidden_gradients
 from halfstep.models.recurrent.product import Product
 from halfstep.models.recurrent.steps import Steps
+from halfstep.models.tacotron import chunked
 from halfstep.models.tacotron.attention import Attention, Memory
 from halfstep.runtime.autocast import to_autocast_dtype
+from halfstep.runtime.graphs import GRAPHS
 
 aten = torch.ops.aten
 
@@ -45,16 +47,12 @@ def attend(
         keys, values = (
             x.index_select(0, steps.order).to(kernel) for x in (memory.keys, memory.values)
         )
-        setting = _Setting(attention, cell.cell, steps, noise, memory.is_padding[steps.order])
-        found: tuple[Tensor, Tensor, Tensor] = _Attending.apply(  # type: ignore[no-untyped-call]
-            *narrow,
-            cell.hidden_bias,
-            keys + bias,
-            values,
-            kernel,
-            attention.score.weight[0],
-            setting,
-        )
+        is_padding, score_weight = memory.is_padding[steps.order], attention.score.weight[0]
+        operands = *narrow, cell.hidden_bias, keys + bias, values, kernel, score_weight
+        if GRAPHS.is_on:
+            return chunked.attend(attention, cell, steps, noise, is_padding, operands)
+        setting = _Setting(attention, cell.cell, steps, noise, is_padding)
+        found: tuple[Tensor, Tensor, Tensor] = _Attending.apply(*operands, setting)  # type: ignore[no-untyped-call]
     return found
 
 

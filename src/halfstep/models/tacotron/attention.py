@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep.runtime.transfer import send
+
 HISTORY = ("previous", "cumulative")
 
 Padding = Literal["masked", "zero", "ignored"]
@@ -55,7 +57,7 @@ class Attention(nn.Module):
 
     def remember(self, values: Tensor, lengths: list[int]) -> Memory:
         is_padding = torch.arange(values.shape[1]) >= torch.tensor(lengths)[:, None]
-        return Memory(values, self.key(values), is_padding.to(values.device, non_blocking=True))
+        return Memory(values, self.key(values), send(is_padding, values.device))
 
     def forward(
         self, query: Tensor, memory: Memory, previous: Tensor, cumulative: Tensor

@@ -9,6 +9,7 @@ from torch import Tensor
 from halfstep.models.tacotron.synthesizer import Spoken, Synthesizer
 from halfstep.models.tacotron.tacotron1 import Tacotron
 from halfstep.models.tacotron.tacotron2 import Tacotron2
+from halfstep.runtime.transfer import send
 from halfstep.runtime.trees import widen
 
 _STOP_WEIGHT = 5.0
@@ -18,7 +19,7 @@ _PARTS_OF_TEXT = 8
 
 
 def _column(lengths: Sequence[int], like: Tensor) -> Tensor:
-    return torch.tensor(lengths).to(like.device, non_blocking=True)[:, None]
+    return send(torch.tensor(lengths), like.device)[:, None]
 
 
 def reconstruction(

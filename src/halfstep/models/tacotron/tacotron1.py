@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from halfstep.models.dropout import Dropout
 from halfstep.models.recurrent.cells import Noise
+from halfstep.models.recurrent.chunked import recur
 from halfstep.models.recurrent.layer import Weights
 from halfstep.models.recurrent.steps import Steps
 from halfstep.models.tacotron.attending import attend
@@ -105,7 +106,7 @@ class Tacotron(Synthesizer):
         x = self.merge(torch.cat([contexts, queries], 1))
         for name in _LSTMS:
             lstm = Weights.of(self.get_submodule(name))
-            x = x + lstm.recur(lstm.project(x), steps, noise.get(name))
+            x = x + recur(lstm, lstm.project(x), steps, noise.get(name))
         return torch.cat([x, contexts], 1), weights
 
     def refine(self, rough: Tensor, steps: Steps) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from halfstep.models.dropout import Dropout
 from halfstep.models.recurrent import layer
 from halfstep.models.recurrent.cells import Noise
+from halfstep.models.recurrent.chunked import recur
 from halfstep.models.recurrent.layer import Weights
 from halfstep.models.recurrent.steps import Steps
 from halfstep.models.tacotron.attending import attend
@@ -109,7 +110,7 @@ class Tacotron2(Synthesizer):
             self.attention, first, x, memory, steps, noise.get("attention_rnn"), context_first=False
         )
         projected = second.project(torch.cat([queries, contexts], 1))
-        hidden = second.recur(projected, steps, noise.get("decoder_rnn"))
+        hidden = recur(second, projected, steps, noise.get("decoder_rnn"))
         return torch.cat([hidden, contexts], 1), weights
 
     def refine(self, rough: Tensor, steps: Steps) -> Tensor:

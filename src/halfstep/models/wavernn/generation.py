@@ -1,8 +1,9 @@
 """Generating a waveform as a batch of overlapping folds, a sample at a time."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +14,21 @@ from halfstep.models.recurrent.layer import Weights
 from halfstep.models.recurrent.product import Product
 from halfstep.models.wavernn import outputs
 from halfstep.models.wavernn.model import MARGIN, WaveRnn
+from halfstep.runtime.checked import Checked
+from halfstep.runtime.graphs import GRAPHS, Tensors, in_chunks, scan
+from halfstep.runtime.transfer import send
 
 CHUNK = 64
 """The steps whose conditioning is computed at once."""
 
 _MOST_FOLDS = {"cpu": 64}
+
+_PRODUCTS = ("into_gru", "fc1", "fc2", "recur1", "recur2", "last")
+_SEQUENCES = ("start", "at_gru", "at_fc1", "at_fc2", "uniform", "logistic")
+
+_DIFFERING_SHARE = 0.05
+"""Of the samples, between graphs and the loop. Rounding may tip a draw, and a fold then drifts."""
+_checks = WeakKeyDictionary[WaveRnn, Checked]()
 
 Track = Callable[[Iterable[Any], int], Iterable[Any]]
 
@@ -66,12 +77,9 @@ def generate(
                 places = (at[:, None] + group).clamp(max=length - 1)
                 frames = places // shape.hop
                 upsampled = (windows[frames, 0] * basis[places % shape.hop][:, :, None]).sum(3)
-                noise = torch.rand(2, *places.shape, 1, generator=generator).to(mels)
-                draws = (
-                    functools.partial(_draw, shape.mode, uniform, logistic)
-                    for uniform, logistic in zip(noise[0], noise[1].logit(1e-5), strict=True)
-                )
-                yield torch.cat(list(loop.run(upsampled, aux[frames, 0], draws)), 1)
+                noise = send(torch.rand(2, *places.shape, 1, generator=generator), mels.device)
+                uniform, other = noise.to(mels)
+                yield loop.run(upsampled, aux[frames, 0], uniform, other.logit(1e-5))
 
     count = -(-size // CHUNK)
     parts = list(track(chunks(), count * len(groups)))
@@ -80,34 +88,34 @@ def generate(
     return (unfold(folds, overlap) if len(folds) > 1 else folds[0])[:length]
 
 
-def _draw(mode: str, uniform: Tensor, logistic: Tensor, x: Tensor) -> Tensor:
+def _draw(mode: str, x: Tensor, uniform: Tensor, logistic: Tensor) -> Tensor:
     if mode == "mol":
         return outputs.draw_mixture(x, uniform, logistic)
     return outputs.draw_class(x, uniform)
-
-
-Draws = Iterable[Callable[[Tensor], Tensor]]
 
 
 class _PlainLoop:
     """The network's layers as they stand: the twin that tests compare with."""
 
     def __init__(self, model: WaveRnn, folds: int) -> None:
-        self.model, self.sample = model, model.fc3.weight.new_zeros(folds, 1)
-        self.first = self.second = self.sample.new_zeros(folds, model.shape.rnn)
+        zeros = model.fc3.weight.new_zeros
+        self.model, hidden = model, zeros(folds, model.shape.rnn)
+        self.state = {"sample": zeros(folds, 1), "first": hidden, "second": hidden}
 
-    def run(self, mels: Tensor, aux: Tensor, draws: Draws) -> Iterator[Tensor]:
-        model = self.model
-        for mel, features, draw in zip(mels, aux, draws, strict=True):
+    def run(self, mels: Tensor, aux: Tensor, uniform: Tensor, logistic: Tensor) -> Tensor:
+        """From ``(steps, folds, ...)`` to ``(folds, steps)``."""
+        model, (sample, first, second), samples = self.model, self.state.values(), []
+        for mel, features, *noise in zip(mels, aux, uniform, logistic, strict=True):
             a1, a2, a3, a4 = features.chunk(4, 1)
-            x = model.embed(torch.cat([self.sample, mel, a1], 1))
-            self.first = torch.gru_cell(x, self.first, *model.rnn1._flat_weights)  # type: ignore[arg-type]
-            x = x + self.first
-            both = torch.cat([x, a2], 1)
-            self.second = torch.gru_cell(both, self.second, *model.rnn2._flat_weights)  # type: ignore[arg-type]
-            x = model.fc1(torch.cat([x + self.second, a3], 1)).relu()
-            self.sample = draw(model.fc3(model.fc2(torch.cat([x, a4], 1)).relu()))
-            yield self.sample
+            x = model.embed(torch.cat([sample, mel, a1], 1))
+            first = torch.gru_cell(x, first, *model.rnn1._flat_weights)  # type: ignore[arg-type]
+            x = x + first
+            second = torch.gru_cell(torch.cat([x, a2], 1), second, *model.rnn2._flat_weights)  # type: ignore[arg-type]
+            x = model.fc1(torch.cat([x + second, a3], 1)).relu()
+            x = model.fc3(model.fc2(torch.cat([x, a4], 1)).relu())
+            samples.append(sample := _draw(model.shape.mode, x, *noise))
+        self.state = {"sample": sample, "first": first, "second": second}
+        return torch.cat(samples, 1)
 
 
 class _Loop(_PlainLoop):
@@ -115,14 +123,9 @@ class _Loop(_PlainLoop):
 
     def __init__(self, model: WaveRnn, folds: int) -> None:
         super().__init__(model, folds)
-        one, two, width = (
-            Weights.of(model.rnn1, "_l0"),
-            Weights.of(model.rnn2, "_l0"),
-            model.shape.rnn,
-        )
+        one, two = Weights.of(model.rnn1, "_l0"), Weights.of(model.rnn2, "_l0")
         weight, bias = model.through_embedding()
         weight, bias = torch.cat([model.embed.weight, weight]), torch.cat([model.embed.bias, bias])
-        self.of_sample, self.widths = weight[:, 0].contiguous(), [width, 3 * width]
         layers = (
             (two.input, two.input_bias),
             *((fc.weight, fc.bias) for fc in (model.fc1, model.fc2)),
@@ -130,20 +133,57 @@ class _Loop(_PlainLoop):
         aux = model.shape.aux // 4
         given = [(weight[:, 1:], bias), *((w[:, -aux:], b) for w, b in layers)]
         self.given = [Product(w, folds * CHUNK, b) for w, b in given]
-        self.inner = [Product(w[:, :-aux], folds) for w, _ in layers]
-        self.recurrent = [Product(gru.hidden, folds, gru.hidden_bias) for gru in (one, two)]
-        self.last = Product(model.fc3.weight, folds, model.fc3.bias)
+        inner = [*(w[:, :-aux] for w, _ in layers), one.hidden, two.hidden, model.fc3.weight]
+        biases = [None, None, None, one.hidden_bias, two.hidden_bias, model.fc3.bias]
+        self.fixed: dict[str, Any] = {
+            "mode": model.shape.mode,
+            "of_sample": weight[:, 0].contiguous(),
+        }
+        for name, matrix, offset in zip(_PRODUCTS, inner, biases, strict=True):
+            self.fixed |= {name: matrix, f"{name}_bias": offset}
+        self.products = _products(self.fixed, folds)
+        self.checked = _checks.setdefault(model, Checked(GRAPHS, _DIFFERING_SHARE))
 
-    def run(self, mels: Tensor, aux: Tensor, draws: Draws) -> Iterator[Tensor]:
+    def run(self, mels: Tensor, aux: Tensor, uniform: Tensor, logistic: Tensor) -> Tensor:
         a1, *later = aux.chunk(4, 2)
         inputs = zip(self.given, (torch.cat([mels, a1], 2), *later), strict=True)
         known = (product(x.flatten(0, 1)).view(*x.shape[:2], -1) for product, x in inputs)
-        (recur1, recur2), (into_gru, fc1, fc2) = self.recurrent, self.inner
-        for start, second, third, fourth, draw in zip(*known, draws, strict=True):
-            x, gates = start.addcmul_(self.sample, self.of_sample).split_with_sizes(self.widths, 1)
-            self.first = gru_step(gates, recur1(self.first), self.first)[0]
-            x = x + self.first
-            self.second = gru_step(into_gru(x).add_(second), recur2(self.second), self.second)[0]
-            x = fc1(x.add_(self.second)).add_(third).relu_()
-            self.sample = draw(self.last(fc2(x).add_(fourth).relu_()))
-            yield self.sample
+        chunk = dict(zip(_SEQUENCES, (*known, uniform, logistic), strict=True))
+
+        def graphed() -> Tensors:
+            more = 0, 0, 0, 0, 0, in_chunks(len(mels)) - len(mels)  # only a fold's end is short
+            whole = {name: F.pad(x, more) if any(more) else x for name, x in chunk.items()}
+            found = scan(_graph_body, self.fixed, self.state, whole)
+            return found | {"samples": found["samples"][: len(mels)]}
+
+        looped = functools.partial(_sampled, self.products, self.fixed | self.state | chunk)
+        self.state = self.checked.run(looped, graphed, _differing_share, mels.device)
+        return self.state.pop("samples")[..., 0].T
+
+
+def _products(given: Mapping[str, Any], folds: int) -> list[Product]:
+    return [Product(given[name], folds, given[f"{name}_bias"]) for name in _PRODUCTS]
+
+
+def _graph_body(**given: Any) -> Tensors:
+    return _sampled(_products(given, len(given["sample"])), given)
+
+
+def _sampled(products: Sequence[Product], given: Mapping[str, Any]) -> Tensors:
+    into_gru, fc1, fc2, recur1, recur2, last = products
+    sample, first, second, samples = given["sample"], given["first"], given["second"], []
+    widths = [first.shape[1], 3 * first.shape[1]]
+    for start, at_gru, at_fc1, at_fc2, *noise in zip(
+        *map(given.__getitem__, _SEQUENCES), strict=True
+    ):
+        x, gates = torch.addcmul(start, sample, given["of_sample"]).split_with_sizes(widths, 1)
+        first = gru_step(gates, recur1(first), first)[0]
+        x = x + first
+        second = gru_step(into_gru(x).add_(at_gru), recur2(second), second)[0]
+        x = fc1(x.add_(second)).add_(at_fc1).relu_()
+        samples.append(sample := _draw(given["mode"], last(fc2(x).add_(at_fc2).relu_()), *noise))
+    return {"samples": torch.stack(samples), "sample": sample, "first": first, "second": second}
+
+
+def _differing_share(found: Tensors, wanted: Tensors) -> float:
+    return 1 - torch.isclose(found["samples"], wanted["samples"], atol=1e-3).float().mean().item()

@@ -14,6 +14,7 @@ from halfstep.data.augment import spans
 from halfstep.data.recordings import Recordings
 from halfstep.engine.loss import Loss
 from halfstep.models.ge2e import SpeakerEncoder
+from halfstep.runtime.transfer import send
 
 _GAIN_NATS = 0.5
 
@@ -71,7 +72,7 @@ def loss(model: SpeakerEncoder, batch: Batch) -> Loss:
     others = sorted(set(range(len(batch.everyone))) - set(batch.places))
     with torch.no_grad():
         chunks = (batch.everyone[others[at : at + own]] for at in range(0, len(others), own))
-        rest = [embedded(torch.from_numpy(chunk).to(device)) for chunk in chunks]
+        rest = [embedded(send(torch.from_numpy(chunk), device)) for chunk in chunks]
     speakers, share = (
         [batch.speakers[at] for at in (*batch.places, *others)],
         own / len(batch.everyone),
