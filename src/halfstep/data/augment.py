@@ -30,20 +30,39 @@ class Augment:
 
     def __call__(self, features: Floats, min_frames: int = 1) -> Floats:
         """Mean-normalised ``(frames, bands)``, which is never shortened below ``min_frames``."""
-        frames, bands = features.shape
-        tempo, *shifts = np.random.uniform(-1, 1, 3).tolist()
-        frames = max(round(frames * (1 + self.stretch * tempo)), min_frames)
-        features = _rows_at(
-            features, np.arange(frames) * ((len(features) - 1) / max(frames - 1, 1))
-        )
-        moved = np.arange(bands) + _hats(bands, 4)[:, 1:3] @ shifts * (self.warp * bands)
-        features = _rows_at(features.T, moved).T
-        features += (_hats(bands, 5) @ np.random.normal(0, self.tilt, 5)).astype(np.float32)
+        return self.draw(features.shape, min_frames).apply(features)
 
-        for start, end in spans(self.band_masks, int(self.band_share * bands), bands):
+    def draw(self, shape: tuple[int, ...], min_frames: int = 1) -> "Changes":
+        """All that is random. It is cheap, so a GPU can be left the rest."""
+        frames, bands = shape
+        tempo, *shifts = np.random.uniform(-1, 1, 3).tolist()
+        new = max(round(frames * (1 + self.stretch * tempo)), min_frames)
+        times = np.arange(new) * ((frames - 1) / max(new - 1, 1))
+        moved = np.arange(bands) + _hats(bands, 4)[:, 1:3] @ shifts * (self.warp * bands)
+        gains = (_hats(bands, 5) @ np.random.normal(0, self.tilt, 5)).astype(np.float32)
+        band_masks = spans(self.band_masks, int(self.band_share * bands), bands)
+        count = int(new / 100 * self.time_masks_per_100_frames + np.random.random())
+        time_masks = spans(count, min(self.time_frames, new // 5), new)
+        return Changes(times, moved, gains, time_masks, band_masks)
+
+
+@dataclass(frozen=True)
+class Changes:
+    """One clip's augmentation."""
+
+    times: NDArray[np.float64]
+    """Where in the clip each new frame lies. ``bands`` is the same across."""
+    bands: NDArray[np.float64]
+    gains: Floats
+    time_masks: list[tuple[int, int]]
+    band_masks: list[tuple[int, int]]
+
+    def apply(self, features: Floats) -> Floats:
+        features = _rows_at(_rows_at(features, self.times).T, self.bands).T
+        features += self.gains
+        for start, end in self.band_masks:
             features[:, start:end] = 0
-        count = int(frames / 100 * self.time_masks_per_100_frames + np.random.random())
-        for start, end in spans(count, min(self.time_frames, frames // 5), frames):
+        for start, end in self.time_masks:
             features[start:end] = 0
         return features
 

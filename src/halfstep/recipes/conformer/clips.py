@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
-from halfstep.data.augment import Augment
+from halfstep.data.augment import Augment, Changes
+from halfstep.data.batch_augment import BatchChanges
 from halfstep.data.cache import FeatureCache
 from halfstep.data.corpus import Utterance
 from halfstep.data.features import Filterbank
@@ -28,6 +29,12 @@ class Clip:
     features: Floats
     labels: Sequence[int]
     seconds: float
+    changes: Changes | None = None
+    """Augmentation that is yet to be applied to the features."""
+
+    @property
+    def frames(self) -> int:
+        return len(self.changes.times if self.changes else self.features)
 
 
 @dataclass(frozen=True)
@@ -42,16 +49,24 @@ class Batch:
     label_lengths: list[int]
     ids: list[str]
     seconds: list[float]
+    changes: BatchChanges | None = None
+
+    @property
+    def augmented(self) -> Tensor:
+        """The features that ``lengths`` describes."""
+        return self.changes.apply(self.features) if self.changes else self.features
 
 
 def collate(clips: Sequence[Clip]) -> Batch:
+    changes = [(clip.changes, len(clip.features)) for clip in clips if clip.changes]
     return Batch(
         stacked([clip.features for clip in clips], least=MIN_FRAMES),
-        [max(len(clip.features), MIN_FRAMES) for clip in clips],
+        [max(clip.frames, MIN_FRAMES) for clip in clips],
         stacked([clip.labels for clip in clips], torch.long),
         [len(clip.labels) for clip in clips],
         [clip.id for clip in clips],
         [clip.seconds for clip in clips],
+        BatchChanges.of(changes, MIN_FRAMES) if changes else None,
     )
 
 
@@ -79,6 +94,8 @@ class Clips(Recordings):
         super().__init__(utterances, features, [normalise(u.text, case) for u in utterances])
         self.labels: dict[int, list[int]] = {}
         self.augment: Augment | None = None
+        self.augments_on_device = False
+        """Leave the arithmetic to ``Batch.augmented``, which the loss function must then read."""
         self._needed: dict[int, int] = {}
 
     def label(self, units: Units) -> dict[int, str]:
@@ -108,7 +125,10 @@ class Clips(Recordings):
         if speed and not self._aligns(row, speed):
             speed = 0
         features = normalised(self.features.get(row, speed))
-        if self.augment:
-            features = self.augment(features, min_frames=4 * self._needed[row] + 3)
-        seconds = len(features) / self.features.settings.frames_per_second
-        return Clip(self.utterances[row].id, features, self.labels[row], seconds)
+        least = 4 * self._needed[row] + 3
+        changes = self.augment.draw(features.shape, least) if self.augment else None
+        if changes and not self.augments_on_device:
+            features, changes = changes.apply(features), None
+        frames = len(changes.times if changes else features)
+        seconds = frames / self.features.settings.frames_per_second
+        return Clip(self.utterances[row].id, features, self.labels[row], seconds, changes)
