@@ -87,7 +87,7 @@ class Search:
         """
         alphabet, log_probs = self.alphabet, np.nan_to_num(log_probs, nan=_IMPOSSIBLE)
         searched = log_probs if alphabet.gap_ends_words else _onsets(log_probs, alphabet.blank)
-        likeliest, found = log_probs.argmax(1).tolist(), {}
+        likeliest, found = log_probs.argmax(1).tolist(), dict[tuple[str, ...], Any]()
         for result in self._decoded(searched, weights):
             path, ends = result.tokens[1:-1], result.words[1:-1]
             words = self._timed(path, ends, likeliest)
@@ -164,5 +164,5 @@ def _labels(path: list[int], ends: list[int], blank: int) -> list[int]:
 def _likelihoods(log_probs: Frames, labels: list[list[int]], blank: int) -> list[float]:
     frames = torch.from_numpy(log_probs)[:, None].expand(-1, len(labels), -1)
     joined = torch.tensor([label for some in labels for label in some], dtype=torch.long)
-    lengths = [len(log_probs)] * len(labels), list(map(len, labels))
+    lengths = torch.tensor([len(log_probs)] * len(labels)), torch.tensor(list(map(len, labels)))
     return (-F.ctc_loss(frames, joined, *lengths, blank, reduction="none")).tolist()
