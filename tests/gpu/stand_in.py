@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from contextlib import nullcontext
 
 import torch
 from torch import nn
@@ -9,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from halfstep.runtime import capture, trees
+from halfstep.runtime import capture, graphs, trees
 
 aten = torch.ops.aten
 
@@ -31,6 +32,7 @@ def install(monkeypatch):
         module = sys.modules[f"torch.optim.{name}"]
         monkeypatch.setattr(module, "_device_dtype_check_for_fused", lambda _: None, raising=False)
     monkeypatch.setattr(capture.Recorder, "record", lambda *_: lambda: torch.ones(1, device=DEVICE))
+    monkeypatch.setattr(graphs, "_disable_current_modes", nullcontext)  # to watch a recording too
     for kind in (nn.LSTM, nn.GRU):
         monkeypatch.setattr(kind, "forward", _recurrence)
 

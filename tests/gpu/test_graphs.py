@@ -6,6 +6,7 @@ import pytest
 import torch
 from models.test_recurrent import CPU, SHAPES, results, synthesizer
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from halfstep.models import ctc
 from halfstep.models.recurrent import chunked
@@ -13,7 +14,8 @@ from halfstep.models.recurrent.layer import Weights
 from halfstep.models.recurrent.steps import Steps
 from halfstep.precision.agreement import relative_error
 from halfstep.precision.formats import Numerics, cuda_tf32
-from halfstep.runtime import graphs, paths
+from halfstep.precision.tracing import RangeTracer
+from halfstep.runtime import capture, graphs, paths
 from halfstep.runtime.memory import LiveBytes
 from halfstep.runtime.shapes import rounded
 
@@ -60,6 +62,31 @@ def test_shapes_share_one_arena_and_settings_do_not_share_a_graph():
     assert graphs._arenas[CPU] is arena and len(arena.graphs) == 4
     assert summed(torch.ones(graphs.CHUNK, 5000))["total"].eq(graphs.CHUNK).all()
     assert len(graphs._arenas[CPU].graphs) == 1
+
+
+def test_a_recording_that_runs_out_of_memory_is_tried_once_more(monkeypatch):
+    def record(_, work):
+        if failures.pop():
+            raise torch.OutOfMemoryError("the cache holds it all")
+        return work
+
+    monkeypatch.setattr(capture.Recorder, "record", record)
+    failures = [True, True, False, True]
+    assert summed(torch.ones(graphs.CHUNK, 2))["total"].eq(graphs.CHUNK).all()
+    with pytest.raises(torch.OutOfMemoryError):
+        summed(torch.ones(graphs.CHUNK, 3))
+    assert not failures and not graphs._arenas
+
+
+def test_watching_fp16s_range_sees_an_overflow_that_a_gate_swallows_inside_a_graph(monkeypatch):
+    hidden = lambda _, work: _disable_current_modes()(work)  # noqa: E731
+    monkeypatch.setattr(capture.Recorder, "record", hidden)
+    cell, steps, numerics = nn.LSTMCell(2, 8), Steps([5], CPU), Numerics("fp16")
+    cell.weight_hh.data.fill_(6e4)
+    projected, tracer = torch.ones(5, 32), RangeTracer()
+    with numerics.kernels(cell, CPU), numerics.forward(CPU), paths.taking(ALL), tracer:
+        out = chunked.recur(Weights.of(cell), projected, steps, None)
+    assert out.isfinite().all() and tracer.peaks() == {"": torch.inf}
 
 
 def test_lengths_are_rounded_to_a_few_sizes_that_waste_at_most_a_quarter():

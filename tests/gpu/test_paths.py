@@ -150,12 +150,21 @@ def test_bad_data_and_a_pin_are_found_on_the_plain_path_and_cost_no_fast_one(fac
     fork, loud = Forked(), Loud()
     stepper = sgd(mlp(fork, loud), sum_loss, "fp16", loss_scale=8)
     stepper.step(regression())
-    assert not fork.taken[-1], "the first step is traced"
     report = stepper.step(poisoned(regression(), 3))
     assert report.applied and kinds(report) == ["data"] and fork.taken[-1]
     loud.gain = 1e6
     report = stepper.step(regression())
     assert kinds(report) == ["precision"] and stepper.pinned == {"2"} and fork.taken[-1]
+
+
+def test_a_path_that_drifts_is_dropped_at_the_next_check(factors, monkeypatch):
+    monkeypatch.setattr(trial, "RECHECK_EVERY_STEPS", 2)
+    stepper = sgd(mlp(fork := Forked()), sum_loss)
+    assert not any(stepper.step(regression()).events for _ in range(4)) and fork.taken[-1]
+    fork.fast = lambda x: -x
+    [event] = stepper.step(regression()).events
+    assert "without the shortcut: the gradient no longer agrees" in event.message
+    assert not fork.taken[-1]
 
 
 def test_a_batch_that_cannot_tell_puts_the_trial_off(factors):

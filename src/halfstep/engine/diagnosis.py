@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfstep.engine import trial
+from halfstep.engine import path_trial, trial
 from halfstep.engine.loss import LossFunction
 from halfstep.engine.pace import padding_share
 from halfstep.engine.pieces import Piece
@@ -51,8 +51,9 @@ def doctor(
             choices[name], reasons[name] = _heal(runner, pieces, Choices().at(name))
             found = trial.gradient_errors(runner, pieces, choices[name], [name])
             errors[name] = (found[0][name], found[1]) if found else (math.inf, 0.0)
+        fast = path_trial.runnable(runner, pieces, Choices(), names)
         seconds = trial.time_in_turn(
-            {n: partial(runner.attempt, pieces, choices[n]) for n in names}
+            {n: partial(runner.attempt, pieces, choices[n].taking(*fast)) for n in names}
         )
         measured = {
             name: Measured(

@@ -32,6 +32,8 @@ def runnable(
     runner: Runner, pieces: Sequence[Piece], choices: Choices, precisions: Sequence[str]
 ) -> list[str]:
     """The paths to time the precisions with. Without them the host may hide any difference."""
+    if len(precisions) < 2 or not paths.are_tried(runner.device):
+        return []
     with paths.listening() as asked:
         runner.attempt(pieces, choices.taking().at(precisions[-1]))
     return [

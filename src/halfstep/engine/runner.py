@@ -230,11 +230,11 @@ class Runner:
             if self.deterministic and on_gpu:
                 stack.enter_context(deterministic_kernels())
             stack.enter_context(choices.numerics.kernels(self.model, self.device))
-            if tracer:  # it could not see into a graph or a fused kernel, so the paths stay off
+            if tracer:
                 stack.enter_context(tracer.following(self.model))
-            elif choices.paths:
-                # Compiled code would not notice that a module inside it has been pinned.
-                unfit = {paths.COMPILED.name} if choices.numerics.pins else set()
+            if choices.paths:
+                # Compiled code would not notice that a module inside it is pinned or followed.
+                unfit = {paths.COMPILED.name} if tracer or choices.numerics.pins else set()
                 stack.enter_context(paths.taking(choices.paths - unfit))
             if choices.recompute:
                 stack.enter_context(recomputing(self.model, self.device))

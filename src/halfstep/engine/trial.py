@@ -94,9 +94,8 @@ def gradient_errors(
 ) -> tuple[dict[str, float], float] | None:
     """Each precision's distance from fp32, and the distance up to which one agrees.
 
-    ``None`` if these pieces fail in fp32 itself. Fast paths have a trial of their own.
+    ``None`` if these pieces fail in fp32 itself.
     """
-    choices = choices.taking()
     with agreement.without_dropout(runner.model):
         if (exact := exact_gradient(runner, pieces, choices)) is None:
             return None
@@ -105,7 +104,7 @@ def gradient_errors(
     noise = 0.0
     if any(GRADIENT_TOLERANCE < error < math.inf for error in errors.values()):
         redrawn = [replace(piece, key=(*piece.key, -1)) for piece in pieces]
-        if (attempt := runner.attempt(redrawn, choices.at("fp32"))).ok:
+        if (attempt := runner.attempt(redrawn, choices.taking().at("fp32"))).ok:
             noise = agreement.relative_error(runner.mean_gradient(attempt), reference)
     return errors, min(max(GRADIENT_TOLERANCE, NOISE_SHARE * noise), MAX_TOLERANCE)
 
@@ -177,7 +176,8 @@ def choose(runner: Runner, cuts: Mapping[str, Steps], choices: Choices) -> Decis
         why = "half precision is no faster" if len(cuts) > 1 else "it has no half-precision units"
         return Decision("fp32", f"Precision fp32. {machine}; {why}.")
 
-    found = gradient_errors(runner, cuts["fp32"][0][:1], choices, [n for n in tried if n != "fp32"])
+    lower = [name for name in tried if name != "fp32"]
+    found = gradient_errors(runner, cuts["fp32"][0][:1], choices.taking(), lower)
     if found is None:
         return None
     errors, tolerance = found

@@ -44,6 +44,7 @@ class Tuner:
     def before_step(self, whole: Sequence[Piece]) -> list[Event]:
         state, runner = self.run.state, self.run.runner
         recheck = state.asked_precision == "auto" and state.precision != "fp32"
+        recheck |= bool(state.paths)
         recheck &= state.step > 0 and state.step % trial.RECHECK_EVERY_STEPS == 0
         paths_due = state.paths is None and paths.are_tried(runner.device)
         if state.precision and self.costs_told and not recheck and not paths_due:
@@ -66,13 +67,9 @@ class Tuner:
         run, decision = self.run, None
         if run.world.is_first and (cuts["fp32"] or len(cuts) == 1):
             with run.runner.transaction(run.state.step_seed):
-                choices = run.state.choices
-                if len(cuts) > 1 and paths.are_tried(run.runner.device):
-                    first = cuts["fp32"][0][:1]
-                    choices = choices.taking(
-                        *path_trial.runnable(run.runner, first, choices, [*cuts])
-                    )
-                decision = trial.choose(run.runner, cuts, choices)
+                choices, first = run.state.choices, [step[0] for step in cuts["fp32"][:1]]
+                fast = path_trial.runnable(run.runner, first, choices, [*cuts])
+                decision = trial.choose(run.runner, cuts, choices.taking(*fast))
         if decision := run.world.gather(decision)[0]:
             run.state.precision = decision.precision
             run.tell(run.state.step, "trial", decision.message, {"precision": decision.precision})
@@ -88,13 +85,22 @@ class Tuner:
                 run.tell(run.state.step, "speed", message)
 
     def _recheck(self, pieces: list[Piece]) -> list[Event]:
-        run = self.run
-        with run.runner.transaction(run.state.step_seed):
-            decision = trial.recheck(run.runner, pieces, run.state.choices) if pieces else None
-        if (decision := run.world.gather(decision)[0]) is None:
+        """If the gradient has drifted only with the fast paths, it is they that go."""
+        run, state, drift, in_plain = self.run, self.run.state, None, None
+        if pieces:
+            with run.runner.transaction(state.step_seed):
+                drift = in_plain = trial.recheck(run.runner, pieces, state.choices)
+                if drift and state.paths:
+                    in_plain = trial.recheck(run.runner, pieces, state.choices.taking())
+        drift, in_plain = run.world.gather((drift, in_plain))[0]
+        if in_plain and state.asked_precision == "auto":
+            state.precision = in_plain.precision
+            return [run.tell(state.step + 1, "precision", in_plain.message)]
+        if in_plain or not drift:
             return []
-        run.state.precision = decision.precision
-        return [run.tell(run.state.step + 1, "precision", decision.message)]
+        names, state.paths = " and ".join(state.paths or ()), []
+        message = paths.refusal(names, "the gradient no longer agrees with the plain path's")
+        return [run.tell(state.step + 1, "speed", message)]
 
     def _tell_costs(self, pieces: list[Piece]) -> None:
         """Say what the things that the user insisted on cost here."""

@@ -89,7 +89,7 @@ class _Alignments(torch.autograd.Function):
         through = emitted + arriving[:, :batch]
         total = through[-1].amax(1)  # only the last state is possible there
         through.add_(arriving[:, batch : 2 * batch].flip(0, 2))
-        ctx.save_for_backward(through.sub_(total[:, None]).exp_())
+        ctx.save_for_backward(through.softmax(2))
         return -total
 
     @staticmethod

@@ -6,11 +6,13 @@ launches a chunk of steps in one call. On a CPU the same buffers are used, and t
 
 import itertools
 from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from halfstep.runtime.capture import Recorder, kernel_settings
 from halfstep.runtime.paths import FastPath
@@ -100,28 +102,35 @@ def _graph(
     key = body, tuple(settings.items()), shapes, tuple(carried), kernel_settings()
     if device in _arenas and (known := _arenas[device].graphs.get(key)):
         return known
-    try:
-        # Buffers made for a vocoder, and PyTorch's own for graphs, may serve a training step next.
-        with torch.inference_mode(False), torch.no_grad():
-            graph = _record(partial(body, **settings), given, carried, device)
-    except BaseException:
-        release()
-        raise
+    record = partial(_record, partial(body, **settings), given, carried, device)
+    graph = None
+    with suppress(torch.OutOfMemoryError):
+        graph = record()
+    if graph is None:
+        torch.cuda.empty_cache()  # which the allocator does by itself, except during a capture
+        graph = record()
     _arenas[device].graphs[key] = graph
     return graph
 
 
 def _record(body: Body, given: Tensors, carried: Collection[str], device: torch.device) -> _Graph:
-    sample = body(**{name: x.contiguous().clone() for name, x in given.items()})
-    inputs, outputs = _buffers(device, given, {n: sample[n] for n in sample if n not in carried})
-
     def work() -> None:
         found = body(**inputs)
         _copy(outputs, {name: found[name] for name in outputs})
         _copy(inputs, {name: found[name] for name in carried})
 
-    _copy(inputs, given)
-    return _Graph(inputs, outputs, _arenas[device].recorder.record(work))
+    try:
+        # What is made for a vocoder may serve a training step next. A tracer's own operations do
+        # not belong in a graph.
+        with torch.inference_mode(False), torch.no_grad(), _disable_current_modes():
+            sample = body(**{name: x.contiguous().clone() for name, x in given.items()})
+            results = {name: x for name, x in sample.items() if name not in carried}
+            inputs, outputs = _buffers(device, given, results)
+            _copy(inputs, given)
+            return _Graph(inputs, outputs, _arenas[device].recorder.record(work))
+    except BaseException:
+        release()
+        raise
 
 
 def _buffers(device: torch.device, *groups: Tensors) -> list[Tensors]:

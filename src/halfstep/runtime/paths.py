@@ -5,7 +5,7 @@
     context = fused(q, k, v) if FUSED.is_on else plain(q, k, v)
 
 The engine notes which paths a pass asks for, tries each against the plain code, and turns on those
-that agree and are faster. On a CPU, under a tracer and outside a training step, all are off.
+that agree and are faster. All are off on a CPU, outside training, and in replays for a verdict.
 """
 
 import functools
