@@ -25,6 +25,7 @@ ALL = frozenset({graphs.GRAPHS.name, ctc.GRAPHED.name})
 
 LAUNCHES = {
     "conformer": 1200,
+    "conformer-mmi": 2150,
     "wav2vec2": 950,
     "whisper": 1000,
     "tacotron2": 1550,
@@ -68,7 +69,7 @@ def test_the_stand_in_notices_a_tensor_left_on_the_host():
     assert len(watch.strays) == 1 and not watch.waits
 
 
-@pytest.mark.parametrize("name", LAUNCHES)
+@pytest.mark.parametrize("name", registry.BUILT_IN)
 def test_a_healthy_step_waits_once_and_keeps_to_its_budget(name, voices, tmp_path, monkeypatch):
     start = (
         {"start_from": SOURCES[name](tmp_path / name)} if name in SOURCES else {"preset": "tiny"}
