@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from halfstep.runtime.errors import UsageError
@@ -118,6 +119,8 @@ def tune_process() -> None:
     for each 4 kB of its activations. And a CPU computes far more slowly with numbers under 1e-38,
     which a softmax makes many of, so those count as zero.
     """
+    for dtype in (np.float32, np.float64):
+        np.finfo(dtype)  # NumPy 1 works these out once, and warns if denormals are zero by then
     torch.set_flush_denormal(True)
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
