@@ -12,14 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from tyro.conf import Positional
+from tyro.conf import Positional, Suppress
 
 from halfstep.engine.options import flag
 
 Words = dict[str, str]
 """With what each one means."""
 
-_POSITIONAL = typing.get_args(Positional[str])[1]
+_POSITIONAL, _SUPPRESSED = (
+    typing.get_args(marked)[1] for marked in (Positional[str], Suppress[str])
+)
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ def _arguments(command: Any) -> list[_Argument]:
     helps = {k: v for base in reversed(command.__mro__[:-1]) for k, v in _helps(base).items()}
     for field in dataclasses.fields(command):
         types = tuple(_parts(hints[field.name]))
+        if any(part is _SUPPRESSED for part in types):
+            continue
         renamed = next((part.name for part in types if getattr(part, "name", None)), None)
         name = flag(renamed if isinstance(renamed, str) else field.name)
         is_positional = any(part is _POSITIONAL for part in types)
