@@ -13,6 +13,7 @@ from halfstep.runtime import hardware, memory
 @pytest.fixture
 def mac(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    pretend(monkeypatch, "darwin", launch)
 
 
 def test_apples_gpu_is_used_only_when_named_and_then_in_fp32(mac):

@@ -123,12 +123,13 @@ def test_another_process_is_kept_out_of_a_locked_folder(tmp_path):
     finish(start("-c", code, tmp_path))
 
 
-def test_windows_locks_without_fcntl(tmp_path, monkeypatch):
+@pytest.mark.parametrize("code", [errno.EACCES, 0], ids=["windows", "wine"])
+def test_windows_locks_without_fcntl(tmp_path, monkeypatch, code):
     holders = ["another run"]
 
     def locking(descriptor, mode, length):
         if holders:
-            raise PermissionError(errno.EACCES, "Permission denied")
+            raise OSError(code, os.strerror(code))
         holders.append((os.lseek(descriptor, 0, os.SEEK_CUR), mode, length))
 
     monkeypatch.setitem(sys.modules, "fcntl", None)

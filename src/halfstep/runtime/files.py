@@ -205,6 +205,8 @@ def _try_lock(file: BinaryIO) -> bool:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
-    except OSError:
-        return True  # some cluster file systems have no locks, and must still be usable
+    except OSError as error:
+        # Some cluster file systems have no locks, and must still be usable. Windows says so in
+        # just one way, and Wine gives no error number for a lock that is held.
+        return sys.platform != "win32" or error.errno == errno.EINVAL
     return True
