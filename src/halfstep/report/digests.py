@@ -1,6 +1,8 @@
 """What a report keeps of each log, which hardly grows with the run."""
 
+import itertools
 import math
+from array import array
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,11 +28,14 @@ def _numbered(lines: list[Line]) -> list[Line]:
     return [x for x in lines if isinstance(step := x.get("step"), int) and 0 <= step < _LAST_STEP]
 
 
-def _column(lines: list[Line], name: str) -> Floats:
-    values = [line[name] for line in lines]
-    if set(map(type, values)) != {float}:
-        values = list(map(as_number, values))
-    return np.array(values, dtype=np.float64)
+def _columns(lines: list[Line]) -> Floats:
+    """``(keys, lines)``, of lines that all have the same keys in the same order."""
+    values = list(itertools.chain.from_iterable(map(dict.values, lines)))
+    try:
+        numbers = np.frombuffer(array("d", values))  # which, unlike NumPy, takes only numbers
+    except (TypeError, OverflowError):
+        numbers = np.array(list(map(as_number, values)))
+    return numbers.reshape(len(lines), -1).T
 
 
 @dataclass
@@ -53,9 +58,10 @@ class Metrics:
                 self.validations.setdefault(line["step"], {}).update(found)
         for names, group in alike.items():
             curves = self.per_step if "step_seconds" in names else self.logged
-            steps = np.array([line["step"] for line in group], dtype=np.float64)
-            for name in (name for name in names if name != "step"):
-                curves[name].add(steps, _column(group, name))
+            columns = dict(zip(names, _columns(group), strict=True))
+            steps = columns.pop("step")
+            for name, values in columns.items():
+                curves[name].add(steps, values)
 
     @property
     def step(self) -> int:

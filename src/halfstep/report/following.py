@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 Line = dict[str, Any]
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 2 << 20
 _REMEMBERED_BYTES = 4096
 
 
@@ -49,7 +49,7 @@ class Follower(Generic[D]):
 
 
 def _parse(lines: list[bytes]) -> list[Line]:
-    """The objects among the lines. One call for them all takes half the time of a call for each."""
+    """The objects among the lines. One call for them all is faster than a call for each."""
     try:
         found = json.loads(b"[" + b",".join(lines) + b"]")
     except ValueError:

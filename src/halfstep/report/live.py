@@ -1,6 +1,5 @@
 """Keeping ``report.html`` and ``summary.json`` up to date while a run goes on."""
 
-import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from typing import Self
 from halfstep.report import page
 from halfstep.report.record import Reader
 from halfstep.report.summary import Summary
-from halfstep.runtime import files
+from halfstep.runtime import files, shell
 from halfstep.runtime.console import say
 from halfstep.runtime.errors import Interrupted, TrainingError, UsageError, first_line
 
@@ -106,4 +105,4 @@ def _command() -> str:
     """As it was typed, without the place where the program is installed."""
     program = Path(sys.argv[0])
     is_ours = program.stem == "halfstep" or program.parts[-2:] == ("halfstep", "__main__.py")
-    return shlex.join(["halfstep" if is_ours else program.name, *sys.argv[1:]])
+    return shell.command("halfstep" if is_ours else program.name, *sys.argv[1:])

@@ -108,10 +108,7 @@ def write(folders: Sequence[Path], out: Path | None) -> Path:
         runs = [Reader(*pair).read() for pair in zip(distinct, _names(distinct), strict=True)]
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    try:
-        files.write_atomically(out, of_run(runs[0]) if len(runs) == 1 else of_runs(runs))
-    except OSError as error:
-        raise UsageError(f"Cannot write {out}: {error.strerror}. Give another --out.") from None
+    files.write_output(out, of_run(runs[0]) if len(runs) == 1 else of_runs(runs))
     return out
 
 

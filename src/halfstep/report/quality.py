@@ -78,7 +78,9 @@ def headline(run: Record) -> str:
     model = "The model" if result.steps != [0] else "Before training, the model"
     if not math.isfinite(result.value):
         return f"The {phrases.score_name(result.key)} is not finite."
-    if result.key == "wer" and result.value < 100:
+    if result.key == "wer" and result.value >= 100:
+        return f"{model} is of no use yet: its word error rate is {result}."
+    if result.key == "wer":
         return f"{model} gets {result} of the validation words wrong."
     if result.key == "eer":
         return f"{model} tells speakers apart with an equal error rate of {result}."
@@ -101,8 +103,8 @@ def _detail(result: Result) -> str:
     kinds = ("substitution", "deletion", "insertion")
     if (words := scores.get("words")) and all(f"{kind}s" in scores for kind in kinds):
         errors = phrases.listed([counted(scores[f"{kind}s"], kind) for kind in kinds])
-        few = f" With so few, one error is worth {100 / words:.2g} points." * (words < _FEW_WORDS)
-        return f"It made {errors} in {counted(words, 'word')}.{few}"
+        few = f" On a set this small, one error is worth {100 / words:.2g} points."
+        return f"It made {errors} in {counted(words, 'word')}." + few * (words < _FEW_WORDS)
     if "eer" in scores and "trials" in scores:
         return f"That is over {counted(scores['trials'], 'pair')} of validation clips."
     if "alignment" in scores:
@@ -129,12 +131,16 @@ def _trend(run: Record) -> str:
         return ""
     best, last = min(history, key=history.__getitem__), max(history)
     margin = _CLEAR_CHANGE * abs(history[best])
+    # Much of the gain comes as the rate decays, so advice must wait for the end.
+    has_ended = run.state in ("finished", "stopped early")
     if history[last] > history[best] + margin:
-        late = " Longer training is unlikely to help; more data may." * (best < 0.7 * last)
-        return f"Validation was best at step {best:,}, and worse by step {last:,}.{late}"
+        is_long_ago = has_ended and best < 0.7 * last
+        advice = " Longer training is unlikely to help; more data may." * is_long_ago
+        return f"Validation was best at step {best:,}, and worse by step {last:,}.{advice}"
     settled = min(step for step, value in history.items() if value <= history[best] + margin)
     if settled > 0.8 * last:
-        return f"Validation was still improving at step {settled:,}, so more steps may help."
+        more = " More steps may help." * has_ended
+        return f"Validation was still improving at step {settled:,}.{more}"
     return f"Validation has hardly improved since step {settled:,}."
 
 

@@ -144,6 +144,8 @@ audio { display: block; width: 100%; max-width: 480px; margin: 4px 0 12px }
 @media (max-width: 600px) {
   main, nav div { padding: 0 14px }
   header { padding-top: 22px }
+  nav div { gap: 14px }
+  .standing { font-size: 15px }
   .card { padding: 14px }
   .tiles, .facts { display: grid; grid-template-columns: 1fr 1fr; gap: 12px }
   .tiles dd { font-size: 22px }

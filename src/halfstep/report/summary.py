@@ -1,6 +1,5 @@
 """``summary.json``: what the loop knows and the logs must not, since it differs between runs."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -47,9 +46,8 @@ class Summary:
         self.padding_share += (share - self.padding_share) / self.padding_steps
 
     def write(self, run_dir: Path) -> None:
-        # ASCII escapes, since a command line need not be valid Unicode.
-        text = json.dumps({"format": FORMAT, **strict(asdict(self))}, indent=1) + "\n"
-        files.write_atomically(run_dir / FILE, text.encode())
+        document = {"format": FORMAT, **strict(asdict(self))}
+        files.write_atomically(run_dir / FILE, files.json_bytes(document))
 
     @classmethod
     def read(cls, run_dir: Path) -> Self:

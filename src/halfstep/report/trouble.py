@@ -8,7 +8,7 @@ from halfstep.report.digests import Kind
 from halfstep.report.phrases import counted, times
 from halfstep.report.record import Record
 
-_MARKS_ACROSS = 60
+_MARKS_ACROSS = 30
 
 
 @dataclass(frozen=True)

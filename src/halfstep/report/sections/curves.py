@@ -42,9 +42,10 @@ def section(run: Record) -> Html | None:
     about = "The line is a mean of neighbouring steps. The shade reaches their extremes."
     is_smoothed = losses and len(losses[0].x) < run.metrics.step
     charts = [draw("Loss", losses, marks=marks, wide=True, caption=about if is_smoothed else "")]
+    weighty = [mark for mark in marks if mark.tone != "calm"]
     for key in (key for key in scores_worth_drawing(run) if key != "loss"):
         found = curve(run, VALID + key, colour=1)
-        charts.append(score_chart(key)(found, last=run.metrics.step, marks=marks))
+        charts.append(score_chart(key)(found, last=run.metrics.step, marks=weighty))
     charts.append(draw("Learning rate", curve(run, "lr"), scale=linear))
     charts.append(draw("Gradient norm before clipping", curve(run, "grad_norm")))
     own = [name for name in run.metrics.logged if not name.startswith(VALID)][:_MOST_CHARTS]

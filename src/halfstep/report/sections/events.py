@@ -18,12 +18,12 @@ def _events(run: Record) -> Html | None:
     for event in sorted((e for kind in kinds for e in kind.kept), key=lambda event: event.step):
         look = trouble.look_of(event.kind)
         label = tag("span.kind", tag(f"b.{look.tone}", look.symbol), look.label)
-        rows.append((label, f"{event.step:,}", event.message))
+        rows.append((label, f"step {event.step:,}", event.message))
     if not rows:
         return None
     count = sum(len(kind.steps) for kind in kinds)
     cut = f"These are the first and last of each kind. {EVENTS} has all {count:,}."
-    listing = table(("Kind", "Step", "What happened"), rows, "prose")
+    listing = table(("Kind", "When", "What happened"), rows, "prose")
     rest = note(cut) if count > len(rows) else None
     is_open = "" if len(rows) <= _UNFOLDED_ROWS else None
     summary = tag("summary", phrases.counted(count, "event"))

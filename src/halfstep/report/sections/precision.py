@@ -69,11 +69,11 @@ def _row(trial: Trial, name: str) -> list[Content]:
 
 def _pins(run: Record) -> Html | None:
     rows = [
-        (tag("code", phrases.module(name)), f"{event.step:,}", event.message)
+        (tag("code", phrases.module(name)), f"step {event.step:,}", event.message)
         for name, event in run.events.pins.items()
     ]
     if not rows and run.precision != "fp16":
         return None
-    found = table(("Module", "Step", "Why"), rows, "prose") if rows else None
+    found = table(("Module", "Since", "Why"), rows, "prose") if rows else None
     none = tag("p", "No module has had to leave fp16.")
     return card("Pinned to fp32", found or none, style="wide")
