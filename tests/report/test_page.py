@@ -20,7 +20,7 @@ def test_the_verdict_gives_the_best_score_and_says_that_it_got_worse(tmp_path):
     append(run / "metrics.jsonl", validation(0, 90))
     page = Page.of(run)
     assert page.texts("h1") == ["The model gets 10% of the validation words wrong."]
-    assert "20 substitutions, 0 deletions and 0 insertions in 200 words" in page.verdict
+    assert "It made 20 substitutions in 200 words" in page.verdict
     assert "Before training, the word error rate was 90%" in page.verdict
     assert "best at step 40, and worse by step 100" in page.verdict
     assert "Nothing. No step had to be healed" in page.verdict

@@ -80,6 +80,8 @@ def headline(run: Record) -> str:
         return f"The {phrases.score_name(result.key)} is not finite."
     if result.key == "wer" and result.value >= 100:
         return f"{model} is of no use yet: its word error rate is {result}."
+    if result.key == "wer" and result.value == 0:
+        return f"{model} gets every validation word right."
     if result.key == "wer":
         return f"{model} gets {result} of the validation words wrong."
     if result.key == "eer":
@@ -102,7 +104,8 @@ def _detail(result: Result) -> str:
     scores = {name: value for name, value in result.scores.items() if math.isfinite(value)}
     kinds = ("substitution", "deletion", "insertion")
     if (words := scores.get("words")) and all(f"{kind}s" in scores for kind in kinds):
-        errors = phrases.listed([counted(scores[f"{kind}s"], kind) for kind in kinds])
+        made = [counted(count, kind) for kind in kinds if (count := scores[f"{kind}s"])]
+        errors = phrases.listed(made) or "no error"
         few = f" On a set this small, one error is worth {100 / words:.2g} points."
         return f"It made {errors} in {counted(words, 'word')}." + few * (words < _FEW_WORDS)
     if "eer" in scores and "trials" in scores:
