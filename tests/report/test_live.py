@@ -42,6 +42,7 @@ def test_a_finished_run_has_its_page_and_a_model_made_from_it_has_none(train, cl
     assert f"The report is {tmp_path / 'run' / 'report.html'}." in train()
     shown = Page(tmp_path / "run/report.html")
     assert "Finished at step 6" in shown.verdict and "The run stands for step 6." in shown.verdict
+    assert shown.texts("div.utterance") and shown.texts("span.error")
     assert shown.texts("pre")[0].startswith("halfstep train conformer ")
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert summary["scores"]["wer"] == lines(tmp_path / "run/metrics.jsonl")[-1]["valid_wer"]

@@ -26,6 +26,17 @@ def test_the_verdict_gives_the_best_score_and_says_that_it_got_worse(tmp_path):
     assert "Nothing. No step had to be healed" in page.verdict
 
 
+@pytest.mark.parametrize(
+    ("wers", "trend"),
+    [
+        ((*range(90, 10, -10), 10, 12), "was still improving at step 90."),
+        ((50, 10, 11, 12, 10), "has hardly improved since step 40."),
+    ],
+)
+def test_a_wobble_at_the_end_is_not_taken_for_getting_worse(tmp_path, wers, trend):
+    assert trend in Page.of(make_run(tmp_path / "run", wers)).verdict
+
+
 def test_a_score_of_unknown_direction_is_not_minimised(tmp_path):
     run = make_run(tmp_path / "run")
     append(run / "metrics.jsonl", *({"step": n, "valid_accuracy": n / 100} for n in (50, 90)))
@@ -81,7 +92,17 @@ def test_errors_in_transcripts_are_marked_and_undone_steps_are_not_shown(tmp_pat
     append(run / "samples/step-00000200/transcripts.json", [{"id": "b", "alignment": words}])
     page = Page.of(run)
     assert page.texts("div.utterance") == ["a3 errors in 3 wordsone twotoo three four "]
-    assert page.texts("del")[-2:] == ["two", "three"] and page.texts("ins")[-2:] == ["too", "four"]
+    assert page.texts("del")[-3:] == ["two", "three", ""]
+    assert page.texts("ins")[-3:] == ["too", "", "four"]
+
+
+def test_a_flawless_validation_does_not_show_an_earlier_ones_errors(tmp_path):
+    run = make_run(tmp_path / "run", (20, 0))
+    append(run / "samples/step-00000050/transcripts.json", [{"id": "a", "alignment": [["a", "b"]]}])
+    append(run / "samples/step-00000100/transcripts.json", [])
+    page = Page.of(run)
+    assert page.texts("h1") == ["The model gets every validation word right."]
+    assert "At step 100, no validation utterance had an error." in page.texts("p")
 
 
 def test_samples_are_inside_the_page_unless_they_are_too_large(tmp_path):
@@ -154,7 +175,7 @@ def test_a_comparison_ranks_runs_and_lists_only_what_differs(cli, tmp_path, monk
     assert cli("report", "a/run", "b/run", "b/run/")[:2] == (0, "comparison.html\n")
     page = Page(tmp_path / "comparison.html")
     assert page.texts("h1") == ["b/run has the lowest word error rate: 10%, against 20% for a/run."]
-    assert "a/run trained fastest, 2.00 times as fast as b/run." in page.verdict
+    assert "a/run trained fastest, 2 times as fast as b/run." in page.verdict
     assert page.texts("table.even") == ["a/runb/run--lr0.10.2"]
     drawn = [json.loads(readout) for readout in page.values("div.plot", "data-readout")]
     [by_time] = [readout["curves"] for readout in drawn if readout["along"] == "second"]

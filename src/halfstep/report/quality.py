@@ -9,6 +9,7 @@ from halfstep.report.record import Record
 
 _FEW_WORDS = 2000
 _CLEAR_CHANGE = 0.03
+_LATE = 0.8
 _ALIGNED, _FLAT = 0.5, 0.1
 
 
@@ -133,18 +134,17 @@ def _trend(run: Record) -> str:
     if len(history) < 4:
         return ""
     best, last = min(history, key=history.__getitem__), max(history)
-    margin = _CLEAR_CHANGE * abs(history[best])
+    as_good = history[best] + _CLEAR_CHANGE * abs(history[best])
+    steps = [step for step, value in history.items() if value <= as_good]
     # Much of the gain comes as the rate decays, so advice must wait for the end.
     has_ended = run.state in ("finished", "stopped early")
-    if history[last] > history[best] + margin:
-        is_long_ago = has_ended and best < 0.7 * last
-        advice = " Longer training is unlikely to help; more data may." * is_long_ago
-        return f"Validation was best at step {best:,}, and worse by step {last:,}.{advice}"
-    settled = min(step for step, value in history.items() if value <= history[best] + margin)
-    if settled > 0.8 * last:
-        more = " More steps may help." * has_ended
-        return f"Validation was still improving at step {settled:,}.{more}"
-    return f"Validation has hardly improved since step {settled:,}."
+    if min(steps) > _LATE * last:
+        advice = " More steps may help." * has_ended
+        return f"Validation was still improving at step {min(steps):,}.{advice}"
+    if max(steps) > _LATE * last:
+        return f"Validation has hardly improved since step {min(steps):,}."
+    advice = " Longer training is unlikely to help; more data may." * has_ended
+    return f"Validation was best at step {best:,}, and worse by step {last:,}.{advice}"
 
 
 def _source(run: Record, result: Result) -> str:

@@ -59,9 +59,10 @@ def findings(run: Record) -> list[str]:
         if phase in _LIMITS and shares[phase] > _LIMITS[phase][0]:
             _, what, remedy = _LIMITS[phase]
             found.append(f"{what} took {phrases.share(shares[phase])} of a step. {remedy}")
-    if shares and (not found or shares["forward"] + shares["backward"] > 0.5):
-        passes = phrases.share(shares["forward"] + shares["backward"])
-        found.insert(0, f"The model's own arithmetic: its two passes took {passes} of a step.")
+    if (passes := shares.get("forward", 0) + shares.get("backward", 0)) > 0.5:
+        found.insert(0, f"The model's own arithmetic: its two passes took {passes:.0%} of a step.")
+    elif shares and not found:
+        found.append(f"No one thing. The model's two passes took {passes:.0%} of a step.")
     if (share := validation_share(run)) > _MUCH_VALIDATION:
         found.append(f"Validation took {share:.0%} of the run. A smaller set would take less.")
     if (share := run.summary.padding_share) > _MUCH_PADDING:

@@ -55,7 +55,7 @@ summary { cursor: pointer }
 .about > span:not(.badge), .standing, .one > p { color: var(--dim) }
 .standing { margin: 8px 0 26px; font-size: 16px }
 .badge { padding: 2px 10px; border-radius: 99px; font-size: 12.5px; font-weight: 600 }
-.badge, .error * { color: var(--c); background: color-mix(in srgb, var(--c) 13%, transparent) }
+.badge, .error { color: var(--c); background: color-mix(in srgb, var(--c) 13%, transparent) }
 
 .card { padding: 16px 18px; border: 1px solid var(--edge); border-radius: 10px }
 .card { background: var(--card); break-inside: avoid }
@@ -94,7 +94,7 @@ td, .plot { font-variant-numeric: tabular-nums }
 .prose td:last-child { width: 70%; min-width: 14em }
 .prose code { display: block; min-width: 9em }
 .prose.even td + td { width: auto; min-width: 9em }
-.bars td:last-child { width: 65%; min-width: 10em; vertical-align: middle }
+.bars td:last-child { width: 65%; min-width: 5em; vertical-align: middle }
 .bar { display: flex; height: 16px; border-radius: 4px; overflow: hidden }
 .card > .bar { margin: 14px 0 8px }
 .bar i, .swatch { background: var(--c) }
@@ -129,13 +129,16 @@ svg path, svg circle { pointer-events: none }
 
 .transcripts h3, .utterance .note { display: flex; justify-content: space-between; gap: 4px 16px }
 .transcripts h3 { flex-wrap: wrap }
-.transcripts .legend, .utterance .note { margin: 0 }
-.utterance { padding: 9px 0; line-height: 1.8 }
+.transcripts h3 .words { font-size: 12px; font-weight: 400 }
+.utterance { padding: 9px 0 12px }
+.utterance .note { margin: 0 0 4px }
 .utterance .note span { flex: none }
-.error * { padding: 1px 4px; border-radius: 4px; text-underline-offset: 3px }
-del { --c: var(--bad) }
-ins { --c: var(--live) }
-del + ins { margin-inline-start: 2px }
+.words { display: flex; flex-wrap: wrap; gap: 6px; align-items: flex-start }
+.error { display: grid; padding: 0 6px; border-radius: 5px; text-align: center }
+.error * { text-decoration: none }
+.error :empty::before { content: "\\2013" }
+.error del { color: var(--ink) }
+.error ins { border-top: 1px solid var(--card); font-weight: 600 }
 .media { display: flex; flex-wrap: wrap; gap: 16px 24px; align-items: flex-start }
 .media img { max-width: 100%; border-radius: 6px; background: #fff }
 .media > div { flex: 1 1 260px; color: var(--dim); font-size: 13px }

@@ -90,7 +90,7 @@ def _told(run: Record, name: str, kind: Kind) -> list[str]:
         pinned = [f"Half precision failed in {pins}, now pinned to fp32."] if pins else []
         return pinned + [event.message for event in kind.kept if "module" not in event.details]
     if name == "divergence" and count > 1 and newest == run.fatal_message:
-        return [f"There were {count - 1:,} earlier. The last: {kind.kept[-2].message}", newest]
+        return [f"Earlier, at step {kind.kept[-2].step:,}: {kind.kept[-2].message}", newest]
     if count == 1 or newest == run.fatal_message:
         return [newest]
     return [f"{phrases.capital(look_of(name).label)}, {times(count)}. The last: {newest}"]

@@ -58,7 +58,8 @@ def standing(runs: Runs) -> str:
     timed = sorted(filter(speed.audio_rate, runs), key=speed.audio_rate)
     if len(timed) > 1:
         ratio = speed.audio_rate(timed[-1]) / speed.audio_rate(timed[0])
-        fastest = f"{timed[-1].name} trained fastest, {ratio:.2f} times as fast as {timed[0].name}."
+        how = f"{phrases.number(ratio)} times as fast as {timed[0].name}"
+        fastest = f"{timed[-1].name} trained fastest, {how}."
         found.append(fastest if ratio > 1.03 else "They trained at about the same speed.")
     if failed := [run.name for run in runs if run.state == "failed"]:
         found.append(f"{phrases.listed(failed)} failed.")
@@ -119,7 +120,9 @@ def all_curves(runs: Runs) -> Html | None:
     for key in dict.fromkeys(key for run in runs for key in curves.scores_worth_drawing(run)):
         charts.append(curves.score_chart(key)(_overlaid(runs, VALID + key)))
         charts.append(_by_time(runs, key) if key in ranked_by else None)
-    charts.append(chart("Learning rate", _overlaid(runs, "lr"), scale=curves.linear))
+    peaks = [rate.y.max() for rate in _overlaid(runs, "lr")] or [0]
+    scale = axes.fitting if max(peaks) > 10 * min(peaks) else curves.linear
+    charts.append(chart("Learning rate", _overlaid(runs, "lr"), scale=scale))
     charts.append(chart("Gradient norm before clipping", _overlaid(runs, "grad_norm")))
     charts.append(chart("Loss scale", _overlaid(runs, "loss_scale"), scale=axes.powers_of_two))
     return grid(charts)

@@ -19,27 +19,30 @@ Alignment = list[tuple[Any, Any]]
 
 def section(run: Record) -> Html | None:
     # A validation that is being written has its folder before it has its file.
-    newest = [(step, found) for step, path in samples.folders(run)[-2:] if (found := _read(path))]
-    if not newest:
-        return None
-    step, found = newest[-1]
+    for step, folder in reversed(samples.folders(run)[-2:]):
+        if (found := _read(folder)) is not None:
+            return _listing(step, found)
+    return None
+
+
+def _listing(step: int, found: list[tuple[str, Alignment]]) -> Html:
     wrong = [_utterance(name, pairs) for name, pairs in found if any(a != b for a, b in pairs)]
-    title = f"The worst at step {step:,}"
     if not wrong:
-        return card(title, tag("p", "Every validation utterance was transcribed without an error."))
+        return card(None, tag("p", f"At step {step:,}, no validation utterance had an error."))
     examples = [("said", "heard"), ("missed", None), (None, "added")]
-    legend = tag("div.legend", (_word(*pair) for pair in examples))
+    legend = tag("div.words", (_word(*pair) for pair in examples))
     rest = wrong[_UNFOLDED:]
     more = rest and tag("details.more", tag("summary", f"{len(rest)} more"), rest)
+    title = f"The worst at step {step:,}"
     return card([title, legend], wrong[:_UNFOLDED], more, style="transcripts")
 
 
-def _read(folder: Path) -> list[tuple[str, Alignment]]:
+def _read(folder: Path) -> list[tuple[str, Alignment]] | None:
     try:
         entries = json.loads((folder / FILE).read_bytes())[:_MOST]
         return [(str(e["id"]), [(said, heard) for said, heard in e["alignment"]]) for e in entries]
     except (OSError, ValueError, TypeError, KeyError):
-        return []
+        return None
 
 
 def _utterance(name: str, pairs: Alignment) -> Html:
@@ -47,12 +50,14 @@ def _utterance(name: str, pairs: Alignment) -> Html:
     words = phrases.counted(sum(said is not None for said, _ in pairs), "word")
     about = tag("p.note", tag("code", name), tag("span", f"{errors} in {words}"))
     return tag(
-        "div.utterance", about, tag("p", ((_word(*pair), " ") for pair in pairs), dir="auto")
+        "div.utterance", about, tag("p.words", ((_word(*pair), " ") for pair in pairs), dir="auto")
     )
 
 
-def _word(said: Any, heard: Any) -> str:
+def _word(said: Any, heard: Any) -> Html:
+    """What was heard stands under what was said, so that the upper row reads as the reference."""
     if said == heard:
-        return str(said)
-    missed = None if said is None else tag("del", str(said))
-    return tag("span.error", missed, None if heard is None else tag("ins", str(heard)))
+        return tag("span", str(said))
+    tone = "live" if said is None else "bad" if heard is None else "warn"
+    above, below = ("" if word is None else str(word) for word in (said, heard))
+    return tag(f"span.error.{tone}", tag("del", above), tag("ins", below))

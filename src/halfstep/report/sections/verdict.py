@@ -74,7 +74,7 @@ def answers(run: Record) -> Html:
         card("How good it is", tag("ul", (tag("li", text) for text in good))),
         card("What limited its speed", tag("ul", (tag("li", t) for t in speed.findings(run)))),
         card(
-            "What went wrong",
+            "What went wrong, and what was done",
             tag("ul.toned", (tag(f"li.{tone}", tag("span", text)) for tone, text in wrong)),
             style="grave" * (wrong[0][0] == "bad"),
         ),
