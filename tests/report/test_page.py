@@ -74,7 +74,7 @@ def test_the_trials_table_has_the_figures_of_a_real_trial(tmp_path, monkeypatch)
     monkeypatch.setattr(trial, "candidates", lambda _: ["fp32", "bf16", "fp16"])
     monkeypatch.setattr(trial, "product_rates", lambda *_: {"fp32": 10, "bf16": 30, "fp16": 20})
     monkeypatch.setattr(trial, "gradient_errors", lambda *_: ({"bf16": 0.012, "fp16": 0.4}, 0.05))
-    monkeypatch.setattr(trial, "_timings", lambda *_: ({"fp32": 0.2, "bf16": 0.1}, False))
+    monkeypatch.setattr(trial, "timings", lambda *_: ({"fp32": 0.2, "bf16": 0.1}, False))
     with sgd(mlp(), mean_loss, "auto", run_dir=tmp_path / "run") as stepper:
         stepper.step(regression())
     found = trial_of(Reader(tmp_path / "run").read())
