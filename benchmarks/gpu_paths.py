@@ -25,6 +25,7 @@ from halfstep.recipes.conformer.clips import Clip, collate
 from halfstep.recipes.tacotron import recipe as tacotron
 from halfstep.recipes.tacotron.presets import PRESETS
 from halfstep.runtime import graphs, paths, transfer
+from halfstep.runtime.checked import Checked
 
 
 def _synthesizers() -> dict[str, nn.Module]:
@@ -75,14 +76,14 @@ def ctc_graphs_equal_pytorchs_kernel(rig: Rig):
 
 def generation_takes_its_graphs(rig: Rig):
     rig.needs_a_gpu()
-    model, mels = WaveRnn(WaveRnnShape(), 80).cuda().eval(), torch.rand(160, 80).cuda()
-    looping = copy.deepcopy(model)
-    generation._checks[looping] = generation.Checked(graphs.GRAPHS, 0, is_on=False)
+    model, mels = WaveRnn(WaveRnnShape(), 80).to(rig.device), torch.rand(160, 80).to(rig.device)
+    looping = copy.deepcopy(model.eval())
+    generation._checks[looping] = Checked(graphs.GRAPHS, 0, is_on=False)
     jobs = {
         name: partial(generation.generate, network, mels, 2200, 550, torch.Generator())
         for name, network in (("graphs", model), ("the loop", looping))
     }
-    seconds = {name: statistics.median(t) for name, t in in_turn(jobs, 3, "cuda").items()}
+    seconds = {name: statistics.median(t) for name, t in in_turn(jobs, 3, rig.device).items()}
     listed = ", ".join(f"{name} {took:.2f} s" for name, took in seconds.items())
     return bool(generation._checks[model].is_on), f"2 s of audio: {listed}"
 
@@ -93,7 +94,7 @@ def a_rejected_capture_leaves_the_gpu_usable(rig: Rig):
     def doubled(x, waits):
         return {"y": x * (x.new_full((), 2).item() if waits else 2)}
 
-    x = torch.ones(graphs.CHUNK, 4, device="cuda")
+    x = torch.ones(graphs.CHUNK, 4, device=rig.device)
     try:
         graphs.scan(doubled, {"waits": True}, {}, {"x": x})
         return False, "CUDA recorded a graph that waits for the device"

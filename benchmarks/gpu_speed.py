@@ -62,7 +62,7 @@ def beats_its_peers(rig: Rig, name: str):
             raise Skipped(f"needs {entry.peers[0]}")
     clips, batches = _SIZES[name]
     entry = replace(entry, precisions=("auto",), peers=peers, clips=clips, batches=batches)
-    track = Track(rig.corpus(), "cuda", 5, defaultdict(lambda: sys.executable))
+    track = Track(rig.corpus(), rig.device, 5, defaultdict(lambda: sys.executable))
     _, speeds, facts = race(entry, track)
     ratio = speeds["halfstep"] / max(speeds[peer] for peer in peers)
     listed = ", ".join(f"{k} {v:.1f} in {facts[k]['precision']}" for k, v in speeds.items())

@@ -105,6 +105,8 @@ class Watch(TorchDispatchMode):
                 _note(self.strays, func)
         if waits:
             _note(self.waits, func)
+        if name is aten._weight_norm_interface_backward:  # which PyTorch 2.6 lacks for this device
+            return torch.empty_like(args[1]), torch.empty_like(args[2])
         return func(*args, **kwargs)
 
 

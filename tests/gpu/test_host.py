@@ -53,6 +53,7 @@ WAITS = {
     "literal": lambda x: torch.tensor([1.0], device=DEVICE),
     "host's indices": lambda x: x[torch.tensor([0, 1])],
     "mask": lambda x: x[x > 0],
+    "PyTorch's CTC": lambda x: ctc.ctc_losses(x.expand(1, 4, 3), [4], x[None, :1].long(), [1]),
 }
 
 

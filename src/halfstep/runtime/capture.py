@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 import torch
 
@@ -55,10 +54,10 @@ class Recorder:
             with suppress(AttributeError, RuntimeError):
                 getattr(torch._C, name)(torch.cuda.current_device(), self._pool)
         with suppress(RuntimeError):  # the generator is reset by a capture that ends well
-            work, graph = partial(torch.zeros, 1, device=self._device), torch.cuda.CUDAGraph()
+            graph = torch.cuda.CUDAGraph()
             graph.capture_begin(capture_error_mode="thread_local")
             try:
-                work()
+                torch.zeros(1, device=self._device)
             finally:
                 graph.capture_end()
 
