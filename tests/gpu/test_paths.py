@@ -138,6 +138,7 @@ def test_a_path_that_fails_later_is_dropped_for_good_and_the_batch_is_not_lost(
     with sgd(model, sum_loss, **options) as resumed:
         assert not resumed.step(regression()).events
     assert not any(bad.taken) and set(good.taken) == {True}
+    assert resumed._run.state.max_elements is None
 
 
 def test_bad_data_and_a_pin_are_found_on_the_plain_path_and_cost_no_fast_one(factors):

@@ -101,7 +101,8 @@ class Judge:
             else:
                 notes.append(("speed", paths.refusal(name, failure(attempt)), {"path": name}))
         graphs.release()
-        return Verdict(choices.taking(*kept), notes)
+        budget = None if failed.too_big else choices.max_elements  # it shrank for the path's sake
+        return Verdict(replace(choices.taking(*kept), max_elements=budget), notes)
 
     def _our_own_doing(
         self, failed: Attempt, pieces: list[Piece], choices: Choices
@@ -248,9 +249,9 @@ def merge(verdicts: list[Verdict], before: Choices) -> Choices:
     """The choices that satisfy every process."""
     proposed = [verdict.choices for verdict in verdicts]
     recompute = (all if before.recompute else any)(choices.recompute for choices in proposed)
-    budgets = [c.max_elements for c in proposed if c.max_elements and c.recompute == recompute]
-    merged = Choices(
-        before.numerics, min(c.scale for c in proposed), recompute, min(budgets, default=None)
-    ).pinning(frozenset().union(*(choices.numerics.pins for choices in proposed)))
-    merged = merged.taking(*before.paths.intersection(*(choices.paths for choices in proposed)))
+    kept = before.paths.intersection(*(choices.paths for choices in proposed))
+    alike = [c for c in proposed if (c.recompute, c.paths) == (recompute, kept)]
+    budget = min((c.max_elements for c in alike if c.max_elements), default=None)
+    merged = Choices(before.numerics, min(c.scale for c in proposed), recompute, budget, kept)
+    merged = merged.pinning(frozenset().union(*(choices.numerics.pins for choices in proposed)))
     return merged.at("fp32") if any(c.numerics.precision == "fp32" for c in proposed) else merged
