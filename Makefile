@@ -44,7 +44,7 @@ package-check:
 	touch $@
 
 bench: install .venv-peers/stamp
-	$(BIN)/python benchmarks/bench.py $(ARGS)
+	PYTHONPATH=scripts $(BIN)/python benchmarks/bench.py $(ARGS)
 
 soak: .venv/demo.stamp
 	$(BIN)/python scripts/soak.py $(ARGS)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import engine
+import growth
 import synthesis
 import torch
 from against_peers import ENTRIES
@@ -16,13 +17,24 @@ from race import Track, race
 from halfstep.runtime import hardware
 from halfstep.runtime.console import say, table
 
-MEASURES = {
-    name: getattr(synthesis, name)
-    for name in ("twins", "operator_calls", "largest_batches", "vocoding")
-} | {
-    name: getattr(engine, name)
-    for name in ("overhead", "rehearsal", "largest_batch", "two_processes", "planning")
-}
+MEASURES = (
+    {
+        name: getattr(synthesis, name)
+        for name in ("twins", "operator_calls", "largest_batches", "vocoding")
+    }
+    | {
+        name: getattr(engine, name)
+        for name in (
+            "overhead",
+            "mmi_share",
+            "rehearsal",
+            "largest_batch",
+            "two_processes",
+            "planning",
+        )
+    }
+    | {name: getattr(growth, name) for name in ("start_up", "growth", "flat_memory")}
+)
 
 
 def main() -> None:
@@ -38,7 +50,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     names = [n for name in arguments.only for n in (ENTRIES if name == "peers" else [name])]
-    if ENTRIES.keys() & names and not arguments.an4.is_dir():
+    if {*ENTRIES, "start_up"} & set(names) and not arguments.an4.is_dir():
         parser.error(f"{arguments.an4} does not exist. Give AN4's folder with --an4.")
 
     hardware.tune_process()
@@ -49,7 +61,8 @@ def main() -> None:
         if entry := ENTRIES.get(name):
             rows += race(replace(entry, batches=arguments.batches or entry.batches), track)[0]
         else:
-            rows += MEASURES[name](*[arguments.peers_python] * (name == "operator_calls"))
+            needs = {"operator_calls": [arguments.peers_python], "start_up": [arguments.an4]}
+            rows += MEASURES[name](*needs.get(name, ()))
     print(", ".join(f"{k} {v}" for k, v in hardware.describe(torch.device("cpu")).items()))
     print(table([("measure", "median (range)"), *rows]))
 

@@ -14,6 +14,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from common import (
+    BASE,
+    CLASSES,
     CLIP_SECONDS,
     bare_step,
     conformer,
@@ -29,7 +31,12 @@ from torch import nn
 from halfstep import Stepper
 from halfstep.data.plan import EpochPlan
 from halfstep.engine.runner import Choices
+from halfstep.models.mmi import mmi_losses
 from halfstep.precision.formats import Numerics
+from halfstep.recipes.mmi.clips import Batch
+from halfstep.recipes.mmi.graphs import numerators
+from halfstep.recipes.mmi.recipe import loss as mmi_loss
+from halfstep.recipes.mmi.recogniser import MmiConformer
 
 CPU = torch.device("cpu")
 Rows = list[tuple[str, str]]
@@ -60,6 +67,30 @@ def overhead() -> Rows:
     interval = stepper._run.state.next_watch - stepper.steps
     cost = [(ratio - 1) / interval for ratio in ratios(seconds["watched"], seconds["ours"])]
     return [*rows, (f"watching fp16's range, every {interval} steps, adds", spread(cost, ".2%"))]
+
+
+def mmi_share() -> Rows:
+    """At ``base``, with LibriSpeech's phones, clips and pace of speech, and two ways for a word."""
+    rng, rows = np.random.default_rng(0), []
+    for clips, seconds in ((32, CLIP_SECONDS), (8, 13)):
+        ways = rng.integers(3, CLASSES, (clips, round(2.7 * seconds), 2, 4)).tolist()
+        said = [[list(map(tuple, word)) for word in words] for words in ways]
+        plain, model = random_batch(clips, seconds), MmiConformer(BASE, CLASSES)
+        batch = Batch(
+            *(plain["features"], plain["lengths"], plain["labels"], [1] * clips, [], []),
+            graphs=numerators(said),
+        )
+        stepper = Stepper(model, torch.optim.AdamW(model.parameters(), 1e-5, fused=True), mmi_loss)
+        with torch.no_grad():
+            log_probs, frames = model(batch.features, batch.lengths)
+
+        def alone(x=log_probs, frames=frames, batch=batch, model=model) -> None:
+            mmi_losses(x.requires_grad_(), frames, batch.graphs, model.bigram).sum().backward()
+
+        times = in_turn({"step": partial(stepper.step, batch), "loss": alone}, 3)
+        what = f"LF-MMI's share of a base step, {clips} clips of {seconds} s, {stepper.precision}"
+        rows.append((what, spread(ratios(times["loss"], times["step"]), ".1%")))
+    return rows
 
 
 def rehearsal() -> Rows:

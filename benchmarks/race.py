@@ -4,10 +4,10 @@ import csv
 import json
 import statistics
 import subprocess
+import sys
 import tempfile
-import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import numpy as np
 import soundfile
 from common import ratios, spread
 
-from halfstep import Options, Recipe, Stepper
+from halfstep import Options, Recipe
 from halfstep.data.layouts.splits import Reader
 from halfstep.recipes import registry
 
@@ -71,77 +71,65 @@ def race(entry: Entry, track: Track) -> tuple[Rows, dict[str, float], dict[str, 
         lists = {"data": (folder / "list.csv",), "valid": (folder / "valid.csv",)}
         options = Options(**lists, device=track.device, **entry.options)
         audio_seconds = _write_work(entry, replace(options, no_augment=True), count, folder)
-        facts, waits, runners = {}, [], {}
-
-        def ours(name: str, precision: str) -> Callable[[], float]:
-            recipe = registry.build(entry.recipe, options)
-            parts = recipe.model, recipe.optimizer, recipe.loss, precision, lambda _: 0.1
-            stepper = Stepper(*parts, recipe.clip_norm, folder / precision, split=recipe.split)
-            stack.enter_context(stepper)
-            size = sum(p.numel() for p in recipe.model.parameters() if p.requires_grad)
-            workers = 4 if track.device == "cuda" else 1
-            plan = {"batch_seconds": audio_seconds / count, "save_every_seconds": None}
-            feed = stack.enter_context(
-                closing(stepper.batches(recipe.data, workers=workers, **plan))
-            )
-
-            def step(number: int):
-                if not entry.same_batches:
-                    return stepper.step(*next(feed))
-                start, rows = time.perf_counter(), np.arange(entry.clips) + number * entry.clips
-                batches = recipe.data.load([rows], 0, 0)
-                loading, report = time.perf_counter() - start, stepper.step(*batches)
-                phases = report.phase_seconds | {"data": loading}
-                return replace(
-                    report, step_seconds=report.step_seconds + loading, phase_seconds=phases
-                )
-
-            def epoch() -> float:
-                reports = list(map(step, range(count)))
-                waits.extend(r.phase_seconds["data"] / r.step_seconds for r in reports)
-                facts[name] = {"precision": stepper.precision, "parameters": size}
-                return sum(r.audio_seconds for r in reports) / sum(r.step_seconds for r in reports)
-
-            return epoch
-
-        def theirs(name: str) -> Callable[[], float]:
-            script = Path(__file__).with_name("peers") / f"{entry.script}.py"
-            command = [track.pythons[entry.script], script, name, folder / "work.npz", track.device]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            peer = stack.enter_context(subprocess.Popen(command, **pipes))
-            stack.callback(peer.kill)  # the loader's forked workers keep its input open
-
-            def epoch() -> float:
-                print("epoch", file=peer.stdin, flush=True)
-                facts[name] = json.loads(peer.stdout.readline())
-                return audio_seconds / facts[name]["seconds"]
-
-            return epoch
-
         names = {("halfstep" if p == "auto" else f"halfstep/{p}"): p for p in entry.precisions}
-        order = [*entry.peers[:1], *names, *entry.peers[1:]]
-        for name in order:  # one at a time, since each measures its precisions as it starts
-            runners[name] = ours(name, names[name]) if name in names else theirs(name)
-            runners[name]()
-        speeds = {name: [] for name in order}
-        for turn in range(track.rounds):
-            for name in order[:: (-1) ** turn]:
-                speeds[name].append(runners[name]())
+        orders = {"recipe": entry.recipe, "options": {"device": track.device, **entry.options}}
+        orders |= {"folder": folder, "clips": entry.clips, "batches": count}
+        orders |= {"audio_seconds": audio_seconds, "same_batches": entry.same_batches}
 
-    rows = [
-        (
-            f"{name}, {f['parameters'] / 1e6:.1f} M, {f['precision']}: audio s/s",
-            spread(speeds[name]),
+        def started(name: str) -> subprocess.Popen:
+            if name in names:
+                given = json.dumps(orders | {"precision": names[name]}, default=str)
+                command = [sys.executable, Path(__file__).with_name("ours.py"), given]
+            else:
+                script = Path(__file__).with_name("peers") / f"{entry.script}.py"
+                command = [
+                    track.pythons[entry.script],
+                    script,
+                    name,
+                    folder / "work.npz",
+                    track.device,
+                ]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            runner = stack.enter_context(subprocess.Popen(command, **pipes))
+            stack.callback(runner.kill)  # the loader's forked workers keep its input open
+            _ask(runner, "epoch")
+            return runner
+
+        # One at a time, since each measures its precisions as it starts.
+        runners = {name: started(name) for name in (*entry.peers[:1], *names, *entry.peers[1:])}
+        epochs = {name: [] for name in runners}
+        for turn in range(track.rounds):
+            for name in list(runners)[:: (-1) ** turn]:
+                epochs[name].append({"audio_seconds": audio_seconds} | _ask(runners[name], "epoch"))
+        flop = _ask(runners["halfstep"], "count")["flop_an_audio_second"]
+
+    speeds = {n: [e["audio_seconds"] / e["seconds"] for e in found] for n, found in epochs.items()}
+    facts, ours, rows = {name: found[-1] for name, found in epochs.items()}, epochs["halfstep"], []
+    for name, last in facts.items():
+        what = (
+            f"{name}, {last['parameters'] / 1e6:.1f} M, {last['precision']}: audio s/s; peak memory"
         )
-        for name, f in facts.items()
-    ]
+        peak = max(epoch["peak_bytes"] for epoch in epochs[name])
+        rows.append((what, f"{spread(speeds[name])}; {peak / 1e9:.1f} GB"))
     for name in names:
         alike = [peer for peer in entry.peers if peer.endswith(f"/{names[name]}")]
         for peer in entry.peers if name == "halfstep" else alike:
             rows.append((f"{name} over {peer}", spread(ratios(speeds[name], speeds[peer]))))
-    rows.append(("waiting for data, share of a step", spread(waits, ".2%")))
+    best = max(epoch["best_rate"] for epoch in ours)
+    shares = [flop * speed / best for speed in speeds["halfstep"]]
+    rows.append(
+        (f"share of the best product rate, {best / 1e9:,.0f} GFLOP/s", spread(shares, ".0%"))
+    )
+    rows.append(("waiting for data, share of a step", spread([e["waited"] for e in ours], ".2%")))
     medians = {name: statistics.median(values) for name, values in speeds.items()}
     return [(f"{entry.recipe}: {what}", value) for what, value in rows], medians, facts
+
+
+def _ask(runner: subprocess.Popen, order: str) -> dict:
+    print(order, file=runner.stdin, flush=True)
+    if not (answer := runner.stdout.readline()):
+        raise RuntimeError(f"{runner.args[1].name} ended without an answer")
+    return json.loads(answer)
 
 
 def _write_work(entry: Entry, options: Options, count: int, folder: Path) -> float:

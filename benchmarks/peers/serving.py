@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 import torch
+from resident import forget_peak, peak_bytes
 
 NAME, WORK, DEVICE = sys.argv[1:]
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -54,6 +55,8 @@ def fastest(step, precisions: list[str]) -> str:
 def answer(model: torch.nn.Module, precision: str, seconds: float) -> None:
     size = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     facts = {"precision": precision, "parameters": size, "seconds": seconds}
+    facts["peak_bytes"] = peak_bytes(DEVICE)
+    forget_peak(DEVICE)
     print(json.dumps(facts), file=sys.__stdout__, flush=True)
 
 

@@ -261,7 +261,8 @@ def test_a_format_1_run_opens_and_resumes(cli, tmp_path):
     folder = shutil.copytree(ROOT / "tests/formats/1", tmp_path / "1")
     run, data = folder / "run", folder / "data/list.csv"
     wanted = json.loads((folder / "expected.json").read_text())
-    assert json.loads(cli("evaluate", run, data, "--json")[1]) == pytest.approx(
+    scores = json.loads(cli("evaluate", run, data, "--json")[1])
+    assert {name: scores[name] for name in wanted["scores"]} == pytest.approx(
         wanted["scores"], 1e-3
     )
     assert cli("train", "conformer", data, "--out", run, "--steps", len(wanted["losses"]))[0] == 0

@@ -21,6 +21,7 @@ from halfstep.engine.options import Options
 from halfstep.runtime import files, world
 
 _SCORING_SECONDS = 60.0
+_LOSS_WEIGHT = 10
 _WORST_KEPT = 20
 _SILENCE = 1e-4
 _BLANK_AFTER_STEPS = (50, 10_000)
@@ -100,13 +101,14 @@ def scores_of(results: Sequence[Result]) -> dict[str, float]:
 
 def validation(recogniser: Recogniser, clips: Any) -> dict[str, Any]:
     """A recogniser's part of a ``Recipe``."""
+    loss_weight = getattr(recogniser, "loss_weight", _LOSS_WEIGHT)
     latest: list[Result] = []
 
     def evaluate(_: nn.Module) -> dict[str, float]:
         # A small development set's WER moves in jumps, and stays at 100 early on; its loss helps.
         latest[:] = listen(recogniser, clips)
         scores = scores_of(latest)
-        return scores | {"score": scores["wer"] + 10 * scores["loss"]}
+        return scores | {"score": scores["wer"] + loss_weight * scores["loss"]}
 
     def illustrate(_: nn.Module) -> dict[str, bytes]:
         wrong = sorted((r for r in latest if r.errors), key=lambda result: -result.errors)

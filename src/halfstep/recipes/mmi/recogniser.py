@@ -84,6 +84,8 @@ def say_unknown(clips: Clips, consequence: str) -> None:
 class Recogniser(CtcRecogniser):
     window_seconds = 20.0
     needs_search = True
+    loss_weight = 100
+    """In the validation score. The loss is a phone's, and the WER from a narrow, untuned search."""
     model: MmiConformer
 
     def __init__(self, described: Description) -> None:
