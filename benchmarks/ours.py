@@ -71,15 +71,15 @@ def serve(orders: dict) -> None:
         save_every_seconds=None,
     )
 
-    def step(number: int) -> tuple[float, float, float]:
-        """Seconds of audio, of the step, and of its wait for data."""
+    def step(number: int) -> tuple[float, float]:
+        """Seconds of audio, and of waiting for it."""
         if not orders["same_batches"]:
             report = stepper.step(*next(feed))
-            return report.audio_seconds, report.step_seconds, report.phase_seconds["data"]
+            return report.audio_seconds, report.phase_seconds["data"]
         start = time.perf_counter()
         batches = recipe.data.load([np.arange(clips) + number * clips], 0, 0)
         loading, report = time.perf_counter() - start, stepper.step(*batches)
-        return report.audio_seconds, report.step_seconds + loading, loading
+        return report.audio_seconds, loading
 
     size = sum(p.numel() for p in recipe.model.parameters() if p.requires_grad)
     with stepper, closing(feed):
@@ -90,7 +90,10 @@ def serve(orders: dict) -> None:
                 answer = {"flop_an_audio_second": counter.get_total_flops() / audio}
             else:
                 forget_peak(recipe.device.type)
-                audio, seconds, waited = np.sum(list(map(step, range(count))), axis=0)
+                start = time.perf_counter()
+                audio, waited = np.sum(list(map(step, range(count))), axis=0)
+                hardware.synchronize(recipe.device)
+                seconds = time.perf_counter() - start
                 answer = {"precision": stepper.precision, "parameters": size, "seconds": seconds}
                 answer |= {"audio_seconds": audio, "waited": waited / seconds}
                 answer["peak_bytes"] = peak_bytes(recipe.device.type)

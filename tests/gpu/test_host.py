@@ -13,7 +13,7 @@ from stand_in import DEVICE, Watch
 
 from halfstep import Options, Stepper
 from halfstep.data.augment import Augment
-from halfstep.models import ctc
+from halfstep.models import conformer, ctc, mmi, packing
 from halfstep.models.recurrent import steps
 from halfstep.models.wavernn import generation
 from halfstep.recipes import registry
@@ -21,7 +21,7 @@ from halfstep.recipes.conformer.clips import Clip, collate
 from halfstep.runtime import checked, graphs, paths, trees
 from halfstep.runtime.timers import PhaseTimer
 
-ALL = frozenset({graphs.GRAPHS.name, ctc.GRAPHED.name})
+ALL = frozenset({graphs.GRAPHS.name, ctc.GRAPHED.name, mmi.GRAPHED.name})
 
 LAUNCHES = {
     "conformer": 1200,
@@ -152,6 +152,23 @@ def test_a_gpus_strips_come_in_few_sizes_and_their_size_changes_no_result(monkey
         torch.manual_seed(0)
         found.append(model(*inputs).mels)
     torch.testing.assert_close(*found)
+
+
+def test_the_conformer_is_the_same_with_rounded_lengths_and_fused_attention(monkeypatch):
+    shape = conformer.ConformerShape(20, 4, 16, 2, 2, 32, 7, dropout=0)
+    model, features = conformer.Conformer(shape, 5).double(), torch.randn(3, 90, 20).double()
+
+    def gradients():
+        log_probs, _ = model(features, [90, 41, 7])
+        total = log_probs.square().sum()
+        return log_probs.shape[1], torch.autograd.grad(total, list(model.parameters()))
+
+    time, wanted = gradients()
+    monkeypatch.setattr(packing, "_ROUNDED_ON", {"cpu"})
+    with paths.taking(frozenset({conformer.FUSED.name})):
+        longer, found = gradients()
+    assert (time, longer) == (21, 32)
+    torch.testing.assert_close(found, wanted)
 
 
 def test_augmenting_a_batch_on_the_device_is_augmenting_each_clip_in_the_loader():

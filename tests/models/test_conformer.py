@@ -54,7 +54,8 @@ def test_attention_follows_its_equation():
     scores = torch.einsum("ihd,jhd->hij", q + attention.content_bias.squeeze(), k)
     scores += torch.einsum("ihd,ijhd->hij", q + attention.position_bias.squeeze(), by_pair)
     wanted = attention.out(torch.einsum("hij,jhd->ihd", scores.softmax(-1), v).flatten(1))
-    torch.testing.assert_close(attention(x, table, Packing([5], x.device)), wanted)
+    for fused in (False, True):
+        torch.testing.assert_close(attention(x, table, Packing([5], x.device), fused), wanted)
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -9,9 +9,10 @@ from support import CPU
 
 from halfstep.data.lexicon import SILENCE, Lexicon
 from halfstep.decoding.ctc import frames_needed
-from halfstep.models.mmi import mmi_losses
+from halfstep.models.mmi import GRAPHED, mmi_losses
 from halfstep.precision.formats import Numerics
 from halfstep.recipes.mmi import graphs
+from halfstep.runtime import paths
 from halfstep.runtime.memory import LiveBytes
 
 CLASSES = 4
@@ -67,6 +68,18 @@ def test_gradcheck(ctc_weight):
     assert torch.autograd.gradcheck(
         lambda x: mmi_losses(x, [6, 4], numerators, bigram, ctc_weight), scores.requires_grad_()
     )
+
+
+def test_in_fixed_chunks_as_on_a_gpu_it_is_the_same():
+    rng = random.Random(0)
+    numerators = graphs.numerators([random_transcript(rng, words) for words in (5, 1, 3)])
+    scores, bigram = torch.randn(3, 37, CLASSES).double().requires_grad_(), random_bigram()
+    found = []
+    for names in ((), (GRAPHED.name,)):
+        with paths.taking(frozenset(names)):
+            losses = mmi_losses(scores, [37, 5, 20], numerators, bigram, 0.1)
+        found.append((losses, *torch.autograd.grad(losses.sum(), scores)))
+    torch.testing.assert_close(*found)
 
 
 def test_with_all_the_weight_on_ctc_it_is_pytorchs_ctc():

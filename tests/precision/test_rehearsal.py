@@ -31,6 +31,7 @@ def test_every_operation_in_cudas_lists_has_a_rule():
     header = Path(torch.__file__).with_name("include") / "ATen/autocast_mode.h"
     lists = header.read_text().partition("define AT_FORALL_LOWER_PRECISION_FP")[2]
     names = {".".join(filter(None, m)) for m in re.findall(r" _\((\w+)(?:, (\w+))?\)", lists)}
+    names = {name for name in names if "dimname" not in name.lower()}  # named tensors, in 2.6
     has_rule = torch._C._dispatch_has_kernel_for_dispatch_key
     without = under("fp16", lambda: {n for n in names if not has_rule(f"aten::{n}", "AutocastCPU")})
     assert len(names) > 100 and all("_thnn_fused" in n or "flash" in n for n in without), without

@@ -13,6 +13,8 @@ EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 def test_a_format_1_model_scores_as_it_did(cli, recipe):
     flags = ["--recogniser=none"] * recipe.startswith("tacotron")
     scores = json.loads(cli("evaluate", FOLDER / recipe, FOLDER / "data", "--json", *flags)[1])
+    # The prenet's dropout stays on, and PyTorch's versions draw other masks from one seed.
+    tolerance = 5e-3 if recipe.startswith("tacotron") else 1e-3
     assert {name: scores[name] for name in EXPECTED[recipe]} == pytest.approx(
-        EXPECTED[recipe], 1e-3
+        EXPECTED[recipe], tolerance
     )

@@ -27,7 +27,7 @@ _SPEAKERS_SHOWN = 40
 @dataclass(frozen=True, kw_only=True)
 class OnDevice:
     device: str | None = None
-    """cpu, cuda or cuda:N. By default a GPU if there is one."""
+    """cpu, cuda, mps or cuda:N. By default a CUDA GPU if there is one."""
 
 
 def print_scores(scores: Mapping[str, Any], as_json: bool = False) -> None:

@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 import tyro
 
 from halfstep.cli import completion, config_file, models, report, speech, study, training
-from halfstep.runtime.console import is_first_process
+from halfstep.runtime import shell
+from halfstep.runtime.console import is_first_process, write_any_text
 from halfstep.runtime.errors import TrainingError, UsageError, unknown
 from halfstep.runtime.version import VERSION
 
@@ -67,8 +68,9 @@ def _fail(message: object, status: int) -> NoReturn:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    write_any_text()
     try:
-        run(sys.argv[1:] if arguments is None else arguments)
+        run(shell.expanded(sys.argv[1:]) if arguments is None else arguments)
     except UsageError as error:
         _fail(error, 2)
     except TrainingError as error:

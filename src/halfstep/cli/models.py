@@ -1,6 +1,5 @@
 """The commands that score, use or convert a model."""
 
-import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -20,6 +19,7 @@ from halfstep.cli.common import (
     print_scores,
     require,
 )
+from halfstep.runtime import shell
 from halfstep.runtime.console import is_first_process, say
 from halfstep.runtime.errors import UsageError
 
@@ -222,7 +222,7 @@ class Export(OnDevice):
 
         export(self.model, self.out, replace(options_of(self), data=self.mels_of))
         if self.mels_of:
-            print(shlex.join(["halfstep", "train", "wavernn", str(self.out), "--out", "vocoder"]))
+            print(shell.command("halfstep", "train", "wavernn", self.out, "--out", "vocoder"))
         else:
             print(f"pipeline('automatic-speech-recognition', model={str(self.out)!r}) loads it.")
 

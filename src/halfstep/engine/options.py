@@ -80,7 +80,7 @@ class Options:
     workers: int | None = None
     """Loader processes for each device."""
     device: str | None = None
-    """cpu, cuda or cuda:N. By default a GPU if there is one."""
+    """cpu, cuda, mps or cuda:N. By default a CUDA GPU if there is one."""
     save_every_steps: int | None = None
     """Also save a checkpoint at each multiple of this step."""
     save_every_seconds: float = 600.0

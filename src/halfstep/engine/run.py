@@ -1,6 +1,5 @@
 """What the parts of a ``Stepper`` share: its state, its logs and its run folder."""
 
-import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from halfstep.engine.pieces import Piece
 from halfstep.engine.runner import Runner
 from halfstep.engine.state import State
 from halfstep.report.journal import Event, Journal
+from halfstep.runtime import shell
 from halfstep.runtime.console import say
 from halfstep.runtime.errors import Interrupted
 from halfstep.runtime.signals import StopRequest
@@ -81,5 +81,5 @@ class Run:
         if not failures.keep(path, self.runner.model, pieces, self.state.step_seed):
             return ""
         if (self.keeper.folder / "config.json").exists():
-            return f" To reproduce it: halfstep replay {shlex.quote(str(path))}"
+            return f" To reproduce it: {shell.command('halfstep', 'replay', path)}"
         return f" To reproduce it: halfstep.replay({str(path)!r}, model, loss_fn)"

@@ -16,6 +16,9 @@ from halfstep.models.depthwise import DepthwiseConv
 from halfstep.models.dropout import Dropout
 from halfstep.models.packing import Packing
 from halfstep.models.subsampling import Subsampling, subsampled_length
+from halfstep.runtime.paths import FastPath, compilable
+
+FUSED = FastPath("fused attention")
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Attention(nn.Module):
         self.position_bias = nn.Parameter(torch.zeros(shape.heads, 1, 1, self.head_size))
         self.out = nn.Linear(shape.width, shape.width)
 
-    def forward(self, x: Tensor, positions: Tensor, packing: Packing) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, packing: Packing, fused: bool) -> Tensor:
         heads, batch, time = self.heads, packing.batch, packing.time
         qkv = packing.pad(self.qkv(self.norm(x))).view(batch, time, 3, heads, self.head_size)
         query, key, value = qkv.permute(2, 3, 0, 1, 4).contiguous()  # (heads, batch, time, size)
@@ -74,11 +77,18 @@ class Attention(nn.Module):
 
         distances = self.position(positions).view(-1, heads, self.head_size).permute(1, 2, 0)
         by_distance = (query + self.position_bias).flatten(1, 2) @ distances
-        scores = (query + self.content_bias) @ key.mT
-        scores += _by_key(by_distance.view(heads, batch, time, -1))
-        if not packing.is_dense:
-            scores.masked_fill_(packing.is_padding[:, None], -math.inf)
-        context = scores.softmax(-1) @ value
+        by_place, query = (
+            _by_key(by_distance.view(heads, batch, time, -1)),
+            query + self.content_bias,
+        )
+        if fused:
+            bias = by_place.masked_fill(packing.is_padding[:, None], -math.inf)
+            context = F.scaled_dot_product_attention(query, key, value, bias, scale=1.0)
+        else:
+            scores = (query @ key.mT).add_(by_place)
+            if not packing.is_dense:
+                scores.masked_fill_(packing.is_padding[:, None], -math.inf)
+            context = scores.softmax(-1) @ value
         out: Tensor = self.out(packing.pack(context.permute(1, 2, 0, 3)).flatten(1))
         return out
 
@@ -119,9 +129,10 @@ class Block(nn.Module):
         self.norm = nn.LayerNorm(shape.width)
         self.dropout = Dropout(shape.dropout)
 
-    def forward(self, x: Tensor, positions: Tensor, packing: Packing) -> Tensor:
+    @compilable
+    def forward(self, x: Tensor, positions: Tensor, packing: Packing, fused: bool) -> Tensor:
         x = x.add(self.dropout(self.feed_forward_in(x)), alpha=0.5)
-        x = x + self.dropout(self.attention(x, positions, packing))
+        x = x + self.dropout(self.attention(x, positions, packing, fused))
         x = x + self.dropout(self.convolution(x, packing))
         x = x.add(self.dropout(self.feed_forward_out(x)), alpha=0.5)
         out: Tensor = self.norm(x)
@@ -146,5 +157,5 @@ class Conformer(nn.Module):
         x = self.dropout(self.subsampling(features, packing) * math.sqrt(self.shape.width))
         positions = relative_positions(packing.time, self.shape.width, x.device).to(features.dtype)
         for block in self.blocks:
-            x = block(x, positions, packing)
+            x = block(x, positions, packing, FUSED.is_on)
         return packing.pad(self.head(self.dropout(x)).log_softmax(-1)), lengths

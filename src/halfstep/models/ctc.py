@@ -28,7 +28,8 @@ def ctc_losses(
     if GRAPHED.is_on:
         return _graphed(log_probs, frames, labels, counts, blank)
     device = log_probs.device
-    if torch.are_deterministic_algorithms_enabled():  # CUDA's backward pass is not
+    # Apple's GPU may have no CTC, and CUDA's backward pass is not deterministic.
+    if device.type == "mps" or torch.are_deterministic_algorithms_enabled():
         log_probs = log_probs.cpu()
     lengths = torch.tensor(frames), torch.tensor(counts)
     time_first, labels = log_probs.transpose(0, 1), labels.to(log_probs.device)

@@ -8,7 +8,7 @@ The backward recursion is the forward one of the reversed graph over the reverse
 run in one loop as twice the batch. That halves the kernels, which set the pace on a GPU.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from halfstep.runtime.graphs import Tensors, in_chunks, scan
+from halfstep.runtime.paths import FastPath
+from halfstep.runtime.shapes import rounded
+from halfstep.runtime.transfer import send
+
+GRAPHED = FastPath("LF-MMI in CUDA graphs")
 
 _NEVER = -1e30  # minus infinity would give NaN where two of them are subtracted
 
@@ -45,10 +52,25 @@ def mmi_losses(
     CTC is the same numerator over a denominator of 1, so ``ctc_weight`` of it costs nothing.
     """
     wide = torch.promote_types(log_probs.dtype, torch.float32)
-    losses: Tensor = _Mmi.apply(  # type: ignore[no-untyped-call]
-        log_probs.to(wide), frames, graphs, bigram.to(wide), 1 - ctc_weight
-    )
-    return losses
+    batch, scores = len(frames), log_probs.to(wide)
+    if GRAPHED.is_on:  # a CUDA graph is recorded for each shape, so there are few
+        rows, nodes = rounded(batch, 8) - batch, graphs.phones.shape[1]
+        more = 0, rounded(nodes, 32) - nodes
+        scores = F.pad(scores, (0, 0, 0, in_chunks(scores.shape[1]) - scores.shape[1], 0, rows))
+        neighbours = F.pad(graphs.neighbours, (*more, 0, 0, 0, 0, 0, rows), value=-1)
+        graphs = Graphs(F.pad(graphs.phones, (*more, 0, rows)), neighbours)
+        frames = [*frames, *[1] * rows]
+    given = scores, frames, graphs, bigram.to(wide), 1 - ctc_weight
+    losses: Tensor = _Mmi.apply(*given)  # type: ignore[no-untyped-call]
+    return losses[:batch]
+
+
+def _over_time(
+    body: Callable[..., Tensors], fixed: Tensors, state: Tensor, **frames: Tensor
+) -> Tensors:
+    if GRAPHED.is_on:
+        return scan(body, fixed, {"state": state}, frames)
+    return body(**fixed, state=state, **frames)
 
 
 class _Mmi(torch.autograd.Function):
@@ -84,9 +106,9 @@ class _Clock:
 
     def __init__(self, frames: Sequence[int], time: int, device: torch.device) -> None:
         left = torch.from_numpy(np.asarray(frames) - 1 - np.arange(time)[:, None])
-        left = left.to(device, non_blocking=True)
+        left = send(left, device)
         self.is_past, self._mirror = left < 0, left.clamp(min=0)[..., None]
-        self.batch, self.steps = len(frames), max(frames)
+        self.batch = len(frames)
 
     def mirrored(self, values: Tensor) -> Tensor:
         return values.gather(0, self._mirror.expand_as(values))
@@ -115,25 +137,33 @@ def _numerator(
     phones, time = graphs.phones.repeat(2, 1), len(both)
     sources, weights = _arcs(graphs, bigram)
     emitted = both.gather(2, phones.expand(time, -1, -1)).masked_fill_(phones == 0, _NEVER)
-    entered, anywhere = torch.full_like(emitted, _NEVER), torch.full_like(emitted, _NEVER)
     state = both.new_full((3, *phones.shape), _NEVER)
     state[1:, :, 0] = 0
-    flat, (in_phone, in_blank, either) = state.view(-1), state
-    rows = zip(emitted, both[..., :1], entered, anywhere, range(clock.steps), strict=False)
-    for phone_scores, blank_scores, entering, kept, _ in rows:
-        ways = flat.index_select(0, sources).view_as(weights).add_(weights)
-        while len(ways) > 2:
-            ways = torch.logaddexp(*ways.chunk(2))
-        torch.add(torch.logaddexp(*ways, out=entering), phone_scores, out=in_phone)
-        torch.add(either, blank_scores, out=in_blank)
-        kept.copy_(torch.logaddexp(in_phone, in_blank, out=either))
+    arcs = {"sources": sources, "weights": weights}
+    tables = _over_time(_along_arcs, arcs, state, emitted=emitted, blanks=both[..., :1])
 
     last = graphs.neighbours[:, 0, :, 0]
     closing = bigram[graphs.phones.gather(1, last.clamp(min=0)), 0].masked_fill_(last < 0, _NEVER)
-    total = (clock.at_end(anywhere).gather(1, last.clamp(min=0)) + closing).logsumexp(1)
-    by_node = clock.occupancy(entered, emitted, total)
+    total = (clock.at_end(tables["anywhere"]).gather(1, last.clamp(min=0)) + closing).logsumexp(1)
+    by_node = clock.occupancy(tables["entered"], emitted, total)
     by_class = both.new_zeros(time, clock.batch, both.shape[2])
     return total, by_class.scatter_add_(2, graphs.phones.expand_as(by_node), by_node)
+
+
+def _along_arcs(
+    sources: Tensor, weights: Tensor, state: Tensor, emitted: Tensor, blanks: Tensor
+) -> Tensors:
+    """``state (3, rows, nodes)`` is the score of being in a node's phone, its blank, and either."""
+    entered, anywhere, state = torch.empty_like(emitted), torch.empty_like(emitted), state.clone()
+    flat, (in_phone, in_blank, either) = state.view(-1), state
+    for of_phones, of_blank, entering, kept in zip(emitted, blanks, entered, anywhere, strict=True):
+        ways = flat.index_select(0, sources).view_as(weights).add_(weights)
+        while len(ways) > 2:
+            ways = torch.logaddexp(*ways.chunk(2))
+        torch.add(torch.logaddexp(*ways, out=entering), of_phones, out=in_phone)
+        torch.add(either, of_blank, out=in_blank)
+        kept.copy_(torch.logaddexp(in_phone, in_blank, out=either))
+    return {"state": state, "entered": entered, "anywhere": anywhere}
 
 
 def _arcs(graphs: Graphs, bigram: Tensor) -> tuple[Tensor, Tensor]:
@@ -175,14 +205,22 @@ def _denominator(both: Tensor, clock: _Clock, bigram: Tensor) -> tuple[Tensor, T
     )
     state = scores.new_zeros(2, clock.batch, 2 * classes)
     state[..., classes] = 1
-    entered, sums = state.new_ones(time, *state.shape), state.new_ones(time, 2, clock.batch, 1)
-    for t, frame in enumerate(emitted.view_as(entered)[: clock.steps]):
-        state = torch.bmm(state, moves, out=entered[t]) * frame
-        state /= torch.sum(state, 2, keepdim=True, out=sums[t])
+    tables = _over_time(
+        _by_products, {"moves": moves}, state, emitted=emitted.view(time, *state.shape)
+    )
 
-    entered, gains = entered.view_as(emitted), sums.view(time, rows, 1).log_()
+    entered, gains = tables["entered"].view_as(emitted), tables["sums"].view(time, rows, 1).log_()
     scale = (gains + peaks).cumsum(0) - gains - peaks  # of the frames before each
     ending = clock.at_end(entered * emitted).view(-1, 2, classes).sum(1) * pairs[0, :, 0]
     total = ending.sum(1).log() + clock.at_end(scale + peaks)[:, 0]
     phones = clock.occupancy(entered[..., :classes].log() + scale, scores, total)
     return total.to(both.dtype), phones.to(both.dtype)
+
+
+def _by_products(moves: Tensor, state: Tensor, emitted: Tensor) -> Tensors:
+    """``state (2, batch, states)`` is scaled to a sum of 1 at each frame."""
+    entered, sums = torch.empty_like(emitted), torch.empty_like(emitted[..., :1])
+    for frame, entering, total in zip(emitted, entered, sums, strict=True):
+        state = torch.bmm(state, moves, out=entering) * frame
+        state /= torch.sum(state, 2, keepdim=True, out=total)
+    return {"state": state, "entered": entered, "sums": sums}

@@ -4,21 +4,30 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from halfstep.runtime.shapes import rounded
+from halfstep.runtime.transfer import send
+
+_ROUNDED_ON = {"cuda", "meta"}
 
 
 class Packing:
     """Converts between packed ``(frames, ...)`` and zero-padded ``(batch, time, ...)`` tensors.
 
-    The indices come from Python integers, so building one never waits for a GPU.
+    The indices come from Python integers, so building one never waits for a GPU. There,
+    ``time`` is one of a few sizes.
     """
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.batch, self.time = len(lengths), max(lengths)
+        if device.type in _ROUNDED_ON:
+            self.time = rounded(self.time, 16)
         real = np.arange(self.time) < np.asarray(lengths)[:, None]
         self.is_dense = bool(real.all())
-        self.is_padding = torch.from_numpy(~real).to(device, non_blocking=True)
-        self._rows = torch.from_numpy(np.flatnonzero(real)).to(device, non_blocking=True)
+        self.is_padding = send(torch.from_numpy(~real), device)
+        self._rows = send(torch.from_numpy(np.flatnonzero(real)), device)
 
     def pack(self, padded: Tensor) -> Tensor:
         """``(batch, time, ...)`` to ``(frames, ...)``."""
@@ -31,3 +40,10 @@ class Packing:
             zeros = packed.new_zeros(self.batch * self.time, *packed.shape[1:])
             packed = zeros.index_copy_(0, self._rows, packed)
         return torch.unflatten(packed, 0, (self.batch, self.time))
+
+
+def fitted(padded: Tensor, length: int) -> Tensor:
+    """``(batch, time, ...)`` cut, or filled with zeros, to that length."""
+    if padded.shape[1] >= length:
+        return padded[:, :length]
+    return F.pad(padded, (*[0, 0] * (padded.ndim - 2), 0, length - padded.shape[1]))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.models.packing import Packing
+from halfstep.models.packing import Packing, fitted
 from halfstep.runtime.autocast import to_autocast_dtype
 
 MIN_FRAMES = 7
@@ -75,7 +75,7 @@ class Subsampling(nn.Module):
         self.out = nn.Linear(subsampled_length(bands) * channels, width)
 
     def forward(self, features: Tensor, packing: Packing) -> Tensor:
-        features = features[:, : 4 * packing.time + 3]
+        features = fitted(features, 4 * packing.time + 3)
         fast = features.device.type == "cpu" and not features.requires_grad
         out: Tensor = self.out((self.chunked if fast else self.plain)(features, packing))
         return out

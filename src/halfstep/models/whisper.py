@@ -16,6 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep.runtime.transfer import send
+
 SINKS = 32
 SAMPLED = 96
 
@@ -72,11 +74,11 @@ class Whisper(nn.Module):
         places, weights = self._places(stem.shape[1], window)
         # Over silence the convolutions give one value, but for the window's very edge.
         rows = np.where(places == window - 1, stem.shape[1] - 1, places.clip(max=stem.shape[1] - 2))
-        index = torch.from_numpy(np.stack([rows, places])).to(mels.device, non_blocking=True)
+        index = send(torch.from_numpy(np.stack([rows, places])), mels.device)
         x = stem.index_select(1, index[0]) + encoder.embed_positions.weight[index[1]]
         x, bias = F.dropout(x, self.config.dropout, self.training), None
         if len(places) < window:
-            bias = torch.from_numpy(np.log(weights)).to(x.device, x.dtype, non_blocking=True)
+            bias = send(torch.from_numpy(np.log(weights)).to(x.dtype), x.device)
             bias = bias[None, None, None]
         for layer in self._kept(encoder.layers, self.config.encoder_layerdrop):
             x = layer(x, bias)

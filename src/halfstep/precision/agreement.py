@@ -22,7 +22,8 @@ def relative_error(gradient: Gradient, reference: Gradient) -> float:
             differences.append((wanted if found is None else found.to_dense() - wanted).norm())
     if not sizes:
         return 0.0
-    difference, size = (torch.stack(norms).double().norm().item() for norms in (differences, sizes))
+    # On the host, since Apple's GPU has no float64.
+    difference, size = (torch.stack(n).cpu().double().norm().item() for n in (differences, sizes))
     error = difference / size if size else math.inf if difference else 0.0
     return math.inf if math.isnan(error) else error
 

@@ -32,6 +32,8 @@ def require(precision: str, device: torch.device) -> None:
         raise unknown("precision", precision, ("auto", *PRECISIONS))
     if precision == "tf32" and device.type == "cuda" and not has_hardware(precision, device):
         raise UsageError("This GPU has no TF32. Use precision auto, or fp16.")
+    if precision == "tf32" and device.type == "mps":
+        raise UsageError("Apple's GPU has no TF32. Use precision auto.")
 
 
 def needs_loss_scale(precision: str, model: nn.Module, device: torch.device) -> bool:

@@ -1,12 +1,12 @@
 """``halfstep demo``: the whole path, from making a corpus to a score, in a few minutes."""
 
-import shlex
 from pathlib import Path
 
 from halfstep.data import digits
 from halfstep.engine.options import Options
 from halfstep.recipes.training import train
 from halfstep.recipes.using import evaluate
+from halfstep.runtime import shell
 from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
 
@@ -25,5 +25,5 @@ def demo(out: Path) -> dict[str, float]:
     train("conformer", Options(data=(corpus,), out=run, epochs=EPOCHS, batch_seconds=10))
     scores = evaluate(run, Options(data=(corpus,)), "test")
     sample = corpus / "wavs" / "test-0000.wav"
-    say(f"Try it: {shlex.join(['halfstep', 'transcribe', str(run), str(sample)])}")
+    say(f"Try it: {shell.command('halfstep', 'transcribe', run, sample)}")
     return scores

@@ -18,6 +18,7 @@ from halfstep.decoding import kneser_ney
 from halfstep.decoding.language import LanguageModel, Refused
 from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.files import rename
 
 _LISTS = {*table.SUFFIXES, *workbook.SUFFIXES, *manifests.SUFFIXES, ".fileids", ".transcription"}
 _SENTENCE_MARKS = re.compile(r"</?s>", re.IGNORECASE)
@@ -40,7 +41,7 @@ def write(sources: Sequence[Path], order: int, out: Path | None, hold_some: bool
         out.parent.mkdir(parents=True, exist_ok=True)
         with opener(partial, "wb") as file:
             file.writelines(parts)
-        partial.replace(out)
+        rename(partial, out)
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error.strerror}.") from None
     finally:

@@ -27,7 +27,8 @@ _WEIGHT_DECAY = 0.01
 def library() -> Any:
     transformers = extras.require("transformers", "A pretrained model", _PACKAGES)
     if int(transformers.__version__.partition(".")[0]) < 5:
-        raise UsageError(f"This needs transformers 5 or newer. Run: pip install {_PACKAGES}")
+        remedy = extras.install_command(_PACKAGES)
+        raise UsageError(f"This needs transformers 5 or newer. Run: {remedy}")
     transformers.logging.set_verbosity_error()
     if not is_interactive():
         transformers.logging.disable_progress_bar()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.runtime.console import say
+from halfstep.runtime.extras import install_command
 from halfstep.runtime.files import write_atomically
 
 
@@ -20,7 +21,7 @@ class Board:
         try:
             from torch.utils.tensorboard.writer import SummaryWriter
         except ImportError:
-            say("For TensorBoard curves, run: pip install tensorboard")
+            say(f"For TensorBoard curves, run: {install_command('tensorboard')}")
             return
         with suppress(OSError):
             self._writer = SummaryWriter(

@@ -21,6 +21,8 @@ def _generators(device: torch.device) -> list[torch.Generator]:
     if device.type == "cuda":
         torch.cuda.init()
         return [torch.default_generator, torch.cuda.default_generators[device.index]]
+    if device.type == "mps":
+        return [torch.default_generator, torch.mps._get_default_mps_generator()]
     return [torch.default_generator]
 
 

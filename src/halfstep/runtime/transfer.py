@@ -18,7 +18,8 @@ def send(x: Tensor, device: torch.device) -> Tensor:
     """From pageable memory the driver may wait for the stream even with ``non_blocking``."""
     if device.type == "cuda" and _can_pin(x):
         x = x.pin_memory()
-    return x.to(device, non_blocking=device.type != "cpu")
+    # Apple's GPU may read the source after it is freed.
+    return x.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
 @functools.cache

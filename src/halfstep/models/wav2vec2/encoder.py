@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from halfstep.models.dropout import Dropout
 from halfstep.models.packing import Packing
 from halfstep.runtime.autocast import to_autocast_dtype
+from halfstep.runtime.paths import compilable
 
 _INNER_TAPS = 8
 _MOST_SCORES = 1 << 24
@@ -150,6 +151,7 @@ class Layer(Adopted):
         )
         self.norm_first = norm_first
 
+    @compilable
     def forward(self, x: Tensor, packing: Packing, position_bias: Tensor | None) -> Tensor:
         if self.norm_first:
             x = x + self.dropout(self.attention(self.layer_norm(x), packing, position_bias))

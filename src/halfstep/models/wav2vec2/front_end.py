@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.models.packing import Packing
+from halfstep.models.packing import Packing, fitted
 from halfstep.runtime.autocast import to_autocast_dtype
+from halfstep.runtime.transfer import send
 
 _CHUNK_FRAMES = 160
 """On a CPU, the first layer's output for this many frames stays in the cache."""
@@ -38,7 +39,8 @@ class FrontEnd(nn.Module):
         flat = (layer.conv.weight.mT.flatten(1) for layer in self.conv_layers[1:])
         weights = to_autocast_dtype(*flat)
         if waves.device.type != "cpu":
-            return packing.pack(self._convolve(waves, first, weights)[:, : packing.time])
+            waves = fitted(waves, self.field + (packing.time - 1) * self.hop)
+            return packing.pack(self._convolve(waves, first, weights))
         parts = []
         for row, length in enumerate(lengths):
             frames = (length - self.field) // self.hop + 1
@@ -63,7 +65,7 @@ class FrontEnd(nn.Module):
             return torch.cat([weight, bias[None]]).expand(len(waves), -1, -1)
         kernel, stride = len(weight), conv.stride[0]
         counts = torch.tensor([(length - kernel) // stride + 1 for length in lengths])
-        counts = counts.to(waves.device, non_blocking=True)[:, None, None]
+        counts = send(counts, waves.device)[:, None, None]
         patches = waves.unfold(1, kernel, stride).double()  # a high-pass filter cancels digits
         patches = patches * (torch.arange(patches.shape[1], device=waves.device)[:, None] < counts)
         weight = weight.double()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep.models.packing import Packing
+from halfstep.models.packing import Packing, fitted
 from halfstep.models.wav2vec2.encoder import Adopted, Encoder
 from halfstep.models.wav2vec2.front_end import FrontEnd
 
@@ -25,7 +25,7 @@ class _Trunk(Adopted):
         x = self.feature_projection(self.feature_extractor(waves, lengths, packing))
         x = x[0] if isinstance(x, tuple) else x
         if masks:
-            time, channels = masks[0][:, : packing.time, None], masks[1][:, None]
+            time, channels = fitted(masks[0], packing.time)[..., None], masks[1][:, None]
             filler = getattr(self, "masked_spec_embed", x.new_zeros(()))
             x = torch.where(time, filler.to(x.dtype), packing.pad(x))
             x = packing.pack(x.masked_fill(channels, 0))

@@ -87,7 +87,7 @@ class Conditioning(nn.Module):
         The upsampling is linear and the same for all bands, so it is run on five impulses only.
         """
         with torch.autocast(self.conv_in.weight.device.type, enabled=False):
-            x = torch.eye(2 * MARGIN + 1).to(self.conv_in.weight, non_blocking=True)
+            x = self.conv_in.weight.new_ones(2 * MARGIN + 1).diag()
             for factor, weight in zip(self.factors, self.filters, strict=True):
                 x = F.pad(x.repeat_interleave(factor, 1), (factor, factor))
                 x = (x.unfold(1, 2 * factor + 1, 1) * weight.flatten()).sum(2)

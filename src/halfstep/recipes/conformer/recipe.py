@@ -34,7 +34,7 @@ def defaults(options: Options) -> Options:
 
 
 def loss(model: Conformer, batch: Batch) -> Loss:
-    log_probs, frames = model(batch.features, batch.lengths)
+    log_probs, frames = model(batch.augmented, batch.lengths)
     losses = ctc_losses(log_probs, frames, batch.labels, batch.label_lengths)
     return Loss(losses.sum(), sum(batch.label_lengths))
 
@@ -68,6 +68,7 @@ def recipe_for(
     """How a Conformer is trained, whatever its loss."""
     preset, model = PRESETS[options.preset or "small"], speech.model.to(options.device)
     train.augment = None if options.no_augment else preset.augment
+    train.augments_on_device = next(model.parameters()).is_cuda
     lr = options.lr or preset.lr * (_FINE_TUNING_RATE if source else 1)
     optimizer = _optimizer(model, preset, lr)
     if source:

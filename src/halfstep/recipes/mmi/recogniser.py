@@ -66,7 +66,7 @@ class MmiConformer(Conformer):
 
     def scored(self, batch: Batch, ctc_weight: float = 0.0) -> tuple[Tensor, list[int], Tensor]:
         """The log-probabilities, their lengths, and each utterance's loss."""
-        log_probs, frames = self(batch.features, batch.lengths)
+        log_probs, frames = self(batch.augmented, batch.lengths)
         return (
             log_probs,
             frames,

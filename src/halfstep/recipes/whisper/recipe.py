@@ -23,6 +23,7 @@ from halfstep.recipes.whisper.clips import Batch, Clips, collate
 from halfstep.recipes.whisper.recogniser import Whisper, input_of
 from halfstep.runtime import hardware
 from halfstep.runtime.console import say
+from halfstep.runtime.transfer import send
 
 DEFAULTS = {"cpu": Path("openai/whisper-tiny"), "cuda": Path("openai/whisper-small")}
 
@@ -31,18 +32,18 @@ _LANGUAGE_CLIPS = 12
 
 
 def defaults(options: Options) -> Options:
-    default = DEFAULTS[hardware.pick_device(options.device).type]
+    default = DEFAULTS.get(hardware.pick_device(options.device).type, DEFAULTS["cpu"])
     return replace(options, start_from=options.start_from or default)
 
 
 def _loss(model: nn.Module, batch: Batch, prompt: Sequence[int]) -> Loss:
     """Summed over the text's tokens, so that each weighs the same however a step is cut."""
     labels = batch.labels
-    start = torch.tensor(prompt).to(labels.device, non_blocking=True).expand(len(labels), -1)
+    start = send(torch.tensor(prompt), labels.device).expand(len(labels), -1)
     tokens = torch.cat([start, labels], dim=1)
     places = np.arange(tokens.shape[1] - 1) - (len(prompt) - 1)
     is_scored = (places >= 0) & (places < np.array(batch.label_lengths)[:, None])
-    scored = torch.from_numpy(np.flatnonzero(is_scored)).to(labels.device, non_blocking=True)
+    scored = send(torch.from_numpy(np.flatnonzero(is_scored)), labels.device)
     logits = model(batch.mels, tokens[:, :-1], scored)
     return Loss(
         F.cross_entropy(logits, tokens[:, 1:].flatten()[scored], reduction="sum"), len(scored)

@@ -1,0 +1,134 @@
+"""The manual's commands and examples, run as they are written but at the ``tiny`` preset."""
+
+import csv
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import openpyxl
+import pytest
+import torch
+import tyro
+from checkpoints import save_ctc, save_whisper
+from foreign import ge2e, nvidia, sv2tts_synthesizer, wavernn
+from support import ROOT
+
+import halfstep
+from halfstep.cli import main
+from halfstep.recipes import using
+from halfstep.recipes.registry import BUILT_IN
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+SOUNDS = "one.wav two.flac a.wav b.wav sample.wav recording.wav recording.m4a talk.m4a a.mp3"
+# What a page takes from the pages before it.
+GIVEN = {"report.md": ["run", "other"]}
+
+
+def blocks(page, language):
+    found = re.findall(
+        rf"(<!-- not run -->\n)?```{language}\n(.*?)```", page.read_text(), re.DOTALL
+    )
+    return [(code, not excused) for excused, code in found]
+
+
+def commands(code):
+    lines = (shlex.split(line, comments=True) for line in code.replace("\\\n", " ").splitlines())
+    return [words[1 : (*words, ">").index(">")] for words in lines if words[:1] == ["halfstep"]]
+
+
+def having(test):
+    return pytest.mark.parametrize("page", list(filter(test, PAGES)), ids=lambda page: page.name)
+
+
+@having(lambda page: any(commands(code) for code, _ in blocks(page, "sh")))
+def test_every_command_parses(page):
+    for name, *rest in (words for code, _ in blocks(page, "sh") for words in commands(code)):
+        if not name.startswith("--"):
+            assert isinstance(tyro.cli(main.COMMANDS[name], args=rest), main.COMMANDS[name])
+
+
+@having(lambda page: True)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+@pytest.fixture
+def desk(tmp_path, monkeypatch, voices):
+    """A folder with all the files that the manual names. Tiny models stand in for the hub's."""
+    shutil.copytree(voices.parent, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    for name in ("my_corpus", "corpus", "test_corpus", "DATA"):
+        shutil.copytree(voices.parent, name)
+        Path(name, "list.csv").rename(Path(name, "metadata.csv"))
+    for name in ("my_list.csv", "my_test_list.csv", "train.csv", "dev.csv"):
+        Path(name).write_text(
+            "\n".join(voices.read_text().splitlines()[: 4 if "test" in name else 41])
+        )
+    book = openpyxl.Workbook()
+    for row in csv.reader(voices.read_text().splitlines()):
+        book.active.append(row)
+    book.save("my_list.xlsx")
+    Path("my_text.txt").write_text("do re mi\nfa so\n")
+    for name in SOUNDS.split():
+        shutil.copyfile("clip0.wav", name)
+    shutil.copytree(ROOT / "examples", "examples")
+    save_ctc(Path(using.RECOGNISER))
+    for size in ("tiny", "small"):
+        save_whisper(Path("openai", f"whisper-{size}"))
+    torch.save({"state_dict": nvidia()}, "checkpoint_50000")
+    for name, weights in (
+        ("encoder", ge2e),
+        ("synthesizer", sv2tts_synthesizer),
+        ("vocoder", wavernn),
+    ):
+        torch.save({"model_state": weights()}, f"{name}.pt")
+
+
+def shrunk(words):
+    words = [str(path) for w in words for path in (Path().glob(w) if "*" in w else [w])]
+    if words[0] in ("train", "study", "doctor"):
+        has_presets = words[1] in BUILT_IN and "preset" in BUILT_IN[words[1]].own_options
+        words += ["--preset", "tiny"] * (has_presets and "--from" not in words)
+        words += ["--steps=3", "--save-every-steps=1", "--workers=0"] * (words[0] != "doctor")
+    return words + ["--seeds", "1", "--memory-limit", "10MB"] * (words[0] == "study")
+
+
+@pytest.mark.slow
+@having(lambda page: any(commands(code) for code, runs in blocks(page, "sh") if runs))
+def test_the_commands_run(page, desk, cli):
+    for name in GIVEN.get(page.name, ()):
+        cli(*shrunk(["train", "conformer", "my_list.csv", "--out", name]))
+    for code in (code for code, runs in blocks(page, "sh") if runs):
+        for words in commands(code):
+            if words[0] == "import":  # as an alternative to training, it takes the same folder
+                shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
+            status, _, said = cli(*shrunk(words))
+            assert status == 0, f"{shlex.join(words)}\n{said}"
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+def test_the_python_examples_train(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, rows = torch.nn.Linear(4, 3), [{"x": torch.randn(4), "y": n % 3} for n in range(8)]
+    names = {
+        "F": torch.nn.functional,
+        "model": model,
+        "optimizer": (optimizer := torch.optim.SGD(model.parameters(), 0.1)),
+        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 5),
+        "loss_fn": lambda model, batch: model(batch["x"]).square().mean(),
+        "loader": torch.utils.data.DataLoader(rows, 4),
+        "dataset": rows,
+        "seconds": [100.0] * len(rows),
+        "collate": torch.utils.data.default_collate,
+        "Examples": halfstep.Examples,
+    }
+    for code, _ in blocks(ROOT / page, "python"):
+        before = model.weight.clone()
+        exec(code.replace("workers=4", "workers=0"), names)
+        assert names["report"].applied and not model.weight.equal(before)
