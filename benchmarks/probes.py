@@ -41,6 +41,7 @@ IN_HALF = [
     lambda x: nn.LSTMCell(4, 4, device=x.device)(x.float())[1],
     whole_lstm,
     lambda x: F.scaled_dot_product_attention(*[x.float()[None, None]] * 3),
+    lambda x: x.softmax(-1, dtype=x.dtype),
     lambda x: x.sqrt() * x.mean() + x.tanh(),
 ]
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import distance
 
 from halfstep.models import subsampling
@@ -73,6 +74,15 @@ def test_base_is_snowfalls_size():
     with torch.device("meta"):
         model = Conformer(PRESETS["base"].shape, 87)
     assert round(sum(p.numel() for p in model.parameters()) / 1e6, 1) == 33.5
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu"])
+def test_dropout_after_an_activation_is_the_two_in_turn(name):
+    dropout, x, found = Dropout(0.3), torch.randn(9, 20, requires_grad=True), []
+    for both in (lambda: dropout.after(name, x), lambda: dropout(getattr(F, name)(x))):
+        torch.manual_seed(0)
+        found.append((out := both(), *torch.autograd.grad(out.sin().sum(), x)))
+    torch.testing.assert_close(*found)
 
 
 def test_taped_dropout_is_dropout():

@@ -11,7 +11,7 @@ from torch import nn
 
 from halfstep.precision import formats, products
 from halfstep.precision.formats import HALF, Numerics
-from halfstep.runtime.hardware import Processor
+from halfstep.runtime.hardware import Processor, processor
 
 
 def under(precision, function):
@@ -115,6 +115,18 @@ def test_onednn_takes_large_products_on_amd(monkeypatch, precision):
     pretend(monkeypatch, "AMD", "avx512f")
     assert distance(unhealed_gradient(model, loss_fn, x, precision), plain) < 1e-4
     assert len(calls) >= 5
+
+
+@pytest.mark.skipif(not processor().multiplies(torch.bfloat16), reason="needs bf16 instructions")
+def test_a_bf16_layers_bias_is_added_inside_its_product(monkeypatch):
+    model, x, calls = nn.Linear(64, 96), torch.randn(50, 64), []
+    plain = unhealed_gradient(model, lambda m, x: m(x).square().mean(), x, "bf16")
+    product = products._onednn_product
+    monkeypatch.setattr(products, "_onednn_product", lambda *a: calls.append(0) or product(*a))
+    monkeypatch.setattr(products, "_ONEDNN_MIN_MULTIPLIES", 1000)
+    monkeypatch.setattr(products, "_ONEDNN_MIN_WEIGHT", 1000)
+    found = unhealed_gradient(model, lambda m, x: m(x).square().mean(), x, "bf16")
+    assert len(calls) == 1 and distance(found, plain) < 0.01
 
 
 def test_tf32_flags_are_set_and_put_back():

@@ -10,9 +10,9 @@ from halfstep.engine.pieces import Piece
 from halfstep.engine.runner import Choices, Runner
 
 CPU_MAX_DURATION = 150.0
-"""Without a memory limit a CPU cannot be probed, as the system kills instead of refusing. Larger
-micro-batches are no faster there."""
+"""Larger micro-batches are no faster on a CPU."""
 
+_CPU_ACTIVATION_BYTES = 4e9
 _MOST_BUCKETS = 5
 _MARGIN = 0.9
 
@@ -27,7 +27,7 @@ def find_max_duration(
     lengths = examples.lengths
     enough = wanted_seconds * BUCKET_RATIO + 2 * float(lengths.max())
     if runner.device.type != "cuda" and not runner.memory_limit:
-        return min(enough, CPU_MAX_DURATION)
+        return min(enough, CPU_MAX_DURATION, _affordable(runner, examples, choices, seed))
 
     order = np.argsort(-lengths, kind="stable")
     descending = lengths[order]
@@ -52,3 +52,16 @@ def find_max_duration(
         # The margin is for fragmentation, and for clips that augmentation lengthens.
         found = min(found, good * longest * _MARGIN)
     return found
+
+
+def _affordable(runner: Runner, examples: Examples, choices: Choices, seed: int) -> float:
+    """A CPU cannot be probed up to its limit, as the system kills instead of refusing. So the
+    longest clip's tensors are counted. The budget is fixed, or machines would cut differently."""
+    if runner.device.type != "cpu":
+        return math.inf
+    longest = int(examples.lengths.argmax())
+    [batch] = examples.load([np.array([longest])], seed, 0)
+    peak = runner.attempt([Piece(batch, (0,))], choices, measure_memory=True).peak_bytes
+    gradients = sum(p.nbytes for p in runner.parameters() if p.requires_grad)
+    activations = max(peak - runner.resident_bytes() - gradients, 1)
+    return float(examples.lengths[longest]) * max(_CPU_ACTIVATION_BYTES // activations, 1)

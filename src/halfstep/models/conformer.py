@@ -16,6 +16,7 @@ from halfstep.models.depthwise import DepthwiseConv
 from halfstep.models.dropout import Dropout
 from halfstep.models.packing import Packing
 from halfstep.models.subsampling import Subsampling, subsampled_length
+from halfstep.runtime.autocast import softmax
 from halfstep.runtime.paths import FastPath, compilable
 
 FUSED = FastPath("fused attention")
@@ -48,11 +49,11 @@ class FeedForward(nn.Module):
         super().__init__()
         self.norm = nn.LayerNorm(shape.width)
         self.up = nn.Linear(shape.width, shape.hidden)
-        self.dropout = Dropout(shape.dropout, inplace=True)
+        self.dropout = Dropout(shape.dropout)
         self.down = nn.Linear(shape.hidden, shape.width)
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.down(self.dropout(F.silu(self.up(self.norm(x)))))
+        out: Tensor = self.down(self.dropout.after("silu", self.up(self.norm(x))))
         return out
 
 
@@ -76,19 +77,16 @@ class Attention(nn.Module):
         query = query * self.head_size**-0.5  # before the product, which could overflow fp16
 
         distances = self.position(positions).view(-1, heads, self.head_size).permute(1, 2, 0)
-        by_distance = (query + self.position_bias).flatten(1, 2) @ distances
-        by_place, query = (
-            _by_key(by_distance.view(heads, batch, time, -1)),
-            query + self.content_bias,
-        )
+        by_distance = (query + self.position_bias.to(query.dtype)).flatten(1, 2) @ distances
+        by_place = _by_key(by_distance.view(heads, batch, time, -1))
+        query = query + self.content_bias.to(query.dtype)
+        hidden = torch.where(packing.is_padding[:, None], -math.inf, query.new_zeros(()))
         if fused:
-            bias = by_place.masked_fill(packing.is_padding[:, None], -math.inf)
-            context = F.scaled_dot_product_attention(query, key, value, bias, scale=1.0)
+            context = F.scaled_dot_product_attention(
+                query, key, value, by_place + hidden, scale=1.0
+            )
         else:
-            scores = (query @ key.mT).add_(by_place)
-            if not packing.is_dense:
-                scores.masked_fill_(packing.is_padding[:, None], -math.inf)
-            context = scores.softmax(-1) @ value
+            context = softmax((query @ key.mT).add_(by_place).add_(hidden)) @ value
         out: Tensor = self.out(packing.pack(context.permute(1, 2, 0, 3)).flatten(1))
         return out
 

@@ -1,6 +1,7 @@
 """Dropout that draws one random number per mask on a CPU, instead of one per element."""
 
 import functools
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -33,14 +34,37 @@ def tape_mask(like: Tensor, rate: float) -> Tensor:
     return tape[offset : offset + size].view(like.shape)
 
 
+class _Activated(torch.autograd.Function):
+    """These are a model's widest tensors, so both passes work in place."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Tensor, activation: str) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.mask, ctx.derivative = mask, getattr(torch.ops.aten, f"{activation}_backward")
+        out: Tensor = getattr(F, activation)(x).mul_(mask)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        grad = grad.contiguous().mul_(ctx.mask)
+        return ctx.derivative.grad_input(grad, *ctx.saved_tensors, grad_input=grad), None, None
+
+
 class Dropout(nn.Dropout):
     """``nn.Dropout`` with taped masks on a CPU, where drawing them is a fifth of a stock step."""
 
     def forward(self, input: Tensor) -> Tensor:
         if self.training and 0 < self.p < 1 and input.device.type == "cpu":
-            mask = tape_mask(input, self.p)
-            return input.mul_(mask) if self.inplace else input * mask
-        return F.dropout(input, self.p, self.training)  # out of place, it is one fused kernel
+            return input * tape_mask(input, self.p)
+        return F.dropout(input, self.p, self.training)
+
+    def after(self, activation: Literal["silu", "gelu"], x: Tensor) -> Tensor:
+        """``self(activation(x))``, for a result that one layer alone reads."""
+        if self.training and 0 < self.p < 1 and x.is_cpu:
+            out: Tensor = _Activated.apply(x, tape_mask(x, self.p), activation)  # type: ignore[no-untyped-call]
+        else:
+            out = self(getattr(F, activation)(x))
+        return out
 
     def mask(self, ones: Tensor) -> Tensor:
         """The mask alone, for a loop that applies it by itself."""

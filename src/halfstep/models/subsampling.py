@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.models.packing import Packing, fitted
+from halfstep.models.product import Product
 from halfstep.runtime.autocast import to_autocast_dtype
 
 MIN_FRAMES = 7
 """The receptive field: the shortest input that gives an output frame."""
 
-_CHUNK_ELEMENTS = 1 << 20
+_CHUNK_ELEMENTS = 1 << 21
 
 
 def subsampled_length(length: int) -> int:
@@ -20,14 +21,9 @@ def subsampled_length(length: int) -> int:
     return max(((length - 1) // 2 - 1) // 2, 0)
 
 
-def _chunks(rows: int, width: int) -> list[slice]:
-    size = max(_CHUNK_ELEMENTS // width, 1)
-    return [slice(start, start + size) for start in range(0, rows, size)]
-
-
-def _hidden(patches: Tensor, first: Tensor) -> Tensor:
+def _hidden(patches: Tensor, first: Product) -> Tensor:
     """The first convolution at the 9 places that each output reads: ``(rows, 9 * channels)``."""
-    return (patches.flatten(0, 1) @ first).relu_().view(len(patches), -1)
+    return first(patches.flatten(0, 1)).view(len(patches), -1)
 
 
 class _TwoConvolutions(torch.autograd.Function):
@@ -42,10 +38,11 @@ class _TwoConvolutions(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, patches: Tensor, first: Tensor, second: Tensor, bias: Tensor) -> Tensor:
-        chunks = _chunks(len(patches), second.shape[1])
-        out = torch.cat(
-            [F.linear(_hidden(patches[c], first), second, bias).relu_() for c in chunks]
-        )
+        rows = ctx.rows = max(_CHUNK_ELEMENTS // second.shape[1], 2)
+        with torch.autocast("cpu", enabled=False):
+            ctx.first = Product(first.T, 9 * rows, relu=True)
+            outer = Product(second, rows, bias, relu=True)
+            out = torch.cat([outer(_hidden(chunk, ctx.first)) for chunk in patches.split(rows)])
         ctx.save_for_backward(patches, first, second, out)
         return out
 
@@ -57,11 +54,12 @@ class _TwoConvolutions(torch.autograd.Function):
         wide = torch.promote_types(grad.dtype, torch.float32)
         grad_first = torch.zeros_like(first, dtype=wide)
         grad_second = torch.zeros_like(second, dtype=wide)
-        for chunk in _chunks(len(patches), second.shape[1]):
-            hidden = _hidden(patches[chunk], first)
-            grad_second += grad[chunk].T @ hidden
-            grad_hidden = relu_backward(grad[chunk] @ second, hidden, 0)
-            grad_first += patches[chunk].flatten(0, 1).T @ grad_hidden.view(-1, first.shape[1])
+        inwards = Product(second.T, ctx.rows)
+        for chunk, of_chunk in zip(patches.split(ctx.rows), grad.split(ctx.rows), strict=True):
+            hidden, inner = _hidden(chunk, ctx.first), inwards(of_chunk)
+            grad_second += of_chunk.T @ hidden
+            relu_backward.grad_input(inner, hidden, 0, grad_input=inner)
+            grad_first += chunk.flatten(0, 1).T @ inner.view(-1, first.shape[1])
         return None, grad_first, grad_second, grad.sum(0)
 
 
@@ -88,6 +86,7 @@ class Subsampling(nn.Module):
     def chunked(self, features: Tensor, packing: Packing) -> Tensor:
         """The same result from real frames only."""
         assert self.first.bias is not None and self.second.bias is not None
+        [features] = to_autocast_dtype(features)
         windows = packing.pack(features.unfold(1, MIN_FRAMES, 4)).unfold(1, MIN_FRAMES, 4)
         patches = windows.unfold(2, 3, 2).unfold(3, 3, 2).reshape(-1, 9, 9)
         first = torch.cat([self.first.weight.flatten(1).T, self.first.bias[None]])

@@ -8,6 +8,7 @@ lasts. They serve the forward and backward pass of any model, and no other opera
 - For TF32, fp32 operands are first rounded to its 10-bit mantissa.
 - On AMD processors, large fp32 products go to oneDNN. MKL, which PyTorch calls for them, is a
   little slower there with AVX2, and leaves AVX-512 unused.
+- With bf16 instructions, a large layer's bias is added inside its product, not in a pass before it.
 """
 
 from collections.abc import Callable, Iterator
@@ -50,7 +51,8 @@ _ONEDNN_MIN_WEIGHT = 1 << 16
 class Arithmetic:
     widen: torch.dtype | None
     tf32: bool
-    onednn: bool
+    onednn: torch.dtype | None
+    """The type whose large products go straight to oneDNN."""
     onednn_transposed: bool
     """Whether oneDNN gains enough to pay for copying a transposed operand."""
 
@@ -62,7 +64,7 @@ def round_to_tf32(x: Tensor) -> Tensor:
 def _multiply(rules: Arithmetic, op: Any, keys: Any, args: list[Any], kwargs: Any) -> Any:
     if rules.onednn and op in (aten.mm.default, aten.addmm.default) and not kwargs:
         *bias, left, right = args
-        suits = left.dtype == right.dtype == torch.float32 and left.is_cpu and right.ndim == 2
+        suits = left.dtype == right.dtype == rules.onednn and left.is_cpu and right.ndim == 2
         suits = suits and all(b.shape == right.shape[1:] and b.is_contiguous() for b in bias)
         suits = suits and (rules.onednn_transposed or left.is_contiguous())
         if suits and left.numel() * right.shape[1] >= _ONEDNN_MIN_MULTIPLIES:
@@ -111,16 +113,19 @@ _active: list[Arithmetic] = []
 def cpu_products(model: nn.Module, half: torch.dtype | None, tf32: bool) -> Iterator[None]:
     """Compute products as the module's docstring says. The choice rests on no timing."""
     cpu = processor()
-    onednn = "AMD" in cpu.name and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    onednn = onednn and any(
+    is_large = hasattr(torch.ops.mkldnn, "_linear_pointwise") and any(
         not nn.parameter.is_lazy(p) and p.numel() >= _ONEDNN_MIN_WEIGHT for p in model.parameters()
     )
     widen = None if half is None or cpu.multiplies(half) else half
-    rules = Arithmetic(widen, tf32, onednn, "avx512f" in cpu.flags)
-    if rules.widen or tf32:
+    onednn = torch.float32 if is_large and "AMD" in cpu.name else None
+    if widen or tf32:
         ops = [*PRODUCTS, *_ATTENTION]
+    elif half is None:
+        ops = [aten.mm.default, aten.addmm.default] if onednn else []
     else:
-        ops = [aten.mm.default, aten.addmm.default] if onednn and half is None else []
+        onednn = half
+        ops = [aten.addmm.default] if is_large and half == torch.bfloat16 else []
+    rules = Arithmetic(widen, tf32, onednn, "avx512f" in cpu.flags)
     if not ops or _active:
         yield
         return

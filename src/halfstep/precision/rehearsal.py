@@ -55,6 +55,8 @@ def _each(cast: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def _in_fp32(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
+        return op(*args, **kwargs)  # as on CUDA, a type that is asked for stands
     return op(*_each(Tensor.float, args), **kwargs)
 
 

@@ -10,3 +10,9 @@ def to_autocast_dtype(*tensors: Tensor) -> tuple[Tensor, ...]:
     if not torch.is_autocast_enabled(device_type):
         return tensors
     return tuple(tensor.to(torch.get_autocast_dtype(device_type)) for tensor in tensors)
+
+
+def softmax(scores: Tensor) -> Tensor:
+    """Over the last dimension, for a product to read. Autocast would make a copy in fp32 for
+    nothing: the kernel sums in fp32 by itself, and the product rounds the result again."""
+    return scores.softmax(-1, dtype=scores.dtype)

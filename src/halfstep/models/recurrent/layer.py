@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from halfstep.models.product import Product
 from halfstep.models.recurrent.cells import Cell, Gru, Lstm, Noise, add_rows
-from halfstep.models.recurrent.product import Product
 from halfstep.models.recurrent.steps import Steps
 from halfstep.runtime.autocast import to_autocast_dtype
 

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.models.product import Product
 from halfstep.models.recurrent.cells import Cell, Noise, add_rows, wide
 from halfstep.models.recurrent.layer import Weights, hidden_gradients
-from halfstep.models.recurrent.product import Product
 from halfstep.models.recurrent.steps import Steps
 from halfstep.models.tacotron import chunked
 from halfstep.models.tacotron.attention import Attention, Memory

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from halfstep.models.dropout import Dropout
 from halfstep.models.packing import Packing
-from halfstep.runtime.autocast import to_autocast_dtype
+from halfstep.runtime.autocast import softmax, to_autocast_dtype
 from halfstep.runtime.paths import compilable
 
 _INNER_TAPS = 8
@@ -120,8 +120,7 @@ class Attention(Adopted):
             rate = 0
         if rate and x.is_cpu:
             scores = (query * query.shape[3] ** -0.5) @ key.mT
-            with torch.autocast("cpu", enabled=False):  # the kernel sums in fp32 by itself
-                weights = (scores if bias is None else scores.add_(bias)).softmax(-1)
+            weights = softmax(scores if bias is None else scores.add_(bias))
             context = self.weight_dropout(weights) @ value
         else:
             context = F.scaled_dot_product_attention(query, key, value, bias, rate)
@@ -136,8 +135,16 @@ class Attention(Adopted):
 
 
 class FeedForward(Adopted):
+    def __init__(self, stock: Any) -> None:
+        super().__init__(stock)
+        self.is_gelu = type(stock.intermediate_act_fn).__name__ == "GELUActivation"
+
     def forward(self, x: Tensor) -> Tensor:
-        x = self.intermediate_dropout(self.intermediate_act_fn(self.intermediate_dense(x)))
+        x = self.intermediate_dense(x)
+        if self.is_gelu:
+            x = self.intermediate_dropout.after("gelu", x)
+        else:
+            x = self.intermediate_dropout(self.intermediate_act_fn(x))
         out: Tensor = self.output_dropout(self.output_dense(x))
         return out
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.models.product import Product
 from halfstep.models.recurrent.cells import gru_step
 from halfstep.models.recurrent.layer import Weights
-from halfstep.models.recurrent.product import Product
 from halfstep.models.wavernn import outputs
 from halfstep.models.wavernn.model import MARGIN, WaveRnn
 from halfstep.runtime.checked import Checked

@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.models.recurrent import layer
 from halfstep.models.recurrent.layer import Weights
 from halfstep.models.recurrent.steps import Steps
 from halfstep.models.wavernn import outputs
@@ -94,6 +93,22 @@ class Conditioning(nn.Module):
         return x.chunk(2 * MARGIN + 1, 1)[MARGIN].T
 
 
+class _PlusFrames(torch.autograd.Function):
+    """Adds ``(frames, 1, batch, width)`` to ``(frames * hop * batch, width)``, in place. Autograd
+    would copy the whole gradient, as it does for any write through a view."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, by_frame: Tensor) -> Tensor:
+        ctx.shape = len(by_frame), -1, *by_frame.shape[2:]
+        ctx.mark_dirty(x)
+        x.view(ctx.shape).add_(by_frame)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.reshape(ctx.shape).sum(1, keepdim=True)
+
+
 class WaveRnn(nn.Module):
     def __init__(self, shape: WaveRnnShape, bands: int) -> None:
         super().__init__()
@@ -117,12 +132,17 @@ class WaveRnn(nn.Module):
         with torch.autocast(mels.device.type, enabled=False):  # it is cheap, and sensitive
             windows, aux = self.conditioning(mels)
         upsampled = self.conditioning.basis() @ windows.flatten(1, 2).mT
-        a1, a2, a3, a4 = aux[:, None].expand(-1, hop, -1, -1).chunk(4, 3)
+        a1, a2, a3, a4 = aux[:, None].chunk(4, 3)
 
         def beside(x: Tensor, by_frame: Tensor) -> Tensor:
-            return torch.cat([x.view(*by_frame.shape[:3], -1), by_frame.to(x.dtype)], 3).flatten(
-                0, 2
-            )
+            by_sample = by_frame.to(x.dtype).expand(-1, hop, -1, -1)
+            return torch.cat([x.view(*by_sample.shape[:3], -1), by_sample], 3).flatten(0, 2)
+
+        def linear(x: Tensor, by_frame: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+            """As of ``beside(x, by_frame)``, with the frame's part computed once a frame."""
+            own, shared = weight.split([x.shape[1], by_frame.shape[3]], 1)
+            out: Tensor = _PlusFrames.apply(F.linear(x, own), F.linear(by_frame, shared, bias))  # type: ignore[no-untyped-call]
+            return out
 
         first = [samples.T[..., None].to(upsampled.dtype), upsampled.view(time, batch, -1)]
         inputs, steps = beside(torch.cat(first, 2), a1), Steps([time] * batch, mels.device)
@@ -130,12 +150,13 @@ class WaveRnn(nn.Module):
         if self.plain or not x.is_cpu:
             x = x + self.rnn1(x.view(time, batch, -1))[0].flatten(0, 1).to(x.dtype)
             x = x + self.rnn2(beside(x, a2).view(time, batch, -1))[0].flatten(0, 1).to(x.dtype)
+            x = self.fc2(beside(self.fc1(beside(x, a3)).relu_(), a4)).relu_()
         else:
-            x = x + Weights.of(self.rnn1, "_l0").recur(
-                F.linear(inputs, *self.through_embedding()), steps
-            )
-            x = x + layer.run(self.rnn2, beside(x, a2), steps)
-        x = self.fc2(beside(self.fc1(beside(x, a3)).relu_(), a4)).relu_()
+            lower, upper = (Weights.of(gru, "_l0") for gru in (self.rnn1, self.rnn2))
+            x += lower.recur(F.linear(inputs, *self.through_embedding()), steps)
+            x = x + upper.recur(linear(x, a2, upper.input, upper.input_bias), steps)
+            for dense, by_frame in ((self.fc1, a3), (self.fc2, a4)):
+                x = linear(x, by_frame, dense.weight, dense.bias).relu_()
         out: Tensor = self.fc3(x).view(time, batch, -1)
         return out
 
