@@ -13,9 +13,9 @@ from gpu_rig import Rig, Skipped, gradient, stepper_of
 from synthesis import first_tacotron, sentences
 from torch import nn
 
-from halfstep import Stepper
+from halfstep import Options, Stepper
 from halfstep.data.augment import Augment
-from halfstep.models import ctc
+from halfstep.models import conformer, ctc, mmi
 from halfstep.models.tacotron.tacotron2 import Tacotron2
 from halfstep.models.wavernn import generation
 from halfstep.models.wavernn.model import WaveRnn, WaveRnnShape
@@ -71,6 +71,16 @@ def ctc_graphs_equal_pytorchs_kernel(rig: Rig):
         batch = torch.randn(8, time, 16), torch.randint(1, 40, (8, time // 4))
         found = (gradient(model, loss, batch, *on) for on in ([ctc.GRAPHED.name], []))
         errors[f"{time} frames"] = relative_error(*found)
+    return _within(errors, 2e-3)
+
+
+def the_conformers_paths_equal_its_plain_code(rig: Rig):
+    recipe = registry.build("conformer-mmi", Options(data=(rig.corpus(),), device=rig.device))
+    [batch], errors = recipe.data.load([np.arange(5)], 0, 0), {}
+    with without_dropout(recipe.model):
+        of = partial(gradient, recipe.model, recipe.loss, batch)
+        for path in (conformer.FUSED, mmi.GRAPHED):
+            errors[path.name] = relative_error(of(path.name), of())
     return _within(errors, 2e-3)
 
 
@@ -177,6 +187,7 @@ CHECKS = [
     decoder_loops_equal_the_cpus_plain_path,
     decoder_graphs_equal_the_loops,
     ctc_graphs_equal_pytorchs_kernel,
+    the_conformers_paths_equal_its_plain_code,
     generation_takes_its_graphs,
     a_rejected_capture_leaves_the_gpu_usable,
     batches_arrive_whole_while_the_device_is_busy,

@@ -9,6 +9,7 @@ from support import flat, kinds, lines, mean_loss, mlp, regression, sgd, snapsho
 from torch import nn
 
 from halfstep import Examples, Loss, UsageError
+from halfstep.engine import sizing
 from halfstep.runtime.memory import LiveBytes, parse_bytes
 
 
@@ -99,6 +100,11 @@ def found_duration(tmp_path, precision, limit, seconds=1.0, **options):
             assert s.step(*micro_batches).applied
     assert "memory" not in [event["kind"] for event in lines(folder / "events.jsonl")]
     return s._run.state.plan["max_duration"], s._run.state.recompute
+
+
+def test_without_a_limit_a_cpu_takes_no_more_than_its_budget(tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "_CPU_ACTIVATION_BYTES", 14e6)
+    assert 9 <= found_duration(tmp_path, "fp32", None)[0] <= 12  # 13.8 kB of activations a frame
 
 
 def test_max_duration_follows_the_budget_the_precision_and_checkpointing(tmp_path):

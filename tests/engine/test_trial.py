@@ -100,7 +100,8 @@ def test_under_batches_each_precision_is_timed_on_the_same_new_batches(machine):
     machine.update(fp32=0.2, bf16=0.1)
     stepper, data = sgd(mlp(), loss_fn, "auto"), halfstep.Examples(torch.randn(99, 8), [1.0] * 99)
     next(stepper.batches(data, batch_seconds=20))
-    assert stepper.precision == "bf16" and seen[True] == seen[False] and len(set(seen[True])) == 4
+    assert stepper.precision == "bf16" and seen[True] == seen[False]
+    assert len(set(seen[True][1:])) == 4  # the first is the longest clip, for sizing
 
 
 def test_agreement_is_checked_again(machine, monkeypatch):

@@ -68,6 +68,7 @@ def test_training_helps_and_the_export_gives_our_transcripts(
         assert mine == (text[: len(mine)] if is_loop else text)
     assert recipe == "wav2vec2" or all(ours)
     scores = [json.loads(cli("evaluate", model, tones, "--json")[1]) for model in (run, exported)]
+    assert scores[0].pop("wer_interval") == scores[1].pop("wer_interval")
     assert scores[0] == pytest.approx(scores[1], rel=1e-4)
 
 

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import torch
 
 from halfstep.data.loader import Examples
 from halfstep.data.plan import BUCKET_RATIO
@@ -12,7 +13,7 @@ from halfstep.engine.runner import Choices, Runner
 CPU_MAX_DURATION = 150.0
 """Larger micro-batches are no faster on a CPU."""
 
-_CPU_ACTIVATION_BYTES = 4e9
+_CPU_ACTIVATION_BYTES = 3e9
 _MOST_BUCKETS = 5
 _MARGIN = 0.9
 
@@ -55,13 +56,21 @@ def find_max_duration(
 
 
 def _affordable(runner: Runner, examples: Examples, choices: Choices, seed: int) -> float:
-    """A CPU cannot be probed up to its limit, as the system kills instead of refusing. So the
-    longest clip's tensors are counted. The budget is fixed, or machines would cut differently."""
+    """A CPU cannot be probed up to its limit, as the system kills instead of refusing. So this
+    counts what the longest clip keeps for the backward pass, but for copies of the weights. The
+    budget is fixed, or machines would cut differently."""
     if runner.device.type != "cpu":
         return math.inf
+    kept, weights = dict[int, int](), {p.numel() for p in runner.model.parameters()}
+
+    def count(x: torch.Tensor) -> torch.Tensor:
+        if x.layout == torch.strided and x.numel() not in weights:
+            kept[x.untyped_storage().data_ptr()] = min(x.nbytes, x.untyped_storage().nbytes())
+        return x.detach()
+
     longest = int(examples.lengths.argmax())
     [batch] = examples.load([np.array([longest])], seed, 0)
-    peak = runner.attempt([Piece(batch, (0,))], choices, measure_memory=True).peak_bytes
-    gradients = sum(p.nbytes for p in runner.parameters() if p.requires_grad)
-    activations = max(peak - runner.resident_bytes() - gradients, 1)
-    return float(examples.lengths[longest]) * max(_CPU_ACTIVATION_BYTES // activations, 1)
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda x: x):
+        runner.attempt([Piece(batch, (0,))], choices)
+    clips = _CPU_ACTIVATION_BYTES // max(sum(kept.values()), 1)
+    return float(examples.lengths[longest]) * max(clips, 1)
