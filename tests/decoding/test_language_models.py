@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from halfstep import Options
 from halfstep.data import arpa
 from halfstep.decoding import kneser_ney
 from halfstep.decoding.language import NATS
-from halfstep.recipes import language_models
+from halfstep.recipes import corpora, language_models
 from halfstep.runtime.errors import UsageError
 
 HERE = Path(__file__).parent
@@ -104,6 +105,16 @@ def test_a_corpus_gives_only_the_text_that_a_run_trains_on(cli, tmp_path):
     cli("lm", listed, "--out", tmp_path / "lm.arpa")
     words = {word for word in arpa.vocabulary(tmp_path / "lm.arpa") if "<" not in word}
     assert len(words) == 38 and words < {f"word{n}" for n in range(40)}
+
+
+def test_of_several_corpora_it_leaves_out_what_a_run_on_them_all_holds_out(cli, tmp_path):
+    lists = tuple(tmp_path / f"{name}.csv" for name in "ab")
+    for path in lists:
+        rows = [f"{path.stem}{n}.wav,{path.stem}{n},{path.stem}{n % 15}" for n in range(200)]
+        path.write_text("\n".join(["path,text,speaker", *rows]))
+    cli("lm", *lists, "--out", tmp_path / "lm.arpa")
+    trained = {u.text for u in corpora.for_training(Options(data=lists))[0].utterances}
+    assert {word for word in arpa.vocabulary(tmp_path / "lm.arpa") if "<" not in word} == trained
 
 
 @pytest.mark.parametrize("large", [False, True])

@@ -23,6 +23,14 @@ def _no_history(tmp_path, monkeypatch):
     monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path))
 
 
+@pytest.fixture(autouse=True)
+def _clock(monkeypatch):
+    """Time passes only by sleeping, and by a microsecond at each look."""
+    passed = []
+    monkeypatch.setattr(time, "sleep", passed.append)
+    monkeypatch.setattr(time, "perf_counter", lambda: passed.append(1e-6) or sum(passed))
+
+
 @pytest.mark.parametrize("read_seconds", [0, 0.02])
 def test_d3_slow_reads_are_blamed_with_a_remedy(capsys, read_seconds):
     class Clips:

@@ -174,7 +174,7 @@ def test_the_conformer_is_the_same_with_rounded_lengths_and_fused_attention(monk
 def test_augmenting_a_batch_on_the_device_is_augmenting_each_clip_in_the_loader():
     features = [np.random.default_rng(n).normal(size=(n, 20)).astype("f") for n in (300, 4, 90, 1)]
     np.random.seed(0)
-    in_loader = collate([Clip("", Augment()(x, 3), [1], 1.0) for x in features])
+    in_loader = collate([Clip("", Augment().draw(x.shape, 3).apply(x), [1], 1.0) for x in features])
     np.random.seed(0)
     put_off = collate([Clip("", x, [1], 1.0, Augment().draw(x.shape, 3)) for x in features])
     assert put_off.lengths == in_loader.lengths != list(map(len, features))

@@ -85,6 +85,12 @@ def test_dropout_after_an_activation_is_the_two_in_turn(name):
     torch.testing.assert_close(*found)
 
 
+def test_a_nan_passes_through_the_front_end():
+    features = torch.randn(1, 40, 20)
+    features[0, 9, 3] = torch.nan
+    assert Subsampling(20, 64, 8)(features, Packing([9], features.device)).isnan().any()
+
+
 def test_taped_dropout_is_dropout():
     dropout, ones = Dropout(0.1), torch.ones(300, 2048)
     first, second = dropout(ones), dropout(ones)

@@ -67,7 +67,7 @@ def test_a_run_gives_words_with_no_flag_wherever_it_is_moved(cli, run, corpus, t
     config["options"]["data"] = [str(tmp_path / "gone")]
     (moved / "config.json").write_text(json.dumps(config))
     found, said = scores(cli, moved, corpus)
-    assert found["wer"] < 5 and "une" not in said  # tuned when training ended
+    assert found["wer"] < 5 and "no development set" not in said  # tuned when training ended
     name, text, _ = corpus.read_text().splitlines()[1].split(",")
     assert cli("transcribe", moved, corpus.parent / name)[1].endswith(f"\t{text}\n")
     assert cli("average", moved, "--last", 2, "--out", tmp_path / "mean")[0] == 0
@@ -101,8 +101,9 @@ def test_a_ctc_models_weights_are_tuned_once_and_saved(cli, ctc_run, corpus, tmp
     (first, tuning), (second, quiet) = (scores(cli, ctc_run, corpus, *flags) for _ in range(2))
     assert "Tuned on 3 development" in tuning and "Tuned" not in quiet and first == second
     assert first["oracle_wer"] <= first["wer"] <= scores(cli, ctc_run, corpus)[0]["wer"]
-    [entry] = json.loads((ctc_run / "decoding.json").read_text())["tuned"]
-    assert entry["rescore_lm"] == "4.arpa"
+    assert "tuned on 3 of these utterances" in quiet
+    assert "tuned on 60 of these" in scores(cli, ctc_run, corpus, *flags, "--valid", corpus)[1]
+    assert "tuned on 3 of these" in scores(cli, ctc_run, corpus, *flags)[1]
     muted, _ = scores(cli, ctc_run, corpus, *flags, "--lm-weight", 0, "--word-bonus", -1000)
     assert muted["deletions"] > first["deletions"]
 
@@ -136,9 +137,18 @@ def test_mistakes_in_the_search_are_named(cli, run, ctc_run, corpus):
         ((run, "--rescore-lm", run / "gone"), "Cannot read the language model"),
         ((run, "--nbest", 0), "--nbest must be"),
         ((run, "--errors", lm), "exists already"),
+        ((run, "--lm-weight", 1, "--word-bonus", 0, "--valid", corpus), "nothing is tuned"),
     ]:
         status, _, message = cli("evaluate", arguments[0], corpus, *arguments[1:])
         assert status == 2 and cause in message
+
+
+def test_a_test_split_is_never_tuned_on_even_if_it_validates_the_run(cli, corpus, tmp_path):
+    header, *rows = corpus.read_text().splitlines()
+    rows = [f"{corpus.parent}/{row},{'test' if n < 9 else 'train'}" for n, row in enumerate(rows)]
+    (listed := tmp_path / "list.csv").write_text("\n".join([f"{header},split", *rows]))
+    run = trained("conformer-mmi", listed, tmp_path / "run", "--steps", 1, "--valid", listed)
+    assert "the defaults" in scores(cli, run, listed)[1] and not (run / "decoding.json").exists()
 
 
 def test_missing_words_and_clips_that_cannot_align_are_named(cli, corpus, tmp_path):

@@ -83,8 +83,8 @@ def require(values: Sized, what: str) -> None:
         raise UsageError(f"Give {what}.")
 
 
-def options_of(command: Any, *only: str) -> Options:
-    names = only or {field.name for field in dataclasses.fields(Options)}
+def options_of(command: Any) -> Options:
+    names = {field.name for field in dataclasses.fields(Options)}
     return Options(**{name: value for name, value in vars(command).items() if name in names})
 
 

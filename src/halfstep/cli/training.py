@@ -12,7 +12,7 @@ from tyro.conf import Positional
 
 from halfstep.cli.common import From, OnDevice, Paths, options_of, print_scores, require
 from halfstep.engine.options import Options
-from halfstep.runtime.console import is_first_process, say
+from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
 
 
@@ -53,11 +53,6 @@ class Train(Options, _Named):
 
         scores = train(self.recipe, options_of(self))
         world.leave()
-        if self.recipe == "conformer-mmi" and self.out and is_first_process():
-            from halfstep.recipes.using import recogniser
-
-            # Loading it tunes its search and saves the weights, while the data is at hand.
-            recogniser(self.out, options_of(self, "device", "cache_size", "allow_commands"))
         if scores:
             say("On the validation data:")
             print_scores(scores)

@@ -28,10 +28,6 @@ class Augment:
     tilt: float = 0.2
     """The spread of a smooth random gain over the bands, as of another microphone."""
 
-    def __call__(self, features: Floats, min_frames: int = 1) -> Floats:
-        """Mean-normalised ``(frames, bands)``, which is never shortened below ``min_frames``."""
-        return self.draw(features.shape, min_frames).apply(features)
-
     def draw(self, shape: tuple[int, ...], min_frames: int = 1) -> "Changes":
         """All that is random. It is cheap, so a GPU can be left the rest."""
         frames, bands = shape

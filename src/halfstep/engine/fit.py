@@ -8,8 +8,9 @@ from contextlib import ExitStack, closing
 from halfstep.data.plan import steps_per_epoch
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
-from halfstep.engine.selection import evaluating, has_stalled, keep_best, validate
+from halfstep.engine.selection import has_stalled, keep_best
 from halfstep.engine.stepper import Stepper
+from halfstep.engine.validation import Validation
 from halfstep.report.board import Board
 from halfstep.report.journal import scores_before_training
 from halfstep.report.live import LiveReport
@@ -35,42 +36,10 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
     fewest, most = _VALIDATE_WITHIN_STEPS
     interval = min(max(per_epoch, fewest, recipe.validate_every_steps or 0), most)
 
-    stepper = Stepper(
-        recipe.model,
-        recipe.optimizer,
-        recipe.loss,
-        options.precision or "auto",
-        lambda step: recipe.schedule(step, total),
-        recipe.clip_norm,
-        options.out,
-        split=recipe.split,
-        seed=options.seed,
-        memory_limit=options.memory_limit,
-        activation_checkpointing=options.activation_checkpointing,
-        rollbacks=options.rollbacks,
-        deterministic=options.deterministic,
-        accept_changes=options.accept_changes,
-    )
+    stepper = _stepper(recipe, options, total)
 
     def stalled() -> bool:
         return stops_early and has_stalled(stepper.scores, total)
-
-    def logged_scores() -> dict[str, float]:
-        with page.validating():
-            if scores := validate(recipe):
-                stepper.log({f"valid_{name}": value for name, value in scores.items()})
-                board.add(stepper.steps, "valid", scores)
-                say(f"Step {stepper.steps}: validation {_one_line(scores)}")
-            if recipe.illustrate and is_first_process():
-                with evaluating(recipe):
-                    board.show(stepper.steps, recipe.illustrate(recipe.model))
-        return scores
-
-    def score(wait: bool = False) -> None:
-        if scores := logged_scores():
-            if recipe.alarm and (alarm := recipe.alarm(scores, stepper.steps, total)):
-                stepper.warn("alarm", alarm)
-            stepper.save(scores[recipe.objective], wait)
 
     with stepper, ExitStack() as until_the_end:
         batches = stepper.batches(
@@ -88,9 +57,10 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
         folder = options.out if is_first_process() else None
         page = until_the_end.enter_context(LiveReport(folder, _plan(recipe, total)))
         board = Board(folder, stepper.steps)
+        validation = Validation(recipe, stepper, board, page, total)
         before = world.current().gather(scores_before_training(options.out))[0]
         if recipe.scores_first and not stepper.steps and not before:
-            before = logged_scores()
+            before = validation.logged()
         with closing(board), closing(batches), Progress(stepper.steps, total) as progress:
             for micro_batches in batches:
                 if recipe.prepare:
@@ -102,10 +72,10 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
                     speed = report.audio_seconds, report.step_seconds, report.phase_seconds
                     progress.update(report.step, report.loss, *speed, report.padding_share)
                     if report.step % interval == 0 or report.step == total:
-                        score()
+                        validation.saved()
                 page.stepped(report.padding_share)
             if stepper.steps not in dict(stepper.scores):  # skipped batches shortened the epochs
-                score(wait=True)
+                validation.saved(wait=True)
         progress.say_phases()
         if stalled():
             say(f"Stopped early at step {stepper.steps}: validation has stopped improving.")
@@ -115,6 +85,25 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
     if before and after and after[recipe.objective] > before[recipe.objective]:
         say("The model validates worse than before training. Try a lower --lr, or more data.")
     return after | {f"{name}_before": value for name, value in before.items()}
+
+
+def _stepper(recipe: Recipe, options: Options, total_steps: int) -> Stepper:
+    return Stepper(
+        recipe.model,
+        recipe.optimizer,
+        recipe.loss,
+        options.precision or "auto",
+        lambda step: recipe.schedule(step, total_steps),
+        recipe.clip_norm,
+        options.out,
+        split=recipe.split,
+        seed=options.seed,
+        memory_limit=options.memory_limit,
+        activation_checkpointing=options.activation_checkpointing,
+        rollbacks=options.rollbacks,
+        deterministic=options.deterministic,
+        accept_changes=options.accept_changes,
+    )
 
 
 def _plan(recipe: Recipe, total_steps: int) -> Summary:
@@ -132,8 +121,3 @@ def _default_workers(recipe: Recipe) -> int:
     if recipe.device.type == "cuda":
         return min(os.cpu_count() or 1, 4)
     return int(multiprocessing.get_all_start_methods()[0] == "fork")
-
-
-def _one_line(scores: dict[str, float]) -> str:
-    """The scores that are not counts."""
-    return ", ".join(f"{name} {v:.4g}" for name, v in scores.items() if isinstance(v, float))

@@ -70,6 +70,8 @@ def choose(
 
     for path in sorted(asked, key=lambda path: path.least_run_seconds):
         without, with_it = plain.taking(*found.taken), plain.taking(*found.taken, path.name)
+        if path == paths.COMPILED and runner.deterministic:
+            continue  # which shapes get compiled, and so their dropout, depends on their order
         if path.least_run_seconds and (
             not steps_left or steps_left * seconds(without)[0] < path.least_run_seconds
         ):

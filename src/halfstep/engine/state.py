@@ -96,8 +96,9 @@ class State:
         """Keep the choices of an applied step, and grow the loss scale after many clean ones."""
         self.clean_steps = self.clean_steps + 1 if choices.scale == self.scale else 0
         self.scale, self.pins = choices.scale, sorted(choices.numerics.pins)
-        self.precision = self.precision and choices.numerics.precision
         self.paths = self.paths and sorted(choices.paths)
+        if self.precision not in (None, choices.numerics.precision):
+            self.precision, self.paths = choices.numerics.precision, None
         if self.clean_steps >= scaling.GROWTH_STEPS and self.scale < scaling.CEILING:
             self.scale, self.clean_steps = self.scale * 2, 0
 

@@ -13,6 +13,8 @@ from halfstep.report.journal import Event
 from halfstep.runtime import paths
 from halfstep.runtime.console import say
 
+_MOST_PATH_TRIALS = 10
+
 
 @dataclass
 class Tuner:
@@ -22,6 +24,7 @@ class Tuner:
     costs_told: bool
     steps_left: int = 0
     """As far as is known."""
+    path_trials: int = 0
 
     def _candidates(self) -> list[str]:
         everyone = self.run.world.gather(trial.candidates(self.run.runner.device))
@@ -79,6 +82,10 @@ class Tuner:
         if pieces:
             with run.runner.transaction(run.state.step_seed):
                 found = path_trial.choose(run.runner, pieces, run.state.choices, self.steps_left)
+        self.path_trials += 1
+        if found is None and self.path_trials >= _MOST_PATH_TRIALS:
+            reason = "no batch so far could be run in fp32 to check them against"
+            found = path_trial.Findings([], [paths.refusal("the fast paths", reason)])
         if found := run.world.gather(found)[0]:
             run.state.paths = sorted(found.taken)
             for message in found.messages:
@@ -94,7 +101,7 @@ class Tuner:
                     in_plain = trial.recheck(run.runner, pieces, state.choices.taking())
         drift, in_plain = run.world.gather((drift, in_plain))[0]
         if in_plain and state.asked_precision == "auto":
-            state.precision = in_plain.precision
+            state.precision, state.paths = in_plain.precision, None
             return [run.tell(state.step + 1, "precision", in_plain.message)]
         if in_plain or not drift:
             return []

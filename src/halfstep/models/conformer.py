@@ -18,6 +18,7 @@ from halfstep.models.packing import Packing
 from halfstep.models.subsampling import Subsampling, subsampled_length
 from halfstep.runtime.autocast import softmax
 from halfstep.runtime.paths import FastPath, compilable
+from halfstep.runtime.trees import widen
 
 FUSED = FastPath("fused attention")
 
@@ -152,7 +153,7 @@ class Conformer(nn.Module):
         """``(batch, time, bands)`` to ``(batch, time / 4, classes)``, with the new lengths."""
         lengths = [subsampled_length(length) for length in lengths]
         packing = Packing(lengths, features.device)
-        x = self.dropout(self.subsampling(features, packing) * math.sqrt(self.shape.width))
+        x = self.dropout(widen(self.subsampling(features, packing)) * math.sqrt(self.shape.width))
         positions = relative_positions(packing.time, self.shape.width, x.device).to(features.dtype)
         for block in self.blocks:
             x = block(x, positions, packing, FUSED.is_on)

@@ -210,11 +210,19 @@ def _denominator(both: Tensor, clock: _Clock, bigram: Tensor) -> tuple[Tensor, T
     )
 
     entered, gains = tables["entered"].view_as(emitted), tables["sums"].view(time, rows, 1).log_()
-    scale = (gains + peaks).cumsum(0) - gains - peaks  # of the frames before each
+    scale = _sums_before(gains + peaks)
     ending = clock.at_end(entered * emitted).view(-1, 2, classes).sum(1) * pairs[0, :, 0]
     total = ending.sum(1).log() + clock.at_end(scale + peaks)[:, 0]
     phones = clock.occupancy(entered[..., :classes].log() + scale, scores, total)
     return total.to(both.dtype), phones.to(both.dtype)
+
+
+def _sums_before(values: Tensor) -> Tensor:
+    """Along time, by doubling, since CUDA's ``cumsum`` is not deterministic."""
+    sums = F.pad(values[:-1], (0, 0, 0, 0, 1, 0))
+    for shift in (1 << power for power in range((len(values) - 1).bit_length())):
+        sums = sums + F.pad(sums[:-shift], (0, 0, 0, 0, shift, 0))
+    return sums
 
 
 def _by_products(moves: Tensor, state: Tensor, emitted: Tensor) -> Tensors:

@@ -25,7 +25,9 @@ class Packing:
         if device.type in _ROUNDED_ON:
             self.time = rounded(self.time, 16)
         real = np.arange(self.time) < np.asarray(lengths)[:, None]
-        self.is_dense = bool(real.all())
+        self.is_dense = (
+            bool(real.all()) and device.type not in _ROUNDED_ON
+        )  # one less case to compile
         self.is_padding = send(torch.from_numpy(~real), device)
         self._rows = send(torch.from_numpy(np.flatnonzero(real)), device)
 

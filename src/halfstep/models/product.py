@@ -11,22 +11,20 @@ _PACK_FROM_ELEMENTS = 1 << 15
 
 
 class Product:
-    """``x @ weight.T + bias``, or its ReLU, without autograd, in the weight's type.
+    """``x @ weight.T + bias`` without autograd, in the weight's type.
 
     BLAS rearranges the matrix for its kernel at every call, which with 16 rows takes several times
     as long as multiplying. So on a CPU it is rearranged once. Half precision that the processor
     lacks is widened once too.
     """
 
-    def __init__(
-        self, weight: Tensor, rows: int, bias: Tensor | None = None, relu: bool = False
-    ) -> None:
-        self._dtype, self._after = weight.dtype, "relu" if relu else "none"
+    def __init__(self, weight: Tensor, rows: int, bias: Tensor | None = None) -> None:
+        self._dtype = weight.dtype
         self._is_packed = (
             weight.is_cpu
             and rows > 1
             and weight.dtype != torch.float64
-            and (relu or weight.numel() >= _PACK_FROM_ELEMENTS)
+            and weight.numel() >= _PACK_FROM_ELEMENTS
             and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
         )
         self._widens = weight.is_cpu and weight.dtype in HALF_TYPES
@@ -44,10 +42,9 @@ class Product:
     def __call__(self, x: Tensor) -> Tensor:
         x = x.float() if self._widens else x
         if self._is_packed:
-            out: Tensor = self._multiply(x, self._weight, self._bias, self._after, [], "")
+            out: Tensor = self._multiply(x, self._weight, self._bias, "none", [], "")
+        elif self._bias is None:
+            out = x.mm(self._weight)
         else:
-            out = (
-                x.mm(self._weight) if self._bias is None else F.linear(x, self._weight, self._bias)
-            )
-            out = out.relu_() if self._after == "relu" else out
+            out = F.linear(x, self._weight, self._bias)
         return out.to(self._dtype) if self._widens else out

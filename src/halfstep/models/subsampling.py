@@ -21,9 +21,9 @@ def subsampled_length(length: int) -> int:
     return max(((length - 1) // 2 - 1) // 2, 0)
 
 
-def _hidden(patches: Tensor, first: Product) -> Tensor:
+def _hidden(patches: Tensor, first: Tensor) -> Tensor:
     """The first convolution at the 9 places that each output reads: ``(rows, 9 * channels)``."""
-    return first(patches.flatten(0, 1)).view(len(patches), -1)
+    return (patches.flatten(0, 1) @ first).relu_().view(len(patches), -1)
 
 
 class _TwoConvolutions(torch.autograd.Function):
@@ -40,9 +40,8 @@ class _TwoConvolutions(torch.autograd.Function):
     def forward(ctx: Any, patches: Tensor, first: Tensor, second: Tensor, bias: Tensor) -> Tensor:
         rows = ctx.rows = max(_CHUNK_ELEMENTS // second.shape[1], 2)
         with torch.autocast("cpu", enabled=False):
-            ctx.first = Product(first.T, 9 * rows, relu=True)
-            outer = Product(second, rows, bias, relu=True)
-            out = torch.cat([outer(_hidden(chunk, ctx.first)) for chunk in patches.split(rows)])
+            outer = Product(second, rows, bias)  # oneDNN's own ReLU would turn NaN into 0
+            out = torch.cat([outer(_hidden(chunk, first)).relu_() for chunk in patches.split(rows)])
         ctx.save_for_backward(patches, first, second, out)
         return out
 
@@ -56,7 +55,7 @@ class _TwoConvolutions(torch.autograd.Function):
         grad_second = torch.zeros_like(second, dtype=wide)
         inwards = Product(second.T, ctx.rows)
         for chunk, of_chunk in zip(patches.split(ctx.rows), grad.split(ctx.rows), strict=True):
-            hidden, inner = _hidden(chunk, ctx.first), inwards(of_chunk)
+            hidden, inner = _hidden(chunk, first), inwards(of_chunk)
             grad_second += of_chunk.T @ hidden
             relu_backward.grad_input(inner, hidden, 0, grad_input=inner)
             grad_first += chunk.flatten(0, 1).T @ inner.view(-1, first.shape[1])

@@ -32,9 +32,9 @@ class CtcRecogniser(ABC):
     def alphabet(self) -> Alphabet: ...
 
     @property
-    @abstractmethod
     def spellings(self) -> Sequence[str]:
-        """What each class writes."""
+        """What each class writes. Phones write nothing."""
+        return ()
 
     @abstractmethod
     def spelled(self, word: str) -> tuple[str, Sequence[Sequence[int]]]:

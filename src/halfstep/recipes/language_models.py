@@ -53,7 +53,7 @@ def _estimate(sources: Sequence[Path], order: int, hold_some: bool) -> Iterator[
     """An ARPA file in parts, of text that is normalised as transcripts are."""
     if not 1 <= order <= kneser_ney.MAX_ORDER:
         raise UsageError(f"--order must be from 1 to {kneser_ney.MAX_ORDER}, not {order}.")
-    lines = [line for source in sources for line in _lines(source, hold_some)]
+    lines = _lines(sources, hold_some)
     case = usual_case(lines[:: len(lines) // _CASE_SAMPLE + 1])
 
     def words(line: str) -> list[str]:
@@ -68,19 +68,24 @@ def _estimate(sources: Sequence[Path], order: int, hold_some: bool) -> Iterator[
     return kneser_ney.arpa(filter(None, map(words, lines)), order)
 
 
-def _lines(source: Path, hold_some: bool) -> list[str]:
-    """Of a corpus only what ``train`` would train on, so that tuning and scores stay honest."""
+def _is_corpus(source: Path) -> bool:
     suffix = Path(source.name.removesuffix(".gz")).suffix.lower()
     is_kaldi = source.name in kaldi.FILES and (source.parent / kaldi.RECORDINGS).is_file()
-    if not (source.is_dir() or is_kaldi or suffix in _LISTS - {".txt"}):
-        return read_lines(source)
-    train, dev = Reader(allow_commands=True).training([source])  # no audio is read, so none is run
-    say_problems(train.problems, "'halfstep check' lists them all.")
-    utterances = (
-        hold_out(train.utterances)[0] if hold_some and not dev.utterances else train.utterances
-    )
-    say(f"Taking the {len(utterances):,} transcripts of {source} that a run would train on.")
-    return [utterance.text for utterance in utterances]
+    return source.is_dir() or is_kaldi or suffix in _LISTS - {".txt"}
+
+
+def _lines(sources: Sequence[Path], hold_some: bool) -> list[str]:
+    """Of the corpora only what ``train`` would train on, so that tuning and scores stay honest."""
+    lines = [line for source in sources if not _is_corpus(source) for line in read_lines(source)]
+    if listed := list(filter(_is_corpus, sources)):
+        train, dev = Reader(allow_commands=True).training(listed)  # no audio is read, so none runs
+        say_problems(train.problems, "'halfstep check' lists them all.")
+        taken = (
+            hold_out(train.utterances)[0] if hold_some and not dev.utterances else train.utterances
+        )
+        say(f"Taking the {len(taken):,} transcripts that a run would train on.")
+        lines += [utterance.text for utterance in taken]
+    return lines
 
 
 def load(path: Path, more_words: Iterable[str] = ()) -> LanguageModel:

@@ -27,7 +27,8 @@ class BuiltIn:
     - ``examine(utterances, options)`` gives the ``Recordings`` that it could train on;
     - ``load(model, options)`` gives a saved model, ready for use;
     - ``skeleton(run, device)`` gives the run's model without its weights, and its loss function;
-    - ``evaluate(loaded, options, split)`` gives scores, unless the model is a ``Recogniser``.
+    - ``evaluate(loaded, options, split)`` gives scores, unless the model is a ``Recogniser``;
+    - ``finish(options)``, if it has one, runs on the first process when a run has ended.
     """
 
     module: str

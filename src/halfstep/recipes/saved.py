@@ -2,10 +2,11 @@
 
 import itertools
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -18,6 +19,7 @@ from halfstep.engine.options import Options, flag
 from halfstep.recipes import config
 from halfstep.recipes.config import Config
 from halfstep.report import page, summary
+from halfstep.runtime import files
 from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
 
@@ -26,6 +28,8 @@ PRETRAINED = "pretrained"
 """The folder with a transformers model's configuration, feature extractor and tokenizer."""
 ENCODER = "encoder"
 """The model folder of the speaker encoder that a synthesizer is conditioned on."""
+
+T = TypeVar("T")
 
 _ONLY_MODEL = ("model",)
 _SHAPING = ("preset", "units", "features", "sample_rate", "hop", "bands", "mode", "upsampling")
@@ -125,6 +129,15 @@ def find(path: Path, *recipes: str) -> Saved:
         raise UsageError(f"{path} is damaged: {damage}. Restore it from a copy.") from None
 
 
+def restored(model: Path, make: Callable[[Path], T], device: str | None) -> T:
+    """What ``make`` builds from the model's folder, with the weights in its ``model``, for use."""
+    found = find(model)
+    made: Any = make(found.folder)
+    found.load_into(made.model)
+    made.model.to(device).eval()
+    return cast(T, made)
+
+
 def _say_damage(step: int, cause: str) -> None:
     say(f"Passing over the checkpoint of step {step}, which is damaged: {cause}.")
 
@@ -173,14 +186,12 @@ def average(run_dir: Path, last: int, out: Path) -> list[int]:
             f"{run_dir} holds {len(steps)} sound checkpoint(s), fewer than --last {last}. "
             "Ask for fewer, or train with --save-every-steps."
         )
-    try:
-        bundle.write(out.resolve(), Bundle({"steps": steps}, {"model": mean}))
+    with files.new_folder(out) as folder:
+        bundle.write(folder, Bundle({"steps": steps}, {"model": mean}))
         for file in run_dir.iterdir():
             is_about_the_run = file.suffix == ".jsonl" or file.name in (page.FILE, summary.FILE)
             if file.is_file() and not is_about_the_run and not file.name.startswith("."):
-                shutil.copyfile(file, out / file.name)
+                shutil.copyfile(file, folder / file.name)
         for name in (name for name in (PRETRAINED, ENCODER) if (run_dir / name).is_dir()):
-            shutil.copytree(run_dir / name, out / name)
-    except OSError as error:
-        raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None
+            shutil.copytree(run_dir / name, folder / name)
     return steps

@@ -1,9 +1,7 @@
 """Giving a recogniser a beam search, with weights that are tuned once and saved."""
 
-import dataclasses
-import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,19 +9,18 @@ from typing import Any
 
 import torch
 
-from halfstep.data.corpus import Corpus, say_problems
+from halfstep.data.corpus import Corpus, Utterance, kind_of, say_problems
 from halfstep.data.layouts.splits import Reader
 from halfstep.decoding import tuning
 from halfstep.decoding.beam import Search, Weights
 from halfstep.engine.options import Options, flag
-from halfstep.recipes import corpora, language_models, pretrained, recognition, saved
+from halfstep.recipes import corpora, language_models, pretrained, recognition, saved, tunings
 from halfstep.recipes.config import Config
 from halfstep.recipes.ctc import CtcRecogniser
-from halfstep.runtime import files
-from halfstep.runtime.console import is_first_process, say
+from halfstep.recipes.tunings import Tuning
+from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError, first_line
 
-FILE, FORMAT = "decoding.json", 1
 OWN_LM = "lm.arpa"
 BEAM, MAX_BEAM = 100, 10_000
 ONLY_FOR = "is for conformer, conformer-mmi and wav2vec2. Leave it out."
@@ -71,11 +68,10 @@ def search_of(speech: CtcRecogniser, lm: Path, asked: Asked) -> Search:
     return Search(pairs, speech.alphabet, model, rescorer, beam)
 
 
-def equip(speech: Any, model: Path, asked: Asked, options: Options) -> None:
-    """Set ``speech.search`` and its weights, if a language model is asked for or comes with it.
-
-    ``options.data`` is what will be scored. Only its development split may be tuned on.
-    """
+def equip(
+    speech: Any, model: Path, asked: Asked, options: Options, scored: Sequence[Utterance] = ()
+) -> None:
+    """Set ``speech.search`` and its weights, if a language model is asked for or comes with it."""
     if not isinstance(speech, CtcRecogniser):
         asked.refuse(ONLY_FOR)
         return
@@ -84,44 +80,46 @@ def equip(speech: Any, model: Path, asked: Asked, options: Options) -> None:
     if lm is None:
         asked.refuse("needs a language model. Give --lm too; 'halfstep lm' makes one.")
         return
-    speech.search = search_of(speech, lm, asked)
     given = {"lm": asked.lm_weight, "word_bonus": asked.word_bonus}
-    weights = (
-        Weights() if None not in given.values() else _weights(speech, home, lm, asked, options)
-    )
-    speech.weights = replace(weights, **{k: v for k, v in given.items() if v is not None})
+    is_all_given = None not in given.values() and not asked.rescore_lm
+    if is_all_given and asked.valid:
+        raise UsageError("With --lm-weight and --word-bonus, nothing is tuned. Leave out --valid.")
+    speech.search = search_of(speech, lm, asked)
+    tuned = None if is_all_given else _tuning(speech, home, lm, asked, options)
+    if tuned and (shared := len(set(tuned.on) & set(map(tunings.mark, scored)))):
+        say(f"The search was tuned on {shared} of these utterances, which flatters their score.")
+    chosen = {name: value for name, value in given.items() if value is not None}
+    speech.weights = replace(tuned.weights if tuned else Weights(), **chosen)
 
 
-def _weights(speech: Any, home: Path | None, lm: Path, asked: Asked, options: Options) -> Weights:
-    """Those saved for this model and these files, or else newly tuned, or else a sibling's."""
-    key = {"files": _digest(map(_sample, filter(None, (lm, asked.rescore_lm, asked.lexicon))))}
-    tensors = (t.detach().flatten()[:256].float().cpu() for t in speech.model.parameters())
-    key["model"] = _digest(tensor.numpy().tobytes() for tensor in tensors)
-    places = [*([home / FILE] if home else []), files.cache_dir() / "decoding" / key["model"]]
-    alike = [entry for place in places for entry in _read(place) if entry["files"] == key["files"]]
-    exact = [entry for entry in alike if entry["model"] == key["model"]]
+def _tuning(
+    speech: Any, home: Path | None, lm: Path, asked: Asked, options: Options
+) -> Tuning | None:
+    """The one saved for this model and these files, or else a new one, or else a sibling's."""
+    key = tunings.key(speech.model, [lm, asked.rescore_lm, asked.lexicon])
+    alike = [found for found in tunings.read(home, key) if found.files == key[1]]
+    exact = [found for found in alike if found.model == key[0]]
     if exact and not asked.valid:
-        return Weights(**exact[0]["weights"])
+        return min(exact, key=lambda found: found.by_request)
     dev = _development_set(home, asked, options)
-    clips = speech.clips(
-        dev.utterances[:: len(dev.utterances) // _MOST_TUNING_UTTERANCES + 1], options
-    )
+    some = [u for u in dev.utterances if kind_of(u.split) != "test"]
+    clips = speech.clips(some[:: len(some) // _MOST_TUNING_UTTERANCES + 1], options)
     if asked.valid and not len(clips):
         say_problems(dev.problems + clips.problems, "'halfstep check' lists them all.")
-        raise UsageError("No utterance of --valid is usable. Mend the problems named above.")
+        raise UsageError("--valid has no usable utterance outside a test split. Give other data.")
     if not len(clips):
         whose = "those tuned for other weights of this run" if alike else "the defaults"
         say(f"There is no development set to tune the search on, so it has {whose}. See --valid.")
-        return Weights(**alike[-1]["weights"]) if alike else Weights()
+        return min(alike, key=lambda found: found.by_request, default=None)
     weights = _tuned(speech, clips)
     rescoring = f", {weights.rescore_share:.0%} from the rescoring model" * bool(asked.rescore_lm)
     say(
         f"Tuned on {len(clips)} development utterance(s): language model weight {weights.lm:g}"
         f"{rescoring}, word bonus {weights.word_bonus:g}."
     )
-    names = {"lm": lm.name, "rescore_lm": asked.rescore_lm and asked.rescore_lm.name}
-    _save(places, key | names | {"weights": dataclasses.asdict(weights)})
-    return weights
+    marks = [tunings.mark(clips.utterances[row]) for row in clips.rows]
+    tunings.save(home, found := Tuning(*key, weights, bool(asked.valid), marks))
+    return found
 
 
 @torch.no_grad()
@@ -148,36 +146,3 @@ def _development_set(home: Path | None, asked: Asked, options: Options) -> Corpu
     with suppress(UsageError):
         return reader.split(options.data, "dev", or_all=False)
     return Corpus()
-
-
-def _sample(path: Path) -> bytes:
-    """Enough of a file to tell it from others, though it may have gigabytes."""
-    with path.open("rb") as file:
-        return f"{path.stat().st_size} ".encode() + file.read(1 << 22)
-
-
-def _digest(parts: Iterable[bytes]) -> str:
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
-
-
-def _read(path: Path) -> list[dict[str, Any]]:
-    if not path.exists():
-        return []
-    document = files.read_json(path)
-    files.require_format(path, document.get("format"), FORMAT)
-    try:
-        return [
-            e for e in document["tuned"] if e["files"] and e["model"] and Weights(**e["weights"])
-        ]
-    except (KeyError, TypeError) as error:
-        raise UsageError(f"{path} is damaged ({error!r}). Remove it, to tune again.") from None
-
-
-def _save(places: list[Path], entry: dict[str, Any]) -> None:
-    """In the first of the places that can be written."""
-    for place in places if is_first_process() else ():
-        others = [e for e in _read(place) if any(e[k] != entry[k] for k in ("files", "model"))]
-        with suppress(OSError):
-            document = {"format": FORMAT, "tuned": [*others, entry]}
-            return files.write_atomically(place, files.json_bytes(document))
-    return None

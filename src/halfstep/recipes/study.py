@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from halfstep.checkpoint import bundle
 from halfstep.checkpoint.store import KEEP_LAST, Store
 from halfstep.data.corpus import Corpus
 from halfstep.data.plan import Cut, EpochPlan
 from halfstep.decoding import statistics
 from halfstep.engine.options import Options
 from halfstep.engine.runner import Choices, Runner
-from halfstep.engine.sizing import CPU_MAX_DURATION, find_max_duration
+from halfstep.engine.sizing import find_max_duration
 from halfstep.engine.stepper import Stepper
 from halfstep.recipes import language_models, registry, saved, using
 from halfstep.recipes.assessment import Assessment
@@ -110,18 +111,25 @@ class Study:
 
         Each round has new batches, as training has, and the first round only warms up.
         """
-        steppers, options = {}, replace(self.options, out=None)
+        options = replace(self.options, out=None)
+        recipe, steppers, cuts = registry.build(self.recipe, options), {}, {}
         for name in self.precisions:
-            recipe = registry.build(self.recipe, options)
             parts = recipe.model, recipe.optimizer, recipe.loss, name, lambda step: 1e-3
-            steppers[name] = Stepper(*parts, recipe.clip_norm, split=recipe.split)
-        lengths, cut = recipe.data.lengths, Cut(options.max_duration or CPU_MAX_DURATION)
+            steppers[name] = Stepper(
+                *parts,
+                recipe.clip_norm,
+                split=recipe.split,
+                activation_checkpointing=options.activation_checkpointing,
+                deterministic=options.deterministic,
+            )
+            cuts[name] = _cut_of(self.runs([name])[0].out)
+        lengths = recipe.data.lengths
         plan = EpochPlan(lengths, options.batch_seconds or recipe.batch_seconds, 0, 0)
         rates: dict[str, list[float]] = {name: [] for name in steppers}
         for first in range(0, (1 + _ROUNDS) * _TIMED_STEPS, _TIMED_STEPS):
-            indices = (index % len(plan) for index in range(first, first + _TIMED_STEPS))
-            steps = [recipe.data.load(cut(plan[index], lengths), 0, 0) for index in indices]
+            chosen = [plan[index % len(plan)] for index in range(first, first + _TIMED_STEPS)]
             for name, stepper in steppers.items():
+                steps = [recipe.data.load(cuts[name](rows, lengths), 0, 0) for rows in chosen]
                 start = time.perf_counter()
                 seconds = sum(stepper.step(*batches).audio_seconds for batches in steps)
                 hardware.synchronize(recipe.device)
@@ -134,13 +142,21 @@ class Study:
         limit = memory.parse_bytes(self.options.memory_limit) if self.options.memory_limit else None
         runner = Runner(recipe.model, recipe.optimizer, recipe.loss, recipe.split, limit)
         if limit is None and recipe.device.type != "cuda":
-            runner.memory_limit = runner.resident_bytes() + _CPU_ROOM_BYTES
+            gradients_and_copies = 2 * sum(p.nbytes for p in recipe.model.parameters())
+            runner.memory_limit = runner.resident_bytes() + gradients_and_copies + _CPU_ROOM_BYTES
         everything = float(recipe.data.lengths.sum())
         with runner.transaction(0):
             return runner.memory_limit, {
                 name: find_max_duration(runner, recipe.data, Choices().at(name), everything, 0)
                 for name in self.precisions
             }
+
+
+def _cut_of(run: Any) -> Cut:
+    """The micro-batches that it trained with."""
+    store = Store(run)
+    state = bundle.read(store.path(store.steps()[-1]), only=()).state
+    return Cut(state["run"]["plan"]["max_duration"])
 
 
 def _wer(runs: Sequence[Assessment], baseline: Sequence[Assessment]) -> dict[str, Any]:

@@ -70,4 +70,11 @@ def _train(name: str, options: Options, out: Path, before: Config | None) -> dic
         f"Training {size / 1e6:.2f} M parameters on {len(seconds):,} utterances "
         f"({seconds.sum() / 3600:.2f} h), {options.batch_seconds:g} s of audio a step."
     )
-    return fit(recipe, options, record)
+    scores = fit(recipe, options, record)
+    if (
+        name in registry.BUILT_IN
+        and hasattr(registry.module(name), "finish")
+        and is_first_process()
+    ):
+        registry.module(name).finish(replace(options, device=str(recipe.device)))
+    return scores

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from halfstep.data import audio, check
-from halfstep.data.corpus import Corpus
+from halfstep.data.corpus import Corpus, Utterance
 from halfstep.data.layouts.splits import Reader
 from halfstep.data.plan import Cut, EpochPlan
 from halfstep.decoding.words import Guess, Word
@@ -18,8 +18,9 @@ from halfstep.engine import failures
 from halfstep.engine.diagnosis import doctor
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
+from halfstep.engine.runner import Choices, Runner
 from halfstep.engine.selection import validate
-from halfstep.engine.sizing import CPU_MAX_DURATION
+from halfstep.engine.sizing import CPU_MAX_DURATION, find_max_duration
 from halfstep.precision.formats import FP32
 from halfstep.recipes import (
     corpora,
@@ -72,17 +73,19 @@ def in_fp32(model: nn.Module) -> AbstractContextManager[None]:
     return FP32.kernels(model, next(model.parameters()).device)
 
 
-def recogniser(model: Path, options: Options, asked: Asked | None = None) -> Any:
+def recogniser(
+    model: Path, options: Options, asked: Asked | None = None, scored: Sequence[Utterance] = ()
+) -> Any:
     """With the beam search that is asked for, or that it comes with."""
     loaded = load(model, options, RECOGNISERS)
     with in_fp32(loaded.model):
-        searching.equip(loaded, model, asked or Asked(), options)
+        searching.equip(loaded, model, asked or Asked(), options, scored)
     return loaded
 
 
 def assess(model: Path, options: Options, corpus: Corpus, asked: Asked) -> Assessment:
     world.join(hardware.pick_device(options.device))
-    loaded = recogniser(model, options, asked)
+    loaded = recogniser(model, options, asked, corpus.utterances)
     with torch.no_grad(), in_fp32(loaded.model):
         return Assessment.of(loaded, corpus, options)
 
@@ -219,8 +222,15 @@ def diagnose(name: str, options: Options) -> Diagnosis:
     hardware.tune_process()
     recipe = registry.build(name, options)
     lengths, seed = recipe.data.lengths, options.seed or 0
-    plan = EpochPlan(lengths, options.batch_seconds or recipe.batch_seconds, seed, 0)
-    cut = Cut(options.max_duration or CPU_MAX_DURATION)
+    plan = EpochPlan(lengths, seconds := options.batch_seconds or recipe.batch_seconds, seed, 0)
+    runner, wanted = (
+        Runner(recipe.model, recipe.optimizer, recipe.loss),
+        min(seconds, CPU_MAX_DURATION),
+    )
+    with runner.transaction(seed):
+        cut = Cut(
+            options.max_duration or find_max_duration(runner, recipe.data, Choices(), wanted, seed)
+        )
 
     def batches() -> Iterator[object]:
         for index in range(len(plan)):

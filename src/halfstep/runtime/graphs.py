@@ -50,7 +50,8 @@ def scan(
     chunks = {name: x.split(CHUNK) for name, x in sequences.items() if x is not None}
     first = {name: parts[0] for name, parts in chunks.items()}
     [time] = {len(x) for x in sequences.values() if x is not None}
-    assert time == in_chunks(time)
+    if time != in_chunks(time):
+        raise ValueError(f"{time} steps are no multiple of {CHUNK}")
     once = {name: x for name, x in fixed.items() if isinstance(x, Tensor)} | state
     settings = {name: x for name, x in {**fixed, **sequences}.items() if not isinstance(x, Tensor)}
     with torch.no_grad(), torch.autocast(next(iter(first.values())).device.type, enabled=False):

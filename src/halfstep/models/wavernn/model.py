@@ -109,6 +109,21 @@ class _PlusFrames(torch.autograd.Function):
         return grad, grad.reshape(ctx.shape).sum(1, keepdim=True)
 
 
+def _conditioned(x: Tensor, by_frame: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """A linear layer on each sample beside its frame, whose part is computed once a frame."""
+    own, shared = weight.split([x.shape[1], by_frame.shape[3]], 1)
+    parts = F.linear(x, own), F.linear(by_frame, shared, bias)
+    out: Tensor = _PlusFrames.apply(*parts)  # type: ignore[no-untyped-call]
+    return out
+
+
+class Dense(nn.Linear):
+    def forward(self, input: Tensor, by_frame: Tensor | None = None) -> Tensor:
+        if by_frame is None:
+            return super().forward(input)
+        return _conditioned(input, by_frame, self.weight, self.bias)
+
+
 class WaveRnn(nn.Module):
     def __init__(self, shape: WaveRnnShape, bands: int) -> None:
         super().__init__()
@@ -119,8 +134,8 @@ class WaveRnn(nn.Module):
         self.embed = nn.Linear(1 + bands + aux, shape.rnn)
         self.rnn1, self.rnn2 = nn.GRU(shape.rnn, shape.rnn), nn.GRU(shape.rnn + aux, shape.rnn)
         self.fc1, self.fc2 = (
-            nn.Linear(shape.rnn + aux, shape.dense),
-            nn.Linear(shape.dense + aux, shape.dense),
+            Dense(shape.rnn + aux, shape.dense),
+            Dense(shape.dense + aux, shape.dense),
         )
         self.fc3 = nn.Linear(
             shape.dense, 2**shape.bits if shape.mode == "raw" else outputs.MIXTURE_OUTPUTS
@@ -138,12 +153,6 @@ class WaveRnn(nn.Module):
             by_sample = by_frame.to(x.dtype).expand(-1, hop, -1, -1)
             return torch.cat([x.view(*by_sample.shape[:3], -1), by_sample], 3).flatten(0, 2)
 
-        def linear(x: Tensor, by_frame: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-            """As of ``beside(x, by_frame)``, with the frame's part computed once a frame."""
-            own, shared = weight.split([x.shape[1], by_frame.shape[3]], 1)
-            out: Tensor = _PlusFrames.apply(F.linear(x, own), F.linear(by_frame, shared, bias))  # type: ignore[no-untyped-call]
-            return out
-
         first = [samples.T[..., None].to(upsampled.dtype), upsampled.view(time, batch, -1)]
         inputs, steps = beside(torch.cat(first, 2), a1), Steps([time] * batch, mels.device)
         x = self.embed(inputs)
@@ -154,9 +163,8 @@ class WaveRnn(nn.Module):
         else:
             lower, upper = (Weights.of(gru, "_l0") for gru in (self.rnn1, self.rnn2))
             x += lower.recur(F.linear(inputs, *self.through_embedding()), steps)
-            x = x + upper.recur(linear(x, a2, upper.input, upper.input_bias), steps)
-            for dense, by_frame in ((self.fc1, a3), (self.fc2, a4)):
-                x = linear(x, by_frame, dense.weight, dense.bias).relu_()
+            x = x + upper.recur(_conditioned(x, a2, upper.input, upper.input_bias), steps)
+            x = self.fc2(self.fc1(x, a3).relu_(), a4).relu_()
         out: Tensor = self.fc3(x).view(time, batch, -1)
         return out
 

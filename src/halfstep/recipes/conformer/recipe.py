@@ -95,11 +95,7 @@ def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
 
 
 def load(model: Path, options: Options) -> Recogniser:
-    found = saved.find(model)
-    speech = Recogniser(Description.read(found.folder))
-    found.load_into(speech.model)
-    speech.model.to(options.device).eval()
-    return speech
+    return saved.restored(model, lambda home: Recogniser(Description.read(home)), options.device)
 
 
 def skeleton(run: Path, device: torch.device) -> tuple[nn.Module, Callable[[Any, Any], Loss]]:

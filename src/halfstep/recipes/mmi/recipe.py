@@ -18,6 +18,7 @@ from halfstep.decoding import kneser_ney
 from halfstep.engine.loss import Loss
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
+from halfstep.precision.formats import FP32
 from halfstep.recipes import corpora, saved, searching
 from halfstep.recipes.conformer import recipe as conformer
 from halfstep.recipes.conformer.presets import PRESETS
@@ -76,11 +77,15 @@ def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
 
 
 def load(model: Path, options: Options) -> Recogniser:
-    found = saved.find(model)
-    speech = Recogniser(Description.read(found.folder))
-    found.load_into(speech.model)
-    speech.model.to(options.device).eval()
-    return speech
+    return saved.restored(model, lambda home: Recogniser(Description.read(home)), options.device)
+
+
+def finish(options: Options) -> None:
+    """Tune the search while the development set is at hand, so that the run can be moved."""
+    assert options.out is not None
+    speech = load(options.out, options)
+    with FP32.kernels(speech.model, torch.device(options.device or "cpu")):
+        searching.equip(speech, options.out, searching.Asked(), options)
 
 
 def skeleton(run: Path, device: torch.device) -> tuple[nn.Module, Callable[[Any, Any], Loss]]:
@@ -103,6 +108,10 @@ def _pronounced(
     """The clips that can be trained on, and a model's description for them."""
     known = Description.read(folder) if folder else None
     case = known.lexicon.case if known else usual_case(u.text for u in utterances)
+    if known and known.lexicon.entries and is_new_data and options.lexicon == LETTERS:
+        raise UsageError(
+            "--from brings phones, not letters. Give --lexicon a file, or leave it out."
+        )
     takes_file = not known or (is_new_data and (known.lexicon.entries or options.lexicon))
     path = _lexicon_file(options) if takes_file else None
     entries = lexicons.read(path, case) if path else None

@@ -97,10 +97,6 @@ class Recogniser(CtcRecogniser):
     def alphabet(self) -> Alphabet:
         return Alphabet(0, SILENCE, False, 4 / self.filterbank.frames_per_second)
 
-    @property
-    def spellings(self) -> list[str]:
-        return ["", *(f" {phone}" for phone in self.lexicon.phones)]
-
     def use_lexicon(self, path: Path | None) -> Sequence[str]:
         if path:
             self.lexicon = self.lexicon.with_entries(lexicons.read(path, self.lexicon.case), path)
