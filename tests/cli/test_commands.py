@@ -317,3 +317,13 @@ def test_real_corpora_train(train, shared, tmp_path, name):
     train("--steps", 40, data=shared / "data" / name)
     losses = torch.tensor([line["loss"] for line in step_lines(tmp_path / "run")])
     assert losses[-10:].mean() < losses[:3].mean()
+
+
+def test_a_run_with_nothing_to_validate_on_says_so(cli, tones, tmp_path):
+    header, *rows = tones.read_text().splitlines()
+    rows = [f"{tones.parent}/{row},train" for row in rows[:4]] + ["gone.wav,do,dev"]
+    header = header.replace("text", "Transcription (final)")
+    (listed := tmp_path / "list.csv").write_text("\n".join([f"{header},split", *rows]))
+    flags = "--preset=tiny", "--steps=1", "--precision=fp32", "--out", tmp_path / "run"
+    status, _, said = cli("train", "conformer", listed, *flags)
+    assert status == 0 and "will have no scores" in said

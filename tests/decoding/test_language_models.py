@@ -89,10 +89,15 @@ def test_the_command_normalises_text_and_never_overwrites(cli, tmp_path):
     assert cli("lm", messy, "--order", 2, "--out", out)[0] == 0
     assert gzip.decompress(out.read_bytes()).decode() == wanted
     (empty := tmp_path / "empty.txt").write_text("...\n")
+    (noise := tmp_path / "noise.txt").write_bytes(bytes(range(1, 128)) * 9)
+    (kaldi := tmp_path / "text").write_text("a-1 don't stop\na-2 stop now\n")
+    assert cli("lm", kaldi, "--order", 2)[1] == wanted
     for arguments, cause in [
         ((clean, "--out", out), "exists already"),
         ((clean, "--order", 7), "from 1 to 6"),
         ((empty,), "no word"),
+        ((out,), "a language model already"),
+        ((noise,), "binary data"),
         ((tmp_path / "gone.txt",), "gone.txt"),
     ]:
         status, _, message = cli("lm", *arguments)
@@ -101,7 +106,7 @@ def test_the_command_normalises_text_and_never_overwrites(cli, tmp_path):
 
 def test_a_corpus_gives_only_the_text_that_a_run_trains_on(cli, tmp_path):
     rows = [f"{n}.wav,word{n},{'train' if n < 40 else 'test'}" for n in range(50)]
-    (listed := tmp_path / "list.csv").write_text("\n".join(["path,text,split", *rows]))
+    (listed := tmp_path / "list.txt").write_text("\n".join(["path,text,split", *rows]))
     cli("lm", listed, "--out", tmp_path / "lm.arpa")
     words = {word for word in arpa.vocabulary(tmp_path / "lm.arpa") if "<" not in word}
     assert len(words) == 38 and words < {f"word{n}" for n in range(40)}

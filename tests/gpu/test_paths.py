@@ -17,7 +17,7 @@ from support import finish, kinds, mlp, poisoned, regression, sgd, snapshot, sum
 from torch import nn
 
 from halfstep import Examples
-from halfstep.engine import trial
+from halfstep.engine import path_trial, trial
 from halfstep.engine.runner import Runner
 from halfstep.models import ctc
 from halfstep.models.wavernn import generation
@@ -174,6 +174,15 @@ def test_a_batch_that_cannot_tell_puts_the_trial_off(factors):
     assert not any(fork.taken)
     stepper.step(regression())
     assert fork.taken[-1]
+
+
+def test_a_trial_that_no_batch_can_settle_is_given_up(factors, monkeypatch, capsys):
+    tries = []
+    monkeypatch.setattr(path_trial, "choose", lambda *_: tries.append(1))
+    stepper = sgd(mlp(Forked()), sum_loss)
+    for _ in range(15):
+        stepper.step(regression())
+    assert len(tries) == 10 and capsys.readouterr().err.count("without the fast paths") == 1
 
 
 def test_the_variable_turns_recorded_paths_off(factors, tmp_path, monkeypatch):

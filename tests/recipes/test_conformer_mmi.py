@@ -128,13 +128,17 @@ def test_evaluate_says_who_errs_where_and_whether_two_models_differ(cli, run, co
     assert "95% interval" in printed and "| 4000 Hz" in printed and "cannot tell" in printed
 
 
-def test_mistakes_in_the_search_are_named(cli, run, ctc_run, corpus):
+def test_mistakes_in_the_search_are_named(cli, run, ctc_run, corpus, tmp_path):
+    (tmp_path / "text.txt").write_text("guten tag")
+    cli("lm", tmp_path / "text.txt", "--out", foreign := tmp_path / "lm.arpa")
+    assert "takes all the words" in cli("evaluate", "--valid", corpus, run, corpus)[2]
     lm, words = run / "lm.arpa", corpus.parent / "lexicon.txt"
     for arguments, cause in [
         ((ctc_run, "--beam", 5), "--beam needs a language model"),
         ((ctc_run, "--lm", lm, "--lexicon", words), "--lexicon is for conformer-mmi"),
         ((run, "--lm", words), "no ARPA or KenLM model"),
         ((run, "--rescore-lm", run / "gone"), "Cannot read the language model"),
+        ((run, "--lm", foreign), "can say no word"),
         ((run, "--nbest", 0), "--nbest must be"),
         ((run, "--errors", lm), "exists already"),
         ((run, "--lm-weight", 1, "--word-bonus", 0, "--valid", corpus), "nothing is tuned"),
@@ -182,6 +186,26 @@ def test_letters_serve_without_a_lexicon_and_a_resumed_run_is_the_same_run(cli, 
     assert cli(*train, "--out", tmp_path / "next", "--from", whole)[0] == 0
 
 
+def test_a_lexicon_may_move_but_not_change_and_no_file_of_the_users_is_replaced(
+    cli, corpus, tmp_path
+):
+    (words := tmp_path / "lexicon.txt").write_text(LEXICON)
+    train = "train", "conformer-mmi", corpus, *TINY, "--steps", 1, "--out"
+    status, _, said = cli(*train, tmp_path, "--lexicon", words)
+    assert status == 2 and "would replace" in said and words.read_text() == LEXICON
+    assert cli(*train, tmp_path / "run", "--lexicon", words)[0] == 0
+    moved = words.rename(tmp_path / "moved.txt")
+    assert (
+        cli(*train, tmp_path / "run")[0]
+        == cli(*train, tmp_path / "run", "--lexicon", moved)[0]
+        == 0
+    )
+    moved.write_text(LEXICON + "FEE F IY\n")
+    assert "is not the one" in cli(*train, tmp_path / "run")[2]
+    assert cli(*train, tmp_path / "run", "--accept-changes")[0] == 0
+    assert "fee" in (tmp_path / "run" / "lexicon.txt").read_text()
+
+
 def test_lexicons_read_alike_in_the_usual_formats(tmp_path):
     wanted = {"do": [("D", "OW"), ("D", "UW")], "it's": [("IH", "T", "S")]}
     for text in (
@@ -205,6 +229,7 @@ def test_a_study_tabulates_each_precision_against_the_first(cli, corpus, tmp_pat
     full, half = json.loads((tmp_path / "study.json").read_text())["precisions"]
     assert list(half["wer"]) == ["last", "averaged", "rescored"] and half["steps"] == 12
     assert half["largest_batch_seconds"] > full["largest_batch_seconds"] > 0
+    assert cli("report", tmp_path, "--out", tmp_path / "all.html")[0] == 0
     alone, _ = scores(cli, tmp_path / "fp16-seed-1/checkpoints/step-00000006", corpus)
     assert half["wer"]["last"]["by_seed"][1] == pytest.approx(alone["wer"])
 

@@ -10,7 +10,7 @@ import tyro
 
 from halfstep.cli import completion, config_file, models, report, speech, study, training
 from halfstep.runtime import shell
-from halfstep.runtime.console import is_first_process, write_any_text
+from halfstep.runtime.console import is_first_process, say, write_any_text
 from halfstep.runtime.errors import TrainingError, UsageError, unknown
 from halfstep.runtime.version import VERSION
 
@@ -33,6 +33,7 @@ COMMANDS: dict[str, Any] = {
     "report": report.Report,
     "completion": completion.Completion,
 }
+_GREEDY_FLAGS = ("--valid", "--test", "--voice", "--mels-of", "--precisions", "--upsampling")
 
 
 def _overview() -> str:
@@ -57,7 +58,30 @@ def run(arguments: Sequence[str]) -> None:
     if name in ("train", "study"):
         rest = config_file.expand(rest, COMMANDS[name])
     markers = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
-    tyro.cli(COMMANDS[name], args=rest, prog=f"halfstep {name}", config=markers).run(arguments)
+    try:
+        command = tyro.cli(COMMANDS[name], args=rest, prog=f"halfstep {name}", config=markers)
+    except SystemExit as stop:
+        if stop.code and (hint := _hint(name, rest)):
+            raise UsageError(hint) from None
+        raise
+    if getattr(command, "data", None) == () and (hint := _hint(name, rest)):
+        say(hint)
+    command.run(arguments)
+
+
+def _hint(name: str, words: Sequence[str]) -> str | None:
+    """For mistakes whose cause the parser does not name."""
+    is_plain = [not word.startswith("-") for word in words]
+    for at, word in enumerate(words):
+        if (
+            word in _GREEDY_FLAGS
+            and not any(is_plain[:1])
+            and is_plain[at + 1 : at + 3] == [True] * 2
+        ):
+            return f"{word} takes all the words after it. Put it after the command's own arguments."
+    if name == "speak" and is_plain[:3] == [True] * 3:
+        return "Put the text in quotes."
+    return None
 
 
 def _fail(message: object, status: int) -> NoReturn:

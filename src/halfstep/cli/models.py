@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import tyro
 from tyro.conf import Positional
@@ -89,7 +89,7 @@ class Evaluate(_Listens):
     errors: Path | None = None
     """For a recogniser: a file, to get each wrong transcript aligned with its reference."""
     against: Annotated[Path | None, tyro.conf.arg(metavar="MODEL")] = None
-    """Another recogniser, decoded with the same flags, for a paired test of the difference."""
+    """Another recogniser, searched alike where it can be, for a paired test of the difference."""
 
     def run(self, _: Sequence[str]) -> None:
         from halfstep.recipes import using
@@ -97,7 +97,7 @@ class Evaluate(_Listens):
         require(self.data, "the data to score on: a corpus folder, or a list")
         asked, name = self.asked(), using.recipe_of(self.model, self.recipe)
         if name in using.RECOGNISERS and not (self.recogniser or self.trials):
-            print_scores(self._recognised(asked), self.json)
+            self._assess(asked)
             return
         asked.refuse(f"is for recognisers, not for {name}. Leave it out.")
         if self.errors or self.against:
@@ -105,25 +105,26 @@ class Evaluate(_Listens):
         more = self.split, self.recipe, self.recogniser, self.trials
         print_scores(using.evaluate(self.model, options_of(self), *more), self.json)
 
-    def _recognised(self, asked: "Asked") -> dict[str, Any]:
+    def _assess(self, asked: "Asked") -> None:
         from halfstep.recipes import corpora, using
         from halfstep.runtime.files import write_output
 
         options = replace(options_of(self), lexicon=None, valid=())
         if self.errors and self.errors.exists():
             raise UsageError(f"{self.errors} exists already. Remove it, or name another file.")
-        if self.against:
-            using.recipe_of(self.against)  # a mistyped name should not wait for the first model
+        rival = self.against and using.recipe_of(self.against)
+        if rival and rival not in using.RECOGNISERS:
+            raise UsageError(f"{self.against} is a model of {rival}. Give --against a recogniser.")
         corpus = corpora.for_scoring(options, self.split)
         found = using.assess(self.model, options, corpus, asked)
         say(f"Recognised {found.speed:.0f} s of audio a second.")
         scores = found.scores(self.nbest)
-        if self.errors and is_first_process():
-            write_output(self.errors, found.aligned_errors().encode(errors="replace"))
         if self.against:
-            rival = found.against(using.assess(self.against, options, corpus, asked))
-            scores["against"] = {"model": str(self.against)} | rival
-        return scores
+            theirs = using.assess(self.against, options, corpus, asked.for_another(str(rival)))
+            scores["against"] = {"model": str(self.against)} | found.against(theirs)
+        print_scores(scores, self.json)
+        if self.errors and is_first_process():
+            write_output(self.errors, found.aligned_errors().encode(errors="replace"), "--errors")
 
 
 @dataclass(frozen=True)

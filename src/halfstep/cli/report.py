@@ -16,7 +16,7 @@ class Report:
     """Write one HTML page about a run, or one that compares several."""
 
     runs: Annotated[Positional[tuple[Path, ...]], tyro.conf.arg(metavar="RUN...")]
-    """Run folders, of 'halfstep train' or of a Stepper. They may still be training."""
+    """Folders of 'halfstep train', of a Stepper or of a study. They may still be training."""
     out: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
     """By default report.html in the run's folder, or for several runs comparison.html here."""
 
@@ -24,4 +24,9 @@ class Report:
         from halfstep.report import page
 
         require(self.runs, "a run folder, or several to compare")
-        print(page.write(self.runs, self.out))
+        runs = [run for given in self.runs for run in _runs_in(given)]
+        print(page.write(runs, self.out))
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    return sorted(log.parent for log in folder.glob("*-seed-*/metrics.jsonl")) or [folder]

@@ -5,13 +5,14 @@ import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tyro
+from tyro.conf import Positional
 
-from halfstep.cli.common import options_of
+from halfstep.cli.common import options_of, require
 from halfstep.cli.training import Train
 from halfstep.engine.options import Options, flag
 from halfstep.runtime.console import say, table
@@ -22,6 +23,8 @@ from halfstep.runtime.errors import UsageError
 class Study(Train):
     """Train a recogniser in each precision with several seeds, and tabulate the results."""
 
+    recipe: Annotated[Positional[str], tyro.conf.arg(metavar="RECIPE")] = field(kw_only=False)
+    """conformer, conformer-mmi, wav2vec2 or whisper."""
     out: Path | None = None
     """A folder for the runs and the table. The same command goes on with them."""
     precision: tyro.conf.Suppress[None] = None
@@ -49,8 +52,12 @@ class Study(Train):
 
         if self.recipe not in using.RECOGNISERS:
             raise UsageError(f"A study compares WERs, so it takes {', '.join(using.RECOGNISERS)}.")
-        if not (self.out and self.data and self.precisions and self.seeds > 0):
-            raise UsageError("A study needs DATA, --out FOLDER, a precision and a seed or more.")
+        require(self.data, "the data to train on: a corpus folder, or a list")
+        require(self.precisions, "--precisions at least one")
+        if self.out is None or (self.out / "config.json").exists():
+            raise UsageError("A study needs a folder of its own for its runs. Give it with --out.")
+        if self.seeds < 1:
+            raise UsageError(f"--seeds must be 1 or more, not {self.seeds}.")
         if launch.is_launched():
             raise UsageError("A study starts its own processes. Use --devices, not torchrun.")
         for path in (path for path in (self.lm, self.rescore_lm) if path and not path.is_file()):
@@ -83,9 +90,9 @@ class Study(Train):
 def _arguments(options: Options) -> Iterator[str]:
     """The command line that gives these options, for the processes of several devices."""
     yield from (str(path.absolute()) for path in options.data)
-    for field in dataclasses.fields(options):
-        if (value := getattr(options, field.name)) != field.default and field.name != "data":
-            yield flag(field.name)
+    for option in dataclasses.fields(options):
+        if (value := getattr(options, option.name)) != option.default and option.name != "data":
+            yield flag(option.name)
             yield from map(
                 str, value if isinstance(value, tuple) else [value] * (value is not True)
             )

@@ -38,6 +38,8 @@ def beside(corpora: Iterable[Path]) -> Path | None:
 
 def read(path: Path, case: Case) -> Entries:
     """Each word, normalised as transcripts are, with its different pronunciations."""
+    if not path.is_file():
+        raise UsageError(f"The lexicon {path} is not a file. Give --lexicon one, or 'letters'.")
     found: dict[str, list[tuple[str, ...]]] = {}
     for written, phones in entries(path):
         word = "" if _MARKER.fullmatch(written) else normalise(written, case)

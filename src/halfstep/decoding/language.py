@@ -47,8 +47,8 @@ class LanguageModel:
     def __init__(
         self, path: Path, vocabulary: Sequence[str], more_words: Iterable[str] = ()
     ) -> None:
-        known = set(map(str.lower, vocabulary))
-        others = (word for word in more_words if word.lower() not in known)
+        self._known = set(map(str.lower, vocabulary))
+        others = (word for word in more_words if not self.knows(word))
         listed = list(dict.fromkeys([UNKNOWN, *vocabulary, *others]))
         try:
             with _silenced():
@@ -63,6 +63,9 @@ class LanguageModel:
         self.numbers = {listed[number].lower(): number for number in likeliest_last}
         for marker in (UNKNOWN, START, END):
             self.numbers.pop(marker, None)
+
+    def knows(self, word: str) -> bool:
+        return word.lower() in self._known
 
     def number(self, word: str) -> int:
         return self.numbers.get(word.lower(), 0)

@@ -16,7 +16,7 @@ _MODELS = ("start_from", "encoder")
 # Another value would mean another model, which no flag can accept.
 _FIXED = (
     *("preset", "units", "start_from", "lora", "lora_rank", "language", "task", "phonemes"),
-    *("encoder", "features", "sample_rate", "hop", "bands", "mode", "upsampling", "lexicon"),
+    *("encoder", "features", "sample_rate", "hop", "bands", "mode", "upsampling"),
 )
 # Another value needs --accept-changes.
 _GUARDED = (
@@ -30,7 +30,15 @@ _GUARDED = (
     "no_guided_attention",
 )
 # Taken from the saved run when they are left out.
-_REMEMBERED = (*_FIXED, *_GUARDED, "precision", "memory_limit", "deterministic", "save_every_steps")
+_REMEMBERED = (
+    *_FIXED,
+    *_GUARDED,
+    "precision",
+    "memory_limit",
+    "deterministic",
+    "save_every_steps",
+    "lexicon",
+)
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,8 @@ def account(
     say_problems(problems, f"The run's {LEFT_OUT} lists them all.")
     if options.valid and not len(valid):
         raise UsageError("No utterance of --valid is usable. Mend the problems named above.")
+    if not len(valid):
+        say("No usable utterance is held out, so the run will have no scores. Give --valid some.")
     if shared := check.overlap(check.measured(train), check.measured(valid))["recordings"]:
         say(f"{shared} of the validation recordings are trained on too, which flatters its scores.")
     return {LEFT_OUT: b"".join(map(_json_line, problems))}

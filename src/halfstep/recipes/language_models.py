@@ -22,6 +22,9 @@ from halfstep.runtime.files import rename
 
 _LISTS = {*table.SUFFIXES, *workbook.SUFFIXES, *manifests.SUFFIXES, ".fileids", ".transcription"}
 _SENTENCE_MARKS = re.compile(r"</?s>", re.IGNORECASE)
+_LISTED_AUDIO = re.compile(rb"\.(wav|flac|mp3|m4a|ogg|opus)\"?[|,;\t]", re.IGNORECASE)
+_PLAIN = "To take all of a text, save it as .txt with a sentence on each line."
+_CONTROL = re.compile("[\x01-\x08\x0e-\x1f]")
 _CASE_SAMPLE = 10_000
 
 
@@ -71,19 +74,40 @@ def _estimate(sources: Sequence[Path], order: int, hold_some: bool) -> Iterator[
 def _is_corpus(source: Path) -> bool:
     suffix = Path(source.name.removesuffix(".gz")).suffix.lower()
     is_kaldi = source.name in kaldi.FILES and (source.parent / kaldi.RECORDINGS).is_file()
-    return source.is_dir() or is_kaldi or suffix in _LISTS - {".txt"}
+    if source.is_dir() or is_kaldi or suffix in _LISTS - {".txt"}:
+        return True
+    with suppress(OSError), source.open("rb") as file:
+        return bool(_LISTED_AUDIO.search(file.read(1000).replace(b"\0", b"")))
+    return False
+
+
+def _sentences(path: Path) -> list[str]:
+    lines = read_lines(path)
+    first = [line for line in lines[:_CASE_SAMPLE] if line.strip()]
+    controls = len(_CONTROL.findall(sample := " ".join(first)))
+    if "\\data\\" in first or controls > len(sample) / 50:
+        kind = "binary data" if controls else "a language model already"
+        raise UsageError(f"{path} is {kind}. Give a text with a sentence on each line.")
+    starts = {line.split()[0] for line in first if re.match(r"\S*\d", line)}
+    if path.name == "text" and first and len(starts) == len(first):
+        say(f"Reading {path} as Kaldi's, without the id that starts each line.")
+        return ["".join(line.split(maxsplit=1)[1:]) for line in lines]
+    return lines
 
 
 def _lines(sources: Sequence[Path], hold_some: bool) -> list[str]:
     """Of the corpora only what ``train`` would train on, so that tuning and scores stay honest."""
-    lines = [line for source in sources if not _is_corpus(source) for line in read_lines(source)]
+    lines = [line for source in sources if not _is_corpus(source) for line in _sentences(source)]
     if listed := list(filter(_is_corpus, sources)):
-        train, dev = Reader(allow_commands=True).training(listed)  # no audio is read, so none runs
+        try:
+            train, dev = Reader(allow_commands=True).training(listed)  # no audio is read
+        except UsageError as error:
+            raise UsageError(f"{error} {_PLAIN}") from None
         say_problems(train.problems, "'halfstep check' lists them all.")
         taken = (
             hold_out(train.utterances)[0] if hold_some and not dev.utterances else train.utterances
         )
-        say(f"Taking the {len(taken):,} transcripts that a run would train on.")
+        say(f"Taking the {len(taken):,} transcripts that a run would train on. {_PLAIN}")
         lines += [utterance.text for utterance in taken]
     return lines
 

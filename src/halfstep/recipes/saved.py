@@ -83,7 +83,8 @@ def home_of(path: Path) -> Path:
     for folder in (path, *inside):
         if (folder / config.FILE).is_file():
             return folder
-    raise UsageError(f"{path} is not a run or model folder: it has no {config.FILE}.")
+    order = " The model comes first, before the data or the audio." * path.is_file()
+    raise UsageError(f"{path} is not a run or model folder: it has no {config.FILE}.{order}")
 
 
 def preset_for(options: Options) -> Any:

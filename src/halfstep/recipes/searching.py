@@ -48,6 +48,12 @@ class Asked:
         if not (0 <= (self.lm_weight or 0) < math.inf and math.isfinite(self.word_bonus or 0)):
             raise UsageError("--lm-weight must be 0 or more, and --word-bonus a finite number.")
 
+    def for_another(self, recipe: str) -> "Asked":
+        """As much of it as a model of that recipe takes."""
+        if recipe == "conformer-mmi":
+            return self
+        return replace(self, lexicon=None) if self.lm and recipe != "whisper" else Asked()
+
     def refuse(self, reason: str) -> None:
         for name in (name for name, value in vars(self).items() if value not in (None, ())):
             raise UsageError(f"{flag(name)} {reason}")
@@ -58,7 +64,7 @@ def search_of(speech: CtcRecogniser, lm: Path, asked: Asked) -> Search:
     model = language_models.load(lm, own)
     spelled = dict(speech.spelled(word) for word in model.numbers)
     pairs = [(word, way) for word, ways in spelled.items() for way in ways]
-    if not pairs:
+    if not any(model.knows(word) for word, _ in pairs):
         raise UsageError(f"The model can say no word of {lm}. Give one of the model's language.")
     if lost := sorted(word for word, ways in spelled.items() if not ways):
         lacks = "The lexicon lacks" if own else "The model cannot spell"

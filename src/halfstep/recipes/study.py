@@ -27,7 +27,7 @@ from halfstep.runtime import hardware, memory
 from halfstep.runtime.console import say
 
 _REPLAYS = {"overflow", "precision", "memory", "data", "divergence"}
-_CPU_ROOM_BYTES = 256 << 20
+_CPU_ROOM_BYTES = 256_000_000
 _TIMED_STEPS, _ROUNDS = 8, 4
 
 

@@ -3,14 +3,17 @@
 from dataclasses import replace
 from pathlib import Path
 
-from halfstep.checkpoint.store import Store
+from halfstep.checkpoint.store import BEST, Store
 from halfstep.engine.fit import fit
 from halfstep.engine.options import Options
-from halfstep.recipes import config, registry, saved
+from halfstep.recipes import config, registry, saved, tunings
 from halfstep.recipes.config import Config
+from halfstep.report import journal, page, summary
 from halfstep.runtime import files, hardware, memory
 from halfstep.runtime.console import is_first_process, say
 from halfstep.runtime.errors import UsageError
+
+_WRITTEN = (journal.METRICS, journal.EVENTS, page.FILE, summary.FILE, tunings.FILE, BEST)
 
 
 def train(name: str, options: Options) -> dict[str, float]:
@@ -43,8 +46,16 @@ def train(name: str, options: Options) -> dict[str, float]:
                 out.rmdir()
 
 
+def _refuse_to_replace(out: Path, names: list[str]) -> None:
+    for path in (out / name for name in names):
+        if path.is_dir() or (path.exists() and path.stat().st_size):
+            raise UsageError(f"A new run would replace {path}. Give --out a folder of its own.")
+
+
 def _train(name: str, options: Options, out: Path, before: Config | None) -> dict[str, float]:
     recipe = registry.build(name, options)
+    if is_first_process() and not (out / config.FILE).exists():
+        _refuse_to_replace(out, [*recipe.files, *_WRITTEN])
     if before and not options.accept_changes:
         recipe.epochs = before.default_epochs
     batch_seconds = options.batch_seconds or recipe.batch_seconds
@@ -56,9 +67,10 @@ def _train(name: str, options: Options, out: Path, before: Config | None) -> dic
         if is_first_process():
             registry.trust(name)
             try:
+                # First, since it makes the folder a run's, whose other files may be replaced.
+                Config(name, options, recipe.epochs, hardware.describe(recipe.device)).write(out)
                 for file, content in recipe.files.items():
                     files.write_atomically(out / file, content)
-                Config(name, options, recipe.epochs, hardware.describe(recipe.device)).write(out)
             except OSError as error:
                 raise UsageError(f"Cannot write to {out}: {error.strerror}.") from None
 

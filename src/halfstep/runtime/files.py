@@ -82,6 +82,8 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def outputs_in(folder: Path, inputs: Sequence[str], suffix: str) -> dict[str, Path]:
     """A new file for each input, named after it."""
+    if folder.is_file():
+        raise UsageError(f"{folder} is a file. Give --out a folder, to get a file for each input.")
     targets = {name: folder / (Path(name).stem + suffix) for name in inputs}
     ignores_case, owners = sys.platform in ("win32", "darwin"), dict[str, str]()
     for name, target in targets.items():
@@ -93,7 +95,7 @@ def outputs_in(folder: Path, inputs: Sequence[str], suffix: str) -> dict[str, Pa
     return targets
 
 
-def write_output(path: Path, content: bytes) -> None:
+def write_output(path: Path, content: bytes, flag: str = "--out") -> None:
     """Write a file that the user asked for."""
     try:
         write_atomically(path, content)
@@ -101,7 +103,7 @@ def write_output(path: Path, content: bytes) -> None:
         may_be_open = isinstance(error, PermissionError) and path.is_file()
         remedy = "Close what has it open, or give" if may_be_open else "Give"
         raise UsageError(
-            f"Cannot write {path}: {error.strerror}. {remedy} another --out."
+            f"Cannot write {path}: {error.strerror}. {remedy} another {flag}."
         ) from None
 
 

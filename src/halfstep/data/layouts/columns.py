@@ -42,6 +42,13 @@ def roles(names: Sequence[str]) -> dict[str, int]:
     for role, known in _NAMES.items():
         if name := next((name for name in known.split() if name in plain), None):
             found[role] = plain.index(name)
+    if "path" in found and "text" not in found:  # as in "Transcription (final)"
+        bare = (_plain(re.sub(r"\(.*\)\s*$", "", name)) for name in names)
+        if (
+            len(texts := [at for at, name in enumerate(bare) if name in _NAMES["text"].split()])
+            == 1
+        ):
+            found["text"] = texts[0]
     return found
 
 

@@ -26,7 +26,7 @@ from halfstep.recipes.mmi import graphs
 from halfstep.recipes.mmi.clips import Batch, Clips, collate
 from halfstep.recipes.mmi.recogniser import Description, MmiConformer, Recogniser, say_unknown
 from halfstep.runtime.console import say
-from halfstep.runtime.errors import UsageError
+from halfstep.runtime.errors import UsageError, changed
 
 NAME = "conformer-mmi"
 LETTERS = "letters"
@@ -98,37 +98,46 @@ def _lexicon_file(options: Options) -> Path | None:
     return lexicons.beside(options.data)
 
 
+def _new_entries(options: Options, known: Lexicon, is_resumed: bool) -> Lexicon:
+    """A model's own lexicon, or the words of the file that it is now given, in its phones."""
+    path = _lexicon_file(options) if known.entries or options.lexicon else None
+    if known.entries and options.lexicon == LETTERS:
+        raise UsageError(
+            "The model has phones, not letters. Give --lexicon a file, or leave it out."
+        )
+    if path is None or (is_resumed and not path.exists()):  # a run has its own copy
+        return known
+    found = known.with_entries(lexicons.read(path, known.case), path)
+    if is_resumed and found != known and not options.accept_changes:
+        raise changed(f"the lexicon {path} is not the one that it trained with")
+    return found
+
+
 def _pronounced(
     utterances: Sequence[Utterance],
     options: Options,
     folder: Path | None,
-    is_new_data: bool,
+    has_source: bool,
     speeds: Sequence[float],
 ) -> tuple[Clips, Description]:
     """The clips that can be trained on, and a model's description for them."""
-    known = Description.read(folder) if folder else None
-    case = known.lexicon.case if known else usual_case(u.text for u in utterances)
-    if known and known.lexicon.entries and is_new_data and options.lexicon == LETTERS:
-        raise UsageError(
-            "--from brings phones, not letters. Give --lexicon a file, or leave it out."
-        )
-    takes_file = not known or (is_new_data and (known.lexicon.entries or options.lexicon))
-    path = _lexicon_file(options) if takes_file else None
-    entries = lexicons.read(path, case) if path else None
-    shape = known.shape if known else PRESETS[options.preset or "small"].shape
-    filterbank = known.filterbank if known else Filterbank(bands=shape.bands)
-    clips = Clips(utterances, case, corpora.cache(options), filterbank, speeds)
-    if known is None:
+    if known := Description.read(folder) if folder else None:
+        shape, filterbank = known.shape, known.filterbank
+        lexicon = _new_entries(options, known.lexicon, not has_source)
+        clips = Clips(utterances, lexicon.case, corpora.cache(options), filterbank, speeds)
+    else:
+        shape, path = PRESETS[options.preset or "small"].shape, _lexicon_file(options)
+        filterbank, case = Filterbank(bands=shape.bands), usual_case(u.text for u in utterances)
+        entries = lexicons.read(path, case) if path else None
+        clips = Clips(utterances, case, corpora.cache(options), filterbank, speeds)
         lexicon = Lexicon.of(entries, [clips.texts[row] for row in clips.rows], case)
         origin = f"the {len(entries):,} words of {path}" if entries else "letters, with no lexicon"
         say(f"The {len(lexicon.phones)} phones come from {origin}.")
-    else:
-        lexicon = known.lexicon.with_entries(entries, path) if path and entries else known.lexicon
     clips.leave_out(clips.pronounce(lexicon))
     say_unknown(clips, f"which are trained as noise (a run lists them in {UNKNOWN_WORDS})")
     if clips.unknown_words().total() > clips.words().total() / 2:
         raise UsageError(
-            f"{path or 'The lexicon'} lacks most of the transcripts' words. Give --lexicon one "
-            f"for this corpus, or --lexicon {LETTERS}."
+            "The lexicon lacks most of the transcripts' words. Give --lexicon one for this "
+            f"corpus, or --lexicon {LETTERS}."
         )
     return clips, Description(shape, filterbank, lexicon)
