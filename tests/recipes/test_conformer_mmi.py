@@ -211,6 +211,7 @@ def test_lexicons_read_alike_in_the_usual_formats(tmp_path):
     for text in (
         ";;; CMU\nDO  D OW\nDO(1)  D UW # rare\nIT'S  IH T S\n",
         "!SIL SIL\n<unk> SPN\n[noise] NSN\ndo 1.0 D OW\ndo 0.5 D UW\ndo D OW\nit's 1.0 IH T S",
+        '"do"\t"D OW"\ndo\t"D UW"\n"it\'s"\t"IH T S"',
         "\ufeffDo\t0.9\t0.1\t1.0\t1.0\tD OW\r\n\r\ndo\tD UW\r\nIt\u2019s\tIH T S\r\n",
     ):
         (path := tmp_path / "lexicon.txt").write_bytes(text.encode())

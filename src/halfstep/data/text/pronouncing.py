@@ -18,6 +18,7 @@ _PHRASES_A_CALL = 500
 def entries(path: Path) -> Iterator[tuple[str, tuple[str, ...]]]:
     """The words and phones of lines such as ``WORD(2)  W ER1 D``, without Kaldi's or MFA's odds."""
     for line in read_lines(path):
+        line = re.sub(r'(^|\t)"([^\t]*)"(?=\t|$)', r"\1\2", line)  # as a spreadsheet quotes cells
         word, *rest = re.sub(r"\s#.*", "", line).split() or [""]
         if rest and not line.startswith((";;;", "#")):
             phones = tuple(part for part in rest if not re.fullmatch(r"[\d.]+", part))
