@@ -10,7 +10,7 @@ from halfstep.engine.feed import Feed
 from halfstep.engine.pieces import Piece
 from halfstep.engine.run import Run
 from halfstep.report.journal import Event
-from halfstep.runtime import paths
+from halfstep.runtime import hardware, paths
 from halfstep.runtime.console import say
 
 _MOST_PATH_TRIALS = 10
@@ -73,6 +73,7 @@ class Tuner:
                 choices, first = run.state.choices, [step[0] for step in cuts["fp32"][:1]]
                 fast = path_trial.runnable(run.runner, first, choices, [*cuts])
                 decision = trial.choose(run.runner, cuts, choices.taking(*fast))
+            hardware.return_freed_memory()
         if decision := run.world.gather(decision)[0]:
             run.state.precision = decision.precision
             run.tell(run.state.step, "trial", decision.message, {"precision": decision.precision})

@@ -112,6 +112,17 @@ def synchronize(device: torch.device) -> None:
         torch.mps.synchronize()
 
 
+def _glibc() -> ctypes.CDLL | None:
+    is_glibc = sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
+    return ctypes.CDLL(None) if is_glibc else None
+
+
+def return_freed_memory() -> None:
+    """After passes that took more than a step will, as the trial's in fp32 do."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
 def tune_process() -> None:
     """Settings for a process that halfstep owns. Call it before torch starts its threads.
 
@@ -125,8 +136,7 @@ def tune_process() -> None:
     for dtype in (np.float32, np.float64):
         np.finfo(dtype)  # NumPy 1 works these out once, and warns if denormals are zero by then
     torch.set_flush_denormal(True)
-    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+    if libc := _glibc():
         trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
