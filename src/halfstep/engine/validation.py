@@ -7,6 +7,7 @@ from halfstep.engine.selection import evaluating, validate
 from halfstep.engine.stepper import Stepper
 from halfstep.report.board import Board
 from halfstep.report.live import LiveReport
+from halfstep.runtime import hardware
 from halfstep.runtime.console import is_first_process, say
 
 
@@ -38,3 +39,4 @@ class Validation:
             if recipe.alarm and (alarm := recipe.alarm(scores, stepper.steps, self.total_steps)):
                 stepper.warn("alarm", alarm)
             stepper.save(scores[recipe.objective], wait)
+        hardware.return_freed_memory()

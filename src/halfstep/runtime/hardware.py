@@ -118,7 +118,7 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def return_freed_memory() -> None:
-    """After passes that took more than a step will, as the trial's in fp32 do."""
+    """Now and then, or what was kept from the trial and from holes in the heap would add up."""
     if libc := _glibc():
         libc.malloc_trim(0)
 
