@@ -1,6 +1,7 @@
 """Validating a model, and choosing the weights that a finished run stands for."""
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -57,18 +58,29 @@ def has_stalled(scores: Sequence[tuple[int, float]], total_steps: int) -> bool:
     return len(scores) - best > 8 and scores[-1][0] - scores[best][0] > total_steps / 3
 
 
+def luck(scores: Sequence[tuple[int, float]]) -> float:
+    """How far chance alone puts the best of many scores ahead: about twice their scatter.
+
+    The scatter is that of the run's second half, by second differences, which a trend leaves alone.
+    """
+    late = [score for _, score in scores[len(scores) // 2 :] if math.isfinite(score)]
+    bends = [abs(a - 2 * b + c) for a, b, c in zip(late, late[1:], late[2:], strict=False)]
+    return 2 * statistics.median(bends) / (0.6745 * math.sqrt(6)) if len(bends) >= 3 else 0.0
+
+
 def keep_best(
     recipe: Recipe, run_dir: Path, scores: Sequence[tuple[int, float]]
 ) -> dict[str, float]:
     """Score the best checkpoint and averages of the last ones, and save the winner in ``best``.
 
+    The best one was picked by these same scores, so it must win by more than luck.
     Only validated checkpoints take part, since those saved by the clock differ from run to run.
     """
     store, results = Store(run_dir), []
     for steps, candidate in _candidates(store, scores):
         recipe.model.load_state_dict(candidate, strict=False)
         found = validate(recipe)
-        score = found[recipe.objective]
+        score = found[recipe.objective] + luck(scores) * (len(steps) == 1)
         results.append((math.inf if math.isnan(score) else score, -len(steps), steps, found))
         if results[-1] is min(results, key=lambda result: result[:2]):
             winner = candidate
