@@ -129,10 +129,11 @@ def tune_process() -> None:
     By default glibc hands large blocks back to the kernel, and every step then pays a page fault
     for each 4 kB of its activations. And a CPU computes far more slowly with numbers under 1e-38,
     which a softmax makes many of, so those count as zero. oneDNN keeps a kernel for each shape
-    that it has seen. Ours seldom come again, and its default of 1,024 takes a gigabyte.
+    that it has seen. Most of ours never come again, so it keeps half as many as by default: enough
+    for a decoder's products at each number of rows.
     """
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "256")
+        os.environ.setdefault(cache, "512")
     for dtype in (np.float32, np.float64):
         np.finfo(dtype)  # NumPy 1 works these out once, and warns if denormals are zero by then
     torch.set_flush_denormal(True)
