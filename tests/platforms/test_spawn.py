@@ -45,10 +45,8 @@ def model_flags(recipe, folder):
     return ["--from", save_whisper(folder, 3) if recipe == "whisper" else save_ctc(folder)]
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name != "conformer")) for name in BUILT_IN],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", BUILT_IN)
 def test_a_spawned_worker_changes_no_bit(voices, tmp_path, recipe):
     command = ["-c", SPAWNING, "train", recipe, voices, "--steps=3", "--precision=fp32"]
     command += model_flags(recipe, tmp_path / "model")

@@ -66,7 +66,9 @@ def test_b1_sigkill(tmp_path, unbroken, step):
     assert_same_run(tmp_path, unbroken)
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+@pytest.mark.parametrize(
+    "name", ["SIGINT", "SIGTERM", pytest.param("SIGUSR1", marks=pytest.mark.slow)]
+)
 def test_a_stop_signal_saves_and_leaves_cleanly(tmp_path, unbroken, name):
     output = finish(child(tmp_path, **FP16, faults={"0/7": name}), 128 + getattr(signal, name))
     assert f"Stopped by {name} after step 7" in output and "Traceback" not in output
