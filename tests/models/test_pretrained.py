@@ -5,7 +5,8 @@ import transformers
 from checkpoints import ctc_config, save_whisper
 
 from halfstep.data.padding import stacked
-from halfstep.models import whisper
+from halfstep.models import packing, whisper
+from halfstep.models.wav2vec2 import front_end
 from halfstep.models.wav2vec2.model import Packed, Stock, for_training
 from halfstep.recipes.whisper.clips import Clip, collate
 from halfstep.recipes.whisper.recogniser import input_of
@@ -35,6 +36,24 @@ def test_c9_a_packed_batch_gives_what_the_stock_model_gives_each_clip_alone(kind
         torch.testing.assert_close(log_probs[row, : frames[row]], out)
     found = gradients(packed, log_probs[..., 5].sum())
     torch.testing.assert_close(found, {name: wanted[name] for name in found})
+
+
+@pytest.mark.parametrize(("kind", "stable"), [("wav2vec2", False), ("wavlm", True)])
+def test_a_whole_batch_with_rounded_frames_as_on_a_gpu_is_the_same(monkeypatch, kind, stable):
+    model = (
+        Packed(transformers.AutoModelForCTC.from_config(ctc_config(kind, stable))).double().eval()
+    )
+    inputs = (
+        torch.randn(2, 9000).double(),
+        [9000, 4000],
+        (torch.rand(2, 27) < 0.2, torch.rand(2, 32) < 0.2),
+    )
+    wanted, _ = model(*inputs)
+    monkeypatch.setattr(packing, "_ROUNDED_ON", {"cpu"})
+    monkeypatch.setattr(front_end, "_CHUNKED_ON", set())
+    found, _ = model(*inputs)
+    assert (wanted.shape[1], found.shape[1]) == (27, 32)
+    torch.testing.assert_close(found[:, :27], wanted)
 
 
 def test_attention_with_dropout_takes_the_same_path_but_for_the_dropout():

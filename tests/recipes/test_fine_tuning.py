@@ -240,3 +240,14 @@ def test_a_name_on_the_hub_transcribes_and_times_real_speech(cli, shared, name):
         pytest.skip("the hub cannot be reached")
     [word] = [word for word in json.loads(out)["words"] if word["word"].lower() == "call"]
     assert status == 0 and 3.36 < word["start"] < word["end"] < 4.36
+
+
+def test_wav2vec2_searches_with_a_language_model_and_whisper_refuses_one(
+    cli, sources, tones, tmp_path
+):
+    cli("lm", tones, "--out", lm := tmp_path / "lm.arpa")
+    flags = tones.with_name("clip0.wav"), "--lm", lm, "--word-bonus", 5, "--lm-weight", 0.1
+    status, out, _ = cli("transcribe", sources["wav2vec2"], *flags)
+    heard = set(out.split("\t")[1].split())
+    assert status == 0 and heard and heard <= {"DO", "RE", "MI", "FA", "SO"}
+    assert "--lm is for conformer" in cli("transcribe", sources["whisper"], *flags)[2]

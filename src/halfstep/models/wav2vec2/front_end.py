@@ -11,6 +11,7 @@ from halfstep.models.packing import Packing, fitted
 from halfstep.runtime.autocast import to_autocast_dtype
 from halfstep.runtime.transfer import send
 
+_CHUNKED_ON = {"cpu"}
 _CHUNK_FRAMES = 160
 """On a CPU, the first layer's output for this many frames stays in the cache."""
 
@@ -38,7 +39,7 @@ class FrontEnd(nn.Module):
         first = to_autocast_dtype(self._first_layer(waves, lengths))[0]
         flat = (layer.conv.weight.mT.flatten(1) for layer in self.conv_layers[1:])
         weights = to_autocast_dtype(*flat)
-        if waves.device.type != "cpu":
+        if waves.device.type not in _CHUNKED_ON:
             waves = fitted(waves, self.field + (packing.time - 1) * self.hop)
             return packing.pack(self._convolve(waves, first, weights))
         parts = []
