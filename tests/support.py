@@ -110,6 +110,11 @@ def start(*arguments, env=None):
     )
 
 
+def torchrun(count, *arguments, restarts=0):
+    flags = ["--standalone", "--local-addr=127.0.0.1", f"--max-restarts={restarts}"]
+    return start("-m", "torch.distributed.run", *flags, f"--nproc-per-node={count}", *arguments)
+
+
 def finish(process, status=0):
     try:
         out, messages = process.communicate(timeout=240)

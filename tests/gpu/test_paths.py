@@ -12,8 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from models.test_recurrent import synthesizer, vocoder
-from runs.test_processes import torchrun
-from support import finish, kinds, mlp, poisoned, regression, sgd, snapshot, sum_loss
+from support import finish, kinds, mlp, poisoned, regression, sgd, snapshot, sum_loss, torchrun
 from torch import nn
 
 from halfstep import Examples

@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import job
 import pytest
-from support import ROOT, assert_same_weights, finish, last_weights, lines, start
+from support import ROOT, assert_same_weights, finish, last_weights, lines, start, torchrun
 
 CUT = {"loop": {"max_duration": 4}}
 SCENARIOS = {
@@ -22,11 +22,6 @@ SCENARIOS = {
     "overflow": {"faults": {"1/2": "overflow"}, "precision": "fp16", "loss_scale": 256},
     "nap": {"faults": {"1/2": "nap"}, "loop": {"save_every_seconds": 1, "save_every_steps": 99}},
 }
-
-
-def torchrun(count, *arguments, restarts=0):
-    flags = ["--standalone", "--local-addr=127.0.0.1", f"--max-restarts={restarts}"]
-    return start("-m", "torch.distributed.run", *flags, f"--nproc-per-node={count}", *arguments)
 
 
 @pytest.fixture(scope="module")

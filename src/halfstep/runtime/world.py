@@ -1,11 +1,13 @@
 """The processes of one job, and the few collectives that keep them in step."""
 
+import atexit
 import datetime
 import os
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -76,11 +78,11 @@ class World:
 
     def sum_tensors(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over the ranks."""
-        self._in_buckets(tensors, lambda flat: dist.all_reduce(flat, async_op=True))
+        self._in_buckets(tensors, dist.all_reduce)
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by rank 0's."""
-        self._in_buckets(tensors, lambda flat: dist.broadcast(flat, 0, async_op=True))
+        self._in_buckets(tensors, partial(dist.broadcast, src=0))
 
     @torch.no_grad()
     def _in_buckets(self, tensors: Sequence[Tensor], start: Any) -> None:
@@ -97,11 +99,30 @@ class World:
             in_flight = []
             for bucket in _buckets(tensors):
                 flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-                in_flight.append((bucket, flat, start(flat)))
+                over_gloo = flat.is_cpu or dist.get_backend() == "gloo"
+                group = self._control if over_gloo else None
+                in_flight.append((bucket, flat, start(flat, group=group, async_op=True)))
                 if len(in_flight) > 2:
                     finish(*in_flight.pop(0))
             for message in in_flight:
                 finish(*message)
+
+    def close(self) -> None:
+        """End gloo's threads, which happens when the last reference to their group goes.
+
+        A thread drops a message's tensors after the caller has been woken, and takes the GIL for
+        that. If the interpreter is shutting down by then, the process aborts. PyTorch keeps
+        references to the default group, so nothing of ours goes over gloo on that one.
+        """
+        groups = [group for group in (self._control, self._patient) if group]
+        self._control = self._patient = None
+        # These must go last. They let go of the GIL while they wait for the threads, and in
+        # torch 2.6 a group does not.
+        backends = [group._get_backend(torch.device("cpu")) for group in groups]
+        while groups:
+            with suppress(ValueError):  # The caller has destroyed all groups.
+                dist.destroy_process_group(groups.pop())
+        backends.clear()
 
     @contextmanager
     def _naming_the_absent(self) -> Iterator[None]:
@@ -191,6 +212,7 @@ def join(device: torch.device) -> World:
         control = dist.new_group(backend="gloo", timeout=_timeout())
         patient = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1))
         _joined[dist.group.WORLD] = World(dist.get_rank(), dist.get_world_size(), control, patient)
+        atexit.register(_joined[dist.group.WORLD].close)
     return _joined[dist.group.WORLD]
 
 
@@ -200,6 +222,8 @@ def current() -> World:
 
 
 def leave() -> None:
+    """End a job that went well. After a failure, waiting for NCCL to shut down could hang."""
     if _joined and dist.is_initialized():
+        current().close()
         _joined.clear()
         dist.destroy_process_group()
