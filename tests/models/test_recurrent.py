@@ -8,6 +8,7 @@ import torch
 from operators import calls_a_frame
 from torch import nn
 
+from halfstep.models import tanh
 from halfstep.models.ge2e import EncoderShape, SpeakerEncoder
 from halfstep.models.recurrent import cells, layer
 from halfstep.models.recurrent.steps import Steps
@@ -19,6 +20,7 @@ from halfstep.models.wavernn.model import WaveRnn, WaveRnnShape
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.precision.formats import Numerics
 from halfstep.recipes.tacotron.presets import PRESETS
+from halfstep.runtime.hardware import Processor
 from halfstep.runtime.memory import LiveBytes
 
 CPU = torch.device("cpu")
@@ -84,9 +86,34 @@ def test_layers_on_packed_frames_are_the_stock_ones(kind, width):
     torch.testing.assert_close(fast, plain, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("maker", ["AMD", "Intel"])
+def test_tanh_is_within_its_stated_error_and_keeps_what_is_not_finite(monkeypatch, maker):
+    monkeypatch.setattr(tanh, "processor", lambda: Processor(maker, frozenset()))
+    edges = torch.tensor([0, torch.inf, -torch.inf, 3e38, -3e38, torch.nan])
+    x = torch.cat([edges, torch.linspace(-12, 12, 100_001)])
+    wanted = x.double().tanh()
+    for found in (tanh.tanh(x), tanh.tanh(x, x), x):
+        torch.testing.assert_close(found.double(), wanted, rtol=0, atol=2e-7, equal_nan=True)
+        assert found[:5].tolist() == [0, 1, -1, 1, -1]
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_wide_layers_are_the_stock_ones_where_tanh_is_a_sigmoid(monkeypatch, kind):
+    monkeypatch.setattr(tanh, "processor", lambda: Processor("AMD", frozenset()))
+    module, steps = kind(5, 256), Steps([70] * 16 + [3, 40], CPU)
+    x = torch.randn(steps.frames, 5)
+
+    def compute():
+        return [layer.run(module, x, steps, module.plain)]
+
+    fast, plain = (results(module, compute, plain) for plain in (False, True))
+    assert relative_error(fast[0], plain[0]) < 1e-5 and relative_error(fast[1], plain[1]) < 1e-5
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_a12_800_steps_in_half_precision_keep_the_gradient_within_one_percent(precision):
-    module, steps, found = nn.LSTM(8, 96), Steps([800, 700], CPU), []
+def test_a12_800_steps_in_half_precision_keep_the_gradient_within_one_percent(precision, kind):
+    module, steps, found = kind(8, 96), Steps([800, 700], CPU), []
     x = torch.randn(steps.frames, 8)
     for numerics in (Numerics(precision), Numerics()):
         module.zero_grad()

@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 from halfstep.runtime.autocast import to_autocast_dtype
 
-_BLOCK = 16
-
 
 def _correlate(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``(batch, time, channels)`` is a channels-last image of height 1: nothing is transposed."""
@@ -20,14 +18,9 @@ def _correlate(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _weight_gradient(x: Tensor, grad: Tensor, kernel: int) -> Tensor:
-    """Each channel's lagged products, as diagonal sums of a product of short blocks of time."""
-    channels, tail, window = x.shape[2], -x.shape[1] % _BLOCK, _BLOCK + kernel - 1
-    x = F.pad(x.permute(2, 0, 1), (kernel // 2, kernel // 2 + tail))
-    windows = x.unfold(2, window, _BLOCK).reshape(channels, -1, window)
-    blocks = F.pad(grad.permute(2, 0, 1), (0, tail)).reshape(channels, -1, _BLOCK)
-    lagged = blocks.mT @ windows  # (channels, block, window)
-    diagonals = lagged.as_strided((channels, _BLOCK, kernel), (_BLOCK * window, window + 1, 1))
-    return diagonals.sum(1, keepdim=True)
+    """Itself a depthwise convolution: the batch is one image, and the gradient is the kernel."""
+    image, weight = x[None].permute(0, 3, 1, 2), grad.permute(2, 0, 1)[:, None]
+    return F.conv2d(image, weight, padding=(0, kernel // 2), groups=x.shape[2])[0]
 
 
 class _Depthwise(torch.autograd.Function):

@@ -3,7 +3,8 @@
 A cell gets two products at each step, ``x`` of the input and ``u`` of the hidden state, in the
 run's precision. It computes and carries its state in fp32, and saves its gates in the run's
 precision. Going back, every gradient is the hidden state's times a factor that is known already,
-so the factors are computed for many steps at once.
+so the factors are computed for many steps at once. A GRU's are in the run's precision, and wait in
+their gradients' own place. What goes from step to step stays in fp32.
 """
 
 import weakref
@@ -16,11 +17,12 @@ import torch
 from torch import Tensor
 
 from halfstep.models.recurrent.steps import Steps, head
+from halfstep.models.tanh import tanh
 
 _sigmoid_backward = torch.ops.aten.sigmoid_backward.grad_input
 _tanh_backward = torch.ops.aten.tanh_backward.grad_input
 
-_BLOCK_ELEMENTS = {"cpu": 1 << 17}
+_BLOCK_ELEMENTS = {"cpu": 1 << 18}
 """Of the hidden state. On a CPU, a block's factors should stay in the cache."""
 
 
@@ -68,6 +70,7 @@ class Cell(ABC):
         cell._gates, cell._hidden = steps.split(cell.gates), steps.after(cell.hidden)
         cell._extra = steps.after(cell.extra)
         cell._h = cell._c = projected.new_zeros(steps.batch, width, dtype=cell.wide)
+        cell._room = ()
         return cell
 
     @classmethod
@@ -90,9 +93,19 @@ class Cell(ABC):
     _grad_u: Sequence[Tensor]
     _h: Tensor
     _c: Tensor
+    _room: Sequence[Tensor]
     _factors: Iterator[tuple[Tensor, ...]]
     _carry: Tensor | None
     _kept: Tensor | None
+
+    def _room_for(self, x: Tensor) -> Sequence[Tensor]:
+        """Buffers for one step, and views of them, which take as long to make as to fill."""
+        if not self._room or self._room[0].shape != x.shape:
+            self._room = self._new_room(torch.empty_like(x, dtype=self.wide))
+        return self._room
+
+    @abstractmethod
+    def _new_room(self, gates: Tensor) -> Sequence[Tensor]: ...
 
     def _all_factors(self) -> Iterator[tuple[Tensor, ...]]:
         most = _BLOCK_ELEMENTS.get(self.gates.device.type, 1 << 22) // self.width
@@ -115,12 +128,16 @@ class Cell(ABC):
 class Lstm(Cell):
     GATES = 4
 
+    def _new_room(self, gates: Tensor) -> Sequence[Tensor]:
+        return gates, gates[:, : 2 * self.width], *gates.chunk(4, 1)
+
     def step(self, t: int, x: Tensor, u: Tensor) -> Tensor:
-        gates, rows = u.add_(x).to(self.wide), x.shape[0]
-        i, f, g, o = gates.chunk(4, 1)
-        c = torch.mul(f.sigmoid_(), head(self._c, rows), out=self._extra[t])
-        self._c = c.addcmul_(i.sigmoid_(), g.tanh_())
-        h = c.tanh().mul_(o.sigmoid_())
+        (gates, first_two, i, f, g, o), rows = self._room_for(x), x.shape[0]
+        gates.copy_(u.add_(x))
+        first_two.sigmoid_()
+        c = torch.mul(f, head(self._c, rows), out=self._extra[t])
+        self._c = c.addcmul_(i, tanh(g, g))
+        h = tanh(c).mul_(o.sigmoid_())
         if self.noise:
             h = self._h = self.noise.apply(self._masks[t], h, head(self._h, rows))
         self._gates[t].copy_(gates)
@@ -128,7 +145,7 @@ class Lstm(Cell):
 
     def _factors_of(self, frames: slice) -> Sequence[Tensor]:
         i, f, g, o = self.gates[frames].to(self.wide).chunk(4, 1)
-        squashed = self.extra[self.steps.batch :][frames].tanh()
+        squashed = tanh(self.extra[self.steps.batch :][frames])
         factors = i.new_empty(len(i), 4, self.width)
         _sigmoid_backward(g, i, grad_input=factors[:, 0])
         _sigmoid_backward(self.steps.previous(self.extra, frames), f, grad_input=factors[:, 1])
@@ -155,37 +172,54 @@ class Lstm(Cell):
 class Gru(Cell):
     GATES = 3
 
+    def _new_room(self, gates: Tensor) -> Sequence[Tensor]:
+        return (x := torch.empty_like(gates)), gates, *_gru_parts(x, gates)
+
     def step(self, t: int, x: Tensor, u: Tensor) -> Tensor:
-        u = u.to(self.wide)
-        self._h, candidate = gru_step(x.to(self.wide), u, head(self._h, x.shape[0]))
-        self._gates[t].copy_(u)
+        wide_x, gates, *parts = self._room_for(x)
+        wide_x.copy_(x)
+        gates.copy_(u)
+        self._h, candidate = _gru(parts, head(self._h, x.shape[0]))
+        self._gates[t].copy_(gates)
         self._extra[t].copy_(candidate)
         return self._hidden[t].copy_(self._h)
 
     def _factors_of(self, frames: slice) -> Sequence[Tensor]:
-        reset, update, recalled = self.gates[frames].to(self.wide).chunk(3, 1)
-        candidate = self.extra[self.steps.batch :][frames].to(self.wide)
-        factors, direct = reset.new_empty(len(reset), 3, self.width), 1 - update
-        _tanh_backward(direct, candidate, grad_input=direct)
-        _sigmoid_backward(direct * recalled, reset, grad_input=factors[:, 0])
-        gap = self.steps.previous(self.hidden, frames).to(self.wide) - candidate
-        _sigmoid_backward(gap, update, grad_input=factors[:, 1])
-        torch.mul(direct, reset, out=factors[:, 2])
-        return factors.flatten(1), factors, factors[:, 2], direct, update
+        reset, update, recalled = self.gates[frames].chunk(3, 1)
+        candidate = self.extra[self.steps.batch :][frames]
+        to_x, to_u = (grad[frames].view(-1, 3, self.width) for grad in (self.grad_x, self.grad_u))
+        direct = _tanh_backward(1 - update, candidate, grad_input=to_x[:, 2])
+        _sigmoid_backward(direct * recalled, reset, grad_input=to_x[:, 0])
+        gap = self.steps.previous(self.hidden, frames) - candidate
+        _sigmoid_backward(gap, update, grad_input=to_x[:, 1])
+        to_u[:, :2] = to_x[:, :2]
+        torch.mul(direct, reset, out=to_u[:, 2])
+        narrow = torch.empty_like(gap)
+        return to_x, to_u, narrow, narrow[:, None], update.to(self.wide)
 
     def back(self, t: int, grad: Tensor) -> tuple[Tensor, Tensor]:
-        factors, by_gate, last, direct, update = next(self._factors)
-        by_gate.mul_(add_rows(grad, self._carry)[:, None])
-        self._grad_u[t].copy_(factors)
-        torch.mul(direct, grad, out=last)
+        to_x, to_u, narrow, as_column, update = next(self._factors)
+        narrow.copy_(add_rows(grad, self._carry))
+        to_x.mul_(as_column)
+        to_u.mul_(as_column)
         self._carry = grad.mul_(update)
-        return self._grad_x[t].copy_(factors), self._grad_u[t]
+        return self._grad_x[t], self._grad_u[t]
 
 
-def gru_step(x: Tensor, u: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+def _gru_parts(x: Tensor, u: Tensor) -> Sequence[Tensor]:
+    sizes = [x.shape[1] // 3 * 2, x.shape[1] // 3]
+    gates, recalled = u.split_with_sizes(sizes, 1)
+    return *x.split_with_sizes(sizes, 1), gates, *gates.chunk(2, 1), recalled
+
+
+def _gru(parts: Sequence[Tensor], hidden: Tensor) -> tuple[Tensor, Tensor]:
     """The new hidden state and the candidate. It leaves the two gates at the start of ``u``."""
-    sizes = [2 * hidden.shape[1], hidden.shape[1]]
-    (x_gates, x_new), (gates, recalled) = x.split_with_sizes(sizes, 1), u.split_with_sizes(sizes, 1)
-    reset, update = gates.add_(x_gates).sigmoid_().chunk(2, 1)
-    candidate = torch.addcmul(x_new, reset, recalled).tanh_()
-    return torch.lerp(candidate, hidden, update), candidate
+    x_gates, x_new, gates, reset, update, recalled = parts
+    gates.add_(x_gates).sigmoid_()
+    candidate = torch.addcmul(x_new, reset, recalled)
+    return torch.lerp(tanh(candidate, candidate), hidden, update), candidate
+
+
+def gru_step(x: Tensor, u: Tensor, hidden: Tensor) -> Tensor:
+    """The next hidden state. It overwrites ``u``."""
+    return _gru(_gru_parts(x, u), hidden)[0]

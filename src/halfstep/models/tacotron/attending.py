@@ -19,6 +19,7 @@ from halfstep.models.recurrent.layer import Weights, hidden_gradients
 from halfstep.models.recurrent.steps import Steps
 from halfstep.models.tacotron import chunked
 from halfstep.models.tacotron.attention import Attention, Memory
+from halfstep.models.tanh import tanh
 from halfstep.runtime.autocast import to_autocast_dtype
 from halfstep.runtime.graphs import GRAPHS
 
@@ -108,7 +109,8 @@ class _Attending(torch.autograd.Function):
             own_keys, own_values, is_padding = first(rows := x.shape[0])
             hidden = cell.step(t, of_context(reads[0][t]).add_(x), of_hidden(reads[1][t]))
             flat = torch.addmm(own_keys, windows.reshape(len(filters), -1).T, filters)
-            saves[0][t].copy_(flat.view(rows, -1, width).add_(of_query(hidden)[:, None]).tanh_())
+            summed = flat.view(rows, -1, width).add_(of_query(hidden)[:, None])
+            saves[0][t].copy_(tanh(summed, summed))
             torch.mv(flat, score_weight, out=flat_scores[t])
             weight = setting.attention.weights(saves[1][t], is_padding)
             writes[0][t].copy_(weight[:, None].bmm(own_values))

@@ -1,6 +1,7 @@
 """wav2vec2's frozen convolutions over the waveform, as matrix products on real samples only."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.models.packing import Packing, fitted
+from halfstep.models.product import Product
 from halfstep.runtime.autocast import to_autocast_dtype
 from halfstep.runtime.transfer import send
 
 _CHUNKED_ON = {"cpu"}
 _CHUNK_FRAMES = 160
 """On a CPU, the first layer's output for this many frames stays in the cache."""
+
+_Linear = Callable[[Tensor], Tensor]
 
 
 def span(kernels: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
@@ -22,6 +26,14 @@ def span(kernels: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
     for kernel, stride in zip(kernels, strides, strict=True):
         field, hop = field + (kernel - 1) * hop, hop * stride
     return field, hop
+
+
+def _product(conv: nn.Conv1d) -> _Linear:
+    """A convolution for rows of unfolded input. On a CPU it serves many chunks."""
+    [weight] = to_autocast_dtype(conv.weight.mT.flatten(1))
+    if weight.is_cpu:
+        return Product(weight, _CHUNK_FRAMES, conv.bias)
+    return partial(F.linear, weight=weight, bias=conv.bias)
 
 
 class FrontEnd(nn.Module):
@@ -37,11 +49,10 @@ class FrontEnd(nn.Module):
     def forward(self, waves: Tensor, lengths: Sequence[int], packing: Packing) -> Tensor:
         """``(batch, samples)`` to packed ``(frames, channels)``."""
         first = to_autocast_dtype(self._first_layer(waves, lengths))[0]
-        flat = (layer.conv.weight.mT.flatten(1) for layer in self.conv_layers[1:])
-        weights = to_autocast_dtype(*flat)
+        products = [_product(layer.conv) for layer in self.conv_layers[1:]]
         if waves.device.type not in _CHUNKED_ON:
             waves = fitted(waves, self.field + (packing.time - 1) * self.hop)
-            return packing.pack(self._convolve(waves, first, weights))
+            return packing.pack(self._convolve(waves, first, products))
         parts = []
         for row, length in enumerate(lengths):
             frames = (length - self.field) // self.hop + 1
@@ -49,7 +60,7 @@ class FrontEnd(nn.Module):
             for start in range(0, frames, size):
                 end = (min(start + size, frames) - 1) * self.hop + self.field
                 chunk = waves[row : row + 1, start * self.hop : end]
-                parts.append(self._convolve(chunk, first[row : row + 1], weights)[0])
+                parts.append(self._convolve(chunk, first[row : row + 1], products)[0])
         return torch.cat(parts)
 
     def _first_layer(self, waves: Tensor, lengths: Sequence[int]) -> Tensor:
@@ -75,15 +86,15 @@ class FrontEnd(nn.Module):
         gain = norm.weight * (square - mean**2 + norm.eps).rsqrt()
         return torch.cat([weight * gain, norm.bias - mean * gain], dim=1).to(waves.dtype)
 
-    def _convolve(self, waves: Tensor, first: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    def _convolve(self, waves: Tensor, first: Tensor, products: Sequence[_Linear]) -> Tensor:
         x = waves.to(first.dtype)[..., None]
-        for layer, weight in zip(self.conv_layers, (None, *weights), strict=True):
+        for layer, product in zip(self.conv_layers, (None, *products), strict=True):
             conv = layer.conv
             patches = x.unfold(1, conv.kernel_size[0], conv.stride[0]).mT.flatten(2)
-            if weight is None:
+            if product is None:
                 x = F.pad(patches, (0, 1), value=1) @ first
             else:
-                x = F.linear(patches.contiguous(), weight, conv.bias)
+                x = torch.unflatten(product(patches.flatten(0, 1).contiguous()), 0, (len(x), -1))
             if isinstance(norm := getattr(layer, "layer_norm", None), nn.LayerNorm):
                 x = norm(x).to(x.dtype)
             x = layer.activation(x)

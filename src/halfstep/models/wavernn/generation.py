@@ -177,9 +177,9 @@ def _sampled(products: Sequence[Product], given: Mapping[str, Any]) -> Tensors:
         *map(given.__getitem__, _SEQUENCES), strict=True
     ):
         x, gates = torch.addcmul(start, sample, given["of_sample"]).split_with_sizes(widths, 1)
-        first = gru_step(gates, recur1(first), first)[0]
+        first = gru_step(gates, recur1(first), first)
         x = x + first
-        second = gru_step(into_gru(x).add_(at_gru), recur2(second), second)[0]
+        second = gru_step(into_gru(x).add_(at_gru), recur2(second), second)
         x = fc1(x.add_(second)).add_(at_fc1).relu_()
         samples.append(sample := _draw(given["mode"], last(fc2(x).add_(at_fc2).relu_()), *noise))
     return {"samples": torch.stack(samples), "sample": sample, "first": first, "second": second}
