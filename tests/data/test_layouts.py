@@ -1,5 +1,8 @@
 """Corpora and lists, as people really save them."""
 
+import errno
+import os
+
 import pytest
 
 from halfstep import UsageError
@@ -182,3 +185,20 @@ def test_real_corpora(shared, name, count, speakers):
     assert len(corpus.utterances) == count and not corpus.problems
     assert len({u.speaker for u in corpus.utterances} - {None}) == speakers
     assert all(u.audio.path.is_file() and u.text and "<s>" not in u.text for u in corpus.utterances)
+
+
+def test_a_folder_that_cannot_be_read_is_named_unless_it_is_the_disks_own(tmp_path, monkeypatch):
+    write(tmp_path, dict.fromkeys(["ann/1.wav", "bob/1.wav", "lost+found/2.wav"], ""))
+    scandir = os.scandir
+
+    def guarded(path):
+        if str(path).endswith(("bob", "lost+found")):
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return scandir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", guarded)
+        corpus = read_corpus(tmp_path, needs_text=False)
+    assert [u.audio.path for u in corpus.utterances] == [tmp_path / "ann/1.wav"]
+    [problem] = corpus.problems
+    assert problem.id == str(tmp_path / "bob") and "Permission denied" in problem.cause

@@ -1,6 +1,7 @@
 """Telling a corpus's layout from its files."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -87,7 +88,7 @@ def _read_folder(folder: Path, needs_text: bool, depth: int = 0) -> Corpus:
         return _read_lists(lists, folder, needs_text)
     if found := librispeech.lists_in(folder):
         return joined(librispeech.read(path, folder) for path in found)
-    below = [path for path in inside if path.is_dir() and path.name != "__MACOSX"]
+    below = [path for path in inside if path.is_dir() and path.name not in paired.NOT_DATA]
     splits = [p for p in below if kind_of(p.name) and not (p / "phones.txt").exists()]  # lang_test
     if depth < 3 and splits and (splits == below or "train" in (kind_of(p.name) for p in splits)):
         parts = ((_read_folder(p, needs_text, depth + 1), p.name.lower()) for p in splits)
@@ -97,7 +98,8 @@ def _read_folder(folder: Path, needs_text: bool, depth: int = 0) -> Corpus:
     if depth < 3 and not any(map(_is_audio, inside)):
         if len(below) == 1:
             return _read_folder(below[0], needs_text, depth + 1)
-        if kaldis := [path.name for path in below if (path / kaldi.RECORDINGS).is_file()]:
+        opened = (path for path in below if os.access(path, os.X_OK))
+        if kaldis := [path.name for path in opened if (path / kaldi.RECORDINGS).is_file()]:
             raise _several(folder, "Kaldi folders", kaldis)
     return paired.read(folder, needs_text)
 

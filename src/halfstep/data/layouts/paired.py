@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from halfstep.data.audio import EXTENSIONS
-from halfstep.data.corpus import Corpus, Utterance
+from halfstep.data.corpus import Corpus, Problem, Utterance
 from halfstep.data.source import Source
 from halfstep.data.textfile import UNDECODABLE, read_lines
 from halfstep.runtime.errors import UsageError
@@ -15,16 +15,22 @@ from halfstep.runtime.errors import UsageError
 MAX_FILES = 20_000_000
 MAX_TRANSCRIPT_BYTES = 1 << 20
 
+NOT_DATA = ("__MACOSX", "lost+found")
+"""Folders that an archive or a disk has of its own."""
+
 _ENDINGS = (".normalized.txt", ".txt", ".lab", ".original.txt")
 _NOT_SPEAKERS = ("wav", "wavs", "audio", "clips", "flac", "data", "recordings")
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def _files(folder: Path, problems: list[Problem]) -> Iterator[Path]:
+    def closed(error: OSError) -> None:
+        problems.append(Problem(error.filename, f"the folder cannot be read ({error.strerror})"))
+
     count, seen = 0, set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=closed, followlinks=True):
         is_new = (real := os.path.realpath(parent)) not in seen  # links may form a loop
         seen.add(real)
-        folders[:] = sorted(n for n in folders if is_new and not n.startswith((".", "__MACOSX")))
+        folders[:] = sorted(n for n in folders if is_new and not n.startswith((".", *NOT_DATA)))
         if (count := count + len(names)) > MAX_FILES:
             raise UsageError(f"{folder} holds over the limit of {MAX_FILES:,} files. Give a list.")
         yield from (Path(parent, n) for n in sorted(names) if is_new and not n.startswith("."))
@@ -32,13 +38,13 @@ def _files(folder: Path) -> Iterator[Path]:
 
 def read(folder: Path, needs_text: bool = True) -> Corpus:
     """A transcript lies beside its audio, or anywhere else if no other has its name."""
-    sounds, texts = [], defaultdict[str, list[Path]](list)
-    for path in _files(folder):
+    corpus, sounds, texts = Corpus(), [], defaultdict[str, list[Path]](list)
+    for path in _files(folder, corpus.problems):
         if path.suffix.lower() in EXTENSIONS:
             sounds.append(path)
         elif needs_text and (ending := _ending(path)):
             texts[path.name[: -len(ending)]].append(path)
-    corpus, stems = Corpus(), [path.stem for path in sounds]
+    stems = [path.stem for path in sounds]
     if needs_text and sounds and not any(_stem(stem, texts) for stem in stems):
         raise UsageError(
             f"{folder} holds audio, but no transcripts. Put a .txt file beside each audio file, or "
