@@ -180,6 +180,10 @@ def test_b4_a_changed_list_is_refused_and_a_moved_one_is_not(train, tones, tmp_p
         ("train conformer {data} --out {out} --steps 0", "--steps must be more than 0"),
         ("train conformer {data} --out {out} --lr nan", "--lr must be"),
         ("train conformer {data} --out {out} --precision fp8", "fp8"),
+        ("train conformer {data} --out {out} --steps 2.5", "a whole number, not '2.5'"),
+        ("train conformer {data} --out {out} --lr high", "a number, not 'high'"),
+        ("train conformer {data} --out {out} --preset smal", "'small', 'base')"),
+        (f"check {'x' * 300}", "Give a shorter path"),
         ("train conformer {data} --out {out} --stpes 3", "--stpes"),
         ("train conformer {data} --out {out} --device cuda:7", "GPU 7 is needed"),
         ("train conformer {data} --out {out} --units many", "--units must be"),
@@ -193,6 +197,32 @@ def test_b4_a_changed_list_is_refused_and_a_moved_one_is_not(train, tones, tmp_p
 def test_a_mistake_gets_its_cause_and_status_2(cli, tones, tmp_path, arguments, cause):
     status, out, messages = cli(*arguments.format(data=tones, out=tmp_path / "run").split())
     assert (status, out) == (2, "") and cause in messages and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "evaluate {run} {missing} --errors {file}/errors.txt",
+        "transcribe {missing} a.wav --out {file}/texts",
+        "lm {missing} --out {file}/3.arpa",
+        "speak {missing} hello --out {file}/hello.wav",
+        "vocode {missing} a.wav --out {file}/b.wav",
+        "embed {missing} a.wav b.wav --out {file}/both.npy",
+        "export {missing} --out {file}/model",
+        "import {missing} --out {file}/model",
+    ],
+)
+def test_an_output_that_cannot_be_written_is_refused_first(cli, trained, tmp_path, arguments):
+    (file := tmp_path / "file").touch()
+    words = arguments.format(run=trained, missing=tmp_path / "missing", file=file).split()
+    status, _, messages = cli(*words)
+    assert status == 2 and f"{file} is a file" in messages
+
+
+def test_the_help_shows_only_real_defaults(cli):
+    status, out, _ = cli("train", "--help")
+    assert status == 0 and "None" not in out and "False" not in out
+    assert "The peak learning rate." in out and "20GB)" in out
 
 
 @pytest.mark.parametrize("lr", [5, 1e4])  # the first, 1,000 times too high, stays finite

@@ -1,14 +1,14 @@
 """Parsing the command line, and turning errors into one message and an exit status."""
 
+import errno
 import os
 import sys
 import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import tyro
-
 from halfstep.cli import completion, config_file, models, report, speech, study, training
+from halfstep.cli.parsing import parse
 from halfstep.runtime import shell
 from halfstep.runtime.console import is_first_process, say, write_any_text
 from halfstep.runtime.errors import TrainingError, UsageError, unknown
@@ -34,6 +34,11 @@ COMMANDS: dict[str, Any] = {
     "completion": completion.Completion,
 }
 _GREEDY_FLAGS = ("--valid", "--test", "--voice", "--mels-of", "--precisions", "--upsampling")
+_PATH_REMEDIES = {
+    errno.EACCES: "Check who may open it, and each folder above it.",
+    errno.ENAMETOOLONG: "Give a shorter path.",
+}
+"""Even asking whether a path exists can fail in these ways."""
 
 
 def _overview() -> str:
@@ -57,9 +62,8 @@ def run(arguments: Sequence[str]) -> None:
         raise unknown("command", name, COMMANDS)
     if name in ("train", "study"):
         rest = config_file.expand(rest, COMMANDS[name])
-    markers = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
     try:
-        command = tyro.cli(COMMANDS[name], args=rest, prog=f"halfstep {name}", config=markers)
+        command = parse(name, COMMANDS[name], rest)
     except SystemExit as stop:
         if stop.code and (hint := _hint(name, rest)):
             raise UsageError(hint) from None
@@ -104,3 +108,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    except OSError as error:
+        if not error.filename or error.errno not in _PATH_REMEDIES:
+            raise
+        _fail(f"Cannot use {error.filename}: {error.strerror}. {_PATH_REMEDIES[error.errno]}", 2)

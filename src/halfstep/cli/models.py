@@ -107,11 +107,11 @@ class Evaluate(_Listens):
 
     def _assess(self, asked: "Asked") -> None:
         from halfstep.recipes import corpora, using
-        from halfstep.runtime.files import write_output
+        from halfstep.runtime.files import require_new_file, write_output
 
         options = replace(options_of(self), lexicon=None, valid=())
-        if self.errors and self.errors.exists():
-            raise UsageError(f"{self.errors} exists already. Remove it, or name another file.")
+        if self.errors:
+            require_new_file(self.errors, "--errors")
         rival = self.against and using.recipe_of(self.against)
         if rival and rival not in using.RECOGNISERS:
             raise UsageError(f"{self.against} is a model of {rival}. Give --against a recogniser.")

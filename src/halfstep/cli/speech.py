@@ -13,7 +13,7 @@ from tyro.conf import Positional
 
 from halfstep.cli.common import Audio, Model, OnDevice, for_each, options_of, require
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.files import outputs_in, write_output
+from halfstep.runtime.files import outputs_in, require_writable, write_output
 
 
 def _targets(inputs: Sequence[str], out: Path, suffix: str) -> dict[str, Path]:
@@ -26,6 +26,7 @@ def _targets(inputs: Sequence[str], out: Path, suffix: str) -> dict[str, Path]:
         raise UsageError(f"Several inputs need a {suffix} file each. Give --out a folder.")
     if out.resolve() == Path(inputs[0]).resolve():
         raise UsageError(f"{out} is the input too. Give another --out.")
+    require_writable(out)
     return {inputs[0]: out}
 
 
@@ -58,6 +59,7 @@ class Speak(OnDevice):
             raise UsageError(f"--out names a WAV file, so it ends in .wav, unlike {self.out}.")
         if self.out.resolve() in [path.resolve() for path in self.voice]:
             raise UsageError(f"{self.out} is the voice's recording too. Give another --out.")
+        require_writable(self.out)
         text = self.text
         if text == "-":
             text = decode(sys.stdin.buffer.read(4 * MAX_TEXT_CHARACTERS + 8), "Standard input")
@@ -114,6 +116,8 @@ class Embed(OnDevice):
         require(self.audio, "at least one audio file")
         is_table = len(self.audio) > 1 and self.out is not None and self.out.suffix == ".npy"
         targets = _targets(self.audio, self.out, ".npy") if self.out and not is_table else {}
+        if is_table and self.out:
+            require_writable(self.out)
         encoder, rows = using.load(self.model, options_of(self), ("speaker-encoder",)), []
 
         def save(path: Path, array: Any) -> None:

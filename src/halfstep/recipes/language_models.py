@@ -18,7 +18,7 @@ from halfstep.decoding import kneser_ney
 from halfstep.decoding.language import LanguageModel, Refused
 from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.files import rename
+from halfstep.runtime.files import rename, require_new_file
 
 _LISTS = {*table.SUFFIXES, *workbook.SUFFIXES, *manifests.SUFFIXES, ".fileids", ".transcription"}
 _SENTENCE_MARKS = re.compile(r"</?s>", re.IGNORECASE)
@@ -30,8 +30,8 @@ _CASE_SAMPLE = 10_000
 
 def write(sources: Sequence[Path], order: int, out: Path | None, hold_some: bool = True) -> None:
     """To a new file, whole or not at all, or to standard output."""
-    if out and out.exists():
-        raise UsageError(f"{out} exists already. Remove it, or give another --out.")
+    if out:
+        require_new_file(out)
     parts = (part.encode() for part in _estimate(sources, order, hold_some))
     if out is None:
         sys.stdout.buffer.writelines(parts)

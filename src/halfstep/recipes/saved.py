@@ -111,6 +111,7 @@ def starting_point(options: Options, recipe: str) -> tuple[Path | None, Saved | 
 
 
 def require_new_folder(out: Path) -> None:
+    files.require_writable(out, is_folder=True)
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise UsageError(f"{out} exists already. Give --out a new or empty folder.")
 

@@ -80,6 +80,26 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def require_writable(path: Path, flag: str = "--out", is_folder: bool = False) -> None:
+    """Refuse an output before the work that it would hold. This leaves nothing on the disk."""
+    try:
+        if path.is_dir() and not is_folder:
+            raise UsageError(f"{path} is a folder. Give {flag} the name of a file.")
+        nearest = next(filter(Path.exists, path.absolute().parents), path)
+        if not nearest.is_dir():
+            raise UsageError(f"Cannot write {path}: {nearest} is a file. Give another {flag}.")
+        (probe := nearest / f".{uuid.uuid4().hex}.partial").touch()
+        probe.unlink()
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Give another {flag}.") from None
+
+
+def require_new_file(path: Path, flag: str = "--out") -> None:
+    require_writable(path, flag)
+    if path.exists():
+        raise UsageError(f"{path} exists already. Remove it, or give another {flag}.")
+
+
 def outputs_in(folder: Path, inputs: Sequence[str], suffix: str) -> dict[str, Path]:
     """A new file for each input, named after it."""
     if folder.is_file():
@@ -90,8 +110,7 @@ def outputs_in(folder: Path, inputs: Sequence[str], suffix: str) -> dict[str, Pa
         owner = owners.setdefault(target.name.lower() if ignores_case else target.name, name)
         if owner != name:
             raise UsageError(f"{owner} and {name} would both give {target}. Rename one.")
-        if target.exists():
-            raise UsageError(f"{target} exists already. Remove it, or give another --out.")
+        require_new_file(target)
     return targets
 
 
