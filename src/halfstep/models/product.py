@@ -15,7 +15,8 @@ class Product:
 
     BLAS rearranges the matrix for its kernel at every call, which with 16 rows takes several times
     as long as multiplying. So on a CPU it is rearranged once. Half precision that the processor
-    lacks is widened once too.
+    lacks is widened once too. Call it with autograd off: if a gradient might follow, oneDNN gives a
+    rearranged matrix to its reference kernel, which is hundreds of times slower.
     """
 
     def __init__(self, weight: Tensor, rows: int, bias: Tensor | None = None) -> None:
