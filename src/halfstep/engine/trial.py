@@ -203,7 +203,7 @@ def choose(runner: Runner, cuts: Mapping[str, Steps], choices: Choices) -> Decis
     return Decision(
         best,
         f"Precision {best}. {machine}. Forward and backward, {when}: "
-        f"{', '.join(map(result, tried))}; the tolerance is {tolerance:.0%}{why}.",
+        f"{', '.join(map(result, tried))}; the tolerance is {100 * tolerance:.4g}%{why}.",
     )
 
 
