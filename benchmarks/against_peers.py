@@ -3,7 +3,7 @@
 import torch
 from race import Entry
 
-from halfstep.data.padding import stacked
+from halfstep.data.batching.padding import stacked
 from halfstep.recipes.wav2vec2.recipe import DEFAULT as WAV2VEC2
 from halfstep.recipes.whisper.recipe import DEFAULTS as WHISPERS
 

@@ -14,8 +14,8 @@ import torch
 from against_peers import ENTRIES
 from race import Track, race
 
-from halfstep.runtime import hardware
-from halfstep.runtime.console import say, table
+from halfstep.runtime.system import hardware
+from halfstep.runtime.system.console import say, table
 
 MEASURES = (
     {

@@ -9,18 +9,18 @@ import torch
 import torch.nn.functional as F
 
 from halfstep import Loss
-from halfstep.engine.pieces import Piece
-from halfstep.engine.runner import Choices, Runner
-from halfstep.models.conformer import Conformer, ConformerShape
-from halfstep.runtime import hardware
+from halfstep.engine.step.micro_batches import MicroBatch
+from halfstep.engine.step.runner import PassConfig, Runner
+from halfstep.models.conformer import Conformer, ConformerConfig
+from halfstep.runtime.system import hardware
 
-BASE = ConformerShape()
+BASE = ConformerConfig()
 CLASSES = 87
 CLIP_SECONDS = 2.7
 """The mean length in AN4."""
 
 
-def conformer(shape: ConformerShape = BASE, device: str = "cpu"):
+def conformer(shape: ConformerConfig = BASE, device: str = "cpu"):
     torch.manual_seed(0)
     model = Conformer(shape, CLASSES).to(device)
     return model, torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
@@ -77,7 +77,7 @@ def spread(values: Sequence[float], form: str = ".2f") -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
-def largest(model, loss, make: Callable[[int], object], choices: Choices, limit: float) -> int:
+def largest(model, loss, make: Callable[[int], object], choices: PassConfig, limit: float) -> int:
     """The largest ``make(count)`` that fits in ``limit`` bytes, as ``--memory-limit`` counts them.
 
     It extrapolates from the peaks of smaller batches, and reports only a size that it has run.
@@ -85,7 +85,9 @@ def largest(model, loss, make: Callable[[int], object], choices: Choices, limit:
     runner = Runner(model, torch.optim.AdamW(model.parameters()), loss)
 
     def peak(count: int) -> int:
-        return runner.attempt([Piece(make(count), (0,))], choices, measure_memory=True).peak_bytes
+        return runner.attempt(
+            [MicroBatch(make(count), (0,))], choices, measure_memory=True
+        ).peak_bytes
 
     with runner.transaction(0):
         peaks = {count: peak(count) for count in ((24, 32) if choices.recompute else (8, 12))}

@@ -29,9 +29,9 @@ from common import (
 from torch import nn
 
 from halfstep import Stepper
-from halfstep.data.plan import EpochPlan
-from halfstep.engine.runner import Choices
-from halfstep.models.mmi import mmi_losses
+from halfstep.data.batching.plan import EpochPlan
+from halfstep.engine.step.runner import PassConfig
+from halfstep.ops.mmi import mmi_losses
 from halfstep.precision.formats import Numerics
 from halfstep.recipes.mmi.clips import Batch
 from halfstep.recipes.mmi.graphs import numerators
@@ -125,7 +125,7 @@ def rehearsal() -> Rows:
 
 
 def largest_batch(budget_bytes: int = 10**9) -> Rows:
-    cases = {precision: Choices().at(precision) for precision in ("fp32", "bf16", "fp16")}
+    cases = {precision: PassConfig().at(precision) for precision in ("fp32", "bf16", "fp16")}
     cases["fp16 with checkpointing"] = replace(cases["fp16"], recompute=True)
     model, _ = conformer()
     found = {k: largest(model, ctc_loss, random_batch, v, budget_bytes) for k, v in cases.items()}

@@ -23,9 +23,9 @@ import torch
 from gpu_rig import Rig, Skipped
 
 from halfstep.recipes.registry import BUILT_IN
-from halfstep.runtime import hardware
-from halfstep.runtime.console import table
 from halfstep.runtime.errors import first_line
+from halfstep.runtime.system import hardware
+from halfstep.runtime.system.console import table
 
 
 def _each(part: str, check, names) -> dict:

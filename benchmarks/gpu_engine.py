@@ -15,16 +15,16 @@ from probes import FAULTS, IN_FP32, IN_HALF, whole_lstm
 from torch import nn
 
 from halfstep import Examples, Stepper
-from halfstep.engine import trial
-from halfstep.engine.pieces import Piece
-from halfstep.engine.runner import Choices, Runner
-from halfstep.models.conformer import ConformerShape
+from halfstep.engine.autotune import precision_trial
+from halfstep.engine.step.micro_batches import MicroBatch
+from halfstep.engine.step.runner import PassConfig, Runner
+from halfstep.models.conformer import ConformerConfig
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.precision.formats import HALF, Numerics, needs_loss_scale
-from halfstep.runtime import hardware
+from halfstep.runtime.system import hardware
 from halfstep.runtime.timers import PhaseTimer
 
-SMALL = ConformerShape(front_channels=8, width=32, layers=2, hidden=64, kernel=7)
+SMALL = ConformerConfig(front_channels=8, width=32, layers=2, hidden=64, kernel=7)
 
 
 def _model(rig: Rig):
@@ -102,7 +102,7 @@ def auto_precision_and_speed(rig: Rig):
     batch, device = _batch(rig), rig.place
     steppers = {
         name: Stepper(*_model(rig), ctc_loss, name, clip_norm=2.0)
-        for name in ("auto", *trial.candidates(device))
+        for name in ("auto", *precision_trial.candidates(device))
     }
     times = in_turn({n: partial(s.step, batch) for n, s in steppers.items()}, 10, rig.device)
     speeds = {n: sum(batch["lengths"]) / 100 / statistics.median(t) for n, t in times.items()}
@@ -155,7 +155,7 @@ def out_of_memory_splits_the_step(rig: Rig):
     twin, batch = copy.deepcopy(model), _batch(rig)
     runner = Runner(twin, torch.optim.SGD(twin.parameters()), ctc_loss)
     with runner.transaction(0), without_dropout(twin):
-        attempt = runner.attempt([Piece(batch, (0,))], Choices(), measure_memory=True)
+        attempt = runner.attempt([MicroBatch(batch, (0,))], PassConfig(), measure_memory=True)
         wanted = runner.mean_gradient(attempt)
     if rig.is_gpu:
         torch.cuda.empty_cache()

@@ -14,18 +14,20 @@ from synthesis import first_tacotron, sentences
 from torch import nn
 
 from halfstep import Options, Stepper
-from halfstep.data.augment import Augment
-from halfstep.models import conformer, ctc, mmi
+from halfstep.data.features.augment import Augment
+from halfstep.models import conformer
 from halfstep.models.tacotron.tacotron2 import Tacotron2
 from halfstep.models.wavernn import generation
-from halfstep.models.wavernn.model import WaveRnn, WaveRnnShape
+from halfstep.models.wavernn.model import WaveRnn, WaveRnnConfig
+from halfstep.ops import ctc, mmi
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.recipes import registry
 from halfstep.recipes.conformer.clips import Clip, collate
 from halfstep.recipes.tacotron import recipe as tacotron
 from halfstep.recipes.tacotron.presets import PRESETS
-from halfstep.runtime import graphs, paths, transfer
+from halfstep.runtime import fast_paths
 from halfstep.runtime.checked import Checked
+from halfstep.runtime.cuda import graphs, transfer
 
 
 def _synthesizers() -> dict[str, nn.Module]:
@@ -93,7 +95,7 @@ def the_conformers_paths_equal_its_plain_code(rig: Rig):
 
 def generation_takes_its_graphs(rig: Rig):
     rig.needs_a_gpu()
-    model, mels = WaveRnn(WaveRnnShape(), 80).to(rig.device), torch.rand(160, 80).to(rig.device)
+    model, mels = WaveRnn(WaveRnnConfig(), 80).to(rig.device), torch.rand(160, 80).to(rig.device)
     looping = copy.deepcopy(model.eval())
     generation._checks[looping] = Checked(graphs.GRAPHS, 0, is_on=False)
     jobs = {
@@ -185,7 +187,7 @@ def compilation_agrees(rig: Rig, name: str):
         for _ in range(8):
             stepper.step(*next(batches))
     events = map(json.loads, (run / "events.jsonl").read_text().splitlines())
-    if not (said := [e["message"] for e in events if paths.COMPILED.name in e["message"]]):
+    if not (said := [e["message"] for e in events if fast_paths.COMPILED.name in e["message"]]):
         raise Skipped("the model offers none")
     return said[-1].startswith("Using") or "times as fast" in said[-1], said[-1]
 

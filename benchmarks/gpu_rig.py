@@ -9,10 +9,10 @@ import torch
 from jobs import make_corpus
 
 from halfstep import Options, Recipe, Stepper
-from halfstep.engine.pieces import Piece
-from halfstep.engine.runner import Choices, Runner
+from halfstep.engine.step.micro_batches import MicroBatch
+from halfstep.engine.step.runner import PassConfig, Runner
 from halfstep.recipes import registry
-from halfstep.runtime import hardware
+from halfstep.runtime.system import hardware
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for its checkpoints
 
@@ -90,7 +90,7 @@ def gradient(model, loss, batch, *paths: str) -> list:
     """In fp32, with the dropout of a fixed seed, on the host."""
     runner = Runner(model, torch.optim.SGD(model.parameters()), loss)
     with runner.transaction(0):
-        attempt = runner.attempt([Piece(batch, (0,))], Choices().taking(*paths))
+        attempt = runner.attempt([MicroBatch(batch, (0,))], PassConfig().taking(*paths))
         if attempt.error:
             raise attempt.error
         return [None if part is None else part.cpu() for part in runner.mean_gradient(attempt)]

@@ -16,7 +16,7 @@ from synthesis import first_tacotron, sentences
 
 from halfstep.precision.formats import HALF, has_hardware
 from halfstep.recipes.tacotron.presets import SV2TTS
-from halfstep.runtime.limits import MIN_SPEEDUP
+from halfstep.report.analysis.thresholds import MIN_SPEEDUP
 
 TARGETS = {"tacotron2": 3, "conformer": 1.5, "wav2vec2": 1.5, "wavernn": 1.3}
 """On an H100, over the fastest peer at its fastest precision."""

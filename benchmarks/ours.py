@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from halfstep import Options, Stepper
 from halfstep.precision.formats import HALF, Numerics
 from halfstep.recipes import registry
-from halfstep.runtime import hardware
+from halfstep.runtime.system import hardware
 
 
 def counting() -> FlopCounterMode:

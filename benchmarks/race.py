@@ -16,7 +16,7 @@ import soundfile
 from common import ratios, spread
 
 from halfstep import Options, Recipe
-from halfstep.data.layouts.splits import Reader
+from halfstep.data.corpus.layouts.splits import Reader
 from halfstep.recipes import registry
 
 Rows = list[tuple[str, str]]

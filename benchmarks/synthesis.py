@@ -11,19 +11,19 @@ from common import in_turn, largest, ratios, spread
 from operators import calls_a_frame
 
 from halfstep import Stepper
-from halfstep.engine import trial
-from halfstep.engine.runner import Choices
-from halfstep.models.ge2e import EncoderShape, SpeakerEncoder
-from halfstep.models.tacotron.tacotron1 import Tacotron, TacotronShape
-from halfstep.models.tacotron.tacotron2 import Tacotron2, Tacotron2Shape
+from halfstep.engine.autotune import precision_trial
+from halfstep.engine.step.runner import PassConfig
+from halfstep.models.ge2e import SpeakerEncoder, SpeakerEncoderConfig
+from halfstep.models.tacotron.tacotron1 import Tacotron, TacotronConfig
+from halfstep.models.tacotron.tacotron2 import Tacotron2, Tacotron2Config
 from halfstep.models.wavernn import generation
-from halfstep.models.wavernn.model import WaveRnn, WaveRnnShape
+from halfstep.models.wavernn.model import WaveRnn, WaveRnnConfig
 from halfstep.recipes.speaker_encoder import groups
 from halfstep.recipes.tacotron import recipe as tacotron
 from halfstep.recipes.tacotron.clips import Batch
 from halfstep.recipes.tacotron.presets import SV2TTS
 
-VARIANTS = {"fatchord's": TacotronShape(), "SV2TTS's": SV2TTS}
+VARIANTS = {"fatchord's": TacotronConfig(), "SV2TTS's": SV2TTS}
 
 
 def sentences(clips: int, frames: int = 240, symbols: int = 45, speaker: int = 0) -> Batch:
@@ -39,7 +39,7 @@ def stepping(model, precision: str, batch, device: str = "cpu", loss=tacotron.lo
     return partial(Stepper(model, optimizer, loss, precision, clip_norm=1.0).step, batch)
 
 
-def first_tacotron(shape: TacotronShape, plain: bool = False) -> Tacotron:
+def first_tacotron(shape: TacotronConfig, plain: bool = False) -> Tacotron:
     model = Tacotron(shape, 66, 80)
     model.plain = plain
     model.set_r(2)
@@ -47,7 +47,7 @@ def first_tacotron(shape: TacotronShape, plain: bool = False) -> Tacotron:
 
 
 def twins() -> list[tuple[str, str]]:
-    rows, precisions = [], trial.candidates(torch.device("cpu"))
+    rows, precisions = [], precision_trial.candidates(torch.device("cpu"))
     for name, shape in VARIANTS.items():
         batch = sentences(16, speaker=shape.speaker)
         jobs = {
@@ -67,7 +67,7 @@ def twins() -> list[tuple[str, str]]:
 
 
 def operator_calls(peers_python: str) -> list[tuple[str, str]]:
-    model = Tacotron2(Tacotron2Shape(), 148, 80)
+    model = Tacotron2(Tacotron2Config(), 148, 80)
     ours = calls_a_frame(lambda frames: tacotron.loss(model, sentences(2, frames)).total)
     script = Path(__file__).with_name("operators.py")
     theirs = subprocess.run(
@@ -85,13 +85,13 @@ def largest_batches() -> list[tuple[str, str]]:
 
     cases = {
         "tacotron2: clips of 3 s in 1 GB": (
-            Tacotron2(Tacotron2Shape(), 148, 80),
+            Tacotron2(Tacotron2Config(), 148, 80),
             tacotron.loss,
             sentences,
             1e9,
         ),
         "speaker-encoder: speakers in 0.5 GB": (
-            SpeakerEncoder(EncoderShape(), 40),
+            SpeakerEncoder(SpeakerEncoderConfig(), 40),
             groups.loss,
             speakers,
             5e8,
@@ -101,7 +101,7 @@ def largest_batches() -> list[tuple[str, str]]:
         (
             name,
             ", ".join(
-                f"{p} {largest(model, loss, make, Choices().at(p), limit)}"
+                f"{p} {largest(model, loss, make, PassConfig().at(p), limit)}"
                 for p in ("fp32", "bf16", "fp16")
             ),
         )
@@ -111,7 +111,7 @@ def largest_batches() -> list[tuple[str, str]]:
 
 def vocoding(device: str = "cpu") -> list[tuple[str, str]]:
     """Twelve folds, as 6 s of audio gets with fatchord's. They are short, to save time only."""
-    model, mels = WaveRnn(WaveRnnShape(), 80).to(device).eval(), torch.rand(60, 80, device=device)
+    model, mels = WaveRnn(WaveRnnConfig(), 80).to(device).eval(), torch.rand(60, 80, device=device)
 
     def generate(plain: bool) -> None:
         model.plain = plain

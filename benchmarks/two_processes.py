@@ -6,7 +6,8 @@ import torch
 from common import bare_step, conformer, ctc_loss, in_turn, random_batch, ratios
 
 from halfstep import Stepper
-from halfstep.runtime import hardware, world
+from halfstep.runtime import distributed
+from halfstep.runtime.system import hardware
 
 if __name__ == "__main__":
     hardware.tune_process()
@@ -19,6 +20,6 @@ if __name__ == "__main__":
         "ddp": lambda: bare_step(wrapped, optimizer, batch),
     }
     seconds = in_turn(jobs, 8)
-    if world.current().is_first:
+    if distributed.current().is_first:
         print(json.dumps(ratios(seconds["ddp"], seconds["ours"])))
-    world.leave()
+    distributed.leave()

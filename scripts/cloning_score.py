@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from halfstep import Options
-from halfstep.data.layouts.splits import Reader
-from halfstep.data.waveform import wav_bytes
+from halfstep.data.corpus.layouts.splits import Reader
+from halfstep.data.features.waveform import wav_bytes
 from halfstep.decoding import scoring, words
 from halfstep.recipes import speaking, using
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from halfstep.data import digits
+from halfstep.data.corpus import digits
 
 FILES = {
     "ljspeech": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",

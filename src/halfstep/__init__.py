@@ -10,14 +10,14 @@ from halfstep.runtime.errors import Diverged, Interrupted, TrainingError, UsageE
 from halfstep.runtime.version import VERSION
 
 if TYPE_CHECKING:
-    from halfstep.data.loader import Examples
-    from halfstep.engine.diagnosis import doctor
-    from halfstep.engine.failures import replay
+    from halfstep.data.batching.loader import Examples
+    from halfstep.engine.autotune.doctor import doctor
     from halfstep.engine.loss import Loss
     from halfstep.engine.options import Options
     from halfstep.engine.recipe import Recipe
+    from halfstep.engine.recovery.bad_batches import replay
     from halfstep.engine.stepper import Stepper, StepReport
-    from halfstep.report.journal import Event
+    from halfstep.logs.journal import Event
 
 __version__ = VERSION
 __all__ = [
@@ -38,15 +38,15 @@ __all__ = [
 
 # Imported on first use, so that the command can answer --help without importing torch.
 _HOMES = {
-    "Event": "report.journal",
-    "Examples": "data.loader",
+    "Event": "logs.journal",
+    "Examples": "data.batching.loader",
     "Loss": "engine.loss",
     "Options": "engine.options",
     "Recipe": "engine.recipe",
     "StepReport": "engine.stepper",
     "Stepper": "engine.stepper",
-    "doctor": "engine.diagnosis",
-    "replay": "engine.failures",
+    "doctor": "engine.autotune.doctor",
+    "replay": "engine.recovery.bad_batches",
 }
 
 

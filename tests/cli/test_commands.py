@@ -22,8 +22,8 @@ from support import (
 )
 
 from halfstep.cli.main import main
-from halfstep.data import digits
-from halfstep.engine.selection import has_stalled
+from halfstep.data.corpus import digits
+from halfstep.engine.run.selection import has_stalled
 from halfstep.recipes import demo
 from halfstep.recipes.conformer import clips
 

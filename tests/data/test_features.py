@@ -12,10 +12,10 @@ import torch
 from jobs import speak
 
 from halfstep.data import audio
-from halfstep.data.augment import Augment
-from halfstep.data.cache import FeatureCache
-from halfstep.data.features import Filterbank
-from halfstep.data.source import Source
+from halfstep.data.audio.source import Source
+from halfstep.data.features.augment import Augment
+from halfstep.data.features.cache import FeatureCache
+from halfstep.data.features.filterbank import Filterbank
 
 WORDS = ["do", "fa", "re"]
 

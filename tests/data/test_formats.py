@@ -8,8 +8,9 @@ import pytest
 import soundfile
 from jobs import speak
 
-from halfstep.data import audio, pauses
-from halfstep.data.source import Source
+from halfstep.data import audio
+from halfstep.data.audio import pauses
+from halfstep.data.audio.source import Source
 
 SAMPLES = speak(["do", "so", "re", "mi", "fa"] * 3, np.random.default_rng(0))
 

@@ -6,11 +6,11 @@ import os
 import pytest
 
 from halfstep import UsageError
-from halfstep.data import textfile
-from halfstep.data.corpus import Utterance, hold_out, kind_of
-from halfstep.data.layouts.detect import read_corpus
-from halfstep.data.layouts.splits import Reader
-from halfstep.data.source import Source
+from halfstep.data.audio.source import Source
+from halfstep.data.corpus.layouts.detect import read_corpus
+from halfstep.data.corpus.layouts.splits import Reader
+from halfstep.data.corpus.utterance import Utterance, hold_out, kind_of
+from halfstep.data.text import textfile
 
 read_split, read_training = Reader().split, Reader().training
 CLEAN = 'path,text\nwavs/a.wav,"Well, it\'s ""fine"""\nwavs/b.wav,café au lait\n'

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from halfstep import Examples, UsageError
-from halfstep.data.loader import load_steps
-from halfstep.data.plan import Cut, EpochPlan
+from halfstep.data.batching.loader import load_steps
+from halfstep.data.batching.plan import EpochPlan, MicroBatcher
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -18,7 +18,7 @@ def test_each_example_once_in_steps_that_are_never_empty_and_cuts_that_fit(seed)
     plan = EpochPlan(seconds, rng.uniform(0.5, 100), seed, 0)
     steps = [plan[index] for index in range(len(plan))]
     assert sorted(np.concatenate(steps)) == list(range(len(seconds))) and all(map(len, steps))
-    cut = Cut(rng.uniform(1, 50), rng.integers(1, 4))
+    cut = MicroBatcher(rng.uniform(1, 50), rng.integers(1, 4))
     for step in steps:
         parts = cut(step, seconds)
         assert sorted(np.concatenate(parts)) == sorted(step)
@@ -36,8 +36,8 @@ def test_steps_are_even_have_little_padding_and_change_by_epoch():
 
 
 def test_every_device_gets_an_even_share():
-    assert list(map(len, Cut(1000, 3)(np.arange(12), np.ones(12)))) == [4, 4, 4]
-    assert list(map(len, Cut(9)(np.arange(10), np.ones(10)))) == [5, 5]
+    assert list(map(len, MicroBatcher(1000, 3)(np.arange(12), np.ones(12)))) == [4, 4, 4]
+    assert list(map(len, MicroBatcher(9)(np.arange(10), np.ones(10)))) == [5, 5]
 
 
 class Noise:

@@ -4,9 +4,9 @@ import pytest
 from jobs import speak
 
 from halfstep import UsageError
-from halfstep.data import mel
-from halfstep.data.spectrogram import PUBLISHED
-from halfstep.data.voice import without_silence
+from halfstep.data.features import mel
+from halfstep.data.features.mel_settings import PUBLISHED
+from halfstep.data.features.speaker import without_silence
 from halfstep.decoding.distances import equal_error_rate, warped_distance
 
 SAMPLES = speak(["do", "mi", "so"], np.random.default_rng(0))

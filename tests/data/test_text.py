@@ -3,7 +3,7 @@
 import pytest
 
 from halfstep import UsageError
-from halfstep.data.units import Units, normalise, usual_case
+from halfstep.data.text.units import Units, normalise, usual_case
 from halfstep.decoding import ctc, scoring
 from halfstep.recipes.conformer.presets import make_units
 

@@ -9,10 +9,11 @@ import pytest
 import soundfile
 
 from halfstep import UsageError
-from halfstep.data import audio, textfile
-from halfstep.data.layouts import pipes
-from halfstep.data.layouts.detect import read_corpus
-from halfstep.data.source import Source
+from halfstep.data import audio
+from halfstep.data.audio.source import Source
+from halfstep.data.corpus.layouts import pipes
+from halfstep.data.corpus.layouts.detect import read_corpus
+from halfstep.data.text import textfile
 
 
 def write(folder, files):

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from halfstep import Options
-from halfstep.data import arpa
+from halfstep.data.text import arpa
 from halfstep.decoding import kneser_ney
 from halfstep.decoding.language import NATS
-from halfstep.recipes import corpora, language_models
+from halfstep.recipes.common import corpora, language_models
 from halfstep.runtime.errors import UsageError
 
 HERE = Path(__file__).parent

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from halfstep.decoding import kneser_ney, statistics, tuning
 from halfstep.decoding.beam import Alphabet, Search, Weights
 from halfstep.decoding.words import text_of
-from halfstep.recipes import language_models
+from halfstep.recipes.common import language_models
 
 CLASSES = "_ abc"
 PHONES = Alphabet(0, None, False, 0.5)

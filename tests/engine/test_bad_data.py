@@ -20,7 +20,7 @@ from torch import nn
 
 import halfstep
 from halfstep import Diverged, Examples, Stepper, TrainingError
-from halfstep.engine.guard import MAX_SKIPS_IN_A_ROW
+from halfstep.engine.recovery.divergence import MAX_SKIPS_IN_A_ROW
 from halfstep.runtime import trees
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import ROOT, unhealed_gradient, update_error
 
-from halfstep.engine import trial
+from halfstep.engine.autotune import precision_trial
 
 
 def run_example(name, monkeypatch, capsys):
@@ -18,7 +18,7 @@ def run_example(name, monkeypatch, capsys):
 
 
 def test_the_loop_before_and_after_learn_the_same(monkeypatch, capsys):
-    monkeypatch.setattr(trial, "candidates", lambda _: ["fp32"])
+    monkeypatch.setattr(precision_trial, "candidates", lambda _: ["fp32"])
     before, after = (
         run_example(f"loop_{n}.py", monkeypatch, capsys)[0] for n in ("before", "after")
     )

@@ -9,8 +9,8 @@ from support import flat, kinds, lines, mean_loss, mlp, regression, sgd, snapsho
 from torch import nn
 
 from halfstep import Examples, Loss, UsageError
-from halfstep.engine import sizing
-from halfstep.runtime.memory import LiveBytes, parse_bytes
+from halfstep.engine.autotune import batch_size
+from halfstep.runtime.system.memory import LiveBytes, parse_bytes
 
 
 def limited(rows, loss_fn=sum_loss):
@@ -103,7 +103,7 @@ def found_duration(tmp_path, precision, limit, seconds=1.0, **options):
 
 
 def test_without_a_limit_a_cpu_takes_no_more_than_its_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr(sizing, "_CPU_ACTIVATION_BYTES", 14e6)
+    monkeypatch.setattr(batch_size, "_CPU_ACTIVATION_BYTES", 14e6)
     assert 9 <= found_duration(tmp_path, "fp32", None)[0] <= 12  # 13.8 kB of activations a frame
 
 

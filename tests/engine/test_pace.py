@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from halfstep import Examples, Stepper
-from halfstep.engine import pace
-from halfstep.runtime import hardware
+from halfstep.engine.autotune import throughput
+from halfstep.runtime.system import hardware
 
 
 def stepper(delay=0.0, precision="fp32"):
@@ -47,7 +47,7 @@ def test_d3_slow_reads_are_blamed_with_a_remedy(capsys, read_seconds):
 
 def test_d4_the_share_of_padding_is_printed_once(capsys):
     with stepper() as running:
-        for _ in range(2 * pace.REVIEW_AFTER_STEPS + 5):
+        for _ in range(2 * throughput.REVIEW_AFTER_STEPS + 5):
             report = running.step({"x": torch.ones(4, 3), "lengths": torch.tensor([17, 1, 1, 1])})
     assert report.padding_share == pytest.approx(12 / 17)
     assert capsys.readouterr().err.count("71% of the batches is padding") == 1

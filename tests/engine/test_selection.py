@@ -6,7 +6,7 @@ from torch import nn
 from halfstep import Examples, Options, Recipe
 from halfstep.checkpoint import bundle
 from halfstep.engine.fit import fit
-from halfstep.engine.selection import luck
+from halfstep.engine.run.selection import luck
 
 
 def test_luck_is_twice_the_scatter_whatever_the_trend():

@@ -10,24 +10,28 @@ from support import kinds, lines, mean_loss, mlp, poisoned, regression, sgd, sna
 from torch import nn
 
 import halfstep
-from halfstep.engine import trial
+from halfstep.engine.autotune import precision_trial
 
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     """A CPU with bf16 units, on which a pass takes ``seconds[precision]``."""
     seconds, clock = {"fp32": 1.0, "tf32": 1.0, "bf16": 0.5, "fp16": 2.0}, [0.0]
-    attempt = trial.Runner.attempt
+    attempt = precision_trial.Runner.attempt
 
     def timed(runner, pieces, choices, **options):
         clock[0] += seconds[choices.numerics.precision]
         return attempt(runner, pieces, choices, **options)
 
     monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(trial.Runner, "attempt", timed)
-    monkeypatch.setattr(trial, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
-    monkeypatch.setattr(trial, "candidates", lambda device: ["fp32", "bf16"])
-    monkeypatch.setattr(trial, "product_rates", lambda names, _: {n: 9 / seconds[n] for n in names})
+    monkeypatch.setattr(precision_trial.Runner, "attempt", timed)
+    monkeypatch.setattr(
+        precision_trial, "time", type("Clock", (), {"perf_counter": lambda: clock[0]})
+    )
+    monkeypatch.setattr(precision_trial, "candidates", lambda device: ["fp32", "bf16"])
+    monkeypatch.setattr(
+        precision_trial, "product_rates", lambda names, _: {n: 9 / seconds[n] for n in names}
+    )
     return seconds
 
 
@@ -105,7 +109,7 @@ def test_under_batches_each_precision_is_timed_on_the_same_new_batches(machine):
 
 
 def test_agreement_is_checked_again(machine, monkeypatch):
-    monkeypatch.setattr(trial, "RECHECK_EVERY_STEPS", 3)
+    monkeypatch.setattr(precision_trial, "RECHECK_EVERY_STEPS", 3)
     model = mlp(Cancelling())
     model[1].offset, stepper = 0, sgd(model, mean_loss, "auto")
     stepper.step(regression())

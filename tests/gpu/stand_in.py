@@ -10,7 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from halfstep.runtime import capture, graphs, trees
+from halfstep.runtime import trees
+from halfstep.runtime.cuda import capture, graphs
 
 aten = torch.ops.aten
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from halfstep.runtime import capture, transfer
+from halfstep.runtime.cuda import capture, transfer
 
 GPU = torch.device("cuda", 0)
 

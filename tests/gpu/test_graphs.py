@@ -8,16 +8,17 @@ from models.test_recurrent import CPU, SHAPES, results, synthesizer
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from halfstep.models import ctc
-from halfstep.models.recurrent import chunked
-from halfstep.models.recurrent.layer import Weights
-from halfstep.models.recurrent.steps import Steps
+from halfstep.ops import ctc
+from halfstep.ops.recurrent import chunked
+from halfstep.ops.recurrent.layer import Weights
+from halfstep.ops.recurrent.steps import Steps
 from halfstep.precision.agreement import relative_error
 from halfstep.precision.formats import Numerics, cuda_tf32
 from halfstep.precision.tracing import RangeTracer
-from halfstep.runtime import capture, graphs, paths
-from halfstep.runtime.memory import LiveBytes
-from halfstep.runtime.shapes import rounded
+from halfstep.runtime import fast_paths
+from halfstep.runtime.cuda import capture, graphs
+from halfstep.runtime.cuda.shapes import rounded
+from halfstep.runtime.system.memory import LiveBytes
 
 ALL = frozenset({graphs.GRAPHS.name, ctc.GRAPHED.name})
 
@@ -84,7 +85,7 @@ def test_watching_fp16s_range_sees_an_overflow_that_a_gate_swallows_inside_a_gra
     cell, steps, numerics = nn.LSTMCell(2, 8), Steps([5], CPU), Numerics("fp16")
     cell.weight_hh.data.fill_(6e4)
     projected, tracer = torch.ones(5, 32), RangeTracer()
-    with numerics.kernels(cell, CPU), numerics.forward(CPU), paths.taking(ALL), tracer:
+    with numerics.kernels(cell, CPU), numerics.forward(CPU), fast_paths.taking(ALL), tracer:
         out = chunked.recur(Weights.of(cell), projected, steps, None)
     assert out.isfinite().all() and tracer.peaks() == {"": torch.inf}
 
@@ -99,7 +100,7 @@ def test_lengths_are_rounded_to_a_few_sizes_that_waste_at_most_a_quarter():
 def test_the_chunked_decoder_gives_the_plain_ones_outputs_and_gradients(name):
     model, inputs = synthesizer(name, torch.float64, lengths=(23, 3 * graphs.CHUNK + 7, 7))
     plain = results(model, outputs(model, inputs), plain=True)
-    with paths.taking(ALL):
+    with fast_paths.taking(ALL):
         fast = results(model, outputs(model, inputs), plain=False)
     assert graphs._arenas
     torch.testing.assert_close(fast, plain, atol=1e-9, rtol=1e-9)
@@ -114,7 +115,7 @@ def test_the_chunked_decoder_rounds_no_worse_than_the_loop(name, precision):
             module.p = 0.0
 
     def gradient(numerics, on):
-        with numerics.kernels(model, CPU), paths.taking(on):
+        with numerics.kernels(model, CPU), fast_paths.taking(on):
             return results(model, numerics.forward(CPU)(outputs(model, inputs)), False)[1]
 
     exact = gradient(Numerics(), frozenset())
@@ -132,7 +133,7 @@ def test_a_chunked_layer_is_the_packed_one(kind):
         return [chunked.recur(weights, weights.project(x), steps, None)]
 
     packed = results(cell, compute, False)
-    with paths.taking(ALL):
+    with fast_paths.taking(ALL):
         torch.testing.assert_close(results(cell, compute, False), packed, atol=1e-10, rtol=1e-10)
     assert graphs._arenas
 
@@ -142,7 +143,7 @@ def test_a_chunked_pass_frees_its_tensors_without_the_garbage_collector():
     gc.disable()
     try:
         for _ in range(2):  # the first pass also makes the arena
-            with paths.taking(ALL), LiveBytes(0, None) as counter:
+            with fast_paths.taking(ALL), LiveBytes(0, None) as counter:
                 model(*inputs).mels.sum().backward()
                 model.zero_grad()
     finally:
@@ -164,13 +165,13 @@ def test_the_chunked_ctc_is_pytorchs(time, blank):
     labels[2], labels[3, 1:] = 2, -100
     arguments = [time, 6, 5, 1, time - 1], labels, counts, blank
     wanted = ctc_results(logits, *arguments)
-    with paths.taking(ALL):
+    with fast_paths.taking(ALL):
         torch.testing.assert_close(ctc_results(logits, *arguments), wanted, atol=1e-10, rtol=1e-10)
     assert graphs._arenas
 
 
 def test_the_chunked_ctc_is_infinite_for_only_the_utterance_that_cannot_align():
-    with paths.taking(ALL):
+    with fast_paths.taking(ALL):
         losses, gradient = ctc_results(
             torch.randn(2, 5, 3, requires_grad=True), [4, 5], torch.ones(2, 3).long(), [3, 3]
         )

@@ -12,13 +12,15 @@ from models.test_recurrent import synthesizer, vocoder
 from stand_in import DEVICE, Watch
 
 from halfstep import Options, Stepper
-from halfstep.data.augment import Augment
-from halfstep.models import conformer, ctc, mmi, packing
-from halfstep.models.recurrent import steps
+from halfstep.data.features.augment import Augment
+from halfstep.models import conformer
 from halfstep.models.wavernn import generation
+from halfstep.ops import ctc, mmi, packing
+from halfstep.ops.recurrent import steps
 from halfstep.recipes import registry
 from halfstep.recipes.conformer.clips import Clip, collate
-from halfstep.runtime import checked, graphs, paths, trees
+from halfstep.runtime import checked, fast_paths, trees
+from halfstep.runtime.cuda import graphs
 from halfstep.runtime.timers import PhaseTimer
 
 ALL = frozenset({graphs.GRAPHS.name, ctc.GRAPHED.name, mmi.GRAPHED.name})
@@ -98,7 +100,7 @@ def test_a_decoder_in_graphs_launches_under_5_operators_a_step(gpu, name):
     def launches(chunks):
         model, inputs = synthesizer(name, lengths=(3 * chunks * graphs.CHUNK, 9, 7))
         model, inputs = model.to(DEVICE), trees.map_tensors(lambda x: x.to(DEVICE), inputs)
-        with paths.taking(ALL), Watch() as watch:
+        with fast_paths.taking(ALL), Watch() as watch:
             model(*inputs).mels.sum().backward()
         return watch.launches
 
@@ -108,7 +110,7 @@ def test_a_decoder_in_graphs_launches_under_5_operators_a_step(gpu, name):
 
 def test_generation_in_graphs_launches_under_2_operators_a_sample_and_never_waits(gpu, monkeypatch):
     model = vocoder("mol").eval().to(DEVICE)
-    monkeypatch.setattr(paths, "TRIED_ON", {DEVICE.type})
+    monkeypatch.setattr(fast_paths, "TRIED_ON", {DEVICE.type})
     monkeypatch.setitem(generation._checks, model, checked.Checked(graphs.GRAPHS, 0, is_on=True))
 
     def watched(frames):
@@ -155,7 +157,7 @@ def test_a_gpus_strips_come_in_few_sizes_and_their_size_changes_no_result(monkey
 
 
 def test_the_conformer_is_the_same_with_rounded_lengths_and_fused_attention(monkeypatch):
-    shape = conformer.ConformerShape(20, 4, 16, 2, 2, 32, 7, dropout=0)
+    shape = conformer.ConformerConfig(20, 4, 16, 2, 2, 32, 7, dropout=0)
     model, features = conformer.Conformer(shape, 5).double(), torch.randn(3, 90, 20).double()
 
     def gradients():
@@ -165,7 +167,7 @@ def test_the_conformer_is_the_same_with_rounded_lengths_and_fused_attention(monk
 
     time, wanted = gradients()
     monkeypatch.setattr(packing, "_ROUNDED_ON", {"cpu"})
-    with paths.taking(frozenset({conformer.FUSED.name})):
+    with fast_paths.taking(frozenset({conformer.FUSED.name})):
         longer, found = gradients()
     assert (time, longer) == (21, 32)
     torch.testing.assert_close(found, wanted)

@@ -16,14 +16,15 @@ from support import finish, kinds, mlp, poisoned, regression, sgd, snapshot, sum
 from torch import nn
 
 from halfstep import Examples
-from halfstep.engine import path_trial, trial
-from halfstep.engine.runner import Runner
-from halfstep.models import ctc
+from halfstep.engine.autotune import fast_path_trial, precision_trial
+from halfstep.engine.step.runner import Runner
 from halfstep.models.wavernn import generation
-from halfstep.runtime import capture, checked, graphs, paths
+from halfstep.ops import ctc
+from halfstep.runtime import checked, fast_paths
+from halfstep.runtime.cuda import capture, graphs
 
-SHORTCUT, OTHER = paths.FastPath("the shortcut"), paths.FastPath("the other way")
-COSTLY = paths.FastPath("the costly way", least_run_seconds=100)
+SHORTCUT, OTHER = fast_paths.FastPath("the shortcut"), fast_paths.FastPath("the other way")
+COSTLY = fast_paths.FastPath("the costly way", least_run_seconds=100)
 
 
 @dataclass
@@ -43,9 +44,9 @@ class Clock:
             self.now += seconds
             return attempt(runner, pieces, choices, **options)
 
-        monkeypatch.setattr(paths, "TRIED_ON", {"cpu"})
+        monkeypatch.setattr(fast_paths, "TRIED_ON", {"cpu"})
         monkeypatch.setattr(Runner, "attempt", timed)
-        monkeypatch.setattr(trial, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        monkeypatch.setattr(precision_trial, "time", SimpleNamespace(perf_counter=lambda: self.now))
 
 
 @pytest.fixture
@@ -158,7 +159,7 @@ def test_bad_data_and_a_pin_are_found_on_the_plain_path_and_cost_no_fast_one(fac
 
 
 def test_a_path_that_drifts_is_dropped_at_the_next_check(factors, monkeypatch):
-    monkeypatch.setattr(trial, "RECHECK_EVERY_STEPS", 2)
+    monkeypatch.setattr(precision_trial, "RECHECK_EVERY_STEPS", 2)
     stepper = sgd(mlp(fork := Forked()), sum_loss)
     assert not any(stepper.step(regression()).events for _ in range(4)) and fork.taken[-1]
     fork.fast = lambda x: -x
@@ -177,7 +178,7 @@ def test_a_batch_that_cannot_tell_puts_the_trial_off(factors):
 
 def test_a_trial_that_no_batch_can_settle_is_given_up(factors, monkeypatch, capsys):
     tries = []
-    monkeypatch.setattr(path_trial, "choose", lambda *_: tries.append(1))
+    monkeypatch.setattr(fast_path_trial, "choose", lambda *_: tries.append(1))
     stepper = sgd(mlp(Forked()), sum_loss)
     for _ in range(15):
         stepper.step(regression())
@@ -195,8 +196,10 @@ def test_the_variable_turns_recorded_paths_off(factors, tmp_path, monkeypatch):
 
 
 def test_precisions_are_timed_on_the_paths_that_they_will_run_on(factors, monkeypatch):
-    monkeypatch.setattr(trial, "candidates", lambda device: ["fp32", "bf16"])
-    monkeypatch.setattr(trial, "product_rates", lambda names, _: {n: n == "bf16" for n in names})
+    monkeypatch.setattr(precision_trial, "candidates", lambda device: ["fp32", "bf16"])
+    monkeypatch.setattr(
+        precision_trial, "product_rates", lambda names, _: {n: n == "bf16" for n in names}
+    )
     factors["bf16", SHORTCUT.name] = 0.5  # without it, the host hides the gain
     stepper = sgd(mlp(fork := Forked(), Forked(OTHER, raising)), sum_loss, "auto")
     stepper.step(regression(64))
@@ -213,7 +216,7 @@ def test_a_path_that_is_slow_to_start_is_tried_in_a_long_run_only(factors, steps
 
 def test_compiled_code_is_used_until_a_module_is_pinned(factors, monkeypatch):
     compiled = []
-    monkeypatch.setattr(paths, "COMPILED", replace(paths.COMPILED, least_run_seconds=0))
+    monkeypatch.setattr(fast_paths, "COMPILED", replace(fast_paths.COMPILED, least_run_seconds=0))
     monkeypatch.setattr(
         torch, "compile", lambda f, dynamic: lambda *given: compiled.append(1) or f(*given)
     )
@@ -221,7 +224,7 @@ def test_compiled_code_is_used_until_a_module_is_pinned(factors, monkeypatch):
     class Block(nn.Module):
         gain = 1.0
 
-        @paths.compilable
+        @fast_paths.compilable
         def forward(self, x):
             return x + 0 * (x * self.gain)
 
@@ -234,13 +237,15 @@ def test_compiled_code_is_used_until_a_module_is_pinned(factors, monkeypatch):
 
 @pytest.mark.slow
 def test_a_compiled_block_may_ask_for_another_path(factors, monkeypatch, capsys):
-    monkeypatch.setattr(paths, "COMPILED", replace(paths.COMPILED, least_run_seconds=1e-9))
+    monkeypatch.setattr(
+        fast_paths, "COMPILED", replace(fast_paths.COMPILED, least_run_seconds=1e-9)
+    )
     monkeypatch.setattr(
         torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True)
     )
 
     class Block(nn.Linear):
-        @paths.compilable
+        @fast_paths.compilable
         def forward(self, x):
             x = nn.functional.dropout(super().forward(x))
             return x + x if SHORTCUT.is_on else 2 * x
@@ -314,7 +319,7 @@ def test_generation_by_graphs_is_the_plain_loops_or_falls_back(monkeypatch, caps
     seconds = iter([1.0, 3.0 if fault == "is slow" else 0.5])
     graphs.release()
     record_badly(monkeypatch, fault)
-    monkeypatch.setattr(paths, "TRIED_ON", {"cpu"})
+    monkeypatch.setattr(fast_paths, "TRIED_ON", {"cpu"})
     monkeypatch.setattr(generation, "scan", scan)
     monkeypatch.setattr(checked, "_seconds", lambda *_: next(seconds))
     for _ in range(2):

@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from support import distance
 
 from halfstep.models import subsampling
-from halfstep.models.conformer import Attention, Conformer, ConformerShape, relative_positions
-from halfstep.models.depthwise import DepthwiseConv
-from halfstep.models.dropout import Dropout
-from halfstep.models.packing import Packing
+from halfstep.models.conformer import Attention, Conformer, ConformerConfig, relative_positions
 from halfstep.models.subsampling import Subsampling, subsampled_length
+from halfstep.ops.depthwise import DepthwiseConv
+from halfstep.ops.dropout import Dropout
+from halfstep.ops.packing import Packing
+from halfstep.optim.muon import Muon, orthogonalise
 from halfstep.recipes.conformer.presets import PRESETS
-from halfstep.recipes.muon import Muon, orthogonalise
 
 TINY = PRESETS["tiny"].shape
 
@@ -62,7 +62,7 @@ def test_attention_follows_its_equation():
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("frames", [7, 50])
 def test_c9_output_does_not_depend_on_padding(training, frames):
-    model = Conformer(ConformerShape(**vars(TINY) | {"dropout": 0.0}), 9).train(training)
+    model = Conformer(ConformerConfig(**vars(TINY) | {"dropout": 0.0}), 9).train(training)
     batch = torch.randn(2, 3 * frames, TINY.bands)
     batch[1, frames:] = torch.nan
     alone, [length] = model(batch[1:, :frames], [frames])

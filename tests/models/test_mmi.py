@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from support import CPU
 
-from halfstep.data.lexicon import SILENCE, Lexicon
+from halfstep.data.text.lexicon import SILENCE, Lexicon
 from halfstep.decoding.ctc import frames_needed
-from halfstep.models.mmi import GRAPHED, mmi_losses
+from halfstep.ops.mmi import GRAPHED, mmi_losses
 from halfstep.precision.formats import Numerics
 from halfstep.recipes.mmi import graphs
-from halfstep.runtime import paths
-from halfstep.runtime.memory import LiveBytes
+from halfstep.runtime import fast_paths
+from halfstep.runtime.system.memory import LiveBytes
 
 CLASSES = 4
 
@@ -76,7 +76,7 @@ def test_in_fixed_chunks_as_on_a_gpu_it_is_the_same():
     scores, bigram = torch.randn(3, 37, CLASSES).double().requires_grad_(), random_bigram()
     found = []
     for names in ((), (GRAPHED.name,)):
-        with paths.taking(frozenset(names)):
+        with fast_paths.taking(frozenset(names)):
             losses = mmi_losses(scores, [37, 5, 20], numerators, bigram, 0.1)
         found.append((losses, *torch.autograd.grad(losses.sum(), scores)))
     torch.testing.assert_close(*found)

@@ -4,10 +4,11 @@ import torch
 import transformers
 from checkpoints import ctc_config, save_whisper
 
-from halfstep.data.padding import stacked
-from halfstep.models import packing, whisper
+from halfstep.data.batching.padding import stacked
+from halfstep.models import whisper
 from halfstep.models.wav2vec2 import front_end
 from halfstep.models.wav2vec2.model import Packed, Stock, for_training
+from halfstep.ops import packing
 from halfstep.recipes.whisper.clips import Clip, collate
 from halfstep.recipes.whisper.recogniser import input_of
 

@@ -8,20 +8,20 @@ import torch
 from operators import calls_a_frame
 from torch import nn
 
-from halfstep.models import tanh
-from halfstep.models.ge2e import EncoderShape, SpeakerEncoder
-from halfstep.models.recurrent import cells, layer
-from halfstep.models.recurrent.steps import Steps
+from halfstep.models.ge2e import SpeakerEncoder, SpeakerEncoderConfig
 from halfstep.models.tacotron import losses
 from halfstep.models.tacotron.tacotron1 import Tacotron
 from halfstep.models.tacotron.tacotron2 import Tacotron2
 from halfstep.models.wavernn import generation, outputs
-from halfstep.models.wavernn.model import WaveRnn, WaveRnnShape
+from halfstep.models.wavernn.model import WaveRnn, WaveRnnConfig
+from halfstep.ops import tanh
+from halfstep.ops.recurrent import cells, layer
+from halfstep.ops.recurrent.steps import Steps
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.precision.formats import Numerics
 from halfstep.recipes.tacotron.presets import PRESETS
-from halfstep.runtime.hardware import Processor
-from halfstep.runtime.memory import LiveBytes
+from halfstep.runtime.system.hardware import Processor
+from halfstep.runtime.system.memory import LiveBytes
 
 CPU = torch.device("cpu")
 TWO, ONE = (PRESETS[name]["tiny"].shape for name in ("tacotron2", "tacotron"))
@@ -196,7 +196,7 @@ def test_the_alignment_score_tells_a_diagonal_from_flat_and_stuck_attention():
 
 
 def vocoder(mode):
-    model = WaveRnn(WaveRnnShape((2, 3, 2), mode, 5, True, 10, 12, 8, 1, 8), 7).double()
+    model = WaveRnn(WaveRnnConfig((2, 3, 2), mode, 5, True, 10, 12, 8, 1, 8), 7).double()
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return model
@@ -247,7 +247,7 @@ def test_the_mixture_is_a_distribution_and_is_safe_in_half_precision():
 @pytest.mark.parametrize("pools", ["last", "mean"])
 def test_c9_padding_changes_nothing_in_an_embedding(pools):
     model, mels = (
-        SpeakerEncoder(EncoderShape(12, 2, 8, 30, 2, "logs", pools), 40),
+        SpeakerEncoder(SpeakerEncoderConfig(12, 2, 8, 30, 2, "logs", pools), 40),
         torch.randn(2, 60, 40),
     )
     torch.testing.assert_close(model(mels, [20, 60])[:1], model(mels[:1, :20]))

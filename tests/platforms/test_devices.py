@@ -6,8 +6,8 @@ from systems import pretend
 
 from halfstep import UsageError
 from halfstep.cli import launch
-from halfstep.engine.trial import candidates
-from halfstep.runtime import hardware, memory
+from halfstep.engine.autotune.precision_trial import candidates
+from halfstep.runtime.system import hardware, memory
 
 
 @pytest.fixture

@@ -16,11 +16,11 @@ from systems import hold_open, pretend
 from halfstep import UsageError
 from halfstep.checkpoint import bundle
 from halfstep.checkpoint.store import Store
-from halfstep.data.cache import FeatureCache
-from halfstep.data.features import Filterbank
-from halfstep.data.layouts import pipes
-from halfstep.data.source import Source
-from halfstep.runtime import files
+from halfstep.data.audio.source import Source
+from halfstep.data.corpus.layouts import pipes
+from halfstep.data.features.cache import FeatureCache
+from halfstep.data.features.filterbank import Filterbank
+from halfstep.runtime.system import files
 
 
 def content(number):

@@ -7,13 +7,13 @@ import pytest
 from systems import pretend
 
 from halfstep import UsageError
-from halfstep.runtime import extras, shell
+from halfstep.runtime.system import extras, shell
 
 TEXT = "café щи 你好"
 
 
 def printed(text, **environment):
-    code = f"from halfstep.runtime import console; console.write_any_text(); print({text!a})"
+    code = f"from halfstep.runtime.system import console; console.write_any_text(); print({text!a})"
     inherited = {k: v for k, v in os.environ.items() if k != "PYTHONIOENCODING"}
     command = [sys.executable, "-c", code]
     return subprocess.check_output(command, env=inherited | environment).rstrip()

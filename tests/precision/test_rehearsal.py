@@ -9,9 +9,9 @@ from probes import IN_FP32, IN_HALF
 from support import CPU, distance, unhealed_gradient
 from torch import nn
 
-from halfstep.precision import formats, products
+from halfstep.precision import cpu_matmul, formats
 from halfstep.precision.formats import HALF, Numerics
-from halfstep.runtime.hardware import Processor, processor
+from halfstep.runtime.system.hardware import Processor, processor
 
 
 def under(precision, function):
@@ -90,7 +90,7 @@ def test_gradients_are_near_fp32s_but_not_equal(precision, limit):
 
 
 def pretend(monkeypatch, name, *flags):
-    monkeypatch.setattr(products, "processor", lambda: Processor(name, frozenset(flags)))
+    monkeypatch.setattr(cpu_matmul, "processor", lambda: Processor(name, frozenset(flags)))
 
 
 def test_native_bf16_agrees_with_widened(monkeypatch):
@@ -108,10 +108,10 @@ def test_onednn_takes_large_products_on_amd(monkeypatch, precision):
     loss_fn, calls = lambda m, x: m(x).square().mean(), []
     pretend(monkeypatch, "Intel", "avx512f")
     plain = unhealed_gradient(model, loss_fn, x, precision)
-    product = products._onednn_product
-    monkeypatch.setattr(products, "_onednn_product", lambda *a: calls.append(0) or product(*a))
-    monkeypatch.setattr(products, "_ONEDNN_MIN_MULTIPLIES", 1000)
-    monkeypatch.setattr(products, "_ONEDNN_MIN_WEIGHT", 1000)
+    product = cpu_matmul._onednn_product
+    monkeypatch.setattr(cpu_matmul, "_onednn_product", lambda *a: calls.append(0) or product(*a))
+    monkeypatch.setattr(cpu_matmul, "_ONEDNN_MIN_MULTIPLIES", 1000)
+    monkeypatch.setattr(cpu_matmul, "_ONEDNN_MIN_WEIGHT", 1000)
     pretend(monkeypatch, "AMD", "avx512f")
     assert distance(unhealed_gradient(model, loss_fn, x, precision), plain) < 1e-4
     assert len(calls) >= 5
@@ -121,10 +121,10 @@ def test_onednn_takes_large_products_on_amd(monkeypatch, precision):
 def test_a_bf16_layers_bias_is_added_inside_its_product(monkeypatch):
     model, x, calls = nn.Linear(64, 96), torch.randn(50, 64), []
     plain = unhealed_gradient(model, lambda m, x: m(x).square().mean(), x, "bf16")
-    product = products._onednn_product
-    monkeypatch.setattr(products, "_onednn_product", lambda *a: calls.append(0) or product(*a))
-    monkeypatch.setattr(products, "_ONEDNN_MIN_MULTIPLIES", 1000)
-    monkeypatch.setattr(products, "_ONEDNN_MIN_WEIGHT", 1000)
+    product = cpu_matmul._onednn_product
+    monkeypatch.setattr(cpu_matmul, "_onednn_product", lambda *a: calls.append(0) or product(*a))
+    monkeypatch.setattr(cpu_matmul, "_ONEDNN_MIN_MULTIPLIES", 1000)
+    monkeypatch.setattr(cpu_matmul, "_ONEDNN_MIN_WEIGHT", 1000)
     found = unhealed_gradient(model, lambda m, x: m(x).square().mean(), x, "bf16")
     assert len(calls) == 1 and distance(found, plain) < 0.01
 

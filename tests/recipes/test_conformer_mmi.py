@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from halfstep.cli.main import main
 from halfstep.cli.study import _arguments
-from halfstep.data import lexicon as lexicons
+from halfstep.data.text import lexicon as lexicons
 from halfstep.engine.options import Options
 
 LEXICON = "DO D OW\nDO(2) D UW\nRE R EY\nMI M IY\nFA F AA\nSO S OW\nDOUGH D OW\n<UNK> SPN\n"

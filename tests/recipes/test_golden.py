@@ -8,8 +8,8 @@ import torch
 
 from halfstep import Options
 from halfstep.data import audio
+from halfstep.data.features.speaker import VoiceFeatures
 from halfstep.data.text import symbols
-from halfstep.data.voice import VoiceFeatures
 from halfstep.decoding.distances import equal_error_rate
 from halfstep.models.tacotron import losses
 from halfstep.models.wavernn import generation, outputs

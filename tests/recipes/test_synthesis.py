@@ -14,9 +14,9 @@ from jobs import WORDS, speak, step_lines
 from safetensors.torch import load_file
 
 from halfstep import Options, Stepper
-from halfstep.data.spectrogram import PUBLISHED
-from halfstep.engine import failures
-from halfstep.engine.pieces import Piece
+from halfstep.data.features.mel_settings import PUBLISHED
+from halfstep.engine.recovery import bad_batches
+from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.recipes import registry
 from halfstep.recipes.speaker_encoder import groups
 
@@ -104,7 +104,7 @@ def test_check_doctor_and_replay_know_each_recipe(cli, trained, voices, tmp_path
     [batch] = built.data.load([np.arange(0, 12, 3)], 0, 0)
     batch.mels[1] = np.nan
     run = shutil.copytree(trained(recipe), tmp_path / "run")
-    failures.keep(run / "failures/step-1", built.model, [Piece(batch, (0,))], 0)
+    bad_batches.keep(run / "failures/step-1", built.model, [MicroBatch(batch, (0,))], 0)
     status, out, _ = cli("replay", run / "failures/step-1")
     assert status == 1 and batch.ids[1] in out
 

@@ -3,7 +3,7 @@
 import json
 from html.parser import HTMLParser
 
-from halfstep.report import page
+from halfstep.report.html import page
 
 HOSTILE = "\"'></p></title></script><script>alert(1)</script><img src=x onerror=alert(2)>&amp;{0}"
 

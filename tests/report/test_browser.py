@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 from pages import HOSTILE, make_full_run
 
-from halfstep.data.waveform import wav_bytes
-from halfstep.report import page, pictures
+from halfstep.data.features.waveform import wav_bytes
+from halfstep.report import pictures
+from halfstep.report.html import page
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]

@@ -10,8 +10,9 @@ from pages import Page
 from support import assert_same_weights, last_weights, lines, untimed_metrics
 
 from halfstep import Stepper
-from halfstep.report import live, page
-from halfstep.runtime import files
+from halfstep.report import live
+from halfstep.report.html import page
+from halfstep.runtime.system import files
 
 
 @pytest.fixture

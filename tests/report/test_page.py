@@ -10,9 +10,9 @@ import pytest
 from pages import HOSTILE, Page, append, make_full_run, make_run, step, validation
 from support import ROOT, finish, mean_loss, mlp, poisoned, regression, sgd, start, sum_loss
 
-from halfstep.engine import trial
-from halfstep.report.record import Reader
-from halfstep.report.trial import trial_of
+from halfstep.engine.autotune import precision_trial
+from halfstep.report.analysis.record import Reader
+from halfstep.report.analysis.trial import trial_of
 
 
 def test_the_verdict_gives_the_best_score_and_says_that_it_got_worse(tmp_path):
@@ -71,10 +71,14 @@ def test_a_steppers_own_folder_shows_its_bad_data_and_its_loss_scale(tmp_path):
 
 
 def test_the_trials_table_has_the_figures_of_a_real_trial(tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "candidates", lambda _: ["fp32", "bf16", "fp16"])
-    monkeypatch.setattr(trial, "product_rates", lambda *_: {"fp32": 10, "bf16": 30, "fp16": 20})
-    monkeypatch.setattr(trial, "gradient_errors", lambda *_: ({"bf16": 0.012, "fp16": 0.4}, 0.05))
-    monkeypatch.setattr(trial, "timings", lambda *_: ({"fp32": 0.2, "bf16": 0.1}, False))
+    monkeypatch.setattr(precision_trial, "candidates", lambda _: ["fp32", "bf16", "fp16"])
+    monkeypatch.setattr(
+        precision_trial, "product_rates", lambda *_: {"fp32": 10, "bf16": 30, "fp16": 20}
+    )
+    monkeypatch.setattr(
+        precision_trial, "gradient_errors", lambda *_: ({"bf16": 0.012, "fp16": 0.4}, 0.05)
+    )
+    monkeypatch.setattr(precision_trial, "timings", lambda *_: ({"fp32": 0.2, "bf16": 0.1}, False))
     with sgd(mlp(), mean_loss, "auto", run_dir=tmp_path / "run") as stepper:
         stepper.step(regression())
     found = trial_of(Reader(tmp_path / "run").read())

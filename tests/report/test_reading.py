@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from pages import append, make_run, step
 
-from halfstep.report import axes, following
-from halfstep.report.record import Reader
-from halfstep.report.series import MOST_BUCKETS, Series
+from halfstep.logs import following
+from halfstep.report.analysis.record import Reader
+from halfstep.report.analysis.series import MOST_BUCKETS, Series
+from halfstep.report.html import axes
 
 
 def test_a_long_curve_keeps_its_spike_and_its_sum_however_it_arrives():

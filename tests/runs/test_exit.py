@@ -12,7 +12,7 @@ import torch.distributed as dist
 from support import finish, torchrun
 
 from halfstep import Stepper
-from halfstep.runtime import world
+from halfstep.runtime import distributed
 
 TASKS = Path("/proc/self/task")
 
@@ -57,6 +57,6 @@ if __name__ == "__main__":
     assert stepper.step(torch.randn(2, 3)).applied
     messages = dist.group.WORLD._get_sequence_number_for_group()
     if ending == "leaves":
-        world.leave()
+        distributed.leave()
     elif ending == "destroys its own group":
         dist.destroy_process_group()

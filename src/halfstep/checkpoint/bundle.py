@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from halfstep.checkpoint.codec import Tensors
 from halfstep.runtime.errors import UsageError, first_line
-from halfstep.runtime.files import json_bytes, rename, require_format, sync
+from halfstep.runtime.system.files import json_bytes, rename, require_format, sync
 
 FORMAT = 1
 STATE_FILE = "state.json"

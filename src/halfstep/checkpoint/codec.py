@@ -16,6 +16,12 @@ from halfstep.runtime import trees
 
 Tensors = dict[str, Tensor]
 
+_MOVED_CLASSES = {
+    "halfstep.data.batch_augment:BatchChanges": "halfstep.data.features.batch_augment:BatchChanges",
+    "halfstep.models.mmi:Graphs": "halfstep.ops.mmi:Graphs",
+}
+"""Where to find the classes that saved batches of earlier releases name."""
+
 
 def host_copy(tensor: Tensor) -> Tensor:
     """A dense copy on the host that later steps cannot change, and that shares no storage."""
@@ -90,7 +96,7 @@ def decode(value: Any, tensors: Tensors) -> Any:
 
 def _record(name: str, fields: dict[str, Any]) -> Any:
     """The dataclass or named tuple itself if the program has defined it, else a stand-in."""
-    module, _, qualified = name.partition(":")
+    module, _, qualified = _MOVED_CLASSES.get(name, name).partition(":")
     found: Any = sys.modules.get(module)
     for part in qualified.split("."):
         found = getattr(found, "__dict__", {}).get(part)

@@ -9,7 +9,7 @@ from pathlib import Path
 from halfstep.checkpoint import bundle
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.files import rename
+from halfstep.runtime.system.files import rename
 
 KEEP_LAST = 5
 BEST = "best"

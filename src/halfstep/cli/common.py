@@ -12,8 +12,8 @@ import tyro
 from tyro.conf import Positional
 
 from halfstep.engine.options import Options
-from halfstep.runtime.console import is_first_process, say, table
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import is_first_process, say, table
 
 Paths = Annotated[Positional[tuple[Path, ...]], tyro.conf.arg(metavar="DATA...")]
 Model = Annotated[Positional[Path], tyro.conf.arg(metavar="MODEL")]
@@ -31,7 +31,7 @@ class OnDevice:
 
 
 def print_scores(scores: Mapping[str, Any], as_json: bool = False) -> None:
-    from halfstep.report.journal import strict
+    from halfstep.logs.journal import strict
 
     if not is_first_process():
         return
@@ -90,7 +90,7 @@ def options_of(command: Any) -> Options:
 
 def for_each(names: Sequence[str], verb: str, use: Callable[[str], None]) -> None:
     """Go on past a bad file, and exit with status 2 at the end if there was one."""
-    from halfstep.data.source import BadAudio
+    from halfstep.data.audio.source import BadAudio
 
     failed = False
     for name in names:

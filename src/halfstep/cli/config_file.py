@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from halfstep.data.textfile import read_lines
+from halfstep.data.text.textfile import read_lines
 from halfstep.engine.options import flag
 from halfstep.runtime.errors import UsageError, unknown
 

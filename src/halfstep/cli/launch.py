@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from halfstep.runtime.errors import Interrupted, TrainingError, UsageError
-from halfstep.runtime.signals import STOP_SIGNALS
+from halfstep.runtime.system.signals import STOP_SIGNALS
 
 
 def is_launched() -> bool:

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 from halfstep.cli import completion, config_file, models, report, speech, study, training
 from halfstep.cli.parsing import parse
-from halfstep.runtime import shell
-from halfstep.runtime.console import is_first_process, say, write_any_text
 from halfstep.runtime.errors import TrainingError, UsageError, unknown
+from halfstep.runtime.system import shell
+from halfstep.runtime.system.console import is_first_process, say, write_any_text
 from halfstep.runtime.version import VERSION
 
 COMMANDS: dict[str, Any] = {

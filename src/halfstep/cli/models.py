@@ -19,12 +19,12 @@ from halfstep.cli.common import (
     print_scores,
     require,
 )
-from halfstep.runtime import shell
-from halfstep.runtime.console import is_first_process, say
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import shell
+from halfstep.runtime.system.console import is_first_process, say
 
 if TYPE_CHECKING:
-    from halfstep.recipes.searching import Asked
+    from halfstep.recipes.common.searching import Asked
 
 _SUFFIXES = {"text": ".txt", "words": ".tsv", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
 
@@ -59,7 +59,7 @@ class _Listens(_AnyRecipe):
     """transcribe prints this many hypotheses. evaluate adds the WER of the best among them."""
 
     def asked(self) -> "Asked":
-        from halfstep.recipes.searching import Asked
+        from halfstep.recipes.common.searching import Asked
 
         return Asked(**{field.name: getattr(self, field.name) for field in fields(Asked)})
 
@@ -106,8 +106,9 @@ class Evaluate(_Listens):
         print_scores(using.evaluate(self.model, options_of(self), *more), self.json)
 
     def _assess(self, asked: "Asked") -> None:
-        from halfstep.recipes import corpora, using
-        from halfstep.runtime.files import require_new_file, write_output
+        from halfstep.recipes import using
+        from halfstep.recipes.common import corpora
+        from halfstep.runtime.system.files import require_new_file, write_output
 
         options = replace(options_of(self), lexicon=None, valid=())
         if self.errors:
@@ -143,7 +144,7 @@ class Transcribe(_Listens):
     def run(self, _: Sequence[str]) -> None:
         from halfstep.decoding.words import render, render_guesses, text_of
         from halfstep.recipes.using import transcriber
-        from halfstep.runtime.files import outputs_in, write_output
+        from halfstep.runtime.system.files import outputs_in, write_output
 
         require(self.audio, "at least one audio file")
         if self.format in ("srt", "vtt") and len(self.audio) > 1 and not self.out:
@@ -181,7 +182,7 @@ class Lm:
     """A new file, gzipped if it ends in .gz. By default standard output."""
 
     def run(self, _: Sequence[str]) -> None:
-        from halfstep.recipes import language_models
+        from halfstep.recipes.common import language_models
 
         require(self.text, "a text, with a sentence on each line")
         language_models.write(self.text, self.order, self.out)
@@ -199,7 +200,7 @@ class Average:
     """How many checkpoints."""
 
     def run(self, _: Sequence[str]) -> None:
-        from halfstep.recipes.saved import average
+        from halfstep.recipes.store.saved import average
 
         steps = average(self.folder, self.last, self.out)
         print(f"{self.out} holds the average of steps {', '.join(map(str, steps))}.")

@@ -21,7 +21,7 @@ class Report:
     """By default report.html in the run's folder, or for several runs comparison.html here."""
 
     def run(self, _: Sequence[str]) -> None:
-        from halfstep.report import page
+        from halfstep.report.html import page
 
         require(self.runs, "a run folder, or several to compare")
         runs = [run for given in self.runs for run in _runs_in(given)]

@@ -13,7 +13,7 @@ from tyro.conf import Positional
 
 from halfstep.cli.common import Audio, Model, OnDevice, for_each, options_of, require
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.files import outputs_in, require_writable, write_output
+from halfstep.runtime.system.files import outputs_in, require_writable, write_output
 
 
 def _targets(inputs: Sequence[str], out: Path, suffix: str) -> dict[str, Path]:
@@ -50,8 +50,8 @@ class Speak(OnDevice):
     """The same seed gives the same audio."""
 
     def run(self, _: Sequence[str]) -> None:
-        from halfstep.data.textfile import decode
-        from halfstep.data.waveform import wav_bytes
+        from halfstep.data.features.waveform import wav_bytes
+        from halfstep.data.text.textfile import decode
         from halfstep.recipes.speaking import speak
         from halfstep.recipes.tacotron.voice import MAX_TEXT_CHARACTERS
 
@@ -82,7 +82,7 @@ class Vocode(OnDevice):
     """The same seed gives the same audio."""
 
     def run(self, _: Sequence[str]) -> None:
-        from halfstep.data.waveform import wav_bytes
+        from halfstep.data.features.waveform import wav_bytes
         from halfstep.recipes.speaking import resynthesizer
 
         require(self.audio, "at least one audio or .npy file")

@@ -15,8 +15,8 @@ from tyro.conf import Positional
 from halfstep.cli.common import options_of, require
 from halfstep.cli.training import Train
 from halfstep.engine.options import Options, flag
-from halfstep.runtime.console import say, table
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import say, table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,10 +45,10 @@ class Study(Train):
 
     def run(self, _: Sequence[str]) -> None:
         from halfstep.cli import launch
-        from halfstep.data.layouts.splits import Reader
+        from halfstep.data.corpus.layouts.splits import Reader
         from halfstep.recipes import study, using
-        from halfstep.recipes.searching import Asked
-        from halfstep.runtime import files
+        from halfstep.recipes.common.searching import Asked
+        from halfstep.runtime.system import files
 
         if self.recipe not in using.RECOGNISERS:
             raise UsageError(f"A study compares WERs, so it takes {', '.join(using.RECOGNISERS)}.")

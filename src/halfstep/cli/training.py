@@ -12,8 +12,8 @@ from tyro.conf import Positional
 
 from halfstep.cli.common import From, OnDevice, Paths, options_of, print_scores, require
 from halfstep.engine.options import Options
-from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import say
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,17 @@ class Train(Options, _Named):
         from halfstep.cli import launch
 
         if launch.is_launched():
-            from halfstep.runtime.signals import die_with_parent
+            from halfstep.runtime.system.signals import die_with_parent
 
             die_with_parent()
         elif (count := launch.process_count(self.devices, self.device)) > 1:
             launch.launch(count, arguments)
             return
         from halfstep.recipes.training import train
-        from halfstep.runtime import world
+        from halfstep.runtime import distributed
 
         scores = train(self.recipe, options_of(self))
-        world.leave()
+        distributed.leave()
         if scores:
             say("On the validation data:")
             print_scores(scores)
@@ -114,8 +114,8 @@ class Check:
     """The disk budget of the feature cache."""
 
     def run(self, _: Sequence[str]) -> None:
-        from halfstep.data.check import check
-        from halfstep.data.corpus import say_problems
+        from halfstep.data.corpus.check import check
+        from halfstep.data.corpus.utterance import say_problems
 
         require(self.data, "the data to check: a corpus folder, or a list")
         if self.recipe:

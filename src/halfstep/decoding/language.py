@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.decoding.kneser_ney import END, START, UNKNOWN
-from halfstep.runtime import extras
+from halfstep.runtime.system import extras
 
 NATS = math.log(10)
 """In one of KenLM's units."""

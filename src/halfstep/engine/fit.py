@@ -5,19 +5,19 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-from halfstep.data.plan import steps_per_epoch
+from halfstep.data.batching.plan import steps_per_epoch
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
-from halfstep.engine.selection import has_stalled, keep_best
+from halfstep.engine.run.selection import has_stalled, keep_best
+from halfstep.engine.run.validation import Validation
 from halfstep.engine.stepper import Stepper
-from halfstep.engine.validation import Validation
-from halfstep.report.board import Board
-from halfstep.report.journal import scores_before_training
+from halfstep.logs.board import Board
+from halfstep.logs.journal import scores_before_training
+from halfstep.logs.progress import Progress
 from halfstep.report.live import LiveReport
-from halfstep.report.progress import Progress
 from halfstep.report.summary import Summary
-from halfstep.runtime import world
-from halfstep.runtime.console import is_first_process, say
+from halfstep.runtime import distributed
+from halfstep.runtime.system.console import is_first_process, say
 
 _VALIDATE_WITHIN_STEPS = (50, 2000)
 
@@ -58,7 +58,7 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
         page = until_the_end.enter_context(LiveReport(folder, _plan(recipe, total)))
         board = Board(folder, stepper.steps)
         validation = Validation(recipe, stepper, board, page, total)
-        before = world.current().gather(scores_before_training(options.out))[0]
+        before = distributed.current().gather(scores_before_training(options.out))[0]
         if recipe.scores_first and not stepper.steps and not before:
             before = validation.logged()
         with closing(board), closing(batches), Progress(stepper.steps, total) as progress:

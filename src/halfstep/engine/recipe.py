@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from halfstep.data.loader import Examples
+from halfstep.data.batching.loader import Examples
 from halfstep.engine.loss import LossFunction
-from halfstep.engine.pieces import SplitRule
+from halfstep.engine.step.micro_batches import SplitRule
 
 
 def warm_hold_decay(step: int, total: int) -> float:

@@ -12,28 +12,29 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from halfstep.data.loader import Examples
-from halfstep.data.plan import steps_per_epoch
-from halfstep.engine import watch
-from halfstep.engine.feed import Feed, Position
-from halfstep.engine.guard import Guard
-from halfstep.engine.healing import heal
+from halfstep.data.batching.loader import Examples
+from halfstep.data.batching.plan import steps_per_epoch
+from halfstep.engine.autotune.throughput import ThroughputMonitor, padding_share
+from halfstep.engine.autotune.tuner import Tuner
 from halfstep.engine.loss import LossFunction
-from halfstep.engine.opening import open_run
-from halfstep.engine.pace import Pace, padding_share
-from halfstep.engine.pieces import Piece, SplitRule
-from halfstep.engine.run import Run
-from halfstep.engine.runner import Runner
-from halfstep.engine.state import State
-from halfstep.engine.tuning import Tuner
-from halfstep.engine.update import Scheduler, Update, Updater
-from halfstep.engine.verdicts import Judge, Note
+from halfstep.engine.recovery import fp16_range
+from halfstep.engine.recovery.divergence import DivergenceGuard
+from halfstep.engine.recovery.retry import heal
+from halfstep.engine.recovery.triage import Note, Triage
+from halfstep.engine.run.batch_source import Feed, Position
+from halfstep.engine.run.context import Run
+from halfstep.engine.run.resume import open_run
+from halfstep.engine.run.state import State
+from halfstep.engine.step.micro_batches import MicroBatch, SplitRule
+from halfstep.engine.step.runner import Runner
+from halfstep.engine.step.update import Scheduler, Update, Updater
+from halfstep.logs.journal import Event
 from halfstep.precision import formats, scaling
-from halfstep.report.journal import Event
-from halfstep.runtime import hardware, memory, seeding, trees, world
-from halfstep.runtime.console import say
+from halfstep.runtime import distributed, seeding, trees
 from halfstep.runtime.errors import Diverged, UsageError
-from halfstep.runtime.signals import StopRequest
+from halfstep.runtime.system import hardware, memory
+from halfstep.runtime.system.console import say
+from halfstep.runtime.system.signals import StopRequest
 from halfstep.runtime.timers import PhaseTimer
 
 
@@ -120,7 +121,7 @@ class Stepper:
         runner = Runner(model, optimizer, loss_fn, split, limit, deterministic)
         formats.require(precision, runner.device)
 
-        self._runner, self._world = runner, world.join(runner.device)
+        self._runner, self._world = runner, distributed.join(runner.device)
         self._updater = Updater(runner, self._world, scheduler, clip_norm)
         self._timer = PhaseTimer(runner.device)
         self._fed: tuple[float, Position] | None = None
@@ -140,8 +141,8 @@ class Stepper:
         resumed = open_run(self._run, folder, scheduler, seed is not None, accept_changes)
         formats.flatten_recurrent_weights(model)
         self._tuner = Tuner(self._run, costs_told=resumed)
-        self._guard = Guard(self._run, rollbacks)
-        self._pace = Pace(runner)
+        self._guard = DivergenceGuard(self._run, rollbacks)
+        self._pace = ThroughputMonitor(runner)
 
     @property
     def steps(self) -> int:
@@ -189,7 +190,7 @@ class Stepper:
         if not micro_batches and self._world.size == 1:
             raise UsageError("step() needs at least one batch.")
         run, rank, size = self._run, self._world.rank, self._world.size
-        pieces = [Piece(batch, (rank + size * i,)) for i, batch in enumerate(micro_batches)]
+        pieces = [MicroBatch(batch, (rank + size * i,)) for i, batch in enumerate(micro_batches)]
         (planned_seconds, after), self._fed = self._fed or (0.0, None), None
         events = self._tuner.before_step(pieces)
         if widened := self._widened:
@@ -234,10 +235,10 @@ class Stepper:
             say(finding)
 
     def _transact(
-        self, pieces: list[Piece], planned_seconds: float
+        self, pieces: list[MicroBatch], planned_seconds: float
     ) -> tuple[Update | None, list[Note], dict[str, float]]:
         run, state, runner = self._run, self._run.state, self._runner
-        judge = Judge(runner, state.losses, self._guard.anchor, pieces, run.keep_failure)
+        judge = Triage(runner, state.losses, self._guard.anchor, pieces, run.keep_failure)
         watching = state.precision == "fp16" and state.step >= state.next_watch
         with runner.transaction(state.step_seed):
             outcome = heal(judge, state.choices, self._world, self._timer, watching)
@@ -257,7 +258,7 @@ class Stepper:
             run.keeper.training.encode({})  # state that cannot be saved should fail now, not later
         self._guard.applied(update.loss, outcome)
         if outcome.ranges:
-            warnings, watched = watch.review(outcome.ranges, state, self._world)
+            warnings, watched = fp16_range.review(outcome.ranges, state, self._world)
             notes += warnings
         return update, notes, watched
 
@@ -369,7 +370,7 @@ class Stepper:
         self.close()
 
 
-def _audio_seconds(pieces: Sequence[Piece], planned: float) -> float:
+def _audio_seconds(pieces: Sequence[MicroBatch], planned: float) -> float:
     """What the batches say in a field ``seconds``, since augmentation changes lengths."""
     told = [trees.column(piece.batch, "seconds") for piece in pieces]
     return planned if None in told else float(sum(sum(seconds or ()) for seconds in told))

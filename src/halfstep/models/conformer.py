@@ -12,19 +12,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.models.depthwise import DepthwiseConv
-from halfstep.models.dropout import Dropout
-from halfstep.models.packing import Packing
 from halfstep.models.subsampling import Subsampling, subsampled_length
+from halfstep.ops.depthwise import DepthwiseConv
+from halfstep.ops.dropout import Dropout
+from halfstep.ops.packing import Packing
 from halfstep.runtime.autocast import softmax
-from halfstep.runtime.paths import FastPath, compilable
+from halfstep.runtime.fast_paths import FastPath, compilable
 from halfstep.runtime.trees import widen
 
 FUSED = FastPath("fused attention")
 
 
 @dataclass(frozen=True)
-class ConformerShape:
+class ConformerConfig:
     """The sizes of a Conformer. The defaults are snowfall's."""
 
     bands: int = 80
@@ -46,7 +46,7 @@ def relative_positions(time: int, width: int, device: torch.device) -> Tensor:
 
 
 class FeedForward(nn.Module):
-    def __init__(self, shape: ConformerShape) -> None:
+    def __init__(self, shape: ConformerConfig) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(shape.width)
         self.up = nn.Linear(shape.width, shape.hidden)
@@ -61,7 +61,7 @@ class FeedForward(nn.Module):
 class Attention(nn.Module):
     """Self-attention with Transformer-XL's relative positions."""
 
-    def __init__(self, shape: ConformerShape) -> None:
+    def __init__(self, shape: ConformerConfig) -> None:
         super().__init__()
         self.heads, self.head_size = shape.heads, shape.width // shape.heads
         self.norm = nn.LayerNorm(shape.width)
@@ -104,7 +104,7 @@ def _by_key(by_distance: Tensor) -> Tensor:
 class Convolution(nn.Module):
     """Normalised by frame, not by batch, so that splitting a step does not change its update."""
 
-    def __init__(self, shape: ConformerShape) -> None:
+    def __init__(self, shape: ConformerConfig) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(shape.width)
         self.gate = nn.Linear(shape.width, 2 * shape.width)
@@ -119,7 +119,7 @@ class Convolution(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, shape: ConformerShape) -> None:
+    def __init__(self, shape: ConformerConfig) -> None:
         super().__init__()
         self.feed_forward_in = FeedForward(shape)
         self.attention = Attention(shape)
@@ -141,7 +141,7 @@ class Block(nn.Module):
 class Conformer(nn.Module):
     """Features to log-probabilities of ``classes`` units, of which 0 is CTC's blank."""
 
-    def __init__(self, shape: ConformerShape, classes: int) -> None:
+    def __init__(self, shape: ConformerConfig, classes: int) -> None:
         super().__init__()
         self.shape = shape
         self.subsampling = Subsampling(shape.bands, shape.front_channels, shape.width)

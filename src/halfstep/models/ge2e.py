@@ -9,16 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.models.recurrent import layer
-from halfstep.models.recurrent.steps import Steps
-from halfstep.runtime.transfer import send
+from halfstep.ops.recurrent import layer
+from halfstep.ops.recurrent.steps import Steps
+from halfstep.runtime.cuda.transfer import send
 from halfstep.runtime.trees import widen
 
 _SIMILARITY_RATE = 0.01
 
 
 @dataclass(frozen=True)
-class EncoderShape:
+class SpeakerEncoderConfig:
     """The defaults are SV2TTS's."""
 
     hidden: int = 256
@@ -37,7 +37,7 @@ def unit(x: Tensor) -> Tensor:
 
 
 class SpeakerEncoder(nn.Module):
-    def __init__(self, shape: EncoderShape, bands: int) -> None:
+    def __init__(self, shape: SpeakerEncoderConfig, bands: int) -> None:
         super().__init__()
         self.shape, self.plain = shape, False
         self.similarity_weight = nn.Parameter(torch.tensor([10.0]))

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.models.packing import Packing, fitted
-from halfstep.models.product import Product
+from halfstep.ops.matmul import PackedMatmul
+from halfstep.ops.packing import Packing, fitted
 from halfstep.runtime.autocast import to_autocast_dtype
 
 MIN_FRAMES = 7
@@ -40,7 +40,7 @@ class _TwoConvolutions(torch.autograd.Function):
     def forward(ctx: Any, patches: Tensor, first: Tensor, second: Tensor, bias: Tensor) -> Tensor:
         rows = ctx.rows = max(_CHUNK_ELEMENTS // second.shape[1], 2)
         with torch.autocast("cpu", enabled=False):
-            outer = Product(second, rows, bias)  # oneDNN's own ReLU would turn NaN into 0
+            outer = PackedMatmul(second, rows, bias)  # oneDNN's own ReLU would turn NaN into 0
             out = torch.cat([outer(_hidden(chunk, first)).relu_() for chunk in patches.split(rows)])
         ctx.save_for_backward(patches, first, second, out)
         return out
@@ -53,7 +53,7 @@ class _TwoConvolutions(torch.autograd.Function):
         wide = torch.promote_types(grad.dtype, torch.float32)
         grad_first = torch.zeros_like(first, dtype=wide)
         grad_second = torch.zeros_like(second, dtype=wide)
-        inwards = Product(second.T, ctx.rows)
+        inwards = PackedMatmul(second.T, ctx.rows)
         for chunk, of_chunk in zip(patches.split(ctx.rows), grad.split(ctx.rows), strict=True):
             hidden, inner = _hidden(chunk, first), inwards(of_chunk)
             grad_second += of_chunk.T @ hidden

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfstep.precision.products import cpu_products
+from halfstep.precision.cpu_matmul import cpu_matmuls
 from halfstep.precision.rehearsal import cuda_rules
 from halfstep.runtime import trees
 from halfstep.runtime.errors import UsageError, unknown
@@ -88,7 +88,7 @@ class Numerics:
             if device.type == "cuda":
                 stack.enter_context(cuda_tf32(self.precision == "tf32"))
             elif device.type == "cpu":
-                stack.enter_context(cpu_products(model, half, self.precision == "tf32"))
+                stack.enter_context(cpu_matmuls(model, half, self.precision == "tf32"))
                 if half:
                     stack.enter_context(cuda_rules())
             if half and self.pins:

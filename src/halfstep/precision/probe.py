@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from halfstep.precision.formats import HALF, Numerics
-from halfstep.runtime.hardware import synchronize
+from halfstep.runtime.system.hardware import synchronize
 
 
-def product_rates(precisions: Iterable[str], device: torch.device) -> dict[str, float]:
+def matmul_rates(precisions: Iterable[str], device: torch.device) -> dict[str, float]:
     """GFLOP/s of a large product in each precision, as a step would compute it, timed in turn."""
     size = 4096 if device.type == "cuda" else 512
     best = dict.fromkeys(precisions, math.inf)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from halfstep.precision.cpu_matmul import PRODUCTS
 from halfstep.precision.formats import TOP
-from halfstep.precision.products import PRODUCTS
 from halfstep.runtime import trees
 from halfstep.runtime.patching import wrapped
 

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from halfstep.data import digits
+from halfstep.data.corpus import digits
 from halfstep.engine.options import Options
 from halfstep.recipes.training import train
 from halfstep.recipes.using import evaluate
-from halfstep.runtime import shell
-from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import shell
+from halfstep.runtime.system.console import say
 
 SIZES = {"train": 200, "dev": 15, "test": 50}
 EPOCHS = 16

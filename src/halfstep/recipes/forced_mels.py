@@ -12,18 +12,19 @@ from pathlib import Path
 
 import numpy as np
 
-from halfstep.data.corpus import kind_of, say_problems
-from halfstep.data.layouts.detect import read_corpus
-from halfstep.data.layouts.splits import Reader
-from halfstep.data.source import Source
-from halfstep.data.spectrogram import MelSettings
+from halfstep.data.audio.source import Source
+from halfstep.data.corpus.layouts.detect import read_corpus
+from halfstep.data.corpus.layouts.splits import Reader
+from halfstep.data.corpus.utterance import kind_of, say_problems
+from halfstep.data.features.mel_settings import MelSettings
 from halfstep.engine.options import Options
-from halfstep.recipes import corpora, description, mels
+from halfstep.recipes.common import corpora, mels
+from halfstep.recipes.store import description
 from halfstep.recipes.tacotron import recipe, scores
 from halfstep.recipes.tacotron.clips import Clips
 from halfstep.recipes.tacotron.voice import Voice
-from halfstep.runtime.console import track
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import track
 
 LIST = "metadata.jsonl"
 

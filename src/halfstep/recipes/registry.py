@@ -13,9 +13,10 @@ from typing import Any
 from halfstep.checkpoint.store import Store
 from halfstep.engine.options import Options, flag
 from halfstep.engine.recipe import Recipe
-from halfstep.recipes import saved
-from halfstep.runtime import files, hardware, seeding, world
+from halfstep.recipes.store import saved
+from halfstep.runtime import distributed, seeding
 from halfstep.runtime.errors import UsageError, unknown
+from halfstep.runtime.system import files, hardware
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ def build(name: str, options: Options) -> Recipe:
     function, device = _function(canonical(name)), hardware.pick_device(options.device)
     options = replace(with_defaults(name, options), device=str(device), seed=options.seed or 0)
     seed = seeding.derive(options.seed or 0)
-    with world.join(device).first_goes_first(), seeding.seeded(seed, device):
+    with distributed.join(device).first_goes_first(), seeding.seeded(seed, device):
         recipe = function(options)
     if not isinstance(recipe, Recipe):
         raise UsageError(f"{name} must return a halfstep.Recipe, not {type(recipe).__name__}.")

@@ -8,14 +8,16 @@ import numpy as np
 from halfstep.data import audio
 from halfstep.data.audio import BadAudio, Floats
 from halfstep.engine.options import Options
-from halfstep.recipes import mels, using
+from halfstep.recipes import using
+from halfstep.recipes.common import mels
 from halfstep.recipes.speaker_encoder.encoder import FEATURES, Encoder
 from halfstep.recipes.tacotron import recipe as tacotron
 from halfstep.recipes.tacotron.voice import Voice
 from halfstep.recipes.wavernn.vocoder import Vocoder
-from halfstep.runtime import hardware, seeding
-from halfstep.runtime.console import say, track
+from halfstep.runtime import seeding
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import hardware
+from halfstep.runtime.system.console import say, track
 
 MAX_SECONDS = 3600
 

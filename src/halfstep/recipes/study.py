@@ -12,19 +12,21 @@ import numpy as np
 
 from halfstep.checkpoint import bundle
 from halfstep.checkpoint.store import KEEP_LAST, Store
-from halfstep.data.corpus import Corpus
-from halfstep.data.plan import Cut, EpochPlan
+from halfstep.data.batching.plan import EpochPlan, MicroBatcher
+from halfstep.data.corpus.utterance import Corpus
 from halfstep.decoding import statistics
+from halfstep.engine.autotune.batch_size import find_max_duration
 from halfstep.engine.options import Options
-from halfstep.engine.runner import Choices, Runner
-from halfstep.engine.sizing import find_max_duration
+from halfstep.engine.step.runner import PassConfig, Runner
 from halfstep.engine.stepper import Stepper
-from halfstep.recipes import language_models, registry, saved, using
-from halfstep.recipes.assessment import Assessment
-from halfstep.recipes.searching import Asked
-from halfstep.report.journal import EVENTS
-from halfstep.runtime import hardware, memory
-from halfstep.runtime.console import say
+from halfstep.logs.journal import EVENTS
+from halfstep.recipes import registry, using
+from halfstep.recipes.common import language_models
+from halfstep.recipes.common.assessment import Assessment
+from halfstep.recipes.common.searching import Asked
+from halfstep.recipes.store import saved
+from halfstep.runtime.system import hardware, memory
+from halfstep.runtime.system.console import say
 
 _REPLAYS = {"overflow", "precision", "memory", "data", "divergence"}
 _CPU_ROOM_BYTES = 256_000_000
@@ -147,16 +149,16 @@ class Study:
         everything = float(recipe.data.lengths.sum())
         with runner.transaction(0):
             return runner.memory_limit, {
-                name: find_max_duration(runner, recipe.data, Choices().at(name), everything, 0)
+                name: find_max_duration(runner, recipe.data, PassConfig().at(name), everything, 0)
                 for name in self.precisions
             }
 
 
-def _cut_of(run: Any) -> Cut:
+def _cut_of(run: Any) -> MicroBatcher:
     """The micro-batches that it trained with."""
     store = Store(run)
     state = bundle.read(store.path(store.steps()[-1]), only=()).state
-    return Cut(state["run"]["plan"]["max_duration"])
+    return MicroBatcher(state["run"]["plan"]["max_duration"])
 
 
 def _wer(runs: Sequence[Assessment], baseline: Sequence[Assessment]) -> dict[str, Any]:

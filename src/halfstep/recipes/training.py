@@ -6,12 +6,15 @@ from pathlib import Path
 from halfstep.checkpoint.store import BEST, Store
 from halfstep.engine.fit import fit
 from halfstep.engine.options import Options
-from halfstep.recipes import config, registry, saved, tunings
-from halfstep.recipes.config import Config
-from halfstep.report import journal, page, summary
-from halfstep.runtime import files, hardware, memory
-from halfstep.runtime.console import is_first_process, say
+from halfstep.logs import journal
+from halfstep.recipes import registry
+from halfstep.recipes.store import config, saved, tunings
+from halfstep.recipes.store.config import RunConfig
+from halfstep.report import summary
+from halfstep.report.html import page
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import files, hardware, memory
+from halfstep.runtime.system.console import is_first_process, say
 
 _WRITTEN = (journal.METRICS, journal.EVENTS, page.FILE, summary.FILE, tunings.FILE, BEST)
 
@@ -29,13 +32,13 @@ def train(name: str, options: Options) -> dict[str, float]:
     is_new = not out.exists()
     lock = files.FolderLock(out) if is_first_process() else None
     try:
-        before = Config.read(out) if Store(out).steps() else None
+        before = RunConfig.read(out) if Store(out).steps() else None
         if before:
             options = before.continued_by(name, options)
         elif (out / config.FILE).exists():
-            Config.read(out)  # a run that never saved may be replaced, but nothing else
+            RunConfig.read(out)  # a run that never saved may be replaced, but nothing else
         if name not in registry.BUILT_IN and options.start_from and not options.preset:
-            source = Config.read(saved.home_of(options.start_from))
+            source = RunConfig.read(saved.home_of(options.start_from))
             options = replace(options, preset=source.options.preset)
         return _train(name, registry.with_defaults(name, options), out, before)
     finally:
@@ -52,7 +55,7 @@ def _refuse_to_replace(out: Path, names: list[str]) -> None:
             raise UsageError(f"A new run would replace {path}. Give --out a folder of its own.")
 
 
-def _train(name: str, options: Options, out: Path, before: Config | None) -> dict[str, float]:
+def _train(name: str, options: Options, out: Path, before: RunConfig | None) -> dict[str, float]:
     recipe = registry.build(name, options)
     if is_first_process() and not (out / config.FILE).exists():
         _refuse_to_replace(out, [*recipe.files, *_WRITTEN])
@@ -68,7 +71,7 @@ def _train(name: str, options: Options, out: Path, before: Config | None) -> dic
             registry.trust(name)
             try:
                 # First, since it makes the folder a run's, whose other files may be replaced.
-                Config(name, options, recipe.epochs, hardware.describe(recipe.device)).write(out)
+                RunConfig(name, options, recipe.epochs, hardware.describe(recipe.device)).write(out)
                 for file, content in recipe.files.items():
                     files.write_atomically(out / file, content)
             except OSError as error:

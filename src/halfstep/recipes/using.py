@@ -9,35 +9,31 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfstep.data import audio, check
-from halfstep.data.corpus import Corpus, Utterance
-from halfstep.data.layouts.splits import Reader
-from halfstep.data.plan import Cut, EpochPlan
+from halfstep.data import audio
+from halfstep.data.batching.plan import EpochPlan, MicroBatcher
+from halfstep.data.corpus import check
+from halfstep.data.corpus.layouts.splits import Reader
+from halfstep.data.corpus.utterance import Corpus, Utterance
 from halfstep.decoding.words import Guess, Word
-from halfstep.engine import failures
-from halfstep.engine.diagnosis import doctor
+from halfstep.engine.autotune.batch_size import CPU_MAX_DURATION, find_max_duration
+from halfstep.engine.autotune.doctor import doctor
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
-from halfstep.engine.runner import Choices, Runner
-from halfstep.engine.selection import validate
-from halfstep.engine.sizing import CPU_MAX_DURATION, find_max_duration
+from halfstep.engine.recovery import bad_batches
+from halfstep.engine.run.selection import validate
+from halfstep.engine.step.runner import PassConfig, Runner
 from halfstep.precision.formats import FP32
-from halfstep.recipes import (
-    corpora,
-    forced_mels,
-    pretrained,
-    recognition,
-    registry,
-    saved,
-    searching,
-)
-from halfstep.recipes.assessment import Assessment
-from halfstep.recipes.config import Config
-from halfstep.recipes.searching import Asked
-from halfstep.report.diagnosis import Diagnosis
-from halfstep.runtime import files, hardware, world
-from halfstep.runtime.console import say
+from halfstep.recipes import forced_mels, registry
+from halfstep.recipes.common import corpora, pretrained, recognition, searching
+from halfstep.recipes.common.assessment import Assessment
+from halfstep.recipes.common.searching import Asked
+from halfstep.recipes.store import saved
+from halfstep.recipes.store.config import RunConfig
+from halfstep.report.analysis.diagnosis import Diagnosis
+from halfstep.runtime import distributed
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import files, hardware
+from halfstep.runtime.system.console import say
 
 MAX_STREAMED_SECONDS = 24 * 3600
 MAX_WHOLE_SECONDS = 4 * 3600
@@ -51,7 +47,7 @@ _SYNTHESIZERS = ("tacotron2", "tacotron")
 def _stored_recipe(model: Path) -> str:
     if pretrained.is_foreign(model):
         return pretrained.recipe_of(model.as_posix())
-    return Config.read(saved.home_of(model)).recipe
+    return RunConfig.read(saved.home_of(model)).recipe
 
 
 def recipe_of(model: Path, given: str | None = None) -> str:
@@ -84,7 +80,7 @@ def recogniser(
 
 
 def assess(model: Path, options: Options, corpus: Corpus, asked: Asked) -> Assessment:
-    world.join(hardware.pick_device(options.device))
+    distributed.join(hardware.pick_device(options.device))
     loaded = recogniser(model, options, asked, corpus.utterances)
     with torch.no_grad(), in_fp32(loaded.model):
         return Assessment.of(loaded, corpus, options)
@@ -114,7 +110,7 @@ def evaluate(
     if name in RECOGNISERS:
         return assess(model, options, corpora.for_scoring(options, split), Asked()).scores()
     if name in registry.BUILT_IN:
-        world.join(device := hardware.pick_device(options.device))
+        distributed.join(device := hardware.pick_device(options.device))
         loaded, options = load(model, options, [name]), replace(options, device=str(device))
         judges: list[Any] = [trials] if name == "speaker-encoder" else []
         if name in _SYNTHESIZERS:
@@ -195,13 +191,13 @@ def export(model: Path, out: Path, options: Options) -> None:
 def replay(failure: Path, device: str | None, recipe: str | None) -> str | None:
     """See a saved bad batch fail again. A built-in recipe does not need its corpus for that."""
     folder = saved.home_of(failure)
-    described = Config.read(folder)
+    described = RunConfig.read(folder)
     name = registry.trusted(described.recipe, recipe)
     if name in registry.BUILT_IN:
         parts = registry.module(name).skeleton(folder, hardware.pick_device(device))
-        return failures.replay(failure, *parts)
+        return bad_batches.replay(failure, *parts)
     built = registry.build(name, replace(described.options, device=device))
-    return failures.replay(failure, built.model, built.loss, built.split)
+    return bad_batches.replay(failure, built.model, built.loss, built.split)
 
 
 def examine(options: Options, name: str) -> check.Checked:
@@ -228,8 +224,9 @@ def diagnose(name: str, options: Options) -> Diagnosis:
         min(seconds, CPU_MAX_DURATION),
     )
     with runner.transaction(seed):
-        cut = Cut(
-            options.max_duration or find_max_duration(runner, recipe.data, Choices(), wanted, seed)
+        cut = MicroBatcher(
+            options.max_duration
+            or find_max_duration(runner, recipe.data, PassConfig(), wanted, seed)
         )
 
     def batches() -> Iterator[object]:

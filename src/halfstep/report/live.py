@@ -9,12 +9,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from halfstep.report import page
-from halfstep.report.record import Reader
+from halfstep.report.analysis.record import Reader
+from halfstep.report.html import page
 from halfstep.report.summary import Summary
-from halfstep.runtime import files, shell
-from halfstep.runtime.console import say
 from halfstep.runtime.errors import Interrupted, TrainingError, UsageError, first_line
+from halfstep.runtime.system import files, shell
+from halfstep.runtime.system.console import say
 
 _EVERY_SECONDS = 20.0
 _MOST_OF_THE_TIME = 0.005

@@ -4,10 +4,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from halfstep.report.digests import as_number
-from halfstep.report.journal import strict
-from halfstep.runtime import files
+from halfstep.logs.journal import strict
+from halfstep.report.analysis.digests import as_number
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import files
 
 FILE = "summary.json"
 FORMAT = 1

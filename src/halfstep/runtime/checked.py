@@ -8,9 +8,10 @@ from typing import TypeVar
 
 import torch
 
-from halfstep.runtime import hardware, paths
-from halfstep.runtime.console import say
+from halfstep.runtime import fast_paths
 from halfstep.runtime.errors import first_line
+from halfstep.runtime.system import hardware
+from halfstep.runtime.system.console import say
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ _TURNS = 2
 class Checked:
     """The first call runs both ways, and decides for all later ones."""
 
-    path: paths.FastPath
+    path: fast_paths.FastPath
     tolerance: float
     is_on: bool | None = None
 
@@ -33,7 +34,7 @@ class Checked:
         device: torch.device,
     ) -> T:
         """Either function may be called several times, so neither may change its inputs."""
-        if self.is_on is False or not paths.are_tried(device):
+        if self.is_on is False or not fast_paths.are_tried(device):
             return plain()
         try:
             if self.is_on:
@@ -41,13 +42,13 @@ class Checked:
             found = fast()
             distance = error(found, plain())
             speedup = _seconds(plain, device) / _seconds(fast, device)
-            if not (reason := paths.objection(distance, self.tolerance, speedup)):
+            if not (reason := fast_paths.objection(distance, self.tolerance, speedup)):
                 self.is_on = True
                 return found
         except Exception as failure:
             reason = f'it raised "{first_line(failure)}"'
         self.is_on, wanted = False, plain()
-        say(paths.refusal(self.path.name, reason))
+        say(fast_paths.refusal(self.path.name, reason))
         return wanted
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from halfstep.data.textfile import read_lines
+from halfstep.data.text.textfile import read_lines
 from halfstep.runtime.errors import UsageError
 
 _PUNCTUATION = r"(\s*[,.:;!?¿¡。、()\"]+\s*)"

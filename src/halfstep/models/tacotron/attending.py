@@ -13,15 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.models.product import Product
-from halfstep.models.recurrent.cells import Cell, Noise, add_rows, wide
-from halfstep.models.recurrent.layer import Weights, hidden_gradients
-from halfstep.models.recurrent.steps import Steps
 from halfstep.models.tacotron import chunked
 from halfstep.models.tacotron.attention import Attention, Memory
-from halfstep.models.tanh import tanh
+from halfstep.ops.matmul import PackedMatmul
+from halfstep.ops.recurrent.cells import Cell, Noise, add_rows, wide
+from halfstep.ops.recurrent.layer import Weights, hidden_gradients
+from halfstep.ops.recurrent.steps import Steps
+from halfstep.ops.tanh import tanh
 from halfstep.runtime.autocast import to_autocast_dtype
-from halfstep.runtime.graphs import GRAPHS
+from halfstep.runtime.cuda.graphs import GRAPHS
 
 aten = torch.ops.aten
 
@@ -88,8 +88,11 @@ class _Attending(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         steps, (batch, symbols, width), reach = setting.steps, keys.shape, kernel.shape[2] // 2
         cell = setting.cell.forwards(steps, setting.noise, projected)
-        of_context, of_query = Product(context_weight, batch), Product(query_weight, batch)
-        of_hidden, filters = Product(hidden_weight, batch, hidden_bias), kernel.flatten(1).T
+        of_context, of_query = (
+            PackedMatmul(context_weight, batch),
+            PackedMatmul(query_weight, batch),
+        )
+        of_hidden, filters = PackedMatmul(hidden_weight, batch, hidden_bias), kernel.flatten(1).T
         contexts = steps.new_state(projected, values.shape[2])
         history = keys.new_zeros(2, batch + steps.frames, symbols + 2 * reach)
         weights, sums = history[:, :, reach : reach + symbols]
@@ -130,8 +133,11 @@ class _Attending(torch.autograd.Function):
         setting, steps = ctx.setting, ctx.setting.steps
         (batch, symbols, _), (width, _, taps) = values.shape, kernel.shape
         cell, reach = setting.cell.backwards(steps, setting.noise, saved), taps // 2
-        to_context, to_hidden = Product(context_weight.T, batch), Product(hidden_weight.T, batch)
-        to_query = Product(query_weight.T, batch)
+        to_context, to_hidden = (
+            PackedMatmul(context_weight.T, batch),
+            PackedMatmul(hidden_weight.T, batch),
+        )
+        to_query = PackedMatmul(query_weight.T, batch)
         weights = history[0, batch:, reach : reach + symbols]
         # A score's weight is left out of the loop: it is a factor of all that follows from it.
         to_windows = (kernel.flip(2).flatten(1) * score_weight[:, None]).T

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.runtime.transfer import send
+from halfstep.runtime.cuda.transfer import send
 
 HISTORY = ("previous", "cumulative")
 

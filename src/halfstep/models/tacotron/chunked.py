@@ -11,15 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.models.recurrent import dense
-from halfstep.models.recurrent.cells import Noise
-from halfstep.models.recurrent.chunked import Grid
-from halfstep.models.recurrent.dense import Backwards, DenseCell, Forwards
-from halfstep.models.recurrent.layer import Weights
-from halfstep.models.recurrent.steps import Steps
 from halfstep.models.tacotron.attention import Attention
-from halfstep.runtime.graphs import Tensors, scan
-from halfstep.runtime.shapes import rounded
+from halfstep.ops.recurrent import dense
+from halfstep.ops.recurrent.cells import Noise
+from halfstep.ops.recurrent.chunked import Grid
+from halfstep.ops.recurrent.dense import Backwards, DenseCell, Forwards
+from halfstep.ops.recurrent.layer import Weights
+from halfstep.ops.recurrent.steps import Steps
+from halfstep.runtime.cuda.graphs import Tensors, scan
+from halfstep.runtime.cuda.shapes import rounded
 
 aten = torch.ops.aten
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.models.dropout import Dropout
-from halfstep.models.recurrent import layer
-from halfstep.models.recurrent.steps import Steps
+from halfstep.ops.dropout import Dropout
+from halfstep.ops.recurrent import layer
+from halfstep.ops.recurrent.steps import Steps
 
 
 class Prenet(nn.Module):

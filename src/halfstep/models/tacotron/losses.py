@@ -9,7 +9,7 @@ from torch import Tensor
 from halfstep.models.tacotron.synthesizer import Spoken, Synthesizer
 from halfstep.models.tacotron.tacotron1 import Tacotron
 from halfstep.models.tacotron.tacotron2 import Tacotron2
-from halfstep.runtime.transfer import send
+from halfstep.runtime.cuda.transfer import send
 from halfstep.runtime.trees import widen
 
 _STOP_WEIGHT = 5.0

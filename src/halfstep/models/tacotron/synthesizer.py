@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.models.recurrent.cells import Noise
-from halfstep.models.recurrent.steps import Steps
 from halfstep.models.tacotron.attention import Attention, Memory
+from halfstep.ops.recurrent.cells import Noise
+from halfstep.ops.recurrent.steps import Steps
 
 State = dict[str, Tensor]
 

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from halfstep.models.dropout import Dropout
-from halfstep.models.recurrent.cells import Noise
-from halfstep.models.recurrent.chunked import recur
-from halfstep.models.recurrent.layer import Weights
-from halfstep.models.recurrent.steps import Steps
 from halfstep.models.tacotron.attending import attend
 from halfstep.models.tacotron.attention import Attention, Memory
 from halfstep.models.tacotron.layers import Cbhg, Prenet
 from halfstep.models.tacotron.synthesizer import State, Synthesizer
+from halfstep.ops.dropout import Dropout
+from halfstep.ops.recurrent.cells import Noise
+from halfstep.ops.recurrent.chunked import recur
+from halfstep.ops.recurrent.layer import Weights
+from halfstep.ops.recurrent.steps import Steps
 
 _LSTMS = ("first_rnn", "second_rnn")
 
 
 @dataclass(frozen=True)
-class TacotronShape:
+class TacotronConfig:
     """The defaults are fatchord's sizes. A CBHG's are its kernels, channels, projection and GRU."""
 
     embedding: int = 256
@@ -46,7 +46,7 @@ class TacotronShape:
 class Tacotron(Synthesizer):
     silence, least_frames = -4.0, 10
 
-    def __init__(self, shape: TacotronShape, symbols: int, bands: int) -> None:
+    def __init__(self, shape: TacotronConfig, symbols: int, bands: int) -> None:
         super().__init__(bands, shape.most_r, shape.masked)
         self.shape, self.stop_threshold = shape, shape.stop_threshold
         self.embedding = nn.Embedding(symbols, shape.embedding)
@@ -114,7 +114,7 @@ class Tacotron(Synthesizer):
         return mels
 
 
-def _attention(shape: TacotronShape, memory: int) -> Attention:
+def _attention(shape: TacotronConfig, memory: int) -> Attention:
     sizes = shape.attention, memory, shape.attention, shape.filters, shape.taps
     if shape.speaker:
         padding = "masked" if shape.masked else "zero"

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from halfstep.models.dropout import Dropout
-from halfstep.models.recurrent import layer
-from halfstep.models.recurrent.cells import Noise
-from halfstep.models.recurrent.chunked import recur
-from halfstep.models.recurrent.layer import Weights
-from halfstep.models.recurrent.steps import Steps
 from halfstep.models.tacotron.attending import attend
 from halfstep.models.tacotron.attention import Attention, Memory
 from halfstep.models.tacotron.layers import Convolution, Prenet
 from halfstep.models.tacotron.synthesizer import State, Synthesizer
+from halfstep.ops.dropout import Dropout
+from halfstep.ops.recurrent import layer
+from halfstep.ops.recurrent.cells import Noise
+from halfstep.ops.recurrent.chunked import recur
+from halfstep.ops.recurrent.layer import Weights
+from halfstep.ops.recurrent.steps import Steps
 
 
 @dataclass(frozen=True)
-class Tacotron2Shape:
+class Tacotron2Config:
     """The defaults are the published sizes."""
 
     encoder: int = 512
@@ -41,7 +41,7 @@ class Tacotron2Shape:
 
 
 class Tacotron2(Synthesizer):
-    def __init__(self, shape: Tacotron2Shape, symbols: int, bands: int) -> None:
+    def __init__(self, shape: Tacotron2Config, symbols: int, bands: int) -> None:
         super().__init__(bands, shape.r, shape.masked)
         self.shape, width = shape, shape.encoder
         self.embedding = nn.Embedding(symbols, width)

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.models.dropout import Dropout
-from halfstep.models.packing import Packing
+from halfstep.ops.dropout import Dropout
+from halfstep.ops.packing import Packing
 from halfstep.runtime.autocast import softmax, to_autocast_dtype
-from halfstep.runtime.paths import compilable
+from halfstep.runtime.fast_paths import compilable
 
 _INNER_TAPS = 8
 _MOST_SCORES = 1 << 24

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.models.packing import Packing, fitted
-from halfstep.models.product import Product
+from halfstep.ops.matmul import PackedMatmul
+from halfstep.ops.packing import Packing, fitted
 from halfstep.runtime.autocast import to_autocast_dtype
-from halfstep.runtime.transfer import send
+from halfstep.runtime.cuda.transfer import send
 
 _CHUNKED_ON = {"cpu"}
 _CHUNK_FRAMES = 160
@@ -32,7 +32,7 @@ def _product(conv: nn.Conv1d) -> _Linear:
     """A convolution for rows of unfolded input. On a CPU it serves many chunks."""
     [weight] = to_autocast_dtype(conv.weight.mT.flatten(1))
     if weight.is_cpu:
-        return Product(weight, _CHUNK_FRAMES, conv.bias)
+        return PackedMatmul(weight, _CHUNK_FRAMES, conv.bias)
     return partial(F.linear, weight=weight, bias=conv.bias)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep.models.packing import Packing, fitted
 from halfstep.models.wav2vec2.encoder import Adopted, Encoder
 from halfstep.models.wav2vec2.front_end import FrontEnd
+from halfstep.ops.packing import Packing, fitted
 
 _PACKABLE = ("wav2vec2", "hubert", "wavlm", "unispeech", "unispeech-sat")
 

@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.models.product import Product
-from halfstep.models.recurrent.cells import gru_step
-from halfstep.models.recurrent.layer import Weights
 from halfstep.models.wavernn import outputs
 from halfstep.models.wavernn.model import MARGIN, WaveRnn
+from halfstep.ops.matmul import PackedMatmul
+from halfstep.ops.recurrent.cells import gru_step
+from halfstep.ops.recurrent.layer import Weights
 from halfstep.runtime.checked import Checked
-from halfstep.runtime.graphs import GRAPHS, Tensors, in_chunks, scan
-from halfstep.runtime.transfer import send
+from halfstep.runtime.cuda.graphs import GRAPHS, Tensors, in_chunks, scan
+from halfstep.runtime.cuda.transfer import send
 
 CHUNK = 64
 """The steps whose conditioning is computed at once."""
@@ -132,7 +132,7 @@ class _Loop(_PlainLoop):
         )
         aux = model.shape.aux // 4
         given = [(weight[:, 1:], bias), *((w[:, -aux:], b) for w, b in layers)]
-        self.given = [Product(w, folds * CHUNK, b) for w, b in given]
+        self.given = [PackedMatmul(w, folds * CHUNK, b) for w, b in given]
         inner = [*(w[:, :-aux] for w, _ in layers), one.hidden, two.hidden, model.fc3.weight]
         biases = [None, None, None, one.hidden_bias, two.hidden_bias, model.fc3.bias]
         self.fixed: dict[str, Any] = {
@@ -161,15 +161,15 @@ class _Loop(_PlainLoop):
         return self.state.pop("samples")[..., 0].T
 
 
-def _products(given: Mapping[str, Any], folds: int) -> list[Product]:
-    return [Product(given[name], folds, given[f"{name}_bias"]) for name in _PRODUCTS]
+def _products(given: Mapping[str, Any], folds: int) -> list[PackedMatmul]:
+    return [PackedMatmul(given[name], folds, given[f"{name}_bias"]) for name in _PRODUCTS]
 
 
 def _graph_body(**given: Any) -> Tensors:
     return _sampled(_products(given, len(given["sample"])), given)
 
 
-def _sampled(products: Sequence[Product], given: Mapping[str, Any]) -> Tensors:
+def _sampled(products: Sequence[PackedMatmul], given: Mapping[str, Any]) -> Tensors:
     into_gru, fc1, fc2, recur1, recur2, last = products
     sample, first, second, samples = given["sample"], given["first"], given["second"], []
     widths = [first.shape[1], 3 * first.shape[1]]

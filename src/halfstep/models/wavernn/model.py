@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.models.recurrent.layer import Weights
-from halfstep.models.recurrent.steps import Steps
 from halfstep.models.wavernn import outputs
+from halfstep.ops.recurrent.layer import Weights
+from halfstep.ops.recurrent.steps import Steps
 
 MARGIN = 2
 """Frames on each side that condition, but get no samples."""
 
 
 @dataclass(frozen=True)
-class WaveRnnShape:
+class WaveRnnConfig:
     """The defaults are fatchord's."""
 
     factors: tuple[int, ...] = (5, 5, 11)
@@ -57,7 +57,7 @@ class Residual(nn.Module):
 
 
 class Conditioning(nn.Module):
-    def __init__(self, shape: WaveRnnShape, bands: int) -> None:
+    def __init__(self, shape: WaveRnnConfig, bands: int) -> None:
         super().__init__()
         self.factors = shape.factors
         self.conv_in = nn.Conv1d(bands, shape.channels, 2 * MARGIN + 1, bias=False)
@@ -125,7 +125,7 @@ class Dense(nn.Linear):
 
 
 class WaveRnn(nn.Module):
-    def __init__(self, shape: WaveRnnShape, bands: int) -> None:
+    def __init__(self, shape: WaveRnnConfig, bands: int) -> None:
         super().__init__()
         self.shape, aux = shape, shape.aux // 4
         self.plain = False

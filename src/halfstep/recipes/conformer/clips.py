@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
-from halfstep.data.augment import Augment, Changes
-from halfstep.data.batch_augment import BatchChanges
-from halfstep.data.cache import FeatureCache
-from halfstep.data.corpus import Utterance
-from halfstep.data.features import Filterbank
-from halfstep.data.padding import stacked
-from halfstep.data.recordings import Recordings
-from halfstep.data.units import Case, Units, normalise
+from halfstep.data.batching.padding import stacked
+from halfstep.data.corpus.recordings import Recordings
+from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.features.augment import Augment, Changes
+from halfstep.data.features.batch_augment import BatchChanges
+from halfstep.data.features.cache import FeatureCache
+from halfstep.data.features.filterbank import Filterbank
+from halfstep.data.text.units import Case, Units, normalise
 from halfstep.decoding.ctc import frames_needed
 from halfstep.models.subsampling import MIN_FRAMES, subsampled_length
 

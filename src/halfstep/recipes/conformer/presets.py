@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from halfstep.data.augment import Augment
-from halfstep.data.units import Case, Units
-from halfstep.models.conformer import ConformerShape
+from halfstep.data.features.augment import Augment
+from halfstep.data.text.units import Case, Units
+from halfstep.models.conformer import ConformerConfig
 from halfstep.runtime.errors import UsageError
 
 _CLOSED_VOCABULARY_WORDS = 400
@@ -15,7 +15,7 @@ _CLOSED_VOCABULARY_WORDS = 400
 
 @dataclass(frozen=True)
 class Preset:
-    shape: ConformerShape
+    shape: ConformerConfig
     augment: Augment
     muon: bool
     lr: float
@@ -37,7 +37,7 @@ class Preset:
 
 PRESETS = {
     "tiny": Preset(
-        ConformerShape(
+        ConformerConfig(
             bands=40, front_channels=8, width=32, layers=2, heads=2, hidden=64, kernel=7
         ),
         Augment(),
@@ -49,7 +49,7 @@ PRESETS = {
         audio_hours=2,
     ),
     "small": Preset(
-        ConformerShape(bands=40, front_channels=16, width=96, layers=4, hidden=256, kernel=15),
+        ConformerConfig(bands=40, front_channels=16, width=96, layers=4, hidden=256, kernel=15),
         Augment(),
         muon=True,
         lr=3e-3,
@@ -59,7 +59,7 @@ PRESETS = {
         audio_hours=20,
     ),
     "base": Preset(
-        ConformerShape(),
+        ConformerConfig(),
         Augment(band_share=0.34, time_masks_per_100_frames=0.6, time_frames=40),
         muon=False,
         lr=8e-4,

@@ -8,22 +8,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfstep.data.augment import SPEEDS
-from halfstep.data.corpus import Corpus, Utterance
-from halfstep.data.features import Filterbank
-from halfstep.data.loader import Examples
-from halfstep.data.units import usual_case
+from halfstep.data.batching.loader import Examples
+from halfstep.data.corpus.utterance import Corpus, Utterance
+from halfstep.data.features.augment import SPEEDS
+from halfstep.data.features.filterbank import Filterbank
+from halfstep.data.text.units import usual_case
 from halfstep.engine.loss import Loss, LossFunction
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
 from halfstep.models.conformer import Conformer
-from halfstep.models.ctc import ctc_losses
-from halfstep.recipes import corpora, recognition, saved
+from halfstep.ops.ctc import ctc_losses
+from halfstep.optim.muon import Muon
+from halfstep.recipes.common import corpora, recognition
 from halfstep.recipes.conformer.clips import Batch, Clips, collate
 from halfstep.recipes.conformer.presets import PRESETS, Preset, make_units
 from halfstep.recipes.conformer.recogniser import Description, Recogniser
-from halfstep.recipes.muon import Muon
-from halfstep.runtime.console import say
+from halfstep.recipes.store import saved
+from halfstep.runtime.system.console import say
 
 _WEIGHT_DECAY = 0.05
 _FINE_TUNING_RATE = 0.3

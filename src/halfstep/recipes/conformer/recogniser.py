@@ -10,24 +10,25 @@ import numpy as np
 from torch import Tensor
 
 from halfstep.data.audio import Floats
-from halfstep.data.corpus import Utterance
-from halfstep.data.features import Filterbank
-from halfstep.data.units import Units, normalise
+from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.features.filterbank import Filterbank
+from halfstep.data.text.units import Units, normalise
 from halfstep.decoding.beam import Alphabet
 from halfstep.engine.options import Options
-from halfstep.models.conformer import Conformer, ConformerShape
-from halfstep.models.ctc import ctc_losses
-from halfstep.recipes import corpora, description
+from halfstep.models.conformer import Conformer, ConformerConfig
+from halfstep.ops.ctc import ctc_losses
+from halfstep.recipes.common import corpora
+from halfstep.recipes.common.ctc import CtcRecogniser
 from halfstep.recipes.conformer.clips import Clip, Clips, collate, normalised
-from halfstep.recipes.ctc import CtcRecogniser
-from halfstep.runtime.console import say
+from halfstep.recipes.store import description
+from halfstep.runtime.system.console import say
 
 
 @dataclass(frozen=True)
 class Description:
     """All of a recogniser but its weights."""
 
-    shape: ConformerShape
+    shape: ConformerConfig
     filterbank: Filterbank
     units: Units
 
@@ -38,7 +39,7 @@ class Description:
     @classmethod
     def read(cls, folder: Path) -> "Description":
         def parse(saved: dict[str, Any]) -> Description:
-            shape, filterbank = ConformerShape(**saved["shape"]), Filterbank(**saved["filterbank"])
+            shape, filterbank = ConformerConfig(**saved["shape"]), Filterbank(**saved["filterbank"])
             return cls(shape, filterbank, Units.from_json(saved["units"]))
 
         return description.read(folder, parse)

@@ -11,17 +11,18 @@ from torch import Tensor
 
 from halfstep.checkpoint import bundle, weights
 from halfstep.checkpoint.codec import Tensors
-from halfstep.data.spectrogram import MelSettings
-from halfstep.data.textfile import read_lines
+from halfstep.data.features.mel_settings import MelSettings
+from halfstep.data.text.textfile import read_lines
 from halfstep.engine.options import Options
-from halfstep.recipes import mels, saved
-from halfstep.recipes.config import Config
+from halfstep.recipes.common import mels
 from halfstep.recipes.importing import layouts, reading
 from halfstep.recipes.importing.layouts import Layout
 from halfstep.recipes.importing.reading import Foreign
+from halfstep.recipes.store import saved
+from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.tacotron.recipe import encoder_of
-from halfstep.runtime import files
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import files
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -62,7 +63,7 @@ def convert(
     tensors = {"model": placed} | ({"optimizer": moments} if moments else {})
     with files.new_folder(out) as folder:
         bundle.write(folder, bundle.Bundle({"source": layout.source, "step": step}, tensors))
-        Config(layout.recipe, Options(preset="base"), 1, {}).write(folder)
+        RunConfig(layout.recipe, Options(preset="base"), 1, {}).write(folder)
         for name, content in layout.files.items():
             files.write_atomically(folder / name, content)
         if options.encoder and (encoder := encoder_of(folder, options)):

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from halfstep.data.spectrogram import PUBLISHED, MelSettings
+from halfstep.data.features.mel_settings import PUBLISHED, MelSettings
 from halfstep.data.text import symbols
 from halfstep.data.text.symbols import Symbols
-from halfstep.models.ge2e import EncoderShape, SpeakerEncoder
-from halfstep.models.tacotron.tacotron1 import TacotronShape
-from halfstep.models.tacotron.tacotron2 import Tacotron2Shape
-from halfstep.models.wavernn.model import WaveRnnShape
+from halfstep.models.ge2e import SpeakerEncoder, SpeakerEncoderConfig
+from halfstep.models.tacotron.tacotron1 import TacotronConfig
+from halfstep.models.tacotron.tacotron2 import Tacotron2Config
+from halfstep.models.wavernn.model import WaveRnnConfig
 from halfstep.models.wavernn.outputs import MIXTURE_OUTPUTS
 from halfstep.recipes.speaker_encoder.encoder import FEATURES, shape_file
 from halfstep.recipes.tacotron import voice
@@ -138,7 +138,7 @@ def _tacotron2(weights: Weights, asked: Asked) -> Layout:
     (rows, width), (prenet, bands) = w["embedding.weight"].shape, w["prenet.layers.0.weight"].shape
     query, decoder = (w[f"{name}_rnn.weight_hh"].shape[1] for name in ("attention", "decoder"))
     filters, _, taps = w["attention.filters.weight"].shape
-    shape = Tacotron2Shape(
+    shape = Tacotron2Config(
         *(width, _count(w, r"convolutions\."), prenet, query, decoder),
         *(w["attention.score.weight"].shape[1], filters, taps),
         *(len(w["postnet.0.conv.weight"]), _count(w, r"postnet\.")),
@@ -170,7 +170,7 @@ def _tacotron(weights: Weights, asked: Asked) -> Layout:
         w["attention.filters.weight"].shape if "attention.filters.weight" in w else (0, 0, 1)
     )
     threshold = float(w["stop_threshold"]) if "stop_threshold" in w else -3.8
-    shape = TacotronShape(
+    shape = TacotronConfig(
         embedding,
         sizes("encoder_prenet.layers.0", "encoder_prenet.layers.1"),  # type: ignore[arg-type]
         cbhg("encoder"),  # type: ignore[arg-type]
@@ -206,7 +206,7 @@ def _wavernn(weights: Weights, asked: Asked) -> Layout:
         w["conditioning.conv_in.weight"].shape,
         w["fc3.weight"].shape,
     )
-    shape = WaveRnnShape(
+    shape = WaveRnnConfig(
         tuple(weights[key].shape[3] // 2 for key in filters),
         "mol" if outputs == MIXTURE_OUTPUTS else "raw",
         9 if outputs == MIXTURE_OUTPUTS else outputs.bit_length() - 1,
@@ -231,6 +231,6 @@ def _encoder(weights: Weights, asked: Asked) -> Layout:
         weights["linear.weight"].shape,
         _count(weights, r"lstm\.weight_hh_l"),
     )
-    shape, names = EncoderShape(hidden, layers, embedding), {key: key for key in weights}
+    shape, names = SpeakerEncoderConfig(hidden, layers, embedding), {key: key for key in weights}
     model = SpeakerEncoder(shape, FEATURES.bands)
     return Layout("speaker-encoder", "the GE2E speaker encoder", model, shape_file(shape), names)

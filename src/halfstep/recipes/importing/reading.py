@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError, first_line
+from halfstep.runtime.system.console import say
 
 MAX_BYTES = 8 << 30
 

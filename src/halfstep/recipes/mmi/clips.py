@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from halfstep.data.lexicon import Lexicon
-from halfstep.models.mmi import Graphs
+from halfstep.data.text.lexicon import Lexicon
+from halfstep.ops.mmi import Graphs
 from halfstep.recipes.conformer import clips as conformer
 from halfstep.recipes.mmi import graphs
 

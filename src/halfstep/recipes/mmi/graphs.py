@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfstep.data.lexicon import SILENCE, Lexicon, Way
+from halfstep.data.text.lexicon import SILENCE, Lexicon, Way
 from halfstep.decoding.ctc import frames_needed
-from halfstep.models.mmi import Graphs
+from halfstep.ops.mmi import Graphs
 
 Said = Sequence[Sequence[Way]]
 """The pronunciations of each word of a transcript."""

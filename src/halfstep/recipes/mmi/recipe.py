@@ -8,25 +8,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfstep.data import lexicon as lexicons
-from halfstep.data.augment import SPEEDS
-from halfstep.data.corpus import Utterance
-from halfstep.data.features import Filterbank
-from halfstep.data.lexicon import Lexicon
-from halfstep.data.units import usual_case
+from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.features.augment import SPEEDS
+from halfstep.data.features.filterbank import Filterbank
+from halfstep.data.text import lexicon as lexicons
+from halfstep.data.text.lexicon import Lexicon
+from halfstep.data.text.units import usual_case
 from halfstep.decoding import kneser_ney
 from halfstep.engine.loss import Loss
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
 from halfstep.precision.formats import FP32
-from halfstep.recipes import corpora, saved, searching
+from halfstep.recipes.common import corpora, searching
 from halfstep.recipes.conformer import recipe as conformer
 from halfstep.recipes.conformer.presets import PRESETS
 from halfstep.recipes.mmi import graphs
 from halfstep.recipes.mmi.clips import Batch, Clips, collate
 from halfstep.recipes.mmi.recogniser import Description, MmiConformer, Recogniser, say_unknown
-from halfstep.runtime.console import say
+from halfstep.recipes.store import saved
 from halfstep.runtime.errors import UsageError, changed
+from halfstep.runtime.system.console import say
 
 NAME = "conformer-mmi"
 LETTERS = "letters"

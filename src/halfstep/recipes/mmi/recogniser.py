@@ -9,21 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.data import lexicon as lexicons
 from halfstep.data.audio import Floats
-from halfstep.data.corpus import Utterance
-from halfstep.data.features import Filterbank
-from halfstep.data.lexicon import SILENCE, Lexicon, Way
-from halfstep.data.units import normalise
+from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.features.filterbank import Filterbank
+from halfstep.data.text import lexicon as lexicons
+from halfstep.data.text.lexicon import SILENCE, Lexicon, Way
+from halfstep.data.text.units import normalise
 from halfstep.decoding.beam import Alphabet
 from halfstep.engine.options import Options
-from halfstep.models.conformer import Conformer, ConformerShape
-from halfstep.models.mmi import mmi_losses
-from halfstep.recipes import corpora, description
+from halfstep.models.conformer import Conformer, ConformerConfig
+from halfstep.ops.mmi import mmi_losses
+from halfstep.recipes.common import corpora
+from halfstep.recipes.common.ctc import CtcRecogniser
 from halfstep.recipes.conformer.recogniser import unlabelled
-from halfstep.recipes.ctc import CtcRecogniser
 from halfstep.recipes.mmi.clips import Batch, Clip, Clips, collate, with_words
-from halfstep.runtime.console import say
+from halfstep.recipes.store import description
+from halfstep.runtime.system.console import say
 
 LEXICON = "lexicon.txt"
 
@@ -34,7 +35,7 @@ _WORDS_SHOWN = 20
 class Description:
     """All of the recogniser but its weights and its language model."""
 
-    shape: ConformerShape
+    shape: ConformerConfig
     filterbank: Filterbank
     lexicon: Lexicon
 
@@ -52,7 +53,9 @@ class Description:
             if not saved["letters"]:
                 path = folder / LEXICON
                 lexicon = lexicon.with_entries(lexicons.read(path, lexicon.case), path)
-            return cls(ConformerShape(**saved["shape"]), Filterbank(**saved["filterbank"]), lexicon)
+            return cls(
+                ConformerConfig(**saved["shape"]), Filterbank(**saved["filterbank"]), lexicon
+            )
 
         return description.read(folder, parse)
 
@@ -60,7 +63,7 @@ class Description:
 class MmiConformer(Conformer):
     bigram: Tensor
 
-    def __init__(self, shape: ConformerShape, classes: int) -> None:
+    def __init__(self, shape: ConformerConfig, classes: int) -> None:
         super().__init__(shape, classes)
         self.register_buffer("bigram", torch.zeros(classes, classes).log_softmax(1))
 

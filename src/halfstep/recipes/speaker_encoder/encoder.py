@@ -11,14 +11,14 @@ import torch
 
 from halfstep.checkpoint import bundle, weights
 from halfstep.data.audio import Floats
-from halfstep.data.cache import FeatureCache
-from halfstep.data.corpus import Utterance
-from halfstep.data.padding import stacked
-from halfstep.data.recordings import Recordings
-from halfstep.data.voice import VoiceFeatures
-from halfstep.models.ge2e import EncoderShape, SpeakerEncoder, unit
-from halfstep.recipes import config, description, saved
-from halfstep.runtime.console import track
+from halfstep.data.batching.padding import stacked
+from halfstep.data.corpus.recordings import Recordings
+from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.features.cache import FeatureCache
+from halfstep.data.features.speaker import VoiceFeatures
+from halfstep.models.ge2e import SpeakerEncoder, SpeakerEncoderConfig, unit
+from halfstep.recipes.store import config, description, saved
+from halfstep.runtime.system.console import track
 
 FEATURES = VoiceFeatures()
 
@@ -27,11 +27,11 @@ _LEAST_COVER = 0.75
 _SILENCE = -27.0
 
 
-def read_shape(folder: Path) -> EncoderShape:
-    return description.read(folder, lambda found: EncoderShape(**found["shape"]))
+def read_shape(folder: Path) -> SpeakerEncoderConfig:
+    return description.read(folder, lambda found: SpeakerEncoderConfig(**found["shape"]))
 
 
-def shape_file(shape: EncoderShape) -> dict[str, bytes]:
+def shape_file(shape: SpeakerEncoderConfig) -> dict[str, bytes]:
     return description.file(shape=dataclasses.asdict(shape))
 
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
-from halfstep.data.augment import spans
-from halfstep.data.recordings import Recordings
+from halfstep.data.corpus.recordings import Recordings
+from halfstep.data.features.augment import spans
 from halfstep.engine.loss import Loss
 from halfstep.models.ge2e import SpeakerEncoder
-from halfstep.runtime.transfer import send
+from halfstep.runtime.cuda.transfer import send
 
 _GAIN_NATS = 0.5
 

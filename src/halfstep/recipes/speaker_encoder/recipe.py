@@ -11,20 +11,22 @@ import numpy as np
 import torch
 from torch import nn
 
-from halfstep.data.augment import SPEEDS
-from halfstep.data.corpus import Corpus, Utterance, hold_out, say_problems
-from halfstep.data.loader import Examples
-from halfstep.data.recordings import Recordings
+from halfstep.data.batching.loader import Examples
+from halfstep.data.corpus.recordings import Recordings
+from halfstep.data.corpus.utterance import Corpus, Utterance, hold_out, say_problems
+from halfstep.data.features.augment import SPEEDS
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
-from halfstep.models.ge2e import EncoderShape, SpeakerEncoder
-from halfstep.recipes import corpora, muon, saved
-from halfstep.recipes.sizes import Plan
+from halfstep.models.ge2e import SpeakerEncoder, SpeakerEncoderConfig
+from halfstep.optim import muon
+from halfstep.recipes.common import corpora
+from halfstep.recipes.common.sizes import Plan
 from halfstep.recipes.speaker_encoder import groups, verification
 from halfstep.recipes.speaker_encoder.encoder import FEATURES, Encoder, read_shape, shape_file
+from halfstep.recipes.store import saved
 from halfstep.report import pictures
-from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import say
 
 _LEAST_FRAMES = 10
 _PICTURED = 400
@@ -32,7 +34,7 @@ _PICTURED = 400
 
 @dataclass(frozen=True)
 class Preset:
-    shape: EncoderShape
+    shape: SpeakerEncoderConfig
     crops: int
     plan: Plan
     speeds: tuple[float, ...] = SPEEDS
@@ -40,15 +42,15 @@ class Preset:
 
 PRESETS = {
     "tiny": Preset(
-        EncoderShape(24, 1, 16, 60, 4, "logs", "mean"), 3, Plan(True, 4e-3, 14.4, 150, 100)
+        SpeakerEncoderConfig(24, 1, 16, 60, 4, "logs", "mean"), 3, Plan(True, 4e-3, 14.4, 150, 100)
     ),
     "small": Preset(
-        EncoderShape(128, 2, 64, 90, 3, "logs", "mean"),
+        SpeakerEncoderConfig(128, 2, 64, 90, 3, "logs", "mean"),
         4,
         Plan(True, 2e-3, 144, 900, 500),
         (1.0, 0.86, 0.93, 1.07, 1.14),
     ),
-    "base": Preset(EncoderShape(), 10, Plan(False, 1e-4, 1024, 1_000_000, 2000)),
+    "base": Preset(SpeakerEncoderConfig(), 10, Plan(False, 1e-4, 1024, 1_000_000, 2000)),
 }
 
 

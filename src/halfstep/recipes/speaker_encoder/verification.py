@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from halfstep.data.audio import Floats
-from halfstep.data.corpus import kind_of
-from halfstep.data.recordings import Recordings
-from halfstep.data.textfile import read_lines
+from halfstep.data.corpus.recordings import Recordings
+from halfstep.data.corpus.utterance import kind_of
+from halfstep.data.text.textfile import read_lines
 from halfstep.decoding.distances import equal_error_rate
 from halfstep.recipes.speaker_encoder.encoder import Encoder
-from halfstep.runtime import world
-from halfstep.runtime.console import say
+from halfstep.runtime import distributed
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import say
 
 _MOST_PAIRED = 3000
 _CLIPS_A_SHARD = 32
@@ -62,7 +62,7 @@ def read_trials(path: Path, voices: Recordings) -> Trials:
 
 def embed_in_shares(encoder: Encoder, voices: Recordings) -> Floats:
     """Every process does a part. The parts do not depend on their number."""
-    everyone = world.current()
+    everyone = distributed.current()
     shards = [voices.rows[at : at + _CLIPS_A_SHARD] for at in range(0, len(voices), _CLIPS_A_SHARD)]
     mine = [
         encoder.embed(map(voices.features.get, s)) for s in shards[everyone.rank :: everyone.size]

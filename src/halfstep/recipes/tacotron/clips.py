@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
-from halfstep.data.cache import FeatureCache
-from halfstep.data.corpus import Utterance
-from halfstep.data.padding import stacked
-from halfstep.data.recordings import Recordings
+from halfstep.data.batching.padding import stacked
+from halfstep.data.corpus.recordings import Recordings
+from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.features.cache import FeatureCache
 from halfstep.data.text.symbols import is_spoken
 from halfstep.recipes.speaker_encoder.encoder import Encoder
 from halfstep.recipes.tacotron.voice import Description

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
-from halfstep.models.tacotron.tacotron1 import TacotronShape
-from halfstep.models.tacotron.tacotron2 import Tacotron2Shape
-from halfstep.recipes.sizes import Plan
+from halfstep.models.tacotron.tacotron1 import TacotronConfig
+from halfstep.models.tacotron.tacotron2 import Tacotron2Config
+from halfstep.recipes.common.sizes import Plan
 from halfstep.runtime.errors import UsageError
 
-Shape = Tacotron2Shape | TacotronShape
+Shape = Tacotron2Config | TacotronConfig
 Phases = tuple[tuple[int, float], ...]
 """Each ``r`` with the step that it lasts until, or if that is under 1, the share of the run."""
 
@@ -24,7 +24,7 @@ class Preset:
 _TINY = Plan(muon=True, lr=4e-3, batch_seconds=12, steps=150, most_epochs=40)
 _SMALL = Plan(muon=True, lr=3e-3, batch_seconds=36, steps=2400, most_epochs=400)
 
-SV2TTS = TacotronShape(
+SV2TTS = TacotronConfig(
     embedding=512,
     encoder_prenet=(256, 256),
     encoder=(5, 256, 256, 128),
@@ -38,17 +38,17 @@ SV2TTS = TacotronShape(
 
 PRESETS = {
     "tacotron2": {
-        "tiny": Preset(Tacotron2Shape(24, 1, 16, 32, 32, 16, 4, 7, 16, 2, r=4), "sv2tts", _TINY),
+        "tiny": Preset(Tacotron2Config(24, 1, 16, 32, 32, 16, 4, 7, 16, 2, r=4), "sv2tts", _TINY),
         "small": Preset(
-            Tacotron2Shape(128, 3, 96, 192, 256, 48, 16, 15, 96, 3, r=3, dropout=0.1),
+            Tacotron2Config(128, 3, 96, 192, 256, 48, 16, 15, 96, 3, r=3, dropout=0.1),
             "sv2tts",
             _SMALL,
         ),
-        "base": Preset(Tacotron2Shape(), "nvidia", Plan(False, 1e-3, 420, 100_000, 1500)),
+        "base": Preset(Tacotron2Config(), "nvidia", Plan(False, 1e-3, 420, 100_000, 1500)),
     },
     "tacotron": {
         "tiny": Preset(
-            TacotronShape(
+            TacotronConfig(
                 16, (16, 16), (2, 16, 16, 12), 1, 0, (16, 16), 16, 4, 7, 32, 8, (2, 16, 16, 12)
             ),
             "sv2tts",
@@ -56,7 +56,7 @@ PRESETS = {
             ((6, 0.3), (4, math.inf)),
         ),
         "small": Preset(
-            TacotronShape(
+            TacotronConfig(
                 96, (128, 64), (5, 64, 64, 64), 2, 0, (128, 64), 96, 16, 15, 192, 8, (3, 64, 96, 48)
             ),
             "sv2tts",
@@ -64,7 +64,7 @@ PRESETS = {
             ((6, 0.15), (4, 0.4), (3, math.inf)),
         ),
         "base": Preset(
-            TacotronShape(),
+            TacotronConfig(),
             "fatchord",
             Plan(False, 1e-3, 210, 150_000, 1500),
             ((7, 0.03), (5, 0.29), (2, math.inf)),
@@ -78,7 +78,7 @@ def preset(recipe: str, name: str, speaker: int) -> Preset:
     found = PRESETS[recipe][name]
     if speaker and name == "base":
         found = Preset(SV2TTS, "sv2tts", Plan(False, 1e-3, 80, 300_000, 1500), ((2, math.inf),))
-    if speaker and isinstance(found.shape, TacotronShape):
+    if speaker and isinstance(found.shape, TacotronConfig):
         found = replace(found, shape=replace(found.shape, speaker=speaker))
     return found
 

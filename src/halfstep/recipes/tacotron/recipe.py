@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfstep.data.corpus import Utterance, say_problems
-from halfstep.data.loader import Examples
-from halfstep.data.spectrogram import PUBLISHED
+from halfstep.data.batching.loader import Examples
+from halfstep.data.corpus.utterance import Utterance, say_problems
+from halfstep.data.features.mel_settings import PUBLISHED
 from halfstep.data.text import pronouncing
 from halfstep.data.text.symbols import Symbols, looks_english
 from halfstep.engine.loss import Loss
@@ -19,13 +19,15 @@ from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
 from halfstep.models.tacotron import losses
 from halfstep.models.tacotron.synthesizer import Synthesizer
-from halfstep.recipes import corpora, mels, muon, recognition, saved
+from halfstep.optim import muon
+from halfstep.recipes.common import corpora, mels, recognition
 from halfstep.recipes.speaker_encoder.encoder import Encoder
+from halfstep.recipes.store import saved
 from halfstep.recipes.tacotron import presets, scores
 from halfstep.recipes.tacotron.clips import Batch, Clips, collate
 from halfstep.recipes.tacotron.voice import Description, Voice
-from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import say
 
 _GUIDE_WEIGHT = 1.0
 _ENDS = ("embedding", "frames", "post_frames")

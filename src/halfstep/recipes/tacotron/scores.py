@@ -6,20 +6,20 @@ import numpy as np
 import torch
 
 from halfstep.data import audio
-from halfstep.data.plan import Cut
-from halfstep.data.units import normalise
-from halfstep.data.waveform import wav_bytes
+from halfstep.data.batching.plan import MicroBatcher
+from halfstep.data.features.waveform import wav_bytes
+from halfstep.data.text.units import normalise
 from halfstep.decoding import scoring
 from halfstep.decoding.distances import warped_distance
 from halfstep.decoding.words import text_of
 from halfstep.models.tacotron import losses
 from halfstep.models.tacotron.synthesizer import Spoken, Synthesizer
-from halfstep.recipes import recognition
+from halfstep.recipes.common import recognition
 from halfstep.recipes.tacotron.clips import Batch, Clips, collate
 from halfstep.recipes.tacotron.voice import Voice
 from halfstep.report import pictures
-from halfstep.runtime import seeding, trees, world
-from halfstep.runtime.console import track
+from halfstep.runtime import distributed, seeding, trees
+from halfstep.runtime.system.console import track
 
 _SCORING_SECONDS = 100.0
 _FLAT_AFTER_STEPS = (50, 20_000)
@@ -35,8 +35,8 @@ def forced(model: Synthesizer, batch: Batch) -> Spoken:
 
 def forced_batches(model: Synthesizer, clips: Clips) -> Iterator[tuple[list[int], Batch, Spoken]]:
     """This process's share, with the clips' indices. The batches do not depend on the processes."""
-    everyone, device = world.current(), model.frames.weight.device
-    batches = Cut(_SCORING_SECONDS)(np.arange(len(clips)), np.array(clips.seconds))
+    everyone, device = distributed.current(), model.frames.weight.device
+    batches = MicroBatcher(_SCORING_SECONDS)(np.arange(len(clips)), np.array(clips.seconds))
     for indices in batches[everyone.rank :: everyone.size]:
         batch = collate([clips[index] for index in indices], model.silence)
         batch = trees.map_tensors(lambda x: x.to(device), batch)
@@ -52,7 +52,7 @@ def validate(model: Synthesizer, clips: Clips) -> dict[str, float]:
         sums.append((total.item(), count))
         sizes = zip(spoken.attention.cpu(), batch.lengths, batch.text_lengths, strict=True)
         alignments += [losses.alignment(a[: -(-n // model.r), :symbols]) for a, n, symbols in sizes]
-    shards = world.current().gather((sums, alignments))
+    shards = distributed.current().gather((sums, alignments))
     total, count = np.sum(sorted(pair for shard, _ in shards for pair in shard), axis=0)
     alignment = np.mean(sorted(score for _, shard in shards for score in shard))
     return {"loss": float(total / count), "alignment": float(alignment), "r": model.r}

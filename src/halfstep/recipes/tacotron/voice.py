@@ -10,20 +10,20 @@ import numpy as np
 import torch
 
 from halfstep.data.audio import Floats
-from halfstep.data.spectrogram import MelSettings
+from halfstep.data.features.mel_settings import MelSettings
 from halfstep.data.text import symbols as text
 from halfstep.data.text.symbols import Symbols
 from halfstep.models.tacotron.synthesizer import Synthesizer
-from halfstep.models.tacotron.tacotron1 import Tacotron, TacotronShape
-from halfstep.models.tacotron.tacotron2 import Tacotron2, Tacotron2Shape
-from halfstep.recipes import description
+from halfstep.models.tacotron.tacotron1 import Tacotron, TacotronConfig
+from halfstep.models.tacotron.tacotron2 import Tacotron2, Tacotron2Config
+from halfstep.recipes.store import description
 from halfstep.recipes.tacotron.presets import Shape
-from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import say
 
 MAX_TEXT_CHARACTERS = 1_000_000
 
-_SHAPES: dict[str, Any] = {"tacotron2": Tacotron2Shape, "tacotron": TacotronShape}
+_SHAPES: dict[str, Any] = {"tacotron2": Tacotron2Config, "tacotron": TacotronConfig}
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Description:
 
     def model(self) -> Synthesizer:
         sizes = len(self.symbols.table), self.mels.bands
-        if isinstance(self.shape, Tacotron2Shape):
+        if isinstance(self.shape, Tacotron2Config):
             return Tacotron2(self.shape, *sizes)
         return Tacotron(self.shape, *sizes)
 

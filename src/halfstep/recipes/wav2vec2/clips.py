@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from halfstep.data import waveform
 from halfstep.data.audio import Floats
-from halfstep.data.cache import FeatureCache
-from halfstep.data.corpus import Utterance
-from halfstep.data.padding import stacked
-from halfstep.data.recordings import Recordings
+from halfstep.data.batching.padding import stacked
+from halfstep.data.corpus.recordings import Recordings
+from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.features import waveform
+from halfstep.data.features.cache import FeatureCache
 from halfstep.decoding.ctc import frames_needed
 from halfstep.models.wav2vec2.front_end import span
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfstep.data.corpus import Utterance
-from halfstep.data.loader import Examples
+from halfstep.data.batching.loader import Examples
+from halfstep.data.corpus.utterance import Utterance
 from halfstep.engine.loss import Loss
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
-from halfstep.models.ctc import ctc_losses
-from halfstep.recipes import corpora, pretrained, recognition
-from halfstep.recipes.pretrained import Origin
+from halfstep.ops.ctc import ctc_losses
+from halfstep.recipes.common import corpora, pretrained, recognition
+from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.wav2vec2.clips import Batch, Clips, Input, collate
 from halfstep.recipes.wav2vec2.recogniser import Wav2Vec2, feature_extractor
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary

@@ -9,20 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.data.audio import Floats
-from halfstep.data.corpus import Utterance
+from halfstep.data.corpus.utterance import Utterance
 from halfstep.decoding.beam import Alphabet
 from halfstep.decoding.words import text_of
 from halfstep.engine.options import Options
-from halfstep.models.ctc import ctc_losses
 from halfstep.models.wav2vec2.model import for_training
-from halfstep.recipes import corpora, description, pretrained, recognition
-from halfstep.recipes.ctc import CtcRecogniser
-from halfstep.recipes.pretrained import Origin
-from halfstep.recipes.recognition import Heard
+from halfstep.ops.ctc import ctc_losses
+from halfstep.recipes.common import corpora, pretrained, recognition
+from halfstep.recipes.common.ctc import CtcRecogniser
+from halfstep.recipes.common.pretrained import Origin
+from halfstep.recipes.common.recognition import Heard
+from halfstep.recipes.store import description
 from halfstep.recipes.wav2vec2.clips import MAX_SECONDS, Clip, Clips, Input, collate
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
-from halfstep.runtime.console import say
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import say
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "out_proj", "intermediate_dense", "output_dense")
 

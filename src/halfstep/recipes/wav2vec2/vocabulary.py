@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from halfstep.data.units import Case, normalise
-from halfstep.recipes import pretrained
+from halfstep.data.text.units import Case, normalise
+from halfstep.recipes.common import pretrained
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfstep.data import waveform
 from halfstep.data.audio import Floats
-from halfstep.data.cache import FeatureCache
-from halfstep.data.corpus import Utterance
-from halfstep.data.recordings import Recordings
-from halfstep.data.source import Source
-from halfstep.data.spectrogram import MelSettings
+from halfstep.data.audio.source import Source
+from halfstep.data.corpus.recordings import Recordings
+from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.features import waveform
+from halfstep.data.features.cache import FeatureCache
+from halfstep.data.features.mel_settings import MelSettings
 from halfstep.models.wavernn import outputs
-from halfstep.models.wavernn.model import MARGIN, WaveRnnShape
+from halfstep.models.wavernn.model import MARGIN, WaveRnnConfig
 from halfstep.recipes.wavernn.vocoder import Description
 
 _MOST_CROPS = 2_000_000
@@ -61,7 +61,7 @@ class Batch:
     ids: list[str]
 
 
-def collate(crops: Sequence[Crop], shape: WaveRnnShape) -> Batch:
+def collate(crops: Sequence[Crop], shape: WaveRnnConfig) -> Batch:
     samples = torch.from_numpy(np.stack([crop.samples for crop in crops]))
     labels = outputs.quantised(samples.double(), shape.label_bits, shape.is_companded)
     return Batch(

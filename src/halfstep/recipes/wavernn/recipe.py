@@ -13,21 +13,25 @@ import numpy as np
 import torch
 from torch import nn
 
-from halfstep.data import waveform
-from halfstep.data.corpus import Utterance, say_problems
-from halfstep.data.loader import Examples
-from halfstep.data.spectrogram import PUBLISHED
+from halfstep.data.batching.loader import Examples
+from halfstep.data.corpus.utterance import Utterance, say_problems
+from halfstep.data.features import waveform
+from halfstep.data.features.mel_settings import PUBLISHED
 from halfstep.engine.loss import Loss
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
-from halfstep.models.wavernn.model import WaveRnn, WaveRnnShape
-from halfstep.recipes import corpora, forced_mels, mels, muon, saved
-from halfstep.recipes.sizes import Plan
+from halfstep.models.wavernn.model import WaveRnn, WaveRnnConfig
+from halfstep.optim import muon
+from halfstep.recipes import forced_mels
+from halfstep.recipes.common import corpora, mels
+from halfstep.recipes.common.sizes import Plan
+from halfstep.recipes.store import saved
 from halfstep.recipes.wavernn.crops import Batch, Clips, Crops, collate
 from halfstep.recipes.wavernn.vocoder import Description, Vocoder
-from halfstep.runtime import extras, world
-from halfstep.runtime.console import say
+from halfstep.runtime import distributed
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import extras
+from halfstep.runtime.system.console import say
 
 _VALIDATION_CROPS, _CROPS_AT_ONCE = 256, 32
 _SAMPLE_SECONDS = 2.5
@@ -35,7 +39,7 @@ _SAMPLE_SECONDS = 2.5
 
 @dataclass(frozen=True)
 class Preset:
-    shape: WaveRnnShape
+    shape: WaveRnnConfig
     features: str
     crop_frames: int
     plan: Plan
@@ -43,18 +47,18 @@ class Preset:
 
 PRESETS = {
     "tiny": Preset(
-        WaveRnnShape((5, 5, 8), "raw", 6, True, 16, 16, 12, 1, 8),
+        WaveRnnConfig((5, 5, 8), "raw", 6, True, 16, 16, 12, 1, 8),
         "sv2tts",
         1,
         Plan(True, 4e-3, 0.2, 150, 10),
     ),
     "small": Preset(
-        WaveRnnShape((5, 5, 8), "raw", 8, True, 128, 128, 128, 3, 128),
+        WaveRnnConfig((5, 5, 8), "raw", 8, True, 128, 128, 128, 3, 128),
         "sv2tts",
         1,
         Plan(True, 5e-3, 0.8, 3000, 200),
     ),
-    "base": Preset(WaveRnnShape(), "fatchord", 5, Plan(False, 1e-4, 2.0, 1_000_000, 2000)),
+    "base": Preset(WaveRnnConfig(), "fatchord", 5, Plan(False, 1e-4, 2.0, 1_000_000, 2000)),
 }
 
 
@@ -130,7 +134,11 @@ def build(options: Options) -> Recipe:
 
 def _validate(model: WaveRnn, clips: Clips) -> dict[str, float]:
     """The loss on evenly spaced crops. The processes share batches that do not depend on them."""
-    crops, everyone, device = Crops(clips, 3, fixed=True), world.current(), model.fc3.weight.device
+    crops, everyone, device = (
+        Crops(clips, 3, fixed=True),
+        distributed.current(),
+        model.fc3.weight.device,
+    )
     chosen = np.unique(np.linspace(0, len(crops) - 1, _VALIDATION_CROPS).astype(int))
     batches, sums = np.array_split(chosen, -(-len(chosen) // _CROPS_AT_ONCE)), []
     for indices in batches[everyone.rank :: everyone.size]:

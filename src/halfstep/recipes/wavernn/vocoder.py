@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from halfstep.data.audio import Floats
-from halfstep.data.spectrogram import MelSettings
+from halfstep.data.features.mel_settings import MelSettings
 from halfstep.models.wavernn import generation
-from halfstep.models.wavernn.model import WaveRnn, WaveRnnShape
-from halfstep.recipes import description
-from halfstep.runtime.console import track
+from halfstep.models.wavernn.model import WaveRnn, WaveRnnConfig
+from halfstep.recipes.store import description
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import track
 
 _FOLD_FRAMES = (8, 40)
 _WANTED_FOLDS = {"cpu": 32}
@@ -26,7 +26,7 @@ _INPUT = {"unit": (1, 0), "symmetric": (0.25, 0), "log": (0.2, 1)}
 
 @dataclass(frozen=True)
 class Description:
-    shape: WaveRnnShape
+    shape: WaveRnnConfig
     mels: MelSettings
     takes_raw_logs: bool = False
     """As another project's vocoder of log-mels does."""
@@ -45,7 +45,7 @@ class Description:
     @classmethod
     def read(cls, folder: Path) -> "Description":
         def parse(saved: dict[str, Any]) -> Description:
-            kinds: dict[str, Any] = {"shape": WaveRnnShape, "mels": MelSettings}
+            kinds: dict[str, Any] = {"shape": WaveRnnConfig, "mels": MelSettings}
             return cls(**saved | {k: description.rebuilt(kinds[k], saved[k]) for k in kinds})
 
         return description.read(folder, parse)

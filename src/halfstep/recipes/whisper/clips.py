@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfstep.data import mel, waveform
 from halfstep.data.audio import Floats
-from halfstep.data.cache import FeatureCache
-from halfstep.data.corpus import Utterance
-from halfstep.data.padding import stacked
-from halfstep.data.recordings import Recordings
-from halfstep.data.units import normalise, usual_case
+from halfstep.data.batching.padding import stacked
+from halfstep.data.corpus.recordings import Recordings
+from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.features import mel, waveform
+from halfstep.data.features.cache import FeatureCache
+from halfstep.data.text.units import normalise, usual_case
 
 _PROMPT_TOKENS = 4
 _SILENT_FRAMES = 32

@@ -11,19 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from halfstep.data.corpus import Utterance
-from halfstep.data.loader import Examples
+from halfstep.data.batching.loader import Examples
+from halfstep.data.corpus.utterance import Utterance
 from halfstep.engine.loss import Loss
 from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
 from halfstep.models import whisper
-from halfstep.recipes import corpora, pretrained, recognition
-from halfstep.recipes.pretrained import Origin
+from halfstep.recipes.common import corpora, pretrained, recognition
+from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.whisper.clips import Batch, Clips, collate
 from halfstep.recipes.whisper.recogniser import Whisper, input_of
-from halfstep.runtime import hardware
-from halfstep.runtime.console import say
-from halfstep.runtime.transfer import send
+from halfstep.runtime.cuda.transfer import send
+from halfstep.runtime.system import hardware
+from halfstep.runtime.system.console import say
 
 DEFAULTS = {"cpu": Path("openai/whisper-tiny"), "cuda": Path("openai/whisper-small")}
 

@@ -12,13 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.data.audio import Floats
-from halfstep.data.corpus import Utterance
+from halfstep.data.corpus.utterance import Utterance
 from halfstep.decoding.words import Word, from_pieces, text_of
 from halfstep.engine.options import Options
 from halfstep.models import whisper
-from halfstep.recipes import corpora, description, pretrained, recognition
-from halfstep.recipes.pretrained import Origin
-from halfstep.recipes.recognition import Heard
+from halfstep.recipes.common import corpora, pretrained, recognition
+from halfstep.recipes.common.pretrained import Origin
+from halfstep.recipes.common.recognition import Heard
+from halfstep.recipes.store import description
 from halfstep.recipes.whisper.clips import Clip, Clips, Input, collate
 from halfstep.runtime.errors import UsageError, unknown
 

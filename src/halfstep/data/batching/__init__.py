@@ -1,0 +1,1 @@
+"""Planning an epoch's batches, and loading them."""

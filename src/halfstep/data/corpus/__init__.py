@@ -1,0 +1,1 @@
+"""Reading a corpus in any layout as utterances, and checking it."""

@@ -1,0 +1,111 @@
+"""A corpus of spoken digit strings, made by a synthetic voice."""
+
+import csv
+import io
+import json
+import random
+import shutil
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from halfstep.data.audio import Floats, resample
+from halfstep.runtime.errors import UsageError, first_line
+from halfstep.runtime.system.console import say, track
+from halfstep.runtime.system.extras import install_command
+from halfstep.runtime.system.files import write_atomically
+
+# ruff: noqa: RUF001  # these are IPA letters
+PHONEMES = {
+    "zero": "zˈiəɹəʊ",
+    "one": "wˈɒn",
+    "two": "tˈuː",
+    "three": "θɹˈiː",
+    "four": "fˈɔː",
+    "five": "fˈaɪv",
+    "six": "sˈɪks",
+    "seven": "sˈɛvən",
+    "eight": "ˈeɪt",
+    "nine": "nˈaɪn",
+}
+SAMPLE_RATE = 16000
+
+_PIPER_REPOSITORY = "rhasspy/piper-voices"
+_PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+
+Voice = Callable[[Sequence[str], random.Random], tuple[Floats, int]]
+
+
+def piper_voice(file: str = _PIPER_VOICE) -> Voice:
+    """One of Piper's voices, from the model hub. Ten words need no phonemizer."""
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    config = json.loads(Path(hf_hub_download(_PIPER_REPOSITORY, file + ".json")).read_bytes())
+    onnxruntime.set_seed(0)
+    session = onnxruntime.InferenceSession(
+        hf_hub_download(_PIPER_REPOSITORY, file), providers=["CPUExecutionProvider"]
+    )
+
+    def speak(words: Sequence[str], rng: random.Random) -> tuple[Floats, int]:
+        # Piper wants start and end marks, and its padding symbol after each phoneme.
+        symbols = "_".join(f"^{' '.join(PHONEMES[word] for word in words)}.$")
+        ids = [number for symbol in symbols for number in config["phoneme_id_map"][symbol]]
+        noise, pace, rhythm = 0.667, rng.uniform(0.9, 1.2), 0.6
+        inputs = {
+            "input": np.array([ids], np.int64),
+            "input_lengths": np.array([len(ids)], np.int64),
+            "scales": np.array([noise, pace, rhythm], np.float32),
+        }
+        return session.run(None, inputs)[0].reshape(-1), config["audio"]["sample_rate"]
+
+    return speak
+
+
+def espeak_voice(program: str) -> Voice:
+    def speak(words: Sequence[str], rng: random.Random) -> tuple[Floats, int]:
+        pace, pitch = str(rng.randint(140, 190)), str(rng.randint(35, 65))
+        command = [program, "--stdout", "-v", "en", "-s", pace, "-p", pitch, " ".join(words)]
+        wav = subprocess.run(command, capture_output=True, check=True).stdout
+        samples, rate = soundfile.read(io.BytesIO(wav), dtype="float32")
+        return samples, rate
+
+    return speak
+
+
+def find_voice() -> Voice:
+    try:
+        return piper_voice()
+    except Exception as error:  # the hub, its HTTP client and onnxruntime each have their own kinds
+        cause = first_line(error)
+    if program := shutil.which("espeak-ng") or shutil.which("espeak"):
+        say(f"The Piper voice is not to be had ({cause}), so espeak-ng speaks instead.")
+        return espeak_voice(program)
+    raise UsageError(
+        f"The demo needs a voice, and Piper's is not to be had ({cause}). Install espeak-ng (apt "
+        "install espeak-ng, or brew install espeak-ng), or, where huggingface.co can be reached, "
+        f"run: {install_command('onnxruntime huggingface_hub')}"
+    )
+
+
+def make_corpus(folder: Path, sizes: dict[str, int], voices: Mapping[str, Voice]) -> None:
+    """Write a list for each split, and its audio. No string of 3 to 7 digits occurs twice."""
+    rng, seen = random.Random(0), set[tuple[str, ...]]()
+    (folder / "wavs").mkdir(parents=True, exist_ok=True)
+    for split, size in sizes.items():
+        rows = io.StringIO()
+        writer = csv.writer(rows)
+        writer.writerow(["path", "text", "speaker"])
+        for number in track(range(size), size, f"Speaking the {split} set"):
+            while (words := tuple(rng.choices(list(PHONEMES), k=rng.randint(3, 7)))) in seen:
+                pass
+            seen.add(words)
+            speaker = list(voices)[number % len(voices)]
+            samples = resample(*voices[speaker](words, rng), SAMPLE_RATE)
+            name = f"wavs/{split}-{number:04d}.wav"
+            soundfile.write(folder / name, samples * (0.5 / np.abs(samples).max()), SAMPLE_RATE)
+            writer.writerow([name, " ".join(words), speaker])
+        write_atomically(folder / f"{split}.csv", rows.getvalue().encode())

@@ -1,0 +1,1 @@
+"""Acoustic features, their augmentation and their cache."""

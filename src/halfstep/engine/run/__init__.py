@@ -1,0 +1,1 @@
+"""A run across its steps: state, checkpoints, resuming, batches and validation."""

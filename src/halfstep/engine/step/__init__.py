@@ -1,0 +1,1 @@
+"""One training step: forward and backward passes, micro-batches, gradient sync and the update."""

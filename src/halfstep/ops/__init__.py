@@ -1,0 +1,1 @@
+"""Losses and kernels, each with its reference implementation beside its fast versions."""

@@ -1,0 +1,1 @@
+"""What a run's logs mean, and the advice that follows from them."""

@@ -1,0 +1,1 @@
+"""CUDA graphs, padded shapes and copies to the GPU."""

@@ -1,0 +1,1 @@
+"""The operating system: files, hardware, memory, signals and the terminal."""

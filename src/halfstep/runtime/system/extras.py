@@ -1,0 +1,31 @@
+"""Importing a package that only some recipes need."""
+
+import importlib
+import importlib.util
+import shlex
+import shutil
+import sys
+from typing import Any
+
+from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import shell
+
+
+def install_command(packages: str) -> str:
+    """What installs ``packages`` beside halfstep. A plain ``pip`` may be another Python's."""
+    if importlib.util.find_spec("pip"):
+        installer = [sys.executable, "-m", "pip", "install"]
+    elif shutil.which("uv"):  # whose environments have no pip
+        installer = ["uv", "pip", "install", "--python", sys.executable]
+    else:
+        installer = ["pip", "--python", sys.executable, "install"]
+    return shell.command(*installer, *shlex.split(packages))
+
+
+def require(module: str, purpose: str, packages: str) -> Any:
+    """The module, or an error that gives the command that installs ``packages``."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        remedy = install_command(packages)
+        raise UsageError(f"{purpose} needs {error.name}. Run: {remedy}") from None
