@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file
@@ -13,6 +14,8 @@ from torch import nn
 
 from halfstep import Loss, Stepper
 from halfstep.checkpoint.codec import encode
+from halfstep.engine.autotune import precision_trial
+from halfstep.engine.step.runner import Runner
 from halfstep.precision.formats import Numerics
 
 CPU = torch.device("cpu")
@@ -83,6 +86,19 @@ def update_error(model, loss_fn, batch, precision, **options):
     stepper = sgd(model, loss_fn, precision, lr=1.0, **options)
     report = stepper.step(batch)
     return stepper, report, distance(flat(model) - before, flat(twin) - before)
+
+
+def fake_pass_times(monkeypatch, seconds_of):
+    """Make the autotuner see each pass take ``seconds_of(pass_config)``. The passes still run."""
+    clock = SimpleNamespace(now=0.0)
+    real_attempt = Runner.attempt
+
+    def timed_attempt(runner, micro_batches, config, **options):
+        clock.now += seconds_of(config)
+        return real_attempt(runner, micro_batches, config, **options)
+
+    monkeypatch.setattr(Runner, "attempt", timed_attempt)
+    monkeypatch.setattr(precision_trial, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
 
 def lines(path):

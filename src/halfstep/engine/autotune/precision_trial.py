@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -41,6 +41,7 @@ Steps = Sequence[Sequence[MicroBatch]]
 class Decision:
     precision: str
     message: str
+    details: dict[str, object] = field(default_factory=dict)
 
 
 def candidates(device: torch.device) -> list[str]:
@@ -175,9 +176,18 @@ def choose(runner: Runner, cuts: Mapping[str, Steps], choices: PassConfig) -> De
     tried = [n for n in cuts if n == "fp32" or device.type == "cuda" or rates[n] > rates["fp32"]]
     listed = ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items())
     machine = f"On {hardware.device_name(device)}, matrix products run at {listed} GFLOP/s"
+    details: dict[str, object] = {
+        "precision": "fp32",
+        "gflops": rates,
+        "seconds": {},
+        "gradient_errors": {},
+        "rejected": {},
+        "tolerance": None,
+        "cached": False,
+    }
     if len(tried) == 1:
         why = "half precision is no faster" if len(cuts) > 1 else "it has no half-precision units"
-        return Decision("fp32", f"Precision fp32. {machine}; {why}.")
+        return Decision("fp32", f"Precision fp32. {machine}; {why}.", details)
 
     lower = [name for name in tried if name != "fp32"]
     found = gradient_errors(runner, cuts["fp32"][0][:1], choices.taking(), lower)
@@ -190,6 +200,21 @@ def choose(runner: Runner, cuts: Mapping[str, Steps], choices: PassConfig) -> De
     if not any(map(math.isfinite, seconds.values())):
         return None  # until a step has found what fits
     best = min(seconds, key=lambda name: seconds[name] * (1 if name == "fp32" else MIN_SPEEDUP))
+
+    rejected = {}
+    for name in tried:
+        if seconds.get(name) == math.inf:
+            rejected[name] = "out_of_memory"
+        elif name not in seconds:
+            rejected[name] = "not_finite" if math.isinf(errors[name]) else "disagrees"
+    details |= {
+        "precision": best,
+        "seconds": {name: value for name, value in seconds.items() if math.isfinite(value)},
+        "gradient_errors": {name: value for name, value in errors.items() if math.isfinite(value)},
+        "rejected": rejected,
+        "tolerance": tolerance,
+        "cached": cached,
+    }
 
     def result(name: str) -> str:
         if seconds.get(name) == math.inf:
@@ -207,6 +232,7 @@ def choose(runner: Runner, cuts: Mapping[str, Steps], choices: PassConfig) -> De
         best,
         f"Precision {best}. {machine}. Forward and backward, {when}: "
         f"{', '.join(map(result, tried))}; the tolerance is {100 * tolerance:.4g}%{why}.",
+        details,
     )
 
 

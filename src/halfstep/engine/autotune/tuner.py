@@ -77,7 +77,7 @@ class Tuner:
             hardware.return_freed_memory()
         if decision := run.world.gather(decision)[0]:
             run.state.precision = decision.precision
-            run.tell(run.state.step, "trial", decision.message, {"precision": decision.precision})
+            run.tell(run.state.step, "trial", decision.message, decision.details)
 
     def _choose_paths(self, pieces: list[MicroBatch]) -> None:
         run, found = self.run, None

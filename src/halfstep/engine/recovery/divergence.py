@@ -109,13 +109,14 @@ class DivergenceGuard:
                 f"Training diverged: {reason}. Lower the learning rate, warm it up for longer, "
                 f"or allow rollbacks.{self._last_good()}"
             )
-            raise Diverged(run.note(old.step + 1, "divergence", message)) from None
+            raise Diverged(run.note(old.step + 1, "divergence", message, {"fatal": True})) from None
         run.state, self.anchor, self._why = run.keeper.roll_back(target), None, None
         run.state.rollbacks = old.rollbacks + 1
         message = (
             f"Training diverged ({reason}), so it was rolled back to step {target} at half the "
             f"learning rate, which is rollback {run.state.rollbacks} of {self.max_rollbacks}."
         )
-        event = run.tell(old.step + 1, "divergence", message, {"rolled_back_to": target})
+        details = {"rolled_back_to": target, "fatal": False}
+        event = run.tell(old.step + 1, "divergence", message, details)
         run.save(wait=False)
         return event

@@ -195,7 +195,7 @@ class Triage:
                 "The loss is not finite in fp32, even on a batch that trained before, which "
                 "points to divergence; the batch was skipped."
             )
-            return Verdict(choices, [("divergence", message, {})])
+            return Verdict(choices, [("divergence", message, {"fatal": False})])
 
         def passes(piece: MicroBatch) -> bool:
             return self.runner.attempt([piece], choices.at("fp32")).ok

@@ -32,9 +32,9 @@ class Run:
         self.journal.event(event)
         return event
 
-    def note(self, step: int, kind: str, message: str) -> str:
+    def note(self, step: int, kind: str, message: str, details: Any = None) -> str:
         """Log the message of an error that is about to be raised, and printed by its catcher."""
-        self.journal.event(Event(step, kind, message), quietly=True)
+        self.journal.event(Event(step, kind, message, details or {}), quietly=True)
         return message
 
     def save(self, wait: bool, only_if_new: bool = False) -> None:
