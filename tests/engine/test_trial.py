@@ -30,7 +30,7 @@ def machine(monkeypatch, tmp_path):
     )
     monkeypatch.setattr(precision_trial, "candidates", lambda device: ["fp32", "bf16"])
     monkeypatch.setattr(
-        precision_trial, "product_rates", lambda names, _: {n: 9 / seconds[n] for n in names}
+        precision_trial, "matmul_rates", lambda names, _: {n: 9 / seconds[n] for n in names}
     )
     return seconds
 
