@@ -46,9 +46,9 @@ def test_a_score_of_unknown_direction_is_not_minimised(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "limit"),
     [
-        ({}, "The model's own arithmetic: its two passes took 90% of a step."),
-        ({"step_seconds": 0.3, "data_seconds": 0.21}, "Waiting for data took 70% of a step."),
-        ({"step_seconds": 0.2, "saving_seconds": 0.11}, "Saving took 55% of a step."),
+        ({}, "The model's own arithmetic: forward and backward took 90% of a step."),
+        ({"step_seconds": 0.3, "data_seconds": 0.21}, "Loading limits the speed: 70% of a step"),
+        ({"step_seconds": 0.2, "saving_seconds": 0.11}, "Saving checkpoints takes 55% of a step."),
     ],
 )
 def test_the_verdict_names_what_limited_the_speed(tmp_path, changes, limit):

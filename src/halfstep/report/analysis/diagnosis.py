@@ -1,4 +1,4 @@
-"""The findings of ``doctor``, and the advice that follows from them."""
+"""What ``doctor`` measured, as text for a terminal and as JSON."""
 
 import math
 from collections.abc import Mapping
@@ -6,28 +6,38 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from halfstep.logs.journal import strict
-from halfstep.report.analysis.thresholds import LOW_HEADROOM, MIN_SPEEDUP
+from halfstep.report.analysis import adviser
 from halfstep.runtime.system.console import table
 from halfstep.runtime.system.memory import format_bytes
+
+_TIGHTEST_MODULES_SHOWN = 5
 
 
 @dataclass(frozen=True)
 class Measured:
-    """One precision on one batch, forward and backward."""
+    """The cost and the accuracy of a forward and backward pass over one batch, in one precision."""
 
     seconds: float
     peak_bytes: int
     gradient_error: float
+    """The gradient's relative distance from fp32's."""
     tolerance: float
     """The error up to which it agrees with fp32."""
     native: bool
-    """Whether the hardware has instructions for it. If not, it was rehearsed."""
+    """Whether the hardware has instructions for it. If not, it was emulated."""
     pins: dict[str, str]
     """The modules that would have to be held in fp32, each with the reason."""
+
+    @property
+    def is_accurate(self) -> bool:
+        """Whether the gradient agrees with fp32's. One that is not finite does not."""
+        return self.gradient_error <= self.tolerance
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The result of ``doctor``. Print it, or take its ``to_json()``."""
+
     hardware: dict[str, Any]
     precisions: dict[str, Measured]
     headroom: dict[str, float]
@@ -39,73 +49,90 @@ class Diagnosis:
 
     @staticmethod
     def best_of(precisions: Mapping[str, Measured]) -> str:
-        sound = [n for n, m in precisions.items() if m.native and m.gradient_error <= m.tolerance]
-        cost = {n: precisions[n].seconds * (1 if n == "fp32" else MIN_SPEEDUP) for n in sound}
-        return min(cost, key=cost.__getitem__, default="fp32")
+        """Return the fastest precision that is accurate and that the hardware runs natively."""
+        seconds = {
+            name: measured.seconds
+            for name, measured in precisions.items()
+            if measured.native and measured.is_accurate
+        }
+        return adviser.fastest_precision(seconds)
 
     @property
     def advice(self) -> list[str]:
         """What to do, in order of the share of a step's time that it could save."""
-        best, step = self.best_of(self.precisions), sum(self.phase_seconds.values())
-        speedup = self.precisions["fp32"].seconds / self.precisions[best].seconds
-        found = [(0.0, "Stay in fp32 here: no other precision is both faster and in agreement.")]
-        if best != "fp32":
-            found = [
-                (1 - 1 / speedup, f"Train in {best}: it runs {speedup:.2f} times as fast as fp32.")
-            ]
-        if (share := self.phase_seconds["data"] / step) > 0.05:
-            found.append((share, f"Add loader workers: waiting for data is {share:.0%} of a step."))
-        if (share := self.padding_share or 0) > 0.15:
-            found.append((share, f"Batch by duration: {share:.0%} of these batches is padding."))
-        if (share := self.phase_seconds["update"] / step) > 0.2:
-            found.append((share / 2, f"Try larger batches: the update is {share:.0%} of a step."))
-        for name, measured in self.precisions.items():
-            if measured.pins:
-                pins = ", ".join(pin or "the loss function" for pin in measured.pins)
-                found.append((0, f"In {name}, keep {pins} in fp32; halfstep does so by itself."))
-            if not measured.gradient_error <= measured.tolerance:
-                found.append((0, f"Avoid {name}: its gradient disagrees with fp32's."))
-        if tight := [name for name, room in self.headroom.items() if room < LOW_HEADROOM]:
-            names = ", ".join(name or "the loss function" for name in tight[:3])
-            found.append((0, f"Prefer bf16 to fp16: there is little headroom in {names}."))
-        return [text for _, text in sorted(found, key=lambda item: -item[0])]
+        best = self.best_of(self.precisions)
+        inaccurate = [name for name, result in self.precisions.items() if not result.is_accurate]
+        measurements = adviser.Measurements(
+            phase_shares=self._phase_shares(),
+            padding_share=self.padding_share,
+            best_precision=best,
+            speedup=self._speedup(best),
+            pins={name: list(result.pins) for name, result in self.precisions.items()},
+            inaccurate_precisions=inaccurate,
+            headroom=self.headroom,
+        )
+        return adviser.advise(measurements)
 
     def to_json(self) -> dict[str, Any]:
-        best = self.best_of(self.precisions)
-        plain: dict[str, Any] = strict(asdict(self) | {"best": best, "advice": self.advice})
-        return plain
+        """Return the fields, with ``best`` and ``advice``, in a form that ``json.dumps`` takes."""
+        conclusions = {"best": self.best_of(self.precisions), "advice": self.advice}
+        document: dict[str, Any] = strict(asdict(self) | conclusions)
+        return document
 
     def __str__(self) -> str:
-        exact, step = self.precisions["fp32"].seconds, sum(self.phase_seconds.values())
-        rows = [("precision", "forward and backward", "speed", "peak memory", "gradient error")]
-        rows += [
-            (
-                name if m.native else f"{name} (emulated)",
-                f"{1000 * m.seconds:.1f} ms",
-                f"{exact / m.seconds:.2f}x",
-                format_bytes(m.peak_bytes),
-                f"{m.gradient_error:.3%}" if math.isfinite(m.gradient_error) else "not finite",
-            )
-            for name, m in self.precisions.items()
-        ]
-        pins = [f"  {reason}" for m in self.precisions.values() for reason in m.pins.values()]
-        rooms = [f"{name or 'top level'} {room:.0f}x" for name, room in self.headroom.items()]
-        phases = [f"{phase} {seconds / step:.0%}" for phase, seconds in self.phase_seconds.items()]
-        padding = "unknown" if self.padding_share is None else f"{self.padding_share:.0%}"
         lines = [
             ", ".join(f"{key} {value}" for key, value in self.hardware.items()),
             "",
-            table(rows),
+            self._precision_table(),
             "",
-            "Would overflow:" if pins else "Would overflow: nothing",
-            *pins,
-            f"Least headroom in fp16: {', '.join(rooms[:5]) or 'no module runs in fp16'}",
-            f"Gradients near underflow in fp16: {self.underflow_share:.1%}",
-            f"A step of {1000 * step:.0f} ms: {', '.join(phases)}",
-            f"Padding: {padding}",
-            f"TF32: {self.tf32}",
+            *self._lines_about_fp16(),
+            *self._lines_about_time(),
             "",
             "What to do, in order of gain:",
             *(f"{number}. {text}" for number, text in enumerate(self.advice, 1)),
         ]
         return "\n".join(lines)
+
+    def _speedup(self, precision: str) -> float:
+        return self.precisions["fp32"].seconds / self.precisions[precision].seconds
+
+    def _phase_shares(self) -> dict[str, float]:
+        step_seconds = sum(self.phase_seconds.values())
+        return {phase: seconds / step_seconds for phase, seconds in self.phase_seconds.items()}
+
+    def _precision_table(self) -> str:
+        rows = [["precision", "forward and backward", "speed", "peak memory", "gradient error"]]
+        for name, measured in self.precisions.items():
+            error = measured.gradient_error
+            row = [
+                name if measured.native else f"{name} (emulated)",
+                f"{1000 * measured.seconds:.1f} ms",
+                f"{self._speedup(name):.2f}x",
+                format_bytes(measured.peak_bytes),
+                f"{error:.3%}" if math.isfinite(error) else "not finite",
+            ]
+            rows.append(row)
+        return table(rows)
+
+    def _lines_about_fp16(self) -> list[str]:
+        overflows: list[str] = []
+        for measured in self.precisions.values():
+            overflows.extend(f"  {reason}" for reason in measured.pins.values())
+        rooms = [f"{name or 'top level'} {room:.0f}x" for name, room in self.headroom.items()]
+        tightest = ", ".join(rooms[:_TIGHTEST_MODULES_SHOWN])
+        return [
+            "Would overflow:" if overflows else "Would overflow: nothing",
+            *overflows,
+            f"Least headroom in fp16: {tightest or 'no module runs in fp16'}",
+            f"Gradients near underflow in fp16: {self.underflow_share:.1%}",
+        ]
+
+    def _lines_about_time(self) -> list[str]:
+        step_seconds = sum(self.phase_seconds.values())
+        phases = ", ".join(f"{phase} {share:.0%}" for phase, share in self._phase_shares().items())
+        padding = "unknown" if self.padding_share is None else f"{self.padding_share:.0%}"
+        return [
+            f"A step of {1000 * step_seconds:.0f} ms: {phases}",
+            f"Padding: {padding}",
+            f"TF32: {self.tf32}",
+        ]

@@ -140,7 +140,7 @@ def times(runs: Runs) -> Html | None:
         for index, run in enumerate(runs)
         if speed.step_seconds(run)
     ]
-    legend = tag("div.legend", map(timing.phase_key, speed.PHASES))
+    legend = tag("div.legend", map(timing.phase_key, speed.PHASE_LABELS))
     head = ("Run", "A step", "Padding", "By phase")
     return card(None, table(head, rows, "bars"), legend) if rows else None
 

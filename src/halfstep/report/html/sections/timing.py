@@ -6,7 +6,7 @@ from halfstep.report.html.chart import chart, swatch
 from halfstep.report.html.markup import Html, card, facts, grid, table, tag
 from halfstep.report.html.sections.curves import curve
 
-_COLOURS = dict(zip(speed.PHASES, (0, 5, 2, 1, 4, 3, 7), strict=True))
+_COLOURS = dict(zip(speed.PHASE_LABELS, (0, 5, 2, 1, 4, 3, 7), strict=True))
 
 
 def phase_bar(run: Record) -> Html:
@@ -14,7 +14,7 @@ def phase_bar(run: Record) -> Html:
         tag(
             f"i.c{_COLOURS[phase]}",
             style=f"width:{share:.2%}",
-            title=f"{speed.PHASES[phase]}: {phrases.share(share)}",
+            title=f"{speed.PHASE_LABELS[phase]}: {phrases.share(share)}",
         )
         for phase, share in speed.phase_shares(run).items()
     )
@@ -22,7 +22,7 @@ def phase_bar(run: Record) -> Html:
 
 
 def phase_key(phase: str) -> Html:
-    return tag("span", swatch(_COLOURS[phase]), speed.PHASES[phase])
+    return tag("span", swatch(_COLOURS[phase]), speed.PHASE_LABELS[phase])
 
 
 def section(run: Record) -> Html | None:
