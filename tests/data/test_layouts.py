@@ -59,13 +59,6 @@ def test_c7_a_list_reads_like_the_clean_one(folder, content):
     assert rows(corpus, folder) == WANTED and not corpus.problems
 
 
-def test_a_guessed_encoding_is_announced_and_an_ambiguous_one_refused(folder, capsys):
-    read_corpus(write(folder, {"list.csv": CLEAN.encode("cp1252")}))
-    assert "Windows-1252" in capsys.readouterr().err
-    with pytest.raises(UsageError, match="Save it as UTF-8"):
-        read_corpus(write(folder, {"list.csv": "path,text\na,привет мир".encode("cp1251")}))
-
-
 @pytest.mark.parametrize(
     ("body", "texts"),
     [

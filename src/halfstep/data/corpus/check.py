@@ -99,9 +99,9 @@ class Checked:
         yield f"{_in_words(summary)}, {len(self.problems)} problems"
 
 
-def check(sources: Sequence[Path], allow_commands: bool) -> Checked:
+def check(sources: Sequence[Path], allow_commands: bool, encoding: str | None = None) -> Checked:
     """Every utterance of every split, under the checks that hold for any recipe."""
-    corpus = Reader(allow_commands).split(sources, "all", or_all=True)
+    corpus = Reader(allow_commands, encoding=encoding).split(sources, "all", or_all=True)
     audio, texts = [u.audio for u in corpus.utterances], [u.text for u in corpus.utterances]
     lengths = FeatureCache(0).features(audio, Waveform(), lengths_only=True)
     found = Recordings(corpus.utterances, lengths, [normalise(text, "lower") for text in texts])

@@ -36,12 +36,12 @@ def beside(corpora: Iterable[Path]) -> Path | None:
     return None
 
 
-def read(path: Path, case: Case) -> Entries:
+def read(path: Path, case: Case, encoding: str | None = None) -> Entries:
     """Each word, normalised as transcripts are, with its different pronunciations."""
     if not path.is_file():
         raise UsageError(f"The lexicon {path} is not a file. Give --lexicon one, or 'letters'.")
     found: dict[str, list[tuple[str, ...]]] = {}
-    for written, phones in entries(path):
+    for written, phones in entries(path, encoding):
         word = "" if _MARKER.fullmatch(written) else normalise(written, case)
         if phones and word and " " not in word and phones not in found.setdefault(word, []):
             found[word].append(phones)

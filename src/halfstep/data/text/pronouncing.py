@@ -15,9 +15,9 @@ _PUNCTUATION = r"(\s*[,.:;!?¿¡。、()\"]+\s*)"
 _PHRASES_A_CALL = 500
 
 
-def entries(path: Path) -> Iterator[tuple[str, tuple[str, ...]]]:
+def entries(path: Path, encoding: str | None = None) -> Iterator[tuple[str, tuple[str, ...]]]:
     """The words and phones of lines such as ``WORD(2)  W ER1 D``, without Kaldi's or MFA's odds."""
-    for line in read_lines(path):
+    for line in read_lines(path, encoding):
         line = re.sub(r'(^|\t)"([^\t]*)"(?=\t|$)', r"\1\2", line)  # as a spreadsheet quotes cells
         word, *rest = re.sub(r"\s#.*", "", line).split() or [""]
         if rest and not line.startswith((";;;", "#")):
@@ -25,10 +25,10 @@ def entries(path: Path) -> Iterator[tuple[str, tuple[str, ...]]]:
             yield re.sub(r"\(\d+\)$", "", word), phones
 
 
-def read_dictionary(path: Path) -> dict[str, str]:
+def read_dictionary(path: Path, encoding: str | None = None) -> dict[str, str]:
     """Each word's first pronunciation."""
     found: dict[str, str] = {}
-    for word, phones in entries(path):
+    for word, phones in entries(path, encoding):
         found.setdefault(word.lower(), " ".join(phones))
     if not found:
         raise UsageError(f"{path} is no pronouncing dictionary. A line is a word and its phones.")

@@ -1,42 +1,89 @@
-"""Text files as people save them: any line ending, a byte-order mark, UTF-16 or a code page."""
+"""Reading text files as people save them: with any line ending, in any encoding, or gzipped."""
 
-import codecs
 import gzip
 import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
+from halfstep.data.text.encodings import (
+    PADDING,
+    UNDECODABLE,
+    choose_encoding,
+    is_unicode,
+    require_text_encoding,
+    say_undecodable,
+)
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
 
 MAX_BYTES = 2 << 30
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-UNDECODABLE = "\ufffd"
+_CHUNK_BYTES = 1 << 24
+_MAX_POOLED_BYTES = 1 << 20
 
 
-def read_lines(path: Path) -> list[str]:
-    """The file's lines. Stray bytes in a UTF-8 file become ``UNDECODABLE``."""
-    try:
-        require_size(path, path.stat().st_size)
-        text = decode(_unzipped(path) if path.suffix == ".gz" else path.read_bytes(), path)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UsageError(f"{path} is cut short or damaged ({error}). Copy it again.") from None
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    text = text.rstrip("\0\x1a")
-    if text.count("\0") > max(len(text) // 1000, 2):
-        raise UsageError(f"{path} is not a text file. Save the list as CSV, in UTF-8.")
-    # Not splitlines(), which also breaks at characters that may stand inside a transcript.
-    text = text.replace("\ufeff", "").replace("\0", UNDECODABLE)
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+def read_lines(path: Path, encoding: str | None = None) -> list[str]:
+    """Return the lines of a file, without their endings. See ``decode`` for ``encoding``."""
+    text = decode(_read_bytes(path), path, encoding)
+    return _split_lines(text, path)
+
+
+def decode(raw: bytes, path: Path | str, encoding: str | None = None) -> str:
+    """Turn the bytes of the file ``path`` into text.
+
+    ``encoding`` replaces the guess for a file that is not UTF-8 and has no byte-order mark. Bytes
+    that cannot be decoded become ``UNDECODABLE``, and the first line that has some is named.
+    """
+    codec = choose_encoding(raw, path, encoding)
+    text, bad_line = _decode_as(raw, codec)
+    if bad_line is not None:
+        say_undecodable(path, bad_line, codec)
+    return text
+
+
+class TranscriptFiles:
+    """Reads the many small text files of one corpus, with one guess of an encoding for them all.
+
+    One short transcript is too little evidence, and a notice for each would flood the terminal.
+    """
+
+    def __init__(self, paths: Sequence[Path], folder: Path, encoding: str | None = None) -> None:
+        require_text_encoding(encoding)
+        self._paths = paths
+        self._folder = folder
+        self._encoding = encoding
+        self._has_named_bad_bytes = False
+
+    def read_lines(self, path: Path) -> list[str]:
+        """Return the lines of one of the files, as the function ``read_lines`` does."""
+        raw = _read_bytes(path)
+        codec = choose_encoding(raw, path) if is_unicode(raw) else self._legacy_codec
+        text, bad_line = _decode_as(raw, codec)
+        lines = _split_lines(text, path)
+        if bad_line is not None and not self._has_named_bad_bytes:
+            say_undecodable(path, bad_line, codec)
+            self._has_named_bad_bytes = True
+        return lines
+
+    @cached_property
+    def _legacy_codec(self) -> str:
+        """The codec of the files that are not Unicode, guessed from their pooled content."""
+        if self._encoding is not None:
+            return self._encoding
+        pool = bytearray()
+        for path in self._paths:
+            with suppress(UsageError):  # it is named when its own turn comes
+                raw = _read_bytes(path)
+                if not is_unicode(raw):
+                    pool += raw
+            if len(pool) > _MAX_POOLED_BYTES:
+                break
+        return choose_encoding(bytes(pool), f"The text in {self._folder}")
 
 
 def require_size(path: Path, size: int) -> None:
+    """Raise ``UsageError`` if a list of ``size`` bytes is too large to hold in memory."""
     if size > MAX_BYTES:
         raise UsageError(
             f"{path} is over the limit of {MAX_BYTES >> 30} GiB for a list. Split it, and give all "
@@ -44,35 +91,44 @@ def require_size(path: Path, size: int) -> None:
         )
 
 
-def _unzipped(path: Path) -> bytes:
+def _read_bytes(path: Path) -> bytes:
+    try:
+        require_size(path, path.stat().st_size)
+        return _read_gzip(path) if path.suffix == ".gz" else path.read_bytes()
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UsageError(f"{path} is cut short or damaged ({error}). Copy it again.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _read_gzip(path: Path) -> bytes:
     content = bytearray()
     with gzip.open(path) as file:
-        while part := file.read(1 << 24):
-            content += part
+        while chunk := file.read(_CHUNK_BYTES):
+            content += chunk
             require_size(path, len(content))
     return bytes(content)
 
 
-def decode(raw: bytes, path: Path | str) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return raw.decode(encoding, errors="replace")
-    even, odd = raw[0:400:2].count(0), raw[1:400:2].count(0)
-    if max(even, odd) > len(raw[:400]) / 8 and min(even, odd) < max(even, odd) / 4:
-        say(f"{path} has no byte-order mark; reading it as UTF-16.")
-        return raw.decode("utf-16-be" if even > odd else "utf-16-le", errors="replace")
-    text = raw.decode("utf-8", errors="replace")
-    bad = text.count(UNDECODABLE) - raw.count(UNDECODABLE.encode())
-    if not bad or b"\0" in raw or sum(c > "\x7f" for c in text) > 3 * bad:
-        return text
-    # Western text has a few accents among plain letters. Other code pages cannot be told apart.
-    western = raw.decode("cp1252", errors="replace")
-    words = [word for word in western.split() if not word.isascii()]
-    foreign = [w for w in words if any(min(w[i : i + 4]) > "\x7f" for i in range(len(w) - 3))]
-    if len(foreign) > len(words) / 5:
-        raise UsageError(
-            f"{path} is not UTF-8, and its code page cannot be told from its content. "
-            'Save it as UTF-8 (in Excel, "CSV UTF-8").'
-        )
-    say(f"{path} is not UTF-8; reading it as Windows-1252. Check that '{words[0]}' is right.")
-    return western
+def _decode_as(raw: bytes, codec: str) -> tuple[str, int | None]:
+    """Return the text, and the number of the first line with undecodable bytes if there is one."""
+    try:
+        return raw.decode(codec), None
+    except UnicodeDecodeError:
+        text = raw.decode(codec, errors="replace")
+        before = _with_unix_newlines(text.partition(UNDECODABLE)[0])
+        return text, before.count("\n") + 1
+
+
+def _split_lines(text: str, path: Path) -> list[str]:
+    text = text.rstrip(PADDING.decode())
+    tolerated_nuls = max(len(text) // 1000, 2)
+    if text.count("\0") > tolerated_nuls:
+        raise UsageError(f"{path} is not a text file. Save the list as CSV, in UTF-8.")
+    text = text.replace("\ufeff", "").replace("\0", UNDECODABLE)
+    # Not splitlines(), which also breaks at characters that may occur inside a transcript.
+    return _with_unix_newlines(text).split("\n")
+
+
+def _with_unix_newlines(text: str) -> str:
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

@@ -11,7 +11,7 @@ from halfstep.data import audio
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.layouts.locate import exists, locate
 from halfstep.data.corpus.utterance import Corpus, Utterance, kind_of
-from halfstep.data.text.textfile import UNDECODABLE
+from halfstep.data.text.encodings import UNDECODABLE
 from halfstep.runtime.errors import UsageError
 
 HEADER_WITHIN_ROWS = 50

@@ -18,6 +18,7 @@ from halfstep.data.corpus.layouts import (
     workbook,
 )
 from halfstep.data.corpus.utterance import Corpus, Problem, joined, kind_of
+from halfstep.data.text.encodings import require_text_encoding
 from halfstep.runtime.errors import UsageError
 
 MAX_TEXT_CHARACTERS = 20_000
@@ -30,10 +31,13 @@ _EXPECTED = (
 _LISTS = (*table.SUFFIXES, *workbook.SUFFIXES, *manifests.SUFFIXES)
 
 
-def read_corpus(source: Path, allow_commands: bool = False, needs_text: bool = True) -> Corpus:
+def read_corpus(
+    source: Path, allow_commands: bool = False, needs_text: bool = True, encoding: str | None = None
+) -> Corpus:
+    require_text_encoding(encoding)
     if not source.exists():
         raise UsageError(f"{source} does not exist. {_EXPECTED}")
-    found = (_read_folder if source.is_dir() else _read_file)(source, needs_text)
+    found = (_read_folder if source.is_dir() else _read_file)(source, needs_text, encoding)
     corpus = Corpus([], found.problems)
     for utterance in found.utterances:
         cause = None
@@ -56,16 +60,16 @@ def _stem(path: Path) -> str:
     return Path(path.name.removesuffix(".gz")).stem.lower()
 
 
-def _read_file(path: Path, needs_text: bool) -> Corpus:
+def _read_file(path: Path, needs_text: bool, encoding: str | None) -> Corpus:
     suffix = _suffix(path)
     if not path.is_file():
         raise UsageError(f"{path} is a device or a pipe. Save the list as a file.")
     if suffix in (".fileids", ".transcription"):
-        return sphinx.read(path.with_suffix(".fileids"), split=False)
+        return sphinx.read(path.with_suffix(".fileids"), split=False, encoding=encoding)
     if path.name.endswith(".trans.txt"):
-        return librispeech.read(path, path.parent)
+        return librispeech.read([path], path.parent, encoding)
     if path.name in kaldi.FILES and (path.parent / kaldi.RECORDINGS).is_file():
-        return kaldi.read(path.parent, needs_text)
+        return kaldi.read(path.parent, needs_text, encoding)
     if suffix in audio.EXTENSIONS:
         raise UsageError(f"{path} is one audio file, without a transcript. {_EXPECTED}")
     if suffix in workbook.UNREADABLE:
@@ -73,35 +77,37 @@ def _read_file(path: Path, needs_text: bool) -> Corpus:
     if suffix in workbook.SUFFIXES:
         return workbook.read(path, needs_text)
     if suffix in manifests.SUFFIXES:
-        entries = list(manifests.entries(path))
-        return (lhotse.read if lhotse.recognises(entries) else manifests.read)(path, entries)
-    return table.read(path, needs_text)
+        entries = list(manifests.entries(path, encoding))
+        if lhotse.recognises(entries):
+            return lhotse.read(path, entries, encoding)
+        return manifests.read(path, entries)
+    return table.read(path, needs_text, encoding)
 
 
-def _read_folder(folder: Path, needs_text: bool, depth: int = 0) -> Corpus:
+def _read_folder(folder: Path, needs_text: bool, encoding: str | None, depth: int = 0) -> Corpus:
     if found := sphinx.lists_in(folder):
-        return joined(map(sphinx.read, found))
+        return joined(sphinx.read(path, encoding=encoding) for path in found)
     if (folder / kaldi.RECORDINGS).is_file():
-        return kaldi.read(folder, needs_text)
+        return kaldi.read(folder, needs_text, encoding)
     inside = [path for path in sorted(folder.glob("[!.]*")) if not path.name.startswith("~$")]
     if lists := _lists(folder, [path for path in inside if path.is_file()]):
-        return _read_lists(lists, folder, needs_text)
+        return _read_lists(lists, folder, needs_text, encoding)
     if found := librispeech.lists_in(folder):
-        return joined(librispeech.read(path, folder) for path in found)
+        return librispeech.read(found, folder, encoding)
     below = [path for path in inside if path.is_dir() and path.name not in paired.NOT_DATA]
     splits = [p for p in below if kind_of(p.name) and not (p / "phones.txt").exists()]  # lang_test
     if depth < 3 and splits and (splits == below or "train" in (kind_of(p.name) for p in splits)):
-        parts = ((_read_folder(p, needs_text, depth + 1), p.name.lower()) for p in splits)
+        parts = ((_read_folder(p, needs_text, encoding, depth + 1), p.name.lower()) for p in splits)
         corpus = joined(part.as_split(name) for part, name in parts)
         corpus.problems += _strays([path for path in inside if path not in splits], corpus)
         return corpus
     if depth < 3 and not any(map(_is_audio, inside)):
         if len(below) == 1:
-            return _read_folder(below[0], needs_text, depth + 1)
+            return _read_folder(below[0], needs_text, encoding, depth + 1)
         opened = (path for path in below if os.access(path, os.X_OK))
         if kaldis := [path.name for path in opened if (path / kaldi.RECORDINGS).is_file()]:
             raise _several(folder, "Kaldi folders", kaldis)
-    return paired.read(folder, needs_text)
+    return paired.read(folder, needs_text, encoding)
 
 
 def _is_audio(path: Path) -> bool:
@@ -155,8 +161,12 @@ def _several(folder: Path, what: str, names: Sequence[str]) -> UsageError:
     return UsageError(f"{folder} holds several {what} ({listed}). Name the ones that you mean.")
 
 
-def _read_lists(lists: dict[Path, str | None], folder: Path, needs_text: bool) -> Corpus:
-    corpus = joined(_read_file(path, needs_text).as_split(split) for path, split in lists.items())
+def _read_lists(
+    lists: dict[Path, str | None], folder: Path, needs_text: bool, encoding: str | None
+) -> Corpus:
+    corpus = joined(
+        _read_file(path, needs_text, encoding).as_split(split) for path, split in lists.items()
+    )
     first = next(iter(lists))
     if lhotse.is_manifest(first):  # cuts are often kept both before and after trimming
         corpus.utterances = list({(u.id, u.split): u for u in corpus.utterances}.values())

@@ -8,18 +8,21 @@ from halfstep.data.audio.source import Source
 from halfstep.data.corpus.layouts import columns, pipes
 from halfstep.data.corpus.layouts.locate import above, locate
 from halfstep.data.corpus.utterance import Corpus, Problem, Utterance
-from halfstep.data.text.textfile import UNDECODABLE, read_lines
+from halfstep.data.text.encodings import UNDECODABLE
+from halfstep.data.text.textfile import read_lines
 from halfstep.runtime.errors import UsageError
 
 RECORDINGS = "wav.scp"
 FILES = (RECORDINGS, "text", "segments", "utt2spk")
 
 
-def read(folder: Path, needs_text: bool = True) -> Corpus:
+def read(folder: Path, needs_text: bool = True, encoding: str | None = None) -> Corpus:
     if needs_text and not (folder / "text").is_file():
         raise UsageError(f"{folder} has a {RECORDINGS}, but no file 'text' with the transcripts.")
     corpus, folders = Corpus(), above(folder / RECORDINGS)
-    recordings, texts, segments, speakers = (_by_key(folder / name, corpus) for name in FILES)
+    recordings, texts, segments, speakers = (
+        _by_key(folder / name, corpus, encoding) for name in FILES
+    )
     sources = {
         key: pipes.source(entry[:-1].strip(), folders)
         if entry.endswith("|")
@@ -42,9 +45,9 @@ def read(folder: Path, needs_text: bool = True) -> Corpus:
     return corpus
 
 
-def _by_key(path: Path, corpus: Corpus) -> dict[str, str]:
+def _by_key(path: Path, corpus: Corpus, encoding: str | None) -> dict[str, str]:
     found: dict[str, str] = {}
-    for number, line in enumerate(read_lines(path) if path.is_file() else (), 1):
+    for number, line in enumerate(read_lines(path, encoding) if path.is_file() else (), 1):
         if words := line.split(maxsplit=1):
             rest = "".join(words[1:]).strip()
             if found.setdefault(words[0], rest) != rest:

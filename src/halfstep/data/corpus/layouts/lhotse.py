@@ -51,13 +51,13 @@ def recognises(found: Sequence[Entry]) -> bool:
     )
 
 
-def read(path: Path, found: list[Entry]) -> Corpus:
+def read(path: Path, found: list[Entry], encoding: str | None = None) -> Corpus:
     first = next(entry for _, entry in found if isinstance(entry, dict))
     recordings: list[Entry] = []
     if "sources" in first:
-        recordings, found = found, _partner(path, "supervisions")
+        recordings, found = found, _partner(path, "supervisions", encoding)
     elif "recording_id" in first:
-        recordings = _partner(path, "recordings")
+        recordings = _partner(path, "recordings", encoding)
     corpus, folders = Corpus(), above(path)
     by_id = {str(entry.get("id")): entry for _, entry in recordings if isinstance(entry, dict)}
     for where, entry in found:
@@ -72,12 +72,12 @@ def read(path: Path, found: list[Entry]) -> Corpus:
     return corpus
 
 
-def _partner(path: Path, role: str) -> list[Entry]:
+def _partner(path: Path, role: str, encoding: str | None) -> list[Entry]:
     if (other := _sibling(path, role)) == path or not other.is_file():
         raise UsageError(
             f"{path} needs its {role} manifest beside it, named alike. Or give a manifest of cuts."
         )
-    return list(manifests.entries(other))
+    return list(manifests.entries(other, encoding))
 
 
 def _utterances(

@@ -20,9 +20,9 @@ Entry = tuple[str, dict[str, Any] | str]
 """Where it stands in the file, and the object or why there is none."""
 
 
-def entries(path: Path) -> Iterator[Entry]:
+def entries(path: Path, encoding: str | None = None) -> Iterator[Entry]:
     """The objects of a file that has one on each line, or one list, or one mapping by id."""
-    lines = read_lines(path)
+    lines = read_lines(path, encoding)
     whole = _parsed("\n".join(lines))
     if isinstance(whole, dict) and all(isinstance(part, dict) for part in whole.values()):
         whole = [{"id": key} | part for key, part in whole.items()]

@@ -9,7 +9,8 @@ from pathlib import Path
 from halfstep.data.audio import EXTENSIONS
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.utterance import Corpus, Problem, Utterance
-from halfstep.data.text.textfile import UNDECODABLE, read_lines
+from halfstep.data.text.encodings import UNDECODABLE
+from halfstep.data.text.textfile import TranscriptFiles
 from halfstep.runtime.errors import UsageError
 
 MAX_FILES = 20_000_000
@@ -36,7 +37,7 @@ def _files(folder: Path, problems: list[Problem]) -> Iterator[Path]:
         yield from (Path(parent, n) for n in sorted(names) if is_new and not n.startswith("."))
 
 
-def read(folder: Path, needs_text: bool = True) -> Corpus:
+def read(folder: Path, needs_text: bool = True, encoding: str | None = None) -> Corpus:
     """A transcript lies beside its audio, or anywhere else if no other has its name."""
     corpus, sounds, texts = Corpus(), [], defaultdict[str, list[Path]](list)
     for path in _files(folder, corpus.problems):
@@ -52,12 +53,15 @@ def read(folder: Path, needs_text: bool = True) -> Corpus:
             "speaker-encoder need none."
         )
     are_unique = len(set(stems)) == len(stems)
+    candidates = [path for stem in stems for path in _stem(stem, texts)]
+    candidates += [path for sound in sounds for path in texts.get(sound.name, [])]
+    files = TranscriptFiles(candidates, folder, encoding)
     for path in sounds:
         relative = path.relative_to(folder)
         name = path.stem if are_unique else relative.with_suffix("").as_posix()
         named = (part for part in relative.parts[:-1] if not _is_generic(part))
         try:
-            text = _transcript(path, texts, are_unique) if needs_text else ""
+            text = _transcript(path, texts, are_unique, files) if needs_text else ""
         except UsageError as error:
             corpus.take(str(error).rstrip("."), name)
         else:
@@ -77,7 +81,9 @@ def _stem(stem: str, texts: dict[str, list[Path]]) -> list[Path]:
     return texts.get(stem) or texts.get(stem.removesuffix("_mic1").removesuffix("_mic2"), [])
 
 
-def _transcript(sound: Path, texts: dict[str, list[Path]], are_unique: bool) -> str:
+def _transcript(
+    sound: Path, texts: dict[str, list[Path]], are_unique: bool, files: TranscriptFiles
+) -> str:
     named = _stem(sound.stem, texts) or texts.get(sound.name, [])
     found = [path for path in named if path.parent == sound.parent]
     if not found and are_unique and len({path.parent for path in named}) == 1:
@@ -87,7 +93,7 @@ def _transcript(sound: Path, texts: dict[str, list[Path]], are_unique: bool) -> 
     path = min(found, key=lambda path: _ENDINGS.index(_ending(path) or ""))
     if path.is_file() and path.stat().st_size > MAX_TRANSCRIPT_BYTES:
         raise UsageError(f"{path} is over the limit of 1 MiB for a transcript")
-    if UNDECODABLE in (text := " ".join(filter(None, map(str.strip, read_lines(path))))):
+    if UNDECODABLE in (text := " ".join(filter(None, map(str.strip, files.read_lines(path))))):
         raise UsageError(f"{path} has bytes that are not text in UTF-8")
     is_timit = any(sound.with_suffix(ending).exists() for ending in (".PHN", ".phn"))
     return re.sub(r"^\d+ \d+ ", "", text) if is_timit else text  # its first and last sample

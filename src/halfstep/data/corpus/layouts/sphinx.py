@@ -16,12 +16,12 @@ def lists_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("etc/[!.]*.fileids"))
 
 
-def read(fileids: Path, split: bool = True) -> Corpus:
+def read(fileids: Path, split: bool = True, encoding: str | None = None) -> Corpus:
     """Lines are paired by id and not by order, so that one lost line does not shift the rest."""
     corpus, name = Corpus(), kind_of(fileids.stem) if split else None
     transcription = fileids.with_suffix(".transcription")
     texts: dict[str, list[str]] = {}
-    for number, line in enumerate(read_lines(transcription), 1):
+    for number, line in enumerate(read_lines(transcription, encoding), 1):
         if match := _LINE.fullmatch(line):
             text = " ".join(_MARKERS.sub(" ", match[1]).split())
             texts.setdefault(_path(match[2]).name, []).append(text)
@@ -29,7 +29,7 @@ def read(fileids: Path, split: bool = True) -> Corpus:
             where = f"{transcription} line {number}"
             corpus.problems.append(Problem(where, "it does not end in '(id)'", name))
     root = fileids.absolute().parent.parent
-    for entry in (_path(line) for line in read_lines(fileids) if line.strip()):
+    for entry in (_path(line) for line in read_lines(fileids, encoding) if line.strip()):
         if waiting := texts.get(entry.name):
             audio = Source(locate(str(entry), [root / "wav", root]))
             speaker = entry.parent.name or None

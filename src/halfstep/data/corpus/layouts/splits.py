@@ -14,12 +14,13 @@ from halfstep.runtime.system.console import say
 class Reader:
     allow_commands: bool = False
     needs_text: bool = True
+    encoding: str | None = None
 
     def training(self, sources: Sequence[Path]) -> tuple[Corpus, Corpus]:
         """The training and development splits. What belongs to no split is for training."""
         train, dev = Corpus(), Corpus()
         for source in sources:
-            corpus = read_corpus(source, self.allow_commands, self.needs_text)
+            corpus = read_corpus(source, self.allow_commands, self.needs_text, self.encoding)
             lacks = f"{source} has no training split, only {', '.join(corpus.splits)}"
             has_some = corpus.select("train").utterances or corpus.select(None).utterances
             if has_some or not corpus.utterances:
@@ -37,7 +38,7 @@ class Reader:
         """From each source the first ``preferred`` split that it has, or all if it has none."""
         chosen = Corpus()
         for source in sources:
-            corpus = read_corpus(source, self.allow_commands, self.needs_text)
+            corpus = read_corpus(source, self.allow_commands, self.needs_text, self.encoding)
             parts = (corpus.select(split) for split in preferred)
             part = next((part for part in parts if part.utterances), None)
             if part is None and preferred != ("all",) and (len(corpus.splits) > 1 or not or_all):

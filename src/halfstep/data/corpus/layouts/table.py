@@ -61,8 +61,8 @@ def _mel_first(fields: list[str]) -> list[str]:
     return [fields[1], "|".join(fields[5:])] if is_sv2tts else fields
 
 
-def read(path: Path, needs_text: bool = True) -> Corpus:
-    lines, folders = read_lines(path), beside(path)
+def read(path: Path, needs_text: bool = True, encoding: str | None = None) -> Corpus:
+    lines, folders = read_lines(path, encoding), beside(path)
     shape = _find_header(lines, path, needs_text)
     headless = shape is None
     if (shape := shape or _guess_shape(lines, folders)) is None:

@@ -1,0 +1,133 @@
+"""Choosing the encoding of a user's text.
+
+A file that is UTF-8 or has a byte-order mark is read as such. Any other is read in the encoding
+that ``--encoding`` names, or else in the one that chardet guesses, which is announced.
+"""
+
+import codecs
+import re
+from pathlib import Path
+
+from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import say
+
+UNDECODABLE = "\ufffd"
+"""Replaces the bytes that are not text in the chosen encoding."""
+
+PADDING = b"\0\x1a"
+"""What a crash or an old DOS program leaves at the end of a file."""
+
+# What chardet may choose from, with the names that users know. Of each East Asian family it knows
+# the largest member. Before adding a code page, measure that short Western lists do not suffer.
+_CANDIDATES = {
+    "ascii": "ASCII",
+    "utf-8": "UTF-8",
+    "utf-8-sig": "UTF-8",
+    "utf-16": "UTF-16",
+    "utf-16-le": "UTF-16",
+    "utf-16-be": "UTF-16",
+    "utf-32": "UTF-32",
+    "cp1252": "Windows-1252",
+    "cp1251": "Windows-1251",
+    "cp1250": "Windows-1250",
+    "iso8859-2": "ISO-8859-2",
+    "cp1253": "Windows-1253",
+    "cp1254": "Windows-1254",
+    "koi8-r": "KOI8-R",
+    "cp932": "Shift-JIS",
+    "euc_jis_2004": "EUC-JP",
+    "gb18030": "GB18030",
+    "big5hkscs": "Big5",
+    "cp949": "EUC-KR",
+}
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+
+# 64 bytes from the middle of a long run of ASCII. A multiple of 4 keeps UTF-16 and UTF-32 aligned.
+_ASCII_FILLER = re.compile(rb"(?<=[\0-\x7f]{32})[\0-\x7f]{64}(?=[\0-\x7f]{32})")
+_WORD = re.compile(r'[^\s,;|"\0]{1,30}')
+
+
+def require_text_encoding(encoding: str | None) -> None:
+    """Raise ``UsageError`` unless ``encoding`` is ``None`` or names a text encoding."""
+    if encoding is None:
+        return
+    try:
+        b"\xff\xfe\xfd\xfc".decode(encoding, errors="replace")
+    except (LookupError, ValueError):
+        raise UsageError(
+            f"--encoding '{encoding}' is not a text encoding that Python knows. Give one such as "
+            "utf-8, cp1252, cp1251, shift_jis or gbk."
+        ) from None
+
+
+def choose_encoding(raw: bytes, name: Path | str, encoding: str | None = None) -> str:
+    """Return the codec in which to read ``raw``, and announce it under ``name`` if it is a guess.
+
+    ``encoding`` is the value of ``--encoding``. It does not apply to Unicode files, because one
+    command may read a legacy list together with, say, a UTF-8 lexicon.
+    """
+    require_text_encoding(encoding)
+    if is_utf8(raw):
+        return "utf-8-sig"
+    if raw.startswith(_BYTE_ORDER_MARKS):
+        return _detect(raw[:4])
+    if encoding is not None:
+        return encoding
+    evidence = _evidence(raw)
+    guess = _detect(evidence)
+    if guess not in ("ascii", "utf-8"):
+        _announce_guess(evidence, name, guess)
+    return guess
+
+
+def is_unicode(raw: bytes) -> bool:
+    """Tell whether ``raw`` is UTF-8 or has a byte-order mark, and so needs no guess and no flag."""
+    return raw.startswith(_BYTE_ORDER_MARKS) or is_utf8(raw)
+
+
+def is_utf8(raw: bytes) -> bool:
+    """Tell whether ``raw`` is UTF-8, perhaps with a few stray bytes.
+
+    chardet cannot be asked this: it rules UTF-8 out for one stray byte, and every accent of the
+    file would then be misread. NULs count as stray, since UTF-16 is often valid UTF-8.
+    """
+    raw = raw.rstrip(PADDING)
+    text = raw.decode("utf-8", errors="replace")
+    invalid = text.count(UNDECODABLE) - raw.count(UNDECODABLE.encode())
+    stray = invalid + text.count("\0")
+    if not stray:
+        return True
+    non_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
+    return non_ascii - invalid > 2 * stray
+
+
+def say_undecodable(name: Path | str, line_number: int, codec: str) -> None:
+    """Name the first line of a file that has bytes which ``codec`` cannot decode."""
+    say(
+        f"{name} has bytes that are not text in {_CANDIDATES.get(codec, codec)}, first in line "
+        f"{line_number}. Fix them, or name the file's encoding with --encoding."
+    )
+
+
+def _detect(raw: bytes) -> str:
+    """Return chardet's choice. Binary data counts as UTF-8, whose readers then refuse it."""
+    import chardet
+
+    result = chardet.detect(raw, include_encodings=_CANDIDATES, compat_names=False)
+    return result["encoding"] or "utf-8"
+
+
+def _evidence(raw: bytes) -> bytes:
+    """Shorten the runs of ASCII. chardet scores 16 KB, and a list's first accent may come later."""
+    return _ASCII_FILLER.sub(b"", raw.rstrip(PADDING))
+
+
+def _announce_guess(evidence: bytes, name: Path | str, codec: str) -> None:
+    """Print the guess, with the word in which a wrong guess would show most."""
+    text = evidence[: 1 << 16].decode(codec, errors="ignore")
+    words = _WORD.findall(text)
+    sample = max(words, key=lambda word: len({c for c in word if not c.isascii()}), default="")
+    say(
+        f"{name} is not UTF-8; reading it as {_CANDIDATES[codec]}. Check that '{sample}' is "
+        "right, and if it is not, name the encoding with --encoding."
+    )
