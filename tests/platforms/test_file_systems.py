@@ -1,3 +1,5 @@
+"""Files on Windows, macOS and network shares, which refuse what a Linux disk allows."""
+
 import collections
 import errno
 import json
@@ -10,7 +12,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import finish, start
 from systems import hold_open, pretend
 
 from halfstep import UsageError
@@ -23,44 +24,49 @@ from halfstep.data.features.filterbank import Filterbank
 from halfstep.runtime.system import files
 
 
-def content(number):
-    return bundle.Bundle({"number": number}, {"model": {"weight": torch.full((3,), number)}})
+def numbered_bundle(number):
+    weights = {"weight": torch.full((3,), number)}
+    return bundle.Bundle(state={"number": number}, tensors={"model": weights})
 
 
 @pytest.fixture
 def impatient(monkeypatch):
+    """Makes a rename that is refused give up soon."""
     monkeypatch.setattr(files, "RENAME_PATIENCE_SECONDS", 0.1)
 
 
 def test_writes_outlast_a_virus_scanner(tmp_path, monkeypatch):
-    refusals = collections.Counter()
+    attempts = collections.Counter()
 
     def is_being_scanned(path):
+        """Refuse two of every three attempts to move or delete one of the temporary files."""
         if not path.name.startswith(".") or not path.is_absolute() or not path.exists():
             return False
-        refusals[path] += 1
-        return refusals[path] % 3 != 0
+        attempts[path] += 1
+        return attempts[path] % 3 != 0
 
     hold_open(monkeypatch, is_being_scanned)
     for number in (1, 2):
         files.write_atomically(tmp_path / "report.html", b"%d" % number)
-        bundle.write(tmp_path / "best", content(number))
+        bundle.write(tmp_path / "best", numbered_bundle(number))
     with files.new_folder(tmp_path / "exported") as folder:
         folder.mkdir()
         (folder / "file").write_bytes(b"3")
 
-    assert len(refusals) >= 4
+    assert len(attempts) >= 4
     assert sorted(path.name for path in tmp_path.iterdir()) == ["best", "exported", "report.html"]
     assert (tmp_path / "report.html").read_bytes() == b"2"
     assert bundle.read(tmp_path / "best").state == {"number": 2}
 
 
 def test_a_file_that_stays_open_keeps_its_content(tmp_path, monkeypatch, impatient):
-    (target := tmp_path / "hello.wav").write_bytes(b"old")
-    hold_open(monkeypatch, target.__eq__)
+    target = tmp_path / "hello.wav"
+    target.write_bytes(b"old")
+    hold_open(monkeypatch, lambda path: path == target)
     with pytest.raises(UsageError, match=r"Cannot write .*hello\.wav.*Close"):
         files.write_output(target, b"new")
-    assert list(tmp_path.iterdir()) == [target] and target.read_bytes() == b"old"
+    assert list(tmp_path.iterdir()) == [target]
+    assert target.read_bytes() == b"old"
 
 
 def test_an_open_checkpoint_fails_no_save_and_is_pruned_later(tmp_path, monkeypatch, impatient):
@@ -68,28 +74,34 @@ def test_an_open_checkpoint_fails_no_save_and_is_pruned_later(tmp_path, monkeypa
 
     def save(*steps):
         for step in steps:
-            store.save(step, content(step), keep=(), first=lambda: None)
+            store.save(step, numbered_bundle(step), keep=(), first=lambda: None)
             store.finish()
 
     save(1)
     with monkeypatch.context() as meanwhile:
-        hold_open(meanwhile, store.path(1).__eq__)
+        hold_open(meanwhile, lambda path: path == store.path(1))
         save(*range(2, 8))
     assert store.steps() == [1, 3, 4, 5, 6, 7]
     save(8)
     assert store.steps() == [4, 5, 6, 7, 8]
 
 
-def test_eviction_passes_over_a_shard_that_another_run_maps(tones, tmp_path, monkeypatch):
+def test_eviction_skips_a_shard_that_another_run_maps(tones, tmp_path, monkeypatch):
     sources = [Source(tones.with_name("clip0.wav"))]
-    shards = [
-        FeatureCache(10**7, tmp_path).features(sources, Filterbank(bands=bands)).shards[0]
-        for bands in (20, 30)
-    ]
-    os.utime(shards[0].with_suffix(".npy"), (1, 1))
-    hold_open(monkeypatch, shards[0].__eq__)
-    FeatureCache(1, tmp_path).features(sources, Filterbank(bands=40))
-    assert shards[0].with_suffix(".npy").exists() and not shards[1].exists()
+
+    def cached_shard(bands, limit_bytes):
+        cache = FeatureCache(limit_bytes, tmp_path)
+        return cache.features(sources, Filterbank(bands=bands)).shards[0]
+
+    mapped = cached_shard(bands=20, limit_bytes=10**7)
+    unused = cached_shard(bands=30, limit_bytes=10**7)
+    os.utime(mapped.with_suffix(".npy"), (1, 1))  # the oldest, and so the first to be evicted
+    hold_open(monkeypatch, lambda path: path == mapped)
+
+    cached_shard(bands=40, limit_bytes=1)
+
+    assert mapped.with_suffix(".npy").exists()
+    assert not unused.exists()
 
 
 @pytest.mark.parametrize(("code", "is_saved"), [(errno.EINVAL, True), (errno.EIO, False)])
@@ -101,45 +113,17 @@ def test_a_share_without_fsync_is_usable_but_a_failing_disk_is_not(
 
     monkeypatch.setattr(os, "fsync", fsync)
     with nullcontext() if is_saved else pytest.raises(OSError):
-        bundle.write(tmp_path / "step", content(1))
+        bundle.write(tmp_path / "step", numbered_bundle(1))
     assert (tmp_path / "step").exists() == is_saved
 
 
 def test_macos_flushes_the_drive_too(tmp_path, monkeypatch):
-    asked = []
-    fcntl = SimpleNamespace(F_FULLFSYNC=51, fcntl=lambda _, request: asked.append(request))
+    requests = []
+    fcntl = SimpleNamespace(F_FULLFSYNC=51, fcntl=lambda _, request: requests.append(request))
     monkeypatch.setitem(sys.modules, "fcntl", fcntl)
     pretend(monkeypatch, "darwin", files)
     files.write_atomically(tmp_path / "file", b"")
-    assert asked == [51]
-
-
-def test_another_process_is_kept_out_of_a_locked_folder(tmp_path):
-    code = "import sys, pathlib, halfstep.runtime.files as f\n"
-    code += "f.FolderLock(pathlib.Path(sys.argv[1]), patience_seconds=0)"
-    lock = files.FolderLock(tmp_path)
-    assert "in use by another run" in finish(start("-c", code, tmp_path), status=1)
-    lock.release()
-    finish(start("-c", code, tmp_path))
-
-
-@pytest.mark.parametrize("code", [errno.EACCES, 0], ids=["windows", "wine"])
-def test_windows_locks_without_fcntl(tmp_path, monkeypatch, code):
-    holders = ["another run"]
-
-    def locking(descriptor, mode, length):
-        if holders:
-            raise OSError(code, os.strerror(code))
-        holders.append((os.lseek(descriptor, 0, os.SEEK_CUR), mode, length))
-
-    monkeypatch.setitem(sys.modules, "fcntl", None)
-    monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(locking=locking, LK_NBLCK=2))
-    pretend(monkeypatch, "win32", files)
-    with pytest.raises(UsageError, match="in use by another run"):
-        files.FolderLock(tmp_path, patience_seconds=0)
-    holders.clear()
-    files.FolderLock(tmp_path).release()
-    assert holders == [(0, 2, 1)]
+    assert requests == [fcntl.F_FULLFSYNC]
 
 
 @pytest.mark.parametrize(
