@@ -1,4 +1,7 @@
-"""A fast path outside training, where no engine holds the trial."""
+"""Checking a fast path against its reference implementation outside training.
+
+During training the engine does this. In inference, such as a vocoder's generation, there is none.
+"""
 
 import math
 import time
@@ -15,16 +18,18 @@ from halfstep.runtime.system.console import say
 
 T = TypeVar("T")
 
-_TURNS = 2
+_TIMED_RUNS = 2
 
 
 @dataclass
 class Checked:
-    """The first call runs both ways, and decides for all later ones."""
+    """A fast path that its first call checks and times. The outcome holds for all later calls."""
 
     path: fast_paths.FastPath
     tolerance: float
+    """The largest error that is allowed against the reference implementation."""
     is_on: bool | None = None
+    """``None`` until the first call has decided."""
 
     def run(
         self,
@@ -33,31 +38,39 @@ class Checked:
         error: Callable[[T, T], float],
         device: torch.device,
     ) -> T:
-        """Either function may be called several times, so neither may change its inputs."""
-        if self.is_on is False or not fast_paths.are_tried(device):
+        """Return the result of the fast path if it is correct and faster, else the reference's.
+
+        ``error`` measures the fast result against the reference's. Either implementation may be
+        called several times, so neither may change its inputs.
+        """
+        if self.is_on is False or not fast_paths.are_allowed(device):
             return plain()
         try:
             if self.is_on:
                 return fast()
-            found = fast()
-            distance = error(found, plain())
+            fast_result = fast()
+            distance = error(fast_result, plain())
             speedup = _seconds(plain, device) / _seconds(fast, device)
-            if not (reason := fast_paths.objection(distance, self.tolerance, speedup)):
+            reason = fast_paths.rejection_reason(distance, self.tolerance, speedup)
+            if reason is None:
                 self.is_on = True
-                return found
+                return fast_result
         except Exception as failure:
             reason = f'it raised "{first_line(failure)}"'
-        self.is_on, wanted = False, plain()
-        say(fast_paths.refusal(self.path.name, reason))
-        return wanted
+        # The reference runs first: if it raises too, the fast path is not to blame.
+        reference_result = plain()
+        self.is_on = False
+        say(fast_paths.fallback_message(self.path.name, reason))
+        return reference_result
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    least = math.inf
-    for _ in range(_TURNS):
+    """Return the shortest of a few timings of ``work``."""
+    shortest = math.inf
+    for _ in range(_TIMED_RUNS):
         hardware.synchronize(device)
         start = time.perf_counter()
         work()
         hardware.synchronize(device)
-        least = min(least, time.perf_counter() - start)
-    return least
+        shortest = min(shortest, time.perf_counter() - start)
+    return shortest

@@ -1,11 +1,14 @@
-"""Optional fast paths on a GPU. Code offers one by asking whether it is on::
+"""Fast paths: optional, optimised code for a GPU, beside a reference implementation.
+
+Code offers a fast path by asking whether it is on::
 
     FUSED = FastPath("fused attention")
     ...
-    context = fused(q, k, v) if FUSED.is_on else plain(q, k, v)
+    context = fused(q, k, v) if FUSED.is_on else reference(q, k, v)
 
-The engine notes which paths a pass asks for, tries each against the plain code, and turns on those
-that agree and are faster. All are off on a CPU, outside training, and in replays for a verdict.
+The engine records which paths a pass asks about, tries each against the reference implementation,
+and turns on those that agree with it and are faster. All are off on a CPU, outside training, and
+in the replays that diagnose a failed step.
 """
 
 import functools
@@ -21,11 +24,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 TRIED_ON = {"cuda"}
-"""Not on a CPU, where no bit of a result may rest on a timing."""
+"""The device types that try fast paths. Not a CPU, where no bit may depend on a timing."""
 
 
 @dataclass(frozen=True)
 class FastPath:
+    """The switch for one fast path."""
+
     name: str
     """It completes "Going on without ...", and checkpoints record it."""
     least_run_seconds: float = 0.0
@@ -33,46 +38,55 @@ class FastPath:
 
     @property
     def is_on(self) -> bool:
-        if _NOW.asked is not None and self not in _NOW.asked:
-            _NOW.asked.append(self)
-        return self.name in _NOW.on
+        """Whether to take the fast path now. Asking also tells the engine that it exists."""
+        if _SWITCHES.offered is not None and self not in _SWITCHES.offered:
+            _SWITCHES.offered.append(self)
+        return self.name in _SWITCHES.enabled
 
 
 @dataclass
 class _Switches:
-    """Shared by all threads: on a GPU, the backward pass recomputes blocks in one of its own."""
+    """The state of all fast paths.
 
-    on: frozenset[str] = frozenset()
-    asked: list[FastPath] | None = None
+    All threads share it: on a GPU, the backward pass recomputes blocks in a thread of its own.
+    """
+
+    enabled: frozenset[str] = frozenset()
+    offered: list[FastPath] | None = None
+    """The paths whose ``is_on`` has been read, or ``None`` while nobody records them."""
 
 
-_NOW = _Switches()
+_SWITCHES = _Switches()
 
 COMPILED = FastPath("compilation", least_run_seconds=3600)
 
 
-def are_tried(device: torch.device) -> bool:
+def are_allowed(device: torch.device) -> bool:
+    """Return whether fast paths may be tried and used on this device."""
     return device.type in TRIED_ON and os.environ.get("HALFSTEP_FAST_PATHS") != "off"
 
 
 @contextmanager
-def taking(names: frozenset[str]) -> Iterator[None]:
-    before, _NOW.on = _NOW.on, names
+def enabled(names: frozenset[str]) -> Iterator[None]:
+    """Turn on the fast paths with these names inside the block, and no others."""
+    previous = _SWITCHES.enabled
+    _SWITCHES.enabled = names
     try:
         yield
     finally:
-        _NOW.on = before
+        _SWITCHES.enabled = previous
 
 
 @contextmanager
-def listening() -> Iterator[list[FastPath]]:
-    """The paths that the code inside asks for, in order."""
-    before, asked = _NOW.asked, list[FastPath]()
-    _NOW.asked = asked
+def recording_offers() -> Iterator[list[FastPath]]:
+    """Collect the fast paths that the code inside the block asks about, in order."""
+    previous = _SWITCHES.offered
+    offered: list[FastPath] = []
+    _SWITCHES.offered = offered
     try:
-        yield asked
+        yield offered
     finally:
-        _NOW.asked = before
+        _SWITCHES.offered = previous
 
 
 def compilable(function: Callable[P, T]) -> Callable[P, T]:
@@ -83,20 +97,34 @@ def compilable(function: Callable[P, T]) -> Callable[P, T]:
         return torch.compile(function, dynamic=True)
 
     @functools.wraps(function)
-    def either(*args: P.args, **kwargs: P.kwargs) -> T:
-        return (compiled() if COMPILED.is_on else function)(*args, **kwargs)
+    def compiled_or_eager(*args: P.args, **kwargs: P.kwargs) -> T:
+        if COMPILED.is_on:
+            return compiled()(*args, **kwargs)
+        return function(*args, **kwargs)
 
-    return either
+    return compiled_or_eager
 
 
-def objection(error: float, tolerance: float, speedup: float) -> str | None:
-    """Why a path that ran is not to be used, if there is a reason."""
+def rejection_reason(error: float, tolerance: float, speedup: float) -> str | None:
+    """Return why a fast path that ran is not to be used, or ``None`` if it is good."""
+    # The comparisons are negated so that NaN fails them.
     if not error <= tolerance:
         return f"the result is off by {error:.2%}, where {tolerance:.2%} is allowed"
     if not speedup > 0:
         return "a timed pass failed"
-    return None if speedup > 1 else f"the plain path is {1 / speedup:.2f} times as fast"
+    if not speedup > 1:
+        return f"the plain path is {1 / speedup:.2f} times as fast"
+    return None
 
 
-def refusal(name: str, reason: str) -> str:
+def fallback_message(name: str, reason: str) -> str:
+    """Return the line that tells the user that a fast path is not used."""
     return f"Going on without {name}: {reason}."
+
+
+# Other names of these functions, which ``halfstep.runtime.paths`` promises to users' code.
+are_tried = are_allowed
+taking = enabled
+listening = recording_offers
+objection = rejection_reason
+refusal = fallback_message
