@@ -1,29 +1,38 @@
-"""The processes of one job, and the few collectives that keep them in step."""
+"""The processes (ranks) of one job, and the few collectives that keep them in step."""
 
 import atexit
 import datetime
 import os
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halfstep.runtime import torch_compat
 from halfstep.runtime.errors import TrainingError, first_line
 
 T = TypeVar("T")
 
-_BUCKET_BYTES = 32 << 20
+_BUCKET_BYTES = 32 * 2**20
+_MAX_BUCKETS_IN_FLIGHT = 2
+
+_DEFAULT_TIMEOUT_SECONDS = 1800
+_LONG_TIMEOUT = datetime.timedelta(days=1)
 _ROLL_CALL_SECONDS = 5.0
+_ROLL_CALL_POLL_SECONDS = 0.25
+_RENDEZVOUS_POLL_SECONDS = 0.02
 
 
 def _timeout() -> datetime.timedelta:
-    return datetime.timedelta(seconds=float(os.environ.get("HALFSTEP_TIMEOUT_SECONDS", 1800)))
+    seconds = float(os.environ.get("HALFSTEP_TIMEOUT_SECONDS", _DEFAULT_TIMEOUT_SECONDS))
+    return datetime.timedelta(seconds=seconds)
 
 
 class World:
@@ -34,47 +43,57 @@ class World:
     """
 
     def __init__(
-        self, rank: int = 0, size: int = 1, control: Any = None, patient: Any = None
+        self,
+        rank: int = 0,
+        size: int = 1,
+        host_group: "dist.ProcessGroup | None" = None,
+        long_wait_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        self.rank, self.size, self._control, self._patient = rank, size, control, patient
+        """Both groups use gloo. They differ in their time-outs."""
+        self.rank = rank
+        self.size = size
+        self._host_group = host_group
+        self._long_wait_group = long_wait_group
 
     @property
     def is_first(self) -> bool:
+        """Whether this is rank 0, the main process, which writes the run's files."""
         return self.rank == 0
 
     def add_up(self, values: Sequence[float]) -> list[float]:
-        """Element-wise sums over the ranks."""
+        """Sum a few numbers element by element over the ranks, in float64, on the host."""
         if self.size == 1:
             return list(values)
         sums = torch.tensor(values, dtype=torch.float64)
-        with self._naming_the_absent():
-            dist.all_reduce(sums, group=self._control)
+        with self._reporting_lost_ranks():
+            dist.all_reduce(sums, group=self._host_group)
         return sums.tolist()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order, on every rank."""
+        """Return every rank's value, in rank order, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            with self._naming_the_absent():
-                dist.all_gather_object(values, value, group=self._control)
+            with self._reporting_lost_ranks():
+                dist.all_gather_object(values, value, group=self._host_group)
         return values
 
     def barrier(self) -> None:
+        """Wait until every rank has come here."""
         self.add_up([0])
 
     @contextmanager
     def first_goes_first(self) -> Iterator[None]:
-        """Let rank 0 fill a cache before the others read it. That may take hours."""
-
-        def meet() -> None:
-            with self._naming_the_absent():
-                dist.all_reduce(torch.zeros(1), group=self._patient)
-
+        """Run the block on rank 0 before the other ranks, to fill a cache that they will read."""
         if not self.is_first:
-            meet()
+            self._long_barrier()
         yield
         if self.is_first and self.size > 1:
-            meet()
+            self._long_barrier()
+
+    def _long_barrier(self) -> None:
+        """A barrier without the usual time-out, since filling a cache may take hours."""
+        with self._reporting_lost_ranks():
+            dist.all_reduce(torch.zeros(1), group=self._long_wait_group)
 
     def sum_tensors(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over the ranks."""
@@ -85,27 +104,22 @@ class World:
         self._in_buckets(tensors, partial(dist.broadcast, src=0))
 
     @torch.no_grad()
-    def _in_buckets(self, tensors: Sequence[Tensor], start: Any) -> None:
-        """Send a few large messages, packing each while the one before is on its way."""
+    def _in_buckets(self, tensors: Sequence[Tensor], collective: Callable[..., Any]) -> None:
+        """Run the collective on a few large buckets, packing each while earlier ones travel."""
         if self.size == 1:
             return
-
-        def finish(bucket: list[Tensor], flat: Tensor, work: Any) -> None:
-            work.wait()
-            parts = flat.split([tensor.numel() for tensor in bucket])
-            torch._foreach_copy_(bucket, [p.view_as(t) for p, t in zip(parts, bucket, strict=True)])
-
-        with self._naming_the_absent():
-            in_flight = []
+        with self._reporting_lost_ranks():
+            in_flight: deque[_BucketInFlight] = deque()
             for bucket in _buckets(tensors):
                 flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
                 over_gloo = flat.is_cpu or dist.get_backend() == "gloo"
-                group = self._control if over_gloo else None
-                in_flight.append((bucket, flat, start(flat, group=group, async_op=True)))
-                if len(in_flight) > 2:
-                    finish(*in_flight.pop(0))
-            for message in in_flight:
-                finish(*message)
+                group = self._host_group if over_gloo else None  # None is the default group
+                work = collective(flat, group=group, async_op=True)
+                in_flight.append(_BucketInFlight(bucket, flat, work))
+                if len(in_flight) > _MAX_BUCKETS_IN_FLIGHT:
+                    in_flight.popleft().wait_and_unpack()
+            for remaining in in_flight:
+                remaining.wait_and_unpack()
 
     def close(self) -> None:
         """End gloo's threads, which happens when the last reference to their group goes.
@@ -114,116 +128,161 @@ class World:
         that. If the interpreter is shutting down by then, the process aborts. PyTorch keeps
         references to the default group, so nothing of ours goes over gloo on that one.
         """
-        groups = [group for group in (self._control, self._patient) if group]
-        self._control = self._patient = None
-        # These must go last. They let go of the GIL while they wait for the threads, and in
+        # The order in which references go matters here, so no variable holds a single group.
+        groups = [group for group in (self._host_group, self._long_wait_group) if group]
+        self._host_group = None
+        self._long_wait_group = None
+        # The backends must go last. They let go of the GIL while they wait for the threads, and in
         # torch 2.6 a group does not.
-        backends = [group._get_backend(torch.device("cpu")) for group in groups]
+        backends = [torch_compat.cpu_backend(group) for group in groups]
         while groups:
             with suppress(ValueError):  # The caller has destroyed all groups.
                 dist.destroy_process_group(groups.pop())
         backends.clear()
 
     @contextmanager
-    def _naming_the_absent(self) -> Iterator[None]:
+    def _reporting_lost_ranks(self) -> Iterator[None]:
+        """Turn the failure of a collective into a ``TrainingError`` that names the lost ranks."""
         try:
             yield
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            absent = ", ".join(f"rank {rank}" for rank in self._roll_call()) or "another process"
+            lost = ", ".join(f"rank {rank}" for rank in self._absent_ranks()) or "another process"
             raise TrainingError(
-                f"Lost {absent}: it died, or was silent for {_timeout().total_seconds():g} s "
+                f"Lost {lost}: it died, or was silent for {_timeout().total_seconds():g} s "
                 f"(HALFSTEP_TIMEOUT_SECONDS). Run the same command to go on from the last "
                 f"checkpoint. Rank {self.rank} saw: {first_line(error)}."
             ) from None
 
-    def _roll_call(self) -> list[int]:
-        """The ranks that do not sign in at the rendezvous store after a collective has failed."""
-        absent = []
-        with suppress(RuntimeError):
-            store = dist.distributed_c10d._get_default_store()
-            store.set(f"halfstep/present/{self.rank}", "")
+    def _absent_ranks(self) -> list[int]:
+        """Sign in at the rendezvous store, and return the ranks that do not do the same."""
+        absent: list[int] = []
+        with suppress(RuntimeError):  # the store may have gone with the lost rank
+            store = torch_compat.rendezvous_store()
+            if store is None:
+                return absent
+            keys = [f"halfstep/present/{rank}" for rank in range(self.size)]
+            store.set(keys[self.rank], "")
             deadline = time.monotonic() + _ROLL_CALL_SECONDS
             while time.monotonic() < deadline:
-                time.sleep(0.25)
-                absent = [r for r in range(self.size) if not store.check([f"halfstep/present/{r}"])]
+                time.sleep(_ROLL_CALL_POLL_SECONDS)
+                absent = [rank for rank, key in enumerate(keys) if not store.check([key])]
                 if len(absent) <= 1:
                     break
         return absent
 
 
+class _BucketInFlight(NamedTuple):
+    """Tensors whose concatenation, ``flat``, is in an asynchronous collective."""
+
+    tensors: list[Tensor]
+    flat: Tensor
+    work: "dist.Work"
+
+    def wait_and_unpack(self) -> None:
+        """Wait for the collective, and copy its result back into the tensors."""
+        self.work.wait()
+        parts = self.flat.split([tensor.numel() for tensor in self.tensors])
+        results = [part.view_as(tensor) for part, tensor in zip(parts, self.tensors, strict=True)]
+        torch_compat.foreach_copy_(self.tensors, results)
+
+
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-        bucket, size = [], 0
-        for tensor in (tensor for tensor in tensors if tensor.dtype == dtype):
+    """Group the tensors, in order, into buckets of one dtype and about ``_BUCKET_BYTES``."""
+    dtypes = dict.fromkeys(tensor.dtype for tensor in tensors)
+    for dtype in dtypes:
+        bucket: list[Tensor] = []
+        bucket_bytes = 0
+        for tensor in tensors:
+            if tensor.dtype != dtype:
+                continue
             bucket.append(tensor)
-            size += tensor.nbytes
-            if size >= _BUCKET_BYTES:
+            bucket_bytes += tensor.nbytes
+            if bucket_bytes >= _BUCKET_BYTES:
                 yield bucket
-                bucket, size = [], 0
+                bucket = []
+                bucket_bytes = 0
         if bucket:
             yield bucket
 
 
-_joined: dict[Any, World] = {}
-
-
-def _agree_on_prefix(store: Any, rank: int, size: int) -> str:
-    """A key prefix that no earlier start of the job has used.
-
-    ``torchrun`` keeps its store across restarts, with the dead ranks' addresses in it, and counts
-    restarts differently on each host. So each rank posts a new token, and rank 0 answers tokens,
-    stale or not, until all ranks have picked up its own.
-    """
-    token = uuid.uuid4().hex
-    if rank:
-        store.set(f"halfstep/token/{rank}", token)
-        prefix: str = store.get(f"halfstep/answer/{token}").decode()
-        store.add(f"{prefix}/arrived", 1)
-        return prefix
-    deadline = time.monotonic() + _timeout().total_seconds()
-    while store.add(f"{token}/arrived", 0) < size - 1:
-        if time.monotonic() > deadline:
-            raise TrainingError(f"Not all of the {size} processes have started. See their logs.")
-        for other in range(1, size):
-            store.set(f"halfstep/answer/{store.get(f'halfstep/token/{other}').decode()}", token)
-        time.sleep(0.02)
-    return token
+# By default process group, since a caller may destroy that one and make another.
+_worlds: dict[object, World] = {}
 
 
 def join(device: torch.device) -> World:
-    """The job that ``torchrun`` started, or the caller's own process group, or a world of one."""
+    """Join the job that ``torchrun`` started, or the caller's process group, or a world of one."""
     if not dist.is_available():
         return World()
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return World()
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        from torch.distributed.rendezvous import rendezvous
-
-        store, rank, size = next(rendezvous("env://", timeout=_timeout()))
-        prefix = _agree_on_prefix(store, rank, size)
-        store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, None, _timeout(), size, rank, store)
-    if dist.group.WORLD not in _joined:
-        control = dist.new_group(backend="gloo", timeout=_timeout())
-        patient = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1))
-        _joined[dist.group.WORLD] = World(dist.get_rank(), dist.get_world_size(), control, patient)
-        atexit.register(_joined[dist.group.WORLD].close)
-    return _joined[dist.group.WORLD]
+        _init_default_group(device)
+    if dist.group.WORLD not in _worlds:
+        world = World(
+            rank=dist.get_rank(),
+            size=dist.get_world_size(),
+            host_group=dist.new_group(backend="gloo", timeout=_timeout()),
+            long_wait_group=dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT),
+        )
+        _worlds[dist.group.WORLD] = world
+        atexit.register(world.close)
+    return _worlds[dist.group.WORLD]
 
 
 def current() -> World:
-    """The world that this process has joined, for code such as a recipe's ``evaluate``."""
-    return _joined.get(dist.group.WORLD, World()) if dist.is_available() else World()
+    """Return the world that this process has joined, for code such as a recipe's ``evaluate``."""
+    if not dist.is_available():
+        return World()
+    return _worlds.get(dist.group.WORLD, World())
 
 
 def leave() -> None:
     """End a job that went well. After a failure, waiting for NCCL to shut down could hang."""
-    if _joined and dist.is_initialized():
+    if _worlds and dist.is_initialized():
         current().close()
-        _joined.clear()
+        _worlds.clear()
         dist.destroy_process_group()
+
+
+def _init_default_group(device: torch.device) -> None:
+    """Make the default process group from the environment variables that ``torchrun`` sets."""
+    from torch.distributed.rendezvous import rendezvous
+
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    store, rank, size = next(rendezvous("env://", timeout=_timeout()))
+    prefix = _agree_on_prefix(store, rank, size)
+    dist.init_process_group(
+        backend="nccl" if device.type == "cuda" else "gloo",
+        timeout=_timeout(),
+        world_size=size,
+        rank=rank,
+        store=dist.PrefixStore(prefix, store),  # type: ignore[attr-defined]
+    )
+
+
+def _agree_on_prefix(store: torch_compat.KeyValueStore, rank: int, size: int) -> str:
+    """Return a prefix for the store's keys that no earlier start of the job has used.
+
+    ``torchrun`` keeps its store across restarts, with the dead ranks' addresses in it, and counts
+    restarts differently on each host. So each rank posts a new token, and rank 0 answers tokens,
+    stale or not, until all ranks have picked up its own token, which is the prefix.
+    """
+    token = uuid.uuid4().hex
+    if rank != 0:
+        store.set(f"halfstep/token/{rank}", token)
+        prefix: str = store.get(f"halfstep/answer/{token}").decode()
+        store.add(f"{prefix}/arrived", 1)
+        return prefix
+
+    deadline = time.monotonic() + _timeout().total_seconds()
+    while store.add(f"{token}/arrived", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise TrainingError(f"Not all of the {size} processes have started. See their logs.")
+        for other_rank in range(1, size):
+            other_token = store.get(f"halfstep/token/{other_rank}").decode()
+            store.set(f"halfstep/answer/{other_token}", token)
+        time.sleep(_RENDEZVOUS_POLL_SECONDS)
+    return token

@@ -4,6 +4,8 @@ import difflib
 import signal
 from collections.abc import Iterable
 
+_MAX_QUOTED_CHARACTERS = 200
+
 
 class UsageError(Exception):
     """Something given to halfstep is wrong. The command exits with status 2."""
@@ -26,13 +28,15 @@ class Interrupted(SystemExit):
 
 
 def first_line(error: BaseException) -> str:
-    """The error's gist, short enough to quote inside a sentence."""
+    """Return the first line of the error's message, short enough to quote inside a sentence."""
     lines = str(error).strip().splitlines()
-    return lines[0][:200].rstrip(". ") if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return lines[0][:_MAX_QUOTED_CHARACTERS].rstrip(". ")
 
 
 def changed(what: str) -> UsageError:
-    """The error for resuming a run with settings that would make it another run."""
+    """Make the error for resuming a run with settings that would make it another run."""
     return UsageError(
         f"This run was saved with other settings: {what}. Put that back, use a new run folder, "
         "or go on with the change by --accept-changes (in Python, accept_changes=True)."
@@ -40,8 +44,8 @@ def changed(what: str) -> UsageError:
 
 
 def unknown(what: str, given: str, known: Iterable[str]) -> UsageError:
-    """The error for a name that is not among ``known``, with the nearest one if there is any."""
+    """Make the error for a name that is not among ``known``. It suggests the nearest, if any."""
     names = list(known)
-    close = difflib.get_close_matches(given, names, n=1)
-    hint = f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(names)}."
+    nearest = difflib.get_close_matches(given, names, n=1)
+    hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
     return UsageError(f"There is no {what} '{given}'. {hint}")

@@ -10,30 +10,37 @@ from torch import nn
 
 @contextmanager
 def wrapped(wrappers: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
-    """Inside, calling each module runs ``wrapper(forward, *args, **kwargs)``."""
-    originals = []
+    """Make each module run ``wrapper(forward, *args, **kwargs)`` when called inside the block."""
+    # A wrapper is an attribute of the instance, which hides the class's method. There may be such
+    # an attribute already: another wrapper, or the user's own.
+    previous_attributes = []
     try:
         for module, wrapper in wrappers:
-            originals.append((module, vars(module).get("forward")))
+            attributes = vars(module)
+            previous_attributes.append((module, attributes.get("forward")))
             forward = module.forward
-            vars(module)["forward"] = update_wrapper(partial(wrapper, forward), forward, updated=())
+            attributes["forward"] = update_wrapper(partial(wrapper, forward), forward, updated=())
         yield
     finally:
-        for module, original in reversed(originals):
+        for module, previous in reversed(previous_attributes):
             del vars(module)["forward"]
-            if original is not None:
-                vars(module)["forward"] = original
+            if previous is not None:
+                vars(module)["forward"] = previous
 
 
 def has_forward(module: nn.Module) -> bool:
+    """Return whether the module can be called, which a ``ModuleList`` or ``ModuleDict`` cannot."""
     return getattr(module.forward, "__func__", None) is not nn.Module.forward
 
 
 def callable_children(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The nearest descendants that have a ``forward``: lists and dicts are looked through."""
+    """Yield the nearest descendants that have a ``forward``, with their dotted names.
+
+    Lists and dicts of modules are looked through. ``name`` is the module's own dotted name.
+    """
     for key, child in module.named_children():
-        path = f"{name}.{key}" if name else key
+        child_name = f"{name}.{key}" if name else key
         if has_forward(child):
-            yield path, child
+            yield child_name, child
         else:
-            yield from callable_children(child, path)
+            yield from callable_children(child, child_name)

@@ -1,22 +1,34 @@
-"""Time per phase of a step."""
+"""Measuring the time that each phase of a step takes."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
 PHASES = ("data", "transfer", "forward", "backward", "update", "saving")
 
 
+class _CudaInterval(NamedTuple):
+    """Two events in a CUDA stream, around some work of one phase."""
+
+    phase: str
+    start: torch.cuda.Event
+    end: torch.cuda.Event
+
+
 class PhaseTimer:
-    """Adds up seconds by phase. On CUDA, where calls return before their work is done, it puts
-    events in the stream and reads them when they have passed."""
+    """Adds up seconds by phase.
+
+    On CUDA, calls return before their work is done. So there it puts events in the stream, and
+    reads them when the device has passed them.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._seconds = dict.fromkeys(PHASES, 0.0)
-        self._events: list[tuple[str, torch.cuda.Event, torch.cuda.Event]] = []
+        self._unread: list[_CudaInterval] = []
 
     @contextmanager
     def host(self, phase: str) -> Iterator[None]:
@@ -38,22 +50,25 @@ class PhaseTimer:
         try:
             yield
         finally:
-            self._events.append((phase, start, self._mark()))
+            self._unread.append(_CudaInterval(phase, start, end=self._mark()))
 
     def _mark(self) -> torch.cuda.Event:
+        """Record an event at the end of the current stream."""
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._device))
         return event
 
     def collect(self, wait: bool = True) -> dict[str, float]:
-        """The seconds since the last call, by phase.
+        """Return the seconds of each phase since the last call.
 
         Without ``wait``, what the device has yet to finish is left for the next call.
         """
-        seconds, self._seconds = self._seconds, dict.fromkeys(PHASES, 0.0)
-        if wait and self._events:
-            self._events[-1][2].synchronize()
-        while self._events and self._events[0][2].query():
-            phase, start, end = self._events.pop(0)
-            seconds[phase] += start.elapsed_time(end) / 1000
+        seconds = self._seconds
+        self._seconds = dict.fromkeys(PHASES, 0.0)
+        if wait and self._unread:
+            self._unread[-1].end.synchronize()
+        while self._unread and self._unread[0].end.query():
+            interval = self._unread.pop(0)
+            milliseconds = interval.start.elapsed_time(interval.end)
+            seconds[interval.phase] += milliseconds / 1000
         return seconds

@@ -30,6 +30,9 @@ Operator: TypeAlias = Any
 DispatchKeys: TypeAlias = Any
 """The set of keys by which PyTorch's dispatcher picks a kernel. Its class is private."""
 
+KeyValueStore: TypeAlias = Any
+"""A store of ``torch.distributed``, through which processes meet. Its class is private."""
+
 
 # Looking names up
 
@@ -491,11 +494,10 @@ def cpu_backend(group: "torch.distributed.ProcessGroup") -> object:
     return None if get_backend is None else get_backend(torch.device("cpu"))
 
 
-def rendezvous_store() -> "torch.distributed.Store | None":
+def rendezvous_store() -> KeyValueStore | None:
     """Return the key-value store of the default process group, or ``None`` if PyTorch hides it."""
     get_store = _find("torch.distributed.distributed_c10d:_get_default_store")
-    store: torch.distributed.Store | None = None if get_store is None else get_store()
-    return store
+    return None if get_store is None else get_store()
 
 
 class Torchrun(NamedTuple):

@@ -13,19 +13,22 @@ HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 def children(node: Any) -> dict[Any, Any] | None:
-    """A container's parts by key or index, or ``None`` for a leaf."""
+    """Return a container's parts by key, field name or index, or ``None`` for a leaf."""
     if isinstance(node, Mapping):
         return dict(node)
     if isinstance(node, list | tuple):
-        return dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
+        keys = getattr(node, "_fields", range(len(node)))  # a named tuple has fields
+        return dict(zip(keys, node, strict=True))
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     return None
 
 
-def _rebuild(node: Any, parts: dict[Any, Any]) -> Any:
+def _with_children(node: Any, parts: dict[Any, Any]) -> Any:
+    """Return a container like ``node`` that holds ``parts``. A read-only mapping becomes a dict."""
     if isinstance(node, list | tuple):
-        return getattr(node, "_make", type(node))(parts.values())
+        from_iterable = getattr(node, "_make", type(node))  # a named tuple has _make
+        return from_iterable(parts.values())
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
         return parts
     clone = copy.copy(node)
@@ -33,72 +36,98 @@ def _rebuild(node: Any, parts: dict[Any, Any]) -> Any:
         if isinstance(clone, MutableMapping):
             clone[key] = part
         else:
-            object.__setattr__(clone, key, part)
+            object.__setattr__(clone, key, part)  # a dataclass, which may be frozen
     return clone
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], node: Any) -> Any:
-    """The tree with each tensor replaced. Containers in which nothing changed are not copied."""
+    """Return the tree with ``function`` applied to each tensor.
+
+    Containers in which nothing changed are not copied.
+    """
     if isinstance(node, Tensor):
         return function(node)
-    if (parts := children(node)) is None:
+    parts = children(node)
+    if parts is None:
         return node
     mapped = {key: map_tensors(function, part) for key, part in parts.items()}
-    return node if all(mapped[key] is parts[key] for key in parts) else _rebuild(node, mapped)
+    if all(mapped[key] is parts[key] for key in parts):
+        return node
+    return _with_children(node, mapped)
 
 
 def tensors(node: Any) -> Iterator[Tensor]:
+    """Yield the tree's tensors, depth first."""
     if isinstance(node, Tensor):
         yield node
-    elif parts := children(node):
+        return
+    parts = children(node)
+    if parts is not None:
         for part in parts.values():
             yield from tensors(part)
 
 
 def widen(node: Any) -> Any:
-    """The tree with its half-precision tensors in fp32."""
-    return map_tensors(lambda x: x.float() if x.dtype in HALF_TYPES else x, node)
+    """Return the tree with its half-precision tensors cast to fp32."""
+    return map_tensors(_half_to_fp32, node)
+
+
+def _half_to_fp32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF_TYPES else tensor
 
 
 def element_count(node: Any) -> int:
+    """Count the elements of all of the tree's tensors."""
     return sum(tensor.numel() for tensor in tensors(node))
 
 
 def row_count(node: Any) -> int | None:
-    """The first dimension that all of the tree's tensors share, if they share one."""
-    sizes = {len(tensor) for tensor in tensors(node) if tensor.ndim}
+    """Return the batch size: the first dimension of the tree's tensors, if they all share one."""
+    sizes = {len(tensor) for tensor in tensors(node) if tensor.ndim > 0}
     return sizes.pop() if len(sizes) == 1 else None
 
 
 def take_rows(batch: Any, rows: Sequence[int]) -> Any:
-    """Those examples of a batch. Lists with an entry for each example are cut with the tensors."""
-    count = row_count(batch)
+    """Return a batch of only these examples.
+
+    Lists with an entry for each example, such as their transcripts, are indexed like the tensors.
+    """
+    batch_size = row_count(batch)
 
     def take(node: Any) -> Any:
         if isinstance(node, Tensor | np.ndarray):
-            return node[list(rows)] if node.ndim and len(node) == count else node
-        if (parts := children(node)) is None:
+            has_rows = node.ndim > 0 and len(node) == batch_size
+            return node[list(rows)] if has_rows else node
+        parts = children(node)
+        if parts is None:
             return node
-        is_list = type(node) in (list, tuple) and len(node) == count
-        if is_list and not any(tensor.ndim for tensor in tensors(node)):
+        if _has_an_entry_per_example(node, batch_size):
             return type(node)(node[row] for row in rows)
-        return _rebuild(node, {key: take(part) for key, part in parts.items()})
+        return _with_children(node, {key: take(part) for key, part in parts.items()})
 
     return take(batch)
 
 
+def _has_an_entry_per_example(node: Any, batch_size: int | None) -> bool:
+    if type(node) not in (list, tuple) or len(node) != batch_size:
+        return False
+    # A tuple of batched tensors may have that length by chance.
+    return all(tensor.ndim == 0 for tensor in tensors(node))
+
+
 def column(batch: Any, *names: str, on_host: bool = False) -> list[Any] | None:
-    """The first of the named top-level fields that the batch has, as a list.
+    """Return the first of the named top-level fields that the batch has, as a list.
 
     With ``on_host``, one that would have to be fetched from a device does not count.
     """
-    parts = children(batch) or {}
+    fields = children(batch) or {}
     for name in names:
-        value = parts.get(name)
+        value = fields.get(name)
+        if value is None:
+            continue
         if on_host and isinstance(value, Tensor) and not value.is_cpu:
             continue
         if isinstance(value, Tensor | np.ndarray):
             value = value.tolist()
-        if value is not None:
-            return list(value) if isinstance(value, list | tuple) else [value]
+        return list(value) if isinstance(value, list | tuple) else [value]
     return None

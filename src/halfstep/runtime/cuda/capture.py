@@ -1,37 +1,42 @@
 """Recording CUDA graphs. No other file calls CUDA's graph interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 import torch
 
+from halfstep.runtime import torch_compat
+
 
 class Recorder:
-    """Its graphs share their scratch memory, so each must keep its results elsewhere.
+    """Records CUDA graphs that share one memory pool.
 
-    Drop them all together: they share cuBLAS's workspace, which newer PyTorch frees with any one.
+    They share their scratch memory, so each must keep its results elsewhere. Drop them all
+    together: they also share cuBLAS's workspace, which newer PyTorch frees with any one of them.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         if device.type == "cuda":
-            self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+            self._stream = torch.cuda.Stream(device)
+            self._pool = torch.cuda.graph_pool_handle()
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
-        """What repeats the kernels of ``work``, on the same addresses. On a CPU, ``work`` itself.
+        """Return a function that replays the kernels of ``work``, on the same addresses.
 
-        ``torch.cuda.graph`` would wait for the device and empty the allocator's cache each time.
+        On a CPU that is ``work`` itself. This does not use ``torch.cuda.graph``, which would wait
+        for the device and empty the allocator's cache each time.
         """
         if self._device.type != "cuda":
             return work
-        main = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(main)
+        main_stream = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(main_stream)
         try:
             with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
                 work()  # cuBLAS makes its handle and workspace, which it cannot while recording
                 return self._capture(work).replay
         finally:
-            main.wait_stream(self._stream)
+            main_stream.wait_stream(self._stream)
 
     def _capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
@@ -43,16 +48,17 @@ class Recorder:
             try:
                 graph.capture_end()
             except RuntimeError:
-                self._mend()
+                self._recover_from_rejected_capture()
                 raise
         return graph
 
-    def _mend(self) -> None:
-        """A capture that CUDA rejects leaves PyTorch's allocator and generator believing that it
-        goes on, and the plain path could then not draw a dropout mask."""
-        for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
-            with suppress(AttributeError, RuntimeError):
-                getattr(torch._C, name)(torch.cuda.current_device(), self._pool)
+    def _recover_from_rejected_capture(self) -> None:
+        """Tell PyTorch's allocator and random generator that the capture is over.
+
+        After CUDA has rejected one they believe that it goes on, and the reference implementation
+        could then not draw a dropout mask.
+        """
+        torch_compat.stop_allocating_to_graph_pool(self._pool)
         with suppress(RuntimeError):  # the generator is reset by a capture that ends well
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(capture_error_mode="thread_local")
@@ -62,8 +68,8 @@ class Recorder:
                 graph.capture_end()
 
 
-def kernel_settings() -> object:
-    """The global settings that choose kernels. A graph keeps those that it was recorded under."""
+def kernel_settings() -> Hashable:
+    """Return the global settings that choose kernels. A graph keeps those of its recording."""
     matmul = torch.backends.cuda.matmul
     try:
         tf32 = matmul.allow_tf32

@@ -4,7 +4,6 @@ A step of a recurrence is dozens of kernels, each shorter than the call that lau
 launches a chunk of steps in one call. On a CPU the same buffers are used, and the code runs as is.
 """
 
-import itertools
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,25 +11,27 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from halfstep.runtime.cuda.capture import Recorder, kernel_settings
+from halfstep.runtime.cuda.shapes import round_up
 from halfstep.runtime.fast_paths import FastPath
+from halfstep.runtime.torch_compat import without_operator_hooks
 
 GRAPHS = FastPath("CUDA graphs")
 
 CHUNK = 16
 """Steps in a graph: enough work to hide the copies around it, and quick to record."""
 
-_MOST_GRAPHS = 512
-_ALIGNMENT = 512
+_MAX_GRAPHS_PER_ARENA = 512
+_ALIGNMENT_BYTES = 512
 
 Tensors = dict[str, Tensor]
 Body = Callable[..., Tensors]
 
 
 def in_chunks(time: int) -> int:
-    return -(-time // CHUNK) * CHUNK
+    """Round a number of steps up to a whole number of chunks."""
+    return round_up(time, CHUNK)
 
 
 def scan(
@@ -47,23 +48,31 @@ def scan(
     ``CHUNK``. The body runs without autograd and autocast. It may overwrite its chunk, must depend
     on its arguments alone, and must neither wait for the device nor draw random numbers.
     """
-    chunks = {name: x.split(CHUNK) for name, x in sequences.items() if x is not None}
-    first = {name: parts[0] for name, parts in chunks.items()}
-    [time] = {len(x) for x in sequences.values() if x is not None}
+    present = {name: x for name, x in sequences.items() if x is not None}
+    [time] = {len(x) for x in present.values()}
     if time != in_chunks(time):
         raise ValueError(f"{time} steps are no multiple of {CHUNK}")
-    once = {name: x for name, x in fixed.items() if isinstance(x, Tensor)} | state
-    settings = {name: x for name, x in {**fixed, **sequences}.items() if not isinstance(x, Tensor)}
-    with torch.no_grad(), torch.autocast(next(iter(first.values())).device.type, enabled=False):
-        graph = _graph(body, settings, once | first, state)
-        _copy(graph.inputs, once)
-        whole = {name: x.new_empty(time, *x.shape[1:]) for name, x in graph.outputs.items()}
-        results = {name: x.split(CHUNK) for name, x in whole.items()}
-        for at in range(time // CHUNK)[:: -1 if reverse else 1]:
-            _copy(graph.inputs, {name: parts[at] for name, parts in chunks.items()})
+    input_chunks = _split_into_chunks(present)
+    first_chunk = _chunk_at(input_chunks, 0)
+    device = next(iter(first_chunk.values())).device
+
+    # Tensors are copied into the graph's buffers. Any other argument is a constant of the graph.
+    copied_once = {name: x for name, x in fixed.items() if isinstance(x, Tensor)} | state
+    arguments = {**fixed, **sequences}
+    constants = {name: x for name, x in arguments.items() if not isinstance(x, Tensor)}
+
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        graph = _cached_graph(body, constants, copied_once | first_chunk, state_names=state.keys())
+        _copy(graph.inputs, copied_once)
+        outputs = {name: x.new_empty(time, *x.shape[1:]) for name, x in graph.outputs.items()}
+        output_chunks = _split_into_chunks(outputs)
+        indices = range(time // CHUNK)
+        for index in reversed(indices) if reverse else indices:
+            _copy(graph.inputs, _chunk_at(input_chunks, index))
             graph.replay()
-            _copy({name: parts[at] for name, parts in results.items()}, graph.outputs)
-        return whole | {name: graph.inputs[name].clone() for name in state}
+            _copy(_chunk_at(output_chunks, index), graph.outputs)
+        final_state = {name: graph.inputs[name].clone() for name in state}
+        return outputs | final_state
 
 
 def release() -> None:
@@ -71,80 +80,116 @@ def release() -> None:
     _arenas.clear()
 
 
+def _split_into_chunks(sequences: Tensors) -> dict[str, tuple[Tensor, ...]]:
+    return {name: x.split(CHUNK) for name, x in sequences.items()}
+
+
+def _chunk_at(chunks: dict[str, tuple[Tensor, ...]], index: int) -> Tensors:
+    return {name: parts[index] for name, parts in chunks.items()}
+
+
+def _copy(targets: Tensors, sources: Tensors) -> None:
+    for name, source in sources.items():
+        targets[name].copy_(source)
+
+
 @dataclass(frozen=True)
 class _Graph:
+    """A recorded body with its buffers. A replay leaves the next state in ``inputs``."""
+
     inputs: Tensors
     outputs: Tensors
     replay: Callable[[], object]
 
 
 class _Arena:
-    """The buffers of all graphs on a device overlap, since none outlives its ``scan``. So many
-    shapes take no more memory than the largest."""
+    """All graphs on one device, and the block of memory that holds their buffers.
+
+    The buffers of different graphs overlap, since none is needed after its ``scan``. So many
+    shapes take no more memory than the largest.
+    """
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.memory = torch.empty(size, dtype=torch.uint8, device=device)
-        self.recorder, self.graphs = Recorder(device), dict[Hashable, _Graph]()
+        self.recorder = Recorder(device)
+        self.graphs: dict[Hashable, _Graph] = {}
 
 
 _arenas: dict[torch.device, _Arena] = {}
 
 
-def _copy(into: Tensors, sources: Tensors) -> None:
-    for name, source in sources.items():
-        into[name].copy_(source)
-
-
-def _graph(
-    body: Body, settings: Mapping[str, Hashable], given: Tensors, carried: Collection[str]
+def _cached_graph(
+    body: Body, constants: Mapping[str, Hashable], inputs: Tensors, state_names: Collection[str]
 ) -> _Graph:
-    device = next(iter(given.values())).device
-    shapes = tuple((name, x.shape, x.dtype) for name, x in given.items())
-    key = body, tuple(settings.items()), shapes, tuple(carried), kernel_settings()
-    if device in _arenas and (known := _arenas[device].graphs.get(key)):
-        return known
-    record = partial(_record, partial(body, **settings), given, carried, device)
-    graph = None
+    """Return the graph of the body for inputs like these. Record it if there is none yet."""
+    device = next(iter(inputs.values())).device
+    shapes = tuple((name, x.shape, x.dtype) for name, x in inputs.items())
+    key = (body, tuple(constants.items()), shapes, tuple(state_names), kernel_settings())
+    graph = _arenas[device].graphs.get(key) if device in _arenas else None
+    if graph is not None:
+        return graph
+
+    bound_body = partial(body, **constants)
     with suppress(torch.OutOfMemoryError):
-        graph = record()
-    if graph is None:
+        graph = _record(bound_body, inputs, state_names, device)
+    if graph is None:  # not in an except clause, where the error would keep tensors alive
         torch.cuda.empty_cache()  # which the allocator does by itself, except during a capture
-        graph = record()
+        graph = _record(bound_body, inputs, state_names, device)
     _arenas[device].graphs[key] = graph
     return graph
 
 
-def _record(body: Body, given: Tensors, carried: Collection[str], device: torch.device) -> _Graph:
-    def work() -> None:
-        found = body(**inputs)
-        _copy(outputs, {name: found[name] for name in outputs})
-        _copy(inputs, {name: found[name] for name in carried})
+def _record(
+    body: Body, inputs: Tensors, state_names: Collection[str], device: torch.device
+) -> _Graph:
+    """Run the body once to learn the shapes of its outputs, then record it on new buffers."""
+
+    def run_on_buffers() -> None:
+        results = body(**input_buffers)
+        _copy(output_buffers, {name: results[name] for name in output_buffers})
+        _copy(input_buffers, {name: results[name] for name in state_names})
 
     try:
-        # What is made for a vocoder may serve a training step next. A tracer's own operations do
-        # not belong in a graph.
-        with torch.inference_mode(False), torch.no_grad(), _disable_current_modes():
-            sample = body(**{name: x.contiguous().clone() for name, x in given.items()})
-            results = {name: x for name, x in sample.items() if name not in carried}
-            inputs, outputs = _buffers(device, given, results)
-            _copy(inputs, given)
-            return _Graph(inputs, outputs, _arenas[device].recorder.record(work))
+        # Not in inference mode: what is made for a vocoder may serve a training step next. And a
+        # tracer's own operations do not belong in a graph.
+        with torch.inference_mode(False), torch.no_grad(), without_operator_hooks():
+            sample = body(**{name: x.contiguous().clone() for name, x in inputs.items()})
+            outputs = {name: x for name, x in sample.items() if name not in state_names}
+            input_buffers, output_buffers = _allocate_like(device, inputs, outputs)
+            _copy(input_buffers, inputs)
+            replay = _arenas[device].recorder.record(run_on_buffers)
+            return _Graph(input_buffers, output_buffers, replay)
     except BaseException:
         release()
         raise
 
 
-def _buffers(device: torch.device, *groups: Tensors) -> list[Tensors]:
-    """Room for tensors like these, in an arena that is replaced if it is too small or full."""
-    sizes = [-(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for group in groups for x in group.values()]
-    starts, needed = itertools.accumulate(sizes, initial=0), sum(sizes)
+def _allocate_like(device: torch.device, *groups: Tensors) -> list[Tensors]:
+    """Lay out a buffer for each of these tensors, one after another, in the device's arena."""
+    needed_bytes = sum(_aligned_bytes(x) for group in groups for x in group.values())
+    memory = _arena_with_room(device, needed_bytes).memory
+    offset = 0
+    buffer_groups = []
+    for group in groups:
+        buffers = {}
+        for name, x in group.items():
+            buffers[name] = memory.narrow(0, offset, x.nbytes).view(x.dtype).view(x.shape)
+            offset += _aligned_bytes(x)
+        buffer_groups.append(buffers)
+    return buffer_groups
+
+
+def _aligned_bytes(x: Tensor) -> int:
+    return round_up(x.nbytes, _ALIGNMENT_BYTES)
+
+
+def _arena_with_room(device: torch.device, needed_bytes: int) -> _Arena:
+    """Return the device's arena. One that is too small or has too many graphs is replaced."""
     size = len(_arenas[device].memory) if device in _arenas else 0
-    if size < needed or len(_arenas[device].graphs) >= _MOST_GRAPHS:
-        _arenas.pop(device, None)
-        _arenas[device] = _Arena(size if size >= needed else needed + needed // 2, device)
-    memory = _arenas[device].memory
-
-    def like(x: Tensor) -> Tensor:
-        return memory.narrow(0, next(starts), x.nbytes).view(x.dtype).view(x.shape)
-
-    return [{name: like(x) for name, x in group.items()} for group in groups]
+    if size < needed_bytes:
+        size = needed_bytes + needed_bytes // 2  # with room to grow
+    elif len(_arenas[device].graphs) < _MAX_GRAPHS_PER_ARENA:
+        return _arenas[device]
+    _arenas.pop(device, None)  # first, so that the new one can take its memory
+    _arenas[device] = _Arena(size, device)
+    return _arenas[device]

@@ -1,4 +1,4 @@
-"""Progress and notices, on standard error, from the first process only."""
+"""Progress and notices, on standard error, from the main process only."""
 
 import io
 import os
@@ -10,47 +10,56 @@ T = TypeVar("T")
 
 
 def is_first_process() -> bool:
+    """Return whether this is rank 0 or the only process. It works before the job is joined."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def write_any_text() -> None:
-    """Let a process that halfstep owns print a transcript in any language.
+    """Set up standard output and error so that a transcript in any language can be printed.
 
-    Windows gives files and pipes a code page, which lacks most letters, so those get UTF-8. A
-    terminal, or whoever sets PYTHONIOENCODING, keeps its encoding and gets escapes for the rest.
+    Call it only in a process that halfstep owns. Windows gives files and pipes a code page, which
+    lacks most letters, so those get UTF-8. A terminal, or whoever sets PYTHONIOENCODING, keeps its
+    encoding and gets escapes for the rest.
     """
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            is_chosen = stream.isatty() or "PYTHONIOENCODING" in os.environ
-            encoding = stream.encoding if is_chosen else "utf-8"
-            # A file's name may not be text, and must reach the next program as it is.
-            keeps_bytes = stream is sys.stdout and encoding == "utf-8"
-            errors = "surrogateescape" if keeps_bytes else "backslashreplace"
-            stream.reconfigure(encoding=encoding, errors=errors)
+        if not isinstance(stream, io.TextIOWrapper):
+            continue
+        keeps_encoding = stream.isatty() or "PYTHONIOENCODING" in os.environ
+        encoding = stream.encoding if keeps_encoding else "utf-8"
+        # A file's name may not be text, and must reach the next program as it is.
+        keeps_bytes = stream is sys.stdout and encoding == "utf-8"
+        errors = "surrogateescape" if keeps_bytes else "backslashreplace"
+        stream.reconfigure(encoding=encoding, errors=errors)
 
 
 def say(message: str) -> None:
+    """Print a line on standard error, if this is the main process."""
     if is_first_process():
         print(message, file=sys.stderr, flush=True)
 
 
 def is_interactive() -> bool:
+    """Return whether this process has a terminal to draw progress bars on."""
     return is_first_process() and sys.stderr.isatty()
 
 
 def track(items: Iterable[T], total: int, description: str) -> Iterator[T]:
-    """The items, under a progress bar if there is a terminal to draw it on."""
+    """Iterate over the items, under a progress bar if there is a terminal to draw it on."""
     if not is_interactive():
         return iter(items)
     from rich import console, progress
 
-    screen = console.Console(stderr=True)
-    return iter(progress.track(items, description, total, console=screen, transient=True))
+    terminal = console.Console(stderr=True)
+    return iter(progress.track(items, description, total, console=terminal, transient=True))
 
 
 def table(rows: Iterable[Iterable[str]]) -> str:
-    """A Markdown table, aligned for a terminal. The first row is the header."""
+    """Format a Markdown table, aligned for a terminal. The first row is the header."""
     cells = [list(row) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(len(cell) for cell in column) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+    lines = []
+    for row in cells:
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append(f"| {' | '.join(padded)} |")
+    return "\n".join(lines)

@@ -12,7 +12,10 @@ from halfstep.runtime.system import shell
 
 
 def install_command(packages: str) -> str:
-    """What installs ``packages`` beside halfstep. A plain ``pip`` may be another Python's."""
+    """Return the command that installs ``packages`` beside halfstep.
+
+    It names this Python, since a plain ``pip`` may be another one's.
+    """
     if importlib.util.find_spec("pip"):
         installer = [sys.executable, "-m", "pip", "install"]
     elif shutil.which("uv"):  # whose environments have no pip
@@ -23,7 +26,7 @@ def install_command(packages: str) -> str:
 
 
 def require(module: str, purpose: str, packages: str) -> Any:
-    """The module, or an error that gives the command that installs ``packages``."""
+    """Import the module, or raise an error that gives the command that installs ``packages``."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

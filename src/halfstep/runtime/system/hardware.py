@@ -13,58 +13,78 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from halfstep.runtime import torch_compat
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.version import VERSION
 
 _CPUINFO = Path("/proc/cpuinfo")
 
+# The flags of /proc/cpuinfo, any of which means instructions for matmuls in that dtype.
+_MATMUL_FLAGS = {
+    torch.bfloat16: {"avx512_bf16", "amx_bf16", "bf16"},
+    torch.float16: {"amx_fp16"},
+}
+
+# Parameters of glibc's mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_LARGEST_C_INT = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class Processor:
+    """A CPU's name and its instruction-set flags, as Linux spells them."""
+
     name: str
     flags: frozenset[str]
 
     def multiplies(self, dtype: torch.dtype) -> bool:
-        """Whether it has instructions for matrix products in this half type."""
-        needed = {torch.bfloat16: {"avx512_bf16", "amx_bf16", "bf16"}, torch.float16: {"amx_fp16"}}
-        return bool(self.flags & needed[dtype]) and torch.backends.mkldnn.is_available()
+        """Return whether PyTorch can use instructions for matmuls in this half-precision dtype."""
+        return bool(self.flags & _MATMUL_FLAGS[dtype]) and torch.backends.mkldnn.is_available()
 
 
 @functools.cache
 def processor() -> Processor:
+    """Identify this machine's CPU."""
     try:
-        first_core = _CPUINFO.read_text("utf-8", "replace").split("\n\n")[0]
+        first_core = _CPUINFO.read_text(encoding="utf-8", errors="replace").split("\n\n")[0]
     except OSError:
         return _processor_without_proc()
-    parts = (line.partition(":") for line in first_core.splitlines())
-    fields = {key.strip(): value.strip() for key, _, value in parts}
+    fields = {}
+    for line in first_core.splitlines():
+        key, _, value = line.partition(":")
+        fields[key.strip()] = value.strip()
     name = fields.get("model name") or platform.processor() or platform.machine()
-    if family := fields.get("cpu family"):
-        name += f" (family {family}, model {fields.get('model')})"
-    return Processor(name, frozenset((fields.get("flags") or fields.get("Features", "")).split()))
+    if fields.get("cpu family"):
+        name += f" (family {fields['cpu family']}, model {fields.get('model')})"
+    flags = fields.get("flags") or fields.get("Features", "")  # the keys on x86 and on Arm
+    return Processor(name, frozenset(flags.split()))
 
 
 def _processor_without_proc() -> Processor:
-    """Windows and macOS. PyTorch has asked an x86 processor for its instructions itself."""
+    """Identify the CPU on Windows and macOS, where PyTorch knows an x86's instructions."""
     name = platform.processor() or platform.machine()
     if sys.platform == "darwin":  # where that is just "arm"
         with suppress(OSError, subprocess.CalledProcessError):
             query = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
             name = subprocess.check_output(query, encoding="utf-8").strip()
-    tests = {f: getattr(torch.cpu, f"_is_{f}_supported", None) for f in ("avx512_bf16", "amx_fp16")}
-    return Processor(name, frozenset(flag for flag, test in tests.items() if test and test()))
+    flags = filter(torch_compat.cpu_has_instructions, ("avx512_bf16", "amx_fp16"))
+    return Processor(name, frozenset(flags))
 
 
 def device_name(device: torch.device) -> str:
+    """Return the model name of the GPU or CPU."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     if device.type == "mps":
         return f"{processor().name} GPU"
-    return processor().name if device.type == "cpu" else device.type
+    if device.type == "cpu":
+        return processor().name
+    return device.type
 
 
 def describe(device: torch.device) -> dict[str, str | int]:
-    """The hardware and software that a figure was measured on."""
+    """Describe the hardware and software that a figure was measured on."""
     return {
         "device": device_name(device),
         "threads": torch.get_num_threads(),
@@ -75,7 +95,7 @@ def describe(device: torch.device) -> dict[str, str | int]:
 
 
 def pick_device(name: str | None) -> torch.device:
-    """The named device, or this process's CUDA GPU if there is one, or the CPU.
+    """Return the named device, or else this process's CUDA GPU if there is one, or the CPU.
 
     Apple's GPU must be named: its results have never been compared with a CPU's.
     """
@@ -84,17 +104,23 @@ def pick_device(name: str | None) -> torch.device:
     try:
         device = torch.device(str(name))
     except RuntimeError:
-        device = torch.device("meta")
-    if device.type not in ("cpu", "cuda", "mps"):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda", "mps"):
         raise UsageError(f"Cannot run on device '{name}'. Use cpu, cuda, cuda:N or mps.")
     if device.type == "mps" and (device.index or not torch.backends.mps.is_available()):
         raise UsageError(
             f"PyTorch {torch.__version__} sees no device '{name}'. It takes a Mac with Apple "
             "silicon and an arm64 Python, which have one: mps. Elsewhere, pass --device cpu."
         )
-    if device.type != "cuda":
-        return device
-    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    if device.type == "cuda":
+        return _select_gpu(device.index)
+    return device
+
+
+def _select_gpu(index: int | None) -> torch.device:
+    """Make a CUDA GPU the current one. Without an index, it is the one of this process's rank."""
+    if index is None:
+        index = int(os.environ.get("LOCAL_RANK", 0))
     if index >= torch.cuda.device_count():
         raise UsageError(
             f"GPU {index} is needed, but PyTorch {torch.__version__} sees "
@@ -106,6 +132,7 @@ def pick_device(name: str | None) -> torch.device:
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until the device has done all of its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     elif device.type == "mps":
@@ -118,26 +145,31 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def return_freed_memory() -> None:
-    """Now and then, or what was kept from the trial and from holes in the heap would add up."""
-    if libc := _glibc():
+    """Hand the heap's free memory back to the system, which ``tune_process`` stops glibc doing.
+
+    Call it now and then, or what is left from autotuning and from holes in the heap would add up.
+    """
+    libc = _glibc()
+    if libc is not None:
         libc.malloc_trim(0)
 
 
 def tune_process() -> None:
-    """Settings for a process that halfstep owns. Call it before torch starts its threads.
+    """Tune a process that halfstep owns for speed. Call it before torch starts its threads."""
+    # oneDNN keeps a kernel for each shape that it has seen. Most of ours never come again, so it
+    # keeps half as many as by default: enough for a decoder's matmuls at each number of rows.
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "512")
 
-    By default glibc hands large blocks back to the kernel, and every step then pays a page fault
-    for each 4 kB of its activations. And a CPU computes far more slowly with numbers under 1e-38,
-    which a softmax makes many of, so those count as zero. oneDNN keeps a kernel for each shape
-    that it has seen. Most of ours never come again, so it keeps half as many as by default: enough
-    for a decoder's products at each number of rows.
-    """
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "512")
+    # A CPU computes far more slowly with denormals, the numbers under 1e-38, which a softmax makes
+    # many of. So those count as zero.
     for dtype in (np.float32, np.float64):
         np.finfo(dtype)  # NumPy 1 works these out once, and warns if denormals are zero by then
     torch.set_flush_denormal(True)
-    if libc := _glibc():
-        trim_threshold, mmap_max = -1, -4
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+
+    # By default glibc hands large blocks back to the kernel, and every step then pays a page fault
+    # for each 4 kB of its activations.
+    libc = _glibc()
+    if libc is not None:
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, _LARGEST_C_INT)

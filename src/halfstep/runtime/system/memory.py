@@ -1,14 +1,14 @@
-"""Memory budgets, which hold on a CPU too, and recognising that one was exceeded."""
+"""Memory limits, which hold on a CPU too, and recognising that memory ran out."""
 
 import re
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from halfstep.runtime import torch_compat
 from halfstep.runtime.errors import UsageError
 
 _ALLOCATION_FAILURE = re.compile(
@@ -17,50 +17,70 @@ _ALLOCATION_FAILURE = re.compile(
     re.IGNORECASE,
 )
 
+_SIZE = re.compile(
+    r"(?P<number>\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?"
+)
+_POWER_OF_PREFIX = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether the error means that an allocation failed, on any device."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and bool(_ALLOCATION_FAILURE.search(str(error)))
 
 
 def parse_bytes(size: str | float) -> int:
-    """``"1.5GB"``, ``"512 MiB"``, ``"2g"`` or a number of bytes."""
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgt])(i?))?b?", str(size).lower())
+    """Convert ``"1.5GB"``, ``"512 MiB"``, ``"2g"`` or a number into bytes."""
+    match = _SIZE.fullmatch(str(size).lower())
     if not match:
         raise UsageError(f"'{size}' is not a size. Write it like 512MB, 4GB or 1.5GiB.")
-    number, prefix, binary = match.groups()
-    power = " kmgt".index(prefix or " ")
-    return int(float(number) * (1024 if binary else 1000) ** power)
+    base = 1024 if match["binary"] else 1000
+    unit = base ** _POWER_OF_PREFIX[match["prefix"]]
+    return int(float(match["number"]) * unit)
 
 
 def format_bytes(count: float) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
+    """Format a number of bytes in GB or MB."""
+    if count >= 1e9:
+        return f"{count / 1e9:.2f} GB"
+    return f"{count / 1e6:.3g} MB"
 
 
 def storage_bytes(tensors: Iterable[Tensor]) -> int:
+    """Add up the bytes behind the dense tensors. A storage that several share counts once."""
     storages = (tensor.untyped_storage() for tensor in tensors if not tensor.is_sparse)
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    bytes_by_address = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    return sum(bytes_by_address.values())
 
 
-class LiveBytes(TorchDispatchMode):
-    """Counts the bytes of the tensors made under it that are still alive, on top of ``base``, and
-    fails as a full GPU would once they pass ``limit``. Scratch space inside a kernel is not seen.
+class LiveBytes(torch_compat.OperatorHook):
+    """Counts the bytes of the tensors that are made inside it and are still alive.
+
+    The count starts at ``base``. Once it passes ``limit``, the operator fails as it would on a full
+    GPU. Scratch space inside a kernel is not seen.
     """
 
     def __init__(self, base: int, limit: int | None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.live = self.peak = base
+        super().__init__(torch_compat.MEMORY_COUNTING)
+        if limit is not None:
+            torch_compat.MEMORY_COUNTING.require("Leave out the memory limit")
+        self.live = base
+        self.peak = base
         self._limit = limit
-        self._watched: dict[int, weakref.ref[Any]] = {}
+        self._counted_storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func.is_view or func._schema.is_mutable:
+    def on_operator(
+        self, operator: torch_compat.Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Run the operator, count its new tensors, and enforce the limit."""
+        result = operator(*args, **kwargs)
+        if operator.is_view or torch_compat.is_in_place(operator):
             return result
-        for value in result if isinstance(result, list | tuple) else (result,):
-            if isinstance(value, Tensor) and value.layout == torch.strided:
-                self._count(value.untyped_storage())
+        outputs = result if isinstance(result, list | tuple) else (result,)
+        for output in outputs:
+            if isinstance(output, Tensor) and output.layout == torch.strided:
+                self._count(output.untyped_storage())
         self.peak = max(self.peak, self.live)
         if self._limit is not None and self.live > self._limit:
             raise torch.OutOfMemoryError(
@@ -69,12 +89,15 @@ class LiveBytes(TorchDispatchMode):
         return result
 
     def _count(self, storage: torch.UntypedStorage) -> None:
-        key, size = id(storage), storage.nbytes()
+        """Count the storage until it is freed, unless it is counted already."""
+        key = id(storage)
+        if key in self._counted_storages:
+            return
+        size = storage.nbytes()
 
-        def release(_: object) -> None:
+        def on_freed(_reference: object) -> None:
             self.live -= size
-            del self._watched[key]
+            del self._counted_storages[key]
 
-        if key not in self._watched:
-            self._watched[key] = weakref.ref(storage, release)
-            self.live += size
+        self._counted_storages[key] = weakref.ref(storage, on_freed)
+        self.live += size

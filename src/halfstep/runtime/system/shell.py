@@ -8,21 +8,32 @@ from collections.abc import Iterable
 
 
 def command(*words: object) -> str:
-    """A line to paste. Windows' shells know only double quotes, and no backslash escapes."""
-    texts = list(map(str, words))
+    """Join the words into a command line that the user can paste."""
+    texts = [str(word) for word in words]
     if sys.platform != "win32":
         return shlex.join(texts)
-    return " ".join(text if re.fullmatch(r"[\w.:/\\-]+", text) else f'"{text}"' for text in texts)
+    return " ".join(_quote_for_windows(text) for text in texts)
+
+
+def _quote_for_windows(text: str) -> str:
+    # Its shells know only double quotes, and no backslash escapes.
+    needs_no_quotes = re.fullmatch(r"[\w.:/\\-]+", text)
+    return text if needs_no_quotes else f'"{text}"'
 
 
 def expanded(arguments: Iterable[str]) -> list[str]:
-    """The arguments with ``*.wav`` and its like filled in, which Windows leaves to each program."""
+    """Expand wildcards such as ``*.wav`` on Windows, whose shells leave that to each program."""
     if sys.platform != "win32":
         return list(arguments)
-    return [name for word in arguments for name in _matches(word) or [word]]
+    words = []
+    for argument in arguments:
+        words.extend(_matching_files(argument) or [argument])
+    return words
 
 
-def _matches(word: str) -> list[str]:
-    # No name there holds * or ?, but many hold brackets.
-    pattern = word.replace("[", "[[]")
-    return sorted(glob.glob(pattern)) if re.search("[*?]", word) else []  # noqa: PTH207
+def _matching_files(argument: str) -> list[str]:
+    if "*" not in argument and "?" not in argument:
+        return []
+    # No file name on Windows holds * or ?, but many hold brackets, so those are taken literally.
+    pattern = argument.replace("[", "[[]")
+    return sorted(glob.glob(pattern))  # noqa: PTH207

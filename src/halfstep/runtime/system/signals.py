@@ -1,4 +1,4 @@
-"""Signals that ask a run to save and stop."""
+"""Signals that ask a run to save and stop, and ending helper processes with their parent."""
 
 import ctypes
 import multiprocessing
@@ -17,55 +17,68 @@ STOP_SIGNALS = tuple(
     if hasattr(signal, name)
 )
 
+_PR_SET_PDEATHSIG = 1  # the option of Linux's prctl that sets a signal for the parent's death
+_PARENT_POLL_SECONDS = 0.5
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
 
 class StopRequest:
     """Holds the number of a stop signal until the step in progress has committed."""
 
     def __init__(self) -> None:
         self.number = 0
+        """The last signal received, or 0 if there has been none."""
 
-    def _note(self, number: int, _frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         if self.number == number == signal.SIGINT:
             raise KeyboardInterrupt  # the second Ctrl-C does not wait
         self.number = number
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
+        """Catch the stop signals inside the block. Python allows that only on the main thread."""
+        if not _on_main_thread():
             yield
             return
-        before = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in previous.items():
                 # A generator can be closed from any thread, or after a newer one took over.
-                on_main = threading.current_thread() is threading.main_thread()
-                if on_main and signal.getsignal(number) == self._note:
+                if _on_main_thread() and signal.getsignal(number) == self._on_signal:
                     signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def ignore_stop_signals() -> None:
-    """For helper processes: a terminal or Slurm signals them too, but the trainer decides."""
+    """Make a helper process ignore the stop signals, so that the trainer decides when it ends.
+
+    A terminal or Slurm signals the helpers too.
+    """
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 def die_with_parent() -> None:
     """End this process with its parent, so that a killed job leaves nothing running."""
-    starter, parent_id = multiprocessing.parent_process(), os.getppid()
+    # The process that started this one through multiprocessing, if any. It is not the parent
+    # when a fork server stands between them.
+    starter = multiprocessing.parent_process()
+    parent_id = os.getppid()
     if sys.platform == "linux":
-        set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-        if starter is None or starter.pid == parent_id:  # or else a fork server stands between
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if starter is None or starter.pid == parent_id:
             return
 
-    def watch() -> None:
-        if starter:
+    def exit_after_parent() -> None:
+        if starter is not None:
             starter.join()
         else:
             while os.getppid() == parent_id:  # an orphan gets another, except on Windows
-                time.sleep(0.5)
+                time.sleep(_PARENT_POLL_SECONDS)
         os._exit(1)
 
-    threading.Thread(target=watch, name="halfstep-parent", daemon=True).start()
+    threading.Thread(target=exit_after_parent, name="halfstep-parent", daemon=True).start()
