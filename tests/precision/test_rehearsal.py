@@ -1,7 +1,9 @@
-"""A GPU's arithmetic on a CPU."""
+"""A GPU's arithmetic on a CPU: its autocast rules, its matmuls, and the kernels behind them."""
 
+import math
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,122 +17,174 @@ from halfstep.runtime.system.hardware import Processor, processor
 
 
 def under(precision, function):
+    """Call the function as a step in this precision would call a loss function."""
     numerics = Numerics(precision)
     with numerics.kernels(nn.Identity(), CPU), numerics.forward(CPU):
         return function()
 
 
 @pytest.mark.parametrize("precision", HALF)
-def test_cudas_rules(precision):
+def test_operators_give_the_dtypes_that_they_give_on_cuda(precision):
     x = torch.rand(4, 4).to(HALF[precision])
-    assert under(precision, lambda: {f(x).dtype for f in IN_FP32}) == {torch.float32}
-    assert under(precision, lambda: {f(x).dtype for f in IN_HALF}) == {HALF[precision]}
+
+    def output_dtypes(functions):
+        return under(precision, lambda: {function(x).dtype for function in functions})
+
+    assert output_dtypes(IN_FP32) == {torch.float32}
+    assert output_dtypes(IN_HALF) == {HALF[precision]}
 
 
-def test_every_operation_in_cudas_lists_has_a_rule():
+def operators_in_cudas_autocast_lists():
+    """Read the names, as "name" or "name.overload", from the header that PyTorch ships."""
     header = Path(torch.__file__).with_name("include") / "ATen/autocast_mode.h"
     lists = header.read_text().partition("define AT_FORALL_LOWER_PRECISION_FP")[2]
-    names = {".".join(filter(None, m)) for m in re.findall(r" _\((\w+)(?:, (\w+))?\)", lists)}
-    names = {name for name in names if "dimname" not in name.lower()}  # named tensors, in 2.6
-    has_rule = torch._C._dispatch_has_kernel_for_dispatch_key
-    without = under("fp16", lambda: {n for n in names if not has_rule(f"aten::{n}", "AutocastCPU")})
-    assert len(names) > 100 and all("_thnn_fused" in n or "flash" in n for n in without), without
+    names = set()
+    for name, overload in re.findall(r" _\((\w+)(?:, (\w+))?\)", lists):
+        names.add(f"{name}.{overload}" if overload else name)
+    return {name for name in names if "dimname" not in name.lower()}  # named tensors, in 2.6
+
+
+def test_every_operator_in_cudas_lists_has_a_rule():
+    names = operators_in_cudas_autocast_lists()
+    assert len(names) > 100
+
+    def names_without_a_rule():
+        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+        return {name for name in names if not has_kernel(f"aten::{name}", "AutocastCPU")}
+
+    for name in under("fp16", names_without_a_rule):
+        assert "_thnn_fused" in name or "flash" in name  # which exist only on CUDA
 
 
 def test_the_rules_end_with_the_rehearsal_and_yield_to_disabled_autocast():
     x = torch.rand(4, 4).bfloat16()
-    assert under("bf16", torch.autocast("cpu", enabled=False)(x.exp)).dtype == torch.bfloat16
+    exp_without_autocast = torch.autocast("cpu", enabled=False)(x.exp)
+    assert under("bf16", exp_without_autocast).dtype == torch.bfloat16
     with torch.autocast("cpu"):
-        assert x.exp().dtype == torch.einsum("ab,bc", x.float(), x.float()).dtype == torch.bfloat16
+        assert x.exp().dtype == torch.bfloat16
+        assert torch.einsum("ab,bc", x.float(), x.float()).dtype == torch.bfloat16
         assert (x**2).sum(1).dtype == torch.bfloat16
 
 
 def test_a_block_that_turns_cudas_autocast_off_is_in_fp32():
     x = torch.rand(4, 4)
 
-    def guarded():
+    def dtypes_inside_and_outside():
         with torch.autocast("cuda", enabled=False):
             inside = x @ x
-        return inside.dtype, (x @ x).dtype
+        outside = x @ x
+        return inside.dtype, outside.dtype
 
-    assert under("fp16", guarded) == (torch.float32, torch.float16)
+    assert under("fp16", dtypes_inside_and_outside) == (torch.float32, torch.float16)
 
 
-def test_products_accumulate_in_fp32_and_store_in_half():
-    ones, big = torch.ones(1, 4096), torch.full((1, 64), 100.0)
+def test_matmuls_accumulate_in_fp32_and_store_in_half():
+    ones = torch.ones(1, 4096)
     assert under("fp16", lambda: ones @ ones.T).item() == 4096  # adding in fp16 stops at 2048
+    big = torch.full((1, 64), 100.0)
     assert under("fp16", lambda: big @ big.T).isinf()
-    assert under("bf16", lambda: big @ big.T).item() == pytest.approx(640_000, 2**-8)
+    assert under("bf16", lambda: big @ big.T).item() == pytest.approx(640_000, rel=2**-8)
 
 
 def test_tf32_rounds_operands_to_ten_bits():
     x = torch.tensor([[1 + 2**-10], [1 + 2**-12], [1e30], [torch.nan]])
-    found = under("tf32", lambda: x @ torch.ones(1, 1)).flatten().tolist()
-    assert found[:3] == [1 + 2**-10, 1.0, pytest.approx(1e30, 2**-10)] and found[3] != found[3]
+    kept, rounded, large, nan = under("tf32", lambda: x @ torch.ones(1, 1)).flatten().tolist()
+    assert kept == 1 + 2**-10
+    assert rounded == 1.0
+    assert large == pytest.approx(1e30, rel=2**-10)
+    assert math.isnan(nan)
 
 
-class Everything(nn.Module):
+class ManyLayers(nn.Module):
+    """Convolutions, recurrent layers and attention, from ``(3, 8, 12)`` to a loss."""
+
     def __init__(self):
         super().__init__()
-        self.conv, self.up = nn.Conv1d(8, 8, 3), nn.ConvTranspose1d(8, 8, 3)
-        self.lstm, self.gru = nn.LSTM(8, 4, 2, bidirectional=True), nn.GRU(8, 8)
+        self.conv = nn.Conv1d(8, 8, 3)
+        self.up = nn.ConvTranspose1d(8, 8, 3)
+        self.lstm = nn.LSTM(8, 4, num_layers=2, bidirectional=True)
+        self.gru = nn.GRU(8, 8)
         self.layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, activation="gelu")
 
     def forward(self, x):
-        x = self.lstm(self.up(self.conv(x)).permute(2, 0, 1))[0]
-        packed = self.gru(nn.utils.rnn.pack_padded_sequence(x, [12, 9, 5]))[0]
-        return self.layer(nn.utils.rnn.pad_packed_sequence(packed)[0])[..., 0].exp().mean()
+        x = self.up(self.conv(x)).permute(2, 0, 1)
+        x, _ = self.lstm(x)
+        packed, _ = self.gru(nn.utils.rnn.pack_padded_sequence(x, [12, 9, 5]))
+        x, _ = nn.utils.rnn.pad_packed_sequence(packed)
+        return self.layer(x)[..., 0].exp().mean()
+
+
+def models_own_loss(model, x):
+    return model(x)
+
+
+def mean_square(model, x):
+    return model(x).square().mean()
 
 
 @pytest.mark.parametrize(("precision", "limit"), [("tf32", 0.005), ("fp16", 0.01), ("bf16", 0.06)])
 def test_gradients_are_near_fp32s_but_not_equal(precision, limit):
-    model, x = Everything(), torch.randn(3, 8, 12)
-    found, exact = (unhealed_gradient(model, nn.Module.__call__, x, p) for p in (precision, "fp32"))
-    assert 0 < distance(found, exact) < limit
+    model = ManyLayers()
+    x = torch.randn(3, 8, 12)
+    gradient = unhealed_gradient(model, models_own_loss, x, precision)
+    reference = unhealed_gradient(model, models_own_loss, x, "fp32")
+    assert 0 < distance(gradient, reference) < limit
 
 
-def pretend(monkeypatch, name, *flags):
+def pretend_processor(monkeypatch, name, *flags):
     monkeypatch.setattr(cpu_matmul, "processor", lambda: Processor(name, frozenset(flags)))
 
 
 def test_native_bf16_agrees_with_widened(monkeypatch):
-    model, x = Everything(), torch.randn(3, 8, 12)
-    found = []
-    for flags in ((), ("avx512_bf16",)):
-        pretend(monkeypatch, "any", *flags)
-        found.append(unhealed_gradient(model, nn.Module.__call__, x, "bf16"))
-    assert distance(*found) < 0.06
+    model = ManyLayers()
+    x = torch.randn(3, 8, 12)
+    pretend_processor(monkeypatch, "any")
+    widened = unhealed_gradient(model, models_own_loss, x, "bf16")
+    pretend_processor(monkeypatch, "any", "avx512_bf16")
+    native = unhealed_gradient(model, models_own_loss, x, "bf16")
+    assert distance(widened, native) < 0.06
+
+
+def spy_on_onednn(monkeypatch):
+    """Make small matmuls count as large. Return a mock that records those that go to oneDNN."""
+    spy = Mock(wraps=cpu_matmul._onednn_matmul)
+    monkeypatch.setattr(cpu_matmul, "_onednn_matmul", spy)
+    monkeypatch.setattr(cpu_matmul, "_ONEDNN_MIN_MULTIPLIES", 1000)
+    monkeypatch.setattr(cpu_matmul, "_ONEDNN_MIN_WEIGHT_ELEMENTS", 1000)
+    return spy
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_onednn_takes_large_products_on_amd(monkeypatch, precision):
-    model, x = nn.Sequential(nn.Linear(64, 96), nn.Linear(96, 32, bias=False)), torch.randn(50, 64)
-    loss_fn, calls = lambda m, x: m(x).square().mean(), []
-    pretend(monkeypatch, "Intel", "avx512f")
-    plain = unhealed_gradient(model, loss_fn, x, precision)
-    product = cpu_matmul._onednn_product
-    monkeypatch.setattr(cpu_matmul, "_onednn_product", lambda *a: calls.append(0) or product(*a))
-    monkeypatch.setattr(cpu_matmul, "_ONEDNN_MIN_MULTIPLIES", 1000)
-    monkeypatch.setattr(cpu_matmul, "_ONEDNN_MIN_WEIGHT", 1000)
-    pretend(monkeypatch, "AMD", "avx512f")
-    assert distance(unhealed_gradient(model, loss_fn, x, precision), plain) < 1e-4
-    assert len(calls) >= 5
+def test_onednn_takes_large_matmuls_on_amd(monkeypatch, precision):
+    model = nn.Sequential(nn.Linear(64, 96), nn.Linear(96, 32, bias=False))
+    x = torch.randn(50, 64)
+    onednn = spy_on_onednn(monkeypatch)
+
+    pretend_processor(monkeypatch, "Intel", "avx512f")
+    reference = unhealed_gradient(model, mean_square, x, precision)
+    assert onednn.call_count == 0
+
+    pretend_processor(monkeypatch, "AMD", "avx512f")
+    gradient = unhealed_gradient(model, mean_square, x, precision)
+    assert onednn.call_count >= 5
+    assert distance(gradient, reference) < 1e-4
 
 
 @pytest.mark.skipif(not processor().multiplies(torch.bfloat16), reason="needs bf16 instructions")
-def test_a_bf16_layers_bias_is_added_inside_its_product(monkeypatch):
-    model, x, calls = nn.Linear(64, 96), torch.randn(50, 64), []
-    plain = unhealed_gradient(model, lambda m, x: m(x).square().mean(), x, "bf16")
-    product = cpu_matmul._onednn_product
-    monkeypatch.setattr(cpu_matmul, "_onednn_product", lambda *a: calls.append(0) or product(*a))
-    monkeypatch.setattr(cpu_matmul, "_ONEDNN_MIN_MULTIPLIES", 1000)
-    monkeypatch.setattr(cpu_matmul, "_ONEDNN_MIN_WEIGHT", 1000)
-    found = unhealed_gradient(model, lambda m, x: m(x).square().mean(), x, "bf16")
-    assert len(calls) == 1 and distance(found, plain) < 0.01
+def test_a_bf16_layers_bias_is_added_inside_its_matmul(monkeypatch):
+    model = nn.Linear(64, 96)
+    x = torch.randn(50, 64)
+    reference = unhealed_gradient(model, mean_square, x, "bf16")
+    onednn = spy_on_onednn(monkeypatch)
+    gradient = unhealed_gradient(model, mean_square, x, "bf16")
+    assert onednn.call_count == 1
+    assert distance(gradient, reference) < 0.01
 
 
 def test_tf32_flags_are_set_and_put_back():
-    flags = lambda: (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32)  # noqa: E731
+    def flags():
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
     before = flags()
     for enabled in (True, False):
         with formats.cuda_tf32(enabled):

@@ -1,4 +1,4 @@
-"""A run's ``checkpoints`` folder: saving in the background, pruning, and finding a sound one."""
+"""A run's ``checkpoints`` folder: saving in the background, pruning, and finding an intact one."""
 
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -13,26 +13,34 @@ from halfstep.runtime.system.files import rename
 
 KEEP_LAST = 5
 BEST = "best"
-"""The folder, in a finished run, with the weights that the run stands for."""
+"""The folder, in a finished run, that holds the weights which scored best."""
 
 
 class Store:
+    """The checkpoints of one run, one bundle for each saved step."""
+
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "checkpoints"
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="halfstep-save")
+        self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="halfstep-save")
         self._pending: Future[None] | None = None
 
     def path(self, step: int) -> Path:
+        """Return the folder of a step's checkpoint."""
         return self.folder / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(match[1]) for match in names if match)
+        """Return the steps that have a checkpoint, oldest first."""
+        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
 
     def sound(
         self, on_damage: Callable[[int, str], None], only: tuple[str, ...] | None = None
     ) -> Iterator[tuple[int, Bundle]]:
-        """The checkpoints that pass their checksums, newest first."""
+        """Yield the step and content of each checkpoint that passes its checksums, newest first.
+
+        For each other one, ``on_damage`` gets the step and what is wrong. ``only`` limits which
+        tensor files are read.
+        """
         for step in reversed(self.steps()):
             try:
                 yield step, bundle.read(self.path(step), only)
@@ -40,12 +48,17 @@ class Store:
                 on_damage(step, str(damage))
 
     def newest(self) -> tuple[Bundle | None, dict[int, str]]:
-        """The newest sound checkpoint if there is any, and what is wrong with each newer one."""
+        """Read the newest intact checkpoint, or give ``None`` if there are no checkpoints.
+
+        It also returns what is wrong with each newer one, by step.
+        """
         damaged: dict[int, str] = {}
-        for _, found in self.sound(damaged.__setitem__):
-            return found, damaged
+        for _step, checkpoint in self.sound(on_damage=damaged.__setitem__):
+            return checkpoint, damaged
         if damaged:
-            causes = "; ".join(f"{self.path(step).name}: {why}" for step, why in damaged.items())
+            causes = "; ".join(
+                f"{self.path(step).name}: {damage}" for step, damage in damaged.items()
+            )
             raise UsageError(
                 f"Every checkpoint in {self.folder} is damaged ({causes}). Restore one from a "
                 "copy, or move that folder away to start again from step 0."
@@ -53,7 +66,7 @@ class Store:
         return None, {}
 
     def set_aside(self, step: int) -> None:
-        """Keep a damaged checkpoint for inspection, where it is not taken for a sound one."""
+        """Move a damaged checkpoint to the run's ``damaged`` folder, for inspection."""
         target = self.folder.parent / "damaged" / self.path(step).name
         target.parent.mkdir(exist_ok=True)
         if target.exists():
@@ -63,22 +76,32 @@ class Store:
     def save(
         self, step: int, content: Bundle, keep: Collection[int], first: Callable[[], None]
     ) -> None:
-        """Start writing. Older checkpoints go only once this one is safe, and never ``keep``."""
+        """Start writing a checkpoint in the background. The writing thread calls ``first`` before.
 
-        def work() -> None:
+        Older checkpoints are pruned only once this one is safe, and never the steps in ``keep``.
+        """
+
+        def write_and_prune() -> None:
             first()
             bundle.write(self.path(step), content)
-            for old in self.steps()[:-KEEP_LAST]:
-                if old not in keep:
-                    # On Windows, one that a program has open stays until a later save.
-                    with suppress(PermissionError):
-                        bundle.remove(self.path(old))
+            self._prune(keep)
 
         assert self._pending is None, "call finish() first"
-        self._pending = self._writer.submit(work)
+        self._pending = self._writer.submit(write_and_prune)
+
+    def _prune(self, keep: Collection[int]) -> None:
+        for step in self.steps()[:-KEEP_LAST]:
+            if step not in keep:
+                # On Windows, one that a program has open stays until a later save.
+                with suppress(PermissionError):
+                    bundle.remove(self.path(step))
 
     def finish(self, wait: bool = True) -> None:
-        """Wait for the save in progress, and raise its ``OSError`` if it failed."""
-        if self._pending and (wait or self._pending.done()):
-            pending, self._pending = self._pending, None
+        """Wait for the save in progress, and raise its ``OSError`` if it failed.
+
+        Without ``wait``, one that is still being written is left for a later call.
+        """
+        pending = self._pending
+        if pending is not None and (wait or pending.done()):
+            self._pending = None
             pending.result()

@@ -1,4 +1,4 @@
-"""A model's weights in a bundle: putting them in, checking that they fit, and averaging them."""
+"""A model's weights in a bundle: copying them out, checking that they fit, and averaging them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,40 +8,55 @@ from torch import Tensor, nn
 
 from halfstep.checkpoint.codec import Tensors, host_copy
 
+_MAX_PROBLEMS_NAMED = 3
+
 
 def of(model: nn.Module) -> Tensors:
-    """Host copies under the state dict's own keys. Tied weights are stored under each name."""
-    return {k: host_copy(v) for k, v in model.state_dict().items() if isinstance(v, Tensor)}
+    """Copy the state dict's tensors to the host. Tied weights are stored under each name."""
+    return {key: host_copy(tensor) for key, tensor in _state_tensors(model).items()}
 
 
 def extra_state(model: nn.Module) -> dict[str, Any]:
-    """The entries of the state dict that are not tensors, from ``get_extra_state``."""
-    return {k: v for k, v in model.state_dict().items() if not isinstance(v, Tensor)}
+    """Return the entries of the state dict that are not tensors, from ``get_extra_state``."""
+    state = model.state_dict()
+    return {key: value for key, value in state.items() if not isinstance(value, Tensor)}
+
+
+def _state_tensors(model: nn.Module) -> Tensors:
+    return {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
 
 
 def mismatch(model: nn.Module, weights: Tensors) -> str | None:
-    """How the weights fail to fit the model, in words, if they do."""
-    live = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
-    problems = [f"'{key}' is not in the checkpoint" for key in live if key not in weights]
+    """Describe how the weights fail to fit the model, or return ``None`` if they fit."""
+    current = _state_tensors(model)
+    problems = [f"'{key}' is not in the checkpoint" for key in current if key not in weights]
     for key, saved in weights.items():
-        if key not in live:
+        if key not in current:
             problems.append(f"'{key}' is not in the model")
-        elif not nn.parameter.is_lazy(live[key]) and live[key].shape != saved.shape:
-            problems.append(f"'{key}' was {tuple(saved.shape)} and is {tuple(live[key].shape)}")
-    more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
-    return ", ".join(problems[:3]) + more if problems else None
+        elif not nn.parameter.is_lazy(current[key]) and current[key].shape != saved.shape:
+            problems.append(f"'{key}' was {tuple(saved.shape)} and is {tuple(current[key].shape)}")
+    if not problems:
+        return None
+    description = ", ".join(problems[:_MAX_PROBLEMS_NAMED])
+    if len(problems) > _MAX_PROBLEMS_NAMED:
+        description += f", and {len(problems) - _MAX_PROBLEMS_NAMED} more"
+    return description
 
 
-def average(many: Iterable[Tensors]) -> Tensors:
-    """The mean, taken in double precision. Integers, such as step counts, are rounded down."""
+def average(checkpoints: Iterable[Tensors]) -> Tensors:
+    """Average the weights in double precision. Integers, such as step counts, are rounded down."""
     sums: Tensors = {}
-    count, last = 0, {}
-    for last in many:
+    dtypes: dict[str, torch.dtype] = {}
+    count = 0
+    for weights in checkpoints:
         count += 1
-        for key, value in last.items():
-            wide = value.to(torch.float64 if value.is_floating_point() else torch.int64)
+        for key, tensor in weights.items():
+            wide = tensor.to(torch.float64 if tensor.is_floating_point() else torch.int64)
             sums[key] = sums[key] + wide if key in sums else wide
-    return {
-        key: (total / count if total.is_floating_point() else total // count).to(last[key].dtype)
-        for key, total in sums.items()
-    }
+            dtypes[key] = tensor.dtype
+
+    means = {}
+    for key, total in sums.items():
+        mean = total / count if total.is_floating_point() else total // count
+        means[key] = mean.to(dtypes[key])
+    return means

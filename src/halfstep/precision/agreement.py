@@ -10,52 +10,86 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from halfstep.runtime import torch_compat
+
 Gradient = Sequence[Tensor | None]
+"""One entry for each parameter, which is ``None`` if the parameter has no gradient."""
+
+_DROPOUT_FUNCTIONS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout)
+_DROPOUT_POSITION_IN_ATTENTION = 4  # of the argument dropout_p of scaled_dot_product_attention
 
 
 def relative_error(gradient: Gradient, reference: Gradient) -> float:
-    differences, sizes = [], []
-    for found, wanted in zip(gradient, reference, strict=True):
-        if wanted is not None:
-            wanted = wanted.to_dense()
-            sizes.append(wanted.norm())
-            differences.append((wanted if found is None else found.to_dense() - wanted).norm())
-    if not sizes:
+    """Return ``|gradient - reference| / |reference|``, in L2 norms over all parameters.
+
+    Parameters without a reference gradient do not count. NaN counts as an infinite error.
+    """
+    difference_norms = []
+    reference_norms = []
+    for actual, expected in zip(gradient, reference, strict=True):
+        if expected is None:
+            continue
+        expected = expected.to_dense()
+        reference_norms.append(expected.norm())
+        if actual is None:
+            difference_norms.append(expected.norm())
+        else:
+            difference_norms.append((actual.to_dense() - expected).norm())
+    if not reference_norms:
         return 0.0
-    # On the host, since Apple's GPU has no float64.
-    difference, size = (torch.stack(n).cpu().double().norm().item() for n in (differences, sizes))
-    error = difference / size if size else math.inf if difference else 0.0
+
+    difference_norm = _total_norm(difference_norms)
+    reference_norm = _total_norm(reference_norms)
+    if reference_norm == 0:
+        return 0.0 if difference_norm == 0 else math.inf
+    error = difference_norm / reference_norm
     return math.inf if math.isnan(error) else error
 
 
-class _NoFunctionalDropout(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout):
-            return args[0] if args else kwargs["input"]
-        if func is F.scaled_dot_product_attention:
-            if len(args) > 4:
-                args = (*args[:4], 0.0, *args[5:])
-            else:
-                kwargs = {**kwargs, "dropout_p": 0.0}
-        return func(*args, **kwargs)
+def _total_norm(norms: list[Tensor]) -> float:
+    # On the host, since Apple's GPU has no float64.
+    return float(torch.stack(norms).cpu().double().norm().item())
 
 
 @contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
     """Turn dropout off and leave the rest of training mode on.
 
-    CUDA's kernels may draw other masks for another type from the same seed, and that difference
+    CUDA's kernels may draw other masks for another dtype from the same seed, and that difference
     would drown the one that rounding makes.
     """
-    rates = [(m, "p") for m in model.modules() if isinstance(m, nn.modules.dropout._DropoutNd)]
-    inner = (m for m in model.modules() if isinstance(m, nn.RNNBase | nn.MultiheadAttention))
-    saved = [(m, name, getattr(m, name)) for m, name in [*rates, *((m, "dropout") for m in inner)]]
+    saved = [(module, name, getattr(module, name)) for module, name in _dropout_attributes(model)]
     for module, name, _ in saved:
         setattr(module, name, 0.0)
     try:
         with _NoFunctionalDropout():
             yield
     finally:
-        for module, name, rate in saved:
-            setattr(module, name, rate)
+        for module, name, probability in saved:
+            setattr(module, name, probability)
+
+
+def _dropout_attributes(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Yield each module that keeps a dropout probability, with the name of that attribute."""
+    dropout_classes = torch_compat.dropout_classes()
+    for module in model.modules():
+        if isinstance(module, dropout_classes):
+            yield module, "p"
+        if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+            yield module, "dropout"
+
+
+class _NoFunctionalDropout(TorchFunctionMode):
+    """Turns off the dropout that a model calls as a function, also inside fused attention."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DROPOUT_FUNCTIONS:
+            return args[0] if args else kwargs["input"]
+        if func is F.scaled_dot_product_attention:
+            if len(args) > _DROPOUT_POSITION_IN_ATTENTION:
+                args = list(args)
+                args[_DROPOUT_POSITION_IN_ATTENTION] = 0.0
+            else:
+                kwargs = {**kwargs, "dropout_p": 0.0}
+        return func(*args, **kwargs)

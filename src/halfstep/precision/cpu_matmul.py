@@ -1,17 +1,17 @@
-"""How a CPU computes matrix products and convolutions during a step.
+"""How a CPU computes matmuls and convolutions during a step.
 
 The kernels here are registered with PyTorch's dispatcher, below autograd, for as long as a step
 lasts. They serve the forward and backward pass of any model, and no other operation pays for them.
 
 - Half-precision operands are widened, multiplied in fp32 and rounded once, as tensor cores do,
-  unless the processor has instructions for the type. PyTorch's own fallback is far slower.
+  unless the processor has instructions for the dtype. PyTorch's own fallback is far slower.
 - For TF32, fp32 operands are first rounded to its 10-bit mantissa.
-- On AMD processors, large fp32 products go to oneDNN. MKL, which PyTorch calls for them, is a
+- On AMD processors, large fp32 matmuls go to oneDNN. MKL, which PyTorch calls for them, is a
   little slower there with AVX2, and leaves AVX-512 unused.
-- With bf16 instructions, a large layer's bias is added inside its product, not in a pass before it.
+- With bf16 instructions, a large layer's bias is added inside its matmul, not in a pass before it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,12 +20,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfstep.runtime import torch_compat
 from halfstep.runtime.system.hardware import processor
+from halfstep.runtime.torch_compat import DispatchKeys, Operator
 
 aten = torch.ops.aten
 
-# Each product, with the positions of the operands that are multiplied (a bias is only added).
-PRODUCTS = {
+MATMUL_OPERANDS: dict[Operator, tuple[int, ...]] = {
     aten.mm.default: (0, 1),
     aten.addmm.default: (1, 2),
     aten.bmm.default: (0, 1),
@@ -36,106 +37,173 @@ PRODUCTS = {
     aten.convolution.default: (0, 1),
     aten.convolution_backward.default: (0, 1, 2),
 }
-_ATTENTION = (
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
-)
-_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+"""For each matmul operator, the positions of the operands that it multiplies. A bias is not one."""
 
-# oneDNN compiles a kernel for each new shape, which only a large product earns back.
-_ONEDNN_MIN_MULTIPLIES = 1 << 26
-_ONEDNN_MIN_WEIGHT = 1 << 16
+_ONEDNN_OPERATORS = (aten.mm.default, aten.addmm.default)
+
+# oneDNN compiles a kernel for each new shape, which only a large matmul earns back.
+_ONEDNN_MIN_MULTIPLIES = 2**26
+_ONEDNN_MIN_WEIGHT_ELEMENTS = 2**16
+
+# The value of TF32's last mantissa bit, among the bits of an fp32 number, which has 13 more.
+_TF32_LAST_BIT = 2**13
 
 
 @dataclass(frozen=True)
-class Arithmetic:
-    widen: torch.dtype | None
-    tf32: bool
-    onednn: torch.dtype | None
-    """The type whose large products go straight to oneDNN."""
-    onednn_transposed: bool
+class _MatmulRules:
+    """Which operators get our kernel during a step, and what that does with them."""
+
+    operators: Sequence[Operator]
+    widened_dtype: torch.dtype | None
+    """The half-precision dtype that is multiplied in fp32, for lack of instructions."""
+    rounds_to_tf32: bool
+    onednn_dtype: torch.dtype | None
+    """The dtype whose large matmuls go straight to oneDNN."""
+    onednn_takes_transposed: bool
     """Whether oneDNN gains enough to pay for copying a transposed operand."""
 
 
-def round_to_tf32(x: Tensor) -> Tensor:
-    return (x.view(torch.int32) + 0x1000).bitwise_and_(-0x2000).view(torch.float32)
-
-
-def _multiply(rules: Arithmetic, op: Any, keys: Any, args: list[Any], kwargs: Any) -> Any:
-    if rules.onednn and op in (aten.mm.default, aten.addmm.default) and not kwargs:
-        *bias, left, right = args
-        suits = left.dtype == right.dtype == rules.onednn and left.is_cpu and right.ndim == 2
-        suits = suits and all(b.shape == right.shape[1:] and b.is_contiguous() for b in bias)
-        suits = suits and (rules.onednn_transposed or left.is_contiguous())
-        if suits and left.numel() * right.shape[1] >= _ONEDNN_MIN_MULTIPLIES:
-            return _onednn_product(left, right, *bias)
-    return op.redispatch(keys & _BELOW, *args, **kwargs)
-
-
-def _onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    # It takes its right operand in either layout, but copies a left one that is transposed.
-    if bias is None and not left.is_contiguous() and right.numel() < left.numel():
-        return _onednn_product(right.T.contiguous(), left.T).T.contiguous()
-    weight = right.T if right.is_contiguous() else right.T.contiguous()
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, weight, bias, "none", [], "")
-    return product
-
-
-def _kernel(rules: Arithmetic, op: Any, keys: Any, *given: Any, **kwargs: Any) -> Any:
-    args, operands = list(given), PRODUCTS.get(op, ())
-    ordinary = all(x.is_cpu and x.layout == torch.strided for x in args if isinstance(x, Tensor))
-    if not ordinary:
-        return op.redispatch(keys & _BELOW, *args, **kwargs)
-    half = rules.widen
-    if half is not None and all(args[i].dtype == half for i in operands or (0,)):
-
-        def widen(x: Any) -> Any:
-            return x.float() if isinstance(x, Tensor) and x.dtype == half else x
-
-        named = {key: widen(value) for key, value in kwargs.items()}
-        result = _multiply(rules, op, keys, list(map(widen, args)), named)
-        if op is _ATTENTION[0]:
-            return result[0].to(half), result[1]  # the log-sum-exp stays in fp32
-        if isinstance(result, Tensor):
-            return result.to(half)
-        return tuple(None if part is None else part.to(half) for part in result)
-    if rules.tf32:
-        for i in operands:
-            if args[i].dtype == torch.float32:
-                args[i] = round_to_tf32(args[i])
-    return _multiply(rules, op, keys, args, kwargs)
-
-
-_active: list[Arithmetic] = []
+_registered_rules: list[_MatmulRules] = []
+"""At most one entry: inside a ``cpu_matmuls`` that has registered kernels, another does nothing."""
 
 
 @contextmanager
 def cpu_matmuls(model: nn.Module, half: torch.dtype | None, tf32: bool) -> Iterator[None]:
-    """Compute products as the module's docstring says. The choice rests on no timing."""
-    cpu = processor()
-    is_large = hasattr(torch.ops.mkldnn, "_linear_pointwise") and any(
-        not nn.parameter.is_lazy(p) and p.numel() >= _ONEDNN_MIN_WEIGHT for p in model.parameters()
-    )
-    widen = None if half is None or cpu.multiplies(half) else half
-    onednn = torch.float32 if is_large and "AMD" in cpu.name else None
-    if widen or tf32:
-        ops = [*PRODUCTS, *_ATTENTION]
-    elif half is None:
-        ops = [aten.mm.default, aten.addmm.default] if onednn else []
-    else:
-        onednn = half
-        ops = [aten.addmm.default] if is_large and half == torch.bfloat16 else []
-    rules = Arithmetic(widen, tf32, onednn, "avx512f" in cpu.flags)
-    if not ops or _active:
+    """Compute the matmuls inside the block as the module's docstring says."""
+    rules = _choose_rules(model, half, tf32)
+    if not rules.operators or _registered_rules or not torch_compat.CPU_MATMUL_KERNELS.check():
         yield
         return
     library = torch.library.Library("aten", "IMPL")
-    _active.append(rules)
+    _registered_rules.append(rules)
     try:
-        for op in ops:
-            kernel: Callable[..., Any] = partial(_kernel, rules, op)
-            library.impl(op, kernel, "BackendSelect", with_keyset=True)
+        for operator in rules.operators:
+            kernel = partial(_kernel, rules, operator)
+            library.impl(operator, kernel, "BackendSelect", with_keyset=True)
         yield
     finally:
-        _active.pop()
-        library._destroy()
+        _registered_rules.pop()
+        torch_compat.unregister_kernels(library)
+
+
+def _choose_rules(model: nn.Module, half: torch.dtype | None, tf32: bool) -> _MatmulRules:
+    """Choose by the processor and the model's size. No timing counts, so that runs repeat."""
+    cpu = processor()
+    suits_onednn = torch_compat.has_onednn_linear() and _has_large_weight(model)
+    widened_dtype = None if half is None or cpu.multiplies(half) else half
+    onednn_dtype = torch.float32 if suits_onednn and "AMD" in cpu.name else None
+
+    operators: list[Operator] = []
+    if widened_dtype is not None or tf32:
+        attention = [torch_compat.cpu_attention_forward(), torch_compat.cpu_attention_backward()]
+        operators.extend(MATMUL_OPERANDS)
+        operators.extend(operator for operator in attention if operator is not None)
+    elif half is None:
+        if onednn_dtype is not None:
+            operators.extend(_ONEDNN_OPERATORS)
+    else:  # the processor has instructions for this dtype
+        onednn_dtype = half
+        if suits_onednn and half == torch.bfloat16:
+            operators.append(aten.addmm.default)
+    return _MatmulRules(
+        operators=operators,
+        widened_dtype=widened_dtype,
+        rounds_to_tf32=tf32,
+        onednn_dtype=onednn_dtype,
+        onednn_takes_transposed="avx512f" in cpu.flags,
+    )
+
+
+def _has_large_weight(model: nn.Module) -> bool:
+    return any(
+        not nn.parameter.is_lazy(parameter) and parameter.numel() >= _ONEDNN_MIN_WEIGHT_ELEMENTS
+        for parameter in model.parameters()
+    )
+
+
+def _kernel(
+    rules: _MatmulRules, operator: Operator, keys: DispatchKeys, *args: Any, **kwargs: Any
+) -> Any:
+    """Run one call of a matmul or attention operator by the rules."""
+    keys = keys & torch_compat.keys_after_backend_select()  # so that it does not come back here
+    if not all(x.is_cpu and x.layout == torch.strided for x in args if isinstance(x, Tensor)):
+        return operator.redispatch(keys, *args, **kwargs)
+
+    positions = MATMUL_OPERANDS.get(operator, ())
+    half = rules.widened_dtype
+    # Attention has no positions in the table. Its first argument tells its dtype.
+    if half is not None and all(args[position].dtype == half for position in positions or (0,)):
+        return _multiply_widened(rules, half, operator, keys, args, kwargs)
+
+    operands = list(args)
+    if rules.rounds_to_tf32:
+        for position in positions:
+            if operands[position].dtype == torch.float32:
+                operands[position] = round_to_tf32(operands[position])
+    return _multiply(rules, operator, keys, operands, kwargs)
+
+
+def round_to_tf32(x: Tensor) -> Tensor:
+    """Round an fp32 tensor to TF32's 10-bit mantissa, with ties away from zero."""
+    bits = x.view(torch.int32) + _TF32_LAST_BIT // 2
+    return bits.bitwise_and_(-_TF32_LAST_BIT).view(torch.float32)  # clears the 13 bits below it
+
+
+def _multiply_widened(
+    rules: _MatmulRules,
+    half: torch.dtype,
+    operator: Operator,
+    keys: DispatchKeys,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Run the operator in fp32 on arguments in ``half``, and round its results to ``half``."""
+
+    def widen(x: Any) -> Any:
+        return x.float() if isinstance(x, Tensor) and x.dtype == half else x
+
+    wide_kwargs = {name: widen(value) for name, value in kwargs.items()}
+    # The fp32 copies of the operands get no name, so that they are freed before the rounding.
+    result = _multiply(rules, operator, keys, [widen(x) for x in args], wide_kwargs)
+    if isinstance(result, Tensor):
+        return result.to(half)
+    if operator is torch_compat.cpu_attention_forward():
+        output, log_sum_exp = result
+        return output.to(half), log_sum_exp  # which stays in fp32
+    return tuple(None if part is None else part.to(half) for part in result)
+
+
+def _multiply(
+    rules: _MatmulRules,
+    operator: Operator,
+    keys: DispatchKeys,
+    args: list[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Hand the call to oneDNN if that pays, and otherwise to PyTorch's own kernel."""
+    if rules.onednn_dtype is not None and operator in _ONEDNN_OPERATORS and not kwargs:
+        left, right = args[-2:]
+        bias = args[0] if operator is aten.addmm.default else None
+        if _suits_onednn(rules, left, right, bias):
+            return _onednn_matmul(left, right, bias)
+    return operator.redispatch(keys, *args, **kwargs)
+
+
+def _suits_onednn(rules: _MatmulRules, left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
+    if not (left.dtype == right.dtype == rules.onednn_dtype and left.is_cpu and right.ndim == 2):
+        return False
+    if bias is not None and not (bias.shape == right.shape[1:] and bias.is_contiguous()):
+        return False
+    if not (rules.onednn_takes_transposed or left.is_contiguous()):
+        return False
+    return left.numel() * right.shape[1] >= _ONEDNN_MIN_MULTIPLIES
+
+
+def _onednn_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute ``left @ right + bias`` from ``(m, k)``, ``(k, n)`` and ``(n,)``."""
+    # oneDNN takes its right operand in either layout, but copies a left one that is transposed.
+    # If the right one is smaller, it is cheaper to copy that and compute the transposed result.
+    if bias is None and not left.is_contiguous() and right.numel() < left.numel():
+        return _onednn_matmul(right.T.contiguous(), left.T).T.contiguous()
+    weight = right.T if right.is_contiguous() else right.T.contiguous()
+    return torch_compat.onednn_linear(left, weight, bias)

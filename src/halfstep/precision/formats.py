@@ -1,118 +1,160 @@
-"""The four precisions, and running code in one of them with some modules pinned to fp32."""
+"""The four precisions, and running code in one of them with some modules pinned to fp32.
+
+A pinned module is one that runs in fp32 while the rest of the model runs in mixed precision.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from halfstep.precision.cpu_matmul import cpu_matmuls
 from halfstep.precision.rehearsal import cuda_rules
-from halfstep.runtime import trees
+from halfstep.runtime import torch_compat, trees
 from halfstep.runtime.errors import UsageError, unknown
 from halfstep.runtime.patching import callable_children, wrapped
+from halfstep.runtime.system.hardware import processor
 
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+"""The dtype to which autocast lowers matmuls, for each precision that uses it."""
 
 TOP = ""
 """The pin for code outside every submodule: the loss function and the model's own ``forward``."""
 
+_MIN_COMPUTE_CAPABILITY = {"fp32": (0, 0), "fp16": (5, 3), "tf32": (8, 0), "bf16": (8, 0)}
+
 
 def has_hardware(precision: str, device: torch.device) -> bool:
-    """Whether a GPU has units for it. ``torch.cuda.is_bf16_supported`` would count emulation."""
-    needed = {"fp32": (0, 0), "fp16": (5, 3), "tf32": (8, 0), "bf16": (8, 0)}[precision]
-    return torch.cuda.get_device_capability(device) >= needed
+    """Return whether a CUDA GPU has units for the precision."""
+    # torch.cuda.is_bf16_supported would count emulation.
+    return torch.cuda.get_device_capability(device) >= _MIN_COMPUTE_CAPABILITY[precision]
 
 
 def require(precision: str, device: torch.device) -> None:
+    """Refuse a precision that does not exist, or that the device cannot run."""
     if precision not in ("auto", *PRECISIONS):
         raise unknown("precision", precision, ("auto", *PRECISIONS))
     if precision == "tf32" and device.type == "cuda" and not has_hardware(precision, device):
         raise UsageError("This GPU has no TF32. Use precision auto, or fp16.")
     if precision == "tf32" and device.type == "mps":
         raise UsageError("Apple's GPU has no TF32. Use precision auto.")
+    if device.type == "cpu" and _cpu_must_emulate(precision):
+        torch_compat.REHEARSAL.require("Use precision auto or fp32")
+
+
+def _cpu_must_emulate(precision: str) -> bool:
+    if precision in HALF:
+        return not processor().multiplies(HALF[precision])
+    return precision == "tf32"
 
 
 def needs_loss_scale(precision: str, model: nn.Module, device: torch.device) -> bool:
-    """cuDNN's recurrent layers have run in fp16 under bf16 autocast, so they need one too."""
+    """Return whether some gradients pass through fp16, so that the loss must be scaled."""
     if precision == "bf16" and device.type == "cuda":
+        # cuDNN's recurrent layers have run in fp16 under bf16 autocast.
         return any(isinstance(module, nn.RNNBase) for module in model.modules())
     return precision == "fp16"
 
 
+class _FlagChange(NamedTuple):
+    """A flag of one of ``torch.backends``, with its value outside a block and inside it."""
+
+    backend: object
+    name: str
+    outside: bool | str
+    inside: bool | str
+
+
 @contextmanager
 def cuda_tf32(enabled: bool) -> Iterator[None]:
-    """Set TF32 for cuBLAS and for cuDNN, which uses it even in default "fp32".
+    """Turn TF32 on or off inside the block, for cuBLAS and for cuDNN, which uses it by default."""
+    changes = [
+        *_tf32_changes(torch.backends.cuda.matmul, enabled),
+        *_tf32_changes(torch.backends.cudnn, enabled),
+    ]
+    for change in changes:
+        setattr(change.backend, change.name, change.inside)
+    try:
+        yield
+    finally:
+        for change in changes:
+            setattr(change.backend, change.name, change.outside)
+
+
+def _tf32_changes(backend: Any, enabled: bool) -> list[_FlagChange]:
+    """Return the changes of flags that turn TF32 on or off for cuBLAS or for cuDNN.
 
     PyTorch 2.9 brought new flags, and raises on reading the old ones once the two disagree. Code
     inside a step may read the old ones, so those are used unless the caller has used the new.
     """
-    cudnn, changes = torch.backends.cudnn, list[tuple[Any, str, Any, Any]]()
-    for library in (torch.backends.cuda.matmul, cudnn):
-        try:
-            changes.append((library, "allow_tf32", library.allow_tf32, enabled))
-        except RuntimeError:
-            parts: list[Any] = [library]
-            if library is cudnn:
-                parts = [getattr(cudnn, operation) for operation in ("conv", "rnn")]
-            mode = "tf32" if enabled else "ieee"
-            changes += [(part, "fp32_precision", part.fp32_precision, mode) for part in parts]
-    for owner, name, _, value in changes:
-        setattr(owner, name, value)
     try:
-        yield
-    finally:
-        for owner, name, before, _ in changes:
-            setattr(owner, name, before)
+        return [_FlagChange(backend, "allow_tf32", outside=backend.allow_tf32, inside=enabled)]
+    except RuntimeError:
+        parts = [backend.conv, backend.rnn] if backend is torch.backends.cudnn else [backend]
+        mode = "tf32" if enabled else "ieee"
+        return [
+            _FlagChange(part, "fp32_precision", outside=part.fp32_precision, inside=mode)
+            for part in parts
+        ]
 
 
 @dataclass(frozen=True)
 class Numerics:
-    """A precision, and the modules that are held in fp32 under it."""
+    """A precision, and the names of the modules that are pinned to fp32 under it."""
 
     precision: str = "fp32"
     pins: frozenset[str] = frozenset()
 
-    def _autocast(self, device: torch.device, enabled: bool) -> torch.autocast:
-        # The weight cache would sum an unrolled cell's weight gradient in half precision.
-        return torch.autocast(device.type, HALF.get(self.precision), enabled, cache_enabled=False)
-
     @contextmanager
     def kernels(self, model: nn.Module, device: torch.device) -> Iterator[None]:
-        """What holds for the forward and the backward pass alike."""
+        """Select the kernels and apply the pins, for the forward and the backward pass alike."""
         half = HALF.get(self.precision)
+        tf32 = self.precision == "tf32"
         with ExitStack() as stack:
             if device.type == "cuda":
-                stack.enter_context(cuda_tf32(self.precision == "tf32"))
+                stack.enter_context(cuda_tf32(tf32))
             elif device.type == "cpu":
-                stack.enter_context(cpu_matmuls(model, half, self.precision == "tf32"))
-                if half:
+                stack.enter_context(cpu_matmuls(model, half, tf32))
+                if half is not None:
                     stack.enter_context(cuda_rules())
-            if half and self.pins:
+            if half is not None and self.pins:
                 stack.enter_context(wrapped(self._pin_wrappers(model, device)))
             yield
 
     def forward(self, device: torch.device) -> torch.autocast:
-        """The autocast region for the loss function. It belongs inside ``kernels``."""
-        return self._autocast(device, self.precision in HALF and TOP not in self.pins)
+        """Return the autocast region for the loss function. It belongs inside ``kernels``."""
+        return self._autocast(device, enabled=self.precision in HALF and TOP not in self.pins)
+
+    def _autocast(self, device: torch.device, enabled: bool) -> torch.autocast:
+        return torch.autocast(
+            device.type,
+            dtype=HALF.get(self.precision),
+            enabled=enabled,
+            # The weight cache would sum an unrolled cell's weight gradient in half precision.
+            cache_enabled=False,
+        )
 
     def _pin_wrappers(
         self, model: nn.Module, device: torch.device
     ) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
+        """Yield each module at which the precision changes, with a wrapper for its ``forward``."""
+
         def in_fp32(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            with self._autocast(device, False):
+            with self._autocast(device, enabled=False):
                 return forward(*trees.widen(args), **trees.widen(kwargs))
 
         def in_half(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            with self._autocast(device, True):
+            with self._autocast(device, enabled=True):
                 return trees.widen(forward(*args, **kwargs))
 
         for name in sorted(self.pins - {TOP}):
             yield model.get_submodule(name), in_fp32
         if TOP in self.pins:
+            # Autocast is off at the top, so each child that is not pinned turns it on again.
             for name, child in callable_children(model):
                 if name not in self.pins:
                     yield child, in_half
@@ -122,22 +164,32 @@ FP32 = Numerics()
 
 
 def describe_pin(name: str) -> str:
-    return f"module '{name}'" if name != TOP else "the loss function and top-level forward"
+    """Name a pin as messages do."""
+    if name == TOP:
+        return "the loss function and top-level forward"
+    return f"module '{name}'"
 
 
 def to_master_weights(model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
-    """Widen half-precision parameters and buffers in place, with their optimizer state."""
-    narrow = [t for t in (*model.parameters(), *model.buffers()) if t.dtype in trees.HALF_TYPES]
-    for tensor in narrow:
+    """Cast half-precision parameters and buffers to fp32 in place, with their optimizer state.
+
+    Returns how many there were.
+    """
+    tensors = (*model.parameters(), *model.buffers())
+    half_tensors = [tensor for tensor in tensors if tensor.dtype in trees.HALF_TYPES]
+    for tensor in half_tensors:
         tensor.grad = None
         tensor.data = tensor.data.float()
         if tensor in optimizer.state:
             optimizer.state[tensor] = trees.widen(optimizer.state[tensor])
-    return len(narrow)
+    return len(half_tensors)
 
 
 def flatten_recurrent_weights(model: nn.Module) -> None:
-    """After a copy or a change of type, cuDNN would gather them at each call, with a warning."""
+    """Put the weights of each recurrent layer into one block of memory, as cuDNN wants them.
+
+    After a copy or a change of dtype, cuDNN would otherwise gather them at each call, and warn.
+    """
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()

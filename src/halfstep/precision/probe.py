@@ -1,4 +1,4 @@
-"""A timing of one matrix product, to rule out a hopeless precision before any step is tried."""
+"""Timing one matmul, to rule out a hopeless precision before any step is tried in it."""
 
 import math
 import time
@@ -10,18 +10,32 @@ from torch import nn
 from halfstep.precision.formats import HALF, Numerics
 from halfstep.runtime.system.hardware import synchronize
 
+_ROUNDS = 6
+
 
 def matmul_rates(precisions: Iterable[str], device: torch.device) -> dict[str, float]:
-    """GFLOP/s of a large product in each precision, as a step would compute it, timed in turn."""
+    """Measure the GFLOP/s of a large square matmul in each precision, as a step would compute it.
+
+    The precisions take turns for a few rounds, and the best time of each counts.
+    """
     size = 4096 if device.type == "cuda" else 512
-    best = dict.fromkeys(precisions, math.inf)
-    for name in list(best) * 6:
-        x = torch.full((size, size), 0.01, dtype=HALF.get(name, torch.float32), device=device)
-        holder = nn.ParameterList([nn.Parameter(x, requires_grad=False)])
-        with Numerics(name).kernels(holder, device):
-            synchronize(device)
-            start = time.perf_counter()
-            torch.mm(x, x)
-            synchronize(device)
-            best[name] = min(best[name], time.perf_counter() - start)
-    return {name: 2 * size**3 / seconds / 1e9 for name, seconds in best.items()}
+    best_seconds = dict.fromkeys(precisions, math.inf)
+    for _ in range(_ROUNDS):
+        for precision in best_seconds:
+            seconds = _time_matmul(size, precision, device)
+            best_seconds[precision] = min(best_seconds[precision], seconds)
+    flops = 2 * size**3
+    return {precision: flops / seconds / 1e9 for precision, seconds in best_seconds.items()}
+
+
+def _time_matmul(size: int, precision: str, device: torch.device) -> float:
+    dtype = HALF.get(precision, torch.float32)
+    matrix = torch.full((size, size), 0.01, dtype=dtype, device=device)
+    # A CPU's kernels are chosen by the size of the model's weights.
+    model = nn.ParameterList([nn.Parameter(matrix, requires_grad=False)])
+    with Numerics(precision).kernels(model, device):
+        synchronize(device)
+        start = time.perf_counter()
+        torch.mm(matrix, matrix)
+        synchronize(device)
+        return time.perf_counter() - start
