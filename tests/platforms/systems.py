@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 
-class _Sys:
+class _SysOfPlatform:
+    """The module ``sys``, with another ``platform``."""
+
     def __init__(self, platform):
         self.platform = platform
 
@@ -15,13 +17,16 @@ class _Sys:
 
 
 def pretend(monkeypatch, platform, *modules):
-    """For these modules alone, since the standard library and PyTorch would believe it too."""
+    """Make these modules, and no others, see ``platform`` in ``sys.platform``.
+
+    Setting it for all would mislead the standard library and PyTorch too.
+    """
     for module in modules:
-        monkeypatch.setattr(module, "sys", _Sys(platform))
+        monkeypatch.setattr(module, "sys", _SysOfPlatform(platform))
 
 
 def hold_open(monkeypatch, is_open):
-    """As Windows does, refuse to move or delete a path while ``is_open(path)``."""
+    """Refuse to move or delete a path while ``is_open(path)``, as Windows does."""
 
     def refusing(operation):
         def guarded(*paths, **options):

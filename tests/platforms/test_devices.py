@@ -1,3 +1,5 @@
+"""Choosing and identifying devices on macOS and Windows."""
+
 import subprocess
 
 import pytest
@@ -12,12 +14,14 @@ from halfstep.runtime.system import hardware, memory
 
 @pytest.fixture
 def mac(monkeypatch):
+    """Makes this machine look like a Mac with Apple silicon."""
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     pretend(monkeypatch, "darwin", launch)
 
 
 def test_apples_gpu_is_used_only_when_named_and_then_in_fp32(mac):
-    assert hardware.pick_device(None).type == hardware.pick_device("auto").type == "cpu"
+    assert hardware.pick_device(None).type == "cpu"
+    assert hardware.pick_device("auto").type == "cpu"
     assert candidates(hardware.pick_device("mps")) == ["fp32"]
     with pytest.raises(UsageError, match="one device"):
         launch.process_count(2, "mps")
@@ -38,7 +42,7 @@ def test_a_missing_apple_gpu_is_refused(monkeypatch):
         "bad allocation",
     ],
 )
-def test_other_systems_words_for_out_of_memory(message):
+def test_out_of_memory_is_recognised_in_other_systems_words(message):
     assert memory.is_out_of_memory(RuntimeError(message))
 
 
@@ -57,6 +61,6 @@ def test_the_processor_is_known_without_proc(monkeypatch, tmp_path):
     monkeypatch.setattr(hardware, "_CPUINFO", tmp_path / "missing")
     monkeypatch.setattr(subprocess, "check_output", lambda *_, **__: "Apple M2\n")
     pretend(monkeypatch, "darwin", hardware)
-    found = hardware.processor.__wrapped__()
-    assert found.name == "Apple M2"
-    assert found.flags == real.flags & {"avx512_bf16", "amx_fp16"}
+    without_proc = hardware.processor.__wrapped__()  # past the cache
+    assert without_proc.name == "Apple M2"
+    assert without_proc.flags == real.flags & {"avx512_bf16", "amx_fp16"}

@@ -15,9 +15,10 @@ multiprocessing.set_start_method("spawn")
 halfstep.cli.main.main()
 """
 
-WATCHED = """
+# A parent with a child that should die with it. Its argument says how it starts the child.
+PARENT_AND_CHILD = """
 import multiprocessing, subprocess, sys, time, types
-from halfstep.runtime import signals
+from halfstep.runtime.system import signals
 
 def child():
     if sys.argv[1] != "forkserver":
@@ -38,11 +39,13 @@ if __name__ == "__main__":
 
 
 def model_flags(recipe, folder):
+    """Return the flags that give the recipe a tiny model."""
     if "preset" in BUILT_IN[recipe].own_options:
         return ["--preset=tiny"]
     from checkpoints import save_ctc, save_whisper
 
-    return ["--from", save_whisper(folder, 3) if recipe == "whisper" else save_ctc(folder)]
+    pretrained = save_whisper(folder, 3) if recipe == "whisper" else save_ctc(folder)
+    return ["--from", pretrained]
 
 
 @pytest.mark.slow
@@ -50,7 +53,7 @@ def model_flags(recipe, folder):
 def test_a_spawned_worker_changes_no_bit(voices, tmp_path, recipe):
     command = ["-c", SPAWNING, "train", recipe, voices, "--steps=3", "--precision=fp32"]
     command += model_flags(recipe, tmp_path / "model")
-    for workers in "01":
+    for workers in ("0", "1"):
         finish(start(*command, "--workers", workers, "--out", tmp_path / workers))
     assert_same_weights(last_weights(tmp_path / "1"), last_weights(tmp_path / "0"))
 
@@ -67,7 +70,8 @@ def test_a_spawned_worker_finds_the_classes_of_a_recipe_file(tones, tmp_path):
 def test_a_child_ends_with_its_parent_where_the_kernel_does_not_see_to_it(tmp_path, how):
     if how != "spawn" and "forkserver" not in multiprocessing.get_all_start_methods():
         pytest.skip("Windows has neither")
-    (script := tmp_path / "watched.py").write_text(WATCHED)
+    script = tmp_path / "parent.py"
+    script.write_text(PARENT_AND_CHILD)
     with subprocess.Popen([sys.executable, script, how], stdout=subprocess.PIPE) as parent:
         assert parent.stdout.readline().strip() == b"ready"
         parent.kill()

@@ -1,3 +1,5 @@
+"""Printing and command lines under other encodings and other shells."""
+
 import os
 import shlex
 import subprocess
@@ -13,8 +15,10 @@ TEXT = "café щи 你好"
 
 
 def printed(text, **environment):
+    """Return the bytes that a new process writes into a pipe for this text."""
     code = f"from halfstep.runtime.system import console; console.write_any_text(); print({text!a})"
-    inherited = {k: v for k, v in os.environ.items() if k != "PYTHONIOENCODING"}
+    inherited = dict(os.environ)
+    inherited.pop("PYTHONIOENCODING", None)
     command = [sys.executable, "-c", code]
     return subprocess.check_output(command, env=inherited | environment).rstrip()
 
@@ -65,8 +69,8 @@ def test_wildcards_are_expanded_where_the_shell_does_not(tmp_path, monkeypatch):
 )
 def test_a_missing_extra_is_installed_into_this_python(monkeypatch, present, installer):
     pretend(monkeypatch, "linux", shell)
-    monkeypatch.setattr(extras.importlib.util, "find_spec", present.__contains__)
-    monkeypatch.setattr(extras.shutil, "which", present.__contains__)
+    monkeypatch.setattr(extras.importlib.util, "find_spec", lambda name: name in present)
+    monkeypatch.setattr(extras.shutil, "which", lambda name: name in present)
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(UsageError, match="LoRA needs peft") as refusal:
         extras.require("peft", "LoRA", "'transformers>=5' peft")
