@@ -162,7 +162,8 @@ class Overflows(nn.Module):
 )
 def test_fp16_recovers_from_an_overflow_without_tracing_and_says_so_once(name, hide, capsys):
     hide(name)
-    stepper = sgd(mlp(Overflows()), mean_loss, "fp16")
+    # At the end of the model, since only tracing sees an overflow that a tanh swallows.
+    stepper = sgd(nn.Sequential(mlp(), Overflows()), mean_loss, "fp16")
     for _ in range(3):
         assert stepper.step(regression()).applied
     assert stepper.pinned == {"1"}

@@ -267,7 +267,7 @@ _NEXT_NODE_NUMBER = "torch:_C._autograd._get_sequence_nr"
 _CAST = "torch:ops.aten._to_copy.default"
 
 TRACING = Feature(
-    "operator tracing, which watches fp16's range and locates overflows",
+    "operator tracing, which watches fp16's range and finds hidden overflows",
     (_DISPATCH_MODE, _DISABLE_DISPATCH_MODES, _CURRENT_NODE, _NEXT_NODE_NUMBER, _CAST),
 )
 MEMORY_COUNTING = Feature(
