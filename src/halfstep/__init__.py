@@ -13,39 +13,59 @@ if TYPE_CHECKING:
     from halfstep.data.batching.loader import Examples
     from halfstep.engine.autotune.doctor import doctor
     from halfstep.engine.loss import Loss
-    from halfstep.engine.options import Options
+    from halfstep.engine.options import RunOptions
     from halfstep.engine.recipe import Recipe
     from halfstep.engine.recovery.bad_batches import replay
     from halfstep.engine.stepper import Stepper, StepReport
     from halfstep.logs.journal import Event
+    from halfstep.recipes.capabilities import Embedder, Exporter, Recogniser, Synthesizer, Vocoder
+    from halfstep.recipes.function_options import Options
+    from halfstep.recipes.spec import RecipeSpec
+    from halfstep.runtime.flags import flag
 
 __version__ = VERSION
 __all__ = [
     "Diverged",
+    "Embedder",
     "Event",
     "Examples",
+    "Exporter",
     "Interrupted",
     "Loss",
     "Options",
     "Recipe",
+    "RecipeSpec",
+    "Recogniser",
+    "RunOptions",
     "StepReport",
     "Stepper",
+    "Synthesizer",
     "TrainingError",
     "UsageError",
+    "Vocoder",
     "doctor",
+    "flag",
     "replay",
 ]
 
 # Imported on first use, so that the command can answer --help without importing torch.
 _HOMES = {
+    "Embedder": "recipes.capabilities",
     "Event": "logs.journal",
     "Examples": "data.batching.loader",
+    "Exporter": "recipes.capabilities",
     "Loss": "engine.loss",
-    "Options": "engine.options",
+    "Options": "recipes.function_options",
     "Recipe": "engine.recipe",
+    "RecipeSpec": "recipes.spec",
+    "Recogniser": "recipes.capabilities",
+    "RunOptions": "engine.options",
     "StepReport": "engine.stepper",
     "Stepper": "engine.stepper",
+    "Synthesizer": "recipes.capabilities",
+    "Vocoder": "recipes.capabilities",
     "doctor": "engine.autotune.doctor",
+    "flag": "runtime.flags",
     "replay": "engine.recovery.bad_batches",
 }
 

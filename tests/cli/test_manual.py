@@ -9,14 +9,15 @@ from pathlib import Path
 import openpyxl
 import pytest
 import torch
-import tyro
 from checkpoints import save_ctc, save_whisper
 from foreign import ge2e, nvidia, sv2tts_synthesizer, wavernn
 from support import ROOT
 
 import halfstep
 from halfstep.cli import main
-from halfstep.recipes import using
+from halfstep.cli.parsing import parse
+from halfstep.recipes import registry
+from halfstep.recipes.common.synthesis import DEFAULT_RECOGNISER
 from halfstep.recipes.registry import BUILT_IN
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,10 +43,14 @@ def having(test):
 
 
 @having(lambda page: any(commands(code) for code, _ in blocks(page, "sh")))
-def test_every_command_parses(page):
+def test_every_command_parses(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shutil.copyfile(ROOT / "examples/own_recipe.py", tmp_path / "my_file.py")
+    monkeypatch.chdir(tmp_path)
     for name, *rest in (words for code, _ in blocks(page, "sh") for words in commands(code)):
         if not name.startswith("--"):
-            assert isinstance(tyro.cli(main.COMMANDS[name], args=rest), main.COMMANDS[name])
+            command, _ = parse(main.COMMANDS[name], rest)
+            assert command.name == name
 
 
 @having(lambda page: True)
@@ -78,7 +83,7 @@ def desk(tmp_path, monkeypatch, voices):
     for name in SOUNDS.split():
         shutil.copyfile("clip0.wav", name)
     shutil.copytree(ROOT / "examples", "examples")
-    save_ctc(Path(using.RECOGNISER))
+    save_ctc(DEFAULT_RECOGNISER)
     for size in ("tiny", "small"):
         save_whisper(Path("openai", f"whisper-{size}"))
     torch.save({"state_dict": nvidia()}, "checkpoint_50000")
@@ -93,7 +98,7 @@ def desk(tmp_path, monkeypatch, voices):
 def shrunk(words):
     words = [str(path) for w in words for path in (Path().glob(w) if "*" in w else [w])]
     if words[0] in ("train", "study", "doctor"):
-        has_presets = words[1] in BUILT_IN and "preset" in BUILT_IN[words[1]].own_options
+        has_presets = words[1] in BUILT_IN and "preset" in registry.own_flags(words[1])
         words += ["--preset", "tiny"] * (has_presets and "--from" not in words)
         words += ["--steps=3", "--save-every-steps=1", "--workers=0"] * (words[0] != "doctor")
     return words + ["--seeds", "1", "--memory-limit", "10MB"] * (words[0] == "study")

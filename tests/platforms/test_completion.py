@@ -12,7 +12,9 @@ from support import finish, start
 
 from halfstep.cli.main import COMMANDS
 from halfstep.cli.suggestions import suggest
+from halfstep.commands.shared.command import Command
 from halfstep.recipes.registry import BUILT_IN
+from halfstep.runtime.flags import flag
 
 
 def offered(line, commands=COMMANDS):
@@ -36,6 +38,9 @@ def offered(line, commands=COMMANDS):
         ("train conformer --precision=b", ["bf16"]),
         ("train conformer --preset tiny --pre", ["--precision"]),
         ("train conformer --steps ", []),
+        ("train whisper --lo", ["--lora", "--lora-rank"]),
+        ("train conformer --lo", []),
+        ("check data --recipe wave", ["wavernn"]),
         ("evaluate run data --split t", ["train", "test"]),
         ("average run ", ["--out", "--last", "--help"]),
     ],
@@ -44,23 +49,36 @@ def test_what_is_offered(line, wanted):
     assert offered(line) == wanted
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [*COMMANDS, *(f"train {recipe}" for recipe in BUILT_IN)])
 def test_the_flags_are_those_of_the_help(cli, command):
-    in_help = re.findall(r"^\W{1,3}(?:-h, )?(--\w[\w-]*)", cli(command, "--help")[1], re.MULTILINE)
+    _, text, _ = cli(*command.split(), "--help")
+    in_help = re.findall(r"^[│| ] (?:-h, )?(--\w[\w-]*)", text, re.MULTILINE)
     assert set(offered(f"{command} --")) == set(in_help)
 
 
 @dataclass(frozen=True)
-class Sing:
+class Sing(Command):
     """Sing a song."""
 
-    pitch_range: Literal["alto", "bass"] = "alto"
-    """How high. By default alto."""
+    name = "sing"
+
+    pitch_range: Literal["alto", "bass"] = flag("alto", help="How high. By default alto.")
+    song: str = flag("", help="One of hymn, shanty or round.", suggestions=("lullaby",))
 
 
 def test_a_new_command_completes_by_itself():
     assert suggest({"sing": Sing}, ["sing", "--p"]) == {"--pitch-range": "How high"}
     assert offered("sing --pitch-range ", {"sing": Sing}) == ["alto", "bass"]
+
+
+def test_values_come_from_the_declaration_and_not_from_its_help():
+    assert offered("sing --song ", {"sing": Sing}) == ["lullaby"]
+
+
+def test_completing_does_not_run_a_users_recipe(tmp_path):
+    recipe = tmp_path / "mine.py"
+    recipe.write_text("raise SystemExit('it ran')")
+    assert offered(f"train {recipe}:SPEC data --prec") == ["--precision"]
 
 
 def test_completing_does_not_import_torch():

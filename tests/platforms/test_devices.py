@@ -7,7 +7,7 @@ import torch
 from systems import pretend
 
 from halfstep import UsageError
-from halfstep.cli import launch
+from halfstep.commands.shared import launch
 from halfstep.engine.autotune.precision_trial import candidates
 from halfstep.runtime.system import hardware, memory
 

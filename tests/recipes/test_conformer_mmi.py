@@ -6,9 +6,7 @@ from jobs import make_corpus
 from safetensors.torch import load_file
 
 from halfstep.cli.main import main
-from halfstep.cli.study import _arguments
 from halfstep.data.text import lexicon as lexicons
-from halfstep.engine.options import Options
 
 LEXICON = "DO D OW\nDO(2) D UW\nRE R EY\nMI M IY\nFA F AA\nSO S OW\nDOUGH D OW\n<UNK> SPN\n"
 TINY = ("--preset", "tiny", "--precision", "fp32", "--workers", 0, "--batch-seconds", 8)
@@ -233,17 +231,3 @@ def test_a_study_tabulates_each_precision_against_the_first(cli, corpus, tmp_pat
     assert cli("report", tmp_path, "--out", tmp_path / "all.html")[0] == 0
     alone, _ = scores(cli, tmp_path / "fp16-seed-1/checkpoints/step-00000006", corpus)
     assert half["wer"]["last"]["by_seed"][1] == pytest.approx(alone["wer"])
-
-
-def test_a_studys_runs_are_spelled_as_command_lines(tmp_path):
-    options = Options(data=(tmp_path,), seed=0, no_augment=True, valid=(tmp_path, tmp_path))
-    folder = str(tmp_path)
-    assert list(_arguments(options)) == [
-        folder,
-        "--valid",
-        folder,
-        folder,
-        "--seed",
-        "0",
-        "--no-augment",
-    ]

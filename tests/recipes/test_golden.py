@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from halfstep import Options
 from halfstep.data import audio
 from halfstep.data.features.speaker import VoiceFeatures
 from halfstep.data.text import symbols
@@ -14,7 +13,8 @@ from halfstep.decoding.distances import equal_error_rate
 from halfstep.models.tacotron import losses
 from halfstep.models.wavernn import generation, outputs
 from halfstep.precision.agreement import without_dropout
-from halfstep.recipes import registry, using
+from halfstep.recipes import loading
+from halfstep.recipes.capabilities import LoadedModel
 from halfstep.recipes.importing import layouts, reading
 from halfstep.recipes.wavernn.crops import Target
 
@@ -28,7 +28,8 @@ def golden(cli, shared, tmp_path):
         status, out, _ = cli("import", path, "--out", tmp_path / "model")
         assert status == 0 and "Could not place" not in out
         assert ("Optimizer state for" in out) != name.startswith("fatchord_tacotron")
-        loaded = using.load(tmp_path / "model", Options(), list(registry.BUILT_IN))
+        loaded = loading.load(tmp_path / "model", LoadedModel)
+        loaded = getattr(loaded, "voice", loaded)
         vectors = {k: torch.from_numpy(v) for k, v in np.load(path.parent / "vectors.npz").items()}
         asked = layouts.Asked(lambda settings, _: settings)
         names = layouts.recognise(reading.read(path).weights, asked).names
@@ -124,7 +125,7 @@ def test_speaker_encoder(golden, shared):
     encoder, v, order = golden("ge2e/encoder.pt")
     model, features = encoder.model, VoiceFeatures().of_speech(clip(shared, 16000))
     np.testing.assert_allclose(np.exp(features), v["clip_mel"], rtol=1e-3, atol=1e-7)
-    close(encoder.embed([features])[0], v["clip_embedding"], 1e-4)
+    close(encoder.embed_features([features])[0], v["clip_embedding"], 1e-4)
     embeddings = model(v["mels"].log())
     close(embeddings, v["embeddings"])
     similarity = model.similarity(embeddings.view(4, 3, -1))

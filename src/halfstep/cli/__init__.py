@@ -1,1 +1,1 @@
-"""The ``halfstep`` command."""
+"""The command line: parsing, help, shell completion, and errors as exit statuses."""

@@ -4,12 +4,11 @@ tyro's own scripts complete no positional argument, and most of ours are recipes
 """
 
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
-import tyro
-from tyro.conf import Positional
+from halfstep.commands.shared.command import Command, Invocation
+from halfstep.runtime.flags import argument, flag
 
 # Each gets a line for each word, with a tab and its meaning, or status 1 where a file belongs.
 _SCRIPTS = {
@@ -62,35 +61,38 @@ complete --command halfstep --no-files --arguments '(__halfstep_complete)'
 }
 
 
-@dataclass(frozen=True)
-class Completion:
+@dataclass(frozen=True, kw_only=True)
+class Completion(Command):
     """Print a script that completes commands and flags in a shell.
 
     For bash or zsh, add to its rc file: eval "$(halfstep completion SHELL)". For fish, add to
     config.fish: halfstep completion fish | source
     """
 
-    shell: Annotated[Positional[Literal["bash", "zsh", "fish"]], tyro.conf.arg(metavar="SHELL")]
-    """bash, zsh or fish."""
-    line: str | None = None
-    """What the script asks: print the words that can end this command line."""
+    name = "completion"
 
-    def run(self, _: Sequence[str]) -> None:
+    shell: Literal["bash", "zsh", "fish"] = argument("SHELL", help="bash, zsh or fish.")
+    line: str | None = flag(
+        None, help="What the script asks: print the words that can end this command line."
+    )
+
+    def run(self, invocation: Invocation) -> None:
+        """Print the shell's script, or answer that script."""
         from halfstep.cli.main import COMMANDS
         from halfstep.cli.suggestions import suggest
 
         if self.line is None:
             print(_SCRIPTS[self.shell].strip())
             return
-        found = suggest(COMMANDS, _words(self.line)[1:])
-        if found is None:
+        suggestions = suggest(COMMANDS, _words(self.line)[1:])
+        if suggestions is None:
             raise SystemExit(1)
-        for word, meaning in found.items():
+        for word, meaning in suggestions.items():
             print(f"{word}\t{meaning}")
 
 
 def _words(line: str) -> list[str]:
-    """The last is the one being typed, which may be empty or lack its closing quote."""
+    """Split a line whose last word is being typed, and may be empty or lack its closing quote."""
     for closing in ("", '"', "'"):
         try:
             *whole, last = shlex.split(f"{line}_{closing}")

@@ -1,39 +1,55 @@
 """``--config FILE.toml``: flags from a file, which those on the command line override."""
 
-import dataclasses
 import tomllib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from halfstep.data.text.textfile import read_lines
-from halfstep.engine.options import flag
+from halfstep.cli import grammar
 from halfstep.runtime.errors import UsageError, unknown
+from halfstep.runtime.flags import Flag
 
-_PATH_FLAGS = ("--out", "--valid", "--from", "--encoder")
+
+def words_from(declarations: Mapping[str, Flag], words: Sequence[str]) -> list[str]:
+    """Give the file's settings as more words for the command line, so one parser checks all."""
+    scanned = grammar.scan(declarations.values(), words)
+    file = scanned.value_of("--config")
+    if file is None or "config" not in declarations:
+        return []
+    path = Path(file)
+    by_key = {
+        flag.spelling.removeprefix("--"): flag
+        for flag in declarations.values()
+        if not flag.positional and flag.name != "config"
+    }
+    more_words = []
+    for key, value in _read(path).items():
+        flag = by_key.get(key.replace("_", "-"))
+        if flag is None:
+            raise unknown(f"setting for {path} named", key, sorted(by_key))
+        if flag.spelling not in scanned.values and value is not False:
+            more_words += [flag.spelling, *_value_words(flag, value, path.parent)]
+    return more_words
 
 
-def expand(arguments: list[str], command: Any) -> list[str]:
-    """The arguments with the file's settings appended, so that one parser checks them all."""
-    words = [w for a in arguments for w in (a.split("=", 1) if a.startswith("--") else [a])]
-    if "--config" not in words[:-1]:
-        return arguments
-    path = Path(words[words.index("--config") + 1])
+def _read(path: Path) -> dict[str, Any]:
+    from halfstep.data.text.textfile import read_lines
+
     try:
-        settings = tomllib.loads("\n".join(read_lines(path)))
+        return tomllib.loads("\n".join(read_lines(path)))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
-    names = {field.name for field in dataclasses.fields(command)} - {"recipe", "data", "config"}
-    known = sorted(flag(name).removeprefix("--") for name in names)
-    given = {word.replace("_", "-") for word in words}
-    for key, value in settings.items():
-        if (name := key.replace("_", "-")) not in known:
-            raise unknown(f"setting for {path} named", key, known)
-        if (option := f"--{name}") in given or value is False:
-            continue
-        values = [] if value is True else value if isinstance(value, list) else [value]
-        if option in _PATH_FLAGS:  # relative to the file, as the paths in a list are
-            beside = [path.parent / str(part) for part in values]
-            is_hub_name = option == "--from" and not all(map(Path.exists, beside))
-            values = values if is_hub_name else beside
-        arguments = [*arguments, option, *map(str, values)]
-    return arguments
+
+
+def _value_words(flag: Flag, value: object, folder: Path) -> list[str]:
+    """Give a setting's values as words. Paths are relative to the file, as those in a list are."""
+    if value is True:
+        return []
+    parts = value if isinstance(value, list) else [value]
+    words = [str(part) for part in parts]
+    if flag.value_type is not Path:
+        return words
+    paths = [folder / word for word in words]
+    if flag.may_be_hub_name and not all(path.exists() for path in paths):
+        return words
+    return [str(path) for path in paths]

@@ -1,91 +1,113 @@
-"""Parsing the command line, and turning errors into one message and an exit status."""
+"""The ``halfstep`` program: finds the command, and turns errors into a message and a status."""
 
 import errno
 import os
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from halfstep.cli import completion, config_file, models, report, speech, study, training
+from halfstep.cli.completion import Completion
 from halfstep.cli.parsing import parse
+from halfstep.commands.average import Average
+from halfstep.commands.check import Check
+from halfstep.commands.demo import Demo
+from halfstep.commands.doctor import Doctor
+from halfstep.commands.embed import Embed
+from halfstep.commands.evaluate import Evaluate
+from halfstep.commands.export import Export
+from halfstep.commands.import_ import Import
+from halfstep.commands.lm import Lm
+from halfstep.commands.replay import Replay
+from halfstep.commands.report import Report
+from halfstep.commands.shared.command import Command
+from halfstep.commands.speak import Speak
+from halfstep.commands.study import Study
+from halfstep.commands.train import Train
+from halfstep.commands.transcribe import Transcribe
+from halfstep.commands.vocode import Vocode
 from halfstep.runtime.errors import TrainingError, UsageError, unknown
 from halfstep.runtime.system import shell
-from halfstep.runtime.system.console import is_first_process, say, write_any_text
+from halfstep.runtime.system.console import is_first_process, write_any_text
 from halfstep.runtime.version import VERSION
 
-COMMANDS: dict[str, Any] = {
-    "demo": training.Demo,
-    "check": training.Check,
-    "train": training.Train,
-    "doctor": training.Doctor,
-    "study": study.Study,
-    "evaluate": models.Evaluate,
-    "transcribe": models.Transcribe,
-    "lm": models.Lm,
-    "speak": speech.Speak,
-    "vocode": speech.Vocode,
-    "embed": speech.Embed,
-    "average": models.Average,
-    "import": speech.Import,
-    "export": models.Export,
-    "replay": models.Replay,
-    "report": report.Report,
-    "completion": completion.Completion,
-}
-_GREEDY_FLAGS = ("--valid", "--test", "--voice", "--mels-of", "--precisions", "--upsampling")
+_IN_ORDER: tuple[type[Command], ...] = (
+    Demo,
+    Check,
+    Train,
+    Doctor,
+    Study,
+    Evaluate,
+    Transcribe,
+    Lm,
+    Speak,
+    Vocode,
+    Embed,
+    Average,
+    Import,
+    Export,
+    Replay,
+    Report,
+    Completion,
+)
+COMMANDS = {command.name: command for command in _IN_ORDER}
+
 _PATH_REMEDIES = {
     errno.EACCES: "Check who may open it, and each folder above it.",
     errno.ENAMETOOLONG: "Give a shorter path.",
 }
 """Even asking whether a path exists can fail in these ways."""
 
-
-def _overview() -> str:
-    lines = [f"  {name:<12}{kind.__doc__.splitlines()[0]}" for name, kind in COMMANDS.items()]
-    return "\n".join(
-        [
-            "usage: halfstep COMMAND ...\n",
-            "Train speech models at the fastest precision that is safe, and never lose a run.\n",
-            *lines,
-            "\n'halfstep COMMAND --help' gives a command's flags, and '--version' the version.",
-        ]
-    )
+_TRAINING_FAILED = 1
+_USAGE_MISTAKE = 2
+_SIGINT = 130
+_SIGPIPE = 141
 
 
-def run(arguments: Sequence[str]) -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command line, by default the process's. A failure exits with its status."""
+    write_any_text()
+    try:
+        _run(shell.expanded(sys.argv[1:]) if arguments is None else arguments)
+    except UsageError as error:
+        _fail(error, _USAGE_MISTAKE)
+    except TrainingError as error:
+        _fail(error, _TRAINING_FAILED)
+    except KeyboardInterrupt:
+        _fail("Interrupted.", _SIGINT)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(_SIGPIPE)
+    except OSError as error:
+        if not error.filename or error.errno not in _PATH_REMEDIES:
+            raise
+        remedy = _PATH_REMEDIES[error.errno]
+        _fail(f"Cannot use {error.filename}: {error.strerror}. {remedy}", _USAGE_MISTAKE)
+
+
+def _run(arguments: Sequence[str]) -> None:
     if not arguments or arguments[0] in ("-h", "--help", "--version"):
         print(f"halfstep {VERSION}" if "--version" in arguments else _overview())
         return
-    name, rest = arguments[0], list(arguments[1:])
+    name, *words = arguments
     if name not in COMMANDS:
         raise unknown("command", name, COMMANDS)
-    if name in ("train", "study"):
-        rest = config_file.expand(rest, COMMANDS[name])
-    try:
-        command = parse(name, COMMANDS[name], rest)
-    except SystemExit as stop:
-        if stop.code and (hint := _hint(name, rest)):
-            raise UsageError(hint) from None
-        raise
-    if getattr(command, "data", None) == () and (hint := _hint(name, rest)):
-        say(hint)
-    command.run(arguments)
+    command, invocation = parse(COMMANDS[name], words)
+    command.run(invocation)
 
 
-def _hint(name: str, words: Sequence[str]) -> str | None:
-    """For mistakes whose cause the parser does not name."""
-    is_plain = [not word.startswith("-") for word in words]
-    for at, word in enumerate(words):
-        if (
-            word in _GREEDY_FLAGS
-            and not any(is_plain[:1])
-            and is_plain[at + 1 : at + 3] == [True] * 2
-        ):
-            return f"{word} takes all the words after it. Put it after the command's own arguments."
-    if name == "speak" and is_plain[:3] == [True] * 3:
-        return "Put the text in quotes."
-    return None
+def _overview() -> str:
+    lines = [
+        "usage: halfstep COMMAND ...",
+        "",
+        "Train speech models in automatic mixed precision that is safe, and never lose a run.",
+        "",
+    ]
+    for name, command in COMMANDS.items():
+        summary = (command.__doc__ or "").partition("\n")[0]
+        lines.append(f"  {name:<12}{summary}")
+    lines += ["", "'halfstep COMMAND --help' gives a command's flags, and '--version' the version."]
+    return "\n".join(lines)
 
 
 def _fail(message: object, status: int) -> NoReturn:
@@ -93,22 +115,3 @@ def _fail(message: object, status: int) -> NoReturn:
         time.sleep(3)  # rank 0 most often has the same to say, and the launcher then ends us
     print(f"halfstep: {message}", file=sys.stderr, flush=True)
     sys.exit(status)
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    write_any_text()
-    try:
-        run(shell.expanded(sys.argv[1:]) if arguments is None else arguments)
-    except UsageError as error:
-        _fail(error, 2)
-    except TrainingError as error:
-        _fail(error, 1)
-    except KeyboardInterrupt:
-        _fail("Interrupted.", 130)
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
-    except OSError as error:
-        if not error.filename or error.errno not in _PATH_REMEDIES:
-            raise
-        _fail(f"Cannot use {error.filename}: {error.strerror}. {_PATH_REMEDIES[error.errno]}", 2)

@@ -1,65 +1,195 @@
-"""A command's dataclass as tyro's parser, with help and errors in a user's terms, not Python's."""
+"""Parsing a command line with tyro, by the flags' declarations."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from types import GenericAlias
+from typing import Annotated, Any
 
 import tyro
 from tyro.constructors import PrimitiveConstructorSpec
 
+from halfstep.cli import config_file, grammar
+from halfstep.commands.shared.command import Command, Invocation, flag_of_other_recipes
+from halfstep.engine.options import RunOptions
+from halfstep.runtime import flags
+from halfstep.runtime.errors import UsageError
+from halfstep.runtime.flags import Flag
+from halfstep.runtime.system.console import say
+
 _NUMBERS = {int: "a whole number", float: "a number"}
+_TYRO_SETTINGS = (
+    tyro.conf.FlagCreatePairsOff,
+    tyro.conf.DisallowNone,
+    tyro.conf.OmitArgPrefixes,
+)
+
+_Field = tuple[str, Any, Any]
+"""As ``dataclasses.make_dataclass`` takes it: a name, an annotation and a field."""
 
 
-def parse(name: str, kind: Any, words: Sequence[str]) -> Any:
-    """The command. After its help, or a mistake's message, tyro raises ``SystemExit``."""
-    hints = get_type_hints(kind, include_extras=True)
-    fields = [
-        (f.name, _presented(hints[f.name]), dataclasses.field(default=f.default, kw_only=f.kw_only))
-        for f in dataclasses.fields(kind)
-    ]
-    shown = dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,), frozen=True)
-    markers = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
-    return tyro.cli(
-        shown, args=words, prog=f"halfstep {name}", description=kind.__doc__, config=markers
+def parse(command: type[Command], words: Sequence[str]) -> tuple[Command, Invocation]:
+    """Parse the words that follow a command's name.
+
+    Raises:
+        SystemExit: After the help, or after tyro's message about a mistake.
+    """
+    recipe = grammar.recipe_in(command, words)
+    declarations = grammar.flags_of(command, recipe)
+    known = grammar.flags_of_any_recipe(command) | declarations
+    all_words = [*words, *config_file.words_from(known, words)]
+    typed = grammar.scan(known.values(), all_words).values
+    for name, declaration in known.items():
+        if recipe and name not in declarations and declaration.spelling in typed:
+            raise flag_of_other_recipes(command, name, recipe)
+
+    hint = _hint(declarations.values(), all_words)
+    try:
+        values = _given_values(command, declarations.values(), all_words)
+    except SystemExit as stop:
+        if stop.code and hint:
+            raise UsageError(hint) from None
+        raise
+    if hint and "data" in declarations and not values.get("data"):
+        say(hint)
+
+    own = flags.declared(command)
+    own_values = {name: value for name, value in values.items() if name in own}
+    recipe_values = {name: value for name, value in values.items() if name not in own}
+    return command(**own_values), Invocation(command, [command.name, *words], recipe_values)
+
+
+def _given_values(
+    command: type[Command], declarations: Iterable[Flag], words: Sequence[str]
+) -> dict[str, Any]:
+    """Give the values of the flags that were typed, by field name."""
+    groups = _in_groups(declarations)
+    ungrouped = groups.pop(None, [])
+
+    # tyro shows a nested dataclass as a group, under the name of its field.
+    fields = [_field(declaration) for declaration in ungrouped]
+    for number, (title, members) in enumerate(groups.items()):
+        group = _dataclass([_field(declaration) for declaration in members])
+        annotation = Annotated[group, tyro.conf.arg(name=title, help="")]  # type: ignore[valid-type]
+        fields.append((f"group_{number}", annotation, dataclasses.field(default_factory=group)))
+    parsed: object = tyro.cli(
+        _dataclass(fields),
+        args=words,
+        prog=f"halfstep {command.name}",
+        description=inspect.getdoc(command),
+        config=_TYRO_SETTINGS,
     )
 
-
-def _presented(hint: Any) -> Any:
-    notes: list[object] = [tyro.conf.arg(help_behavior_hint=_default)]
-    bare = get_args(hint)[0] if get_origin(hint) is Annotated else hint
-    kinds = set(get_args(bare) if get_origin(bare) in (Union, UnionType) else [bare]) - {NoneType}
-    for kind in kinds if len(kinds) == 1 else ():
-        if kind in _NUMBERS:
-            notes.append(_one_word(kind.__name__.upper(), _number(kind)))
-        elif get_origin(kind) is Literal:
-            notes.append(_one_word(f"{{{','.join(get_args(kind))}}}", str, get_args(kind)))
-    return Annotated[hint, *notes]
+    values = {declaration.name: getattr(parsed, declaration.name) for declaration in ungrouped}
+    for number in range(len(groups)):
+        values |= vars(getattr(parsed, f"group_{number}"))
+    return {
+        name: value for name, value in values.items() if value is not None and value is not False
+    }
 
 
-def _default(shown: str) -> str:
+def _in_groups(declarations: Iterable[Flag]) -> dict[str | None, list[Flag]]:
+    """Group the flags by heading: the command's and the recipe's first, then those of every run."""
+    groups: dict[str | None, list[Flag]] = {}
+    for declaration in declarations:
+        groups.setdefault(declaration.group, []).append(declaration)
+    for run_flag in flags.declared(RunOptions).values():
+        if run_flag.group in groups:
+            groups[run_flag.group] = groups.pop(run_flag.group)  # moves it to the end
+    return groups
+
+
+def _dataclass(fields: list[_Field]) -> type:
+    return dataclasses.make_dataclass("Flags", fields, kw_only=True, frozen=True)
+
+
+def _field(declaration: Flag) -> _Field:
+    """Describe a flag to tyro. One that is left out is ``None``, whatever its real default."""
+    annotation: Any = declaration.value_type
+    default: Any = None
+    if declaration.repeats:
+        annotation = GenericAlias(tuple, (annotation, ...))
+    if declaration.positional:
+        annotation = Annotated[annotation, tyro.conf.Positional]
+        default = declaration.default
+    elif declaration.is_switch or declaration.is_required:
+        default = declaration.default
+    else:
+        annotation = annotation | None
+
+    default_hint = _default_hint(declaration)
+    notes: list[object] = [
+        tyro.conf.arg(
+            name=declaration.spelled,
+            metavar=_metavar(declaration),
+            help=declaration.help,
+            help_behavior_hint=None if declaration.is_required else default_hint,
+        )
+    ]
+    if not declaration.repeats and declaration.value_type in _NUMBERS:
+        notes.append(_one_word(declaration, _number_reader(declaration.value_type)))
+    elif not declaration.repeats and declaration.choices:
+        notes.append(_one_word(declaration, str))
+    return declaration.name, Annotated[annotation, *notes], dataclasses.field(default=default)
+
+
+def _metavar(declaration: Flag) -> str:
+    """Give the placeholder that the help shows for a flag's values."""
+    if declaration.metavar or declaration.is_switch:
+        return declaration.metavar or ""
+    if declaration.choices:
+        one_value = "{" + ",".join(declaration.choices) + "}"
+    else:
+        one_value = declaration.value_type.__name__.upper()
+    return f"{one_value}..." if declaration.repeats else one_value
+
+
+def _default_hint(declaration: Flag) -> str:
     """Where a flag has no value of its own, its help says what happens without it."""
-    return "" if shown in ("None", "False", "") else f"(default: {shown})"
+    default = declaration.default
+    if declaration.is_switch or default is None or default == ():
+        return ""
+    if isinstance(default, tuple):
+        default = " ".join(str(part) for part in default)
+    return f"(default: {default})"
 
 
-def _number(kind: type) -> Callable[[str], object]:
+def _number_reader(number_type: type) -> Callable[[str], object]:
+    """Make a parser of one number, whose error is in a user's terms and not in Python's."""
+
     def read(word: str) -> object:
         try:
-            return kind(word)
+            return number_type(word)
         except ValueError:
-            raise ValueError(f"it takes {_NUMBERS[kind]}, not {word!r}.") from None
+            raise ValueError(f"it takes {_NUMBERS[number_type]}, not {word!r}.") from None
 
     return read
 
 
-def _one_word(
-    metavar: str, read: Callable[[str], object], choices: tuple[str, ...] | None = None
-) -> PrimitiveConstructorSpec[object]:
+def _one_word(declaration: Flag, read: Callable[[str], object]) -> PrimitiveConstructorSpec[object]:
     return PrimitiveConstructorSpec(
         nargs=1,
-        metavar=metavar,
+        metavar=_metavar(declaration),
         instance_from_str=lambda words: read(words[0]),
         is_instance=lambda _: True,
         str_from_instance=lambda value: [str(value)],
-        choices=choices,
+        choices=declaration.choices or None,
     )
+
+
+def _hint(declarations: Iterable[Flag], words: Sequence[str]) -> str | None:
+    """Give the likely cause of a mistake that the parser would not name."""
+    declarations = list(declarations)
+    scanned = grammar.scan(declarations, words)
+    if words and words[0].startswith("-"):
+        for declaration in declarations:
+            if declaration.repeats and len(scanned.values.get(declaration.spelling, ())) > 1:
+                return (
+                    f"{declaration.spelling} takes all the words after it. Put it after the "
+                    "command's own arguments."
+                )
+    positionals = [declaration for declaration in declarations if declaration.positional]
+    ends_with_text = bool(positionals) and positionals[-1].metavar == "TEXT"
+    if ends_with_text and len(scanned.positionals) > len(positionals):
+        return "Put the text in quotes."
+    return None

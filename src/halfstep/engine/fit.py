@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from halfstep.data.batching.plan import steps_per_epoch
-from halfstep.engine.options import Options
+from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
 from halfstep.engine.run.selection import has_stalled, keep_best
 from halfstep.engine.run.validation import Validation
@@ -22,7 +22,7 @@ from halfstep.runtime.system.console import is_first_process, say
 _VALIDATE_WITHIN_STEPS = (50, 2000)
 
 
-def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[str, float]:
+def fit(recipe: Recipe, options: RunOptions, on_start: Callable[[], None]) -> dict[str, float]:
     """Start or resume the run in ``options.out``, and give its best model's validation scores.
 
     ``on_start`` is called once nothing can refuse the run any more.
@@ -87,7 +87,7 @@ def fit(recipe: Recipe, options: Options, on_start: Callable[[], None]) -> dict[
     return after | {f"{name}_before": value for name, value in before.items()}
 
 
-def _stepper(recipe: Recipe, options: Options, total_steps: int) -> Stepper:
+def _stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Stepper:
     return Stepper(
         recipe.model,
         recipe.optimizer,

@@ -1,115 +1,189 @@
-"""What the user can ask of a run. The docstrings below are the command's help."""
+"""The flags that every recipe takes. A recipe adds its own in a subclass."""
 
-import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from halfstep.runtime.errors import UsageError
+from halfstep.runtime.flags import Flags, argument, flag
 
-_MAY_BE_ZERO = ("workers", "rollbacks", "seed")
+Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """The settings of a run, as a recipe function receives them.
+class RunOptions(Flags):
+    """The settings of a run that every recipe has, as its ``build`` function receives them.
 
-    ``None`` stands for the recipe's default, or on a resume for the run's saved value.
+    ``None`` means the recipe's default. To give a recipe flags of its own, make a frozen,
+    keyword-only dataclass of this one, and declare each field with ``flag``.
     """
 
-    data: tuple[Path, ...] = ()
-    """Corpus folders or lists."""
-    out: Path | None = None
-    """The run folder. If it holds a run, that run goes on."""
-    preset: Literal["tiny", "small", "base"] | None = None
-    """tiny is for tests, small (the default) for a laptop, base is the published size."""
-    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] | None = None
-    """auto, the default, takes the fastest whose gradients agree with fp32's."""
-    steps: int | None = None
-    """Train for this many updates in all, without early stopping."""
-    epochs: int | None = None
-    """Train for this many epochs in all, without early stopping."""
-    batch_seconds: float | None = None
-    """Seconds of audio in one update, over all devices."""
-    max_duration: float | None = None
-    """Padded seconds on one device at once. By default, the most that fits."""
-    lr: float | None = None
-    """The peak learning rate."""
-    valid: tuple[Path, ...] = ()
-    """Validation data. By default the development split, or a little that is held out."""
-    start_from: Path | None = None
-    """Start from this model's weights."""
-    units: str | None = None
-    """What a recogniser emits: chars, or a number of sentencepiece units."""
-    lexicon: str | None = None
-    """For conformer-mmi: a file of words and their phones, or letters. By default the corpus's."""
-    lora: bool = False
-    """For wav2vec2 and whisper: train low-rank adapters, and leave the weights frozen."""
-    lora_rank: int | None = None
-    """The adapters' rank, by default 16. It implies --lora."""
-    language: str | None = None
-    """A code such as de: Whisper's prompt, or how a Tacotron reads text. By default detected."""
-    task: Literal["transcribe", "translate"] | None = None
-    """For whisper: translate if the texts are English translations."""
-    whole_window: bool = False
-    """For whisper: compute all of the silence that fills the 30 s, not a sample of it."""
-    phonemes: str | None = None
-    """For the Tacotrons: espeak, or a pronouncing dictionary like CMUdict. By default letters."""
-    reduction: str | None = None
-    """For tacotron: frames a step, as 2 or as a schedule such as 7:10000,5:100000,2."""
-    no_guided_attention: bool = False
-    """For the Tacotrons: do not pull the attention towards the diagonal."""
-    encoder: Path | None = None
-    """For tacotron: a speaker encoder to condition on, which makes it SV2TTS's synthesizer."""
-    features: str | None = None
-    """The mel settings: nvidia, fatchord, sv2tts, or a model to take them from."""
-    sample_rate: int | None = None
-    """Change the mel settings' rate."""
-    hop: int | None = None
-    """Change the mel settings' samples a frame."""
-    bands: int | None = None
-    """Change the mel settings' bands."""
-    mode: Literal["raw", "mol"] | None = None
-    """For wavernn: mu-law classes, or a mixture of logistics."""
-    upsampling: tuple[int, ...] = ()
-    """For wavernn: the factors, whose product is the hop."""
-    seed: int | None = None
-    """The seed of the weights, the data order and all augmentation. By default 0."""
-    no_augment: bool = False
-    """Leave out speed perturbation, noise and masking. Dropout stays on."""
-    workers: int | None = None
-    """Loader processes for each device."""
-    device: str | None = None
-    """cpu, cuda, mps or cuda:N. By default a CUDA GPU if there is one."""
-    save_every_steps: int | None = None
-    """Also save a checkpoint at each multiple of this step."""
-    save_every_seconds: float = 600.0
-    """Also save a checkpoint when this long has passed since the last."""
-    memory_limit: str | None = None
-    """A budget for tensors on each device, such as 4GB. It holds on a CPU too."""
-    activation_checkpointing: bool = False
-    """Recompute activations to save memory. It turns itself on when one utterance does not fit."""
-    cache_size: str = "20GB"
-    """The disk budget of the feature cache."""
-    allow_commands: bool = False
-    """Run the shell commands that a Kaldi or Lhotse manifest gives for its audio."""
-    rollbacks: int = 0
-    """How often to meet divergence by going back to a good checkpoint at half the rate."""
-    deterministic: bool = False
-    """Make resuming bit-exact on CUDA too, at a cost that is measured and printed."""
-    accept_changes: bool = False
-    """Go on with a run although its data or settings have changed."""
+    data: tuple[Path, ...] = argument(
+        "DATA...",
+        default=(),
+        help="Corpus folders or lists.",
+        on_resume="free",  # it may move; the run checks its content
+    )
+    out: Path | None = flag(
+        None,
+        help="The run folder. If it holds a run, that run is resumed.",
+        on_resume="unsaved",
+    )
 
-    def __post_init__(self) -> None:
-        for name in (field.name for field in fields(self)):
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, int | float):
-                continue
-            if not (0 < value < math.inf or (value == 0 and name in _MAY_BE_ZERO)):
-                least = "0 or more" if name in _MAY_BE_ZERO else "more than 0"
-                raise UsageError(f"{flag(name)} must be {least}, not {value}.")
+    valid: tuple[Path, ...] = flag(
+        (),
+        help="Validation data. By default the development split, or a little that is held out.",
+        on_resume="guarded",
+        metavar="DATA...",
+        group="data",
+    )
+    encoding: str | None = flag(
+        None,
+        help="The encoding of text files that are not UTF-8, such as cp1251. By default guessed.",
+        on_resume="remembered",
+        suggestions=("cp1250", "cp1251", "cp1252", "cp932", "cp949", "gb18030", "big5"),
+        metavar="NAME",
+        group="data",
+    )
+    no_augment: bool = flag(
+        False,
+        help="Turn off speed perturbation, noise and masking. Dropout stays on.",
+        on_resume="guarded",
+        group="data",
+    )
+    workers: int | None = flag(
+        None,
+        help="Data loader processes for each device.",
+        on_resume="free",
+        at_least=0,
+        group="data",
+    )
+    cache_size: str = flag(
+        "20GB",
+        help="The disk budget of the feature cache.",
+        on_resume="free",
+        metavar="SIZE",
+        group="data",
+    )
+    allow_commands: bool = flag(
+        False,
+        help="Run the shell commands that a Kaldi or Lhotse manifest gives for its audio.",
+        on_resume="unsaved",  # or a run folder from someone else could turn it on
+        group="data",
+    )
 
+    start_from: Path | None = flag(
+        None,
+        help="Start from this model's weights: a run, a model folder, or a name on the hub.",
+        on_resume="fixed",
+        spelled="from",
+        metavar="MODEL",
+        may_be_hub_name=True,
+        group="training",
+    )
+    steps: int | None = flag(
+        None,
+        help="Train for this many updates in all, without early stopping.",
+        on_resume="remembered",
+        above=0,
+        group="training",
+    )
+    epochs: int | None = flag(
+        None,
+        help="Train for this many epochs in all, without early stopping.",
+        on_resume="remembered",
+        above=0,
+        group="training",
+    )
+    batch_seconds: float | None = flag(
+        None,
+        help="The batch size: seconds of audio in one update, over all devices.",
+        on_resume="guarded",
+        above=0,
+        group="training",
+    )
+    lr: float | None = flag(
+        None,
+        help="The peak learning rate.",
+        on_resume="guarded",
+        above=0,
+        group="training",
+    )
+    seed: int | None = flag(
+        None,
+        help="The seed of the weights, the data order and all augmentation. By default 0.",
+        on_resume="guarded",
+        at_least=0,
+        group="training",
+    )
 
-def flag(name: str) -> str:
-    """How a field is spelled on the command line."""
-    return {"start_from": "--from", "data": "DATA"}.get(name, "--" + name.replace("_", "-"))
+    device: str | None = flag(
+        None,
+        help="cpu, cuda, mps or cuda:N. By default a CUDA GPU if there is one.",
+        on_resume="free",
+        suggestions=("cpu", "cuda", "mps"),
+        group="hardware",
+    )
+    precision: Precision | None = flag(
+        None,
+        help="The mixed precision (AMP) mode. auto, the default, takes the fastest whose "
+        "gradients agree with fp32's.",
+        on_resume="remembered",
+        group="hardware",
+    )
+    max_duration: float | None = flag(
+        None,
+        help="The micro-batch size: padded seconds on one device at once. Gradient accumulation "
+        "makes up the batch. By default the most that fits.",
+        on_resume="free",
+        above=0,
+        group="hardware",
+    )
+    memory_limit: str | None = flag(
+        None,
+        help="A budget for tensors on each device, such as 4GB. It holds on a CPU too.",
+        on_resume="remembered",
+        metavar="SIZE",
+        group="hardware",
+    )
+    activation_checkpointing: bool = flag(
+        False,
+        help="Recompute activations to save memory (gradient checkpointing). It turns itself on "
+        "when one utterance does not fit.",
+        on_resume="free",
+        group="hardware",
+    )
+    deterministic: bool = flag(
+        False,
+        help="Make resuming bit-exact on CUDA too, at a cost that is measured and printed.",
+        on_resume="remembered",
+        group="hardware",
+    )
+
+    save_every_steps: int | None = flag(
+        None,
+        help="Also save a checkpoint at each multiple of this step.",
+        on_resume="remembered",
+        above=0,
+        group="checkpoint",
+    )
+    save_every_seconds: float = flag(
+        600.0,
+        help="Also save a checkpoint when this long has passed since the last.",
+        on_resume="free",
+        above=0,
+        group="checkpoint",
+    )
+    rollbacks: int = flag(
+        0,
+        help="If training diverges, go back to a good checkpoint at half the learning rate, up "
+        "to this many times.",
+        on_resume="free",
+        at_least=0,
+        group="checkpoint",
+    )
+    accept_changes: bool = flag(
+        False,
+        help="Resume a run although its data or settings have changed.",
+        on_resume="unsaved",
+        group="checkpoint",
+    )

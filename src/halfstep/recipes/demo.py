@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from halfstep.data.corpus import digits
-from halfstep.engine.options import Options
+from halfstep.engine.options import RunOptions
+from halfstep.recipes.common import corpora
+from halfstep.recipes.common.assessment import assess
 from halfstep.recipes.training import train
-from halfstep.recipes.using import evaluate
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import shell
 from halfstep.runtime.system.console import say
@@ -22,8 +23,9 @@ def demo(out: Path) -> dict[str, float]:
             digits.make_corpus(corpus, SIZES, {"": digits.find_voice()})
         except OSError as error:
             raise UsageError(f"Cannot make the corpus in {corpus}: {error}.") from None
-    train("conformer", Options(data=(corpus,), out=run, epochs=EPOCHS, batch_seconds=10))
-    scores = evaluate(run, Options(data=(corpus,)), "test")
+    train("conformer", RunOptions(data=(corpus,), out=run, epochs=EPOCHS, batch_seconds=10))
+    options = RunOptions(data=(corpus,))
+    scores = assess(run, options, corpora.for_scoring(options, "test")).scores()
     sample = corpus / "wavs" / "test-0000.wav"
     say(f"Try it: {shell.command('halfstep', 'transcribe', run, sample)}")
     return scores

@@ -16,14 +16,15 @@ from halfstep.data.batching.plan import EpochPlan, MicroBatcher
 from halfstep.data.corpus.utterance import Corpus
 from halfstep.decoding import statistics
 from halfstep.engine.autotune.batch_size import find_max_duration
-from halfstep.engine.options import Options
+from halfstep.engine.options import RunOptions
 from halfstep.engine.step.runner import PassConfig, Runner
 from halfstep.engine.stepper import Stepper
 from halfstep.logs.journal import EVENTS
-from halfstep.recipes import registry, using
+from halfstep.recipes import building, registry
 from halfstep.recipes.common import language_models
-from halfstep.recipes.common.assessment import Assessment
-from halfstep.recipes.common.searching import Asked
+from halfstep.recipes.common.assessment import Assessment, assess
+from halfstep.recipes.common.ctc import CtcRecogniser
+from halfstep.recipes.common.options import SearchOptions
 from halfstep.recipes.store import saved
 from halfstep.runtime.system import hardware, memory
 from halfstep.runtime.system.console import say
@@ -36,19 +37,19 @@ _TIMED_STEPS, _ROUNDS = 8, 4
 @dataclass(frozen=True)
 class Study:
     recipe: str
-    options: Options
+    options: RunOptions
     """``out`` is the study's folder, and ``seed`` the first seed."""
     precisions: Sequence[str]
     """The first is the one that the others are compared with."""
     seeds: int
-    asked: Asked
+    asked: SearchOptions
 
     @property
     def folder(self) -> Path:
         assert self.options.out is not None
         return self.options.out
 
-    def runs(self, precisions: Sequence[str] = ()) -> list[Options]:
+    def runs(self, precisions: Sequence[str] = ()) -> list[RunOptions]:
         first = self.options.seed or 0
         chosen: Sequence[Any] = precisions or self.precisions
         return [
@@ -81,7 +82,7 @@ class Study:
             "precisions": rows,
         }
 
-    def _assessed(self, run: Options, test: Corpus) -> dict[str, Assessment]:
+    def _assessed(self, run: RunOptions, test: Corpus) -> dict[str, Assessment]:
         assert run.out is not None
         store = Store(run.out)
         steps = store.steps()
@@ -90,16 +91,17 @@ class Study:
             saved.average(run.out, min(KEEP_LAST, len(steps)), mean)
         plain = replace(self.asked, rescore_lm=None)
         stages = {"last": (store.path(steps[-1]), plain), "averaged": (mean, plain)}
-        if self.recipe != "whisper":
-            own = None if self.recipe == "conformer-mmi" else self._language_model(3)
+        loaded = registry.spec(self.recipe).loaded
+        if loaded and issubclass(loaded, CtcRecogniser):
+            own = None if loaded.needs_search else self._language_model(3)
             larger = self.asked.rescore_lm or self._language_model(4)
             stages["rescored"] = mean, replace(plain, lm=plain.lm or own, rescore_lm=larger)
         say(f"Scoring {run.out}.")
-        scoring = Options(
+        scoring = RunOptions(
             device=run.device, cache_size=run.cache_size, allow_commands=run.allow_commands
         )
         return {
-            stage: using.assess(model, scoring, test, asked)
+            stage: assess(model, scoring, test, asked, self.recipe)
             for stage, (model, asked) in stages.items()
         }
 
@@ -114,7 +116,7 @@ class Study:
         Each round has new batches, as training has, and the first round only warms up.
         """
         options = replace(self.options, out=None)
-        recipe, steppers, cuts = registry.build(self.recipe, options), {}, {}
+        recipe, steppers, cuts = building.build(self.recipe, options), {}, {}
         for name in self.precisions:
             parts = recipe.model, recipe.optimizer, recipe.loss, name, lambda step: 1e-3
             steppers[name] = Stepper(
@@ -140,7 +142,7 @@ class Study:
 
     def _largest_batches(self) -> tuple[int | None, dict[str, float]]:
         """A CPU has no limit to run into, so unless one is given it gets a little room."""
-        recipe = registry.build(self.recipe, replace(self.options, out=None))
+        recipe = building.build(self.recipe, replace(self.options, out=None))
         limit = memory.parse_bytes(self.options.memory_limit) if self.options.memory_limit else None
         runner = Runner(recipe.model, recipe.optimizer, recipe.loss, recipe.split, limit)
         if limit is None and recipe.device.type != "cuda":

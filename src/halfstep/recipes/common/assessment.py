@@ -1,19 +1,30 @@
 """``halfstep evaluate`` for a recogniser: its errors, how sure they are, and who causes them."""
 
+import math
 import time
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from halfstep.data.corpus.utterance import Corpus, say_problems
+import torch
+
+from halfstep.data import audio
+from halfstep.data.audio import BadAudio
+from halfstep.data.corpus.utterance import Corpus, Problem, say_problems
 from halfstep.decoding import scoring, statistics
-from halfstep.engine.options import Options
+from halfstep.engine.options import RunOptions
+from halfstep.recipes import loading
+from halfstep.recipes.capabilities import Recogniser
 from halfstep.recipes.common import corpora, recognition
-from halfstep.recipes.common.recognition import Recogniser, Result
+from halfstep.recipes.common.options import SearchOptions
+from halfstep.recipes.common.recognition import Heard, Result, TimedRecogniser
 from halfstep.runtime import distributed
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import hardware
+from halfstep.runtime.system.console import track
 
 
 @dataclass(frozen=True)
@@ -21,17 +32,8 @@ class Assessment:
     results: list[Result]
     left_out: int
     seconds_taken: float
-
-    @classmethod
-    def of(cls, recogniser: Recogniser, corpus: Corpus, options: Options) -> "Assessment":
-        with distributed.current().first_goes_first():
-            clips = recogniser.clips(corpus.utterances, options)
-        corpora.require_some(clips, corpus, "score")
-        problems = corpus.problems + clips.problems
-        say_problems(problems, "'halfstep check' lists them all.")
-        start = time.perf_counter()
-        results = recognition.listen(recogniser, clips)
-        return cls(results, len(problems), time.perf_counter() - start)
+    has_loss: bool = True
+    """A user's recogniser gives text only."""
 
     @property
     def errors(self) -> list[int]:
@@ -48,6 +50,8 @@ class Assessment:
 
     def scores(self, nbest: int | None = None) -> dict[str, Any]:
         scores: dict[str, Any] = recognition.scores_of(self.results) | {"left_out": self.left_out}
+        if not self.has_loss:
+            del scores["loss"]
         scores["wer_interval"] = statistics.interval(self.errors, self.words)
         if nbest:
             fewest = sum(_fewest_errors(result, nbest) for result in self.results)
@@ -80,6 +84,59 @@ class Assessment:
         """Each utterance that has errors, worst first, with the texts above one another."""
         wrong = sorted((r for r in self.results if r.errors), key=lambda result: -result.errors)
         return "\n".join(map(_aligned, wrong))
+
+
+def assess(
+    model: Path,
+    options: RunOptions,
+    corpus: Corpus,
+    search: SearchOptions | None = None,
+    recipe: str | None = None,
+) -> Assessment:
+    """Open a recogniser, and transcribe a corpus with it."""
+    distributed.join(hardware.pick_device(options.device))
+    recogniser = loading.load_recogniser(model, options, search, recipe, corpus.utterances)
+    with torch.no_grad(), loading.in_fp32(recogniser.model):
+        if isinstance(recogniser, TimedRecogniser):
+            return _assess_in_batches(recogniser, corpus, options)
+        return _assess_one_by_one(recogniser, corpus)
+
+
+def _assess_in_batches(
+    recogniser: TimedRecogniser, corpus: Corpus, options: RunOptions
+) -> Assessment:
+    with distributed.current().first_goes_first():
+        clips = recogniser.clips(corpus.utterances, options)
+    corpora.require_some(clips, corpus, "score")
+    problems = corpus.problems + clips.problems
+    say_problems(problems, "'halfstep check' lists them all.")
+    start = time.perf_counter()
+    results = recognition.listen(recogniser, clips)
+    return Assessment(results, len(problems), time.perf_counter() - start)
+
+
+def _assess_one_by_one(recogniser: Recogniser, corpus: Corpus) -> Assessment:
+    problems = list(corpus.problems)
+    results = []
+    start = time.perf_counter()
+    for utterance in track(corpus.utterances, len(corpus.utterances), "Transcribing"):
+        reference = recognition.as_scored(utterance.text)
+        if not reference:
+            problems.append(Problem(utterance.id, "the transcript is empty"))
+            continue
+        try:
+            samples, sample_rate = audio.read(utterance.audio, recognition.MAX_WHOLE_SECONDS)
+        except BadAudio as cause:
+            problems.append(Problem(utterance.id, str(cause)))
+            continue
+        text = recognition.as_scored(recogniser.transcribe(samples, sample_rate))
+        seconds = len(samples) / sample_rate
+        heard = Heard(text, loss=math.inf, labels=0)
+        results.append(Result(utterance.id, utterance.speaker, seconds, reference, heard))
+    say_problems(problems, "'halfstep check' lists them all.")
+    if not results:
+        raise UsageError("No utterance is left to score. Fix the problems named above.")
+    return Assessment(results, len(problems), time.perf_counter() - start, has_loss=False)
 
 
 def _fewest_errors(result: Result, nbest: int) -> int:

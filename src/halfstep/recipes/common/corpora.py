@@ -11,7 +11,7 @@ from halfstep.data.corpus.layouts.splits import Reader
 from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.utterance import Corpus, Problem, hold_out, say_problems
 from halfstep.data.features.cache import FeatureCache
-from halfstep.engine.options import Options
+from halfstep.engine.options import RunOptions
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files, memory
 from halfstep.runtime.system.console import say
@@ -19,18 +19,23 @@ from halfstep.runtime.system.console import say
 LEFT_OUT = "left_out.jsonl"
 
 
-def cache(options: Options) -> FeatureCache:
+def cache(options: RunOptions) -> FeatureCache:
     return _shared_cache(options, files.cache_dir())
 
 
 @functools.lru_cache(maxsize=1)
-def _shared_cache(options: Options, _folder: Path) -> FeatureCache:
+def _shared_cache(options: RunOptions, _folder: Path) -> FeatureCache:
     """One for all sets of a run, or the validation set would evict the training set."""
     return FeatureCache(memory.parse_bytes(options.cache_size))
 
 
+def reader(options: RunOptions, needs_text: bool = True) -> Reader:
+    """Make the reader of the user's corpora that the options ask for."""
+    return Reader(options.allow_commands, needs_text)
+
+
 def for_training(
-    options: Options,
+    options: RunOptions,
     needs_text: bool = True,
     hold_out: Callable[..., Any] = hold_out,
     quietly: bool = False,
@@ -38,10 +43,10 @@ def for_training(
     """The training set, and the validation set: ``--valid``, the corpus's own, or one held out."""
     if not options.data:
         raise UsageError("Give the data to train on: a corpus folder, or a list.")
-    reader = Reader(options.allow_commands, needs_text)
-    train, dev = reader.training(options.data)
+    corpus_reader = reader(options, needs_text)
+    train, dev = corpus_reader.training(options.data)
     if options.valid:
-        dev = reader.split(options.valid, "dev", "test", or_all=True)
+        dev = corpus_reader.split(options.valid, "dev", "test", or_all=True)
     elif not dev.utterances:
         train.utterances, dev.utterances = hold_out(train.utterances)
         if not quietly:
@@ -49,9 +54,10 @@ def for_training(
     return train, dev
 
 
-def for_scoring(options: Options, split: str | None, needs_text: bool = True) -> Corpus:
-    reader = Reader(options.allow_commands, needs_text)
-    return reader.split(options.data, split or "test", or_all=split in (None, "test"))
+def for_scoring(options: RunOptions, split: str | None, needs_text: bool = True) -> Corpus:
+    return reader(options, needs_text).split(
+        options.data, split or "test", or_all=split in (None, "test")
+    )
 
 
 def require_some(recordings: Recordings, corpus: Corpus, purpose: str = "train on") -> None:
@@ -61,7 +67,7 @@ def require_some(recordings: Recordings, corpus: Corpus, purpose: str = "train o
 
 
 def account(
-    corpora: Sequence[Corpus], train: Recordings, valid: Recordings, options: Options
+    corpora: Sequence[Corpus], train: Recordings, valid: Recordings, options: RunOptions
 ) -> dict[str, bytes]:
     """Say what was left out, and give the run folder's file that lists it."""
     require_some(train, corpora[0])

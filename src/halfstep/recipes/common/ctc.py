@@ -1,6 +1,6 @@
 """What the recognisers with a CTC topology share: from frames to words, greedily or by search."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,12 @@ from halfstep.data.audio import Floats
 from halfstep.decoding import ctc
 from halfstep.decoding.beam import Alphabet, Search, Weights
 from halfstep.decoding.words import Guess, Word, text_of
-from halfstep.recipes.common.recognition import Heard
+from halfstep.recipes.common.recognition import Heard, TimedRecogniser
 from halfstep.runtime import trees
 from halfstep.runtime.errors import UsageError
 
 
-class CtcRecogniser(ABC):
+class CtcRecogniser(TimedRecogniser):
     search: Search | None = None
     """Without one, each frame's likeliest class is taken."""
     weights = Weights()

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from halfstep.data.features.mel_settings import PUBLISHED, MelSettings
-from halfstep.engine.options import Options
+from halfstep.recipes.common.options import MelOptions
 from halfstep.recipes.store import description, saved
 from halfstep.runtime.errors import UsageError, unknown
 
@@ -17,7 +17,7 @@ def of_model(folder: Path) -> MelSettings:
     return description.read(folder, parse)
 
 
-def choose(options: Options, default: MelSettings) -> MelSettings:
+def choose(options: MelOptions, default: MelSettings) -> MelSettings:
     if (name := options.features) in PUBLISHED:
         default = PUBLISHED[name]
     elif name and Path(name).exists():

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from halfstep.checkpoint.store import Store
-from halfstep.engine.options import Options
+from halfstep.recipes import registry
+from halfstep.recipes.common.options import LoraOptions
 from halfstep.recipes.store import saved
 from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.system import extras
@@ -73,11 +74,11 @@ def configuration(name: str) -> Any:
 
 
 def recipe_of(name: str) -> str:
+    """Give the built-in recipe that fine-tunes and runs a transformers model."""
     config = configuration(name)
-    if config.model_type == "whisper":
-        return "whisper"
-    if hasattr(config, "conv_stride") and type(config) in library().MODEL_FOR_CTC_MAPPING:
-        return "wav2vec2"
+    for recipe in registry.BUILT_IN:
+        if registry.spec(recipe).accepts_pretrained(config):
+            return recipe
     raise UsageError(
         f"{name} is a {config.model_type} model. halfstep takes Whisper, and wav2vec2 with its "
         "relatives (XLS-R, HuBERT, WavLM)."
@@ -115,7 +116,7 @@ class Origin:
         return origin
 
     @classmethod
-    def for_training(cls, options: Options, recipe: str) -> "Origin":
+    def for_training(cls, options: LoraOptions, recipe: str) -> "Origin":
         if options.out and Store(options.out).steps():
             return cls.of_run(options.out)
         assert options.start_from is not None
@@ -149,7 +150,7 @@ class Origin:
         return model.eval(), missing
 
 
-def lora_rank(options: Options) -> int | None:
+def lora_rank(options: LoraOptions) -> int | None:
     return options.lora_rank or (_LORA_RANK if options.lora else None)
 
 
@@ -195,3 +196,8 @@ def plan(
     grown = batch_seconds_at_an_hour * (epochs * seconds / 3600) ** 0.5
     batch_seconds = min(max(grown, 8), 640, max(seconds / 4, 5))
     return {"epochs": epochs, "batch_seconds": float(round(batch_seconds))}
+
+
+def export_hint(folder: Path) -> str:
+    """Say how transformers loads an exported recogniser."""
+    return f"pipeline('automatic-speech-recognition', model={str(folder)!r}) loads it."

@@ -4,24 +4,32 @@ import dataclasses
 import heapq
 import itertools
 import math
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
+from halfstep.data import audio
 from halfstep.data.audio import Floats, pauses
 from halfstep.data.batching.plan import MicroBatcher
 from halfstep.data.corpus.utterance import Utterance
 from halfstep.data.text.units import normalise
 from halfstep.decoding import scoring
-from halfstep.decoding.words import Guess, Word
-from halfstep.engine.options import Options
+from halfstep.decoding.words import Guess, Word, text_of
+from halfstep.engine.options import RunOptions
+from halfstep.recipes.capabilities import Recogniser
 from halfstep.runtime import distributed
 from halfstep.runtime.system import files
 
+MAX_STREAMED_SECONDS = 24 * 3600
+MAX_WHOLE_SECONDS = 4 * 3600
+"""For a user's recogniser, which gets the whole recording at once."""
+
 _SCORING_SECONDS = 60.0
-_LOSS_WEIGHT = 10
 _WORST_KEPT = 20
 _SILENCE = 1e-4
 _BLANK_AFTER_STEPS = (50, 10_000)
@@ -52,19 +60,31 @@ class Result:
         return scoring.word_errors(self.reference, self.heard.text)
 
 
-class Recogniser(Protocol):
-    model: Any
+class TimedRecogniser(Recogniser):
+    """A built-in recogniser: it times its words, streams long audio, and scores in batches."""
+
     sample_rate: int
     window_seconds: float
     """The most that ``words`` takes at once."""
+    loss_weight: float = 10
+    """That of the loss in the validation score, beside the WER in percent."""
 
-    def clips(self, utterances: Sequence[Utterance], options: Options) -> Any:
-        """``Recordings`` for scoring, which keep what the model could not be trained on."""
+    @abstractmethod
+    def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Any:
+        """Give ``Recordings`` for scoring, which keep what the model could not be trained on."""
 
-    def recognise(self, clips: Sequence[Any]) -> list[Heard]: ...
+    @abstractmethod
+    def recognise(self, clips: Sequence[Any]) -> list[Heard]:
+        """Transcribe a batch of clips, and give the loss of each one's own labels."""
 
+    @abstractmethod
     def words(self, samples: Floats, timed: bool) -> list[Word]:
-        """Without ``timed``, the times may be left out."""
+        """Transcribe one window at ``sample_rate``. Without ``timed``, times may be left out."""
+
+    def transcribe(self, samples: Floats, sample_rate: int) -> str:
+        """Give the text of a recording of any length."""
+        samples = audio.resample(samples, sample_rate, self.sample_rate)
+        return text_of(transcribe(self, [samples], timed=False))
 
 
 def as_scored(text: str) -> str:
@@ -77,7 +97,7 @@ def batches(clips: Any) -> list[Any]:
     )
 
 
-def listen(recogniser: Recogniser, clips: Any) -> list[Result]:
+def listen(recogniser: TimedRecogniser, clips: Any) -> list[Result]:
     """In the clips' order. The processes share the batches, which do not depend on them."""
     everyone, mine = distributed.current(), {}
     for indices in batches(clips)[everyone.rank :: everyone.size]:
@@ -101,9 +121,9 @@ def scores_of(results: Sequence[Result]) -> dict[str, float]:
     return scoring.error_rates(counts) | {"loss": loss}
 
 
-def validation(recogniser: Recogniser, clips: Any) -> dict[str, Any]:
+def validation(recogniser: TimedRecogniser, clips: Any) -> dict[str, Any]:
     """A recogniser's part of a ``Recipe``."""
-    loss_weight = getattr(recogniser, "loss_weight", _LOSS_WEIGHT)
+    loss_weight = recogniser.loss_weight
     latest: list[Result] = []
 
     def evaluate(_: nn.Module) -> dict[str, float]:
@@ -137,7 +157,9 @@ def blank_alarm(scores: Mapping[str, float], step: int, total: int) -> str | Non
     )
 
 
-def _windows(recogniser: Recogniser, blocks: Iterable[Floats]) -> Iterator[tuple[float, Floats]]:
+def _windows(
+    recogniser: TimedRecogniser, blocks: Iterable[Floats]
+) -> Iterator[tuple[float, Floats]]:
     """Audio of any length is held a window at a time."""
     for start, samples in pauses.windows(blocks, recogniser.sample_rate, recogniser.window_seconds):
         if np.abs(samples).max(initial=0) > _SILENCE:  # Whisper invents words for silence
@@ -150,7 +172,9 @@ def _placed(words: Iterable[Word], start: float, seconds: float) -> tuple[Word, 
     )
 
 
-def transcribe(recogniser: Recogniser, blocks: Iterable[Floats], timed: bool) -> Iterator[Word]:
+def transcribe(
+    recogniser: TimedRecogniser, blocks: Iterable[Floats], timed: bool
+) -> Iterator[Word]:
     for start, samples in _windows(recogniser, blocks):
         seconds = len(samples) / recogniser.sample_rate
         yield from _placed(recogniser.words(samples, timed), start, seconds)
@@ -167,3 +191,17 @@ def n_best(recogniser: Any, blocks: Iterable[Floats], count: int) -> list[Guess]
             for past, new in heapq.nlargest(count, pairs, lambda two: two[0].score + two[1].score)
         ]
     return best
+
+
+@torch.no_grad()
+def transcribe_file(
+    recogniser: Recogniser, path: Path, timed: bool = False, nbest: int | None = None
+) -> list[Guess]:
+    """Give an audio file's best transcript, or its ``nbest`` best. This raises ``BadAudio``."""
+    if not isinstance(recogniser, TimedRecogniser):
+        text = recogniser.transcribe(*audio.read(path, MAX_WHOLE_SECONDS))
+        return [Guess((Word(text),), 0.0)]
+    blocks = audio.stream(path, recogniser.sample_rate, MAX_STREAMED_SECONDS)
+    if nbest:
+        return n_best(recogniser, blocks, nbest)
+    return [Guess(tuple(transcribe(recogniser, blocks, timed)), 0.0)]

@@ -1,21 +1,22 @@
 """Giving a recogniser a beam search, with weights that are tuned once and saved."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from halfstep.data.corpus.layouts.splits import Reader
 from halfstep.data.corpus.utterance import Corpus, Utterance, kind_of, say_problems
 from halfstep.decoding import tuning
 from halfstep.decoding.beam import Search, Weights
-from halfstep.engine.options import Options, flag
+from halfstep.engine.options import RunOptions
+from halfstep.recipes import registry
+from halfstep.recipes.capabilities import LoadedModel
 from halfstep.recipes.common import corpora, language_models, pretrained, recognition
 from halfstep.recipes.common.ctc import CtcRecogniser
+from halfstep.recipes.common.options import DEFAULT_BEAM, SearchOptions
 from halfstep.recipes.store import saved, tunings
 from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.store.tunings import Tuning
@@ -23,44 +24,20 @@ from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.system.console import say
 
 OWN_LM = "lm.arpa"
-BEAM, MAX_BEAM = 100, 10_000
-ONLY_FOR = "is for conformer, conformer-mmi and wav2vec2. Leave it out."
 
 _MOST_TUNING_UTTERANCES = 500
 
 
-@dataclass(frozen=True, kw_only=True)
-class Asked:
-    """The flags of ``evaluate`` and ``transcribe`` that concern the search."""
-
-    lm: Path | None = None
-    rescore_lm: Path | None = None
-    lexicon: Path | None = None
-    lm_weight: float | None = None
-    word_bonus: float | None = None
-    beam: int | None = None
-    nbest: int | None = None
-    valid: tuple[Path, ...] = ()
-
-    def __post_init__(self) -> None:
-        for name, count in (("beam", self.beam), ("nbest", self.nbest)):
-            if count is not None and not 1 <= count <= MAX_BEAM:
-                raise UsageError(f"{flag(name)} must be from 1 to {MAX_BEAM:,}, not {count}.")
-        if not (0 <= (self.lm_weight or 0) < math.inf and math.isfinite(self.word_bonus or 0)):
-            raise UsageError("--lm-weight must be 0 or more, and --word-bonus a finite number.")
-
-    def for_another(self, recipe: str) -> "Asked":
-        """As much of it as a model of that recipe takes."""
-        if recipe == "conformer-mmi":
-            return self
-        return replace(self, lexicon=None) if self.lm and recipe != "whisper" else Asked()
-
-    def refuse(self, reason: str) -> None:
-        for name in (name for name, value in vars(self).items() if value not in (None, ())):
-            raise UsageError(f"{flag(name)} {reason}")
+def usable_part(search: SearchOptions, loaded: type[LoadedModel] | None) -> SearchOptions:
+    """Give as much of a search as a model of that class takes."""
+    if loaded is None or not issubclass(loaded, CtcRecogniser):
+        return SearchOptions()
+    if loaded.needs_search:
+        return search
+    return replace(search, lexicon=None) if search.lm else SearchOptions()
 
 
-def search_of(speech: CtcRecogniser, lm: Path, asked: Asked) -> Search:
+def search_of(speech: CtcRecogniser, lm: Path, asked: SearchOptions) -> Search:
     own = speech.use_lexicon(asked.lexicon)
     model = language_models.load(lm, own)
     spelled = dict(speech.spelled(word) for word in model.numbers)
@@ -71,21 +48,31 @@ def search_of(speech: CtcRecogniser, lm: Path, asked: Asked) -> Search:
         lacks = "The lexicon lacks" if own else "The model cannot spell"
         say(f"{lacks} {len(lost):,} word(s) of {lm.name}, such as: {' '.join(lost[:10])}")
     rescorer = language_models.load(asked.rescore_lm) if asked.rescore_lm else None
-    beam = max(asked.beam or BEAM, asked.nbest or 0)
+    beam = max(asked.beam or DEFAULT_BEAM, asked.nbest or 0)
     return Search(pairs, speech.alphabet, model, rescorer, beam)
 
 
 def equip(
-    speech: Any, model: Path, asked: Asked, options: Options, scored: Sequence[Utterance] = ()
+    speech: Any,
+    model: Path,
+    asked: SearchOptions,
+    options: RunOptions,
+    scored: Sequence[Utterance] = (),
 ) -> None:
     """Set ``speech.search`` and its weights, if a language model is asked for or comes with it."""
     if not isinstance(speech, CtcRecogniser):
-        asked.refuse(ONLY_FOR)
+        if asked.first_given():
+            takers = ", ".join(registry.offering(CtcRecogniser))
+            raise UsageError(f"{asked.first_given()} is for {takers}. Leave it out.")
         return
     home = None if pretrained.is_foreign(model) else saved.home_of(model)
     lm = asked.lm or (home / OWN_LM if home and speech.needs_search else None)
     if lm is None:
-        asked.refuse("needs a language model. Give --lm too; 'halfstep lm' makes one.")
+        if asked.first_given():
+            raise UsageError(
+                f"{asked.first_given()} needs a language model. Give --lm too; 'halfstep lm' makes "
+                "one."
+            )
         return
     given = {"lm": asked.lm_weight, "word_bonus": asked.word_bonus}
     is_all_given = None not in given.values() and not asked.rescore_lm
@@ -100,7 +87,7 @@ def equip(
 
 
 def _tuning(
-    speech: Any, home: Path | None, lm: Path, asked: Asked, options: Options
+    speech: Any, home: Path | None, lm: Path, asked: SearchOptions, options: RunOptions
 ) -> Tuning | None:
     """The one saved for this model and these files, or else a new one, or else a sibling's."""
     key = tunings.key(speech.model, [lm, asked.rescore_lm, asked.lexicon])
@@ -140,12 +127,14 @@ def _tuned(speech: Any, clips: Any) -> Weights:
     )
 
 
-def _development_set(home: Path | None, asked: Asked, options: Options) -> Corpus:
-    reader = Reader(options.allow_commands)
+def _development_set(home: Path | None, asked: SearchOptions, options: RunOptions) -> Corpus:
+    reader = corpora.reader(options)
     if asked.valid:
         return reader.split(asked.valid, "dev", or_all=True)
     if home:
-        trained = replace(RunConfig.read(home).options, allow_commands=options.allow_commands)
+        trained = replace(
+            RunConfig.read(home).options_as(RunOptions), allow_commands=options.allow_commands
+        )
         try:
             return corpora.for_training(trained, quietly=True)[1]
         except UsageError as error:

@@ -1,7 +1,6 @@
 """From a corpus to a ``Recipe``."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +13,22 @@ from halfstep.data.features.augment import SPEEDS
 from halfstep.data.features.filterbank import Filterbank
 from halfstep.data.text.units import usual_case
 from halfstep.engine.loss import Loss, LossFunction
-from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
 from halfstep.models.conformer import Conformer
 from halfstep.ops.ctc import ctc_losses
 from halfstep.optim.muon import Muon
 from halfstep.recipes.common import corpora, recognition
+from halfstep.recipes.common.options import PresetOptions
 from halfstep.recipes.conformer.clips import Batch, Clips, collate
+from halfstep.recipes.conformer.options import ConformerOptions
 from halfstep.recipes.conformer.presets import PRESETS, Preset, make_units
-from halfstep.recipes.conformer.recogniser import Description, Recogniser
+from halfstep.recipes.conformer.recogniser import ConformerRecogniser, Description
+from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.runtime.system.console import say
 
 _WEIGHT_DECAY = 0.05
 _FINE_TUNING_RATE = 0.3
-
-
-def defaults(options: Options) -> Options:
-    return replace(options, preset=saved.preset_for(options))
 
 
 def loss(model: Conformer, batch: Batch) -> Loss:
@@ -40,7 +37,7 @@ def loss(model: Conformer, batch: Batch) -> Loss:
     return Loss(losses.sum(), sum(batch.label_lengths))
 
 
-def build(options: Options) -> Recipe:
+def build(options: ConformerOptions) -> Recipe:
     folder, source = saved.starting_point(options, "conformer")
     known = Description.read(folder) if folder else None
     corpus, dev = corpora.for_training(options)
@@ -48,7 +45,7 @@ def build(options: Options) -> Recipe:
     train, description = _labelled(corpus, options, known, bool(source), speeds)
     corpora.require_some(train, corpus)
     assert description is not None
-    speech = Recogniser(description)
+    speech = ConformerRecogniser(description)
     valid = speech.clips(dev.utterances, options)
     files = corpora.account((corpus, dev), train, valid, options) | description.file()
     if source and known and (added := description.units.classes - known.units.classes):
@@ -57,10 +54,10 @@ def build(options: Options) -> Recipe:
 
 
 def recipe_for(
-    speech: recognition.Recogniser,
+    speech: recognition.TimedRecogniser,
     train: Clips,
     valid: Clips,
-    options: Options,
+    options: PresetOptions,
     source: saved.Saved | None,
     loss: LossFunction,
     collate: Callable[[Any], Batch],
@@ -89,23 +86,19 @@ def recipe_for(
     )
 
 
-def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
+def check(utterances: Sequence[Utterance], options: ConformerOptions) -> Clips:
     folder, source = saved.starting_point(options, "conformer")
     known = Description.read(folder) if folder else None
     return _labelled(Corpus(list(utterances)), options, known, bool(source), (1.0,))[0]
 
 
-def load(model: Path, options: Options) -> Recogniser:
-    return saved.restored(model, lambda home: Recogniser(Description.read(home)), options.device)
-
-
-def skeleton(run: Path, device: torch.device) -> tuple[nn.Module, Callable[[Any, Any], Loss]]:
-    return Recogniser(Description.read(run)).model.to(device), loss
+def for_replay(run: Path, device: torch.device) -> ReplayParts:
+    return ReplayParts(ConformerRecogniser(Description.read(run)).model.to(device), loss)
 
 
 def _labelled(
     corpus: Corpus,
-    options: Options,
+    options: ConformerOptions,
     known: Description | None,
     grows: bool,
     speeds: Sequence[float],
@@ -123,7 +116,7 @@ def _labelled(
     return clips, Description(shape, filterbank, units)
 
 
-def _optimizer(model: Conformer, preset: Preset, lr: float) -> torch.optim.Optimizer:
+def _optimizer(model: Any, preset: Preset, lr: float) -> torch.optim.Optimizer:
     layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv1d | nn.Conv2d)]
     hidden = [m.weight for m in layers if isinstance(m, nn.Linear) and m.bias is not None]
     hidden = [weight for weight in hidden if weight is not model.head.weight]
@@ -134,3 +127,15 @@ def _optimizer(model: Conformer, preset: Preset, lr: float) -> torch.optim.Optim
         {"params": [p for p in model.parameters() if p not in weights], "weight_decay": 0.0},
     ]
     return Muon(groups, lr, _WEIGHT_DECAY)
+
+
+SPEC = RecipeSpec(
+    options=ConformerOptions,
+    build=build,
+    loaded=ConformerRecogniser,
+    defaults=saved.with_preset,
+    stores_lr=True,
+    handles_start_from=True,
+    check=check,
+    for_replay=for_replay,
+)

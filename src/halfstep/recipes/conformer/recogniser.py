@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
@@ -14,7 +14,7 @@ from halfstep.data.corpus.utterance import Utterance
 from halfstep.data.features.filterbank import Filterbank
 from halfstep.data.text.units import Units, normalise
 from halfstep.decoding.beam import Alphabet
-from halfstep.engine.options import Options
+from halfstep.engine.options import RunOptions
 from halfstep.models.conformer import Conformer, ConformerConfig
 from halfstep.ops.ctc import ctc_losses
 from halfstep.recipes.common import corpora
@@ -50,13 +50,18 @@ def unlabelled(samples: Floats, filterbank: Filterbank) -> Clip:
     return Clip("", normalised(features.astype(np.float32)), [], 0)
 
 
-class Recogniser(CtcRecogniser):
+class ConformerRecogniser(CtcRecogniser):
     window_seconds = 20.0
 
     def __init__(self, described: Description) -> None:
         self.filterbank, self.units = described.filterbank, described.units
         self.sample_rate = self.filterbank.sample_rate
         self.model = Conformer(described.shape, self.units.classes)
+
+    @classmethod
+    def create(cls, folder: Path, options: RunOptions) -> Self:
+        """Make the model that the folder describes."""
+        return cls(Description.read(folder))
 
     @property
     def alphabet(self) -> Alphabet:
@@ -74,7 +79,7 @@ class Recogniser(CtcRecogniser):
             return word, []
         return written, [self.units.encode(written)]
 
-    def clips(self, utterances: Sequence[Utterance], options: Options) -> Clips:
+    def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
         clips = Clips(utterances, self.units.case, corpora.cache(options), self.filterbank)
         clips.label(self.units)
         if missing := self.units.missing("".join(clips.texts[row] for row in clips.rows)):

@@ -1,7 +1,7 @@
 """From a foreign checkpoint to a model folder."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,15 @@ from halfstep.checkpoint import bundle, weights
 from halfstep.checkpoint.codec import Tensors
 from halfstep.data.features.mel_settings import MelSettings
 from halfstep.data.text.textfile import read_lines
-from halfstep.engine.options import Options
+from halfstep.recipes import registry
 from halfstep.recipes.common import mels
 from halfstep.recipes.importing import layouts, reading
 from halfstep.recipes.importing.layouts import Layout
 from halfstep.recipes.importing.reading import Foreign
 from halfstep.recipes.store import saved
 from halfstep.recipes.store.config import RunConfig
-from halfstep.recipes.tacotron.recipe import encoder_of
+from halfstep.recipes.tacotron.options import TacotronOptions
+from halfstep.recipes.tacotron.synthesizer import encoder_of
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files
 
@@ -28,9 +29,10 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def convert(
-    path: Path, out: Path, options: Options, linear: bool, symbols: Path | None
+    path: Path, out: Path, flag_values: Mapping[str, Any], linear: bool, symbols: Path | None
 ) -> list[str]:
     """Write the model folder, and give the lines of a report."""
+    options = TacotronOptions(**flag_values)  # it has the mel settings and --encoder
     saved.require_new_folder(out)
     foreign, used = reading.read(path), list[MelSettings]()
 
@@ -63,7 +65,8 @@ def convert(
     tensors = {"model": placed} | ({"optimizer": moments} if moments else {})
     with files.new_folder(out) as folder:
         bundle.write(folder, bundle.Bundle({"source": layout.source, "step": step}, tensors))
-        RunConfig(layout.recipe, Options(preset="base"), 1, {}).write(folder)
+        stored = registry.options_for(layout.recipe, {"preset": "base"})
+        RunConfig.of(folder, layout.recipe, stored, default_epochs=1, hardware={}).write()
         for name, content in layout.files.items():
             files.write_atomically(folder / name, content)
         if options.encoder and (encoder := encoder_of(folder, options)):

@@ -1,12 +1,10 @@
 """From a corpus and its lexicon to a ``Recipe``."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import nn
 
 from halfstep.data.corpus.utterance import Utterance
 from halfstep.data.features.augment import SPEEDS
@@ -16,48 +14,47 @@ from halfstep.data.text.lexicon import Lexicon
 from halfstep.data.text.units import usual_case
 from halfstep.decoding import kneser_ney
 from halfstep.engine.loss import Loss
-from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
 from halfstep.precision.formats import FP32
 from halfstep.recipes.common import corpora, searching
+from halfstep.recipes.common.options import SearchOptions
 from halfstep.recipes.conformer import recipe as conformer
 from halfstep.recipes.conformer.presets import PRESETS
 from halfstep.recipes.mmi import graphs
 from halfstep.recipes.mmi.clips import Batch, Clips, collate
-from halfstep.recipes.mmi.recogniser import Description, MmiConformer, Recogniser, say_unknown
+from halfstep.recipes.mmi.options import LETTERS, MmiOptions
+from halfstep.recipes.mmi.recogniser import Description, MmiConformer, MmiRecogniser, say_unknown
+from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.runtime.errors import UsageError, changed
 from halfstep.runtime.system.console import say
 
 NAME = "conformer-mmi"
-LETTERS = "letters"
 UNKNOWN_WORDS = "unknown_words.txt"
 
 _CTC_WEIGHT = 0.1
 _LM_ORDER = 3
 _VALIDATION_BEAM = 16
 
-defaults = conformer.defaults
-
 
 def loss(model: MmiConformer, batch: Batch) -> Loss:
     return Loss(model.scored(batch, _CTC_WEIGHT)[2].sum(), sum(batch.label_lengths))
 
 
-def build(options: Options) -> Recipe:
+def build(options: MmiOptions) -> Recipe:
     folder, source = saved.starting_point(options, NAME)
     corpus, dev = corpora.for_training(options)
     speeds = (1.0,) if options.no_augment else SPEEDS
     train, described = _pronounced(corpus.utterances, options, folder, bool(source), speeds)
     corpora.require_some(train, corpus)
-    speech = Recogniser(described)
+    speech = MmiRecogniser(described)
     valid = speech.clips(dev.utterances, options)
     files = corpora.account((corpus, dev), train, valid, options) | described.files()
     unknown = "".join(f"{word}\t{count}\n" for word, count in train.unknown_words().most_common())
     files[UNKNOWN_WORDS] = unknown.encode()
 
     texts = [train.texts[row] for row in train.rows]
-    asked = searching.Asked(beam=_VALIDATION_BEAM)
+    asked = SearchOptions(beam=_VALIDATION_BEAM)
     if folder and not source:
         speech.search = searching.search_of(speech, folder / searching.OWN_LM, asked)
     else:
@@ -72,34 +69,30 @@ def build(options: Options) -> Recipe:
     return recipe
 
 
-def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
+def check(utterances: Sequence[Utterance], options: MmiOptions) -> Clips:
     folder, source = saved.starting_point(options, NAME)
     return _pronounced(utterances, options, folder, bool(source), (1.0,))[0]
 
 
-def load(model: Path, options: Options) -> Recogniser:
-    return saved.restored(model, lambda home: Recogniser(Description.read(home)), options.device)
-
-
-def finish(options: Options) -> None:
+def finish(options: MmiOptions) -> None:
     """Tune the search while the development set is at hand, so that the run can be moved."""
     assert options.out is not None
-    speech = load(options.out, options)
+    speech = MmiRecogniser.load(options.out, options)
     with FP32.kernels(speech.model, torch.device(options.device or "cpu")):
-        searching.equip(speech, options.out, searching.Asked(), options)
+        searching.equip(speech, options.out, SearchOptions(), options)
 
 
-def skeleton(run: Path, device: torch.device) -> tuple[nn.Module, Callable[[Any, Any], Loss]]:
-    return Recogniser(Description.read(run)).model.to(device), loss
+def for_replay(run: Path, device: torch.device) -> ReplayParts:
+    return ReplayParts(MmiRecogniser(Description.read(run)).model.to(device), loss)
 
 
-def _lexicon_file(options: Options) -> Path | None:
+def _lexicon_file(options: MmiOptions) -> Path | None:
     if options.lexicon:
         return None if options.lexicon == LETTERS else Path(options.lexicon)
     return lexicons.beside(options.data)
 
 
-def _new_entries(options: Options, known: Lexicon, is_resumed: bool) -> Lexicon:
+def _new_entries(options: MmiOptions, known: Lexicon, is_resumed: bool) -> Lexicon:
     """A model's own lexicon, or the words of the file that it is now given, in its phones."""
     path = _lexicon_file(options) if known.entries or options.lexicon else None
     if known.entries and options.lexicon == LETTERS:
@@ -116,7 +109,7 @@ def _new_entries(options: Options, known: Lexicon, is_resumed: bool) -> Lexicon:
 
 def _pronounced(
     utterances: Sequence[Utterance],
-    options: Options,
+    options: MmiOptions,
     folder: Path | None,
     has_source: bool,
     speeds: Sequence[float],
@@ -142,3 +135,16 @@ def _pronounced(
             f"corpus, or --lexicon {LETTERS}."
         )
     return clips, Description(shape, filterbank, lexicon)
+
+
+SPEC = RecipeSpec(
+    options=MmiOptions,
+    build=build,
+    loaded=MmiRecogniser,
+    defaults=saved.with_preset,
+    stores_lr=True,
+    handles_start_from=True,
+    check=check,
+    finish=finish,
+    for_replay=for_replay,
+)

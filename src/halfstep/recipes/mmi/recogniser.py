@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from halfstep.data.text import lexicon as lexicons
 from halfstep.data.text.lexicon import SILENCE, Lexicon, Way
 from halfstep.data.text.units import normalise
 from halfstep.decoding.beam import Alphabet
-from halfstep.engine.options import Options
+from halfstep.engine.options import RunOptions
 from halfstep.models.conformer import Conformer, ConformerConfig
 from halfstep.ops.mmi import mmi_losses
 from halfstep.recipes.common import corpora
@@ -84,7 +84,7 @@ def say_unknown(clips: Clips, consequence: str) -> None:
         say(f"The lexicon lacks {len(unknown):,} word(s), {consequence}: {shown}{more}")
 
 
-class Recogniser(CtcRecogniser):
+class MmiRecogniser(CtcRecogniser):
     window_seconds = 20.0
     needs_search = True
     loss_weight = 100
@@ -95,6 +95,11 @@ class Recogniser(CtcRecogniser):
         self.filterbank, self.lexicon = described.filterbank, described.lexicon
         self.sample_rate = self.filterbank.sample_rate
         self.model = MmiConformer(described.shape, self.lexicon.classes)
+
+    @classmethod
+    def create(cls, folder: Path, options: RunOptions) -> Self:
+        """Make the model that the folder describes."""
+        return cls(Description.read(folder))
 
     @property
     def alphabet(self) -> Alphabet:
@@ -109,7 +114,7 @@ class Recogniser(CtcRecogniser):
         written = normalise(word, self.lexicon.case)
         return (written, self.lexicon.ways(written)) if written.lower() == word else (word, [])
 
-    def clips(self, utterances: Sequence[Utterance], options: Options) -> Clips:
+    def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
         clips = Clips(utterances, self.lexicon.case, corpora.cache(options), self.filterbank)
         clips.pronounce(self.lexicon)
         say_unknown(clips, "which count as errors")

@@ -5,19 +5,23 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
 
 from halfstep.checkpoint import bundle, weights
-from halfstep.data.audio import Floats
+from halfstep.data import audio
+from halfstep.data.audio import BadAudio, Floats
 from halfstep.data.batching.padding import stacked
 from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.utterance import Utterance
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.features.speaker import VoiceFeatures
+from halfstep.engine.options import RunOptions
 from halfstep.models.ge2e import SpeakerEncoder, SpeakerEncoderConfig, unit
-from halfstep.recipes.store import config, description, saved
+from halfstep.recipes.capabilities import Embedder
+from halfstep.recipes.store import config, description
 from halfstep.runtime.system.console import track
 
 FEATURES = VoiceFeatures()
@@ -25,6 +29,7 @@ FEATURES = VoiceFeatures()
 _WINDOWS_AT_ONCE = 128
 _LEAST_COVER = 0.75
 _SILENCE = -27.0
+_SILENT_PEAK = 1e-4
 
 
 def read_shape(folder: Path) -> SpeakerEncoderConfig:
@@ -36,15 +41,23 @@ def shape_file(shape: SpeakerEncoderConfig) -> dict[str, bytes]:
 
 
 @dataclass
-class Encoder:
+class Encoder(Embedder):
     model: SpeakerEncoder
     folder: Path | None = None
 
     @classmethod
-    def load(cls, path: Path, device: str | None) -> "Encoder":
-        found = saved.find(path, "speaker-encoder")
-        found.load_into(model := SpeakerEncoder(read_shape(found.folder), FEATURES.bands))
-        return cls(model.to(device).eval(), found.folder)
+    def create(cls, folder: Path, options: RunOptions) -> Self:
+        """Make the model that the folder describes."""
+        return cls(SpeakerEncoder(read_shape(folder), FEATURES.bands), folder)
+
+    def embed(self, samples: Floats, sample_rate: int) -> Floats:
+        """Give a recording's unit-length embedding. A silent one raises ``BadAudio``."""
+        samples = audio.resample(samples, sample_rate, FEATURES.sample_rate)
+        if np.abs(samples).max(initial=0) < _SILENT_PEAK:
+            raise BadAudio("it is silent")
+        features = FEATURES(samples).astype(np.float16).astype(np.float32)  # as the cache has them
+        embedding: Floats = self.embed_features([features])[0]
+        return embedding
 
     def files(self, name: str) -> dict[str, bytes]:
         """A model folder of that name, for a synthesizer to keep."""
@@ -73,7 +86,7 @@ class Encoder:
         ]
 
     @torch.no_grad()
-    def embed(self, many: Iterable[Floats]) -> Floats:
+    def embed_features(self, many: Iterable[Floats]) -> Floats:
         """Each clip's features as a unit vector: the mean of its windows'."""
         device = self.model.linear.weight.device
         sums, waiting = list[torch.Tensor](), list[tuple[int, Floats]]()
@@ -96,4 +109,6 @@ class Encoder:
         return unit(torch.stack(sums)).numpy() if sums else np.zeros((0, 0), np.float32)
 
     def embed_all(self, voices: Recordings) -> Floats:
-        return self.embed(map(voices.features.get, track(voices.rows, len(voices), "Embedding")))
+        return self.embed_features(
+            map(voices.features.get, track(voices.rows, len(voices), "Embedding"))
+        )

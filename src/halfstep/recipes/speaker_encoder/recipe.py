@@ -2,10 +2,9 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,6 @@ from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.utterance import Corpus, Utterance, hold_out, say_problems
 from halfstep.data.features.augment import SPEEDS
-from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
 from halfstep.models.ge2e import SpeakerEncoder, SpeakerEncoderConfig
 from halfstep.optim import muon
@@ -23,6 +21,8 @@ from halfstep.recipes.common import corpora
 from halfstep.recipes.common.sizes import Plan
 from halfstep.recipes.speaker_encoder import groups, verification
 from halfstep.recipes.speaker_encoder.encoder import FEATURES, Encoder, read_shape, shape_file
+from halfstep.recipes.speaker_encoder.options import SpeakerEncoderOptions
+from halfstep.recipes.spec import Evaluation, RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.report import pictures
 from halfstep.runtime.errors import UsageError
@@ -54,12 +54,10 @@ PRESETS = {
 }
 
 
-def defaults(options: Options) -> Options:
-    return replace(options, preset=saved.preset_for(options))
-
-
 def _voices(
-    utterances: Sequence[Utterance], options: Options, speeds: Sequence[float] = (1.0,)
+    utterances: Sequence[Utterance],
+    options: SpeakerEncoderOptions,
+    speeds: Sequence[float] = (1.0,),
 ) -> Recordings:
     features = corpora.cache(options).features([u.audio for u in utterances], FEATURES, speeds)
     voices = Recordings(utterances, features, None)
@@ -71,7 +69,7 @@ def _voices(
     return voices
 
 
-def examine(utterances: Sequence[Utterance], options: Options) -> Recordings:
+def check(utterances: Sequence[Utterance], options: SpeakerEncoderOptions) -> Recordings:
     return _voices(utterances, options)
 
 
@@ -94,7 +92,7 @@ def _hold_out(utterances: Sequence[Utterance]) -> tuple[list[Utterance], list[Ut
     return [u for u in utterances if id(u) not in chosen], dev
 
 
-def build(options: Options) -> Recipe:
+def build(options: SpeakerEncoderOptions) -> Recipe:
     folder, source = saved.starting_point(options, "speaker-encoder")
     preset = PRESETS[options.preset or "small"]
     shape = read_shape(folder) if folder else preset.shape
@@ -156,23 +154,24 @@ def _picture(encoder: Encoder, voices: Recordings) -> dict[str, bytes]:
     rows = rows[:: len(rows) // _PICTURED + 1]
     colours = [names.index(voices.utterances[row].speaker or "") for row in rows]
     return {
-        "embeddings.png": pictures.clusters(encoder.embed(map(voices.features.get, rows)), colours)
+        "embeddings.png": pictures.clusters(
+            encoder.embed_features(map(voices.features.get, rows)), colours
+        )
     }
 
 
-def load(model: Path, options: Options) -> Encoder:
-    return Encoder.load(model, options.device)
-
-
-def skeleton(run: Path, device: torch.device) -> tuple[nn.Module, Callable[..., Any], Any]:
-    return SpeakerEncoder(read_shape(run), FEATURES.bands).to(device), groups.loss, groups.halves
+def for_replay(run: Path, device: torch.device) -> ReplayParts:
+    return ReplayParts(
+        SpeakerEncoder(read_shape(run), FEATURES.bands).to(device), groups.loss, groups.halves
+    )
 
 
 def evaluate(
-    encoder: Encoder, options: Options, split: str | None, trials: Path | None
+    encoder: Encoder, options: SpeakerEncoderOptions, evaluation: Evaluation
 ) -> dict[str, float]:
+    split = evaluation.split
     corpus = corpora.for_scoring(options, split, needs_text=False)
-    if trials := trials or verification.find_trials(options.data, split or "test"):
+    if trials := evaluation.trials or verification.find_trials(options.data, split or "test"):
         say(f"Scoring the trials of {trials}.")
         voices = encoder.voices(corpus.utterances, corpora.cache(options))
     else:
@@ -183,3 +182,17 @@ def evaluate(
         encoder, voices, verification.read_trials(trials, voices) if trials else None
     )
     return found | {"utterances": len(voices), "left_out": len(problems)}
+
+
+SPEC = RecipeSpec(
+    options=SpeakerEncoderOptions,
+    build=build,
+    loaded=Encoder,
+    defaults=saved.with_preset,
+    stores_lr=True,
+    handles_start_from=True,
+    check=check,
+    needs_text=False,
+    evaluate=evaluate,
+    for_replay=for_replay,
+)

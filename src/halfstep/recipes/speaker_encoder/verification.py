@@ -65,7 +65,8 @@ def embed_in_shares(encoder: Encoder, voices: Recordings) -> Floats:
     everyone = distributed.current()
     shards = [voices.rows[at : at + _CLIPS_A_SHARD] for at in range(0, len(voices), _CLIPS_A_SHARD)]
     mine = [
-        encoder.embed(map(voices.features.get, s)) for s in shards[everyone.rank :: everyone.size]
+        encoder.embed_features(map(voices.features.get, s))
+        for s in shards[everyone.rank :: everyone.size]
     ]
     found = everyone.gather(mine)
     return np.concatenate(

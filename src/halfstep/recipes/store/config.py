@@ -1,122 +1,168 @@
 """A run's ``config.json``: what it was started with, and whether a command means the same run."""
 
-import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from halfstep.engine.options import Options, flag
+from halfstep.engine.options import RunOptions
+from halfstep.runtime import flags
 from halfstep.runtime.errors import UsageError, changed
+from halfstep.runtime.flags import Flag
 from halfstep.runtime.system import files
 
 FORMAT = 1
 FILE = "config.json"
 
-_MODELS = ("start_from", "encoder")
-# Another value would mean another model, which no flag can accept.
-_FIXED = (
-    *("preset", "units", "start_from", "lora", "lora_rank", "language", "task", "phonemes"),
-    *("encoder", "features", "sample_rate", "hop", "bands", "mode", "upsampling"),
-)
-# Another value needs --accept-changes.
-_GUARDED = (
-    "lr",
-    "batch_seconds",
-    "seed",
-    "no_augment",
-    "valid",
-    "whole_window",
-    "reduction",
-    "no_guided_attention",
-)
-# Taken from the saved run when they are left out.
-_REMEMBERED = (
-    *_FIXED,
-    *_GUARDED,
-    "precision",
-    "memory_limit",
-    "deterministic",
-    "save_every_steps",
-    "lexicon",
-)
+OptionsT = TypeVar("OptionsT", bound=RunOptions)
+
+_KEEPS_SAVED_VALUE = ("fixed", "guarded", "remembered")
+_RUN_LENGTH = {"steps", "epochs"}
 
 
 @dataclass(frozen=True)
 class RunConfig:
+    """The content of a run or model folder's ``config.json``."""
+
+    folder: Path
     recipe: str
-    options: Options
-    """With the recipe's defaults filled in, so that a later release resumes the same run."""
+    values: dict[str, Any]
+    """The recipe's options by field name, with its defaults filled in."""
     default_epochs: int
     hardware: dict[str, Any]
 
-    def write(self, run_dir: Path) -> None:
-        options = dataclasses.asdict(absolute(self.options))
-        del options["out"], options["accept_changes"], options["allow_commands"]
-        document = {"format": FORMAT, **dataclasses.asdict(self), "options": options}
-        files.write_atomically(run_dir / FILE, files.json_bytes(document))
+    @classmethod
+    def of(
+        cls,
+        folder: Path,
+        recipe: str,
+        options: RunOptions,
+        default_epochs: int,
+        hardware: dict[str, Any],
+    ) -> Self:
+        """Make the config that stores these options, with their paths made absolute."""
+        options = _normalised(options)
+        values = {
+            name: getattr(options, name)
+            for name, flag in flags.declared(type(options)).items()
+            if flag.on_resume != "unsaved"
+        }
+        return cls(folder, recipe, values, default_epochs, hardware)
 
     @classmethod
-    def read(cls, run_dir: Path) -> Self:
-        document = files.read_json(run_dir / FILE)
+    def read(cls, folder: Path) -> Self:
+        """Read a folder's config. This runs none of its recipe's code."""
+        document = files.read_json(folder / FILE)
         if "recipe" not in document:
-            raise UsageError(f"{run_dir} holds a {FILE} that is not a run's. Use another folder.")
-        files.require_format(run_dir / FILE, document.get("format"), FORMAT)
+            raise UsageError(f"{folder} holds a {FILE} that is not a run's. Use another folder.")
+        files.require_format(folder / FILE, document.get("format"), FORMAT)
         try:
-            values: dict[str, Any] = dict(document["options"], out=run_dir, allow_commands=False)
-            for name in ("data", "valid"):
-                values[name] = tuple(map(Path, values[name]))
-            for name in _MODELS:
-                values[name] = values.get(name) and Path(values[name])
-            values["upsampling"] = tuple(values.get("upsampling", ()))
-            options = Options(**values)
             return cls(
-                document["recipe"], options, document["default_epochs"], document["hardware"]
+                folder=folder,
+                recipe=document["recipe"],
+                values=dict(document["options"]),
+                default_epochs=document["default_epochs"],
+                hardware=document["hardware"],
             )
         except (KeyError, TypeError, ValueError) as error:
-            raise UsageError(f"{run_dir / FILE} is damaged ({error!r}). Restore it.") from None
+            raise _damaged(folder, error) from None
 
-    def continued_by(self, recipe: str, asked: Options) -> Options:
-        """The options to go on with: those asked for, with the gaps filled from the saved ones."""
-        saved, asked, run_dir = self.options, absolute(asked), self.options.out
-        if _short(recipe) != _short(self.recipe):
-            raise UsageError(f"{run_dir} holds a run of {self.recipe}. Use another --out.")
-        for name in (*_FIXED, *_GUARDED):
-            old, new = getattr(saved, name), getattr(asked, name)
-            is_gone = isinstance(new, Path) and new.resolve() == old  # a resume does not need it
-            if _is_given(new) and new != old and not is_gone:
-                difference = f"{flag(name)} was {_show(old)}, not {_show(new)}"
-                if name in _FIXED:
-                    raise UsageError(
-                        f"{run_dir} holds another model: {difference}. Use another --out."
-                    )
-                if not asked.accept_changes:
-                    raise changed(difference)
-        gaps = [name for name in _REMEMBERED if not _is_given(getattr(asked, name))]
-        if not (asked.steps or asked.epochs):
-            gaps += ["steps", "epochs"]
-        return replace(asked, **{name: getattr(saved, name) for name in gaps})
+    def write(self) -> None:
+        """Write the file, whole or not at all."""
+        document = {
+            "format": FORMAT,
+            "recipe": self.recipe,
+            "options": self.values,
+            "default_epochs": self.default_epochs,
+            "hardware": self.hardware,
+        }
+        files.write_atomically(self.folder / FILE, files.json_bytes(document))
+
+    def options_as(self, options_class: type[OptionsT]) -> OptionsT:
+        """Give the stored options that a class declares, with ``out`` set to this folder.
+
+        The file may have others: some releases stored the flags of all recipes.
+        """
+        try:
+            values = {
+                name: _from_json(flag, self.values[name])
+                for name, flag in flags.declared(options_class).items()
+                if name in self.values and flag.on_resume != "unsaved"
+            }
+        except (TypeError, ValueError) as error:
+            raise _damaged(self.folder, error) from None
+        return options_class(**values, out=self.folder)
+
+    def require_recipe(self, recipe: str) -> None:
+        """Refuse to resume the run with another recipe. A recipe's file may have moved."""
+        if Path(recipe).name != Path(self.recipe).name:
+            raise UsageError(f"{self.folder} holds a run of {self.recipe}. Use another --out.")
+
+    def resumed_with(self, options: OptionsT, given: Collection[str]) -> OptionsT:
+        """Give the options to resume with, as each flag's ``on_resume`` says.
+
+        Args:
+            options: Those of the command that resumes the run.
+            given: The fields that the command set. The others only have their defaults.
+        """
+        stored = self.options_as(type(options))
+        options = _normalised(options)
+        declarations = flags.declared(type(options))
+        for policy in ("fixed", "guarded"):
+            for name, flag in declarations.items():
+                if name in given and flag.on_resume == policy:
+                    self._check_change(flag, getattr(stored, name), options)
+
+        kept = {name for name, flag in declarations.items() if flag.on_resume in _KEEPS_SAVED_VALUE}
+        kept -= set(given)
+        if _RUN_LENGTH & set(given):  # --epochs replaces an earlier --steps, and the reverse
+            kept -= _RUN_LENGTH
+        return replace(options, **{name: getattr(stored, name) for name in kept})
+
+    def _check_change(self, flag: Flag, old: object, options: RunOptions) -> None:
+        new = getattr(options, flag.name)
+        # The model that a run started from may have been deleted since, and is then not absolute.
+        is_same_path = isinstance(new, Path) and new.resolve() == old
+        if new == old or is_same_path:
+            return
+        difference = f"{flag.spelling} was {_shown(old)}, not {_shown(new)}"
+        if flag.on_resume == "fixed":
+            raise UsageError(f"{self.folder} holds another model: {difference}. Use another --out.")
+        if not options.accept_changes:
+            raise changed(difference)
 
 
-def absolute(options: Options) -> Options:
-    data, valid = (tuple(map(Path.resolve, paths)) for paths in (options.data, options.valid))
-    models: dict[str, Any] = {name: getattr(options, name) for name in _MODELS}
-    # What does not exist is a name on the hub.
-    found = {name: model.resolve() for name, model in models.items() if model and model.exists()}
-    if options.lexicon not in (None, "letters"):
-        found["lexicon"] = str(Path(options.lexicon).resolve())
-    return replace(options, data=data, valid=valid, **found)
+def _normalised(options: OptionsT) -> OptionsT:
+    """Give the options so that they mean the same from any working folder."""
+    values = {}
+    for name, flag in flags.declared(type(options)).items():
+        value = getattr(options, name)
+        if value is None or flag.on_resume == "unsaved":
+            continue
+        if flag.normalise:
+            values[name] = flag.normalise(value)
+        elif flag.value_type is Path and flag.repeats:
+            values[name] = tuple(path.resolve() for path in value)
+        elif flag.value_type is Path and (value.exists() or not flag.may_be_hub_name):
+            values[name] = value.resolve()
+    return replace(options, **values)
 
 
-def _short(recipe: str) -> str:
-    """A recipe file may move, with its project."""
-    return Path(recipe).name
+def _from_json(flag: Flag, value: Any) -> Any:
+    if value is None:
+        return None
+    if flag.value_type is Path:
+        return tuple(Path(part) for part in value) if flag.repeats else Path(value)
+    return tuple(value) if flag.repeats else value
 
 
-def _is_given(value: object) -> bool:
-    return value is not None and value is not False and value != ()
+def _shown(value: object) -> str:
+    if value is None or value is False or value == ():
+        return "not given"
+    if isinstance(value, tuple):
+        return " ".join(str(part) for part in value)
+    return str(value)
 
 
-def _show(value: object) -> str:
-    if isinstance(value, tuple) and value:
-        return " ".join(map(str, value))
-    return str(value) if _is_given(value) else "not given"
+def _damaged(folder: Path, error: Exception) -> UsageError:
+    return UsageError(f"{folder / FILE} is damaged ({error!r}). Restore it.")

@@ -2,11 +2,10 @@
 
 import itertools
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -15,11 +14,13 @@ from halfstep.checkpoint import bundle, codec, weights
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.codec import Tensors
 from halfstep.checkpoint.store import BEST, Store
-from halfstep.engine.options import Options, flag
+from halfstep.engine.options import RunOptions
+from halfstep.recipes.common.options import PresetOptions
 from halfstep.recipes.store import config
 from halfstep.recipes.store.config import RunConfig
 from halfstep.report import summary
 from halfstep.report.html import page
+from halfstep.runtime import flags
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files
 from halfstep.runtime.system.console import say
@@ -30,10 +31,9 @@ PRETRAINED = "pretrained"
 ENCODER = "encoder"
 """The model folder of the speaker encoder that a synthesizer is conditioned on."""
 
-T = TypeVar("T")
+PresetOptionsT = TypeVar("PresetOptionsT", bound=PresetOptions)
 
 _ONLY_MODEL = ("model",)
-_SHAPING = ("preset", "units", "features", "sample_rate", "hop", "bands", "mode", "upsampling")
 
 
 @dataclass(frozen=True)
@@ -88,25 +88,34 @@ def home_of(path: Path) -> Path:
     raise UsageError(f"{path} is not a run or model folder: it has no {config.FILE}.{order}")
 
 
-def preset_for(options: Options) -> Any:
-    """The one asked for, or that of the model to start from, or the default."""
-    if options.start_from and not options.preset:
-        return RunConfig.read(home_of(options.start_from)).options.preset or "small"
-    return options.preset or "small"
+def preset_of(model: Path) -> Any:
+    """Give the preset that a model was trained with, if its recipe has presets."""
+    return RunConfig.read(home_of(model)).values.get("preset")
 
 
-def starting_point(options: Options, recipe: str) -> tuple[Path | None, Saved | None]:
+def with_preset(options: PresetOptionsT) -> PresetOptionsT:
+    """Fill in ``--preset``: that of the model in ``--from``, or else the default."""
+    preset = options.preset
+    if preset is None and options.start_from:
+        preset = preset_of(options.start_from)
+    return replace(options, preset=preset or "small")
+
+
+def starting_point(options: RunOptions, recipe: str) -> tuple[Path | None, Saved | None]:
     """The folder that describes the run's model already, and that of ``--from`` if it is new."""
     if options.out and Store(options.out).steps():
         return options.out, None
     if not options.start_from:
         return None, None
     source = find(options.start_from, recipe)
-    theirs = source.config.options.preset
-    for name in _SHAPING:
-        if getattr(options, name) and not (name == "preset" and options.preset == theirs):
+    source_preset = source.config.values.get("preset")
+    for name, value in flags.changed(options).items():
+        flag = flags.declared(type(options))[name]
+        is_same_preset = name == "preset" and value == source_preset
+        if flag.set_by_source and not is_same_preset:
             raise UsageError(
-                f"--from brings its own size ({theirs}) and settings. Leave out {flag(name)}."
+                f"--from brings its own size ({source_preset}) and settings. Leave out "
+                f"{flag.spelling}."
             )
     return source.folder, source
 
@@ -130,15 +139,6 @@ def find(path: Path, *recipes: str) -> Saved:
         return Saved(folder, described, bundle.read(path, _ONLY_MODEL).tensors["model"])
     except bundle.Damaged as damage:
         raise UsageError(f"{path} is damaged: {damage}. Restore it from a copy.") from None
-
-
-def restored(model: Path, make: Callable[[Path], T], device: str | None) -> T:
-    """What ``make`` builds from the model's folder, with the weights in its ``model``, for use."""
-    found = find(model)
-    made: Any = make(found.folder)
-    found.load_into(made.model)
-    made.model.to(device).eval()
-    return cast(T, made)
 
 
 def _say_damage(step: int, cause: str) -> None:

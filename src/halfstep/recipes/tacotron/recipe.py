@@ -1,10 +1,9 @@
 """From a corpus to a ``Recipe``, for either Tacotron."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,26 +14,24 @@ from halfstep.data.features.mel_settings import PUBLISHED
 from halfstep.data.text import pronouncing
 from halfstep.data.text.symbols import Symbols, looks_english
 from halfstep.engine.loss import Loss
-from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
 from halfstep.models.tacotron import losses
 from halfstep.models.tacotron.synthesizer import Synthesizer
 from halfstep.optim import muon
-from halfstep.recipes.common import corpora, mels, recognition
+from halfstep.recipes.common import corpora, mels
 from halfstep.recipes.speaker_encoder.encoder import Encoder
+from halfstep.recipes.spec import Evaluation, RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.recipes.tacotron import presets, scores
 from halfstep.recipes.tacotron.clips import Batch, Clips, collate
+from halfstep.recipes.tacotron.options import SynthesisOptions, TacotronOptions
+from halfstep.recipes.tacotron.synthesizer import TacotronSynthesizer, encoder_of
 from halfstep.recipes.tacotron.voice import Description, Voice
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 
 _GUIDE_WEIGHT = 1.0
 _ENDS = ("embedding", "frames", "post_frames")
-
-
-def defaults(options: Options) -> Options:
-    return replace(options, preset=saved.preset_for(options))
 
 
 def loss(model: Synthesizer, batch: Batch, guided: bool = True) -> Loss:
@@ -47,25 +44,9 @@ def loss(model: Synthesizer, batch: Batch, guided: bool = True) -> Loss:
     return Loss(total, count)
 
 
-def encoder_of(folder: Path | None, options: Options) -> Encoder | None:
-    """The one that the model was trained with, or else the one of ``--encoder``."""
-    own = folder and folder / saved.ENCODER
-    path = own if own and own.is_dir() else options.encoder
-    if options.encoder and path == own and folder != options.out:
-        raise UsageError(f"{folder} has the speaker encoder that it needs. Leave out --encoder.")
-    encoder = Encoder.load(path, options.device) if path else None
-    wanted = folder and Description.read(folder).speaker
-    if wanted is not None and wanted != (encoder.model.shape.embedding if encoder else 0):
-        raise UsageError(
-            f"{folder} is conditioned on embeddings of size {wanted}. Give the speaker encoder "
-            "that it was trained with, as --encoder MODEL."
-            if wanted
-            else f"{folder} speaks in one voice only. Leave out --encoder."
-        )
-    return encoder
-
-
-def _symbols(known: Symbols | None, utterances: Sequence[Utterance], options: Options) -> Symbols:
+def _symbols(
+    known: Symbols | None, utterances: Sequence[Utterance], options: SynthesisOptions
+) -> Symbols:
     """The table is yet to be extended by what the texts need."""
     symbols, language = known or Symbols(), options.language
     if (
@@ -90,7 +71,7 @@ def _symbols(known: Symbols | None, utterances: Sequence[Utterance], options: Op
 
 
 def _begin(
-    name: str, utterances: Sequence[Utterance], options: Options
+    name: str, utterances: Sequence[Utterance], options: SynthesisOptions
 ) -> tuple[Clips, presets.Preset, Encoder | None, saved.Saved | None]:
     """The training clips, which carry the model's description."""
     folder, source = saved.starting_point(options, name)
@@ -121,7 +102,7 @@ def _begin(
     return clips, preset, encoder, source
 
 
-def build(name: str, options: Options) -> Recipe:
+def build(name: str, options: SynthesisOptions) -> Recipe:
     corpus, dev = corpora.for_training(options)
     train, preset, encoder, source = _begin(name, corpus.utterances, options)
     described = train.described
@@ -135,7 +116,7 @@ def build(name: str, options: Options) -> Recipe:
     phases = () if options.start_from else preset.phases
     if source:
         source.start(model, optimizer)
-    if options.reduction:
+    if isinstance(options, TacotronOptions) and options.reduction:
         phases = presets.parse_phases(options.reduction, model.most_r)
     if phases:
         model.set_r(min(r for r, _ in phases))  # so that batches are sized for the longest loop
@@ -163,28 +144,42 @@ def build(name: str, options: Options) -> Recipe:
     )
 
 
-def examine(name: str, utterances: Sequence[Utterance], options: Options) -> Clips:
+def check(name: str, utterances: Sequence[Utterance], options: SynthesisOptions) -> Clips:
     return _begin(name, utterances, options)[0]
 
 
-def load(model: Path, options: Options) -> Voice:
-    found = saved.find(model, "tacotron2", "tacotron")
-    described = Description.read(found.folder)
-    found.load_into(network := described.model())
-    return Voice(described, network.to(options.device).eval(), found.folder)
-
-
-def skeleton(run: Path, device: torch.device) -> tuple[nn.Module, Callable[[Any, Any], Loss]]:
-    return Description.read(run).model().to(device), loss
+def for_replay(run: Path, device: torch.device) -> ReplayParts:
+    return ReplayParts(Description.read(run).model().to(device), loss)
 
 
 def evaluate(
-    voice: Voice, options: Options, split: str | None, recogniser: recognition.Recogniser | None
+    synthesizer: TacotronSynthesizer, options: SynthesisOptions, evaluation: Evaluation
 ) -> dict[str, float]:
-    corpus = corpora.for_scoring(options, split)
-    encoder = encoder_of(voice.folder, options)
+    voice = synthesizer.voice
+    corpus = corpora.for_scoring(options, evaluation.split)
+    encoder = synthesizer.speaker_encoder()
     clips = Clips(corpus.utterances, corpora.cache(options), voice.described, encoder)
     corpora.require_some(clips, corpus, "score")
     say_problems(problems := corpus.problems + clips.problems, "'halfstep check' lists them all.")
-    found = scores.speak_freely(voice, clips, recogniser) | scores.validate(voice.model, clips)
+    found = scores.speak_freely(voice, clips, evaluation.recogniser) | scores.validate(
+        voice.model, clips
+    )
     return found | {"left_out": len(problems)}
+
+
+def spec_for(name: str, options: type[SynthesisOptions]) -> RecipeSpec[SynthesisOptions]:
+    """Make the spec of ``tacotron`` or of ``tacotron2``."""
+    return RecipeSpec(
+        options=options,
+        build=partial(build, name),
+        loaded=TacotronSynthesizer,
+        defaults=saved.with_preset,
+        stores_lr=True,
+        handles_start_from=True,
+        check=partial(check, name),
+        evaluate=evaluate,
+        for_replay=for_replay,
+    )
+
+
+SPEC = spec_for("tacotron", TacotronOptions)

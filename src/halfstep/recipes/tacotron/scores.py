@@ -5,16 +5,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
-from halfstep.data import audio
 from halfstep.data.batching.plan import MicroBatcher
 from halfstep.data.features.waveform import wav_bytes
 from halfstep.data.text.units import normalise
 from halfstep.decoding import scoring
 from halfstep.decoding.distances import warped_distance
-from halfstep.decoding.words import text_of
 from halfstep.models.tacotron import losses
 from halfstep.models.tacotron.synthesizer import Spoken, Synthesizer
-from halfstep.recipes.common import recognition
+from halfstep.recipes.capabilities import Recogniser
 from halfstep.recipes.tacotron.clips import Batch, Clips, collate
 from halfstep.recipes.tacotron.voice import Voice
 from halfstep.report import pictures
@@ -84,9 +82,7 @@ def illustrate(voice: Voice, clips: Clips) -> dict[str, bytes]:
     }
 
 
-def speak_freely(
-    voice: Voice, clips: Clips, recogniser: recognition.Recogniser | None
-) -> dict[str, float]:
+def speak_freely(voice: Voice, clips: Clips, recogniser: Recogniser | None) -> dict[str, float]:
     """The decoder's failed stops, the distance from the recordings, and what a recogniser hears."""
     settings, stops, distances, pairs = voice.described.mels, [], [], []
     for index in track(range(len(clips)), len(clips), "Speaking"):
@@ -98,9 +94,8 @@ def speak_freely(
         distances.append(warped_distance(*map(settings.decibels, (said.mels, recorded))))
         if recogniser:
             samples = settings.griffin_lim(said.mels)
-            samples = audio.resample(samples, settings.sample_rate, recogniser.sample_rate)
             with torch.no_grad():
-                heard = text_of(recognition.transcribe(recogniser, [samples], timed=False))
+                heard = recogniser.transcribe(samples, settings.sample_rate)
             texts = (voice.described.symbols.clean(one) for one in (text, heard))
             pairs.append(tuple(normalise(one.replace("-", " "), "lower") for one in texts))
     rates = scoring.error_rates(scoring.count_errors((a, b) for a, b in pairs)) if pairs else {}

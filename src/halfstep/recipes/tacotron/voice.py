@@ -16,12 +16,11 @@ from halfstep.data.text.symbols import Symbols
 from halfstep.models.tacotron.synthesizer import Synthesizer
 from halfstep.models.tacotron.tacotron1 import Tacotron, TacotronConfig
 from halfstep.models.tacotron.tacotron2 import Tacotron2, Tacotron2Config
+from halfstep.recipes.common.synthesis import MAX_TEXT_CHARACTERS
 from halfstep.recipes.store import description
 from halfstep.recipes.tacotron.presets import Shape
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
-
-MAX_TEXT_CHARACTERS = 1_000_000
 
 _SHAPES: dict[str, Any] = {"tacotron2": Tacotron2Config, "tacotron": TacotronConfig}
 
@@ -81,7 +80,6 @@ class Sentence:
 class Voice:
     described: Description
     model: Synthesizer
-    folder: Path | None = None
 
     def say(self, cleaned: str, numbers: list[int], speaker: Floats | None) -> Sentence:
         known, device = self.described, self.model.frames.weight.device

@@ -1,6 +1,6 @@
 """From a corpus and a checkpoint to a ``Recipe``."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,22 +12,22 @@ from torch import nn
 from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.utterance import Utterance
 from halfstep.engine.loss import Loss
-from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
 from halfstep.ops.ctc import ctc_losses
 from halfstep.recipes.common import corpora, pretrained, recognition
 from halfstep.recipes.common.pretrained import Origin
+from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.wav2vec2.clips import Batch, Clips, Input, collate
+from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
 from halfstep.recipes.wav2vec2.recogniser import Wav2Vec2, feature_extractor
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
-from halfstep.runtime.errors import UsageError
 
 DEFAULT = Path("facebook/wav2vec2-base-960h")
 
 _LR, _LORA_LR, _HEAD_FACTOR, _MAX_HEAD_LR = 7e-5, 6e-4, 10, 2e-3
 
 
-def defaults(options: Options) -> Options:
+def defaults(options: Wav2Vec2Options) -> Wav2Vec2Options:
     return replace(options, start_from=options.start_from or DEFAULT)
 
 
@@ -37,7 +37,7 @@ def _loss(model: nn.Module, batch: Batch, blank: int) -> Loss:
     return Loss(losses.sum(), sum(batch.label_lengths))
 
 
-def build(options: Options) -> Recipe:
+def build(options: Wav2Vec2Options) -> Recipe:
     corpus, dev = corpora.for_training(options)
     origin = Origin.for_training(options, "wav2vec2")
     speech = Wav2Vec2(origin)
@@ -83,7 +83,7 @@ def build(options: Options) -> Recipe:
     )
 
 
-def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
+def check(utterances: Sequence[Utterance], options: Wav2Vec2Options) -> Clips:
     assert options.start_from is not None
     name = Origin.of(options.start_from, "wav2vec2").name
     config = pretrained.configuration(name)
@@ -94,18 +94,25 @@ def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
     return clips
 
 
-def load(model: Path, options: Options) -> Wav2Vec2:
-    speech = Wav2Vec2(Origin.of(model, "wav2vec2"))
-    if not speech.has_head:
-        raise UsageError(
-            f"{model} has no CTC head and vocabulary of characters, so it cannot transcribe. "
-            "Fine-tune it first: halfstep train wav2vec2 DATA --from MODEL --out RUN"
-        )
-    speech.assemble(options.device)
-    return speech
+def accepts_pretrained(config: Any) -> bool:
+    """Tell whether a transformers model is wav2vec2 or a relative with its feature encoder."""
+    has_ctc_class = type(config) in pretrained.library().MODEL_FOR_CTC_MAPPING
+    return has_ctc_class and hasattr(config, "conv_stride")
 
 
-def skeleton(run: Path, device: torch.device) -> tuple[nn.Module, Callable[[Any, Any], Loss]]:
-    speech = Wav2Vec2(Origin.of_run(run))
-    speech.assemble(device)
-    return speech.model.train(), partial(_loss, blank=speech.vocabulary.blank)
+def for_replay(run: Path, device: torch.device) -> ReplayParts:
+    speech = Wav2Vec2.create(run, Wav2Vec2Options(device=str(device)))
+    return ReplayParts(speech.model.train(), partial(_loss, blank=speech.vocabulary.blank))
+
+
+SPEC = RecipeSpec(
+    options=Wav2Vec2Options,
+    build=build,
+    loaded=Wav2Vec2,
+    defaults=defaults,
+    stores_lr=True,
+    handles_start_from=True,
+    check=check,
+    accepts_pretrained=accepts_pretrained,
+    for_replay=for_replay,
+)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +12,10 @@ from halfstep.data.audio import Floats
 from halfstep.data.corpus.utterance import Utterance
 from halfstep.decoding.beam import Alphabet
 from halfstep.decoding.words import text_of
-from halfstep.engine.options import Options
+from halfstep.engine.options import RunOptions
 from halfstep.models.wav2vec2.model import for_training
 from halfstep.ops.ctc import ctc_losses
+from halfstep.recipes.capabilities import Exporter
 from halfstep.recipes.common import corpora, pretrained, recognition
 from halfstep.recipes.common.ctc import CtcRecogniser
 from halfstep.recipes.common.pretrained import Origin
@@ -36,7 +37,7 @@ def feature_extractor(name: str, config: Any) -> Any:
         return kind(return_attention_mask=getattr(config, "feat_extract_norm", "layer") == "layer")
 
 
-class Wav2Vec2(CtcRecogniser):
+class Wav2Vec2(CtcRecogniser, Exporter):
     window_seconds = 30.0
 
     def __init__(self, origin: Origin) -> None:
@@ -58,6 +59,25 @@ class Wav2Vec2(CtcRecogniser):
             raise UsageError(f"{origin.name} is incomplete: it lacks '{lacking[0]}'.")
         if any("masked_spec_embed" in key for key in missing):
             nn.init.zeros_(self.stock.base_model.masked_spec_embed)
+
+    @classmethod
+    def create(cls, folder: Path, options: RunOptions) -> Self:
+        """Make the model that a run folder describes, with its adapters if it has any."""
+        recogniser = cls(Origin.of_run(folder))
+        recogniser.assemble(options.device)
+        return recogniser
+
+    @classmethod
+    def load(cls, path: Path, options: RunOptions) -> Self:
+        """Open a run, a transformers folder or a model on the hub, with any adapters merged."""
+        recogniser = cls(Origin.of(path, "wav2vec2"))
+        if not recogniser.has_head:
+            raise UsageError(
+                f"{path} has no CTC head and vocabulary of characters, so it cannot transcribe. "
+                "Fine-tune it first: halfstep train wav2vec2 DATA --from MODEL --out RUN"
+            )
+        recogniser.assemble(options.device)
+        return recogniser
 
     def learn_to_spell(self, texts: Sequence[str]) -> None:
         """Give the head a class for each character of the normalised texts."""
@@ -102,7 +122,11 @@ class Wav2Vec2(CtcRecogniser):
         for part in (self.stock, self.extractor, processor):
             part.save_pretrained(folder)
 
-    def clips(self, utterances: Sequence[Utterance], options: Options) -> Clips:
+    def export_hint(self, folder: Path) -> str:
+        """Say how transformers loads the folder."""
+        return pretrained.export_hint(folder)
+
+    def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
         clips = Clips(utterances, corpora.cache(options), self.form, self.vocabulary)
         if missing := self.vocabulary.missing(clips.texts[row] for row in clips.rows):
             say(f"The model cannot spell {' '.join(missing)}; those count as errors.")

@@ -2,32 +2,30 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.utterance import Utterance, say_problems
 from halfstep.data.features import waveform
 from halfstep.data.features.mel_settings import PUBLISHED
 from halfstep.engine.loss import Loss
-from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
 from halfstep.models.wavernn.model import WaveRnn, WaveRnnConfig
 from halfstep.optim import muon
-from halfstep.recipes import forced_mels
-from halfstep.recipes.common import corpora, mels
+from halfstep.recipes.common import corpora, forced_mels, mels
 from halfstep.recipes.common.sizes import Plan
+from halfstep.recipes.spec import Evaluation, RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.recipes.wavernn.crops import Batch, Clips, Crops, collate
-from halfstep.recipes.wavernn.vocoder import Description, Vocoder
+from halfstep.recipes.wavernn.options import WaveRnnOptions
+from halfstep.recipes.wavernn.vocoder import Description, WaveRnnVocoder
 from halfstep.runtime import distributed
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import extras
@@ -62,10 +60,6 @@ PRESETS = {
 }
 
 
-def defaults(options: Options) -> Options:
-    return replace(options, preset=saved.preset_for(options))
-
-
 def loss(model: WaveRnn, batch: Batch) -> Loss:
     nll = model.nll(batch.labels, batch.mels)
     return Loss(nll.sum(), nll.numel())
@@ -79,7 +73,7 @@ def factors_of(hop: int) -> tuple[int, ...]:
     return tuple(sorted(factor for factor in best if factor > 1))
 
 
-def _describe(options: Options) -> tuple[Description, saved.Saved | None]:
+def _describe(options: WaveRnnOptions) -> tuple[Description, saved.Saved | None]:
     folder, source = saved.starting_point(options, "wavernn")
     if folder:
         return Description.read(folder), source
@@ -92,7 +86,9 @@ def _describe(options: Options) -> tuple[Description, saved.Saved | None]:
     return Description(shape, settings), None
 
 
-def _clips(utterances: Sequence[Utterance], described: Description, options: Options) -> Clips:
+def _clips(
+    utterances: Sequence[Utterance], described: Description, options: WaveRnnOptions
+) -> Clips:
     sources = (*options.data, *options.valid)
     for folder, settings in forced_mels.settings_in(sources).items():
         remedy = "Train a new vocoder on them, without flags that change the settings."
@@ -100,11 +96,11 @@ def _clips(utterances: Sequence[Utterance], described: Description, options: Opt
     return Clips(utterances, corpora.cache(options), described, forced_mels.files_in(sources))
 
 
-def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
+def check(utterances: Sequence[Utterance], options: WaveRnnOptions) -> Clips:
     return _clips(utterances, _describe(options)[0], options)
 
 
-def build(options: Options) -> Recipe:
+def build(options: WaveRnnOptions) -> Recipe:
     (described, source), preset = _describe(options), PRESETS[options.preset or "small"]
     corpus, dev = corpora.for_training(options, needs_text=False)
     train, valid = (_clips(part.utterances, described, options) for part in (corpus, dev))
@@ -127,7 +123,9 @@ def build(options: Options) -> Recipe:
         **preset.plan.for_corpus(seconds.sum()),
         clip_norm=4.0,
         scores_first=bool(options.start_from),
-        illustrate=lambda _: _sample(Vocoder(described, model), valid if len(valid) else train),
+        illustrate=lambda _: _sample(
+            WaveRnnVocoder(described, model), valid if len(valid) else train
+        ),
         files=described.file() | left_out,
     )
 
@@ -149,30 +147,30 @@ def _validate(model: WaveRnn, clips: Clips) -> dict[str, float]:
     return {"loss": float(total / count)}
 
 
-def _sample(vocoder: Vocoder, clips: Clips) -> dict[str, bytes]:
+def _sample(vocoder: WaveRnnVocoder, clips: Clips) -> dict[str, bytes]:
     settings = vocoder.described.mels
     heard = clips.features.get(
         clips.rows[0], 0, slice(int(_SAMPLE_SECONDS * settings.frames_per_second))
     )
     return {
-        "speech.wav": waveform.wav_bytes(vocoder(heard, shows_progress=False), settings.sample_rate)
+        "speech.wav": waveform.wav_bytes(
+            vocoder.vocode(heard, shows_progress=False), settings.sample_rate
+        )
     }
 
 
-def load(model: Path, options: Options) -> Vocoder:
-    found = saved.find(model, "wavernn")
-    described = Description.read(found.folder)
-    found.load_into(network := described.model())
-    return Vocoder(described, network.to(options.device).eval())
+def for_replay(run: Path, device: torch.device) -> ReplayParts:
+    return ReplayParts(Description.read(run).model().to(device), loss)
 
 
-def skeleton(run: Path, device: torch.device) -> tuple[nn.Module, Callable[[Any, Any], Loss]]:
-    return Description.read(run).model().to(device), loss
-
-
-def evaluate(vocoder: Vocoder, options: Options, split: str | None) -> dict[str, float]:
+def evaluate(
+    vocoder: WaveRnnVocoder, options: WaveRnnOptions, evaluation: Evaluation
+) -> dict[str, float]:
     """The loss, and how near to the recordings its speech is, beside Griffin-Lim's."""
-    corpus, settings = corpora.for_scoring(options, split, needs_text=False), vocoder.described.mels
+    corpus, settings = (
+        corpora.for_scoring(options, evaluation.split, needs_text=False),
+        vocoder.described.mels,
+    )
     clips = _clips(corpus.utterances, vocoder.described, options)
     corpora.require_some(clips, corpus, "score")
     say_problems(problems := corpus.problems + clips.problems, "'halfstep check' lists them all.")
@@ -185,7 +183,7 @@ def evaluate(vocoder: Vocoder, options: Options, split: str | None) -> dict[str,
     for row in clips.rows:
         given = clips.features.get(row)
         recorded = settings.without_emphasis(waveform.samples_of(clips.waves.get(row)))
-        for prefix, speak in (("", vocoder), ("griffin_lim_", settings.griffin_lim)):
+        for prefix, speak in (("", vocoder.vocode), ("griffin_lim_", settings.griffin_lim)):
             spoken = np.pad(speak(given), (0, settings.hop))[: len(recorded)]
             first, second = (settings.decibels(settings(wave)) for wave in (spoken, recorded))
             found.setdefault(f"{prefix}mel_distance_db", []).append(np.abs(first - second).mean())
@@ -199,3 +197,17 @@ def evaluate(vocoder: Vocoder, options: Options, split: str | None) -> dict[str,
         | _validate(vocoder.model, clips)
         | {"utterances": len(clips), "left_out": len(problems)}
     )
+
+
+SPEC = RecipeSpec(
+    options=WaveRnnOptions,
+    build=build,
+    loaded=WaveRnnVocoder,
+    defaults=saved.with_preset,
+    stores_lr=True,
+    handles_start_from=True,
+    check=check,
+    needs_text=False,
+    evaluate=evaluate,
+    for_replay=for_replay,
+)

@@ -3,15 +3,17 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from halfstep.data.audio import Floats
 from halfstep.data.features.mel_settings import MelSettings
+from halfstep.engine.options import RunOptions
 from halfstep.models.wavernn import generation
 from halfstep.models.wavernn.model import WaveRnn, WaveRnnConfig
+from halfstep.recipes.capabilities import Vocoder
 from halfstep.recipes.store import description
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import track
@@ -60,11 +62,22 @@ class Description:
 
 
 @dataclass
-class Vocoder:
+class WaveRnnVocoder(Vocoder):
     described: Description
     model: WaveRnn
 
-    def __call__(self, mels: Floats, seed: int = 0, shows_progress: bool = True) -> Floats:
+    @classmethod
+    def create(cls, folder: Path, options: RunOptions) -> Self:
+        """Make the model that the folder describes."""
+        described = Description.read(folder)
+        return cls(described, described.model())
+
+    @property
+    def mel_settings(self) -> MelSettings:
+        """The settings of the mels that it takes."""
+        return self.described.mels
+
+    def vocode(self, mels: Floats, seed: int = 0, shows_progress: bool = True) -> Floats:
         """``(frames, bands)`` to ``frames * hop`` samples."""
         known, device = self.described, self.model.fc3.weight.device
         frames = int(np.clip(len(mels) // _WANTED_FOLDS.get(device.type, 256), *_FOLD_FRAMES))

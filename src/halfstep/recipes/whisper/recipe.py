@@ -1,10 +1,9 @@
 """From a corpus and a checkpoint to a ``Recipe``."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +13,13 @@ from torch import nn
 from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.utterance import Utterance
 from halfstep.engine.loss import Loss
-from halfstep.engine.options import Options
 from halfstep.engine.recipe import Recipe
 from halfstep.models import whisper
 from halfstep.recipes.common import corpora, pretrained, recognition
 from halfstep.recipes.common.pretrained import Origin
+from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.whisper.clips import Batch, Clips, collate
+from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.recipes.whisper.recogniser import Whisper, input_of
 from halfstep.runtime.cuda.transfer import send
 from halfstep.runtime.system import hardware
@@ -31,7 +31,7 @@ _LR_TIMES_WIDTH, _LORA_LR = 0.024, 1e-3
 _LANGUAGE_CLIPS = 12
 
 
-def defaults(options: Options) -> Options:
+def defaults(options: WhisperOptions) -> WhisperOptions:
     default = DEFAULTS.get(hardware.pick_device(options.device).type, DEFAULTS["cpu"])
     return replace(options, start_from=options.start_from or default)
 
@@ -50,7 +50,7 @@ def _loss(model: nn.Module, batch: Batch, prompt: Sequence[int]) -> Loss:
     )
 
 
-def build(options: Options) -> Recipe:
+def build(options: WhisperOptions) -> Recipe:
     corpus, dev = corpora.for_training(options)
     origin = Origin.for_training(options, "whisper")
     speech = Whisper(origin, options)
@@ -95,7 +95,7 @@ def build(options: Options) -> Recipe:
     )
 
 
-def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
+def check(utterances: Sequence[Utterance], options: WhisperOptions) -> Clips:
     assert options.start_from is not None
     form = input_of(Origin.of(options.start_from, "whisper").name)
     clips = Clips(utterances, corpora.cache(options), form)
@@ -103,13 +103,19 @@ def examine(utterances: Sequence[Utterance], options: Options) -> Clips:
     return clips
 
 
-def load(model: Path, options: Options) -> Whisper:
-    speech = Whisper(Origin.of(model, "whisper"), options)
-    speech.assemble(options.device)
-    return speech
+def for_replay(run: Path, device: torch.device) -> ReplayParts:
+    speech = Whisper.create(run, WhisperOptions(device=str(device)))
+    return ReplayParts(speech.model.train(), partial(_loss, prompt=speech.prompt()))
 
 
-def skeleton(run: Path, device: torch.device) -> tuple[nn.Module, Callable[[Any, Any], Loss]]:
-    speech = Whisper(Origin.of_run(run), Options())
-    speech.assemble(device)
-    return speech.model.train(), partial(_loss, prompt=speech.prompt())
+SPEC = RecipeSpec(
+    options=WhisperOptions,
+    build=build,
+    loaded=Whisper,
+    defaults=defaults,
+    stores_lr=True,
+    handles_start_from=True,
+    check=check,
+    accepts_pretrained=lambda config: config.model_type == "whisper",
+    for_replay=for_replay,
+)

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,13 +14,15 @@ from torch import Tensor, nn
 from halfstep.data.audio import Floats
 from halfstep.data.corpus.utterance import Utterance
 from halfstep.decoding.words import Word, from_pieces, text_of
-from halfstep.engine.options import Options
+from halfstep.engine.options import RunOptions
 from halfstep.models import whisper
+from halfstep.recipes.capabilities import Exporter
 from halfstep.recipes.common import corpora, pretrained, recognition
 from halfstep.recipes.common.pretrained import Origin
-from halfstep.recipes.common.recognition import Heard
+from halfstep.recipes.common.recognition import Heard, TimedRecogniser
 from halfstep.recipes.store import description
 from halfstep.recipes.whisper.clips import Clip, Clips, Input, collate
+from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.runtime.errors import UsageError, unknown
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2")
@@ -40,10 +42,10 @@ def input_of(name: str) -> Input:
     return Input(extractor, tokenizer, pretrained.configuration(name).max_target_positions)
 
 
-class Whisper:
+class Whisper(TimedRecogniser, Exporter):
     model: nn.Module
 
-    def __init__(self, origin: Origin, options: Options) -> None:
+    def __init__(self, origin: Origin, options: WhisperOptions) -> None:
         self.lora_rank: int | None = None
         self.sinks: list[int] = []
         if origin.run:
@@ -64,6 +66,20 @@ class Whisper:
         self.settings.update(forced_decoder_ids=None, num_beams=1, return_timestamps=False)
         self._complete_settings()
         self._set_prompt(options.language, options.task)
+
+    @classmethod
+    def create(cls, folder: Path, options: WhisperOptions) -> Self:
+        """Make the model that a run folder describes, with its adapters if it has any."""
+        recogniser = cls(Origin.of_run(folder), options)
+        recogniser.assemble(options.device)
+        return recogniser
+
+    @classmethod
+    def load(cls, path: Path, options: WhisperOptions) -> Self:
+        """Open a run, a transformers folder or a model on the hub, with any adapters merged."""
+        recogniser = cls(Origin.of(path, "whisper"), options)
+        recogniser.assemble(options.device)
+        return recogniser
 
     def _complete_settings(self) -> None:
         """Older checkpoints do not list their prompt's tokens, but their tokenizers have them."""
@@ -145,7 +161,11 @@ class Whisper:
         for part in (self.stock, form.extractor, processor):
             part.save_pretrained(folder)
 
-    def clips(self, utterances: Sequence[Utterance], options: Options) -> Clips:
+    def export_hint(self, folder: Path) -> str:
+        """Say how transformers loads the folder."""
+        return pretrained.export_hint(folder)
+
+    def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
         return Clips(utterances, corpora.cache(options), self.form)
 
     def _mels(self, clips: Sequence[Clip]) -> Tensor:

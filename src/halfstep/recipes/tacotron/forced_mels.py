@@ -1,38 +1,28 @@
-"""A corpus with a synthesizer's teacher-forced mels, on which a vocoder learns its errors.
-
-The folder has ``metadata.jsonl``, which lists the original audio, ``mels/ID.npy``, and a
-``model.json`` with the mel settings.
-"""
+"""Writing a Tacotron's teacher-forced mels, as the folder that ``common/forced_mels`` reads."""
 
 import dataclasses
 import io
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from halfstep.data.audio.source import Source
-from halfstep.data.corpus.layouts.detect import read_corpus
-from halfstep.data.corpus.layouts.splits import Reader
 from halfstep.data.corpus.utterance import kind_of, say_problems
-from halfstep.data.features.mel_settings import MelSettings
-from halfstep.engine.options import Options
-from halfstep.recipes.common import corpora, mels
+from halfstep.engine.options import RunOptions
+from halfstep.recipes.common import corpora
+from halfstep.recipes.common.forced_mels import LIST
+from halfstep.recipes.speaker_encoder.encoder import Encoder
 from halfstep.recipes.store import description
-from halfstep.recipes.tacotron import recipe, scores
+from halfstep.recipes.tacotron import scores
 from halfstep.recipes.tacotron.clips import Clips
 from halfstep.recipes.tacotron.voice import Voice
-from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import track
 
-LIST = "metadata.jsonl"
 
-
-def write(voice: Voice, options: Options, folder: Path) -> None:
+def write(voice: Voice, encoder: Encoder | None, options: RunOptions, folder: Path) -> None:
     """In evaluation mode, as the synthesizer is when it speaks."""
-    corpus = Reader(options.allow_commands).split(options.data, "all", or_all=True)
-    encoder = recipe.encoder_of(voice.folder, options)
+    corpus = corpora.reader(options).split(options.data, "all", or_all=True)
     clips = Clips(corpus.utterances, corpora.cache(options), voice.described, encoder)
     indirect = [r for r in clips.rows if not _is_plain(corpus.utterances[r].audio)]
     clips.leave_out(
@@ -67,22 +57,3 @@ def write(voice: Voice, options: Options, folder: Path) -> None:
 
 def _is_plain(audio: Source) -> bool:
     return audio.path.suffix != ".npy" and audio.channel is None and not audio.command
-
-
-def _folders(sources: Sequence[Path]) -> list[Path]:
-    folders = (source.parent if source.name == LIST else source for source in sources)
-    return [f for f in folders if (f / description.FILE).is_file() and (f / LIST).is_file()]
-
-
-def settings_in(sources: Sequence[Path]) -> dict[Path, MelSettings]:
-    return {folder: mels.of_model(folder) for folder in _folders(sources)}
-
-
-def files_in(sources: Sequence[Path]) -> dict[tuple[str, Source], Path]:
-    found = {}
-    for folder in _folders(sources):
-        if not (folder / "mels").is_dir():
-            raise UsageError(f"{folder} has lost its folder 'mels'. Export it again.")
-        for utterance in read_corpus(folder / LIST, needs_text=False).utterances:
-            found[utterance.id, utterance.audio] = folder / "mels" / f"{utterance.id}.npy"
-    return found

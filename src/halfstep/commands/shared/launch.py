@@ -8,16 +8,22 @@ from collections.abc import Sequence
 
 import torch
 
+from halfstep.runtime import torch_compat
 from halfstep.runtime.errors import Interrupted, TrainingError, UsageError
 from halfstep.runtime.system.signals import STOP_SIGNALS
 
+_SHUTDOWN_SECONDS = 600
+"""How long a process that was asked to stop has for its step and its checkpoint."""
+_ENDED_BY_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
+
 
 def is_launched() -> bool:
+    """Tell whether this process was started by ``torchrun``."""
     return "LOCAL_RANK" in os.environ
 
 
 def process_count(devices: int | None, device: str | None) -> int:
-    """As many as were asked for, or else one for each visible GPU."""
+    """Give the number of processes: ``--devices``, or else one for each visible GPU."""
     gpus = torch.cuda.device_count() if device in (None, "auto", "cuda") else 0
     if sys.platform == "win32" or not torch.distributed.is_available():
         if devices in (None, 1):
@@ -38,31 +44,31 @@ def process_count(devices: int | None, device: str | None) -> int:
 
 
 def launch(count: int, arguments: Sequence[str]) -> None:
-    from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // count, 1)))
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # time for a step and a save
+    """Run ``halfstep ARGUMENTS`` in ``count`` processes, and end as the first to fail does."""
+    torchrun = torch_compat.torchrun()
+    threads = max(torch.get_num_threads() // count, 1)
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SHUTDOWN_SECONDS))
     logging.disable(logging.ERROR)
     flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"]
-    parsed = run.parse_args([*flags, "-m", "--", "halfstep", *arguments])
+    parsed = torchrun.run.parse_args([*flags, "-m", "--", "halfstep", *arguments])
 
     def pass_on(number: int, _frame: object) -> None:
-        raise SignalException("stop", signal.Signals(number))
+        raise torchrun.SignalException("stop", signal.Signals(number))
 
     for number in STOP_SIGNALS:  # the launcher by itself handles only SIGINT and SIGTERM of these
         signal.signal(number, pass_on)
     try:
-        run.run(parsed)
-    except SignalException as stop:
+        torchrun.run.run(parsed)
+    except torchrun.SignalException as stop:
         raise Interrupted(stop.sigval) from None
-    except ChildFailedError as failure:
+    except torchrun.ChildFailedError as error:
         # The launcher ends the others with SIGTERM, so the cause is a rank that left otherwise.
-        rank, first = min(failure.failures.items(), key=lambda item: item[1].exitcode in (-15, 143))
-        if first.exitcode > 0:
-            sys.exit(first.exitcode)  # it has said why
+        failures = error.failures
+        rank = min(failures, key=lambda rank: failures[rank].exitcode in _ENDED_BY_SIGTERM)
+        if failures[rank].exitcode > 0:
+            sys.exit(failures[rank].exitcode)  # it has said why
         raise TrainingError(
-            f"Lost rank {rank}, which was ended by {first.signal_name()}. Run the same command to "
-            "go on from the last checkpoint."
+            f"Lost rank {rank}, which was ended by {failures[rank].signal_name()}. Run the same "
+            "command to go on from the last checkpoint."
         ) from None

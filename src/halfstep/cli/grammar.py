@@ -1,0 +1,85 @@
+"""Which flags a command line can have, and how its words divide among them.
+
+The flags depend on the recipe, which is itself a word of the line. So the line is scanned for the
+recipe first, and only then parsed.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from halfstep.commands.shared.command import Command
+from halfstep.recipes import registry
+from halfstep.runtime import flags
+from halfstep.runtime.errors import UsageError
+from halfstep.runtime.flags import Flag
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The words of a command line, sorted by what they belong to."""
+
+    positionals: list[str]
+    values: dict[str, list[str]]
+    """The words after each flag that was typed, by its spelling."""
+    open_flag: Flag | None
+    """The flag that one more word would be a value of."""
+
+    def value_of(self, spelling: str) -> str | None:
+        """Give the value of a flag that takes one, if it was typed."""
+        return next(iter(self.values.get(spelling, ())), None)
+
+
+def flags_of(command: type[Command], recipe: str | None) -> dict[str, Flag]:
+    """Give all that a command takes with a recipe, by field name, with positionals in order."""
+    own = flags.declared(command)
+    of_recipe = command.recipe_flags(recipe)
+    for name in own.keys() & of_recipe.keys():
+        raise UsageError(
+            f"{recipe} declares '{name}', which 'halfstep {command.name}' has too. Rename it."
+        )
+    return own | of_recipe
+
+
+def flags_of_any_recipe(command: type[Command]) -> dict[str, Flag]:
+    """Give all that a command takes with one built-in recipe or another, by field name."""
+    declarations = flags_of(command, None)
+    if command.builds_recipe:
+        for recipe in registry.BUILT_IN:
+            declarations = flags_of(command, recipe) | declarations
+    return declarations
+
+
+def scan(declarations: Iterable[Flag], words: Sequence[str]) -> Scan:
+    """Sort the words without checking them. An unknown flag is taken for a switch."""
+    value_takers = {flag.spelling: flag for flag in declarations if not flag.is_switch}
+    positionals = []
+    values: dict[str, list[str]] = {}
+    open_flag = None
+    for word in words:
+        if word.startswith("--"):
+            typed, equals_sign, attached = word.partition("=")
+            spelling = typed.replace("_", "-")
+            values[spelling] = [attached] if equals_sign else []
+            open_flag = None if equals_sign else value_takers.get(spelling)
+        elif open_flag:
+            values[open_flag.spelling].append(word)
+            if not open_flag.repeats:
+                open_flag = None
+        else:
+            positionals.append(word)
+    return Scan(positionals, values, open_flag)
+
+
+def recipe_in(command: type[Command], words: Sequence[str]) -> str | None:
+    """Give the word that names the recipe whose flags the command takes. It may be misspelt."""
+    if not command.builds_recipe:
+        return None
+    scanned = scan(flags_of_any_recipe(command).values(), words)
+    declaration = flags.declared(command)["recipe"]
+    if not declaration.positional:
+        return scanned.value_of(declaration.spelling)
+    # A user's own flags are still unknown, so their values may stand before the recipe.
+    for word in scanned.positionals:
+        if word in registry.BUILT_IN or ".py:" in word:
+            return word
+    return next((word for word in scanned.positionals if not word.startswith("-")), None)

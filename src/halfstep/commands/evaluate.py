@@ -1,0 +1,173 @@
+"""``halfstep evaluate``."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from halfstep.commands.shared.command import (
+    Invocation,
+    JsonFlag,
+    ModelCommand,
+    SplitFlag,
+    require,
+)
+from halfstep.commands.shared.scores import print_scores
+from halfstep.engine.options import RunOptions
+from halfstep.recipes import registry
+from halfstep.recipes.common.options import SearchOptions
+from halfstep.runtime.errors import UsageError
+from halfstep.runtime.flags import flag
+from halfstep.runtime.system import files
+from halfstep.runtime.system.console import is_first_process, say
+
+if TYPE_CHECKING:
+    from halfstep.recipes.capabilities import Recogniser
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
+    """Score a model on a corpus."""
+
+    name = "evaluate"
+    run_flags = ("data", "encoding", "allow_commands", "cache_size", "device")
+
+    errors: Path | None = flag(
+        None,
+        help="For a recogniser: a file, to get each wrong transcript aligned with its reference.",
+        metavar="FILE",
+    )
+    against: Path | None = flag(
+        None,
+        help="Another recogniser, decoded alike where it can be, for a paired significance test.",
+        metavar="MODEL",
+    )
+    recogniser: str | None = flag(
+        None,
+        help="For a synthesizer: the model that transcribes its speech for a WER, or none. By "
+        "default a pretrained English one.",
+        suggestions=("none",),
+        metavar="MODEL",
+    )
+    trials: Path | None = flag(
+        None,
+        help="For a speaker encoder: a list of trials. By default the corpus's, or else all pairs.",
+        metavar="FILE",
+    )
+
+    def run(self, invocation: Invocation) -> None:
+        """Score the model in the way that its capabilities allow, and print the scores."""
+        from halfstep.recipes import loading
+        from halfstep.recipes.capabilities import Recogniser
+
+        require(invocation.run_options().data, "the data to score on: a corpus folder, or a list")
+        recipe = loading.recipe_of(self.model, self.recipe)
+        spec = registry.spec(recipe)
+        options = invocation.options_for(recipe)
+        self._refuse_unusable_flags(recipe)
+        if spec.offers(Recogniser):
+            self._score_recogniser(recipe, options)
+        elif spec.evaluate:
+            print_scores(self._scores_by_spec(recipe, options), self.json)
+        else:
+            print_scores(self._scores_by_rebuilding(recipe, options), self.json)
+
+    def _refuse_unusable_flags(self, recipe: str) -> None:
+        from halfstep.recipes.capabilities import Embedder, Recogniser
+        from halfstep.recipes.common.synthesis import MelSynthesizer
+
+        spec = registry.spec(recipe)
+        if self.recogniser and not spec.offers(MelSynthesizer):
+            raise UsageError(f"--recogniser is not for {recipe}.")
+        if self.trials and not (spec.offers(Embedder) and spec.evaluate):
+            raise UsageError(f"--trials is not for {recipe}.")
+        if spec.offers(Recogniser):
+            return
+        search_flag = self.first_given()
+        if search_flag:
+            raise UsageError(f"{search_flag} is for recognisers, not for {recipe}. Leave it out.")
+        if self.errors or self.against:
+            raise UsageError(f"--errors and --against are for recognisers, not for {recipe}.")
+
+    def _score_recogniser(self, recipe: str, options: RunOptions) -> None:
+        from halfstep.recipes import loading
+        from halfstep.recipes.capabilities import Recogniser
+        from halfstep.recipes.common import corpora, searching
+        from halfstep.recipes.common.assessment import assess
+
+        if self.errors:
+            files.require_new_file(self.errors, "--errors")
+        if self.against:
+            other_recipe = loading.recipe_of(self.against)
+            if not registry.spec(other_recipe).offers(Recogniser):
+                raise UsageError(
+                    f"{self.against} is a model of {other_recipe}. Give --against a recogniser."
+                )
+
+        corpus = corpora.for_scoring(options, self.split)
+        search = self.search_only()
+        assessment = assess(self.model, options, corpus, search, recipe)
+        say(f"Recognised {assessment.speed:.0f} s of audio a second.")
+        scores = assessment.scores(self.nbest)
+        if self.against:
+            other_search = searching.usable_part(search, registry.spec(other_recipe).loaded)
+            other = assess(self.against, options, corpus, other_search)
+            scores["against"] = {"model": str(self.against)} | assessment.against(other)
+        print_scores(scores, self.json)
+        if self.errors and is_first_process():
+            content = assessment.aligned_errors().encode(errors="replace")
+            files.write_output(self.errors, content, "--errors")
+
+    def _scores_by_spec(self, recipe: str, options: RunOptions) -> dict[str, Any]:
+        import torch
+
+        from halfstep.recipes import loading
+        from halfstep.recipes.capabilities import LoadedModel
+        from halfstep.recipes.common.synthesis import MelSynthesizer
+        from halfstep.recipes.spec import Evaluation
+        from halfstep.runtime import distributed
+        from halfstep.runtime.system import hardware
+
+        evaluate = registry.spec(recipe).evaluate
+        assert evaluate is not None
+        device = hardware.pick_device(options.device)
+        distributed.join(device)
+        options = replace(options, device=str(device))
+        loaded = loading.load(self.model, LoadedModel, options, recipe)
+        judge = None
+        if isinstance(loaded, MelSynthesizer):
+            judge = self._judge(loaded.language, RunOptions(device=options.device))
+        evaluation = Evaluation(split=self.split, recogniser=judge, trials=self.trials)
+        with torch.no_grad(), loading.in_fp32(loaded.model):
+            return evaluate(loaded, options, evaluation)
+
+    def _judge(self, language: str, options: RunOptions) -> "Recogniser | None":
+        """Open the recogniser that transcribes a synthesizer's speech, if there can be one."""
+        from halfstep.recipes import loading
+        from halfstep.recipes.common.synthesis import DEFAULT_RECOGNISER
+
+        if self.recogniser == "none":
+            return None
+        if self.recogniser:
+            return loading.load_recogniser(Path(self.recogniser), options)
+        if not language.startswith("en"):
+            say("There is no WER without a --recogniser. The default one knows English only.")
+            return None
+        try:
+            return loading.load_recogniser(DEFAULT_RECOGNISER, options)
+        except UsageError as error:
+            say(f"There is no WER without a --recogniser. {error}")
+            return None
+
+    def _scores_by_rebuilding(self, recipe: str, options: RunOptions) -> dict[str, Any]:
+        """Build the recipe again with the data as ``--valid``, and validate the model."""
+        from halfstep.engine.run.selection import validate
+        from halfstep.recipes import loading
+
+        if self.split:
+            raise UsageError(
+                f"{recipe} reads its own data, so --split has no meaning. Leave it out."
+            )
+        built = loading.rebuild(self.model, recipe, valid=options.data, device=options.device)
+        if built.evaluate is None:
+            raise UsageError(f"{recipe} cannot be evaluated. Give its Recipe an 'evaluate'.")
+        return validate(built)

@@ -1,0 +1,35 @@
+"""``halfstep import``."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from halfstep.commands.shared.command import Command, Invocation
+from halfstep.runtime.flags import argument, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class Import(Command):
+    """Make a model folder of a checkpoint of NVIDIA's, fatchord's or SV2TTS's code.
+
+    Checkpoints record no mel settings, so their projects' defaults are assumed, unless flags say
+    otherwise.
+    """
+
+    name = "import"
+    run_flags = ("encoding",)
+
+    file: Path = argument("FILE", help="The checkpoint. Nothing that is pickled in it is run.")
+    out: Path = flag(help="A new folder for the model.")
+    linear: bool = flag(False, help="For a RAW vocoder that was trained without mu-law.")
+    symbols: Path | None = flag(
+        None,
+        help="A JSON list of a synthesizer's symbols, if its table was changed.",
+        metavar="FILE",
+    )
+
+    def run(self, invocation: Invocation) -> None:
+        """Convert the checkpoint, and print what was found in it and what was assumed."""
+        from halfstep.recipes.importing.convert import convert
+
+        lines = convert(self.file, self.out, invocation.values, self.linear, self.symbols)
+        print("\n".join(lines))

@@ -1,0 +1,31 @@
+"""``halfstep lm``."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from halfstep.commands.shared.command import Command, Invocation, require
+from halfstep.runtime.flags import argument, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lm(Command):
+    """Write a modified Kneser-Ney n-gram language model of a text, in ARPA format."""
+
+    name = "lm"
+    run_flags = ("encoding",)
+
+    text: tuple[Path, ...] = argument(
+        "TEXT...",
+        help="Files with a sentence on each line, or corpora, for their training transcripts.",
+    )
+    order: int = flag(3, help="The longest n-gram, from 1 to 6.")
+    out: Path | None = flag(
+        None, help="A new file, gzipped if it ends in .gz. By default standard output."
+    )
+
+    def run(self, invocation: Invocation) -> None:
+        """Estimate the language model, and write it."""
+        from halfstep.recipes.common import language_models
+
+        require(self.text, "a text, with a sentence on each line")
+        language_models.write(self.text, self.order, self.out)

@@ -1,0 +1,74 @@
+"""Printing a model's scores."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from halfstep.runtime.system.console import is_first_process, table
+
+_PERCENTAGES = ("wer", "cer", "eer")
+_SPEAKER_COUNTS = ("utterances", "words", "insertions", "deletions", "substitutions")
+_SPEAKERS_SHOWN = 40
+_SIGNIFICANCE = 0.05
+
+
+def print_scores(scores: Mapping[str, Any], as_json: bool = False) -> None:
+    """Print the scores on the first process: a line for each, or one JSON object."""
+    from halfstep.logs.journal import strict
+
+    if not is_first_process():
+        return
+    if as_json:
+        print(json.dumps(strict(dict(scores))))
+        return
+    for name, value in scores.items():
+        if not name.endswith("_before"):
+            print(_described(name, value, before=scores.get(f"{name}_before")))
+
+
+def _described(name: str, value: Any, before: float | None) -> str:
+    if name in _PERCENTAGES:
+        earlier = "" if before is None else f" ({before:.2f}% before training)"
+        return f"{name.upper()} {value:.2f}%{earlier}"
+    if name == "wer_interval":
+        low, high = value
+        return f"95% interval of the WER: {low:.2f}% to {high:.2f}%"
+    if name == "oracle_wer":
+        return f"oracle WER {value:.2f}%"
+    if name == "speakers" and isinstance(value, dict):
+        return _speaker_table(value)
+    if name == "against":
+        return _comparison(value)
+    if isinstance(value, float):
+        return f"{name} {value:.4g}"
+    return f"{name} {value}"
+
+
+def _speaker_table(speakers: Mapping[str, Mapping[str, Any]]) -> str:
+    worst_first = sorted(speakers, key=lambda speaker: -speakers[speaker]["wer"])
+    rows = [["speaker", "errors", *_SPEAKER_COUNTS]]
+    for speaker in worst_first[:_SPEAKERS_SHOWN]:
+        scores = speakers[speaker]
+        one_line_name = " ".join(speaker.split())
+        counts = [str(scores[name]) for name in _SPEAKER_COUNTS]
+        rows.append([one_line_name, f"{scores['wer']:.2f}%", *counts])
+    text = f"\n{table(rows)}"
+    if len(speakers) > _SPEAKERS_SHOWN:
+        text += f"\n--json gives all {len(speakers)} speakers."
+    return text
+
+
+def _comparison(other: Mapping[str, Any]) -> str:
+    low, high = other["difference_interval"]
+    difference = other["difference"]
+    if not other["p"] < _SIGNIFICANCE:
+        verdict = "this data cannot tell them apart"
+    elif difference < 0:
+        verdict = "the first model is better"
+    else:
+        verdict = "the first model is worse"
+    return (
+        f"\n{other['model']} has a WER of {other['wer']:.2f}%. The difference is "
+        f"{difference:+.2f} points (95% interval {low:+.2f} to {high:+.2f}, "
+        f"p = {other['p']:.2g}): {verdict}."
+    )

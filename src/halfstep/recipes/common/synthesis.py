@@ -1,0 +1,67 @@
+"""What the built-in synthesizers share: they predict mels, which a vocoder turns into audio."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from halfstep.data.audio import Floats
+from halfstep.data.features.mel_settings import MelSettings
+from halfstep.engine.options import RunOptions
+from halfstep.recipes.capabilities import Synthesizer, Vocoder
+
+MAX_TEXT_CHARACTERS = 1_000_000
+MAX_RECORDING_SECONDS = 3600
+"""The longest recording that is vocoded or embedded, or that a voice is taken from."""
+
+DEFAULT_RECOGNISER = Path("facebook/wav2vec2-base-960h")
+"""Transcribes a synthesizer's speech for ``evaluate``."""
+
+_PAUSE_SECONDS = 0.25
+
+
+class MelSynthesizer(Synthesizer):
+    """A synthesizer that takes ``--vocoder``, ``--voice`` and ``export --mels-of``."""
+
+    vocoder: Vocoder | None = None
+    """Without one, Griffin-Lim makes the audio."""
+
+    @property
+    @abstractmethod
+    def mel_settings(self) -> MelSettings:
+        """The settings of the mels that it predicts."""
+
+    @property
+    @abstractmethod
+    def language(self) -> str:
+        """The code of the language that it reads."""
+
+    @abstractmethod
+    def use_voice(self, recordings: Sequence[Path]) -> None:
+        """Speak in the voice of these recordings. A model of one voice takes none."""
+
+    @abstractmethod
+    def predict_mels(self, text: str, seed: int) -> list[Floats]:
+        """Give the ``(frames, bands)`` mels of each sentence of a text."""
+
+    @abstractmethod
+    def export_mels(self, options: RunOptions, folder: Path) -> None:
+        """Write the teacher-forced mels of ``options.data``, for a vocoder to train on."""
+
+    def speak(self, text: str, seed: int) -> tuple[Floats, int]:
+        """Give the speech of a text, with a pause between its sentences, and its sample rate."""
+        sample_rate = self.mel_settings.sample_rate
+        pause = np.zeros(int(_PAUSE_SECONDS * sample_rate), np.float32)
+        parts = []
+        for sentence in self._to_audio(self.predict_mels(text, seed), seed):
+            parts += [sentence, pause]
+        return np.concatenate(parts[:-1]), sample_rate
+
+    def _to_audio(self, sentences: list[Floats], seed: int) -> list[Floats]:
+        if self.vocoder is None:
+            return [self.mel_settings.griffin_lim(mels, seed) for mels in sentences]
+        # All sentences go at once, since a longer input makes a wider batch of folds.
+        samples = self.vocoder.vocode(np.concatenate(sentences), seed)
+        ends = np.cumsum([len(mels) * self.mel_settings.hop for mels in sentences])
+        return np.split(samples, ends[:-1])

@@ -1,0 +1,50 @@
+"""The flags of ``tacotron``, and those that it shares with ``tacotron2``."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from halfstep.recipes.common.options import MelOptions
+from halfstep.runtime.flags import flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class SynthesisOptions(MelOptions):
+    """The settings that both Tacotrons have."""
+
+    language: str | None = flag(
+        None,
+        help="The text's language code, such as de, which decides how it is read aloud. By "
+        "default detected.",
+        on_resume="fixed",
+    )
+    phonemes: str | None = flag(
+        None,
+        help="espeak, or a pronouncing dictionary like CMUdict. By default it reads letters.",
+        on_resume="fixed",
+        suggestions=("espeak",),
+    )
+    no_guided_attention: bool = flag(
+        False,
+        help="Turn off the guided attention loss, which pulls the alignment towards the diagonal.",
+        on_resume="guarded",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TacotronOptions(SynthesisOptions):
+    """The settings of a Tacotron run."""
+
+    reduction: str | None = flag(
+        None,
+        help="The reduction factor r, in frames a decoder step: 2, or a schedule such as "
+        "7:10000,5:100000,2.",
+        on_resume="guarded",
+    )
+    encoder: Path | None = flag(
+        None,
+        help="A speaker encoder to condition on, for voice cloning as in SV2TTS. A model that "
+        "was trained or imported with one keeps it.",
+        on_resume="fixed",
+        metavar="MODEL",
+        also_for=("evaluate", "speak", "export", "import"),
+    )

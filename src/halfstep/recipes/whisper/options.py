@@ -1,0 +1,31 @@
+"""The flags of ``whisper``."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from halfstep.recipes.common.options import LoraOptions
+from halfstep.runtime.flags import flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhisperOptions(LoraOptions):
+    """The settings of a Whisper fine-tuning run."""
+
+    language: str | None = flag(
+        None,
+        help="The spoken language's code or name, such as de. By default the model's, or else "
+        "detected.",
+        on_resume="fixed",
+        also_for=("evaluate", "transcribe"),
+    )
+    task: Literal["transcribe", "translate"] | None = flag(
+        None,
+        help="translate if the texts are English translations of the speech.",
+        on_resume="fixed",
+        also_for=("evaluate", "transcribe"),
+    )
+    whole_window: bool = flag(
+        False,
+        help="Compute all of the silence that pads a clip to 30 s, not a sample of it.",
+        on_resume="guarded",
+    )
