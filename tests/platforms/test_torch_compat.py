@@ -2,12 +2,13 @@
 
 import ast
 import copy
+import multiprocessing
 import re
 from pathlib import Path
 
 import pytest
 import torch
-from support import assert_same_weights, finish, mean_loss, mlp, regression, sgd, start
+from support import assert_same_weights, finish, mean_loss, mlp, regression, sgd, start, torchrun
 from torch import nn
 
 from halfstep import UsageError
@@ -216,6 +217,51 @@ def test_launching_processes_is_refused_without(name, hide):
     hide(name)
     with pytest.raises(UsageError, match=f"{name} for starting several processes"):
         torch_compat.torchrun()
+
+
+@pytest.mark.parametrize("name", [None, "_workers", "_shutdown_workers"])
+def test_a_loaders_workers_end_without(name, hide):
+    others = set(multiprocessing.active_children())
+    iterator = iter(torch.utils.data.DataLoader(range(10), num_workers=1))
+    [worker] = set(multiprocessing.active_children()) - others
+    hide(name)
+    torch_compat.kill_loader_workers(iterator)
+    del iterator
+    worker.join(timeout=30)
+    assert not worker.is_alive()
+
+
+# Rank 1 leaves after one collective, and rank 0 reports that its next one fails.
+LOSING_A_RANK = """
+import os, torch
+from halfstep import TrainingError
+from halfstep.runtime import distributed, torch_compat
+
+hidden = ("_get_backend", "_get_default_store", "_foreach_copy_")
+torch_compat.getattr = lambda owner, name, default: (
+    default if name in hidden else getattr(owner, name, default)
+)
+world = distributed.join(torch.device("cpu"))
+total = torch.ones(3)
+world.sum_tensors([total])
+assert total.tolist() == [2, 2, 2]
+world.barrier()
+if world.rank == 1:
+    os._exit(0)
+try:
+    world.barrier()
+except TrainingError as error:
+    print(error, flush=True)
+world.close()
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_processes_work_together_and_report_a_loss_without_the_groups_private_names(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(LOSING_A_RANK)
+    assert "Lost another process" in finish(torchrun(2, script))
 
 
 # It deletes the names for real, before halfstep is imported. PyTorch's optimizers import its
