@@ -98,7 +98,10 @@ class Study:
             stages["rescored"] = mean, replace(plain, lm=plain.lm or own, rescore_lm=larger)
         say(f"Scoring {run.out}.")
         scoring = RunOptions(
-            device=run.device, cache_size=run.cache_size, allow_commands=run.allow_commands
+            device=run.device,
+            cache_size=run.cache_size,
+            allow_commands=run.allow_commands,
+            encoding=run.encoding,
         )
         return {
             stage: assess(model, scoring, test, asked, self.recipe)
@@ -107,7 +110,13 @@ class Study:
 
     def _language_model(self, order: int) -> Path:
         if not (path := self.folder / f"{order}-gram.arpa").exists():
-            language_models.write(self.options.data, order, path, hold_some=not self.options.valid)
+            language_models.write(
+                self.options.data,
+                order,
+                path,
+                hold_some=not self.options.valid,
+                encoding=self.options.encoding,
+            )
         return path
 
     def _speeds(self) -> dict[str, float]:

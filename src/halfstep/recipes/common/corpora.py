@@ -31,7 +31,7 @@ def _shared_cache(options: RunOptions, _folder: Path) -> FeatureCache:
 
 def reader(options: RunOptions, needs_text: bool = True) -> Reader:
     """Make the reader of the user's corpora that the options ask for."""
-    return Reader(options.allow_commands, needs_text)
+    return Reader(options.allow_commands, needs_text, options.encoding)
 
 
 def for_training(

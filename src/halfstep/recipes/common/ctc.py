@@ -48,7 +48,7 @@ class CtcRecogniser(TimedRecogniser):
     def scored(self, clips: Sequence[Any]) -> tuple[Tensor, list[int], Tensor]:
         """``(batch, time, classes)`` log-probabilities, their lengths, and the clips' losses."""
 
-    def use_lexicon(self, path: Path | None) -> Sequence[str]:
+    def use_lexicon(self, path: Path | None, encoding: str | None) -> Sequence[str]:
         """Take the pronunciations in a file, and give the words that are known without a
         language model."""
         if path:

@@ -28,11 +28,18 @@ _CONTROL = re.compile("[\x01-\x08\x0e-\x1f]")
 _CASE_SAMPLE = 10_000
 
 
-def write(sources: Sequence[Path], order: int, out: Path | None, hold_some: bool = True) -> None:
+def write(
+    sources: Sequence[Path],
+    order: int,
+    out: Path | None,
+    hold_some: bool = True,
+    *,
+    encoding: str | None = None,
+) -> None:
     """To a new file, whole or not at all, or to standard output."""
     if out:
         require_new_file(out)
-    parts = (part.encode() for part in _estimate(sources, order, hold_some))
+    parts = (part.encode() for part in _estimate(sources, order, hold_some, encoding))
     if out is None:
         sys.stdout.buffer.writelines(parts)
         return
@@ -52,11 +59,13 @@ def write(sources: Sequence[Path], order: int, out: Path | None, hold_some: bool
             partial.unlink()
 
 
-def _estimate(sources: Sequence[Path], order: int, hold_some: bool) -> Iterator[str]:
+def _estimate(
+    sources: Sequence[Path], order: int, hold_some: bool, encoding: str | None
+) -> Iterator[str]:
     """An ARPA file in parts, of text that is normalised as transcripts are."""
     if not 1 <= order <= kneser_ney.MAX_ORDER:
         raise UsageError(f"--order must be from 1 to {kneser_ney.MAX_ORDER}, not {order}.")
-    lines = _lines(sources, hold_some)
+    lines = _lines(sources, hold_some, encoding)
     case = usual_case(lines[:: len(lines) // _CASE_SAMPLE + 1])
 
     def words(line: str) -> list[str]:
@@ -81,8 +90,8 @@ def _is_corpus(source: Path) -> bool:
     return False
 
 
-def _sentences(path: Path) -> list[str]:
-    lines = read_lines(path)
+def _sentences(path: Path, encoding: str | None) -> list[str]:
+    lines = read_lines(path, encoding)
     first = [line for line in lines[:_CASE_SAMPLE] if line.strip()]
     controls = len(_CONTROL.findall(sample := " ".join(first)))
     if "\\data\\" in first or controls > len(sample) / 50:
@@ -95,12 +104,19 @@ def _sentences(path: Path) -> list[str]:
     return lines
 
 
-def _lines(sources: Sequence[Path], hold_some: bool) -> list[str]:
+def _lines(sources: Sequence[Path], hold_some: bool, encoding: str | None) -> list[str]:
     """Of the corpora only what ``train`` would train on, so that tuning and scores stay honest."""
-    lines = [line for source in sources if not _is_corpus(source) for line in _sentences(source)]
+    lines = [
+        line
+        for source in sources
+        if not _is_corpus(source)
+        for line in _sentences(source, encoding)
+    ]
     if listed := list(filter(_is_corpus, sources)):
         try:
-            train, dev = Reader(allow_commands=True).training(listed)  # no audio is read
+            train, dev = Reader(allow_commands=True, encoding=encoding).training(
+                listed
+            )  # no audio is read
         except UsageError as error:
             raise UsageError(f"{error} {_PLAIN}") from None
         say_problems(train.problems, "'halfstep check' lists them all.")
@@ -112,18 +128,19 @@ def _lines(sources: Sequence[Path], hold_some: bool) -> list[str]:
     return lines
 
 
-def load(path: Path, more_words: Iterable[str] = ()) -> LanguageModel:
+def load(path: Path, more_words: Iterable[str] = (), encoding: str | None = None) -> LanguageModel:
     """An ARPA file, gzipped or not, or a KenLM binary."""
-    words = arpa.vocabulary(path)
+    words = arpa.vocabulary(path, encoding)
     try:
         if arpa.is_binary(path):
             return LanguageModel(path, words, more_words)
-        if arpa.is_large(path):  # tidying takes longer than KenLM's own reading
+        # Tidying takes longer than KenLM's own reading, but KenLM knows no legacy encoding.
+        if arpa.is_large(path) and arpa.is_in_utf8(path):
             with suppress(Refused):
                 return LanguageModel(path, words, more_words)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             with (tidy := Path(folder, "lm.arpa")).open("w", encoding="utf-8", newline="") as file:
-                file.writelines(arpa.tidied(path))
+                file.writelines(arpa.tidied(path, encoding))
             return LanguageModel(tidy, words, more_words)
     except Refused as reason:
         raise UsageError(

@@ -37,9 +37,11 @@ def usable_part(search: SearchOptions, loaded: type[LoadedModel] | None) -> Sear
     return replace(search, lexicon=None) if search.lm else SearchOptions()
 
 
-def search_of(speech: CtcRecogniser, lm: Path, asked: SearchOptions) -> Search:
-    own = speech.use_lexicon(asked.lexicon)
-    model = language_models.load(lm, own)
+def search_of(
+    speech: CtcRecogniser, lm: Path, asked: SearchOptions, encoding: str | None = None
+) -> Search:
+    own = speech.use_lexicon(asked.lexicon, encoding)
+    model = language_models.load(lm, own, encoding)
     spelled = dict(speech.spelled(word) for word in model.numbers)
     pairs = [(word, way) for word, ways in spelled.items() for way in ways]
     if not any(model.knows(word) for word, _ in pairs):
@@ -47,7 +49,9 @@ def search_of(speech: CtcRecogniser, lm: Path, asked: SearchOptions) -> Search:
     if lost := sorted(word for word, ways in spelled.items() if not ways):
         lacks = "The lexicon lacks" if own else "The model cannot spell"
         say(f"{lacks} {len(lost):,} word(s) of {lm.name}, such as: {' '.join(lost[:10])}")
-    rescorer = language_models.load(asked.rescore_lm) if asked.rescore_lm else None
+    rescorer = (
+        language_models.load(asked.rescore_lm, encoding=encoding) if asked.rescore_lm else None
+    )
     beam = max(asked.beam or DEFAULT_BEAM, asked.nbest or 0)
     return Search(pairs, speech.alphabet, model, rescorer, beam)
 
@@ -78,7 +82,7 @@ def equip(
     is_all_given = None not in given.values() and not asked.rescore_lm
     if is_all_given and asked.valid:
         raise UsageError("With --lm-weight and --word-bonus, nothing is tuned. Leave out --valid.")
-    speech.search = search_of(speech, lm, asked)
+    speech.search = search_of(speech, lm, asked, options.encoding)
     tuned = None if is_all_given else _tuning(speech, home, lm, asked, options)
     if tuned and (shared := len(set(tuned.on) & set(map(tunings.mark, scored)))):
         say(f"The search was tuned on {shared} of these utterances, which flatters their score.")

@@ -101,7 +101,7 @@ def _new_entries(options: MmiOptions, known: Lexicon, is_resumed: bool) -> Lexic
         )
     if path is None or (is_resumed and not path.exists()):  # a run has its own copy
         return known
-    found = known.with_entries(lexicons.read(path, known.case), path)
+    found = known.with_entries(lexicons.read(path, known.case, options.encoding), path)
     if is_resumed and found != known and not options.accept_changes:
         raise changed(f"the lexicon {path} is not the one that it trained with")
     return found
@@ -122,7 +122,7 @@ def _pronounced(
     else:
         shape, path = PRESETS[options.preset or "small"].shape, _lexicon_file(options)
         filterbank, case = Filterbank(bands=shape.bands), usual_case(u.text for u in utterances)
-        entries = lexicons.read(path, case) if path else None
+        entries = lexicons.read(path, case, options.encoding) if path else None
         clips = Clips(utterances, case, corpora.cache(options), filterbank, speeds)
         lexicon = Lexicon.of(entries, [clips.texts[row] for row in clips.rows], case)
         origin = f"the {len(entries):,} words of {path}" if entries else "letters, with no lexicon"

@@ -105,9 +105,10 @@ class MmiRecogniser(CtcRecogniser):
     def alphabet(self) -> Alphabet:
         return Alphabet(0, SILENCE, False, 4 / self.filterbank.frames_per_second)
 
-    def use_lexicon(self, path: Path | None) -> Sequence[str]:
+    def use_lexicon(self, path: Path | None, encoding: str | None) -> Sequence[str]:
         if path:
-            self.lexicon = self.lexicon.with_entries(lexicons.read(path, self.lexicon.case), path)
+            entries = lexicons.read(path, self.lexicon.case, encoding)
+            self.lexicon = self.lexicon.with_entries(entries, path)
         return list(self.lexicon.entries or ())
 
     def spelled(self, word: str) -> tuple[str, list[Way]]:
