@@ -7,7 +7,7 @@ import sys
 import pytest
 from support import ROOT, assert_same_weights, finish, last_weights, start
 
-from halfstep.recipes.registry import BUILT_IN
+from halfstep.recipes.registry import BUILT_IN, own_flags
 
 SPAWNING = """
 import multiprocessing, halfstep.cli.main
@@ -40,7 +40,7 @@ if __name__ == "__main__":
 
 def model_flags(recipe, folder):
     """Return the flags that give the recipe a tiny model."""
-    if "preset" in BUILT_IN[recipe].own_options:
+    if "preset" in own_flags(recipe):
         return ["--preset=tiny"]
     from checkpoints import save_ctc, save_whisper
 
