@@ -19,6 +19,10 @@ class Measurements:
     """The fraction of the batches that is padding."""
     validation_share: float = 0.0
     """The fraction of the run's time that is spent validating."""
+    slowdown: float = 1.0
+    """How many times slower this is than the fastest earlier run of the model on this hardware."""
+    changes_since: Sequence[str] = ()
+    """What differs from that run, in phrases such as "torch was 2.6 and is 2.7"."""
     best_precision: str | None = None
     """The precision to recommend, from ``fastest_precision``."""
     speedup: float = 1.0
@@ -77,6 +81,7 @@ def advise(measurements: Measurements) -> list[str]:
     advice = [
         *_about_the_best_precision(measurements),
         *_about_wasted_time(measurements),
+        *_about_a_slowdown(measurements),
         *_about_numerical_safety(measurements),
     ]
     advice.sort(key=lambda item: item.gain, reverse=True)
@@ -129,6 +134,22 @@ def _about_wasted_time(measurements: Measurements) -> Iterator[_Advice]:
     if validation > thresholds.MAX_VALIDATION_SHARE:
         text = f"Validation takes {validation:.0%} of the run. A smaller set would take less."
         yield _Advice(text, gain=validation)
+
+
+def _about_a_slowdown(measurements: Measurements) -> Iterator[_Advice]:
+    if measurements.changes_since:
+        limit = thresholds.NOTABLE_SLOWDOWN
+        changes = "; ".join(measurements.changes_since)
+    else:
+        limit = thresholds.NOTABLE_UNEXPLAINED_SLOWDOWN
+        changes = "no version or setting has, so the machine may be busy"
+    slowdown = measurements.slowdown
+    if slowdown >= limit:
+        text = (
+            f"This run is {slowdown:.1f} times slower than an earlier one of the same model on "
+            f"this hardware. What has changed: {changes}."
+        )
+        yield _Advice(text, gain=1 - 1 / slowdown)
 
 
 def _about_numerical_safety(measurements: Measurements) -> Iterator[_Advice]:

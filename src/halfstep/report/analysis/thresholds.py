@@ -9,6 +9,9 @@ MIN_SPEEDUP = 1.03
 LOW_HEADROOM = 4.0
 """Values that could grow fewer times than this before they overflow fp16 get a warning."""
 
+MAX_UNDERFLOW_SHARE = 0.5
+"""The share of fp16 gradients near underflow above which the loss scale is raised."""
+
 MAX_PHASE_SHARE = {"data": 0.1, "transfer": 0.1, "saving": 0.1, "update": 0.25, "other": 0.25}
 """The share of a step above which a phase is worth advice. The model's passes have no limit."""
 
@@ -17,3 +20,9 @@ MAX_PADDING_SHARE = 0.4
 
 MAX_VALIDATION_SHARE = 0.25
 """The share of a run's time above which validation is worth advice."""
+
+NOTABLE_SLOWDOWN = 1.5
+"""How many times slower than an earlier run is worth a warning, if something has changed."""
+
+NOTABLE_UNEXPLAINED_SLOWDOWN = 3.0
+"""The same if no version or setting has changed. It is higher, as the machine may be busy."""
