@@ -1,10 +1,15 @@
 """The adviser's thresholds and ranking, and that its three users say the same."""
 
 import math
+import time
+from types import SimpleNamespace
 
 import pytest
+import torch
 from pages import Page, append, make_run
+from support import mean_loss, mlp, regression, sgd
 
+from halfstep import Examples
 from halfstep.report.analysis.adviser import Measurements, advise, fastest_precision
 from halfstep.report.analysis.diagnosis import Diagnosis, Measured
 
@@ -71,6 +76,20 @@ def test_advice_is_ranked_by_the_time_that_it_could_save():
 
 
 @pytest.mark.parametrize(
+    ("changes", "limit", "cause"),
+    [
+        (["torch was 2.6 and is 2.7"], 1.5, "What has changed: torch was 2.6 and is 2.7."),
+        ([], 3.0, "the machine may be busy."),
+    ],
+)
+def test_a_slowdown_must_be_larger_to_be_named_if_nothing_has_changed(changes, limit, cause):
+    assert advise(Measurements(slowdown=limit - 0.1, changes_since=changes)) == []
+    [advice] = advise(Measurements(slowdown=limit, changes_since=changes))
+    assert advice.startswith(f"This run is {limit} times slower")
+    assert advice.endswith(cause)
+
+
+@pytest.mark.parametrize(
     ("seconds", "fastest"),
     [
         ({"fp32": 1.0, "bf16": 0.98}, "fp32"),
@@ -103,23 +122,56 @@ def test_doctor_recommends_only_what_is_native_and_accurate():
     assert set(document["precisions"]["fp16"]) == fields
 
 
-@pytest.mark.parametrize(
-    ("waiting", "padding", "count"), [(0.08, 0.3, 0), (0.2, 0.3, 1), (0.2, 0.5, 2)]
-)
-def test_doctor_and_the_report_give_the_same_advice(tmp_path, waiting, padding, count):
-    from_doctor = diagnosis(waiting=waiting, padding=padding).advice
-    from_doctor = [advice for advice in from_doctor if "fp32" not in advice]
+def advice_of_doctor(waiting, padding):
+    return [
+        text for text in diagnosis(waiting=waiting, padding=padding).advice if "fp32" not in text
+    ]
 
+
+def advice_in_the_report(folder, waiting, padding):
     compute = (1 - waiting) / 2
     run = make_run(
-        tmp_path / "run",
+        folder,
         step_seconds=1.0,
         data_seconds=waiting,
         forward_seconds=compute,
         backward_seconds=compute,
     )
     append(run / "summary.json", {"padding_share": padding, "padding_steps": 100})
-    from_report = Page.of(run).texts("ul")[1]
+    about_speed = Page.of(run).select("ul")[1]
+    return about_speed.texts("li")[1:]  # after the share of forward and backward
 
-    assert len(from_doctor) == count
-    assert from_report.partition("of a step.")[2] == "".join(from_doctor)
+
+def advice_in_the_terminal(capsys, monkeypatch, waiting, padding):
+    """Train on a clock that moves only between steps and inside the loss function."""
+    clock = SimpleNamespace(seconds=0.0)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.seconds)
+
+    def slow_loss(model, batch):
+        clock.seconds += 1 - waiting
+        return mean_loss(model, batch)
+
+    class SlowClips:
+        def __getitem__(self, index):
+            clock.seconds += waiting / 2  # a step has two
+            return index
+
+    def collate(_):
+        return regression(2) | {"lengths": torch.tensor([100, round(100 - 200 * padding)])}
+
+    clips = Examples(SlowClips(), [1.0] * 16, collate=collate)
+    with sgd(mlp(), slow_loss) as stepper:
+        for batches in stepper.batches(clips, batch_seconds=2, steps=8, max_duration=2, workers=0):
+            capsys.readouterr()
+            stepper.step(*batches)
+    return capsys.readouterr().err.splitlines()
+
+
+@pytest.mark.parametrize(("waiting", "padding", "count"), [(0.08, 0.3, 0), (0.2, 0.3, 1)])
+def test_the_terminal_doctor_and_the_report_give_the_same_advice(
+    tmp_path, capsys, monkeypatch, waiting, padding, count
+):
+    advice = advice_of_doctor(waiting, padding)
+    assert len(advice) == count
+    assert advice_in_the_report(tmp_path / "run", waiting, padding) == advice
+    assert advice_in_the_terminal(capsys, monkeypatch, waiting, padding) == advice

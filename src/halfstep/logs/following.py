@@ -1,60 +1,78 @@
-"""Reading a log of JSON lines that grows, and that a resume or a rollback may cut back."""
+"""Reads a log of JSON lines that grows, and that a resume or a rollback may truncate."""
 
 import json
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, BinaryIO, Generic, Protocol, TypeVar
 
 Line = dict[str, Any]
+"""One line of a log, parsed."""
 
-_CHUNK_BYTES = 2 << 20
-_REMEMBERED_BYTES = 4096
+_CHUNK_BYTES = 2 * 2**20
+_TAIL_BYTES = 4096
 
 
 class Digest(Protocol):
-    def take(self, lines: list[Line]) -> None: ...
+    """Whatever keeps the gist of a log, which may be too long to keep whole."""
+
+    def add_lines(self, lines: list[Line]) -> None:
+        """Take in the log's next lines."""
 
 
-D = TypeVar("D", bound=Digest)
+DigestT = TypeVar("DigestT", bound=Digest)
 
 
-class Follower(Generic[D]):
+class Follower(Generic[DigestT]):
     """Feeds each whole line to a digest once, and starts a new digest if the past has changed."""
 
-    def __init__(self, path: Path, new_digest: Callable[[], D]) -> None:
-        self._path, self._new_digest = path, new_digest
-        self._forget()
+    def __init__(self, path: Path, new_digest: Callable[[], DigestT]) -> None:
+        self._path = path
+        self._new_digest = new_digest
+        self._start_over()
 
-    def _forget(self) -> None:
-        self._digest, self._offset, self._last = self._new_digest(), 0, b""
-
-    def read(self) -> D:
+    def read(self) -> DigestT:
+        """Read the lines that are new, and return the digest. A missing log counts as empty."""
         with suppress(FileNotFoundError), self._path.open("rb") as file:
-            # The size cannot tell: the log may have been cut back and have grown again since.
-            file.seek(self._offset - len(self._last))
-            if file.read(len(self._last)) != self._last:
-                self._forget()
-                file.seek(0)
+            if not self._is_unchanged(file):
+                self._start_over()
+            file.seek(self._bytes_read)
             while lines := file.readlines(_CHUNK_BYTES):
-                is_torn = not lines[-1].endswith(b"\n")
-                whole = lines[:-1] if is_torn else lines
-                self._digest.take(_parse(whole))
-                content = b"".join(whole)
-                self._offset += len(content)
-                self._last = (self._last + content)[-_REMEMBERED_BYTES:]
-                if is_torn:  # its rest may arrive at any moment, and is not a line by itself
+                if not lines[-1].endswith(b"\n"):
+                    # The rest of this line may arrive at any moment, and is not a line by itself.
+                    self._consume(lines[:-1])
                     break
+                self._consume(lines)
         return self._digest
+
+    def _start_over(self) -> None:
+        self._digest = self._new_digest()
+        self._bytes_read = 0
+        self._tail = b""
+
+    def _is_unchanged(self, file: BinaryIO) -> bool:
+        """Check that the last bytes that were read are still in their place.
+
+        The size cannot tell: the log may have been truncated and have grown again since.
+        """
+        file.seek(self._bytes_read - len(self._tail))
+        return file.read(len(self._tail)) == self._tail
+
+    def _consume(self, lines: list[bytes]) -> None:
+        self._digest.add_lines(_parse(lines))
+        content = b"".join(lines)
+        self._bytes_read += len(content)
+        self._tail = (self._tail + content)[-_TAIL_BYTES:]
 
 
 def _parse(lines: list[bytes]) -> list[Line]:
-    """The objects among the lines. One call for them all is faster than a call for each."""
+    """Return the lines that are JSON objects, and skip the others."""
     try:
-        found = json.loads(b"[" + b",".join(lines) + b"]")
+        # One call for them all is faster than a call for each.
+        values = json.loads(b"[" + b",".join(lines) + b"]")
     except ValueError:
-        found = []
+        values = []
         for line in lines:
             with suppress(ValueError):
-                found.append(json.loads(line))
-    return [line for line in found if isinstance(line, dict)]
+                values.append(json.loads(line))
+    return [value for value in values if isinstance(value, dict)]

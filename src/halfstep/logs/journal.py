@@ -1,4 +1,4 @@
-"""``metrics.jsonl`` and ``events.jsonl``."""
+"""Writes a run's two logs of JSON lines: ``metrics.jsonl`` and ``events.jsonl``."""
 
 import json
 import math
@@ -11,12 +11,21 @@ from typing import Any
 from halfstep.runtime.system.console import say
 from halfstep.runtime.system.files import sync
 
-METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
+
+VALID_PREFIX = "valid_"
+"""What the name of a validation score starts with in ``metrics.jsonl``."""
+
+_LONGEST_LINE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class Event:
-    """Something that happened at a step, and what was done about it, in one sentence."""
+    """Something that happened at a step, and what was done about it.
+
+    ``message`` says it to a person in one sentence. Programs read ``kind`` and ``details``.
+    """
 
     step: int
     kind: str
@@ -28,78 +37,108 @@ class Event:
 
 
 def strict(value: Any) -> Any:
-    """The value with NaN and infinities as ``None``, since JSON has no words for them."""
+    """Replace NaN and infinities by ``None`` at any depth, since JSON has no words for them."""
     if isinstance(value, dict):
         return {key: strict(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
         return [strict(part) for part in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def scores_before_training(folder: Path) -> dict[str, float]:
-    """The validation at step 0, which is the first line of the metrics if there was one."""
-    with suppress(OSError, ValueError), (folder / METRICS).open("rb") as file:
-        line = json.loads(file.readline())
-        if line.pop("step", None) == 0:
-            return {k.removeprefix("valid_"): math.nan if v is None else v for k, v in line.items()}
-    return {}
+    """Return the validation scores at step 0, or nothing if the run has none.
+
+    If there was such a validation, it is the first line of the metrics.
+    """
+    try:
+        with (folder / METRICS).open("rb") as file:
+            line = json.loads(file.readline())
+    except (OSError, ValueError):
+        return {}
+    if line.pop("step", None) != 0:
+        return {}
+    scores = {}
+    for name, value in line.items():
+        scores[name.removeprefix(VALID_PREFIX)] = math.nan if value is None else value
+    return scores
 
 
 class Journal:
     """Appends to the logs in ``folder``, if there is one, and prints each event.
 
-    A checkpoint records the logs' sizes, and resuming cuts them back to those, so that each step
-    stands in them once however often the run was killed.
+    A checkpoint records the logs' sizes, and resuming truncates them to those, so that each step
+    appears in them once however often the run was killed.
     """
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
+        # By log, the lines that could not be written yet, as on a full disk.
         self._unwritten = {METRICS: b"", EVENTS: b""}
 
     def metrics(self, line: dict[str, Any]) -> None:
+        """Append a line to ``metrics.jsonl``."""
         self._append(METRICS, line)
 
     def event(self, event: Event, quietly: bool = False) -> None:
+        """Append the event to ``events.jsonl``, and print it unless ``quietly`` is set."""
         if not quietly:
             say(str(event))
         line = asdict(event)
         details = line.pop("details")
         self._append(EVENTS, line | details)
 
-    def _append(self, name: str, line: dict[str, Any]) -> None:
+    def sizes(self) -> dict[str, int]:
+        """Return each log's size in bytes, counting the lines that wait to be written."""
+        return {name: self._size(name) + len(lines) for name, lines in self._unwritten.items()}
+
+    def sync(self) -> None:
+        """Make sure that what has been written to the logs is on the disk."""
         if self._folder is None:
             return
-        was_stuck, size = bool(self._unwritten[name]), self._size(name)
+        for name in self._unwritten:
+            path = self._folder / name
+            path.touch()  # a run without any event has the file too
+            sync(path)
+
+    def cut_back(self, sizes: dict[str, int]) -> None:
+        """Truncate each named log to its last whole line within the given size."""
+        if self._folder is None:
+            return
+        for name, size in sizes.items():
+            if name in self._unwritten and self._size(name):
+                self._unwritten[name] = b""
+                _truncate_to_whole_lines(self._folder / name, min(size, self._size(name)))
+
+    def _append(self, name: str, line: dict[str, Any]) -> None:
+        """Write the line, or keep it for the next call if the disk refuses it."""
+        if self._folder is None:
+            return
+        path = self._folder / name
+        has_failed_before = bool(self._unwritten[name])
+        size_before = self._size(name)
         self._unwritten[name] += json.dumps(strict(line), default=str).encode() + b"\n"
         try:
-            with (self._folder / name).open("ab") as file:
+            with path.open("ab") as file:
                 file.write(self._unwritten[name])
             self._unwritten[name] = b""
         except OSError as error:
             with suppress(OSError):
-                os.truncate(self._folder / name, size)
-            if not was_stuck:
+                os.truncate(path, size_before)  # a part of a line may have been written
+            if not has_failed_before:
                 say(f"Cannot write {name} ({error.strerror}); its lines wait until there is room.")
 
     def _size(self, name: str) -> int:
-        path = self._folder and self._folder / name
-        return path.stat().st_size if path and path.exists() else 0
+        if self._folder is None:
+            return 0
+        path = self._folder / name
+        return path.stat().st_size if path.exists() else 0
 
-    def sizes(self) -> dict[str, int]:
-        return {name: self._size(name) + len(rest) for name, rest in self._unwritten.items()}
 
-    def sync(self) -> None:
-        for name in self._unwritten:
-            if self._folder:
-                (self._folder / name).touch()  # a run without any event has the file too
-                sync(self._folder / name)
-
-    def cut_back(self, sizes: dict[str, int]) -> None:
-        """Shorten each named log to its last whole line within the given size."""
-        for name, size in sizes.items():
-            if self._folder and name in self._unwritten and self._size(name):
-                self._unwritten[name] = b""
-                with (self._folder / name).open("r+b") as file:
-                    end = min(size, self._size(name))
-                    start = file.seek(max(end - (1 << 20), 0))
-                    file.truncate(start + file.read(end - start).rfind(b"\n") + 1)
+def _truncate_to_whole_lines(path: Path, max_bytes: int) -> None:
+    with path.open("r+b") as file:
+        tail_start = max(max_bytes - _LONGEST_LINE_BYTES, 0)
+        file.seek(tail_start)
+        tail = file.read(max_bytes - tail_start)
+        file.truncate(tail_start + tail.rfind(b"\n") + 1)

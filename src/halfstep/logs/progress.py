@@ -4,7 +4,6 @@ import datetime
 import time
 from collections import Counter
 from collections.abc import Mapping
-from types import TracebackType
 from typing import Self
 
 from rich import progress
@@ -14,22 +13,31 @@ from halfstep.runtime.system.console import is_interactive, say
 from halfstep.runtime.timers import PHASES
 
 _LINE_EVERY_SECONDS = 30
+_LOSS_SMOOTHING_STEPS = 50
 
 
 class Progress:
     """A bar with the time left on a terminal; in a log file, a line every half minute."""
 
     def __init__(self, first_step: int, total_steps: int) -> None:
-        self._first, self._total = first_step, total_steps
-        self._draws = is_interactive()
-        self._start = self._last_line = self._padding = 0.0
-        self._phases: Counter[str] = Counter()
-        self._steps, self._audio, self._seconds, self._loss = 0, 0.0, 0.0, 0.0
+        self._total_steps = total_steps
+        self._draws_bar = is_interactive()
+        self._started_at = 0.0
+        self._last_line_at = 0.0
+        self._smoothed_loss = 0.0
+
+        # Sums over the steps that this process has taken.
+        self._steps = 0
+        self._seconds = 0.0
+        self._audio_seconds = 0.0
+        self._padding_shares = 0.0
+        self._phase_seconds: Counter[str] = Counter()
+
         self._bar = progress.Progress(
             progress.BarColumn(),
             progress.TextColumn("{task.description}", markup=False),
             console=Console(stderr=True, soft_wrap=True),
-            disable=not self._draws,
+            disable=not self._draws_bar,
             redirect_stdout=False,
             refresh_per_second=2,
             transient=True,
@@ -37,12 +45,12 @@ class Progress:
         self._task = self._bar.add_task("starting", total=total_steps, completed=first_step)
 
     def __enter__(self) -> Self:
-        if self._draws:
+        if self._draws_bar:
             self._bar.start()
         return self
 
-    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
-        if self._draws:
+    def __exit__(self, *_: object) -> None:
+        if self._draws_bar:
             self._bar.stop()
 
     def update(
@@ -54,31 +62,42 @@ class Progress:
         by: Mapping[str, float],
         padding_share: float | None,
     ) -> None:
+        """Count a step that took ``seconds``, which ``by`` divides by phase, and show it."""
         now = time.monotonic()
-        if not self._steps:
-            self._start = self._last_line = now - seconds
+        is_first_step = self._steps == 0
+        if is_first_step:
+            self._started_at = now - seconds
         self._steps += 1
-        self._audio += audio_seconds
         self._seconds += seconds
-        self._phases.update(by)
-        self._padding += padding_share or 0
-        self._loss += (loss - self._loss) / min(self._steps, 50)
-        left = (now - self._start) / self._steps * (self._total - step)
-        line = (
-            f"step {step}/{self._total}  loss {self._loss:.3f}  "
-            f"{self._audio / self._seconds:.0f} s of audio/s  "
-            f"{datetime.timedelta(seconds=round(left))} left"
-        )
+        self._audio_seconds += audio_seconds
+        self._padding_shares += padding_share or 0
+        self._phase_seconds.update(by)
+        window = min(self._steps, _LOSS_SMOOTHING_STEPS)
+        self._smoothed_loss += (loss - self._smoothed_loss) / window
+
+        line = self._status_line(step, now)
         self._bar.update(self._task, completed=step, description=line)
-        if not self._draws and (self._steps == 1 or now - self._last_line > _LINE_EVERY_SECONDS):
-            self._last_line = now
+        is_line_due = is_first_step or now - self._last_line_at > _LINE_EVERY_SECONDS
+        if is_line_due and not self._draws_bar:
+            self._last_line_at = now
             say(line)
 
     def say_phases(self) -> None:
+        """Print how the time of a mean step divides among its phases, and the share of padding."""
         if not self._steps:
             return
-        shares = {phase: self._phases[phase] / self._seconds for phase in PHASES}
-        parts = ", ".join(f"{phase} {share:.1%}" for phase, share in shares.items())
-        padding = f" Padding was {self._padding / self._steps:.0%} of the batches."
-        took = f"A step took {1000 * self._seconds / self._steps:.0f} ms"
-        say(f"{took}: {parts}.{padding if self._padding else ''}")
+        shares = [f"{phase} {self._phase_seconds[phase] / self._seconds:.1%}" for phase in PHASES]
+        message = f"A step took {1000 * self._seconds / self._steps:.0f} ms: {', '.join(shares)}."
+        if self._padding_shares:
+            message += f" Padding was {self._padding_shares / self._steps:.0%} of the batches."
+        say(message)
+
+    def _status_line(self, step: int, now: float) -> str:
+        # By the clock, so that the estimate includes validation.
+        seconds_per_step = (now - self._started_at) / self._steps
+        seconds_left = seconds_per_step * (self._total_steps - step)
+        return (
+            f"step {step}/{self._total_steps}  loss {self._smoothed_loss:.3f}  "
+            f"{self._audio_seconds / self._seconds:.0f} s of audio/s  "
+            f"{datetime.timedelta(seconds=round(seconds_left))} left"
+        )

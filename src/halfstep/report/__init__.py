@@ -1,1 +1,1 @@
-"""What a run tells its user: log files, a progress bar, TensorBoard and ``report.html``."""
+"""What a run tells its user afterwards: ``report.html``, ``summary.json`` and advice."""

@@ -15,7 +15,7 @@ _TIGHTEST_MODULES_SHOWN = 5
 
 @dataclass(frozen=True)
 class Measured:
-    """The cost and the accuracy of a forward and backward pass over one batch, in one precision."""
+    """The cost and the accuracy of a forward and backward pass on one batch, in one precision."""
 
     seconds: float
     peak_bytes: int

@@ -2,15 +2,25 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from halfstep.report.analysis import phrases
-from halfstep.report.analysis.phrases import counted, number
+from halfstep.report.analysis.phrases import ERROR_RATES, counted, number
 from halfstep.report.analysis.record import Record
 
 _FEW_WORDS = 2000
+"""Below this many validation words, the report says how much a single error counts."""
+_MIN_VALIDATIONS_FOR_A_TREND = 4
 _CLEAR_CHANGE = 0.03
-_LATE = 0.8
-_ALIGNED, _FLAT = 0.5, 0.1
+"""A score within this fraction of the best one is as good as it."""
+_LATE_IN_THE_RUN = 0.8
+"""The fraction of the run's steps after which a validation counts as one of the last."""
+_FINAL_LOSS_DIVISOR = 50
+"""The final training loss is the mean over the last fiftieth of the curve."""
+_ALIGNED = 0.5
+_PARTLY_ALIGNED = 0.1
+
+_ERROR_KINDS = ("substitution", "deletion", "insertion")
 
 
 @dataclass(frozen=True)
@@ -19,96 +29,142 @@ class Result:
 
     scores: dict[str, float]
     steps: list[int]
-    """Of the checkpoint that scored it, or of those whose mean did."""
+    """The step of the checkpoint that has these scores, or the steps of those whose mean has."""
     key: str
     """The score that means most to a person."""
 
     @property
     def value(self) -> float:
+        """The value of the score ``key``."""
         return self.scores[self.key]
 
     def __str__(self) -> str:
         return phrases.score(self.key, self.value)
 
 
-def _objective(run: Record) -> str | None:
-    """The score that picks the best model, where it is known that lower is better."""
-    scores = next(reversed(run.metrics.validations.values()), {})
-    # A user's own "score" may be one to raise; beside an error rate it is a recipe's.
-    usual = ("score",) if "wer" in scores or "eer" in scores else ()
-    names = (run.summary.objective, *usual, *phrases.RATES, "loss")
-    return next((name for name in names if name in scores), None)
+class LossChange(NamedTuple):
+    """The training loss at the start of a run and at its end, each a mean of some steps."""
 
-
-def _history(run: Record, key: str | None) -> dict[int, float]:
-    found = {step: s.get(key or "", math.nan) for step, s in run.metrics.validations.items()}
-    return {step: value for step, value in found.items() if step and math.isfinite(value)}
+    first: float
+    last: float
 
 
 def result_of(run: Record) -> Result | None:
-    """That of ``best`` if it is known, or else the best validation so far, or else the newest."""
-    validations, objective = run.metrics.validations, _objective(run)
+    """Return the validation of ``best`` if it is known, or the best so far, or else the newest."""
+    validations = run.metrics.validations
+    objective = _objective(run)
     if run.summary.scores and run.best_steps:
-        scores, steps = run.summary.scores, run.best_steps
+        scores = run.summary.scores
+        steps = run.best_steps
     elif validations:
-        history = _history(run, objective)
+        history = _objective_by_step(run)
         step = min(history, key=history.__getitem__, default=max(validations))
-        scores, steps = validations[step], [step]
+        scores = validations[step]
+        steps = [step]
     else:
         return None
     key = next(name for name in ("wer", "eer", objective, *scores) if name in scores)
-    return Result(scores, steps, str(key))
+    return Result(scores=scores, steps=steps, key=str(key))
 
 
-def loss_change(run: Record) -> tuple[float, float] | None:
-    """The training loss at the start and at the end, where it is the mean of some steps."""
-    if not (loss := run.metrics.per_step.get("loss")):
+def loss_change(run: Record) -> LossChange | None:
+    """Return where the training loss began and ended, if a finite one has been logged."""
+    loss = run.metrics.per_step.get("loss")
+    if not loss:
         return None
-    return float(loss.means[0]), float(loss.means[-max(len(loss) // 50, 1) :].mean())
+    final_buckets = max(len(loss) // _FINAL_LOSS_DIVISOR, 1)
+    return LossChange(first=float(loss.means[0]), last=float(loss.means[-final_buckets:].mean()))
 
 
 def headline(run: Record) -> str:
-    if (result := result_of(run)) is None:
-        if (change := loss_change(run)) is None:
-            return "No loss has been logged." if run.metrics.step else "No step has been taken yet."
-        first, last = map(number, change)
-        if first == last:
-            return f"The training loss is {last}."
-        verb = "fell" if change[1] < change[0] else "rose"
-        return f"The training loss {verb} from {first} to {last}."
-    model = "The model" if result.steps != [0] else "Before training, the model"
+    """Say in one sentence how good the model is."""
+    result = result_of(run)
+    if result is None:
+        return _training_loss_headline(run)
+    name = phrases.score_name(result.key)
     if not math.isfinite(result.value):
-        return f"The {phrases.score_name(result.key)} is not finite."
-    if result.key == "wer" and result.value >= 100:
-        return f"{model} is of no use yet: its word error rate is {result}."
-    if result.key == "wer" and result.value == 0:
-        return f"{model} gets every validation word right."
-    if result.key == "wer":
-        return f"{model} gets {result} of the validation words wrong."
-    if result.key == "eer":
-        return f"{model} tells speakers apart with an equal error rate of {result}."
-    reached = f"{phrases.score_name(result.key)} is {result}"
-    if math.isfinite(alignment := result.scores.get("alignment", math.nan)):
-        how = "has" if alignment >= _ALIGNED else "has partly" if alignment >= _FLAT else "has not"
-        return f"The attention {how} aligned, and the {reached}."
-    return f"The {reached}."
+        return f"The {name} is not finite."
+    if result.key in ("wer", "eer"):
+        return _error_rate_headline(result)
+    alignment = result.scores.get("alignment", math.nan)
+    if math.isfinite(alignment):
+        return f"The attention {_how_aligned(alignment)}, and the {name} is {result}."
+    return f"The {name} is {result}."
 
 
 def findings(run: Record) -> list[str]:
-    if (result := result_of(run)) is None:
+    """Say what lies behind the headline: the score's details, its history and its checkpoint."""
+    result = result_of(run)
+    if result is None:
         return ["Nothing has been validated, so how the model does on new data is not known."]
-    found = (_detail(result), _since_start(run, result), _trend(run), _source(run, result))
-    return [text for text in found if text]
+    sentences = [
+        _about_the_score(result),
+        _about_the_start(run, result),
+        _about_the_trend(run),
+        _about_the_checkpoint(run, result),
+    ]
+    return [sentence for sentence in sentences if sentence]
 
 
-def _detail(result: Result) -> str:
+def _objective(run: Record) -> str | None:
+    """Return the score that picks the best model, where it is known that lower is better."""
+    newest_scores = next(reversed(run.metrics.validations.values()), {})
+    candidates = [run.summary.objective]
+    # A user's own "score" may be one to raise; beside an error rate it is a built-in recipe's.
+    if "wer" in newest_scores or "eer" in newest_scores:
+        candidates.append("score")
+    candidates += [*ERROR_RATES, "loss"]
+    return next((name for name in candidates if name in newest_scores), None)
+
+
+def _objective_by_step(run: Record) -> dict[int, float]:
+    """Return the objective's finite values, without the one from before training."""
+    objective = _objective(run)
+    if objective is None:
+        return {}
+    history = {}
+    for step, scores in run.metrics.validations.items():
+        value = scores.get(objective, math.nan)
+        if step > 0 and math.isfinite(value):
+            history[step] = value
+    return history
+
+
+def _training_loss_headline(run: Record) -> str:
+    change = loss_change(run)
+    if change is None:
+        return "No loss has been logged." if run.metrics.step else "No step has been taken yet."
+    first = number(change.first)
+    last = number(change.last)
+    if first == last:
+        return f"The training loss is {last}."
+    verb = "fell" if change.last < change.first else "rose"
+    return f"The training loss {verb} from {first} to {last}."
+
+
+def _error_rate_headline(result: Result) -> str:
+    model = "Before training, the model" if result.steps == [0] else "The model"
+    if result.key == "eer":
+        return f"{model} tells speakers apart with an equal error rate of {result}."
+    if result.value >= 100:
+        return f"{model} is of no use yet: its word error rate is {result}."
+    if result.value == 0:
+        return f"{model} gets every validation word right."
+    return f"{model} gets {result} of the validation words wrong."
+
+
+def _how_aligned(alignment: float) -> str:
+    if alignment >= _ALIGNED:
+        return "has aligned"
+    if alignment >= _PARTLY_ALIGNED:
+        return "has partly aligned"
+    return "has not aligned"
+
+
+def _about_the_score(result: Result) -> str:
     scores = {name: value for name, value in result.scores.items() if math.isfinite(value)}
-    kinds = ("substitution", "deletion", "insertion")
-    if (words := scores.get("words")) and all(f"{kind}s" in scores for kind in kinds):
-        made = [counted(count, kind) for kind in kinds if (count := scores[f"{kind}s"])]
-        errors = phrases.listed(made) or "no error"
-        few = f" On a set this small, one error is worth {100 / words:.2g} points."
-        return f"It made {errors} in {counted(words, 'word')}." + few * (words < _FEW_WORDS)
+    if scores.get("words") and all(f"{kind}s" in scores for kind in _ERROR_KINDS):
+        return _about_word_errors(scores)
     if "eer" in scores and "trials" in scores:
         return f"That is over {counted(scores['trials'], 'pair')} of validation clips."
     if "alignment" in scores:
@@ -119,40 +175,60 @@ def _detail(result: Result) -> str:
     return ""
 
 
-def _since_start(run: Record, result: Result) -> str:
+def _about_word_errors(scores: dict[str, float]) -> str:
+    words = scores["words"]
+    counts = {kind: scores[f"{kind}s"] for kind in _ERROR_KINDS}
+    errors = [counted(count, kind) for kind, count in counts.items() if count]
+    text = f"It made {phrases.listed(errors) or 'no error'} in {counted(words, 'word')}."
+    if words < _FEW_WORDS:
+        text += f" On a set this small, one error is worth {100 / words:.2g} points."
+    return text
+
+
+def _about_the_start(run: Record, result: Result) -> str:
     before = run.metrics.validations.get(0, {}).get(result.key, math.nan)
     if not math.isfinite(before) or result.steps == [0]:
         return ""
-    is_worse = result.value > before and result.key in (*phrases.RATES, _objective(run))
-    advice = " Training has made it worse: try a lower --lr, or more data." * is_worse
     name = phrases.score_name(result.key)
-    return f"Before training, the {name} was {phrases.score(result.key, before)}.{advice}"
+    text = f"Before training, the {name} was {phrases.score(result.key, before)}."
+    lower_is_better = result.key in (*ERROR_RATES, _objective(run))
+    if lower_is_better and result.value > before:
+        text += " Training has made it worse: try a lower --lr, or more data."
+    return text
 
 
-def _trend(run: Record) -> str:
-    history = _history(run, _objective(run))
-    if len(history) < 4:
+def _about_the_trend(run: Record) -> str:
+    history = _objective_by_step(run)
+    if len(history) < _MIN_VALIDATIONS_FOR_A_TREND:
         return ""
-    best, last = min(history, key=history.__getitem__), max(history)
-    as_good = history[best] + _CLEAR_CHANGE * abs(history[best])
-    steps = [step for step, value in history.items() if value <= as_good]
-    # Much of the gain comes as the rate decays, so advice must wait for the end.
+    best_step = min(history, key=history.__getitem__)
+    last_step = max(history)
+    good_enough = history[best_step] + _CLEAR_CHANGE * abs(history[best_step])
+    good_steps = [step for step, value in history.items() if value <= good_enough]
+    late_step = _LATE_IN_THE_RUN * last_step
+
+    if min(good_steps) > late_step:
+        trend = f"Validation was still improving at step {min(good_steps):,}."
+        advice = "More steps may help."
+    elif max(good_steps) > late_step:
+        return f"Validation has hardly improved since step {min(good_steps):,}."
+    else:
+        trend = f"Validation was best at step {best_step:,}, and worse by step {last_step:,}."
+        advice = "Longer training is unlikely to help; more data may."
+    # Much of the gain comes as the learning rate decays, so advice must wait for the end.
     has_ended = run.state in ("finished", "stopped early")
-    if min(steps) > _LATE * last:
-        advice = " More steps may help." * has_ended
-        return f"Validation was still improving at step {min(steps):,}.{advice}"
-    if max(steps) > _LATE * last:
-        return f"Validation has hardly improved since step {min(steps):,}."
-    advice = " Longer training is unlikely to help; more data may." * has_ended
-    return f"Validation was best at step {best:,}, and worse by step {last:,}.{advice}"
+    return f"{trend} {advice}" if has_ended else trend
 
 
-def _source(run: Record, result: Result) -> str:
-    def named(steps: list[int]) -> str:
-        which = "the average of steps" if len(steps) > 1 else "step"
-        return f"{which} {phrases.listed([f'{step:,}' for step in steps])}"
+def _about_the_checkpoint(run: Record, result: Result) -> str:
+    sentences = []
+    if result.steps != run.best_steps:
+        sentences.append(f"These are the scores of {_checkpoint_name(result.steps)}.")
+    if run.best_steps:
+        sentences.append(f"The best checkpoint is {_checkpoint_name(run.best_steps)}.")
+    return " ".join(sentences)
 
-    if run.best_steps == result.steps:
-        return f"The run stands for {named(result.steps)}."
-    kept = f" The run stands for {named(run.best_steps)}." if run.best_steps else ""
-    return f"These are the scores of {named(result.steps)}.{kept}"
+
+def _checkpoint_name(steps: list[int]) -> str:
+    numbers = phrases.listed([f"{step:,}" for step in steps])
+    return f"the average of steps {numbers}" if len(steps) > 1 else f"step {numbers}"

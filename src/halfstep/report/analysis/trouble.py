@@ -1,96 +1,77 @@
-"""What went wrong in a run and what was done about it: in words, and as marks on its curves."""
+"""What went wrong in a run and what was done about it, in words."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from halfstep.report.analysis import phrases
-from halfstep.report.analysis.digests import Kind
+from halfstep.report.analysis import event_kinds, phrases
+from halfstep.report.analysis.digests import EventsOfKind
+from halfstep.report.analysis.event_kinds import Tone
 from halfstep.report.analysis.phrases import counted, times
 from halfstep.report.analysis.record import Record
-from halfstep.report.html.chart import Mark
 
-_MARKS_ACROSS = 30
-
-
-@dataclass(frozen=True)
-class Look:
-    symbol: str
-    tone: str
-    label: str
+_MAX_NAMES = 3
 
 
-# The gravest first. Each has its own symbol, so that nothing rests on telling colours apart.
-_LOOKS = {
-    "stop": Look("■", "bad", "stop"),
-    "divergence": Look("✕", "bad", "divergence"),
-    "alarm": Look("!", "bad", "alarm"),
-    "data": Look("●", "warn", "bad data"),
-    "memory": Look("▲", "warn", "out of memory"),
-    "precision": Look("◆", "warn", "moved to fp32"),
-    "checkpoint": Look("□", "warn", "checkpoint"),
-    "headroom": Look("△", "calm", "little headroom"),
-    "underflow": Look("▽", "calm", "underflow"),
-    "overflow": Look("▼", "calm", "overflow"),
-    "change": Look("◇", "calm", "changed setting"),
-}
-_ROUTINE = ("trial", "speed", "weights")
+class Problem(NamedTuple):
+    """A sentence about something that went wrong, and how grave that is."""
+
+    tone: Tone
+    text: str
 
 
-def look_of(kind: str) -> Look:
-    return _LOOKS.get(kind) or Look("○", "calm" if kind in _ROUTINE else "warn", kind)
+def problems(run: Record) -> list[Problem]:
+    """Sum up all that went wrong in the run, the gravest first."""
+    result = []
+    cause = ""
+    if run.state == "failed":
+        cause = run.summary.cause or run.fatal_message
+    if cause:
+        result.append(Problem("bad", cause))
+
+    for kind, events in event_kinds.notable(run.events).items():
+        tone = event_kinds.style_of(kind).tone
+        result += [Problem(tone, text) for text in _describe(run, kind, events) if text != cause]
+
+    loss = run.metrics.per_step.get("loss")
+    if loss is not None and loss.not_finite:
+        steps = counted(loss.not_finite, "step")
+        result.append(Problem("warn", f"The loss was not finite at {steps}."))
+    if run.left_out.count:
+        utterances = counted(run.left_out.count, "utterance")
+        text = f"Left out before training: {utterances} that could not be used."
+        result.append(Problem("warn", text))
+    return result
 
 
-def _notable(run: Record) -> dict[str, Kind]:
-    kinds = run.events.kinds
-    return {name: kinds[name] for name in (*_LOOKS, *kinds) if name in kinds.keys() - _ROUTINE}
-
-
-def marks(run: Record, *only: str) -> list[Mark]:
-    """Events of a kind that would be drawn on top of one another share a mark."""
-    found = []
-    for name, kind in reversed(_notable(run).items()):  # the gravest are drawn last, on top
-        if only and name not in only:
-            continue
-        look, messages = look_of(name), {event.step: event.message for event in kind.kept}
-        near: dict[int, list[int]] = {}
-        for step in kind.steps:
-            near.setdefault(step * _MARKS_ACROSS // max(run.metrics.step, 1), []).append(step)
-        for step, *others in near.values():
-            more = f" (and {len(others):,} more by step {max(others):,})" if others else ""
-            text = f"Step {step:,}: {messages.get(step, look.label)}{more}"
-            found.append(Mark(step, look.symbol, look.tone, look.label, text))
-    return found
-
-
-def findings(run: Record) -> list[tuple[str, str]]:
-    """Tones and sentences, the gravest first."""
-    cause = (run.summary.cause or run.fatal_message) if run.state == "failed" else ""
-    found = [("bad", cause)] if cause else []
-    for name, kind in _notable(run).items():
-        found += [(look_of(name).tone, text) for text in _told(run, name, kind) if text != cause]
-    if (loss := run.metrics.per_step.get("loss")) is not None and loss.missing:
-        found.append(("warn", f"The loss was not finite at {counted(loss.missing, 'step')}."))
-    if count := run.left_out.count:
-        left = f"Left out before training: {counted(count, 'utterance')} that could not be used."
-        found.append(("warn", left))
-    return found
-
-
-def _told(run: Record, name: str, kind: Kind) -> list[str]:
-    count, newest = len(kind.steps), kind.kept[-1].message
-    if name == "overflow":
+def _describe(run: Record, kind: str, events: EventsOfKind) -> list[str]:
+    """Sum up the events of one kind in a sentence or two."""
+    count = len(events.steps)
+    if kind == "overflow":
         return [
             f"The gradients overflowed {times(count)}, as is usual in fp16. Each time the batch "
-            "was replayed at a lower loss scale, so none was lost."
+            "was run again at a lower loss scale, so none was lost."
         ]
-    if name == "data" and kind.examples:
-        names = phrases.listed(sorted(kind.examples), most=3)
+    if kind == "data" and events.examples:
+        names = phrases.listed(sorted(events.examples), at_most=_MAX_NAMES)
         return [f"Bad data turned up {times(count)}, in {names}. Training went on without it."]
-    if name == "precision":
-        pins = phrases.listed([phrases.module(pin) for pin in run.events.pins], most=3)
-        pinned = [f"Half precision failed in {pins}, now pinned to fp32."] if pins else []
-        return pinned + [event.message for event in kind.kept if "module" not in event.details]
-    if name == "divergence" and count > 1 and newest == run.fatal_message:
-        return [f"Earlier, at step {kind.kept[-2].step:,}: {kind.kept[-2].message}", newest]
-    if count == 1 or newest == run.fatal_message:
+    if kind == "precision":
+        return _describe_pins(run) + [event.message for event in run.events.precision_changes()]
+
+    newest = events.kept[-1].message
+    ended_the_run = newest == run.fatal_message
+    if kind == "divergence" and count > 1 and ended_the_run:
+        previous = events.kept[-2]
+        return [f"Earlier, at step {previous.step:,}: {previous.message}", newest]
+    if count == 1 or ended_the_run:
         return [newest]
-    return [f"{phrases.capital(look_of(name).label)}, {times(count)}. The last: {newest}"]
+    label = phrases.capital(event_kinds.style_of(kind).label)
+    return [f"{label}, {times(count)}. The last: {newest}"]
+
+
+def _describe_pins(run: Record) -> list[str]:
+    if not run.events.pins:
+        return []
+    modules = phrases.listed([phrases.module(name) for name in run.events.pins], at_most=_MAX_NAMES)
+    return [
+        f"Half precision failed in {modules}, now pinned to fp32: that part runs in fp32, and the "
+        "rest of the model stays in half precision."
+    ]

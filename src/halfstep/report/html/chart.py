@@ -1,151 +1,260 @@
-"""A line chart in SVG.
+"""The geometry of a line chart, which ``templates/chart.html`` draws in SVG.
 
 Labels and dots are placed in percent, and only the paths are stretched, so one drawing fits any
 width and its text keeps its size.
 """
 
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
+from halfstep.report.analysis.event_kinds import EventStyle
 from halfstep.report.analysis.series import Floats, Series
 from halfstep.report.html import axes
 from halfstep.report.html.axes import Axis
-from halfstep.report.html.markup import Html, tag
+from halfstep.report.html.marks import Mark
 
-COLOURS = 8
+_COLOURS = 8
+"""The style sheet has the classes c0 to c7."""
+_VIEW_BOX = 1000
+"""The width and the height of the square in which paths are drawn before they are stretched."""
 _SMOOTH_POINTS = 160
-_DOTS_UP_TO = 40
-_RULES_UP_TO = 12
+_MAX_DOTS = 40
+_MAX_MARKS_WITH_LINES = 12
+
+
+class Spread(NamedTuple):
+    """The extremes of all the values that a line is the mean of."""
+
+    x: Floats
+    lows: Floats
+    highs: Floats
 
 
 @dataclass(frozen=True)
 class Curve:
+    """A line to draw, in the data's own units."""
+
     name: str
+    """For the legend. A curve without a name is not in it."""
     colour: int
     x: Floats
     y: Floats
-    spread: tuple[Floats, Floats, Floats]
-    """Places, lows and highs: all that the line is the mean of."""
+    spread: Spread
 
     @classmethod
-    def of(cls, series: Series, name: str, colour: int = 0, smooth: bool = True) -> "Curve":
+    def of(cls, series: Series, name: str = "", colour: int = 0, smooth: bool = True) -> "Curve":
+        """Make a curve by step. If ``smooth``, its line averages over more steps."""
         line = series.coarser(_SMOOTH_POINTS) if smooth else series
-        return cls(name, colour, line.steps, line.means, (series.steps, series.lows, series.highs))
+        spread = Spread(x=series.steps, lows=series.lows, highs=series.highs)
+        return cls(name=name, colour=colour, x=line.steps, y=line.means, spread=spread)
 
-    def over(self, steps: Floats, spent: Floats) -> "Curve":
-        """Along what had been ``spent`` by each of the ``steps``, instead of along those."""
-        x, places = (np.interp(at, steps, spent) for at in (self.x, self.spread[0]))
-        return replace(self, x=x, spread=(places, *self.spread[1:]))
+    def by_time(self, steps: Floats, times: Floats) -> "Curve":
+        """Return this curve by time, given the time that had passed at each of some steps."""
+        spread = self.spread._replace(x=np.interp(self.spread.x, steps, times))
+        return replace(self, x=np.interp(self.x, steps, times), spread=spread)
 
 
-@dataclass(frozen=True)
-class Mark:
-    """Something that happened at a step."""
+class Tick(NamedTuple):
+    """A label on an axis, in percent from the left or from the top."""
 
-    step: int
-    symbol: str
-    tone: str
+    position: str
     label: str
-    text: str
 
 
-def swatch(colour: int) -> Html:
-    return tag(f"i.swatch.{_classes(colour)}")
+class Shape(NamedTuple):
+    """A line or a band, as the data of an SVG path."""
+
+    colour: str
+    path: str
+
+
+class Dot(NamedTuple):
+    """A point of a short curve, in percent from the left and from the top."""
+
+    colour: str
+    x: str
+    y: str
+
+
+class PlacedMark(NamedTuple):
+    """An event's mark, in percent from the left."""
+
+    mark: Mark
+    position: str
+    has_line: bool
+    """Whether a line runs down from it. Many such lines would hide the curves."""
+
+
+class LegendEntry(NamedTuple):
+    """A name beside a patch of its colour."""
+
+    colour: str
+    name: str
+
+
+class ReadoutCurve(TypedDict):
+    """A curve's points, for ``Readout``."""
+
+    name: str
+    colour: str
+    x: list[float]
+    y: list[float]
+
+
+class Readout(TypedDict):
+    """What ``static/report.js`` needs to show the values under the pointer."""
+
+    x_name: str
+    x_max: float
+    unit: str
+    curves: list[ReadoutCurve]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chart:
+    """All that the template needs to draw a chart."""
+
+    title: str
+    caption: str
+    x_name: str
+    is_wide: bool
+    is_logarithmic: bool
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    bands: list[Shape]
+    lines: list[Shape]
+    dots: list[Dot]
+    marks: list[PlacedMark]
+    curve_legend: list[LegendEntry]
+    mark_legend: list[EventStyle]
+    readout: Readout
+    view_box: int = _VIEW_BOX
+
+
+def colour_class(number: int) -> str:
+    """Return the CSS classes of a colour. When the colours have run out, they return dashed."""
+    cycle, colour = divmod(number, _COLOURS)
+    return f"c{colour} dashed" if cycle % 2 else f"c{colour}"
 
 
 def chart(
     title: str,
     curves: Sequence[Curve],
     *,
-    last: float = 0,
-    marks: Sequence[Mark] = (),
-    scale: Callable[[float, float], Axis] = axes.fitting,
-    along: str = "step",
+    x_max: float = 0,
+    x_name: str = "step",
+    y_axis: Callable[[float, float], Axis] = axes.fitting,
     unit: str = "",
+    marks: Sequence[Mark] = (),
     caption: str = "",
     wide: bool = False,
-) -> Html | None:
-    """A card with the chart, if there is anything to draw. It reaches at least to ``last``."""
-    if not (curves := [curve for curve in curves if len(curve.x)]):
+) -> Chart | None:
+    """Lay out a chart that reaches at least to ``x_max``, if there is anything to draw.
+
+    ``y_axis`` makes the vertical axis from the lowest and the highest value.
+    """
+    curves = [curve for curve in curves if len(curve.x)]
+    if not curves:
         return None
-    ends = [last, *(curve.spread[0][-1] for curve in curves), *(mark.step for mark in marks)]
-    x = axes.from_zero(max(ends), whole=along == "step")
-    y = scale(min(c.spread[1].min() for c in curves), max(c.spread[2].max() for c in curves))
-    stretched = tag(
-        "svg",
-        [_band(curve, x, y) for curve in curves],
-        [tag(f"path.line.{_classes(c.colour)}", d=_path(c.x, c.y, x, y)) for c in curves],
-        viewBox="0 0 1000 1000",
-        preserveAspectRatio="none",
+    ends = [x_max, *(curve.spread.x[-1] for curve in curves), *(mark.step for mark in marks)]
+    lowest = min(curve.spread.lows.min() for curve in curves)
+    highest = max(curve.spread.highs.max() for curve in curves)
+    plot = _Plot(
+        x=axes.from_zero(max(ends), whole_ticks=x_name == "step"), y=y_axis(lowest, highest)
     )
-    dots = [_dots(curve, x, y) for curve in curves if len(curve.x) <= _DOTS_UP_TO]
-    drawing = _ticks(x, y, unit), _marks(marks, x), stretched, dots
-    values = [(c.name, _classes(c.colour), _rounded(c.x, 9), _rounded(c.y, 4)) for c in curves]
-    readout = {"along": along, "last": float(x.high), "unit": unit, "curves": values}
-    plot = tag(
-        "div.plot",
-        tag("svg", drawing, role="img", aria_label=f"{title}, by {along}"),
-        data_readout=json.dumps(readout, separators=(",", ":")),
+    named_curves = [curve for curve in curves if curve.name]
+    styles_by_label = {mark.style.label: mark.style for mark in marks}
+    return Chart(
+        title=title,
+        caption=caption,
+        x_name=x_name,
+        is_wide=wide,
+        is_logarithmic=plot.y.is_logarithmic,
+        x_ticks=[Tick(plot.from_left(x), label) for x, label in plot.x.ticks.items()],
+        y_ticks=[Tick(plot.from_top(y), label + unit) for y, label in plot.y.ticks.items()],
+        bands=[plot.band(curve) for curve in curves if _has_spread(curve)],
+        lines=[plot.line(curve) for curve in curves],
+        dots=[dot for curve in curves for dot in plot.dots(curve)],
+        marks=plot.placed(marks),
+        curve_legend=[LegendEntry(colour_class(one.colour), one.name) for one in named_curves],
+        mark_legend=list(styles_by_label.values()),
+        readout=Readout(
+            x_name=x_name,
+            x_max=float(plot.x.high),
+            unit=unit,
+            curves=[_readout_curve(curve) for curve in curves],
+        ),
     )
-    keys = [tag("span", swatch(c.colour), c.name) for c in curves if c.name]
-    symbols = {mark.label: tag(f"b.{mark.tone}", mark.symbol) for mark in marks}
-    keys += [tag("span", symbol, label) for label, symbol in symbols.items()]
-    how = f"by {along}" + ", log scale" * y.is_logarithmic
-    return tag(
-        "figure.card" + ".wide" * wide,
-        tag("h3", title, " ", tag("small", how)),
-        plot,
-        tag("figcaption", keys and tag("div.legend", keys), caption and tag("p.note", caption)),
+
+
+@dataclass(frozen=True)
+class _Plot:
+    """Turns values into places in the drawing, whose origin is at the top left."""
+
+    x: Axis
+    y: Axis
+
+    def from_left(self, x: float) -> str:
+        """Return the horizontal place of a value, in percent."""
+        return f"{float(self.x.place(x)):.2%}"
+
+    def from_top(self, y: float) -> str:
+        """Return the vertical place of a value, in percent."""
+        return f"{float(1 - self.y.place(y)):.2%}"
+
+    def line(self, curve: Curve) -> Shape:
+        """Return the line through the curve's points."""
+        return Shape(colour_class(curve.colour), self._path(curve.x, curve.y))
+
+    def band(self, curve: Curve) -> Shape:
+        """Return the outline of the spread: along the highs, and back along the lows."""
+        spread = curve.spread
+        xs = np.concatenate([spread.x, spread.x[::-1]])
+        ys = np.concatenate([spread.highs, spread.lows[::-1]])
+        return Shape(colour_class(curve.colour), self._path(xs, ys) + "Z")
+
+    def dots(self, curve: Curve) -> list[Dot]:
+        """Return a dot for each point, unless there are too many to tell apart."""
+        if len(curve.x) > _MAX_DOTS:
+            return []
+        colour = colour_class(curve.colour)
+        points = zip(curve.x, curve.y, strict=True)
+        return [Dot(colour, x=self.from_left(x), y=self.from_top(y)) for x, y in points]
+
+    def placed(self, marks: Sequence[Mark]) -> list[PlacedMark]:
+        """Return the marks with their places."""
+        counts = Counter(mark.style.label for mark in marks)
+        placed_marks = []
+        for mark in marks:
+            has_line = counts[mark.style.label] <= _MAX_MARKS_WITH_LINES
+            placed_marks.append(PlacedMark(mark, self.from_left(mark.step), has_line))
+        return placed_marks
+
+    def _path(self, xs: Floats, ys: Floats) -> str:
+        lefts = _VIEW_BOX * self.x.place(xs)
+        tops = _VIEW_BOX - _VIEW_BOX * self.y.place(ys)
+        points = zip(lefts.tolist(), tops.tolist(), strict=True)
+        return "M" + " ".join(f"{left:.1f},{top:.0f}" for left, top in points)
+
+
+def _has_spread(curve: Curve) -> bool:
+    """Whether any point of the line is the mean of different values."""
+    spread = curve.spread
+    return len(spread.x) != len(curve.x) or not np.array_equal(spread.lows, spread.highs)
+
+
+def _readout_curve(curve: Curve) -> ReadoutCurve:
+    return ReadoutCurve(
+        name=curve.name,
+        colour=colour_class(curve.colour),
+        x=_rounded(curve.x, significant_digits=9),
+        y=_rounded(curve.y, significant_digits=4),
     )
 
 
-def _classes(colour: int) -> str:
-    return f"c{colour % COLOURS}" + " dashed" * (colour // COLOURS % 2)
-
-
-def _rounded(values: Floats, digits: int) -> list[float]:
-    return [float(f"{value:.{digits}g}") for value in values.tolist()]
-
-
-def _percent(fraction: Floats) -> str:
-    return f"{float(fraction):.2%}"
-
-
-def _path(xs: Floats, ys: Floats, x: Axis, y: Axis) -> str:
-    points = zip((1000 * x.place(xs)).tolist(), (1000 - 1000 * y.place(ys)).tolist(), strict=True)
-    return "M" + " ".join(f"{across:.1f},{down:.0f}" for across, down in points)
-
-
-def _band(curve: Curve, x: Axis, y: Axis) -> Html | None:
-    places, lows, highs = curve.spread
-    if len(places) == len(curve.x) and np.array_equal(lows, highs):
-        return None
-    outline = _path(np.r_[places, places[::-1]], np.r_[highs, lows[::-1]], x, y)
-    return tag(f"path.band.{_classes(curve.colour)}", d=outline + "Z")
-
-
-def _dots(curve: Curve, x: Axis, y: Axis) -> Iterator[Html]:
-    for across, up in zip(x.place(curve.x), y.place(curve.y), strict=True):
-        yield tag(f"circle.{_classes(curve.colour)}", cx=_percent(across), cy=_percent(1 - up), r=3)
-
-
-def _ticks(x: Axis, y: Axis, unit: str) -> Iterator[Html]:
-    for value, label in y.ticks.items():
-        at = _percent(1 - y.place(value))
-        yield tag("line.rule", x1=0, x2="100%", y1=at, y2=at)
-        yield tag("text", label + unit, x=-8, y=at, dy="0.32em", text_anchor="end")
-    yield tag("line.base", x1=0, x2="100%", y1="100%", y2="100%")
-    for value, label in x.ticks.items():
-        yield tag("text", label, x=_percent(x.place(value)), y="100%", dy=18, text_anchor="middle")
-
-
-def _marks(marks: Sequence[Mark], x: Axis) -> Iterator[Html]:
-    for mark in marks:
-        at = _percent(x.place(mark.step))
-        alike = sum(other.label == mark.label for other in marks)
-        rule = tag("line", x1=at, x2=at, y1=0, y2="100%") if alike <= _RULES_UP_TO else None
-        symbol = tag("text", mark.symbol, x=at, y=-5, text_anchor="middle")
-        yield tag(f"g.mark.{mark.tone}", tag("title", mark.text), rule, symbol)
+def _rounded(values: Floats, significant_digits: int) -> list[float]:
+    return [float(f"{value:.{significant_digits}g}") for value in values.tolist()]

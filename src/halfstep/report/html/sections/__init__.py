@@ -1,1 +1,1 @@
-"""The parts of a report. Each gives nothing for a run that has nothing to show there."""
+"""The data of each part of a report. A view is empty if the run has nothing to show there."""

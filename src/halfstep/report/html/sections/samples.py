@@ -1,50 +1,98 @@
 """The pictures and audio of one validation, and of two others to compare it with."""
 
 import base64
-import re
-from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from halfstep.report.analysis.record import Record
-from halfstep.report.html.markup import Html, card, grid, note, tag
 
-_TYPES = {".png": "image/png", ".wav": "audio/wav"}
-_MAIN_BYTES, _OTHER_BYTES = 4 << 20, 1 << 19
-
-
-def folders(run: Record) -> list[tuple[int, Path]]:
-    """By step, but last the one that the run stands for. Steps that were undone are left out."""
-    paths = run.folder.glob("samples/step-*")
-    found = [(int(m[1]), path) for path in paths if (m := re.fullmatch(r"step-(\d+)", path.name))]
-    found = [(step, path) for step, path in found if step <= run.metrics.step]
-    return sorted(found, key=lambda one: ([one[0]] == run.best_steps, one[0]))
+_MEDIA_TYPES = {".png": "image/png", ".wav": "audio/wav"}
+_MAIN_BUDGET_BYTES = 4 * 2**20
+_OTHER_BUDGET_BYTES = 2**19
 
 
-def section(run: Record) -> list[Html | None]:
-    if not (found := folders(run)) or not (main := _shown(*found.pop(), _MAIN_BYTES)):
-        return []
-    chosen = dict.fromkeys((found[0], found[len(found) // 2]) if found else ())
-    others = grid(_shown(*one, _OTHER_BYTES) for one in chosen)
-    return [main, others and tag("details.more", tag("summary", "At other steps"), others)]
+class SampleFolder(NamedTuple):
+    """The folder with one validation's files."""
+
+    step: int
+    path: Path
 
 
-def _shown(step: int, folder: Path, room_bytes: int) -> Html | None:
-    pictures, sounds, too_large = [], [], []
-    for path in sorted(path for path in folder.glob("*") if path.suffix in _TYPES):
-        with suppress(OSError):
-            if (size := path.stat().st_size) > room_bytes:
-                too_large.append(path.name)
-                continue
-            room_bytes -= size
-            content = base64.b64encode(path.read_bytes()).decode()
-            source = f"data:{_TYPES[path.suffix]};base64,{content}"
-            if path.suffix == ".png":
-                pictures.append(tag("img", src=source, alt=f"{path.stem}, at step {step:,}"))
-            else:
-                player = tag("audio", src=source, controls="", aria_label=path.stem)
-                sounds.append(tag("figure", tag("figcaption", path.name), player))
-    if not (pictures or sounds or too_large):
+class EmbeddedFile(NamedTuple):
+    """A file whose content is inside the page."""
+
+    path: Path
+    data_url: str
+
+
+@dataclass
+class Samples:
+    """One validation's pictures and audio."""
+
+    folder: SampleFolder
+    pictures: list[EmbeddedFile] = field(default_factory=list)
+    sounds: list[EmbeddedFile] = field(default_factory=list)
+    too_large: list[str] = field(default_factory=list)
+    """The names of the files that did not fit."""
+
+
+class SamplesView(NamedTuple):
+    """The section "Samples"."""
+
+    main: Samples
+    others: list[Samples]
+
+
+def sample_folders(run: Record) -> list[SampleFolder]:
+    """List the run's sample folders by step, except that the best checkpoint's comes last.
+
+    Steps that a rollback or a resume has undone are left out.
+    """
+    folders = []
+    for path in run.folder.glob("samples/step-*"):
+        digits = path.name.removeprefix("step-")
+        if digits.isdecimal() and int(digits) <= run.metrics.step:
+            folders.append(SampleFolder(int(digits), path))
+
+    def order(folder: SampleFolder) -> tuple[bool, int]:
+        is_best = run.best_steps == [folder.step]
+        return is_best, folder.step
+
+    return sorted(folders, key=order)
+
+
+def view(run: Record) -> SamplesView | None:
+    """Return the samples of the best or newest validation, with the first and the middle one."""
+    folders = sample_folders(run)
+    if not folders:
         return None
-    rest = f"Too large for this page, in samples/{folder.name}: {', '.join(too_large)}."
-    media = tag("div.media", pictures, sounds and tag("div", sounds))
-    return card(f"At step {step:,}", media, note(rest) if too_large else None)
+    main = _embed(folders.pop(), _MAIN_BUDGET_BYTES)
+    if main is None:
+        return None
+    others = []
+    if folders:
+        first_and_middle = dict.fromkeys([folders[0], folders[len(folders) // 2]])
+        others = [_embed(folder, _OTHER_BUDGET_BYTES) for folder in first_and_middle]
+    return SamplesView(main=main, others=list(filter(None, others)))
+
+
+def _embed(folder: SampleFolder, budget_bytes: int) -> Samples | None:
+    """Read as many of the folder's pictures and sounds as fit. ``None`` if it has none."""
+    samples = Samples(folder)
+    paths = sorted(path for path in folder.path.glob("*") if path.suffix in _MEDIA_TYPES)
+    for path in paths:
+        try:
+            if path.stat().st_size > budget_bytes:
+                samples.too_large.append(path.name)
+                continue
+            content = path.read_bytes()
+        except OSError:
+            continue
+        budget_bytes -= len(content)
+        data_url = f"data:{_MEDIA_TYPES[path.suffix]};base64,{base64.b64encode(content).decode()}"
+        if path.suffix == ".png":
+            samples.pictures.append(EmbeddedFile(path, data_url))
+        else:
+            samples.sounds.append(EmbeddedFile(path, data_url))
+    return samples if samples.pictures or samples.sounds or samples.too_large else None

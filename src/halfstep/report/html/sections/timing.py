@@ -1,52 +1,80 @@
 """Time by phase, padding, and the length of a step over the run."""
 
-from halfstep.report.analysis import phrases, speed
+from dataclasses import dataclass
+
+from halfstep.report.analysis import speed
 from halfstep.report.analysis.record import Record
-from halfstep.report.html.chart import chart, swatch
-from halfstep.report.html.markup import Html, card, facts, grid, table, tag
+from halfstep.report.html.chart import Chart, LegendEntry, chart, colour_class
 from halfstep.report.html.sections.curves import curve
 
-_COLOURS = dict(zip(speed.PHASE_LABELS, (0, 5, 2, 1, 4, 3, 7), strict=True))
+_COLOURS = {
+    "forward": 0,
+    "backward": 5,
+    "update": 2,
+    "data": 1,
+    "transfer": 4,
+    "saving": 3,
+    "other": 7,
+}
+
+PHASE_LEGEND = {
+    phase: LegendEntry(colour=colour_class(_COLOURS[phase]), name=label)
+    for phase, label in speed.PHASE_LABELS.items()
+}
 
 
-def phase_bar(run: Record) -> Html:
-    parts = (
-        tag(
-            f"i.c{_COLOURS[phase]}",
-            style=f"width:{share:.2%}",
-            title=f"{speed.PHASE_LABELS[phase]}: {phrases.share(share)}",
-        )
-        for phase, share in speed.phase_shares(run).items()
-    )
-    return tag("div.bar", parts)
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    """A phase's part of the mean step."""
+
+    legend: LegendEntry
+    seconds: float
+    share: float
 
 
-def phase_key(phase: str) -> Html:
-    return tag("span", swatch(_COLOURS[phase]), speed.PHASE_LABELS[phase])
+@dataclass(frozen=True, kw_only=True)
+class StepTime:
+    """Where the time of a run's mean step goes."""
+
+    seconds: float
+    phases: list[Phase]
+    """Empty if the log has no times by phase."""
+    padding_share: float | None
 
 
-def section(run: Record) -> Html | None:
-    if not (seconds := speed.step_seconds(run)):
+@dataclass(frozen=True, kw_only=True)
+class TimingView:
+    """The section "Time". A total that is not known is 0."""
+
+    step: StepTime
+    chart: Chart | None
+    audio_seconds: float
+    wall_seconds: float
+    validation_share: float
+
+
+def step_time(run: Record) -> StepTime | None:
+    """Return where the time of the run's mean step goes, if a step has been timed."""
+    seconds = speed.step_seconds(run)
+    if not seconds:
         return None
-    rows = [
-        (phase_key(phase), phrases.duration(round(share * seconds, 4)), phrases.share(share))
+    phases = [
+        Phase(legend=PHASE_LEGEND[phase], seconds=share * seconds, share=share)
         for phase, share in speed.phase_shares(run).items()
     ]
-    phases = table(("Phase", "Time", "Share"), rows, "figures")
-    summary, validating = run.summary, speed.validation_share(run)
-    padding = f"{phrases.share(summary.padding_share)} of the batches"
-    audio, wall = run.metrics.total("audio_seconds"), summary.wall_seconds
-    totals = [
-        ("Padding", padding if summary.padding_steps else "not recorded"),
-        ("Audio trained on", phrases.duration(audio) if audio else ""),
-        ("Time in the loop", phrases.duration(wall) if wall else ""),
-        ("Validation", f"{phrases.share(validating)} of that" if validating else ""),
-    ]
-    title = f"A step of {phrases.duration(seconds)}"
-    return grid(
-        [
-            card(title, phase_bar(run), phases) if rows else None,
-            chart("Seconds a step", curve(run, "step_seconds"), last=run.metrics.step),
-            card(None, facts(totals), style="wide"),
-        ]
+    padding_share = run.summary.padding_share if run.summary.padding_steps else None
+    return StepTime(seconds=seconds, phases=phases, padding_share=padding_share)
+
+
+def view(run: Record) -> TimingView | None:
+    """Return the section, if a step has been timed."""
+    step = step_time(run)
+    if step is None:
+        return None
+    return TimingView(
+        step=step,
+        chart=chart("Seconds per step", curve(run, "step_seconds"), x_max=run.metrics.step),
+        audio_seconds=run.metrics.total("audio_seconds"),
+        wall_seconds=run.summary.wall_seconds,
+        validation_share=speed.validation_share(run),
     )

@@ -1,63 +1,81 @@
 """The worst transcripts of a validation, with their errors marked."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from halfstep.report.analysis import phrases
 from halfstep.report.analysis.record import Record
-from halfstep.report.html.markup import Html, card, tag
-from halfstep.report.html.sections import samples
+from halfstep.report.html.sections.samples import sample_folders
 
 FILE = "transcripts.json"
 
-_UNFOLDED, _MOST = 6, 20
-
-Alignment = list[tuple[Any, Any]]
-"""Each reference word with the word that was heard. One that is missing is ``None``."""
+_MAX_UTTERANCES = 20
 
 
-def section(run: Record) -> Html | None:
+class AlignedWord(NamedTuple):
+    """A word of the reference with the hypothesis's word for it. One that is missing is None."""
+
+    reference: str | None
+    hypothesis: str | None
+
+    @property
+    def is_error(self) -> bool:
+        """Whether this is a substitution, a deletion or an insertion."""
+        return self.reference != self.hypothesis
+
+
+@dataclass(frozen=True)
+class Utterance:
+    """A reference transcript, aligned with the model's hypothesis."""
+
+    id: str
+    words: list[AlignedWord]
+
+    @property
+    def errors(self) -> int:
+        """How many words are wrong, missing or added."""
+        return sum(1 for word in self.words if word.is_error)
+
+    @property
+    def reference_length(self) -> int:
+        """How many words the reference has."""
+        return sum(1 for word in self.words if word.reference is not None)
+
+
+class TranscriptsView(NamedTuple):
+    """The section "Transcripts"."""
+
+    step: int
+    utterances: list[Utterance]
+    """Those with an error, the worst first."""
+
+
+def view(run: Record) -> TranscriptsView | None:
+    """Return the transcripts of the best or newest validation, if the recipe writes any."""
     # A validation that is being written has its folder before it has its file.
-    for step, folder in reversed(samples.folders(run)[-2:]):
-        if (found := _read(folder)) is not None:
-            return _listing(step, found)
+    for folder in reversed(sample_folders(run)[-2:]):
+        utterances = _read(folder.path / FILE)
+        if utterances is not None:
+            with_errors = [utterance for utterance in utterances if utterance.errors]
+            return TranscriptsView(step=folder.step, utterances=with_errors)
     return None
 
 
-def _listing(step: int, found: list[tuple[str, Alignment]]) -> Html:
-    wrong = [_utterance(name, pairs) for name, pairs in found if any(a != b for a, b in pairs)]
-    if not wrong:
-        return card(None, tag("p", f"At step {step:,}, no validation utterance had an error."))
-    examples = [("said", "heard"), ("missed", None), (None, "added")]
-    legend = tag("div.words", (_word(*pair) for pair in examples))
-    rest = wrong[_UNFOLDED:]
-    more = rest and tag("details.more", tag("summary", f"{len(rest)} more"), rest)
-    title = f"The worst at step {step:,}"
-    return card([title, legend], wrong[:_UNFOLDED], more, style="transcripts")
-
-
-def _read(folder: Path) -> list[tuple[str, Alignment]] | None:
+def _read(path: Path) -> list[Utterance] | None:
+    """Return the file's utterances, or ``None`` if it is missing or damaged."""
+    utterances = []
     try:
-        entries = json.loads((folder / FILE).read_bytes())[:_MOST]
-        return [(str(e["id"]), [(said, heard) for said, heard in e["alignment"]]) for e in entries]
+        for entry in json.loads(path.read_bytes())[:_MAX_UTTERANCES]:
+            words = [
+                AlignedWord(reference=_as_word(reference), hypothesis=_as_word(hypothesis))
+                for reference, hypothesis in entry["alignment"]
+            ]
+            utterances.append(Utterance(id=str(entry["id"]), words=words))
     except (OSError, ValueError, TypeError, KeyError):
         return None
+    return utterances
 
 
-def _utterance(name: str, pairs: Alignment) -> Html:
-    errors = phrases.counted(sum(said != heard for said, heard in pairs), "error")
-    words = phrases.counted(sum(said is not None for said, _ in pairs), "word")
-    about = tag("p.note", tag("code", name), tag("span", f"{errors} in {words}"))
-    return tag(
-        "div.utterance", about, tag("p.words", ((_word(*pair), " ") for pair in pairs), dir="auto")
-    )
-
-
-def _word(said: Any, heard: Any) -> Html:
-    """What was heard stands under what was said, so that the upper row reads as the reference."""
-    if said == heard:
-        return tag("span", str(said))
-    tone = "live" if said is None else "bad" if heard is None else "warn"
-    above, below = ("" if word is None else str(word) for word in (said, heard))
-    return tag(f"span.error.{tone}", tag("del", above), tag("ins", below))
+def _as_word(value: object) -> str | None:
+    return None if value is None else str(value)
