@@ -1,4 +1,4 @@
-"""``loop_before.py`` with halfstep: the fastest safe precision, and steps that heal themselves."""
+"""``loop_before.py`` with halfstep: automatic mixed precision, and recovery from NaN."""
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,8 @@ def loss_fn(model, batch):
     return F.cross_entropy(model(audio), labels)
 
 
-model, loader = make_model(), make_loader()
+model = make_model()
+loader = make_loader()
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
 stepper = Stepper(model, optimizer, loss_fn, clip_norm=1.0)
 

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from keywords import DEVICE, make_loader, make_model
 
-model, loader = make_model(), make_loader()
+model = make_model()
+loader = make_loader()
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
 
 for epoch in range(3):

@@ -1,4 +1,4 @@
-"""A stock transformers speech model in fp16, with weights on which plain autocast gives NaN.
+"""An unmodified transformers model in fp16, with weights on which plain autocast gives NaN.
 
 It is a small wav2vec2 with random weights, so nothing is downloaded. For a real one, use
 ``Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h", ctc_loss_reduction="sum")``.

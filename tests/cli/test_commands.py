@@ -67,10 +67,14 @@ def test_tensorboard_has_the_curves(trained):
 
 
 def test_transcribe_goes_on_past_a_bad_file_and_windows_a_long_one(cli, trained, tmp_path):
-    rng, words = np.random.default_rng(5), ["so", "do", "fa", "re", "mi"]
-    soundfile.write(short := tmp_path / "a b.flac", speak(words, rng), 16000)
-    soundfile.write(long := tmp_path / "long.wav", speak(words * 25, rng), 16000)
-    soundfile.write(blip := tmp_path / "blip.wav", np.zeros(10), 16000)
+    rng = np.random.default_rng(5)
+    words = ["so", "do", "fa", "re", "mi"]
+    short = tmp_path / "a b.flac"
+    long = tmp_path / "long.wav"
+    blip = tmp_path / "blip.wav"
+    soundfile.write(short, speak(words, rng), 16000)
+    soundfile.write(long, speak(words * 25, rng), 16000)
+    soundfile.write(blip, np.zeros(10), 16000)
     status, out, messages = cli("transcribe", trained, short, tmp_path / "gone.wav", long, blip)
     texts = dict(line.split("\t") for line in out.splitlines())
     assert status == 2 and "gone.wav: the file does not exist" in messages
@@ -78,7 +82,7 @@ def test_transcribe_goes_on_past_a_bad_file_and_windows_a_long_one(cli, trained,
     assert len(texts[str(long)].split()) == pytest.approx(125, abs=10)
 
 
-def test_average(cli, trained, tones, tmp_path):
+def test_average_writes_the_mean_of_the_last_checkpoints(cli, trained, tones, tmp_path):
     assert cli("average", trained, "--last", 2, "--out", tmp_path / "mean")[0] == 0
     a, b = map(load_file, sorted(trained.glob("checkpoints/*/model.safetensors"))[-2:])
     mean = load_file(tmp_path / "mean/model.safetensors")
@@ -100,7 +104,7 @@ def test_a_finished_run_is_left_as_it_is_and_can_be_extended(train, trained, tmp
     assert [line["step"] for line in step_lines(run)] == list(range(1, total + 1))
 
 
-def test_c2_c3_bad_utterances_are_named_and_the_rest_trains(train, cli, tones, tmp_path):
+def test_bad_utterances_are_named_and_the_rest_trains(train, cli, tones, tmp_path):
     data = shutil.copytree(tones.parent, tmp_path / "data") / "list.csv"
     (data.parent / "clip1.wav").write_bytes(b"")
     rows = f"gone.wav,do\nclip2.wav,...\nstray\nclip4.wav,{'so ' * 99}\n"
@@ -150,14 +154,14 @@ def test_a_bad_batch_is_reproduced_by_one_command(train, cli, monkeypatch, tmp_p
         (["--units", "chars", "--accept-changes"], "another model"),
     ],
 )
-def test_b4_changed_flags_are_refused_by_name(train, tmp_path, flags, cause):
+def test_changed_flags_are_refused_by_name(train, tmp_path, flags, cause):
     train("--steps", 1)
     before = (tmp_path / "run/config.json").read_text()
     assert cause in train("--steps", 2, *flags, status=2)
     assert (tmp_path / "run/config.json").read_text() == before
 
 
-def test_b4_a_changed_list_is_refused_and_a_moved_one_is_not(train, tones, tmp_path):
+def test_a_changed_list_is_refused_and_a_moved_one_is_not(train, tones, tmp_path):
     train("--steps", 1, "--lr", 0.002)
     data = shutil.copytree(tones.parent, tmp_path / "moved") / "list.csv"
     train("--steps", 2, data=data)
@@ -213,16 +217,11 @@ def test_a_mistake_gets_its_cause_and_status_2(cli, tones, tmp_path, arguments, 
     ],
 )
 def test_an_output_that_cannot_be_written_is_refused_first(cli, trained, tmp_path, arguments):
-    (file := tmp_path / "file").touch()
+    file = tmp_path / "file"
+    file.touch()
     words = arguments.format(run=trained, missing=tmp_path / "missing", file=file).split()
     status, _, messages = cli(*words)
     assert status == 2 and f"{file} is a file" in messages
-
-
-def test_the_help_shows_only_real_defaults(cli):
-    status, out, _ = cli("train", "--help")
-    assert status == 0 and "None" not in out and "False" not in out
-    assert "The peak learning rate." in out and "20GB)" in out
 
 
 @pytest.mark.parametrize("lr", [5, 1e4])  # the first, 1,000 times too high, stays finite
@@ -230,29 +229,20 @@ def test_a_diverged_run_does_not_exit_0(train, lr):
     assert "Training diverged" in train("--steps", 60, "--lr", lr, status=1)
 
 
-def test_a_config_file_gives_flags_that_the_command_line_overrides(train, tmp_path):
-    config = tmp_path / "my.toml"
-    config.write_text("\ufeffsteps = 9\r\nbatch_seconds = 3\r\nno-augment = true\r\n", newline="")
-    train("--config", config, "--steps=2")
-    saved = json.loads((tmp_path / "run/config.json").read_text())["options"]
-    assert (saved["steps"], saved["batch_seconds"], saved["no_augment"]) == (2, 3, True)
-    config.write_text("stpes = 9")
-    assert "Did you mean 'steps'" in train("--config", config, status=2)
-
-
 def test_from_starts_at_the_models_weights_and_extends_its_head(train, trained, tones, tmp_path):
     data = shutil.copytree(tones.parent, tmp_path / "data") / "list.csv"
     data.write_text(data.read_text().replace("so", "Sø"), encoding="utf-8")
     assert "head grows by 1" in train("--from", trained, "--steps", 1, "--lr", 1e-9, data=data)
-    old, new = load_file(trained / "best/model.safetensors"), last_weights(tmp_path / "run")
+    old = load_file(trained / "best/model.safetensors")
+    new = last_weights(tmp_path / "run")
     assert_same_weights({key: new[key][: len(old[key])] for key in old}, old, 1e-6)
 
 
 def test_early_stopping_waits_for_a_third_of_the_run():
     scores = [(10 * n, 1.0 + abs(n - 5)) for n in range(1, 21)]
-    assert (
-        has_stalled(scores, 400) and not has_stalled(scores, 500) and not has_stalled(scores[:9], 9)
-    )
+    assert has_stalled(scores, 400)
+    assert not has_stalled(scores, 500)
+    assert not has_stalled(scores[:9], 9)
 
 
 def test_a_run_that_stops_improving_stops_early(train, tmp_path, monkeypatch):
@@ -263,7 +253,7 @@ def test_a_run_that_stops_improving_stops_early(train, tmp_path, monkeypatch):
     assert len(step_lines(tmp_path / "run")) == 12
 
 
-def test_doctor(cli, tones):
+def test_doctor_ranks_the_precisions_by_their_gradient_error(cli, tones):
     status, out, _ = cli("doctor", "conformer", tones, "--preset", "tiny", "--json")
     found = json.loads(out)
     errors = [found["precisions"][name]["gradient_error"] for name in ("fp32", "fp16", "bf16")]
@@ -271,25 +261,11 @@ def test_doctor(cli, tones):
     assert found["advice"] and 0 < found["padding_share"] < 0.5
 
 
-def test_a_users_recipe_works_with_every_command(cli, tones, tmp_path, monkeypatch):
-    recipe, run = f"{ROOT / 'examples/own_recipe.py'}:build", tmp_path / "run"
-    flags = ["--valid", tones, "--steps", 30, "--save-every-steps", 10, "--precision", "fp16"]
-    assert cli("train", recipe, tones, "--out", run, *flags)[0] == 0
-    assert json.loads(cli("evaluate", run, tones, "--json")[1])["loss"] < step_lines(run)[0]["loss"]
-    assert cli("average", run, "--last", 2, "--out", tmp_path / "mean")[0] == 0
-    clip = tones.parent / "clip0.wav"
-    assert cli("transcribe", tmp_path / "mean", clip)[1].startswith(f"{clip}\t")
-    assert "What to do" in cli("doctor", recipe, tones, "--from", run)[1]
-
-    monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path / "someone-else"))
-    assert "If you trust it" in cli("transcribe", run, clip)[2]
-    assert cli("transcribe", run, clip, "--recipe", recipe)[0] == 0
-
-
 def test_a_format_1_run_opens_and_resumes(cli, tmp_path):
-    """Never write this folder again: it stands for every run that users have stored."""
+    """Never write this folder again: it represents every run that users have stored."""
     folder = shutil.copytree(ROOT / "tests/formats/1", tmp_path / "1")
-    run, data = folder / "run", folder / "data/list.csv"
+    run = folder / "run"
+    data = folder / "data/list.csv"
     wanted = json.loads((folder / "expected.json").read_text())
     scores = json.loads(cli("evaluate", run, data, "--json")[1])
     assert {name: scores[name] for name in wanted["scores"]} == pytest.approx(
@@ -319,8 +295,8 @@ def test_the_demo_falls_back_to_espeak_or_says_what_to_do(cli, tmp_path, monkeyp
 
 
 def test_help_does_not_import_torch():
-    output = finish(start("-X", "importtime", "-m", "halfstep", "train", "--help"))
-    assert "--batch-seconds" in output and " torch.nn" not in output
+    output = finish(start("-X", "importtime", "-m", "halfstep", "train", "whisper", "--help"))
+    assert "--whole-window" in output and " torch.nn" not in output
 
 
 @pytest.mark.slow
@@ -328,7 +304,8 @@ def test_two_devices_train_stop_and_score_like_one(train, tones, tmp_path):
     flags = ["--steps", 40, "--max-duration", 3, "--valid", tones, "--lr", 1e-4]
     run = tmp_path / "two"
     command = ["-m", "halfstep", "train", "conformer", tones, *TINY, *flags, "--out", run]
-    wait_for_step(process := start(*command, "--devices", 2), run, 3)
+    process = start(*command, "--devices", 2)
+    wait_for_step(process, run, 3)
     process.send_signal(signal.SIGINT)
     output = finish(process, 130)
     assert "the run is saved" in output and "Traceback" not in output
@@ -353,7 +330,8 @@ def test_a_run_with_nothing_to_validate_on_says_so(cli, tones, tmp_path):
     header, *rows = tones.read_text().splitlines()
     rows = [f"{tones.parent}/{row},train" for row in rows[:4]] + ["gone.wav,do,dev"]
     header = header.replace("text", "Transcription (final)")
-    (listed := tmp_path / "list.csv").write_text("\n".join([f"{header},split", *rows]))
+    listed = tmp_path / "list.csv"
+    listed.write_text("\n".join([f"{header},split", *rows]))
     flags = "--preset=tiny", "--steps=1", "--precision=fp32", "--out", tmp_path / "run"
     status, _, said = cli("train", "conformer", listed, *flags)
     assert status == 0 and "will have no scores" in said

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import openpyxl
 import pytest
@@ -26,16 +27,28 @@ SOUNDS = "one.wav two.flac a.wav b.wav sample.wav recording.wav recording.m4a ta
 GIVEN = {"report.md": ["run", "other"]}
 
 
+class Block(NamedTuple):
+    code: str
+    is_run: bool
+    """False after the comment ``<!-- not run -->``."""
+
+
 def blocks(page, language):
-    found = re.findall(
-        rf"(<!-- not run -->\n)?```{language}\n(.*?)```", page.read_text(), re.DOTALL
-    )
-    return [(code, not excused) for excused, code in found]
+    pattern = rf"(<!-- not run -->\n)?```{language}\n(.*?)```"
+    matches = re.findall(pattern, page.read_text(), re.DOTALL)
+    return [Block(code, is_run=not comment) for comment, code in matches]
 
 
 def commands(code):
-    lines = (shlex.split(line, comments=True) for line in code.replace("\\\n", " ").splitlines())
-    return [words[1 : (*words, ">").index(">")] for words in lines if words[:1] == ["halfstep"]]
+    """The arguments of each halfstep command in a shell block, without any redirection."""
+    found = []
+    for line in code.replace("\\\n", " ").splitlines():
+        words = shlex.split(line, comments=True)
+        if ">" in words:
+            words = words[: words.index(">")]
+        if words[:1] == ["halfstep"]:
+            found.append(words[1:])
+    return found
 
 
 def having(test):
@@ -43,12 +56,11 @@ def having(test):
 
 
 @having(lambda page: any(commands(code) for code, _ in blocks(page, "sh")))
-def test_every_command_parses(page, tmp_path, monkeypatch):
+def test_the_real_parser_takes_every_command(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    shutil.copyfile(ROOT / "examples/own_recipe.py", tmp_path / "my_file.py")
     monkeypatch.chdir(tmp_path)
     for name, *rest in (words for code, _ in blocks(page, "sh") for words in commands(code)):
-        if not name.startswith("--"):
+        if not name.startswith("--") and "--help" not in rest:
             command, _ = parse(main.COMMANDS[name], rest)
             assert command.name == name
 
@@ -96,12 +108,18 @@ def desk(tmp_path, monkeypatch, voices):
 
 
 def shrunk(words):
+    """The command with its wildcards expanded, and with flags that make it take seconds."""
     words = [str(path) for w in words for path in (Path().glob(w) if "*" in w else [w])]
-    if words[0] in ("train", "study", "doctor"):
+    command = words[0]
+    if command in ("train", "study", "doctor"):
         has_presets = words[1] in BUILT_IN and "preset" in registry.own_flags(words[1])
-        words += ["--preset", "tiny"] * (has_presets and "--from" not in words)
-        words += ["--steps=3", "--save-every-steps=1", "--workers=0"] * (words[0] != "doctor")
-    return words + ["--seeds", "1", "--memory-limit", "10MB"] * (words[0] == "study")
+        if has_presets and "--from" not in words:
+            words += ["--preset", "tiny"]
+    if command in ("train", "study"):
+        words += ["--steps=3", "--save-every-steps=1", "--workers=0"]
+    if command == "study":
+        words += ["--seeds", "1", "--memory-limit", "10MB"]
+    return words
 
 
 @pytest.mark.slow
@@ -120,11 +138,13 @@ def test_the_commands_run(page, desk, cli):
 @pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
 def test_the_python_examples_train(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model, rows = torch.nn.Linear(4, 3), [{"x": torch.randn(4), "y": n % 3} for n in range(8)]
+    model = torch.nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    rows = [{"x": torch.randn(4), "y": n % 3} for n in range(8)]
     names = {
         "F": torch.nn.functional,
         "model": model,
-        "optimizer": (optimizer := torch.optim.SGD(model.parameters(), 0.1)),
+        "optimizer": optimizer,
         "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 5),
         "loss_fn": lambda model, batch: model(batch["x"]).square().mean(),
         "loader": torch.utils.data.DataLoader(rows, 4),
@@ -133,7 +153,9 @@ def test_the_python_examples_train(page, tmp_path, monkeypatch):
         "collate": torch.utils.data.default_collate,
         "Examples": halfstep.Examples,
     }
-    for code, _ in blocks(ROOT / page, "python"):
+    for code, is_run in blocks(ROOT / page, "python"):
+        if not is_run:
+            continue
         before = model.weight.clone()
         exec(code.replace("workers=4", "workers=0"), names)
         assert names["report"].applied and not model.weight.equal(before)

@@ -45,7 +45,7 @@ def offered(line, commands=COMMANDS):
         ("average run ", ["--out", "--last", "--help"]),
     ],
 )
-def test_what_is_offered(line, wanted):
+def test_a_line_is_offered_what_can_come_next(line, wanted):
     assert offered(line) == wanted
 
 
@@ -109,7 +109,8 @@ KEYS = {
 def test_the_tab_key_in_a_real_shell(tmp_path, shell):
     if sys.platform == "win32" or not shutil.which(shell):
         pytest.skip(f"needs {shell} in a terminal")
-    (program := tmp_path / "bin" / "halfstep").parent.mkdir()
+    program = tmp_path / "bin" / "halfstep"
+    program.parent.mkdir()
     program.write_text(PROGRAM.format(python=shlex.quote(sys.executable)))
     program.chmod(0o755)
     for name in ("my list.csv", "settings.toml"):

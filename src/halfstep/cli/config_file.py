@@ -23,7 +23,7 @@ def words_from(declarations: Mapping[str, Flag], words: Sequence[str]) -> list[s
         if not flag.positional and flag.name != "config"
     }
     more_words = []
-    for key, value in _read(path).items():
+    for key, value in _read(path, scanned.value_of("--encoding")).items():
         flag = by_key.get(key.replace("_", "-"))
         if flag is None:
             raise unknown(f"setting for {path} named", key, sorted(by_key))
@@ -32,11 +32,11 @@ def words_from(declarations: Mapping[str, Flag], words: Sequence[str]) -> list[s
     return more_words
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, encoding: str | None) -> dict[str, Any]:
     from halfstep.data.text.textfile import read_lines
 
     try:
-        return tomllib.loads("\n".join(read_lines(path)))
+        return tomllib.loads("\n".join(read_lines(path, encoding)))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
 

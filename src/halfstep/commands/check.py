@@ -42,7 +42,7 @@ class Check(JsonFlag, Command):
             checked = _check_for_recipe(self.recipe, invocation.options_for(self.recipe))
         else:
             self._refuse_recipe_flags(invocation)
-            checked = check(options.data, options.allow_commands)
+            checked = check(options.data, options.allow_commands, options.encoding)
 
         if self.list:
             say_problems(checked.problems, "Without --list, all are named.")

@@ -55,5 +55,6 @@ class Export(ModelCommand):
             exporter = loading.load(self.model, Exporter, options, recipe)
             in_fp32 = loading.in_fp32(exporter.model)
             with files.new_folder(self.out) as folder, torch.no_grad(), in_fp32:
+                folder.mkdir(parents=True)
                 exporter.export(folder)
             print(exporter.export_hint(self.out))

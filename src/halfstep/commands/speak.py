@@ -48,7 +48,7 @@ class Speak(SeedFlag, ModelCommand):
         from halfstep.recipes.common.synthesis import MelSynthesizer
 
         self._require_usable_output()
-        text = self._read_text()
+        text = self._read_text(invocation.run_options().encoding)
         recipe = loading.recipe_of(self.model, self.recipe)
         loading.require(self.model, recipe, Synthesizer)
         options = invocation.options_for(recipe)
@@ -71,7 +71,7 @@ class Speak(SeedFlag, ModelCommand):
             raise UsageError(f"{self.out} is the voice's recording too. Give another --out.")
         files.require_writable(self.out)
 
-    def _read_text(self) -> str:
+    def _read_text(self, encoding: str | None) -> str:
         from halfstep.data.text.textfile import decode
         from halfstep.recipes.common.synthesis import MAX_TEXT_CHARACTERS
 
@@ -79,7 +79,7 @@ class Speak(SeedFlag, ModelCommand):
             return self.text
         # Room for a byte-order mark, and for one character more, which shows a text to be too long.
         most_bytes = _MOST_BYTES_A_CHARACTER * (MAX_TEXT_CHARACTERS + 2)
-        return decode(sys.stdin.buffer.read(most_bytes), "Standard input")
+        return decode(sys.stdin.buffer.read(most_bytes), "Standard input", encoding)
 
     def _attach_vocoder(self, synthesizer: "MelSynthesizer", device: str | None) -> None:
         from halfstep.recipes import loading

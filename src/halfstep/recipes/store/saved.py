@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,54 +39,68 @@ _ONLY_MODEL = ("model",)
 
 @dataclass(frozen=True)
 class Saved:
+    """A trained model as it is stored: its folder, its config and its weights."""
+
     folder: Path
     """Where ``config.json`` and the recipe's own files are."""
     config: RunConfig
     weights: Tensors
 
     def load_into(self, model: nn.Module) -> None:
-        if problem := weights.mismatch(model, self.weights):
+        """Copy the weights into a model, or say why they do not fit it."""
+        problem = weights.mismatch(model, self.weights)
+        if problem:
             raise UsageError(f"The weights in {self.folder} do not fit the model: {problem}.")
         model.load_state_dict(self.weights, strict=False)
 
     def start(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        """Load the weights, and Adam's moments if the model was imported with them.
+        """Start a new run from these weights, and from Adam's moments if they were imported too.
 
-        A parameter that has grown keeps its new rows.
+        A parameter that has grown, as a head does for new characters, keeps its new rows.
         """
-        fresh, grown = model.state_dict(), dict(self.weights)
-        for key in (key for key in grown if key in fresh and grown[key].ndim):
-            grown[key] = torch.cat([grown[key], fresh[key][len(grown[key]) :].cpu()])
+        initial = model.state_dict()
+        grown = dict(self.weights)
+        for key, stored in self.weights.items():
+            if key in initial and stored.ndim:
+                new_rows = initial[key][len(stored) :].cpu()
+                grown[key] = torch.cat([stored, new_rows])
         replace(self, weights=grown).load_into(model)
-        if not (self.folder / "optimizer.safetensors").exists():
-            return
+        if (self.folder / "optimizer.safetensors").exists():
+            self._load_moments(model, optimizer)
+
+    def _load_moments(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         try:
             moments = bundle.read(self.folder, ("optimizer",)).tensors["optimizer"]
         except bundle.Damaged as damage:
             raise UsageError(f"{self.folder} is damaged: {damage}. Import it again.") from None
         for name, parameter in model.named_parameters():
-            if f"{name}/step" in moments:
-                state = optimizer.state[parameter]
-                state["step"] = moments[f"{name}/step"].to(parameter.device)
-                for moment in ("exp_avg", "exp_avg_sq"):
-                    known = moments[f"{name}/{moment}"]
-                    state[moment] = (
-                        known.mean(0, keepdim=True).to(parameter).expand_as(parameter).clone()
-                    )
-                    state[moment][: len(known)] = known
+            if f"{name}/step" not in moments:
+                continue
+            state = optimizer.state[parameter]
+            state["step"] = moments[f"{name}/step"].to(parameter.device)
+            for moment in ("exp_avg", "exp_avg_sq"):
+                stored = moments[f"{name}/{moment}"]
+                mean_row = stored.mean(0, keepdim=True).to(parameter)  # for any new rows
+                state[moment] = mean_row.expand_as(parameter).clone()
+                state[moment][: len(stored)] = stored
 
 
 def home_of(path: Path) -> Path:
-    """The run or model folder that ``path`` is, or is a part of."""
+    """Give the run or model folder that ``path`` is, or is a part of."""
     if not path.exists():
         raise UsageError(f"{path} does not exist. Give a run folder made by 'halfstep train'.")
-    path = path.parent if path.name == WEIGHTS else path
-    inside = path.resolve().parents[:2] if (path / bundle.STATE_FILE).exists() else ()
-    for folder in (path, *inside):
+    if path.name == WEIGHTS:
+        path = path.parent
+    candidates = [path]
+    if (path / bundle.STATE_FILE).exists():  # as in RUN/best or RUN/checkpoints/STEP
+        candidates += path.resolve().parents[:2]
+    for folder in candidates:
         if (folder / config.FILE).is_file():
             return folder
-    order = " The model comes first, before the data or the audio." * path.is_file()
-    raise UsageError(f"{path} is not a run or model folder: it has no {config.FILE}.{order}")
+    message = f"{path} is not a run or model folder: it has no {config.FILE}."
+    if path.is_file():
+        message += " The model comes first, before the data or the audio."
+    raise UsageError(message)
 
 
 def preset_of(model: Path) -> Any:
@@ -102,7 +117,11 @@ def with_preset(options: PresetOptionsT) -> PresetOptionsT:
 
 
 def starting_point(options: RunOptions, recipe: str) -> tuple[Path | None, Saved | None]:
-    """The folder that describes the run's model already, and that of ``--from`` if it is new."""
+    """Give the folder that describes the run's model, and the model to take weights from.
+
+    That is the run's own folder and ``None`` on a resume, the folder and model of ``--from`` for a
+    new run that has one, and otherwise neither.
+    """
     if options.out and Store(options.out).steps():
         return options.out, None
     if not options.start_from:
@@ -121,31 +140,39 @@ def starting_point(options: RunOptions, recipe: str) -> tuple[Path | None, Saved
 
 
 def require_new_folder(out: Path) -> None:
+    """Refuse an ``--out`` that cannot be written, or that holds something already."""
     files.require_writable(out, is_folder=True)
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise UsageError(f"{out} exists already. Give --out a new or empty folder.")
 
 
 def find(path: Path, *recipes: str) -> Saved:
-    """The model at ``path``, which must be of one of the ``recipes`` if any are named."""
-    path = path.parent if path.name == WEIGHTS else path
+    """Read the model at ``path``, which must be of one of the ``recipes`` if any are named."""
+    if path.name == WEIGHTS:
+        path = path.parent
     folder = home_of(path)
-    described = RunConfig.read(folder)
-    if recipes and described.recipe not in recipes:
-        raise UsageError(f"{path} is a model of {described.recipe}, not of {' or '.join(recipes)}.")
+    run_config = RunConfig.read(folder)
+    if recipes and run_config.recipe not in recipes:
+        wanted = " or ".join(recipes)
+        raise UsageError(f"{path} is a model of {run_config.recipe}, not of {wanted}.")
     if not (path / WEIGHTS).exists():
-        return Saved(folder, described, _best_of_run(folder))
+        return Saved(folder, run_config, _best_weights(folder))
     try:
-        return Saved(folder, described, bundle.read(path, _ONLY_MODEL).tensors["model"])
+        return Saved(folder, run_config, bundle.read(path, _ONLY_MODEL).tensors["model"])
     except bundle.Damaged as damage:
         raise UsageError(f"{path} is damaged: {damage}. Restore it from a copy.") from None
 
 
-def _say_damage(step: int, cause: str) -> None:
-    say(f"Passing over the checkpoint of step {step}, which is damaged: {cause}.")
+def intact_checkpoints(run_dir: Path) -> Iterator[tuple[int, Bundle]]:
+    """Yield each step with its weights and state, newest first. Damaged ones are named."""
+
+    def say_damage(step: int, cause: str) -> None:
+        say(f"Skipping the checkpoint of step {step}, which is damaged: {cause}.")
+
+    return Store(run_dir).sound(say_damage, _ONLY_MODEL)
 
 
-def _best_of_run(run_dir: Path) -> Tensors:
+def _best_weights(run_dir: Path) -> Tensors:
     """``best`` if the run has not gone on since; else the best-scored checkpoint, or the newest."""
     store = Store(run_dir)
     if (run_dir / BEST).exists():
@@ -154,47 +181,59 @@ def _best_of_run(run_dir: Path) -> Tensors:
             if best.state["run_step"] >= max(store.steps(), default=0):
                 return best.tensors["model"]
         except bundle.Damaged as damage:
-            say(f"Passing over {run_dir / BEST}, which is damaged: {damage}.")
-    for step, newest in store.sound(_say_damage, _ONLY_MODEL):
-        scores = codec.decode(newest.state["run"]["scores"], {})
-        for at, _ in sorted(scores, key=lambda score: score[::-1]):
-            with suppress(bundle.Damaged):
-                found = bundle.read(store.path(at), _ONLY_MODEL)
-                say(f"Using step {at}, the best that this run has validated.")
-                return found.tensors["model"]
-        say(f"Using step {step}, the newest.")
-        return newest.tensors["model"]
-    raise UsageError(f"{run_dir} holds no sound checkpoint yet. Go on with its training first.")
+            say(f"Skipping {run_dir / BEST}, which is damaged: {damage}.")
+
+    intact = next(intact_checkpoints(run_dir), None)
+    if intact is None:
+        raise UsageError(f"{run_dir} holds no intact checkpoint yet. Resume its training first.")
+    newest_step, newest = intact
+    scores = codec.decode(newest.state["run"]["scores"], {})
+    for _score, step in sorted((score, step) for step, score in scores):
+        with suppress(bundle.Damaged):
+            checkpoint = bundle.read(store.path(step), _ONLY_MODEL)
+            say(f"Using step {step}, the best that this run has validated.")
+            return checkpoint.tensors["model"]
+    say(f"Using step {newest_step}, the newest.")
+    return newest.tensors["model"]
 
 
 def average(run_dir: Path, last: int, out: Path) -> list[int]:
     """Write a model folder with the mean of the run's last checkpoints, and give their steps."""
     if last < 1:
         raise UsageError(f"--last must be 1 or more, not {last}.")
-    RunConfig.read(run_dir := home_of(run_dir))
+    run_dir = home_of(run_dir)
+    RunConfig.read(run_dir)  # refuses a folder that is not a run's
     require_new_folder(out)
-    store, steps, factors = Store(run_dir), list[int](), set[int]()
+    steps: list[int] = []
 
-    def tensors_of(step: int, found: Bundle) -> Tensors:
-        steps.insert(0, step)
-        factors.add(int(found.tensors["model"].get("reduction", 0)))
-        if len(factors) > 1:
-            raise UsageError(f"The reduction factor changed after step {step}. Lower --last.")
-        return found.tensors["model"]
+    def weights_of_each() -> Iterator[Tensors]:
+        """One checkpoint is in memory at a time."""
+        reduction_factors = set()
+        for step, checkpoint in itertools.islice(intact_checkpoints(run_dir), last):
+            steps.insert(0, step)
+            reduction_factors.add(int(checkpoint.tensors["model"].get("reduction", 0)))
+            if len(reduction_factors) > 1:
+                raise UsageError(f"The reduction factor changed after step {step}. Lower --last.")
+            yield checkpoint.tensors["model"]
 
-    chosen = itertools.islice(store.sound(_say_damage, _ONLY_MODEL), last)
-    mean = weights.average(itertools.starmap(tensors_of, chosen))
+    mean = weights.average(weights_of_each())
     if len(steps) < last:
         raise UsageError(
-            f"{run_dir} holds {len(steps)} sound checkpoint(s), fewer than --last {last}. "
+            f"{run_dir} holds {len(steps)} intact checkpoint(s), fewer than --last {last}. "
             "Ask for fewer, or train with --save-every-steps."
         )
     with files.new_folder(out) as folder:
         bundle.write(folder, Bundle({"steps": steps}, {"model": mean}))
-        for file in run_dir.iterdir():
-            is_about_the_run = file.suffix == ".jsonl" or file.name in (page.FILE, summary.FILE)
-            if file.is_file() and not is_about_the_run and not file.name.startswith("."):
-                shutil.copyfile(file, folder / file.name)
-        for name in (name for name in (PRETRAINED, ENCODER) if (run_dir / name).is_dir()):
-            shutil.copytree(run_dir / name, folder / name)
+        _copy_description(run_dir, folder)
     return steps
+
+
+def _copy_description(run_dir: Path, folder: Path) -> None:
+    """Copy all that describes the run's model, and none of its logs or its report."""
+    for file in run_dir.iterdir():
+        is_about_the_run = file.suffix == ".jsonl" or file.name in (page.FILE, summary.FILE)
+        if file.is_file() and not is_about_the_run and not file.name.startswith("."):
+            shutil.copyfile(file, folder / file.name)
+    for name in (PRETRAINED, ENCODER):
+        if (run_dir / name).is_dir():
+            shutil.copytree(run_dir / name, folder / name)

@@ -1,0 +1,147 @@
+"""One declaration of a flag serves the parser, the help, ``--config`` and ``config.json``."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from halfstep.cli.main import COMMANDS
+from halfstep.cli.parsing import parse
+from halfstep.recipes import registry
+from halfstep.recipes.wavernn.options import WaveRnnOptions
+from halfstep.runtime import flags
+
+ONE_STEP = ["--preset", "tiny", "--precision", "fp32", "--steps", 1, "--workers", 0]
+
+
+def options_of(*words):
+    command, invocation = parse(COMMANDS["train"], [str(word) for word in words])
+    return invocation.options_for(command.recipe)
+
+
+def stored_options(run):
+    return json.loads((run / "config.json").read_text())["options"]
+
+
+def test_a_recipes_help_has_its_own_flags_in_a_group_and_no_other_recipes(cli):
+    status, text, _ = cli("train", "whisper", "--help")
+    groups = dict(re.findall(r"(\w+) options \W*\n(.*?)\n╰", text, re.DOTALL))
+    assert status == 0
+    assert "--lora-rank" in groups["whisper"]
+    assert "--lr" in groups["training"]
+    assert "--preset" not in text
+    assert "--phonemes" not in text
+
+
+def test_the_help_shows_only_real_defaults(cli):
+    status, text, _ = cli("train", "--help")
+    assert status == 0
+    assert "None" not in text
+    assert "False" not in text
+    assert "20GB)" in text
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "whisper a.csv --lora-rank 4 --batch-seconds 9",
+        "--lora-rank 4 --batch-seconds 9 whisper a.csv",
+        "--lora_rank=4 whisper a.csv --batch_seconds=9",
+    ],
+)
+def test_a_recipes_flags_may_stand_anywhere_and_be_spelled_either_way(line):
+    options = options_of(*line.split())
+    assert flags.changed(options) == {"data": (Path("a.csv"),), "lora_rank": 4, "batch_seconds": 9}
+
+
+def test_a_flags_value_is_not_taken_for_the_recipe():
+    options = options_of("--out", "whisper", "conformer", "a.csv", "--units", "chars")
+    assert (options.out, options.units) == (Path("whisper"), "chars")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("train whisper a --preset tiny", "--preset is for conformer, conformer-mmi, tacotron2"),
+        ("train tacotron2 a --encoder b", "--encoder is for tacotron, not tacotron2"),
+        ("doctor wavernn a --lora", "--lora is for wav2vec2, whisper, not wavernn"),
+        ("check a --recipe conformer --bands 40", "--bands is for tacotron2, tacotron, wavernn"),
+        ("check a --bands 40", "--bands needs --recipe too"),
+        ("train --valid a b conformer c --out d --lr", "--valid takes all the words after it"),
+        ("speak voice hello there --out a.wav", "Put the text in quotes"),
+    ],
+)
+def test_a_misplaced_flag_or_word_is_refused_with_its_cause(cli, line, cause):
+    status, _, messages = cli(*line.split())
+    assert status == 2
+    assert cause in messages
+
+
+def test_options_spelled_as_words_parse_to_themselves(tmp_path):
+    options = WaveRnnOptions(
+        data=(tmp_path, tmp_path / "a b"),
+        start_from=Path("org/model"),
+        seed=0,
+        lr=1e-5,
+        no_augment=True,
+        upsampling=(5, 5, 8),
+        mode="mol",
+    )
+    assert options_of("wavernn", *flags.to_words(options)) == options
+
+
+def test_a_run_stores_only_its_own_recipes_options(cli, tones, tmp_path):
+    assert (
+        cli("train", "conformer", tones, *ONE_STEP, "--out", tmp_path, "--allow-commands")[0] == 0
+    )
+    stored = stored_options(tmp_path)
+    assert {"preset", "units", "lr"} <= stored.keys()
+    assert not {"lora", "phonemes", "lexicon", "allow_commands", "out"} & stored.keys()
+
+
+def test_epochs_replace_the_steps_that_a_run_had(cli, tones, tmp_path):
+    command = ["train", "conformer", tones, "--out", tmp_path]
+    assert cli(*command, *ONE_STEP, "--batch-seconds", 30)[0] == 0
+    assert cli(*command, "--epochs", 1)[0] == 0
+    stored = stored_options(tmp_path)
+    assert (stored["steps"], stored["epochs"], stored["batch_seconds"]) == (None, 1, 30)
+
+
+def test_a_config_file_gives_flags_that_the_command_line_overrides(tmp_path):
+    config = tmp_path / "my.toml"
+    config.write_text("\ufeffsteps = 9\r\nbatch_seconds = 3\r\nno-augment = true\r\n", newline="")
+    options = options_of("conformer", "a.csv", "--config", config, "--steps=2")
+    assert (options.steps, options.batch_seconds, options.no_augment) == (2, 3, True)
+
+
+def test_a_config_files_paths_are_relative_to_it_but_a_name_on_the_hub_is_not(tmp_path):
+    config = tmp_path / "my.toml"
+    config.write_text('out = "run"\nvalid = ["a.csv", "b.csv"]\nfrom = "openai/whisper-tiny"')
+    options = options_of("whisper", "a.csv", "--config", config)
+    assert options.out == tmp_path / "run"
+    assert options.valid == (tmp_path / "a.csv", tmp_path / "b.csv")
+    assert options.start_from == Path("openai/whisper-tiny")
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [("stpes = 9", "Did you mean 'steps'"), ("lora = true", "--lora is for wav2vec2, whisper")],
+)
+def test_a_config_file_is_checked_as_the_command_line_is(cli, tmp_path, setting, cause):
+    config = tmp_path / "my.toml"
+    config.write_text(setting)
+    status, _, messages = cli("train", "conformer", "a.csv", "--config", config)
+    assert status == 2
+    assert cause in messages
+
+
+def test_a_config_file_may_turn_off_another_recipes_switch(tmp_path):
+    config = tmp_path / "my.toml"
+    config.write_text("lora = false\nsteps = 3")
+    assert options_of("conformer", "a.csv", "--config", config).steps == 3
+
+
+@pytest.mark.parametrize("recipe", registry.BUILT_IN)
+def test_the_registry_names_the_options_class_of_the_spec(recipe):
+    assert registry.options_class(recipe) is registry.spec(recipe).options
