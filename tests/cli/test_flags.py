@@ -92,9 +92,8 @@ def test_options_spelled_as_words_parse_to_themselves(tmp_path):
 
 
 def test_a_run_stores_only_its_own_recipes_options(cli, tones, tmp_path):
-    assert (
-        cli("train", "conformer", tones, *ONE_STEP, "--out", tmp_path, "--allow-commands")[0] == 0
-    )
+    command = ["train", "conformer", tones, "--out", tmp_path]
+    assert cli(*command, *ONE_STEP, "--allow-commands")[0] == 0
     stored = stored_options(tmp_path)
     assert {"preset", "units", "lr"} <= stored.keys()
     assert not {"lora", "phonemes", "lexicon", "allow_commands", "out"} & stored.keys()

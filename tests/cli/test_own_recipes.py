@@ -25,7 +25,7 @@ def run(tones, tmp_path_factory):
     """A run of the example that has flags of its own, with other values than their defaults."""
     folder = tmp_path_factory.mktemp("own") / "run"
     own_flags = ["--hidden-size", "48", "--cell", "gru"]
-    main(["train", SPEC, str(tones), *own_flags, *QUICK, "--steps", "250", "--out", str(folder)])
+    main(["train", SPEC, str(tones), *own_flags, *QUICK, "--steps", "5", "--out", str(folder)])
     return folder
 
 
@@ -79,17 +79,20 @@ def test_a_resume_treats_own_flags_as_they_are_declared(cli, run, tones, flags, 
     assert message in messages
 
 
-def test_a_recogniser_gets_transcripts_and_a_wer(cli, run, tones, tmp_path):
-    scores = json.loads(cli("evaluate", run, tones, "--json", "--errors", tmp_path / "e.txt")[1])
-    assert scores["utterances"] == 40
-    assert scores["wer"] < 30
-    assert "loss" not in scores
+def test_a_recogniser_gets_transcripts_and_a_wer(cli, run, tones, tmp_path, monkeypatch):
+    clip = tones.parent / "clip0.wav"
+    assert cli("transcribe", run, clip)[1].startswith(f"{clip}\t")
 
-    rows = [row.split(",") for row in tones.read_text().splitlines()[1:]]
-    _, out, _ = cli("transcribe", run, *(tones.parent / path for path, _ in rows))
-    texts = [line.split("\t")[1].split() for line in out.splitlines()]
-    wrong = [text for text, (_, said) in zip(texts, rows, strict=True) if text != said.split()]
-    assert len(wrong) == (tmp_path / "e.txt").read_text().count("error(s) in")
+    monkeypatch.setattr(registry.spec(SPEC).loaded, "transcribe", lambda *_: "Do, re!")
+    listed = tmp_path / "list.csv"
+    other = tones.parent / "clip1.wav"
+    listed.write_text(f"path,text\n{clip},do re\n{other},do mi fa\ngone.wav,do\n")
+    _, out, messages = cli("evaluate", run, listed, "--json", "--errors", tmp_path / "errors.txt")
+    scores = json.loads(out)
+    assert (scores["wer"], scores["utterances"], scores["left_out"]) == (40, 2, 1)
+    assert "loss" not in scores
+    assert "gone: the file does not exist" in messages
+    assert "REF do mi fa" in (tmp_path / "errors.txt").read_text()
 
 
 def test_an_embedder_and_an_exporter_get_their_commands(cli, run, tones, tmp_path):

@@ -28,4 +28,5 @@ class Lm(Command):
         from halfstep.recipes.common import language_models
 
         require(self.text, "a text, with a sentence on each line")
-        language_models.write(self.text, self.order, self.out)
+        encoding = invocation.run_options().encoding
+        language_models.write(self.text, self.order, self.out, encoding=encoding)
