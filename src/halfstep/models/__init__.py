@@ -1,1 +1,1 @@
-"""Plain modules and losses that know nothing of training, with their fast paths beside them."""
+"""Plain modules that know nothing of training. Their hand-written kernels are in ``ops``."""

@@ -1,4 +1,4 @@
-"""The speaker encoder and its generalised end-to-end loss (Wan et al., 2018)."""
+"""The speaker encoder and its generalised end-to-end (GE2E) loss (Wan et al., 2018)."""
 
 import math
 from collections.abc import Sequence
@@ -9,75 +9,111 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.ops.recurrent import layer
+from halfstep.ops.recurrent.layer import run_rnn
 from halfstep.ops.recurrent.steps import Steps
 from halfstep.runtime.cuda.transfer import send
 from halfstep.runtime.trees import widen
 
-_SIMILARITY_RATE = 0.01
+_SIMILARITY_GRADIENT_SCALE = 0.01
+"""The similarity's weight and bias learn this much more slowly, as published."""
+
+# Log-mel inputs are floored, and then brought to about zero mean and a variance of 1.
+_LOG_MEL_FLOOR = -16
+_LOG_MEL_OFFSET = 9
+_LOG_MEL_SCALE = 3
 
 
 @dataclass(frozen=True)
 class SpeakerEncoderConfig:
-    """The defaults are SV2TTS's."""
+    """The sizes of a speaker encoder. The defaults are SV2TTS's."""
 
     hidden: int = 256
     layers: int = 3
     embedding: int = 256
     window_frames: int = 160
+    """The length of the windows that are embedded."""
     stacked_frames: int = 1
     """How many frames the LSTM takes at a step."""
     reads: Literal["power", "logs"] = "power"
+    """Whether the LSTM reads mel powers or their logarithms."""
     pools: Literal["last", "mean"] = "last"
+    """Whether the embedding comes from the last step's output or from the mean of all."""
 
 
 def unit(x: Tensor) -> Tensor:
+    """Scale the vectors along the last dimension to a length of 1."""
     normalised: Tensor = x / (torch.linalg.vector_norm(x, dim=-1, keepdim=True) + 1e-5)
     return normalised
 
 
 class SpeakerEncoder(nn.Module):
-    def __init__(self, shape: SpeakerEncoderConfig, bands: int) -> None:
+    """An LSTM and a linear layer, which embed an utterance's voice."""
+
+    def __init__(self, config: SpeakerEncoderConfig, bands: int) -> None:
         super().__init__()
-        self.shape, self.plain = shape, False
+        self.config = config
+        self.shape = config
+        self.plain = False
+        """Whether to run the reference implementation, which is PyTorch's LSTM."""
         self.similarity_weight = nn.Parameter(torch.tensor([10.0]))
         self.similarity_bias = nn.Parameter(torch.tensor([-5.0]))
-        self.lstm = nn.LSTM(bands * shape.stacked_frames, shape.hidden, shape.layers)
-        self.linear = nn.Linear(shape.hidden, shape.embedding)
+        self.lstm = nn.LSTM(bands * config.stacked_frames, config.hidden, config.layers)
+        self.linear = nn.Linear(config.hidden, config.embedding)
 
     def forward(self, mels: Tensor, lengths: Sequence[int] | None = None) -> Tensor:
-        """Logarithms of mel powers, ``(batch, frames, bands)``, to unit vectors."""
-        shape, (batch, frames, _) = self.shape, mels.shape
-        x = mels.exp() if shape.reads == "power" else (mels.clamp(min=-16) + 9) / 3
-        x = x[:, : frames - frames % shape.stacked_frames]
-        counts = [length // shape.stacked_frames for length in lengths or [frames] * batch]
-        steps = Steps(counts, mels.device)
-        x = steps.pack(x.reshape(batch, frames // shape.stacked_frames, -1))
-        x = steps.pad(layer.run(self.lstm, x, steps, self.plain))
-        ends = send(torch.tensor(counts), x.device)
-        if shape.pools == "mean":
-            return unit(widen(self.linear(x.sum(1) / ends[:, None])))
-        return unit(widen(self.linear(x[torch.arange(batch, device=x.device), ends - 1]).relu()))
+        """Map log-mel powers, ``(batch, frames, bands)``, to normalised ``(batch, embedding)``."""
+        batch, frames, _ = mels.shape
+        if self.config.reads == "power":
+            x = mels.exp()
+        else:
+            x = (mels.clamp(min=_LOG_MEL_FLOOR) + _LOG_MEL_OFFSET) / _LOG_MEL_SCALE
+
+        stacked = self.config.stacked_frames
+        lengths = lengths or [frames] * batch
+        step_counts = [length // stacked for length in lengths]
+        steps = Steps(step_counts, mels.device)
+        time = frames // stacked
+        x = steps.pack(x[:, : time * stacked].reshape(batch, time, -1))
+        x = steps.pad(run_rnn(self.lstm, x, steps, self.plain))
+
+        ends = send(torch.tensor(step_counts), x.device)
+        if self.config.pools == "mean":
+            mean_output = x.sum(1) / ends[:, None]
+            return unit(widen(self.linear(mean_output)))
+        last_output = x[torch.arange(batch, device=x.device), ends - 1]
+        return unit(widen(self.linear(last_output).relu()))
 
     def similarity(self, embeddings: Tensor, share: float = 1.0) -> Tensor:
-        """``(speakers, utterances, width)`` against each centroid, which leaves its own out.
+        """Score each of ``embeddings (speakers, utterances, width)`` against each centroid.
 
-        The scale and the offset get ``share`` of their gradient, which is slowed as published.
+        The result is ``(speakers, utterances, speakers)``. An utterance is left out of its own
+        speaker's centroid. The similarity's weight and bias get only ``share`` of their gradient,
+        for a loss that is computed several times in a step.
         """
+        speakers, utterances, _ = embeddings.shape
         with torch.autocast(embeddings.device.type, enabled=False):
-            sums, count = embeddings.sum(1, keepdim=True), embeddings.shape[1]
-            cosines = embeddings @ unit(sums[:, 0] / count).T
-            own = (embeddings * unit((sums - embeddings) / (count - 1))).sum(2, keepdim=True)
-            is_own = torch.eye(len(sums), dtype=torch.bool, device=sums.device)[:, None]
-            weight, bias = (
-                torch.lerp(p.detach(), p, _SIMILARITY_RATE * share)
-                for p in (self.similarity_weight, self.similarity_bias)
-            )
-            return torch.where(is_own, own, cosines) * weight + bias
+            sums = embeddings.sum(1, keepdim=True)
+            centroids = unit(sums[:, 0] / utterances)
+            cosines = embeddings @ centroids.T
+            own_centroids = unit((sums - embeddings) / (utterances - 1))
+            own_cosines = (embeddings * own_centroids).sum(2, keepdim=True)
+            is_own = torch.eye(speakers, dtype=torch.bool, device=embeddings.device)[:, None]
+            weight = _scale_gradient(self.similarity_weight, _SIMILARITY_GRADIENT_SCALE * share)
+            bias = _scale_gradient(self.similarity_bias, _SIMILARITY_GRADIENT_SCALE * share)
+            return torch.where(is_own, own_cosines, cosines) * weight + bias
 
     def loss(self, embeddings: Tensor, speakers: Sequence[int], share: float = 1.0) -> Tensor:
-        """Summed over the utterances. Two groups of one speaker are not each other's negatives."""
-        scores, names = self.similarity(embeddings, share), torch.tensor(speakers)
-        is_twin = (names[:, None] == names).fill_diagonal_(False)[:, None]
-        scores = scores.masked_fill(send(is_twin, scores.device), -math.inf)
+        """Sum the softmax loss over ``embeddings (groups, utterances, width)``.
+
+        ``speakers`` has each group's speaker. Two groups of one are not each other's negatives.
+        """
+        scores = self.similarity(embeddings, share)
+        speaker_ids = torch.tensor(speakers)
+        is_same_speaker = (speaker_ids[:, None] == speaker_ids).fill_diagonal_(False)[:, None]
+        scores = scores.masked_fill(send(is_same_speaker, scores.device), -math.inf)
         return -F.log_softmax(scores, 2).diagonal(dim1=0, dim2=2).sum()
+
+
+def _scale_gradient(parameter: Tensor, scale: float) -> Tensor:
+    """Return the same value, through which ``scale`` times the gradient flows."""
+    return torch.lerp(parameter.detach(), parameter, scale)

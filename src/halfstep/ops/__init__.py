@@ -1,1 +1,1 @@
-"""Losses and kernels, each with its reference implementation beside its fast versions."""
+"""Losses and kernels. Each module says what the reference implementation of its fast code is."""

@@ -1,4 +1,8 @@
-"""Dropout that draws one random number per mask on a CPU, instead of one per element."""
+"""Dropout that draws one random number per mask on a CPU, instead of one per element.
+
+A mask is a window into a *tape*: a long, fixed sequence of Bernoulli draws. The reference
+implementation is ``F.dropout``, which other devices use.
+"""
 
 import functools
 from typing import Any, Literal
@@ -7,65 +11,85 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
-_OFFSETS = 1 << 20
+from halfstep.runtime import torch_compat
 
+_TAPE_OFFSETS = 1 << 20
+"""How many places of the tape a mask can start at."""
 
-@functools.lru_cache(maxsize=32)
-def _tape(rate: float, length: int, dtype: torch.dtype) -> Tensor:
-    """Independent Bernoulli draws, scaled by 1 / (1 - rate). A longer tape extends a shorter."""
-    keep = np.random.default_rng(0).random(length, dtype=np.float32) >= rate
-    # Out of a memory limit's sight, or a resumed run would count it at another step.
-    with torch.inference_mode(False), _disable_current_modes():
-        return torch.from_numpy(keep).to(dtype).div_(1 - rate)
-
-
-def tape_mask(like: Tensor, rate: float) -> Tensor:
-    """A dropout mask in the shape of ``like``: a window at a random offset into a fixed tape.
-
-    Its elements are independent, as stock dropout's are. The offset comes from torch's global
-    generator, so seeding, replays and activation checkpointing work as usual. The mask is a view:
-    keeping it for the backward pass takes no memory.
-    """
-    size = like.numel()
-    tape = _tape(rate, _OFFSETS + max(_OFFSETS, 1 << (size - 1).bit_length()), like.dtype)
-    offset = int(torch.randint(_OFFSETS, ()))
-    return tape[offset : offset + size].view(like.shape)
-
-
-class _Activated(torch.autograd.Function):
-    """These are a model's widest tensors, so both passes work in place."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor, activation: str) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.mask, ctx.derivative = mask, getattr(torch.ops.aten, f"{activation}_backward")
-        out: Tensor = getattr(F, activation)(x).mul_(mask)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        grad = grad.contiguous().mul_(ctx.mask)
-        return ctx.derivative.grad_input(grad, *ctx.saved_tensors, grad_input=grad), None, None
+Activation = Literal["silu", "gelu"]
 
 
 class Dropout(nn.Dropout):
-    """``nn.Dropout`` with taped masks on a CPU, where drawing them is a fifth of a stock step."""
+    """``nn.Dropout`` with taped masks on a CPU, where drawing masks would be a fifth of a step."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """Zero each element with probability ``p`` in training, and scale the others up."""
         if self.training and 0 < self.p < 1 and input.device.type == "cpu":
             return input * tape_mask(input, self.p)
         return F.dropout(input, self.p, self.training)
 
-    def after(self, activation: Literal["silu", "gelu"], x: Tensor) -> Tensor:
-        """``self(activation(x))``, for a result that one layer alone reads."""
-        if self.training and 0 < self.p < 1 and x.is_cpu:
-            out: Tensor = _Activated.apply(x, tape_mask(x, self.p), activation)  # type: ignore[no-untyped-call]
-        else:
-            out = self(getattr(F, activation)(x))
-        return out
+    def after_activation(self, activation: Activation, x: Tensor) -> Tensor:
+        """Compute ``self(activation(x))``, for a result that one layer alone reads.
 
-    def mask(self, ones: Tensor) -> Tensor:
-        """The mask alone, for a loop that applies it by itself."""
-        return tape_mask(ones, self.p) if ones.is_cpu else F.dropout(ones.contiguous(), self.p)
+        The backward pass overwrites the result's gradient, so no other layer may share that.
+        """
+        if self.training and 0 < self.p < 1 and x.is_cpu:
+            output: Tensor = _ActivationDropout.apply(x, tape_mask(x, self.p), activation)  # type: ignore[no-untyped-call]
+        else:
+            output = self(getattr(F, activation)(x))
+        return output
+
+    def draw_mask(self, ones: Tensor) -> Tensor:
+        """Draw a scaled mask in the shape of ``ones``, for a loop that applies it by itself."""
+        if ones.is_cpu:
+            return tape_mask(ones, self.p)
+        return F.dropout(ones.contiguous(), self.p)
+
+
+def tape_mask(like: Tensor, probability: float) -> Tensor:
+    """Draw a dropout mask in the shape of ``like``: a window at a random offset into the tape.
+
+    Its elements are independent, as those of PyTorch's masks are. The offset comes from torch's
+    global generator, so seeding, replays and activation checkpointing work as usual. The mask is a
+    view: keeping it for the backward pass takes no memory.
+    """
+    size = like.numel()
+    next_power_of_two = 1 << (size - 1).bit_length()
+    tape_length = _TAPE_OFFSETS + max(_TAPE_OFFSETS, next_power_of_two)
+    tape = _tape(probability, tape_length, like.dtype)
+    offset = int(torch.randint(_TAPE_OFFSETS, ()))
+    return tape[offset : offset + size].view(like.shape)
+
+
+@functools.lru_cache(maxsize=32)
+def _tape(probability: float, length: int, dtype: torch.dtype) -> Tensor:
+    """Make Bernoulli draws, scaled by 1 / (1 - probability). A longer tape extends a shorter."""
+    is_kept = np.random.default_rng(0).random(length, dtype=np.float32) >= probability
+    # A memory limit must not see the tape, or a resumed run would count it at another step.
+    with torch.inference_mode(False), torch_compat.without_operator_hooks():
+        return torch.from_numpy(is_kept).to(dtype).div_(1 - probability)
+
+
+class _ActivationDropout(torch.autograd.Function):
+    """An activation and dropout. These are a model's widest tensors, so both passes work in place.
+
+    ``output = activation(x) * mask``, and ``grad_x = grad_output * mask * activation'(x)``.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Tensor, activation: Activation) -> Tensor:
+        """Apply the activation, and then the mask."""
+        ctx.save_for_backward(x)
+        ctx.mask = mask
+        ctx.activation_backward = getattr(torch.ops.aten, f"{activation}_backward")
+        output: Tensor = getattr(F, activation)(x).mul_(mask)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        """Return the gradient of ``x``, in the memory of ``grad_output``."""
+        [x] = ctx.saved_tensors
+        grad_output = grad_output.contiguous().mul_(ctx.mask)
+        grad_x = ctx.activation_backward.grad_input(grad_output, x, grad_input=grad_output)
+        return grad_x, None, None

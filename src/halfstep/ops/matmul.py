@@ -1,9 +1,10 @@
-"""A few rows times one matrix, many times over."""
+"""A matmul of a few rows by one matrix, many times over. Its reference is ``F.linear``."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.runtime import torch_compat
 from halfstep.runtime.system.hardware import processor
 from halfstep.runtime.trees import HALF_TYPES
 
@@ -11,12 +12,14 @@ _PACK_FROM_ELEMENTS = 1 << 15
 
 
 class PackedMatmul:
-    """``x @ weight.T + bias`` without autograd, in the weight's type.
+    """Computes ``x @ weight.T + bias`` without autograd, in the weight's dtype.
 
-    BLAS rearranges the matrix for its kernel at every call, which with 16 rows takes several times
-    as long as multiplying. So on a CPU it is rearranged once. Half precision that the processor
-    lacks is widened once too. Call it with autograd off: if a gradient might follow, oneDNN gives a
-    rearranged matrix to its reference kernel, which is hundreds of times slower.
+    BLAS packs the matrix into its kernel's layout at every call, which with 16 rows takes several
+    times as long as multiplying. So on a CPU it is packed once, for inputs of about ``rows`` rows.
+    Half precision that the processor lacks is converted to fp32 once too.
+
+    Call it with autograd off: if a gradient might follow, oneDNN gives a packed matrix to its
+    reference kernel, which is hundreds of times slower.
     """
 
     def __init__(self, weight: Tensor, rows: int, bias: Tensor | None = None) -> None:
@@ -26,26 +29,32 @@ class PackedMatmul:
             and rows > 1
             and weight.dtype != torch.float64
             and weight.numel() >= _PACK_FROM_ELEMENTS
-            and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+            and torch_compat.has_onednn_packing()
         )
-        self._widens = weight.is_cpu and weight.dtype in HALF_TYPES
-        self._widens &= not (
-            self._widens and self._is_packed and processor().multiplies(self._dtype)
-        )
-        weight = weight.detach().float() if self._widens else weight.detach()
+        self._computes_in_fp32 = False
+        if weight.is_cpu and weight.dtype in HALF_TYPES:
+            has_half_kernel = self._is_packed and processor().multiplies(weight.dtype)
+            self._computes_in_fp32 = not has_half_kernel
+
+        weight = weight.detach()
+        if self._computes_in_fp32:
+            weight = weight.float()
         self._bias = None if bias is None else bias.detach().to(weight.dtype).contiguous()
         if self._is_packed:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows)
-            self._multiply = torch.ops.mkldnn._linear_pointwise.default
+            self._weight = torch_compat.onednn_pack(weight.contiguous(), rows)
+        elif bias is None:
+            self._weight = weight.T  # as ``mm`` takes it
         else:
-            self._weight = weight if bias is not None else weight.T
+            self._weight = weight
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x.float() if self._widens else x
+        """Map ``(rows, inputs)`` to ``(rows, outputs)``."""
+        if self._computes_in_fp32:
+            x = x.float()
         if self._is_packed:
-            out: Tensor = self._multiply(x, self._weight, self._bias, "none", [], "")
+            output = torch_compat.onednn_linear(x, self._weight, self._bias)
         elif self._bias is None:
-            out = x.mm(self._weight)
+            output = x.mm(self._weight)
         else:
-            out = F.linear(x, self._weight, self._bias)
-        return out.to(self._dtype) if self._widens else out
+            output = F.linear(x, self._weight, self._bias)
+        return output.to(self._dtype) if self._computes_in_fp32 else output

@@ -1,22 +1,29 @@
-"""Lattice-free MMI over the CTC topology, as a batched forward-backward.
+"""Lattice-free MMI over the CTC topology, as a batched forward-backward algorithm.
+
+The loss is ``log(denominator) - log(numerator)``: the total score of all phone sequences against
+that of the transcript's.
 
 A graph is a set of nodes, each a phone that lasts for one frame or more and may be followed by
-blanks. Two equal phones in a row need a blank between them. Node 0 stands for both the start and
-the end, and class 0 for the blank. Going from one node to the next costs the phones' bigram.
+blanks. Two equal phones in a row need a blank between them. Node 0 is both the start and the end,
+and class 0 is the blank. Going from one node to the next costs the phones' bigram.
 
 The backward recursion is the forward one of the reversed graph over the reversed frames, so both
-run in one loop as twice the batch. That halves the kernels, which set the pace on a GPU.
+run in one loop over ``rows = 2 * batch``. That halves the kernels, which set the pace on a GPU.
+
+The reference implementation runs each loop once over all frames. The fast path replays the same
+loops as CUDA graphs.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.ops.dtypes import at_least_fp32
 from halfstep.runtime.cuda.graphs import Tensors, in_chunks, scan
 from halfstep.runtime.cuda.shapes import rounded
 from halfstep.runtime.cuda.transfer import send
@@ -24,12 +31,22 @@ from halfstep.runtime.fast_paths import FastPath
 
 GRAPHED = FastPath("LF-MMI in CUDA graphs")
 
-_NEVER = -1e30  # minus infinity would give NaN where two of them are subtracted
+_LOG_ZERO = -1e30  # minus infinity would give NaN where two of them are subtracted
+
+# A CUDA graph is recorded for each shape, so sizes are rounded up to multiples of these.
+_BATCH_MULTIPLE = 8
+_NODE_MULTIPLE = 32
+
+# The numerator's state has three planes: the scores of being in a node's phone, in its blank, and
+# in either.
+_PLANES = 3
+_BLANK_PLANE = 1
+_EITHER_PLANE = 2
 
 
 @dataclass(frozen=True)
 class Graphs:
-    """The ways in which each transcript of a batch can be said."""
+    """The numerator graphs of a batch: the ways in which each transcript can be pronounced."""
 
     phones: Tensor
     """``(batch, nodes)``: each node's class, with 0 for node 0 and for padding."""
@@ -44,37 +61,44 @@ def mmi_losses(
     bigram: Tensor,
     ctc_weight: float = 0.0,
 ) -> Tensor:
-    """Each transcript's negative log-posterior, which is infinite if it cannot align.
+    """Compute each transcript's negative log-posterior, which is infinite if it cannot align.
 
-    ``log_probs (batch, time, classes)``. ``bigram (classes, classes)`` holds log-probabilities,
-    with row 0 for the start and column 0 for the end.
+    ``log_probs`` is ``(batch, time, classes)``, with ``frames`` real frames in each row.
+    ``bigram (classes, classes)`` holds log-probabilities, with row 0 for the start and column 0 for
+    the end. The result is ``(batch,)``.
 
     CTC is the same numerator over a denominator of 1, so ``ctc_weight`` of it costs nothing.
     """
-    wide = torch.promote_types(log_probs.dtype, torch.float32)
-    batch, scores = len(frames), log_probs.to(wide)
-    if GRAPHED.is_on:  # a CUDA graph is recorded for each shape, so there are few
-        rows, nodes = rounded(batch, 8) - batch, graphs.phones.shape[1]
-        more = 0, rounded(nodes, 32) - nodes
-        scores = F.pad(scores, (0, 0, 0, in_chunks(scores.shape[1]) - scores.shape[1], 0, rows))
-        neighbours = F.pad(graphs.neighbours, (*more, 0, 0, 0, 0, 0, rows), value=-1)
-        graphs = Graphs(F.pad(graphs.phones, (*more, 0, rows)), neighbours)
-        frames = [*frames, *[1] * rows]
-    given = scores, frames, graphs, bigram.to(wide), 1 - ctc_weight
-    losses: Tensor = _Mmi.apply(*given)  # type: ignore[no-untyped-call]
+    batch = len(frames)
+    dtype = at_least_fp32(log_probs.dtype)
+    scores = log_probs.to(dtype)
+    if GRAPHED.is_on:
+        time = scores.shape[1]
+        more_rows = rounded(batch, _BATCH_MULTIPLE) - batch
+        scores = F.pad(scores, (0, 0, 0, in_chunks(time) - time, 0, more_rows))
+        graphs = _pad_graphs(graphs, more_rows)
+        frames = list(frames) + [1] * more_rows
+    losses: Tensor = _MmiLoss.apply(scores, frames, graphs, bigram.to(dtype), 1 - ctc_weight)  # type: ignore[no-untyped-call]
     return losses[:batch]
 
 
-def _over_time(
-    body: Callable[..., Tensors], fixed: Tensors, state: Tensor, **frames: Tensor
-) -> Tensors:
-    if GRAPHED.is_on:
-        return scan(body, fixed, {"state": state}, frames)
-    return body(**fixed, state=state, **frames)
+def _pad_graphs(graphs: Graphs, more_rows: int) -> Graphs:
+    nodes = graphs.phones.shape[1]
+    more_nodes = rounded(nodes, _NODE_MULTIPLE) - nodes
+    return Graphs(
+        neighbours=F.pad(graphs.neighbours, (0, more_nodes, 0, 0, 0, 0, 0, more_rows), value=-1),
+        phones=F.pad(graphs.phones, (0, more_nodes, 0, more_rows)),
+    )
 
 
-class _Mmi(torch.autograd.Function):
-    """Only the gradient is kept for the backward pass, not the recursions' tables."""
+class _MmiLoss(torch.autograd.Function):
+    """The loss and its gradient, with ``w`` for the denominator's weight::
+
+        loss = w log(denominator) - log(numerator)
+        d loss / d scores[t, c] = w denominator_occupancy[t, c] - numerator_occupancy[t, c]
+
+    Only that gradient is kept for the backward pass, not the recursions' tables.
+    """
 
     @staticmethod
     def forward(
@@ -83,152 +107,240 @@ class _Mmi(torch.autograd.Function):
         frames: Sequence[int],
         graphs: Graphs,
         bigram: Tensor,
-        share: float,
+        denominator_weight: float,
     ) -> Tensor:
-        clock = _Clock(frames, scores.shape[1], scores.device)
-        both = clock.both_ways(scores.transpose(0, 1))
-        ours, our_phones = _numerator(both, clock, graphs, bigram)
-        every, all_phones = _denominator(both, clock, bigram)
-        unaligned = ours < _NEVER / 2
+        """Map ``scores (batch, time, classes)`` to the losses, ``(batch,)``."""
+        timeline = _Timeline(frames, scores.shape[1], scores.device)
+        two_way_scores = timeline.in_both_directions(scores.transpose(0, 1))
+        numerator = _numerator(two_way_scores, timeline, graphs, bigram)
+        denominator = _denominator(two_way_scores, timeline, bigram)
+        cannot_align = numerator.log_total < _LOG_ZERO / 2
+
+        grad_scores = denominator_weight * denominator.occupancy - numerator.occupancy
         # A frame is a blank whenever it is no phone, so the blank's occupancy needs no table.
-        grad = share * all_phones - our_phones
-        grad[..., 0] = share - 1 - grad[..., 1:].sum(-1)
-        ctx.save_for_backward(grad.masked_fill_((clock.is_past | unaligned)[..., None], 0))
-        return (share * every - ours).masked_fill_(unaligned, torch.inf)
+        grad_scores[..., 0] = denominator_weight - 1 - grad_scores[..., 1:].sum(-1)
+        grad_scores.masked_fill_((timeline.is_padding | cannot_align)[..., None], 0)
+        ctx.save_for_backward(grad_scores)
+
+        losses = denominator_weight * denominator.log_total - numerator.log_total
+        return losses.masked_fill_(cannot_align, torch.inf)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return (ctx.saved_tensors[0] * grad[:, None]).transpose(0, 1), None, None, None, None
+    def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradient of the scores."""
+        [grad_scores] = ctx.saved_tensors
+        return (grad_scores * grad_losses[:, None]).transpose(0, 1), None, None, None, None
 
 
-class _Clock:
-    """Reverses each utterance within its own length. Tensors are ``(time, batch, ...)``."""
+class _PathSum(NamedTuple):
+    """What the forward-backward algorithm finds for one graph."""
+
+    log_total: Tensor
+    """``(batch,)``: the logarithm of the summed scores of all paths."""
+    occupancy: Tensor
+    """``(time, batch, classes)``: each phone's posterior probability."""
+
+
+class _Timeline:
+    """Relates the two directions of time, for utterances of different lengths.
+
+    Tensors are ``(time, batch, ...)``, or ``(time, 2 * batch, ...)`` with the forward rows first.
+    """
 
     def __init__(self, frames: Sequence[int], time: int, device: torch.device) -> None:
-        left = torch.from_numpy(np.asarray(frames) - 1 - np.arange(time)[:, None])
-        left = send(left, device)
-        self.is_past, self._mirror = left < 0, left.clamp(min=0)[..., None]
+        frames_left = torch.from_numpy(np.asarray(frames) - 1 - np.arange(time)[:, None])
+        frames_left = send(frames_left, device)
         self.batch = len(frames)
+        self.is_padding = frames_left < 0
+        self._reversed_frames = frames_left.clamp(min=0)[..., None]
 
-    def mirrored(self, values: Tensor) -> Tensor:
-        return values.gather(0, self._mirror.expand_as(values))
+    def reverse(self, values: Tensor) -> Tensor:
+        """Reverse each utterance within its own length."""
+        return values.gather(0, self._reversed_frames.expand_as(values))
 
-    def both_ways(self, values: Tensor) -> Tensor:
-        return torch.cat([values, self.mirrored(values)], dim=1)
+    def in_both_directions(self, values: Tensor) -> Tensor:
+        """Append the reversed utterances to the batch."""
+        return torch.cat([values, self.reverse(values)], dim=1)
 
-    def at_end(self, values: Tensor) -> Tensor:
-        """The forward direction's row at each utterance's last frame."""
-        return values[:, : self.batch].gather(0, self._mirror[:1].expand(1, -1, values.shape[2]))[0]
+    def at_last_frame(self, values: Tensor) -> Tensor:
+        """Pick the forward direction's row at each utterance's last frame: ``(batch, width)``."""
+        last_frames = self._reversed_frames[:1].expand(1, -1, values.shape[2])
+        return values[:, : self.batch].gather(0, last_frames)[0]
 
-    def occupancy(self, entered: Tensor, emitted: Tensor, total: Tensor) -> Tensor:
-        """The chance of being in each node's phone. ``entered`` lacks the frame's own score."""
-        forward, backward = entered.chunk(2, dim=1)
-        joint = self.mirrored(backward).add_(forward).add_(emitted[:, : self.batch])
-        return joint.sub_(total[:, None]).exp_()
+    def occupancy(self, arrivals: Tensor, emissions: Tensor, log_total: Tensor) -> Tensor:
+        """Compute the probability of being in each node's phone, ``(time, batch, nodes)``.
+
+        ``arrivals`` holds both directions' log-scores, which lack the frame's own emission.
+        """
+        forward, backward = arrivals.chunk(2, dim=1)
+        joint = self.reverse(backward).add_(forward).add_(emissions[:, : self.batch])
+        return joint.sub_(log_total[:, None]).exp_()
 
 
-def _numerator(
-    both: Tensor, clock: _Clock, graphs: Graphs, bigram: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The log of the paths' total, and the phones' occupancy ``(time, batch, classes)``.
+def _run_over_time(
+    recursion: Callable[..., Tensors], fixed: Tensors, state: Tensor, sequences: Tensors
+) -> Tensors:
+    if GRAPHED.is_on:
+        return scan(recursion, fixed, {"state": state}, sequences)
+    return recursion(**fixed, state=state, **sequences)
+
+
+def _numerator(scores: Tensor, timeline: _Timeline, graphs: Graphs, bigram: Tensor) -> _PathSum:
+    """Sum over the paths through the transcripts' graphs, for ``scores (time, rows, classes)``.
 
     It works with logarithms, since the only path that will end well may be far behind the best.
     """
-    phones, time = graphs.phones.repeat(2, 1), len(both)
-    sources, weights = _arcs(graphs, bigram)
-    emitted = both.gather(2, phones.expand(time, -1, -1)).masked_fill_(phones == 0, _NEVER)
-    state = both.new_full((3, *phones.shape), _NEVER)
-    state[1:, :, 0] = 0
-    arcs = {"sources": sources, "weights": weights}
-    tables = _over_time(_along_arcs, arcs, state, emitted=emitted, blanks=both[..., :1])
+    time, _, classes = scores.shape
+    phones = graphs.phones.repeat(2, 1)
+    arc_sources, arc_weights = _incoming_arcs(graphs, bigram)
+    emissions = scores.gather(2, phones.expand(time, -1, -1)).masked_fill_(phones == 0, _LOG_ZERO)
+    state = scores.new_full((_PLANES, *phones.shape), _LOG_ZERO)
+    state[_BLANK_PLANE:, :, 0] = 0  # every path starts in the blank of node 0
+    tables = _run_over_time(
+        _numerator_recursion,
+        fixed={"arc_sources": arc_sources, "arc_weights": arc_weights},
+        state=state,
+        sequences={"emissions": emissions, "blank_emissions": scores[..., :1]},
+    )
 
-    last = graphs.neighbours[:, 0, :, 0]
-    closing = bigram[graphs.phones.gather(1, last.clamp(min=0)), 0].masked_fill_(last < 0, _NEVER)
-    total = (clock.at_end(tables["anywhere"]).gather(1, last.clamp(min=0)) + closing).logsumexp(1)
-    by_node = clock.occupancy(tables["entered"], emitted, total)
-    by_class = both.new_zeros(time, clock.batch, both.shape[2])
-    return total, by_class.scatter_add_(2, graphs.phones.expand_as(by_node), by_node)
+    final_nodes = graphs.neighbours[:, 0, :, 0]  # those before node 0
+    final_phones = graphs.phones.gather(1, final_nodes.clamp(min=0))
+    final_weights = bigram[final_phones, 0].masked_fill_(final_nodes < 0, _LOG_ZERO)
+    final_scores = timeline.at_last_frame(tables["node_scores"]).gather(1, final_nodes.clamp(min=0))
+    log_total = (final_scores + final_weights).logsumexp(1)
+
+    by_node = timeline.occupancy(tables["arrivals"], emissions, log_total)
+    by_class = scores.new_zeros(time, timeline.batch, classes)
+    by_class.scatter_add_(2, graphs.phones.expand_as(by_node), by_node)
+    return _PathSum(log_total, occupancy=by_class)
 
 
-def _along_arcs(
-    sources: Tensor, weights: Tensor, state: Tensor, emitted: Tensor, blanks: Tensor
+def _numerator_recursion(
+    arc_sources: Tensor,
+    arc_weights: Tensor,
+    state: Tensor,
+    emissions: Tensor,
+    blank_emissions: Tensor,
 ) -> Tensors:
-    """``state (3, rows, nodes)`` is the score of being in a node's phone, its blank, and either."""
-    entered, anywhere, state = torch.empty_like(emitted), torch.empty_like(emitted), state.clone()
-    flat, (in_phone, in_blank, either) = state.view(-1), state
-    for of_phones, of_blank, entering, kept in zip(emitted, blanks, entered, anywhere, strict=True):
-        ways = flat.index_select(0, sources).view_as(weights).add_(weights)
-        while len(ways) > 2:
-            ways = torch.logaddexp(*ways.chunk(2))
-        torch.add(torch.logaddexp(*ways, out=entering), of_phones, out=in_phone)
-        torch.add(either, of_blank, out=in_blank)
-        kept.copy_(torch.logaddexp(in_phone, in_blank, out=either))
-    return {"state": state, "entered": entered, "anywhere": anywhere}
+    """Advance ``state (3, rows, nodes)`` over ``emissions (time, rows, nodes)``.
 
+    At each frame::
 
-def _arcs(graphs: Graphs, bigram: Tensor) -> tuple[Tensor, Tensor]:
-    """Each phone's ways in: indices into the flat state, and weights ``(ways, rows, nodes)``.
-
-    The first way is to stay. Their number is a power of two, so that they add up in pairs.
+        arrival = logsumexp over arcs of (state[arc_source] + arc_weight)
+        in_phone = arrival + emission
+        in_blank = in_either + blank_emission
+        in_either = logaddexp(in_phone, in_blank)
     """
-    phones, size = graphs.phones, 2 * graphs.phones.numel()
-    others = graphs.neighbours.permute(2, 1, 0, 3)  # (arcs, direction, batch, nodes)
-    theirs = phones.expand_as(others).gather(3, others.clamp(min=0))
-    ours = phones.expand_as(theirs[:, 0])
-    weights = torch.stack([bigram[theirs[:, 0], ours], bigram[ours, theirs[:, 1]]], dim=1)
-    own = torch.arange(size, device=phones.device).view(1, 2, *phones.shape)
-    sources = own[..., :1] + others.clamp(min=0) + size * torch.where(theirs == phones, 1, 2)
-    spare = (0, 0, 0, 0, 0, 0, 0, 2 ** len(others).bit_length() - len(others) - 1)
-    sources = F.pad(torch.cat([own, sources]), spare)
-    weights = torch.cat([torch.zeros_like(weights[:1]), weights.masked_fill_(others < 0, _NEVER)])
-    return sources.flatten(), F.pad(weights, spare, value=_NEVER).flatten(1, 2)
+    arrivals = torch.empty_like(emissions)
+    node_scores = torch.empty_like(emissions)
+    state = state.clone()
+    flat_state = state.view(-1)
+    in_phone, in_blank, in_either = state
+    frames = zip(emissions, blank_emissions, arrivals, node_scores, strict=True)
+    for emission, blank_emission, arrival, node_score in frames:
+        by_arc = flat_state.index_select(0, arc_sources).view_as(arc_weights).add_(arc_weights)
+        while len(by_arc) > 2:
+            by_arc = torch.logaddexp(*by_arc.chunk(2))
+        torch.logaddexp(*by_arc, out=arrival)
+        torch.add(arrival, emission, out=in_phone)
+        torch.add(in_either, blank_emission, out=in_blank)
+        torch.logaddexp(in_phone, in_blank, out=in_either)
+        node_score.copy_(in_either)
+    return {"state": state, "arrivals": arrivals, "node_scores": node_scores}
 
 
-def _denominator(both: Tensor, clock: _Clock, bigram: Tensor) -> tuple[Tensor, Tensor]:
-    """As ``_numerator``, for the graph with one node for each phone and every arc.
+def _incoming_arcs(graphs: Graphs, bigram: Tensor) -> tuple[Tensor, Tensor]:
+    """List the arcs into each phone: indices into the flat state, weights ``(arcs, rows, nodes)``.
 
-    Any phone can follow any other, so no path is ever far behind, and scaled probabilities serve.
-    A frame is then one matrix product: in doubles, which TF32 leaves alone, and with ``out``,
-    which autocast does.
+    The first arc is the self-loop. Their number is a power of two, so that they add up in pairs.
     """
-    exact = torch.float32 if both.device.type == "mps" else torch.float64
-    (time, rows, classes), scores = both.shape, both.to(exact)
+    phones = graphs.phones
+    plane_size = 2 * phones.numel()
+    neighbours = graphs.neighbours.permute(2, 1, 0, 3)  # (arcs, direction, batch, nodes)
+    neighbour_phones = phones.expand_as(neighbours).gather(3, neighbours.clamp(min=0))
+    phones_before, phones_after = neighbour_phones.unbind(1)
+    own_phones = phones.expand_as(phones_before)
+    weights = torch.stack([bigram[phones_before, own_phones], bigram[own_phones, phones_after]], 1)
+
+    self_loops = torch.arange(plane_size, device=phones.device).view(1, 2, *phones.shape)
+    row_starts = self_loops[..., :1]
+    sources = row_starts + neighbours.clamp(min=0)
+    # A phone can follow an equal one only through that one's blank.
+    sources = sources + plane_size * torch.where(
+        neighbour_phones == phones, _BLANK_PLANE, _EITHER_PLANE
+    )
+
+    arc_count = len(neighbours) + 1
+    next_power_of_two = 1 << (arc_count - 1).bit_length()
+    more_arcs = (0, 0, 0, 0, 0, 0, 0, next_power_of_two - arc_count)
+    sources = F.pad(torch.cat([self_loops, sources]), more_arcs)
+    self_loop_weights = torch.zeros_like(weights[:1])
+    weights = torch.cat([self_loop_weights, weights.masked_fill_(neighbours < 0, _LOG_ZERO)])
+    return sources.flatten(), F.pad(weights, more_arcs, value=_LOG_ZERO).flatten(1, 2)
+
+
+def _denominator(scores: Tensor, timeline: _Timeline, bigram: Tensor) -> _PathSum:
+    """Sum over all phone sequences: the graph with one node for each phone, and every arc.
+
+    Its states are the phones, and then their blanks. Any phone can follow any other, so no path is
+    ever far behind, and scaled probabilities serve. A frame is then one matmul: in doubles, which
+    TF32 leaves alone, and with ``out``, which autocast does.
+    """
+    time, rows, classes = scores.shape
+    result_dtype = scores.dtype
+    scores = scores.to(torch.float32 if scores.device.type == "mps" else torch.float64)
     peaks = scores.amax(2, keepdim=True)
-    chances = (scores - peaks).exp_()
-    emitted = torch.cat([chances, chances[..., :1].expand_as(chances)], dim=2)
-    emitted[..., 0] = 0  # node 0 has a blank, but no phone
-    pairs, same = bigram.to(exact).exp(), torch.eye(classes, dtype=exact, device=both.device)
-    pairs = torch.stack([pairs, pairs.T])
-    stay = same.expand_as(pairs)
-    moves = torch.cat(  # from each phone and then each blank, to each phone and then each blank
-        [torch.cat([pairs * (1 - same) + same, stay], 2), torch.cat([pairs, stay], 2)], 1
+    probabilities = (scores - peaks).exp_()
+    emissions = torch.cat([probabilities, probabilities[..., :1].expand_as(probabilities)], dim=2)
+    emissions[..., 0] = 0  # node 0 has a blank, but no phone
+
+    bigram = bigram.to(scores.dtype).exp()
+    transitions = _denominator_transitions(bigram)
+    state = scores.new_zeros(2, timeline.batch, 2 * classes)
+    state[..., classes] = 1  # every path starts in the blank of node 0
+    tables = _run_over_time(
+        _denominator_recursion,
+        fixed={"transitions": transitions},
+        state=state,
+        sequences={"emissions": emissions.view(time, *state.shape)},
     )
-    state = scores.new_zeros(2, clock.batch, 2 * classes)
-    state[..., classes] = 1
-    tables = _over_time(
-        _by_products, {"moves": moves}, state, emitted=emitted.view(time, *state.shape)
-    )
 
-    entered, gains = tables["entered"].view_as(emitted), tables["sums"].view(time, rows, 1).log_()
-    scale = _sums_before(gains + peaks)
-    ending = clock.at_end(entered * emitted).view(-1, 2, classes).sum(1) * pairs[0, :, 0]
-    total = ending.sum(1).log() + clock.at_end(scale + peaks)[:, 0]
-    phones = clock.occupancy(entered[..., :classes].log() + scale, scores, total)
-    return total.to(both.dtype), phones.to(both.dtype)
+    arrivals = tables["arrivals"].view_as(emissions)
+    log_sums = tables["sums"].view(time, rows, 1).log_()
+    log_scale = _exclusive_cumsum(log_sums + peaks)  # all that was divided out before each frame
+    final_scores = timeline.at_last_frame(arrivals * emissions).view(-1, 2, classes).sum(1)
+    final_scores = final_scores * bigram[:, 0]
+    log_total = final_scores.sum(1).log() + timeline.at_last_frame(log_scale + peaks)[:, 0]
+    occupancy = timeline.occupancy(arrivals[..., :classes].log() + log_scale, scores, log_total)
+    return _PathSum(log_total.to(result_dtype), occupancy.to(result_dtype))
 
 
-def _sums_before(values: Tensor) -> Tensor:
-    """Along time, by doubling, since CUDA's ``cumsum`` is not deterministic."""
-    sums = F.pad(values[:-1], (0, 0, 0, 0, 1, 0))
-    for shift in (1 << power for power in range((len(values) - 1).bit_length())):
-        sums = sums + F.pad(sums[:-shift], (0, 0, 0, 0, shift, 0))
-    return sums
+def _denominator_transitions(bigram: Tensor) -> Tensor:
+    """Build each direction's transition matrix, ``(2, states, states)``, from probabilities."""
+    identity = torch.eye(len(bigram), dtype=bigram.dtype, device=bigram.device)
+    to_phones = torch.stack([bigram, bigram.T])
+    to_own_blank = identity.expand_as(to_phones)
+    # Without a blank between them, two equal phones are one that goes on.
+    from_phones = torch.cat([to_phones * (1 - identity) + identity, to_own_blank], 2)
+    from_blanks = torch.cat([to_phones, to_own_blank], 2)
+    return torch.cat([from_phones, from_blanks], 1)
 
 
-def _by_products(moves: Tensor, state: Tensor, emitted: Tensor) -> Tensors:
-    """``state (2, batch, states)`` is scaled to a sum of 1 at each frame."""
-    entered, sums = torch.empty_like(emitted), torch.empty_like(emitted[..., :1])
-    for frame, entering, total in zip(emitted, entered, sums, strict=True):
-        state = torch.bmm(state, moves, out=entering) * frame
+def _denominator_recursion(transitions: Tensor, state: Tensor, emissions: Tensor) -> Tensors:
+    """Advance ``state (2, batch, states)``, which is scaled to a sum of 1 at each frame."""
+    arrivals = torch.empty_like(emissions)
+    sums = torch.empty_like(emissions[..., :1])
+    for emission, arrival, total in zip(emissions, arrivals, sums, strict=True):
+        state = torch.bmm(state, transitions, out=arrival) * emission
         state /= torch.sum(state, 2, keepdim=True, out=total)
-    return {"state": state, "entered": entered, "sums": sums}
+    return {"state": state, "arrivals": arrivals, "sums": sums}
+
+
+def _exclusive_cumsum(values: Tensor) -> Tensor:
+    """Sum all frames before each one, by doubling, since CUDA's ``cumsum`` is not deterministic."""
+    sums = F.pad(values[:-1], (0, 0, 0, 0, 1, 0))
+    shift = 1
+    while shift < len(values):
+        sums = sums + F.pad(sums[:-shift], (0, 0, 0, 0, shift, 0))
+        shift *= 2
+    return sums

@@ -13,60 +13,75 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
-_ITERATIONS = 5
+from halfstep.runtime import torch_compat
+
+_NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+_NEWTON_SCHULZ_ITERATIONS = 5
 _MOMENTUM = 0.95
 _ADAM_UPDATE_RMS = 0.2
-_NARROWEST = 16
+"""The typical size of AdamW's update. Muon's is scaled to it, so both take one learning rate."""
+_MIN_MATRIX_SIDE = 16
+"""A parameter with fewer rows or columns than this gets AdamW."""
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """``(count, rows, columns)`` with every singular value brought near 1.
+    """Bring every singular value of ``(count, rows, columns)`` near 1, by Newton-Schulz iteration.
 
-    The iteration runs on the Gram matrix of the shorter side, so the longer is touched twice only.
+    An iteration is ``X = (a + b G + c G^2) X``, with the Gram matrix ``G = X X^T``. It runs on the
+    Gram matrix of the shorter side, so the longer is touched twice only.
     """
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
-    a, b, c = _NEWTON_SCHULZ
+    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
     matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    gram, product = matrices @ matrices.mT, None
-    for remaining in reversed(range(_ITERATIONS)):
+    gram = matrices @ matrices.mT
+    all_factors = None
+    for iterations_left in reversed(range(_NEWTON_SCHULZ_ITERATIONS)):
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
-        product = factor if product is None else factor @ product
-        if remaining:
+        all_factors = factor if all_factors is None else factor @ all_factors
+        if iterations_left:
             gram = factor @ gram @ factor
-    assert product is not None
-    return product @ matrices
+    assert all_factors is not None
+    return all_factors @ matrices
 
 
 class Muon(torch.optim.Optimizer):
-    """Groups with ``orthogonal=True`` get Muon, scaled to AdamW's update size; the rest AdamW."""
+    """An optimizer that gives Muon to groups with ``orthogonal=True``, and AdamW to the rest."""
 
     def __init__(self, groups: Iterable[dict[str, Any]], lr: float, weight_decay: float) -> None:
         defaults = {"lr": lr, "weight_decay": weight_decay, "orthogonal": False, "fused": True}
         super().__init__(groups, defaults)
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Update every parameter that has a gradient."""
         with torch.no_grad():
             for group in self.param_groups:
-                if used := [p for p in group["params"] if p.grad is not None]:
-                    (self._muon if group["orthogonal"] else self._adamw)(used, group)
+                parameters = [p for p in group["params"] if p.grad is not None]
+                if not parameters:
+                    continue
+                if group["orthogonal"]:
+                    self._muon_step(parameters, group)
+                else:
+                    self._adamw_step(parameters, group)
 
     def _states(self, parameters: list[Tensor], name: str) -> list[Tensor]:
-        for p in parameters:
-            if name not in self.state[p]:
-                self.state[p][name] = p.new_zeros(()) if name == "step" else torch.zeros_like(p)
-        return [self.state[p][name] for p in parameters]
+        """Return each parameter's state of that name, which starts as zeros."""
+        for parameter in parameters:
+            state = self.state[parameter]
+            if name not in state:
+                is_scalar = name == "step"
+                state[name] = parameter.new_zeros(()) if is_scalar else torch.zeros_like(parameter)
+        return [self.state[parameter][name] for parameter in parameters]
 
-    def _adamw(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+    def _adamw_step(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         adamw(
-            parameters,
-            [p.grad for p in parameters if p.grad is not None],
-            self._states(parameters, "exp_avg"),
-            self._states(parameters, "exp_avg_sq"),
-            [],
-            self._states(parameters, "step"),
+            params=parameters,
+            grads=_gradients(parameters),
+            exp_avgs=self._states(parameters, "exp_avg"),
+            exp_avg_sqs=self._states(parameters, "exp_avg_sq"),
+            max_exp_avg_sqs=[],
+            state_steps=self._states(parameters, "step"),
             fused=True,
             amsgrad=False,
             beta1=0.9,
@@ -77,28 +92,48 @@ class Muon(torch.optim.Optimizer):
             maximize=False,
         )
 
-    def _muon(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+    def _muon_step(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        """Update the matrices, with those of one shape orthogonalised as one batch."""
         by_shape = defaultdict(list)
         for parameter in parameters:
             by_shape[parameter.shape].append(parameter)
-        for shape, alike in by_shape.items():
-            gradients = [p.grad for p in alike if p.grad is not None]
-            momenta = self._states(alike, "momentum")
-            torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        for shape, matrices in by_shape.items():
+            gradients = _gradients(matrices)
+            momenta = self._states(matrices, "momentum")
+            torch_compat.foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
             nesterov = torch.stack(gradients).lerp_(torch.stack(momenta), _MOMENTUM)
             nesterov = nesterov.flatten(2)  # a convolution's taps count as inputs
-            size = group["lr"] * _ADAM_UPDATE_RMS * math.sqrt(max(nesterov.shape[1:]))
-            torch._foreach_mul_(alike, 1 - group["lr"] * group["weight_decay"])
-            torch._foreach_add_(
-                alike, list(orthogonalise(nesterov).reshape(-1, *shape)), alpha=-size
+            # An orthogonal matrix's RMS is 1 / sqrt(its longer side).
+            step_size = group["lr"] * _ADAM_UPDATE_RMS * math.sqrt(max(nesterov.shape[1:]))
+            torch_compat.foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
+            torch_compat.foreach_add_(
+                matrices, list(orthogonalise(nesterov).reshape(-1, *shape)), alpha=-step_size
             )
 
 
+def _gradients(parameters: list[Tensor]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
 def for_model(model: nn.Module, lr: float, orthogonal: bool, ends: Collection[str]) -> Muon:
-    """Without weight decay. The modules named in ``ends`` face the data, and always get AdamW."""
-    hidden, rest = list[Tensor](), list[Tensor]()
+    """Build a model's optimizer, without weight decay. Without ``orthogonal`` it is all AdamW.
+
+    ``ends`` names the input and output modules. They face the data, and always get AdamW.
+    """
+    muon_parameters: list[Tensor] = []
+    adamw_parameters: list[Tensor] = []
     for name, parameter in model.named_parameters():
-        is_matrix = parameter.ndim > 1 and min(len(parameter), parameter[0].numel()) >= _NARROWEST
-        is_hidden = is_matrix and name.rpartition(".")[0] not in ends
-        (hidden if is_hidden and orthogonal else rest).append(parameter)
-    return Muon([{"params": rest}, {"params": hidden, "orthogonal": True}], lr, 0.0)
+        module_name, _, _ = name.rpartition(".")
+        if orthogonal and _is_matrix(parameter) and module_name not in ends:
+            muon_parameters.append(parameter)
+        else:
+            adamw_parameters.append(parameter)
+    groups: list[dict[str, Any]] = [
+        {"params": adamw_parameters},
+        {"params": muon_parameters, "orthogonal": True},
+    ]
+    return Muon(groups, lr=lr, weight_decay=0.0)
+
+
+def _is_matrix(parameter: Tensor) -> bool:
+    return parameter.ndim > 1 and min(len(parameter), parameter[0].numel()) >= _MIN_MATRIX_SIDE

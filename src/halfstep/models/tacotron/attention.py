@@ -1,18 +1,22 @@
-"""Location-sensitive attention, a step at a time: the twin of ``attending``, and what speaks."""
+"""Location-sensitive attention (Chorowski et al., 2015), in the variants that Tacotrons use."""
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep.ops.attention_rnn import graphed, packed
+from halfstep.ops.attention_rnn.operands import Attended, Operands, Padding, Settings
+from halfstep.ops.recurrent.cells import StateNoise
+from halfstep.ops.recurrent.layer import Weights
+from halfstep.ops.recurrent.steps import Steps
+from halfstep.runtime.autocast import to_autocast_dtype
+from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.cuda.transfer import send
 
-HISTORY = ("previous", "cumulative")
-
-Padding = Literal["masked", "zero", "ignored"]
+_FULL_HISTORY = ("previous", "cumulative")
 
 
 @dataclass(frozen=True)
@@ -20,71 +24,143 @@ class Memory:
     """The encoded text."""
 
     values: Tensor
-    """``(batch, symbols, width)``"""
+    """``(batch, symbols, memory width)``"""
     keys: Tensor
     """``(batch, symbols, attention width)``"""
     is_padding: Tensor
+    """``(batch, symbols)``"""
 
 
 class Attention(nn.Module):
-    """``history`` names the earlier weights that the location filters see, in their order.
+    """Additive attention that also sees, through a convolution, where it has attended so far.
 
-    ``padding`` is what a padded symbol's score becomes: minus infinity, 0, or what it is.
-    With ``sigmoid``, the weights are normalised sigmoids instead of a softmax.
+    ``forward`` is one step. It is the reference implementation, and what speaking uses. ``unroll``
+    runs all steps of teacher forcing, together with the recurrent cell that makes the queries.
+
+    ``history`` names the earlier weights that the location filters see, in their order, and
+    ``biased`` the layers that have a bias. ``padding`` is what a padded symbol's score becomes:
+    minus infinity, 0, or what it is. With ``sigmoid``, the weights are normalised sigmoids instead
+    of a softmax.
     """
 
     def __init__(
         self,
-        query: int,
-        memory: int,
+        query_width: int,
+        memory_width: int,
         width: int,
         filters: int,
-        kernel: int,
-        history: tuple[str, ...] = HISTORY,
+        taps: int,
+        history: tuple[str, ...] = _FULL_HISTORY,
         biased: tuple[str, ...] = (),
         padding: Padding = "masked",
         sigmoid: bool = False,
     ) -> None:
         super().__init__()
-        self.history, self.padding, self.sigmoid = history, padding, sigmoid
-        self.query = nn.Linear(query, width, bias="query" in biased)
-        self.key = nn.Linear(memory, width, bias=False)
+        self.history = history
+        self.padding = padding
+        self.sigmoid = sigmoid
+        self.query = nn.Linear(query_width, width, bias="query" in biased)
+        self.key = nn.Linear(memory_width, width, bias=False)
         self.score = nn.Linear(width, 1, bias=False)
         if history:
-            has_bias = "filters" in biased
-            self.filters = nn.Conv1d(len(history), filters, kernel, 1, kernel // 2, bias=has_bias)
+            self.filters = nn.Conv1d(
+                len(history), filters, taps, padding=taps // 2, bias="filters" in biased
+            )
             self.location = nn.Linear(filters, width, bias="location" in biased)
 
-    def remember(self, values: Tensor, lengths: list[int]) -> Memory:
+    def make_memory(self, values: Tensor, lengths: list[int]) -> Memory:
+        """Prepare the encoder's output, ``(batch, symbols, memory width)``, to be attended to."""
         is_padding = torch.arange(values.shape[1]) >= torch.tensor(lengths)[:, None]
-        return Memory(values, self.key(values), send(is_padding, values.device))
+        return Memory(values, keys=self.key(values), is_padding=send(is_padding, values.device))
 
     def forward(
         self, query: Tensor, memory: Memory, previous: Tensor, cumulative: Tensor
     ) -> Tensor:
-        """The weights, ``(batch, symbols)``."""
+        """Compute a step's weights from the last ones and the sum, all ``(batch, symbols)``."""
         x = memory.keys + self.query(query)[:, None]
         if self.history:
-            seen = [previous if name == "previous" else cumulative for name in self.history]
-            x = x + self.location(self.filters(torch.stack(seen, 1)).mT)
-        return self.weights(self.score(x.tanh())[..., 0], memory.is_padding)
+            history = [previous if name == "previous" else cumulative for name in self.history]
+            x = x + self.location(self.filters(torch.stack(history, 1)).mT)
+        scores = self.score(x.tanh())[..., 0]
+        return self.weights(scores, memory.is_padding)
 
     def weights(self, scores: Tensor, is_padding: Tensor) -> Tensor:
-        scores = F.logsigmoid(scores) if self.sigmoid else scores
-        if self.padding != "ignored":
-            scores = scores.masked_fill(is_padding, -math.inf if self.padding == "masked" else 0)
+        """Normalise ``scores (batch, symbols)`` into attention weights."""
+        if self.sigmoid:
+            scores = F.logsigmoid(scores)
+        if self.padding == "masked":
+            scores = scores.masked_fill(is_padding, -math.inf)
+        elif self.padding == "zero":
+            scores = scores.masked_fill(is_padding, 0)
         return scores.softmax(-1)
 
-    def folded(self) -> tuple[Tensor, Tensor]:
-        """The two location layers as one kernel, ``(width, 2, taps)``, and all biases as one."""
-        weight = self.query.weight
-        kernel, bias = weight.new_zeros(len(weight), 2, 1), weight.new_zeros(len(weight))
+    def unroll(
+        self,
+        cell: Weights,
+        inputs: Tensor,
+        memory: Memory,
+        steps: Steps,
+        noise: StateNoise | None,
+        context_first: bool,
+    ) -> Attended:
+        """Run a cell and this attention over packed ``inputs (frames, input width)``.
+
+        The cell reads its input and the last context side by side, in the order given.
+        """
+        input_width = inputs.shape[1]
+        memory_width = memory.values.shape[2]
+        if context_first:
+            context_weight, input_weight = cell.input_weight.split([memory_width, input_width], 1)
+        else:
+            input_weight, context_weight = cell.input_weight.split([input_width, memory_width], 1)
+        projected = F.linear(inputs, input_weight, cell.input_bias)
+        projected, context_weight, hidden_weight, query_weight = to_autocast_dtype(
+            projected, context_weight, cell.hidden_weight, self.query.weight
+        )
+
+        with torch.autocast(inputs.device.type, enabled=False):
+            location_kernel, bias = self._fold_layers()
+            keys = memory.keys.index_select(0, steps.order).to(location_kernel)
+            values = memory.values.index_select(0, steps.order).to(location_kernel)
+            settings = Settings(
+                cell_type=cell.cell_type,
+                steps=steps,
+                noise=noise,
+                is_padding=memory.is_padding[steps.order],
+                normalise=self.weights,
+                padding=self.padding,
+                sigmoid=self.sigmoid,
+            )
+            operands = Operands(
+                projected=projected,
+                context_weight=context_weight,
+                hidden_weight=hidden_weight,
+                query_weight=query_weight,
+                hidden_bias=cell.hidden_bias,
+                score_weight=self.score.weight[0],
+                keys=keys + bias,
+                values=values,
+                location_kernel=location_kernel,
+            )
+            if GRAPHS.is_on:
+                return graphed.attend(operands, settings)
+            return packed.attend(operands, settings)
+
+    def _fold_layers(self) -> tuple[Tensor, Tensor]:
+        """Fold the location layers into a kernel ``(width, 2, taps)``, and all biases into one."""
+        width = self.query.out_features
+        kernel = self.query.weight.new_zeros(width, len(_FULL_HISTORY), 1)
+        bias = self.query.weight.new_zeros(width)
         if self.query.bias is not None:
             bias = bias + self.query.bias
-        if self.history:
-            both = torch.tensordot(self.location.weight, self.filters.weight, 1)
-            seen = dict(zip(self.history, both.unbind(1), strict=True))
-            kernel = torch.stack([seen.get(n, torch.zeros_like(both[:, 0])) for n in HISTORY], 1)
-            inner = both.new_zeros(self.filters.out_channels)
-            bias = bias + self.location(inner if self.filters.bias is None else self.filters.bias)
-        return kernel, bias
+        if not self.history:
+            return kernel, bias
+
+        folded = torch.tensordot(self.location.weight, self.filters.weight, 1)
+        kernels = dict(zip(self.history, folded.unbind(1), strict=True))
+        unseen = torch.zeros_like(folded[:, 0])
+        kernel = torch.stack([kernels.get(name, unseen) for name in _FULL_HISTORY], 1)
+        filter_bias: Tensor | None = self.filters.bias
+        if filter_bias is None:
+            filter_bias = folded.new_zeros(self.filters.out_channels)
+        return kernel, bias + self.location(filter_bias)

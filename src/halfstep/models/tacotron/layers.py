@@ -2,89 +2,128 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.ops.dropout import Dropout
-from halfstep.ops.recurrent import layer
+from halfstep.ops.recurrent.layer import run_rnn
 from halfstep.ops.recurrent.steps import Steps
 
 
 class Prenet(nn.Module):
-    """With ``always``, its dropout stays on in evaluation mode, where it keeps speech varied."""
+    """Linear layers, each with a ReLU and heavy dropout.
 
-    def __init__(self, sizes: Sequence[int], bias: bool, always: bool) -> None:
+    With ``always_drops``, the dropout stays on in evaluation mode, where it keeps speech varied.
+    """
+
+    def __init__(self, sizes: Sequence[int], bias: bool, always_drops: bool) -> None:
         super().__init__()
-        pairs = itertools.pairwise(sizes)
-        self.layers = nn.ModuleList(nn.Linear(a, b, bias=bias) for a, b in pairs)
-        self.dropout, self.always = Dropout(0.5), always
+        self.layers = nn.ModuleList(
+            nn.Linear(inputs, outputs, bias=bias) for inputs, outputs in itertools.pairwise(sizes)
+        )
+        self.dropout = Dropout(0.5)
+        self.always_drops = always_drops
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map ``(frames, sizes[0])`` to ``(frames, sizes[-1])``."""
         for linear in self.layers:
             x = linear(x).relu()
-            x = self.dropout(x) if self.training else F.dropout(x, self.dropout.p, self.always)
+            if self.training:
+                x = self.dropout(x)
+            else:
+                x = F.dropout(x, self.dropout.p, training=self.always_drops)
         return x
 
 
 class Convolution(nn.Module):
-    """A convolution over time, and a batch norm whose statistics are of real frames."""
+    """A convolution over time, perhaps a ReLU, and a batch norm over real frames only."""
 
     def __init__(
         self, inputs: int, outputs: int, kernel: int, bias: bool, relu: bool = False
     ) -> None:
         super().__init__()
-        self.conv, self.norm = (
-            nn.Conv1d(inputs, outputs, kernel, bias=bias),
-            nn.BatchNorm1d(outputs),
-        )
+        self.conv = nn.Conv1d(inputs, outputs, kernel, bias=bias)
+        self.norm = nn.BatchNorm1d(outputs)
         self.relu = relu
 
     def forward(self, strip: Tensor, steps: Steps, overhang: bool = False) -> Tensor:
-        """A strip is a channels-last image of height 1, which both oneDNN and cuDNN like best."""
-        image, weight = strip[None, None].permute(0, 3, 1, 2), self.conv.weight[:, :, None]
+        """Map the result of ``steps.to_strip`` to packed ``(frames, outputs)``.
+
+        With ``overhang``, the frame after each sequence's end counts in the batch statistics.
+        """
+        # A strip is a channels-last image of height 1, which both oneDNN and cuDNN like best.
+        image = strip[None, None].permute(0, 3, 1, 2)
+        weight = self.conv.weight[:, :, None]
         image = F.conv2d(image, weight, self.conv.bias, padding=(0, weight.shape[3] // 2))
         x = steps.from_strip(image.permute(0, 2, 3, 1).flatten(0, 2), overhang)
-        x = x.relu() if self.relu else x
-        out: Tensor = self.norm(x.expand(2, -1) if len(x) == 1 else x)
-        return out if len(out) == steps.frames else out[: steps.frames]
+        if self.relu:
+            x = x.relu()
+        if len(x) == 1:
+            x = x.expand(2, -1)  # batch statistics need two rows
+        output: Tensor = self.norm(x)
+        return output if len(output) == steps.frames else output[: steps.frames]
 
 
 class Highway(nn.Module):
+    """A highway layer: a gate chooses between the input and a transformation of it."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.value, self.gate = nn.Linear(width, width), nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.gate = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Transform ``(frames, width)``."""
         value = self.value(x).relu()
         return torch.lerp(x.to(value.dtype), value, self.gate(x).sigmoid())
 
 
-class Cbhg(nn.Module):
-    """A bank of convolutions, highways and a bidirectional GRU."""
+class CbhgSizes(NamedTuple):
+    """The sizes of a CBHG module."""
 
-    def __init__(
-        self, inputs: int, kernels: int, channels: int, projection: int, highways: int, rnn: int
-    ) -> None:
+    kernels: int
+    """The bank has a convolution of each size from 1 to this."""
+    channels: int
+    projection: int
+    rnn: int
+    """The width of each of the GRU's two directions."""
+
+
+class Cbhg(nn.Module):
+    """A bank of convolutions, highway layers and a bidirectional GRU."""
+
+    def __init__(self, inputs: int, sizes: CbhgSizes, highways: int) -> None:
         super().__init__()
-        sizes = range(1, kernels + 1)
-        self.bank = nn.ModuleList(Convolution(inputs, channels, k, False, True) for k in sizes)
-        self.first = Convolution(kernels * channels, projection, 3, False, True)
-        self.second = Convolution(projection, inputs, 3, False)
+        channels = sizes.channels
+        self.bank = nn.ModuleList(
+            Convolution(inputs, channels, kernel, bias=False, relu=True)
+            for kernel in range(1, sizes.kernels + 1)
+        )
+        bank_width = sizes.kernels * channels
+        self.first = Convolution(bank_width, sizes.projection, kernel=3, bias=False, relu=True)
+        self.second = Convolution(sizes.projection, inputs, kernel=3, bias=False)
         self.widen = (
             nn.Linear(inputs, channels, bias=False) if inputs != channels else nn.Identity()
         )
         self.highways = nn.Sequential(*(Highway(channels) for _ in range(highways)))
-        self.rnn = nn.GRU(channels, rnn, bidirectional=True)
+        self.rnn = nn.GRU(channels, sizes.rnn, bidirectional=True)
 
-    def forward(self, x: Tensor, steps: Steps, plain: bool, masked: bool) -> Tensor:
-        """The original code's batch statistics include the frame that an even kernel adds."""
-        strip = steps.to_strip(x)
-        y = torch.cat(
-            [unit(strip, steps, k % 2 == 0 and not masked) for k, unit in enumerate(self.bank, 1)],
-            1,
-        )
-        y = torch.maximum(y, y.index_select(0, steps.earlier))
-        y = self.second(steps.to_strip(self.first(steps.to_strip(y), steps)), steps)
-        return layer.run(self.rnn, self.highways(self.widen(x + y)), steps, plain)
+    def forward(self, x: Tensor, steps: Steps, use_reference: bool, masked: bool) -> Tensor:
+        """Map packed ``(frames, inputs)`` to ``(frames, 2 * rnn)``."""
+        y = self._run_bank(steps.to_strip(x), steps, masked)
+        y = torch.maximum(y, y.index_select(0, steps.previous_frames))  # max pooling of width 2
+        y = self.first(steps.to_strip(y), steps)
+        y = self.second(steps.to_strip(y), steps)
+        x = self.highways(self.widen(x + y))
+        return run_rnn(self.rnn, x, steps, use_reference)
+
+    def _run_bank(self, strip: Tensor, steps: Steps, masked: bool) -> Tensor:
+        outputs = []
+        for kernel, convolution in enumerate(self.bank, start=1):
+            # The original code's batch statistics include the frame that an even kernel adds.
+            overhang = kernel % 2 == 0 and not masked
+            outputs.append(convolution(strip, steps, overhang))
+        return torch.cat(outputs, 1)

@@ -15,59 +15,90 @@ from halfstep.runtime.trees import widen
 _STOP_WEIGHT = 5.0
 """With the padding masked, only one step of an utterance says that it ends."""
 _GUIDE_WIDTH = 0.2
-_PARTS_OF_TEXT = 8
-
-
-def _column(lengths: Sequence[int], like: Tensor) -> Tensor:
-    return send(torch.tensor(lengths), like.device)[:, None]
+_TEXT_REGIONS = 8
+"""The alignment score counts how many of this many stretches of the text the attention visits."""
 
 
 def reconstruction(
     model: Synthesizer, spoken: Spoken, mels: Tensor, lengths: Sequence[int]
 ) -> tuple[Tensor, int]:
-    """The model's published loss as a sum over frames, and their number.
+    """Compute the model's published loss as a sum over frames, and count those frames.
 
-    Unless the model is masked, padding counts as it did in the original code.
+    ``mels (batch, frames, bands)`` is the target. Unless the model is masked, padding counts as it
+    did in the original code.
     """
-    spoken, frames = widen(spoken), spoken.mels.shape[1]
-    places, ends = torch.arange(frames, device=mels.device), _column(lengths, mels)
-    rough, final = (x - model.padded(mels, frames) for x in (spoken.rough, spoken.mels))
-    if isinstance(model, Tacotron2):
-        errors, skips_padding = rough.square() + final.square(), not model.shape.unmasked_loss
-    else:
-        assert isinstance(model, Tacotron)
-        errors = rough.abs() + (
-            rough.square() + final.square() if model.shape.speaker else final.abs()
-        )
-        skips_padding = model.masked
-    errors = errors.mean(2)
+    spoken = widen(spoken)
+    frames = spoken.mels.shape[1]
+    positions = torch.arange(frames, device=mels.device)
+    ends = _as_column(lengths, mels.device)
+    errors = _mel_errors(model, spoken, mels)
     if spoken.stops is not None:
-        stops = spoken.stops.repeat_interleave(model.r, 1)[:, :frames]
-        last = (ends - 1) // model.r * model.r if model.masked else ends - 1
-        weight = stops.new_full((), _STOP_WEIGHT) if model.masked else None
-        errors = errors + F.binary_cross_entropy_with_logits(
-            stops, (places >= last).to(stops), reduction="none", pos_weight=weight
-        )
-    total = (errors * (places < ends) if skips_padding else errors).sum()
-    return total, sum(lengths) if model.masked else errors.numel()
+        errors = errors + _stop_errors(model, spoken.stops, positions, ends)
+
+    skips_padding = not model.config.unmasked_loss if isinstance(model, Tacotron2) else model.masked
+    if skips_padding:
+        is_real = positions < ends
+        errors = errors * is_real
+    count = sum(lengths) if model.masked else errors.numel()
+    return errors.sum(), count
+
+
+def _mel_errors(model: Synthesizer, spoken: Spoken, mels: Tensor) -> Tensor:
+    """Compute each frame's error before and after the postnet: ``(batch, frames)``."""
+    frames = spoken.mels.shape[1]
+    before = spoken.rough - model.pad_mels(mels, frames)
+    after = spoken.mels - model.pad_mels(mels, frames)
+    if isinstance(model, Tacotron2):
+        errors = before.square() + after.square()
+    elif isinstance(model, Tacotron) and model.config.speaker:  # SV2TTS's
+        errors = before.abs() + (before.square() + after.square())
+    else:
+        errors = before.abs() + after.abs()
+    return errors.mean(2)
+
+
+def _stop_errors(model: Synthesizer, stops: Tensor, positions: Tensor, ends: Tensor) -> Tensor:
+    """Compute each frame's cross-entropy, ``(batch, frames)``, from logits ``(batch, steps)``."""
+    stops = stops.repeat_interleave(model.r, 1)[:, : len(positions)]
+    first_to_stop = ends - 1
+    positive_weight = None
+    if model.masked:
+        first_to_stop = first_to_stop // model.r * model.r  # all frames of the last step
+        positive_weight = stops.new_full((), _STOP_WEIGHT)
+    targets = (positions >= first_to_stop).to(stops)
+    return F.binary_cross_entropy_with_logits(
+        stops, targets, reduction="none", pos_weight=positive_weight
+    )
 
 
 def off_diagonal(attention: Tensor, steps: Sequence[int], symbols: Sequence[int]) -> Tensor:
-    """Guided attention (Tachibana et al., 2018), summed over the real steps."""
+    """Sum the guided attention loss (Tachibana et al., 2018) over the real steps.
+
+    ``attention`` is ``(batch, steps, symbols)``, and the two lists have each row's real sizes.
+    """
     _, most_steps, most_symbols = attention.shape
-    time = torch.arange(0.5, most_steps, device=attention.device) / _column(steps, attention)
-    text = torch.arange(0.5, most_symbols, device=attention.device) / _column(symbols, attention)
-    cost = 1 - torch.exp((time[:, :, None] - text[:, None]).square() / (-2 * _GUIDE_WIDTH**2))
-    return (attention * cost * (time < 1)[:, :, None]).sum()
+    device = attention.device
+    # How far through the speech each step is, and through the text each symbol.
+    in_speech = torch.arange(0.5, most_steps, device=device) / _as_column(steps, device)
+    in_text = torch.arange(0.5, most_symbols, device=device) / _as_column(symbols, device)
+    penalty = (in_speech[:, :, None] - in_text[:, None]).square()
+    penalty = 1 - torch.exp(penalty / (-2 * _GUIDE_WIDTH**2))
+    is_real = (in_speech < 1)[:, :, None]
+    return (attention * penalty * is_real).sum()
 
 
 def alignment(attention: Tensor) -> float:
-    """From 0 to 1 for one ``(steps, symbols)`` matrix: how sharp it is, times how far it travels.
+    """Score one ``(steps, symbols)`` matrix from 0 to 1: how sharp it is, times how far it travels.
 
-    It is near 0 both for attention that is flat and for attention that is stuck.
+    The score is near 0 both for attention that is flat and for attention that is stuck.
     """
     steps, symbols = attention.shape
-    peaks, places = attention.max(1)
-    parts = min(_PARTS_OF_TEXT, steps, symbols)
+    peaks, peak_symbols = attention.max(1)
     sharpness = (peaks.mean().item() * symbols - 1) / max(symbols - 1, 1)
-    return max(sharpness, 0) * (len((places * parts // symbols).unique()) - 1) / max(parts - 1, 1)
+    regions = min(_TEXT_REGIONS, steps, symbols)
+    visited_regions = len((peak_symbols * regions // symbols).unique())
+    return max(sharpness, 0) * (visited_regions - 1) / max(regions - 1, 1)
+
+
+def _as_column(lengths: Sequence[int], device: torch.device) -> Tensor:
+    return send(torch.tensor(lengths), device)[:, None]

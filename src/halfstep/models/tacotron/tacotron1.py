@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from halfstep.models.tacotron.attending import attend
 from halfstep.models.tacotron.attention import Attention, Memory
-from halfstep.models.tacotron.layers import Cbhg, Prenet
-from halfstep.models.tacotron.synthesizer import State, Synthesizer
+from halfstep.models.tacotron.layers import Cbhg, CbhgSizes, Prenet
+from halfstep.models.tacotron.synthesizer import DecoderState, NoiseByCell, Synthesizer
+from halfstep.ops.attention_rnn.operands import Padding
 from halfstep.ops.dropout import Dropout
-from halfstep.ops.recurrent.cells import Noise
+from halfstep.ops.recurrent.cells import StateNoise
 from halfstep.ops.recurrent.chunked import recur
 from halfstep.ops.recurrent.layer import Weights
 from halfstep.ops.recurrent.steps import Steps
@@ -20,88 +20,113 @@ _LSTMS = ("first_rnn", "second_rnn")
 
 @dataclass(frozen=True)
 class TacotronConfig:
-    """The defaults are fatchord's sizes. A CBHG's are its kernels, channels, projection and GRU."""
+    """The sizes and the variant of a Tacotron. The defaults are fatchord's sizes."""
 
     embedding: int = 256
     encoder_prenet: tuple[int, int] = (256, 128)
     encoder: tuple[int, int, int, int] = (16, 128, 128, 128)
+    """The encoder's CBHG: its kernels, channels, projection and GRU."""
     highways: int = 4
     speaker: int = 0
     """The size of the embedding that conditions it. With one, the attention is SV2TTS's."""
     prenet: tuple[int, int] = (256, 128)
     attention: int = 256
+    """The width of the attention, and of the GRU that makes its queries."""
     filters: int = 32
-    """Without any, the attention is fatchord's first: a softmax with no location term."""
+    """Location filters. Without any, the attention is fatchord's first: a plain softmax."""
     taps: int = 31
     lstm: int = 512
     most_r: int = 20
+    """The most frames that a decoder step can emit."""
     postnet: tuple[int, int, int, int] = (8, 128, 256, 128)
+    """The postnet's CBHG, as ``encoder``."""
     dropout_always: tuple[bool, bool] = (False, True)
     """Whether the encoder's and the decoder's prenets drop out in evaluation mode."""
     has_stop: bool = True
+    """Whether a layer predicts the end. Without one, speech ends below ``stop_threshold``."""
     stop_threshold: float = -3.4
     masked: bool = True
+    """Whether padding is left out, or computed as the original code did."""
 
 
 class Tacotron(Synthesizer):
-    silence, least_frames = -4.0, 10
+    """A CBHG encoder, an attending GRU, two residual LSTMs with zoneout, and a CBHG postnet."""
 
-    def __init__(self, shape: TacotronConfig, symbols: int, bands: int) -> None:
-        super().__init__(bands, shape.most_r, shape.masked)
-        self.shape, self.stop_threshold = shape, shape.stop_threshold
-        self.embedding = nn.Embedding(symbols, shape.embedding)
-        sizes = [shape.embedding, *shape.encoder_prenet]
-        self.encoder_prenet = Prenet(sizes, True, shape.dropout_always[0])
-        self.encoder = Cbhg(sizes[-1], *shape.encoder[:3], shape.highways, shape.encoder[3])
-        memory = 2 * shape.encoder[3] + shape.speaker
-        self.prenet = Prenet([bands, *shape.prenet], True, shape.dropout_always[1])
-        self.attention_rnn = nn.GRUCell(memory + shape.prenet[1], shape.attention)
-        self.attention = _attention(shape, memory)
-        self.merge = nn.Linear(memory + shape.attention, shape.lstm)
-        self.first_rnn, self.second_rnn = (nn.LSTMCell(shape.lstm, shape.lstm) for _ in _LSTMS)
+    silence = -4.0
+    stops_after_frames = 10
+
+    def __init__(self, config: TacotronConfig, symbols: int, bands: int) -> None:
+        super().__init__(bands, most_r=config.most_r, masked=config.masked)
+        self.config = config
+        self.stop_threshold = config.stop_threshold
+        encoder_sizes = CbhgSizes(*config.encoder)
+        postnet_sizes = CbhgSizes(*config.postnet)
+        encoder_always_drops, decoder_always_drops = config.dropout_always
+        memory_width = 2 * encoder_sizes.rnn + config.speaker
+
+        self.embedding = nn.Embedding(symbols, config.embedding)
+        self.encoder_prenet = Prenet(
+            [config.embedding, *config.encoder_prenet], bias=True, always_drops=encoder_always_drops
+        )
+        self.encoder = Cbhg(config.encoder_prenet[-1], encoder_sizes, config.highways)
+
+        self.prenet = Prenet([bands, *config.prenet], bias=True, always_drops=decoder_always_drops)
+        self.attention_rnn = nn.GRUCell(memory_width + config.prenet[1], config.attention)
+        self.attention = _make_attention(config, memory_width)
+        self.merge = nn.Linear(memory_width + config.attention, config.lstm)
+        self.first_rnn = nn.LSTMCell(config.lstm, config.lstm)
+        self.second_rnn = nn.LSTMCell(config.lstm, config.lstm)
         self.zoneout = Dropout(0.1)
-        self.frames = nn.Linear(shape.lstm, bands * shape.most_r, bias=False)
-        self.stop = nn.Linear(shape.lstm + memory, 1) if shape.has_stop else None
-        self.postnet = Cbhg(bands, *shape.postnet[:3], shape.highways, shape.postnet[3])
-        self.post_frames = nn.Linear(2 * shape.postnet[3], bands, bias=False)
+        self.frames = nn.Linear(config.lstm, bands * config.most_r, bias=False)
+        self.stop = nn.Linear(config.lstm + memory_width, 1) if config.has_stop else None
+
+        self.postnet = Cbhg(bands, postnet_sizes, config.highways)
+        self.post_frames = nn.Linear(2 * postnet_sizes.rnn, bands, bias=False)
+
         for parameter in self.parameters():
             if parameter.ndim > 1:
                 nn.init.xavier_uniform_(parameter)
 
     def padded_length(self, longest: int) -> int:
+        """Compute how many frames the original code gave a batch: at least one is padding."""
         return super().padded_length(longest + 1)
 
     def encode(self, text: Tensor, lengths: list[int], speakers: Tensor | None) -> Memory:
-        steps = Steps(lengths if self.masked else [max(lengths)] * len(lengths), text.device)
-        x = self.encoder(
-            self.encoder_prenet(self.embedding(steps.pack(text))), steps, self.plain, self.masked
-        )
+        """Encode ``text (batch, symbols)``, and put the speaker's embedding beside each symbol."""
+        computed_lengths = lengths if self.masked else [max(lengths)] * len(lengths)
+        steps = Steps(computed_lengths, text.device)
+        x = self.encoder_prenet(self.embedding(steps.pack(text)))
+        x = self.encoder(x, steps, self.plain, self.masked)
         if speakers is not None:
-            x = torch.cat([x, speakers.to(x.dtype).index_select(0, steps.owners)], 1)
-        return self.attention.remember(steps.pad(x), lengths)
+            x = torch.cat([x, speakers.to(x.dtype).index_select(0, steps.batch_rows)], 1)
+        return self.attention.make_memory(steps.pad(x), lengths)
 
-    def noises(self, frames: int) -> dict[str, Noise]:
-        if not (self.training and self.zoneout.p):
+    def draw_noise(self, total_steps: int) -> NoiseByCell:
+        """Draw zoneout's masks for both LSTMs."""
+        if not self.training or not self.zoneout.p:
             return {}
-        ones = self.frames.weight.new_ones(()).expand(frames, self.shape.lstm)
-        return {name: Noise((self.zoneout.mask(ones) == 0).to(ones), True) for name in _LSTMS}
+        ones = self.frames.weight.new_ones(()).expand(total_steps, self.config.lstm)
+        noise = {}
+        for name in _LSTMS:
+            keeps_previous = (self.zoneout.draw_mask(ones) == 0).to(ones)
+            noise[name] = StateNoise(keeps_previous, is_zoneout=True)
+        return noise
 
-    def step(self, x: Tensor, memory: Memory, state: State, noise: dict[str, Noise]) -> Tensor:
-        last = self.context(memory, state)
-        query = self.advance("attention_rnn", torch.cat([last, x], 1), state, noise)
-        context = self.context(memory, state, query)
+    def step(self, x: Tensor, memory: Memory, state: DecoderState, noise: NoiseByCell) -> Tensor:
+        """Run one decoder step: ``(batch, prenet)`` to ``(batch, lstm + memory width)``."""
+        query = self.run_cell("attention_rnn", torch.cat([state.context, x], 1), state, noise)
+        context = self.attend(query, memory, state)
         x = self.merge(torch.cat([context, query], 1))
         for name in _LSTMS:
-            x = x + self.advance(name, x, state, noise)
+            x = x + self.run_cell(name, x, state, noise)
         return torch.cat([x, context], 1)
 
     def decode(
-        self, x: Tensor, memory: Memory, steps: Steps, noise: dict[str, Noise]
+        self, x: Tensor, memory: Memory, steps: Steps, noise: NoiseByCell
     ) -> tuple[Tensor, Tensor]:
-        """The attention never hears of the two LSTMs, which so run as layers of their own."""
-        cell = Weights.of(self.attention_rnn)
-        queries, contexts, weights = attend(
-            self.attention, cell, x, memory, steps, None, context_first=True
+        """Run all decoder steps. The LSTMs never feed the attention, so they run as layers."""
+        queries, contexts, weights = self.attention.unroll(
+            Weights.of(self.attention_rnn), x, memory, steps, noise=None, context_first=True
         )
         x = self.merge(torch.cat([contexts, queries], 1))
         for name in _LSTMS:
@@ -109,19 +134,40 @@ class Tacotron(Synthesizer):
             x = x + recur(lstm, lstm.project(x), steps, noise.get(name))
         return torch.cat([x, contexts], 1), weights
 
-    def refine(self, rough: Tensor, steps: Steps) -> Tensor:
-        mels: Tensor = self.post_frames(self.postnet(rough, steps, self.plain, self.masked))
-        return mels
+    def refine(self, mels: Tensor, steps: Steps) -> Tensor:
+        """Run the postnet on packed ``(frames, bands)``."""
+        refined: Tensor = self.post_frames(self.postnet(mels, steps, self.plain, self.masked))
+        return refined
 
 
-def _attention(shape: TacotronConfig, memory: int) -> Attention:
-    sizes = shape.attention, memory, shape.attention, shape.filters, shape.taps
-    if shape.speaker:
-        padding = "masked" if shape.masked else "zero"
-        return Attention(*sizes, ("cumulative",), ("query", "filters"), padding)  # type: ignore[arg-type]
-    history, biased = (
-        (("cumulative", "previous"), ("query", "location")) if shape.filters else ((), ())
-    )
+def _make_attention(config: TacotronConfig, memory_width: int) -> Attention:
+    """Build the attention of the code base that the config describes."""
+    history: tuple[str, ...]
+    biased: tuple[str, ...]
+    original_padding: Padding
+    if config.speaker:  # SV2TTS's
+        history = ("cumulative",)
+        biased = ("query", "filters")
+        original_padding = "zero"
+        sigmoid = False
+    elif config.filters:  # fatchord's
+        history = ("cumulative", "previous")
+        biased = ("query", "location")
+        original_padding = "ignored"
+        sigmoid = True
+    else:  # fatchord's first, with no location term
+        history = ()
+        biased = ()
+        original_padding = "ignored"
+        sigmoid = False
     return Attention(
-        *sizes, history, biased, "masked" if shape.masked else "ignored", bool(history)
+        query_width=config.attention,
+        memory_width=memory_width,
+        width=config.attention,
+        filters=config.filters,
+        taps=config.taps,
+        history=history,
+        biased=biased,
+        padding="masked" if config.masked else original_padding,
+        sigmoid=sigmoid,
     )

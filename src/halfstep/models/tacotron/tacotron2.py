@@ -1,4 +1,4 @@
-"""Tacotron 2."""
+"""Tacotron 2 (Shen et al., 2018), with the variants that NVIDIA's checkpoints need."""
 
 import itertools
 from dataclasses import dataclass
@@ -6,116 +6,155 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from halfstep.models.tacotron.attending import attend
 from halfstep.models.tacotron.attention import Attention, Memory
 from halfstep.models.tacotron.layers import Convolution, Prenet
-from halfstep.models.tacotron.synthesizer import State, Synthesizer
+from halfstep.models.tacotron.synthesizer import DecoderState, NoiseByCell, Synthesizer
 from halfstep.ops.dropout import Dropout
-from halfstep.ops.recurrent import layer
-from halfstep.ops.recurrent.cells import Noise
+from halfstep.ops.recurrent.cells import StateNoise
 from halfstep.ops.recurrent.chunked import recur
-from halfstep.ops.recurrent.layer import Weights
+from halfstep.ops.recurrent.layer import Weights, run_rnn
 from halfstep.ops.recurrent.steps import Steps
+
+_KERNEL = 5
+_INITIAL_POSTNET_GAIN = 0.1
 
 
 @dataclass(frozen=True)
 class Tacotron2Config:
-    """The defaults are the published sizes."""
+    """The sizes and the variant of a Tacotron 2. The defaults are the published sizes."""
 
     encoder: int = 512
+    """The width of the embedding, of the encoder's convolutions and of its output."""
     encoder_layers: int = 3
     prenet: int = 256
     attention_rnn: int = 1024
     decoder_rnn: int = 1024
     attention: int = 128
     filters: int = 32
+    """The attention's location filters, each with ``taps`` taps."""
     taps: int = 31
     postnet: int = 512
     postnet_layers: int = 5
     r: int = 1
+    """The most frames that a decoder step can emit."""
     dropout: float = 0.5
     masked: bool = True
+    """Whether padding is left out, or computed as the original code did."""
     unmasked_loss: bool = False
-    """As NVIDIA's code before November 2018, like the next."""
+    """Whether the loss includes padding, as in NVIDIA's code before November 2018."""
     decoder_drives_attention: bool = False
+    """As in that code too: the attention's LSTM reads the decoder's, which reads the prenet."""
 
 
 class Tacotron2(Synthesizer):
-    def __init__(self, shape: Tacotron2Config, symbols: int, bands: int) -> None:
-        super().__init__(bands, shape.r, shape.masked)
-        self.shape, width = shape, shape.encoder
+    """A convolutional and LSTM encoder, two LSTMs around the attention, and a residual postnet."""
+
+    def __init__(self, config: Tacotron2Config, symbols: int, bands: int) -> None:
+        super().__init__(bands, most_r=config.r, masked=config.masked)
+        self.config = config
+        width = config.encoder
+        if config.decoder_drives_attention:
+            attention_rnn_input = config.decoder_rnn
+            decoder_rnn_input = config.prenet
+        else:
+            attention_rnn_input = config.prenet
+            decoder_rnn_input = config.attention_rnn
+
         self.embedding = nn.Embedding(symbols, width)
         self.convolutions = nn.ModuleList(
-            Convolution(width, width, 5, bias=True) for _ in range(shape.encoder_layers)
+            Convolution(width, width, _KERNEL, bias=True) for _ in range(config.encoder_layers)
         )
         self.encoder_rnn = nn.LSTM(width, width // 2, bidirectional=True)
-        self.prenet = Prenet([bands, shape.prenet, shape.prenet], bias=False, always=True)
-        inputs = shape.prenet, shape.attention_rnn
-        if shape.decoder_drives_attention:
-            inputs = shape.decoder_rnn, shape.prenet
-        self.attention_rnn = nn.LSTMCell(inputs[0] + width, shape.attention_rnn)
+
+        self.prenet = Prenet([bands, config.prenet, config.prenet], bias=False, always_drops=True)
+        self.attention_rnn = nn.LSTMCell(attention_rnn_input + width, config.attention_rnn)
         self.attention = Attention(
-            shape.attention_rnn, width, shape.attention, shape.filters, shape.taps
+            query_width=config.attention_rnn,
+            memory_width=width,
+            width=config.attention,
+            filters=config.filters,
+            taps=config.taps,
         )
-        self.decoder_rnn = nn.LSTMCell(inputs[1] + width, shape.decoder_rnn)
-        self.frames = nn.Linear(shape.decoder_rnn + width, bands * shape.r)
-        self.stop = nn.Linear(shape.decoder_rnn + width, 1)
-        sizes = [bands, *[shape.postnet] * (shape.postnet_layers - 1), bands]
-        pairs = itertools.pairwise(sizes)
-        self.postnet = nn.ModuleList(Convolution(a, b, 5, bias=True) for a, b in pairs)
-        self.dropout, self.state_dropout = Dropout(shape.dropout), Dropout(0.1)
+        self.decoder_rnn = nn.LSTMCell(decoder_rnn_input + width, config.decoder_rnn)
+        self.frames = nn.Linear(config.decoder_rnn + width, bands * config.r)
+        self.stop = nn.Linear(config.decoder_rnn + width, 1)
+
+        inner_sizes = [config.postnet] * (config.postnet_layers - 1)
+        postnet = [
+            Convolution(inputs, outputs, _KERNEL, bias=True)
+            for inputs, outputs in itertools.pairwise([bands, *inner_sizes, bands])
+        ]
+        self.postnet = nn.ModuleList(postnet)
+        self.dropout = Dropout(config.dropout)
+        self.state_dropout = Dropout(0.1)
+
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Conv1d | nn.Embedding):
                 nn.init.xavier_uniform_(module.weight)
-        nn.init.constant_(
-            self.postnet.get_parameter(f"{shape.postnet_layers - 1}.norm.weight"), 0.1
-        )
+        nn.init.constant_(postnet[-1].norm.weight, _INITIAL_POSTNET_GAIN)
 
     def encode(self, text: Tensor, lengths: list[int], speakers: Tensor | None) -> Memory:
-        real = Steps(lengths, text.device)
-        seen = real if self.masked else Steps([real.time] * real.batch, text.device)
-        x = self.embedding(seen.pack(text))
+        """Encode ``text (batch, symbols)``. This model takes no speakers."""
+        steps = Steps(lengths, text.device)
+        # The original code's convolutions see the padding, but its LSTM does not.
+        conv_steps = steps if self.masked else Steps([steps.time] * steps.batch, text.device)
+        x = self.embedding(conv_steps.pack(text))
         for convolution in self.convolutions:
-            x = self.dropout(convolution(seen.to_strip(x), seen).relu())
-        x = layer.run(
-            self.encoder_rnn, x if self.masked else real.pack(seen.pad(x)), real, self.plain
-        )
-        return self.attention.remember(real.pad(x), lengths)
+            x = self.dropout(convolution(conv_steps.to_strip(x), conv_steps).relu())
+        if not self.masked:
+            x = steps.pack(conv_steps.pad(x))
+        x = run_rnn(self.encoder_rnn, x, steps, self.plain)
+        return self.attention.make_memory(steps.pad(x), lengths)
 
-    def noises(self, frames: int) -> dict[str, Noise]:
-        if not (self.training and self.state_dropout.p):
+    def draw_noise(self, total_steps: int) -> NoiseByCell:
+        """Draw dropout's masks for both LSTMs."""
+        if not self.training or not self.state_dropout.p:
             return {}
-        sizes = {"attention_rnn": self.shape.attention_rnn, "decoder_rnn": self.shape.decoder_rnn}
-        ones = self.frames.weight.new_ones(())
-        return {k: Noise(self.state_dropout.mask(ones.expand(frames, n))) for k, n in sizes.items()}
+        one = self.frames.weight.new_ones(())
 
-    def step(self, x: Tensor, memory: Memory, state: State, noise: dict[str, Noise]) -> Tensor:
-        is_old, first = self.shape.decoder_drives_attention, x
-        if is_old:
-            first = state.get("decoder_rnn", x.new_zeros(len(x), self.shape.decoder_rnn))
-        last = self.context(memory, state)
-        query = self.advance("attention_rnn", torch.cat([first, last], 1), state, noise)
-        context = self.context(memory, state, query)
-        both = torch.cat([x if is_old else query, context], 1)
-        return torch.cat([self.advance("decoder_rnn", both, state, noise), context], 1)
+        def draw(width: int) -> StateNoise:
+            return StateNoise(self.state_dropout.draw_mask(one.expand(total_steps, width)))
+
+        return {
+            "attention_rnn": draw(self.config.attention_rnn),
+            "decoder_rnn": draw(self.config.decoder_rnn),
+        }
+
+    def step(self, x: Tensor, memory: Memory, state: DecoderState, noise: NoiseByCell) -> Tensor:
+        """Run one decoder step: ``(batch, prenet)`` to ``(batch, decoder_rnn + encoder)``."""
+        attention_input = x
+        if self.config.decoder_drives_attention:
+            zeros = x.new_zeros(len(x), self.config.decoder_rnn)
+            attention_input = state.hidden.get("decoder_rnn", zeros)
+        attention_input = torch.cat([attention_input, state.context], 1)
+        query = self.run_cell("attention_rnn", attention_input, state, noise)
+        context = self.attend(query, memory, state)
+
+        decoder_input = x if self.config.decoder_drives_attention else query
+        hidden = self.run_cell("decoder_rnn", torch.cat([decoder_input, context], 1), state, noise)
+        return torch.cat([hidden, context], 1)
 
     def decode(
-        self, x: Tensor, memory: Memory, steps: Steps, noise: dict[str, Noise]
+        self, x: Tensor, memory: Memory, steps: Steps, noise: NoiseByCell
     ) -> tuple[Tensor, Tensor]:
-        """The attention never hears of the second LSTM, which so runs as a layer of its own."""
-        if self.shape.decoder_drives_attention:
-            return self._decode_plainly(x, memory, steps, noise)
-        first, second = Weights.of(self.attention_rnn), Weights.of(self.decoder_rnn)
-        queries, contexts, weights = attend(
-            self.attention, first, x, memory, steps, noise.get("attention_rnn"), context_first=False
+        """Run all decoder steps. Unless it feeds the attention, the second LSTM runs apart."""
+        if self.config.decoder_drives_attention:
+            return self.decode_step_by_step(x, memory, steps, noise)
+        attention_rnn = Weights.of(self.attention_rnn)
+        decoder_rnn = Weights.of(self.decoder_rnn)
+        queries, contexts, weights = self.attention.unroll(
+            attention_rnn, x, memory, steps, noise.get("attention_rnn"), context_first=False
         )
-        projected = second.project(torch.cat([queries, contexts], 1))
-        hidden = recur(second, projected, steps, noise.get("decoder_rnn"))
+        projected = decoder_rnn.project(torch.cat([queries, contexts], 1))
+        hidden = recur(decoder_rnn, projected, steps, noise.get("decoder_rnn"))
         return torch.cat([hidden, contexts], 1), weights
 
-    def refine(self, rough: Tensor, steps: Steps) -> Tensor:
-        x = rough
+    def refine(self, mels: Tensor, steps: Steps) -> Tensor:
+        """Add the postnet's correction to packed ``(frames, bands)``."""
+        x = mels
         for convolution in self.postnet:
             x = convolution(steps.to_strip(x), steps)
-            x = self.dropout(x if convolution is self.postnet[-1] else x.tanh())
-        return rough + x
+            if convolution is not self.postnet[-1]:
+                x = x.tanh()
+            x = self.dropout(x)
+        return mels + x

@@ -1,4 +1,7 @@
-"""What WaveRNN predicts of a sample: one of 2^bits classes, or a mixture of logistics."""
+"""What WaveRNN predicts of a sample: one of 2^bits classes, or a mixture of logistics.
+
+A *label* is a sample's class, from 0 to ``2^bits - 1``.
+"""
 
 import math
 
@@ -7,57 +10,75 @@ import torch.nn.functional as F
 from torch import Tensor
 
 MIXTURE_OUTPUTS = 30
+"""The logits, the means and the log-scales of ten components."""
 MIXTURE_BITS = 16
 
 _MIN_LOG_SCALE = math.log(1e-14)
+_MAX_LOG_SCALE = 20
 _HALF_BIN = 1 / (2**MIXTURE_BITS - 1)
+_EDGE = 0.999
+"""A sample beyond this gets the whole tail of the distribution."""
+
+
+def _last_label(bits: int) -> int:
+    return (1 << bits) - 1
 
 
 def quantised(samples: Tensor, bits: int, mu_law: bool) -> Tensor:
-    """Samples in [-1, 1] as labels."""
-    top = (1 << bits) - 1
+    """Turn samples in [-1, 1] into labels."""
+    mu = _last_label(bits)
     if mu_law:
-        squeezed = samples.sign() * torch.log1p(top * samples.abs()) / math.log1p(top)
-        return ((squeezed + 1) * (top / 2) + 0.5).long()
-    return ((samples + 1) * (top / 2)).long()
+        companded = samples.sign() * torch.log1p(mu * samples.abs()) / math.log1p(mu)
+        return ((companded + 1) * (mu / 2) + 0.5).long()
+    return ((samples + 1) * (mu / 2)).long()
 
 
-def as_input(labels: Tensor, bits: int) -> Tensor:
-    """Labels in [-1, 1], still companded."""
-    return labels * (2 / ((1 << bits) - 1)) - 1
+def labels_to_values(labels: Tensor, bits: int) -> Tensor:
+    """Spread labels evenly over [-1, 1]. Those made with mu-law are then still companded."""
+    return labels * (2 / _last_label(bits)) - 1
 
 
-def expanded(values: Tensor, bits: int) -> Tensor:
-    """The inverse of mu-law."""
-    top = (1 << bits) - 1
-    return values.sign() * torch.expm1(values.abs() * math.log1p(top)) / top
+def expand_mu_law(values: Tensor, bits: int) -> Tensor:
+    """Turn companded values in [-1, 1] back into samples."""
+    mu = _last_label(bits)
+    return values.sign() * torch.expm1(values.abs() * math.log1p(mu)) / mu
 
 
 def mixture_nll(outputs: Tensor, targets: Tensor) -> Tensor:
-    """``(..., 30)`` and ``(...)`` to ``(...)``, in at least fp32.
+    """Compute the negative log-likelihood of ``targets (...)`` under ``outputs (..., 30)``.
 
-    A bin's probability is a difference of two sigmoids that are nearly equal. As a product,
-    sigmoid(a) sigmoid(-b) (1 - exp(b - a)), it loses no digits and needs no special cases.
+    It is in the dtype of ``targets``, at least fp32. A bin's probability is a difference of two
+    sigmoids that are nearly equal. Written as ``sigmoid(a) sigmoid(-b) (1 - exp(b - a))``, it loses
+    no digits and needs no special cases.
     """
     with torch.autocast(outputs.device.type, enabled=False):
         logits, means, log_scales = outputs.to(targets.dtype).chunk(3, -1)
-        inverse, targets = torch.exp(-log_scales.clamp(_MIN_LOG_SCALE, 20)), targets[..., None]
-        centre, half = (targets - means) * inverse, _HALF_BIN * inverse
-        below, above = F.logsigmoid(centre + half), F.logsigmoid(half - centre)
-        inside = below + above + torch.log(-torch.expm1(-2 * half))
-        values = torch.where(targets < -0.999, below, torch.where(targets > 0.999, above, inside))
-        return -(values + logits.log_softmax(-1)).logsumexp(-1)
+        inverse_scales = torch.exp(-log_scales.clamp(_MIN_LOG_SCALE, _MAX_LOG_SCALE))
+        targets = targets[..., None]
+        centre = (targets - means) * inverse_scales
+        half_bin = _HALF_BIN * inverse_scales
+        below_top = F.logsigmoid(centre + half_bin)
+        above_bottom = F.logsigmoid(half_bin - centre)
+        inside = below_top + above_bottom + torch.log(-torch.expm1(-2 * half_bin))
+        is_lowest = targets < -_EDGE
+        is_highest = targets > _EDGE
+        log_probs = torch.where(is_lowest, below_top, torch.where(is_highest, above_bottom, inside))
+        return -(log_probs + logits.log_softmax(-1)).logsumexp(-1)
 
 
 def draw_class(logits: Tensor, uniform: Tensor) -> Tensor:
-    """``(rows, classes)`` and ``(rows, 1)`` to values in [-1, 1]."""
-    top = logits.shape[1] - 1
-    labels = torch.searchsorted(logits.softmax(1).cumsum(1), uniform).clamp_(max=top)
-    return labels * (2 / top) - 1
+    """Draw values in [-1, 1] from ``logits (rows, classes)``, with uniform noise ``(rows, 1)``."""
+    last_class = logits.shape[1] - 1
+    labels = torch.searchsorted(logits.softmax(1).cumsum(1), uniform).clamp_(max=last_class)
+    return labels * (2 / last_class) - 1
 
 
 def draw_mixture(outputs: Tensor, uniform: Tensor, logistic: Tensor) -> Tensor:
-    """With ``(rows, 1)`` draws that choose the component, and the value within it."""
+    """Draw values in [-1, 1] from ``outputs (rows, 30)``.
+
+    The noise is ``(rows, 1)``: ``uniform`` chooses the component, and ``logistic`` the value in it.
+    """
     logits, means, log_scales = outputs.chunk(3, 1)
-    chosen = torch.searchsorted(logits.softmax(1).cumsum(1), uniform).clamp_(max=means.shape[1] - 1)
-    return torch.addcmul(means, log_scales.exp(), logistic).gather(1, chosen).clamp_(-1, 1)
+    last_component = means.shape[1] - 1
+    components = torch.searchsorted(logits.softmax(1).cumsum(1), uniform).clamp_(max=last_component)
+    return torch.addcmul(means, log_scales.exp(), logistic).gather(1, components).clamp_(-1, 1)
