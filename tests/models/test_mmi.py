@@ -1,3 +1,8 @@
+"""The LF-MMI loss, against an enumeration of all paths and against PyTorch's CTC.
+
+A transcript is a list of words. A word is a list of pronunciations, which are tuples of phones.
+"""
+
 import itertools
 import math
 import random
@@ -9,113 +14,156 @@ from support import CPU
 
 from halfstep.data.text.lexicon import SILENCE, Lexicon
 from halfstep.decoding.ctc import frames_needed
-from halfstep.ops.mmi import GRAPHED, mmi_losses
+from halfstep.ops.mmi import GRAPHED, Graphs, mmi_losses
 from halfstep.precision.formats import Numerics
 from halfstep.recipes.mmi import graphs
 from halfstep.runtime import fast_paths
 from halfstep.runtime.system.memory import LiveBytes
 
 CLASSES = 4
+BLANK = 0
 
 
 def random_bigram(classes=CLASSES):
     return torch.randn(classes, classes, dtype=torch.float64).log_softmax(1)
 
 
-def sequences(said):
-    """Every choice of pronunciations and silences."""
-    for ways in itertools.product(*said):
-        for pauses in itertools.product([(), (SILENCE,)], repeat=len(said) + 1):
-            yield sum((pause + way for pause, way in zip(pauses, (*ways, ()), strict=True)), ())
+def random_transcript(rng, words, classes=CLASSES, most_phones=2):
+    def pronunciation():
+        return tuple(rng.randrange(2, classes) for _ in range(rng.randint(1, most_phones)))
+
+    def word():
+        return sorted({pronunciation() for _ in range(rng.randint(1, 4))})
+
+    return [word() for _ in range(words)]
 
 
-def by_enumeration(scores, said, bigram):
-    allowed, ours, every = list(sequences(said)), 0.0, 0.0
-    scores, bigram = scores.tolist(), bigram.tolist()
+def phone_sequences(transcript):
+    """Yield the phones of every choice of pronunciations and silences."""
+    for pronunciations in itertools.product(*transcript):
+        for pauses in itertools.product([(), (SILENCE,)], repeat=len(transcript) + 1):
+            phones = pauses[0]
+            for pronunciation, pause in zip(pronunciations, pauses[1:], strict=True):
+                phones += pronunciation + pause
+            yield phones
+
+
+def loss_by_enumeration(scores, transcript, bigram):
+    allowed = list(phone_sequences(transcript))
+    scores = scores.tolist()
+    bigram = bigram.tolist()
+    numerator = 0.0
+    denominator = 0.0
     for path in itertools.product(range(CLASSES), repeat=len(scores)):
-        phones = tuple(phone for phone, _ in itertools.groupby(path) if phone)
-        weight = sum(frame[label] for frame, label in zip(scores, path, strict=True))
-        weight += sum(bigram[a][b] for a, b in itertools.pairwise((0, *phones, 0)))
-        every, ours = every + math.exp(weight), ours + math.exp(weight) * allowed.count(phones)
-    return math.log(every / ours) if ours else math.inf
-
-
-def random_transcript(rng, words, classes=CLASSES, longest=2):
-    def way():
-        return tuple(rng.randrange(2, classes) for _ in range(rng.randint(1, longest)))
-
-    return [sorted({way() for _ in range(rng.randint(1, 4))}) for _ in range(words)]
+        phones = tuple(label for label, _ in itertools.groupby(path) if label != BLANK)
+        log_score = sum(frame[label] for frame, label in zip(scores, path, strict=True))
+        log_score += sum(bigram[a][b] for a, b in itertools.pairwise((0, *phones, 0)))
+        denominator += math.exp(log_score)
+        numerator += math.exp(log_score) * allowed.count(phones)
+    return math.log(denominator / numerator) if numerator else math.inf
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_padded_batch_equals_the_enumeration_of_all_paths(seed):
     rng = random.Random(seed)
-    said = [random_transcript(rng, words) for words in (2, 0, 1, 3)]
-    frames, bigram = [5, 3, 1, 4], random_bigram()
+    transcripts = [random_transcript(rng, words) for words in (2, 0, 1, 3)]
+    frames = [5, 3, 1, 4]
+    bigram = random_bigram()
     scores = 3 * torch.randn(4, 7, CLASSES, dtype=torch.float64)
-    found = mmi_losses(scores, frames, graphs.numerators(said), bigram)
-    wanted = [by_enumeration(scores[i, : frames[i]], said[i], bigram) for i in range(4)]
-    assert found.tolist() == pytest.approx(wanted)
-    for transcript in filter(None, said):
-        fewest = min(map(frames_needed, sequences(transcript)))
+    actual = mmi_losses(scores, frames, graphs.numerators(transcripts), bigram)
+    expected = [
+        loss_by_enumeration(scores[row, : frames[row]], transcripts[row], bigram)
+        for row in range(4)
+    ]
+    assert actual.tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_quickest_pronunciation_needs_the_fewest_frames(seed):
+    rng = random.Random(seed)
+    for words in (2, 1, 3):
+        transcript = random_transcript(rng, words)
+        fewest = min(frames_needed(phones) for phones in phone_sequences(transcript))
         assert frames_needed(graphs.quickest(transcript)) == fewest
 
 
 @pytest.mark.parametrize("ctc_weight", [0.0, 0.3])
-def test_gradcheck(ctc_weight):
-    numerators = graphs.numerators([[[(2,), (3, 2)], [(2, 3)]], [[(3, 3)]]])
-    scores, bigram = torch.randn(2, 6, CLASSES, dtype=torch.float64), random_bigram()
+def test_the_gradient_matches_finite_differences(ctc_weight):
+    two_words = [[(2,), (3, 2)], [(2, 3)]]
+    repeated_phone = [[(3, 3)]]
+    numerators = graphs.numerators([two_words, repeated_phone])
+    scores = torch.randn(2, 6, CLASSES, dtype=torch.float64, requires_grad=True)
+    bigram = random_bigram()
     assert torch.autograd.gradcheck(
-        lambda x: mmi_losses(x, [6, 4], numerators, bigram, ctc_weight), scores.requires_grad_()
+        lambda x: mmi_losses(x, [6, 4], numerators, bigram, ctc_weight), scores
     )
 
 
 def test_in_fixed_chunks_as_on_a_gpu_it_is_the_same():
     rng = random.Random(0)
     numerators = graphs.numerators([random_transcript(rng, words) for words in (5, 1, 3)])
-    scores, bigram = torch.randn(3, 37, CLASSES).double().requires_grad_(), random_bigram()
-    found = []
-    for names in ((), (GRAPHED.name,)):
-        with fast_paths.taking(frozenset(names)):
-            losses = mmi_losses(scores, [37, 5, 20], numerators, bigram, 0.1)
-        found.append((losses, *torch.autograd.grad(losses.sum(), scores)))
-    torch.testing.assert_close(*found)
+    scores = torch.randn(3, 37, CLASSES).double().requires_grad_()
+    bigram = random_bigram()
+
+    def losses_and_gradient():
+        losses = mmi_losses(scores, [37, 5, 20], numerators, bigram, ctc_weight=0.1)
+        return losses, torch.autograd.grad(losses.sum(), scores)
+
+    reference = losses_and_gradient()
+    with fast_paths.enabled(frozenset({GRAPHED.name})):
+        graphed = losses_and_gradient()
+    torch.testing.assert_close(graphed, reference)
 
 
 def test_with_all_the_weight_on_ctc_it_is_pytorchs_ctc():
     log_probs = torch.randn(1, 30, 6, dtype=torch.float64).log_softmax(-1)
-    log_probs[..., SILENCE], labels = -1e4, (2, 3, 3, 5, 4)
-    numerators, free = graphs.numerators([[[labels[:2]], [labels[2:]]]]), torch.zeros(6, 6)
-    wanted = F.ctc_loss(log_probs[0], torch.tensor(labels), [30], [5], reduction="sum")
-    assert mmi_losses(log_probs, [30], numerators, free, 1.0).item() == pytest.approx(wanted.item())
+    log_probs[..., SILENCE] = -1e4
+    labels = (2, 3, 3, 5, 4)
+    two_words = [[labels[:2]], [labels[2:]]]
+    no_bigram = torch.zeros(6, 6)
+    actual = mmi_losses(log_probs, [30], graphs.numerators([two_words]), no_bigram, ctc_weight=1.0)
+    expected = F.ctc_loss(log_probs[0], torch.tensor(labels), [30], [5], reduction="sum")
+    assert actual.item() == pytest.approx(expected.item())
 
 
-def test_an_utterance_that_cannot_align_is_infinite_and_spoils_no_other():
-    scores, bigram = torch.randn(2, 4, CLASSES, requires_grad=True), random_bigram()
-    losses = mmi_losses(scores, [2, 4], graphs.numerators([[[(2, 2)]], [[(2, 2)]]]), bigram)
+def test_an_utterance_that_cannot_align_is_infinite_and_does_not_affect_the_others():
+    scores = torch.randn(2, 4, CLASSES, requires_grad=True)
+    needs_three_frames = [[(2, 2)]]
+    numerators = graphs.numerators([needs_three_frames, needs_three_frames])
+    losses = mmi_losses(scores, [2, 4], numerators, random_bigram())
     losses[1].backward()
-    assert losses[0] == math.inf and losses[1].isfinite()
-    assert not scores.grad[0].any() and scores.grad[1].any() and scores.grad.isfinite().all()
+    assert losses[0] == math.inf
+    assert losses[1].isfinite()
+    assert not scores.grad[0].any()
+    assert scores.grad[1].any()
+    assert scores.grad.isfinite().all()
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16", "fp16"])
 def test_long_confident_and_wrong_scores_keep_fp32s_accuracy_in_any_precision(precision):
-    said = [random_transcript(random.Random(0), 30, 20, 4)]
-    numerators, bigram = graphs.numerators(said), random_bigram(20)
-    log_probs = (12 * torch.randn(1, 400, 20)).log_softmax(-1).half()
-    exact, rough = log_probs.double().requires_grad_(), log_probs.float().requires_grad_()
-    (wanted := mmi_losses(exact, [400], numerators, bigram)).backward()
+    transcript = random_transcript(random.Random(0), words=30, classes=20, most_phones=4)
+    numerators = graphs.numerators([transcript])
+    bigram = random_bigram(20)
+    in_fp16 = (12 * torch.randn(1, 400, 20)).log_softmax(-1).half()
+    in_fp32 = in_fp16.float().requires_grad_()
+    in_fp64 = in_fp16.double().requires_grad_()
+    expected = mmi_losses(in_fp64, [400], numerators, bigram)
+    expected.backward()
+
     numerics = Numerics(precision)
     with numerics.kernels(torch.nn.Identity(), CPU), numerics.forward(CPU):
-        (found := mmi_losses(rough, [400], numerators, bigram.float())).backward()
-        assert mmi_losses(log_probs, [400], numerators, bigram.float()) == found
-    assert found.dtype == torch.float32 and found.item() == pytest.approx(wanted.item(), rel=1e-5)
-    assert (rough.grad - exact.grad).norm() < 0.005 * exact.grad.norm()
+        actual = mmi_losses(in_fp32, [400], numerators, bigram.float())
+        actual.backward()
+        assert mmi_losses(in_fp16, [400], numerators, bigram.float()) == actual
+    assert actual.dtype == torch.float32
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert (in_fp32.grad - in_fp64.grad).norm() < 0.005 * in_fp64.grad.norm()
 
 
-def test_c10_a_pair_of_phones_that_training_never_saw_has_a_finite_loss():
-    lexicon = Lexicon.of(None, ["ab ab", "c"], "lower")
-    bigram = graphs.bigram(["ab ab", "c"], lexicon)
+def test_a_pair_of_phones_that_training_never_saw_has_a_finite_loss():
+    texts = ["ab ab", "c"]
+    lexicon = Lexicon.of(None, texts, "lower")
+    bigram = graphs.bigram(texts, lexicon)
     assert torch.allclose(bigram.exp().sum(1), torch.ones(lexicon.classes))
     [(a, b, c)] = lexicon.ways("abc")
     assert bigram[a, b] > bigram[b, c] + 1
@@ -124,20 +172,25 @@ def test_c10_a_pair_of_phones_that_training_never_saw_has_a_finite_loss():
 
 
 def test_memory_follows_frames_times_states_and_not_the_denominators_arcs():
-    def peak(frames, words, classes):
-        numerators = graphs.numerators([[[(2, 3, 4)]] * words] * 2)
-        scores, bigram = torch.randn(2, frames, classes), random_bigram(classes).float()
+    def peak_bytes(frames=150, words=6, classes=20):
+        transcript = [[(2, 3, 4)]] * words
+        numerators = graphs.numerators([transcript, transcript])
+        scores = torch.randn(2, frames, classes)
+        bigram = random_bigram(classes).float()
         with LiveBytes(0, None) as counter:
-            mmi_losses(scores, [frames] * 2, numerators, bigram)
+            mmi_losses(scores, [frames, frames], numerators, bigram)
         return counter.peak
 
-    usual = peak(150, 6, 20)
-    assert max(peak(300, 6, 20), peak(150, 12, 20), peak(150, 6, 40)) < 2.1 * usual
+    limit = 2.1 * peak_bytes()
+    assert peak_bytes(frames=300) < limit
+    assert peak_bytes(words=12) < limit
+    assert peak_bytes(classes=40) < limit
 
 
 def test_no_value_is_read_from_the_device():
+    # The meta device has no values, so reading one raises.
     numerators = graphs.numerators([[[(2, 3)], [(3,), (2,)]]])
-    on_meta = type(numerators)(numerators.phones.to("meta"), numerators.neighbours.to("meta"))
+    numerators = Graphs(numerators.phones.to("meta"), numerators.neighbours.to("meta"))
     scores = torch.zeros(1, 5, CLASSES, device="meta", requires_grad=True)
-    mmi_losses(scores, [5], on_meta, random_bigram().to("meta")).sum().backward()
+    mmi_losses(scores, [5], numerators, random_bigram().to("meta")).sum().backward()
     assert scores.grad.shape == scores.shape
