@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from halfstep import UsageError
-from halfstep.data.text import english, pronouncing, symbols
+from halfstep.data.text import english, espeak, pronouncing, symbols
 from halfstep.data.text.symbols import Symbols
 
 
@@ -41,11 +41,11 @@ def test_a_dictionary_gives_phones_and_leaves_unknown_words_as_letters(tmp_path)
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 def test_espeak_gives_a_text_the_same_phonemes_alone_and_among_others():
     texts = ["nine, two!", "-w x", "word " * 300, "...", "nine"]
-    found = pronouncing.espeak(texts, "en-us")
-    assert found == [pronouncing.espeak([text], "en-us")[0] for text in texts]
+    found = espeak.phonemize(texts, "en-us")
+    assert found == [espeak.phonemize([text], "en-us")[0] for text in texts]
     assert found[0].startswith(f"{found[4]}, t") and found[0].endswith("!") and "aɪ" in found[4]  # noqa: RUF001
     with pytest.raises(UsageError, match="no voice 'xx-none'"):
-        pronouncing.espeak(texts, "xx-none")
+        espeak.phonemize(texts, "xx-none")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,24 +15,29 @@ from halfstep.decoding.words import Word
 
 _CLASSES_TRIED = 40
 _BEAM_NATS = 25.0
-_HOMOPHONES = 6  # flashlight's limit
+_MAX_HOMOPHONES = 6  # flashlight's limit
 _IMPOSSIBLE = -1e4
 
 Frames = NDArray[np.float32]
+"""``(frames, classes)`` log-probabilities."""
 
 
 @dataclass(frozen=True)
 class Alphabet:
+    """What the search needs to know of an acoustic model's outputs."""
+
     blank: int
     gap: int | None
-    """The class that may stand between words: a space or a silence."""
+    """The class that may come between words: a space or a silence."""
     gap_ends_words: bool
-    """Whether it must."""
+    """Whether the gap must follow every word."""
     frame_seconds: float
 
 
 @dataclass(frozen=True)
 class Weights:
+    """How the parts of a hypothesis's score are combined."""
+
     lm: float = 0.7
     word_bonus: float = 0.5
     rescore_share: float = 1.0
@@ -41,19 +46,36 @@ class Weights:
 
 @dataclass(frozen=True)
 class Hypothesis:
+    """A transcript with its scores, which are natural logarithms."""
+
     words: tuple[Word, ...]
     acoustic: float
     lm: float
     rescored: float
-    """By the rescoring model, or ``lm`` again. All are natural logarithms."""
+    """By the rescoring model, or ``lm`` again if there is none."""
 
     def total(self, weights: Weights) -> float:
+        """Return the score by which hypotheses are ranked."""
         language = self.lm + weights.rescore_share * (self.rescored - self.lm)
         return self.acoustic + weights.lm * language + weights.word_bonus * len(self.words)
 
 
+class _Path(NamedTuple):
+    """A result of flashlight's decoder."""
+
+    labels: list[int]
+    """The class of each frame."""
+    word_ends: list[int]
+    """For each frame, the number of the word that ends there, or -1."""
+    words: tuple[Word, ...]
+    acoustic: float
+
+
 class Search:
-    """``spellings`` pairs each word that can be heard with each of its sequences of classes."""
+    """A lexicon-constrained beam search, with optional rescoring by a second language model.
+
+    ``spellings`` pairs each word that can be recognised with each of its sequences of classes.
+    """
 
     def __init__(
         self,
@@ -63,56 +85,79 @@ class Search:
         rescorer: LanguageModel | None,
         beam: int,
     ) -> None:
-        self.alphabet, self.lm, self.rescorer, self.beam = alphabet, lm, rescorer, beam
-        self._library = flashlight("decoder")
-        self._words: dict[int, str] = {}
+        self.alphabet = alphabet
+        self.lm = lm
+        self.rescorer = rescorer
+        self.beam = beam
+        self._flashlight = flashlight("decoder")
         likeliest_first = sorted(spellings, key=lambda pair: -lm.unigrams[lm.number(pair[0])])
-        highest = max((max(way) for _, way in likeliest_first), default=0)
-        self._trie = self._library.Trie(max(highest, alphabet.gap or 0) + 1, alphabet.blank)
-        homophones = Counter[tuple[int, ...]]()
-        for word, way in likeliest_first:
-            self._words[number := lm.number(word)] = word
-            path = (*way, alphabet.gap or 0) if alphabet.gap_ends_words else tuple(way)
-            homophones[path] += 1
-            if homophones[path] <= _HOMOPHONES:
-                self._trie.insert(path, number, lm.unigrams[number])
-        self._trie.smear(self._library.SmearingMode.MAX)
+        self._word_of_number = {lm.number(word): word for word, _ in likeliest_first}
+        self._trie = self._build_trie(likeliest_first)
 
     def __call__(self, log_probs: Frames, weights: Weights) -> list[Hypothesis]:
-        """The transcripts that ``(frames, classes)`` leaves in the beam, best first.
+        """Return the transcripts that ``(frames, classes)`` leaves in the beam, best first.
 
         flashlight ends a word on the first frame of its last class, and lets nothing repeat that.
         This does no harm if a space ends each word. Otherwise the search runs on frames in which
         nothing lasts, and what it finds is then scored on the true ones.
         """
-        alphabet, log_probs = self.alphabet, np.nan_to_num(log_probs, nan=_IMPOSSIBLE)
-        searched = log_probs if alphabet.gap_ends_words else _onsets(log_probs, alphabet.blank)
-        likeliest, found = log_probs.argmax(1).tolist(), dict[tuple[str, ...], Any]()
-        for result in self._decoded(searched, weights):
-            path, ends = result.tokens[1:-1], result.words[1:-1]
-            words = self._timed(path, ends, likeliest)
-            added = weights.lm * NATS * result.lmScore + weights.word_bonus * len(words)
-            said = tuple(word.text for word in words)
-            found.setdefault(said, (words, result.score - added, path, ends))
-        acoustic = [score for _, score, _, _ in found.values()]
-        if found and not alphabet.gap_ends_words:
-            labels = [_labels(path, ends, alphabet.blank) for _, _, path, ends in found.values()]
-            acoustic = _likelihoods(log_probs, labels, alphabet.blank)
+        blank = self.alphabet.blank
+        log_probs = np.nan_to_num(log_probs, nan=_IMPOSSIBLE)
+        greedy = log_probs.argmax(1).tolist()
+        if self.alphabet.gap_ends_words:
+            paths = self._distinct_paths(log_probs, greedy, weights)
+            scores = [path.acoustic for path in paths]
+        else:
+            paths = self._distinct_paths(_onsets(log_probs, blank), greedy, weights)
+            scores = _ctc_likelihoods(log_probs, [_collapse(path, blank) for path in paths], blank)
+
         hypotheses = []
-        for (said, (words, *_)), score in zip(found.items(), acoustic, strict=True):
-            lm = self.lm.score(said)
-            rescored = self.rescorer.score(said) if self.rescorer else lm
-            hypotheses.append(Hypothesis(words, max(score, _IMPOSSIBLE), lm, rescored))
+        for path, score in zip(paths, scores, strict=True):
+            sentence = [word.text for word in path.words]
+            lm = self.lm.score(sentence)
+            rescored = self.rescorer.score(sentence) if self.rescorer else lm
+            acoustic = max(score, _IMPOSSIBLE)
+            hypotheses.append(Hypothesis(path.words, acoustic=acoustic, lm=lm, rescored=rescored))
         return sorted(hypotheses, key=lambda hypothesis: -hypothesis.total(weights))
 
-    def _decoded(self, log_probs: Frames, weights: Weights) -> Any:
-        library, blank = self._library, self.alphabet.blank
-        # One more class stands in for a missing gap, and one more frame ends the last word.
+    def _build_trie(self, likeliest_first: Sequence[tuple[str, Sequence[int]]]) -> Any:
+        gap = self.alphabet.gap or 0
+        highest_class = max((max(classes) for _, classes in likeliest_first), default=0)
+        trie = self._flashlight.Trie(max(highest_class, gap) + 1, self.alphabet.blank)
+        homophones: Counter[tuple[int, ...]] = Counter()
+        for word, classes in likeliest_first:
+            spelling = (*classes, gap) if self.alphabet.gap_ends_words else tuple(classes)
+            homophones[spelling] += 1
+            if homophones[spelling] <= _MAX_HOMOPHONES:
+                number = self.lm.number(word)
+                trie.insert(spelling, number, self.lm.unigrams[number])
+        trie.smear(self._flashlight.SmearingMode.MAX)
+        return trie
+
+    def _distinct_paths(
+        self, log_probs: Frames, greedy: list[int], weights: Weights
+    ) -> list[_Path]:
+        """Search, and keep the first path of each transcript."""
+        paths: dict[tuple[str, ...], _Path] = {}
+        for result in self._run_decoder(log_probs, weights):
+            labels = result.tokens[1:-1]  # flashlight adds a frame at either end
+            word_ends = result.words[1:-1]
+            words = self._timed_words(labels, word_ends, greedy)
+            non_acoustic = weights.lm * NATS * result.lmScore + weights.word_bonus * len(words)
+            sentence = tuple(word.text for word in words)
+            if sentence not in paths:
+                paths[sentence] = _Path(labels, word_ends, words, result.score - non_acoustic)
+        return list(paths.values())
+
+    def _run_decoder(self, log_probs: Frames, weights: Weights) -> Any:
+        blank = self.alphabet.blank
+        # One more class replaces a missing gap, and one more frame ends the last word.
         scores = np.pad(log_probs, ((0, 1), (0, 1)), constant_values=_IMPOSSIBLE)
         scores = np.ascontiguousarray(scores, np.float32)
         gap = log_probs.shape[1] if self.alphabet.gap is None else self.alphabet.gap
-        scores[-1, gap if self.alphabet.gap_ends_words else blank] = 0
-        options = library.LexiconDecoderOptions(
+        final_class = gap if self.alphabet.gap_ends_words else blank
+        scores[-1, final_class] = 0
+        options = self._flashlight.LexiconDecoderOptions(
             beam_size=self.beam,
             beam_size_token=_CLASSES_TRIED,
             beam_threshold=_BEAM_NATS,
@@ -121,48 +166,77 @@ class Search:
             unk_score=-np.inf,
             sil_score=0.0,
             log_add=True,
-            criterion_type=library.CriterionType.CTC,
+            criterion_type=self._flashlight.CriterionType.CTC,
         )
-        decoder = library.LexiconDecoder(
-            options, self._trie, self.lm.kenlm, gap, blank, 0, [], False
+        unknown_word = 0
+        transitions: list[float] = []  # CTC has none
+        is_token_lm = False
+        decoder = self._flashlight.LexiconDecoder(
+            options, self._trie, self.lm.kenlm, gap, blank, unknown_word, transitions, is_token_lm
         )
         return decoder.decode(scores.ctypes.data, *scores.shape)
 
-    def _timed(self, path: list[int], ends: list[int], likeliest: list[int]) -> tuple[Word, ...]:
-        words, sounding, step = [], list[int](), self.alphabet.frame_seconds
-        blank, gap = self.alphabet.blank, self.alphabet.gap
-        for frame, (label, ended) in enumerate(zip(path, ends, strict=True)):
-            if label != blank and label != gap:
-                sounding.append(frame)
-            if ended >= 0:
-                first, end = (sounding[0], sounding[-1] + 1) if sounding else (frame, frame + 1)
-                while (
-                    end < len(likeliest) and path[end] == blank and likeliest[end] == label != gap
-                ):
+    def _timed_words(
+        self, labels: list[int], word_ends: list[int], greedy: list[int]
+    ) -> tuple[Word, ...]:
+        """Return the words of a path. ``greedy`` is the likeliest class of each frame."""
+        blank = self.alphabet.blank
+        gap = self.alphabet.gap
+        frame_seconds = self.alphabet.frame_seconds
+        words = []
+        speech_frames = []  # of the current word
+        for frame, (label, word_number) in enumerate(zip(labels, word_ends, strict=True)):
+            if label not in (blank, gap):
+                speech_frames.append(frame)
+            if word_number < 0:
+                continue
+            frames = speech_frames or [frame]
+            end = frames[-1] + 1
+            if label != gap:
+                # The path leaves a word's last class after one frame, though it may last longer.
+                while end < len(greedy) and labels[end] == blank and greedy[end] == label:
                     end += 1
-                words.append(Word(self._words[ended], first * step, end * step))
-                sounding = []
+            text = self._word_of_number[word_number]
+            words.append(Word(text, start=frames[0] * frame_seconds, end=end * frame_seconds))
+            speech_frames = []
         return tuple(words)
 
 
 def _onsets(log_probs: Frames, blank: int) -> Frames:
-    """The chance that each class begins at each frame. The blank takes that of one going on."""
-    chances = np.exp(log_probs[:-1])
-    chances[:, blank] = 0
-    going_on = (chances * np.exp(log_probs[1:])).sum(1)
+    """Return the log-probability that each class begins at each frame.
+
+    The blank also takes the probability that a class goes on from the frame before.
+    """
+    previous = np.exp(log_probs[:-1])
+    previous[:, blank] = 0
+    going_on = (previous * np.exp(log_probs[1:])).sum(1)
     onsets = log_probs.copy()
-    onsets[1:] += np.log(np.maximum(1 - chances, 1e-6))
+    onsets[1:] += np.log(np.maximum(1 - previous, 1e-6))
     onsets[1:, blank] = np.logaddexp(onsets[1:, blank], np.log(np.maximum(going_on, 1e-30)))
     return onsets
 
 
-def _labels(path: list[int], ends: list[int], blank: int) -> list[int]:
-    steps = zip(path, [blank, *path], ends, strict=False)
-    return [now for now, before, ended in steps if now != blank and (now != before or ended >= 0)]
+def _collapse(path: _Path, blank: int) -> list[int]:
+    """Drop a path's blanks and repeats, but keep a repeat on which a word ends."""
+    target = []
+    previous = blank
+    for label, word_number in zip(path.labels, path.word_ends, strict=True):
+        if label != blank and (label != previous or word_number >= 0):
+            target.append(label)
+        previous = label
+    return target
 
 
-def _likelihoods(log_probs: Frames, labels: list[list[int]], blank: int) -> list[float]:
-    frames = torch.from_numpy(log_probs)[:, None].expand(-1, len(labels), -1)
-    joined = torch.tensor([label for some in labels for label in some], dtype=torch.long)
-    lengths = torch.tensor([len(log_probs)] * len(labels)), torch.tensor(list(map(len, labels)))
-    return (-F.ctc_loss(frames, joined, *lengths, blank, reduction="none")).tolist()
+def _ctc_likelihoods(log_probs: Frames, targets: list[list[int]], blank: int) -> list[float]:
+    """Return each target's log-likelihood, summed over all of its alignments."""
+    if not targets:
+        return []
+    losses = F.ctc_loss(
+        torch.from_numpy(log_probs)[:, None].expand(-1, len(targets), -1),
+        torch.tensor([label for target in targets for label in target], dtype=torch.long),
+        input_lengths=torch.tensor([len(log_probs)] * len(targets)),
+        target_lengths=torch.tensor([len(target) for target in targets]),
+        blank=blank,
+        reduction="none",
+    )
+    return (-losses).tolist()

@@ -7,14 +7,17 @@ from halfstep.decoding.words import Word, from_pieces
 
 
 def words(path: Iterable[int], spellings: Sequence[str], frame_seconds: float) -> list[Word]:
-    """What a path of per-frame classes says. The blank's spelling is empty."""
-    pieces, at = [], 0
+    """Return the timed words of a path of per-frame classes. The blank's spelling is empty."""
+    tokens = []
+    start = 0
     for label, run in itertools.groupby(path):
-        start, at = at, at + len(list(run))
-        pieces.append(Word(spellings[label], start * frame_seconds, at * frame_seconds))
-    return from_pieces(pieces)
+        end = start + len(list(run))
+        tokens.append(Word(spellings[label], start=start * frame_seconds, end=end * frame_seconds))
+        start = end
+    return from_pieces(tokens)
 
 
 def frames_needed(labels: Sequence[object]) -> int:
-    """A frame for each label, and one for the blank between each two equal neighbours."""
-    return len(labels) + sum(a == b for a, b in itertools.pairwise(labels))
+    """Count a frame for each label, and one for the blank between two equal neighbours."""
+    repeats = sum(1 for left, right in itertools.pairwise(labels) if left == right)
+    return len(labels) + repeats

@@ -13,16 +13,17 @@ from halfstep.decoding.kneser_ney import END, START, UNKNOWN
 from halfstep.runtime.system import extras
 
 NATS = math.log(10)
-"""In one of KenLM's units."""
+"""Turns KenLM's base-10 logarithms into natural ones."""
 
 
 def flashlight(part: str) -> Any:
+    """Import a module of flashlight-text, or say how to install it."""
     return extras.require(f"flashlight.lib.text.{part}", "Beam search", "flashlight-text")
 
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """KenLM draws on standard error from C++."""
+    """Discard standard error, on which KenLM draws a progress bar from C++."""
     sys.stderr.flush()
     saved = os.dup(2)
     try:
@@ -39,40 +40,56 @@ class Refused(Exception):
 
 
 class LanguageModel:
-    """Scores are natural logarithms. A word is found whatever its case.
+    """Scores sentences with an ARPA or binary model. A word is found whatever its case.
 
     ``more_words`` get numbers of their own too, and the score of an unknown word.
+
+    Attributes:
+        kenlm: flashlight's wrapper of the model, which takes words by their numbers.
+        unigrams: Each word's base-10 log-probability without a context, by its number.
+        numbers: Each word's number, by its lower case. Of two spellings, the likelier counts.
     """
 
     def __init__(
         self, path: Path, vocabulary: Sequence[str], more_words: Iterable[str] = ()
     ) -> None:
         self._known = set(map(str.lower, vocabulary))
-        others = (word for word in more_words if not self.knows(word))
-        listed = list(dict.fromkeys([UNKNOWN, *vocabulary, *others]))
+        unknown_words = [word for word in more_words if not self.knows(word)]
+        words = list(dict.fromkeys([UNKNOWN, *vocabulary, *unknown_words]))
         try:
             with _silenced():
-                words = flashlight("dictionary").Dictionary(listed)
-                self.kenlm = flashlight("decoder.kenlm").KenLM(str(path), words)
+                dictionary = flashlight("dictionary").Dictionary(words)
+                self.kenlm = flashlight("decoder.kenlm").KenLM(str(path), dictionary)
         except RuntimeError as error:
-            reason = re.sub(r"(?s).*threw \w+( because `.*?')?\.\s*", "", str(error))
-            raise Refused(" ".join(reason.split())[:200].rstrip(".")) from None
-        self.unigrams = [self.kenlm.score(self.kenlm.start(True), n)[1] for n in range(len(listed))]
-        """By a word's number, in KenLM's units."""
-        likeliest_last = sorted(range(len(listed)), key=self.unigrams.__getitem__)
-        self.numbers = {listed[number].lower(): number for number in likeliest_last}
+            raise Refused(_reason(error)) from None
+
+        no_context = self.kenlm.start(True)  # False would start with <s>
+        self.unigrams = [self.kenlm.score(no_context, number)[1] for number in range(len(words))]
+        likeliest_last = sorted(range(len(words)), key=self.unigrams.__getitem__)
+        self.numbers = {words[number].lower(): number for number in likeliest_last}
         for marker in (UNKNOWN, START, END):
             self.numbers.pop(marker, None)
 
     def knows(self, word: str) -> bool:
+        """Tell whether the word is in the model's own vocabulary."""
         return word.lower() in self._known
 
     def number(self, word: str) -> int:
+        """Return the word's number, or 0 for ``<unk>``."""
         return self.numbers.get(word.lower(), 0)
 
     def score(self, sentence: Iterable[str]) -> float:
-        state, total = self.kenlm.start(False), 0.0
+        """Return the natural log-probability of a whole sentence, its end included."""
+        state = self.kenlm.start(False)
+        total = 0.0
         for word in sentence:
-            state, score = self.kenlm.score(state, self.number(word))
-            total += score
-        return NATS * float(total + self.kenlm.finish(state)[1])
+            state, word_score = self.kenlm.score(state, self.number(word))
+            total += word_score
+        _, end_score = self.kenlm.finish(state)
+        return NATS * float(total + end_score)
+
+
+def _reason(error: RuntimeError) -> str:
+    """Return KenLM's message on one line, without the place in its C++ source."""
+    message = re.sub(r"(?s).*threw \w+( because `.*?')?\.\s*", "", str(error))
+    return " ".join(message.split())[:200].rstrip(".")

@@ -6,6 +6,7 @@ number, over each utterance's n-best list, with a slight pull towards the defaul
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,15 @@ _WORD_BONUSES = tuple(half / 2 for half in range(-6, 13))
 _RESCORE_SHARES = (1.0, 0.75, 0.5, 0.25, 0.0)
 _ROUNDS = 3
 _PULL_ERRORS = 0.5
-"""What it costs to move the weight by 1, or the bonus by 3."""
+"""What it costs to move the weight by 1, or the bonus by ``_BONUS_UNIT``."""
+_BONUS_UNIT = 3
+
+
+class _Candidate(NamedTuple):
+    """A hypothesis with its word errors against the reference."""
+
+    hypothesis: Hypothesis
+    errors: int
 
 
 def tune(
@@ -26,35 +35,49 @@ def tune(
     decode: Callable[[Weights], Sequence[Sequence[Hypothesis]]],
     as_scored: Callable[[str], str],
 ) -> Weights:
-    """Decode, take the weights that rank the lists best, and decode again with those."""
-    weights, tried = Weights(), set[Weights]()
-    pools: list[dict[str, tuple[Hypothesis, int]]] = [{} for _ in references]
+    """Decode, take the weights that rank the n-best lists best, and decode again with those.
+
+    ``decode`` returns an n-best list for each reference. ``as_scored`` normalises a hypothesis.
+    """
+    weights = Weights()
+    tried: set[Weights] = set()
+    # Each utterance's candidates from all rounds, by their text.
+    pools: list[dict[str, _Candidate]] = [{} for _ in references]
     while weights not in tried and len(tried) < _ROUNDS:
         tried.add(weights)
-        for pool, reference, found in zip(pools, references, decode(weights), strict=True):
-            for hypothesis in found:
-                if (text := text_of(hypothesis.words)) not in pool:
-                    pool[text] = hypothesis, word_errors(reference, as_scored(text))
-        weights = _best([list(pool.values()) for pool in pools if pool])
+        for pool, reference, nbest in zip(pools, references, decode(weights), strict=True):
+            for hypothesis in nbest:
+                text = text_of(hypothesis.words)
+                if text not in pool:
+                    pool[text] = _Candidate(hypothesis, word_errors(reference, as_scored(text)))
+        weights = _best_weights([list(pool.values()) for pool in pools if pool])
     return weights
 
 
-def _best(lists: Sequence[Sequence[tuple[Hypothesis, int]]]) -> Weights:
-    rows = [(h.acoustic, h.lm, h.rescored, len(h.words), e) for some in lists for h, e in some]
-    if not rows:
-        return Weights()
-    acoustic, lm, rescored, length, errors = np.array(rows).T
-    sizes, usual = [len(some) for some in lists], Weights()
+def _best_weights(nbest_lists: Sequence[Sequence[_Candidate]]) -> Weights:
+    """Search the grid for the fewest expected errors. The lists are joined into flat arrays."""
+    defaults = Weights()
+    if not nbest_lists:
+        return defaults
+    rows = [
+        (hypothesis.acoustic, hypothesis.lm, hypothesis.rescored, len(hypothesis.words), errors)
+        for hypothesis, errors in itertools.chain.from_iterable(nbest_lists)
+    ]
+    acoustic, lm, rescored, word_counts, errors = np.array(rows).T
+    sizes = [len(nbest) for nbest in nbest_lists]
     starts = np.cumsum([0, *sizes[:-1]])
 
     def cost(weights: Weights) -> float:
         language = lm + weights.rescore_share * (rescored - lm)
-        totals = acoustic + weights.lm * language + weights.word_bonus * length
-        chances = np.exp(totals - np.maximum.reduceat(totals, starts).repeat(sizes))
-        expected = np.add.reduceat(chances * errors, starts) / np.add.reduceat(chances, starts)
-        moved = (weights.lm - usual.lm) ** 2 + ((weights.word_bonus - usual.word_bonus) / 3) ** 2
-        return float(expected.sum() + _PULL_ERRORS * moved)
+        totals = acoustic + weights.lm * language + weights.word_bonus * word_counts
+        # A softmax within each list.
+        odds = np.exp(totals - np.maximum.reduceat(totals, starts).repeat(sizes))
+        expected_errors = np.add.reduceat(odds * errors, starts) / np.add.reduceat(odds, starts)
+        lm_move = weights.lm - defaults.lm
+        bonus_move = (weights.word_bonus - defaults.word_bonus) / _BONUS_UNIT
+        return float(expected_errors.sum() + _PULL_ERRORS * (lm_move**2 + bonus_move**2))
 
-    shares = _RESCORE_SHARES if (rescored != lm).any() else _RESCORE_SHARES[:1]
+    has_rescorer = (rescored != lm).any()
+    shares = _RESCORE_SHARES if has_rescorer else _RESCORE_SHARES[:1]
     grid = itertools.product(_LM_WEIGHTS, _WORD_BONUSES, shares)
     return min(itertools.starmap(Weights, grid), key=cost)

@@ -13,19 +13,30 @@ _STEP_SECONDS = 0.01
 def windows(
     blocks: Iterable[Floats], rate: int, max_seconds: float
 ) -> Iterator[tuple[float, Floats]]:
-    """Each window with its start in seconds. It ends at the quietest place of its second half."""
-    most, held, start = int(max_seconds * rate), np.zeros(0, np.float32), 0
+    """Yield each window's start in seconds, and its samples.
+
+    A window ends at the quietest place of its second half.
+    """
+    max_samples = int(max_seconds * rate)
+    half = max_samples // 2
+    pending = np.zeros(0, np.float32)
+    start = 0
     for block in blocks:
-        held = np.concatenate([held, block])
-        while len(held) > most:
-            cut = most // 2 + _quietest(held[most // 2 : most], rate)
-            yield start / rate, held[:cut]
-            held, start = held[cut:], start + cut
-    yield start / rate, held
+        pending = np.concatenate([pending, block])
+        while len(pending) > max_samples:
+            length = half + _quietest_sample(pending[half:max_samples], rate)
+            yield start / rate, pending[:length]
+            pending = pending[length:]
+            start += length
+    yield start / rate, pending
 
 
-def _quietest(samples: Floats, rate: int) -> int:
-    step, span = int(_STEP_SECONDS * rate), round(_PAUSE_SECONDS / _STEP_SECONDS)
-    energy = np.square(np.diff(samples))  # the difference hears consonants, and not hum
-    energy = energy[: len(energy) // step * step].reshape(-1, step).sum(axis=1)
-    return (int(np.convolve(energy, np.hanning(span), "valid").argmin()) + span // 2) * step
+def _quietest_sample(samples: Floats, sample_rate: int) -> int:
+    """Return the middle of the stretch of ``_PAUSE_SECONDS`` that has the least energy."""
+    step_samples = int(_STEP_SECONDS * sample_rate)
+    pause_steps = round(_PAUSE_SECONDS / _STEP_SECONDS)
+    energy = np.square(np.diff(samples))  # the difference keeps consonants, and drops hum
+    steps = len(energy) // step_samples
+    step_energy = energy[: steps * step_samples].reshape(-1, step_samples).sum(axis=1)
+    smoothed = np.convolve(step_energy, np.hanning(pause_steps), "valid")
+    return (int(smoothed.argmin()) + pause_steps // 2) * step_samples

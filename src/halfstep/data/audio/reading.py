@@ -1,20 +1,16 @@
 """Reading audio as mono float samples."""
 
-import functools
 import io
 import stat
-import subprocess
-import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import soxr
 
-from halfstep.data.audio import decoders, headers
+from halfstep.data.audio import commands, decoders, headers
 from halfstep.data.audio.decoders import Decoder, Floats
 from halfstep.data.audio.source import BadAudio, Source, cut_short
 from halfstep.runtime.errors import first_line
@@ -24,57 +20,66 @@ EXTENSIONS = (
     *(".m4a", ".webm", ".mp4", ".aac", ".oga", ".aifc", ".caf", ".mka", ".wma", ".amr", ".3gp"),
 )
 MAX_FILE_BYTES = 32 << 30
-MAX_COMMAND_BYTES = 2 << 30
 
-_COMMAND_LOCKS = [threading.Lock() for _ in range(64)]
-_RATES = range(1000, 768_001)
+_SAMPLE_RATES = range(1000, 768_001)
 _SLACK_SECONDS = 0.15
-"""Codecs pad, and manifests round."""
+"""How far a length may be from the declared one. Codecs pad, and manifests round."""
+_SEGMENT_OVERSHOOT_SECONDS = 0.5
+"""How far a segment may reach past its recording's end. It is Kaldi's own allowance."""
 
 
 def read(source: Source | Path, max_seconds: float) -> tuple[Floats, int]:
-    """The samples in [-1, 1], and their rate."""
-    source = source if isinstance(source, Source) else Source(source)
+    """Return ``(samples,)`` in [-1, 1] and their sample rate, or raise ``BadAudio``."""
+    if not isinstance(source, Source):
+        source = Source(source)
     with _decoder(source) as decoder:
-        return np.concatenate(list(_blocks(decoder, source, max_seconds))), decoder.rate
+        blocks = list(_blocks(decoder, source, max_seconds))
+        return np.concatenate(blocks), decoder.sample_rate
 
 
 def stream(path: Path, rate: int, max_seconds: float) -> Iterator[Floats]:
-    """The samples at ``rate``, a block at a time, so that length costs no memory."""
-    with _decoder(source := Source(path)) as decoder:
+    """Yield the samples at ``rate``, a block at a time, so that length costs no memory."""
+    source = Source(path)
+    with _decoder(source) as decoder:
         blocks = _blocks(decoder, source, max_seconds)
-        if decoder.rate == rate:
+        if decoder.sample_rate == rate:
             yield from blocks
             return
-        resampler = soxr.ResampleStream(decoder.rate, rate, 1)
-        yield from (resampler.resample_chunk(np.ascontiguousarray(block)) for block in blocks)
+        resampler = soxr.ResampleStream(decoder.sample_rate, rate, num_channels=1)
+        for block in blocks:
+            yield resampler.resample_chunk(np.ascontiguousarray(block))
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
 def reaches(path: Path, seconds: float) -> bool:
-    """Whether the file can be read, and is about that long or longer."""
+    """Tell whether the file can be read, and is about that long or longer."""
+    start = max(seconds - _SLACK_SECONDS, 0)
     try:
-        read(Source(path, start := max(seconds - _SLACK_SECONDS, 0), start + 0.01), 1)
+        read(Source(path, start, end=start + 0.01), max_seconds=1)
     except BadAudio:
         return False
     return True
 
 
 def resample(samples: Floats, rate: float, new_rate: float) -> Floats:
-    resampled: Floats = samples if rate == new_rate else soxr.resample(samples, rate, new_rate)
+    """Change the sample rate of ``(samples,)``. If it is the same, they are not copied."""
+    if rate == new_rate:
+        return samples
+    resampled: Floats = soxr.resample(samples, rate, new_rate)
     return resampled
 
 
 @contextmanager
 def _decoder(source: Source) -> Iterator[Decoder]:
+    """Open a source, and turn every failure, the caller's reads included, into ``BadAudio``."""
     try:
         with _open(source) as file:
             if not source.command:
                 headers.check(file, source.path.stat().st_size)
                 file.seek(0)
-            with decoders.opened(file) as decoder:
-                if decoder.rate not in _RATES:
-                    raise BadAudio(f"its header gives a sample rate of {decoder.rate} Hz")
+            with decoders.open_decoder(file) as decoder:
+                if decoder.sample_rate not in _SAMPLE_RATES:
+                    raise BadAudio(f"its header gives a sample rate of {decoder.sample_rate} Hz")
                 yield decoder
     except FileNotFoundError:
         raise BadAudio("the file does not exist") from None
@@ -86,8 +91,7 @@ def _decoder(source: Source) -> Iterator[Decoder]:
 
 def _open(source: Source) -> BinaryIO:
     if source.command:
-        with _COMMAND_LOCKS[hash(source.command) % len(_COMMAND_LOCKS)]:  # segments share one run
-            return io.BytesIO(_output(source.command, source.path))
+        return io.BytesIO(commands.output_of(source.command, source.path))
     status = source.path.stat()
     if not stat.S_ISREG(status.st_mode):
         kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a device or a pipe"
@@ -99,60 +103,48 @@ def _open(source: Source) -> BinaryIO:
     return source.path.open("rb")
 
 
-@functools.lru_cache(maxsize=2)  # a recording's segments come one after another
-def _output(command: str, folder: Path) -> bytes:
-    with tempfile.TemporaryFile() as messages:
-        pipes = subprocess.DEVNULL, subprocess.PIPE, messages
-        with subprocess.Popen(command, -1, None, *pipes, shell=True, cwd=folder) as process:
-            assert process.stdout is not None
-            output = b"".join(_at_most(process.stdout, MAX_COMMAND_BYTES))
-        messages.seek(0)
-        said = messages.read(4096).decode(errors="replace").strip().splitlines()
-    if len(output) > MAX_COMMAND_BYTES:
-        raise BadAudio(f"the command writes over the limit of {MAX_COMMAND_BYTES >> 30} GiB")
-    if process.returncode or not output:
-        cause = said[-1] if said else f"status {process.returncode}, {len(output)} bytes written"
-        raise BadAudio(f"the command failed ({cause})")
-    return output
-
-
-def _at_most(pipe: IO[bytes], limit: int) -> Iterator[bytes]:
-    while limit >= 0 and (part := pipe.read(1 << 20)):
-        limit -= len(part)
-        yield part
-
-
 def _blocks(decoder: Decoder, source: Source, max_seconds: float) -> Iterator[Floats]:
-    """The source's part of the file, checked against every length that is declared for it."""
-    rate, slack = decoder.rate, _SLACK_SECONDS * decoder.rate
-    first, last = round(source.start * rate), source.end and round(source.end * rate)
-    _require_within((last or decoder.frames or 0) - first, max_seconds, rate)
+    """Yield the source's part of the file as mono blocks."""
+    sample_rate = decoder.sample_rate
+    first = round(source.start * sample_rate)
+    end = None if source.end is None else round(source.end * sample_rate)
+    expected_end = end or decoder.frames or 0
+    _require_within(expected_end - first, max_seconds, sample_rate)
 
-    at = first
+    position = first
     for block in decoder.blocks(first):
-        block = _mono(block[: last and last - at], source.channel)
-        at += len(block)
-        _require_within(at - first, max_seconds, rate)
+        if end is not None:
+            block = block[: end - position]
+        block = _mono(block, source.channel)
+        position += len(block)
+        _require_within(position - first, max_seconds, sample_rate)
         if not np.isfinite(block).all():
             raise BadAudio("the file holds NaN or infinite samples")
         yield block
-        if at == last:
+        if position == end:
             return
-    if first and at == first:
+    if first and position == first:
         raise BadAudio("the recording ends before that")
-    if decoder.frames and at < decoder.frames - slack:
-        raise cut_short(at / decoder.frames)
-    if not at:
+    _check_file_length(position, decoder, source, end)
+
+
+def _check_file_length(frames: int, decoder: Decoder, source: Source, end: int | None) -> None:
+    """Check a file that ended after ``frames`` against every length that is declared for it."""
+    sample_rate = decoder.sample_rate
+    seconds = frames / sample_rate
+    if decoder.frames and frames < decoder.frames - _SLACK_SECONDS * sample_rate:
+        raise cut_short(frames / decoder.frames)
+    if not frames:
         raise BadAudio("the file holds no samples")
-    if last and at < last - 0.5 * rate:  # Kaldi's own allowance
-        raise BadAudio(f"the recording ends before that, at {at / rate:.2f} s")
+    if end and frames < end - _SEGMENT_OVERSHOOT_SECONDS * sample_rate:
+        raise BadAudio(f"the recording ends before that, at {seconds:.2f} s")
     declared = source.declared_seconds
-    if declared is not None and abs(at / rate - declared) > max(0.05 * declared, _SLACK_SECONDS):
-        raise BadAudio(f"its manifest says {declared:g} s, but the file holds {at / rate:.2f} s")
+    if declared is not None and abs(seconds - declared) > max(0.05 * declared, _SLACK_SECONDS):
+        raise BadAudio(f"its manifest says {declared:g} s, but the file holds {seconds:.2f} s")
 
 
-def _require_within(frames: int, max_seconds: float, rate: int) -> None:
-    if frames > max_seconds * rate:
+def _require_within(frames: int, max_seconds: float, sample_rate: int) -> None:
+    if frames > max_seconds * sample_rate:
         raise BadAudio(f"it lasts over the limit of {max_seconds:g} s; cut it into shorter clips")
 
 

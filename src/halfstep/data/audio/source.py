@@ -25,6 +25,7 @@ class Source:
 
     @property
     def is_part(self) -> bool:
+        """Whether this is a segment, and not the whole file."""
         return self.start > 0 or self.end is not None
 
     def __str__(self) -> str:
@@ -34,6 +35,7 @@ class Source:
 
 
 def cut_short(share: float) -> BadAudio:
+    """Make the error for a file that holds only ``share`` of its declared audio."""
     return BadAudio(
         f"the file is cut short: it holds {share:.0%} of the audio that its header declares"
     )

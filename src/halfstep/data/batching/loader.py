@@ -1,7 +1,6 @@
 """Loading planned steps, in this process or in workers, with the same result either way."""
 
 import hashlib
-import itertools
 import pickle
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,16 +12,18 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from halfstep.data.batching.plan import Indices, Seconds
-from halfstep.runtime import trees
+from halfstep.runtime import torch_compat, trees
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.seeding import derive, preserved, reseed
 from halfstep.runtime.system.memory import storage_bytes
 from halfstep.runtime.system.signals import die_with_parent, ignore_stop_signals
 
-_INLINE_BYTES = 1 << 20
+_MAX_PICKLED_BYTES = 1 << 20
 
 
 class Indexable(Protocol):
+    """A data set that gives an example for an index."""
+
     def __getitem__(self, index: int, /) -> Any: ...
 
 
@@ -51,32 +52,40 @@ class Examples:
         self.lengths = np.asarray(self.seconds, dtype=np.float64)
         if self.lengths.ndim != 1 or not len(self.lengths):
             raise UsageError("Examples needs a flat list with the seconds of at least one example.")
-        if len(bad := np.flatnonzero(~(np.isfinite(self.lengths) & (self.lengths > 0)))):
-            raise UsageError(f"Example {bad[0]} lasts {self.lengths[bad[0]]} s; it must be over 0.")
-        if (size := getattr(self.dataset, "__len__", None)) and size() != len(self.lengths):
+        invalid = np.flatnonzero(~(np.isfinite(self.lengths) & (self.lengths > 0)))
+        if len(invalid):
+            first = invalid[0]
+            raise UsageError(f"Example {first} lasts {self.lengths[first]} s; it must be over 0.")
+        size = getattr(self.dataset, "__len__", None)
+        if size and size() != len(self.lengths):
             raise UsageError(f"The data set has {size()} examples but {len(self.lengths)} lengths.")
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the lengths and the identity, by which a resume notices changed data."""
         return hashlib.sha256(self.lengths.tobytes() + self.identity.encode()).hexdigest()[:16]
 
     def load(
         self, micro_batches: Sequence[Indices], seed: int, epoch: int, share: slice = slice(None)
     ) -> tuple[Any, ...]:
-        """A ``share`` of one step's micro-batches."""
+        """Load and collate a ``share`` of one step's micro-batches."""
 
-        def example(index: int) -> Any:
-            reseed(derive(seed, "example", epoch, index))
-            return self.dataset[index]
+        def examples_of(indices: Indices) -> list[Any]:
+            examples = []
+            for index in indices.tolist():
+                reseed(derive(seed, "example", epoch, index))
+                examples.append(self.dataset[index])
+            return examples
 
         with preserved():
             if not self.coupled:
-                own = micro_batches[share]
-                return tuple(self.collate([example(i) for i in m.tolist()]) for m in own)
-            everyone = [example(i) for m in micro_batches for i in m.tolist()]
-            ends = itertools.accumulate(map(len, micro_batches), initial=0)
-            places = [list(range(*pair)) for pair in itertools.pairwise(ends)]
-            return tuple(self.collate(everyone, own) for own in places[share])
+                return tuple(self.collate(examples_of(indices)) for indices in micro_batches[share])
+            whole_step: list[Any] = []
+            positions = []  # of each micro-batch's examples in the whole step
+            for indices in micro_batches:
+                positions.append(list(range(len(whole_step), len(whole_step) + len(indices))))
+                whole_step += examples_of(indices)
+            return tuple(self.collate(whole_step, own) for own in positions[share])
 
 
 Order = tuple[int, list[Indices], slice]
@@ -85,31 +94,35 @@ Order = tuple[int, list[Indices], slice]
 
 @dataclass
 class _Fetcher(torch.utils.data.Dataset[Any]):
+    """Loads a whole step for an ``Order``, in the form that leaves a worker fastest."""
+
     examples: Examples
     seed: int
-    may_inline: bool
+    may_pickle: bool
+    """Whether small batches may travel as bytes, and not through shared memory."""
 
     def __getitem__(self, order: Order) -> "_Pinnable | bytes | UsageError":
+        epoch, micro_batches, share = order
         try:
-            batches = self.examples.load(order[1], self.seed, order[0], order[2])
+            batches = self.examples.load(micro_batches, seed=self.seed, epoch=epoch, share=share)
         except UsageError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
         # Shared memory costs the trainer a handshake for each tensor, which is slower than a copy.
-        if self.may_inline and storage_bytes(trees.tensors(batches)) < _INLINE_BYTES:
+        if self.may_pickle and storage_bytes(trees.tensors(batches)) < _MAX_PICKLED_BYTES:
             return pickle.dumps(batches)
         return _Pinnable(batches)
 
 
 class _Pinnable:
-    """PyTorch's own pinning does not look inside dataclasses."""
+    """Batches that pin themselves, as PyTorch's own pinning does not look inside dataclasses."""
 
     def __init__(self, batches: tuple[Any, ...]) -> None:
         self.batches = batches
 
     def pin_memory(self) -> "_Pinnable":
-        return _Pinnable(
-            trees.map_tensors(lambda x: x.pin_memory() if x.is_cpu else x, self.batches)
-        )
+        """Copy the CPU tensors to pinned memory. The ``DataLoader`` calls this."""
+        pinned = trees.map_tensors(lambda x: x.pin_memory() if x.is_cpu else x, self.batches)
+        return _Pinnable(pinned)
 
 
 def _unchanged(value: Any) -> Any:
@@ -124,9 +137,9 @@ def _start_worker(_: int) -> None:
 def load_steps(
     examples: Examples, orders: Iterable[Order], seed: int, workers: int, pin_memory: bool
 ) -> Generator[tuple[Any, ...], None, None]:
-    """Each order's batches, in order. Close the generator to end the workers."""
+    """Yield each order's micro-batches, in order. Close the generator to end the workers."""
     loader = DataLoader(
-        _Fetcher(examples, seed, may_inline=workers > 0 and not pin_memory),
+        _Fetcher(examples, seed, may_pickle=workers > 0 and not pin_memory),
         sampler=orders,
         batch_size=None,
         collate_fn=_unchanged,
@@ -137,13 +150,10 @@ def load_steps(
     )
     iterator = iter(loader)
     try:
-        for batches in iterator:
-            if isinstance(batches, UsageError):
-                raise batches
-            yield pickle.loads(batches) if isinstance(batches, bytes) else batches.batches
+        for fetched in iterator:
+            if isinstance(fetched, UsageError):
+                raise fetched
+            yield pickle.loads(fetched) if isinstance(fetched, bytes) else fetched.batches
     finally:
         if workers:
-            processes = list(iterator._workers)  # type: ignore[attr-defined]
-            iterator._shutdown_workers()  # type: ignore[attr-defined]
-            for process in processes:
-                process.kill()  # one that is still loading ignores the loader's SIGTERM
+            torch_compat.kill_loader_workers(iterator)

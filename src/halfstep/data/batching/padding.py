@@ -11,10 +11,14 @@ from torch import Tensor
 def stacked(
     rows: Sequence[Any], dtype: torch.dtype | None = None, fill: float = 0, least: int = 1
 ) -> Tensor:
-    """``(len(rows), longest, ...)``, at least ``least`` long, with ``fill`` after each row."""
+    """Pad ``rows`` with ``fill`` and stack them to ``(len(rows), longest, ...)``.
+
+    The second dimension is at least ``least`` long. Without ``dtype``, it is the first row's.
+    """
     first = np.asarray(rows[0])
-    kind = first.dtype if dtype is None else torch.empty(0, dtype=dtype).numpy().dtype
-    out = np.full((len(rows), max(least, *map(len, rows)), *first.shape[1:]), fill, kind)
-    for number, row in enumerate(rows):
-        out[number, : len(row)] = row
-    return torch.from_numpy(out)
+    numpy_dtype = first.dtype if dtype is None else torch.empty(0, dtype=dtype).numpy().dtype
+    length = max(least, *map(len, rows))
+    padded = np.full((len(rows), length, *first.shape[1:]), fill, numpy_dtype)
+    for index, row in enumerate(rows):
+        padded[index, : len(row)] = row
+    return torch.from_numpy(padded)

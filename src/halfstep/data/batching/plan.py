@@ -1,4 +1,4 @@
-"""Which examples make up each step, and how a step is cut into micro-batches.
+"""Which examples make up each step, and how a step is split into micro-batches.
 
 Both are pure functions: the first of the lengths, the seed and the epoch, the second of the lengths
 and the ``MicroBatcher``. Neither knows the number of processes, so a saved position is two
@@ -19,13 +19,20 @@ Seconds = NDArray[np.float64]
 BUCKET_RATIO = 1.25
 """The longest example of a bucket is at most this many times its shortest."""
 
+_BISECTIONS = 12
+
 
 def steps_per_epoch(seconds: Seconds, batch_seconds: float) -> int:
-    return min(max(round(float(seconds.sum()) / batch_seconds), 1), len(seconds))
+    """Count an epoch's steps: at least one, and at most one for each example."""
+    steps = round(float(seconds.sum()) / batch_seconds)
+    return min(max(steps, 1), len(seconds))
 
 
 class EpochPlan:
-    """Every example once, in steps of about ``batch_seconds`` and of similar lengths."""
+    """Every example once, in steps of about ``batch_seconds`` and of similar lengths.
+
+    ``plan[i]`` gives the indices of the examples of the epoch's ``i``-th step.
+    """
 
     def __init__(self, seconds: Seconds, batch_seconds: float, seed: int, epoch: int) -> None:
         rng = np.random.default_rng(derive(seed, "plan", epoch))
@@ -34,46 +41,67 @@ class EpochPlan:
         shuffled = rng.permutation(len(seconds))
         self._order = shuffled[np.argsort(buckets[shuffled].astype(np.int16), kind="stable")]
 
-        count = steps_per_epoch(seconds, batch_seconds)
-        lengths = seconds[self._order]
-        middles = np.cumsum(lengths) - lengths / 2
-        ends = np.searchsorted(middles, np.arange(count + 1) * (lengths.sum() / count))
-        # An example longer than a step must not leave the next step empty.
-        steps = np.arange(count + 1)
-        self._ends = np.minimum(np.maximum.accumulate(ends - steps), len(seconds) - count) + steps
-        self._steps = rng.permutation(count)
+        step_count = steps_per_epoch(seconds, batch_seconds)
+        self._boundaries = _step_boundaries(seconds[self._order], step_count)
+        self._step_order = rng.permutation(step_count)
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return len(self._step_order)
 
     def __getitem__(self, index: int) -> Indices:
-        step = self._steps[index]
-        return self._order[self._ends[step] : self._ends[step + 1]]
+        step = self._step_order[index]
+        return self._order[self._boundaries[step] : self._boundaries[step + 1]]
+
+
+def _step_boundaries(lengths: Seconds, step_count: int) -> Indices:
+    """Return ``step_count + 1`` indices that divide ``lengths`` into steps of even duration."""
+    steps = np.arange(step_count + 1)
+    middles = np.cumsum(lengths) - lengths / 2
+    boundaries = np.searchsorted(middles, steps * (lengths.sum() / step_count))
+    # An example longer than a step must not leave the next step empty. So each step gets one
+    # example, and the number of further examples before a boundary never falls.
+    further = np.maximum.accumulate(boundaries - steps)
+    return np.minimum(further, len(lengths) - step_count) + steps
 
 
 @dataclass(frozen=True)
 class MicroBatcher:
-    """At most ``max_duration`` padded seconds at once, in a multiple of ``parts`` micro-batches."""
+    """Splits a step into micro-batches, for gradient accumulation and for several processes."""
 
     max_duration: float
+    """The most padded seconds in a micro-batch of more than one example."""
     parts: int = 1
+    """The number of micro-batches aimed at is a multiple of this."""
 
     def __call__(self, examples: Indices, seconds: Seconds) -> list[Indices]:
-        """The micro-batches of a step, longest examples first, as even as their number allows."""
+        """Return the micro-batches, longest examples first, as even as their number allows."""
         ordered = examples[np.argsort(-seconds[examples], kind="stable")]
         lengths = seconds[ordered]
-        high = min(self.max_duration, float(lengths[0]) * len(lengths))
-        wanted = math.ceil(len(_starts(lengths, high)) / self.parts) * self.parts
-        low = 0.0
-        for _ in range(12 if wanted > 1 else 0):
-            middle = (low + high) / 2
-            low, high = (low, middle) if len(_starts(lengths, middle)) <= wanted else (middle, high)
-        return np.split(ordered, _starts(lengths, high)[1:])
+        limit = min(self.max_duration, float(lengths[0]) * len(lengths))
+        count = math.ceil(len(_starts(lengths, limit)) / self.parts) * self.parts
+        if count > 1:
+            limit = _tightest_limit(lengths, count, limit)
+        return np.split(ordered, _starts(lengths, limit)[1:])
+
+
+def _tightest_limit(descending: Seconds, count: int, high: float) -> float:
+    """Find by bisection the fewest padded seconds that give at most ``count`` micro-batches."""
+    low = 0.0
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        if len(_starts(descending, middle)) <= count:
+            high = middle
+        else:
+            low = middle
+    return high
 
 
 def _starts(descending: Seconds, max_duration: float) -> list[int]:
-    starts, at = [], 0
-    while at < len(descending):
-        starts.append(at)
-        at += max(int(max_duration / descending[at] + 1e-9), 1)
+    """Return where each micro-batch starts if each is filled up to ``max_duration``."""
+    starts = []
+    start = 0
+    while start < len(descending):
+        starts.append(start)
+        fitting = int(max_duration / descending[start] + 1e-9)
+        start += max(fitting, 1)
     return starts

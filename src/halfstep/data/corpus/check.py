@@ -12,121 +12,162 @@ import numpy as np
 
 from halfstep.data.corpus.layouts.splits import Reader
 from halfstep.data.corpus.recordings import Recordings
-from halfstep.data.corpus.utterance import Problem, Utterance, kind_of
+from halfstep.data.corpus.records import Problem, Utterance
+from halfstep.data.corpus.split_names import kind_of
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.features.waveform import Waveform
 from halfstep.data.text.units import normalise
 
 Measured = Sequence[tuple[Utterance, float]]
-"""With the seconds of audio that each really holds."""
+"""Utterances, each with the seconds of audio that it really holds."""
 
-_RARE = 3
-_MOST_CHARACTERS_SHOWN = 300
-
-
-def measured(recordings: Recordings) -> Measured:
-    return [(recordings.utterances[row], recordings.seconds_of(row)) for row in recordings.rows]
-
-
-def overlap(first: Measured, second: Measured) -> dict[str, int]:
-    """How many recordings, speakers and texts of ``second`` are in ``first`` too.
-
-    A copy under another name counts as the same recording: it has the same text and length.
-    """
-    plain = [[(normalise(u.text, "lower"), seconds) for u, seconds in s] for s in (first, second)]
-    sources, copies = {u.audio for u, _ in first}, {pair for pair in plain[0] if pair[0]}
-    texts, pairs = {text for text, _ in copies}, zip(second, plain[1], strict=True)
-    speakers = [{u.speaker for u, _ in part if u.speaker} for part in (first, second)]
-    # Recorders that stop at round lengths make equal lengths common, and so no evidence.
-    distinct = len({seconds for _, seconds in first}) > len(first) / 2
-    return {
-        "recordings": sum(u.audio in sources or (distinct and p in copies) for (u, _), p in pairs),
-        "speakers": len(speakers[0] & speakers[1]),
-        "texts": sum(text in texts for text, _ in plain[1]),
-    }
+_RARE_COUNT = 3
+_CHARACTERS_TO_JUDGE_RARITY = 2000
+_MAX_CHARACTERS_SHOWN = 300
 
 
 @dataclass(frozen=True)
 class Checked:
+    """The result of checking a corpus, in the three forms that the command prints."""
+
     usable: Measured
     problems: list[Problem]
 
     def listing(self) -> list[dict[str, Any]]:
+        """Return a JSON object for each usable utterance, for ``--list``."""
         return [
             {"id": u.id, "text": u.text, "speaker": u.speaker, "seconds": seconds, "split": u.split}
             for u, seconds in self.usable
         ]
 
     def summary(self) -> dict[str, Any]:
-        splits = defaultdict[str, list[tuple[Utterance, float]]](list)
-        for pair in self.usable:
-            splits[pair[0].split or ""].append(pair)
-        named = sorted(filter(None, splits), key=lambda name: (kind_of(name) != "train", name))
-        lengths = np.percentile([s for _, s in self.usable] or [0], [0, 50, 95, 100]).tolist()
+        """Return the corpus's statistics and problems, for ``--json``."""
+        splits = _by_split(self.usable)
         text = unicodedata.normalize("NFC", "".join(u.text for u, _ in self.usable))
+        overlaps = [
+            {"splits": [first, second], **overlap(splits[first], splits[second])}
+            for first, second in itertools.combinations(splits, 2)
+            if kind_of(first) != kind_of(second)
+        ]
         return {
-            **_amount(self.usable),
-            "lengths": dict(zip(("min", "median", "p95", "max"), lengths, strict=True)),
+            **_totals(self.usable),
+            "lengths": _length_percentiles(self.usable),
             "characters": dict(sorted(Counter(text).items())),
-            "splits": {name: _amount(splits[name]) for name in named},
-            "overlap": [
-                {"splits": [a, b], **overlap(splits[a], splits[b])}
-                for a, b in itertools.combinations(named, 2)
-                if kind_of(a) != kind_of(b)
-            ],
+            "splits": {name: _totals(part) for name, part in splits.items()},
+            "overlap": overlaps,
             "problems": [{"id": problem.id, "cause": problem.cause} for problem in self.problems],
         }
 
     def lines(self) -> Iterator[str]:
+        """Yield the summary as lines for a terminal."""
         summary = self.summary()
-        yield from (f"{problem.id}: {problem.cause}" for problem in self.problems)
+        for problem in self.problems:
+            yield f"{problem.id}: {problem.cause}"
         if self.usable:
-            yield from (f"{name}: {_in_words(part)}" for name, part in summary["splits"].items())
+            for name, totals in summary["splits"].items():
+                yield f"{name}: {_describe_totals(totals)}"
             yield (
                 "Lengths: {min:.1f} to {max:.1f} s, median {median:.1f} s, 95% within {p95:.1f} s"
             ).format(**summary["lengths"])
-            counts = {c: n for c, n in summary["characters"].items() if c != " "}
-            if counts:
-                yield f"Characters ({len(counts)}): {_shown(list(counts))}"
-            rare = [c for c, n in counts.items() if n <= _RARE]
-            if rare and sum(counts.values()) > 2000:
-                yield f"Seen {_RARE} times or fewer: {_shown(rare)}"
+            yield from _describe_characters(summary["characters"])
         for shared in summary["overlap"]:
             yield (
                 "{splits[1]} shares with {splits[0]}: {recordings} recordings, {speakers} "
                 "speakers, {texts} texts"
             ).format(**shared)
-        yield f"{_in_words(summary)}, {len(self.problems)} problems"
+        yield f"{_describe_totals(summary)}, {len(self.problems)} problems"
 
 
 def check(sources: Sequence[Path], allow_commands: bool, encoding: str | None = None) -> Checked:
-    """Every utterance of every split, under the checks that hold for any recipe."""
+    """Put every utterance of every split through the checks that hold for any recipe."""
     corpus = Reader(allow_commands, encoding=encoding).split(sources, "all", or_all=True)
-    audio, texts = [u.audio for u in corpus.utterances], [u.text for u in corpus.utterances]
-    lengths = FeatureCache(0).features(audio, Waveform(), lengths_only=True)
-    found = Recordings(corpus.utterances, lengths, [normalise(text, "lower") for text in texts])
-    return Checked(measured(found), corpus.problems + found.problems)
+    audio = [u.audio for u in corpus.utterances]
+    lengths = FeatureCache(budget_bytes=0).features(audio, Waveform(), lengths_only=True)
+    texts = [normalise(u.text, "lower") for u in corpus.utterances]
+    recordings = Recordings(corpus.utterances, lengths, texts)
+    return Checked(measured(recordings), corpus.problems + recordings.problems)
 
 
-def _amount(part: Measured) -> dict[str, Any]:
+def measured(recordings: Recordings) -> Measured:
+    """Pair each utterance in use with its duration."""
+    return [(recordings.utterances[row], recordings.seconds_of(row)) for row in recordings.rows]
+
+
+def overlap(first: Measured, second: Measured) -> dict[str, int]:
+    """Count the recordings, speakers and texts of ``second`` that are in ``first`` too.
+
+    A copy under another name counts as the same recording: it has the same text and length.
+    """
+    sources = {u.audio for u, _ in first}
+    lengths_by_text: defaultdict[str, set[float]] = defaultdict(set)
+    for utterance, seconds in first:
+        lengths_by_text[normalise(utterance.text, "lower")].add(seconds)
+    lengths_by_text.pop("", None)
+    # Recorders that stop at round lengths make equal lengths common, and so no evidence.
+    lengths_vary = len({seconds for _, seconds in first}) > len(first) / 2
+
+    recordings = 0
+    texts = 0
+    for utterance, seconds in second:
+        lengths = lengths_by_text.get(normalise(utterance.text, "lower"), set())
+        if lengths:
+            texts += 1
+        if utterance.audio in sources or (lengths_vary and seconds in lengths):
+            recordings += 1
+    speakers = len(_speakers(first) & _speakers(second))
+    return {"recordings": recordings, "speakers": speakers, "texts": texts}
+
+
+def _speakers(part: Measured) -> set[str]:
+    return {u.speaker for u, _ in part if u.speaker}
+
+
+def _by_split(usable: Measured) -> dict[str, Measured]:
+    """Group by split, the training splits first. What has no split is left out."""
+    splits = defaultdict(list)
+    for utterance, seconds in usable:
+        if utterance.split:
+            splits[utterance.split].append((utterance, seconds))
+    names = sorted(splits, key=lambda name: (kind_of(name) != "train", name))
+    return {name: splits[name] for name in names}
+
+
+def _length_percentiles(usable: Measured) -> dict[str, float]:
+    durations = [seconds for _, seconds in usable] or [0]
+    shortest, median, p95, longest = np.percentile(durations, [0, 50, 95, 100]).tolist()
+    return {"min": shortest, "median": median, "p95": p95, "max": longest}
+
+
+def _totals(part: Measured) -> dict[str, float]:
     return {
         "utterances": len(part),
         "seconds": sum(seconds for _, seconds in part),
-        "speakers": len({u.speaker for u, _ in part if u.speaker}),
+        "speakers": len(_speakers(part)),
     }
 
 
-def _in_words(amount: dict[str, Any]) -> str:
+def _describe_totals(totals: dict[str, float]) -> str:
     return (
-        f"{amount['utterances']} usable utterances, {amount['seconds'] / 3600:.2f} h, "
-        f"{amount['speakers']} named speakers"
+        f"{totals['utterances']} usable utterances, {totals['seconds'] / 3600:.2f} h, "
+        f"{totals['speakers']} named speakers"
     )
 
 
-def _shown(characters: list[str]) -> str:
-    """Invisible characters and lone accents by their code points."""
-    shown = (
-        f"U+{ord(c):04X}" if unicodedata.category(c)[0] in "CZM" else c
-        for c in characters[:_MOST_CHARACTERS_SHOWN]
-    )
-    return " ".join(shown) + (" ..." if characters[_MOST_CHARACTERS_SHOWN:] else "")
+def _describe_characters(all_counts: dict[str, int]) -> Iterator[str]:
+    counts = {character: count for character, count in all_counts.items() if character != " "}
+    if counts:
+        yield f"Characters ({len(counts)}): {_show(list(counts))}"
+    rare = [character for character, count in counts.items() if count <= _RARE_COUNT]
+    if rare and sum(counts.values()) > _CHARACTERS_TO_JUDGE_RARITY:
+        yield f"Seen {_RARE_COUNT} times or fewer: {_show(rare)}"
+
+
+def _show(characters: list[str]) -> str:
+    """List characters, with code points for the invisible ones and for lone accents."""
+    shown = []
+    for character in characters[:_MAX_CHARACTERS_SHOWN]:
+        is_invisible = unicodedata.category(character)[0] in "CZM"
+        shown.append(f"U+{ord(character):04X}" if is_invisible else character)
+    if len(characters) > _MAX_CHARACTERS_SHOWN:
+        shown.append("...")
+    return " ".join(shown)

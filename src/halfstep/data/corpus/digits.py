@@ -1,4 +1,4 @@
-"""A corpus of spoken digit strings, made by a synthetic voice."""
+"""The demo's corpus: digit strings, spoken by a synthetic voice."""
 
 import csv
 import io
@@ -35,12 +35,16 @@ SAMPLE_RATE = 16000
 
 _PIPER_REPOSITORY = "rhasspy/piper-voices"
 _PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+_PIPER_NOISE_SCALE = 0.667
+_PIPER_DURATION_NOISE = 0.6
+_PEAK = 0.5
 
 Voice = Callable[[Sequence[str], random.Random], tuple[Floats, int]]
+"""Speaks some words with a random variation, and returns the samples and their rate."""
 
 
 def piper_voice(file: str = _PIPER_VOICE) -> Voice:
-    """One of Piper's voices, from the model hub. Ten words need no phonemizer."""
+    """Load one of Piper's voices from the model hub. Ten words need no phonemizer."""
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
@@ -52,23 +56,29 @@ def piper_voice(file: str = _PIPER_VOICE) -> Voice:
 
     def speak(words: Sequence[str], rng: random.Random) -> tuple[Floats, int]:
         # Piper wants start and end marks, and its padding symbol after each phoneme.
-        symbols = "_".join(f"^{' '.join(PHONEMES[word] for word in words)}.$")
+        phonemes = " ".join(PHONEMES[word] for word in words)
+        symbols = "_".join(f"^{phonemes}.$")
         ids = [number for symbol in symbols for number in config["phoneme_id_map"][symbol]]
-        noise, pace, rhythm = 0.667, rng.uniform(0.9, 1.2), 0.6
+        length_scale = rng.uniform(0.9, 1.2)
+        scales = [_PIPER_NOISE_SCALE, length_scale, _PIPER_DURATION_NOISE]
         inputs = {
             "input": np.array([ids], np.int64),
             "input_lengths": np.array([len(ids)], np.int64),
-            "scales": np.array([noise, pace, rhythm], np.float32),
+            "scales": np.array(scales, np.float32),
         }
-        return session.run(None, inputs)[0].reshape(-1), config["audio"]["sample_rate"]
+        samples = session.run(None, inputs)[0].reshape(-1)
+        return samples, config["audio"]["sample_rate"]
 
     return speak
 
 
 def espeak_voice(program: str) -> Voice:
+    """Return a voice that runs the espeak executable ``program``."""
+
     def speak(words: Sequence[str], rng: random.Random) -> tuple[Floats, int]:
-        pace, pitch = str(rng.randint(140, 190)), str(rng.randint(35, 65))
-        command = [program, "--stdout", "-v", "en", "-s", pace, "-p", pitch, " ".join(words)]
+        speed = str(rng.randint(140, 190))  # words a minute
+        pitch = str(rng.randint(35, 65))
+        command = [program, "--stdout", "-v", "en", "-s", speed, "-p", pitch, " ".join(words)]
         wav = subprocess.run(command, capture_output=True, check=True).stdout
         samples, rate = soundfile.read(io.BytesIO(wav), dtype="float32")
         return samples, rate
@@ -77,15 +87,17 @@ def espeak_voice(program: str) -> Voice:
 
 
 def find_voice() -> Voice:
+    """Return Piper's voice if it can be loaded, and otherwise espeak's."""
     try:
         return piper_voice()
     except Exception as error:  # the hub, its HTTP client and onnxruntime each have their own kinds
         cause = first_line(error)
-    if program := shutil.which("espeak-ng") or shutil.which("espeak"):
-        say(f"The Piper voice is not to be had ({cause}), so espeak-ng speaks instead.")
+    program = shutil.which("espeak-ng") or shutil.which("espeak")
+    if program:
+        say(f"The Piper voice is not available ({cause}), so espeak-ng speaks instead.")
         return espeak_voice(program)
     raise UsageError(
-        f"The demo needs a voice, and Piper's is not to be had ({cause}). Install espeak-ng (apt "
+        f"The demo needs a voice, and Piper's is not available ({cause}). Install espeak-ng (apt "
         "install espeak-ng, or brew install espeak-ng), or, where huggingface.co can be reached, "
         f"run: {install_command('onnxruntime huggingface_hub')}"
     )
@@ -93,19 +105,28 @@ def find_voice() -> Voice:
 
 def make_corpus(folder: Path, sizes: dict[str, int], voices: Mapping[str, Voice]) -> None:
     """Write a list for each split, and its audio. No string of 3 to 7 digits occurs twice."""
-    rng, seen = random.Random(0), set[tuple[str, ...]]()
+    rng = random.Random(0)
+    seen: set[tuple[str, ...]] = set()
+    speakers = list(voices)
     (folder / "wavs").mkdir(parents=True, exist_ok=True)
     for split, size in sizes.items():
         rows = io.StringIO()
         writer = csv.writer(rows)
         writer.writerow(["path", "text", "speaker"])
         for number in track(range(size), size, f"Speaking the {split} set"):
-            while (words := tuple(rng.choices(list(PHONEMES), k=rng.randint(3, 7)))) in seen:
-                pass
+            words = _draw_new_digits(rng, seen)
             seen.add(words)
-            speaker = list(voices)[number % len(voices)]
-            samples = resample(*voices[speaker](words, rng), SAMPLE_RATE)
+            speaker = speakers[number % len(speakers)]
+            samples, sample_rate = voices[speaker](words, rng)
+            samples = resample(samples, sample_rate, SAMPLE_RATE)
             name = f"wavs/{split}-{number:04d}.wav"
-            soundfile.write(folder / name, samples * (0.5 / np.abs(samples).max()), SAMPLE_RATE)
+            soundfile.write(folder / name, samples * (_PEAK / np.abs(samples).max()), SAMPLE_RATE)
             writer.writerow([name, " ".join(words), speaker])
         write_atomically(folder / f"{split}.csv", rows.getvalue().encode())
+
+
+def _draw_new_digits(rng: random.Random, seen: set[tuple[str, ...]]) -> tuple[str, ...]:
+    while True:
+        words = tuple(rng.choices(list(PHONEMES), k=rng.randint(3, 7)))
+        if words not in seen:
+            return words

@@ -13,42 +13,63 @@ from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import stacked
 from halfstep.data.features.augment import Changes
 
+# A reading says how to make one output frame or band. Its four columns are:
+_SOURCES = slice(0, 2)  # the two neighbouring input indices
+_WEIGHT = 2  # the weight of the second
+_KEPT = 3  # 1, or 0 for a mask or for padding
+
 
 @dataclass(frozen=True)
 class BatchChanges:
-    """The twin of ``Changes``.
-
-    ``times`` and ``bands`` are ``(batch, places, 4)``: the two places to read, the second's
-    weight, and 0 for a mask or for padding.
-    """
+    """The ``Changes`` of a batch as tensors. ``Changes.apply`` is its reference implementation."""
 
     times: Tensor
+    """``(batch, new frames, 4)`` readings."""
     bands: Tensor
+    """``(batch, bands, 4)`` readings."""
     gains: Tensor
+    """``(batch, bands)``."""
 
     @classmethod
     def of(cls, clips: Sequence[tuple[Changes, int]], least: int = 1) -> Self:
-        """From each clip's changes and its frames before them. It is at least ``least`` long."""
-        times = [_readings(c.times, frames, c.time_masks) for c, frames in clips]
-        bands = [_readings(c.bands, len(c.bands), c.band_masks) for c, _ in clips]
-        return cls(
-            stacked(times, least=least), stacked(bands), stacked([c.gains for c, _ in clips])
-        )
+        """Collate each clip's changes, given with its number of frames before them.
+
+        The result is padded to at least ``least`` frames.
+        """
+        times = []
+        bands = []
+        gains = []
+        for changes, frames in clips:
+            times.append(_readings(changes.times, frames, changes.time_masks))
+            bands.append(_readings(changes.bands, len(changes.bands), changes.band_masks))
+            gains.append(changes.gains)
+        return cls(times=stacked(times, least=least), bands=stacked(bands), gains=stacked(gains))
 
     def apply(self, features: Tensor) -> Tensor:
-        """``(batch, frames, bands)``"""
-        times, bands = self.times[:, :, None], self.bands[:, None]
-        for dim, readings in ((1, times), (2, bands)):
-            shape = [*features.shape[:dim], -1, *features.shape[dim + 1 :]]
-            places = readings[..., :2].long().unbind(3)
-            below, above = (features.gather(dim, place.expand(shape)) for place in places)
-            features = torch.lerp(below, above, readings[..., 2])
-        return (features + self.gains[:, None]) * (times[..., 3] * bands[..., 3])
+        """Turn ``(batch, frames, bands)`` into ``(batch, new frames, bands)``."""
+        times = self.times[:, :, None]
+        bands = self.bands[:, None]
+        features = _interpolate(features, times, dim=1)
+        features = _interpolate(features, bands, dim=2)
+        return (features + self.gains[:, None]) * (times[..., _KEPT] * bands[..., _KEPT])
 
 
-def _readings(places: NDArray[np.float64], length: int, masks: list[tuple[int, int]]) -> Floats:
-    below, kept = places.astype(np.intp), np.ones(len(places))
+def _interpolate(features: Tensor, readings: Tensor, dim: int) -> Tensor:
+    shape = list(features.shape)
+    shape[dim] = -1
+    below, above = readings[..., _SOURCES].long().unbind(3)
+    return torch.lerp(
+        features.gather(dim, below.expand(shape)),
+        features.gather(dim, above.expand(shape)),
+        readings[..., _WEIGHT],
+    )
+
+
+def _readings(positions: NDArray[np.float64], length: int, masks: list[tuple[int, int]]) -> Floats:
+    """Return ``(len(positions), 4)`` readings from an axis of ``length``."""
+    below = positions.astype(np.intp)
+    kept = np.ones(len(positions))
     for start, end in masks:
         kept[start:end] = 0
-    pair = np.clip([below, below + 1], 0, length - 1)
-    return np.stack([*pair, places - below, kept], 1, dtype=np.float32)
+    sources = np.clip([below, below + 1], 0, length - 1)
+    return np.stack([*sources, positions - below, kept], axis=1, dtype=np.float32)

@@ -4,25 +4,40 @@ import dataclasses
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
-import torch
 
 from halfstep.data.audio import BadAudio, Floats
-from halfstep.data.features import mel
+from halfstep.data.features import griffin_lim, mel
 from halfstep.runtime.errors import UsageError, first_line
 
 MAX_MEL_FRAMES = 10_000_000
 
-_FLOOR = 1e-5
-_DECIBELS = 20 / math.log(10)
-_RANGES = {"log": (math.log(_FLOOR), 6.0), "unit": (0.0, 1.0), "symmetric": (-4.0, 4.0)}
-_GRIFFIN_LIM_ROUNDS, _GRIFFIN_LIM_MOMENTUM = 48, 0.95
+_MAGNITUDE_FLOOR = 1e-5
+_DECIBELS_PER_NEPER = 20 / math.log(10)
+
+
+class _Scale(NamedTuple):
+    """The range of a scale's values, and the line that maps them to decibels."""
+
+    low: float
+    high: float
+    gain: float
+    offset: float
+
+
+_SCALES = {
+    "log": _Scale(low=math.log(_MAGNITUDE_FLOOR), high=6.0, gain=_DECIBELS_PER_NEPER, offset=0),
+    "unit": _Scale(low=0.0, high=1.0, gain=100, offset=-100),
+    "symmetric": _Scale(low=-4.0, high=4.0, gain=12.5, offset=-30),
+}
 
 
 @dataclass(frozen=True)
 class MelSettings:
+    """Extracts mel spectrograms. ``fft``, ``window`` and ``hop`` are in samples."""
+
     sample_rate: int
     fft: int
     window: int
@@ -39,26 +54,29 @@ class MelSettings:
 
     @property
     def frames_per_second(self) -> float:
+        """The frame rate of the mels."""
         return self.sample_rate / self.hop
 
     @property
     def bank(self) -> Floats:
+        """The ``(bins, bands)`` mel filters."""
         return mel.filters(self.sample_rate, self.fft, self.bands, self.low_hz, self.high_hz)
 
     def changed(self, rate: int | None, hop: int | None, bands: int | None) -> Self:
+        """Return these settings with the values of the flags that are given, and check them."""
         new = replace(self, sample_rate=rate or self.sample_rate, bands=bands or self.bands)
-        if (
-            not 4000 <= new.sample_rate <= 192_000
-            or not 16 <= (hop or 16) <= 4096
-            or new.bands > 1024
-        ):
+        is_valid_hop = not hop or 16 <= hop <= 4096
+        if not (4000 <= new.sample_rate <= 192_000 and is_valid_hop and new.bands <= 1024):
             raise UsageError(
                 "--sample-rate is 4000 to 192000, --hop 16 to 4096, and --bands at most 1024."
             )
-        if self.high_hz > new.sample_rate / 2 or self.high_hz == self.sample_rate / 2:
+        reaches_nyquist = self.high_hz == self.sample_rate / 2
+        if reaches_nyquist or self.high_hz > new.sample_rate / 2:
             new = replace(new, high_hz=new.sample_rate / 2)
         if hop and hop != self.hop:
-            new = replace(new, hop=hop, window=4 * hop, fft=1 << (4 * hop - 1).bit_length())
+            window = 4 * hop
+            next_power_of_two = 1 << (window - 1).bit_length()
+            new = replace(new, hop=hop, window=window, fft=next_power_of_two)
         if not new.bank.any(axis=0).all():
             raise UsageError(
                 f"{new.bands} bands are too many for an FFT of {new.fft} at {new.sample_rate} Hz: "
@@ -67,91 +85,125 @@ class MelSettings:
         return new
 
     def differences(self, other: "MelSettings") -> list[str]:
-        theirs = dataclasses.asdict(other)
-        return [f"{k} {v} against {theirs[k]}" for k, v in vars(self).items() if v != theirs[k]]
+        """Describe each setting that differs in ``other``."""
+        other_values = dataclasses.asdict(other)
+        return [
+            f"{name} {value} against {other_values[name]}"
+            for name, value in vars(self).items()
+            if value != other_values[name]
+        ]
 
     def prepared(self, samples: Floats) -> Floats:
-        """At the level and with the emphasis that the mels are taken at."""
+        """Return ``(samples,)`` at the level and with the pre-emphasis that mels are taken at."""
         peak = float(np.abs(samples).max(initial=0))
-        samples = samples * np.float32(
-            self.peak / max(peak, 1e-4) if self.peak else 1 / max(peak, 1)
-        )
+        gain = self.peak / max(peak, 1e-4) if self.peak else 1 / max(peak, 1)
+        samples = samples * np.float32(gain)
         samples[1:] -= np.float32(self.preemphasis) * samples[:-1]
         return samples
 
     def without_emphasis(self, samples: Floats) -> Floats:
+        """Undo the pre-emphasis of ``(samples,)``."""
         if not self.preemphasis:
             return samples
-        taps = int(math.log(1e-7, self.preemphasis))
+        taps = int(math.log(1e-7, self.preemphasis))  # until the response has died away
         response = self.preemphasis ** np.arange(taps)
         return np.convolve(samples, response)[: len(samples)].astype(np.float32)
 
     def __call__(self, samples: Floats) -> Floats:
-        """``(samples,)`` to ``(frames, bands)``."""
-        magnitudes = mel.spectrogram(self.prepared(samples), self.bank, self.window, self.hop, 1)
-        logs: Floats = np.log(np.maximum(magnitudes, _FLOOR))
+        """Turn ``(samples,)`` into ``(frames, bands)``."""
+        magnitudes = mel.spectrogram(
+            self.prepared(samples), self.bank, window=self.window, hop=self.hop, power=1
+        )
+        logs: Floats = np.log(np.maximum(magnitudes, _MAGNITUDE_FLOOR))
         if self.scale == "log":
             return logs
-        unit = np.clip((_DECIBELS * logs + (100 if self.scale == "unit" else 80)) / 100, 0, 1)
+        floor_decibels = -100 if self.scale == "unit" else -80
+        unit = np.clip((_DECIBELS_PER_NEPER * logs - floor_decibels) / 100, 0, 1)
         return np.asarray(unit if self.scale == "unit" else 8 * unit - 4, np.float32)
 
     def decibels(self, mels: Floats) -> Floats:
-        mels = np.clip(mels, *_RANGES[self.scale])
-        gain, offset = {"log": (_DECIBELS, 0), "unit": (100, -100), "symmetric": (12.5, -30)}[
-            self.scale
-        ]
-        return np.asarray(gain * mels + offset, np.float32)
+        """Convert mels of any shape from this scale to decibels."""
+        scale = _SCALES[self.scale]
+        clipped = np.clip(mels, scale.low, scale.high)
+        return np.asarray(scale.gain * clipped + scale.offset, np.float32)
 
     def load(self, path: Path) -> Floats:
-        """A user's ``.npy`` file, with frames along either axis."""
-        try:
-            stored = np.load(path, mmap_mode="r", allow_pickle=False)
-            stored = stored[0] if stored.ndim == 3 and len(stored) == 1 else stored
-        except FileNotFoundError:
-            raise BadAudio("the file does not exist") from None
-        except (OSError, ValueError, EOFError, AttributeError) as error:
-            raise BadAudio(f"it is cut short or no plain array ({first_line(error)})") from None
+        """Read a user's ``.npy`` file, with frames along either axis, as ``(frames, bands)``."""
+        stored = _map_array(path)
         if stored.ndim != 2 or self.bands not in stored.shape or stored.dtype.kind != "f":
-            found = f"{stored.dtype} of shape {stored.shape}"
-            raise BadAudio(f"it holds {found}, not a mel of {self.bands} bands (see --bands)")
+            content = f"{stored.dtype} of shape {stored.shape}"
+            raise BadAudio(f"it holds {content}, not a mel of {self.bands} bands (see --bands)")
         if not 0 < stored.size <= MAX_MEL_FRAMES * self.bands:
             raise BadAudio(f"it is empty, or over the limit of {MAX_MEL_FRAMES:,} frames")
         bands_first = self.scale != "symmetric"  # as the original projects store a square one
         if stored.shape[1] != self.bands or (bands_first and len(stored) == self.bands):
             stored = stored.T
-        mels, (low, high) = np.array(stored, np.float32, order="C"), _RANGES[self.scale]
-        margin = (high - low) / 4
-        if not (low - margin <= mels.min() and mels.max() <= high + margin):
+        mels = np.array(stored, np.float32, order="C")
+
+        scale = _SCALES[self.scale]
+        margin = (scale.high - scale.low) / 4
+        if not (scale.low - margin <= mels.min() and mels.max() <= scale.high + margin):
             raise BadAudio(
                 f"its values run from {mels.min():.3g} to {mels.max():.3g}, but these mel settings "
-                f"give {low:.3g} to {high:.3g} (see --features)"
+                f"give {scale.low:.3g} to {scale.high:.3g} (see --features)"
             )
         return mels
 
     def griffin_lim(self, mels: Floats, seed: int = 0) -> Floats:
-        """``frames * hop`` samples, by the fast algorithm of Perraudin et al. (2013)."""
-        count, decibels = len(mels), self.decibels(mels)
-        decibels = np.pad(decibels, ((0, self.fft // self.hop + 1), (0, 0)), mode="edge")
-        wanted, bank = torch.from_numpy(10 ** (decibels / 20)), torch.from_numpy(self.bank)
-        # Richardson and Lucy's updates find a spectrum that gives these mels, and is not negative.
-        cover = bank.sum(1).clamp(min=1e-12)
-        magnitudes = (wanted / bank.sum(0)) @ bank.T / cover
-        for _ in range(20):
-            magnitudes *= (wanted / (magnitudes @ bank + 1e-12)) @ bank.T / cover
-        frame = self.fft, self.hop, self.fft, torch.from_numpy(mel.hann(self.window, self.fft))
-        angles = torch.rand(magnitudes.T.shape, generator=torch.Generator().manual_seed(seed))
-        spectrum = last = torch.polar(magnitudes.T, 2 * math.pi * angles)
-        for _ in range(_GRIFFIN_LIM_ROUNDS):
-            found = torch.stft(torch.istft(spectrum, *frame), *frame, return_complex=True)
-            spectrum, last = (
-                magnitudes.T * torch.lerp(last, found, 1 + _GRIFFIN_LIM_MOMENTUM).sgn(),
-                found,
-            )
-        return self.without_emphasis(torch.istft(spectrum, *frame)[: count * self.hop].numpy())
+        """Estimate ``frames * hop`` samples from ``(frames, bands)``, without a vocoder."""
+        extra_frames = self.fft // self.hop + 1
+        decibels = np.pad(self.decibels(mels), ((0, extra_frames), (0, 0)), mode="edge")
+        window = mel.hann(self.window, self.fft)
+        magnitudes = 10 ** (decibels / 20)
+        samples = griffin_lim.reconstruct(magnitudes, self.bank, window, hop=self.hop, seed=seed)
+        return self.without_emphasis(samples[: len(mels) * self.hop])
+
+
+def _map_array(path: Path) -> np.ndarray:
+    """Memory-map a ``.npy`` file, without a leading batch dimension of one."""
+    try:
+        stored: np.ndarray = np.load(path, mmap_mode="r", allow_pickle=False)
+        if stored.ndim == 3 and len(stored) == 1:
+            stored = stored[0]
+    except FileNotFoundError:
+        raise BadAudio("the file does not exist") from None
+    except (OSError, ValueError, EOFError, AttributeError) as error:
+        raise BadAudio(f"it is cut short or no plain array ({first_line(error)})") from None
+    return stored
 
 
 PUBLISHED = {
-    "nvidia": MelSettings(22050, 1024, 1024, 256, 80, 0.0, 8000.0, "log"),
-    "fatchord": MelSettings(22050, 2048, 1100, 275, 80, 40.0, 11025.0, "unit"),
-    "sv2tts": MelSettings(16000, 800, 800, 200, 80, 55.0, 7600.0, "symmetric", 0.9, 0.97),
+    "nvidia": MelSettings(
+        sample_rate=22050,
+        fft=1024,
+        window=1024,
+        hop=256,
+        bands=80,
+        low_hz=0.0,
+        high_hz=8000.0,
+        scale="log",
+    ),
+    "fatchord": MelSettings(
+        sample_rate=22050,
+        fft=2048,
+        window=1100,
+        hop=275,
+        bands=80,
+        low_hz=40.0,
+        high_hz=11025.0,
+        scale="unit",
+    ),
+    "sv2tts": MelSettings(
+        sample_rate=16000,
+        fft=800,
+        window=800,
+        hop=200,
+        bands=80,
+        low_hz=55.0,
+        high_hz=7600.0,
+        scale="symmetric",
+        peak=0.9,
+        preemphasis=0.97,
+    ),
 }
+"""The settings of the projects whose published models can be imported."""

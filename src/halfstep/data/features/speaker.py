@@ -9,36 +9,56 @@ from halfstep.data.audio import Floats
 from halfstep.data.features import mel
 
 _LEVEL_DBFS = -30
-_TRIM_WINDOW = 480
-_BELOW_PEAK_DB, _ABOVE_FLOOR_DB, _ALWAYS_WITHIN_DB = 40, 6, 20
+_FFT_SAMPLES = 400
+_HOP_SAMPLES = 160
+
+# Voice activity is decided for windows of 30 ms, and then smoothed as SV2TTS does.
+_VAD_WINDOW_SAMPLES = 480
+_VOTING_WINDOWS = 8
+_DILATION_WINDOWS = 7
+# The threshold lies a little above the noise floor, but between two distances from the peak.
+_ABOVE_FLOOR_DB = 6
+_MAX_BELOW_PEAK_DB = 40
+_MIN_BELOW_PEAK_DB = 20
 
 
 def without_silence(samples: Floats) -> Floats:
-    """SV2TTS's smoothing of decisions on 30 ms windows, which here are made by their energy."""
-    windows = samples[: len(samples) // _TRIM_WINDOW * _TRIM_WINDOW].reshape(-1, _TRIM_WINDOW)
-    if len(windows) < 8:
+    """Remove the long pauses from ``(samples,)``, which are told by their energy."""
+    window_count = len(samples) // _VAD_WINDOW_SAMPLES
+    if window_count < _VOTING_WINDOWS:
         return samples
+    windows = samples[: window_count * _VAD_WINDOW_SAMPLES].reshape(-1, _VAD_WINDOW_SAMPLES)
     levels = 10 * np.log10(windows.var(axis=1) + 1e-12)
     floor, peak = np.percentile(levels, [5, 98])
-    threshold = np.clip(floor + _ABOVE_FLOOR_DB, peak - _BELOW_PEAK_DB, peak - _ALWAYS_WITHIN_DB)
-    is_speech = np.convolve(levels >= threshold, np.ones(8))[4:-3] > 4
-    is_kept = np.convolve(is_speech, np.ones(7), "same") > 0
+    threshold = np.clip(
+        floor + _ABOVE_FLOOR_DB, peak - _MAX_BELOW_PEAK_DB, peak - _MIN_BELOW_PEAK_DB
+    )
+
+    half = _VOTING_WINDOWS // 2
+    votes = np.convolve(levels >= threshold, np.ones(_VOTING_WINDOWS))[half : half + window_count]
+    is_speech = votes > half
+    is_kept = np.convolve(is_speech, np.ones(_DILATION_WINDOWS), "same") > 0
     return windows[is_kept].ravel() if is_kept.any() else samples
 
 
 @dataclass(frozen=True)
 class VoiceFeatures:
+    """Extracts log mel powers from the speech in a clip, turned up if it is quiet."""
+
     sample_rate: ClassVar[int] = 16000
     bands: ClassVar[int] = 40
     frames_per_second: ClassVar[float] = 100
     stored_as: ClassVar[type] = np.float16
 
     def __call__(self, samples: Floats) -> Floats:
-        level = np.sqrt(np.square(samples).sum() / max(len(samples), 1))
-        gain = max(10 ** (_LEVEL_DBFS / 20) / (level + 1e-9), 1)
+        """Turn ``(samples,)`` into ``(frames, bands)``."""
+        rms = np.sqrt(np.square(samples).sum() / max(len(samples), 1))
+        gain = max(10 ** (_LEVEL_DBFS / 20) / (rms + 1e-9), 1)
         return self.of_speech(without_silence(samples * np.float32(gain)))
 
     def of_speech(self, samples: Floats) -> Floats:
-        bank = mel.filters(self.sample_rate, 400, self.bands, 0.0, 8000.0)
-        logs: Floats = np.log(np.maximum(mel.spectrogram(samples, bank, 400, 160, 2), 1e-12))
+        """Turn ``(samples,)`` into ``(frames, bands)`` as they are, without trimming or gain."""
+        bank = mel.filters(self.sample_rate, _FFT_SAMPLES, self.bands, low_hz=0.0, high_hz=8000.0)
+        powers = mel.spectrogram(samples, bank, window=_FFT_SAMPLES, hop=_HOP_SAMPLES, power=2)
+        logs: Floats = np.log(np.maximum(powers, 1e-12))
         return logs

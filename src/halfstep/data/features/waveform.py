@@ -1,14 +1,13 @@
 """Samples as a cached feature, and their augmentation. It draws from NumPy's global generator."""
 
-import io
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-import soundfile
 import soxr
 
 from halfstep.data.audio import Floats
+from halfstep.data.audio.writing import wav_bytes as wav_bytes
 from halfstep.data.features.augment import SPEEDS
 
 FULL_SCALE = 32768
@@ -19,7 +18,7 @@ _SIGNAL_TO_NOISE_DB = (15.0, 35.0)
 
 @dataclass(frozen=True)
 class Waveform:
-    """One band of 16-bit values, at a frame for each sample."""
+    """Extracts the samples themselves, as one band of 16-bit values."""
 
     sample_rate: int = 16000
     bands: ClassVar[int] = 1
@@ -27,42 +26,44 @@ class Waveform:
 
     @property
     def frames_per_second(self) -> float:
+        """The frame rate, which is the sample rate."""
         return self.sample_rate
 
     def __call__(self, samples: Floats) -> Floats:
+        """Turn ``(samples,)`` in [-1, 1] into ``(samples, 1)`` of whole numbers."""
         peak = float(np.abs(samples).max(initial=0))
         scale = FULL_SCALE / peak if peak > 1.1 else FULL_SCALE  # float files have any scale
-        whole: Floats = np.clip(np.rint(samples * scale), -FULL_SCALE, FULL_SCALE - 1)
-        return whole[:, None]
+        quantised: Floats = np.clip(np.rint(samples * scale), -FULL_SCALE, FULL_SCALE - 1)
+        return quantised[:, None]
 
 
 def samples_of(frames: Floats) -> Floats:
-    """The inverse of ``Waveform``."""
+    """Invert ``Waveform``: turn ``(samples, 1)`` into ``(samples,)`` in [-1, 1]."""
     return frames[:, 0] * np.float32(1 / FULL_SCALE)
 
 
 def augmented(samples: Floats, fewest: int, most: float = np.inf) -> Floats:
-    """At a random speed that keeps the length within the limits, and now and then with noise."""
+    """Change the speed of ``(samples,)`` at random, and now and then add noise.
+
+    The speed is kept if the new length would not lie between ``fewest`` and ``most`` samples.
+    """
     speed = SPEEDS[np.random.randint(len(SPEEDS))]
-    if speed != 1 and fewest < len(samples) / speed - 1 < most - 2:
+    new_length = len(samples) / speed
+    if speed != 1 and fewest < new_length - 1 < most - 2:  # with a margin for soxr's rounding
         samples = soxr.resample(samples, speed, 1, quality="MQ")
     if np.random.random() < _NOISY_SHARE:
         noise = _coloured_noise(len(samples))
-        gain = 10 ** (-np.random.uniform(*_SIGNAL_TO_NOISE_DB) / 20)
+        signal_to_noise_db = np.random.uniform(*_SIGNAL_TO_NOISE_DB)
+        gain = 10 ** (-signal_to_noise_db / 20)
         samples = samples + noise * np.float32(gain * samples.std() / (noise.std() + 1e-9))
     return samples
 
 
 def _coloured_noise(length: int) -> Floats:
-    """From white to brown."""
-    size = 1 << max(length - 1, 3).bit_length()
+    """Draw noise of a random colour, from white to brown."""
+    size = 1 << max(length - 1, 3).bit_length()  # a power of two, for a fast FFT
     spectrum = np.fft.rfft(np.random.uniform(-1, 1, size).astype(np.float32))
-    spectrum *= np.linspace(0.005, 1, len(spectrum), dtype=np.float32) ** -np.random.random()
+    frequencies = np.linspace(0.005, 1, len(spectrum), dtype=np.float32)
+    slope = np.random.random()
+    spectrum *= frequencies**-slope
     return np.asarray(np.fft.irfft(spectrum)[:length], np.float32)
-
-
-def wav_bytes(samples: Floats, rate: int) -> bytes:
-    """16 bits, turned down if it would clip."""
-    peak = max(float(np.abs(samples).max(initial=0)), 1.0)
-    soundfile.write(content := io.BytesIO(), samples / peak, rate, "PCM_16", format="WAV")
-    return content.getvalue()

@@ -1,1 +1,1 @@
-"""From written text to the symbols that a synthesizer reads."""
+"""Reading text files, and turning text into the units, phones and symbols that models use."""

@@ -1,4 +1,4 @@
-"""How words are said: by a lexicon's phones, or by their letters. Class 0 is CTC's blank."""
+"""How words are pronounced: by a lexicon's phones, or by their letters. Class 0 is CTC's blank."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,13 +12,17 @@ from halfstep.data.text.units import Case, normalise
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 
-SILENCE, NOISE = 1, 2
-"""The classes of the optional pause between words, and of a word that the lexicon lacks."""
+SILENCE = 1
+"""The class of the optional pause between words."""
+NOISE = 2
+"""The class of a word that the lexicon lacks."""
 MAX_PHONES = 1000
-"""The denominator's matrix grows with the square of this."""
+"""LF-MMI's denominator matrix grows with the square of this."""
 
 Way = tuple[int, ...]
+"""One pronunciation of a word, as classes."""
 Entries = Mapping[str, Sequence[tuple[str, ...]]]
+"""Each word's pronunciations, as phones."""
 
 _RESERVED = ("SIL", "SPN")
 _MARKER = re.compile(r"<.*>|\[.*\]|\+\+.*\+\+|!sil", re.IGNORECASE)
@@ -27,31 +31,42 @@ _KALDI_PLACE = "../local/dict*/lexicon.txt"
 
 
 def beside(corpora: Iterable[Path]) -> Path | None:
-    """The lexicon that comes with a corpus, if one does."""
+    """Find the lexicon that comes with one of the corpora, if any does."""
     for corpus in corpora:
         folder = corpus if corpus.is_dir() else corpus.parent
-        for place in (*_USUAL_PLACES, *[_KALDI_PLACE] * (folder / "wav.scp").exists()):
-            if found := sorted(p for p in folder.glob(place) if not p.name.startswith(".")):
-                return found[0]
+        patterns = list(_USUAL_PLACES)
+        if (folder / "wav.scp").exists():
+            patterns.append(_KALDI_PLACE)
+        for pattern in patterns:
+            paths = [path for path in folder.glob(pattern) if not path.name.startswith(".")]
+            if paths:
+                return min(paths)
     return None
 
 
 def read(path: Path, case: Case, encoding: str | None = None) -> Entries:
-    """Each word, normalised as transcripts are, with its different pronunciations."""
+    """Read each word, normalised as transcripts are, with its different pronunciations."""
     if not path.is_file():
         raise UsageError(f"The lexicon {path} is not a file. Give --lexicon one, or 'letters'.")
-    found: dict[str, list[tuple[str, ...]]] = {}
+    pronunciations: dict[str, list[tuple[str, ...]]] = {}
     for written, phones in entries(path, encoding):
-        word = "" if _MARKER.fullmatch(written) else normalise(written, case)
-        if phones and word and " " not in word and phones not in found.setdefault(word, []):
-            found[word].append(phones)
-    if not found:
+        if not phones or _MARKER.fullmatch(written):
+            continue
+        word = normalise(written, case)
+        if not word or " " in word:
+            continue
+        known = pronunciations.setdefault(word, [])
+        if phones not in known:
+            known.append(phones)
+    if not pronunciations:
         raise UsageError(f"{path} is no lexicon. A line is a word and its phones.")
-    return found
+    return pronunciations
 
 
 @dataclass(frozen=True)
 class Lexicon:
+    """A model's phone set, and how words are pronounced in it."""
+
     phones: tuple[str, ...]
     """Class ``i + 1`` is ``phones[i]``."""
     case: Case
@@ -60,48 +75,60 @@ class Lexicon:
 
     @classmethod
     def of(cls, found: Entries | None, texts: Sequence[str], case: Case) -> Self:
-        used = set("".join(texts)) - {" "}
+        """Make a lexicon with the phones of the entries, or else with the letters of ``texts``."""
         if found:
-            used = {phone for ways in found.values() for way in ways for phone in way}
-        if len(used) > MAX_PHONES:
+            phones: set[str] = set()
+            for pronunciations in found.values():
+                phones.update(*pronunciations)
+        else:
+            phones = set("".join(texts)) - {" "}
+        if len(phones) > MAX_PHONES:
             raise UsageError(
-                f"There are {len(used):,} different {'phones' if found else 'letters'}, over the "
+                f"There are {len(phones):,} different {'phones' if found else 'letters'}, over the "
                 f"limit of {MAX_PHONES:,}. Give --lexicon a file in which a line is a word and its "
                 "phones, with spaces between them."
             )
-        return cls((*_RESERVED, *sorted(used - set(_RESERVED))), case, found)
+        return cls((*_RESERVED, *sorted(phones - set(_RESERVED))), case, found)
 
     def with_entries(self, found: Entries, source: Path) -> Self:
-        """Another lexicon's words, as far as these phones can say them."""
-        known = set(self.phones)
-        sayable = {word: [w for w in ways if known.issuperset(w)] for word, ways in found.items()}
-        kept = {word: ways for word, ways in sayable.items() if ways}
-        if lost := sorted(found.keys() - kept.keys()):
+        """Take the words of the lexicon file ``source``, as far as these phones can spell them."""
+        phones = set(self.phones)
+        kept = {}
+        for word, pronunciations in found.items():
+            usable = [each for each in pronunciations if phones.issuperset(each)]
+            if usable:
+                kept[word] = usable
+        dropped = sorted(found.keys() - kept.keys())
+        if dropped:
+            example = dropped[0]
             problem = (
-                f"{len(lost):,} word(s) of {source} have phones that the model lacks, such as "
-                f"{lost[0]} ({' '.join(found[lost[0]][0])})."
+                f"{len(dropped):,} word(s) of {source} have phones that the model lacks, such as "
+                f"{example} ({' '.join(found[example][0])})."
             )
-            if len(lost) > len(kept):
+            if len(dropped) > len(kept):
                 raise UsageError(f"{problem} Its phones are: {' '.join(self.phones)}")
             say(f"{problem} They are left out.")
         return type(self)(self.phones, self.case, kept)
 
     @property
     def classes(self) -> int:
+        """The number of the model's outputs: the phones and the blank."""
         return len(self.phones) + 1
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
+    def _class_of(self) -> dict[str, int]:
         return {phone: number for number, phone in enumerate(self.phones, 1)}
 
     def ways(self, word: str) -> list[Way]:
-        """The word's pronunciations as classes. There are none if it is unknown."""
-        if self.entries is None:
-            said = [tuple(word)] if all(letter in self._numbers for letter in word) else []
+        """Return the word's pronunciations as classes. There are none if it is unknown."""
+        if self.entries is not None:
+            pronunciations = self.entries.get(word, ())
+        elif all(letter in self._class_of for letter in word):
+            pronunciations = [tuple(word)]
         else:
-            said = list(self.entries.get(word, ()))
-        return [tuple(self._numbers[phone] for phone in way) for way in said]
+            return []
+        return [tuple(self._class_of[phone] for phone in phones) for phones in pronunciations]
 
     def said(self, text: str) -> list[list[Way]]:
-        """The ways of each word of a normalised text, with noise for an unknown one."""
+        """Return the pronunciations of each word of normalised text. An unknown one is noise."""
         return [self.ways(word) or [(NOISE,)] for word in text.split()]

@@ -1,10 +1,86 @@
-"""Cutting lines into fields, whether or not their writer escaped its quotes."""
+"""Splitting lines into fields, whether or not their writer escaped its quotes."""
 
 import functools
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 _MAX_LINES_IN_FIELD = 20
+_LOOKS_LIKE_PATH = re.compile(r"\S\.\w{2,4}\W*$|/")
+
+
+class Record(NamedTuple):
+    """The fields of one row, and the number of the line on which it starts."""
+
+    line_number: int
+    fields: list[str]
+
+
+def split_fields(line: str, delimiter: str) -> list[str]:
+    """Split a line into fields.
+
+    A field counts as quoted only if it is so from end to end, with inner quotes doubled. Any other
+    quote is text. The ``csv`` module would instead drop it, or swallow the lines that follow.
+    """
+    fields, _ = _scan(line, delimiter)
+    return fields
+
+
+def records(lines: Sequence[str], first: int, delimiter: str, width: int) -> Iterator[Record]:
+    """Yield the rows from index ``first`` on, except those that hold nothing.
+
+    ``width`` is the number of fields that a row should have.
+    """
+    index = first
+    while index < len(lines):
+        fields, line_count = _read_record(lines, index, delimiter, width)
+        if any(field.strip() for field in fields):
+            yield Record(index + 1, fields)
+        index += line_count
+
+
+def _read_record(
+    lines: Sequence[str], index: int, delimiter: str, width: int
+) -> tuple[list[str], int]:
+    """Return the fields of the row that starts at ``index``, and how many lines it takes."""
+    fields, has_open_quote = _scan(lines[index], delimiter)
+    if not has_open_quote:
+        return fields, 1
+    # A spreadsheet cell may hold line breaks. But a line that is a row by itself is no part of
+    # one: then the quote was a stray.
+    for last in range(index + 1, min(index + _MAX_LINES_IN_FIELD, len(lines))):
+        if _is_whole_row(lines[last], delimiter, width):
+            break
+        joined, has_open_quote = _scan("\n".join(lines[index : last + 1]), delimiter)
+        if not has_open_quote:
+            if len(joined) == width:
+                return joined, last + 1 - index
+            break
+    return fields, 1
+
+
+def _scan(line: str, delimiter: str) -> tuple[list[str], bool]:
+    """Return the fields, and whether one of them opens a quote that it does not close."""
+    if '"' not in line:
+        return line.split(delimiter), False
+    fields = []
+    has_open_quote = False
+    start = 0
+    while start <= len(line):
+        quoted = _quoted_field(delimiter).match(line, start)
+        if quoted:
+            fields.append(quoted[1].replace('""', '"'))
+            end = quoted.end()
+        else:
+            end = line.find(delimiter, start)
+            if end < 0:
+                end = len(line)
+            fields.append(line[start:end])
+            rest = line[start:].lstrip(" ")
+            if rest.startswith('"') and '"' not in rest[1:].replace('""', ""):
+                has_open_quote = True
+        start = end + 1
+    return fields, has_open_quote
 
 
 @functools.cache
@@ -12,52 +88,6 @@ def _quoted_field(delimiter: str) -> re.Pattern[str]:
     return re.compile(rf' *"((?:[^"]|"")*)" *(?={re.escape(delimiter)}|\Z)')
 
 
-def split_fields(line: str, delimiter: str) -> tuple[list[str], bool]:
-    """The fields, and whether one of them opens a quote that it does not close.
-
-    A field counts as quoted only if it is so from end to end, with inner quotes doubled. Any other
-    quote is text. The ``csv`` module would instead drop it, or swallow the lines that follow.
-    """
-    if '"' not in line:
-        return line.split(delimiter), False
-    fields, at, unclosed = [], 0, False
-    while at <= len(line):
-        if match := _quoted_field(delimiter).match(line, at):
-            fields.append(match[1].replace('""', '"'))
-            end = match.end()
-        else:
-            end = line.find(delimiter, at)
-            end = len(line) if end < 0 else end
-            fields.append(line[at:end])
-            rest = line[at:].lstrip(" ")
-            unclosed |= rest.startswith('"') and '"' not in rest[1:].replace('""', "")
-        at = end + 1
-    return fields, unclosed
-
-
-def records(
-    lines: Sequence[str], first: int, delimiter: str, width: int
-) -> Iterator[tuple[int, list[str]]]:
-    """Line numbers and fields from index ``first`` on, without the rows that hold nothing."""
-    at = first
-    while at < len(lines):
-        fields, unclosed = split_fields(lines[at], delimiter)
-        used = 1
-        # A spreadsheet cell may hold line breaks. But a line that is a row by itself is no part
-        # of one: then the quote was a stray.
-        for extra in range(1, min(_MAX_LINES_IN_FIELD, len(lines) - at) if unclosed else 0):
-            joined, still_open = split_fields("\n".join(lines[at : at + extra + 1]), delimiter)
-            if _is_row(lines[at + extra], delimiter, width):
-                break
-            if not still_open:
-                if len(joined) == width:
-                    fields, used = joined, extra + 1
-                break
-        if any(field.strip() for field in fields):
-            yield at + 1, fields
-        at += used
-
-
-def _is_row(line: str, delimiter: str, width: int) -> bool:
+def _is_whole_row(line: str, delimiter: str, width: int) -> bool:
     fields = line.split(delimiter)
-    return len(fields) >= width and any(re.search(r"\S\.\w{2,4}\W*$|/", f) for f in fields)
+    return len(fields) >= width and any(_LOOKS_LIKE_PATH.search(field) for field in fields)

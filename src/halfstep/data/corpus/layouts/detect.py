@@ -1,13 +1,13 @@
-"""Telling a corpus's layout from its files."""
+"""Telling a corpus's layout from its files, and handing it to that layout's reader."""
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from halfstep.data import audio
 from halfstep.data.corpus.layouts import (
-    columns,
+    folders,
     kaldi,
     lhotse,
     librispeech,
@@ -17,173 +17,169 @@ from halfstep.data.corpus.layouts import (
     table,
     workbook,
 )
-from halfstep.data.corpus.utterance import Corpus, Problem, joined, kind_of
+from halfstep.data.corpus.records import Corpus, Utterance, concatenate
+from halfstep.data.corpus.split_names import kind_of
 from halfstep.data.text.encodings import require_text_encoding
 from halfstep.runtime.errors import UsageError
 
 MAX_TEXT_CHARACTERS = 20_000
 
+_MAX_DEPTH = 3
 _EXPECTED = (
     "Give a CSV, TSV or XLSX list with the columns 'path' and 'text', a NeMo or Lhotse manifest, a "
     "folder of audio beside .txt files, or a folder in the layout of Kaldi, Common Voice, Hugging "
     "Face, LJSpeech, LibriSpeech or SphinxTrain."
 )
-_LISTS = (*table.SUFFIXES, *workbook.SUFFIXES, *manifests.SUFFIXES)
 
 
 def read_corpus(
     source: Path, allow_commands: bool = False, needs_text: bool = True, encoding: str | None = None
 ) -> Corpus:
+    """Read all splits of a list or a folder in any layout. ``Reader`` explains the options."""
     require_text_encoding(encoding)
     if not source.exists():
         raise UsageError(f"{source} does not exist. {_EXPECTED}")
-    found = (_read_folder if source.is_dir() else _read_file)(source, needs_text, encoding)
-    corpus = Corpus([], found.problems)
-    for utterance in found.utterances:
-        cause = None
-        if (command := utterance.audio.command) and not allow_commands:
-            cause = f"its audio comes from the command '{command}', run only with --allow-commands"
-        elif len(utterance.text) > MAX_TEXT_CHARACTERS:
-            cause = f"its transcript is over the limit of {MAX_TEXT_CHARACTERS:,} characters"
-        corpus.take(cause or utterance, utterance.id, utterance.split)
-    if not found.utterances:
-        cause = "".join(f" ({p.id}: {p.cause})" for p in corpus.problems[:1])
-        raise UsageError(f"{source} holds no utterances{cause}. {_EXPECTED}")
+    detector = _Detector(needs_text, encoding)
+    listed = detector.read_folder(source) if source.is_dir() else detector.read_file(source)
+    if not listed.utterances:
+        detail = ""
+        if listed.problems:
+            detail = f" ({listed.problems[0].id}: {listed.problems[0].cause})"
+        raise UsageError(f"{source} holds no utterances{detail}. {_EXPECTED}")
+
+    corpus = Corpus(problems=listed.problems)
+    for utterance in listed.utterances:
+        cause = _reason_to_leave_out(utterance, allow_commands)
+        if cause:
+            corpus.add_problem(utterance.id, cause, utterance.split)
+        else:
+            corpus.utterances.append(utterance)
     return corpus
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.removesuffix(".gz")).suffix.lower()
+def _reason_to_leave_out(utterance: Utterance, allow_commands: bool) -> str | None:
+    command = utterance.audio.command
+    if command and not allow_commands:
+        return f"its audio comes from the command '{command}', run only with --allow-commands"
+    if len(utterance.text) > MAX_TEXT_CHARACTERS:
+        return f"its transcript is over the limit of {MAX_TEXT_CHARACTERS:,} characters"
+    return None
 
 
-def _stem(path: Path) -> str:
-    return Path(path.name.removesuffix(".gz")).stem.lower()
+@dataclass(frozen=True)
+class _Detector:
+    """Tries the layouts in turn, with the options that their readers share."""
 
+    needs_text: bool
+    encoding: str | None
 
-def _read_file(path: Path, needs_text: bool, encoding: str | None) -> Corpus:
-    suffix = _suffix(path)
-    if not path.is_file():
-        raise UsageError(f"{path} is a device or a pipe. Save the list as a file.")
-    if suffix in (".fileids", ".transcription"):
-        return sphinx.read(path.with_suffix(".fileids"), split=False, encoding=encoding)
-    if path.name.endswith(".trans.txt"):
-        return librispeech.read([path], path.parent, encoding)
-    if path.name in kaldi.FILES and (path.parent / kaldi.RECORDINGS).is_file():
-        return kaldi.read(path.parent, needs_text, encoding)
-    if suffix in audio.EXTENSIONS:
-        raise UsageError(f"{path} is one audio file, without a transcript. {_EXPECTED}")
-    if suffix in workbook.UNREADABLE:
-        raise UsageError(f"{path} is in a format that halfstep does not read. Save it as CSV.")
-    if suffix in workbook.SUFFIXES:
-        return workbook.read(path, needs_text)
-    if suffix in manifests.SUFFIXES:
-        entries = list(manifests.entries(path, encoding))
-        if lhotse.recognises(entries):
-            return lhotse.read(path, entries, encoding)
-        return manifests.read(path, entries)
-    return table.read(path, needs_text, encoding)
+    def read_file(self, path: Path) -> Corpus:
+        """Read a list or a manifest, or the corpus of which ``path`` is one file."""
+        suffix = folders.suffix_of(path)
+        if not path.is_file():
+            raise UsageError(f"{path} is a device or a pipe. Save the list as a file.")
+        if suffix in (".fileids", ".transcription"):
+            return sphinx.read(path.with_suffix(".fileids"), split=None, encoding=self.encoding)
+        if path.name.endswith(".trans.txt"):
+            return librispeech.read([path], path.parent, self.encoding)
+        if path.name in kaldi.FILES and kaldi.is_data_folder(path.parent):
+            return kaldi.read(path.parent, self.needs_text, self.encoding)
+        if suffix in audio.EXTENSIONS:
+            raise UsageError(f"{path} is one audio file, without a transcript. {_EXPECTED}")
+        if suffix in workbook.UNREADABLE:
+            raise UsageError(f"{path} is in a format that halfstep does not read. Save it as CSV.")
+        if suffix in workbook.SUFFIXES:
+            return workbook.read(path, self.needs_text)
+        if suffix in manifests.SUFFIXES:
+            entries = manifests.read_entries(path, self.encoding)
+            if lhotse.recognises(entries):
+                return lhotse.read(path, entries, self.encoding)
+            return manifests.read(path, entries)
+        return table.read(path, self.needs_text, self.encoding)
 
+    def read_folder(self, folder: Path, depth: int = 0) -> Corpus:
+        """Read a folder that lies ``depth`` levels below the one that the user named."""
+        sphinx_lists = sphinx.lists_in(folder)
+        if sphinx_lists:
+            return concatenate(
+                sphinx.read(path, kind_of(path.stem), self.encoding) for path in sphinx_lists
+            )
+        if kaldi.is_data_folder(folder):
+            return kaldi.read(folder, self.needs_text, self.encoding)
+        # Excel keeps a lock file, ~$NAME, beside an open workbook.
+        children = [p for p in sorted(folder.glob("[!.]*")) if not p.name.startswith("~$")]
+        lists = folders.choose_lists(folder, [path for path in children if path.is_file()])
+        if lists:
+            return self._read_lists(lists, folder)
+        librispeech_lists = librispeech.lists_in(folder)
+        if librispeech_lists:
+            return librispeech.read(librispeech_lists, folder, self.encoding)
+        if depth < _MAX_DEPTH:
+            nested = self._read_subfolders(folder, children, depth)
+            if nested is not None:
+                return nested
+        return paired.read(folder, self.needs_text, self.encoding)
 
-def _read_folder(folder: Path, needs_text: bool, encoding: str | None, depth: int = 0) -> Corpus:
-    if found := sphinx.lists_in(folder):
-        return joined(sphinx.read(path, encoding=encoding) for path in found)
-    if (folder / kaldi.RECORDINGS).is_file():
-        return kaldi.read(folder, needs_text, encoding)
-    inside = [path for path in sorted(folder.glob("[!.]*")) if not path.name.startswith("~$")]
-    if lists := _lists(folder, [path for path in inside if path.is_file()]):
-        return _read_lists(lists, folder, needs_text, encoding)
-    if found := librispeech.lists_in(folder):
-        return librispeech.read(found, folder, encoding)
-    below = [path for path in inside if path.is_dir() and path.name not in paired.NOT_DATA]
-    splits = [p for p in below if kind_of(p.name) and not (p / "phones.txt").exists()]  # lang_test
-    if depth < 3 and splits and (splits == below or "train" in (kind_of(p.name) for p in splits)):
-        parts = ((_read_folder(p, needs_text, encoding, depth + 1), p.name.lower()) for p in splits)
-        corpus = joined(part.as_split(name) for part, name in parts)
-        corpus.problems += _strays([path for path in inside if path not in splits], corpus)
+    def _read_subfolders(self, folder: Path, children: list[Path], depth: int) -> Corpus | None:
+        """Read a folder for each split, or the only subfolder, if that is what there is."""
+        subfolders = [p for p in children if p.is_dir() and p.name not in paired.NOT_DATA]
+        splits = [path for path in subfolders if _is_split_folder(path)]
+        has_train = any(kind_of(path.name) == "train" for path in splits)
+        if has_train or (splits and splits == subfolders):
+            corpus = concatenate(
+                self.read_folder(path, depth + 1).as_split(path.name.lower()) for path in splits
+            )
+            others = [path for path in children if path not in splits]
+            corpus.problems += folders.stray_audio(others, corpus)
+            return corpus
+
+        if any(map(folders.is_audio, children)):
+            return None
+        if len(subfolders) == 1:
+            return self.read_folder(subfolders[0], depth + 1)
+        accessible = [path for path in subfolders if os.access(path, os.X_OK)]
+        kaldi_names = [path.name for path in accessible if kaldi.is_data_folder(path)]
+        if kaldi_names:
+            raise folders.ambiguity_error(folder, "Kaldi folders", kaldi_names)
+        return None
+
+    def _read_lists(self, lists: dict[Path, str | None], folder: Path) -> Corpus:
+        corpus = concatenate(self.read_file(path).as_split(split) for path, split in lists.items())
+        first = next(iter(lists))
+        if lhotse.is_manifest(first):
+            # Cuts are often kept both before and after trimming.
+            unique = {(u.id, u.split): u for u in corpus.utterances}
+            corpus.utterances = list(unique.values())
+        elif _is_hugging_face_metadata(first):
+            corpus.utterances = _with_splits_from_folders(corpus.utterances, folder)
         return corpus
-    if depth < 3 and not any(map(_is_audio, inside)):
-        if len(below) == 1:
-            return _read_folder(below[0], needs_text, encoding, depth + 1)
-        opened = (path for path in below if os.access(path, os.X_OK))
-        if kaldis := [path.name for path in opened if (path / kaldi.RECORDINGS).is_file()]:
-            raise _several(folder, "Kaldi folders", kaldis)
-    return paired.read(folder, needs_text, encoding)
 
 
-def _is_audio(path: Path) -> bool:
-    return _suffix(path) in audio.EXTENSIONS and not path.name.startswith(".")
+def _is_split_folder(path: Path) -> bool:
+    # Kaldi's lang_test is named like a split, but holds a lexicon.
+    return kind_of(path.name) is not None and not (path / "phones.txt").exists()
 
 
-def _strays(others: Sequence[Path], corpus: Corpus) -> list[Problem]:
-    """Audio that lies beside the splits' folders, and that none of them uses."""
-    used = {u.audio.path.absolute() for u in corpus.utterances}
-    used |= {
-        parent for folder in {path.parent for path in used} for parent in (folder, *folder.parents)
-    }
-    unused = (path for path in others if path.absolute() not in used)
-    strays = (path for path in unused if _is_audio(path) or any(map(_is_audio, path.rglob("*"))))
+def _is_hugging_face_metadata(path: Path) -> bool:
+    if folders.stem_of(path) != "metadata":
+        return False
+    with path.open("rb") as file:
+        return b"file_name" in file.read(4096).replace(b"\0", b"")  # UTF-16 has NULs
+
+
+def _with_splits_from_folders(utterances: list[Utterance], root: Path) -> list[Utterance]:
+    """Tell splits by the audio's folders, as Hugging Face does, if one of them is for training."""
+    splits = [_split_folder_name(u.audio.path, root) for u in utterances]
+    if "train" not in map(kind_of, splits):
+        return utterances
     return [
-        Problem(str(p), "it is in no split's folder; move it, or give it as DATA") for p in strays
+        dataclasses.replace(utterance, split=utterance.split or split)
+        for utterance, split in zip(utterances, splits, strict=True)
     ]
 
 
-def _is_list(path: Path, sounds: set[str]) -> bool:
-    if _suffix(path) in manifests.SUFFIXES:
-        if _stem(path) in sounds or not path.stat().st_size:
-            return False
-        roles = columns.roles(manifests.keys_in(path)).keys()
-        return lhotse.is_manifest(path) or ("path" in roles and bool(roles & {"text", "speaker"}))
-    return _suffix(path) in _LISTS and not (_suffix(path) == ".txt" and _stem(path) in sounds)
-
-
-def _lists(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
-    """With their splits: the lists named after splits, or else ``metadata``, or the only list."""
-    sounds = {path.stem.lower() for path in files if _is_audio(path)}
-    files = [path for path in files if _is_list(path, sounds)]
-    if of_lhotse := [p for p in files if lhotse.is_manifest(p)]:
-        return {p: lhotse.split_in(p) for p in of_lhotse if not lhotse.is_partner(p, of_lhotse)}
-    # A workbook or a manifest beside a text list is a copy of it, unless it is of another split.
-    if plain := [path for path in files if _suffix(path) in table.SUFFIXES[:-1]]:
-        known = {None, *(kind_of(_stem(path)) for path in plain)}
-        files = [p for p in files if _suffix(p) in table.SUFFIXES or kind_of(_stem(p)) not in known]
-    tables = [path for path in files if _suffix(path) != ".txt"]
-    by_split = [path for path in tables or files if kind_of(_stem(path))]
-    if any(kind_of(_stem(p)) == "train" for p in by_split) or (by_split and by_split == tables):
-        return {path: _stem(path) for path in by_split}
-    main = [path for path in files if _stem(path) in ("metadata", "validated")]
-    if len(chosen := main or tables) > 1:
-        raise _several(folder, "lists", [path.name for path in chosen])
-    return dict.fromkeys(chosen)
-
-
-def _several(folder: Path, what: str, names: Sequence[str]) -> UsageError:
-    listed = ", ".join(names[:12]) + (", ..." if names[12:] else "")
-    return UsageError(f"{folder} holds several {what} ({listed}). Name the ones that you mean.")
-
-
-def _read_lists(
-    lists: dict[Path, str | None], folder: Path, needs_text: bool, encoding: str | None
-) -> Corpus:
-    corpus = joined(
-        _read_file(path, needs_text, encoding).as_split(split) for path, split in lists.items()
-    )
-    first = next(iter(lists))
-    if lhotse.is_manifest(first):  # cuts are often kept both before and after trimming
-        corpus.utterances = list({(u.id, u.split): u for u in corpus.utterances}.values())
-    elif _stem(first) == "metadata" and _has_file_names(first):
-        named = [_split_of(u.audio.path, folder) for u in corpus.utterances]
-        if "train" in map(kind_of, named):
-            pairs = zip(corpus.utterances, named, strict=True)
-            corpus.utterances = [dataclasses.replace(u, split=u.split or name) for u, name in pairs]
-    return corpus
-
-
-def _has_file_names(metadata: Path) -> bool:
-    """As Hugging Face's have. It tells splits by the audio's folders."""
-    with metadata.open("rb") as file:
-        return b"file_name" in file.read(4096).replace(b"\0", b"")
-
-
-def _split_of(path: Path, folder: Path) -> str | None:
-    folders = path.relative_to(folder).parts[:-1] if path.is_relative_to(folder) else ()
-    return next(filter(kind_of, folders), None)
+def _split_folder_name(path: Path, root: Path) -> str | None:
+    if not path.is_relative_to(root):
+        return None
+    names = path.relative_to(root).parts[:-1]
+    return next((name for name in names if kind_of(name)), None)

@@ -1,13 +1,14 @@
 """Kaldi's data folders: ``wav.scp`` and ``text``, with ``segments`` and ``utt2spk`` if present."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from halfstep.data.audio.source import Source
-from halfstep.data.corpus.layouts import columns, pipes
-from halfstep.data.corpus.layouts.locate import above, locate
-from halfstep.data.corpus.utterance import Corpus, Problem, Utterance
+from halfstep.data.corpus.layouts import pipes
+from halfstep.data.corpus.layouts.locate import locate, manifest_folders
+from halfstep.data.corpus.layouts.rows import parse_seconds
+from halfstep.data.corpus.records import Corpus, Utterance
 from halfstep.data.text.encodings import UNDECODABLE
 from halfstep.data.text.textfile import read_lines
 from halfstep.runtime.errors import UsageError
@@ -16,57 +17,79 @@ RECORDINGS = "wav.scp"
 FILES = (RECORDINGS, "text", "segments", "utt2spk")
 
 
+def is_data_folder(folder: Path) -> bool:
+    """Tell whether ``folder`` has a ``wav.scp``."""
+    return (folder / RECORDINGS).is_file()
+
+
 def read(folder: Path, needs_text: bool = True, encoding: str | None = None) -> Corpus:
-    if needs_text and not (folder / "text").is_file():
+    """Read a data folder. Its utterances are its segments, or else its recordings."""
+    text_file = folder / "text"
+    if needs_text and not text_file.is_file():
         raise UsageError(f"{folder} has a {RECORDINGS}, but no file 'text' with the transcripts.")
-    corpus, folders = Corpus(), above(folder / RECORDINGS)
-    recordings, texts, segments, speakers = (
-        _by_key(folder / name, corpus, encoding) for name in FILES
-    )
-    sources = {
-        key: pipes.source(entry[:-1].strip(), folders)
-        if entry.endswith("|")
-        else Source(locate(entry, folders))
-        for key, entry in recordings.items()
-    }
-    listing = "segments" if segments else RECORDINGS
-    for key in segments or recordings:
+    corpus = Corpus()
+    recordings = _read_table(folder / RECORDINGS, corpus, encoding)
+    texts = _read_table(text_file, corpus, encoding)
+    segments = _read_table(folder / "segments", corpus, encoding)
+    speakers = _read_table(folder / "utt2spk", corpus, encoding)
+    audio_folders = manifest_folders(folder / RECORDINGS)
+    sources = {key: _recording(entry, audio_folders) for key, entry in recordings.items()}
+
+    listed = segments or recordings
+    list_file = folder / ("segments" if segments else RECORDINGS)
+    for key in listed:
         audio = _segment(segments[key], sources) if segments else sources[key]
+        text = texts.get(key, "")
         if needs_text and key not in texts:
-            corpus.take(f"it has no line in {folder / 'text'}", key)
-        elif UNDECODABLE in texts.get(key, ""):
-            corpus.take("its text has bytes that are not text in UTF-8", key)
+            corpus.add_problem(key, f"it has no line in {text_file}")
+        elif UNDECODABLE in text:
+            corpus.add_problem(key, "its text has bytes that are not text in UTF-8")
         elif isinstance(audio, str):
-            corpus.take(f"its line in {folder / listing} {audio}", key)
+            corpus.add_problem(key, f"its line in {list_file} {audio}")
         else:
-            corpus.utterances.append(Utterance(key, audio, texts.get(key, ""), speakers.get(key)))
-    unlisted = (key for key in texts if key not in (segments or recordings))
-    corpus.problems += [Problem(key, f"it has no line in {folder / listing}") for key in unlisted]
+            corpus.utterances.append(Utterance(key, audio, text, speakers.get(key)))
+    for key in texts:
+        if key not in listed:
+            corpus.add_problem(key, f"it has no line in {list_file}")
     return corpus
 
 
-def _by_key(path: Path, corpus: Corpus, encoding: str | None) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for number, line in enumerate(read_lines(path, encoding) if path.is_file() else (), 1):
-        if words := line.split(maxsplit=1):
-            rest = "".join(words[1:]).strip()
-            if found.setdefault(words[0], rest) != rest:
-                corpus.take(
-                    f"'{words[0]}' has an earlier line, which counts", f"{path} line {number}"
-                )
-    return found
+def _read_table(path: Path, corpus: Corpus, encoding: str | None) -> dict[str, str]:
+    """Read ``key value`` lines, if the file exists. Conflicts become problems of ``corpus``."""
+    if not path.is_file():
+        return {}
+    table: dict[str, str] = {}
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        if not line.strip():
+            continue
+        key, *rest = line.split(maxsplit=1)
+        value = "".join(rest).strip()
+        if key not in table:
+            table[key] = value
+        elif table[key] != value:
+            cause = f"'{key}' has an earlier line, which counts"
+            corpus.add_problem(f"{path} line {number}", cause)
+    return table
+
+
+def _recording(entry: str, folders: Sequence[Path]) -> Source:
+    if entry.endswith("|"):
+        return pipes.source(entry[:-1].strip(), folders)
+    return Source(locate(entry, folders))
 
 
 def _segment(line: str, sources: Mapping[str, Source]) -> Source | str:
+    """Parse ``recording start end [channel]``, or say what is wrong. An end of -1 is open."""
     try:
-        recording, begins, ends, *channel = line.split()
-        start, end = columns.seconds(begins), None if float(ends) == -1 else columns.seconds(ends)
-        chosen = abs(int(channel[0])) if channel else None
+        recording, start_field, end_field, *more_fields = line.split()
+        start = parse_seconds(start_field)
+        end = None if float(end_field) == -1 else parse_seconds(end_field)
+        channel = abs(int(more_fields[0])) if more_fields else None
     except ValueError:
         return f"is not 'recording start end': '{line[:60]}'"
     if recording not in sources:
         return f"names the recording '{recording}', which {RECORDINGS} lacks"
     if end is not None and end <= start:
         return f"ends at {end:g} s, which is not after its start at {start:g} s"
-    part = dataclasses.replace(sources[recording], start=start, end=end)
-    return part if chosen is None else dataclasses.replace(part, channel=chosen)
+    segment = dataclasses.replace(sources[recording], start=start, end=end)
+    return segment if channel is None else dataclasses.replace(segment, channel=channel)

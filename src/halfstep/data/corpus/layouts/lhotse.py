@@ -1,123 +1,168 @@
 """Lhotse's manifests: cuts, or recordings with supervisions.
 
 They are read as plain JSON, because Lhotse's own readers run the shell commands in them.
+Functions here return a ``str``, the cause, for an entry that cannot be used.
 """
 
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.layouts import manifests, pipes
-from halfstep.data.corpus.layouts.locate import above, locate
-from halfstep.data.corpus.layouts.manifests import Entry
-from halfstep.data.corpus.utterance import Corpus, Utterance, kind_of
+from halfstep.data.corpus.layouts.locate import locate, manifest_folders
+from halfstep.data.corpus.layouts.manifests import Entry, JsonObject
+from halfstep.data.corpus.records import Corpus, Utterance
+from halfstep.data.corpus.split_names import kind_of
 from halfstep.runtime.errors import UsageError
 
-_ROLE = re.compile("cuts|recordings|supervisions")
+_KIND = re.compile("cuts|recordings|supervisions")
+_TELLING_KEYS = {"supervisions", "recording_id", "sources", "tracks"}
+_COVERED_BY = {"recordings": ("cuts", "supervisions"), "supervisions": ("cuts",), "cuts": ()}
+_MAX_SECONDS = 1e9
 
 
 def is_manifest(path: Path) -> bool:
-    is_packed = path.name.endswith((".json.gz", ".jsonl.gz", ".jsonl"))
-    marks = {"supervisions", "recording_id", "sources", "tracks"}
-    return is_packed and bool(_ROLE.search(path.name) and marks & {*manifests.keys_in(path)})
+    """Tell by its name and its first keys whether a file is one of Lhotse's manifests."""
+    if not path.name.endswith((".json.gz", ".jsonl.gz", ".jsonl")) or not _KIND.search(path.name):
+        return False
+    return not _TELLING_KEYS.isdisjoint(manifests.leading_keys(path))
 
 
-def split_in(path: Path) -> str | None:
-    """``dev-clean`` for ``librispeech_cuts_dev-clean.jsonl.gz``."""
-    parts = (part.strip("_-.") for part in _ROLE.split(path.name.partition(".json")[0])[::-1])
-    return next(filter(kind_of, parts), None)
+def split_in_name(path: Path) -> str | None:
+    """Return ``dev-clean`` for ``librispeech_cuts_dev-clean.jsonl.gz``."""
+    stem = path.name.partition(".json")[0]
+    parts = [part.strip("_-.") for part in _KIND.split(stem)]
+    return next((part for part in reversed(parts) if kind_of(part)), None)
 
 
-def is_partner(path: Path, others: Sequence[Path]) -> bool:
-    """Whether another manifest of the folder covers this one: cuts, or else supervisions."""
-    covering = {"recordings": ("cuts", "supervisions"), "supervisions": ("cuts",)}
-    found = _ROLE.search(path.name)
-    return any(
-        _sibling(path, role) in others for role in covering.get(found[0] if found else "", ())
-    )
+def is_covered(path: Path, others: Sequence[Path]) -> bool:
+    """Tell whether another manifest of the folder covers this one: cuts, or else supervisions."""
+    kind = _KIND.search(path.name)
+    if kind is None:
+        return False
+    return any(_sibling(path, covering) in others for covering in _COVERED_BY[kind[0]])
 
 
-def _sibling(path: Path, role: str) -> Path:
-    return path.with_name(_ROLE.sub(role, path.name))
+def recognises(entries: Sequence[Entry]) -> bool:
+    """Tell whether the entries of a JSON file are Lhotse's."""
+    first = _first_object(entries)
+    is_supervision = "recording_id" in first and "start" in first
+    return is_supervision or any(key in first for key in ("supervisions", "tracks", "sources"))
 
 
-def recognises(found: Sequence[Entry]) -> bool:
-    first = next((entry for _, entry in found if isinstance(entry, dict)), {})
-    return bool(first.keys() & {"supervisions", "tracks", "sources"}) or (
-        "recording_id" in first and "start" in first
-    )
-
-
-def read(path: Path, found: list[Entry], encoding: str | None = None) -> Corpus:
-    first = next(entry for _, entry in found if isinstance(entry, dict))
-    recordings: list[Entry] = []
+def read(path: Path, entries: list[Entry], encoding: str | None = None) -> Corpus:
+    """Make a corpus of a manifest's entries, and of its sibling's if these are not cuts."""
+    first = _first_object(entries)
+    recording_entries = []
     if "sources" in first:
-        recordings, found = found, _partner(path, "supervisions", encoding)
+        recording_entries = entries
+        entries = _read_sibling(path, "supervisions", encoding)
     elif "recording_id" in first:
-        recordings = _partner(path, "recordings", encoding)
-    corpus, folders = Corpus(), above(path)
-    by_id = {str(entry.get("id")): entry for _, entry in recordings if isinstance(entry, dict)}
-    for where, entry in found:
+        recording_entries = _read_sibling(path, "recordings", encoding)
+    recordings = {
+        str(recording.get("id")): recording
+        for _, recording in recording_entries
+        if isinstance(recording, dict)
+    }
+
+    corpus = Corpus()
+    folders = manifest_folders(path)
+    for where, content in entries:
+        if isinstance(content, str):
+            corpus.add_problem(where, content)
+            continue
         try:
-            taken = [entry] if isinstance(entry, str) else _utterances(entry, by_id, folders)
+            results = _utterances(content, recordings, folders)
         except KeyError as missing:
-            taken = [f"it lacks {missing}"]
+            results = [f"it lacks {missing}"]
         except (TypeError, ValueError, IndexError, AttributeError) as error:
-            taken = [f"it is not as Lhotse writes it ({error})"]
-        for utterance in taken:
-            corpus.take(utterance, where)
+            results = [f"it is not as Lhotse writes it ({error})"]
+        for result in results:
+            corpus.add_result(where, result)
     return corpus
 
 
-def _partner(path: Path, role: str, encoding: str | None) -> list[Entry]:
-    if (other := _sibling(path, role)) == path or not other.is_file():
+def _first_object(entries: Sequence[Entry]) -> JsonObject:
+    return next((content for _, content in entries if isinstance(content, dict)), {})
+
+
+def _sibling(path: Path, kind: str) -> Path:
+    return path.with_name(_KIND.sub(kind, path.name))
+
+
+def _read_sibling(path: Path, kind: str, encoding: str | None) -> list[Entry]:
+    sibling = _sibling(path, kind)
+    if sibling == path or not sibling.is_file():
         raise UsageError(
-            f"{path} needs its {role} manifest beside it, named alike. Or give a manifest of cuts."
+            f"{path} needs its {kind} manifest beside it, named alike. Or give a manifest of cuts."
         )
-    return list(manifests.entries(other, encoding))
+    return manifests.read_entries(sibling, encoding)
 
 
 def _utterances(
-    entry: dict[str, Any], recordings: Mapping[str, Any], folders: Sequence[Path]
+    entry: JsonObject, recordings: Mapping[str, JsonObject], folders: Sequence[Path]
 ) -> list[Utterance | str]:
+    """Return the utterance of a supervision, or those of a cut."""
     if "recording_id" in entry:
-        if (recording := recordings.get(str(entry["recording_id"]))) is None:
+        recording = recordings.get(str(entry["recording_id"]))
+        if recording is None:
             return [f"its recording '{entry['recording_id']}' is not in the recordings manifest"]
         return [_utterance(entry, recording, 0.0, folders)]
     if "tracks" in entry or "recording" not in entry:
         return ["it is a mixed cut, or has features only; give cuts of single recordings"]
-    recording, offset = entry["recording"], entry["start"]
-    found = [_utterance(part, recording, offset, folders) for part in entry["supervisions"]]
-    return found or ["the cut has no supervision"]
+    offset = entry["start"]
+    results = [
+        _utterance(supervision, entry["recording"], offset, folders)
+        for supervision in entry["supervisions"]
+    ]
+    return results or ["the cut has no supervision"]
 
 
 def _utterance(
-    supervision: dict[str, Any], recording: dict[str, Any], offset: float, folders: Sequence[Path]
+    supervision: JsonObject, recording: JsonObject, offset: float, folders: Sequence[Path]
 ) -> Utterance | str:
-    if changes := [t["name"] for t in recording.get("transforms") or () if t["name"] != "Resample"]:
-        return f"its recording is changed by {changes[0]}; halfstep augments the original itself"
-    channels = supervision.get("channel", 0)
-    channels = channels if isinstance(channels, list) else [channels]
-    origin = next((s for s in recording["sources"] if channels[0] in s["channels"]), None)
-    if origin is None:
-        return f"its recording has no channel {channels[0]}"
-    if origin["type"] not in ("file", "command"):
-        return f"its audio is of the type '{origin['type']}'; save it as a file"
-    named = origin["source"]
-    is_file = origin["type"] == "file"
-    audio = Source(locate(named, folders)) if is_file else pipes.source(named, folders)
-    if len(origin["channels"]) > 1 and len(channels) == 1:
-        audio = dataclasses.replace(audio, channel=origin["channels"].index(channels[0]))
-    start, duration = max(float(offset + supervision["start"]), 0), float(supervision["duration"])
-    if not 0 < duration < 1e9 or not start < 1e9:
+    audio = _whole_recording(supervision, recording, folders)
+    if isinstance(audio, str):
+        return audio
+    start = max(float(offset + supervision["start"]), 0)
+    duration = float(supervision["duration"])
+    if not (0 < duration < _MAX_SECONDS and start < _MAX_SECONDS):
         return f"its start and duration are {start:g} s and {duration:g} s"
     if start == 0 and abs(duration - recording["duration"]) < 0.001:
         audio = dataclasses.replace(audio, declared_seconds=duration)
     else:
         audio = dataclasses.replace(audio, start=start, end=start + duration)
+
     speaker = supervision.get("speaker")
+    if speaker:
+        speaker = str(speaker)
     text = str(supervision.get("text") or "")
-    return Utterance(str(supervision["id"]), audio, text, speaker and str(speaker))
+    return Utterance(str(supervision["id"]), audio, text, speaker)
+
+
+def _whole_recording(
+    supervision: JsonObject, recording: JsonObject, folders: Sequence[Path]
+) -> Source | str:
+    """Return the file or command, and the channel in it, that a supervision refers to."""
+    transforms = [transform["name"] for transform in recording.get("transforms") or ()]
+    changes = [name for name in transforms if name != "Resample"]
+    if changes:
+        return f"its recording is changed by {changes[0]}; halfstep augments the original itself"
+
+    channels = supervision.get("channel", 0)
+    if not isinstance(channels, list):
+        channels = [channels]
+    origin = next((s for s in recording["sources"] if channels[0] in s["channels"]), None)
+    if origin is None:
+        return f"its recording has no channel {channels[0]}"
+    if origin["type"] == "file":
+        audio = Source(locate(origin["source"], folders))
+    elif origin["type"] == "command":
+        audio = pipes.source(origin["source"], folders)
+    else:
+        return f"its audio is of the type '{origin['type']}'; save it as a file"
+    if len(origin["channels"]) > 1 and len(channels) == 1:
+        return dataclasses.replace(audio, channel=origin["channels"].index(channels[0]))
+    return audio

@@ -9,25 +9,28 @@ from pathlib import Path
 from halfstep.data.audio import EXTENSIONS
 
 _AUDIO_FOLDERS = ("wavs", "clips", "audio", "wav", "mels")
+_TRIED_EXTENSIONS = ("", *EXTENSIONS, *map(str.upper, EXTENSIONS))
+_FOREIGN_ROOT = re.compile("[A-Za-z]:/|DUMMY/")  # another machine's drive, or NVIDIA's placeholder
 
 
-def beside(listing: Path) -> list[Path]:
-    """Where the files of a list may be."""
-    below = (listing.parent / name for name in _AUDIO_FOLDERS)
-    return [listing.parent, *(folder for folder in below if folder.is_dir())]
+def list_folders(listing: Path) -> list[Path]:
+    """Return the folders in which the audio of a list may be."""
+    subfolders = [listing.parent / name for name in _AUDIO_FOLDERS]
+    return [listing.parent, *(folder for folder in subfolders if folder.is_dir())]
 
 
-def above(manifest: Path) -> list[Path]:
-    """The same for a toolkit's manifest, whose paths are relative to its recipe's root."""
-    return [*beside(manifest), *manifest.absolute().parents[1:], Path()]
+def manifest_folders(manifest: Path) -> list[Path]:
+    """Return the folders for a toolkit's manifest, whose paths start at its recipe's root."""
+    return [*list_folders(manifest), *manifest.absolute().parents[1:], Path()]
 
 
-def exists(path: Path) -> bool:
-    return os.path.isfile(path)  # noqa: PTH113  # Path.is_file raises on a name that is too long
+def is_file(path: Path) -> bool:
+    """Tell whether ``path`` is a file, even if its name is so long that ``Path.is_file`` raises."""
+    return os.path.isfile(path)  # noqa: PTH113
 
 
 def locate(name: str, folders: Sequence[Path]) -> Path:
-    """The file ``name`` in the first of ``folders`` that has it.
+    """Find the file ``name`` in the first of ``folders`` that has it.
 
     The name may have Windows slashes, lack its extension, or differ in Unicode form as macOS's
     do. A file that is nowhere gives the plainest reading, for the error message.
@@ -35,15 +38,24 @@ def locate(name: str, folders: Sequence[Path]) -> Path:
     name = name.strip().replace("\\", "/")
     if name.startswith("~/"):
         name = str(Path.home() / name[2:])
-    names = [name]
-    if re.match("[A-Za-z]:/|DUMMY/", name):  # another machine's drive, or NVIDIA's placeholder
-        parts = name.split("/")
-        names += ["/".join(parts[at:]) for at in range(1, len(parts) - 1)]
-        names += parts[-1:] if parts[-2] in ("DUMMY", folders[0].absolute().name) else []
-    forms = [unicodedata.normalize(form, n) for n in names for form in ("NFC", "NFD")]
-    for extension in ("", *EXTENSIONS, *map(str.upper, EXTENSIONS)):
-        for form in dict.fromkeys([name, *forms]):
+    spellings = _spellings(name, folders[0])
+    for extension in _TRIED_EXTENSIONS:
+        for spelling in spellings:
             for folder in folders:
-                if exists(path := folder / (form + extension)):
+                path = folder / (spelling + extension)
+                if is_file(path):
                     return path
     return folders[0] / name
+
+
+def _spellings(name: str, list_folder: Path) -> list[str]:
+    """Return ``name`` and the other paths that it may mean, the likeliest first."""
+    names = [name]
+    if _FOREIGN_ROOT.match(name):
+        parts = name.split("/")
+        names += ["/".join(parts[first:]) for first in range(1, len(parts) - 1)]
+        # The bare name could be another speaker's file, unless its folder is this one.
+        if parts[-2] in ("DUMMY", list_folder.absolute().name):
+            names.append(parts[-1])
+    forms = [unicodedata.normalize(form, each) for each in names for form in ("NFC", "NFD")]
+    return list(dict.fromkeys([name, *forms]))

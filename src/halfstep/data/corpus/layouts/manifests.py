@@ -7,38 +7,84 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from halfstep.data.corpus.layouts import columns
-from halfstep.data.corpus.layouts.locate import above
-from halfstep.data.corpus.utterance import Corpus
+from halfstep.data.corpus.layouts.locate import manifest_folders
+from halfstep.data.corpus.layouts.rows import Row, corpus_from_rows
+from halfstep.data.corpus.records import Corpus
 from halfstep.data.text.textfile import read_lines
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".manifest")
 
-Entry = tuple[str, dict[str, Any] | str]
-"""Where it stands in the file, and the object or why there is none."""
+JsonObject = dict[str, Any]
 
 
-def entries(path: Path, encoding: str | None = None) -> Iterator[Entry]:
-    """The objects of a file that has one on each line, or one list, or one mapping by id."""
-    lines = read_lines(path, encoding)
-    whole = _parsed("\n".join(lines))
-    if isinstance(whole, dict) and all(isinstance(part, dict) for part in whole.values()):
-        whole = [{"id": key} | part for key, part in whole.items()]
+class Entry(NamedTuple):
+    """An object of a manifest, or the reason why its line holds none."""
+
+    where: str
+    content: JsonObject | str
+
+
+def read_entries(path: Path, encoding: str | None = None) -> list[Entry]:
+    """Read the objects of a file that has one on each line, or one list, or one mapping by id."""
+    entries = []
+    for where, value in _values(read_lines(path, encoding), path):
+        if isinstance(value, dict):
+            entries.append(Entry(where, value))
+        elif isinstance(value, Exception):
+            entries.append(Entry(where, f"it is not JSON ({value})"))
+        else:
+            entries.append(Entry(where, "it is no object"))
+    return entries
+
+
+def leading_keys(path: Path) -> list[str]:
+    """Return the keys at a file's start, which tell a manifest from other JSON."""
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            start = file.read(1 << 16)
+    except (OSError, EOFError, zlib.error):
+        return ["path", "text"]  # so that it is read, and its damage named
+    text = start.replace(b"\0", b"").decode(errors="replace")  # UTF-16 has NULs
+    return re.findall(r'"([^"\\]{1,40})"\s*:', text)
+
+
+def read(path: Path, entries: list[Entry]) -> Corpus:
+    """Make a corpus of a manifest's entries, whose keys are read like a list's column names."""
+    roles_of = functools.cache(columns.roles_of)
+
+    def as_row(content: JsonObject | str) -> Row | str:
+        if isinstance(content, str):
+            return content
+        keys = tuple(content)
+        return {role: _as_text(content[keys[index]]) for role, index in roles_of(keys).items()}
+
+    rows = ((where, as_row(content)) for where, content in entries)
+    return corpus_from_rows(rows, manifest_folders(path), is_manifest=True)
+
+
+def _values(lines: list[str], path: Path) -> Iterator[tuple[str, object]]:
+    """Yield each value that should be an utterance's object, with its place in the file."""
+    whole = _parse("\n".join(lines))
+    if isinstance(whole, dict) and all(isinstance(value, dict) for value in whole.values()):
+        whole = [{"id": key} | value for key, value in whole.items()]
     if isinstance(whole, list):
-        found = ((f"{path} entry {number}", part) for number, part in enumerate(whole, 1))
+        for number, value in enumerate(whole, 1):
+            yield f"{path} entry {number}", value
     elif isinstance(whole, dict):
-        found = ((str(path), part) for part in [whole])
+        yield str(path), whole
     else:
-        numbered = ((n, line.strip().rstrip(",")) for n, line in enumerate(lines, 1))
-        found = ((f"{path} line {n}", _parsed(line)) for n, line in numbered if line.strip("[]"))
-    for where, value in found:
-        cause = f"it is not JSON ({value})" if isinstance(value, Exception) else "it is no object"
-        yield where, value if isinstance(value, dict) else cause
+        # JSON lines, or a damaged list whose objects have a line each.
+        for number, line in enumerate(lines, 1):
+            text = line.strip().rstrip(",")
+            if text.strip("[]"):
+                yield f"{path} line {number}", _parse(text)
 
 
-def _parsed(text: str) -> Any:
+def _parse(text: str) -> object:
+    """Return the JSON value, or the exception that says why there is none."""
     try:
         return json.loads(text, strict=False)
     except json.JSONDecodeError as error:
@@ -47,27 +93,9 @@ def _parsed(text: str) -> Any:
         return error
 
 
-def keys_in(path: Path) -> list[str]:
-    """Those at the file's start, which tell a manifest from other JSON."""
-    try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            start = file.read(1 << 16).replace(b"\0", b"").decode(errors="replace")
-    except (OSError, EOFError, zlib.error):
-        return ["path", "text"]  # so that it is read, and its damage named
-    return re.findall(r'"([^"\\]{1,40})"\s*:', start)
-
-
-def read(path: Path, found: list[Entry]) -> Corpus:
-    roles = functools.cache(columns.roles)
-
-    def row(entry: dict[str, Any]) -> columns.Row:
-        keys = tuple(entry)
-        return {role: _text(entry[keys[at]]) for role, at in roles(keys).items()}
-
-    rows = ((where, entry if isinstance(entry, str) else row(entry)) for where, entry in found)
-    return columns.corpus(rows, above(path), is_manifest=True)
-
-
-def _text(value: Any) -> str:
-    value = value.get("path") if isinstance(value, dict) else value  # as `datasets` writes audio
-    return "" if value is None else str(value).encode(errors="replace").decode()
+def _as_text(value: object) -> str:
+    if isinstance(value, dict):
+        value = value.get("path")  # as `datasets` writes audio
+    if value is None:
+        return ""
+    return str(value).encode(errors="replace").decode()  # JSON can hold lone surrogates

@@ -3,12 +3,12 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from halfstep.data.audio import EXTENSIONS
 from halfstep.data.audio.source import Source
-from halfstep.data.corpus.utterance import Corpus, Problem, Utterance
+from halfstep.data.corpus.records import Corpus, Utterance
 from halfstep.data.text.encodings import UNDECODABLE
 from halfstep.data.text.textfile import TranscriptFiles
 from halfstep.runtime.errors import UsageError
@@ -19,81 +19,115 @@ MAX_TRANSCRIPT_BYTES = 1 << 20
 NOT_DATA = ("__MACOSX", "lost+found")
 """Folders that an archive or a disk has of its own."""
 
-_ENDINGS = (".normalized.txt", ".txt", ".lab", ".original.txt")
+_TRANSCRIPT_ENDINGS = (".normalized.txt", ".txt", ".lab", ".original.txt")  # the preferred first
 _NOT_SPEAKERS = ("wav", "wavs", "audio", "clips", "flac", "data", "recordings")
 
-
-def _files(folder: Path, problems: list[Problem]) -> Iterator[Path]:
-    def closed(error: OSError) -> None:
-        problems.append(Problem(error.filename, f"the folder cannot be read ({error.strerror})"))
-
-    count, seen = 0, set()
-    for parent, folders, names in os.walk(folder, onerror=closed, followlinks=True):
-        is_new = (real := os.path.realpath(parent)) not in seen  # links may form a loop
-        seen.add(real)
-        folders[:] = sorted(n for n in folders if is_new and not n.startswith((".", *NOT_DATA)))
-        if (count := count + len(names)) > MAX_FILES:
-            raise UsageError(f"{folder} holds over the limit of {MAX_FILES:,} files. Give a list.")
-        yield from (Path(parent, n) for n in sorted(names) if is_new and not n.startswith("."))
+_TextsByStem = dict[str, list[Path]]
 
 
 def read(folder: Path, needs_text: bool = True, encoding: str | None = None) -> Corpus:
-    """A transcript lies beside its audio, or anywhere else if no other has its name."""
-    corpus, sounds, texts = Corpus(), [], defaultdict[str, list[Path]](list)
-    for path in _files(folder, corpus.problems):
-        if path.suffix.lower() in EXTENSIONS:
-            sounds.append(path)
-        elif needs_text and (ending := _ending(path)):
-            texts[path.name[: -len(ending)]].append(path)
-    stems = [path.stem for path in sounds]
-    if needs_text and sounds and not any(_stem(stem, texts) for stem in stems):
+    """Read all audio below ``folder``. The first folder below it names the speaker.
+
+    A transcript lies beside its audio, or anywhere else if no other has its name.
+    """
+    corpus = Corpus()
+    clips, texts = _find_files(folder, corpus)
+    if needs_text and clips and not any(_texts_of_stem(clip, texts) for clip in clips):
         raise UsageError(
             f"{folder} holds audio, but no transcripts. Put a .txt file beside each audio file, or "
             "give a list with the columns 'path' and 'text'. Only the recipes wavernn and "
             "speaker-encoder need none."
         )
-    are_unique = len(set(stems)) == len(stems)
-    candidates = [path for stem in stems for path in _stem(stem, texts)]
-    candidates += [path for sound in sounds for path in texts.get(sound.name, [])]
-    files = TranscriptFiles(candidates, folder, encoding)
-    for path in sounds:
-        relative = path.relative_to(folder)
-        name = path.stem if are_unique else relative.with_suffix("").as_posix()
-        named = (part for part in relative.parts[:-1] if not _is_generic(part))
+    stems_are_unique = len({clip.stem for clip in clips}) == len(clips)
+    transcripts = [_find_transcript(clip, texts, stems_are_unique) for clip in clips]
+    files = TranscriptFiles([path for path in transcripts if path], folder, encoding)
+
+    for clip, transcript in zip(clips, transcripts, strict=True):
+        relative = clip.relative_to(folder)
+        name = clip.stem if stems_are_unique else relative.with_suffix("").as_posix()
         try:
-            text = _transcript(path, texts, are_unique, files) if needs_text else ""
+            text = _read_transcript(clip, transcript, files) if needs_text else ""
         except UsageError as error:
-            corpus.take(str(error).rstrip("."), name)
+            corpus.add_problem(name, str(error).rstrip("."))
         else:
-            corpus.utterances.append(Utterance(name, Source(path), text, next(named, None)))
+            speaker = _speaker(relative.parts[:-1])
+            corpus.utterances.append(Utterance(name, Source(clip), text, speaker))
     return corpus
 
 
-def _is_generic(folder: str) -> bool:
-    return folder.lower().partition("_")[0].rstrip("0123456789") in _NOT_SPEAKERS
+def _find_files(folder: Path, corpus: Corpus) -> tuple[list[Path], _TextsByStem]:
+    """Return the audio files and the text files below ``folder``."""
+    clips = []
+    texts: _TextsByStem = defaultdict(list)
+    for path in _walk(folder, corpus):
+        ending = _transcript_ending(path)
+        if path.suffix.lower() in EXTENSIONS:
+            clips.append(path)
+        elif ending:
+            texts[path.name[: -len(ending)]].append(path)
+    return clips, texts
 
 
-def _ending(path: Path) -> str | None:
-    return next((ending for ending in _ENDINGS if path.name.lower().endswith(ending)), None)
+def _walk(folder: Path, corpus: Corpus) -> Iterator[Path]:
+    """Yield the files that are not hidden. Unreadable folders become problems of ``corpus``."""
+
+    def note_unreadable(error: OSError) -> None:
+        corpus.add_problem(error.filename, f"the folder cannot be read ({error.strerror})")
+
+    file_count = 0
+    visited = set()
+    for parent, subfolders, names in os.walk(folder, onerror=note_unreadable, followlinks=True):
+        file_count += len(names)
+        if file_count > MAX_FILES:
+            raise UsageError(f"{folder} holds over the limit of {MAX_FILES:,} files. Give a list.")
+        real_path = os.path.realpath(parent)
+        if real_path in visited:  # links may form a loop
+            subfolders.clear()
+            continue
+        visited.add(real_path)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", *NOT_DATA)))
+        for name in sorted(names):
+            if not name.startswith("."):
+                yield Path(parent, name)
 
 
-def _stem(stem: str, texts: dict[str, list[Path]]) -> list[Path]:
-    return texts.get(stem) or texts.get(stem.removesuffix("_mic1").removesuffix("_mic2"), [])
+def _speaker(folder_names: Sequence[str]) -> str | None:
+    """Return the first name that is not generic, as ``wav48_trimmed`` is."""
+    for name in folder_names:
+        if name.lower().partition("_")[0].rstrip("0123456789") not in _NOT_SPEAKERS:
+            return name
+    return None
 
 
-def _transcript(
-    sound: Path, texts: dict[str, list[Path]], are_unique: bool, files: TranscriptFiles
-) -> str:
-    named = _stem(sound.stem, texts) or texts.get(sound.name, [])
-    found = [path for path in named if path.parent == sound.parent]
-    if not found and are_unique and len({path.parent for path in named}) == 1:
-        found = named
-    if not found:
-        raise UsageError(f"{sound} has no transcript {sound.stem}.txt")
-    path = min(found, key=lambda path: _ENDINGS.index(_ending(path) or ""))
+def _transcript_ending(path: Path) -> str:
+    name = path.name.lower()
+    return next((ending for ending in _TRANSCRIPT_ENDINGS if name.endswith(ending)), "")
+
+
+def _texts_of_stem(clip: Path, texts: _TextsByStem) -> list[Path]:
+    without_microphone = clip.stem.removesuffix("_mic1").removesuffix("_mic2")  # as in VCTK
+    return texts.get(clip.stem) or texts.get(without_microphone, [])
+
+
+def _find_transcript(clip: Path, texts: _TextsByStem, stems_are_unique: bool) -> Path | None:
+    namesakes = _texts_of_stem(clip, texts) or texts.get(clip.name, [])
+    candidates = [path for path in namesakes if path.parent == clip.parent]
+    if not candidates and stems_are_unique and len({path.parent for path in namesakes}) == 1:
+        candidates = namesakes
+    if not candidates:
+        return None
+    return min(candidates, key=lambda path: _TRANSCRIPT_ENDINGS.index(_transcript_ending(path)))
+
+
+def _read_transcript(clip: Path, path: Path | None, files: TranscriptFiles) -> str:
+    if path is None:
+        raise UsageError(f"{clip} has no transcript {clip.stem}.txt")
     if path.is_file() and path.stat().st_size > MAX_TRANSCRIPT_BYTES:
         raise UsageError(f"{path} is over the limit of 1 MiB for a transcript")
-    if UNDECODABLE in (text := " ".join(filter(None, map(str.strip, files.read_lines(path))))):
+    text = " ".join(line.strip() for line in files.read_lines(path) if line.strip())
+    if UNDECODABLE in text:
         raise UsageError(f"{path} has bytes that are not text in UTF-8")
-    is_timit = any(sound.with_suffix(ending).exists() for ending in (".PHN", ".phn"))
-    return re.sub(r"^\d+ \d+ ", "", text) if is_timit else text  # its first and last sample
+    is_timit = any(clip.with_suffix(ending).exists() for ending in (".PHN", ".phn"))
+    if is_timit:
+        return re.sub(r"^\d+ \d+ ", "", text)  # its first and last sample
+    return text

@@ -5,46 +5,69 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfstep.data.corpus.layouts.detect import read_corpus
-from halfstep.data.corpus.utterance import Corpus
+from halfstep.data.corpus.records import Corpus
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 
 
 @dataclass(frozen=True)
 class Reader:
+    """Reads the splits that a command needs from corpora in any layout."""
+
     allow_commands: bool = False
+    """Whether to keep the utterances whose audio comes from a shell command."""
     needs_text: bool = True
+    """Whether an utterance without a transcript is a problem."""
     encoding: str | None = None
+    """Of the text files that are not Unicode. Without one, it is guessed."""
 
     def training(self, sources: Sequence[Path]) -> tuple[Corpus, Corpus]:
-        """The training and development splits. What belongs to no split is for training."""
-        train, dev = Corpus(), Corpus()
+        """Read the training and development splits. What belongs to no split is for training."""
+        train = Corpus()
+        dev = Corpus()
         for source in sources:
-            corpus = read_corpus(source, self.allow_commands, self.needs_text, self.encoding)
-            lacks = f"{source} has no training split, only {', '.join(corpus.splits)}"
-            has_some = corpus.select("train").utterances or corpus.select(None).utterances
-            if has_some or not corpus.utterances:
-                train.add(corpus.select("train"))
-                train.add(corpus.select(None))
+            corpus = self._read(source)
+            for_training = corpus.select("train")
+            for_training.add(corpus.select(None))
+            if for_training.utterances or not corpus.utterances:
+                train.add(for_training)
                 dev.add(corpus.select("dev"))
-            elif len(corpus.splits) == 1:
-                say(f"{lacks}, so that is trained on. Scores on it will mean little.")
-                train.add(corpus)
-            else:
-                raise UsageError(f"{lacks}. To train on one of those, name its own folder or list.")
+                continue
+            problem = f"{source} has no training split, only {', '.join(corpus.splits)}"
+            if len(corpus.splits) != 1:
+                raise UsageError(
+                    f"{problem}. To train on one of those, name its own folder or list."
+                )
+            say(f"{problem}, so that is trained on. Scores on it will mean little.")
+            train.add(corpus)
         return train, dev
 
     def split(self, sources: Sequence[Path], *preferred: str, or_all: bool) -> Corpus:
-        """From each source the first ``preferred`` split that it has, or all if it has none."""
+        """Read from each source the first of the ``preferred`` splits that it has.
+
+        The name ``all`` takes a whole source. With ``or_all``, a source that has none of the
+        splits is taken whole too, unless it has several others.
+        """
         chosen = Corpus()
         for source in sources:
-            corpus = read_corpus(source, self.allow_commands, self.needs_text, self.encoding)
-            parts = (corpus.select(split) for split in preferred)
-            part = next((part for part in parts if part.utterances), None)
-            if part is None and preferred != ("all",) and (len(corpus.splits) > 1 or not or_all):
+            corpus = self._read(source)
+            candidates = (corpus.select(split) for split in preferred)
+            selected = next((part for part in candidates if part.utterances), None)
+            if selected is not None:
+                chosen.add(selected)
+            elif preferred == ("all",) or (or_all and len(corpus.splits) <= 1):
+                chosen.add(corpus)
+            else:
                 raise UsageError(
                     f"{source} has no split '{preferred[0]}'. Its splits are: "
                     f"{', '.join([*corpus.splits, 'all'])}."
                 )
-            chosen.add(part or corpus)
         return chosen
+
+    def _read(self, source: Path) -> Corpus:
+        return read_corpus(
+            source,
+            allow_commands=self.allow_commands,
+            needs_text=self.needs_text,
+            encoding=self.encoding,
+        )

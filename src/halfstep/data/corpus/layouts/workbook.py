@@ -5,26 +5,29 @@ import itertools
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from halfstep.data.corpus.layouts import columns
-from halfstep.data.corpus.layouts.locate import beside, exists, locate
-from halfstep.data.corpus.utterance import Corpus, Problem, joined, kind_of
+from halfstep.data.corpus.layouts.delimited import Record
+from halfstep.data.corpus.layouts.locate import is_file, list_folders, locate
+from halfstep.data.corpus.layouts.rows import corpus_from_rows
+from halfstep.data.corpus.records import Corpus, concatenate
+from halfstep.data.corpus.split_names import kind_of
 from halfstep.data.text.textfile import require_size
 from halfstep.runtime.errors import UsageError, first_line
 
 SUFFIXES = (".xlsx", ".xlsm")
 UNREADABLE = (".xls", ".ods", ".numbers", ".parquet")
 
-_MOST_COLUMNS = 256
+_MAX_COLUMNS = 256
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueError, SyntaxError)
 
 
 def read(path: Path, needs_text: bool = True) -> Corpus:
-    """Every visible sheet that holds a list. One that is named after a split is that split."""
+    """Read every visible sheet that holds a list. One that is named after a split is that split."""
     import openpyxl
 
     try:
@@ -35,65 +38,80 @@ def read(path: Path, needs_text: bool = True) -> Corpus:
             closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
         ):
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            found = [_read_sheet(sheet, path, needs_text) for sheet in sheets]
+            results = [_read_sheet(sheet, path, needs_text) for sheet in sheets]
     except _DAMAGE as error:
         raise UsageError(
             f"{path} is damaged, has a password, or is no workbook ({first_line(error)}). Save it "
             "again as .xlsx or as CSV."
         ) from None
-    if lists := [part for part in found if isinstance(part, Corpus)]:
+
+    lists = [result for result in results if isinstance(result, Corpus)]
+    headers_without_text = [result for result in results if isinstance(result, str)]
+    if not lists and headers_without_text:
+        raise columns.no_transcripts_error(path, headers_without_text[0])
+    if not lists:
+        raise UsageError(f"No sheet of {path} has a header with the columns 'path' and 'text'.")
+    corpus = concatenate(lists)
+    for where in headers_without_text:
         cause = "its header has no column of transcripts; name that one 'text'"
-        skipped = [Problem(f"{path} {part}", cause) for part in found if isinstance(part, str)]
-        return joined([*lists, Corpus([], skipped)])
-    if textless := next((part for part in found if isinstance(part, str)), None):
-        raise columns.no_transcripts(path, textless)
-    raise UsageError(f"No sheet of {path} has a header with the columns 'path' and 'text'.")
+        corpus.add_problem(f"{path} {where}", cause)
+    return corpus
 
 
 def _read_sheet(sheet: Any, path: Path, needs_text: bool) -> Corpus | str | None:
-    """The sheet's list, or the place of a header that lacks transcripts, or nothing."""
-    sheet.reset_dimensions()  # other programs than Excel often write them wrongly
-    cells = sheet.iter_rows(values_only=True)
-    rows: Iterator[tuple[int, list[str]]] = (
-        (number, list(map(_text, row[:_MOST_COLUMNS]))) for number, row in enumerate(cells, 1)
-    )
-    folders, textless = beside(path), None
-    top = list(itertools.islice(rows, columns.HEADER_WITHIN_ROWS))
-    for at, (number, names) in enumerate(top):
+    """Return the sheet's list, or the place of a header that lacks transcripts, or nothing."""
+    records = _records(sheet)
+    top = list(itertools.islice(records, columns.HEADER_WITHIN_ROWS))
+    header_without_text = None
+    for number, names in top:
         where = f"sheet '{sheet.title}' row {number}"
-        if roles := columns.header(names, f"{path} {where}", needs_text):
-            top = top[at + 1 :]
-            break
-        if "path" in columns.roles(names) and sum(map(bool, names)) > 1:
-            textless = textless or where
-    else:
-        if textless or not _is_headless([row for _, row in top], folders):
-            return textless
-        roles, names = {"path": 0, "text": 1}, []
-    filled = (row for row in itertools.chain(top, rows) if any(map(str.strip, row[1])))
-    found = (
-        (
-            f"{path} sheet '{sheet.title}' row {n}",
-            {k: row[at] for k, at in roles.items() if row[at:]},
-        )
-        for n, row in filled
-        if row != names
-    )
-    corpus = columns.corpus(found, folders)
-    return corpus.as_split(sheet.title.lower() if kind_of(sheet.title) else None)
+        roles = columns.parse_header(names, f"{path} {where}", needs_text)
+        if roles:
+            body = itertools.chain(top[number:], records)
+            without_headers = (record for record in body if record.fields != names)
+            return _to_corpus(without_headers, roles, path, sheet.title)
+        filled = [name for name in names if name]
+        if not header_without_text and len(filled) > 1 and "path" in columns.roles_of(names):
+            header_without_text = where
+
+    if header_without_text:
+        return header_without_text
+    if _is_list_without_header([record.fields for record in top], list_folders(path)):
+        return _to_corpus(itertools.chain(top, records), {"path": 0, "text": 1}, path, sheet.title)
+    return None
 
 
-def _is_headless(rows: Sequence[list[str]], folders: Sequence[Path]) -> bool:
-    is_narrow = not any(any(row[2:]) for row in rows)
-    return is_narrow and any(len(row) > 1 and exists(locate(row[0], folders)) for row in rows)
+def _records(sheet: Any) -> Iterator[Record]:
+    sheet.reset_dimensions()  # other programs than Excel often write them wrongly
+    for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
+        yield Record(number, [_cell_text(cell) for cell in cells[:_MAX_COLUMNS]])
 
 
-def _text(value: object) -> str:
-    """A cell as it was typed: Excel turns 12 into a float, and 0:01:30 into a time."""
+def _to_corpus(records: Iterable[Record], roles: columns.Roles, path: Path, title: str) -> Corpus:
+    rows = []
+    for number, fields in records:
+        if any(field.strip() for field in fields):
+            row = {role: fields[column] for role, column in roles.items() if column < len(fields)}
+            rows.append((f"{path} sheet '{title}' row {number}", row))
+    split = title.lower() if kind_of(title) else None
+    return corpus_from_rows(rows, list_folders(path)).as_split(split)
+
+
+def _is_list_without_header(rows: Sequence[list[str]], folders: Sequence[Path]) -> bool:
+    """Tell whether there are just two columns, of which the first names audio."""
+    if any(any(row[2:]) for row in rows):
+        return False
+    return any(len(row) > 1 and is_file(locate(row[0], folders)) for row in rows)
+
+
+def _cell_text(value: object) -> str:
+    """Return a cell as it was typed: Excel turns 12 into a float, and 0:01:30 into a time."""
+    if value is None:
+        return ""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     if isinstance(value, datetime.timedelta):
         return str(value.total_seconds())
     if isinstance(value, bool):
         return str(value).upper()
-    return "" if value is None else str(value).replace("_x000D_", "")
+    return str(value).replace("_x000D_", "")  # an escaped carriage return

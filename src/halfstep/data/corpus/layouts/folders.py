@@ -1,0 +1,108 @@
+"""Telling from the names and first bytes of a folder's files which of them describe its corpus."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from halfstep.data import audio
+from halfstep.data.corpus.layouts import columns, lhotse, manifests, table, workbook
+from halfstep.data.corpus.records import Corpus, Problem
+from halfstep.data.corpus.split_names import kind_of
+from halfstep.runtime.errors import UsageError
+
+_LIST_SUFFIXES = (*table.SUFFIXES, *workbook.SUFFIXES, *manifests.SUFFIXES)
+_MAIN_LIST_STEMS = ("metadata", "validated")
+_MAX_NAMES_SHOWN = 12
+
+
+def suffix_of(path: Path) -> str:
+    """Return the suffix in lower case, looking through a final ``.gz``."""
+    return Path(path.name.removesuffix(".gz")).suffix.lower()
+
+
+def stem_of(path: Path) -> str:
+    """Return the stem in lower case, looking through a final ``.gz``."""
+    return Path(path.name.removesuffix(".gz")).stem.lower()
+
+
+def is_audio(path: Path) -> bool:
+    """Tell whether the name is that of an audio file that is not hidden."""
+    return suffix_of(path) in audio.EXTENSIONS and not path.name.startswith(".")
+
+
+def choose_lists(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
+    """Choose the lists to read among a folder's files, each with its split.
+
+    These are the lists named after splits, or else ``metadata``, or else the only list.
+    """
+    audio_stems = {path.stem.lower() for path in files if is_audio(path)}
+    lists = [path for path in files if _is_list(path, audio_stems)]
+    of_lhotse = [path for path in lists if lhotse.is_manifest(path)]
+    if of_lhotse:
+        uncovered = [path for path in of_lhotse if not lhotse.is_covered(path, of_lhotse)]
+        return {path: lhotse.split_in_name(path) for path in uncovered}
+
+    lists = _without_copies(lists)
+    certain = [path for path in lists if suffix_of(path) != ".txt"]  # a .txt may be a README
+    by_split = [path for path in certain or lists if _split_kind(path)]
+    has_train = any(_split_kind(path) == "train" for path in by_split)
+    if has_train or (by_split and by_split == certain):
+        return {path: stem_of(path) for path in by_split}
+
+    chosen = [path for path in lists if stem_of(path) in _MAIN_LIST_STEMS] or certain
+    if len(chosen) > 1:
+        raise ambiguity_error(folder, "lists", [path.name for path in chosen])
+    return dict.fromkeys(chosen)
+
+
+def ambiguity_error(folder: Path, what: str, names: Sequence[str]) -> UsageError:
+    """Make the error for a folder that holds several corpora."""
+    listed = ", ".join(names[:_MAX_NAMES_SHOWN])
+    if len(names) > _MAX_NAMES_SHOWN:
+        listed += ", ..."
+    return UsageError(f"{folder} holds several {what} ({listed}). Name the ones that you mean.")
+
+
+def stray_audio(others: Sequence[Path], corpus: Corpus) -> list[Problem]:
+    """Name the audio that lies beside the splits' folders, and that none of them uses."""
+    used = {u.audio.path.absolute() for u in corpus.utterances}
+    for folder in {path.parent for path in used}:
+        used.update((folder, *folder.parents))
+    problems = []
+    for path in others:
+        if path.absolute() in used:
+            continue
+        if is_audio(path) or any(map(is_audio, path.rglob("*"))):
+            cause = "it is in no split's folder; move it, or give it as DATA"
+            problems.append(Problem(str(path), cause))
+    return problems
+
+
+def _split_kind(path: Path) -> str | None:
+    return kind_of(stem_of(path))
+
+
+def _is_list(path: Path, audio_stems: set[str]) -> bool:
+    suffix = suffix_of(path)
+    describes_one_clip = stem_of(path) in audio_stems
+    if suffix == ".txt":
+        return not describes_one_clip
+    if suffix not in manifests.SUFFIXES:
+        return suffix in _LIST_SUFFIXES
+    if describes_one_clip or not path.stat().st_size:
+        return False
+    roles = columns.roles_of(manifests.leading_keys(path))
+    has_labels = "text" in roles or "speaker" in roles
+    return lhotse.is_manifest(path) or ("path" in roles and has_labels)
+
+
+def _without_copies(lists: list[Path]) -> list[Path]:
+    """Drop a workbook or a manifest beside a text list, unless it is of another split."""
+    text_lists = [path for path in lists if suffix_of(path) in table.DELIMITED_SUFFIXES]
+    if not text_lists:
+        return lists
+    covered = {None, *map(_split_kind, text_lists)}
+    return [
+        path
+        for path in lists
+        if suffix_of(path) in table.SUFFIXES or _split_kind(path) not in covered
+    ]

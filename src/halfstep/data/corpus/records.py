@@ -1,0 +1,101 @@
+"""What every layout is read into: a corpus of utterances, and the problems met on the way."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from halfstep.data.audio.source import Source
+from halfstep.data.corpus.split_names import kind_of
+from halfstep.runtime.system.console import say
+
+_PROBLEMS_SHOWN = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Utterance:
+    """A stretch of audio with its transcript."""
+
+    id: str
+    audio: Source
+    text: str
+    """As written in the corpus."""
+    speaker: str | None = None
+    split: str | None = None
+    """As the corpus names it, such as ``test-other``."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A file or a line that was left out."""
+
+    id: str
+    cause: str
+    split: str | None = None
+
+
+@dataclass
+class Corpus:
+    """The usable utterances of some data, and the problems with the rest."""
+
+    utterances: list[Utterance] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+    def add(self, other: "Corpus") -> None:
+        """Append the utterances and problems of another corpus."""
+        self.utterances += other.utterances
+        self.problems += other.problems
+
+    def add_problem(self, where: str, cause: str, split: str | None = None) -> None:
+        """Note why the file, line or id ``where`` is left out."""
+        self.problems.append(Problem(where, cause, split))
+
+    def add_result(self, where: str, result: Utterance | str) -> None:
+        """Add an utterance, or the reason why the line at ``where`` gives none."""
+        if isinstance(result, Utterance):
+            self.utterances.append(result)
+        else:
+            self.add_problem(where, result)
+
+    def as_split(self, split: str | None) -> "Corpus":
+        """Return a copy in which whatever has no split of its own belongs to ``split``."""
+        return Corpus(
+            [u if u.split else replace(u, split=split) for u in self.utterances],
+            [p if p.split else replace(p, split=split) for p in self.problems],
+        )
+
+    @property
+    def splits(self) -> list[str]:
+        """The sorted names of the splits that have utterances."""
+        return sorted({u.split for u in self.utterances if u.split})
+
+    def select(self, split: str | None) -> "Corpus":
+        """Return a split by its name, or all of a kind: ``test`` takes ``test-clean`` too.
+
+        ``None`` selects what belongs to no split.
+        """
+
+        def is_selected(name: str | None) -> bool:
+            return name == split or (split is not None and kind_of(name) == split)
+
+        return Corpus(
+            [u for u in self.utterances if is_selected(u.split)],
+            [p for p in self.problems if is_selected(p.split)],
+        )
+
+
+def concatenate(parts: Iterable[Corpus]) -> Corpus:
+    """Join several corpora into one, in order."""
+    whole = Corpus()
+    for part in parts:
+        whole.add(part)
+    return whole
+
+
+def say_problems(problems: Iterable[Problem], rest: str) -> None:
+    """Name the first problems and count them all. ``rest`` says where the others are listed."""
+    listed = list(problems)
+    for problem in listed[:_PROBLEMS_SHOWN]:
+        say(f"Left out {problem.id}: {problem.cause}.")
+    if len(listed) > _PROBLEMS_SHOWN:
+        say(f"Left out {len(listed)} in all. {rest}")
+    elif listed:
+        say(f"Left out {len(listed)} in all.")
