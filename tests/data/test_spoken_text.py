@@ -1,3 +1,5 @@
+"""A synthesizer's text front end: cleaning, phonemes and splitting into sentences."""
+
 import shutil
 
 import pytest
@@ -41,9 +43,11 @@ def test_a_dictionary_gives_phones_and_leaves_unknown_words_as_letters(tmp_path)
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 def test_espeak_gives_a_text_the_same_phonemes_alone_and_among_others():
     texts = ["nine, two!", "-w x", "word " * 300, "...", "nine"]
-    found = espeak.phonemize(texts, "en-us")
-    assert found == [espeak.phonemize([text], "en-us")[0] for text in texts]
-    assert found[0].startswith(f"{found[4]}, t") and found[0].endswith("!") and "aɪ" in found[4]  # noqa: RUF001
+    ipa = espeak.phonemize(texts, "en-us")
+    assert ipa == [espeak.phonemize([text], "en-us")[0] for text in texts]
+    assert ipa[0].startswith(f"{ipa[4]}, t")
+    assert ipa[0].endswith("!")
+    assert "aɪ" in ipa[4]  # noqa: RUF001
     with pytest.raises(UsageError, match="no voice 'xx-none'"):
         espeak.phonemize(texts, "xx-none")
 

@@ -54,7 +54,7 @@ def from_pieces(pieces: Iterable[Word]) -> list[Word]:
 
 
 def render(name: str, words: Sequence[Word], form: str) -> str:
-    """Format the file ``name``'s transcript as ``text``, ``words``, ``json``, ``srt`` or ``vtt``."""
+    """Format a file's transcript as ``text``, ``words``, ``json``, ``srt`` or ``vtt``."""
     if form == "text":
         return f"{name}\t{text_of(words)}\n"
     if form == "words":

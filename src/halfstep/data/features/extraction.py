@@ -46,7 +46,7 @@ def extract(source: Source, extractor: Extractor, speeds: Sequence[float]) -> li
         return [extractor.load(source.path).astype(extractor.stored_as)] * len(speeds)
 
     samples, sample_rate = audio.read(source, MAX_UTTERANCE_SECONDS)
-    versions = []
+    versions: list[StoredFrames] = []
     for speed in speeds:
         # Speeding up is resampling from a sample rate that is declared higher than it is.
         resampled = audio.resample(samples, sample_rate * speed, extractor.sample_rate)

@@ -154,7 +154,7 @@ class MelSettings:
         extra_frames = self.fft // self.hop + 1
         decibels = np.pad(self.decibels(mels), ((0, extra_frames), (0, 0)), mode="edge")
         window = mel.hann(self.window, self.fft)
-        magnitudes = 10 ** (decibels / 20)
+        magnitudes = np.asarray(10 ** (decibels / 20), np.float32)
         samples = griffin_lim.reconstruct(magnitudes, self.bank, window, hop=self.hop, seed=seed)
         return self.without_emphasis(samples[: len(mels) * self.hop])
 

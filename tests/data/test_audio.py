@@ -1,4 +1,4 @@
-"""Containers that libsndfile lacks, half-written files, and streams."""
+"""Decoding audio: every container, half-written files, channels and streams."""
 
 import tracemalloc
 
@@ -16,6 +16,7 @@ SAMPLES = speak(["do", "so", "re", "mi", "fa"] * 3, np.random.default_rng(0))
 
 
 def encode(path, rate=48000):
+    """Save the samples in stereo, in the format that the suffix names."""
     stereo = np.stack([audio.resample(SAMPLES, 16000, rate)] * 2)
     if path.suffix not in (".m4a", ".webm"):
         formats = {".sph": ("NIST", None), ".opus": ("OGG", "OPUS")}
@@ -25,7 +26,8 @@ def encode(path, rate=48000):
     with av.open(str(path), "w", options={"movflags": "faststart"}) as container:
         stream = container.add_stream("aac" if path.suffix == ".m4a" else "libopus", rate)
         frame = av.AudioFrame.from_ndarray(stereo, "fltp", "stereo")
-        frame.sample_rate, frame.pts = rate, 0
+        frame.sample_rate = rate
+        frame.pts = 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return path
 
@@ -34,11 +36,13 @@ SUFFIXES = [".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".webm", ".aiff", 
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_c1_each_format_gives_the_clean_samples_whole_in_part_and_streamed(tmp_path, suffix):
+def test_each_format_gives_the_clean_samples_whole_in_part_and_streamed(tmp_path, suffix):
     path = encode(tmp_path / f"a{suffix}").rename(tmp_path / "misnamed.wav")
-    whole, part = (audio.resample(*audio.read(s, 99), 16000) for s in (path, Source(path, 2, 3)))
+    whole = audio.resample(*audio.read(path, 99), 16000)
+    part = audio.resample(*audio.read(Source(path, start=2, end=3), 99), 16000)
     streamed = np.concatenate(list(audio.stream(path, 16000, 99)))
-    assert abs(len(whole) - len(SAMPLES)) < 400 and len(part) == 16000
+    assert abs(len(whole) - len(SAMPLES)) < 400
+    assert len(part) == 16000
     np.testing.assert_allclose(streamed, whole, atol=1e-4)
     assert np.std(whole[: len(SAMPLES) - 400] - SAMPLES[:-400]) < 0.15 * np.std(SAMPLES)
     errors = [np.std(part - SAMPLES[32000 + lag :][:16000]) for lag in range(-16, 17)]
@@ -46,15 +50,16 @@ def test_c1_each_format_gives_the_clean_samples_whole_in_part_and_streamed(tmp_p
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_c2_a_half_written_file_is_named_in_each_format(tmp_path, suffix):
+def test_a_half_written_file_is_named_in_each_format(tmp_path, suffix):
     path = encode(tmp_path / f"a{suffix}")
     path.write_bytes(path.read_bytes()[: int(0.7 * path.stat().st_size)])
     with pytest.raises(audio.BadAudio, match="cut short"):
         audio.read(path, 99)
 
 
-def test_c2_a_header_that_declares_too_little_is_named_but_trailing_tags_are_fine(tmp_path):
-    soundfile.write(path := tmp_path / "a.wav", SAMPLES, 16000)
+def test_a_header_that_declares_too_little_is_named_but_trailing_tags_are_fine(tmp_path):
+    path = tmp_path / "a.wav"
+    soundfile.write(path, SAMPLES, 16000)
     content = path.read_bytes()
     path.write_bytes(content + b"LIST" + (9000).to_bytes(4, "little") + b"x" * 9000)
     assert len(audio.read(path, 99)[0]) == len(SAMPLES)
@@ -64,7 +69,8 @@ def test_c2_a_header_that_declares_too_little_is_named_but_trailing_tags_are_fin
 
 
 def test_one_channel_can_be_chosen(tmp_path):
-    soundfile.write(path := tmp_path / "a.wav", np.tile([0.25, 0.5], (800, 1)), 8000)
+    path = tmp_path / "a.wav"
+    soundfile.write(path, np.tile([0.25, 0.5], (800, 1)), 8000)
     assert audio.read(Source(path, channel=1), 9)[0][0] == 0.5
     with pytest.raises(audio.BadAudio, match="channel 3 is asked for"):
         audio.read(Source(path, channel=2), 9)
@@ -76,13 +82,51 @@ def test_an_hour_is_cut_at_its_pauses_in_bounded_memory(tmp_path):
             file.write(SAMPLES)
         length = file.frames
     tracemalloc.start()
-    at = 0
-    for start, window in pauses.windows(
-        audio.stream(tmp_path / "hour.wav", 16000, 4000), 16000, 30
-    ):
-        assert round(start * 16000) == at and len(window) <= 30 * 16000
+    position = 0
+    blocks = audio.stream(tmp_path / "hour.wav", rate=16000, max_seconds=4000)
+    for start, window in pauses.windows(blocks, rate=16000, max_seconds=30):
+        assert round(start * 16000) == position
+        assert len(window) <= 30 * 16000
         assert np.abs(window[:80]).max() < 0.03
-        at += len(window)
+        position += len(window)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert at == 2 * length and peak < 40e6
+    assert position == 2 * length
+    assert peak < 40e6
+
+
+def damage(path, how):
+    content = path.read_bytes()
+    path.unlink()
+    if how == "nan":
+        soundfile.write(path, np.full(999, np.nan), 16000, "FLOAT")
+    elif how != "missing":
+        path.write_bytes({"empty": b"", "half": content[: len(content) // 2], "text": b"hi"}[how])
+
+
+@pytest.mark.parametrize(
+    ("name", "how", "cause"),
+    [
+        ("a.wav", "missing", "does not exist"),
+        ("a.wav", "empty", "empty"),
+        ("a.wav", "half", "cut short: it holds 50%"),
+        ("a.flac", "half", "cut short"),
+        ("a.wav", "text", "not audio"),
+        ("a.wav", "nan", "NaN"),
+    ],
+)
+def test_a_bad_file_gives_its_cause(tmp_path, name, how, cause):
+    soundfile.write(tmp_path / name, SAMPLES, 16000)
+    damage(tmp_path / name, how)
+    with pytest.raises(audio.BadAudio, match=cause):
+        audio.read(tmp_path / name, 10)
+
+
+def test_a_wav_from_a_pipe_reads_whole_and_a_long_one_is_refused(tmp_path):
+    path = tmp_path / "a.wav"
+    soundfile.write(path, SAMPLES, 16000)
+    content = path.read_bytes()
+    path.write_bytes(content[:40] + b"\xff" * 4 + content[44:])
+    assert len(audio.read(path, 10)[0]) == len(SAMPLES)
+    with pytest.raises(audio.BadAudio, match=r"limit of 0\.5 s"):
+        audio.read(path, 0.5)

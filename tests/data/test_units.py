@@ -1,10 +1,9 @@
-"""Normalising, units, CTC's rules and scoring."""
+"""Normalising transcripts, and a recogniser's units."""
 
 import pytest
 
 from halfstep import UsageError
 from halfstep.data.text.units import Units, normalise, usual_case
-from halfstep.decoding import ctc, scoring
 from halfstep.recipes.conformer.presets import make_units
 
 
@@ -13,7 +12,7 @@ def spelled(units, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "wanted"),
+    ("text", "expected"),
     [
         ('  "Well," she said --\tno. ', "well she said no"),
         ("It\u2019s a well-known 3.5% rise", "it's a well-known 3.5% rise"),
@@ -22,24 +21,23 @@ def spelled(units, text):
         ("...", ""),
     ],
 )
-def test_normalise(text, wanted):
-    assert normalise(text, "lower") == wanted
+def test_normalising_keeps_only_punctuation_inside_words_and_numbers(text, expected):
+    assert normalise(text, "lower") == expected
 
 
 def test_case_follows_the_corpus():
-    assert [usual_case(texts) for texts in (["A B", "7"], ["A B", "Ab"], ["你好"])] == [
-        "upper",
-        "lower",
-        "lower",
-    ]
+    assert usual_case(["A B", "7"]) == "upper"
+    assert usual_case(["A B", "Ab"]) == "lower"
+    assert usual_case(["你好"]) == "lower"
 
 
-@pytest.mark.parametrize("asked", ["chars", "15", None])
-def test_units_spell_unseen_words_and_survive_json(asked):
-    made = make_units(["one two", "two one ten"] * 100, "lower", asked)
+@pytest.mark.parametrize("flag", ["chars", "15", None])
+def test_units_spell_unseen_words_and_survive_json(flag):
+    made = make_units(["one two", "two one ten"] * 100, "lower", flag)
     units = Units.from_json(made.to_json())
     for text in ("two ten", "note wet"):
-        assert spelled(units, text) == text and 0 not in units.encode(text)
+        assert spelled(units, text) == text
+        assert 0 not in units.encode(text)
     assert units.missing("on ice") == {"i", "c"}
     grown = units.extended(["ice"])
     assert spelled(grown, "on ice") == "on ice"
@@ -51,14 +49,3 @@ def test_default_units_follow_the_text():
     assert not make_units(["few words seen once each"], "lower", None).model
     with pytest.raises(UsageError, match="too few"):
         make_units(["one two three"], "lower", "3")
-
-
-def test_ctc_rules():
-    assert ctc.frames_needed([1, 1, 2, 2, 2]) == 8
-
-
-def test_error_rates_are_over_the_corpus():
-    counts = scoring.count_errors([("a b c d", "a x c"), ("e", "e f"), ("g", ""), ("", "h")])
-    rates = scoring.error_rates(counts)
-    assert (rates["insertions"], rates["deletions"], rates["substitutions"]) == (2, 2, 1)
-    assert (rates["wer"], rates["cer"]) == pytest.approx((500 / 6, 700 / 9))

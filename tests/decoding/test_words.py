@@ -1,3 +1,5 @@
+"""From a CTC path to timed words, and from those to subtitles."""
+
 from halfstep.decoding import ctc
 from halfstep.decoding.words import Word, render
 
@@ -21,3 +23,7 @@ def test_subtitles_stay_readable_in_unbroken_speech():
     cues = [cue.splitlines()[2:] for cue in render("a", words, "srt").split("\n\n")[:-1]]
     assert all(len(cue) <= 2 and max(map(len, cue)) <= 45 for cue in cues)
     assert sum(line.count("word") for cue in cues for line in cue) == 100
+
+
+def test_ctc_needs_a_blank_between_repeated_labels():
+    assert ctc.frames_needed([1, 1, 2, 2, 2]) == 8

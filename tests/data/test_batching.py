@@ -1,4 +1,4 @@
-"""Planning epochs, cutting steps and loading them."""
+"""Planning epochs, splitting steps into micro-batches, and loading them."""
 
 import random
 
@@ -12,27 +12,31 @@ from halfstep.data.batching.plan import EpochPlan, MicroBatcher
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_each_example_once_in_steps_that_are_never_empty_and_cuts_that_fit(seed):
+def test_each_example_comes_once_in_steps_that_are_not_empty_and_micro_batches_that_fit(seed):
     rng = np.random.default_rng(seed)
     seconds = rng.lognormal(1, rng.uniform(0, 2), rng.integers(1, 200))
     plan = EpochPlan(seconds, rng.uniform(0.5, 100), seed, 0)
     steps = [plan[index] for index in range(len(plan))]
-    assert sorted(np.concatenate(steps)) == list(range(len(seconds))) and all(map(len, steps))
-    cut = MicroBatcher(rng.uniform(1, 50), rng.integers(1, 4))
+    assert sorted(np.concatenate(steps)) == list(range(len(seconds)))
+    assert all(map(len, steps))
+    batcher = MicroBatcher(rng.uniform(1, 50), rng.integers(1, 4))
     for step in steps:
-        parts = cut(step, seconds)
-        assert sorted(np.concatenate(parts)) == sorted(step)
-        assert all(len(p) == 1 or len(p) * seconds[p].max() <= cut.max_duration for p in parts)
+        micro_batches = batcher(step, seconds)
+        assert sorted(np.concatenate(micro_batches)) == sorted(step)
+        for indices in micro_batches:
+            padded_seconds = len(indices) * seconds[indices].max()
+            assert len(indices) == 1 or padded_seconds <= batcher.max_duration
 
 
 def test_steps_are_even_have_little_padding_and_change_by_epoch():
     seconds = np.random.default_rng(0).uniform(1, 15, 5000)
-    plan, next_epoch = (EpochPlan(seconds, 200, 0, epoch) for epoch in (0, 1))
+    plan = EpochPlan(seconds, 200, seed=0, epoch=0)
+    next_epoch = EpochPlan(seconds, 200, seed=0, epoch=1)
     steps = [seconds[plan[index]] for index in range(len(plan))]
     assert all(185 < step.sum() < 215 for step in steps)
     assert seconds.sum() / sum(step.max() * len(step) for step in steps) > 0.88
     assert set(plan[0]) != set(next_epoch[0])
-    assert np.array_equal(plan[0], EpochPlan(seconds, 200, 0, 0)[0])
+    assert np.array_equal(plan[0], EpochPlan(seconds, 200, seed=0, epoch=0)[0])
 
 
 def test_every_device_gets_an_even_share():
@@ -41,18 +45,20 @@ def test_every_device_gets_an_even_share():
 
 
 class Noise:
+    """A data set that draws from all three global generators."""
+
     def __getitem__(self, index):
         return torch.tensor([index, random.random(), np.random.rand(), torch.rand(())])
 
 
 def test_augmentation_depends_on_epoch_and_example_alone():
-    examples, state = Examples(Noise(), [1.0] * 4), torch.get_rng_state()
-    whole = [(epoch, [np.arange(4)], slice(None)) for epoch in (0, 1)]
-    [first], [second] = load_steps(examples, whole, 7, 0, False)
-    [parts] = load_steps(
-        examples, [(0, [np.array([3, 2]), np.array([1, 0])], slice(None))], 7, 2, False
-    )
-    assert torch.equal(torch.cat(parts).flip(0), first)
+    examples = Examples(Noise(), [1.0] * 4)
+    state = torch.get_rng_state()
+    two_epochs = [(epoch, [np.arange(4)], slice(None)) for epoch in (0, 1)]
+    [first], [second] = load_steps(examples, two_epochs, seed=7, workers=0, pin_memory=False)
+    backwards = [(0, [np.array([3, 2]), np.array([1, 0])], slice(None))]
+    [micro_batches] = load_steps(examples, backwards, seed=7, workers=2, pin_memory=False)
+    assert torch.equal(torch.cat(micro_batches).flip(0), first)
     assert len(torch.cat([first, second])[:, 1:].unique()) == 24
     assert torch.equal(torch.get_rng_state(), state)
 

@@ -1,0 +1,50 @@
+"""Error rates with their intervals, and the scores of synthesizers and speaker encoders."""
+
+import numpy as np
+import pytest
+
+from halfstep.decoding import scoring, statistics
+from halfstep.decoding.distances import equal_error_rate, warped_distance
+
+
+def test_error_rates_are_over_the_corpus():
+    counts = scoring.count_errors([("a b c d", "a x c"), ("e", "e f"), ("g", ""), ("", "h")])
+    rates = scoring.error_rates(counts)
+    assert (rates["insertions"], rates["deletions"], rates["substitutions"]) == (2, 2, 1)
+    assert (rates["wer"], rates["cer"]) == pytest.approx((500 / 6, 700 / 9))
+
+
+def test_the_bootstrap_interval_is_the_binomial_one():
+    errors = np.arange(1000) < 100
+    spread = 196 * (0.1 * 0.9 / 1000) ** 0.5
+    assert statistics.interval(errors, np.ones(1000)) == pytest.approx(
+        [10 - spread, 10 + spread], abs=0.2
+    )
+    low, high = statistics.interval([errors, errors * 3], np.ones(1000))
+    assert low < 10
+    assert high > 30
+
+
+def test_the_paired_test_agrees_with_the_sign_test():
+    assert statistics.paired_p([1] * 8 + [-1] * 2 + [0] * 50) == pytest.approx(112 / 1024, abs=0.01)
+    assert statistics.paired_p([0, 0]) == 1
+
+
+def test_the_warped_distance_ignores_tempo():
+    frames = np.random.default_rng(0).normal(size=(20, 4))
+    assert warped_distance(frames, frames.repeat([1, 3] * 10, axis=0)) == pytest.approx(0)
+    assert warped_distance(np.zeros((5, 4)), np.full((9, 4), 2.0)) == pytest.approx(2)
+
+
+@pytest.mark.parametrize(
+    ("same", "other", "percent"),
+    [
+        ([3, 4], [1, 2], 0),
+        ([1, 2], [3, 4], 100),
+        ([1, 1], [1], 50),
+        ([2, 4, 5, 6], [0, 1, 1, 3], 25),
+    ],
+)
+def test_the_equal_error_rate_is_where_misses_and_false_accepts_meet(same, other, percent):
+    is_same = np.arange(len(same + other)) < len(same)
+    assert equal_error_rate(np.array(same + other, float), is_same) == pytest.approx(percent)
