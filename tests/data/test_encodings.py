@@ -51,6 +51,9 @@ def read_list(tmp_path):
         ("koi8-r", "KOI8-R", RUSSIAN),
         ("cp1253", "Windows-1253", ["καλημέρα σας", "τι ώρα είναι"]),
         ("cp1254", "Windows-1254", ["bugün hava çok güzel", "kapıyı açık bırakmayın"]),
+        ("cp1255", "Windows-1255", ["בוקר טוב לכולם", "מה השעה עכשיו"]),
+        ("cp1256", "Windows-1256", ["صباح الخير", "أين محطة القطار"]),
+        ("cp874", "Windows-874", ["วันนี้อากาศดีมาก", "สถานีอยู่ที่ไหน"]),
         ("shift_jis", "Shift-JIS", JAPANESE),
         ("euc_jp", "EUC-JP", JAPANESE),
         ("gbk", "GB18030", ["今天天气很好", "请问车站在哪里"]),
@@ -97,6 +100,12 @@ def test_bytes_that_the_named_encoding_lacks_are_named(tmp_path, capsys):
     path.write_bytes(b"caf\xe9\r\nbad \x81\r\n")
     assert read_lines(path, "cp1252")[0] == "café"
     assert "not text in Windows-1252, first in line 2" in capsys.readouterr().err
+
+
+def test_binary_data_is_refused_without_advice_on_encodings(read_list, capsys):
+    with pytest.raises(UsageError, match="not a text file"):
+        read_list(bytes(range(256)) * 4)
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["utf-9", "", "base64", "rot13", "idna"])

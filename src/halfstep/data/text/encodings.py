@@ -18,7 +18,8 @@ PADDING = b"\0\x1a"
 """What a crash or an old DOS program leaves at the end of a file."""
 
 # What chardet may choose from, with the names that users know. Of each East Asian family it knows
-# the largest member. Before adding a code page, measure that short Western lists do not suffer.
+# the largest member. Before adding a code page, measure that short Western lists do not suffer:
+# with Baltic Windows-1257, up to 5% of English lists with one non-ASCII line are misread.
 _CANDIDATES = {
     "ascii": "ASCII",
     "utf-8": "UTF-8",
@@ -33,6 +34,9 @@ _CANDIDATES = {
     "iso8859-2": "ISO-8859-2",
     "cp1253": "Windows-1253",
     "cp1254": "Windows-1254",
+    "cp1255": "Windows-1255",
+    "cp1256": "Windows-1256",
+    "cp874": "Windows-874",
     "koi8-r": "KOI8-R",
     "cp932": "Shift-JIS",
     "euc_jis_2004": "EUC-JP",

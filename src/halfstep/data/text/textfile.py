@@ -25,8 +25,14 @@ _MAX_POOLED_BYTES = 1 << 20
 
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:
     """Return the lines of a file, without their endings. See ``decode`` for ``encoding``."""
-    text = decode(_read_bytes(path), path, encoding)
-    return _split_lines(text, path)
+    raw = _read_bytes(path)
+    codec = choose_encoding(raw, path, encoding)
+    text, bad_line = _decode_as(raw, codec)
+    del raw  # a list may take gigabytes
+    lines = _split_lines(text, path)  # first, so that binary data gets its refusal alone
+    if bad_line is not None:
+        say_undecodable(path, bad_line, codec)
+    return lines
 
 
 def decode(raw: bytes, path: Path | str, encoding: str | None = None) -> str:
