@@ -21,7 +21,7 @@ demo: .venv/demo.stamp
 	$(BIN)/halfstep demo
 
 test: install
-	$(PYTEST) -m "not slow and not corpora"
+	$(PYTEST) -m "not slow and not corpora and not gpu"
 
 test-all: install
 	$(PYTEST) $(ARGS)
@@ -49,7 +49,8 @@ bench: install .venv-peers/stamp
 soak: .venv/demo.stamp
 	$(BIN)/python scripts/soak.py $(ARGS)
 
-# Installs nothing: it runs on the Python that has a CUDA build of torch.
+# Runs the tests with the marker `gpu`, and the timed checks. It installs nothing: it runs on the
+# Python that has a CUDA build of torch, which needs pytest for the tests.
 gpu-check:
 	@for python in $(BIN)/python $(PYTHON); do \
 		if $$python -c "import torch; assert torch.cuda.is_available()" 2>/dev/null; then \

@@ -3,68 +3,98 @@
 import argparse
 import os
 import sys
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-import engine
+import engine_cost
 import growth
 import synthesis
 import torch
-from against_peers import ENTRIES
-from race import Track, race
+from race import Setup, run_race
+from race_entries import ENTRIES
+from timing import Row
 
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say, table
 
-MEASURES = (
-    {
-        name: getattr(synthesis, name)
-        for name in ("twins", "operator_calls", "largest_batches", "vocoding")
-    }
-    | {
-        name: getattr(engine, name)
-        for name in (
-            "overhead",
-            "mmi_share",
-            "rehearsal",
-            "largest_batch",
-            "two_processes",
-            "planning",
-        )
-    }
-    | {name: getattr(growth, name) for name in ("start_up", "growth", "flat_memory")}
-)
+MEASURES = {
+    "twins": synthesis.tacotron_speedup,
+    "operator_calls": synthesis.operator_calls,
+    "largest_batches": synthesis.largest_batches,
+    "vocoding": synthesis.vocoding,
+    "overhead": engine_cost.overhead,
+    "mmi_share": engine_cost.mmi_share,
+    "rehearsal": engine_cost.rehearsal,
+    "largest_batch": engine_cost.largest_batch,
+    "two_processes": engine_cost.two_processes,
+    "planning": engine_cost.planning,
+    "start_up": growth.start_up,
+    "growth": growth.growth,
+    "flat_memory": growth.flat_memory,
+}
+"""The benchmarks other than the races against peers, by their names for ``--only``."""
+
+
+def parse_arguments() -> argparse.Namespace:
+    """Read the command line, with ``peers`` in ``--only`` replaced by the names of all races."""
+    shared = Path(os.environ.get("HALFSTEP_SHARED", "../shared"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=("peers", *ENTRIES, *MEASURES),
+        default=("peers", *MEASURES),
+        help="the benchmarks to run; 'peers' means every recipe's race",
+    )
+    parser.add_argument("--an4", type=Path, default=shared / "data/an4", help="AN4's folder")
+    parser.add_argument(
+        "--peers-python",
+        default=".venv-peers/bin/python",
+        help="the Python that has torchaudio and SpeechBrain",
+    )
+    parser.add_argument("--batches", type=int, help="in an epoch of a race; by default a few")
+    parser.add_argument("--rounds", type=int, default=3, help="timed epochs in a race")
+    arguments = parser.parse_args()
+
+    names = []
+    for name in arguments.only:
+        names += list(ENTRIES) if name == "peers" else [name]
+    arguments.only = names
+
+    needs_an4 = any(name in ENTRIES or name == "start_up" for name in names)
+    if needs_an4 and not arguments.an4.is_dir():
+        parser.error(f"{arguments.an4} does not exist. Give AN4's folder with --an4.")
+    return arguments
+
+
+def measure(name: str, arguments: argparse.Namespace) -> list[Row]:
+    """Run one benchmark or race, and return its rows."""
+    if name in ENTRIES:
+        entry = ENTRIES[name]
+        if arguments.batches:
+            entry = replace(entry, batches=arguments.batches)
+        # The Trainer needs transformers, which is in halfstep's own environment.
+        python = sys.executable if entry.script == "trainer" else arguments.peers_python
+        setup = Setup(arguments.an4, device="cpu", rounds=arguments.rounds, peer_python=python)
+        return run_race(entry, setup).rows()
+    if name == "operator_calls":
+        return MEASURES[name](arguments.peers_python)
+    if name == "start_up":
+        return MEASURES[name](arguments.an4)
+    return MEASURES[name]()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", nargs="+", choices=("peers", *ENTRIES, *MEASURES), default=("peers", *MEASURES)
-    )
-    parser.add_argument(
-        "--an4", type=Path, default=Path(os.environ.get("HALFSTEP_SHARED", "../shared"), "data/an4")
-    )
-    parser.add_argument("--peers-python", default=".venv-peers/bin/python")
-    parser.add_argument("--batches", type=int, help="in an epoch of a race; by default a few")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    names = [n for name in arguments.only for n in (ENTRIES if name == "peers" else [name])]
-    if {*ENTRIES, "start_up"} & set(names) and not arguments.an4.is_dir():
-        parser.error(f"{arguments.an4} does not exist. Give AN4's folder with --an4.")
-
+    """Run the chosen benchmarks, and print the machine and the table."""
+    arguments = parse_arguments()
     hardware.tune_process()
-    pythons = defaultdict(lambda: arguments.peers_python, trainer=sys.executable)
-    track, rows = Track(arguments.an4, "cpu", arguments.rounds, pythons), []
-    for name in names:
+    rows = [Row("measure", "median (range)")]
+    for name in arguments.only:
         say(f"Measuring: {name}")
-        if entry := ENTRIES.get(name):
-            rows += race(replace(entry, batches=arguments.batches or entry.batches), track)[0]
-        else:
-            needs = {"operator_calls": [arguments.peers_python], "start_up": [arguments.an4]}
-            rows += MEASURES[name](*needs.get(name, ()))
-    print(", ".join(f"{k} {v}" for k, v in hardware.describe(torch.device("cpu")).items()))
-    print(table([("measure", "median (range)"), *rows]))
+        rows += measure(name, arguments)
+    machine = hardware.describe(torch.device("cpu"))
+    print(", ".join(f"{name} {value}" for name, value in machine.items()))
+    print(table(rows))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the checks of ``make gpu-check`` share: the device, a corpus, and the recipes on it."""
+"""What ``make gpu-check``'s tests and benchmarks share: a device, and workloads sized for it."""
 
 import sys
 from dataclasses import dataclass
@@ -7,90 +7,128 @@ from pathlib import Path
 import numpy as np
 import torch
 from jobs import make_corpus
+from torch import nn
+from workloads import (
+    BASE_CONFORMER,
+    FINE_TUNING_RECIPES,
+    build_recipe,
+    conformer_and_optimizer,
+    conformer_batch,
+)
 
-from halfstep import Options, Recipe, Stepper
+from halfstep import Recipe
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.runner import PassConfig, Runner
-from halfstep.recipes import registry
+from halfstep.models.conformer import ConformerConfig
 from halfstep.runtime.system import hardware
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for its checkpoints
+sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for its checkpoints.py
 
-_CLIPS = {"wav2vec2": 16, "whisper": 16, "speaker-encoder": 64}
-_WHISPER_SMALL = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
+SMALL_CONFORMER = ConformerConfig(front_channels=8, width=32, layers=2, hidden=64, kernel=7)
+TINY_LR_FACTOR = 1e-3
+"""With this factor on a recipe's learning rate, the model all but stays as it is."""
 
-
-class Skipped(Exception):
-    pass
+_CLIPS_ON_A_GPU = {"wav2vec2": 16, "whisper": 16, "speaker-encoder": 64}
+_DEFAULT_CLIPS_ON_A_GPU = 32
+_CLIPS_ON_A_CPU = 3
+_WHISPER_SMALL = {
+    "d_model": 768,
+    "encoder_layers": 12,
+    "encoder_attention_heads": 12,
+    "encoder_ffn_dim": 3072,
+    "decoder_layers": 12,
+    "decoder_attention_heads": 12,
+    "decoder_ffn_dim": 3072,
+}
 
 
 @dataclass(frozen=True)
 class Rig:
-    """On a CPU everything is tiny: that runs the checks' own logic, and measures nothing."""
+    """The device that a check runs on, and a folder for its files.
 
-    device: str
+    On a CPU everything is tiny: that exercises the checks' own logic, and measures nothing.
+    """
+
+    device_type: str
+    """``cuda`` or ``cpu``."""
     folder: Path
 
     @property
     def is_gpu(self) -> bool:
-        return self.device == "cuda"
+        """Whether the device is a real GPU."""
+        return self.device_type == "cuda"
 
     @property
-    def place(self) -> torch.device:
-        return hardware.pick_device(self.device)
+    def device(self) -> torch.device:
+        """The device, with its index."""
+        return hardware.pick_device(self.device_type)
 
-    def needs_a_gpu(self) -> None:
-        if not self.is_gpu:
-            raise Skipped("needs a GPU")
+    def conformer(self) -> tuple[nn.Module, torch.optim.Optimizer]:
+        """Make a Conformer on the device, and its optimizer. On a GPU it has the ``base`` size."""
+        config = BASE_CONFORMER if self.is_gpu else SMALL_CONFORMER
+        return conformer_and_optimizer(config, self.device_type)
+
+    def conformer_batch(self) -> dict:
+        """Draw a batch on the host that keeps the device busy."""
+        if self.is_gpu:
+            return conformer_batch(clips=48, seconds=10)
+        return conformer_batch(clips=8, seconds=2)
 
     def corpus(self) -> Path:
-        """Clips of up to 12 s, by four speakers."""
-        if not (listing := self.folder / "corpus/list.csv").exists():
-            make_corpus(listing.parent, *((300, 32) if self.is_gpu else (40, 3)), speakers=4)
-        return listing
+        """Return a list of clips by four speakers. On a GPU they last up to 12 s."""
+        clip_list = self.folder / "corpus/list.csv"
+        if clip_list.exists():
+            return clip_list
+        if self.is_gpu:
+            return make_corpus(clip_list.parent, count=300, most_words=32, speakers=4)
+        return make_corpus(clip_list.parent, count=40, most_words=3, speakers=4)
 
-    def pretrained(self, name: str) -> Path:
-        """With random weights, at the size that the recipe takes by default on a GPU."""
+    def pretrained(self, recipe_name: str) -> Path:
+        """Return a transformers model with random weights. On a GPU it has the default size."""
         import transformers
         from checkpoints import LETTERS, save_ctc, save_whisper
 
-        if (folder := self.folder / name).exists():
+        folder = self.folder / recipe_name
+        if folder.exists():
             return folder
-        if name == "wav2vec2":
+        if recipe_name == "wav2vec2":
             base = transformers.Wav2Vec2Config(vocab_size=len(LETTERS))
             return save_ctc(folder, base if self.is_gpu else None)
-        tiny = transformers.WhisperForConditionalGeneration.from_pretrained(save_whisper(folder))
-        if self.is_gpu:
-            sizes = {
-                f"{h}_{k}": v for h in ("encoder", "decoder") for k, v in _WHISPER_SMALL.items()
-            }
-            tiny.config.update(sizes | {"d_model": 768})
-            small = type(tiny)(tiny.config)
+
+        save_whisper(folder)
+        if self.is_gpu:  # keep the tiny model's tokenizer, and replace its weights
+            tiny = transformers.WhisperForConditionalGeneration.from_pretrained(folder)
+            tiny.config.update(_WHISPER_SMALL)
+            small = transformers.WhisperForConditionalGeneration(tiny.config)
             small.generation_config = tiny.generation_config
             small.save_pretrained(folder)
         return folder
 
-    def recipe(self, name: str, preset: str = "base") -> tuple[Recipe, tuple]:
-        """A built-in recipe, and a step of its longest clips."""
-        options = {"preset": preset if self.is_gpu else "tiny"}
-        if "preset" not in registry.BUILT_IN[name].own_options:
+    def recipe(self, name: str, preset: str = "base") -> Recipe:
+        """Build a built-in recipe on the device. On a CPU its preset is always ``tiny``."""
+        if name in FINE_TUNING_RECIPES:
             options = {"start_from": self.pretrained(name)}
-        recipe = registry.build(name, Options(data=(self.corpus(),), device=self.device, **options))
-        longest = np.argsort(recipe.data.lengths)[-(_CLIPS.get(name, 32) if self.is_gpu else 3) :]
-        return recipe, recipe.data.load([longest], 0, 0)
+        else:
+            options = {"preset": preset if self.is_gpu else "tiny"}
+        return build_recipe(name, data=(self.corpus(),), device=self.device_type, **options)
+
+    def longest_clips(self, name: str, recipe: Recipe) -> tuple:
+        """Load a step of the recipe's longest clips, as one micro-batch in a tuple."""
+        count = _CLIPS_ON_A_CPU
+        if self.is_gpu:
+            count = _CLIPS_ON_A_GPU.get(name, _DEFAULT_CLIPS_ON_A_GPU)
+        longest = np.argsort(recipe.data.lengths)[-count:]
+        return recipe.data.load([longest], seed=0, epoch=0)
 
 
-def stepper_of(recipe: Recipe, precision: str, **options) -> Stepper:
-    """At a rate so low that the model stays as it is."""
-    parts = recipe.model, recipe.optimizer, recipe.loss, precision, lambda _: 1e-3
-    return Stepper(*parts, recipe.clip_norm, split=recipe.split, **options)
+def fp32_gradient(model: nn.Module, loss_fn, batch, *fast_paths: str) -> list:
+    """Compute each parameter's gradient with these fast paths on, and bring it to the host.
 
-
-def gradient(model, loss, batch, *paths: str) -> list:
-    """In fp32, with the dropout of a fixed seed, on the host."""
-    runner = Runner(model, torch.optim.SGD(model.parameters()), loss)
+    The dropout masks are those of a fixed seed.
+    """
+    runner = Runner(model, torch.optim.SGD(model.parameters()), loss_fn)
     with runner.transaction(0):
-        attempt = runner.attempt([MicroBatch(batch, (0,))], PassConfig().taking(*paths))
+        attempt = runner.attempt([MicroBatch(batch, (0,))], PassConfig().taking(*fast_paths))
         if attempt.error:
             raise attempt.error
-        return [None if part is None else part.cpu() for part in runner.mean_gradient(attempt)]
+        return [None if grad is None else grad.cpu() for grad in runner.mean_gradient(attempt)]

@@ -1,70 +1,226 @@
-"""The speed targets: against peers, and half precision against fp32."""
+"""The timed checks of ``make gpu-check``. Their verdicts rest on a clock, so they are not tests."""
 
+import copy
 import importlib.util
 import statistics
 import sys
-from collections import defaultdict
+import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
-from against_peers import ENTRIES, fine_tuning
-from common import in_turn
-from gpu_rig import Rig, Skipped, stepper_of
-from race import Track, race
-from synthesis import first_tacotron, sentences
+from gpu_rig import TINY_LR_FACTOR, Rig
+from race import Setup, run_race
+from race_entries import ENTRIES, fine_tuning_entry
+from timing import median_and_range, medians, ratios, time_in_turn
+from workloads import (
+    BANDS,
+    CONFORMER_CLIP_NORM,
+    FRAMES_PER_SECOND,
+    RECIPE_NAMES,
+    bare_step,
+    ctc_loss,
+    recipe_stepper,
+    tacotron1,
+    tacotron_batch,
+)
 
-from halfstep.precision.formats import HALF, has_hardware
+from halfstep import Recipe, Stepper
+from halfstep.engine.autotune import precision_trial
+from halfstep.models.wavernn import generation
+from halfstep.models.wavernn.model import WaveRnn, WaveRnnConfig
+from halfstep.precision.formats import HALF, Numerics, has_hardware
 from halfstep.recipes.tacotron.presets import SV2TTS
 from halfstep.report.analysis.thresholds import MIN_SPEEDUP
-
-TARGETS = {"tacotron2": 3, "conformer": 1.5, "wav2vec2": 1.5, "wavernn": 1.3}
-"""On an H100, over the fastest peer at its fastest precision."""
-
-_SIZES = {"tacotron2": (48, 1), "conformer": (64, 4), "wav2vec2": (16, 8), "wavernn": (32, 8)}
-"""Clips in a batch, and batches in an epoch."""
+from halfstep.runtime.checked import Checked
+from halfstep.runtime.cuda import graphs
+from halfstep.runtime.system import hardware
+from halfstep.runtime.timers import PhaseTimer
 
 
-def half_is_no_slower(rig: Rig, name: str):
-    """The faster half precision, with 3% for the noise of a timing. Each has its own fast paths."""
-    steppers, jobs = {}, {}
-    for precision in ("fp32", *(p for p in HALF if not rig.is_gpu or has_hardware(p, rig.place))):
-        recipe, batches = rig.recipe(name.removeprefix("sv2tts-"))
-        if name.startswith("sv2tts-") and rig.is_gpu:
-            model, batches = (
-                first_tacotron(SV2TTS).cuda(),
-                [sentences(32, 500, 100, SV2TTS.speaker)],
-            )
-            optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-            recipe = replace(recipe, model=model, optimizer=optimizer)
-        steppers[precision] = stepper_of(recipe, precision)
-        jobs[precision] = partial(steppers[precision].step, *batches)
+class Verdict(NamedTuple):
+    """Whether a check met its target, and what it measured."""
+
+    passed: bool
+    finding: str
+
+
+class Skipped(Exception):
+    """A check cannot run on this machine. The message says what it needs."""
+
+
+class RaceTarget(NamedTuple):
+    """A recipe's race on an H100."""
+
+    speedup: float
+    """Over the fastest peer at its fastest precision."""
+    clips: int
+    """In a batch."""
+    batches: int
+    """In an epoch."""
+
+
+RACE_TARGETS = {
+    "tacotron2": RaceTarget(speedup=3, clips=48, batches=1),
+    "conformer": RaceTarget(speedup=1.5, clips=64, batches=4),
+    "wav2vec2": RaceTarget(speedup=1.5, clips=16, batches=8),
+    "wavernn": RaceTarget(speedup=1.3, clips=32, batches=8),
+}
+
+_SV2TTS_TACOTRON = "sv2tts-tacotron"
+
+
+def phases_are_timed_on_the_device(rig: Rig) -> Verdict:
+    """Check that a phase's time is that of the device's work, and not that of queueing it."""
+    size = 4096 if rig.is_gpu else 256
+    timer = PhaseTimer(rig.device)
+    x = torch.randn(size, size).to(rig.device)
+    torch.mm(x, x)
+    hardware.synchronize(rig.device)
+    start = time.perf_counter()
+    with timer.device("forward"):
+        for _ in range(50):
+            torch.mm(x, x)
+    phase_seconds = timer.collect()["forward"]
+    share = phase_seconds / (time.perf_counter() - start)
+    return Verdict(0.9 < share < 1.05, f"{share:.0%} of the wall time")
+
+
+def auto_precision_and_speed(rig: Rig) -> Verdict:
+    """Check that ``auto`` chooses a precision within 15% of the fastest, for the Conformer."""
+    batch = rig.conformer_batch()
+    steppers = {
+        precision: Stepper(*rig.conformer(), ctc_loss, precision, clip_norm=CONFORMER_CLIP_NORM)
+        for precision in ("auto", *precision_trial.candidates(rig.device))
+    }
+    jobs = {precision: partial(stepper.step, batch) for precision, stepper in steppers.items()}
+    seconds = medians(time_in_turn(jobs, rounds=10, device=rig.device_type))
+
+    audio_seconds = sum(batch["lengths"]) / FRAMES_PER_SECOND
+    speeds = {precision: audio_seconds / elapsed for precision, elapsed in seconds.items()}
+    chosen = steppers["auto"].precision
+    passed = speeds[chosen] > 0.85 * max(speeds.values())
+    listed = ", ".join(f"{precision} {speed:.0f}" for precision, speed in speeds.items())
+    return Verdict(passed, f"chose {chosen}; audio s/s: {listed}")
+
+
+def engine_adds_under_3_percent(rig: Rig) -> Verdict:
+    """Time a Conformer's step against a bare PyTorch loop's, both in fp32."""
+    batch = rig.conformer_batch()
+    for name in ("features", "labels"):
+        batch[name] = batch[name].to(rig.device_type)
+    model, optimizer = rig.conformer()
+    stepper = Stepper(*rig.conformer(), ctc_loss, "fp32", clip_norm=CONFORMER_CLIP_NORM)
+
+    def bare() -> None:
+        with Numerics().kernels(model, rig.device):
+            bare_step(model, optimizer, batch)
+
+    jobs = {"bare": bare, "halfstep": partial(stepper.step, batch)}
+    seconds = time_in_turn(jobs, rounds=40, device=rig.device_type)
+    slowdowns = ratios(seconds["halfstep"], seconds["bare"])
+    passed = statistics.median(slowdowns) < 1.03
+    return Verdict(passed, f"step / bare loop's {median_and_range(slowdowns, '.3f')}")
+
+
+def generation_takes_its_graphs(rig: Rig) -> Verdict:
+    """Check that WaveRNN keeps its CUDA graphs, which it does if they agree and are faster."""
+    if not rig.is_gpu:
+        raise Skipped("needs a GPU")
+    model = WaveRnn(WaveRnnConfig(), BANDS).to(rig.device).eval()
+    mels = torch.rand(160, BANDS).to(rig.device)
+    without_graphs = copy.deepcopy(model)
+    generation._checks[without_graphs] = Checked(graphs.GRAPHS, tolerance=0, is_on=False)
+
+    def job(vocoder: WaveRnn) -> Callable[[], object]:
+        generate = partial(generation.generate, target=2200, overlap=550)
+        return partial(generate, vocoder, mels, generator=torch.Generator())
+
+    jobs = {"graphs": job(model), "the loop": job(without_graphs)}
+    seconds = medians(time_in_turn(jobs, rounds=3, device=rig.device_type))
+    listed = ", ".join(f"{name} {elapsed:.2f} s" for name, elapsed in seconds.items())
+    return Verdict(bool(generation._checks[model].is_on), f"2 s of audio: {listed}")
+
+
+def half_is_no_slower(rig: Rig, name: str) -> Verdict:
+    """Time a recipe's step in the faster of bf16 and fp16 against fp32.
+
+    Each precision has its own fast paths. 3% is allowed for the noise of a timing.
+    """
+    halves = [half for half in HALF if not rig.is_gpu or has_hardware(half, rig.device)]
+    steppers = {}
+    jobs = {}
+    for precision in ("fp32", *halves):
+        recipe, micro_batches = _half_precision_workload(rig, name)
+        steppers[precision] = recipe_stepper(recipe, precision, TINY_LR_FACTOR)
+        jobs[precision] = partial(steppers[precision].step, *micro_batches)
     rounds = 9 if rig.is_gpu else 1
-    times = {p: statistics.median(t) for p, t in in_turn(jobs, rounds, rig.device).items()}
-    best = min(times.keys() - {"fp32"}, key=times.get)
-    listed = ", ".join(f"{p} {1000 * t:.0f} ms" for p, t in times.items())
-    taken = ", ".join(steppers[best]._run.state.paths or ["no fast path"])
-    trained = all(stepper.steps == rounds + 1 for stepper in steppers.values())
-    is_half = steppers[best].precision == best
-    passed = trained and is_half and times[best] < MIN_SPEEDUP * times["fp32"]
-    trouble = "" if trained and is_half else "; batches were skipped, or run in fp32"
-    return passed, f"{listed}; {best} with {taken}{trouble}"
+    seconds = medians(time_in_turn(jobs, rounds, rig.device_type))
+
+    best = min(halves, key=seconds.get)
+    listed = ", ".join(f"{key} {1000 * elapsed:.0f} ms" for key, elapsed in seconds.items())
+    fast_paths = ", ".join(steppers[best]._run.state.paths or ["no fast path"])
+    finding = f"{listed}; {best} with {fast_paths}"
+
+    all_steps_applied = all(stepper.steps == rounds + 1 for stepper in steppers.values())
+    if not all_steps_applied or steppers[best].precision != best:
+        return Verdict(False, f"{finding}; batches were skipped, or run in fp32")
+    return Verdict(seconds[best] < MIN_SPEEDUP * seconds["fp32"], finding)
 
 
-def beats_its_peers(rig: Rig, name: str):
-    rig.needs_a_gpu()
+def _half_precision_workload(rig: Rig, name: str) -> tuple[Recipe, tuple]:
+    """Return a recipe and a step's micro-batches. SV2TTS's Tacotron takes ``tacotron``'s place."""
+    recipe_name = "tacotron" if name == _SV2TTS_TACOTRON else name
+    recipe = rig.recipe(recipe_name)
+    if name != _SV2TTS_TACOTRON or not rig.is_gpu:
+        return recipe, rig.longest_clips(recipe_name, recipe)
+    model = tacotron1(SV2TTS).cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    batch = tacotron_batch(clips=32, frames=500, symbols=100, speaker_width=SV2TTS.speaker)
+    return replace(recipe, model=model, optimizer=optimizer), (batch,)
+
+
+def beats_its_peers(rig: Rig, name: str) -> Verdict:
+    """Race a recipe against those of its peers that this Python has, each at its best precision."""
+    if not rig.is_gpu:
+        raise Skipped("needs a GPU")
     if name == "wav2vec2":
-        entry, peers = fine_tuning(name, rig.pretrained(name), 1), ["Trainer"]
+        entry = fine_tuning_entry(name, rig.pretrained(name), batches=1)
+        peers = ["Trainer"]
     else:
         entry = ENTRIES[name]
-        peers = [p for p in entry.peers if "/" not in p and importlib.util.find_spec(p)]
+        packages = [peer for peer in entry.peers if "/" not in peer]
+        peers = [package for package in packages if importlib.util.find_spec(package)]
         if not peers:
-            raise Skipped(f"needs {entry.peers[0]}")
-    clips, batches = _SIZES[name]
-    entry = replace(entry, precisions=("auto",), peers=peers, clips=clips, batches=batches)
-    track = Track(rig.corpus(), rig.device, 5, defaultdict(lambda: sys.executable))
-    _, speeds, facts = race(entry, track)
-    ratio = speeds["halfstep"] / max(speeds[peer] for peer in peers)
-    listed = ", ".join(f"{k} {v:.1f} in {facts[k]['precision']}" for k, v in speeds.items())
-    target = TARGETS[name]
-    return ratio >= target, f"{ratio:.2f} times, for a target of {target}; audio s/s: {listed}"
+            raise Skipped(f"needs {packages[0]}")
+
+    target = RACE_TARGETS[name]
+    entry = replace(
+        entry, precisions=("auto",), peers=peers, clips=target.clips, batches=target.batches
+    )
+    setup = Setup(rig.corpus(), rig.device_type, rounds=5, peer_python=sys.executable)
+    result = run_race(entry, setup)
+
+    speedup = result.median_speed("halfstep") / max(map(result.median_speed, peers))
+    listed = ", ".join(
+        f"{runner} {result.median_speed(runner):.1f} in {epochs[-1].precision}"
+        for runner, epochs in result.epochs.items()
+    )
+    finding = f"{speedup:.2f} times, for a target of {target.speedup}; audio s/s: {listed}"
+    return Verdict(speedup >= target.speedup, finding)
+
+
+BENCHMARKS: dict[str, Callable[[Rig], Verdict]] = {
+    "engine_phases_are_timed_on_the_device": phases_are_timed_on_the_device,
+    "engine_auto_precision_and_speed": auto_precision_and_speed,
+    "engine_engine_adds_under_3_percent": engine_adds_under_3_percent,
+    "paths_generation_takes_its_graphs": generation_takes_its_graphs,
+    **{
+        f"half_{name}": partial(half_is_no_slower, name=name)
+        for name in (*RECIPE_NAMES, _SV2TTS_TACOTRON)
+    },
+    **{f"race_{name}": partial(beats_its_peers, name=name) for name in RACE_TARGETS},
+}
+"""By the names that ``--only`` searches: the part, an underscore, and the check."""

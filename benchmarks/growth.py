@@ -1,4 +1,7 @@
-"""How the command's time and memory grow with the corpus and the run, and how soon it starts."""
+"""How soon the command starts, and how its time and memory grow with the corpus and the run.
+
+Each public function returns rows of the table. Memory is read from Linux's ``/proc``.
+"""
 
 import json
 import os
@@ -12,93 +15,149 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
-from common import spread
-from jobs import WORDS, make_corpus, speak, step_lines
+from jobs import SAMPLE_RATE, WORDS, make_corpus, speak, step_lines
+from timing import Row, median_and_range
 
-Rows = list[tuple[str, str]]
-
-_FIRST_STEP = """
+# Runs the command that it is given, and prints the seconds from importing torch to the end of the
+# first step.
+_TIME_THE_FIRST_STEP = """
 import os, sys, time, torch
+
 start = time.perf_counter()
 from halfstep.cli.main import main
 from halfstep.engine.stepper import Stepper
+
 step = Stepper.step
-def once(*given):
-    step(*given)
+
+def step_and_exit(*arguments):
+    step(*arguments)
     print(time.perf_counter() - start, flush=True)
     sys.exit()
-Stepper.step = once
+
+Stepper.step = step_and_exit
 main(sys.argv[1:])
 """
 
 
-def _train(folder: Path, listing: Path, *flags: object) -> subprocess.Popen:
-    command = [sys.executable, "-m", "halfstep", "train", "conformer", listing, *flags]
-    environment = os.environ | {"HALFSTEP_CACHE": str(folder / "cache")}
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen(list(map(str, command)), env=environment, **quiet)
-
-
-def _resident_mb(process: subprocess.Popen, field: str) -> float:
-    found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-    return int(found[1]) / 1024 if found else 0.0
-
-
-def start_up(an4: Path) -> Rows:
-    def timed(*command: object) -> tuple[float, str]:
+def start_up(an4: Path) -> list[Row]:
+    """Time ``halfstep --help``, and a training run up to the end of its first step."""
+    help_seconds = []
+    for _ in range(5):
         start = time.perf_counter()
-        done = subprocess.run([sys.executable, *map(str, command)], capture_output=True, check=True)
-        return time.perf_counter() - start, done.stdout.decode()
+        _run_python("-m", "halfstep", "--help")
+        help_seconds.append(time.perf_counter() - start)
 
-    helps = [timed("-m", "halfstep", "--help")[0] for _ in range(5)]
+    first_step_seconds = []
     with tempfile.TemporaryDirectory() as folder:
-        train = "-c", _FIRST_STEP, "train", "conformer", an4, "--out"
-        firsts = [float(timed(*train, Path(folder, str(n)))[1]) for n in range(4)][1:]
+        for number in range(4):
+            run = Path(folder, str(number))
+            output = _run_python(
+                "-c", _TIME_THE_FIRST_STEP, "train", "conformer", an4, "--out", run
+            )
+            first_step_seconds.append(float(output))
+    with_warm_cache = first_step_seconds[1:]
     return [
-        ("halfstep --help, seconds", spread(helps)),
-        ("from importing torch to the end of small's first step, warm cache", spread(firsts)),
+        Row("halfstep --help, seconds", median_and_range(help_seconds)),
+        Row(
+            "from importing torch to the end of small's first step, warm cache",
+            median_and_range(with_warm_cache),
+        ),
     ]
 
 
-def growth() -> Rows:
-    """An epoch of ``tiny`` with a cold cache, 100 s of audio a step."""
-    rows, rng = [], np.random.default_rng(0)
-    for clips, words in ((400, 8), (4000, 8), (400, 80)):
-        with tempfile.TemporaryDirectory() as name:
-            folder, lines = Path(name), ["path,text"]
-            for number in range(clips):
-                said = rng.choice(list(WORDS), words).tolist()
-                soundfile.write(folder / f"{number}.wav", speak(said, rng), 16000)
-                lines.append(f"{number}.wav,{' '.join(said)}")
-            (listing := folder / "list.csv").write_text("\n".join(lines))
-            flags = "--preset", "tiny", "--epochs", 1, "--batch-seconds", 100, "--precision", "fp32"
-            start, peak = time.perf_counter(), 0.0
-            process = _train(folder, listing, "--out", folder / "run", *flags)
-            while process.poll() is None:
-                peak = max(peak, _resident_mb(process, "VmHWM"))
-                time.sleep(0.05)
-            seconds, steps = time.perf_counter() - start, step_lines(folder / "run")
-            audio, stepping = (sum(s[k] for s in steps) for k in ("audio_seconds", "step_seconds"))
-            what = f"{clips:,} clips of {words} words, {audio:,.0f} s of audio"
-            rows.append((what, f"{seconds:.1f} s in all, {stepping:.1f} s in steps, {peak:.0f} MB"))
-    return rows
+def growth() -> list[Row]:
+    """Measure an epoch on a corpus, on ten times as many clips, and on clips ten times as long.
+
+    Each trains ``tiny`` with a cold cache, on 100 s of audio a step.
+    """
+    rng = np.random.default_rng(0)
+    return [
+        _measure_epoch(clips=400, words=8, rng=rng),
+        _measure_epoch(clips=4000, words=8, rng=rng),
+        _measure_epoch(clips=400, words=80, rng=rng),
+    ]
 
 
-def flat_memory(steps: int = 10_000) -> Rows:
-    """``tiny`` with every default, so with new shapes, validations, checkpoints and reports."""
+def _measure_epoch(clips: int, words: int, rng: np.random.Generator) -> Row:
     with tempfile.TemporaryDirectory() as name:
-        run = (folder := Path(name)) / "run"
-        process = _train(
-            folder, make_corpus(folder, 400), "--out", run, "--preset", "tiny", "--steps", steps
-        )
-        by_fifth: list[list[float]] = [[] for _ in range(5)]
+        folder = Path(name)
+        corpus = _write_corpus(folder, clips, words, rng)
+        start = time.perf_counter()
+        process = _start_training(corpus, "--epochs=1", "--batch-seconds=100", "--precision=fp32")
+        peak_mb = 0.0
         while process.poll() is None:
-            resident = _resident_mb(process, "VmRSS")
-            if (log := run / "metrics.jsonl").exists() and (
-                lines := log.read_text().split("\n")[:-1]
-            ):
-                step = json.loads(lines[-1])["step"]
-                by_fifth[min(5 * step // steps, 4)].append(resident)
+            peak_mb = max(peak_mb, _memory_mb(process, "VmHWM"))
+            time.sleep(0.05)
+        total_seconds = time.perf_counter() - start
+        steps = step_lines(folder / "run")
+    audio_seconds = sum(step["audio_seconds"] for step in steps)
+    step_seconds = sum(step["step_seconds"] for step in steps)
+    return Row(
+        f"{clips:,} clips of {words} words, {audio_seconds:,.0f} s of audio",
+        f"{total_seconds:.1f} s in all, {step_seconds:.1f} s in steps, {peak_mb:.0f} MB",
+    )
+
+
+def flat_memory(steps: int = 10_000) -> list[Row]:
+    """Follow the resident memory through a long run, to show that it does not grow.
+
+    It trains ``tiny`` with every default, so with new shapes, validations, checkpoints and reports.
+    """
+    megabytes_by_fifth: list[list[float]] = [[] for _ in range(5)]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        process = _start_training(make_corpus(folder, 400), f"--steps={steps}")
+        while process.poll() is None:
+            resident_mb = _memory_mb(process, "VmRSS")
+            step = _last_logged_step(folder / "run")
+            if step is not None:
+                fifth = min(5 * step // steps, 4)
+                megabytes_by_fifth[fifth].append(resident_mb)
             time.sleep(1)
-    medians = ", ".join(f"{statistics.median(found):.0f}" for found in by_fifth)
-    return [(f"resident MB in each fifth of {steps:,} steps", medians)]
+    result = ", ".join(f"{statistics.median(samples):.0f}" for samples in megabytes_by_fifth)
+    return [Row(f"resident MB in each fifth of {steps:,} steps", result)]
+
+
+def _run_python(*arguments: object) -> str:
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, check=True).stdout.decode()
+
+
+def _write_corpus(folder: Path, clips: int, words: int, rng: np.random.Generator) -> Path:
+    """Write clips that all have the same number of words, and return the path of their list."""
+    lines = ["path,text"]
+    for number in range(clips):
+        transcript = rng.choice(list(WORDS), words).tolist()
+        soundfile.write(folder / f"{number}.wav", speak(transcript, rng), SAMPLE_RATE)
+        lines.append(f"{number}.wav,{' '.join(transcript)}")
+    corpus = folder / "list.csv"
+    corpus.write_text("\n".join(lines))
+    return corpus
+
+
+def _start_training(corpus: Path, *flags: str) -> subprocess.Popen:
+    """Start training a ``tiny`` Conformer, with ``run`` and ``cache`` beside the corpus's list."""
+    folder = corpus.parent
+    command = [sys.executable, "-m", "halfstep", "train", "conformer", str(corpus)]
+    return subprocess.Popen(
+        [*command, f"--out={folder / 'run'}", "--preset=tiny", *flags],
+        env=os.environ | {"HALFSTEP_CACHE": str(folder / "cache")},
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+
+
+def _memory_mb(process: subprocess.Popen, field: str) -> float:
+    """Read a field of the process's status, or 0 if the process has just ended."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    kilobytes = re.search(rf"{field}:\s*(\d+)", status)
+    return int(kilobytes[1]) / 1024 if kilobytes else 0.0
+
+
+def _last_logged_step(run: Path) -> int | None:
+    """Parse only the log's last whole line, so as to take little time from the run."""
+    log = run / "metrics.jsonl"
+    if not log.exists():
+        return None
+    whole_lines = log.read_text().split("\n")[:-1]
+    return json.loads(whole_lines[-1])["step"] if whole_lines else None

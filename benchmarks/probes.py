@@ -1,15 +1,25 @@
-"""Operations and planted faults on which a CPU's rehearsal and a real GPU must agree.
+"""Operations and planted faults on which a CPU's rehearsal of half precision and CUDA must agree.
 
-The tests hold the rehearsal to these lists, and ``make gpu-check`` holds the lists to CUDA.
+The tests check the rehearsal against these lists, and ``make gpu-check`` checks the lists
+against a real GPU. Each probe takes a ``(4, 4)`` tensor in half precision.
 """
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 
-def whole_lstm(x):
-    return nn.LSTM(4, 4, device=x.device)(x.float())[0]
+def whole_lstm(x: torch.Tensor) -> torch.Tensor:
+    """Run an ``nn.LSTM``, which on a GPU is a single call of cuDNN."""
+    output, _ = nn.LSTM(4, 4, device=x.device)(x.float())
+    return output
+
+
+def _attention(x: torch.Tensor) -> torch.Tensor:
+    heads = x.float()[None, None]
+    return F.scaled_dot_product_attention(heads, heads, heads)
 
 
 # From the lists in PyTorch's documentation of CUDA autocast.
@@ -32,6 +42,8 @@ IN_FP32 = [
     lambda x: F.cosine_similarity(x, x),
     lambda x: torch.addcmul(x, x, x.float()),
 ]
+"""Probes whose result is fp32 under autocast."""
+
 IN_HALF = [
     lambda x: x.float() @ x.float(),
     lambda x: F.linear(x.float(), x.float()),
@@ -40,18 +52,22 @@ IN_HALF = [
     lambda x: nn.GRUCell(4, 4, device=x.device)(x.float()),
     lambda x: nn.LSTMCell(4, 4, device=x.device)(x.float())[1],
     whole_lstm,
-    lambda x: F.scaled_dot_product_attention(*[x.float()[None, None]] * 3),
+    _attention,
     lambda x: x.softmax(-1, dtype=x.dtype),
     lambda x: x.sqrt() * x.mean() + x.tanh(),
 ]
+"""Probes whose result is in half precision under autocast."""
 
 
 class Apply(nn.Module):
-    def __init__(self, function):
+    """A module that applies a function, so that the engine can name it and pin it to fp32."""
+
+    def __init__(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
         self.function = function
 
-    def forward(self, x):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Return ``function(x)``."""
         return self.function(x)
 
 
@@ -61,3 +77,5 @@ FAULTS = {
     "constant": lambda: Apply(lambda x: x.masked_fill(x > 1e4, -1e9)),
     "backward": lambda: Apply(lambda x: x + (x * 0 + 1e-9).sqrt()),
 }
+"""Makers of modules that are harmless in fp32. In fp16, an activation overflows, a constant is out
+of range, or the gradient is not finite."""

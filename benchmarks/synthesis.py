@@ -1,125 +1,136 @@
-"""The synthesis models against their plain twins, and their memory. All on random data."""
+"""The synthesis models' speed against their reference implementations, and their memory.
+
+All run on random data. Each public function returns rows of the table.
+"""
 
 import statistics
 import subprocess
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from common import in_turn, largest, ratios, spread
+from batch_limit import largest_batch_size
 from operators import calls_a_frame
+from timing import Row, median_and_range, ratios, time_in_turn
+from torch import nn
+from workloads import BANDS, tacotron1, tacotron_batch
 
 from halfstep import Stepper
 from halfstep.engine.autotune import precision_trial
 from halfstep.engine.step.runner import PassConfig
 from halfstep.models.ge2e import SpeakerEncoder, SpeakerEncoderConfig
-from halfstep.models.tacotron.tacotron1 import Tacotron, TacotronConfig
+from halfstep.models.tacotron.tacotron1 import TacotronConfig
 from halfstep.models.tacotron.tacotron2 import Tacotron2, Tacotron2Config
 from halfstep.models.wavernn import generation
 from halfstep.models.wavernn.model import WaveRnn, WaveRnnConfig
 from halfstep.recipes.speaker_encoder import groups
 from halfstep.recipes.tacotron import recipe as tacotron
-from halfstep.recipes.tacotron.clips import Batch
 from halfstep.recipes.tacotron.presets import SV2TTS
 
-VARIANTS = {"fatchord's": TacotronConfig(), "SV2TTS's": SV2TTS}
+_TACOTRON_VARIANTS = {"fatchord's": TacotronConfig(), "SV2TTS's": SV2TTS}
+_TACOTRON2_SYMBOLS = 148
+"""As in torchaudio's Tacotron 2."""
+
+_SPEAKER_ENCODER_BANDS = 40
+_VOCODER_HOP = 275
+_VOCODER_SAMPLE_RATE = 22050
 
 
-def sentences(clips: int, frames: int = 240, symbols: int = 45, speaker: int = 0) -> Batch:
-    """About 3 s each, as LJ Speech has them."""
-    lengths = [frames - 2 * (clip % 16) for clip in range(clips)]
-    text, mels = torch.randint(1, 60, (clips, symbols)), torch.randn(clips, frames, 80)
-    speakers = torch.randn(clips, speaker) if speaker else None
-    return Batch(text, [symbols] * clips, mels, lengths, speakers, [""] * clips, [3.0] * clips)
+def tacotron_speedup() -> list[Row]:
+    """Time a Tacotron's step against its reference implementation's, each at its best precision."""
+    precisions = precision_trial.candidates(torch.device("cpu"))
+    rows = []
+    for variant, config in _TACOTRON_VARIANTS.items():
+        batch = tacotron_batch(clips=16, speaker_width=config.speaker)
+        jobs = {}
+        for precision in precisions:
+            for implementation in ("reference", "optimised"):
+                model = tacotron1(config, reference=implementation == "reference")
+                optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+                stepper = Stepper(model, optimizer, tacotron.loss, precision, clip_norm=1.0)
+                jobs[f"{implementation} {precision}"] = partial(stepper.step, batch)
+        seconds = time_in_turn(jobs, rounds=2)
 
-
-def stepping(model, precision: str, batch, device: str = "cpu", loss=tacotron.loss):
-    optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-4, fused=True)
-    return partial(Stepper(model, optimizer, loss, precision, clip_norm=1.0).step, batch)
-
-
-def first_tacotron(shape: TacotronConfig, plain: bool = False) -> Tacotron:
-    model = Tacotron(shape, 66, 80)
-    model.plain = plain
-    model.set_r(2)
-    return model
-
-
-def twins() -> list[tuple[str, str]]:
-    rows, precisions = [], precision_trial.candidates(torch.device("cpu"))
-    for name, shape in VARIANTS.items():
-        batch = sentences(16, speaker=shape.speaker)
-        jobs = {
-            (plain, precision): stepping(first_tacotron(shape, plain), precision, batch)
-            for precision in precisions
-            for plain in (True, False)
-        }
-        times = in_turn(jobs, 2)
-        best = {
-            plain: min((times[plain, precision] for precision in precisions), key=statistics.median)
-            for plain in (True, False)
-        }
-        rows.append(
-            (f"tacotron, {name}: over its plain twin", spread(ratios(best[True], best[False])))
-        )
+        fastest = {}
+        for implementation in ("reference", "optimised"):
+            series = [seconds[f"{implementation} {precision}"] for precision in precisions]
+            fastest[implementation] = min(series, key=statistics.median)
+        speedups = ratios(fastest["reference"], fastest["optimised"])
+        measure = f"tacotron, {variant}: over its reference implementation"
+        rows.append(Row(measure, median_and_range(speedups)))
     return rows
 
 
-def operator_calls(peers_python: str) -> list[tuple[str, str]]:
-    model = Tacotron2(Tacotron2Config(), 148, 80)
-    ours = calls_a_frame(lambda frames: tacotron.loss(model, sentences(2, frames)).total)
+def operator_calls(peers_python: str) -> list[Row]:
+    """Count the operator calls for each frame in our Tacotron 2 and in torchaudio's."""
+    model = Tacotron2(Tacotron2Config(), _TACOTRON2_SYMBOLS, BANDS)
+
+    def loss_of(frames: int) -> torch.Tensor:
+        return tacotron.loss(model, tacotron_batch(clips=2, frames=frames)).total
+
+    our_calls = calls_a_frame(loss_of)
     script = Path(__file__).with_name("operators.py")
-    theirs = subprocess.run(
-        [peers_python, script], stdout=subprocess.PIPE, text=True, check=True
-    ).stdout
+    peer_calls = float(subprocess.check_output([peers_python, script], text=True))
+    result = f"{our_calls:.0f}, and torchaudio's {peer_calls:.0f}"
+    return [Row("tacotron2: operator calls a frame", result)]
+
+
+def largest_batches() -> list[Row]:
+    """Find Tacotron 2's and the speaker encoder's largest batch within a memory limit."""
+    synthesizer = Tacotron2(Tacotron2Config(), _TACOTRON2_SYMBOLS, BANDS)
+    encoder = SpeakerEncoder(SpeakerEncoderConfig(), _SPEAKER_ENCODER_BANDS)
+    clips = _largest_by_precision(synthesizer, tacotron.loss, tacotron_batch, limit_bytes=1e9)
+    speakers = _largest_by_precision(encoder, groups.loss, _speaker_batch, limit_bytes=5e8)
     return [
-        ("tacotron2: operator calls a frame", f"{ours:.0f}, and torchaudio's {float(theirs):.0f}")
+        Row("tacotron2: clips of 3 s in 1 GB", clips),
+        Row("speaker-encoder: speakers in 0.5 GB", speakers),
     ]
 
 
-def largest_batches() -> list[tuple[str, str]]:
-    def speakers(count: int) -> groups.Batch:
-        mels = np.random.default_rng(0).normal(-6, 1, (10, 160, 40)).astype(np.float32)
-        return groups.collate([groups.Group("", n, mels) for n in range(count)], list(range(count)))
+def _speaker_batch(speakers: int) -> groups.Batch:
+    crops_and_frames = (10, 160)
+    mels = np.random.default_rng(0).normal(-6, 1, (*crops_and_frames, _SPEAKER_ENCODER_BANDS))
+    mels = mels.astype(np.float32)
+    one_for_each = [groups.Group(id="", speaker=number, mels=mels) for number in range(speakers)]
+    return groups.collate(one_for_each, list(range(speakers)))
 
-    cases = {
-        "tacotron2: clips of 3 s in 1 GB": (
-            Tacotron2(Tacotron2Config(), 148, 80),
-            tacotron.loss,
-            sentences,
-            1e9,
-        ),
-        "speaker-encoder: speakers in 0.5 GB": (
-            SpeakerEncoder(SpeakerEncoderConfig(), 40),
-            groups.loss,
-            speakers,
-            5e8,
-        ),
+
+def _largest_by_precision(
+    model: nn.Module, loss_fn: Callable, make_batch: Callable[[int], object], limit_bytes: float
+) -> str:
+    results = []
+    for precision in ("fp32", "bf16", "fp16"):
+        config = PassConfig().at(precision)
+        size = largest_batch_size(model, loss_fn, make_batch, config, limit_bytes)
+        results.append(f"{precision} {size}")
+    return ", ".join(results)
+
+
+def vocoding() -> list[Row]:
+    """Time WaveRNN's generation against its reference implementation's.
+
+    There are twelve folds, as 6 s of audio gets with fatchord's settings. They are shorter than
+    his, only to save time.
+    """
+    frames = 60
+    model = WaveRnn(WaveRnnConfig(), BANDS).eval()
+    mels = torch.rand(frames, BANDS)
+
+    def generate(reference: bool) -> None:
+        model.plain = reference
+        generation.generate(model, mels, target=1320, overlap=55, generator=torch.Generator())
+
+    jobs = {
+        "reference": partial(generate, reference=True),
+        "optimised": partial(generate, reference=False),
     }
+    seconds = time_in_turn(jobs, rounds=3)
+    speedups = ratios(seconds["reference"], seconds["optimised"])
+    audio_seconds = frames * _VOCODER_HOP / _VOCODER_SAMPLE_RATE
+    real_time_factors = [elapsed / audio_seconds for elapsed in seconds["optimised"]]
     return [
-        (
-            name,
-            ", ".join(
-                f"{p} {largest(model, loss, make, PassConfig().at(p), limit)}"
-                for p in ("fp32", "bf16", "fp16")
-            ),
-        )
-        for name, (model, loss, make, limit) in cases.items()
-    ]
-
-
-def vocoding(device: str = "cpu") -> list[tuple[str, str]]:
-    """Twelve folds, as 6 s of audio gets with fatchord's. They are short, to save time only."""
-    model, mels = WaveRnn(WaveRnnConfig(), 80).to(device).eval(), torch.rand(60, 80, device=device)
-
-    def generate(plain: bool) -> None:
-        model.plain = plain
-        generation.generate(model, mels, 1320, 55, torch.Generator())
-
-    times = in_turn({plain: partial(generate, plain) for plain in (True, False)}, 3, device)
-    factors = [seconds / (60 * 275 / 22050) for seconds in times[False]]
-    return [
-        ("wavernn: generation over a plain loop", spread(ratios(times[True], times[False]))),
-        ("wavernn: seconds to generate a second", spread(factors)),
+        Row("wavernn: generation over its reference implementation", median_and_range(speedups)),
+        Row("wavernn: seconds to generate a second", median_and_range(real_time_factors)),
     ]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from halfstep.data.corpus import digits
 
-FILES = {
+PIPER_FILES = {
     "ljspeech": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
     "john": "en/en_US/john/medium/en_US-john-medium.onnx",
 }
@@ -14,22 +14,40 @@ SPEEDS = {"ljspeech": (0.85, 1.0, 1.18), "john": (0.87, 1.03, 1.22)}
 
 
 def at_speed(voice: digits.Voice, speed: float) -> digits.Voice:
+    """Return a voice that is ``voice`` played at another speed."""
+
     def speak(words, rng):
-        samples, rate = voice(words, rng)
-        return samples, round(rate * speed)
+        samples, sample_rate = voice(words, rng)
+        return samples, round(sample_rate * speed)
 
     return speak
 
 
-if __name__ == "__main__":
+def six_voices() -> dict[str, digits.Voice]:
+    """Load both of Piper's voices, and return each at its three speeds."""
+    voices = {}
+    for name, file in PIPER_FILES.items():
+        voice = digits.piper_voice(file)
+        for speed in SPEEDS[name]:
+            voices[f"{name}-{speed}"] = at_speed(voice, speed)
+    return voices
+
+
+def main() -> None:
+    """Write the corpus that the command line asks for."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--six-voices", action="store_true")
+    parser.add_argument("--six-voices", action="store_true", help="instead of one")
     parser.add_argument("--strings", type=int, default=600, help="in the training split")
     arguments = parser.parse_args()
-    piper = {
-        name: digits.piper_voice(FILES[name]) for name in list(FILES)[: 1 + arguments.six_voices]
-    }
-    six = {f"{n}-{speed}": at_speed(piper[n], speed) for n in piper for speed in SPEEDS[n]}
-    sizes = {"train": arguments.strings, "dev": 30, "test": 50}
-    digits.make_corpus(arguments.out, sizes, six if arguments.six_voices else piper)
+
+    if arguments.six_voices:
+        voices = six_voices()
+    else:
+        voices = {"ljspeech": digits.piper_voice(PIPER_FILES["ljspeech"])}
+    split_sizes = {"train": arguments.strings, "dev": 30, "test": 50}
+    digits.make_corpus(arguments.out, split_sizes, voices)
+
+
+if __name__ == "__main__":
+    main()

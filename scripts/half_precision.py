@@ -3,37 +3,54 @@
 import argparse
 import json
 import statistics
+import subprocess
+import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from jobs import step_lines
 
-from halfstep import Options
-from halfstep.recipes.training import train
+STEPS = 300
+COMPARED_STEPS = 50
+REPORTED_EVENTS = ("data", "overflow", "precision")
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("recipe")
-parser.add_argument("corpus", type=Path)
-parser.add_argument("--precisions", nargs="+", default=["fp32", "bf16", "fp16"])
-parser.add_argument("--batch-seconds", type=float)
-arguments = parser.parse_args()
 
-for precision in arguments.precisions:
-    with tempfile.TemporaryDirectory() as folder:
-        run, asked = (
-            Path(folder),
-            {"precision": precision, "batch_seconds": arguments.batch_seconds},
-        )
-        train(
-            arguments.recipe,
-            Options(data=(arguments.corpus,), out=run, steps=300, workers=0, **asked),
-        )
-        lines = (
-            (run / "events.jsonl").read_text().splitlines()
-            if (run / "events.jsonl").exists()
-            else []
-        )
-        kinds = [json.loads(line)["kind"] for line in lines]
-        loss = statistics.mean(line["loss"] for line in step_lines(run)[-50:])
-    counts = ", ".join(f"{kind} {kinds.count(kind)}" for kind in ("data", "overflow", "precision"))
-    print(f"{arguments.recipe} in {precision}: loss {loss:.4f}; events: {counts}", flush=True)
+def train(arguments: argparse.Namespace, precision: str, run: Path) -> None:
+    """Train with the command, in one process. What it prints goes to standard error."""
+    command = [sys.executable, "-m", "halfstep", "train", arguments.recipe, arguments.corpus]
+    command += [f"--out={run}", f"--precision={precision}", f"--steps={STEPS}"]
+    command += ["--workers=0", "--devices=1"]
+    if arguments.batch_seconds is not None:
+        command.append(f"--batch-seconds={arguments.batch_seconds}")
+    subprocess.run(command, stdout=sys.stderr, check=True)
+
+
+def count_events(run: Path) -> Counter[str]:
+    """Count a run's events by kind."""
+    log = run / "events.jsonl"
+    lines = log.read_text().splitlines() if log.exists() else []
+    return Counter(json.loads(line)["kind"] for line in lines)
+
+
+def main() -> None:
+    """Print a line for each precision."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipe")
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("--precisions", nargs="+", default=["fp32", "bf16", "fp16"])
+    parser.add_argument("--batch-seconds", type=float)
+    arguments = parser.parse_args()
+
+    for precision in arguments.precisions:
+        with tempfile.TemporaryDirectory() as folder:
+            run = Path(folder)
+            train(arguments, precision, run)
+            events = count_events(run)
+            loss = statistics.mean(step["loss"] for step in step_lines(run)[-COMPARED_STEPS:])
+        counts = ", ".join(f"{kind} {events[kind]}" for kind in REPORTED_EVENTS)
+        print(f"{arguments.recipe} in {precision}: loss {loss:.4f}; events: {counts}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -9,49 +9,61 @@ from pathlib import Path
 
 from jobs import make_corpus, step_lines, wait_until
 
-STEPS, KILL_AT = 60, 15
+STEPS = 60
+KILL_AT_STEP = 15
+
+
+def free_port() -> int:
+    """Ask the system for a port that is free on this host."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start_node(corpus: Path, run: Path, port: int, hosts_rendezvous: bool) -> subprocess.Popen:
+    """Start a torchrun agent with one process, in a job that may have one node or two."""
+    torchrun_flags = [
+        "--nnodes=1:2",
+        "--nproc-per-node=1",
+        "--max-restarts=3",
+        "--local-addr=127.0.0.1",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{port}",
+        "--rdzv-id=job",
+        f"--rdzv-conf=is_host={hosts_rendezvous},last_call_timeout=8,keep_alive_interval=1",
+    ]
+    training = ["-m", "halfstep", "train", "conformer", str(corpus), f"--out={run}"]
+    training += ["--preset=tiny", "--device=cpu", f"--steps={STEPS}", "--save-every-steps=5"]
+    return subprocess.Popen(
+        [sys.executable, "-m", "torch.distributed.run", *torchrun_flags, *training],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+    )
 
 
 def main() -> None:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        run, data = folder / "run", make_corpus(folder / "data", 40)
-
-        def node(hosts_rendezvous: bool) -> subprocess.Popen:
-            settings = f"is_host={hosts_rendezvous},last_call_timeout=8,keep_alive_interval=1"
-            command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1:2"]
-            command += ["--nproc-per-node=1", "--max-restarts=3", "--local-addr=127.0.0.1"]
-            command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job"]
-            command += [
-                f"--rdzv-conf={settings}",
-                "-m",
-                "halfstep",
-                "train",
-                "conformer",
-                str(data),
-            ]
-            command += ["--preset=tiny", "--device=cpu", f"--steps={STEPS}", "--save-every-steps=5"]
-            environment = os.environ | {"OMP_NUM_THREADS": "1"}
-            return subprocess.Popen([*command, f"--out={run}"], env=environment)
-
-        stays, dies = node(True), node(False)
+    """Run the job, and fail unless it logged every step, first on two nodes and last on one."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        run = Path(folder, "run")
+        corpus = make_corpus(Path(folder, "data"), 40)
+        survivor = start_node(corpus, run, port, hosts_rendezvous=True)
+        victim = start_node(corpus, run, port, hosts_rendezvous=False)
         try:
-            wait_until(lambda: len(step_lines(run)) >= KILL_AT, stays)
-            dies.kill()
-            status = stays.wait(timeout=200)
+            wait_until(lambda: len(step_lines(run)) >= KILL_AT_STEP, survivor)
+            victim.kill()
+            status = survivor.wait(timeout=200)
         finally:
-            for agent in (stays, dies):
-                agent.kill()
+            survivor.kill()
+            victim.kill()
         steps = step_lines(run)
-    sizes = [line.get("processes", 1) for line in steps]
-    if status or [line["step"] for line in steps] != list(range(1, STEPS + 1)):
+
+    step_numbers = [step["step"] for step in steps]
+    if status != 0 or step_numbers != list(range(1, STEPS + 1)):
         sys.exit(f"The job ended with status {status} and {len(steps)} steps in its log.")
-    if (sizes[0], sizes[-1]) != (2, 1):
-        sys.exit(f"The job began on {sizes[0]} node(s) and ended on {sizes[-1]}.")
-    print(f"The run finished: {sizes.count(2)} steps on two nodes, then {sizes.count(1)} on one.")
+    nodes = [step.get("processes", 1) for step in steps]
+    if nodes[0] != 2 or nodes[-1] != 1:
+        sys.exit(f"The job began on {nodes[0]} node(s) and ended on {nodes[-1]}.")
+    print(f"The run finished: {nodes.count(2)} steps on two nodes, then {nodes.count(1)} on one.")
 
 
 if __name__ == "__main__":

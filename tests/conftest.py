@@ -1,3 +1,5 @@
+"""Fixtures that all tests share."""
+
 import os
 from pathlib import Path
 
@@ -5,14 +7,16 @@ import pytest
 import torch
 from jobs import make_corpus
 
-from halfstep.cli.main import main
-
 
 @pytest.fixture(autouse=True, scope="session")
-def _isolated(tmp_path_factory):
+def _isolated(request, tmp_path_factory):
+    """Gives the session its own cache, and one thread and no GPU unless it is all GPU tests."""
     os.environ["HALFSTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    if all(test.get_closest_marker("gpu") for test in request.session.items):
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic matmuls
+        return
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["OMP_NUM_THREADS"] = "1"  # for child processes; the suite runs tests side by side
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `make gpu-check` is the suite for CUDA
     torch.set_num_threads(1)
 
 
@@ -23,6 +27,7 @@ def _seeded():
 
 @pytest.fixture(scope="session")
 def shared():
+    """The folder that has real speech in ``data``. Without it, the test is skipped."""
     folder = os.environ.get("HALFSTEP_SHARED")
     if not folder or not Path(folder, "data").is_dir():
         pytest.skip("HALFSTEP_SHARED does not point to the real speech")
@@ -35,9 +40,17 @@ def tones(tmp_path_factory):
     return make_corpus(tmp_path_factory.mktemp("tones"), 40)
 
 
+@pytest.fixture(scope="session")
+def voices(tmp_path_factory):
+    """As ``tones``, from four speakers, who each hum at their own pitch."""
+    return make_corpus(tmp_path_factory.mktemp("voices"), 40, most_words=3, speakers=4)
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs the command in this process, and gives its status, output and messages."""
+    # Not at the top, so that the GPU tests that do without the command need none of its packages.
+    from halfstep.cli.main import main
 
     def run(*arguments):
         capsys.readouterr()
@@ -50,9 +63,3 @@ def cli(capsys):
         return status, captured.out, captured.err
 
     return run
-
-
-@pytest.fixture(scope="session")
-def voices(tmp_path_factory):
-    """As ``tones``, from four speakers, who each hum at their own pitch."""
-    return make_corpus(tmp_path_factory.mktemp("voices"), 40, most_words=3, speakers=4)

@@ -6,18 +6,25 @@ from pathlib import Path
 
 import torch
 
+_RESET_PEAK_RESIDENT = "5"
+"""The command for ``/proc/self/clear_refs``."""
 
-def forget_peak(device: str) -> None:
-    """So that trying other precisions at the start does not count."""
+
+def reset_peak(device: str) -> None:
+    """Forget the peak so far, so that trying other precisions at the start does not count."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
     with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
+        Path("/proc/self/clear_refs").write_text(_RESET_PEAK_RESIDENT)
 
 
 def peak_bytes(device: str) -> float:
+    """Return the peak since the last reset, or NaN on a CPU under a system other than Linux."""
     if device == "cuda":
         return torch.cuda.max_memory_reserved()
-    with suppress(OSError):
-        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    return float("nan")
+    try:
+        status = Path("/proc/self/status").read_text()
+    except OSError:
+        return float("nan")
+    kilobytes = re.search(r"VmHWM:\s*(\d+)", status)[1]
+    return 1024 * int(kilobytes)

@@ -5,12 +5,13 @@ from serving import read_batches, serve
 from torchaudio.models import Tacotron2
 
 
-def loss(text, text_lengths, mels, lengths, stops):
-    rough, final, gates, _ = model(text, text_lengths, mels, lengths)
-    errors = F.mse_loss(rough, mels) + F.mse_loss(final, mels)
-    return errors + F.binary_cross_entropy_with_logits(gates, stops)
+def tacotron2_loss(model, text, text_lengths, mels, lengths, stops):
+    """Add the mels' squared errors before and after the postnet, and the stop token's loss."""
+    decoder_mels, postnet_mels, stop_logits, _ = model(text, text_lengths, mels, lengths)
+    mel_loss = F.mse_loss(decoder_mels, mels) + F.mse_loss(postnet_mels, mels)
+    return mel_loss + F.binary_cross_entropy_with_logits(stop_logits, stops)
 
 
-batches, _ = read_batches("text", "text_lengths", "mels", "lengths", "stops")
-model = Tacotron2()
-serve(model, loss, batches, clip_norm=1.0)
+if __name__ == "__main__":
+    batches, _ = read_batches("text", "text_lengths", "mels", "lengths", "stops")
+    serve(Tacotron2(), tacotron2_loss, batches, clip_norm=1.0)
