@@ -1,193 +1,279 @@
-"""The precision study: what runs that differ only in precision and seed have come to."""
+"""The precision study: scoring and timing runs that differ only in precision and seed."""
 
 import json
-import statistics as averages
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from halfstep.checkpoint import bundle
 from halfstep.checkpoint.store import KEEP_LAST, Store
-from halfstep.data.batching.plan import EpochPlan, MicroBatcher
+from halfstep.data.batching.plan import EpochPlan, Indices, MicroBatcher
 from halfstep.data.corpus.utterance import Corpus
 from halfstep.decoding import statistics
 from halfstep.engine.autotune.batch_size import find_max_duration
-from halfstep.engine.options import RunOptions
+from halfstep.engine.options import Precision, RunOptions
+from halfstep.engine.recipe import Recipe
 from halfstep.engine.step.runner import PassConfig, Runner
 from halfstep.engine.stepper import Stepper
 from halfstep.logs.journal import EVENTS
 from halfstep.recipes import building, registry
 from halfstep.recipes.common import language_models
 from halfstep.recipes.common.assessment import Assessment, assess
-from halfstep.recipes.common.ctc import CtcRecogniser
+from halfstep.recipes.common.ctc import CtcRecogniser, PhoneRecogniser
 from halfstep.recipes.common.options import SearchOptions
 from halfstep.recipes.store import saved
 from halfstep.runtime.system import hardware, memory
 from halfstep.runtime.system.console import say
 
-_REPLAYS = {"overflow", "precision", "memory", "data", "divergence"}
-_CPU_ROOM_BYTES = 256_000_000
-_TIMED_STEPS, _ROUNDS = 8, 4
+_REPLAY_EVENTS = {"overflow", "precision", "memory", "data", "divergence"}
+_CPU_ACTIVATION_BYTES = 256_000_000
+_TIMED_ROUNDS = 4
+_STEPS_PER_ROUND = 8
+_TIMING_LR_FACTOR = 1e-3
+
+StageAssessments = Mapping[str, Assessment]
+"""A run's results by stage: ``last``, ``averaged`` and, for a CTC model, ``rescored``."""
+
+
+class _Stage(NamedTuple):
+    """One way to score a run."""
+
+    model: Path
+    search: SearchOptions
 
 
 @dataclass(frozen=True)
 class Study:
+    """A recogniser's runs in several precisions, each with the same seeds."""
+
     recipe: str
     options: RunOptions
     """``out`` is the study's folder, and ``seed`` the first seed."""
-    precisions: Sequence[str]
-    """The first is the one that the others are compared with."""
+    precisions: Sequence[Precision]
+    """The first is the baseline, which the others are compared with."""
     seeds: int
-    asked: SearchOptions
+    search: SearchOptions
 
     @property
     def folder(self) -> Path:
+        """The folder with the runs and the results."""
         assert self.options.out is not None
         return self.options.out
 
-    def runs(self, precisions: Sequence[str] = ()) -> list[RunOptions]:
-        first = self.options.seed or 0
-        chosen: Sequence[Any] = precisions or self.precisions
+    def runs(self) -> list[RunOptions]:
+        """Give the options of every run, in the order in which they are trained."""
         return [
-            replace(
-                self.options, precision=name, seed=seed, out=self.folder / f"{name}-seed-{seed}"
-            )
-            for seed in range(first, first + self.seeds)
-            for name in chosen
+            replace(self.options, precision=precision, seed=seed, out=self._run(precision, seed))
+            for seed in self._seeds()
+            for precision in self.precisions
         ]
 
     def results(self, test: Corpus) -> dict[str, Any]:
-        found = {p: [self._assessed(run, test) for run in self.runs([p])] for p in self.precisions}
-        rows, speeds = [], self._speeds()
-        limit, largest = self._largest_batches()
-        for precision, runs in found.items():
-            wers = {
-                stage: _wer(
-                    [run[stage] for run in runs], [r[stage] for r in found[self.precisions[0]]]
-                )
-                for stage in runs[0]
+        """Score and time the finished runs, and give the content of ``study.json``."""
+        assessments = {
+            precision: [self._assess(run, test) for run in self._runs_in(precision)]
+            for precision in self.precisions
+        }
+        speeds = self._measure_speeds()
+        memory_limit, largest_batches = self._find_largest_batches()
+
+        baseline = assessments[self.precisions[0]]
+        rows = []
+        for precision in self.precisions:
+            runs = self._runs_in(precision)
+            row = {
+                "precision": precision,
+                "wer": _wer_by_stage(assessments[precision], baseline),
+                "audio_seconds_a_second": speeds[precision],
+                "largest_batch_seconds": largest_batches[precision],
+                "steps": sum(Store(run).steps()[-1] for run in runs),
+                "steps_replayed": sum(_count_replayed_steps(run) for run in runs),
             }
-            rows.append(
-                {"precision": precision, "wer": wers, "audio_seconds_a_second": speeds[precision]}
-                | {"largest_batch_seconds": largest[precision]}
-                | _steps([run.out for run in self.runs([precision]) if run.out])
-            )
-        machine = hardware.describe(hardware.pick_device(self.options.device))
-        return {"recipe": self.recipe, "seeds": self.seeds, "hardware": machine} | {
-            "memory_limit": limit,
+            rows.append(row)
+        return {
+            "recipe": self.recipe,
+            "seeds": self.seeds,
+            "hardware": hardware.describe(hardware.pick_device(self.options.device)),
+            "memory_limit": memory_limit,
             "precisions": rows,
         }
 
-    def _assessed(self, run: RunOptions, test: Corpus) -> dict[str, Assessment]:
-        assert run.out is not None
-        store = Store(run.out)
-        steps = store.steps()
-        mean = self.folder / "averaged" / f"{run.out.name}-step-{steps[-1]}"
-        if not mean.exists():
-            saved.average(run.out, min(KEEP_LAST, len(steps)), mean)
-        plain = replace(self.asked, rescore_lm=None)
-        stages = {"last": (store.path(steps[-1]), plain), "averaged": (mean, plain)}
-        loaded = registry.spec(self.recipe).loaded
-        if loaded and issubclass(loaded, CtcRecogniser):
-            own = None if loaded.needs_search else self._language_model(3)
-            larger = self.asked.rescore_lm or self._language_model(4)
-            stages["rescored"] = mean, replace(plain, lm=plain.lm or own, rescore_lm=larger)
-        say(f"Scoring {run.out}.")
-        scoring = RunOptions(
-            device=run.device,
-            cache_size=run.cache_size,
-            allow_commands=run.allow_commands,
-            encoding=run.encoding,
+    def _seeds(self) -> range:
+        first = self.options.seed or 0
+        return range(first, first + self.seeds)
+
+    def _run(self, precision: str, seed: int) -> Path:
+        return self.folder / f"{precision}-seed-{seed}"
+
+    def _runs_in(self, precision: str) -> list[Path]:
+        return [self._run(precision, seed) for seed in self._seeds()]
+
+    def _assess(self, run: Path, test: Corpus) -> StageAssessments:
+        stages = self._stages(run)
+        say(f"Scoring {run}.")
+        options = RunOptions(
+            device=self.options.device,
+            cache_size=self.options.cache_size,
+            allow_commands=self.options.allow_commands,
+            encoding=self.options.encoding,
         )
         return {
-            stage: assess(model, scoring, test, asked, self.recipe)
-            for stage, (model, asked) in stages.items()
+            name: assess(stage.model, options, test, stage.search, self.recipe)
+            for name, stage in stages.items()
         }
 
+    def _stages(self, run: Path) -> dict[str, _Stage]:
+        """Give the ways to score a run, and write the average and language models they need."""
+        store = Store(run)
+        steps = store.steps()
+        averaged = self.folder / "averaged" / f"{run.name}-step-{steps[-1]}"
+        if not averaged.exists():
+            saved.average(run, min(KEEP_LAST, len(steps)), averaged)
+
+        first_pass = replace(self.search, rescore_lm=None)
+        stages = {
+            "last": _Stage(store.path(steps[-1]), first_pass),
+            "averaged": _Stage(averaged, first_pass),
+        }
+        spec = registry.spec(self.recipe)
+        if spec.offers(CtcRecogniser):
+            # A model of phones has a trigram in its run folder.
+            trigram = None if spec.offers(PhoneRecogniser) else self._language_model(order=3)
+            rescoring = replace(
+                self.search,
+                lm=self.search.lm or trigram,
+                rescore_lm=self.search.rescore_lm or self._language_model(order=4),
+            )
+            stages["rescored"] = _Stage(averaged, rescoring)
+        return stages
+
     def _language_model(self, order: int) -> Path:
-        if not (path := self.folder / f"{order}-gram.arpa").exists():
+        """Give a language model of the training text, and write it if it is not there yet."""
+        path = self.folder / f"{order}-gram.arpa"
+        if not path.exists():
             language_models.write(
                 self.options.data,
                 order,
                 path,
-                hold_some=not self.options.valid,
+                skip_held_out=not self.options.valid,
                 encoding=self.options.encoding,
             )
         return path
 
-    def _speeds(self) -> dict[str, float]:
-        """Whole steps on one device, by turns, since a machine's speed drifts over hours of runs.
+    def _build_untrained(self) -> Recipe:
+        return building.build(self.recipe, replace(self.options, out=None))
 
-        Each round has new batches, as training has, and the first round only warms up.
+    def _measure_speeds(self) -> dict[str, float]:
+        """Give the seconds of audio that each precision trains on in a second, on one device.
+
+        The precisions take turns here, since a machine's speed drifts over hours of runs. Each
+        round has new batches, as training has, and the first round only warms up.
         """
-        options = replace(self.options, out=None)
-        recipe, steppers, cuts = building.build(self.recipe, options), {}, {}
-        for name in self.precisions:
-            parts = recipe.model, recipe.optimizer, recipe.loss, name, lambda step: 1e-3
-            steppers[name] = Stepper(
-                *parts,
-                recipe.clip_norm,
+        recipe = self._build_untrained()
+        steppers = {}
+        micro_batchers = {}
+        for precision in self.precisions:
+            steppers[precision] = Stepper(
+                recipe.model,
+                recipe.optimizer,
+                recipe.loss,
+                precision=precision,
+                scheduler=lambda step: _TIMING_LR_FACTOR,
+                clip_norm=recipe.clip_norm,
                 split=recipe.split,
-                activation_checkpointing=options.activation_checkpointing,
-                deterministic=options.deterministic,
+                activation_checkpointing=self.options.activation_checkpointing,
+                deterministic=self.options.deterministic,
             )
-            cuts[name] = _cut_of(self.runs([name])[0].out)
-        lengths = recipe.data.lengths
-        plan = EpochPlan(lengths, options.batch_seconds or recipe.batch_seconds, 0, 0)
-        rates: dict[str, list[float]] = {name: [] for name in steppers}
-        for first in range(0, (1 + _ROUNDS) * _TIMED_STEPS, _TIMED_STEPS):
-            chosen = [plan[index % len(plan)] for index in range(first, first + _TIMED_STEPS)]
-            for name, stepper in steppers.items():
-                steps = [recipe.data.load(cuts[name](rows, lengths), 0, 0) for rows in chosen]
-                start = time.perf_counter()
-                seconds = sum(stepper.step(*batches).audio_seconds for batches in steps)
-                hardware.synchronize(recipe.device)
-                rates[name].append(seconds / (time.perf_counter() - start))
-        return {name: averages.median(found[1:]) for name, found in rates.items()}
+            micro_batchers[precision] = _micro_batcher_of(self._runs_in(precision)[0])
 
-    def _largest_batches(self) -> tuple[int | None, dict[str, float]]:
-        """A CPU has no limit to run into, so unless one is given it gets a little room."""
-        recipe = building.build(self.recipe, replace(self.options, out=None))
-        limit = memory.parse_bytes(self.options.memory_limit) if self.options.memory_limit else None
+        batch_seconds = self.options.batch_seconds or recipe.batch_seconds
+        plan = EpochPlan(recipe.data.lengths, batch_seconds, seed=0, epoch=0)
+        speeds: dict[str, list[float]] = {precision: [] for precision in self.precisions}
+        for round_number in range(1 + _TIMED_ROUNDS):
+            first_step = round_number * _STEPS_PER_ROUND
+            steps = range(first_step, first_step + _STEPS_PER_ROUND)
+            batches = [plan[step % len(plan)] for step in steps]
+            for precision, stepper in steppers.items():
+                speed = _time_steps(recipe, stepper, micro_batchers[precision], batches)
+                speeds[precision].append(speed)
+        return {precision: median(by_round[1:]) for precision, by_round in speeds.items()}
+
+    def _find_largest_batches(self) -> tuple[int | None, dict[str, float]]:
+        """Give the memory limit, and the seconds of each precision's largest micro-batch in it."""
+        recipe = self._build_untrained()
+        limit = None
+        if self.options.memory_limit:
+            limit = memory.parse_bytes(self.options.memory_limit)
         runner = Runner(recipe.model, recipe.optimizer, recipe.loss, recipe.split, limit)
         if limit is None and recipe.device.type != "cuda":
+            # A CPU has no limit to run into, so it gets a little room for activations.
             gradients_and_copies = 2 * sum(p.nbytes for p in recipe.model.parameters())
-            runner.memory_limit = runner.resident_bytes() + gradients_and_copies + _CPU_ROOM_BYTES
-        everything = float(recipe.data.lengths.sum())
+            runner.memory_limit = (
+                runner.resident_bytes() + gradients_and_copies + _CPU_ACTIVATION_BYTES
+            )
+
+        corpus_seconds = float(recipe.data.lengths.sum())
+        largest: dict[str, float] = {}
         with runner.transaction(0):
-            return runner.memory_limit, {
-                name: find_max_duration(runner, recipe.data, PassConfig().at(name), everything, 0)
-                for name in self.precisions
-            }
+            for precision in self.precisions:
+                config = PassConfig().at(precision)
+                largest[precision] = find_max_duration(
+                    runner, recipe.data, config, corpus_seconds, 0
+                )
+        return runner.memory_limit, largest
 
 
-def _cut_of(run: Any) -> MicroBatcher:
-    """The micro-batches that it trained with."""
+def _micro_batcher_of(run: Path) -> MicroBatcher:
+    """Give what divides a batch into the micro-batches that a run trained with."""
     store = Store(run)
     state = bundle.read(store.path(store.steps()[-1]), only=()).state
     return MicroBatcher(state["run"]["plan"]["max_duration"])
 
 
-def _wer(runs: Sequence[Assessment], baseline: Sequence[Assessment]) -> dict[str, Any]:
-    """The mean over the seeds, and its difference from the baseline's runs of the same seeds."""
-    errors, words = np.array([run.errors for run in runs]), runs[0].words
-    gaps, percent = errors - [run.errors for run in baseline], 100 / max(sum(words), 1)
+def _time_steps(
+    recipe: Recipe, stepper: Stepper, micro_batcher: MicroBatcher, batches: Sequence[Indices]
+) -> float:
+    """Take a step on each batch, and give the seconds of audio a second, not counting loading."""
+    lengths = recipe.data.lengths
+    steps = [recipe.data.load(micro_batcher(batch, lengths), seed=0, epoch=0) for batch in batches]
+    start = time.perf_counter()
+    audio_seconds = sum(stepper.step(*micro_batches).audio_seconds for micro_batches in steps)
+    hardware.synchronize(recipe.device)
+    elapsed = time.perf_counter() - start
+    if not audio_seconds:  # a user's batches need not say how long they are
+        audio_seconds = sum(float(lengths[batch].sum()) for batch in batches)
+    return audio_seconds / elapsed
+
+
+def _wer_by_stage(
+    runs: Sequence[StageAssessments], baseline: Sequence[StageAssessments]
+) -> dict[str, dict[str, Any]]:
     return {
-        "mean": errors.sum(1).mean() * percent,
-        "interval": statistics.interval(errors, words),
-        "by_seed": (errors.sum(1) * percent).tolist(),
-        "difference": gaps.sum(1).mean() * percent,
-        "difference_interval": statistics.interval(gaps, words),
+        stage: _compare_wer([run[stage] for run in runs], [run[stage] for run in baseline])
+        for stage in runs[0]
     }
 
 
-def _steps(runs: Sequence[Path]) -> dict[str, int]:
-    replayed = 0
-    for run in runs:
-        events = map(json.loads, (run / EVENTS).read_bytes().splitlines())
-        replayed += len({event["step"] for event in events if event["kind"] in _REPLAYS})
-    return {"steps": sum(Store(run).steps()[-1] for run in runs), "steps_replayed": replayed}
+def _compare_wer(runs: Sequence[Assessment], baseline: Sequence[Assessment]) -> dict[str, Any]:
+    """Give the mean WER over the seeds, and its difference from the baseline's with those seeds."""
+    errors = np.array([run.errors for run in runs])  # (seeds, utterances)
+    differences = errors - np.array([run.errors for run in baseline])
+    word_counts = runs[0].word_counts
+    percent_per_error = 100 / max(sum(word_counts), 1)
+    return {
+        "mean": errors.sum(axis=1).mean() * percent_per_error,
+        "interval": statistics.interval(errors, word_counts),
+        "by_seed": (errors.sum(axis=1) * percent_per_error).tolist(),
+        "difference": differences.sum(axis=1).mean() * percent_per_error,
+        "difference_interval": statistics.interval(differences, word_counts),
+    }
+
+
+def _count_replayed_steps(run: Path) -> int:
+    events = [json.loads(line) for line in (run / EVENTS).read_bytes().splitlines()]
+    return len({event["step"] for event in events if event["kind"] in _REPLAY_EVENTS})

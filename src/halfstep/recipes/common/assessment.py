@@ -1,10 +1,8 @@
-"""``halfstep evaluate`` for a recogniser: its errors, how sure they are, and who causes them."""
+"""``halfstep evaluate`` for a recogniser: its errors, their uncertainty, and each speaker's."""
 
-import math
 import time
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +11,15 @@ import torch
 
 from halfstep.data import audio
 from halfstep.data.audio import BadAudio
-from halfstep.data.corpus.utterance import Corpus, Problem, say_problems
+from halfstep.data.corpus.utterance import Corpus, Problem
 from halfstep.decoding import scoring, statistics
 from halfstep.engine.options import RunOptions
 from halfstep.recipes import loading
 from halfstep.recipes.capabilities import Recogniser
-from halfstep.recipes.common import corpora, recognition
+from halfstep.recipes.common import corpora, recogniser_scores
 from halfstep.recipes.common.options import SearchOptions
-from halfstep.recipes.common.recognition import Heard, Result, TimedRecogniser
+from halfstep.recipes.common.recogniser_scores import Result, normalise_for_scoring
+from halfstep.recipes.common.recognition import MAX_WHOLE_SECONDS, TimedRecogniser, Transcript
 from halfstep.runtime import distributed
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import hardware
@@ -29,61 +28,82 @@ from halfstep.runtime.system.console import track
 
 @dataclass(frozen=True)
 class Assessment:
+    """A recogniser's results on a corpus."""
+
     results: list[Result]
     left_out: int
+    """How many utterances could not be scored."""
     seconds_taken: float
     has_loss: bool = True
     """A user's recogniser gives text only."""
 
     @property
     def errors(self) -> list[int]:
+        """The number of word errors in each utterance."""
         return [result.errors for result in self.results]
 
     @property
-    def words(self) -> list[int]:
-        return [len(result.reference.split()) for result in self.results]
+    def word_counts(self) -> list[int]:
+        """The number of words in each reference."""
+        return [result.word_count for result in self.results]
 
     @property
     def speed(self) -> float:
-        """Seconds of audio recognised in a second, from cached features on."""
+        """Seconds of audio recognised in a second, not counting feature extraction."""
         return sum(result.seconds for result in self.results) / self.seconds_taken
 
     def scores(self, nbest: int | None = None) -> dict[str, Any]:
-        scores: dict[str, Any] = recognition.scores_of(self.results) | {"left_out": self.left_out}
-        if not self.has_loss:
-            del scores["loss"]
-        scores["wer_interval"] = statistics.interval(self.errors, self.words)
+        """Give what ``evaluate --json`` prints. With ``nbest``, that has the oracle WER."""
+        scores: dict[str, Any] = recogniser_scores.error_rates(self.results)
+        if self.has_loss:
+            scores["loss"] = recogniser_scores.mean_loss(self.results)
+        scores["left_out"] = self.left_out
+        scores["wer_interval"] = statistics.interval(self.errors, self.word_counts)
         if nbest:
-            fewest = sum(_fewest_errors(result, nbest) for result in self.results)
-            scores["oracle_wer"] = 100 * fewest / max(scores["words"], 1)
+            oracle_errors = sum(_oracle_errors(result, nbest) for result in self.results)
+            scores["oracle_wer"] = 100 * oracle_errors / max(scores["words"], 1)
+
         by_speaker = defaultdict(list)
-        for result in (result for result in self.results if result.speaker):
-            by_speaker[result.speaker].append((result.reference, result.heard.text))
+        for result in self.results:
+            if result.speaker:
+                by_speaker[result.speaker].append(result)
         if by_speaker:
-            counts = {who: scoring.count_errors(pairs) for who, pairs in by_speaker.items()}
-            scores["speakers"] = {who: scoring.error_rates(found) for who, found in counts.items()}
+            scores["speakers"] = {
+                speaker: recogniser_scores.error_rates(results)
+                for speaker, results in by_speaker.items()
+            }
         return scores
 
     def against(self, other: "Assessment") -> dict[str, Any]:
-        """On the utterances that both could score. A negative difference favours this one."""
-        theirs = {(result.id, result.reference): result for result in other.results}
-        pairs = [(r, theirs[key]) for r in self.results if (key := (r.id, r.reference)) in theirs]
-        if not pairs:
+        """Compare with another recogniser by a paired test, on the utterances that both scored.
+
+        ``wer`` is the other's. A negative ``difference`` favours this one.
+        """
+        other_results = {(result.id, result.reference): result for result in other.results}
+        other_errors = 0
+        differences = []
+        word_counts = []
+        for result in self.results:
+            other_result = other_results.get((result.id, result.reference))
+            if other_result is not None:
+                other_errors += other_result.errors
+                differences.append(result.errors - other_result.errors)
+                word_counts.append(result.word_count)
+        if not differences:
             raise UsageError("The two models could score no utterance in common.")
-        gaps = [ours.errors - rival.errors for ours, rival in pairs]
-        words = [len(ours.reference.split()) for ours, _ in pairs]
+        total_words = max(sum(word_counts), 1)
         return {
-            "wer": 100 * sum(rival.errors for _, rival in pairs) / max(sum(words), 1),
-            "utterances": len(pairs),
-            "difference": 100 * sum(gaps) / max(sum(words), 1),
-            "difference_interval": statistics.interval(gaps, words),
-            "p": statistics.paired_p(gaps),
+            "wer": 100 * other_errors / total_words,
+            "utterances": len(differences),
+            "difference": 100 * sum(differences) / total_words,
+            "difference_interval": statistics.interval(differences, word_counts),
+            "p": statistics.paired_p(differences),
         }
 
     def aligned_errors(self) -> str:
-        """Each utterance that has errors, worst first, with the texts above one another."""
-        wrong = sorted((r for r in self.results if r.errors), key=lambda result: -result.errors)
-        return "\n".join(map(_aligned, wrong))
+        """List the utterances with errors, worst first, each hypothesis under its reference."""
+        wrong = recogniser_scores.worst_first(self.results)
+        return "\n".join(_format_alignment(result) for result in wrong)
 
 
 def assess(
@@ -107,12 +127,10 @@ def _assess_in_batches(
 ) -> Assessment:
     with distributed.current().first_goes_first():
         clips = recogniser.clips(corpus.utterances, options)
-    corpora.require_some(clips, corpus, "score")
-    problems = corpus.problems + clips.problems
-    say_problems(problems, "'halfstep check' lists them all.")
+    problems = corpora.report_unusable(clips, corpus)
     start = time.perf_counter()
-    results = recognition.listen(recogniser, clips)
-    return Assessment(results, len(problems), time.perf_counter() - start)
+    results = recogniser_scores.recognise_all(recogniser, clips)
+    return Assessment(results, left_out=len(problems), seconds_taken=time.perf_counter() - start)
 
 
 def _assess_one_by_one(recogniser: Recogniser, corpus: Corpus) -> Assessment:
@@ -120,44 +138,70 @@ def _assess_one_by_one(recogniser: Recogniser, corpus: Corpus) -> Assessment:
     results = []
     start = time.perf_counter()
     for utterance in track(corpus.utterances, len(corpus.utterances), "Transcribing"):
-        reference = recognition.as_scored(utterance.text)
+        reference = normalise_for_scoring(utterance.text)
         if not reference:
             problems.append(Problem(utterance.id, "the transcript is empty"))
             continue
         try:
-            samples, sample_rate = audio.read(utterance.audio, recognition.MAX_WHOLE_SECONDS)
+            samples, sample_rate = audio.read(utterance.audio, MAX_WHOLE_SECONDS)
         except BadAudio as cause:
             problems.append(Problem(utterance.id, str(cause)))
             continue
-        text = recognition.as_scored(recogniser.transcribe(samples, sample_rate))
-        seconds = len(samples) / sample_rate
-        heard = Heard(text, loss=math.inf, labels=0)
-        results.append(Result(utterance.id, utterance.speaker, seconds, reference, heard))
-    say_problems(problems, "'halfstep check' lists them all.")
+        text = recogniser.transcribe(samples, sample_rate)
+        result = Result(
+            id=utterance.id,
+            speaker=utterance.speaker,
+            seconds=len(samples) / sample_rate,
+            reference=reference,
+            hypothesis=Transcript(normalise_for_scoring(text)),
+        )
+        results.append(result)
+    seconds_taken = time.perf_counter() - start
+
+    corpora.say_left_out(problems)
     if not results:
         raise UsageError("No utterance is left to score. Fix the problems named above.")
-    return Assessment(results, len(problems), time.perf_counter() - start, has_loss=False)
+    return Assessment(results, left_out=len(problems), seconds_taken=seconds_taken, has_loss=False)
 
 
-def _fewest_errors(result: Result, nbest: int) -> int:
-    others = map(recognition.as_scored, result.heard.others[: nbest - 1])
-    return min([result.errors, *(scoring.word_errors(result.reference, text) for text in others)])
+def _oracle_errors(result: Result, nbest: int) -> int:
+    """Give the fewest word errors of any of the ``nbest`` best hypotheses."""
+    errors = [result.errors]
+    for text in result.hypothesis.alternatives[: nbest - 1]:
+        errors.append(scoring.word_errors(result.reference, normalise_for_scoring(text)))
+    return min(errors)
 
 
-def _width(text: str) -> int:
-    wide = sum(unicodedata.east_asian_width(character) in "WF" for character in text)
-    return len(text) + wide - sum(unicodedata.category(character) == "Mn" for character in text)
+def _format_alignment(result: Result) -> str:
+    """Give a title, then the reference, the hypothesis and the kinds of error, in columns."""
+    columns = [("REF", "HYP", "")]
+    for expected, actual in scoring.alignment(result.reference, result.hypothesis.text):
+        columns.append((expected or "*", actual or "*", _error_letter(expected, actual)))
+    padded_columns = [_padded(column) for column in columns]
+
+    lines = [f"{result.id}: {result.errors} error(s) in {result.word_count} word(s)"]
+    lines += [" ".join(row) for row in zip(*padded_columns, strict=True)]
+    return "".join(f"{line.rstrip()}\n" for line in lines)
 
 
-def _aligned(result: Result) -> str:
-    columns: list[Sequence[str]] = [("REF", "HYP", "")]
-    for said, heard in scoring.alignment(result.reference, result.heard.text):
-        kind = "" if said == heard else "I" if said is None else "D" if heard is None else "S"
-        columns.append((said or "*", heard or "*", kind))
-    widths = [max(map(_width, column)) for column in columns]
-    lines = [
-        " ".join(cell + " " * (w - _width(cell)) for cell, w in zip(row, widths, strict=True))
-        for row in zip(*columns, strict=True)
-    ]
-    title = f"{result.id}: {result.errors} error(s) in {len(result.reference.split())} word(s)"
-    return "".join(f"{line.rstrip()}\n" for line in (title, *lines))
+def _error_letter(expected: str | None, actual: str | None) -> str:
+    """Give sclite's letter for an insertion, a deletion or a substitution."""
+    if expected == actual:
+        return ""
+    if expected is None:
+        return "I"
+    if actual is None:
+        return "D"
+    return "S"
+
+
+def _padded(cells: tuple[str, ...]) -> list[str]:
+    width = max(_display_width(cell) for cell in cells)
+    return [cell + " " * (width - _display_width(cell)) for cell in cells]
+
+
+def _display_width(text: str) -> int:
+    """Count terminal cells: a wide character takes two, and a combining mark none."""
+    wide = [character for character in text if unicodedata.east_asian_width(character) in "WF"]
+    combining = [character for character in text if unicodedata.category(character) == "Mn"]
+    return len(text) + len(wide) - len(combining)

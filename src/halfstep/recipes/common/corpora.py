@@ -1,15 +1,15 @@
-"""What every built-in recipe does with the user's data before it makes a model of it."""
+"""Reading the user's data for a built-in recipe, and reporting what had to be left out."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from halfstep.data.corpus import check
 from halfstep.data.corpus.layouts.splits import Reader
 from halfstep.data.corpus.recordings import Recordings
-from halfstep.data.corpus.utterance import Corpus, Problem, hold_out, say_problems
+from halfstep.data.corpus.utterance import Corpus, Problem, Utterance, hold_out, say_problems
 from halfstep.data.features.cache import FeatureCache
 from halfstep.engine.options import RunOptions
 from halfstep.runtime.errors import UsageError
@@ -18,29 +18,38 @@ from halfstep.runtime.system.console import say
 
 LEFT_OUT = "left_out.jsonl"
 
+HoldOut = Callable[[Sequence[Utterance]], tuple[list[Utterance], list[Utterance]]]
+"""Divides utterances into a training set and a development set."""
+
 
 def cache(options: RunOptions) -> FeatureCache:
+    """Give the run's feature cache."""
     return _shared_cache(options, files.cache_dir())
 
 
 @functools.lru_cache(maxsize=1)
 def _shared_cache(options: RunOptions, _folder: Path) -> FeatureCache:
-    """One for all sets of a run, or the validation set would evict the training set."""
+    """Make one cache for all sets of a run, or the validation set would evict the training set."""
     return FeatureCache(memory.parse_bytes(options.cache_size))
 
 
 def reader(options: RunOptions, needs_text: bool = True) -> Reader:
     """Make the reader of the user's corpora that the options ask for."""
-    return Reader(options.allow_commands, needs_text, options.encoding)
+    return Reader(
+        allow_commands=options.allow_commands, needs_text=needs_text, encoding=options.encoding
+    )
 
 
 def for_training(
     options: RunOptions,
     needs_text: bool = True,
-    hold_out: Callable[..., Any] = hold_out,
+    hold_out: HoldOut = hold_out,
     quietly: bool = False,
 ) -> tuple[Corpus, Corpus]:
-    """The training set, and the validation set: ``--valid``, the corpus's own, or one held out."""
+    """Read the training set and the validation set.
+
+    The validation set is ``--valid``, or else the corpus's development split, or else held out.
+    """
     if not options.data:
         raise UsageError("Give the data to train on: a corpus folder, or a list.")
     corpus_reader = reader(options, needs_text)
@@ -55,32 +64,59 @@ def for_training(
 
 
 def for_scoring(options: RunOptions, split: str | None, needs_text: bool = True) -> Corpus:
-    return reader(options, needs_text).split(
-        options.data, split or "test", or_all=split in (None, "test")
-    )
+    """Read a split of the data: by default the test split, or all of a corpus that has none."""
+    split = split or "test"
+    return reader(options, needs_text).split(options.data, split, or_all=split == "test")
+
+
+def say_left_out(problems: Sequence[Problem]) -> None:
+    """Name the first of the utterances that were left out, and say how to see the rest."""
+    say_problems(problems, "'halfstep check' lists them all.")
 
 
 def require_some(recordings: Recordings, corpus: Corpus, purpose: str = "train on") -> None:
-    if not len(recordings):
-        say_problems(corpus.problems + recordings.problems, "'halfstep check' lists them all.")
-        raise UsageError(f"No utterance is left to {purpose}. Mend the problems named above.")
+    """Refuse a corpus of which no utterance is usable, and name its problems."""
+    if len(recordings):
+        return
+    say_left_out(corpus.problems + recordings.problems)
+    raise UsageError(f"No utterance is left to {purpose}. Fix the problems named above.")
+
+
+def report_unusable(
+    recordings: Recordings, corpus: Corpus, purpose: str = "score"
+) -> list[Problem]:
+    """Name the utterances that are left out, and give their problems. Refuse if that is all."""
+    require_some(recordings, corpus, purpose)
+    problems = corpus.problems + recordings.problems
+    say_left_out(problems)
+    return problems
 
 
 def account(
-    corpora: Sequence[Corpus], train: Recordings, valid: Recordings, options: RunOptions
+    corpora: tuple[Corpus, Corpus], train: Recordings, valid: Recordings, options: RunOptions
 ) -> dict[str, bytes]:
-    """Say what was left out, and give the run folder's file that lists it."""
-    require_some(train, corpora[0])
-    problems = [*corpora[0].problems, *train.problems, *corpora[1].problems, *valid.problems]
+    """Say what a run leaves out, and give the entry of ``Recipe.files`` that lists it.
+
+    Args:
+        corpora: What ``for_training`` gave.
+        train: The recordings that were made of the first.
+        valid: Those made of the second.
+        options: The run's.
+    """
+    train_corpus, dev_corpus = corpora
+    require_some(train, train_corpus)
+    problems = [*train_corpus.problems, *train.problems, *dev_corpus.problems, *valid.problems]
     say_problems(problems, f"The run's {LEFT_OUT} lists them all.")
+
     if options.valid and not len(valid):
-        raise UsageError("No utterance of --valid is usable. Mend the problems named above.")
+        raise UsageError("No utterance of --valid is usable. Fix the problems named above.")
     if not len(valid):
         say("No usable utterance is held out, so the run will have no scores. Give --valid some.")
-    if shared := check.overlap(check.measured(train), check.measured(valid))["recordings"]:
-        say(f"{shared} of the validation recordings are trained on too, which flatters its scores.")
-    return {LEFT_OUT: b"".join(map(_json_line, problems))}
+    in_both = check.overlap(check.measured(train), check.measured(valid))["recordings"]
+    if in_both:
+        say(
+            f"{in_both} of the validation recordings are trained on too, which flatters its scores."
+        )
 
-
-def _json_line(problem: Problem) -> bytes:
-    return json.dumps(vars(problem)).encode() + b"\n"
+    lines = [json.dumps(dataclasses.asdict(problem)) + "\n" for problem in problems]
+    return {LEFT_OUT: "".join(lines).encode()}

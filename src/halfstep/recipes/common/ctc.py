@@ -1,91 +1,164 @@
 """What the recognisers with a CTC topology share: from frames to words, greedily or by search."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.decoding import ctc
 from halfstep.decoding.beam import Alphabet, Search, Weights
 from halfstep.decoding.words import Guess, Word, text_of
-from halfstep.recipes.common.recognition import Heard, TimedRecogniser
+from halfstep.recipes.common.recognition import AnyClip, TimedRecogniser, Transcript
 from halfstep.runtime import trees
-from halfstep.runtime.errors import UsageError
+
+BatchT = TypeVar("BatchT")
+
+# The alarm for blanks waits for this share of the run, within these bounds on the step.
+_ALARM_RUN_SHARE = 0.4
+_ALARM_EARLIEST_STEP = 50
+_ALARM_LATEST_STEP = 10_000
+_ALARM_DELETED_SHARE = 0.98
+
+
+class CtcOutput(NamedTuple):
+    """A model's output for a batch."""
+
+    log_probs: Tensor
+    """``(batch, time, classes)``"""
+    lengths: list[int]
+    """How many frames of each row are real."""
+    losses: Tensor
+    """``(batch,)``: the loss of each clip's own labels."""
+
+
+class Emission(NamedTuple):
+    """A model's output for one clip, on the host."""
+
+    log_probs: Floats
+    """``(time, classes)``"""
+    loss: float
+
+
+class Spelling(NamedTuple):
+    """A word of a language model, in a recogniser's terms."""
+
+    written: str
+    """The word as the recogniser writes it."""
+    sequences: Sequence[Sequence[int]]
+    """Each sequence of classes that gives the word. There are none if the model cannot give it."""
 
 
 class CtcRecogniser(TimedRecogniser):
+    """A recogniser that gives a class or a blank for each frame, and can take a beam search."""
+
     search: Search | None = None
-    """Without one, each frame's likeliest class is taken."""
-    weights = Weights()
-    needs_search = False
-    """Whether its classes are phones, so that it comes with a language model."""
-    model: Any
+    """Without one, decoding is greedy: each frame's likeliest class is taken."""
+    search_weights = Weights()
 
     @property
     @abstractmethod
-    def alphabet(self) -> Alphabet: ...
+    def alphabet(self) -> Alphabet:
+        """The special classes, and the length of a frame."""
 
     @property
-    def spellings(self) -> Sequence[str]:
-        """What each class writes. Phones write nothing."""
-        return ()
+    @abstractmethod
+    def class_texts(self) -> Sequence[str]:
+        """What each class writes in greedy decoding."""
 
     @abstractmethod
-    def spelled(self, word: str) -> tuple[str, Sequence[Sequence[int]]]:
-        """A word as the model writes it, and its sequences of classes, if it has any."""
+    def spell(self, word: str) -> Spelling:
+        """Spell a language model's word, which is in lower case, in the model's classes."""
 
     @abstractmethod
-    def clip(self, samples: Floats) -> Any:
-        """Audio as a clip without labels."""
+    def unlabelled_clip(self, samples: Floats) -> AnyClip:
+        """Make a clip of audio at ``sample_rate``."""
 
     @abstractmethod
-    def scored(self, clips: Sequence[Any]) -> tuple[Tensor, list[int], Tensor]:
-        """``(batch, time, classes)`` log-probabilities, their lengths, and the clips' losses."""
+    def run_model(self, clips: Sequence[AnyClip]) -> CtcOutput:
+        """Collate clips, and run the model on them."""
 
-    def use_lexicon(self, path: Path | None, encoding: str | None) -> Sequence[str]:
-        """Take the pronunciations in a file, and give the words that are known without a
-        language model."""
-        if path:
-            raise UsageError(
-                "--lexicon is for conformer-mmi. This model spells the language model's words by "
-                "itself, so leave it out."
-            )
-        return ()
-
-    def on_device(self, batch: Any) -> Any:
+    def to_device(self, batch: BatchT) -> BatchT:
+        """Move a batch to the model's device."""
         device = next(self.model.parameters()).device
-        return trees.map_tensors(lambda tensor: tensor.to(device), batch)
+        moved: BatchT = trees.map_tensors(lambda tensor: tensor.to(device), batch)
+        return moved
 
     @torch.no_grad()
-    def frames(self, clips: Sequence[Any]) -> tuple[list[NDArray[np.float32]], list[float]]:
-        """Each clip's ``(time, classes)`` log-probabilities, and the loss of its own labels."""
-        log_probs, lengths, losses = self.scored(clips)
-        rows = zip(log_probs.float().cpu().numpy(), lengths, strict=True)
-        return [row[:length] for row, length in rows], losses.tolist()
+    def emissions(self, clips: Sequence[AnyClip]) -> list[Emission]:
+        """Run the model on a batch of clips, and give each one's output without its padding."""
+        output = self.run_model(clips)
+        log_probs = output.log_probs.float().cpu().numpy()
+        rows = zip(log_probs, output.lengths, output.losses.tolist(), strict=True)
+        return [Emission(padded[:length], loss) for padded, length, loss in rows]
 
-    def _guesses(self, log_probs: NDArray[np.float32]) -> list[Guess]:
-        if self.search is None:
-            path, step = log_probs.argmax(-1).tolist(), self.alphabet.frame_seconds
-            return [Guess(tuple(ctc.words(path, self.spellings, step)), 0.0)]
-        found = self.search(log_probs, self.weights)
-        return [Guess(h.words, h.total(self.weights)) for h in found] or [Guess((), 0.0)]
+    def recognise(self, clips: Sequence[AnyClip]) -> list[Transcript]:
+        """Transcribe a batch of clips, and give the loss of each one's own labels."""
+        transcripts = []
+        for clip, emission in zip(clips, self.emissions(clips), strict=True):
+            texts = [text_of(guess.words) for guess in self._decode(emission.log_probs)]
+            transcript = Transcript(
+                text=texts[0],
+                loss=emission.loss,
+                label_count=len(clip.labels),
+                alternatives=tuple(texts[1:]),
+            )
+            transcripts.append(transcript)
+        return transcripts
 
-    def recognise(self, clips: Sequence[Any]) -> list[Heard]:
-        heard = []
-        for log_probs, loss, clip in zip(*self.frames(clips), clips, strict=True):
-            best, *others = (text_of(guess.words) for guess in self._guesses(log_probs))
-            heard.append(Heard(best, loss, len(clip.labels), tuple(others)))
-        return heard
-
-    def guesses(self, samples: Floats) -> list[Guess]:
-        """The n-best list, best first."""
-        return self._guesses(self.frames([self.clip(samples)])[0][0])
+    def n_best(self, samples: Floats) -> list[Guess]:
+        """Give the hypotheses for one window, best first."""
+        [emission] = self.emissions([self.unlabelled_clip(samples)])
+        return self._decode(emission.log_probs)
 
     def words(self, samples: Floats, timed: bool) -> list[Word]:
-        return list(self.guesses(samples)[0].words)
+        """Transcribe one window. The times cost nothing, so they are always there."""
+        return list(self.n_best(samples)[0].words)
+
+    def _decode(self, log_probs: Floats) -> list[Guess]:
+        """Give at least one hypothesis for ``(time, classes)`` log-probabilities, best first."""
+        if self.search is None:
+            best_path = log_probs.argmax(-1).tolist()
+            words = ctc.words(best_path, self.class_texts, self.alphabet.frame_seconds)
+            return [Guess(tuple(words), score=0.0)]
+        hypotheses = self.search(log_probs, self.search_weights)
+        if not hypotheses:
+            return [Guess((), score=0.0)]
+        return [Guess(each.words, each.total(self.search_weights)) for each in hypotheses]
+
+
+class PhoneRecogniser(CtcRecogniser):
+    """A recogniser whose classes are phones. It needs a search, so its run has a language model."""
+
+    @property
+    def class_texts(self) -> Sequence[str]:
+        """Nothing: only the search turns phones into words."""
+        return ()
+
+    @property
+    @abstractmethod
+    def lexicon_words(self) -> Sequence[str]:
+        """The words that have a pronunciation. There are none if the phones are letters."""
+
+    @abstractmethod
+    def use_lexicon(self, path: Path, encoding: str | None) -> None:
+        """Replace the pronunciations by those in a file."""
+
+
+def blank_alarm(scores: Mapping[str, float], step: int, total: int) -> str | None:
+    """Give a warning if the model still emits only blanks late in a run. It is a ``Recipe.alarm``.
+
+    CTC's loss falls for a while even if the model never emits anything.
+    """
+    first_step = np.clip(_ALARM_RUN_SHARE * total, _ALARM_EARLIEST_STEP, _ALARM_LATEST_STEP)
+    if step < first_step or scores["deletions"] < _ALARM_DELETED_SHARE * scores["words"]:
+        return None
+    return (
+        "Long after warm-up, the model still emits only blanks. Likely causes: a learning rate "
+        "that is too high or too low (try --lr a third as high first), transcripts that do not "
+        "match their audio (see 'halfstep check'), silent audio, or too few steps for a new head."
+    )

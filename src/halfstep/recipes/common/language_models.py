@@ -10,126 +10,39 @@ from pathlib import Path
 
 from halfstep.data.corpus.layouts import kaldi, manifests, table, workbook
 from halfstep.data.corpus.layouts.splits import Reader
-from halfstep.data.corpus.utterance import hold_out, say_problems
+from halfstep.data.corpus.utterance import hold_out
 from halfstep.data.text import arpa
 from halfstep.data.text.textfile import read_lines
-from halfstep.data.text.units import normalise, usual_case
+from halfstep.data.text.units import Case, normalise, usual_case
 from halfstep.decoding import kneser_ney
 from halfstep.decoding.language import LanguageModel, Refused
+from halfstep.recipes.common import corpora
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 from halfstep.runtime.system.files import rename, require_new_file
 
-_LISTS = {*table.SUFFIXES, *workbook.SUFFIXES, *manifests.SUFFIXES, ".fileids", ".transcription"}
+_LIST_SUFFIXES = {
+    *table.SUFFIXES,
+    *workbook.SUFFIXES,
+    *manifests.SUFFIXES,
+    ".fileids",
+    ".transcription",
+} - {".txt"}
+_AUDIO_FILE_IN_A_COLUMN = re.compile(rb"\.(wav|flac|mp3|m4a|ogg|opus)\"?[|,;\t]", re.IGNORECASE)
 _SENTENCE_MARKS = re.compile(r"</?s>", re.IGNORECASE)
-_LISTED_AUDIO = re.compile(rb"\.(wav|flac|mp3|m4a|ogg|opus)\"?[|,;\t]", re.IGNORECASE)
-_PLAIN = "To take all of a text, save it as .txt with a sentence on each line."
-_CONTROL = re.compile("[\x01-\x08\x0e-\x1f]")
-_CASE_SAMPLE = 10_000
+_CONTROL_CHARACTER = re.compile("[\x01-\x08\x0e-\x1f]")
+_DIGIT_IN_FIRST_WORD = re.compile(r"\S*\d")
 
+# How much of a file is looked at to tell what it holds.
+_SAMPLED_BYTES = 1000
+_SAMPLED_LINES = 10_000
+_MIN_CHARACTERS_PER_CONTROL = 50
 
-def write(
-    sources: Sequence[Path],
-    order: int,
-    out: Path | None,
-    hold_some: bool = True,
-    *,
-    encoding: str | None = None,
-) -> None:
-    """To a new file, whole or not at all, or to standard output."""
-    if out:
-        require_new_file(out)
-    parts = (part.encode() for part in _estimate(sources, order, hold_some, encoding))
-    if out is None:
-        sys.stdout.buffer.writelines(parts)
-        return
-    partial, opener = (
-        out.with_name(f".{out.name}.partial"),
-        gzip.open if out.suffix == ".gz" else open,
-    )
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with opener(partial, "wb") as file:
-            file.writelines(parts)
-        rename(partial, out)
-    except OSError as error:
-        raise UsageError(f"Cannot write {out}: {error.strerror}.") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-
-
-def _estimate(
-    sources: Sequence[Path], order: int, hold_some: bool, encoding: str | None
-) -> Iterator[str]:
-    """An ARPA file in parts, of text that is normalised as transcripts are."""
-    if not 1 <= order <= kneser_ney.MAX_ORDER:
-        raise UsageError(f"--order must be from 1 to {kneser_ney.MAX_ORDER}, not {order}.")
-    lines = _lines(sources, hold_some, encoding)
-    case = usual_case(lines[:: len(lines) // _CASE_SAMPLE + 1])
-
-    def words(line: str) -> list[str]:
-        if "<" not in line:
-            return normalise(line, case).split()
-        found = normalise(_SENTENCE_MARKS.sub(" ", line), case).split()
-        return [kneser_ney.UNKNOWN if word == "<UNK>" else word for word in found]
-
-    if not any(map(words, lines)):
-        named = ", ".join(map(str, sources))
-        raise UsageError(f"There is no word in {named}. Give a text with a sentence on each line.")
-    return kneser_ney.arpa(filter(None, map(words, lines)), order)
-
-
-def _is_corpus(source: Path) -> bool:
-    suffix = Path(source.name.removesuffix(".gz")).suffix.lower()
-    is_kaldi = source.name in kaldi.FILES and (source.parent / kaldi.RECORDINGS).is_file()
-    if source.is_dir() or is_kaldi or suffix in _LISTS - {".txt"}:
-        return True
-    with suppress(OSError), source.open("rb") as file:
-        return bool(_LISTED_AUDIO.search(file.read(1000).replace(b"\0", b"")))
-    return False
-
-
-def _sentences(path: Path, encoding: str | None) -> list[str]:
-    lines = read_lines(path, encoding)
-    first = [line for line in lines[:_CASE_SAMPLE] if line.strip()]
-    controls = len(_CONTROL.findall(sample := " ".join(first)))
-    if "\\data\\" in first or controls > len(sample) / 50:
-        kind = "binary data" if controls else "a language model already"
-        raise UsageError(f"{path} is {kind}. Give a text with a sentence on each line.")
-    starts = {line.split()[0] for line in first if re.match(r"\S*\d", line)}
-    if path.name == "text" and first and len(starts) == len(first):
-        say(f"Reading {path} as Kaldi's, without the id that starts each line.")
-        return ["".join(line.split(maxsplit=1)[1:]) for line in lines]
-    return lines
-
-
-def _lines(sources: Sequence[Path], hold_some: bool, encoding: str | None) -> list[str]:
-    """Of the corpora only what ``train`` would train on, so that tuning and scores stay honest."""
-    lines = [
-        line
-        for source in sources
-        if not _is_corpus(source)
-        for line in _sentences(source, encoding)
-    ]
-    if listed := list(filter(_is_corpus, sources)):
-        try:
-            train, dev = Reader(allow_commands=True, encoding=encoding).training(
-                listed
-            )  # no audio is read
-        except UsageError as error:
-            raise UsageError(f"{error} {_PLAIN}") from None
-        say_problems(train.problems, "'halfstep check' lists them all.")
-        taken = (
-            hold_out(train.utterances)[0] if hold_some and not dev.utterances else train.utterances
-        )
-        say(f"Taking the {len(taken):,} transcripts that a run would train on. {_PLAIN}")
-        lines += [utterance.text for utterance in taken]
-    return lines
+_PLAIN_TEXT_HINT = "To take all of a text, save it as .txt with a sentence on each line."
 
 
 def load(path: Path, more_words: Iterable[str] = (), encoding: str | None = None) -> LanguageModel:
-    """An ARPA file, gzipped or not, or a KenLM binary."""
+    """Open an ARPA file, gzipped or not, or a KenLM binary. ``more_words`` get its unknown word."""
     words = arpa.vocabulary(path, encoding)
     try:
         if arpa.is_binary(path):
@@ -139,9 +52,10 @@ def load(path: Path, more_words: Iterable[str] = (), encoding: str | None = None
             with suppress(Refused):
                 return LanguageModel(path, words, more_words)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            with (tidy := Path(folder, "lm.arpa")).open("w", encoding="utf-8", newline="") as file:
+            tidy_copy = Path(folder, "lm.arpa")
+            with tidy_copy.open("w", encoding="utf-8", newline="") as file:
                 file.writelines(arpa.tidied(path, encoding))
-            return LanguageModel(tidy, words, more_words)
+            return LanguageModel(tidy_copy, words, more_words)
     except Refused as reason:
         raise UsageError(
             f"KenLM cannot read {path}: {reason}. Make it again, as ARPA of order "
@@ -151,3 +65,124 @@ def load(path: Path, more_words: Iterable[str] = (), encoding: str | None = None
         raise UsageError(
             f"Cannot write a tidy copy of {path}: {error.strerror}. Make room, or set TMPDIR."
         ) from None
+
+
+def write(
+    sources: Sequence[Path],
+    order: int,
+    out: Path | None,
+    *,
+    skip_held_out: bool = True,
+    encoding: str | None = None,
+) -> None:
+    """Estimate an n-gram language model, and write it in ARPA format.
+
+    Args:
+        sources: Texts with a sentence on each line, or corpora.
+        order: The longest n-gram.
+        out: A new file, which is written whole or not at all. ``None`` is standard output.
+        skip_held_out: Leave out what a run would hold out of a corpus without a development set.
+        encoding: The value of ``--encoding``.
+    """
+    if out:
+        require_new_file(out)
+    if not 1 <= order <= kneser_ney.MAX_ORDER:
+        raise UsageError(f"--order must be from 1 to {kneser_ney.MAX_ORDER}, not {order}.")
+
+    lines = _read_sources(sources, skip_held_out, encoding)
+    stride = len(lines) // _SAMPLED_LINES + 1
+    case = usual_case(lines[::stride])
+    if not any(_sentences(lines, case)):
+        names = ", ".join(str(source) for source in sources)
+        raise UsageError(f"There is no word in {names}. Give a text with a sentence on each line.")
+
+    chunks = (chunk.encode() for chunk in kneser_ney.arpa(_sentences(lines, case), order))
+    if out is None:
+        sys.stdout.buffer.writelines(chunks)
+    else:
+        _write_file(out, chunks)
+
+
+def _write_file(out: Path, chunks: Iterable[bytes]) -> None:
+    partial = out.with_name(f".{out.name}.partial")
+    open_file = gzip.open if out.suffix == ".gz" else open
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with open_file(partial, "wb") as file:
+            file.writelines(chunks)
+        rename(partial, out)
+    except OSError as error:
+        raise UsageError(f"Cannot write {out}: {error.strerror}.") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _sentences(lines: Iterable[str], case: Case) -> Iterator[list[str]]:
+    """Give the words of each line that has any, normalised as transcripts are."""
+    for line in lines:
+        if "<" in line:
+            words = normalise(_SENTENCE_MARKS.sub(" ", line), case).split()
+            words = [kneser_ney.UNKNOWN if word == "<UNK>" else word for word in words]
+        else:
+            words = normalise(line, case).split()
+        if words:
+            yield words
+
+
+def _read_sources(sources: Sequence[Path], skip_held_out: bool, encoding: str | None) -> list[str]:
+    lines = []
+    corpus_sources = []
+    for source in sources:
+        if _is_corpus(source):
+            corpus_sources.append(source)
+        else:
+            lines += _read_text(source, encoding)
+    if corpus_sources:
+        lines += _training_transcripts(corpus_sources, skip_held_out, encoding)
+    return lines
+
+
+def _is_corpus(source: Path) -> bool:
+    suffix = Path(source.name.removesuffix(".gz")).suffix.lower()
+    is_kaldi = source.name in kaldi.FILES and (source.parent / kaldi.RECORDINGS).is_file()
+    if source.is_dir() or is_kaldi or suffix in _LIST_SUFFIXES:
+        return True
+    with suppress(OSError), source.open("rb") as file:
+        start = file.read(_SAMPLED_BYTES).replace(b"\0", b"")  # UTF-16 then looks like ASCII
+        return _AUDIO_FILE_IN_A_COLUMN.search(start) is not None
+    return False
+
+
+def _read_text(path: Path, encoding: str | None) -> list[str]:
+    """Read a file with a sentence on each line, which in Kaldi's ``text`` follows an id."""
+    lines = read_lines(path, encoding)
+    sample = [line for line in lines[:_SAMPLED_LINES] if line.strip()]
+    sample_text = " ".join(sample)
+    controls = len(_CONTROL_CHARACTER.findall(sample_text))
+    if "\\data\\" in sample or controls > len(sample_text) / _MIN_CHARACTERS_PER_CONTROL:
+        kind = "binary data" if controls else "a language model already"
+        raise UsageError(f"{path} is {kind}. Give a text with a sentence on each line.")
+
+    ids = {line.split()[0] for line in sample if _DIGIT_IN_FIRST_WORD.match(line)}
+    if path.name == "text" and sample and len(ids) == len(sample):
+        say(f"Reading {path} as Kaldi's, without the id that starts each line.")
+        return ["".join(line.split(maxsplit=1)[1:]) for line in lines]
+    return lines
+
+
+def _training_transcripts(
+    sources: Sequence[Path], skip_held_out: bool, encoding: str | None
+) -> list[str]:
+    """Give only what a run would train on, so that tuning and scores stay honest."""
+    reader = Reader(allow_commands=True, encoding=encoding)  # no audio is read, so none is run
+    try:
+        train, dev = reader.training(sources)
+    except UsageError as error:
+        raise UsageError(f"{error} {_PLAIN_TEXT_HINT}") from None
+    corpora.say_left_out(train.problems)
+    utterances = train.utterances
+    if skip_held_out and not dev.utterances:
+        utterances, _ = hold_out(utterances)
+    say(f"Taking the {len(utterances):,} transcripts that a run would train on. {_PLAIN_TEXT_HINT}")
+    return [utterance.text for utterance in utterances]

@@ -1,203 +1,201 @@
-"""transformers' models: finding and loading one, keeping its description in a run, and LoRA."""
+"""Recognisers that are transformers models: where one comes from, loading it, and exporting it."""
 
 import json
 import re
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
 
 from halfstep.checkpoint.store import Store
+from halfstep.engine.options import RunOptions
 from halfstep.recipes import registry
-from halfstep.recipes.common.options import LoraOptions
-from halfstep.recipes.store import saved
-from halfstep.runtime.errors import UsageError, first_line
-from halfstep.runtime.system import extras
-from halfstep.runtime.system.console import is_interactive
+from halfstep.recipes.capabilities import Exporter
+from halfstep.recipes.common import hugging_face
+from halfstep.recipes.common.hugging_face import HfExtractor, HfModel
+from halfstep.recipes.common.recognition import TimedRecogniser
+from halfstep.recipes.store import description, saved
+from halfstep.runtime.errors import UsageError
 
-_PACKAGES = "'transformers>=5' peft"
-_LORA_RANK = 16
-_WEIGHT_DECAY = 0.01
-
-
-def library() -> Any:
-    transformers = extras.require("transformers", "A pretrained model", _PACKAGES)
-    if int(transformers.__version__.partition(".")[0]) < 5:
-        remedy = extras.install_command(_PACKAGES)
-        raise UsageError(f"This needs transformers 5 or newer. Run: {remedy}")
-    transformers.logging.set_verbosity_error()
-    if not is_interactive():
-        transformers.logging.disable_progress_bar()
-    return transformers
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 def is_foreign(model: Path) -> bool:
-    """Whether it is a folder that transformers saved, or else could be a name on the hub."""
+    """Tell whether ``model`` is a folder that transformers saved, or could be a name on the hub."""
     if not model.exists():
-        return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", model.as_posix())) and not _is_typo(model)
+        if not _HUB_NAME.fullmatch(model.as_posix()):
+            return False
+        # Where runs/a is a run, runs/b is a typo.
+        return not any(model.parent.glob("*/metrics.jsonl"))
     try:
         return "model_type" in json.loads((model / "config.json").read_bytes())
     except (OSError, ValueError, TypeError):
         return False
 
 
-def _is_typo(name: Path) -> bool:
-    """``runs/b`` where ``runs/a`` is a run."""
-    return any(name.parent.glob("*/metrics.jsonl"))
-
-
-@contextmanager
-def loading(name: str) -> Iterator[Any]:
-    """The library, with its failures turned into one message."""
-    transformers = library()
-    try:
-        yield transformers
-    except (UsageError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # the hub, its client, JSON, pickle and safetensors each have kinds
-        if Path(name).exists():
-            raise UsageError(f"Cannot load {name}: {first_line(error)}.") from None
-        raise UsageError(
-            f"{name} is no folder here, and the hub does not give it ({first_line(error)}). Check "
-            "the name and the network; a private model needs HF_TOKEN."
-        ) from None
-
-
-def configuration(name: str) -> Any:
-    with loading(name) as transformers:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-
-
 def recipe_of(name: str) -> str:
     """Give the built-in recipe that fine-tunes and runs a transformers model."""
-    config = configuration(name)
+    config = hugging_face.load_config(name)
+    families = []
     for recipe in registry.BUILT_IN:
-        if registry.spec(recipe).accepts_pretrained(config):
+        spec = registry.spec(recipe)
+        if spec.accepts_pretrained(config):
             return recipe
+        if spec.loaded and issubclass(spec.loaded, PretrainedRecogniser):
+            families.append(spec.loaded.family)
     raise UsageError(
-        f"{name} is a {config.model_type} model. halfstep takes Whisper, and wav2vec2 with its "
-        "relatives (XLS-R, HuBERT, WavLM)."
+        f"{name} is a {config.model_type} model. halfstep takes {', and '.join(families)}."
     )
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a recipe's model comes from: the run itself on a resume, another run, or elsewhere."""
+    """Where a recipe's model comes from: transformers, another run, or the run that is resumed."""
 
     name: str
-    """What transformers loads the configuration and the tokenizer from."""
+    """What transformers loads the config and the tokenizer from."""
     run: Path | None = None
     """The folder with ``model.json``, if the model is halfstep's."""
     source: saved.Saved | None = None
-    """Another run's weights."""
+    """The weights of that run, unless it is resumed: the engine then loads them later."""
 
     @property
-    def resumes(self) -> bool:
-        return bool(self.run and not self.source)
+    def is_resumed(self) -> bool:
+        """Whether the model must be made exactly as its run trained it, with its adapters."""
+        return self.run is not None and self.source is None
 
     @classmethod
-    def of_run(cls, folder: Path, source: saved.Saved | None = None) -> "Origin":
-        return cls(str(folder / saved.PRETRAINED), folder, source)
+    def of_run(cls, folder: Path, source: saved.Saved | None = None) -> Self:
+        """Give the origin of the model in a run or model folder."""
+        return cls(name=str(folder / saved.PRETRAINED), run=folder, source=source)
 
     @classmethod
-    def of(cls, model: Path, recipe: str) -> "Origin":
+    def of(cls, model: Path, recipe: str) -> Self:
+        """Find a model that the user has named, and refuse it if it is another recipe's."""
         if is_foreign(model):
-            origin, kind = cls(model.as_posix()), recipe_of(model.as_posix())
+            origin = cls(name=model.as_posix())
+            its_recipe = recipe_of(origin.name)
         else:
             source = saved.find(model)
-            origin, kind = cls.of_run(source.folder, source), source.config.recipe
-        if kind != recipe:
-            raise UsageError(f"{model} is a model for the recipe {kind}, not for {recipe}.")
+            origin = cls.of_run(source.folder, source)
+            its_recipe = source.config.recipe
+        if its_recipe != recipe:
+            raise UsageError(f"{model} is a model for the recipe {its_recipe}, not for {recipe}.")
         return origin
 
     @classmethod
-    def for_training(cls, options: LoraOptions, recipe: str) -> "Origin":
+    def for_training(cls, options: RunOptions, recipe: str) -> Self:
+        """Give the run itself if it is resumed, or else the model in ``--from``."""
         if options.out and Store(options.out).steps():
             return cls.of_run(options.out)
         assert options.start_from is not None
         return cls.of(options.start_from, recipe)
 
-    def model(
-        self, kind: str, lora_rank: int | None, targets: Sequence[str]
-    ) -> tuple[Any, set[str]]:
-        """The stock model, and the names of the weights that its checkpoint lacks.
 
-        A run's LoRA of ``lora_rank`` is merged. On a resume the weights are yet to be loaded.
-        """
-        config, missing = configuration(self.name), set[str]()
-        with loading(self.name) as transformers:
-            auto = getattr(transformers, kind)
-            if self.run is None:
-                options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
-                model, found = auto.from_pretrained(self.name, weights_only=True, **options)
-                missing = set(found["missing_keys"])
-            else:
-                model = auto.from_config(config, dtype=torch.float32)
-                if model.can_generate():
-                    settings = transformers.GenerationConfig.from_pretrained(self.name)
-                    model.generation_config = settings
-        if self.source:
-            adapted = lora_rank and add_lora(model, lora_rank, targets)
-            self.source.load_into(model)
-            if adapted:
-                adapted.merge_and_unload()
-                model.requires_grad_(True)
-        return model.eval(), missing
+class PretrainedRecogniser(TimedRecogniser, Exporter):
+    """A recogniser around a transformers model, which can be fine-tuned whole or with LoRA.
 
+    It is made in two steps. The constructor loads ``hf_model``, which a new run may then change,
+    along with ``lora_rank``. ``build_model`` then makes ``model``, which shares its weights.
+    """
 
-def lora_rank(options: LoraOptions) -> int | None:
-    return options.lora_rank or (_LORA_RANK if options.lora else None)
+    recipe_name: ClassVar[str]
+    family: ClassVar[str]
+    """The transformers models that it takes, in words, for a message."""
+    auto_class: ClassVar[str]
+    """The name of the class in transformers that loads them."""
+    lora_targets: ClassVar[tuple[str, ...]]
+    """The names of the linear layers that get adapters."""
 
+    hf_model: HfModel
+    extractor: HfExtractor
+    lora_rank: int | None
+    missing_weights: set[str]
+    """The names of the weights that the pretrained checkpoint lacks."""
 
-def add_lora(model: Any, rank: int, targets: Sequence[str]) -> Any:
-    """Put adapters into the model and freeze the rest. The result can merge them."""
-    peft = extras.require("peft", "LoRA", _PACKAGES)
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(targets))
-    adapted = peft.LoraModel(model, config, "default")
-    vars(model).pop("peft_config", None)  # or it would be saved as an adapter, also once merged
-    return adapted
+    def __init__(self, origin: Origin, options: RunOptions) -> None:
+        stored_rank = None
+        if origin.run:
+            stored_rank = description.read(origin.run, lambda stored: stored["lora_rank"])
+        self.hf_model, self.missing_weights = self._make_hf_model(origin)
+        if origin.source:
+            self._load_merged(origin.source, stored_rank)
+        self.hf_model.eval()
+        self.lora_rank = stored_rank if origin.is_resumed else None
 
+    @classmethod
+    def create(cls, folder: Path, options: RunOptions) -> Self:
+        """Make the model that a run folder describes, with its adapters if it has any."""
+        recogniser = cls(Origin.of_run(folder), options)
+        recogniser.build_model(options.device)
+        return recogniser
 
-def description_files(*parts: Any) -> dict[str, bytes]:
-    """What the parts' ``save_pretrained`` write, by their names in a run folder."""
-    with tempfile.TemporaryDirectory() as folder:
-        for part in parts:
+    @classmethod
+    def load(cls, path: Path, options: RunOptions) -> Self:
+        """Open a run, a transformers folder or a model on the hub, with any adapters merged."""
+        recogniser = cls(Origin.of(path, cls.recipe_name), options)
+        recogniser.build_model(options.device)
+        return recogniser
+
+    def build_model(self, device: str | None) -> None:
+        """Make ``model`` on a device, in evaluation mode, with LoRA if ``lora_rank`` is set."""
+        if self.lora_rank:
+            hugging_face.add_lora(self.hf_model, self.lora_rank, self.lora_targets)
+        self.hf_model.to(device)
+        self.model = self.trainable_model().eval()
+
+    @abstractmethod
+    def trainable_model(self) -> nn.Module:
+        """Freeze what is never trained, and give halfstep's forward pass over ``hf_model``."""
+
+    @abstractmethod
+    def processor(self) -> Any:
+        """Make the transformers processor, which pairs the feature extractor with the tokenizer."""
+
+    def export(self, folder: Path) -> None:
+        """Write a folder that transformers loads."""
+        for part in (self.hf_model, self.extractor, self.processor()):
             part.save_pretrained(folder)
-        return {f"{saved.PRETRAINED}/{p.name}": p.read_bytes() for p in Path(folder).iterdir()}
 
+    def export_hint(self, folder: Path) -> str:
+        """Say how transformers loads the folder."""
+        return f"pipeline('automatic-speech-recognition', model={str(folder)!r}) loads it."
 
-def optimizer(model: nn.Module, lr: float, head: Sequence[Any] = (), head_lr: float = 0) -> Any:
-    rest = [p for p in model.parameters() if p.requires_grad and not any(p is h for h in head)]
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in rest if p.ndim > 1]},
-        {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},
-        {"params": list(head), "lr": head_lr},
-    ]
-    used = [group for group in groups if group["params"]]
-    return torch.optim.AdamW(used, lr, (0.9, 0.98), weight_decay=_WEIGHT_DECAY, fused=True)
+    def require_weights(self, origin: Origin, optional: Sequence[str]) -> None:
+        """Refuse a checkpoint that lacks a weight, unless its name contains one of ``optional``."""
+        for key in sorted(self.missing_weights):
+            if not any(part in key for part in optional):
+                raise UsageError(f"{origin.name} is incomplete: it lacks '{key}'.")
 
+    def _make_hf_model(self, origin: Origin) -> tuple[HfModel, set[str]]:
+        """Give the model and its missing weights. A run's model has random weights so far."""
+        config = hugging_face.load_config(origin.name)
+        with hugging_face.loading(origin.name) as transformers:
+            auto_class = getattr(transformers, self.auto_class)
+            if origin.run is None:
+                model, loading_info = auto_class.from_pretrained(
+                    origin.name,
+                    config=config,
+                    dtype=torch.float32,
+                    weights_only=True,
+                    output_loading_info=True,
+                )
+                return model, set(loading_info["missing_keys"])
+            model = auto_class.from_config(config, dtype=torch.float32)
+            if model.can_generate():
+                model.generation_config = transformers.GenerationConfig.from_pretrained(origin.name)
+            return model, set()
 
-def plan(
-    seconds: float,
-    on_gpu: bool,
-    cpu_hours: float,
-    gpu_hours: float,
-    batch_seconds_at_an_hour: float,
-) -> dict[str, Any]:
-    """The default batch and epochs, so that a run goes through about that many hours of audio."""
-    budget = 3600 * (gpu_hours if on_gpu else cpu_hours)
-    epochs = min(max(round(budget / seconds), 3 if on_gpu else 1), 30 if on_gpu else 10)
-    # Many small updates teach more than few large ones, until there are some thousands.
-    grown = batch_seconds_at_an_hour * (epochs * seconds / 3600) ** 0.5
-    batch_seconds = min(max(grown, 8), 640, max(seconds / 4, 5))
-    return {"epochs": epochs, "batch_seconds": float(round(batch_seconds))}
-
-
-def export_hint(folder: Path) -> str:
-    """Say how transformers loads an exported recogniser."""
-    return f"pipeline('automatic-speech-recognition', model={str(folder)!r}) loads it."
+    def _load_merged(self, source: saved.Saved, lora_rank: int | None) -> None:
+        """Load a run's weights, and merge its adapters into them if it has any."""
+        if not lora_rank:
+            source.load_into(self.hf_model)
+            return
+        lora_model = hugging_face.add_lora(self.hf_model, lora_rank, self.lora_targets)
+        source.load_into(self.hf_model)
+        lora_model.merge_and_unload()
+        self.hf_model.requires_grad_(True)

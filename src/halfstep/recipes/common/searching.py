@@ -1,22 +1,22 @@
 """Giving a recogniser a beam search, with weights that are tuned once and saved."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from halfstep.data.corpus.utterance import Corpus, Utterance, kind_of, say_problems
-from halfstep.decoding import tuning
-from halfstep.decoding.beam import Search, Weights
+from halfstep.data.corpus.utterance import Corpus, Utterance, kind_of
+from halfstep.decoding.beam import Hypothesis, Search, Weights
+from halfstep.decoding.tuning import tune
 from halfstep.engine.options import RunOptions
 from halfstep.recipes import registry
-from halfstep.recipes.capabilities import LoadedModel
-from halfstep.recipes.common import corpora, language_models, pretrained, recognition
-from halfstep.recipes.common.ctc import CtcRecogniser
+from halfstep.recipes.capabilities import LoadedModel, Recogniser
+from halfstep.recipes.common import corpora, language_models, pretrained
+from halfstep.recipes.common.ctc import CtcRecogniser, PhoneRecogniser
 from halfstep.recipes.common.options import DEFAULT_BEAM, SearchOptions
+from halfstep.recipes.common.recogniser_scores import normalise_for_scoring, scoring_batches
+from halfstep.recipes.common.recognition import ClipSet
 from halfstep.recipes.store import saved, tunings
 from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.store.tunings import Tuning
@@ -24,125 +24,220 @@ from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.system.console import say
 
 OWN_LM = "lm.arpa"
+"""The language model in the run folder of a ``PhoneRecogniser``."""
 
-_MOST_TUNING_UTTERANCES = 500
+_MAX_TUNING_UTTERANCES = 500
+_WORDS_SHOWN = 10
 
 
 def usable_part(search: SearchOptions, loaded: type[LoadedModel] | None) -> SearchOptions:
     """Give as much of a search as a model of that class takes."""
     if loaded is None or not issubclass(loaded, CtcRecogniser):
         return SearchOptions()
-    if loaded.needs_search:
+    if issubclass(loaded, PhoneRecogniser):
         return search
-    return replace(search, lexicon=None) if search.lm else SearchOptions()
-
-
-def search_of(
-    speech: CtcRecogniser, lm: Path, asked: SearchOptions, encoding: str | None = None
-) -> Search:
-    own = speech.use_lexicon(asked.lexicon, encoding)
-    model = language_models.load(lm, own, encoding)
-    spelled = dict(speech.spelled(word) for word in model.numbers)
-    pairs = [(word, way) for word, ways in spelled.items() for way in ways]
-    if not any(model.knows(word) for word, _ in pairs):
-        raise UsageError(f"The model can say no word of {lm}. Give one of the model's language.")
-    if lost := sorted(word for word, ways in spelled.items() if not ways):
-        lacks = "The lexicon lacks" if own else "The model cannot spell"
-        say(f"{lacks} {len(lost):,} word(s) of {lm.name}, such as: {' '.join(lost[:10])}")
-    rescorer = (
-        language_models.load(asked.rescore_lm, encoding=encoding) if asked.rescore_lm else None
-    )
-    beam = max(asked.beam or DEFAULT_BEAM, asked.nbest or 0)
-    return Search(pairs, speech.alphabet, model, rescorer, beam)
+    if search.lm is None:
+        return SearchOptions()
+    return replace(search, lexicon=None)
 
 
 def equip(
-    speech: Any,
+    recogniser: Recogniser,
     model: Path,
-    asked: SearchOptions,
+    search: SearchOptions,
     options: RunOptions,
-    scored: Sequence[Utterance] = (),
+    to_score: Sequence[Utterance] = (),
 ) -> None:
-    """Set ``speech.search`` and its weights, if a language model is asked for or comes with it."""
-    if not isinstance(speech, CtcRecogniser):
-        if asked.first_given():
+    """Give a recogniser its beam search, if a language model is asked for or comes with it.
+
+    Args:
+        recogniser: Gets its ``search`` and ``search_weights``.
+        model: Where it was loaded from.
+        search: The flags of the search.
+        options: The command's. They say how data is read.
+        to_score: What it will be scored on. It is said if the search was tuned on any of that.
+    """
+    given_flag = search.first_given()
+    if not isinstance(recogniser, CtcRecogniser):
+        if given_flag:
             takers = ", ".join(registry.offering(CtcRecogniser))
-            raise UsageError(f"{asked.first_given()} is for {takers}. Leave it out.")
+            raise UsageError(f"{given_flag} is for {takers}. Leave it out.")
         return
+
     home = None if pretrained.is_foreign(model) else saved.home_of(model)
-    lm = asked.lm or (home / OWN_LM if home and speech.needs_search else None)
+    lm = search.lm
+    if lm is None and home and isinstance(recogniser, PhoneRecogniser):
+        lm = home / OWN_LM
     if lm is None:
-        if asked.first_given():
+        if given_flag:
             raise UsageError(
-                f"{asked.first_given()} needs a language model. Give --lm too; 'halfstep lm' makes "
-                "one."
+                f"{given_flag} needs a language model. Give --lm too; 'halfstep lm' makes one."
             )
         return
-    given = {"lm": asked.lm_weight, "word_bonus": asked.word_bonus}
-    is_all_given = None not in given.values() and not asked.rescore_lm
-    if is_all_given and asked.valid:
+
+    needs_tuning = _needs_tuning(search)
+    if search.valid and not needs_tuning:
         raise UsageError("With --lm-weight and --word-bonus, nothing is tuned. Leave out --valid.")
-    speech.search = search_of(speech, lm, asked, options.encoding)
-    tuned = None if is_all_given else _tuning(speech, home, lm, asked, options)
-    if tuned and (shared := len(set(tuned.on) & set(map(tunings.mark, scored)))):
-        say(f"The search was tuned on {shared} of these utterances, which flatters their score.")
-    chosen = {name: value for name, value in given.items() if value is not None}
-    speech.weights = replace(tuned.weights if tuned else Weights(), **chosen)
+    recogniser.search = make_search(recogniser, lm, search, options.encoding)
+
+    weights = Weights()
+    tuning = _saved_or_new_tuning(recogniser, home, lm, search, options) if needs_tuning else None
+    if tuning:
+        _say_if_tuned_on(tuning, to_score)
+        weights = tuning.weights
+    if search.lm_weight is not None:
+        weights = replace(weights, lm=search.lm_weight)
+    if search.word_bonus is not None:
+        weights = replace(weights, word_bonus=search.word_bonus)
+    recogniser.search_weights = weights
 
 
-def _tuning(
-    speech: Any, home: Path | None, lm: Path, asked: SearchOptions, options: RunOptions
+def make_search(
+    recogniser: CtcRecogniser, lm: Path, search: SearchOptions, encoding: str | None = None
+) -> Search:
+    """Make a beam search over the words of a language model and of the recogniser's lexicon."""
+    lexicon_words = _lexicon_words(recogniser, search.lexicon, encoding)
+    language_model = language_models.load(lm, lexicon_words, encoding)
+
+    sequences_by_word = dict(recogniser.spell(word) for word in language_model.numbers)
+    spellings = [
+        (word, sequence) for word, sequences in sequences_by_word.items() for sequence in sequences
+    ]
+    if not any(language_model.knows(word) for word, _ in spellings):
+        raise UsageError(f"The model can say no word of {lm}. Give one of the model's language.")
+    lost = sorted(word for word, sequences in sequences_by_word.items() if not sequences)
+    if lost:
+        cause = "The lexicon lacks" if lexicon_words else "The model cannot spell"
+        examples = " ".join(lost[:_WORDS_SHOWN])
+        say(f"{cause} {len(lost):,} word(s) of {lm.name}, such as: {examples}")
+
+    rescorer = None
+    if search.rescore_lm:
+        rescorer = language_models.load(search.rescore_lm, encoding=encoding)
+    beam = max(search.beam or DEFAULT_BEAM, search.nbest or 0)
+    return Search(spellings, recogniser.alphabet, language_model, rescorer, beam)
+
+
+def _lexicon_words(
+    recogniser: CtcRecogniser, lexicon: Path | None, encoding: str | None
+) -> Sequence[str]:
+    """Apply ``--lexicon``, and give the words that are known without a language model."""
+    if isinstance(recogniser, PhoneRecogniser):
+        if lexicon:
+            recogniser.use_lexicon(lexicon, encoding)
+        return recogniser.lexicon_words
+    if lexicon:
+        takers = ", ".join(registry.offering(PhoneRecogniser))
+        raise UsageError(
+            f"--lexicon is for {takers}. This model spells the language model's words by itself, "
+            "so leave it out."
+        )
+    return ()
+
+
+def _needs_tuning(search: SearchOptions) -> bool:
+    """Tell whether a weight is left open. The rescoring model's share has no flag."""
+    return search.lm_weight is None or search.word_bonus is None or search.rescore_lm is not None
+
+
+def _say_if_tuned_on(tuning: Tuning, to_score: Sequence[Utterance]) -> None:
+    digests = {tunings.utterance_digest(utterance) for utterance in to_score}
+    in_both = len(digests.intersection(tuning.on))
+    if in_both:
+        say(f"The search was tuned on {in_both} of these utterances, which flatters their score.")
+
+
+def _saved_or_new_tuning(
+    recogniser: CtcRecogniser,
+    home: Path | None,
+    lm: Path,
+    search: SearchOptions,
+    options: RunOptions,
 ) -> Tuning | None:
-    """The one saved for this model and these files, or else a new one, or else a sibling's."""
-    key = tunings.key(speech.model, [lm, asked.rescore_lm, asked.lexicon])
-    alike = [found for found in tunings.read(home, key) if found.files == key[1]]
-    exact = [found for found in alike if found.model == key[0]]
-    if exact and not asked.valid:
-        return min(exact, key=lambda found: found.by_request)
-    dev = _development_set(home, asked, options)
-    some = [u for u in dev.utterances if kind_of(u.split) != "test"]
-    clips = speech.clips(some[:: len(some) // _MOST_TUNING_UTTERANCES + 1], options)
-    if asked.valid and not len(clips):
-        say_problems(dev.problems + clips.problems, "'halfstep check' lists them all.")
-        raise UsageError("--valid has no usable utterance outside a test split. Give other data.")
+    """Give the tuning that is saved for these weights and files, or else make and save one.
+
+    With no development set, that of another checkpoint of the run serves, if there is one.
+    """
+    key = tunings.key_of(recogniser.model, [lm, search.rescore_lm, search.lexicon])
+    same_files = [tuning for tuning in tunings.read(home, key) if tuning.files == key.files]
+    same_model = [tuning for tuning in same_files if tuning.model == key.model]
+    if same_model and not search.valid:
+        return tunings.preferred(same_model)
+
+    clips = _tuning_clips(recogniser, home, search, options)
     if not len(clips):
-        whose = "those tuned for other weights of this run" if alike else "the defaults"
-        say(f"There is no development set to tune the search on, so it has {whose}. See --valid.")
-        return min(alike, key=lambda found: found.by_request, default=None)
-    weights = _tuned(speech, clips)
-    rescoring = f", {weights.rescore_share:.0%} from the rescoring model" * bool(asked.rescore_lm)
+        fallback = "those tuned for other weights of this run" if same_files else "the defaults"
+        say(
+            f"There is no development set to tune the search on, so it has {fallback}. See --valid."
+        )
+        return tunings.preferred(same_files)
+
+    weights = _tune_weights(recogniser, clips)
+    rescoring = ""
+    if search.rescore_lm:
+        rescoring = f", {weights.rescore_share:.0%} from the rescoring model"
     say(
         f"Tuned on {len(clips)} development utterance(s): language model weight {weights.lm:g}"
         f"{rescoring}, word bonus {weights.word_bonus:g}."
     )
-    marks = [tunings.mark(clips.utterances[row]) for row in clips.rows]
-    tunings.save(home, found := Tuning(*key, weights, bool(asked.valid), marks))
-    return found
+    tuning = Tuning(
+        model=key.model,
+        files=key.files,
+        weights=weights,
+        by_request=bool(search.valid),
+        on=[tunings.utterance_digest(clips.utterances[row]) for row in clips.rows],
+    )
+    tunings.save(home, tuning)
+    return tuning
+
+
+def _tuning_clips(
+    recogniser: CtcRecogniser, home: Path | None, search: SearchOptions, options: RunOptions
+) -> ClipSet:
+    """Give an even sample of the development set, with nothing of a test split."""
+    dev = _development_set(home, search, options)
+    utterances = [utterance for utterance in dev.utterances if kind_of(utterance.split) != "test"]
+    stride = len(utterances) // _MAX_TUNING_UTTERANCES + 1
+    clips = recogniser.clips(utterances[::stride], options)
+    if search.valid and not len(clips):
+        corpora.say_left_out(dev.problems + clips.problems)
+        raise UsageError("--valid has no usable utterance outside a test split. Give other data.")
+    return clips
+
+
+def _development_set(home: Path | None, search: SearchOptions, options: RunOptions) -> Corpus:
+    """Read ``--valid``, or else the run's development set, or else that of the command's data."""
+    reader = corpora.reader(options)
+    if search.valid:
+        return reader.split(search.valid, "dev", or_all=True)
+    if home:
+        # The run's data is read in the run's encoding, but only this command can allow commands.
+        run_options = RunConfig.read(home).options_as(RunOptions)
+        run_options = replace(run_options, allow_commands=options.allow_commands)
+        try:
+            _, dev = corpora.for_training(run_options, quietly=True)
+        except UsageError as error:
+            say(f"The run's development set is out of reach: {first_line(error)}.")
+        else:
+            return dev
+    try:
+        return reader.split(options.data, "dev", or_all=False)
+    except UsageError:
+        return Corpus()
 
 
 @torch.no_grad()
-def _tuned(speech: Any, clips: Any) -> Weights:
-    frames, references = [], []
-    for indices in recognition.batches(clips):
-        frames += speech.frames([clips[index] for index in indices])[0]
-        references += [recognition.as_scored(clips.texts[clips.rows[i]]) for i in indices]
-    return tuning.tune(
-        references, lambda w: [speech.search(each, w) for each in frames], recognition.as_scored
-    )
+def _tune_weights(recogniser: CtcRecogniser, clips: ClipSet) -> Weights:
+    """Find the weights that give the lowest WER. The model runs once, and the search many times."""
+    search = recogniser.search
+    assert search is not None
+    emissions = []
+    references = []
+    for indices in scoring_batches(clips):
+        emissions += recogniser.emissions([clips[index] for index in indices])
+        references += [normalise_for_scoring(clips.texts[clips.rows[index]]) for index in indices]
 
+    def decode(weights: Weights) -> list[list[Hypothesis]]:
+        return [search(emission.log_probs, weights) for emission in emissions]
 
-def _development_set(home: Path | None, asked: SearchOptions, options: RunOptions) -> Corpus:
-    reader = corpora.reader(options)
-    if asked.valid:
-        return reader.split(asked.valid, "dev", or_all=True)
-    if home:
-        trained = replace(
-            RunConfig.read(home).options_as(RunOptions), allow_commands=options.allow_commands
-        )
-        try:
-            return corpora.for_training(trained, quietly=True)[1]
-        except UsageError as error:
-            say(f"The run's development set is out of reach: {first_line(error)}.")
-    with suppress(UsageError):
-        return reader.split(options.data, "dev", or_all=False)
-    return Corpus()
+    return tune(references, decode, normalise_for_scoring)

@@ -1,6 +1,6 @@
 """Utterances as the Conformer takes them: normalised features and labels, checked and batched."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,24 +9,34 @@ from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import stacked
-from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.utterance import Utterance
 from halfstep.data.features.augment import Augment, Changes
 from halfstep.data.features.batch_augment import BatchChanges
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.features.filterbank import Filterbank
-from halfstep.data.text.units import Case, Units, normalise
+from halfstep.data.text.units import Case, normalise
 from halfstep.decoding.ctc import frames_needed
 from halfstep.models.subsampling import MIN_FRAMES, subsampled_length
+from halfstep.recipes.common.recognition import ClipSet
 
+SUBSAMPLING = 4
+"""The number of feature frames in each of the model's output frames."""
+UNPERTURBED = (1.0,)
+"""The speeds of a data set without speed perturbation."""
+
+_SUBSAMPLING_EDGE_FRAMES = 3  # its convolutions have no padding
+_ORIGINAL_SPEED = 0  # an index into the speeds
 _DYNAMIC_RANGE = 18.0  # nats of power, or 78 dB
-_SPREAD = 3.0
+_TYPICAL_DEVIATION = 3.0
 
 
 @dataclass(frozen=True)
 class Clip:
+    """One utterance."""
+
     id: str
     features: Floats
+    """``(frames, bands)``"""
     labels: Sequence[int]
     seconds: float
     changes: Changes | None = None
@@ -34,12 +44,13 @@ class Clip:
 
     @property
     def frames(self) -> int:
-        return len(self.changes.times if self.changes else self.features)
+        """The number of frames after augmentation."""
+        return _augmented_length(self.features, self.changes)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Lengths are Python lists, since the model and CTC need them on the host."""
+    """Padded clips. Lengths are Python lists, since the model and CTC need them on the host."""
 
     features: Tensor
     """``(batch, frames, bands)``"""
@@ -53,82 +64,110 @@ class Batch:
 
     @property
     def augmented(self) -> Tensor:
-        """The features that ``lengths`` describes."""
+        """The features with any pending augmentation applied, which ``lengths`` describes."""
         return self.changes.apply(self.features) if self.changes else self.features
 
 
 def collate(clips: Sequence[Clip]) -> Batch:
+    """Pad clips into a batch, with at least as many frames as the subsampling needs."""
     changes = [(clip.changes, len(clip.features)) for clip in clips if clip.changes]
     return Batch(
-        stacked([clip.features for clip in clips], least=MIN_FRAMES),
-        [max(clip.frames, MIN_FRAMES) for clip in clips],
-        stacked([clip.labels for clip in clips], torch.long),
-        [len(clip.labels) for clip in clips],
-        [clip.id for clip in clips],
-        [clip.seconds for clip in clips],
-        BatchChanges.of(changes, MIN_FRAMES) if changes else None,
+        features=stacked([clip.features for clip in clips], least=MIN_FRAMES),
+        lengths=[max(clip.frames, MIN_FRAMES) for clip in clips],
+        labels=stacked([clip.labels for clip in clips], torch.long),
+        label_lengths=[len(clip.labels) for clip in clips],
+        ids=[clip.id for clip in clips],
+        seconds=[clip.seconds for clip in clips],
+        changes=BatchChanges.of(changes, MIN_FRAMES) if changes else None,
     )
 
 
-def normalised(features: Floats) -> Floats:
-    """Without the level and the channel: each band's mean over the utterance is removed.
-
-    The floor keeps digital silence, which no microphone gives, from dominating that mean.
-    """
-    if len(features):
-        features = np.maximum(features, features.max() - _DYNAMIC_RANGE)
-        features -= features.mean(axis=0)
-    return features * np.float32(1 / _SPREAD)
+def unlabelled_clip(samples: Floats, filterbank: Filterbank) -> Clip:
+    """Make a clip of audio that is to be transcribed."""
+    features = filterbank(samples).astype(np.float16)  # as the cache stores them
+    return Clip(id="", features=_normalise(features.astype(np.float32)), labels=[], seconds=0)
 
 
-class Clips(Recordings):
+class Clips(ClipSet):
+    """The Conformer's data set. Call ``label`` before taking clips from it."""
+
     def __init__(
         self,
         utterances: Sequence[Utterance],
         case: Case,
         cache: FeatureCache,
         filterbank: Filterbank,
-        speeds: Sequence[float] = (1.0,),
+        speeds: Sequence[float] = UNPERTURBED,
     ) -> None:
-        features = cache.features([u.audio for u in utterances], filterbank, speeds)
-        super().__init__(utterances, features, [normalise(u.text, case) for u in utterances])
-        self.labels: dict[int, list[int]] = {}
+        features = cache.features([utterance.audio for utterance in utterances], filterbank, speeds)
+        texts = [normalise(utterance.text, case) for utterance in utterances]
+        super().__init__(utterances, features, texts)
         self.augment: Augment | None = None
         self.augments_on_device = False
         """Leave the arithmetic to ``Batch.augmented``, which the loss function must then read."""
-        self._needed: dict[int, int] = {}
+        self._labels: dict[int, list[int]] = {}
+        self._frames_needed: dict[int, int] = {}
 
-    def label(self, units: Units) -> dict[int, str]:
-        """Encode the texts, and say which of them CTC cannot align with their audio, and why."""
-        self.labels = {row: units.encode(self.texts[row]) for row in self.rows}
-        self._needed = {row: frames_needed(labels) for row, labels in self.labels.items()}
+    def label(self, encode: Callable[[str], list[int]]) -> None:
+        """Turn each normalised text into labels."""
+        self._labels = {row: encode(self.texts[row]) for row in self.rows}
+        self._frames_needed = {row: frames_needed(labels) for row, labels in self._labels.items()}
+
+    def unalignable(self) -> dict[int, str]:
+        """Find the rows whose audio is too short for CTC to align their labels, with the causes."""
         causes = {}
         for row in self.rows:
-            if missing := units.missing(self.texts[row]):
-                causes[row] = f"the model has no unit for {', '.join(map(repr, sorted(missing)))}"
-            elif not self._aligns(row, 0):
+            if not self._can_align(row, _ORIGINAL_SPEED):
                 causes[row] = (
-                    f"its text needs {self._needed[row]} frames, but "
-                    f"{self.seconds_of(row):.2f} s of audio give {self._frames(row, 0)}"
+                    f"its text needs {self._frames_needed[row]} frames, but "
+                    f"{self.seconds_of(row):.2f} s of audio give "
+                    f"{self._output_frames(row, _ORIGINAL_SPEED)}"
                 )
         return causes
 
-    def _frames(self, row: int, speed: int) -> int:
+    def __getitem__(self, index: int) -> Clip:
+        row = self.rows[index]
+        features = _normalise(self.features.get(row, self._draw_speed(row)))
+        changes = None
+        if self.augment:
+            min_frames = SUBSAMPLING * self._frames_needed[row] + _SUBSAMPLING_EDGE_FRAMES
+            changes = self.augment.draw(features.shape, min_frames)
+            if not self.augments_on_device:
+                features = changes.apply(features)
+                changes = None
+        return Clip(
+            id=self.utterances[row].id,
+            features=features,
+            labels=self._labels[row],
+            seconds=_augmented_length(features, changes) / self.features.settings.frames_per_second,
+            changes=changes,
+        )
+
+    def _draw_speed(self, row: int) -> int:
+        """Pick one of the cached speeds, unless it leaves too few frames for the labels."""
+        speed_count = len(self.features.speeds)
+        if speed_count == 1:
+            return _ORIGINAL_SPEED
+        speed = np.random.randint(speed_count)
+        return speed if self._can_align(row, speed) else _ORIGINAL_SPEED
+
+    def _output_frames(self, row: int, speed: int) -> int:
         return subsampled_length(self.frames(row, speed))
 
-    def _aligns(self, row: int, speed: int) -> bool:
-        return self._frames(row, speed) >= self._needed[row]
+    def _can_align(self, row: int, speed: int) -> bool:
+        return self._output_frames(row, speed) >= self._frames_needed[row]
 
-    def __getitem__(self, index: int) -> Clip:
-        row, speeds = self.rows[index], len(self.features.speeds)
-        speed = np.random.randint(speeds) if speeds > 1 else 0
-        if speed and not self._aligns(row, speed):
-            speed = 0
-        features = normalised(self.features.get(row, speed))
-        least = 4 * self._needed[row] + 3
-        changes = self.augment.draw(features.shape, least) if self.augment else None
-        if changes and not self.augments_on_device:
-            features, changes = changes.apply(features), None
-        frames = len(changes.times if changes else features)
-        seconds = frames / self.features.settings.frames_per_second
-        return Clip(self.utterances[row].id, features, self.labels[row], seconds, changes)
+
+def _augmented_length(features: Floats, changes: Changes | None) -> int:
+    return len(changes.times) if changes else len(features)
+
+
+def _normalise(features: Floats) -> Floats:
+    """Remove the level and the channel from ``(frames, bands)`` features: each band's mean.
+
+    The floor keeps digital silence, which no microphone gives, from dominating that mean.
+    """
+    if len(features):
+        features = np.maximum(features, features.max() - _DYNAMIC_RANGE)
+        features -= features.mean(axis=0)
+    return features * np.float32(1 / _TYPICAL_DEVIATION)

@@ -1,132 +1,122 @@
-"""From a corpus to a ``Recipe``."""
+"""The ``conformer`` recipe: from a corpus to a ``Recipe``."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import nn
 
-from halfstep.data.batching.loader import Examples
-from halfstep.data.corpus.utterance import Corpus, Utterance
-from halfstep.data.features.augment import SPEEDS
-from halfstep.data.features.filterbank import Filterbank
-from halfstep.data.text.units import usual_case
-from halfstep.engine.loss import Loss, LossFunction
+from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.text.units import Units, usual_case
+from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.models.conformer import Conformer
 from halfstep.ops.ctc import ctc_losses
-from halfstep.optim.muon import Muon
-from halfstep.recipes.common import corpora, recognition
-from halfstep.recipes.common.options import PresetOptions
-from halfstep.recipes.conformer.clips import Batch, Clips, collate
+from halfstep.recipes.common import corpora
+from halfstep.recipes.conformer.backbone import Backbone, make_recipe, training_speeds
+from halfstep.recipes.conformer.clips import UNPERTURBED, Batch, Clips, collate
 from halfstep.recipes.conformer.options import ConformerOptions
-from halfstep.recipes.conformer.presets import PRESETS, Preset, make_units
+from halfstep.recipes.conformer.presets import make_units
 from halfstep.recipes.conformer.recogniser import ConformerRecogniser, Description
 from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.runtime.system.console import say
 
-_WEIGHT_DECAY = 0.05
-_FINE_TUNING_RATE = 0.3
+NAME = "conformer"
 
 
 def loss(model: Conformer, batch: Batch) -> Loss:
-    log_probs, frames = model(batch.augmented, batch.lengths)
-    losses = ctc_losses(log_probs, frames, batch.labels, batch.label_lengths)
-    return Loss(losses.sum(), sum(batch.label_lengths))
+    """Give the CTC loss, summed over the batch, with the number of labels."""
+    log_probs, lengths = model(batch.augmented, batch.lengths)
+    losses = ctc_losses(log_probs, lengths, batch.labels, batch.label_lengths)
+    return Loss(losses.sum(), count=sum(batch.label_lengths))
 
 
 def build(options: ConformerOptions) -> Recipe:
-    folder, source = saved.starting_point(options, "conformer")
-    known = Description.read(folder) if folder else None
+    """Make all that a run trains with: a new model, that of ``--from``, or the run's own."""
+    folder, source = saved.starting_point(options, NAME)
+    stored = Description.read(folder) if folder else None
     corpus, dev = corpora.for_training(options)
-    speeds = (1.0,) if options.no_augment else SPEEDS
-    train, description = _labelled(corpus, options, known, bool(source), speeds)
+    train, description = _training_clips(
+        corpus.utterances,
+        options,
+        stored,
+        may_add_units=source is not None,
+        speeds=training_speeds(options),
+    )
     corpora.require_some(train, corpus)
     assert description is not None
-    speech = ConformerRecogniser(description)
-    valid = speech.clips(dev.utterances, options)
-    files = corpora.account((corpus, dev), train, valid, options) | description.file()
-    if source and known and (added := description.units.classes - known.units.classes):
+
+    recogniser = ConformerRecogniser(description)
+    valid = recogniser.clips(dev.utterances, options)
+    left_out = corpora.account((corpus, dev), train, valid, options)
+    added = description.units.classes - stored.units.classes if stored else 0
+    if added:
         say(f"The head grows by {added} unit(s), for characters that the model has not seen.")
-    return recipe_for(speech, train, valid, options, source, loss, collate, files)
 
-
-def recipe_for(
-    speech: recognition.TimedRecogniser,
-    train: Clips,
-    valid: Clips,
-    options: PresetOptions,
-    source: saved.Saved | None,
-    loss: LossFunction,
-    collate: Callable[[Any], Batch],
-    files: dict[str, bytes],
-) -> Recipe:
-    """How a Conformer is trained, whatever its loss."""
-    preset, model = PRESETS[options.preset or "small"], speech.model.to(options.device)
-    train.augment = None if options.no_augment else preset.augment
-    train.augments_on_device = next(model.parameters()).is_cuda
-    lr = options.lr or preset.lr * (_FINE_TUNING_RATE if source else 1)
-    optimizer = _optimizer(model, preset, lr)
-    if source:
-        source.start(model, optimizer)
-    return Recipe(
-        model=model,
-        optimizer=optimizer,
+    return make_recipe(
+        recogniser,
+        options,
+        source=source,
+        train=train,
+        valid=valid,
+        collate=collate,
         loss=loss,
-        data=Examples(train, train.seconds, collate, train.identity),
-        **recognition.validation(speech, valid),
-        batch_seconds=preset.batch_seconds(sum(train.seconds)),
-        epochs=preset.epochs(sum(train.seconds)),
-        clip_norm=2.0,
-        alarm=recognition.blank_alarm,
-        scores_first=options.start_from is not None,
-        files=files,
+        files=left_out | description.files(),
     )
 
 
 def check(utterances: Sequence[Utterance], options: ConformerOptions) -> Clips:
-    folder, source = saved.starting_point(options, "conformer")
-    known = Description.read(folder) if folder else None
-    return _labelled(Corpus(list(utterances)), options, known, bool(source), (1.0,))[0]
+    """Give the clips that a run would train on, with the problems of the rest."""
+    folder, source = saved.starting_point(options, NAME)
+    stored = Description.read(folder) if folder else None
+    clips, _ = _training_clips(
+        utterances, options, stored, may_add_units=source is not None, speeds=UNPERTURBED
+    )
+    return clips
 
 
 def for_replay(run: Path, device: torch.device) -> ReplayParts:
-    return ReplayParts(ConformerRecogniser(Description.read(run)).model.to(device), loss)
+    """Make a run's model and loss without its corpus."""
+    recogniser = ConformerRecogniser(Description.read(run))
+    return ReplayParts(recogniser.model.to(device), loss)
 
 
-def _labelled(
-    corpus: Corpus,
+def _training_clips(
+    utterances: Sequence[Utterance],
     options: ConformerOptions,
-    known: Description | None,
-    grows: bool,
+    stored: Description | None,
+    *,
+    may_add_units: bool,
     speeds: Sequence[float],
 ) -> tuple[Clips, Description | None]:
-    """The clips that can be trained on and, if there are any, a model's description for them."""
-    shape = known.shape if known else PRESETS[options.preset or "small"].shape
-    case = known.units.case if known else usual_case(u.text for u in corpus.utterances)
-    filterbank = known.filterbank if known else Filterbank(bands=shape.bands)
-    clips = Clips(corpus.utterances, case, corpora.cache(options), filterbank, speeds)
-    if not (texts := [clips.texts[row] for row in clips.rows]):
+    """Give the clips that can be trained on and, if any audio is usable, the model for them."""
+    if stored:
+        backbone = stored.backbone
+        case = stored.units.case
+    else:
+        backbone = Backbone.of_preset(options)
+        case = usual_case(utterance.text for utterance in utterances)
+    clips = Clips(utterances, case, corpora.cache(options), backbone.filterbank, speeds)
+    texts = clips.texts_in_use
+    if not texts:
         return clips, None
-    units = known.units if known else make_units(texts, case, options.units)
-    units = units.extended(texts) if grows else units
-    clips.leave_out(clips.label(units))
-    return clips, Description(shape, filterbank, units)
+
+    units = stored.units if stored else make_units(texts, case, options.units)
+    if may_add_units:
+        units = units.extended(texts)
+    clips.label(units.encode)
+    clips.leave_out(clips.unalignable() | _unspellable(clips, units))
+    return clips, Description(backbone, units)
 
 
-def _optimizer(model: Any, preset: Preset, lr: float) -> torch.optim.Optimizer:
-    layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv1d | nn.Conv2d)]
-    hidden = [m.weight for m in layers if isinstance(m, nn.Linear) and m.bias is not None]
-    hidden = [weight for weight in hidden if weight is not model.head.weight]
-    weights = {layer.weight for layer in layers}
-    groups: list[dict[str, Any]] = [
-        {"params": hidden, "orthogonal": preset.muon},
-        {"params": [p for p in model.parameters() if p in weights - set(hidden)]},
-        {"params": [p for p in model.parameters() if p not in weights], "weight_decay": 0.0},
-    ]
-    return Muon(groups, lr, _WEIGHT_DECAY)
+def _unspellable(clips: Clips, units: Units) -> dict[int, str]:
+    """Find the rows that have a character with no unit, with the causes."""
+    causes = {}
+    for row in clips.rows:
+        missing = sorted(units.missing(clips.texts[row]))
+        if missing:
+            causes[row] = f"the model has no unit for {', '.join(map(repr, missing))}"
+    return causes
 
 
 SPEC = RecipeSpec(

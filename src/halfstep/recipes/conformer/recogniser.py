@@ -1,62 +1,56 @@
-"""A Conformer with its features and units: what a run folder stands for."""
+"""A Conformer with its features and units: the trained model of a ``conformer`` run."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-from torch import Tensor
-
 from halfstep.data.audio import Floats
 from halfstep.data.corpus.utterance import Utterance
-from halfstep.data.features.filterbank import Filterbank
 from halfstep.data.text.units import Units, normalise
 from halfstep.decoding.beam import Alphabet
 from halfstep.engine.options import RunOptions
-from halfstep.models.conformer import Conformer, ConformerConfig
+from halfstep.models.conformer import Conformer
 from halfstep.ops.ctc import ctc_losses
 from halfstep.recipes.common import corpora
-from halfstep.recipes.common.ctc import CtcRecogniser
-from halfstep.recipes.conformer.clips import Clip, Clips, collate, normalised
+from halfstep.recipes.common.ctc import CtcOutput, CtcRecogniser, Spelling
+from halfstep.recipes.conformer.backbone import WINDOW_SECONDS, Backbone
+from halfstep.recipes.conformer.clips import Clip, Clips, collate, unlabelled_clip
 from halfstep.recipes.store import description
 from halfstep.runtime.system.console import say
 
 
 @dataclass(frozen=True)
 class Description:
-    """All of a recogniser but its weights."""
+    """All of the recogniser but its weights."""
 
-    shape: ConformerConfig
-    filterbank: Filterbank
+    backbone: Backbone
     units: Units
 
-    def file(self) -> dict[str, bytes]:
-        parts = {name: dataclasses.asdict(getattr(self, name)) for name in ("shape", "filterbank")}
-        return description.file(**parts, units=self.units.to_json())
-
     @classmethod
-    def read(cls, folder: Path) -> "Description":
-        def parse(saved: dict[str, Any]) -> Description:
-            shape, filterbank = ConformerConfig(**saved["shape"]), Filterbank(**saved["filterbank"])
-            return cls(shape, filterbank, Units.from_json(saved["units"]))
+    def read(cls, folder: Path) -> Self:
+        """Read the description in a run or model folder."""
+
+        def parse(fields: dict[str, Any]) -> Self:
+            return cls(Backbone.from_json(fields), Units.from_json(fields["units"]))
 
         return description.read(folder, parse)
 
-
-def unlabelled(samples: Floats, filterbank: Filterbank) -> Clip:
-    features = filterbank(samples).astype(np.float16)  # as the cache stores them
-    return Clip("", normalised(features.astype(np.float32)), [], 0)
+    def files(self) -> dict[str, bytes]:
+        """Give the description as entries of ``Recipe.files``."""
+        return description.file(**self.backbone.to_json(), units=self.units.to_json())
 
 
 class ConformerRecogniser(CtcRecogniser):
-    window_seconds = 20.0
+    """A Conformer with a CTC head over characters or subwords."""
 
-    def __init__(self, described: Description) -> None:
-        self.filterbank, self.units = described.filterbank, described.units
-        self.sample_rate = self.filterbank.sample_rate
-        self.model = Conformer(described.shape, self.units.classes)
+    window_seconds = WINDOW_SECONDS
+
+    def __init__(self, model_description: Description) -> None:
+        self.backbone = model_description.backbone
+        self.units = model_description.units
+        self.sample_rate = self.backbone.filterbank.sample_rate
+        self.model = Conformer(self.backbone.config, self.units.classes)
 
     @classmethod
     def create(cls, folder: Path, options: RunOptions) -> Self:
@@ -65,31 +59,43 @@ class ConformerRecogniser(CtcRecogniser):
 
     @property
     def alphabet(self) -> Alphabet:
-        """Sentencepiece units carry their own spaces."""
-        gap = None if self.units.model else self.spellings.index(" ")
-        return Alphabet(0, gap, gap is not None, 4 / self.filterbank.frames_per_second)
+        """Characters have a class for the space. Subwords carry their own spaces."""
+        space = None if self.units.model else self.class_texts.index(" ")
+        return Alphabet(
+            blank=0,
+            gap=space,
+            gap_ends_words=space is not None,
+            frame_seconds=self.backbone.frame_seconds,
+        )
 
     @property
-    def spellings(self) -> list[str]:
+    def class_texts(self) -> list[str]:
+        """What each unit writes."""
         return self.units.spellings
 
-    def spelled(self, word: str) -> tuple[str, list[list[int]]]:
+    def spell(self, word: str) -> Spelling:
+        """Spell a word in units, unless it has punctuation or a character that they lack."""
         written = normalise(word, self.units.case)
         if written.lower() != word or self.units.missing(written):
-            return word, []
-        return written, [self.units.encode(written)]
+            return Spelling(word, sequences=[])
+        return Spelling(written, sequences=[self.units.encode(written)])
 
     def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
-        clips = Clips(utterances, self.units.case, corpora.cache(options), self.filterbank)
-        clips.label(self.units)
-        if missing := self.units.missing("".join(clips.texts[row] for row in clips.rows)):
+        """Make clips for scoring, and name the characters that the model cannot write."""
+        clips = Clips(utterances, self.units.case, corpora.cache(options), self.backbone.filterbank)
+        clips.label(self.units.encode)
+        missing = self.units.missing("".join(clips.texts_in_use))
+        if missing:
             say(f"The model cannot spell {' '.join(sorted(missing))}; those count as errors.")
         return clips
 
-    def clip(self, samples: Floats) -> Clip:
-        return unlabelled(samples, self.filterbank)
+    def unlabelled_clip(self, samples: Floats) -> Clip:
+        """Compute the features of audio at ``sample_rate``."""
+        return unlabelled_clip(samples, self.backbone.filterbank)
 
-    def scored(self, clips: Sequence[Clip]) -> tuple[Tensor, list[int], Tensor]:
-        batch = self.on_device(collate(clips))
-        log_probs, frames = self.model(batch.features, batch.lengths)
-        return log_probs, frames, ctc_losses(log_probs, frames, batch.labels, batch.label_lengths)
+    def run_model(self, clips: Sequence[Clip]) -> CtcOutput:
+        """Give the clips' log-probabilities and CTC losses."""
+        batch = self.to_device(collate(clips))
+        log_probs, lengths = self.model(batch.features, batch.lengths)
+        losses = ctc_losses(log_probs, lengths, batch.labels, batch.label_lengths)
+        return CtcOutput(log_probs, lengths, losses)

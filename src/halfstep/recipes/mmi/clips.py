@@ -1,69 +1,73 @@
 """The Conformer's clips, with a graph of pronunciations in place of one row of labels."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from halfstep.data.text.lexicon import Lexicon
 from halfstep.ops.mmi import Graphs
 from halfstep.recipes.conformer import clips as conformer
 from halfstep.recipes.mmi import graphs
+from halfstep.recipes.mmi.graphs import Pronunciations
+from halfstep.runtime.system.console import say
+
+_WORDS_SHOWN = 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class Clip(conformer.Clip):
-    """Its ``labels`` are the quickest way to say it. The loss is divided by their number."""
+    """One utterance. ``labels`` is its shortest pronunciation, whose length divides the loss."""
 
-    said: graphs.Said
+    pronunciations: Pronunciations
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch(conformer.Batch):
+    """Padded clips, with their numerator graphs."""
+
     graphs: Graphs
 
 
-def _fields(instance: Any) -> dict[str, Any]:
-    return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
-
-
-def with_words(clip: conformer.Clip, said: graphs.Said) -> Clip:
-    return Clip(**_fields(clip), said=said)
+def with_pronunciations(clip: conformer.Clip, pronunciations: Pronunciations) -> Clip:
+    """Add the pronunciations of its words to a clip."""
+    return Clip(**vars(clip), pronunciations=pronunciations)
 
 
 def collate(clips: Sequence[Clip]) -> Batch:
-    numerators = graphs.numerators([clip.said for clip in clips])
-    return Batch(**_fields(conformer.collate(clips)), graphs=numerators)
-
-
-@dataclass(frozen=True)
-class _Quickest:
-    """A lexicon as units, so that the Conformer's check of what can align applies."""
-
-    lexicon: Lexicon
-
-    def encode(self, text: str) -> list[int]:
-        return graphs.quickest(self.lexicon.said(text))
-
-    def missing(self, text: str) -> set[str]:
-        return set()
+    """Pad clips into a batch, and build their numerator graphs."""
+    numerators = graphs.numerators([clip.pronunciations for clip in clips])
+    return Batch(**vars(conformer.collate(clips)), graphs=numerators)
 
 
 class Clips(conformer.Clips):
-    def pronounce(self, lexicon: Lexicon) -> dict[int, str]:
-        """Say which texts cannot be aligned with their audio, and why."""
+    """The data set for LF-MMI. Call ``pronounce`` before taking clips from it."""
+
+    lexicon: Lexicon
+
+    def pronounce(self, lexicon: Lexicon) -> None:
+        """Label each clip with its shortest pronunciation, which decides whether it can align."""
         self.lexicon = lexicon
-        units: Any = _Quickest(lexicon)
-        return self.label(units)
+        self.label(lambda text: graphs.quickest(lexicon.said(text)))
 
-    def words(self) -> Counter[str]:
-        return Counter(word for row in self.rows for word in self.texts[row].split())
+    def word_counts(self) -> Counter[str]:
+        """Count the words of the transcripts."""
+        return Counter(word for text in self.texts_in_use for word in text.split())
 
-    def unknown_words(self) -> Counter[str]:
-        return Counter({w: count for w, count in self.words().items() if not self.lexicon.ways(w)})
+    def unknown_word_counts(self) -> Counter[str]:
+        """Count the words that the lexicon lacks."""
+        counts = self.word_counts()
+        return Counter({word: counts[word] for word in counts if not self.lexicon.ways(word)})
+
+    def say_unknown_words(self, consequence: str) -> None:
+        """Name the most frequent words that the lexicon lacks, and what becomes of them."""
+        unknown = self.unknown_word_counts()
+        if not unknown:
+            return
+        shown = " ".join(word for word, _ in unknown.most_common(_WORDS_SHOWN))
+        if len(unknown) > _WORDS_SHOWN:
+            shown += " ..."
+        say(f"The lexicon lacks {len(unknown):,} word(s), {consequence}: {shown}")
 
     def __getitem__(self, index: int) -> Clip:
-        return with_words(
-            super().__getitem__(index), self.lexicon.said(self.texts[self.rows[index]])
-        )
+        text = self.texts[self.rows[index]]
+        return with_pronunciations(super().__getitem__(index), self.lexicon.said(text))

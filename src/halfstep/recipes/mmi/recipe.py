@@ -1,4 +1,4 @@
-"""From a corpus and its lexicon to a ``Recipe``."""
+"""The ``conformer-mmi`` recipe: from a corpus and its lexicon to a ``Recipe``."""
 
 import tempfile
 from collections.abc import Sequence
@@ -7,26 +7,26 @@ from pathlib import Path
 import torch
 
 from halfstep.data.corpus.utterance import Utterance
-from halfstep.data.features.augment import SPEEDS
-from halfstep.data.features.filterbank import Filterbank
 from halfstep.data.text import lexicon as lexicons
 from halfstep.data.text.lexicon import Lexicon
 from halfstep.data.text.units import usual_case
 from halfstep.decoding import kneser_ney
+from halfstep.decoding.beam import Search
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.precision.formats import FP32
 from halfstep.recipes.common import corpora, searching
 from halfstep.recipes.common.options import SearchOptions
-from halfstep.recipes.conformer import recipe as conformer
-from halfstep.recipes.conformer.presets import PRESETS
+from halfstep.recipes.conformer.backbone import Backbone, make_recipe, training_speeds
+from halfstep.recipes.conformer.clips import UNPERTURBED
 from halfstep.recipes.mmi import graphs
 from halfstep.recipes.mmi.clips import Batch, Clips, collate
+from halfstep.recipes.mmi.lexicon_choice import lexicon_file, updated_lexicon
 from halfstep.recipes.mmi.options import LETTERS, MmiOptions
-from halfstep.recipes.mmi.recogniser import Description, MmiConformer, MmiRecogniser, say_unknown
+from halfstep.recipes.mmi.recogniser import Description, MmiConformer, MmiRecogniser
 from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
-from halfstep.runtime.errors import UsageError, changed
+from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 
 NAME = "conformer-mmi"
@@ -34,107 +34,126 @@ UNKNOWN_WORDS = "unknown_words.txt"
 
 _CTC_WEIGHT = 0.1
 _LM_ORDER = 3
-_VALIDATION_BEAM = 16
+_VALIDATION_SEARCH = SearchOptions(beam=16)
 
 
 def loss(model: MmiConformer, batch: Batch) -> Loss:
-    return Loss(model.scored(batch, _CTC_WEIGHT)[2].sum(), sum(batch.label_lengths))
+    """Give the LF-MMI loss with a little of CTC's, summed, with the number of phones."""
+    losses = model.forward_with_losses(batch, _CTC_WEIGHT).losses
+    return Loss(losses.sum(), count=sum(batch.label_lengths))
 
 
 def build(options: MmiOptions) -> Recipe:
+    """Make all that a run trains with: a new model, that of ``--from``, or the run's own."""
     folder, source = saved.starting_point(options, NAME)
+    is_resumed = folder is not None and source is None
     corpus, dev = corpora.for_training(options)
-    speeds = (1.0,) if options.no_augment else SPEEDS
-    train, described = _pronounced(corpus.utterances, options, folder, bool(source), speeds)
+    train, description = _training_clips(
+        corpus.utterances, options, folder, is_resumed=is_resumed, speeds=training_speeds(options)
+    )
     corpora.require_some(train, corpus)
-    speech = MmiRecogniser(described)
-    valid = speech.clips(dev.utterances, options)
-    files = corpora.account((corpus, dev), train, valid, options) | described.files()
-    unknown = "".join(f"{word}\t{count}\n" for word, count in train.unknown_words().most_common())
-    files[UNKNOWN_WORDS] = unknown.encode()
 
-    texts = [train.texts[row] for row in train.rows]
-    asked = SearchOptions(beam=_VALIDATION_BEAM)
-    if folder and not source:
-        speech.search = searching.search_of(speech, folder / searching.OWN_LM, asked)
+    recogniser = MmiRecogniser(description)
+    valid = recogniser.clips(dev.utterances, options)
+    files = corpora.account((corpus, dev), train, valid, options) | description.files()
+    files[UNKNOWN_WORDS] = _list_unknown_words(train)
+
+    # Validation needs words, and so a search with a language model of the training text.
+    if folder and is_resumed:
+        lm = folder / searching.OWN_LM
+        recogniser.search = searching.make_search(recogniser, lm, _VALIDATION_SEARCH)
     else:
-        content = "".join(kneser_ney.arpa(map(str.split, texts), _LM_ORDER)).encode()
-        files[searching.OWN_LM] = content
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            (path := Path(scratch, searching.OWN_LM)).write_bytes(content)
-            speech.search = searching.search_of(speech, path, asked)
-    recipe = conformer.recipe_for(speech, train, valid, options, source, loss, collate, files)
-    if source or not folder:  # a resumed run's is in its checkpoint
-        speech.model.bigram.copy_(graphs.bigram(texts, described.lexicon))
+        sentences = (text.split() for text in train.texts_in_use)
+        files[searching.OWN_LM] = "".join(kneser_ney.arpa(sentences, _LM_ORDER)).encode()
+        recogniser.search = _search_with_unsaved_lm(recogniser, files[searching.OWN_LM])
+
+    recipe = make_recipe(
+        recogniser,
+        options,
+        source=source,
+        train=train,
+        valid=valid,
+        collate=collate,
+        loss=loss,
+        files=files,
+    )
+    # This replaces the bigram that came with --from. A resumed run's is in its checkpoint.
+    if not is_resumed:
+        recogniser.model.bigram.copy_(graphs.bigram(train.texts_in_use, description.lexicon))
     return recipe
 
 
 def check(utterances: Sequence[Utterance], options: MmiOptions) -> Clips:
+    """Give the clips that a run would train on, with the problems of the rest."""
     folder, source = saved.starting_point(options, NAME)
-    return _pronounced(utterances, options, folder, bool(source), (1.0,))[0]
+    is_resumed = folder is not None and source is None
+    clips, _ = _training_clips(
+        utterances, options, folder, is_resumed=is_resumed, speeds=UNPERTURBED
+    )
+    return clips
 
 
 def finish(options: MmiOptions) -> None:
     """Tune the search while the development set is at hand, so that the run can be moved."""
     assert options.out is not None
-    speech = MmiRecogniser.load(options.out, options)
-    with FP32.kernels(speech.model, torch.device(options.device or "cpu")):
-        searching.equip(speech, options.out, SearchOptions(), options)
+    recogniser = MmiRecogniser.load(options.out, options)
+    with FP32.kernels(recogniser.model, torch.device(options.device or "cpu")):
+        searching.equip(recogniser, options.out, SearchOptions(), options)
 
 
 def for_replay(run: Path, device: torch.device) -> ReplayParts:
-    return ReplayParts(MmiRecogniser(Description.read(run)).model.to(device), loss)
+    """Make a run's model and loss without its corpus."""
+    recogniser = MmiRecogniser(Description.read(run))
+    return ReplayParts(recogniser.model.to(device), loss)
 
 
-def _lexicon_file(options: MmiOptions) -> Path | None:
-    if options.lexicon:
-        return None if options.lexicon == LETTERS else Path(options.lexicon)
-    return lexicons.beside(options.data)
-
-
-def _new_entries(options: MmiOptions, known: Lexicon, is_resumed: bool) -> Lexicon:
-    """A model's own lexicon, or the words of the file that it is now given, in its phones."""
-    path = _lexicon_file(options) if known.entries or options.lexicon else None
-    if known.entries and options.lexicon == LETTERS:
-        raise UsageError(
-            "The model has phones, not letters. Give --lexicon a file, or leave it out."
-        )
-    if path is None or (is_resumed and not path.exists()):  # a run has its own copy
-        return known
-    found = known.with_entries(lexicons.read(path, known.case, options.encoding), path)
-    if is_resumed and found != known and not options.accept_changes:
-        raise changed(f"the lexicon {path} is not the one that it trained with")
-    return found
-
-
-def _pronounced(
+def _training_clips(
     utterances: Sequence[Utterance],
     options: MmiOptions,
     folder: Path | None,
-    has_source: bool,
+    *,
+    is_resumed: bool,
     speeds: Sequence[float],
 ) -> tuple[Clips, Description]:
-    """The clips that can be trained on, and a model's description for them."""
-    if known := Description.read(folder) if folder else None:
-        shape, filterbank = known.shape, known.filterbank
-        lexicon = _new_entries(options, known.lexicon, not has_source)
-        clips = Clips(utterances, lexicon.case, corpora.cache(options), filterbank, speeds)
+    """Give the clips that can be trained on, and the model for them: that in ``folder``, if any."""
+    cache = corpora.cache(options)
+    if folder:
+        stored = Description.read(folder)
+        backbone = stored.backbone
+        lexicon = updated_lexicon(stored.lexicon, options, is_resumed)
+        clips = Clips(utterances, lexicon.case, cache, backbone.filterbank, speeds)
     else:
-        shape, path = PRESETS[options.preset or "small"].shape, _lexicon_file(options)
-        filterbank, case = Filterbank(bands=shape.bands), usual_case(u.text for u in utterances)
+        backbone = Backbone.of_preset(options)
+        case = usual_case(utterance.text for utterance in utterances)
+        path = lexicon_file(options)
         entries = lexicons.read(path, case, options.encoding) if path else None
-        clips = Clips(utterances, case, corpora.cache(options), filterbank, speeds)
-        lexicon = Lexicon.of(entries, [clips.texts[row] for row in clips.rows], case)
+        clips = Clips(utterances, case, cache, backbone.filterbank, speeds)
+        lexicon = Lexicon.of(entries, clips.texts_in_use, case)
         origin = f"the {len(entries):,} words of {path}" if entries else "letters, with no lexicon"
         say(f"The {len(lexicon.phones)} phones come from {origin}.")
-    clips.leave_out(clips.pronounce(lexicon))
-    say_unknown(clips, f"which are trained as noise (a run lists them in {UNKNOWN_WORDS})")
-    if clips.unknown_words().total() > clips.words().total() / 2:
+
+    clips.pronounce(lexicon)
+    clips.leave_out(clips.unalignable())
+    clips.say_unknown_words(f"which are trained as noise (a run lists them in {UNKNOWN_WORDS})")
+    if clips.unknown_word_counts().total() > clips.word_counts().total() / 2:
         raise UsageError(
             "The lexicon lacks most of the transcripts' words. Give --lexicon one for this "
             f"corpus, or --lexicon {LETTERS}."
         )
-    return clips, Description(shape, filterbank, lexicon)
+    return clips, Description(backbone, lexicon)
+
+
+def _list_unknown_words(clips: Clips) -> bytes:
+    lines = [f"{word}\t{count}\n" for word, count in clips.unknown_word_counts().most_common()]
+    return "".join(lines).encode()
+
+
+def _search_with_unsaved_lm(recogniser: MmiRecogniser, arpa: bytes) -> Search:
+    """Make validation's search. KenLM reads only files, and the run's are written later."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        lm = Path(folder, searching.OWN_LM)
+        lm.write_bytes(arpa)
+        return searching.make_search(recogniser, lm, _VALIDATION_SEARCH)
 
 
 SPEC = RecipeSpec(

@@ -1,6 +1,5 @@
-"""A Conformer over phones with its lexicon: what a ``conformer-mmi`` run folder stands for."""
+"""A Conformer over phones with its lexicon: the trained model of a ``conformer-mmi`` run."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,90 +10,94 @@ from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.data.corpus.utterance import Utterance
-from halfstep.data.features.filterbank import Filterbank
 from halfstep.data.text import lexicon as lexicons
-from halfstep.data.text.lexicon import SILENCE, Lexicon, Way
+from halfstep.data.text.lexicon import SILENCE, Entries, Lexicon
 from halfstep.data.text.units import normalise
 from halfstep.decoding.beam import Alphabet
 from halfstep.engine.options import RunOptions
 from halfstep.models.conformer import Conformer, ConformerConfig
 from halfstep.ops.mmi import mmi_losses
 from halfstep.recipes.common import corpora
-from halfstep.recipes.common.ctc import CtcRecogniser
-from halfstep.recipes.conformer.recogniser import unlabelled
-from halfstep.recipes.mmi.clips import Batch, Clip, Clips, collate, with_words
+from halfstep.recipes.common.ctc import CtcOutput, PhoneRecogniser, Spelling
+from halfstep.recipes.conformer.backbone import WINDOW_SECONDS, Backbone
+from halfstep.recipes.conformer.clips import unlabelled_clip
+from halfstep.recipes.mmi.clips import Batch, Clip, Clips, collate, with_pronunciations
 from halfstep.recipes.store import description
-from halfstep.runtime.system.console import say
 
 LEXICON = "lexicon.txt"
-
-_WORDS_SHOWN = 20
+"""The run's own copy of its lexicon."""
 
 
 @dataclass(frozen=True)
 class Description:
     """All of the recogniser but its weights and its language model."""
 
-    shape: ConformerConfig
-    filterbank: Filterbank
+    backbone: Backbone
     lexicon: Lexicon
 
-    def files(self) -> dict[str, bytes]:
-        parts = {name: dataclasses.asdict(getattr(self, name)) for name in ("shape", "filterbank")}
-        phones, case, entries = self.lexicon.phones, self.lexicon.case, self.lexicon.entries
-        own = description.file(**parts, phones=phones, case=case, letters=entries is None)
-        lines = (f"{w}\t{' '.join(way)}\n" for w, ways in (entries or {}).items() for way in ways)
-        return own | ({LEXICON: "".join(lines).encode()} if entries else {})
-
     @classmethod
-    def read(cls, folder: Path) -> "Description":
-        def parse(saved: dict[str, Any]) -> Description:
-            lexicon = Lexicon(tuple(saved["phones"]), saved["case"])
-            if not saved["letters"]:
+    def read(cls, folder: Path) -> Self:
+        """Read the description in a run or model folder."""
+
+        def parse(fields: dict[str, Any]) -> Self:
+            lexicon = Lexicon(tuple(fields["phones"]), fields["case"])
+            if not fields["letters"]:
                 path = folder / LEXICON
                 lexicon = lexicon.with_entries(lexicons.read(path, lexicon.case), path)
-            return cls(
-                ConformerConfig(**saved["shape"]), Filterbank(**saved["filterbank"]), lexicon
-            )
+            return cls(Backbone.from_json(fields), lexicon)
 
         return description.read(folder, parse)
 
+    def files(self) -> dict[str, bytes]:
+        """Give the description as entries of ``Recipe.files``."""
+        files = description.file(
+            **self.backbone.to_json(),
+            phones=self.lexicon.phones,
+            case=self.lexicon.case,
+            letters=self.lexicon.entries is None,
+        )
+        if self.lexicon.entries:
+            files[LEXICON] = _lexicon_text(self.lexicon.entries).encode()
+        return files
+
+
+def _lexicon_text(entries: Entries) -> str:
+    lines = []
+    for word, pronunciations in entries.items():
+        lines += [f"{word}\t{' '.join(phones)}\n" for phones in pronunciations]
+    return "".join(lines)
+
 
 class MmiConformer(Conformer):
-    bigram: Tensor
+    """A Conformer that carries the denominator's phone bigram, so that checkpoints store it."""
 
-    def __init__(self, shape: ConformerConfig, classes: int) -> None:
-        super().__init__(shape, classes)
+    bigram: Tensor
+    """``(classes, classes)`` log-probabilities, uniform until a run fills them in."""
+
+    def __init__(self, config: ConformerConfig, classes: int) -> None:
+        super().__init__(config, classes)
         self.register_buffer("bigram", torch.zeros(classes, classes).log_softmax(1))
 
-    def scored(self, batch: Batch, ctc_weight: float = 0.0) -> tuple[Tensor, list[int], Tensor]:
-        """The log-probabilities, their lengths, and each utterance's loss."""
-        log_probs, frames = self(batch.augmented, batch.lengths)
-        return (
-            log_probs,
-            frames,
-            mmi_losses(log_probs, frames, batch.graphs, self.bigram, ctc_weight),
-        )
+    def forward_with_losses(self, batch: Batch, ctc_weight: float = 0.0) -> CtcOutput:
+        """Give the log-probabilities, and each clip's MMI loss with ``ctc_weight`` of CTC's."""
+        log_probs, lengths = self(batch.augmented, batch.lengths)
+        losses = mmi_losses(log_probs, lengths, batch.graphs, self.bigram, ctc_weight)
+        return CtcOutput(log_probs, lengths, losses)
 
 
-def say_unknown(clips: Clips, consequence: str) -> None:
-    if unknown := clips.unknown_words():
-        shown = " ".join(word for word, _ in unknown.most_common(_WORDS_SHOWN))
-        more = " ..." * (len(unknown) > _WORDS_SHOWN)
-        say(f"The lexicon lacks {len(unknown):,} word(s), {consequence}: {shown}{more}")
+class MmiRecogniser(PhoneRecogniser):
+    """A Conformer over phones, whose words come from a beam search through its lexicon."""
 
-
-class MmiRecogniser(CtcRecogniser):
-    window_seconds = 20.0
-    needs_search = True
+    window_seconds = WINDOW_SECONDS
+    # More than usual: the loss is a phone's, and validation's WER is from a narrow, untuned search.
     loss_weight = 100
-    """In the validation score. The loss is a phone's, and the WER from a narrow, untuned search."""
     model: MmiConformer
 
-    def __init__(self, described: Description) -> None:
-        self.filterbank, self.lexicon = described.filterbank, described.lexicon
-        self.sample_rate = self.filterbank.sample_rate
-        self.model = MmiConformer(described.shape, self.lexicon.classes)
+    def __init__(self, model_description: Description) -> None:
+        self.backbone = model_description.backbone
+        self.lexicon = model_description.lexicon
+        self.sample_rate = self.backbone.filterbank.sample_rate
+        self.model = MmiConformer(self.backbone.config, self.lexicon.classes)
 
     @classmethod
     def create(cls, folder: Path, options: RunOptions) -> Self:
@@ -103,26 +106,40 @@ class MmiRecogniser(CtcRecogniser):
 
     @property
     def alphabet(self) -> Alphabet:
-        return Alphabet(0, SILENCE, False, 4 / self.filterbank.frames_per_second)
+        """A silence may stand between words, but need not."""
+        return Alphabet(
+            blank=0, gap=SILENCE, gap_ends_words=False, frame_seconds=self.backbone.frame_seconds
+        )
 
-    def use_lexicon(self, path: Path | None, encoding: str | None) -> Sequence[str]:
-        if path:
-            entries = lexicons.read(path, self.lexicon.case, encoding)
-            self.lexicon = self.lexicon.with_entries(entries, path)
+    @property
+    def lexicon_words(self) -> Sequence[str]:
+        """The words that have a pronunciation."""
         return list(self.lexicon.entries or ())
 
-    def spelled(self, word: str) -> tuple[str, list[Way]]:
+    def use_lexicon(self, path: Path, encoding: str | None) -> None:
+        """Replace the pronunciations by those in a file, as far as the model has their phones."""
+        entries = lexicons.read(path, self.lexicon.case, encoding)
+        self.lexicon = self.lexicon.with_entries(entries, path)
+
+    def spell(self, word: str) -> Spelling:
+        """Look a word up in the lexicon, unless it has punctuation."""
         written = normalise(word, self.lexicon.case)
-        return (written, self.lexicon.ways(written)) if written.lower() == word else (word, [])
+        if written.lower() != word:
+            return Spelling(word, sequences=[])
+        return Spelling(written, sequences=self.lexicon.ways(written))
 
     def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
-        clips = Clips(utterances, self.lexicon.case, corpora.cache(options), self.filterbank)
+        """Make clips for scoring, and name the words that the lexicon lacks."""
+        cache = corpora.cache(options)
+        clips = Clips(utterances, self.lexicon.case, cache, self.backbone.filterbank)
         clips.pronounce(self.lexicon)
-        say_unknown(clips, "which count as errors")
+        clips.say_unknown_words("which count as errors")
         return clips
 
-    def clip(self, samples: Floats) -> Clip:
-        return with_words(unlabelled(samples, self.filterbank), [])
+    def unlabelled_clip(self, samples: Floats) -> Clip:
+        """Compute the features of audio at ``sample_rate``."""
+        return with_pronunciations(unlabelled_clip(samples, self.backbone.filterbank), [])
 
-    def scored(self, clips: Sequence[Clip]) -> tuple[Tensor, list[int], Tensor]:
-        return self.model.scored(self.on_device(collate(clips)))
+    def run_model(self, clips: Sequence[Clip]) -> CtcOutput:
+        """Give the clips' log-probabilities and MMI losses."""
+        return self.model.forward_with_losses(self.to_device(collate(clips)))

@@ -13,20 +13,25 @@ FILE = "model.json"
 T = TypeVar("T")
 
 
-def file(**parts: Any) -> dict[str, bytes]:
-    """The file, as an entry of ``Recipe.files``."""
-    return {FILE: files.json_bytes({"format": FORMAT, **parts})}
-
-
-def rebuilt(kind: Callable[..., T], saved: dict[str, Any]) -> T:
-    """A dataclass from its JSON, which has lists for tuples."""
-    return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in saved.items()})
+def file(**fields: Any) -> dict[str, bytes]:
+    """Give the file with these fields, as an entry of ``Recipe.files``."""
+    return {FILE: files.json_bytes({"format": FORMAT, **fields})}
 
 
 def read(folder: Path, parse: Callable[[dict[str, Any]], T]) -> T:
-    saved = files.read_json(folder / FILE)
-    files.require_format(folder / FILE, saved.pop("format", None), FORMAT)
+    """Give what ``parse`` makes of the fields in a folder's file. If it fails, that is damaged."""
+    path = folder / FILE
+    fields = files.read_json(path)
+    files.require_format(path, fields.pop("format", None), FORMAT)
     try:
-        return parse(saved)
+        return parse(fields)
     except (KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"{folder / FILE} is damaged ({error!r}). Restore it.") from None
+        raise UsageError(f"{path} is damaged ({error!r}). Restore it.") from None
+
+
+def rebuilt(dataclass_type: Callable[..., T], fields: dict[str, Any]) -> T:
+    """Make a dataclass from its JSON, which has lists for its tuples."""
+    values = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
+    }
+    return dataclass_type(**values)

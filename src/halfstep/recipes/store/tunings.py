@@ -1,11 +1,12 @@
-"""``decoding.json``: the search's tuned weights, by model and by language model."""
+"""``decoding.json``: the beam search's tuned weights, by model and by language model."""
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import nn
 
@@ -15,72 +16,105 @@ from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files
 from halfstep.runtime.system.console import is_first_process
 
-FILE, FORMAT = "decoding.json", 1
+FILE = "decoding.json"
+FORMAT = 1
 
-Key = tuple[str, str]
+# A digest takes only the start of each parameter and of each file, which may have gigabytes.
+_SAMPLED_VALUES = 256
+_SAMPLED_BYTES = 1 << 22
+_DIGEST_LENGTH = 16
+
+
+class Key(NamedTuple):
+    """Digests of what a search's best weights depend on."""
+
+    model: str
+    files: str
+    """Of the language models and the lexicon."""
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """One entry of the file."""
+
     model: str
     files: str
-    """Digests, as ``key`` gives them."""
+    """These two are its ``Key``."""
     weights: Weights
     by_request: bool
-    """On ``--valid``. It stands beside the one on the run's own development set, which wins."""
+    """Whether it was tuned on ``--valid``. One on the run's own development set is kept too."""
     on: list[str]
-    """The marks of the utterances that it was tuned on."""
+    """The ``utterance_digest`` of each utterance that it was tuned on."""
+
+    def replaces(self, other: "Tuning") -> bool:
+        """Tell whether saving this entry removes the other."""
+        has_same_key = self.model == other.model and self.files == other.files
+        return has_same_key and self.by_request == other.by_request
 
 
-def _digest(parts: Iterable[bytes]) -> str:
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+def key_of(model: nn.Module, paths: Iterable[Path | None]) -> Key:
+    """Digest a model's weights and a search's files. ``None`` is a file that was not given."""
+    weight_samples = []
+    for parameter in model.parameters():
+        values = parameter.detach().flatten()[:_SAMPLED_VALUES]
+        weight_samples.append(values.float().cpu().numpy().tobytes())
+    file_samples = [_size_and_start(path) if path else b"" for path in paths]
+    return Key(model=_digest(weight_samples), files=_digest(file_samples))
 
 
-def _sample(path: Path) -> bytes:
-    """Enough of a file to tell it from others, though it may have gigabytes."""
-    with path.open("rb") as file:
-        return f"{path.stat().st_size} ".encode() + file.read(1 << 22)
+def utterance_digest(utterance: Utterance) -> str:
+    """Identify an utterance, wherever its corpus is moved and whichever list names it."""
+    identity = f"{utterance.audio.path.name} {utterance.audio.start} {utterance.text}"
+    return _digest([identity.encode(errors="replace")])
 
 
-def key(model: nn.Module, paths: Iterable[Path | None]) -> Key:
-    starts = (p.detach().flatten()[:256].float().cpu().numpy() for p in model.parameters())
-    return _digest(x.tobytes() for x in starts), _digest(_sample(p) if p else b"" for p in paths)
+def read(home: Path | None, key: Key) -> list[Tuning]:
+    """Give a run's entries, and those cached for the key's model. Each file's newest are first."""
+    return [tuning for path in _paths(home, key.model) for tuning in _read_file(path)]
 
 
-def mark(utterance: Utterance) -> str:
-    """The same wherever its corpus is moved, and whichever list names it."""
-    audio = utterance.audio
-    return _digest([f"{audio.path.name} {audio.start} {utterance.text}".encode(errors="replace")])
+def preferred(tunings: Sequence[Tuning]) -> Tuning | None:
+    """Pick the first that was tuned on the run's own development set, or else the first of all."""
+    return min(tunings, key=lambda tuning: tuning.by_request, default=None)
 
 
-def _places(home: Path | None, model: str) -> list[Path]:
-    """The cache stands in for a folder that cannot be written, and for the hub."""
-    return [*([home / FILE] if home else []), files.cache_dir() / "decoding" / f"{model}.json"]
+def save(home: Path | None, new: Tuning) -> None:
+    """Add an entry to the run's file, or to the cache's if that cannot be written."""
+    if not is_first_process():
+        return
+    for path in _paths(home, new.model):
+        kept = [old for old in _read_file(path) if not new.replaces(old)]
+        entries = [dataclasses.asdict(tuning) for tuning in (new, *kept)]
+        with suppress(OSError):
+            files.write_atomically(path, files.json_bytes({"format": FORMAT, "tuned": entries}))
+            return
 
 
-def _read(path: Path) -> list[Tuning]:
+def _paths(home: Path | None, model_digest: str) -> list[Path]:
+    """Give the run's file, then the cache's, which serves read-only runs and models on the hub."""
+    in_cache = files.cache_dir() / "decoding" / f"{model_digest}.json"
+    return [home / FILE, in_cache] if home else [in_cache]
+
+
+def _read_file(path: Path) -> list[Tuning]:
     if not path.exists():
         return []
     document = files.read_json(path)
     files.require_format(path, document.get("format"), FORMAT)
+    tunings = []
     try:
-        return [Tuning(**e | {"weights": Weights(**e["weights"])}) for e in document["tuned"]]
+        for entry in document["tuned"]:
+            entry["weights"] = Weights(**entry["weights"])
+            tunings.append(Tuning(**entry))
     except (KeyError, TypeError) as error:
         raise UsageError(f"{path} is damaged ({error!r}). Remove it, to tune again.") from None
+    return tunings
 
 
-def read(home: Path | None, wanted: Key) -> list[Tuning]:
-    """The newest first."""
-    return [found for place in _places(home, wanted[0]) for found in _read(place)]
+def _size_and_start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return f"{path.stat().st_size} ".encode() + file.read(_SAMPLED_BYTES)
 
 
-def save(home: Path | None, new: Tuning) -> None:
-    def identity(tuning: Tuning) -> tuple[str, str, bool]:
-        return tuning.model, tuning.files, tuning.by_request
-
-    for place in _places(home, new.model) if is_first_process() else ():
-        kept = [new, *(old for old in _read(place) if identity(old) != identity(new))]
-        document = {"format": FORMAT, "tuned": list(map(dataclasses.asdict, kept))}
-        with suppress(OSError):
-            files.write_atomically(place, files.json_bytes(document))
-            return
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:_DIGEST_LENGTH]

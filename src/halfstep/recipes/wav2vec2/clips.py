@@ -1,8 +1,9 @@
 """Utterances as wav2vec2 takes them: normalised waveforms, masks and labels."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,132 +12,199 @@ from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import stacked
-from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.utterance import Utterance
 from halfstep.data.features import waveform
 from halfstep.data.features.cache import FeatureCache
 from halfstep.decoding.ctc import frames_needed
 from halfstep.models.wav2vec2.front_end import span
+from halfstep.recipes.common.hugging_face import HfConfig, HfExtractor
+from halfstep.recipes.common.recognition import ClipSet
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
 
 MAX_SECONDS = 60.0
-"""Attention's cost grows with its square."""
+"""The longest clip that the model takes at once. Attention's cost grows with its square."""
 
-_TIME_MASKS = 0.05, 10
-_CHANNEL_MASKS = 0.1, 32
-"""The share that is hidden, and the length of one mask."""
+_VARIANCE_EPSILON = np.float32(1e-7)
 
 
-@dataclass(frozen=True)
-class Input:
-    """What a checkpoint expects of its audio."""
+class _Masking(NamedTuple):
+    """SpecAugment along one axis of the feature encoder's output."""
+
+    share: float
+    """About how much of the axis is masked."""
+    span_length: int
+
+    def draw(self, length: int) -> NDArray[np.bool_]:
+        """Draw a ``(length,)`` mask. An axis of two spans or less is left whole."""
+        span_count = 0
+        if length > 2 * self.span_length:
+            # Rounded at random, so that the mean is right.
+            span_count = int(self.share * length / self.span_length + np.random.random())
+        mask = np.zeros(length, bool)
+        for start in np.random.randint(max(length - self.span_length, 1), size=span_count):
+            mask[start : start + self.span_length] = True
+        return mask
+
+
+_TIME_MASKING = _Masking(share=0.05, span_length=10)
+_CHANNEL_MASKING = _Masking(share=0.1, span_length=32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputFormat:
+    """What a checkpoint expects of its audio, and how many frames it makes of it."""
 
     sample_rate: int
     normalises: bool
-    field: int
+    """Whether each waveform gets zero mean and unit variance."""
+    receptive_field: int
+    """The samples that one frame of the feature encoder sees."""
     hop: int
-    """The samples that one frame sees, and those from one frame to the next."""
-    width: int
-    reduction: int
-    """How many of those frames an adapter turns into one."""
+    """The samples from one of those frames to the next."""
+    channels: int
+    adapter_reduction: int
+    """How many of those frames an adapter turns into one output frame."""
 
     @classmethod
-    def of(cls, config: Any, extractor: Any) -> "Input":
-        field, hop = span(config.conv_kernel, config.conv_stride)
-        has_adapter = getattr(config, "add_adapter", False)
-        reduction = config.adapter_stride**config.num_adapter_layers if has_adapter else 1
-        rate, normalises = extractor.sampling_rate, extractor.do_normalize
-        return cls(rate, normalises, field, hop, config.hidden_size, reduction)
+    def of(cls, config: HfConfig, extractor: HfExtractor) -> Self:
+        """Read the format from a model's config and its feature extractor."""
+        receptive_field, hop = span(config.conv_kernel, config.conv_stride)
+        adapter_reduction = 1
+        if getattr(config, "add_adapter", False):
+            adapter_reduction = config.adapter_stride**config.num_adapter_layers
+        return cls(
+            sample_rate=extractor.sampling_rate,
+            normalises=extractor.do_normalize,
+            receptive_field=receptive_field,
+            hop=hop,
+            channels=config.hidden_size,
+            adapter_reduction=adapter_reduction,
+        )
 
-    def frames(self, samples: int) -> int:
-        return (max(samples, self.field) - self.field) // self.hop + 1
+    @property
+    def frame_seconds(self) -> float:
+        """The time from one output frame to the next."""
+        return self.hop * self.adapter_reduction / self.sample_rate
 
-    def samples_for(self, frames: int) -> int:
-        return self.field + (frames - 1) * self.reduction * self.hop
+    def encoder_frames(self, samples: int) -> int:
+        """Count the feature encoder's frames. Audio that is too short is padded to give one."""
+        return max(samples - self.receptive_field, 0) // self.hop + 1
 
-    def prepared(self, samples: Floats) -> Floats:
+    def output_frames(self, samples: int) -> int:
+        """Count the frames that reach the CTC head, without any padding."""
+        if samples < self.receptive_field:
+            return 0
+        return math.ceil(self.encoder_frames(samples) / self.adapter_reduction)
+
+    def samples_for(self, output_frames: int) -> int:
+        """Give the fewest samples that make this many output frames."""
+        return self.receptive_field + (output_frames - 1) * self.adapter_reduction * self.hop
+
+    def prepare(self, samples: Floats) -> Floats:
+        """Normalise a waveform if the model expects that, and pad it to at least one frame."""
         if self.normalises and len(samples):
-            samples = (samples - samples.mean()) / np.sqrt(samples.var() + np.float32(1e-7))
-        return np.pad(samples, (0, max(self.field - len(samples), 0)))
+            samples = (samples - samples.mean()) / np.sqrt(samples.var() + _VARIANCE_EPSILON)
+        padding = max(self.receptive_field - len(samples), 0)
+        return np.pad(samples, (0, padding))
 
 
 @dataclass(frozen=True)
 class Clip:
+    """One utterance."""
+
     id: str
     samples: Floats
     labels: Sequence[int]
     seconds: float
-    masks: tuple[NDArray[np.bool_], ...] = ()
+    masks: Mapping[str, NDArray[np.bool_]] = field(default_factory=dict)
+    """With augmentation, what is masked in ``time`` and in ``channels``, in that order."""
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Padded clips."""
+
     waves: Tensor
     """``(batch, samples)``"""
     lengths: list[int]
     masks: dict[str, Tensor]
+    """With augmentation, ``time (batch, frames)`` and ``channels (batch, channels)``."""
     labels: Tensor
+    """``(batch, characters)``"""
     label_lengths: list[int]
     ids: list[str]
     seconds: list[float]
 
 
 def collate(clips: Sequence[Clip]) -> Batch:
-    masks = zip(
-        ("time", "channels"), zip(*(clip.masks for clip in clips), strict=True), strict=False
-    )
+    """Pad clips into a batch."""
     return Batch(
-        stacked([clip.samples for clip in clips]),
-        [len(clip.samples) for clip in clips],
-        {name: stacked(rows) for name, rows in masks},
-        stacked([clip.labels for clip in clips], torch.long),
-        [len(clip.labels) for clip in clips],
-        [clip.id for clip in clips],
-        [clip.seconds for clip in clips],
+        waves=stacked([clip.samples for clip in clips]),
+        lengths=[len(clip.samples) for clip in clips],
+        masks={axis: stacked([clip.masks[axis] for clip in clips]) for axis in clips[0].masks},
+        labels=stacked([clip.labels for clip in clips], torch.long),
+        label_lengths=[len(clip.labels) for clip in clips],
+        ids=[clip.id for clip in clips],
+        seconds=[clip.seconds for clip in clips],
     )
 
 
-def _mask(length: int, share: float, size: int) -> NDArray[np.bool_]:
-    hidden = np.zeros(length, bool)
-    count = int(share * length / size + np.random.random()) if length > 2 * size else 0
-    for start in np.random.randint(max(length - size, 1), size=count):
-        hidden[start : start + size] = True
-    return hidden
+class Clips(ClipSet):
+    """wav2vec2's data set. Its cached features are waveforms, so ``frames`` counts samples."""
 
-
-class Clips(Recordings):
     def __init__(
-        self, utterances: Sequence[Utterance], cache: FeatureCache, form: Input, units: Vocabulary
+        self,
+        utterances: Sequence[Utterance],
+        cache: FeatureCache,
+        input_format: InputFormat,
+        vocabulary: Vocabulary,
     ) -> None:
-        features = cache.features(
-            [u.audio for u in utterances], waveform.Waveform(form.sample_rate)
-        )
-        super().__init__(utterances, features, [units.normalise(u.text) for u in utterances])
-        self.form, self.vocabulary, self.augments = form, units, False
+        sources = [utterance.audio for utterance in utterances]
+        waveforms = cache.features(sources, waveform.Waveform(input_format.sample_rate))
+        texts = [vocabulary.normalise(utterance.text) for utterance in utterances]
+        super().__init__(utterances, waveforms, texts)
+        self.input_format = input_format
+        self.vocabulary = vocabulary
+        self.augments = False
 
-    def unsuitable(self) -> dict[int, str]:
+    def untrainable(self) -> dict[int, str]:
+        """Find the rows that are too long, or too short for their text, with the causes."""
         causes = {}
         for row in self.rows:
+            sample_count = self.frames(row)
             needed = frames_needed(self.texts[row])
             if self.seconds_of(row) > MAX_SECONDS:
                 causes[row] = f"it lasts over wav2vec2's limit of {MAX_SECONDS:g} s; split it"
-            elif self.frames(row) < self.form.samples_for(needed):
-                frames = -(-self.form.frames(self.frames(row)) // self.form.reduction)
+            elif sample_count < self.input_format.samples_for(needed):
                 causes[row] = (
                     f"its text needs {needed} frames, but {self.seconds_of(row):.2f} s of audio "
-                    f"give {frames * (self.frames(row) >= self.form.field)}"
+                    f"give {self.input_format.output_frames(sample_count)}"
                 )
         return causes
 
+    def unspellable(self) -> dict[int, str]:
+        """Find the rows that have a character with no class, with the causes."""
+        causes = {}
+        for row in self.rows:
+            missing = self.vocabulary.missing([self.texts[row]])
+            if missing:
+                causes[row] = f"the model has no class for {missing[0]!r}"
+        return causes
+
     def __getitem__(self, index: int) -> Clip:
-        row, form, masks = self.rows[index], self.form, tuple[Any, ...]()
+        row = self.rows[index]
         samples = waveform.samples_of(self.features.get(row))
         labels = self.vocabulary.encode(self.texts[row])
+        masks = {}
         if self.augments:
-            samples = waveform.augmented(samples, form.samples_for(frames_needed(labels)))
-            masks = (
-                _mask(form.frames(len(samples)), *_TIME_MASKS),
-                _mask(form.width, *_CHANNEL_MASKS),
-            )
-        seconds = len(samples) / form.sample_rate
-        return Clip(self.utterances[row].id, form.prepared(samples), labels, seconds, masks)
+            min_samples = self.input_format.samples_for(frames_needed(labels))
+            samples = waveform.augmented(samples, min_samples)
+            masks["time"] = _TIME_MASKING.draw(self.input_format.encoder_frames(len(samples)))
+            masks["channels"] = _CHANNEL_MASKING.draw(self.input_format.channels)
+        return Clip(
+            id=self.utterances[row].id,
+            samples=self.input_format.prepare(samples),
+            labels=labels,
+            seconds=len(samples) / self.input_format.sample_rate,
+            masks=masks,
+        )

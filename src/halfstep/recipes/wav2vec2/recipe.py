@@ -1,114 +1,132 @@
-"""From a corpus and a checkpoint to a ``Recipe``."""
+"""The ``wav2vec2`` recipe: from a corpus and a pretrained model to a ``Recipe``."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
-from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.utterance import Utterance
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.ops.ctc import ctc_losses
-from halfstep.recipes.common import corpora, pretrained, recognition
+from halfstep.recipes.common import corpora, ctc, fine_tuning, hugging_face, recogniser_scores
+from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.spec import RecipeSpec, ReplayParts
-from halfstep.recipes.wav2vec2.clips import Batch, Clips, Input, collate
+from halfstep.recipes.wav2vec2.clips import Batch, Clips, InputFormat, collate
 from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
-from halfstep.recipes.wav2vec2.recogniser import Wav2Vec2, feature_extractor
+from halfstep.recipes.wav2vec2.recogniser import NAME, Wav2Vec2Recogniser, load_extractor
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
 
 DEFAULT = Path("facebook/wav2vec2-base-960h")
 
-_LR, _LORA_LR, _HEAD_FACTOR, _MAX_HEAD_LR = 7e-5, 6e-4, 10, 2e-3
+_LR = 7e-5
+_LORA_LR = 6e-4
+_HEAD_LR_FACTOR = 10
+_MAX_HEAD_LR = 2e-3
 
 
 def defaults(options: Wav2Vec2Options) -> Wav2Vec2Options:
+    """Fill in ``--from``."""
     return replace(options, start_from=options.start_from or DEFAULT)
 
 
-def _loss(model: nn.Module, batch: Batch, blank: int) -> Loss:
-    log_probs, frames = model(batch.waves, batch.lengths, tuple(batch.masks.values()))
-    losses = ctc_losses(log_probs, frames, batch.labels, batch.label_lengths, blank)
-    return Loss(losses.sum(), sum(batch.label_lengths))
+def accepts_pretrained(config: HfConfig) -> bool:
+    """Tell whether a transformers model is wav2vec2 or a relative with its feature encoder."""
+    has_ctc_class = type(config) in hugging_face.import_transformers().MODEL_FOR_CTC_MAPPING
+    return has_ctc_class and hasattr(config, "conv_stride")
+
+
+def loss(model: nn.Module, batch: Batch, blank: int) -> Loss:
+    """Give the CTC loss, summed over the batch, with the number of labels."""
+    log_probs, lengths = model(batch.waves, batch.lengths, tuple(batch.masks.values()))
+    losses = ctc_losses(log_probs, lengths, batch.labels, batch.label_lengths, blank)
+    return Loss(losses.sum(), count=sum(batch.label_lengths))
 
 
 def build(options: Wav2Vec2Options) -> Recipe:
+    """Make all that a run trains with, from the model in ``--from`` or the run's own."""
     corpus, dev = corpora.for_training(options)
-    origin = Origin.for_training(options, "wav2vec2")
-    speech = Wav2Vec2(origin)
-    train = Clips(corpus.utterances, corpora.cache(options), speech.form, speech.vocabulary)
-    train.leave_out(train.unsuitable())
+    origin = Origin.for_training(options, NAME)
+    recogniser = Wav2Vec2Recogniser(origin, options)
+
+    cache = corpora.cache(options)
+    train = Clips(corpus.utterances, cache, recogniser.input_format, recogniser.vocabulary)
+    train.augments = not options.no_augment
+    train.leave_out(train.untrainable())
     corpora.require_some(train, corpus)
-    if origin.resumes:  # with data that has changed
-        lacking = {row: speech.vocabulary.missing([train.texts[row]]) for row in train.rows}
-        train.leave_out(
-            {r: f"the model has no class for {c[0]!r}" for r, c in lacking.items() if c}
-        )
+    if origin.is_resumed:
+        train.leave_out(train.unspellable())  # the data may have changed, but the head cannot
     else:
-        speech.learn_to_spell([train.texts[row] for row in train.rows])
-        speech.lora_rank = pretrained.lora_rank(options)
-    train.vocabulary, train.augments = speech.vocabulary, not options.no_augment
-    valid = speech.clips(dev.utterances, options)
+        recogniser.extend_head(train.texts_in_use)
+        recogniser.lora_rank = fine_tuning.lora_rank(options)
+        train.vocabulary = recogniser.vocabulary
+    valid = recogniser.clips(dev.utterances, options)
     left_out = corpora.account((corpus, dev), train, valid, options)
 
-    speech.assemble(options.device)
-    lr = options.lr or (_LORA_LR if speech.lora_rank else _LR)
-    head, head_lr = (
-        list(speech.stock.lm_head.parameters()),
-        max(min(_HEAD_FACTOR * lr, _MAX_HEAD_LR), lr),
+    recogniser.build_model(options.device)
+    validation = recogniser_scores.validation(recogniser, valid)
+    run_size = fine_tuning.default_run_size(
+        sum(train.seconds),
+        options.device,
+        # A new head emits blanks for hundreds of steps.
+        cpu_hours=0.8 if recogniser.came_with_head else 8,
+        gpu_hours=60,
+        batch_seconds_at_an_hour=9,
     )
-    cpu_hours = 0.8 if speech.has_head else 8  # a new head emits blanks for hundreds of steps
     return Recipe(
-        model=speech.model.train(),
-        optimizer=pretrained.optimizer(speech.model, lr, head, head_lr),
-        loss=partial(_loss, blank=speech.vocabulary.blank),
-        data=Examples(train, train.seconds, collate, train.identity),
-        **recognition.validation(speech, valid),
-        **pretrained.plan(
-            sum(train.seconds),
-            options.device != "cpu",
-            cpu_hours,
-            gpu_hours=60,
-            batch_seconds_at_an_hour=9,
-        ),
+        model=recogniser.model.train(),
+        optimizer=_make_optimizer(recogniser, options),
+        loss=partial(loss, blank=recogniser.vocabulary.blank),
+        data=train.as_examples(collate),
+        evaluate=validation.evaluate,
+        illustrate=validation.illustrate,
+        objective=validation.objective,
+        batch_seconds=run_size.batch_seconds,
+        epochs=run_size.epochs,
         clip_norm=1.0,
-        alarm=recognition.blank_alarm,
+        alarm=ctc.blank_alarm,
         scores_first=True,
-        files=speech.files() | left_out,
+        files=recogniser.files() | left_out,
     )
 
 
 def check(utterances: Sequence[Utterance], options: Wav2Vec2Options) -> Clips:
+    """Give the clips that a run would train on, with the problems of the rest."""
     assert options.start_from is not None
-    name = Origin.of(options.start_from, "wav2vec2").name
-    config = pretrained.configuration(name)
-    form = Input.of(config, feature_extractor(name, config))
+    name = Origin.of(options.start_from, NAME).name
+    config = hugging_face.load_config(name)
+    input_format = InputFormat.of(config, load_extractor(name, config))
     vocabulary = Vocabulary.read(name, config.vocab_size) or Vocabulary()
-    clips = Clips(utterances, corpora.cache(options), form, vocabulary)
-    clips.leave_out(clips.unsuitable())
+    clips = Clips(utterances, corpora.cache(options), input_format, vocabulary)
+    clips.leave_out(clips.untrainable())
     return clips
 
 
-def accepts_pretrained(config: Any) -> bool:
-    """Tell whether a transformers model is wav2vec2 or a relative with its feature encoder."""
-    has_ctc_class = type(config) in pretrained.library().MODEL_FOR_CTC_MAPPING
-    return has_ctc_class and hasattr(config, "conv_stride")
-
-
 def for_replay(run: Path, device: torch.device) -> ReplayParts:
-    speech = Wav2Vec2.create(run, Wav2Vec2Options(device=str(device)))
-    return ReplayParts(speech.model.train(), partial(_loss, blank=speech.vocabulary.blank))
+    """Make a run's model and loss without its corpus."""
+    recogniser = Wav2Vec2Recogniser.create(run, Wav2Vec2Options(device=str(device)))
+    return ReplayParts(recogniser.model.train(), partial(loss, blank=recogniser.vocabulary.blank))
+
+
+def _make_optimizer(
+    recogniser: Wav2Vec2Recogniser, options: Wav2Vec2Options
+) -> torch.optim.Optimizer:
+    """Make the optimizer, in which the head learns faster than the rest, and never slower."""
+    default_lr = _LORA_LR if recogniser.lora_rank else _LR
+    lr = options.lr or default_lr
+    head_lr = max(min(_HEAD_LR_FACTOR * lr, _MAX_HEAD_LR), lr)
+    head = list(recogniser.hf_model.lm_head.parameters())
+    return fine_tuning.make_optimizer(recogniser.model, lr, head=head, head_lr=head_lr)
 
 
 SPEC = RecipeSpec(
     options=Wav2Vec2Options,
     build=build,
-    loaded=Wav2Vec2,
+    loaded=Wav2Vec2Recogniser,
     defaults=defaults,
     stores_lr=True,
     handles_start_from=True,

@@ -6,84 +6,114 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from halfstep.data.text.units import Case, normalise
-from halfstep.recipes.common import pretrained
+from halfstep.recipes.common import hugging_face
+from halfstep.recipes.common.hugging_face import HfTokenizer
+
+_UNKNOWN_TOKENS = ("<unk>", "[unk]")
+_SPECIAL_TOKEN_BRACKETS = ("<>", "[]")
 
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The token of each class. The default has no letters, and is the start of a new head's."""
+
     tokens: tuple[str, ...] = ("<pad>", "<unk>", "|")
     blank: int = 0
     space: str = "|"
-    lowers: bool = False
+    """The token between words."""
+    writes_lower_case: bool = False
     """Whether the checkpoint writes its upper-case tokens in lower case."""
 
     @classmethod
     def read(cls, name: str, classes: int) -> Self | None:
-        """The checkpoint's own, if it has one of characters."""
+        """Read a checkpoint's vocabulary, if it has one of characters."""
+        transformers = hugging_face.import_transformers()
         try:
-            tokenizer = pretrained.library().Wav2Vec2CTCTokenizer.from_pretrained(name)
+            tokenizer = transformers.Wav2Vec2CTCTokenizer.from_pretrained(name)
         except (OSError, TypeError, ValueError):
-            return None  # as one that is only pretrained has none
-        names = {number: token for token, number in tokenizer.get_vocab().items()}
-        tokens = tuple(names.get(number, f"<unused{number}>") for number in range(classes))
-        blank, space = tokenizer.pad_token_id, str(tokenizer.word_delimiter_token)
-        if blank is None or blank >= classes or sum(len(t) == 1 for t in tokens) < classes / 3:
-            return None
-        return cls(tokens, blank, " " if " " in tokens else space, tokenizer.do_lower_case)
+            return None  # a model that is only pretrained has no tokenizer
+        by_class = {number: token for token, number in tokenizer.get_vocab().items()}
+        tokens = tuple(by_class.get(number, f"<unused{number}>") for number in range(classes))
 
-    def tokenizer(self) -> Any:
-        unknown = next((t for t in self.tokens if t.lower() in ("<unk>", "[unk]")), None)
+        blank = tokenizer.pad_token_id
+        if blank is None or blank >= classes:
+            return None
+        characters = [token for token in tokens if len(token) == 1]
+        if len(characters) < classes / 3:
+            return None  # its tokens are phones or subwords
+        space = " " if " " in tokens else str(tokenizer.word_delimiter_token)
+        return cls(tokens, blank=blank, space=space, writes_lower_case=tokenizer.do_lower_case)
+
+    def tokenizer(self) -> HfTokenizer:
+        """Make the transformers tokenizer that is saved with the model."""
+        blank = self.tokens[self.blank]
+        unknown = next((token for token in self.tokens if token.lower() in _UNKNOWN_TOKENS), blank)
         with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "vocab.json")).write_text(json.dumps(self._numbers))
-            return pretrained.library().Wav2Vec2CTCTokenizer(
+            path = Path(folder, "vocab.json")
+            path.write_text(json.dumps(self._classes))
+            return hugging_face.import_transformers().Wav2Vec2CTCTokenizer(
                 str(path),
                 bos_token=None,
                 eos_token=None,
-                unk_token=unknown or self.tokens[self.blank],
-                pad_token=self.tokens[self.blank],
+                unk_token=unknown,
+                pad_token=blank,
                 word_delimiter_token=self.space,
-                do_lower_case=self.lowers,
+                do_lower_case=self.writes_lower_case,
                 clean_up_tokenization_spaces=False,
             )
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {token: number for number, token in enumerate(self.tokens)}
-
-    @cached_property
     def case(self) -> Case:
-        letters = [token for token in self.tokens if len(token) == 1]
-        return (
-            "upper" if sum(map(str.isupper, letters)) > sum(map(str.islower, letters)) else "lower"
-        )
+        """The case that most of the letters are in."""
+        characters = [token for token in self.tokens if len(token) == 1]
+        capitals = [character for character in characters if character.isupper()]
+        small_letters = [character for character in characters if character.islower()]
+        return "upper" if len(capitals) > len(small_letters) else "lower"
 
     @cached_property
-    def spellings(self) -> list[str]:
+    def class_texts(self) -> list[str]:
         """What each class writes. The blank and other special tokens write nothing."""
-
-        def spelling(token: str) -> str:
-            is_special = token == self.tokens[self.blank] or token[:1] + token[-1:] in ("<>", "[]")
-            return " " if token == self.space else "" if is_special else token
-
-        return [spelling(t).lower() if self.lowers else spelling(t) for t in self.tokens]
+        return [self._text_of(token) for token in self.tokens]
 
     def normalise(self, text: str) -> str:
-        """A letter stays small if its capital is another letter's too, or is two letters."""
+        """Drop a text's punctuation, and put it in the vocabulary's case."""
         text = text.replace(self.space, " ").replace(self.tokens[self.blank], " ")
         text = normalise(text, "lower")
         if self.case == "lower":
             return text
-        return "".join(c.upper() if c.upper().lower() == c else c for c in text)
+        return "".join(_reversible_capital(character) for character in text)
 
     def missing(self, texts: Iterable[str]) -> list[str]:
-        return sorted(set("".join(texts).replace(" ", self.space)) - self._numbers.keys())
+        """Give the characters of normalised texts that have no class, sorted."""
+        characters = set("".join(texts).replace(" ", self.space))
+        return sorted(characters - self._classes.keys())
 
     def extended(self, texts: Iterable[str]) -> Self:
+        """Give this vocabulary with a class added for each character that it lacks."""
         return replace(self, tokens=(*self.tokens, *self.missing(texts)))
 
     def encode(self, text: str) -> list[int]:
-        """Normalised text as classes. It leaves out what ``missing`` names."""
-        return [self._numbers[c] for c in text.replace(" ", self.space) if c in self._numbers]
+        """Turn a normalised text into classes. It leaves out what ``missing`` names."""
+        tokens = text.replace(" ", self.space)
+        return [self._classes[token] for token in tokens if token in self._classes]
+
+    @cached_property
+    def _classes(self) -> dict[str, int]:
+        return {token: number for number, token in enumerate(self.tokens)}
+
+    def _text_of(self, token: str) -> str:
+        if token == self.space:
+            return " "
+        brackets = token[:1] + token[-1:]
+        if token == self.tokens[self.blank] or brackets in _SPECIAL_TOKEN_BRACKETS:
+            return ""
+        return token.lower() if self.writes_lower_case else token
+
+
+def _reversible_capital(character: str) -> str:
+    """Capitalise a letter, unless its capital is another letter's too, or is two letters."""
+    capital = character.upper()
+    return capital if capital.lower() == character else character

@@ -1,8 +1,8 @@
 """Utterances as Whisper takes them: log-mels, and tokens after a prompt."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,54 +10,74 @@ from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import stacked
-from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.utterance import Utterance
 from halfstep.data.features import mel, waveform
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.text.units import normalise, usual_case
+from halfstep.recipes.common.hugging_face import HfExtractor, HfTokenizer
+from halfstep.recipes.common.recognition import ClipSet
+from halfstep.recipes.whisper.prompt import MAX_PROMPT_TOKENS
 
-_PROMPT_TOKENS = 4
 _SILENT_FRAMES = 32
+"""How much of the window's padding is computed after each clip."""
 _FRAME_MULTIPLE = 32
-_DYNAMIC_RANGE = 8.0
+
+# Whisper's own constants for its features.
+_MAX_HZ = 8000.0
+_MIN_POWER = 1e-10
+_DYNAMIC_RANGE = 8.0  # in powers of ten
 
 
 @dataclass(frozen=True)
-class Input:
+class InputFormat:
     """What a checkpoint expects of its audio and its text."""
 
-    extractor: Any
-    tokenizer: Any
+    extractor: HfExtractor
+    tokenizer: HfTokenizer
     max_tokens: int
+    """The most that the decoder takes, with the prompt."""
 
     @property
     def window_frames(self) -> int:
+        """The frames in the encoder's window, which is 30 s in the published models."""
         return int(self.extractor.nb_max_frames)
 
     def log_mel(self, samples: Floats) -> Floats:
-        """``(frames, bands)``: the start of the stock features. The last frame fills the window."""
-        known = self.extractor
-        rate, fft, hop = known.sampling_rate, known.n_fft, known.hop_length
+        """Compute the start of transformers' features for a clip, as ``(frames, bands)``.
+
+        They end with some silence, and the rest of the window would repeat the last frame.
+        """
+        fft_size = self.extractor.n_fft
+        hop = self.extractor.hop_length
+        bands = self.extractor.feature_size
         frames = min(len(samples) // hop + _SILENT_FRAMES, self.window_frames)
-        bank = mel.filters(rate, fft, known.feature_size, 0.0, 8000.0)
-        power = mel.spectrogram(
-            np.pad(samples, (0, frames * hop - len(samples))), bank, fft, hop, 2
-        )
-        logs = np.log10(np.maximum(power[:-1], 1e-10))
-        scaled: Floats = (np.maximum(logs, logs.max() - _DYNAMIC_RANGE) + 4) / 4
+        padded = np.pad(samples, (0, frames * hop - len(samples)))
+
+        filters = mel.filters(self.extractor.sampling_rate, fft_size, bands, 0.0, _MAX_HZ)
+        power = mel.spectrogram(padded, filters, fft_size, hop, power=2)
+        log_power = np.log10(np.maximum(power[:-1], _MIN_POWER))
+        log_power = np.maximum(log_power, log_power.max() - _DYNAMIC_RANGE)
+        scaled: Floats = (log_power + 4) / 4
         return scaled
 
     def encode(self, text: str) -> list[int]:
-        """With the leading space that Whisper writes, unless that would be a token by itself."""
-        options = {"add_special_tokens": False, "split_special_tokens": True}
-        tokens: list[int] = self.tokenizer.encode(f" {text}", **options)
-        if self.tokenizer.decode(tokens[:1]) == " ":  # which decoding forbids at the start
-            tokens = self.tokenizer.encode(text, **options)
+        """Tokenize a text as Whisper writes it: after a space, and with the end token."""
+        tokens = self._tokenize(f" {text}")
+        if self.tokenizer.decode(tokens[:1]) == " ":  # decoding forbids a bare space at the start
+            tokens = self._tokenize(text)
         return [*tokens, self.tokenizer.eos_token_id]
+
+    def _tokenize(self, text: str) -> list[int]:
+        tokens: list[int] = self.tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=True
+        )
+        return tokens
 
 
 @dataclass(frozen=True)
 class Clip:
+    """One utterance."""
+
     id: str
     samples: Floats
     labels: Sequence[int]
@@ -66,6 +86,8 @@ class Clip:
 
 @dataclass(frozen=True)
 class Batch:
+    """Padded clips."""
+
     mels: Tensor
     """``(batch, bands, frames)``"""
     labels: Tensor
@@ -75,49 +97,80 @@ class Batch:
     seconds: list[float]
 
 
-def collate(clips: Sequence[Clip], form: Input, whole_window: bool = False) -> Batch:
-    mels = [form.log_mel(clip.samples) for clip in clips]
-    frames = -(-max(map(len, mels)) // _FRAME_MULTIPLE) * _FRAME_MULTIPLE
-    frames = form.window_frames if whole_window else min(frames, form.window_frames)
-    filled = [np.pad(m.T, ((0, 0), (0, frames - len(m))), mode="edge") for m in mels]
+def collate(clips: Sequence[Clip], input_format: InputFormat, whole_window: bool = False) -> Batch:
+    """Compute the clips' log-mels, and pad them to about the longest, or to the whole window."""
+    mels = [input_format.log_mel(clip.samples) for clip in clips]
+    frames = input_format.window_frames
+    if not whole_window:
+        longest = max(len(log_mel) for log_mel in mels)
+        frames = min(math.ceil(longest / _FRAME_MULTIPLE) * _FRAME_MULTIPLE, frames)
+    padded = [_pad_with_last_frame(log_mel.T, frames) for log_mel in mels]
     return Batch(
-        torch.from_numpy(np.stack(filled)),
-        stacked([clip.labels for clip in clips], torch.long),
-        [len(clip.labels) for clip in clips],
-        [clip.id for clip in clips],
-        [clip.seconds for clip in clips],
+        mels=torch.from_numpy(np.stack(padded)),
+        labels=stacked([clip.labels for clip in clips], torch.long),
+        label_lengths=[len(clip.labels) for clip in clips],
+        ids=[clip.id for clip in clips],
+        seconds=[clip.seconds for clip in clips],
     )
 
 
-class Clips(Recordings):
-    """Texts keep their case and punctuation, unless the whole corpus is in capitals."""
+class Clips(ClipSet):
+    """Whisper's data set. Its cached features are waveforms, so ``frames`` counts samples.
 
-    def __init__(self, utterances: Sequence[Utterance], cache: FeatureCache, form: Input) -> None:
-        self.form, self.augments = form, False
-        self.lowered = usual_case(u.text for u in utterances) == "upper"
-        texts = [" ".join(u.text.split()) * bool(normalise(u.text, "lower")) for u in utterances]
-        stored = waveform.Waveform(form.extractor.sampling_rate)
-        features = cache.features([u.audio for u in utterances], stored)
-        super().__init__(
-            utterances, features, [t.lower() for t in texts] if self.lowered else texts
-        )
+    Texts keep their case and punctuation, unless the whole corpus is in capitals.
+    """
+
+    def __init__(
+        self, utterances: Sequence[Utterance], cache: FeatureCache, input_format: InputFormat
+    ) -> None:
+        self.input_format = input_format
+        self.augments = False
+        self.is_lowered = usual_case(utterance.text for utterance in utterances) == "upper"
+        texts = [_tidy_text(utterance.text) for utterance in utterances]
+        if self.is_lowered:
+            texts = [text.lower() for text in texts]
+        sources = [utterance.audio for utterance in utterances]
+        waveforms = cache.features(sources, waveform.Waveform(input_format.extractor.sampling_rate))
+        super().__init__(utterances, waveforms, texts)
 
     def too_long(self) -> dict[int, str]:
-        causes, extractor, most = {}, self.form.extractor, self.form.max_tokens
+        """Find the rows whose audio or text is more than Whisper takes, with the causes."""
+        extractor = self.input_format.extractor
+        max_tokens = self.input_format.max_tokens
+        causes = {}
         for row in self.rows:
             if self.frames(row) > extractor.n_samples:
                 causes[row] = (
                     f"it lasts {self.seconds_of(row):.1f} s, and Whisper's window is "
                     f"{extractor.chunk_length} s; split the audio and its text"
                 )
-            elif (count := _PROMPT_TOKENS + len(self.form.encode(self.texts[row]))) > most:
-                causes[row] = f"its text has {count} tokens, and Whisper takes {most}"
+                continue
+            token_count = MAX_PROMPT_TOKENS + len(self.input_format.encode(self.texts[row]))
+            if token_count > max_tokens:
+                causes[row] = f"its text has {token_count} tokens, and Whisper takes {max_tokens}"
         return causes
 
     def __getitem__(self, index: int) -> Clip:
-        row, extractor = self.rows[index], self.form.extractor
+        row = self.rows[index]
+        extractor = self.input_format.extractor
         samples = waveform.samples_of(self.features.get(row))
         if self.augments:
-            samples = waveform.augmented(samples, 0, extractor.n_samples)
-        labels, seconds = self.form.encode(self.texts[row]), len(samples) / extractor.sampling_rate
-        return Clip(self.utterances[row].id, samples, labels, seconds)
+            samples = waveform.augmented(samples, 0, extractor.n_samples)  # it must still fit
+        return Clip(
+            id=self.utterances[row].id,
+            samples=samples,
+            labels=self.input_format.encode(self.texts[row]),
+            seconds=len(samples) / extractor.sampling_rate,
+        )
+
+
+def _tidy_text(text: str) -> str:
+    """Put single spaces between words. A text of punctuation alone counts as empty."""
+    if not normalise(text, "lower"):
+        return ""
+    return " ".join(text.split())
+
+
+def _pad_with_last_frame(log_mel: Floats, frames: int) -> Floats:
+    """Extend ``(bands, time)`` to ``(bands, frames)``."""
+    return np.pad(log_mel, ((0, 0), (0, frames - log_mel.shape[1])), mode="edge")

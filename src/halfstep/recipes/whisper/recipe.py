@@ -1,4 +1,4 @@
-"""From a corpus and a checkpoint to a ``Recipe``."""
+"""The ``whisper`` recipe: from a corpus and a pretrained model to a ``Recipe``."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,112 +10,137 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.utterance import Utterance
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
-from halfstep.models import whisper
-from halfstep.recipes.common import corpora, pretrained, recognition
+from halfstep.models.whisper import find_sinks
+from halfstep.recipes.common import corpora, fine_tuning, recogniser_scores
+from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.whisper.clips import Batch, Clips, collate
 from halfstep.recipes.whisper.options import WhisperOptions
-from halfstep.recipes.whisper.recogniser import Whisper, input_of
+from halfstep.recipes.whisper.recogniser import NAME, WhisperRecogniser, input_of
 from halfstep.runtime.cuda.transfer import send
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say
 
 DEFAULTS = {"cpu": Path("openai/whisper-tiny"), "cuda": Path("openai/whisper-small")}
 
-_LR_TIMES_WIDTH, _LORA_LR = 0.024, 1e-3
-_LANGUAGE_CLIPS = 12
+_LR_TIMES_WIDTH = 0.024
+_LORA_LR = 1e-3
+_LANGUAGE_DETECTION_CLIPS = 12
 
 
 def defaults(options: WhisperOptions) -> WhisperOptions:
-    default = DEFAULTS.get(hardware.pick_device(options.device).type, DEFAULTS["cpu"])
-    return replace(options, start_from=options.start_from or default)
+    """Fill in ``--from``, with a size that suits the device."""
+    device_type = hardware.pick_device(options.device).type
+    default_model = DEFAULTS.get(device_type, DEFAULTS["cpu"])
+    return replace(options, start_from=options.start_from or default_model)
 
 
-def _loss(model: nn.Module, batch: Batch, prompt: Sequence[int]) -> Loss:
-    """Summed over the text's tokens, so that each weighs the same however a step is cut."""
-    labels = batch.labels
-    start = send(torch.tensor(prompt), labels.device).expand(len(labels), -1)
-    tokens = torch.cat([start, labels], dim=1)
-    places = np.arange(tokens.shape[1] - 1) - (len(prompt) - 1)
-    is_scored = (places >= 0) & (places < np.array(batch.label_lengths)[:, None])
-    scored = send(torch.from_numpy(np.flatnonzero(is_scored)), labels.device)
-    logits = model(batch.mels, tokens[:, :-1], scored)
-    return Loss(
-        F.cross_entropy(logits, tokens[:, 1:].flatten()[scored], reduction="sum"), len(scored)
-    )
+def accepts_pretrained(config: HfConfig) -> bool:
+    """Tell whether a transformers model is a Whisper."""
+    return bool(config.model_type == "whisper")
+
+
+def loss(model: nn.Module, batch: Batch, prompt: Sequence[int]) -> Loss:
+    """Give the cross-entropy of the texts' tokens after the prompt, with their number.
+
+    It is a sum, so that each token weighs the same however a step is split into micro-batches.
+    """
+    device = batch.labels.device
+    prompts = send(torch.tensor(prompt), device).expand(len(batch.labels), -1)
+    tokens = torch.cat([prompts, batch.labels], dim=1)
+
+    # Each position predicts the next token, so the prompt's last predicts the label at index 0.
+    label_indices = np.arange(tokens.shape[1] - 1) - (len(prompt) - 1)
+    is_scored = (label_indices >= 0) & (label_indices < np.array(batch.label_lengths)[:, None])
+    scored_positions = send(torch.from_numpy(np.flatnonzero(is_scored)), device)
+
+    logits = model(batch.mels, tokens[:, :-1], scored_positions)
+    targets = tokens[:, 1:].flatten()[scored_positions]
+    return Loss(F.cross_entropy(logits, targets, reduction="sum"), count=len(scored_positions))
 
 
 def build(options: WhisperOptions) -> Recipe:
+    """Make all that a run trains with, from the model in ``--from`` or the run's own."""
     corpus, dev = corpora.for_training(options)
-    origin = Origin.for_training(options, "whisper")
-    speech = Whisper(origin, options)
-    train, valid = (speech.clips(part.utterances, options) for part in (corpus, dev))
-    for clips in (train, valid):
-        clips.leave_out(clips.too_long())
-    left_out = corpora.account((corpus, dev), train, valid, options)
-    if train.lowered:
-        say("The transcripts are all in capitals, which Whisper never writes, so they are lowered.")
-    if not origin.resumes:
-        speech.stock.to(options.device)
-        speech.lora_rank, speech.sinks = (
-            pretrained.lora_rank(options),
-            whisper.find_sinks(speech.stock),
-        )
-    if speech.languages and not speech.settings.language:
-        spread = np.unique(np.linspace(0, len(train) - 1, _LANGUAGE_CLIPS).astype(int))
-        speech.settings.language = speech.detect_language([train[index] for index in spread])
-        say(f"The language sounds like '{speech.settings.language}'. If not, give --language.")
-    train.augments = not options.no_augment
+    origin = Origin.for_training(options, NAME)
+    recogniser = WhisperRecogniser(origin, options)
 
-    speech.assemble(options.device)
+    train = recogniser.clips(corpus.utterances, options)
+    valid = recogniser.clips(dev.utterances, options)
+    train.leave_out(train.too_long())
+    valid.leave_out(valid.too_long())
+    left_out = corpora.account((corpus, dev), train, valid, options)
+    if train.is_lowered:
+        say("The transcripts are all in capitals, which Whisper never writes, so they are lowered.")
+
+    if not origin.is_resumed:
+        recogniser.hf_model.to(options.device)
+        recogniser.lora_rank = fine_tuning.lora_rank(options)
+        recogniser.sinks = find_sinks(recogniser.hf_model)
+    if recogniser.prompt.lacks_language:
+        _detect_language(recogniser, train)
+    train.augments = not options.no_augment  # only here, so that detection gets clean audio
+
+    recogniser.build_model(options.device)
     if options.whole_window:
-        speech.model.sampled = None  # type: ignore[assignment]
-    lr = _LORA_LR if speech.lora_rank else _LR_TIMES_WIDTH / speech.stock.config.d_model
+        recogniser.model.sampled = None
+    width = recogniser.hf_model.config.d_model
+    default_lr = _LORA_LR if recogniser.lora_rank else _LR_TIMES_WIDTH / width
+    validation = recogniser_scores.validation(recogniser, valid)
+    run_size = fine_tuning.default_run_size(
+        sum(train.seconds), options.device, cpu_hours=0.8, gpu_hours=15, batch_seconds_at_an_hour=24
+    )
     return Recipe(
-        model=speech.model.train(),
-        optimizer=pretrained.optimizer(speech.model, options.lr or lr),
-        loss=partial(_loss, prompt=speech.prompt()),
-        data=Examples(train, train.seconds, partial(collate, form=speech.form), train.identity),
-        **recognition.validation(speech, valid),
-        **pretrained.plan(
-            sum(train.seconds),
-            options.device != "cpu",
-            cpu_hours=0.8,
-            gpu_hours=15,
-            batch_seconds_at_an_hour=24,
-        ),
+        model=recogniser.model.train(),
+        optimizer=fine_tuning.make_optimizer(recogniser.model, options.lr or default_lr),
+        loss=partial(loss, prompt=recogniser.prompt.tokens()),
+        data=train.as_examples(partial(collate, input_format=recogniser.input_format)),
+        evaluate=validation.evaluate,
+        illustrate=validation.illustrate,
+        objective=validation.objective,
+        batch_seconds=run_size.batch_seconds,
+        epochs=run_size.epochs,
         clip_norm=1.0,
         scores_first=True,
-        files=speech.files() | left_out,
+        files=recogniser.files() | left_out,
     )
 
 
 def check(utterances: Sequence[Utterance], options: WhisperOptions) -> Clips:
+    """Give the clips that a run would train on, with the problems of the rest."""
     assert options.start_from is not None
-    form = input_of(Origin.of(options.start_from, "whisper").name)
-    clips = Clips(utterances, corpora.cache(options), form)
+    input_format = input_of(Origin.of(options.start_from, NAME).name)
+    clips = Clips(utterances, corpora.cache(options), input_format)
     clips.leave_out(clips.too_long())
     return clips
 
 
 def for_replay(run: Path, device: torch.device) -> ReplayParts:
-    speech = Whisper.create(run, WhisperOptions(device=str(device)))
-    return ReplayParts(speech.model.train(), partial(_loss, prompt=speech.prompt()))
+    """Make a run's model and loss without its corpus."""
+    recogniser = WhisperRecogniser.create(run, WhisperOptions(device=str(device)))
+    return ReplayParts(recogniser.model.train(), partial(loss, prompt=recogniser.prompt.tokens()))
+
+
+def _detect_language(recogniser: WhisperRecogniser, train: Clips) -> None:
+    """Set the prompt's language from a few clips that are spread over the training set."""
+    indices = np.unique(np.linspace(0, len(train) - 1, _LANGUAGE_DETECTION_CLIPS).astype(int))
+    language = recogniser.detect_language([train[index] for index in indices])
+    recogniser.prompt.choose(language)
+    say(f"The language sounds like '{language}'. If not, give --language.")
 
 
 SPEC = RecipeSpec(
     options=WhisperOptions,
     build=build,
-    loaded=Whisper,
+    loaded=WhisperRecogniser,
     defaults=defaults,
     stores_lr=True,
     handles_start_from=True,
     check=check,
-    accepts_pretrained=lambda config: config.model_type == "whisper",
+    accepts_pretrained=accepts_pretrained,
     for_replay=for_replay,
 )

@@ -1,0 +1,84 @@
+"""The defaults that the fine-tuning recipes share: LoRA's rank, the optimizer, the run's length."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from halfstep.recipes.common.options import LoraOptions
+
+_DEFAULT_LORA_RANK = 16
+_BETAS = (0.9, 0.98)
+_WEIGHT_DECAY = 0.01
+
+# The fewest and the most epochs.
+_CPU_EPOCHS = (1, 10)
+_GPU_EPOCHS = (3, 30)
+_MIN_BATCH_SECONDS = 8
+_MAX_BATCH_SECONDS = 640
+# A tiny corpus gets smaller batches still, down to this, so that an epoch has several steps.
+_MIN_STEPS_PER_EPOCH = 4
+_TINY_BATCH_SECONDS = 5
+
+
+def lora_rank(options: LoraOptions) -> int | None:
+    """Give the adapters' rank, or ``None`` if all weights are to be trained."""
+    if options.lora_rank:
+        return options.lora_rank
+    return _DEFAULT_LORA_RANK if options.lora else None
+
+
+def make_optimizer(
+    model: nn.Module, lr: float, head: Sequence[nn.Parameter] = (), head_lr: float = 0
+) -> torch.optim.Optimizer:
+    """Make AdamW for the trainable parameters, with a learning rate of its own for ``head``."""
+    in_head = set(head)
+    body = [p for p in model.parameters() if p.requires_grad and p not in in_head]
+    matrices = [p for p in body if p.ndim > 1]
+    biases_and_gains = [p for p in body if p.ndim <= 1]
+    groups: list[dict[str, Any]] = [
+        {"params": matrices},
+        {"params": biases_and_gains, "weight_decay": 0.0},
+        {"params": list(head), "lr": head_lr},
+    ]
+    groups = [group for group in groups if group["params"]]
+    return torch.optim.AdamW(groups, lr=lr, betas=_BETAS, weight_decay=_WEIGHT_DECAY, fused=True)
+
+
+@dataclass(frozen=True)
+class RunSize:
+    """The fields of a ``Recipe`` that give a run's default length and batch size."""
+
+    epochs: int
+    batch_seconds: float
+
+
+def default_run_size(
+    corpus_seconds: float,
+    device: str | None,
+    *,
+    cpu_hours: float,
+    gpu_hours: float,
+    batch_seconds_at_an_hour: float,
+) -> RunSize:
+    """Choose the epochs and the batch size for a corpus.
+
+    Args:
+        corpus_seconds: The length of the training set.
+        device: The run's.
+        cpu_hours: About how much audio a run on a CPU goes through, over all its epochs.
+        gpu_hours: The same for any other device.
+        batch_seconds_at_an_hour: The batch size of a run that goes through one hour.
+    """
+    hours = cpu_hours if device == "cpu" else gpu_hours
+    min_epochs, max_epochs = _CPU_EPOCHS if device == "cpu" else _GPU_EPOCHS
+    epochs = round(3600 * hours / corpus_seconds)
+    epochs = min(max(epochs, min_epochs), max_epochs)
+
+    # Many small updates teach more than few large ones, until there are some thousands.
+    batch_seconds = batch_seconds_at_an_hour * (epochs * corpus_seconds / 3600) ** 0.5
+    batch_seconds = min(max(batch_seconds, _MIN_BATCH_SECONDS), _MAX_BATCH_SECONDS)
+    corpus_limit = max(corpus_seconds / _MIN_STEPS_PER_EPOCH, _TINY_BATCH_SECONDS)
+    return RunSize(epochs=epochs, batch_seconds=float(round(min(batch_seconds, corpus_limit))))

@@ -1,0 +1,77 @@
+"""The optional packages transformers and peft: importing them, loading with them, and LoRA."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import torch
+
+from halfstep.recipes.store import saved
+from halfstep.runtime.errors import UsageError, first_line
+from halfstep.runtime.system import extras
+from halfstep.runtime.system.console import is_interactive
+
+# The packages are optional, and most attributes of these objects come from a model's JSON files.
+HfConfig: TypeAlias = Any
+HfModel: TypeAlias = Any
+HfExtractor: TypeAlias = Any
+HfTokenizer: TypeAlias = Any
+
+_PACKAGES = "'transformers>=5' peft"
+
+
+def import_transformers() -> ModuleType:
+    """Import transformers and silence its logging, or say how to install it."""
+    transformers: ModuleType = extras.require("transformers", "A pretrained model", _PACKAGES)
+    major_version = int(transformers.__version__.partition(".")[0])
+    if major_version < 5:
+        remedy = extras.install_command(_PACKAGES)
+        raise UsageError(f"This needs transformers 5 or newer. Run: {remedy}")
+    transformers.logging.set_verbosity_error()
+    if not is_interactive():
+        transformers.logging.disable_progress_bar()
+    return transformers
+
+
+@contextmanager
+def loading(name: str) -> Iterator[ModuleType]:
+    """Give transformers, and turn any failure to load ``name`` with it into a ``UsageError``."""
+    transformers = import_transformers()
+    try:
+        yield transformers
+    except (UsageError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # the hub, its client, JSON, pickle and safetensors each have kinds
+        if Path(name).exists():
+            raise UsageError(f"Cannot load {name}: {first_line(error)}.") from None
+        raise UsageError(
+            f"{name} is no folder here, and the hub does not give it ({first_line(error)}). Check "
+            "the name and the network; a private model needs HF_TOKEN."
+        ) from None
+
+
+def load_config(name: str) -> HfConfig:
+    """Load the config of a transformers folder, or of a model on the hub."""
+    with loading(name) as transformers:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def run_files(*parts: Any) -> dict[str, bytes]:
+    """Give what the parts' ``save_pretrained`` write, as entries of ``Recipe.files``."""
+    with tempfile.TemporaryDirectory() as folder:
+        for part in parts:
+            part.save_pretrained(folder)
+        paths = Path(folder).iterdir()
+        return {f"{saved.PRETRAINED}/{path.name}": path.read_bytes() for path in paths}
+
+
+def add_lora(model: HfModel, rank: int, targets: Sequence[str]) -> Any:
+    """Put LoRA adapters into the model and freeze the rest. The result can merge them."""
+    peft = extras.require("peft", "LoRA", _PACKAGES)
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(targets))
+    lora_model = peft.LoraModel(model, config, "default")
+    vars(model).pop("peft_config", None)  # or it would be saved as an adapter, also once merged
+    return lora_model

@@ -1,0 +1,97 @@
+"""The tokens that Whisper's decoder starts from, which tell it the language and the task."""
+
+import importlib
+
+from halfstep.recipes.common.hugging_face import HfModel, HfTokenizer
+from halfstep.runtime.errors import UsageError, unknown
+
+MAX_PROMPT_TOKENS = 4
+"""Start, language, task and no-timestamps."""
+
+_ENGLISH_ONLY_PROMPT_TOKENS = 2
+_MULTILINGUAL_VOCABULARY_SIZE = 51865
+_NO_TIMESTAMPS = "<|notimestamps|>"
+_TASKS = ("transcribe", "translate")
+
+
+class Prompt:
+    """A model's language and task.
+
+    They are kept in its generation config, which ``generate`` reads and which is saved with it.
+    """
+
+    def __init__(self, hf_model: HfModel, tokenizer: HfTokenizer) -> None:
+        self._tokenizer = tokenizer
+        tokenizer_module = importlib.import_module(type(tokenizer).__module__)
+        self._codes_by_name: dict[str, str] = dict(tokenizer_module.TO_LANGUAGE_CODE)
+
+        self._config = hf_model.generation_config
+        self._config.update(forced_decoder_ids=None, num_beams=1, return_timestamps=False)
+        vars(hf_model.config).pop("forced_decoder_ids", None)
+        self._complete_config(hf_model.config.vocab_size)
+
+    @property
+    def language_tokens(self) -> dict[str, int]:
+        """The token of each language, by its code. A model for English alone has none."""
+        if not getattr(self._config, "is_multilingual", False):
+            return {}
+        tokens = getattr(self._config, "lang_to_id", {})
+        return {name.strip("<|>"): token for name, token in tokens.items()}
+
+    @property
+    def lacks_language(self) -> bool:
+        """Whether the model takes a language and none is chosen, so that it must be detected."""
+        return bool(self.language_tokens) and not self._config.language
+
+    @property
+    def length(self) -> int:
+        """The number of tokens, which is known before the language is."""
+        return MAX_PROMPT_TOKENS if self.language_tokens else _ENGLISH_ONLY_PROMPT_TOKENS
+
+    def choose(self, language: str | None = None, task: str | None = None) -> None:
+        """Set the language, by code or name, and the task. ``None`` keeps the model's own."""
+        code = self._language_code(language or getattr(self._config, "language", None) or "")
+        if not self.language_tokens:
+            if code not in ("", "en") or task == "translate":
+                raise UsageError("This Whisper only transcribes English. Take one without '.en'.")
+            return
+        if code and code not in self.language_tokens:
+            known = [*self.language_tokens, *self._codes_by_name]
+            raise unknown("language of Whisper's named", code, known)
+        self._config.language = code or None
+        self._config.task = task or getattr(self._config, "task", None) or "transcribe"
+
+    def tokens(self) -> list[int]:
+        """Give the prompt's tokens. A multilingual model must have its language by then."""
+        tokens = [self._config.decoder_start_token_id]
+        if self.language_tokens:
+            tokens.append(self.language_tokens[self._config.language])
+            tokens.append(self._config.task_to_id[self._config.task])
+        tokens.append(self._tokenizer.convert_tokens_to_ids(_NO_TIMESTAMPS))
+        return tokens
+
+    def _language_code(self, language: str) -> str:
+        """Turn ``German``, ``de_AT`` or ``<|de|>`` into ``de``."""
+        language = language.strip("<|>").lower()
+        if language in self._codes_by_name:
+            return self._codes_by_name[language]
+        return language.replace("_", "-").partition("-")[0]
+
+    def _complete_config(self, vocabulary_size: int) -> None:
+        """Fill in the prompt's tokens, which older checkpoints list only in their tokenizers."""
+        added_tokens = self._tokenizer.get_added_vocab()
+        has_multilingual_size = vocabulary_size >= _MULTILINGUAL_VOCABULARY_SIZE
+        fallbacks = {
+            "is_multilingual": has_multilingual_size,
+            "no_timestamps_token_id": added_tokens.get(_NO_TIMESTAMPS),
+        }
+        if getattr(self._config, "is_multilingual", has_multilingual_size):
+            names = [f"<|{code}|>" for code in self._codes_by_name.values()]
+            fallbacks["lang_to_id"] = {
+                name: added_tokens[name] for name in names if name in added_tokens
+            }
+            fallbacks["task_to_id"] = {task: added_tokens.get(f"<|{task}|>") for task in _TASKS}
+        for name, value in fallbacks.items():
+            if getattr(self._config, name, None) is None:
+                vars(self._config)[name] = value
+        self._config._from_model_config = False  # or saving and loading would drop all that
