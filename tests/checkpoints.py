@@ -9,9 +9,24 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", *string.ascii_uppercase, "'"]
 
+WHISPER_SPECIAL_TOKENS = [
+    "<|endoftext|>",
+    "<|startoftranscript|>",
+    "<|en|>",
+    "<|zh|>",
+    "<|de|>",
+    "<|translate|>",
+    "<|transcribe|>",
+    "<|startofprev|>",
+    "<|notimestamps|>",
+]
+WHISPER_TOKENS = [*sorted(ByteLevel.alphabet()), *WHISPER_SPECIAL_TOKENS]
+WHISPER_VOCABULARY = {token: number for number, token in enumerate(WHISPER_TOKENS)}
+
 
 def ctc_config(kind="wav2vec2", stable=False, **changes):
-    sizes = {
+    """Give a tiny config. ``stable`` has the layer norms of the large published models."""
+    settings = {
         "vocab_size": len(LETTERS),
         "hidden_size": 32,
         "num_hidden_layers": 2,
@@ -25,47 +40,63 @@ def ctc_config(kind="wav2vec2", stable=False, **changes):
         "conv_bias": stable,
         "initializer_range": 0.15,
     }
-    return transformers.AutoConfig.for_model(kind, **sizes | changes)
+    settings.update(changes)
+    return transformers.AutoConfig.for_model(kind, **settings)
 
 
 def save_ctc(folder, config=None, head=True):
+    """Save a wav2vec2 or a relative. Without ``head``, it is like one that is only pretrained."""
     torch.manual_seed(0)
     config = config or ctc_config()
-    kind = transformers.AutoModelForCTC if head else transformers.AutoModel
-    kind.from_config(config).save_pretrained(folder)
+    model_class = transformers.AutoModelForCTC if head else transformers.AutoModel
+    model_class.from_config(config).save_pretrained(folder)
     takes_mask = config.feat_extract_norm == "layer"
     transformers.Wav2Vec2FeatureExtractor(return_attention_mask=takes_mask).save_pretrained(folder)
     if head:
-        (folder / "vocab.json").write_text(json.dumps({t: n for n, t in enumerate(LETTERS)}))
-        transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
+        vocabulary = folder / "vocab.json"
+        vocabulary.write_text(json.dumps({token: number for number, token in enumerate(LETTERS)}))
+        transformers.Wav2Vec2CTCTokenizer(str(vocabulary)).save_pretrained(folder)
     return folder
 
 
 def save_whisper(folder, seconds=30):
-    """With a token for each byte, and two languages."""
+    """Save a Whisper with a window of ``seconds``, a token for each byte, and two languages."""
     torch.manual_seed(0)
-    names = "endoftext startoftranscript en zh de translate transcribe startofprev notimestamps"
-    special = [f"<|{name}|>" for name in names.split()]
-    vocabulary = {token: n for n, token in enumerate([*sorted(ByteLevel.alphabet()), *special])}
-    end, start, english, _, german, translate, transcribe, _, plain = range(256, len(vocabulary))
+    vocabulary = dict(WHISPER_VOCABULARY)
     tokenizer = transformers.WhisperTokenizer(vocab=vocabulary, merges=[])
-    tokenizer.add_special_tokens({"additional_special_tokens": special[1:]})
-    ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": end}
-    ids |= {"decoder_start_token_id": start, "begin_suppress_tokens": [vocabulary["Ġ"], end]}
-    halves = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
-    sizes = {f"{half}_{k}": v for half in ("encoder", "decoder") for k, v in halves.items()}
+    tokenizer.add_special_tokens({"additional_special_tokens": WHISPER_SPECIAL_TOKENS[1:]})
+
+    end = vocabulary["<|endoftext|>"]
+    space = vocabulary["Ġ"]
+    token_ids = {
+        "bos_token_id": end,
+        "eos_token_id": end,
+        "pad_token_id": end,
+        "decoder_start_token_id": vocabulary["<|startoftranscript|>"],
+        "begin_suppress_tokens": [space, end],
+    }
     config = transformers.WhisperConfig(
-        vocab_size=len(vocabulary), d_model=32, max_source_positions=50 * seconds, **sizes, **ids
+        vocab_size=len(vocabulary),
+        d_model=32,
+        max_source_positions=50 * seconds,
+        encoder_layers=2,
+        encoder_attention_heads=2,
+        encoder_ffn_dim=48,
+        decoder_layers=2,
+        decoder_attention_heads=2,
+        decoder_ffn_dim=48,
+        **token_ids,
     )
     model = transformers.WhisperForConditionalGeneration(config)
     model.generation_config = transformers.GenerationConfig(
-        **ids,
+        **token_ids,
         max_length=448,
         is_multilingual=True,
-        lang_to_id={"<|en|>": english, "<|de|>": german},
-        task_to_id={"transcribe": transcribe, "translate": translate},
-        no_timestamps_token_id=plain,
+        lang_to_id={name: vocabulary[name] for name in ("<|en|>", "<|de|>")},
+        task_to_id={task: vocabulary[f"<|{task}|>"] for task in ("transcribe", "translate")},
+        no_timestamps_token_id=vocabulary["<|notimestamps|>"],
     )
-    for part in (model, tokenizer, transformers.WhisperFeatureExtractor(chunk_length=seconds)):
+    extractor = transformers.WhisperFeatureExtractor(chunk_length=seconds)
+    for part in (model, tokenizer, extractor):
         part.save_pretrained(folder)
     return folder

@@ -73,5 +73,6 @@ def add_lora(model: HfModel, rank: int, targets: Sequence[str]) -> Any:
     peft = extras.require("peft", "LoRA", _PACKAGES)
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(targets))
     lora_model = peft.LoraModel(model, config, "default")
-    vars(model).pop("peft_config", None)  # or it would be saved as an adapter, also once merged
+    # With this, the model would be saved as an adapter, also once merged.
+    model.__dict__.pop("peft_config", None)
     return lora_model

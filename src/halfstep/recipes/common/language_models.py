@@ -42,7 +42,10 @@ _PLAIN_TEXT_HINT = "To take all of a text, save it as .txt with a sentence on ea
 
 
 def load(path: Path, more_words: Iterable[str] = (), encoding: str | None = None) -> LanguageModel:
-    """Open an ARPA file, gzipped or not, or a KenLM binary. ``more_words`` get its unknown word."""
+    """Open an ARPA file, gzipped or not, or a KenLM binary.
+
+    Any of ``more_words`` that it lacks can be decoded too, with the score of an unknown word.
+    """
     words = arpa.vocabulary(path, encoding)
     try:
         if arpa.is_binary(path):

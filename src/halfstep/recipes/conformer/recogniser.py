@@ -28,10 +28,10 @@ class Description:
     units: Units
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path) -> "Description":
         """Read the description in a run or model folder."""
 
-        def parse(fields: dict[str, Any]) -> Self:
+        def parse(fields: dict[str, Any]) -> Description:
             return cls(Backbone.from_json(fields), Units.from_json(fields["units"]))
 
         return description.read(folder, parse)

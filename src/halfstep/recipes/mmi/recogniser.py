@@ -36,10 +36,10 @@ class Description:
     lexicon: Lexicon
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path) -> "Description":
         """Read the description in a run or model folder."""
 
-        def parse(fields: dict[str, Any]) -> Self:
+        def parse(fields: dict[str, Any]) -> Description:
             lexicon = Lexicon(tuple(fields["phones"]), fields["case"])
             if not fields["letters"]:
                 path = folder / LEXICON

@@ -48,7 +48,7 @@ class Prompt:
         """The number of tokens, which is known before the language is."""
         return MAX_PROMPT_TOKENS if self.language_tokens else _ENGLISH_ONLY_PROMPT_TOKENS
 
-    def choose(self, language: str | None = None, task: str | None = None) -> None:
+    def choose(self, language: str | None, task: str | None) -> None:
         """Set the language, by code or name, and the task. ``None`` keeps the model's own."""
         code = self._language_code(language or getattr(self._config, "language", None) or "")
         if not self.language_tokens:
@@ -60,6 +60,10 @@ class Prompt:
             raise unknown("language of Whisper's named", code, known)
         self._config.language = code or None
         self._config.task = task or getattr(self._config, "task", None) or "transcribe"
+
+    def use_detected(self, code: str) -> None:
+        """Set the language to a key of ``language_tokens``."""
+        self._config.language = code
 
     def tokens(self) -> list[int]:
         """Give the prompt's tokens. A multilingual model must have its language by then."""

@@ -129,7 +129,7 @@ def _detect_language(recogniser: WhisperRecogniser, train: Clips) -> None:
     """Set the prompt's language from a few clips that are spread over the training set."""
     indices = np.unique(np.linspace(0, len(train) - 1, _LANGUAGE_DETECTION_CLIPS).astype(int))
     language = recogniser.detect_language([train[index] for index in indices])
-    recogniser.prompt.choose(language)
+    recogniser.prompt.use_detected(language)
     say(f"The language sounds like '{language}'. If not, give --language.")
 
 
