@@ -4,9 +4,9 @@ import json
 import shutil
 
 import pytest
+from expect import succeed
 
 from halfstep.cli.main import main
-from halfstep.recipes.common import language_models
 
 RUSSIAN = {"do": "да", "re": "нет", "mi": "мир", "fa": "дом", "so": "сон"}
 LEXICON = "\n".join(["да D A", "нет N E T", "мир M I R", "дом D O M", "сон S O N"])
@@ -57,9 +57,8 @@ def test_the_search_reads_its_lexicon_and_language_models(cli, run, corpus, enco
     lm.write_text((run / "lm.arpa").read_text(encoding="utf-8"), encoding=encoding)
     search = ["--lm", lm, "--rescore-lm", lm, "--lexicon", corpus.with_name("lexicon.txt")]
 
-    status, _, messages = cli("evaluate", run, corpus, *search, "--encoding", encoding)
+    _, messages = succeed(cli, "evaluate", run, corpus, *search, "--encoding", encoding)
 
-    assert status == 0, messages
     assert "lacks" not in messages
     assert "is not UTF-8" not in messages
 
@@ -69,17 +68,16 @@ def test_tuning_reads_the_development_set_as_the_run_did(cli, run, tones, tmp_pa
     tuned_in_training = json.loads((copy / "decoding.json").read_text())["tuned"][-1]
     (copy / "decoding.json").unlink()
 
-    status, _, messages = cli("transcribe", copy, tones.with_name("clip0.wav"))
+    succeed(cli, "transcribe", copy, tones.with_name("clip0.wav"))
 
-    assert status == 0, messages
     # The file has a digest of each development transcript.
     assert json.loads((copy / "decoding.json").read_text())["tuned"] == [tuned_in_training]
 
 
-def test_a_language_model_is_made_of_a_text_or_a_list(corpus, encoding, tmp_path):
+def test_a_language_model_is_made_of_a_text_or_a_list(cli, corpus, encoding, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text(" ".join(RUSSIAN.values()), encoding=encoding)
     for source in (text, corpus):
         lm = tmp_path / f"{source.stem}.arpa"
-        language_models.write([source], 2, lm, encoding=encoding)
+        succeed(cli, "lm", source, "--out", lm, "--encoding", encoding)
         assert words_of(lm) == set(RUSSIAN.values())

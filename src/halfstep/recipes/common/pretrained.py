@@ -150,7 +150,7 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
 
     @abstractmethod
     def trainable_model(self) -> nn.Module:
-        """Freeze what is never trained, and give halfstep's forward pass over ``hf_model``."""
+        """Freeze what is never trained, and give halfstep's forward pass of ``hf_model``."""
 
     @abstractmethod
     def processor(self) -> Any:
