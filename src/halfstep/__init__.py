@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from halfstep.engine.options import RunOptions
     from halfstep.engine.recipe import Recipe
     from halfstep.engine.recovery.bad_batches import replay
-    from halfstep.engine.stepper import Stepper, StepReport
+    from halfstep.engine.step.report import StepReport
+    from halfstep.engine.stepper import Stepper
     from halfstep.logs.journal import Event
     from halfstep.recipes.capabilities import Embedder, Exporter, Recogniser, Synthesizer, Vocoder
     from halfstep.recipes.function_options import Options
@@ -60,7 +61,7 @@ _HOMES = {
     "RecipeSpec": "recipes.spec",
     "Recogniser": "recipes.capabilities",
     "RunOptions": "engine.options",
-    "StepReport": "engine.stepper",
+    "StepReport": "engine.step.report",
     "Stepper": "engine.stepper",
     "Synthesizer": "recipes.capabilities",
     "Vocoder": "recipes.capabilities",

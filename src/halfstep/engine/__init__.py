@@ -1,1 +1,4 @@
-"""``Stepper``, and the one training loop, ``fit``."""
+"""The training engine: ``Stepper``, and ``fit``, the training loop of every recipe.
+
+Start reading at ``step/transaction.py``, which is one training step from top to bottom.
+"""

@@ -18,3 +18,4 @@ class Loss(NamedTuple):
 
 
 LossFunction = Callable[[Any, Any], Tensor | Loss]
+"""``loss_fn(model, batch)``. A bare tensor is taken for a mean, so its batch is never split."""

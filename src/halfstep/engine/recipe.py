@@ -13,16 +13,27 @@ from halfstep.data.batching.loader import Examples
 from halfstep.engine.loss import LossFunction
 from halfstep.engine.step.micro_batches import SplitRule
 
+_WARM_UP_SHARE = 0.08
+_MAX_WARM_UP_STEPS = 5000
+_DECAY_SHARE = 0.6
+_FINAL_LR_FACTOR = 0.02
+
 
 def warm_hold_decay(step: int, total: int) -> float:
-    """Rise for 8% of the run (at most 5,000 steps), hold, and fall linearly over the last 60%."""
-    warm_up = min(0.08 * total, 5000)
-    return min((step + 1) / warm_up, 1.0, max(total - step - 1, 0) / (0.6 * total) + 0.02)
+    """Return the default factor on the learning rate at ``step`` of ``total``.
+
+    It rises for 8% of the run (at most 5,000 steps), holds, and falls linearly over the last 60%.
+    """
+    warm_up_steps = min(_WARM_UP_SHARE * total, _MAX_WARM_UP_STEPS)
+    rising = (step + 1) / warm_up_steps
+    steps_left = max(total - step - 1, 0)
+    falling = steps_left / (_DECAY_SHARE * total) + _FINAL_LR_FACTOR
+    return min(rising, 1.0, falling)
 
 
 @dataclass(kw_only=True)
 class Recipe:
-    """A recipe is a function from ``Options`` to one of these.
+    """All that ``fit`` needs to train a model. A recipe function builds one from ``Options``.
 
     Attributes:
         model: On ``options.device``.
@@ -40,7 +51,7 @@ class Recipe:
         transcribe: ``transcribe(model, samples, sample_rate)``, for ``halfstep transcribe``.
         alarm: ``alarm(scores, step, total_steps)`` gives a warning if a validation shows that the
             run only looks alive. It is logged once.
-        validate_every_steps: Validate this seldom if that is less often than once an epoch.
+        validate_every_steps: The steps between validations, if that is more than an epoch.
         scores_first: Validate before the first step too, and report both scores at the end.
         prepare: ``prepare(model, step, total_steps)`` is called before each step, for whatever
             else follows a schedule. What it sets belongs in the model's state dict.
@@ -69,4 +80,5 @@ class Recipe:
 
     @property
     def device(self) -> torch.device:
+        """The device that the model is on."""
         return next(self.model.parameters()).device

@@ -1,76 +1,107 @@
 """Finding how many padded seconds fit on a device at once."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 
 from halfstep.data.batching.loader import Examples
-from halfstep.data.batching.plan import BUCKET_RATIO
+from halfstep.data.batching.plan import BUCKET_RATIO, Seconds
 from halfstep.engine.step.micro_batches import MicroBatch
-from halfstep.engine.step.runner import PassConfig, Runner
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.runner import Runner
 
 CPU_MAX_DURATION = 150.0
 """Larger micro-batches are no faster on a CPU."""
 
 _CPU_ACTIVATION_BYTES = 3e9
-_MOST_BUCKETS = 5
+_MAX_LENGTHS_PROBED = 5
+_SEARCH_RESOLUTION = 16
+"""The search for a batch size ends within one part in this many."""
 _MARGIN = 0.9
+"""For fragmentation, and for clips that augmentation lengthens."""
 
 
 def find_max_duration(
-    runner: Runner, examples: Examples, choices: PassConfig, wanted_seconds: float, seed: int
+    runner: Runner, examples: Examples, config: PassConfig, wanted_seconds: float, seed: int
 ) -> float:
-    """The padded seconds at which every bucket's worst batch fits, or 0 if one clip does not.
+    """Find the padded seconds at which every bucket's worst batch fits, or 0 if one clip does not.
 
-    It looks no higher than ``wanted_seconds`` of audio need.
+    It looks no higher than ``wanted_seconds`` of audio need. Call it inside a transaction.
     """
     lengths = examples.lengths
-    enough = wanted_seconds * BUCKET_RATIO + 2 * float(lengths.max())
+    max_duration = wanted_seconds * BUCKET_RATIO + 2 * float(lengths.max())
     if runner.device.type != "cuda" and not runner.memory_limit:
-        return min(enough, CPU_MAX_DURATION, _affordable(runner, examples, choices, seed))
+        within_budget = _within_cpu_budget(runner, examples, config, seed)
+        return min(max_duration, CPU_MAX_DURATION, within_budget)
 
+    def copies_fit(example: int, count: int) -> bool:
+        [batch] = examples.load([np.full(count, example)], seed, 0)
+        return runner.attempt([MicroBatch(batch, (0,))], config).out_of_memory_on is None
+
+    for example in _examples_to_probe(lengths):
+        seconds = float(lengths[example])
+        wanted_count = max(min(int(max_duration / seconds), len(lengths)), 1)
+        if copies_fit(example, wanted_count):
+            continue
+        count = _largest_count(partial(copies_fit, example), too_many=wanted_count)
+        if not count:
+            return 0.0
+        max_duration = min(max_duration, count * seconds * _MARGIN)
+    return max_duration
+
+
+def _examples_to_probe(lengths: Seconds) -> list[int]:
+    """Pick a few examples, longest first, whose lengths are evenly spaced on a log scale.
+
+    Memory is not proportional to seconds, so a few long clips and many short ones are both tried.
+    """
     order = np.argsort(-lengths, kind="stable")
     descending = lengths[order]
-    span = math.log(descending[0] / descending[-1], BUCKET_RATIO)
-    tops = np.geomspace(descending[0], descending[-1], min(int(span) + 1, _MOST_BUCKETS) + 1)[:-1]
-    found = enough
-    for start in dict.fromkeys(np.searchsorted(-descending, -tops * (1 + 1e-9)).tolist()):
-        longest = float(descending[start])
-
-        def fits(count: int, start: int = start) -> bool:
-            [batch] = examples.load([np.full(count, order[start])], seed, 0)
-            return runner.attempt([MicroBatch(batch, (0,))], choices).too_big is None
-
-        good, bad = 0, max(min(int(found / longest), len(lengths)), 1)
-        if fits(bad):
-            continue
-        while bad - good > max(1, good // 16):
-            middle = (good + bad) // 2
-            good, bad = (middle, bad) if fits(middle) else (good, middle)
-        if not good:
-            return 0.0
-        # The margin is for fragmentation, and for clips that augmentation lengthens.
-        found = min(found, good * longest * _MARGIN)
-    return found
+    longest = descending[0]
+    shortest = descending[-1]
+    bucket_count = int(math.log(longest / shortest, BUCKET_RATIO)) + 1
+    edges = np.geomspace(longest, shortest, min(bucket_count, _MAX_LENGTHS_PROBED) + 1)
+    upper_edges = edges[:-1] * (1 + 1e-9)  # so that rounding excludes no clip that is on one
+    longest_below_each = np.searchsorted(-descending, -upper_edges).tolist()
+    return [int(order[place]) for place in dict.fromkeys(longest_below_each)]
 
 
-def _affordable(runner: Runner, examples: Examples, choices: PassConfig, seed: int) -> float:
-    """A CPU cannot be probed up to its limit, as the system kills instead of refusing. So this
-    counts what the longest clip keeps for the backward pass, but for copies of the weights. The
-    budget is fixed, or machines would cut differently."""
+def _largest_count(fits: Callable[[int], bool], too_many: int) -> int:
+    """Bisect for about the largest count that fits, which may be 0."""
+    fitting = 0
+    while too_many - fitting > max(1, fitting // _SEARCH_RESOLUTION):
+        middle = (fitting + too_many) // 2
+        if fits(middle):
+            fitting = middle
+        else:
+            too_many = middle
+    return fitting
+
+
+def _within_cpu_budget(runner: Runner, examples: Examples, config: PassConfig, seed: int) -> float:
+    """Return the padded seconds whose activations fit in a CPU's fixed budget.
+
+    A CPU cannot be probed up to its limit, as the system kills instead of refusing. So this counts
+    what the longest clip keeps for the backward pass, but for copies of the weights. The budget is
+    fixed, or different machines would make different micro-batches.
+    """
     if runner.device.type != "cpu":
         return math.inf
-    kept, weights = dict[int, int](), {p.numel() for p in runner.model.parameters()}
+    weight_sizes = {parameter.numel() for parameter in runner.model.parameters()}
+    bytes_by_storage: dict[int, int] = {}
 
-    def count(x: torch.Tensor) -> torch.Tensor:
-        if x.layout == torch.strided and x.numel() not in weights:
-            kept[x.untyped_storage().data_ptr()] = min(x.nbytes, x.untyped_storage().nbytes())
-        return x.detach()
+    def count_saved(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout == torch.strided and tensor.numel() not in weight_sizes:
+            storage = tensor.untyped_storage()
+            bytes_by_storage[storage.data_ptr()] = min(tensor.nbytes, storage.nbytes())
+        return tensor.detach()
 
     longest = int(examples.lengths.argmax())
     [batch] = examples.load([np.array([longest])], seed, 0)
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda x: x):
-        runner.attempt([MicroBatch(batch, (0,))], choices)
-    clips = _CPU_ACTIVATION_BYTES // max(sum(kept.values()), 1)
-    return float(examples.lengths[longest]) * max(clips, 1)
+    with torch.autograd.graph.saved_tensors_hooks(count_saved, lambda tensor: tensor):
+        runner.attempt([MicroBatch(batch, (0,))], config)
+    clip_count = _CPU_ACTIVATION_BYTES // max(sum(bytes_by_storage.values()), 1)
+    return float(examples.lengths[longest]) * max(clip_count, 1)

@@ -1,22 +1,24 @@
 """``doctor``: what each precision would do to a model, without starting a run."""
 
 import math
+import statistics
 import time
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from halfstep.engine.autotune import fast_path_trial, precision_trial
+from halfstep.engine.autotune import fast_path_trial, gradient_check, precision_trial, timing
 from halfstep.engine.autotune.throughput import padding_share
 from halfstep.engine.loss import LossFunction
 from halfstep.engine.recovery.pinning import PinSearch
 from halfstep.engine.step.micro_batches import MicroBatch
-from halfstep.engine.step.runner import PassConfig, Runner
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.runner import Runner
 from halfstep.precision import formats
 from halfstep.precision.tracing import FP16_MAX, RangeTracer
 from halfstep.report.analysis.diagnosis import Diagnosis, Measured
@@ -25,7 +27,16 @@ from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import hardware
 from halfstep.runtime.timers import PhaseTimer
 
-_BATCHES = 4
+_BATCHES_LOADED = 4
+
+
+class _Prepared(NamedTuple):
+    """A precision with the pins and the loss scale that a real step would end up with."""
+
+    config: PassConfig
+    pin_reasons: dict[str, str]
+    gradient_error: float
+    tolerance: float
 
 
 def doctor(
@@ -39,111 +50,134 @@ def doctor(
     Print the result, or take its ``to_json()``. The share of padding is known if a batch has a
     field ``lengths`` or ``attention_mask``.
     """
-    model, optimizer = _in_fp32(model, optimizer)
-    runner = Runner(model, optimizer, loss_fn)
-    device = runner.device
-    loaded, waits = _load(batches)
-    with runner.transaction(0):
-        pieces = _first_that_trains(runner, loaded)
-        usable = [n for n in formats.PRECISIONS if device.type == "cpu" or n != "tf32"]
-        names = list(dict.fromkeys([*usable, *precision_trial.candidates(device)]))
-        choices, errors, reasons = {}, {}, {}
-        for name in names:
-            choices[name], reasons[name] = _heal(runner, pieces, PassConfig().at(name))
-            found = precision_trial.gradient_errors(runner, pieces, choices[name], [name])
-            errors[name] = (found[0][name], found[1]) if found else (math.inf, 0.0)
-        fast = fast_path_trial.runnable(runner, pieces, PassConfig(), names)
-        seconds = precision_trial.time_in_turn(
-            {n: partial(runner.attempt, pieces, choices[n].taking(*fast)) for n in names}
-        )
-        measured = {
-            name: Measured(
-                seconds[name],
-                runner.attempt(pieces, choices[name], measure_memory=True).peak_bytes,
-                *errors[name],
-                name in precision_trial.candidates(device),
-                reasons[name],
-            )
-            for name in names
-        }
-        ranges = RangeTracer()
-        runner.attempt(pieces, choices["fp16"], tracer=ranges)
-        phases = _phases(runner, pieces, choices[Diagnosis.best_of(measured)])
-    peaks = sorted(ranges.peaks().items(), key=lambda item: -item[1])
-    return Diagnosis(
-        hardware=hardware.describe(device),
-        precisions=measured,
-        headroom={name: FP16_MAX / peak for name, peak in peaks if 0 < peak < math.inf},
-        underflow_share=ranges.underflow_share(),
-        phase_seconds=phases | {"data": sorted(waits)[len(waits) // 2 - (len(waits) == 2)]},
-        padding_share=padding_share(loaded),
-        tf32=_tf32_state(device),
-    )
-
-
-def _in_fp32(model: nn.Module, optimizer: Any) -> tuple[nn.Module, Any]:
     if any(parameter.dtype in trees.HALF_TYPES for parameter in model.parameters()):
         model, optimizer = deepcopy((model, optimizer))
         formats.to_master_weights(model, optimizer)
-    return model, optimizer
+    runner = Runner(model, optimizer, loss_fn)
+    loaded, wait_seconds = _load(batches)
+
+    with runner.transaction(0):
+        sample = _first_that_trains(runner, loaded)
+        prepared = {name: _prepare(runner, sample, name) for name in _precisions(runner.device)}
+        measured = _measure(runner, sample, prepared)
+        ranges = RangeTracer()
+        runner.attempt(sample, prepared["fp16"].config, tracer=ranges)
+        best = Diagnosis.best_of(measured)
+        phase_seconds = _time_phases(runner, sample, prepared[best].config)
+    phase_seconds["data"] = _typical_wait(wait_seconds)
+
+    highest_first = sorted(ranges.peaks().items(), key=lambda item: item[1], reverse=True)
+    return Diagnosis(
+        hardware=hardware.describe(runner.device),
+        precisions=measured,
+        headroom={module: FP16_MAX / peak for module, peak in highest_first if 0 < peak < math.inf},
+        underflow_share=ranges.underflow_share(),
+        phase_seconds=phase_seconds,
+        padding_share=padding_share(loaded),
+        tf32=_describe_tf32(runner.device),
+    )
 
 
 def _load(batches: Iterable[Any]) -> tuple[list[Any], list[float]]:
-    loaded, waits, start = [], [], time.perf_counter()
+    """Take the first few batches, and time the wait for each."""
+    loaded = []
+    wait_seconds = []
+    start = time.perf_counter()
     for batch in batches:
-        waits.append(time.perf_counter() - start)
+        wait_seconds.append(time.perf_counter() - start)
         loaded.append(batch)
-        if len(loaded) == _BATCHES:
+        if len(loaded) == _BATCHES_LOADED:
             break
         start = time.perf_counter()
     if not loaded:
         raise UsageError("doctor needs at least one batch.")
-    return loaded, waits
+    return loaded, wait_seconds
+
+
+def _typical_wait(wait_seconds: list[float]) -> float:
+    if len(wait_seconds) == 2:
+        return min(wait_seconds)  # the other one includes the loader's start
+    return statistics.median_high(wait_seconds)
 
 
 def _first_that_trains(runner: Runner, batches: Sequence[Any]) -> list[MicroBatch]:
     for batch in batches:
-        attempt = runner.attempt(pieces := [MicroBatch(batch, (0,))], PassConfig())
+        micro_batches = [MicroBatch(batch, (0,))]
+        attempt = runner.attempt(micro_batches, PassConfig())
         if attempt.error:
             raise attempt.error
         if attempt.ok:
-            return pieces
-    cause = "runs out of memory" if attempt.too_big else "is not finite"
-    raise UsageError(
-        f"The loss {cause} in fp32 on each of {len(batches)} batches. Mend that first."
-    )
+            return micro_batches
+    cause = "runs out of memory" if attempt.out_of_memory_on else "is not finite"
+    raise UsageError(f"The loss {cause} in fp32 on each of {len(batches)} batches. Fix that first.")
 
 
-def _heal(
-    runner: Runner, pieces: list[MicroBatch], choices: PassConfig
-) -> tuple[PassConfig, dict[str, str]]:
-    """The pins and the loss scale that a real step would end up with, and the pins' reasons."""
-    _, scale = precision_trial.finite_attempt(runner, pieces, choices)
-    reasons: dict[str, str] = {}
-    if choices.numerics.precision in formats.HALF:
-        reasons = PinSearch(runner, pieces, choices).run() or {}
-        choices = choices.pinning(frozenset(reasons))
-        _, scale = precision_trial.finite_attempt(runner, pieces, choices)
-    return replace(choices, scale=scale), reasons
+def _precisions(device: torch.device) -> list[str]:
+    """List the precisions that can run, if only by emulation. Only a CPU can emulate tf32."""
+    emulated = [name for name in formats.PRECISIONS if device.type == "cpu" or name != "tf32"]
+    return list(dict.fromkeys([*emulated, *precision_trial.candidates(device)]))
 
 
-def _phases(runner: Runner, pieces: list[MicroBatch], choices: PassConfig) -> dict[str, float]:
-    """The update is timed on a copy of the optimizer and its parameters."""
+def _prepare(runner: Runner, sample: list[MicroBatch], precision: str) -> _Prepared:
+    """Find a precision's pins and loss scale, and its gradient error with them."""
+    config = PassConfig().with_precision(precision)
+    _, scale = gradient_check.attempt_at_finite_scale(runner, sample, config)
+    pin_reasons = {}
+    if precision in formats.HALF:
+        pins = PinSearch(runner, sample, config).run() or {}
+        pin_reasons = {pin: reason.describe() for pin, reason in pins.items()}
+        config = config.with_pins(frozenset(pins))
+        _, scale = gradient_check.attempt_at_finite_scale(runner, sample, config)
+    config = replace(config, scale=scale)
+
+    comparison = gradient_check.gradient_errors(runner, sample, config, [precision])
+    if comparison is None:
+        return _Prepared(config, pin_reasons, gradient_error=math.inf, tolerance=0.0)
+    return _Prepared(config, pin_reasons, comparison.errors[precision], comparison.tolerance)
+
+
+def _measure(
+    runner: Runner, sample: list[MicroBatch], prepared: dict[str, _Prepared]
+) -> dict[str, Measured]:
+    """Add each precision's time and peak memory to what is known of it."""
+    paths = fast_path_trial.runnable(runner, sample, PassConfig(), list(prepared))
+    passes = {
+        name: partial(runner.attempt, sample, precision.config.with_paths(*paths))
+        for name, precision in prepared.items()
+    }
+    seconds = timing.time_in_turn(passes)
+    native = precision_trial.candidates(runner.device)
+    measured = {}
+    for name, precision in prepared.items():
+        attempt = runner.attempt(sample, precision.config, measure_memory=True)
+        measured[name] = Measured(
+            seconds=seconds[name],
+            peak_bytes=attempt.peak_bytes,
+            gradient_error=precision.gradient_error,
+            tolerance=precision.tolerance,
+            native=name in native,
+            pins=precision.pin_reasons,
+        )
+    return measured
+
+
+def _time_phases(runner: Runner, sample: list[MicroBatch], config: PassConfig) -> dict[str, float]:
+    """Time a step's phases. The update is made on a copy of the optimizer and its parameters."""
     timer = PhaseTimer(runner.device)
-    runner.attempt(pieces, choices, timer=timer)
-    twin = deepcopy(runner.optimizer)
-    copies = (parameter for group in twin.param_groups for parameter in group["params"])
-    for copy, parameter in zip(copies, runner.parameters(), strict=True):
+    runner.attempt(sample, config, timer=timer)
+    optimizer = deepcopy(runner.trainable.optimizer)
+    copies = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for copy, parameter in zip(copies, runner.trainable.parameters(), strict=True):
         copy.grad = parameter.grad
-    twin.step()  # the first one also makes the state
+    optimizer.step()  # not timed, since the first one also makes the state
     with timer.device("update"):
-        twin.step()
-    return {phase: s for phase, s in timer.collect().items() if phase != "saving"}
+        optimizer.step()
+    return {phase: seconds for phase, seconds in timer.collect().items() if phase != "saving"}
 
 
-def _tf32_state(device: torch.device) -> str:
+def _describe_tf32(device: torch.device) -> str:
     if device.type != "cuda" or not formats.has_hardware("tf32", device):
         return "this hardware has none"
     cublas = torch.backends.cuda.matmul
-    on = getattr(cublas, "fp32_precision", None) == "tf32" or cublas.allow_tf32
-    return f"{'on' if on else 'off'} for products in plain PyTorch; halfstep sets it by precision"
+    is_on = getattr(cublas, "fp32_precision", None) == "tf32" or cublas.allow_tf32
+    return f"{'on' if is_on else 'off'} for matmuls in plain PyTorch; halfstep sets it by precision"

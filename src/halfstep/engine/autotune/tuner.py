@@ -1,128 +1,175 @@
-"""When to measure, and what to keep of it: the precision, fast paths and micro-batch size."""
+"""When to measure, and what to keep of it: the precision, fast paths and micro-batch size.
+
+Collective calls are marked as in ``step/transaction.py``.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.plan import MicroBatcher
-from halfstep.engine.autotune import fast_path_trial, precision_trial
-from halfstep.engine.run.batch_source import Feed
+from halfstep.engine.autotune import costs, fast_path_trial, precision_trial, timing
+from halfstep.engine.autotune.micro_batching import MicroBatchPlanner
+from halfstep.engine.events import PendingEvent
 from halfstep.engine.run.context import Run
-from halfstep.engine.step import micro_batches as cutting
-from halfstep.engine.step.micro_batches import MicroBatch
+from halfstep.engine.step.micro_batches import MicroBatch, split_to_fit
 from halfstep.logs.journal import Event
 from halfstep.runtime import fast_paths
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say
 
-_MOST_PATH_TRIALS = 10
+_MAX_PATH_TRIALS = 10
 
 
 @dataclass
 class Tuner:
-    """Rank 0's measurements count for all processes."""
+    """Holds the trials that are due. Rank 0 measures, and all processes adopt what it finds."""
 
     run: Run
-    costs_told: bool
+    has_reported_costs: bool
     steps_left: int = 0
-    """As far as is known."""
-    path_trials: int = 0
+    """The steps that the run has ahead of it, or 0 if that is not known."""
+    _path_trial_count: int = 0
 
-    def _candidates(self) -> list[str]:
-        everyone = self.run.world.gather(precision_trial.candidates(self.run.runner.device))
-        return [name for name in everyone[0] if all(name in theirs for theirs in everyone)]
-
-    def plan_cut(self, feed: Feed, max_duration: float | None) -> MicroBatcher:
-        """Size the micro-batches, and hold the trial with each precision at its own size."""
+    def plan_micro_batches(
+        self, examples: Examples, batch_seconds: float, max_duration: float | None
+    ) -> MicroBatcher:
+        """Size the micro-batches. If the precision is open, try each at its own size."""
         state = self.run.state
-        precisions = [state.precision] if state.precision else self._candidates()
-        cuts = feed.size(precisions, max_duration)
+        planner = MicroBatchPlanner(self.run, examples, batch_seconds)
+        precisions = [state.precision] if state.precision else self._common_candidates()
+        batchers = planner.batchers(precisions, max_duration)
         if state.precision is None:
-            count = precision_trial.TURNS * (self.run.world.is_first and len(cuts) > 1)
-            self._choose({name: feed.first_steps(cut, count) for name, cut in cuts.items()})
-        cut = cuts[state.precision or precisions[0]]
-        if max_duration is None and "max_duration" not in state.plan:
-            say(f"At most {cut.max_duration:.1f} padded seconds go to a device at once.")
-        state.plan |= {"max_duration": cut.max_duration, "parts": cut.parts}
-        return cut
+            measures = self.run.world.is_first and len(batchers) > 1
+            step_count = timing.MAX_ROUNDS if measures else 0
+            steps = {name: planner.load_next_steps(batchers[name], step_count) for name in batchers}
+            self._choose_precision(steps)
 
-    def before_step(self, whole: Sequence[MicroBatch]) -> list[Event]:
-        state, runner = self.run.state, self.run.runner
-        recheck = state.asked_precision == "auto" and state.precision != "fp32"
-        recheck |= bool(state.paths)
-        recheck &= state.step > 0 and state.step % precision_trial.RECHECK_EVERY_STEPS == 0
-        paths_due = state.paths is None and fast_paths.are_tried(runner.device)
-        if state.precision and self.costs_told and not recheck and not paths_due:
+        batcher = batchers[state.precision or precisions[0]]
+        if max_duration is None and "max_duration" not in state.plan:
+            say(f"At most {batcher.max_duration:.1f} padded seconds go to a device at once.")
+        state.plan |= {"max_duration": batcher.max_duration, "parts": batcher.parts}
+        return batcher
+
+    def before_step(self, micro_batches: Sequence[MicroBatch]) -> list[Event]:
+        """Measure whatever is due on the step's micro-batches. Return the events of a recheck."""
+        state = self.run.state
+        runner = self.run.runner
+        recheck_is_due = self._is_recheck_due()
+        paths_are_due = state.paths is None and fast_paths.are_allowed(runner.device)
+        if state.precision and self.has_reported_costs and not (recheck_is_due or paths_are_due):
             return []
-        pieces = cutting.within(whole, runner.split_rule, state.max_elements)
-        pieces = pieces if self.run.world.is_first else []
+
+        # The other ranks get nothing to measure, but take the same branches, which are COLLECTIVE.
+        fitting = split_to_fit(micro_batches, runner.split_rule, state.max_elements)
+        sample = fitting if self.run.world.is_first else []
         events = []
         if state.precision is None:
-            self._choose(dict.fromkeys(self._candidates(), [pieces] if pieces else []))
-        elif recheck:
-            events = self._recheck(pieces)
-        if paths_due and state.precision:
-            self._choose_paths(pieces)
-        if pieces and not self.costs_told:
-            self._tell_costs(pieces)
-        self.costs_told = True
+            steps = [sample] if sample else []
+            self._choose_precision(dict.fromkeys(self._common_candidates(), steps))
+        elif recheck_is_due:
+            events = self.run.log_events(state.step + 1, self._recheck(sample))
+        if paths_are_due and state.precision:
+            self._choose_paths(sample)
+
+        if sample and not self.has_reported_costs:
+            self._report_costs(sample)  # on rank 0 alone, so it makes no collective call
+        self.has_reported_costs = True
         return events
 
-    def _choose(self, cuts: Mapping[str, precision_trial.Steps]) -> None:
-        run, decision = self.run, None
-        if run.world.is_first and (cuts["fp32"] or len(cuts) == 1):
+    def _is_recheck_due(self) -> bool:
+        """What the tuner chose, and not the user, is compared with fp32 again now and then."""
+        state = self.run.state
+        if state.step == 0 or state.step % precision_trial.RECHECK_EVERY_STEPS:
+            return False
+        chose_lower_precision = state.asked_precision == "auto" and state.precision != "fp32"
+        return chose_lower_precision or bool(state.paths)
+
+    def _common_candidates(self) -> list[str]:
+        """List the precisions that every process's hardware has."""
+        own = precision_trial.candidates(self.run.runner.device)
+        by_rank = self.run.world.gather(own)  # COLLECTIVE
+        return [name for name in by_rank[0] if all(name in names for names in by_rank)]
+
+    def _choose_precision(self, steps: Mapping[str, timing.SampleSteps]) -> None:
+        """Hold the precision trial. If these steps cannot tell, the precision stays open."""
+        run = self.run
+        decision = None
+        needs_no_batch = len(steps) == 1
+        if run.world.is_first and (steps["fp32"] or needs_no_batch):
+            config = run.state.pass_config
+            one_micro_batch = steps["fp32"][0][:1] if steps["fp32"] else []
             with run.runner.transaction(run.state.step_seed):
-                choices, first = run.state.choices, [step[0] for step in cuts["fp32"][:1]]
-                fast = fast_path_trial.runnable(run.runner, first, choices, [*cuts])
-                decision = precision_trial.choose(run.runner, cuts, choices.taking(*fast))
+                paths = fast_path_trial.runnable(run.runner, one_micro_batch, config, list(steps))
+                decision = precision_trial.choose(run.runner, steps, config.with_paths(*paths))
             hardware.return_freed_memory()
-        if decision := run.world.gather(decision)[0]:
+        decision = run.world.gather(decision)[0]  # COLLECTIVE
+        if decision:
             run.state.precision = decision.precision
-            run.tell(run.state.step, "trial", decision.message, decision.details)
+            run.log_event(run.state.step, decision.event)
 
-    def _choose_paths(self, pieces: list[MicroBatch]) -> None:
-        run, found = self.run, None
-        if pieces:
+    def _choose_paths(self, sample: list[MicroBatch]) -> None:
+        """Try the fast paths. If this batch cannot tell, a few later ones get their turn."""
+        run = self.run
+        findings = None
+        if sample:
             with run.runner.transaction(run.state.step_seed):
-                found = fast_path_trial.choose(
-                    run.runner, pieces, run.state.choices, self.steps_left
-                )
-        self.path_trials += 1
-        if found is None and self.path_trials >= _MOST_PATH_TRIALS:
+                config = run.state.pass_config
+                findings = fast_path_trial.choose(run.runner, sample, config, self.steps_left)
+        self._path_trial_count += 1
+        if findings is None and self._path_trial_count >= _MAX_PATH_TRIALS:
             reason = "no batch so far could be run in fp32 to check them against"
-            found = fast_path_trial.Findings([], [fast_paths.refusal("the fast paths", reason)])
-        if found := run.world.gather(found)[0]:
-            run.state.paths = sorted(found.taken)
-            for message in found.messages:
-                run.tell(run.state.step, "speed", message)
+            message = fast_paths.fallback_message("the fast paths", reason)
+            event = PendingEvent("speed", message, {"used": False, "reason": reason})
+            findings = fast_path_trial.Findings(accepted=[], events=[event])
+        findings = run.world.gather(findings)[0]  # COLLECTIVE
+        if findings:
+            run.state.paths = sorted(findings.accepted)
+            run.log_events(run.state.step, findings.events)
 
-    def _recheck(self, pieces: list[MicroBatch]) -> list[Event]:
-        """If the gradient has drifted only with the fast paths, it is they that go."""
-        run, state, drift, in_plain = self.run, self.run.state, None, None
-        if pieces:
-            with run.runner.transaction(state.step_seed):
-                drift = in_plain = precision_trial.recheck(run.runner, pieces, state.choices)
+    def _recheck(self, sample: list[MicroBatch]) -> list[PendingEvent]:
+        """If the gradient has drifted, drop the fast paths if they did it, or else go to fp32."""
+        runner = self.run.runner
+        state = self.run.state
+        drift = None
+        drift_without_paths = None
+        if sample:
+            config = state.pass_config
+            with runner.transaction(state.step_seed):
+                drift = precision_trial.recheck(runner, sample, config)
+                drift_without_paths = drift
                 if drift and state.paths:
-                    in_plain = precision_trial.recheck(run.runner, pieces, state.choices.taking())
-        drift, in_plain = run.world.gather((drift, in_plain))[0]
-        if in_plain and state.asked_precision == "auto":
-            state.precision, state.paths = in_plain.precision, None
-            return [run.tell(state.step + 1, "precision", in_plain.message)]
-        if in_plain or not drift:
-            return []
-        names, state.paths = " and ".join(state.paths or ()), []
-        message = fast_paths.refusal(names, "the gradient no longer agrees with the plain path's")
-        return [run.tell(state.step + 1, "speed", message)]
+                    config = config.without_paths()
+                    drift_without_paths = precision_trial.recheck(runner, sample, config)
+        by_rank = self.run.world.gather((drift, drift_without_paths))  # COLLECTIVE
+        drift, drift_without_paths = by_rank[0]
 
-    def _tell_costs(self, pieces: list[MicroBatch]) -> None:
-        """Say what the things that the user insisted on cost here."""
-        state, runner = self.run.state, self.run.runner
-        costs: list[str | None] = []
+        if drift_without_paths:
+            if state.asked_precision != "auto":
+                return []  # the user's choice stands
+            state.precision = drift_without_paths.precision
+            state.paths = None
+            return [drift_without_paths.event]
+        if drift:
+            dropped = state.paths or []
+            state.paths = []
+            reason = "the gradient no longer agrees with the reference implementation's"
+            message = fast_paths.fallback_message(" and ".join(dropped), reason)
+            details = {"paths": dropped, "used": False, "reason": reason}
+            return [PendingEvent("speed", message, details)]
+        return []
+
+    def _report_costs(self, sample: list[MicroBatch]) -> None:
+        """Say what the settings that the user insisted on cost here."""
+        runner = self.run.runner
+        state = self.run.state
         # Compiling again would take longer than the answers are worth.
-        choices = state.choices.taking(*state.choices.paths - {fast_paths.COMPILED.name})
+        paths = state.pass_config.paths - {fast_paths.COMPILED.name}
+        config = state.pass_config.with_paths(*paths)
+        events: list[PendingEvent | None] = []
         with runner.transaction(state.step_seed):
             if state.asked_precision not in ("auto", "fp32"):
-                costs.append(precision_trial.slowdown(runner, pieces, choices))
+                events.append(costs.of_precision(runner, sample, config))
             if runner.deterministic:
-                costs.append(precision_trial.determinism_cost(runner, pieces, choices))
-        for cost in filter(None, costs):
-            self.run.tell(state.step, "speed", cost)
+                events.append(costs.of_determinism(runner, sample, config))
+        self.run.log_events(state.step, [event for event in events if event])

@@ -1,8 +1,9 @@
-"""Batches that could not be trained on: keeping them, and seeing them fail again."""
+"""Batches that could not be trained on: saving them, and seeing them fail again."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -10,8 +11,10 @@ from torch import nn
 from halfstep.checkpoint import bundle, codec, weights
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.engine.loss import LossFunction
-from halfstep.engine.step.micro_batches import MicroBatch, SplitRule, find_guilty, list_names
-from halfstep.engine.step.runner import PassConfig, Runner
+from halfstep.engine.recovery.bisection import find_bad_examples
+from halfstep.engine.step.micro_batches import MicroBatch, SplitRule, list_names
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.runner import Runner
 from halfstep.precision.formats import describe_pin
 from halfstep.precision.tracing import FaultTracer
 from halfstep.runtime.errors import UsageError
@@ -19,15 +22,30 @@ from halfstep.runtime.errors import UsageError
 MAX_KEPT = 5
 
 
-def keep(path: Path, model: nn.Module, pieces: Sequence[MicroBatch], seed: int) -> bool:
-    """Save the pieces with the weights and the seed that they failed on, if there is room."""
-    if len([other for other in path.parent.glob("step-*") if other != path]) >= MAX_KEPT:
+class SavedBatch(NamedTuple):
+    """A bad batch on the disk."""
+
+    folder: Path
+    command: str
+    """The shell command or Python call that reproduces its failure."""
+
+
+def keep(path: Path, model: nn.Module, micro_batches: Sequence[MicroBatch], seed: int) -> bool:
+    """Save micro-batches with the weights and the seed that they failed on.
+
+    Returns false if ``MAX_KEPT`` are saved already, or if the disk refuses.
+    """
+    others = [other for other in path.parent.glob("step-*") if other != path]
+    if len(others) >= MAX_KEPT:
         return False
     tensors: codec.Tensors = {}
     state = {
         "seed": seed,
-        "keys": [piece.key for piece in pieces],
-        "batches": [codec.encode(piece.batch, tensors, "batch", lossy=True) for piece in pieces],
+        "keys": [micro_batch.key for micro_batch in micro_batches],
+        "batches": [
+            codec.encode(micro_batch.batch, tensors, "batch", lossy=True)
+            for micro_batch in micro_batches
+        ],
     }
     try:
         bundle.write(path, Bundle(state, {"model": weights.of(model), "batch": tensors}))
@@ -50,37 +68,55 @@ def replay(
         failure: A folder in a run's ``failures``.
         split: As for ``Stepper``.
     """
-    try:
-        found = bundle.read(Path(failure))
-        batches = codec.decode(found.state["batches"], found.tensors["batch"])
-    except (bundle.Damaged, KeyError) as damage:
-        raise UsageError(
-            f"{failure} is not a saved batch ({damage}). Give a folder in the run's 'failures'."
-        ) from None
-    if problem := weights.mismatch(model, found.tensors["model"]):
-        raise UsageError(f"{failure} was saved with another model: {problem}.")
-    model.load_state_dict(found.tensors["model"], strict=False)
-    pieces = [
-        MicroBatch(b, tuple(key)) for b, key in zip(batches, found.state["keys"], strict=True)
-    ]
-
+    micro_batches, seed = _load(failure, model)
     runner = Runner(model, torch.optim.SGD(model.parameters()), loss_fn, split)
-    with runner.transaction(found.state["seed"]):
-
-        def passes(piece: MicroBatch) -> bool:
-            return runner.attempt([piece], PassConfig()).ok
-
-        tracer = FaultTracer()
-        attempt = runner.attempt(pieces, PassConfig(), tracer=tracer)
+    tracer = FaultTracer()
+    with runner.transaction(seed):
+        attempt = runner.attempt(micro_batches, PassConfig(), tracer=tracer)
         if attempt.error:
             raise attempt.error
         if attempt.ok:
             return None
-        failing = [piece for piece in pieces if not passes(piece)] or pieces
-        guilty = [bad for p in failing for bad in find_guilty(p, runner.split_rule, passes)[1]]
-    where = "it was so already in the input"
-    if site := max(tracer.suspects, key=tracer.suspects.__getitem__, default=None):
-        when = "backward" if site.backward else "forward"
-        where = f"it starts at {site.operation} in {describe_pin(site.module)}, in the {when} pass"
+        bad = _bad_examples(runner, micro_batches)
     what = "gradient" if attempt.forward_ok else "loss"
-    return f"The {what} is not finite in fp32, because of {list_names(guilty)}; {where}."
+    return f"The {what} is not finite in fp32, because of {list_names(bad)}; {_origin(tracer)}."
+
+
+def _load(failure: str | os.PathLike[str], model: nn.Module) -> tuple[list[MicroBatch], int]:
+    """Load the saved weights into the model, and return the saved micro-batches and seed."""
+    try:
+        saved = bundle.read(Path(failure))
+        batches = codec.decode(saved.state["batches"], saved.tensors["batch"])
+    except (bundle.Damaged, KeyError) as damage:
+        raise UsageError(
+            f"{failure} is not a saved batch ({damage}). Give a folder in the run's 'failures'."
+        ) from None
+    mismatch = weights.mismatch(model, saved.tensors["model"])
+    if mismatch:
+        raise UsageError(f"{failure} was saved with another model: {mismatch}.")
+    model.load_state_dict(saved.tensors["model"], strict=False)
+    keys = saved.state["keys"]
+    micro_batches = [
+        MicroBatch(batch, tuple(key)) for batch, key in zip(batches, keys, strict=True)
+    ]
+    return micro_batches, saved.state["seed"]
+
+
+def _bad_examples(runner: Runner, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+    def trains(micro_batch: MicroBatch) -> bool:
+        return runner.attempt([micro_batch], PassConfig()).ok
+
+    failing = [micro_batch for micro_batch in micro_batches if not trains(micro_batch)]
+    bad = []
+    for micro_batch in failing or micro_batches:  # if none fails alone, their sum overflows
+        bad += find_bad_examples(micro_batch, runner.split_rule, trains).bad
+    return bad
+
+
+def _origin(tracer: FaultTracer) -> str:
+    """Say where the values stopped being finite."""
+    if not tracer.suspects:
+        return "it was so already in the input"
+    site = max(tracer.suspects, key=lambda site: tracer.suspects[site])
+    direction = "backward" if site.backward else "forward"
+    return f"it starts at {site.operation} in {describe_pin(site.module)}, in the {direction} pass"

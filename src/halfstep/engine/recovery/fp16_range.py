@@ -1,49 +1,102 @@
 """Warnings about fp16's range, from a traced step now and then."""
 
 import math
+from typing import NamedTuple
 
-from halfstep.engine.recovery.triage import Note
+from halfstep.engine.events import PendingEvent
 from halfstep.engine.run.state import State
+from halfstep.engine.step.objective import Objective
 from halfstep.precision import scaling
-from halfstep.precision.formats import describe_pin
+from halfstep.precision.formats import TOP, describe_pin
 from halfstep.precision.tracing import FP16_MAX, RangeTracer
-from halfstep.report.analysis.thresholds import LOW_HEADROOM
+from halfstep.report.analysis.thresholds import LOW_HEADROOM, MAX_UNDERFLOW_SHARE
+from halfstep.runtime import torch_compat
 from halfstep.runtime.distributed import World
 
-WARN_ABOVE_UNDERFLOW = 0.5
-
-# The next look comes before values that grow this fast each step could use up the headroom.
-_FASTEST_GROWTH = 1.08
-_MIN_INTERVAL, _MAX_INTERVAL = 20, 100
 _SCALE_BOOST = 16
+_UNDERFLOW_MARK = "<underflow>"  # in ``State.warned``
+
+# The next check comes before values that grow by this factor each step could use up the headroom.
+_FASTEST_GROWTH = 1.08
+_MIN_CHECK_INTERVAL = 20
+_MAX_CHECK_INTERVAL = 100
 
 
-def review(tracer: RangeTracer, state: State, world: World) -> tuple[list[Note], dict[str, float]]:
-    """Warnings and metrics from a traced step. It sets the next one, and may raise the scale."""
-    seen = world.gather((tracer.peaks(), tracer.underflow_share()))
-    peak, module = max(
-        ((peak, name) for peaks, _ in seen for name, peak in peaks.items() if peak < math.inf),
-        default=(0.0, ""),
+class RangeReview(NamedTuple):
+    """What a traced step showed."""
+
+    warnings: list[PendingEvent]
+    metrics: dict[str, float]
+
+
+class _Peak(NamedTuple):
+    """The largest finite fp16 magnitude in a module's own operations."""
+
+    value: float
+    module: str
+
+    @property
+    def headroom(self) -> float:
+        """How many times the value could grow before it overflows."""
+        return FP16_MAX / max(self.value, 1.0)
+
+
+def is_due(state: State) -> bool:
+    """Return whether the next step is to be traced."""
+    if state.precision != "fp16" or state.step < state.next_watch:
+        return False
+    return torch_compat.TRACING.check()
+
+
+def review(tracer: RangeTracer, objective: Objective, state: State, world: World) -> RangeReview:
+    """Review a traced step of all processes, and schedule the next. It may raise the loss scale."""
+    by_rank = world.gather((tracer.peaks(), tracer.underflow_share()))  # COLLECTIVE
+    peak = _highest_peak([peaks for peaks, _ in by_rank])
+    underflow_share = max(share for _, share in by_rank)
+
+    safe_steps = int(math.log(peak.headroom, _FASTEST_GROWTH))
+    state.next_watch = state.step + min(max(safe_steps, _MIN_CHECK_INTERVAL), _MAX_CHECK_INTERVAL)
+
+    warnings = []
+    if peak.headroom < LOW_HEADROOM and peak.module not in state.warned:
+        state.warned.append(peak.module)
+        warnings.append(_headroom_warning(peak))
+    if underflow_share > MAX_UNDERFLOW_SHARE and _UNDERFLOW_MARK not in state.warned:
+        warnings.append(_counter_underflow(underflow_share, objective, state))
+    return RangeReview(warnings, {"headroom": peak.headroom, "underflow_share": underflow_share})
+
+
+def _highest_peak(peaks_by_rank: list[dict[str, float]]) -> _Peak:
+    finite_peaks = [
+        _Peak(value, module)
+        for peaks in peaks_by_rank
+        for module, value in peaks.items()
+        if value < math.inf
+    ]
+    return max(finite_peaks, default=_Peak(0.0, TOP))
+
+
+def _headroom_warning(peak: _Peak) -> PendingEvent:
+    message = (
+        f"Values in {describe_pin(peak.module)} reach {peak.value:.0f}, which leaves fp16 a "
+        f"headroom of {peak.headroom:.1f} times; it will be pinned to fp32 if they overflow."
     )
-    headroom, underflow = FP16_MAX / max(peak, 1.0), max(share for _, share in seen)
-    interval = min(max(int(math.log(headroom, _FASTEST_GROWTH)), _MIN_INTERVAL), _MAX_INTERVAL)
-    state.next_watch = state.step + interval
+    details = {"module": peak.module, "headroom": peak.headroom, "peak": peak.value}
+    return PendingEvent("headroom", message, details)
 
-    notes: list[Note] = []
-    if headroom < LOW_HEADROOM and module not in state.warned:
-        state.warned.append(module)
-        message = (
-            f"Values in {describe_pin(module)} reach {peak:.0f}, which leaves fp16 a headroom of "
-            f"{headroom:.1f} times; it will be pinned to fp32 if they overflow."
-        )
-        notes.append(("headroom", message, {"module": module, "headroom": headroom}))
-    if underflow > WARN_ABOVE_UNDERFLOW and "<underflow>" not in state.warned:
-        message = f"{underflow:.0%} of the gradients are close to underflow in fp16"
-        if state.clean_steps and state.scale < scaling.CEILING:  # no overflow has just lowered it
-            state.scale = min(state.scale * _SCALE_BOOST, scaling.CEILING)
-            message += f", so the loss scale goes up to {state.scale:g}."
-        else:
-            state.warned.append("<underflow>")
-            message += ", and the loss scale can go no higher; bf16 would keep them."
-        notes.append(("underflow", message, {"share": underflow}))
-    return notes, {"headroom": headroom, "underflow_share": underflow}
+
+def _counter_underflow(share: float, objective: Objective, state: State) -> PendingEvent:
+    """Raise the loss scale if it can go higher, and otherwise warn for the last time."""
+    message = f"{share:.0%} of the gradients are close to underflow in fp16"
+    details = {"share": share}
+    loss_scale = objective.loss_scale
+    has_just_changed = loss_scale.clean_steps == 0  # as after an overflow
+    if not has_just_changed and loss_scale.value < scaling.CEILING:
+        raised = min(loss_scale.value * _SCALE_BOOST, scaling.CEILING)
+        objective.loss_scale = loss_scale._replace(value=raised)
+        message += f", so the loss scale goes up to {raised:g}."
+        details["raised_scale"] = raised
+    else:
+        state.warned.append(_UNDERFLOW_MARK)
+        message += ", and the loss scale can go no higher; bf16 would keep them."
+    return PendingEvent("underflow", message, details)

@@ -1,81 +1,83 @@
-"""Replaying a step until every process has a finite gradient, or nothing left to train on."""
+"""Replaying a failed step until every process has a finite gradient, or nothing to train on."""
 
 import math
-from dataclasses import dataclass, field
 
-from halfstep.engine.recovery.triage import Note, Triage, Verdict, merge
+from halfstep.engine.events import PendingEvent
+from halfstep.engine.recovery.fp32_checks import Anchor
+from halfstep.engine.recovery.triage import Triage
+from halfstep.engine.recovery.verdict import Verdict, merge_configs
+from halfstep.engine.run.context import Run
 from halfstep.engine.step.micro_batches import MicroBatch
-from halfstep.engine.step.runner import Attempt, PassConfig
-from halfstep.precision.tracing import RangeTracer
-from halfstep.runtime.distributed import World
-from halfstep.runtime.errors import Diverged, TrainingError
-from halfstep.runtime.timers import PhaseTimer
+from halfstep.engine.step.runner import Runner
+from halfstep.engine.step.training_pass import TrainingPass, run_training_pass
+from halfstep.runtime.errors import TrainingError
 
-MAX_ROUNDS = 64
+MAX_REPLAYS = 64
 
-
-@dataclass
-class Outcome:
-    """The pass that all processes have agreed on. Its gradient is in place, not yet shared."""
-
-    attempt: Attempt
-    pieces: list[MicroBatch]
-    choices: PassConfig
-    ranges: RangeTracer | None
-    notes: list[Note] = field(default_factory=list)
+# The settings that recovery may lower several times in one step, by their keys in event details.
+_LOWERED_SETTINGS = ("scale", "max_elements")
 
 
-def heal(
-    judge: Triage, choices: PassConfig, world: World, timer: PhaseTimer, watch: bool
-) -> Outcome:
-    """No process talks to another during a pass, so one that fails there strands nobody.
+def recover(
+    run: Run,
+    runner: Runner,
+    first_pass: TrainingPass,
+    micro_batches: list[MicroBatch],
+    anchor: Anchor | None,
+) -> tuple[TrainingPass, list[PendingEvent]]:
+    """Return a pass that all processes have voted for, and what had to be done to get it.
 
-    After each pass they vote. Those that failed find their verdict alone, all adopt the merged
-    choices, and all replay.
+    All processes call this after a failed vote. In each round, those that failed find the cause
+    alone, and then all adopt the merged proposals, replay, and vote again. So they leave together.
     """
-    runner, notes, examined = judge.runner, list[Note](), False
-    for _ in range(MAX_ROUNDS):
-        ranges = RangeTracer() if watch else None
-        rule, pieces = runner.split_rule, judge.cut(choices)
-        attempt = None if watch else runner.last_if(pieces, choices)
-        attempt = attempt or runner.attempt(pieces, choices, tracer=ranges, timer=timer)
-        # Memory ran out before the loss function had shown that it returns a mean, not a sum.
-        wrongly_split = rule != runner.split_rule and pieces != judge.pieces
-        # A tanh, a clamp or a norm can turn an infinity into a finite and wrong result.
-        swallowed = not examined and ranges is not None and math.inf in ranges.peaks().values()
-        if not world.add_up([wrongly_split or swallowed or not attempt.ok])[0]:
-            return Outcome(attempt, pieces, choices, ranges, notes)
+    triage = Triage(runner, run.state.losses, anchor, micro_batches, run.save_bad_batch)
+    events: list[PendingEvent] = []
+    training_pass = first_pass
+    for _ in range(MAX_REPLAYS):
+        verdicts = run.world.gather(triage.examine(training_pass))  # COLLECTIVE in every round.
+        if triage.user_error:
+            raise triage.user_error  # the others raise on the next line
+        _raise_if_hopeless(verdicts)
+        for verdict in verdicts:
+            for event in verdict.events:
+                _add_if_new(events, event)
 
-        if wrongly_split or (attempt.ok and not swallowed):
-            mine = Verdict(choices)
-        elif attempt.ok:
-            mine, examined = judge.swallowed_overflow(pieces, choices), True
-        else:
-            mine = judge.judge(attempt, pieces, choices)
-        verdicts = world.gather(mine)
-        if judge.error:
-            raise judge.error
-        for rank, verdict in enumerate(verdicts):
-            if verdict.error:
-                raise TrainingError(f"The loss function failed on rank {rank}: {verdict.error}.")
-            if verdict.divergence:
-                raise Diverged(verdict.divergence)
-            for note in verdict.notes:
-                _add(notes, note)
-        choices = merge(verdicts, choices)
-    last = f" The last verdict was: {notes[-1][1]}" if notes else ""
+        config = merge_configs([verdict.config for verdict in verdicts], training_pass.config)
+        training_pass = run_training_pass(
+            runner,
+            triage.micro_batches,
+            config,
+            run.timer,
+            trace_ranges=first_pass.ranges is not None,
+            allow_hidden_overflow=triage.has_examined_hidden_overflow,
+        )
+        [objections] = run.world.add_up([training_pass.needs_recovery])  # COLLECTIVE likewise.
+        if not objections:
+            return training_pass, events
+
+    last_verdict = f" The last verdict was: {events[-1].message}" if events else ""
     raise TrainingError(
-        f"The step still fails after {MAX_ROUNDS} replays, so it does not fail the same way twice. "
-        f"Check that the loss depends only on the model and the batch.{last}"
+        f"The step still fails after {MAX_REPLAYS} replays, so it does not fail the same way "
+        f"twice. Check that the loss depends only on the model and the batch.{last_verdict}"
     )
 
 
-def _add(notes: list[Note], note: Note) -> None:
-    """Of several scales or budgets tried in one step, only the lowest is news."""
-    for setting in ("scale", "max_elements"):
-        if setting in note[2]:
-            if any(other[2].get(setting, math.inf) <= note[2][setting] for other in notes):
-                return
-            notes[:] = [other for other in notes if setting not in other[2]]
-    if note not in notes:
-        notes.append(note)
+def _raise_if_hopeless(verdicts: list[Verdict]) -> None:
+    for rank, verdict in enumerate(verdicts):
+        if verdict.error:
+            raise TrainingError(f"The loss function failed on rank {rank}: {verdict.error}.")
+        if verdict.divergence:
+            raise verdict.divergence
+
+
+def _add_if_new(events: list[PendingEvent], event: PendingEvent) -> None:
+    """Add an event once. Of several loss scales or sizes in one step, only the lowest is news."""
+    for setting in _LOWERED_SETTINGS:
+        if setting not in event.details:
+            continue
+        lowest = min((other.details.get(setting, math.inf) for other in events), default=math.inf)
+        if lowest <= event.details[setting]:
+            return
+        events[:] = [other for other in events if setting not in other.details]
+    if event not in events:
+        events.append(event)

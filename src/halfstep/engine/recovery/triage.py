@@ -1,262 +1,300 @@
-"""Why a pass failed, found by replaying it on this process alone, and what to do about it."""
+"""Why a pass failed, found by replaying it on this process alone, and what to do about it.
 
-import math
+The cheap explanations come first: memory, the loss scale, a fast path. Then a replay in fp32
+decides. If that fails too, the user's code, the data or the weights are at fault. If it does not,
+mixed precision is, and some modules get pinned to fp32.
+"""
+
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
-from halfstep.engine.autotune.fast_path_trial import failure
+from halfstep.engine.autotune import fast_path_trial
+from halfstep.engine.events import Details, PendingEvent
+from halfstep.engine.recovery.bad_batches import SavedBatch
+from halfstep.engine.recovery.bisection import Bisection, find_bad_examples
+from halfstep.engine.recovery.fp32_checks import Anchor, attempt_in_fp32, check_weights
 from halfstep.engine.recovery.pinning import PinSearch
+from halfstep.engine.recovery.verdict import Verdict
 from halfstep.engine.run.state import LossHistory
-from halfstep.engine.step import micro_batches as cutting
-from halfstep.engine.step.activation_checkpointing import blocks
-from halfstep.engine.step.micro_batches import MicroBatch
-from halfstep.engine.step.runner import Attempt, PassConfig, Runner
+from halfstep.engine.step.activation_checkpointing import find_blocks
+from halfstep.engine.step.attempt import Attempt
+from halfstep.engine.step.micro_batches import MicroBatch, example_names, list_names, split
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.runner import Runner
+from halfstep.engine.step.training_pass import TrainingPass
 from halfstep.precision import scaling
-from halfstep.precision.formats import HALF, describe_pin
-from halfstep.runtime import fast_paths, trees
+from halfstep.precision.formats import HALF
+from halfstep.runtime import trees
 from halfstep.runtime.cuda import graphs
 from halfstep.runtime.errors import first_line
 
-Note = tuple[str, str, dict[str, Any]]
-"""An event's kind, message and details."""
-
-_SHRINK = 0.75
-
-
-@dataclass
-class Verdict:
-    """One process's proposal. It holds no tensors, since it is sent to the others."""
-
-    choices: PassConfig
-    notes: list[Note] = field(default_factory=list)
-    divergence: str | None = None
-    error: str | None = None
-
-
-@dataclass
-class Anchor:
-    """The last batch that trained well. If it now scores badly, the weights are to blame."""
-
-    pieces: list[MicroBatch]
-    loss: float
+_SIZE_AFTER_OUT_OF_MEMORY = 0.75
+"""The new limit on micro-batches, as a share of the one that did not fit."""
 
 
 @dataclass
 class Triage:
-    """Lives for one step. ``pieces`` is what is left to train on."""
+    """Examines the failed passes of one step. It never talks to other processes."""
 
     runner: Runner
     history: LossHistory
     anchor: Anchor | None
-    pieces: list[MicroBatch]
-    keep_failure: Callable[[list[MicroBatch]], str] = lambda _: ""
-    """Saves a bad batch, and says how to reproduce its failure."""
-    error: Exception | None = None
-    _anchor_loss: float | None = None
+    micro_batches: list[MicroBatch]
+    """What is left to train on. Examining a pass may take examples out."""
+    save_bad_batch: Callable[[list[MicroBatch]], SavedBatch | None]
+    user_error: Exception | None = None
+    """An error of the user's code, to be raised once the other processes have heard of it."""
+    has_examined_hidden_overflow: bool = False
 
-    def cut(self, choices: PassConfig) -> list[MicroBatch]:
-        return cutting.within(self.pieces, self.runner.split_rule, choices.max_elements)
+    def examine(self, training_pass: TrainingPass) -> Verdict:
+        """Propose how to replay the step. A process that did not fail proposes no change."""
+        micro_batches = training_pass.micro_batches
+        config = training_pass.config
+        # A wrong split needs no change either: the runner has learnt not to split.
+        if training_pass.wrongly_split or not training_pass.needs_recovery:
+            return Verdict(config)
+        if training_pass.attempt.ok:
+            return self._examine_hidden_overflow(micro_batches, config)
+        return self._examine_failure(training_pass.attempt, micro_batches, config)
 
-    def judge(self, failed: Attempt, pieces: list[MicroBatch], choices: PassConfig) -> Verdict:
-        if (big := failed.too_big) and (
-            not choices.paths or cutting.split(big, self.runner.split_rule)
-        ):
-            return self._memory(big, pieces, choices)
-        precision = choices.numerics.precision
-        scaled = self.runner.scale_of(choices) is not None
-        if scaled and failed.forward_ok and (verdict := self._overflow(pieces, choices)):
-            return verdict
-        if choices.paths:
-            return self._fast_paths(failed, pieces, choices)
-
-        exact = failed
-        if precision != "fp32":
-            exact, pieces = self._in_fp32(pieces, choices)
-        if exact.error and (verdict := self._our_own_doing(exact, pieces, choices)):
-            return verdict
-        if exact.error:
-            self.error = exact.error
-            return Verdict(
-                choices, error=f"{type(exact.error).__name__}: {first_line(exact.error)}"
-            )
-        if exact.too_big:
-            return self._memory(exact.too_big, pieces, choices)
-        if not exact.ok:
-            return self._data(pieces, choices)
-        exploding = self.history.streak and self.history.exploded(exact.loss)
-        if exploding and (reason := self.divergence(choices)):
-            return Verdict(choices, divergence=reason)
-        return self._precision(pieces, choices)
-
-    def _fast_paths(
-        self, failed: Attempt, pieces: list[MicroBatch], choices: PassConfig
+    def _examine_failure(
+        self, failed: Attempt, micro_batches: list[MicroBatch], config: PassConfig
     ) -> Verdict:
-        """Drop the path that is at fault. If the plain code fails too, that is what is judged."""
-        if not (plain := self.runner.attempt(pieces, choices.taking())).ok:
-            return _keeping_paths(self.judge(plain, pieces, choices.taking()), choices)
-        kept, notes = list[str](), list[Note]()
-        for name in sorted(choices.paths):
-            is_last_suspect = {*kept, name} == choices.paths
-            tried = choices.taking(*kept, name)
-            if (attempt := failed if is_last_suspect else self.runner.attempt(pieces, tried)).ok:
-                kept.append(name)
-            else:
-                notes.append(("speed", fast_paths.refusal(name, failure(attempt)), {"path": name}))
-        graphs.release()
-        budget = None if failed.too_big else choices.max_elements  # it shrank for the path's sake
-        return Verdict(replace(choices.taking(*kept), max_elements=budget), notes)
+        too_large = failed.out_of_memory_on
+        # If it cannot be split, a fast path's memory is the next thing to give up.
+        if too_large and (not config.paths or split(too_large, self.runner.split_rule)):
+            return self._save_memory(too_large, micro_batches, config)
+        if failed.forward_ok and self.runner.loss_scale(config) is not None:
+            verdict = self._lower_loss_scale(micro_batches, config)
+            if verdict:
+                return verdict
+        if config.paths:
+            return self._drop_fast_paths(failed, micro_batches, config)
 
-    def _our_own_doing(
-        self, failed: Attempt, pieces: list[MicroBatch], choices: PassConfig
+        in_fp32 = failed
+        if config.precision != "fp32":
+            in_fp32, micro_batches = attempt_in_fp32(self.runner, micro_batches, config)
+        if in_fp32.error:
+            return self._examine_error(in_fp32.error, in_fp32.raised_on, micro_batches, config)
+        if in_fp32.out_of_memory_on:
+            return self._save_memory(in_fp32.out_of_memory_on, micro_batches, config)
+        if not in_fp32.ok:
+            return self._blame_weights_or_data(micro_batches, config)
+
+        # Values that overflow because the loss is exploding are no reason to pin a module.
+        if self.history.streak and self.history.exploded(in_fp32.loss):
+            check = check_weights(self.runner, self.history, self.anchor, config)
+            if check.divergence:
+                return Verdict(config, divergence=check.divergence)
+        return self._pin_modules(micro_batches, config)
+
+    def _examine_hidden_overflow(
+        self, micro_batches: list[MicroBatch], config: PassConfig
+    ) -> Verdict:
+        """The pass is finite, though a value overflowed on the way. Pin if that did harm."""
+        self.has_examined_hidden_overflow = True
+        in_fp32, fitting = attempt_in_fp32(self.runner, micro_batches, config)
+        if not in_fp32.ok:
+            return Verdict(config)
+        return _with_paths_of(config, self._pin_modules(fitting, config.without_paths()))
+
+    def _save_memory(
+        self, too_large: MicroBatch, micro_batches: list[MicroBatch], config: PassConfig
+    ) -> Verdict:
+        """Split the micro-batch, or else turn on activation checkpointing, or else leave it out."""
+        runner = self.runner
+        if split(too_large, runner.split_rule):
+            elements = trees.element_count(too_large.batch)
+            max_elements = max(int(elements * _SIZE_AFTER_OUT_OF_MEMORY), 1)
+            message = (
+                "Out of memory, so the step was split and replayed; from now on micro-batches "
+                f"of more than {max_elements:,} elements are split first."
+            )
+            event = PendingEvent("memory", message, {"max_elements": max_elements})
+            return Verdict(replace(config, max_elements=max_elements), [event])
+
+        names = list_names([too_large])
+        if runner.can_recompute and not config.recompute and find_blocks(runner.model):
+            message = f"Out of memory on {names} alone, so activation checkpointing is now on."
+            details = {"activation_checkpointing": True, "too_large": too_large.names()}
+            event = PendingEvent("memory", message, details)
+            return Verdict(replace(config, recompute=True, max_elements=None), [event])
+
+        self._leave_out(too_large, micro_batches)
+        remedy = "" if runner.split_rule else "; a batch can be split if the loss is a Loss"
+        message = f"Out of memory on {names} alone, which was left out{remedy}."
+        return Verdict(config, [PendingEvent("memory", message, {"examples": too_large.names()})])
+
+    def _lower_loss_scale(
+        self, micro_batches: list[MicroBatch], config: PassConfig
     ) -> Verdict | None:
-        """An error that comes of recomputing or of splitting is no fault of the user's."""
-        assert failed.error is not None
-        cause, piece = first_line(failed.error), failed.raised_on
-        plain = replace(choices, recompute=False)
-        if choices.recompute and not self.runner.attempt(pieces, plain.at("fp32")).error:
-            self.runner.can_recompute = False
-            message = f'This model cannot be recomputed ("{cause}"), so checkpointing is off.'
-            return Verdict(plain, [("memory", message, {"activation_checkpointing": False})])
-        lone = piece is not None and piece.rows is not None and len(piece.rows) == 1
-        if piece and lone and not self.runner.attempt([piece.take([0, 0])], plain.at("fp32")).error:
-            self.pieces = [other for other in pieces if other is not piece]
-            message = f'{piece.names()[0]} cannot train alone ("{cause}"), so it was left out too.'
-            return Verdict(choices, [("data", message, {"examples": piece.names()})])
-        return None
+        """Find the highest loss scale with a finite gradient. ``None`` if there is none."""
 
-    def swallowed_overflow(self, pieces: list[MicroBatch], choices: PassConfig) -> Verdict:
-        """The step is finite, though a value overflowed on the way. Pin if that did harm."""
-        exact, fitting = self._in_fp32(pieces, choices)
-        if not exact.ok:
-            return Verdict(choices)
-        return _keeping_paths(self._precision(fitting, choices.taking()), choices)
-
-    def _in_fp32(
-        self, pieces: list[MicroBatch], choices: PassConfig
-    ) -> tuple[Attempt, list[MicroBatch]]:
-        """A batch that was sized for half precision may have to be split to run in fp32."""
-        while True:
-            attempt = self.runner.attempt(pieces, choices.taking().at("fp32"))
-            if not attempt.too_big:
-                return attempt, pieces
-            if not (smaller := cutting.split(attempt.too_big, self.runner.split_rule)):
-                return attempt, pieces
-            at = pieces.index(attempt.too_big)
-            pieces = [*pieces[:at], *smaller, *pieces[at + 1 :]]
-
-    def _overflow(self, pieces: list[MicroBatch], choices: PassConfig) -> Verdict | None:
         def is_finite(scale: float) -> bool:
-            return self.runner.attempt(pieces, replace(choices, scale=scale)).ok
+            return self.runner.attempt(micro_batches, replace(config, scale=scale)).ok
 
-        if (scale := scaling.highest_finite(choices.scale, is_finite)) is None:
+        scale = scaling.highest_finite(config.scale, is_finite)
+        if scale is None:
             return None
         message = (
-            f"The gradients overflowed at loss scale {choices.scale:g}, "
+            f"The gradients overflowed at loss scale {config.scale:g}, "
             f"so the same batch was replayed at {scale:g}."
         )
-        return Verdict(replace(choices, scale=scale), [("overflow", message, {"scale": scale})])
+        details = {"scale": scale, "overflowed_scale": config.scale}
+        return Verdict(replace(config, scale=scale), [PendingEvent("overflow", message, details)])
 
-    def _precision(self, pieces: list[MicroBatch], choices: PassConfig) -> Verdict:
-        self.pieces, precision = pieces, choices.numerics.precision
-        found = PinSearch(self.runner, pieces, choices).run() if precision in HALF else None
-        if found is None:
-            message = f"No pin makes this step finite in {precision}, so the run goes on in fp32."
-            return Verdict(choices.at("fp32"), [("precision", message, {})])
-        notes: list[Note] = []
-        for pin, reason in found.items():
-            which = "it" if describe_pin(pin) in reason else describe_pin(pin)
-            message = f"The operation {reason}, so {which} is now pinned to fp32."
-            notes.append(("precision", message, {"module": pin}))
-        return Verdict(choices.pinning(choices.numerics.pins | set(found)), notes)
+    def _drop_fast_paths(
+        self, failed: Attempt, micro_batches: list[MicroBatch], config: PassConfig
+    ) -> Verdict:
+        """Drop the paths at fault. If the reference implementation fails too, examine that."""
+        without_paths = config.without_paths()
+        reference = self.runner.attempt(micro_batches, without_paths)
+        if not reference.ok:
+            verdict = self._examine_failure(reference, micro_batches, without_paths)
+            return _with_paths_of(config, verdict)
 
-    def divergence(self, choices: PassConfig) -> str | None:
-        """Why the weights count as ruined, if they do."""
-        if not self.runner.weights_are_finite():
-            return "the weights are no longer finite"
-        if self.anchor is None:
-            return None
-        replay, _ = self._in_fp32(self.anchor.pieces, choices)
-        if replay.error or replay.too_big:
-            return None
-        self._anchor_loss, before = replay.loss, self.anchor.loss
-        # With no rise before it, a NaN may come from outside the weights, and pass.
-        proven = math.isfinite(replay.loss) or self.history.streak
-        if proven and self.history.exploded(replay.loss, before):
-            return f"a batch whose loss was {before:.3g} now gives {replay.loss:.3g}, in fp32 too"
-        return None
+        kept: list[str] = []
+        events = []
+        for name in sorted(config.paths):
+            candidate = config.with_paths(*kept, name)
+            if candidate.paths == config.paths:
+                attempt = failed  # all the others work, so this is the pass that failed
+            else:
+                attempt = self.runner.attempt(micro_batches, candidate)
+            if attempt.ok:
+                kept.append(name)
+            else:
+                reason = fast_path_trial.describe_failure(attempt)
+                events.append(fast_path_trial.refusal_event(name, reason))
+        graphs.release()
+        config = config.with_paths(*kept)
+        if failed.out_of_memory_on:  # the micro-batches had shrunk for the dropped path's sake
+            config = replace(config, max_elements=None)
+        return Verdict(config, events)
 
-    def _data(self, pieces: list[MicroBatch], choices: PassConfig) -> Verdict:
-        if reason := self.divergence(choices):
-            return Verdict(choices, divergence=reason)
-        if self._anchor_loss is not None and math.isnan(self._anchor_loss):
-            self.pieces = []
+    def _examine_error(
+        self,
+        error: Exception,
+        raised_on: MicroBatch | None,
+        micro_batches: list[MicroBatch],
+        config: PassConfig,
+    ) -> Verdict:
+        """An error in fp32 is the user's, unless it comes of our checkpointing or splitting."""
+        cause = first_line(error)
+        without_recompute = replace(config, recompute=False)
+
+        def raises(batches: list[MicroBatch]) -> bool:
+            attempt = self.runner.attempt(batches, without_recompute.with_precision("fp32"))
+            return attempt.error is not None
+
+        if config.recompute and not raises(micro_batches):
+            self.runner.can_recompute = False
+            message = f'This model cannot be recomputed ("{cause}"), so checkpointing is off.'
+            details = {"activation_checkpointing": False, "error": cause}
+            return Verdict(without_recompute, [PendingEvent("memory", message, details)])
+
+        if raised_on and raised_on.is_single_row and not raises([raised_on.first_row_twice()]):
+            self._leave_out(raised_on, micro_batches)
+            names = raised_on.names()
+            message = f'{names[0]} cannot train alone ("{cause}"), so it was left out too.'
+            details = {"examples": names, "error": cause}
+            return Verdict(config, [PendingEvent("data", message, details)])
+
+        self.user_error = error
+        return Verdict(config, error=f"{type(error).__name__}: {cause}")
+
+    def _blame_weights_or_data(
+        self, micro_batches: list[MicroBatch], config: PassConfig
+    ) -> Verdict:
+        """The pass is not finite even in fp32. If the weights are sound, the data is bad."""
+        check = check_weights(self.runner, self.history, self.anchor, config)
+        if check.divergence:
+            return Verdict(config, divergence=check.divergence)
+        if check.anchor_is_nan:
+            self.micro_batches = []
             message = (
                 "The loss is not finite in fp32, even on a batch that trained before, which "
                 "points to divergence; the batch was skipped."
             )
-            return Verdict(choices, [("divergence", message, {"fatal": False})])
+            return Verdict(config, [PendingEvent("divergence", message, {"fatal": False})])
 
-        def passes(piece: MicroBatch) -> bool:
-            return self.runner.attempt([piece], choices.at("fp32")).ok
+        self.micro_batches, bad = self._separate_bad_examples(micro_batches, config)
+        return Verdict(config, [self._report_bad_data(bad, micro_batches)])
 
-        self.pieces, guilty = [], []
-        for piece in pieces:
-            if len(pieces) > 1 and passes(piece):
-                self.pieces.append(piece)
+    def _separate_bad_examples(
+        self, micro_batches: list[MicroBatch], config: PassConfig
+    ) -> Bisection:
+        def trains(micro_batch: MicroBatch) -> bool:
+            return self.runner.attempt([micro_batch], config.with_precision("fp32")).ok
+
+        good = []
+        bad = []
+        for micro_batch in micro_batches:
+            if len(micro_batches) > 1 and trains(micro_batch):
+                good.append(micro_batch)
             else:
-                innocent, bad = cutting.find_guilty(piece, self.runner.split_rule, passes)
-                self.pieces += innocent
-                guilty += bad
-        if not guilty:  # only their sum overflows
-            self.pieces, guilty = [], pieces
-        inputs = [x for piece in guilty for x in trees.tensors(piece.batch)]
-        cause = "loss or gradient is not finite even in fp32"
-        if any(x.isnan().any() or x.isposinf().any() for x in inputs if x.is_floating_point()):
+                parts = find_bad_examples(micro_batch, self.runner.split_rule, trains)
+                good += parts.good
+                bad += parts.bad
+        if not bad:  # only their sum overflows
+            return Bisection(good=[], bad=micro_batches)
+        return Bisection(good, bad)
+
+    def _report_bad_data(
+        self, bad: list[MicroBatch], whole_batch: list[MicroBatch]
+    ) -> PendingEvent:
+        """Save the batch for ``halfstep replay``, and describe what was wrong with it."""
+        in_input = any(_holds_nan_or_infinity(micro_batch) for micro_batch in bad)
+        if in_input:
             cause = "input holds NaN or infinite values"
-        outcome = "the rest of the batch was trained on" if self.pieces else "it was skipped"
-        message = f"Bad data in {cutting.list_names(guilty)}: the {cause}; {outcome}."
+        else:
+            cause = "loss or gradient is not finite even in fp32"
+        outcome = "the rest of the batch was trained on" if self.micro_batches else "it was skipped"
+        message = f"Bad data in {list_names(bad)}: the {cause}; {outcome}."
+        details: Details = {
+            "examples": example_names(bad),
+            "share": _count_examples(bad) / _count_examples(whole_batch),
+            "in_input": in_input,
+        }
+
         self.runner.undo()  # the weights are saved with the buffers that the step began with
-        message += self.keep_failure(pieces)
-        names = [name for piece in guilty for name in piece.names()]
-        share = _examples(guilty) / _examples(pieces)
-        return Verdict(choices, [("data", message, {"examples": names, "share": share})])
+        saved = self.save_bad_batch(whole_batch)
+        if saved:
+            message += f" To reproduce it: {saved.command}"
+            details["saved_batch"] = str(saved.folder)
+        return PendingEvent("data", message, details)
 
-    def _memory(self, piece: MicroBatch, pieces: list[MicroBatch], choices: PassConfig) -> Verdict:
-        if cutting.split(piece, self.runner.split_rule):
-            budget = max(int(trees.element_count(piece.batch) * _SHRINK), 1)
+    def _pin_modules(self, micro_batches: list[MicroBatch], config: PassConfig) -> Verdict:
+        """Hold the modules at fault in fp32, or the whole model if no pin helps."""
+        self.micro_batches = micro_batches
+        pins = None
+        if config.precision in HALF:
+            pins = PinSearch(self.runner, micro_batches, config).run()
+        if pins is None:
             message = (
-                "Out of memory, so the step was split and replayed; from now on micro-batches "
-                f"of more than {budget:,} elements are split first."
+                f"This step is not finite in {config.precision}, whichever modules are held in "
+                "fp32, so the run goes on in fp32."
             )
-            note = ("memory", message, {"max_elements": budget})
-            return Verdict(replace(choices, max_elements=budget), [note])
-        names = cutting.list_names([piece])
-        if self.runner.can_recompute and not choices.recompute and blocks(self.runner.model):
-            message = f"Out of memory on {names} alone, so activation checkpointing is now on."
-            note = ("memory", message, {"activation_checkpointing": True})
-            return Verdict(replace(choices, recompute=True, max_elements=None), [note])
-        self.pieces = [other for other in pieces if other is not piece]
-        remedy = "" if self.runner.split_rule else "; a batch can be split if the loss is a Loss"
-        message = f"Out of memory on {names} alone, which was left out{remedy}."
-        return Verdict(choices, [("memory", message, {"examples": piece.names()})])
+            details = {"precision": "fp32", "failed_precision": config.precision}
+            event = PendingEvent("precision", message, details)
+            return Verdict(config.with_precision("fp32"), [event])
+        events = [reason.event(pin) for pin, reason in pins.items()]
+        return Verdict(config.with_pins(config.pins | set(pins)), events)
+
+    def _leave_out(self, unwanted: MicroBatch, micro_batches: list[MicroBatch]) -> None:
+        self.micro_batches = [other for other in micro_batches if other is not unwanted]
 
 
-def _keeping_paths(verdict: Verdict, before: PassConfig) -> Verdict:
-    return replace(verdict, choices=verdict.choices.taking(*before.paths))
+def _with_paths_of(config: PassConfig, verdict: Verdict) -> Verdict:
+    """Turn the fast paths back on in a verdict that was reached without them."""
+    return replace(verdict, config=verdict.config.with_paths(*config.paths))
 
 
-def _examples(pieces: list[MicroBatch]) -> int:
-    return sum(trees.row_count(piece.batch) or 1 for piece in pieces)
+def _count_examples(micro_batches: list[MicroBatch]) -> int:
+    return sum(trees.row_count(micro_batch.batch) or 1 for micro_batch in micro_batches)
 
 
-def merge(verdicts: list[Verdict], before: PassConfig) -> PassConfig:
-    """The choices that satisfy every process."""
-    proposed = [verdict.choices for verdict in verdicts]
-    recompute = (all if before.recompute else any)(choices.recompute for choices in proposed)
-    kept = before.paths.intersection(*(choices.paths for choices in proposed))
-    alike = [c for c in proposed if (c.recompute, c.paths) == (recompute, kept)]
-    budget = min((c.max_elements for c in alike if c.max_elements), default=None)
-    merged = PassConfig(before.numerics, min(c.scale for c in proposed), recompute, budget, kept)
-    merged = merged.pinning(frozenset().union(*(choices.numerics.pins for choices in proposed)))
-    return merged.at("fp32") if any(c.numerics.precision == "fp32" for c in proposed) else merged
+def _holds_nan_or_infinity(micro_batch: MicroBatch) -> bool:
+    """Minus infinity does not count, since a mask may hold it on purpose."""
+    floats = (tensor for tensor in trees.tensors(micro_batch.batch) if tensor.is_floating_point())
+    return any(tensor.isnan().any() or tensor.isposinf().any() for tensor in floats)

@@ -7,153 +7,213 @@ from pathlib import Path
 from halfstep.checkpoint import bundle, codec, weights
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.store import KEEP_LAST, Store
-from halfstep.engine.run.state import State
+from halfstep.engine.run.changes import Change
+from halfstep.engine.run.state import State, best_scored_step
 from halfstep.engine.run.training_state import TrainingState
-from halfstep.engine.step.runner import Runner
+from halfstep.engine.step.trainable import Trainable
 from halfstep.engine.step.update import Scheduler
 from halfstep.logs.journal import EVENTS, METRICS, Event, Journal
 from halfstep.runtime.distributed import World
 from halfstep.runtime.errors import TrainingError, UsageError
-from halfstep.runtime.system.files import FolderLock
+from halfstep.runtime.system.folder_lock import FolderLock
 
 
 @dataclass
-class Resumed:
+class StartingPoint:
+    """Where a run starts from. The defaults describe a new run."""
+
     state: State
-    changes: list[str] = field(default_factory=list)
-    """Differences from what was saved that need the user's consent."""
+    changes: list[Change] = field(default_factory=list)
+    """How the optimizer's or the scheduler's settings differ from the saved ones."""
     log_sizes: dict[str, int] = field(default_factory=lambda: {METRICS: 0, EVENTS: 0})
+    """The bytes that each log had when the state was saved."""
     damaged: dict[int, str] = field(default_factory=dict)
+    """What is wrong with each newer checkpoint, by step."""
 
 
 class CheckpointManager:
-    """Rank 0 writes. Every rank reads, so the folder must be one that all hosts share."""
+    """Saves and loads a run's checkpoints, and holds the lock on its folder.
+
+    Rank 0 writes. Every rank reads, so the folder must be one that all hosts share.
+    """
 
     def __init__(
-        self, folder: Path, runner: Runner, scheduler: Scheduler, journal: Journal, world: World
+        self,
+        folder: Path,
+        trainable: Trainable,
+        scheduler: Scheduler,
+        journal: Journal,
+        world: World,
     ) -> None:
-        self.folder, self.store = folder, Store(folder)
-        self._model, self._journal, self._world = runner.model, journal, world
-        self.training = TrainingState(runner, None if callable(scheduler) else scheduler)
+        self.folder = folder
+        self.store = Store(folder)
+        # A function of the step number has no state.
+        self.training = TrainingState(trainable, None if callable(scheduler) else scheduler)
+        self.saved_step: int | None = None  # None if nothing is saved, or the last save failed
+        self._model = trainable.model
+        self._journal = journal
+        self._world = world
+        self._step_being_written = 0
         self._lock = FolderLock(folder) if world.is_first else None
-        self._saving = 0
-        self.saved_step: int | None = None
 
-    def resume(self) -> Resumed | None:
-        """Load the newest sound checkpoint.
-
-        One that was saved while the loss had exploded is passed over for the last good one. From
-        there the run reaches the same verdict again, or, at a lower rate, gets a real chance.
-        """
+    def resume(self) -> StartingPoint | None:
+        """Load the newest sound checkpoint, if there is any. All processes must call it."""
         with self._world.first_goes_first():
             if self._world.is_first:
                 bundle.recover(self.store.folder)
-            found, damaged = self.store.newest()
-        if len(set(self._world.gather(found and _state_of(found).step))) > 1:
-            raise UsageError(f"The hosts see different things in {self.folder}. Use a shared one.")
-        if found is None:
-            return None
-        if (state := _state_of(found)).losses.streak and (
-            good := self.last_good(state)
-        ) is not None:
-            with suppress(bundle.Damaged):
-                found = bundle.read(self.store.path(good))
-        change = self._load(found)
-        self._world.barrier()
-        return Resumed(_state_of(found), [change] if change else [], found.state["logs"], damaged)
-
-    def tidy(self, resumed: Resumed) -> None:
-        """Bring the folder in line with the loaded state, once nothing can refuse the resume."""
-        step = resumed.state.step
-        self._journal.cut_back(resumed.log_sizes)
-        for bad, cause in resumed.damaged.items():
-            if self._world.is_first:
-                self.store.set_aside(bad)
-            message = (
-                f"Checkpoint {self.store.path(bad).name} is damaged ({cause}), so the run falls "
-                f"back to step {step}; it was moved to {self.folder / 'damaged'}."
+            checkpoint, damaged = self.store.newest()
+        own_step = None if checkpoint is None else _state_of(checkpoint).step
+        if len(set(self._world.gather(own_step))) > 1:
+            raise UsageError(
+                f"The hosts see different checkpoints in {self.folder}. Use a shared folder."
             )
-            self._journal.event(Event(step, "checkpoint", message))
-        self._forget_after(step)
+        if checkpoint is None:
+            return None
+        checkpoint = self._back_before_explosion(checkpoint)
+        change = self._load(checkpoint)
+        self._world.barrier()
+        return StartingPoint(
+            state=_state_of(checkpoint),
+            changes=[change] if change else [],
+            log_sizes=checkpoint.state["logs"],
+            damaged=damaged,
+        )
 
-    def _forget_after(self, step: int) -> None:
-        for later in self.store.steps() if self._world.is_first else ():
-            if later > step:
-                bundle.remove(self.store.path(later))
+    def _back_before_explosion(self, checkpoint: Bundle) -> Bundle:
+        """Exchange a checkpoint that was saved while the loss had exploded for the last good one.
 
-    def last_good(self, state: State) -> int | None:
-        """A step's loss vouches for the weights before its update, not for those after."""
+        From there the run diverges again, or, at a lower learning rate, gets a real chance.
+        """
+        state = _state_of(checkpoint)
+        good_step = self.last_good_step(state) if state.losses.streak else None
+        if good_step is not None:
+            with suppress(bundle.Damaged):
+                return bundle.read(self.store.path(good_step))
+        return checkpoint
+
+    def tidy(self, start: StartingPoint) -> None:
+        """Bring the folder in line with the loaded state, once nothing can refuse the resume."""
+        step = start.state.step
+        self._journal.cut_back(start.log_sizes)
+        for damaged_step, cause in start.damaged.items():
+            if self._world.is_first:
+                self.store.set_aside(damaged_step)
+            name = self.store.path(damaged_step).name
+            moved_to = self.folder / "damaged"
+            message = (
+                f"Checkpoint {name} is damaged ({cause}), so the run falls "
+                f"back to step {step}; it was moved to {moved_to}."
+            )
+            details = {
+                "checkpoint": name,
+                "error": cause,
+                "fell_back_to": step,
+                "moved_to": str(moved_to),
+            }
+            self._journal.event(Event(step, "checkpoint", message, details))
+        self._remove_after(step)
+
+    def last_good_step(self, state: State) -> int | None:
+        """Return the last checkpoint before the loss exploded. All processes must call it."""
         self.finish()
-        written = self._world.gather(self.store.steps())[0]
-        vouched = range(max(state.losses.healthy_step, 1))
-        return max((s for s in state.calm_saves if s in vouched and s in written), default=None)
+        on_disk = self._steps_on_disk()
+        # A step's loss vouches for the weights before its update, not for those after.
+        vouched_before = max(state.losses.healthy_step, 1)
+        good = [step for step in state.calm_saves if step < vouched_before and step in on_disk]
+        return max(good, default=None)
 
     def roll_back(self, step: int) -> State:
-        """Load that checkpoint and forget the later ones. Their events stay, as the reason why."""
+        """Load that checkpoint and remove the later ones. Their events stay, as the reason why."""
         try:
-            found = bundle.read(self.store.path(step))
+            checkpoint = bundle.read(self.store.path(step))
         except bundle.Damaged as damage:
             raise TrainingError(f"Cannot roll back to {self.store.path(step)}: {damage}.") from None
-        self._journal.cut_back({METRICS: found.state["logs"][METRICS]})
-        self._forget_after(step)
-        self._load(found)
-        self._world.barrier()
-        return _state_of(found)
-
-    def _load(self, found: Bundle) -> str | None:
-        """Load the model and the optimizer, and say which setting has changed, if any."""
-        saved = codec.decode(found.state["training"], found.tensors["optimizer"])
-        tensors = found.tensors["model"]
-        if problem := weights.mismatch(self._model, tensors) or self.training.mismatch(saved):
-            raise UsageError(
-                f"The model has changed since {self.folder} was saved: {problem}. "
-                "Put it back as it was, or use a new run folder."
-            )
-        self.saved_step = _state_of(found).step
-        self._model.load_state_dict(tensors | saved["extra_state"])
-        self.training.load(saved, self.saved_step)
-        return self.training.change(saved)
+        self._journal.cut_back({METRICS: checkpoint.state["logs"][METRICS]})
+        self._remove_after(step)
+        self._load(checkpoint)
+        self._world.barrier()  # COLLECTIVE
+        return _state_of(checkpoint)
 
     def save(self, state: State) -> None:
         """Copy the state, which is all that training waits for, and write it in the background."""
         self.finish()
-        self.saved_step = self._saving = state.step
+        self.saved_step = state.step
+        self._step_being_written = state.step
         if not state.losses.streak and state.step not in state.calm_saves:
-            written = self._world.gather(self.store.steps())[0]
-            state.calm_saves = [*[s for s in state.calm_saves if s in written][-1:], state.step]
+            on_disk = self._steps_on_disk()
+            earlier = [step for step in state.calm_saves if step in on_disk]
+            state.calm_saves = [*earlier[-1:], state.step]
         if not self._world.is_first:
             return
-        tensors: codec.Tensors = {}
+        optimizer_tensors: codec.Tensors = {}
         content = {
             "run": codec.encode(state.to_json(), {}, "run"),
-            "training": self.training.encode(tensors),
+            "training": self.training.encode(optimizer_tensors),
             "logs": self._journal.sizes(),
         }
-        best = sorted(state.scores, key=lambda score: score[::-1])[:1]
-        keep = {step for step, _ in (*best, *state.scores[-KEEP_LAST:])} | set(state.calm_saves)
-        snapshot = Bundle(content, {"model": weights.of(self._model), "optimizer": tensors})
-        self.store.save(state.step, snapshot, keep, first=self._journal.sync)
+        tensors = {"model": weights.of(self._model), "optimizer": optimizer_tensors}
+        self.store.save(
+            state.step, Bundle(content, tensors), _steps_to_keep(state), first=self._journal.sync
+        )
 
     def finish(self, wait: bool = True, required: bool = False) -> None:
-        """Take the outcome of the save in progress. Training outlives a failed one."""
+        """Take the outcome of the save in progress. Training outlives one that is not required."""
         try:
             self.store.finish(wait)
         except OSError as error:
             self.saved_step = None
-            cause = f"The checkpoint could not be saved ({error.strerror or error})"
+            cause = str(error.strerror or error)
+            failure = f"The checkpoint could not be saved ({cause})"
             if required:
                 raise TrainingError(
-                    f"{cause}. Earlier ones in {self.store.folder} are intact: make room, and run "
-                    "the same command again."
+                    f"{failure}. Earlier ones in {self.store.folder} are intact: make room, and "
+                    "run the same command again."
                 ) from None
-            message = f"{cause}; earlier ones are intact, and training goes on."
-            self._journal.event(Event(self._saving, "checkpoint", message))
+            message = f"{failure}; earlier ones are intact, and training goes on."
+            event = Event(self._step_being_written, "checkpoint", message, {"error": cause})
+            self._journal.event(event)
 
     def close(self) -> None:
+        """Wait for the save in progress, and release the folder."""
         self.finish()
         if self._lock:
             self._lock.release()
 
+    def _load(self, checkpoint: Bundle) -> Change | None:
+        """Load the model and the optimizer, and return the first setting that has changed."""
+        saved = codec.decode(checkpoint.state["training"], checkpoint.tensors["optimizer"])
+        model_tensors = checkpoint.tensors["model"]
+        mismatch = weights.mismatch(self._model, model_tensors) or self.training.mismatch(saved)
+        if mismatch:
+            raise UsageError(
+                f"The model has changed since {self.folder} was saved: {mismatch}. "
+                "Put it back as it was, or use a new run folder."
+            )
+        self.saved_step = _state_of(checkpoint).step
+        self._model.load_state_dict(model_tensors | saved["extra_state"])
+        self.training.load(saved, self.saved_step)
+        return self.training.first_change(saved)
 
-def _state_of(found: Bundle) -> State:
-    return State.from_json(codec.decode(found.state["run"], {}))
+    def _steps_on_disk(self) -> list[int]:
+        """Rank 0's view counts, since a shared file system may lag for the others."""
+        return self._world.gather(self.store.steps())[0]  # COLLECTIVE
+
+    def _remove_after(self, step: int) -> None:
+        if not self._world.is_first:
+            return
+        for saved_step in self.store.steps():
+            if saved_step > step:
+                bundle.remove(self.store.path(saved_step))
+
+
+def _state_of(checkpoint: Bundle) -> State:
+    return State.from_json(codec.decode(checkpoint.state["run"], {}))
+
+
+def _steps_to_keep(state: State) -> set[int]:
+    """The checkpoints that outlast pruning: those to roll back to, and those to choose from."""
+    steps = set(state.calm_saves)
+    if state.scores:
+        steps.add(best_scored_step(state.scores))
+        steps.update(step for step, _ in state.scores[-KEEP_LAST:])
+    return steps

@@ -1,85 +1,107 @@
 """What the parts of a ``Stepper`` share: its state, its logs and its run folder."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from halfstep.engine.events import PendingEvent
 from halfstep.engine.recovery import bad_batches
+from halfstep.engine.recovery.bad_batches import SavedBatch
 from halfstep.engine.run.checkpoints import CheckpointManager
 from halfstep.engine.run.state import State
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.runner import Runner
 from halfstep.logs.journal import Event, Journal
 from halfstep.runtime.distributed import World
-from halfstep.runtime.errors import Interrupted
 from halfstep.runtime.system import shell
 from halfstep.runtime.system.console import say
-from halfstep.runtime.system.signals import StopRequest
+from halfstep.runtime.timers import PhaseTimer
 
 
 @dataclass
 class Run:
+    """One training run, as one process sees it."""
+
     runner: Runner
     world: World
+    timer: PhaseTimer
     state: State
+    """A resume or a rollback replaces it, so hold no reference to it across either."""
     journal: Journal = field(default_factory=lambda: Journal(None))
-    keeper: CheckpointManager | None = None
-    last_save: float = field(default_factory=time.monotonic)
+    checkpoints: CheckpointManager | None = None
+    """``None`` if there is no run folder."""
+    last_save_time: float = field(default_factory=time.monotonic)
 
-    def tell(self, step: int, kind: str, message: str, details: Any = None) -> Event:
-        event = Event(step, kind, message, details or {})
-        self.journal.event(event)
+    @property
+    def loss_scale(self) -> float:
+        """The current loss scale, which is 1 in a precision that needs none."""
+        return self.runner.loss_scale(self.state.pass_config) or 1.0
+
+    def log_event(self, step: int, pending: PendingEvent, quietly: bool = False) -> Event:
+        """Add an event to ``events.jsonl``, and print it unless ``quietly``."""
+        event = Event(step, pending.kind, pending.message, dict(pending.details))
+        self.journal.event(event, quietly=quietly)
         return event
 
-    def note(self, step: int, kind: str, message: str, details: Any = None) -> str:
-        """Log the message of an error that is about to be raised, and printed by its catcher."""
-        self.journal.event(Event(step, kind, message, details or {}), quietly=True)
-        return message
+    def log_events(self, step: int, pending: Iterable[PendingEvent]) -> list[Event]:
+        """Log and print several events of one step."""
+        return [self.log_event(step, event) for event in pending]
+
+    def warn_once(self, warning: PendingEvent) -> None:
+        """Log and print an event at the current step, unless this run has had that kind."""
+        mark = f"<{warning.kind}>"
+        if mark not in self.state.warned:
+            self.state.warned.append(mark)
+            self.log_event(self.state.step, warning)
+
+    def log_metrics(self, values: Mapping[str, Any]) -> None:
+        """Add a line for the current step to ``metrics.jsonl``."""
+        self.journal.metrics({"step": self.state.step, **values})
+
+    def check_saveable(self) -> None:
+        """Raise if the optimizer or the model holds state that a checkpoint cannot store."""
+        if self.checkpoints:
+            self.checkpoints.training.encode({})
 
     def save(self, wait: bool, only_if_new: bool = False) -> None:
-        self.last_save = time.monotonic()
-        if self.keeper is None:
+        """Save a checkpoint, if there is a run folder. All processes must call it alike.
+
+        Args:
+            wait: Return only once it is on the disk, and raise if it could not be written.
+            only_if_new: Do nothing if this step has been saved already.
+        """
+        self.last_save_time = time.monotonic()
+        checkpoints = self.checkpoints
+        if checkpoints is None:
             return
         if wait:
-            self.keeper.finish()  # so that a failed save of this very step is tried again
-        # Only rank 0 knows of a failed save.
-        if self.world.add_up([self.keeper.saved_step != self.state.step or not only_if_new])[0]:
-            if self.runner.weights_are_finite():
-                self.keeper.save(self.state)
+            checkpoints.finish()  # so that a failed save of this very step is tried again
+        # Only rank 0 knows of a failed save, so the processes vote.
+        is_needed = not only_if_new or checkpoints.saved_step != self.state.step
+        [votes] = self.world.add_up([is_needed])  # COLLECTIVE
+        if votes:
+            if self.runner.trainable.weights_are_finite():
+                checkpoints.save(self.state)  # COLLECTIVE
             else:
                 say(f"Step {self.state.step} is not saved, since its weights are not finite.")
         if wait:
-            self.keeper.finish(required=True)
-            self.world.barrier()
+            checkpoints.finish(required=True)
+            self.world.barrier()  # COLLECTIVE
 
-    def between_steps(
-        self, stop: StopRequest, every_steps: int | None, every_seconds: float | None
-    ) -> None:
-        """Save or stop if it is time. Signals and clocks differ among processes, so they vote."""
-        overdue = bool(every_seconds and time.monotonic() - self.last_save >= every_seconds)
-        stop_votes, overdue_votes = self.world.add_up([stop.number, overdue])
-        if stop_votes:
-            interrupted = Interrupted(max(self.world.gather(stop.number)))
-            self.save(wait=True, only_if_new=True)
-            saved = "; the run is saved, and the same command goes on" if self.keeper else ""
-            say(f"Stopped by {interrupted.signal.name} after step {self.state.step}{saved}.")
-            raise interrupted
-        if overdue_votes or (every_steps and self.state.step % every_steps == 0):
-            self.save(wait=False, only_if_new=True)
-        elif self.keeper:
-            self.keeper.finish(wait=False)
-
-    def keep_failure(self, pieces: Sequence[MicroBatch]) -> str:
-        """Save a bad batch, and say how to see it fail again."""
-        if self.keeper is None:
-            return ""
+    def save_bad_batch(self, micro_batches: Sequence[MicroBatch]) -> SavedBatch | None:
+        """Save a batch of this process in the run's ``failures``, if there is a folder and room."""
+        if self.checkpoints is None:
+            return None
         name = f"step-{self.state.step + 1:08d}"
-        name += f"-{sum(self.state.skips)}" if any(self.state.skips) else ""
-        name += f"-rank-{self.world.rank}" if self.world.size > 1 else ""
-        path = self.keeper.folder / "failures" / name
-        if not bad_batches.keep(path, self.runner.model, pieces, self.state.step_seed):
-            return ""
-        if (self.keeper.folder / "config.json").exists():
-            return f" To reproduce it: {shell.command('halfstep', 'replay', path)}"
-        return f" To reproduce it: halfstep.replay({str(path)!r}, model, loss_fn)"
+        if any(self.state.skips):  # a skipped batch leaves the step number as it was
+            name += f"-{sum(self.state.skips)}"
+        if self.world.size > 1:
+            name += f"-rank-{self.world.rank}"
+        folder = self.checkpoints.folder / "failures" / name
+        if not bad_batches.keep(folder, self.runner.model, micro_batches, self.state.step_seed):
+            return None
+        was_started_by_the_command = (self.checkpoints.folder / "config.json").exists()
+        if was_started_by_the_command:
+            return SavedBatch(folder, shell.command("halfstep", "replay", folder))
+        return SavedBatch(folder, f"halfstep.replay({str(folder)!r}, model, loss_fn)")

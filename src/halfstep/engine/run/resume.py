@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from halfstep.engine.run.checkpoints import CheckpointManager, Resumed
+from halfstep.engine.run.changes import Change
+from halfstep.engine.run.checkpoints import CheckpointManager, StartingPoint
 from halfstep.engine.run.context import Run
 from halfstep.engine.run.state import State
 from halfstep.engine.step.update import Scheduler
@@ -12,59 +13,91 @@ from halfstep.runtime.errors import changed
 from halfstep.runtime.system.console import say
 
 
-def open_run(
-    run: Run, folder: Path | None, scheduler: Scheduler, seed_given: bool, accept_changes: bool
+def open_folder(
+    run: Run, folder: Path, scheduler: Scheduler, *, seed_is_given: bool, accept_changes: bool
 ) -> bool:
-    """``run.state`` holds what is asked for now. Replace it if a run was saved, and say if so."""
-    runner, asked, resumed = run.runner, run.state, None
-    if folder:
-        run.journal = Journal(folder if run.world.is_first else None)
-        run.keeper = CheckpointManager(folder, runner, scheduler, run.journal, run.world)
-        try:
-            resumed = run.keeper.resume()
-            opened = resumed or Resumed(asked)
-            changes = opened.changes + _reconcile(opened.state, asked, seed_given)
-            if changes and not accept_changes:
-                raise changed(changes[0])
-        except BaseException:
-            run.keeper.close()
-            raise
-        run.state = opened.state
-        if not fast_paths.are_tried(runner.device):
-            run.state.paths = None
-        run.keeper.tidy(opened)
-        if resumed:
-            say(f"Resuming {folder} from step {run.state.step}.")
-        for change in changes:
-            run.tell(run.state.step, "change", f"Going on as asked, although {change}.")
-    if not resumed:
-        shared = (*runner.model.parameters(), *runner.parameters_outside_model())
-        run.world.copy_from_first([*shared, *runner.changing_buffers()])
-    return bool(resumed)
+    """Give the run its folder, and resume what is saved there. Return whether there was anything.
+
+    On entry, ``run.state`` holds what the user asks for. All processes must call it.
+    """
+    requested = run.state
+    run.journal = Journal(folder if run.world.is_first else None)
+    checkpoints = CheckpointManager(folder, run.runner.trainable, scheduler, run.journal, run.world)
+    run.checkpoints = checkpoints
+    try:
+        resumed = checkpoints.resume()
+        start = resumed or StartingPoint(requested)
+        changes = start.changes + _reconcile(start.state, requested, seed_is_given)
+        if changes and not accept_changes:
+            raise changed(changes[0].description)
+    except BaseException:
+        checkpoints.close()  # or the folder would stay locked
+        raise
+
+    run.state = start.state
+    if not fast_paths.are_allowed(run.runner.device):
+        run.state.paths = None
+    checkpoints.tidy(start)
+    if resumed:
+        say(f"Resuming {folder} from step {run.state.step}.")
+    run.log_events(run.state.step, [change.event() for change in changes])
+    return resumed is not None
 
 
-def _reconcile(saved: State, asked: State, seed_given: bool) -> list[str]:
-    """Apply the differences to ``saved``, and list those that need the user's consent."""
-    changes, measured_with = [], (saved.device, saved.precision)
-    if saved.device != asked.device:  # what was measured there says nothing about here
-        saved.device, saved.max_elements = asked.device, None
-        saved.precision = None if saved.asked_precision == "auto" else saved.precision
-        saved.plan.pop("max_duration", None)
-    if asked.precision and asked.precision not in (saved.precision, saved.asked_precision):
-        if saved.precision:
-            changes.append(f"the precision was {saved.precision}, not {asked.precision}")
-        saved.precision = asked.precision
-    if asked.asked_precision == "auto" != saved.asked_precision:
-        changes.append(f"the precision was {saved.asked_precision}, not auto")
-        saved.precision = None
-    if seed_given and asked.seed != saved.seed:
-        changes.append(f"the seed was {saved.seed}, not {asked.seed}")
-        saved.seed = asked.seed
-    if saved.memory_limit != asked.memory_limit:
-        saved.memory_limit, saved.max_elements = asked.memory_limit, None
-        saved.plan.pop("max_duration", None)
-    if (saved.device, saved.precision) != measured_with:
-        saved.paths = None
-    saved.asked_precision = asked.asked_precision
-    saved.recompute |= asked.recompute
+def share_initial_weights(run: Run) -> None:
+    """Give every process rank 0's parameters and buffers, at the start of a new run."""
+    trainable = run.runner.trainable
+    run.world.copy_from_first(
+        [
+            *trainable.model.parameters(),
+            *trainable.parameters_outside_model(),
+            *trainable.stateful_buffers(),
+        ]
+    )
+
+
+def _reconcile(saved: State, requested: State, seed_is_given: bool) -> list[Change]:
+    """Apply what is requested to ``saved``, and list the changes that need the user's consent."""
+    device_before = saved.device
+    precision_before = saved.precision
+
+    if saved.device != requested.device:  # what was measured there says nothing about here
+        saved.device = requested.device
+        _forget_what_fits(saved)
+        if saved.asked_precision == "auto":
+            saved.precision = None
+    if saved.memory_limit != requested.memory_limit:
+        saved.memory_limit = requested.memory_limit
+        _forget_what_fits(saved)
+    if requested.recompute:
+        saved.recompute = True
+
+    changes = _reconcile_precision(saved, requested)
+    if seed_is_given and saved.seed != requested.seed:
+        changes.append(Change.of("the seed", saved=saved.seed, requested=requested.seed))
+        saved.seed = requested.seed
+    if saved.device != device_before or saved.precision != precision_before:
+        saved.paths = None  # they were tried with those
     return changes
+
+
+def _reconcile_precision(saved: State, requested: State) -> list[Change]:
+    """Asking for the same as before is no change, nor is asking for what the run ended up in."""
+    changes = []
+    precision = requested.asked_precision
+    if precision == "auto":
+        if saved.asked_precision != "auto":
+            before = saved.asked_precision
+            changes.append(Change.of("the precision", saved=before, requested=precision))
+            saved.precision = None
+    elif precision not in (saved.precision, saved.asked_precision):
+        if saved.precision:
+            changes.append(Change.of("the precision", saved=saved.precision, requested=precision))
+        saved.precision = precision
+    saved.asked_precision = precision
+    return changes
+
+
+def _forget_what_fits(state: State) -> None:
+    state.max_elements = None
+    state.plan.pop("max_duration", None)

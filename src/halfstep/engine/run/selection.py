@@ -1,10 +1,11 @@
-"""Validating a model, and choosing the weights that a finished run stands for."""
+"""Validating a model, stopping early, and choosing the best weights of a finished run."""
 
 import math
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -13,32 +14,55 @@ from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.codec import Tensors
 from halfstep.checkpoint.store import BEST, KEEP_LAST, Store
 from halfstep.engine.recipe import Recipe
+from halfstep.engine.run.state import best_scored_step
 from halfstep.precision.formats import FP32
 from halfstep.runtime import distributed, seeding
 from halfstep.runtime.errors import TrainingError, UsageError
 from halfstep.runtime.system.console import say
 
+ScoreHistory = Sequence[tuple[int, float]]
+"""The step and the score of each validation, in order. Lower is better."""
+
+_PATIENCE_VALIDATIONS = 8
+_SHORT_AVERAGE = 3
+_MIN_SECOND_DIFFERENCES = 3
+
+# For normal noise of deviation 1, a second difference has deviation sqrt(1 + 4 + 1), and the median
+# of its absolute value is 0.6745 times that.
+_MEDIAN_SECOND_DIFFERENCE = 0.6745 * math.sqrt(6)
+
+
+class _Candidate(NamedTuple):
+    """One checkpoint's weights, or the average of several."""
+
+    steps: list[int]
+    weights: Tensors
+
 
 @contextmanager
 def evaluating(recipe: Recipe) -> Iterator[None]:
-    """fp32 and evaluation mode. What happens inside leaves no trace on the run."""
+    """Switch to fp32 and evaluation mode. What happens inside leaves no trace on the run."""
     model = recipe.model
-    modes = [(module, module.training) for module in model.modules()]
+    was_training = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
         with torch.no_grad(), seeding.seeded(0, recipe.device), FP32.kernels(model, recipe.device):
             yield
     finally:
-        for module, training in modes:
+        for module, training in was_training:
             module.training = training
 
 
 def validate(recipe: Recipe) -> dict[str, float]:
+    """Return the model's validation scores, as rank 0 has them. All processes must call it."""
     if recipe.evaluate is None:
         return {}
     with evaluating(recipe):
-        found = recipe.evaluate(recipe.model)
-    scores = {name: v if isinstance(v, int) else float(v) for name, v in found.items()}
+        raw_scores = recipe.evaluate(recipe.model)
+    scores = {
+        name: value if isinstance(value, int) else float(value)
+        for name, value in raw_scores.items()
+    }
     if scores and recipe.objective not in scores:
         raise UsageError(
             f"The recipe's objective is '{recipe.objective}', but its evaluate gives "
@@ -47,78 +71,108 @@ def validate(recipe: Recipe) -> dict[str, float]:
     return distributed.current().gather(scores)[0]
 
 
-def has_stalled(scores: Sequence[tuple[int, float]], total_steps: int) -> bool:
-    """No better score for a third of the planned run, and for at least 8 validations.
+def has_stalled(scores: ScoreHistory, total_steps: int) -> bool:
+    """Return whether no score was better for a third of the planned run and for 8 validations.
 
-    It takes patience, since much of the gain comes as the rate decays.
+    It takes patience, since much of the gain comes as the learning rate decays.
     """
     if not scores:
         return False
-    best = min(range(len(scores)), key=lambda i: scores[i][1])
-    return len(scores) - best > 8 and scores[-1][0] - scores[best][0] > total_steps / 3
+    steps = [step for step, _ in scores]
+    values = [value for _, value in scores]
+    best = values.index(min(values))
+    validations_since = len(scores) - 1 - best
+    steps_since = steps[-1] - steps[best]
+    return validations_since >= _PATIENCE_VALIDATIONS and steps_since > total_steps / 3
 
 
-def luck(scores: Sequence[tuple[int, float]]) -> float:
-    """How far chance alone puts the best of many scores ahead: about twice their scatter.
+def selection_bias(scores: ScoreHistory) -> float:
+    """Estimate how far chance alone puts the best of many scores ahead: twice their scatter.
 
     The scatter is that of the run's second half, by second differences, which a trend leaves alone.
     """
-    late = [score for _, score in scores[len(scores) // 2 :] if math.isfinite(score)]
-    bends = [abs(a - 2 * b + c) for a, b, c in zip(late, late[1:], late[2:], strict=False)]
-    return 2 * statistics.median(bends) / (0.6745 * math.sqrt(6)) if len(bends) >= 3 else 0.0
+    second_half = scores[len(scores) // 2 :]
+    values = [value for _, value in second_half if math.isfinite(value)]
+    second_differences = [
+        abs(values[i - 1] - 2 * values[i] + values[i + 1]) for i in range(1, len(values) - 1)
+    ]
+    if len(second_differences) < _MIN_SECOND_DIFFERENCES:
+        return 0.0
+    return 2 * statistics.median(second_differences) / _MEDIAN_SECOND_DIFFERENCE
 
 
-def keep_best(
-    recipe: Recipe, run_dir: Path, scores: Sequence[tuple[int, float]]
-) -> dict[str, float]:
+def keep_best(recipe: Recipe, run_dir: Path, history: ScoreHistory) -> dict[str, float]:
     """Score the best checkpoint and averages of the last ones, and save the winner in ``best``.
 
-    The best one was picked by these same scores, so it must win by more than luck.
+    The model is left with the winner's weights, and its scores are returned.
     Only validated checkpoints take part, since those saved by the clock differ from run to run.
     """
-    store, results = Store(run_dir), []
-    for steps, candidate in _candidates(store, scores):
-        recipe.model.load_state_dict(candidate, strict=False)
-        found = validate(recipe)
-        score = found[recipe.objective] + luck(scores) * (len(steps) == 1)
-        results.append((math.inf if math.isnan(score) else score, -len(steps), steps, found))
-        if results[-1] is min(results, key=lambda result: result[:2]):
+    store = Store(run_dir)
+    winner = None
+    winner_rank = (math.inf, math.inf)
+    winner_scores: dict[str, float] = {}
+    for candidate in _candidates(store, history):
+        recipe.model.load_state_dict(candidate.weights, strict=False)
+        scores = validate(recipe)
+        rank = _rank(scores[recipe.objective], len(candidate.steps), history)
+        if rank < winner_rank:
             winner = candidate
-    if not results:
+            winner_rank = rank
+            winner_scores = scores
+    if winner is None:
         return {}
-    _, _, steps, found = min(results, key=lambda result: result[:2])
-    recipe.model.load_state_dict(winner, strict=False)
+
+    recipe.model.load_state_dict(winner.weights, strict=False)
     if distributed.current().is_first:
-        state = {"steps": steps, "run_step": store.steps()[-1]}
-        try:
-            bundle.recover(run_dir)
-            bundle.write(run_dir / BEST, Bundle(state, {"model": winner}))
-        except OSError as error:
-            raise TrainingError(
-                f"Cannot write {run_dir / BEST} ({error}). The checkpoints are intact: make room, "
-                "and run the same command again."
-            ) from None
-    which = "the average of steps" if len(steps) > 1 else "step"
-    say(f"The run stands for {which} {', '.join(map(str, steps))}.")
-    return found
+        _write_best(run_dir, winner, run_step=store.steps()[-1])
+    steps = ", ".join(map(str, winner.steps))
+    if len(winner.steps) > 1:
+        say(f"The best model is the average of steps {steps}.")
+    else:
+        say(f"The best checkpoint is step {steps}.")
+    return winner_scores
 
 
-def _candidates(
-    store: Store, scores: Sequence[tuple[int, float]]
-) -> Iterator[tuple[list[int], Tensors]]:
-    best = [step for step, _ in sorted(scores, key=lambda score: score[::-1])[:1]]
-    last = [step for step, _ in scores[-KEEP_LAST:]]
+def _rank(score: float, checkpoint_count: int, history: ScoreHistory) -> tuple[float, float]:
+    """Lower is better. Of equal scores, the average of more checkpoints wins."""
+    if checkpoint_count == 1:
+        # It was picked by these same scores, so it must win by more than chance.
+        score += selection_bias(history)
+    return math.inf if math.isnan(score) else score, -checkpoint_count
+
+
+def _write_best(run_dir: Path, winner: _Candidate, run_step: int) -> None:
+    state = {"steps": winner.steps, "run_step": run_step}
+    try:
+        bundle.recover(run_dir)
+        bundle.write(run_dir / BEST, Bundle(state, {"model": winner.weights}))
+    except OSError as error:
+        raise TrainingError(
+            f"Cannot write {run_dir / BEST} ({error}). The checkpoints are intact: make room, "
+            "and run the same command again."
+        ) from None
+
+
+def _candidates(store: Store, history: ScoreHistory) -> Iterator[_Candidate]:
+    """Yield the best checkpoint, and a short and a long average of the last ones."""
+    if not history:
+        return
+    last_steps = tuple(step for step, _ in history[-KEEP_LAST:])
+    groups = [(best_scored_step(history),), last_steps[-_SHORT_AVERAGE:], last_steps]
     damaged: set[int] = set()
 
     def read(steps: Sequence[int]) -> Iterator[Tensors]:
         """One at a time, since a model may take gigabytes."""
-        for step in (step for step in steps if step not in damaged):
+        for step in steps:
+            if step in damaged:
+                continue
             try:
                 yield bundle.read(store.path(step), ("model",)).tensors["model"]
             except bundle.Damaged as damage:
-                say(f"Passing over {store.path(step)}: {damage}.")
+                say(f"Skipping {store.path(step)}: {damage}.")
                 damaged.add(step)
 
-    for steps in dict.fromkeys(map(tuple, (best, last[-3:], last))):
-        if mean := next(read(steps), None) if len(steps) == 1 else weights.average(read(steps)):
-            yield [step for step in steps if step not in damaged], mean
+    for steps in dict.fromkeys(groups):  # in a short run, some are the same
+        tensors = next(read(steps), None) if len(steps) == 1 else weights.average(read(steps))
+        if tensors:
+            yield _Candidate([step for step in steps if step not in damaged], tensors)

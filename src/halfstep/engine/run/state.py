@@ -1,10 +1,11 @@
 """All that a run remembers beside its weights and optimizer. Its fields are saved by name."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from halfstep.engine.step.runner import PassConfig
+from halfstep.engine.step.pass_config import PassConfig
 from halfstep.precision import scaling
 from halfstep.precision.formats import Numerics
 from halfstep.runtime.seeding import derive
@@ -13,21 +14,34 @@ EXPLOSION_FACTOR = 10
 _RECENT_LOSSES = 50
 
 
+class Position(NamedTuple):
+    """Where a batch source stands: two integers, stored as JSON, that the source interprets."""
+
+    epoch: int
+    index: int  # type: ignore[assignment]  # shadows tuple.index on purpose
+    """The next step within the epoch."""
+
+
 @dataclass
 class LossHistory:
     """Tells an exploding loss from a noisy one."""
 
     first: float | None = None
+    """The loss of the untrained model."""
     recent: list[float] = field(default_factory=list)
     """The last losses that had not exploded."""
     streak: int = 0
-    """How many in a row have."""
+    """How many losses in a row have exploded."""
     healthy_step: int = 0
+    """The last step whose loss had not exploded."""
     shuffled: bool = False
     """The batches are known to be alike, so a slow rise cannot be put down to the data."""
 
     def exploded(self, loss: float, before: float | None = None) -> bool:
-        """Whether it rose by many times both the usual loss and that of the untrained model."""
+        """Return whether the loss rose by many times both the usual and the untrained model's.
+
+        The rise is from ``before``, or by default from the usual loss. NaN counts as exploded.
+        """
         if self.first is None:
             return False
         if self.shuffled and loss - self.first > EXPLOSION_FACTOR * max(abs(self.first), 1):
@@ -37,76 +51,122 @@ class LossHistory:
         return not rise <= EXPLOSION_FACTOR * max(abs(self.first), abs(usual))
 
     def add(self, step: int, loss: float) -> None:
+        """Record the loss of an applied step."""
         if self.exploded(loss):
             self.streak += 1
-        else:
-            self.first = loss if self.first is None else self.first
-            self.recent = [*self.recent[1 - _RECENT_LOSSES :], loss]
-            self.streak, self.healthy_step = 0, step
+            return
+        if self.first is None:
+            self.first = loss
+        self.recent = [*self.recent, loss][-_RECENT_LOSSES:]
+        self.streak = 0
+        self.healthy_step = step
 
 
 @dataclass
 class State:
+    """The state of a run. It is the same on every process, which the collectives rely on."""
+
     seed: int
     step: int = 0
-    """Updates applied."""
+    """The number of updates applied."""
     epoch: int = 0
     index: int = 0
     """The next step of the epoch's plan."""
     plan: dict[str, Any] = field(default_factory=dict)
-    """The data's fingerprint, ``batch_seconds``, and the cut into micro-batches."""
+    """The data's fingerprint, ``batch_seconds``, and how a step is split into micro-batches."""
 
     precision: str | None = None
     """``None`` until the trial has chosen."""
     asked_precision: str = "auto"
+    """What the user asked for, which recovery may have had to overrule."""
     device: str = ""
     """The hardware that the precision and the memory budget were found on."""
     pins: list[str] = field(default_factory=list)
+    """The modules that are held in fp32."""
     scale: float = scaling.INITIAL
+    """The loss scale."""
     clean_steps: int = 0
+    """The updates since the loss scale last overflowed or was doubled."""
     memory_limit: int | None = None
     recompute: bool = False
+    """Whether activation checkpointing is on."""
     max_elements: int | None = None
+    """The size above which a micro-batch is split, once one has run out of memory."""
     paths: list[str] | None = None
     """The fast paths in use. ``None`` until they have been tried, which on a CPU is never."""
 
     rollbacks: int = 0
     """Each one halves the learning rate."""
     skips: list[bool] = field(default_factory=list)
-    """For the last batches, whether each was skipped."""
+    """For the last batches, whether each was skipped. Empty if none was."""
     losses: LossHistory = field(default_factory=LossHistory)
     next_watch: int = 0
+    """The step at which fp16's range is next checked."""
     warned: list[str] = field(default_factory=list)
+    """The warnings that are not to be repeated: modules' names, and kinds in angle brackets."""
 
     scores: list[tuple[int, float]] = field(default_factory=list)
+    """The step and score of each validated checkpoint."""
     calm_saves: list[int] = field(default_factory=list)
     """The last checkpoints that were saved while the loss had not exploded."""
 
     @property
-    def choices(self) -> PassConfig:
-        numerics = Numerics(self.precision or "fp32", frozenset(self.pins))
-        paths = frozenset(self.paths or ())
-        return PassConfig(numerics, self.scale, self.recompute, self.max_elements, paths)
+    def position(self) -> Position:
+        """Where the batch source goes on."""
+        return Position(self.epoch, self.index)
+
+    @position.setter
+    def position(self, position: Position) -> None:
+        self.epoch, self.index = position
+
+    @property
+    def pass_config(self) -> PassConfig:
+        """How the next step's pass is run. Until the trial has chosen, that is in fp32."""
+        return PassConfig(
+            numerics=Numerics(self.precision or "fp32", frozenset(self.pins)),
+            scale=self.scale,
+            recompute=self.recompute,
+            max_elements=self.max_elements,
+            paths=frozenset(self.paths or ()),
+        )
 
     @property
     def step_seed(self) -> int:
+        """The seed of the next step, which depends on nothing but the run's seed and its number."""
         return derive(self.seed, "step", self.step)
 
-    def adopt(self, choices: PassConfig) -> None:
-        """Keep the choices of an applied step, and grow the loss scale after many clean ones."""
-        self.clean_steps = self.clean_steps + 1 if choices.scale == self.scale else 0
-        self.scale, self.pins = choices.scale, sorted(choices.numerics.pins)
-        self.paths = self.paths and sorted(choices.paths)
-        if self.precision not in (None, choices.numerics.precision):
-            self.precision, self.paths = choices.numerics.precision, None
-        if self.clean_steps >= scaling.GROWTH_STEPS and self.scale < scaling.CEILING:
-            self.scale, self.clean_steps = self.scale * 2, 0
+    @property
+    def lr_factor(self) -> float:
+        """What the rollbacks so far multiply the learning rate by."""
+        return 0.5**self.rollbacks
+
+    def adopt_memory_settings(self, config: PassConfig) -> None:
+        """Keep what recovery has learnt about memory."""
+        self.recompute = config.recompute
+        self.max_elements = config.max_elements
+
+    def adopt_numerics(self, config: PassConfig) -> None:
+        """Keep the precision, the pins and the fast paths of an applied step."""
+        self.pins = sorted(config.pins)
+        if self.paths:
+            self.paths = sorted(config.paths)
+        if self.precision is not None and self.precision != config.precision:
+            self.precision = config.precision
+            self.paths = None  # they are tried anew in that precision
 
     def to_json(self) -> dict[str, Any]:
+        """Return the fields as nested dicts and lists."""
         return asdict(self)
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "State":
+        """Rebuild a state from ``to_json``'s result."""
         state = cls(**saved)
         state.losses = LossHistory(**saved["losses"])
         return state
+
+
+def best_scored_step(scores: Sequence[tuple[int, float]]) -> int:
+    """Return the step with the lowest score, and of equal ones the earliest."""
+    _, step = min((score, step) for step, score in scores)
+    return step

@@ -2,41 +2,61 @@
 
 from dataclasses import dataclass
 
+from halfstep.engine.events import PendingEvent
 from halfstep.engine.recipe import Recipe
 from halfstep.engine.run.selection import evaluating, validate
 from halfstep.engine.stepper import Stepper
 from halfstep.logs.board import Board
+from halfstep.logs.journal import VALID_PREFIX
 from halfstep.report.live import LiveReport
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import is_first_process, say
 
 
 @dataclass(frozen=True)
-class Validation:
+class Validator:
+    """Validates the model at the current step. All processes must call its methods together."""
+
     recipe: Recipe
     stepper: Stepper
     board: Board
     page: LiveReport
     total_steps: int
 
-    def logged(self) -> dict[str, float]:
-        recipe, step = self.recipe, self.stepper.steps
+    def validate_and_log(self) -> dict[str, float]:
+        """Log the scores and the recipe's samples. Return the scores, which may be none."""
+        recipe = self.recipe
+        step = self.stepper.steps
         with self.page.validating():
-            if scores := validate(recipe):
-                self.stepper.log({f"valid_{name}": value for name, value in scores.items()})
+            scores = validate(recipe)
+            if scores:
+                self.stepper.log({VALID_PREFIX + name: value for name, value in scores.items()})
                 self.board.add(step, "valid", scores)
-                rates = (f"{name} {v:.4g}" for name, v in scores.items() if isinstance(v, float))
-                say(f"Step {step}: validation {', '.join(rates)}")
+                say(f"Step {step}: validation {_list_scores(scores)}")
             if recipe.illustrate and is_first_process():
                 with evaluating(recipe):
                     self.board.show(step, recipe.illustrate(recipe.model))
         return scores
 
-    def saved(self, wait: bool = False) -> None:
-        """Validate, and keep a checkpoint with its score."""
-        recipe, stepper = self.recipe, self.stepper
-        if scores := self.logged():
-            if recipe.alarm and (alarm := recipe.alarm(scores, stepper.steps, self.total_steps)):
-                stepper.warn("alarm", alarm)
-            stepper.save(scores[recipe.objective], wait)
+    def validate_and_save(self, wait: bool = False) -> None:
+        """Validate, check the recipe's alarm, and save a checkpoint with its score."""
+        scores = self.validate_and_log()
+        if scores:
+            self._check_alarm(scores)
+            self.stepper.save(scores[self.recipe.objective], wait)
         hardware.return_freed_memory()
+
+    def _check_alarm(self, scores: dict[str, float]) -> None:
+        if self.recipe.alarm is None:
+            return
+        message = self.recipe.alarm(scores, self.stepper.steps, self.total_steps)
+        if message:
+            # As ``Stepper.warn`` would, but with the figures behind the message.
+            self.stepper._run.warn_once(PendingEvent("alarm", message, {"scores": scores}))
+
+
+def _list_scores(scores: dict[str, float]) -> str:
+    """Counts, which are integers, are left to the log."""
+    return ", ".join(
+        f"{name} {value:.4g}" for name, value in scores.items() if isinstance(value, float)
+    )

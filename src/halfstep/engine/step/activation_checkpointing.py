@@ -3,27 +3,39 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from halfstep.runtime import torch_compat
 from halfstep.runtime.patching import callable_children, wrapped
 from halfstep.runtime.seeding import RandomState, preserved
 
 
-def blocks(module: nn.Module) -> list[nn.Module]:
-    """The members of the outermost lists and sequences that hold composite modules."""
+class _NamedBuffer(NamedTuple):
+    """A buffer, and the place where it belongs."""
+
+    module: nn.Module
+    name: str
+    tensor: Tensor
+
+
+def find_blocks(module: nn.Module) -> list[nn.Module]:
+    """Find what to checkpoint: the composite members of the outermost lists and sequences."""
     if isinstance(module, nn.ModuleList | nn.Sequential):
         members = [member for _, member in callable_children(module)]
-        if composite := [member for member in members if next(member.children(), None)]:
+        composite = [member for member in members if next(member.children(), None)]
+        if composite:
             return composite
-    return list(dict.fromkeys(block for child in module.children() for block in blocks(child)))
+    blocks = [block for child in module.children() for block in find_blocks(child)]
+    return list(dict.fromkeys(blocks))  # a shared block counts once
 
 
 def recomputing(model: nn.Module, device: torch.device) -> AbstractContextManager[None]:
-    return wrapped((block, partial(_checkpointed, block, device)) for block in blocks(model))
+    """Return a context in which the model's blocks are checkpointed."""
+    return wrapped((block, partial(_checkpointed, block, device)) for block in find_blocks(model))
 
 
 def _checkpointed(
@@ -38,36 +50,36 @@ def _checkpointed(
         return forward(*args, **kwargs)
     # PyTorch's own checkpoint would restore neither NumPy's generator nor the buffers.
     random_state = RandomState(device)
-    before = _buffers(block, copies=True)
+    buffers_before = _buffers_of(block, clone=True)
 
     @contextmanager
-    def as_before() -> Iterator[None]:
-        after = _buffers(block, copies=False)
+    def as_in_the_forward_pass() -> Iterator[None]:
+        buffers_after = _buffers_of(block, clone=False)
         with preserved(device):
             random_state.restore()
-            _assign(before)
+            _assign(buffers_before)
             try:
                 yield
             finally:
-                _assign(after)
+                _assign(buffers_after)
 
     return checkpoint(
         partial(forward, **kwargs),
         *args,
         use_reentrant=False,
         preserve_rng_state=False,
-        context_fn=lambda: (nullcontext(), as_before()),
+        context_fn=lambda: (nullcontext(), as_in_the_forward_pass()),
     )
 
 
-def _buffers(block: nn.Module, copies: bool) -> list[tuple[nn.Module, str, torch.Tensor]]:
+def _buffers_of(block: nn.Module, clone: bool) -> list[_NamedBuffer]:
     return [
-        (module, name, buffer.clone() if copies else buffer)
+        _NamedBuffer(module, name, buffer.clone() if clone else buffer)
         for module in block.modules()
         for name, buffer in module.named_buffers(recurse=False)
     ]
 
 
-def _assign(buffers: list[tuple[nn.Module, str, torch.Tensor]]) -> None:
-    for module, name, buffer in buffers:
-        module._buffers[name] = buffer
+def _assign(buffers: list[_NamedBuffer]) -> None:
+    for buffer in buffers:
+        torch_compat.set_buffer(buffer.module, buffer.name, buffer.tensor)

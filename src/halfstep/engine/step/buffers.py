@@ -1,46 +1,81 @@
 """Undoing what a forward pass does to a model's buffers."""
 
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from halfstep.engine.step.trainable import is_expanded
+from halfstep.runtime import torch_compat
+
+
+class _SavedModule(NamedTuple):
+    """The objects that a module's buffers and plain attributes referred to."""
+
+    module: nn.Module
+    buffers: dict[str, Tensor | None]
+    attributes: dict[str, Any]
+
 
 class BufferSnapshot:
-    """Covers buffers that are changed in place and those that are assigned anew."""
+    """A copy of some modules' buffers. It covers both changes in place and new assignments."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._slots = [(m, dict(m._buffers), dict(vars(m))) for m in modules if m._buffers]
-        self._originals = self.current()
+        self._saved = [
+            _SavedModule(module, dict(torch_compat.own_buffers(module)), dict(vars(module)))
+            for module in torch_compat.modules_with_buffers(modules)
+        ]
+        self._originals = self._current_buffers()
         self._copies = [buffer.detach().clone() for buffer in self._originals]
 
-    def current(self) -> list[Tensor]:
-        live = (buffer for module, _, _ in self._slots for buffer in module._buffers.values())
-        return [b for b in live if b is not None and not nn.parameter.is_lazy(b)]
+    def _current_buffers(self) -> list[Tensor]:
+        return [
+            buffer
+            for saved in self._saved
+            for buffer in torch_compat.own_buffers(saved.module).values()
+            if buffer is not None and not nn.parameter.is_lazy(buffer)
+        ]
 
     @torch.no_grad()
     def restore(self) -> None:
-        for module, buffers, attributes in self._slots:
-            if any(module._buffers.get(name) is not buffer for name, buffer in buffers.items()):
-                module._buffers.update(buffers)
-                # A cache that was rebuilt keeps its length, or the like, in a plain attribute.
-                vars(module).update({k: v for k, v in attributes.items() if k != "forward"})
+        """Give each module its original buffers back, and each buffer its original values."""
+        for saved in self._saved:
+            _undo_assignments(saved)
         for original, copy in zip(self._originals, self._copies, strict=True):
-            if original.shape == copy.shape and 0 not in original.stride():
-                original.copy_(copy)
-            else:  # resized, or an expanded view that cannot be written to
+            was_resized = original.shape != copy.shape
+            if was_resized or is_expanded(original):
                 original.data = copy.clone()
+            else:
+                original.copy_(copy)
 
     @torch.no_grad()
-    def spoiled(self) -> Tensor | None:
-        """How many more buffers are not finite now than before: a mask may hold -inf on purpose."""
+    def count_newly_non_finite(self) -> Tensor | None:
+        """Count how many more buffers are not finite than in the snapshot, as a device scalar.
 
-        def count(buffers: list[Tensor]) -> Tensor | None:
-            floats = [b for b in buffers if b.is_floating_point() and b.numel()]
-            if not floats:
-                return None
-            norms = [norm.to(floats[0].device) for norm in torch._foreach_norm(floats)]
-            return (~torch.stack(norms).isfinite()).sum()
+        It is a difference because a mask may hold -inf on purpose. ``None`` if no buffer is float.
+        """
+        count_now = _count_non_finite(self._current_buffers())
+        count_before = _count_non_finite(self._copies)
+        if count_now is None or count_before is None:
+            return count_now
+        return count_now - count_before
 
-        now, before = count(self.current()), count(self._copies)
-        return now if now is None or before is None else now - before
+
+def _undo_assignments(saved: _SavedModule) -> None:
+    current = torch_compat.own_buffers(saved.module)
+    if all(current.get(name) is buffer for name, buffer in saved.buffers.items()):
+        return
+    for name, buffer in saved.buffers.items():
+        torch_compat.set_buffer(saved.module, name, buffer)
+    # A cache that was rebuilt keeps its length, or the like, in a plain attribute.
+    attributes = {name: value for name, value in saved.attributes.items() if name != "forward"}
+    vars(saved.module).update(attributes)
+
+
+def _count_non_finite(buffers: list[Tensor]) -> Tensor | None:
+    floats = [buffer for buffer in buffers if buffer.is_floating_point() and buffer.numel()]
+    if not floats:
+        return None
+    norms = [norm.to(floats[0].device) for norm in torch_compat.foreach_norm(floats)]
+    return (~torch.stack(norms).isfinite()).sum()

@@ -1,4 +1,4 @@
-"""Micro-batches, and splitting them to save memory or to find a bad example."""
+"""Micro-batches: naming their examples, and splitting them into smaller ones."""
 
 import itertools
 import math
@@ -9,87 +9,101 @@ from typing import Any, Literal
 from halfstep.runtime import trees
 
 SplitRule = Callable[[Any], Sequence[Any] | None] | Literal["rows"] | None
+"""A function from a batch to smaller ones, ``"rows"`` for the first dimension, or never."""
 
 _NAME_FIELDS = ("ids", "id", "utterance_ids", "utt_id", "utt_ids", "keys", "paths", "path", "names")
+_MAX_NAMES_LISTED = 8
 
 
 @dataclass(frozen=True, eq=False)
 class MicroBatch:
-    """A micro-batch, or a part of one."""
+    """One of a step's micro-batches, or a part that was split off one. Compared by identity."""
 
     batch: Any
     key: tuple[int, ...]
     """The micro-batch's number in the step, then the part's at each split. It seeds dropout."""
     rows: tuple[int, ...] | None = None
-    """Its rows in the micro-batch, if it was split off by rows."""
+    """Its rows in the original micro-batch, if it was split off by rows."""
+
+    @property
+    def is_single_row(self) -> bool:
+        """Whether splitting by rows has left one example in it."""
+        return self.rows is not None and len(self.rows) == 1
 
     def take(self, rows: Sequence[int]) -> "MicroBatch":
-        original = tuple(self.rows[row] if self.rows else row for row in rows)
-        return MicroBatch(trees.take_rows(self.batch, rows), self.key, original)
+        """Return these rows as a micro-batch with the same key."""
+        original_rows = tuple(self.rows[row] if self.rows else row for row in rows)
+        return MicroBatch(trees.take_rows(self.batch, rows), self.key, original_rows)
+
+    def first_row_twice(self) -> "MicroBatch":
+        """Return the first example beside its own copy, since batch statistics need two."""
+        return self.take([0, 0])
 
     def names(self) -> list[str]:
-        """The examples' ids if the batch has any, else their places."""
-        if ids := trees.column(self.batch, *_NAME_FIELDS):
-            return list(map(str, ids))
-        whole = f"micro-batch {self.key[0]}"
+        """Return the examples' ids if the batch has any, or else their places in the step."""
+        ids = trees.column(self.batch, *_NAME_FIELDS)
+        if ids:
+            return [str(example_id) for example_id in ids]
+        number, *part_numbers = self.key
+        whole = f"micro-batch {number}"
         if self.rows:
             return [f"row {row} of {whole}" for row in self.rows]
-        return [f"part {'.'.join(map(str, self.key[1:]))} of {whole}" if self.key[1:] else whole]
+        if part_numbers:
+            return [f"part {'.'.join(map(str, part_numbers))} of {whole}"]
+        return [whole]
 
 
-def split(piece: MicroBatch, rule: SplitRule, parts: int = 2) -> list[MicroBatch]:
-    """Smaller pieces that make up ``piece``, or an empty list if there are none."""
+def split(micro_batch: MicroBatch, rule: SplitRule, part_count: int = 2) -> list[MicroBatch]:
+    """Split a micro-batch into smaller ones, or return an empty list if it cannot be split.
+
+    ``part_count`` holds for splitting by rows. A user's function makes as many parts as it likes.
+    """
+    if not rule:
+        return []
     if callable(rule):
-        smaller = [MicroBatch(batch, piece.key) for batch in rule(piece.batch) or ()]
-    elif rule and (count := trees.row_count(piece.batch)):
-        parts = min(parts, count)
-        ends = itertools.pairwise(count * part // parts for part in range(parts + 1))
-        smaller = [piece.take(range(*end)) for end in ends]
+        parts = [MicroBatch(batch, micro_batch.key) for batch in rule(micro_batch.batch) or ()]
     else:
-        smaller = []
-    numbered = [replace(part, key=(*piece.key, i)) for i, part in enumerate(smaller)]
-    return numbered if len(numbered) > 1 else []
+        parts = _split_by_rows(micro_batch, part_count)
+    if len(parts) < 2:
+        return []
+    return [replace(part, key=(*micro_batch.key, number)) for number, part in enumerate(parts)]
 
 
-def within(
-    pieces: Sequence[MicroBatch], rule: SplitRule, max_elements: int | None
+def _split_by_rows(micro_batch: MicroBatch, part_count: int) -> list[MicroBatch]:
+    row_count = trees.row_count(micro_batch.batch)
+    if not row_count:
+        return []
+    part_count = min(part_count, row_count)
+    edges = [row_count * part // part_count for part in range(part_count + 1)]
+    return [micro_batch.take(range(start, end)) for start, end in itertools.pairwise(edges)]
+
+
+def split_to_fit(
+    micro_batches: Sequence[MicroBatch], rule: SplitRule, max_elements: int | None
 ) -> list[MicroBatch]:
-    """The pieces, split until each has at most ``max_elements`` or can be split no further."""
+    """Split the micro-batches until each has at most ``max_elements``, or cannot be split."""
     if max_elements is None:
-        return list(pieces)
+        return list(micro_batches)
     fitting = []
-    for piece in pieces:
-        parts = math.ceil(trees.element_count(piece.batch) / max_elements)
-        smaller = split(piece, rule, parts) if parts > 1 else []
-        fitting += within(smaller, rule, max_elements) or [piece]
+    for micro_batch in micro_batches:
+        part_count = math.ceil(trees.element_count(micro_batch.batch) / max_elements)
+        parts = split(micro_batch, rule, part_count) if part_count > 1 else []
+        if parts:
+            fitting += split_to_fit(parts, rule, max_elements)
+        else:
+            fitting.append(micro_batch)
     return fitting
 
 
-def find_guilty(
-    piece: MicroBatch, rule: SplitRule, passes: Callable[[MicroBatch], bool]
-) -> tuple[list[MicroBatch], list[MicroBatch]]:
-    """Bisect a failing piece into what can be trained on, and the smallest parts that fail."""
-
-    def passes_alone(part: MicroBatch) -> bool:
-        # Batch statistics need two examples, so a lone one is tried beside its own copy.
-        return passes(part.take([0, 0]) if part.rows and len(part.rows) == 1 else part)
-
-    def bisect(failing: MicroBatch) -> tuple[list[MicroBatch], list[MicroBatch]]:
-        innocent, guilty = [], []
-        for part in split(failing, rule):
-            good, bad = ([part], []) if passes_alone(part) else bisect(part)
-            innocent += good
-            guilty += bad
-        return (innocent, guilty) if guilty else ([], [failing])
-
-    innocent, guilty = bisect(piece)
-    if innocent and not callable(rule):
-        kept = {row for part in innocent for row in part.rows or ()}
-        rows = piece.rows or range(trees.row_count(piece.batch) or 0)
-        innocent = [piece.take([at for at, row in enumerate(rows) if row in kept])]
-    return innocent, guilty
+def example_names(micro_batches: Sequence[MicroBatch]) -> list[str]:
+    """Return the names of all the micro-batches' examples."""
+    return [name for micro_batch in micro_batches for name in micro_batch.names()]
 
 
-def list_names(pieces: Sequence[MicroBatch], most: int = 8) -> str:
-    names = [name for piece in pieces for name in piece.names()]
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+def list_names(micro_batches: Sequence[MicroBatch]) -> str:
+    """List the first few examples' names, for a message."""
+    names = example_names(micro_batches)
+    listed = ", ".join(names[:_MAX_NAMES_LISTED])
+    if len(names) > _MAX_NAMES_LISTED:
+        listed += f" and {len(names) - _MAX_NAMES_LISTED} more"
+    return listed

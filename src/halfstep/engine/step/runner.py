@@ -1,342 +1,205 @@
 """Forward and backward passes that can be repeated, in any precision, and undone."""
 
-import math
-import os
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from halfstep.engine.loss import Loss, LossFunction
-from halfstep.engine.step.activation_checkpointing import recomputing
+from halfstep.engine.loss import LossFunction
+from halfstep.engine.step import environment
+from halfstep.engine.step.attempt import Attempt
 from halfstep.engine.step.buffers import BufferSnapshot
+from halfstep.engine.step.forward_backward import EagerForwardBackward, ForwardBackward, LossSums
 from halfstep.engine.step.micro_batches import MicroBatch, SplitRule
-from halfstep.precision import formats, scaling
-from halfstep.precision.formats import FP32, Numerics
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.trainable import Trainable
+from halfstep.precision import formats
 from halfstep.precision.tracing import Tracer
-from halfstep.runtime import fast_paths, seeding, trees
-from halfstep.runtime.cuda import graphs, transfer
+from halfstep.runtime import seeding, torch_compat
+from halfstep.runtime.cuda import graphs
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import memory
 from halfstep.runtime.timers import PhaseTimer
 
-
-@dataclass(frozen=True)
-class PassConfig:
-    """Everything about how a pass is run that healing may change."""
-
-    numerics: Numerics = FP32
-    scale: float = scaling.INITIAL
-    """Used only by a precision that needs it."""
-    recompute: bool = False
-    max_elements: int | None = None
-    """The largest micro-batch that is thought to fit in memory, in tensor elements."""
-    paths: frozenset[str] = frozenset()
-    """The fast paths that are on."""
-
-    def taking(self, *paths: str) -> "PassConfig":
-        """With these fast paths and no others."""
-        return replace(self, paths=frozenset(paths))
-
-    def at(self, precision: str) -> "PassConfig":
-        return replace(self, numerics=replace(self.numerics, precision=precision))
-
-    def pinning(self, pins: frozenset[str]) -> "PassConfig":
-        return replace(self, numerics=replace(self.numerics, pins=pins))
+__all__ = ["PassConfig", "Runner"]
 
 
-@dataclass
-class Attempt:
-    """One pass over some pieces. It leaves the gradient of ``total * factor`` in ``.grad``."""
+class _LastPass(NamedTuple):
+    """The pass whose gradient is in the parameters' ``.grad``."""
 
-    total: float = 0.0
-    count: float = 0.0
-    factor: float = 1.0
-    norm: float = 0.0
-    buffers_finite: bool = True
-    error: Exception | None = None
-    raised_on: MicroBatch | None = None
-    too_big: MicroBatch | None = None
-    """The piece that ran out of memory."""
-    peak_bytes: int = 0
-
-    @property
-    def forward_ok(self) -> bool:
-        ran = self.error is None and self.too_big is None
-        return ran and self.buffers_finite and math.isfinite(self.total + self.count)
-
-    @property
-    def ok(self) -> bool:
-        return self.forward_ok and math.isfinite(self.norm)
-
-    @property
-    def loss(self) -> float:
-        return self.total / self.count if self.count and self.forward_ok else math.nan
+    micro_batches: list[MicroBatch]
+    config: PassConfig
+    attempt: Attempt
 
 
-@dataclass
 class Runner:
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-    loss_fn: LossFunction
-    split: SplitRule = "rows"
-    memory_limit: int | None = None
-    deterministic: bool = False
-    returns_sums: bool | None = None
-    """Whether the loss function returns ``Loss``. Not known before it has returned once."""
-    can_recompute: bool = True
-    _seed: int = 0
-    _dirty: bool = False
-    _modules: list[nn.Module] = field(default_factory=list)
-    _snapshot: BufferSnapshot = field(default_factory=lambda: BufferSnapshot([]))
-    _needs_scale: dict[str, bool] = field(default_factory=dict)
-    _last: tuple[list[MicroBatch], PassConfig, Attempt] | None = None
+    """Runs passes of one loss on this process. It never talks to another process.
 
-    def __post_init__(self) -> None:
-        if self.device.type == "cuda" and self.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        if self.device.type == "cuda" and self.memory_limit:
-            total = torch.cuda.get_device_properties(self.device).total_memory
-            share = min(self.memory_limit / total, 1.0)
-            torch.cuda.set_per_process_memory_fraction(share, self.device)
+    Every ``attempt`` inside a ``transaction`` starts from the same buffers and random seed, so the
+    same micro-batches can be replayed with other settings.
+    """
 
-    @cached_property
-    def device(self) -> torch.device:
-        return next(self.model.parameters(), self.parameters()[0]).device
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loss_fn: LossFunction,
+        split: SplitRule = "rows",
+        memory_limit: int | None = None,
+        deterministic: bool = False,
+    ) -> None:
+        self.model = model
+        self.trainable = Trainable(model, optimizer)
+        self.device = self.trainable.device
+        self.forward_backward: ForwardBackward = EagerForwardBackward(model, loss_fn, self.device)
+        self.split = split
+        self.memory_limit = memory_limit
+        self.deterministic = deterministic
+        self.can_recompute = True  # until activation checkpointing has failed on this model
+        self._loss_name = getattr(loss_fn, "__qualname__", "")
+        self._needs_loss_scale: dict[str, bool] = {}
 
-    @property
-    def split_rule(self) -> SplitRule:
-        return None if self.returns_sums is False else self.split
+        # These belong to the transaction in progress.
+        self._seed = 0
+        self._modules: list[nn.Module] = []
+        self._snapshot = BufferSnapshot([])
+        self._has_uncommitted_pass = False
+        self._last_pass: _LastPass | None = None
 
-    def parameters(self) -> list[Tensor]:
-        return [p for group in self.optimizer.param_groups for p in group["params"]]
-
-    def signature(self) -> object:
-        """What tells this model and loss from others, whatever its weights."""
-        modules = [type(module).__qualname__ for module in self.model.modules()]
-        weights = [(tuple(p.shape), p.requires_grad) for p in self.parameters()]
-        return modules, weights, getattr(self.loss_fn, "__qualname__", "")
-
-    def parameters_outside_model(self) -> list[Tensor]:
-        """Those that only the optimizer knows, such as a loss module's."""
-        own = set(self.model.parameters())
-        return [p for p in self.parameters() if p not in own]
-
-    def changing_buffers(self) -> list[Tensor]:
-        """The buffers that are state, such as running means. The others are caches or constants."""
-        return [
-            buffer
-            for module in self.model.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
-            if buffer.device == self.device and 0 not in buffer.stride()
-        ]
-
-    def gradients(self) -> list[Tensor]:
-        """Dense views of the gradients that exist."""
-        found = []
-        for parameter in self.parameters():
-            if (grad := parameter.grad) is not None:
-                if grad.is_sparse:
-                    parameter.grad = grad.coalesce()
-                    grad = parameter.grad.values()
-                found.append(grad)
-        return found
-
-    def mean_gradient(self, attempt: Attempt) -> list[Tensor | None]:
-        """A copy of the gradient of the attempt's mean loss."""
-        divisor = attempt.factor * (attempt.count or 1)
-        return [None if p.grad is None else p.grad / divisor for p in self.parameters()]
-
-    def weights_are_finite(self) -> bool:
-        """Minus infinity passes, since a parameter may hold it on purpose, as a CRF's do."""
-        floats = (p.detach() for p in self.parameters() if p.is_floating_point() and p.numel())
-        return all(parameter.max().item() < math.inf for parameter in floats)
-
-    def scale_of(self, choices: PassConfig) -> float | None:
-        if (name := choices.numerics.precision) not in self._needs_scale:  # it walks the model
-            self._needs_scale[name] = formats.needs_loss_scale(name, self.model, self.device)
-        return choices.scale if self._needs_scale[name] else None
+        if self.device.type == "cuda":
+            environment.configure_cuda(self.device, memory_limit, deterministic)
 
     @contextmanager
     def transaction(self, seed: int) -> Iterator[None]:
-        """Passes inside leave no trace, unless ``commit`` is called."""
-        self._seed, self._last = seed, None
+        """Open a region whose passes leave no trace, unless ``commit`` is called."""
+        self._seed = seed
         self._modules = list(self.model.modules())  # one walk: on a GPU the host sets the pace
-        self._snapshot, self._dirty = BufferSnapshot(self._modules), False
+        self._snapshot = BufferSnapshot(self._modules)
+        self._has_uncommitted_pass = False
+        self._last_pass = None
         try:
             with seeding.preserved(self.device), torch.enable_grad():
                 yield
         finally:
-            if self._dirty:
+            if self._has_uncommitted_pass:
                 self.undo()
-            self._snapshot, self._last = BufferSnapshot([]), None
+            self._snapshot = BufferSnapshot([])
+            self._last_pass = None
 
     def commit(self) -> None:
-        self._dirty = False
+        """Keep what the last pass did to the buffers."""
+        self._has_uncommitted_pass = False
 
     def undo(self) -> None:
-        self._last = None
-        if self._dirty:
+        """Drop all gradients, and put the buffers back as the transaction found them."""
+        self._last_pass = None
+        if self._has_uncommitted_pass:
             self._snapshot.restore()
-        own = (p for module in self._modules for p in module._parameters.values() if p is not None)
-        for parameter in (*self.parameters(), *own):
+        for parameter in self.trainable.parameters():
+            parameter.grad = None
+        for parameter in torch_compat.own_parameters(self._modules):
             parameter.grad = None
 
     def attempt(
         self,
-        pieces: Sequence[MicroBatch],
-        choices: PassConfig,
+        micro_batches: Sequence[MicroBatch],
+        config: PassConfig,
         *,
         tracer: Tracer | None = None,
         timer: PhaseTimer | None = None,
         measure_memory: bool = False,
     ) -> Attempt:
-        """Run the pieces from the state that the transaction began with. Failures are returned."""
+        """Accumulate the micro-batches' gradients, from the state that the transaction began with.
+
+        A failure is returned, not raised. Only a ``UsageError`` gets through.
+        """
         self.undo()
-        self._dirty = True
-        attempt, running = Attempt(), list[MicroBatch]()
+        self._has_uncommitted_pass = True
+        timer = timer or PhaseTimer(seeding.CPU)
+        attempt = Attempt()
+        current: MicroBatch | None = None
         try:
-            with self._environment(choices, tracer, attempt, measure_memory):
-                sums = self._passes(pieces, choices, timer or PhaseTimer(seeding.CPU), running)
-            if pieces:
-                self._read(attempt, sums, self.scale_of(choices) or 1.0)
+            sums = LossSums(len(micro_batches), self.loss_scale(config) or 1.0)
+            with (
+                environment.configured(self.trainable, config, tracer, self.deterministic),
+                environment.accounting_for_memory(
+                    self.trainable, attempt, limit=self.memory_limit, measure=measure_memory
+                ),
+            ):
+                for current in micro_batches:
+                    seeding.reseed(seeding.derive(self._seed, *current.key), self.device)
+                    self.forward_backward(current.batch, config.numerics, sums, timer)
+            if micro_batches:
+                self._read(sums, attempt)
         except UsageError:
             raise
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold the activations
-            if memory.is_out_of_memory(error) and running:
-                attempt.too_big = running[-1]
+            if memory.is_out_of_memory(error) and current is not None:
+                attempt.out_of_memory_on = current
             else:
-                attempt.error, attempt.raised_on = error, running[-1] if running else None
-        if attempt.too_big and self.device.type == "cuda":
+                attempt.error = error
+                attempt.raised_on = current
+        if attempt.out_of_memory_on and self.device.type == "cuda":
             graphs.release()
             torch.cuda.empty_cache()
-        self._last = (list(pieces), choices, attempt)
+        self._last_pass = _LastPass(list(micro_batches), config, attempt)
         return attempt
 
-    def last_if(self, pieces: list[MicroBatch], choices: PassConfig) -> Attempt | None:
-        """The last attempt if it was this very one, since its gradient is still in place."""
-        return self._last[2] if self._last and self._last[:2] == (pieces, choices) else None
+    def _read(self, sums: LossSums, attempt: Attempt) -> None:
+        """Fetch all that decides the step's fate from the device, in one synchronisation."""
+        newly_bad_buffers = self._snapshot.count_newly_non_finite()
+        norm = self.trainable.gradient_norm()
+        if newly_bad_buffers is None:
+            newly_bad_buffers = torch.zeros_like(norm)
+        scalars = [sums.total, sums.count, sums.divisor, norm, newly_bad_buffers]
+        stacked = torch.stack([scalar.to(self.device, sums.total.dtype) for scalar in scalars])
+        attempt.total, attempt.count, divisor, attempt.norm, bad_buffer_count = stacked.tolist()
+        attempt.factor = sums.loss_scale / divisor
+        attempt.buffers_finite = bad_buffer_count <= 0
 
-    @contextmanager
-    def _environment(
-        self, choices: PassConfig, tracer: Tracer | None, attempt: Attempt, measure_memory: bool
-    ) -> Iterator[None]:
-        on_gpu = self.device.type == "cuda"
-        with ExitStack() as stack:
-            if self.deterministic and on_gpu:
-                stack.enter_context(deterministic_kernels())
-            stack.enter_context(choices.numerics.kernels(self.model, self.device))
-            if tracer:
-                stack.enter_context(tracer.following(self.model))
-            if choices.paths:
-                # Compiled code would not notice that a module inside it is pinned or followed.
-                unfit = {fast_paths.COMPILED.name} if tracer or choices.numerics.pins else set()
-                stack.enter_context(fast_paths.taking(choices.paths - unfit))
-            if choices.recompute:
-                stack.enter_context(recomputing(self.model, self.device))
-            counter = None
-            # Hold the room that the first update's state will take. On a CPU, the counter does.
-            reserved = self.unborn_state_bytes() if on_gpu else 0
-            _room = reserved and torch.empty(reserved, dtype=torch.uint8, device=self.device)
-            if on_gpu and measure_memory:
-                torch.cuda.reset_peak_memory_stats(self.device)
-            elif not on_gpu and (self.memory_limit or measure_memory):
-                counter = memory.LiveBytes(self.resident_bytes(), self.memory_limit)
-                stack.enter_context(counter)
-            yield
-            if counter:
-                attempt.peak_bytes = counter.peak
-            elif measure_memory:
-                attempt.peak_bytes = torch.cuda.max_memory_allocated(self.device)
+    def reusable_attempt(
+        self, micro_batches: list[MicroBatch], config: PassConfig
+    ) -> Attempt | None:
+        """Return the last attempt if it was this very one, since its gradient is still in place."""
+        last = self._last_pass
+        if last and last.micro_batches == micro_batches and last.config == config:
+            return last.attempt
+        return None
+
+    def mean_gradient(self, attempt: Attempt) -> list[Tensor | None]:
+        """Copy the gradient of the last attempt's mean loss, for each parameter."""
+        divisor = attempt.factor * (attempt.count or 1)
+        return [
+            None if parameter.grad is None else parameter.grad / divisor
+            for parameter in self.trainable.parameters()
+        ]
+
+    @property
+    def split_rule(self) -> SplitRule:
+        """How a micro-batch may be split. A loss that has turned out to be a mean forbids it."""
+        return None if self.forward_backward.returns_sums is False else self.split
+
+    def loss_scale(self, config: PassConfig) -> float | None:
+        """Return the config's loss scale, or ``None`` if its precision needs none."""
+        precision = config.precision
+        if precision not in self._needs_loss_scale:  # cached, since it walks the model
+            needs_one = formats.needs_loss_scale(precision, self.model, self.device)
+            self._needs_loss_scale[precision] = needs_one
+        return config.scale if self._needs_loss_scale[precision] else None
+
+    def signature(self) -> object:
+        """Return what tells this model and loss from others, whatever its weights."""
+        module_classes = [type(module).__qualname__ for module in self.model.modules()]
+        parameters = [
+            (tuple(parameter.shape), parameter.requires_grad)
+            for parameter in self.trainable.parameters()
+        ]
+        return module_classes, parameters, self._loss_name
 
     def resident_bytes(self) -> int:
-        """Weights, buffers and optimizer state, including state that the first update will make."""
-        held = (*self.model.parameters(), *self.model.buffers())
-        state = trees.tensors(list(self.optimizer.state.values()))
-        return memory.storage_bytes([*held, *state]) + self.unborn_state_bytes()
-
-    def unborn_state_bytes(self) -> int:
-        if self.optimizer.state:
-            return 0
-        copies = 2  # Adam's
-        if isinstance(self.optimizer, torch.optim.SGD):
-            copies = int(bool(self.optimizer.defaults["momentum"]))
-        return copies * sum(p.nbytes for p in self.parameters() if p.requires_grad)
-
-    def _passes(
-        self,
-        pieces: Sequence[MicroBatch],
-        choices: PassConfig,
-        timer: PhaseTimer,
-        running: list[MicroBatch],
-    ) -> list[Tensor]:
-        """Returns the total, the count, and what the total was divided by for the backward pass.
-
-        The true count is known only at the end, so the first piece's stands in for it. That keeps
-        the gradients at the size of a mean's, whatever the batch, as a loss scale needs.
-        """
-        scale, sums = self.scale_of(choices) or 1.0, list[Tensor]()
-        for piece in pieces:
-            running.append(piece)
-            seeding.reseed(seeding.derive(self._seed, *piece.key), self.device)
-            with timer.device("transfer"):
-                batch = transfer.send_batch(piece.batch, self.device)
-            with timer.device("forward"), choices.numerics.forward(self.device):
-                total, count = self._as_sum(self.loss_fn(self.model, batch))
-            with timer.device("backward"):
-                if not sums:
-                    divisor = torch.where(count > 0, count, 1) * len(pieces)
-                    sums = [torch.zeros_like(count), torch.zeros_like(count), divisor]
-                if total.requires_grad:
-                    (total / sums[2] * scale).backward()
-                sums[:2] = sums[0] + total.detach(), sums[1] + count
-        return sums
-
-    def _as_sum(self, result: object) -> tuple[Tensor, Tensor]:
-        self.returns_sums = isinstance(result, Loss)
-        total, count = result if isinstance(result, Loss) else (result, 1)
-        if not isinstance(total, Tensor) or total.numel() != 1:
-            found = f"shape {tuple(total.shape)}" if isinstance(total, Tensor) else type(total)
-            raise UsageError(
-                f"The loss function must return a scalar tensor or Loss(total, count), not {found}."
-            )
-        total = trees.widen(total).reshape(())
-        if isinstance(count, Tensor):
-            return total, count.detach().reshape(()).to(total)
-        return total, total.new_full((), count)
-
-    def _read(self, attempt: Attempt, sums: list[Tensor], scale: float) -> None:
-        """Fetch all that decides the step's fate from the device, in one synchronisation."""
-        spoiled = self._snapshot.spoiled()
-        norm = total_norm(self.gradients(), self.device)
-        numbers = [*sums, norm, torch.zeros_like(norm) if spoiled is None else spoiled]
-        values = torch.stack([number.to(self.device, sums[0].dtype) for number in numbers]).tolist()
-        attempt.total, attempt.count, divisor, attempt.norm, more_bad_buffers = values
-        attempt.factor, attempt.buffers_finite = scale / divisor, more_bad_buffers <= 0
-
-
-@torch.no_grad()
-def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    if not tensors:
-        return torch.zeros((), device=device)
-    norms = [n if n.device == device else n.to(device) for n in torch._foreach_norm(list(tensors))]
-    total: Tensor = torch.linalg.vector_norm(torch.stack(norms))
-    return total
-
-
-@contextmanager
-def deterministic_kernels() -> Iterator[None]:
-    before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
-    torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = False
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before[0])
-        torch.backends.cudnn.benchmark = before[1]
+        """Count the bytes that are taken before a pass begins."""
+        return self.trainable.resident_bytes()

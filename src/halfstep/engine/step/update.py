@@ -1,34 +1,29 @@
-"""From agreed gradients to new weights: share, average, clip, and step the optimizer."""
+"""From a synced gradient to new weights: unscale, clip, and step the optimizer and scheduler."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from halfstep.engine.step.runner import Attempt, Runner, total_norm
-from halfstep.runtime.distributed import World
-from halfstep.runtime.errors import Diverged, UsageError
+from halfstep.engine.step.gradient_sync import ScaledGradient
+from halfstep.engine.step.trainable import Trainable
+from halfstep.runtime import torch_compat
+from halfstep.runtime.errors import UsageError
 
 Scheduler = LRScheduler | Callable[[int], float] | None
+"""A PyTorch scheduler, or a function from the step number to a factor on the learning rates."""
+
+_CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+_NEGLIGIBLE_RESCALING = 1e-9
 
 
 @dataclass(frozen=True)
-class Update:
-    loss: float
-    count: float
-    grad_norm: float
-    lr: float
-    audio_seconds: float
-
-
-@dataclass
 class Updater:
-    runner: Runner
-    world: World
-    scheduler: Scheduler
-    clip_norm: float | None
+    """An optimizer with its schedule and its gradient clipping. It makes no collective call."""
+
+    trainable: Trainable
+    scheduler: Scheduler = None
+    clip_norm: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.scheduler, ReduceLROnPlateau):
@@ -39,62 +34,38 @@ class Updater:
         if self.clip_norm is not None and not self.clip_norm > 0:
             raise UsageError(f"clip_norm must be positive or None, not {self.clip_norm}.")
 
-    def apply(
-        self, attempt: Attempt, audio_seconds: float, step: int, rate_factor: float
-    ) -> Update | None:
-        """Commit the attempt, unless no process had anything to train on."""
-        runner, parameters = self.runner, self.runner.parameters()
-        total, count, audio_seconds, *users = self.world.add_up(
-            [attempt.total, attempt.count, audio_seconds, *(p.grad is not None for p in parameters)]
-        )
-        if not count > 0:
-            return None
-        if not any(users):
-            raise UsageError(
-                "The loss has no gradient for any of the optimizer's parameters. Check that the "
-                "loss function does not detach it, and that the optimizer is this model's."
-            )
-        factor = 1 / (attempt.factor * count)
-        norm = attempt.norm * factor
-        if self.world.size > 1:
-            norm, factor = self._share(factor, users), 1.0
+    def unscale_and_clip(self, gradient: ScaledGradient) -> None:
+        """Turn ``.grad`` into the true, clipped gradient, with one multiplication."""
+        factor = gradient.factor
         if self.clip_norm is not None:
-            factor *= min(self.clip_norm / (norm + 1e-6), 1.0)
-        if abs(factor - 1) > 1e-9:
-            torch._foreach_mul_(runner.gradients(), factor)
-        return Update(total / count, count, norm, self._step(step, rate_factor), audio_seconds)
+            factor *= min(self.clip_norm / (gradient.norm + _CLIP_EPSILON), 1.0)
+        if abs(factor - 1) > _NEGLIGIBLE_RESCALING:
+            torch_compat.foreach_mul_(self.trainable.gradients(), factor)
 
-    def _share(self, factor: float, users: list[float]) -> float:
-        """A parameter that no rank used keeps ``None``: a zero gradient would move its weights."""
-        runner = self.runner
-        if gradients := runner.gradients():
-            torch._foreach_mul_(gradients, factor)
-        for parameter, used in zip(runner.parameters(), users, strict=True):
-            if used and parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            elif parameter.grad is not None and parameter.grad.is_sparse:
-                raise UsageError("Sparse gradients work on one process only. Use sparse=False.")
-        self.world.sum_tensors(runner.gradients())
-        self.world.copy_from_first(runner.changing_buffers())
-        norm = total_norm(runner.gradients(), runner.device).item()
-        if not math.isfinite(norm):
-            raise Diverged("the sum of the processes' gradients is not finite")
-        return norm
+    def step_optimizer(self, step: int, lr_factor: float) -> float:
+        """Update the weights, and return the learning rate that the first group used.
 
-    def _step(self, step: int, rate_factor: float) -> float:
-        """The rates are scaled for the update only, so that any scheduler keeps its own books."""
-        groups = self.runner.optimizer.param_groups
-        factor = rate_factor * (self.scheduler(step) if callable(self.scheduler) else 1.0)
-        scaled = [(group, group["lr"]) for group in groups if factor != 1 and "lr" in group]
-        for group, rate in scaled:
-            group["lr"] = rate * factor
-        used = float(groups[0].get("lr") or 0)
+        The learning rates are scaled for this update only, so that any scheduler keeps its own
+        books.
+        """
+        optimizer = self.trainable.optimizer
+        if callable(self.scheduler):
+            lr_factor = lr_factor * self.scheduler(step)
+        scaled_groups = []
+        if lr_factor != 1:
+            scaled_groups = [group for group in optimizer.param_groups if "lr" in group]
+        original_lrs = [group["lr"] for group in scaled_groups]
+        for group in scaled_groups:
+            group["lr"] = group["lr"] * lr_factor
+        used_lr = float(optimizer.param_groups[0].get("lr") or 0)
         try:
-            self.runner.optimizer.step()
+            optimizer.step()
         finally:
-            for group, rate in scaled:
-                group["lr"] = rate
-        self.runner.commit()
+            for group, lr in zip(scaled_groups, original_lrs, strict=True):
+                group["lr"] = lr
+        return used_lr
+
+    def step_scheduler(self) -> None:
+        """Advance a PyTorch scheduler. A function of the step number has nothing to advance."""
         if self.scheduler is not None and not callable(self.scheduler):
             self.scheduler.step()
-        return used

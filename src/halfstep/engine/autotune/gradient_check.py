@@ -1,0 +1,102 @@
+"""How far a pass's gradient is from that of the reference implementation in fp32."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from halfstep.engine.step.attempt import Attempt
+from halfstep.engine.step.micro_batches import MicroBatch, split
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.runner import Runner
+from halfstep.precision import agreement, scaling
+from halfstep.report.analysis.thresholds import GRADIENT_TOLERANCE
+
+# Some pretrained models amplify any disturbance, dropout far more than rounding. An error of a
+# third of what the model's own randomness does adds a ninth to the gradient's variance.
+_SHARE_OF_NOISE_TOLERATED = 1 / 3
+_MAX_TOLERANCE = 0.5
+
+
+class Reference(NamedTuple):
+    """The gradient to compare with, and the micro-batches that it is of."""
+
+    micro_batches: Sequence[MicroBatch]
+    gradient: agreement.Gradient
+
+
+class GradientErrors(NamedTuple):
+    """Each precision's relative error, infinite if it fails, and the error that still agrees."""
+
+    errors: dict[str, float]
+    tolerance: float
+
+
+def attempt_at_finite_scale(
+    runner: Runner, micro_batches: Sequence[MicroBatch], config: PassConfig
+) -> tuple[Attempt, float]:
+    """Return a pass at the highest loss scale that works, as in a real step, and that scale."""
+
+    def attempt_at(scale: float) -> Attempt:
+        return runner.attempt(micro_batches, replace(config, scale=scale))
+
+    attempt = attempt_at(config.scale)
+    gradient_overflowed = attempt.forward_ok and not attempt.ok
+    if not gradient_overflowed or not runner.loss_scale(config):
+        return attempt, config.scale
+    finite_scale = scaling.highest_finite(config.scale, lambda scale: attempt_at(scale).ok)
+    scale = finite_scale or scaling.FLOOR
+    return attempt_at(scale), scale
+
+
+def reference_gradient(
+    runner: Runner, micro_batches: Sequence[MicroBatch], config: PassConfig
+) -> Reference | None:
+    """Compute the gradient in fp32 without fast paths. ``None`` if the pass fails even there."""
+    attempt = runner.attempt(micro_batches, config.reference())
+    # Half precision may win by memory alone, and fewer examples will do for a comparison.
+    while attempt.out_of_memory_on:
+        micro_batches = split(micro_batches[0], runner.split)[:1]
+        if not micro_batches:
+            return None
+        attempt = runner.attempt(micro_batches, config.reference())
+    return Reference(micro_batches, runner.mean_gradient(attempt)) if attempt.ok else None
+
+
+def compare(runner: Runner, reference: Reference, config: PassConfig) -> tuple[Attempt, float]:
+    """Run a pass, and return it with its gradient's relative error, infinite if it fails."""
+    attempt, _ = attempt_at_finite_scale(runner, reference.micro_batches, config)
+    if not attempt.ok:
+        return attempt, math.inf
+    return attempt, agreement.relative_error(runner.mean_gradient(attempt), reference.gradient)
+
+
+def gradient_errors(
+    runner: Runner,
+    micro_batches: Sequence[MicroBatch],
+    config: PassConfig,
+    precisions: Sequence[str],
+) -> GradientErrors | None:
+    """Compare each precision with fp32, with dropout off. ``None`` if fp32 itself fails."""
+    errors = {}
+    with agreement.without_dropout(runner.model):
+        reference = reference_gradient(runner, micro_batches, config)
+        if reference is None:
+            return None
+        for precision in precisions:
+            _, errors[precision] = compare(runner, reference, config.with_precision(precision))
+
+    tolerance = GRADIENT_TOLERANCE
+    if any(tolerance < error < math.inf for error in errors.values()):
+        noise = _own_noise(runner, reference, config)
+        tolerance = min(max(tolerance, _SHARE_OF_NOISE_TOLERATED * noise), _MAX_TOLERANCE)
+    return GradientErrors(errors, tolerance)
+
+
+def _own_noise(runner: Runner, reference: Reference, config: PassConfig) -> float:
+    """Measure how far the model's own randomness moves its gradient, in fp32."""
+    reseeded = [replace(part, key=(*part.key, -1)) for part in reference.micro_batches]
+    attempt = runner.attempt(reseeded, config.reference())
+    if not attempt.ok:
+        return 0.0
+    return agreement.relative_error(runner.mean_gradient(attempt), reference.gradient)

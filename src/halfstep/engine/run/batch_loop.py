@@ -1,0 +1,116 @@
+"""What happens between steps: loading, saving, stopping at a signal, and ending the run.
+
+Collective calls are marked as in ``step/transaction.py``.
+"""
+
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from halfstep.engine.recovery.divergence import DivergenceGuard
+from halfstep.engine.run.batch_source import BatchSource, LoadedStep
+from halfstep.engine.run.context import Run
+from halfstep.runtime import seeding
+from halfstep.runtime.errors import Interrupted
+from halfstep.runtime.system.console import say
+from halfstep.runtime.system.signals import StopRequest
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopSettings:
+    """When to end and when to save. The fields are those of ``Stepper.batches``."""
+
+    steps: int | None = None
+    epochs: int | None = None
+    until: Callable[[], bool] | None = None
+    save_every_steps: int | None = None
+    save_every_seconds: float | None = None
+
+
+class BatchLoop:
+    """Hands a batch source's steps to the user's loop, and looks after the run in between."""
+
+    def __init__(self, run: Run, guard: DivergenceGuard) -> None:
+        self._run = run
+        self._guard = guard
+        self._handed_out: LoadedStep | None = None
+
+    def iterate(
+        self, source: BatchSource, settings: LoopSettings
+    ) -> Generator[tuple[Any, ...], None, None]:
+        """Yield this process's micro-batches for each step, until the run ends."""
+        stop = StopRequest()
+        with stop.listening():
+            # COLLECTIVE if the state shows trouble. That may roll the run back, so that it goes on.
+            while not (self._is_done(settings) and self._guard.check_before_ending()):
+                yield from self._until_done_or_rolled_back(source, settings, stop)
+            self._run.save(wait=True, only_if_new=True)  # COLLECTIVE if there is a run folder.
+
+    def take_handed_out(self) -> LoadedStep | None:
+        """Return the step that was yielded last, unless it has been taken already."""
+        loaded = self._handed_out
+        self._handed_out = None
+        return loaded
+
+    def _until_done_or_rolled_back(
+        self, source: BatchSource, settings: LoopSettings, stop: StopRequest
+    ) -> Iterator[tuple[Any, ...]]:
+        run = self._run
+        state = run.state
+        source.check()
+        # COLLECTIVE if the state has no micro-batch size or no precision yet.
+        with closing(source.steps_from(state.position)) as steps:
+            while run.state is state and not self._is_done(settings):
+                with run.timer.host("data"):
+                    loaded = next(steps)
+                # What the user's loop draws is then the same after a resume.
+                seed = seeding.derive(state.seed, "loop", *loaded.next_position, run.world.rank)
+                seeding.reseed(seed, run.runner.device)
+
+                self._handed_out = loaded
+                yield loaded.micro_batches
+                state.position = loaded.next_position  # also if the user's loop skipped the batch
+
+                with run.timer.host("saving"):
+                    self._save_or_stop_if_due(settings, stop)
+
+    def _is_done(self, settings: LoopSettings) -> bool:
+        state = self._run.state
+        if settings.epochs is not None and state.epoch >= settings.epochs:
+            return True
+        if settings.steps is not None and state.step >= settings.steps:
+            return True
+        if settings.until is None:
+            return False
+        [votes] = self._run.world.add_up([settings.until()])  # COLLECTIVE if ``until`` is given.
+        return bool(votes)
+
+    def _save_or_stop_if_due(self, settings: LoopSettings, stop: StopRequest) -> None:
+        run = self._run
+        is_overdue = False
+        if settings.save_every_seconds:
+            is_overdue = time.monotonic() - run.last_save_time >= settings.save_every_seconds
+        is_save_step = False
+        if settings.save_every_steps:
+            is_save_step = run.state.step % settings.save_every_steps == 0
+
+        # Signals and clocks differ among processes, so they vote.
+        stop_votes, overdue_votes = run.world.add_up(
+            [stop.number, is_overdue]
+        )  # COLLECTIVE always.
+        if stop_votes:
+            self._save_and_stop(stop)  # COLLECTIVE
+        elif overdue_votes or is_save_step:
+            run.save(wait=False, only_if_new=True)  # COLLECTIVE
+        elif run.checkpoints:
+            run.checkpoints.finish(wait=False)
+
+    def _save_and_stop(self, stop: StopRequest) -> NoReturn:
+        run = self._run
+        interrupted = Interrupted(max(run.world.gather(stop.number)))
+        run.save(wait=True, only_if_new=True)
+        saved = "; the run is saved, and the same command goes on" if run.checkpoints else ""
+        say(f"Stopped by {interrupted.signal.name} after step {run.state.step}{saved}.")
+        raise interrupted

@@ -1,0 +1,99 @@
+"""The batch source for ``Examples``: steps that are planned by duration, epoch by epoch."""
+
+import itertools
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+from halfstep.data.batching.loader import Examples, Order, load_steps
+from halfstep.data.batching.plan import EpochPlan, MicroBatcher
+from halfstep.engine.autotune.tuner import Tuner
+from halfstep.engine.run.batch_source import LoadedStep
+from halfstep.engine.run.changes import Change
+from halfstep.engine.run.context import Run
+from halfstep.engine.run.state import Position
+from halfstep.runtime.errors import changed
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedBatches:
+    """Deals each planned step's micro-batches among the processes, and loads this one's share."""
+
+    run: Run
+    tuner: Tuner
+    examples: Examples
+    batch_seconds: float
+    max_duration: float | None
+    workers: int
+    accept_changes: bool
+
+    def check(self) -> None:
+        """Refuse data that the saved position does not refer to, unless the change is accepted."""
+        state = self.run.state
+        state.losses.shuffled = True
+        change = self._change_since_saved()
+        if change and not self.accept_changes:
+            raise changed(change.description)
+        if change or not state.plan:
+            state.plan = {
+                "fingerprint": self.examples.fingerprint,
+                "examples": len(self.examples.lengths),
+                "batch_seconds": self.batch_seconds,
+            }
+            state.index = 0
+        if change:
+            self.run.log_event(state.step, change.event(restarts_epoch=True))
+
+    def steps_from(self, position: Position) -> Generator[LoadedStep, None, None]:
+        """Size the micro-batches at once, and return a generator that loads the steps."""
+        batcher = self.tuner.plan_micro_batches(
+            self.examples, self.batch_seconds, self.max_duration
+        )
+        return self._load(position, batcher)
+
+    def _change_since_saved(self) -> Change | None:
+        saved = self.run.state.plan
+        if not saved:
+            return None
+        if saved["fingerprint"] != self.examples.fingerprint:
+            count = len(self.examples.lengths)
+            counts = f"{saved['examples']} examples then, {count} now"
+            description = f"the training data has changed ({counts})"
+            return Change("training examples", saved["examples"], count, description)
+        if saved["batch_seconds"] != self.batch_seconds:
+            description = (
+                f"batch_seconds was {saved['batch_seconds']:g}, not {self.batch_seconds:g}"
+            )
+            return Change("batch_seconds", saved["batch_seconds"], self.batch_seconds, description)
+        return None
+
+    def _load(self, position: Position, batcher: MicroBatcher) -> Generator[LoadedStep, None, None]:
+        # The loader's workers read ahead, so it gets its own copy of the plan.
+        for_loader, for_training = itertools.tee(self._plan(position, batcher))
+        orders = (order for order, _ in for_loader)
+        pin_memory = self.run.runner.device.type == "cuda"
+        loader = load_steps(self.examples, orders, self.run.state.seed, self.workers, pin_memory)
+        with closing(loader):
+            for micro_batches, (order, next_position) in zip(loader, for_training, strict=True):
+                yield LoadedStep(micro_batches, self._seconds_in(order), next_position)
+
+    def _plan(self, start: Position, batcher: MicroBatcher) -> Iterator[tuple[Order, Position]]:
+        """Yield what to load for each step, with the position after it."""
+        lengths = self.examples.lengths
+        world = self.run.world
+        own_share = slice(world.rank, None, world.size)
+        first_index = start.index
+        for epoch in itertools.count(start.epoch):
+            plan = EpochPlan(lengths, self.batch_seconds, self.run.state.seed, epoch)
+            for index in range(first_index, len(plan)):
+                order = (epoch, batcher(plan[index], lengths), own_share)
+                if index + 1 < len(plan):
+                    yield order, Position(epoch, index + 1)
+                else:
+                    yield order, Position(epoch + 1, 0)
+            first_index = 0
+
+    def _seconds_in(self, order: Order) -> float:
+        _, micro_batches, own_share = order
+        lengths = self.examples.lengths
+        return sum(float(lengths[indices].sum()) for indices in micro_batches[own_share])

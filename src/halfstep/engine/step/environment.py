@@ -1,0 +1,89 @@
+"""What is switched on around a pass: its kernels and fast paths, and its memory limit."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from halfstep.engine.step.activation_checkpointing import recomputing
+from halfstep.engine.step.attempt import Attempt
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.trainable import Trainable
+from halfstep.precision.tracing import Tracer
+from halfstep.runtime import fast_paths
+from halfstep.runtime.system import memory
+
+
+def configure_cuda(device: torch.device, memory_limit: int | None, deterministic: bool) -> None:
+    """Make the settings that CUDA takes for the whole process, and not for one pass."""
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if memory_limit:
+        total_bytes = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(memory_limit / total_bytes, 1.0), device)
+
+
+@contextmanager
+def configured(
+    trainable: Trainable, config: PassConfig, tracer: Tracer | None, deterministic: bool
+) -> Iterator[None]:
+    """Make the model compute as ``config`` says, in the forward and the backward pass alike."""
+    model = trainable.model
+    device = trainable.device
+    with ExitStack() as stack:
+        if deterministic and device.type == "cuda":
+            stack.enter_context(deterministic_kernels())
+        stack.enter_context(config.numerics.kernels(model, device))
+        if tracer:
+            stack.enter_context(tracer.following(model))
+        if config.paths:
+            paths = config.paths
+            if tracer or config.pins:
+                # Compiled code would not notice that a module inside it is traced or pinned.
+                paths -= {fast_paths.COMPILED.name}
+            stack.enter_context(fast_paths.enabled(paths))
+        if config.recompute:
+            stack.enter_context(recomputing(model, device))
+        yield
+
+
+@contextmanager
+def accounting_for_memory(
+    trainable: Trainable, attempt: Attempt, limit: int | None, measure: bool
+) -> Iterator[None]:
+    """Hold a pass to the memory limit, and if asked, write its peak into ``attempt``.
+
+    The optimizer state that the first update will allocate counts as taken already.
+    """
+    device = trainable.device
+    if device.type == "cuda":  # whose allocator keeps the limit
+        reserved_bytes = trainable.future_state_bytes()
+        if reserved_bytes:
+            _held_until_exit = torch.empty(reserved_bytes, dtype=torch.uint8, device=device)
+        if measure:
+            torch.cuda.reset_peak_memory_stats(device)
+        yield
+        if measure:
+            attempt.peak_bytes = torch.cuda.max_memory_allocated(device)
+    elif limit or measure:
+        counter = memory.LiveBytes(trainable.resident_bytes(), limit)
+        with counter:
+            yield
+        attempt.peak_bytes = counter.peak
+    else:
+        yield
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Let PyTorch and cuDNN use deterministic kernels only."""
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    was_benchmarking = torch.backends.cudnn.benchmark
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_deterministic)
+        torch.backends.cudnn.benchmark = was_benchmarking

@@ -1,0 +1,59 @@
+"""A pass whose gradient is meant for the update, unlike those that only diagnose or measure."""
+
+import math
+from dataclasses import dataclass
+
+from halfstep.engine.step.attempt import Attempt
+from halfstep.engine.step.micro_batches import MicroBatch, split_to_fit
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.runner import Runner
+from halfstep.precision.tracing import RangeTracer
+from halfstep.runtime.timers import PhaseTimer
+
+
+@dataclass(frozen=True)
+class TrainingPass:
+    """This process's pass on its share of a step. Its gradient is in place, not yet synced."""
+
+    attempt: Attempt
+    micro_batches: list[MicroBatch]
+    """What was run, after splitting to fit in memory."""
+    config: PassConfig
+    ranges: RangeTracer | None
+    """How much of fp16's range was used, if this pass was traced."""
+    wrongly_split: bool
+    """Whether a batch was split before the loss had shown itself to be a mean, which forbids it."""
+    hidden_overflow: bool
+    """Whether the tracer saw an infinity. A tanh, a clamp or a norm can turn one into a finite and
+    wrong result."""
+
+    @property
+    def needs_recovery(self) -> bool:
+        """This process's vote: whether it objects to training on this pass."""
+        return not self.attempt.ok or self.wrongly_split or self.hidden_overflow
+
+
+def run_training_pass(
+    runner: Runner,
+    micro_batches: list[MicroBatch],
+    config: PassConfig,
+    timer: PhaseTimer,
+    *,
+    trace_ranges: bool,
+    allow_hidden_overflow: bool = False,
+) -> TrainingPass:
+    """Run forward and backward over the micro-batches, split to the size that is known to fit."""
+    rule_before = runner.split_rule
+    fitting = split_to_fit(micro_batches, rule_before, config.max_elements)
+
+    ranges = RangeTracer() if trace_ranges else None
+    # In recovery, this process may just have run this very pass, or may not have failed at all.
+    attempt = None if trace_ranges else runner.reusable_attempt(fitting, config)
+    if attempt is None:
+        attempt = runner.attempt(fitting, config, tracer=ranges, timer=timer)
+
+    hidden_overflow = False
+    if ranges is not None and not allow_hidden_overflow:
+        hidden_overflow = math.inf in ranges.peaks().values()
+    wrongly_split = runner.split_rule != rule_before and fitting != micro_batches
+    return TrainingPass(attempt, fitting, config, ranges, wrongly_split, hidden_overflow)
