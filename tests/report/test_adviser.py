@@ -167,7 +167,9 @@ def advice_in_the_terminal(capsys, monkeypatch, waiting, padding):
     return capsys.readouterr().err.splitlines()
 
 
-@pytest.mark.parametrize(("waiting", "padding", "count"), [(0.08, 0.3, 0), (0.2, 0.3, 1)])
+@pytest.mark.parametrize(
+    ("waiting", "padding", "count"), [(0.08, 0.3, 0), (0.2, 0.3, 1), (0.2, 0.45, 2)]
+)
 def test_the_terminal_doctor_and_the_report_give_the_same_advice(
     tmp_path, capsys, monkeypatch, waiting, padding, count
 ):
