@@ -1,131 +1,152 @@
-"""Checkpoints in other projects' layouts, made here from those layouts' description."""
+"""Tiny checkpoints in other projects' layouts, made here from those layouts' description."""
 
 import torch
 from torch import nn
 
-
-def weights_of(**modules):
-    """Keys are written with ``__`` for a dot. Batch norms lack a count, as old PyTorch's did."""
-    return {
-        f"{name.replace('__', '.')}.{key}": value
-        for name, module in modules.items()
-        for key, value in module.state_dict().items()
-        if key != "num_batches_tracked"
-    }
+BANDS = 80
 
 
-def linear(inputs, outputs):
+def state_dict_of(modules):
+    """Give the weights of modules by name. Batch norms lack their count, as old PyTorch's did."""
+    weights = {}
+    for name, module in modules.items():
+        for key, weight in module.state_dict().items():
+            if key != "num_batches_tracked":
+                weights[f"{name}.{key}"] = weight
+    return weights
+
+
+def without_bias(inputs, outputs):
+    """Make a linear layer that has no bias."""
     return nn.Linear(inputs, outputs, bias=False)
 
 
 def nvidia(symbols=148, old_wiring=False):
-    layers = {
-        "prenet__layers__0": linear(80, 6),
-        "prenet__layers__1": linear(6, 6),
-        "attention_layer__query_layer": linear(10, 4),
-        "attention_layer__memory_layer": linear(8, 4),
-        "attention_layer__v": linear(4, 1),
-        "attention_layer__location_layer__location_dense": linear(2, 4),
-        "linear_projection": nn.Linear(20, 80),
-        "gate_layer": nn.Linear(20, 1),
-    }
-    return weights_of(
-        embedding=nn.Embedding(symbols, 8),
-        encoder__convolutions__0__0__conv=nn.Conv1d(8, 8, 5),
-        encoder__convolutions__0__1=nn.BatchNorm1d(8),
-        encoder__lstm=nn.LSTM(8, 4, bidirectional=True),
-        decoder__attention_rnn=nn.LSTMCell(20 if old_wiring else 14, 10),
-        decoder__decoder_rnn=nn.LSTMCell(14 if old_wiring else 18, 12),
-        decoder__attention_layer__location_layer__location_conv__conv=nn.Conv1d(
-            2, 2, 5, bias=False
-        ),
-        **{f"decoder__{name}__linear_layer": layer for name, layer in layers.items()},
-        postnet__convolutions__0__0__conv=nn.Conv1d(80, 80, 5),
-        postnet__convolutions__0__1=nn.BatchNorm1d(80),
+    """Make NVIDIA's Tacotron 2. In its old wiring, the decoder's state drives the attention."""
+    attention = "decoder.attention_layer"
+    return state_dict_of(
+        {
+            "embedding": nn.Embedding(symbols, 8),
+            "encoder.convolutions.0.0.conv": nn.Conv1d(8, 8, 5),
+            "encoder.convolutions.0.1": nn.BatchNorm1d(8),
+            "encoder.lstm": nn.LSTM(8, 4, bidirectional=True),
+            "decoder.attention_rnn": nn.LSTMCell(20 if old_wiring else 14, 10),
+            "decoder.decoder_rnn": nn.LSTMCell(14 if old_wiring else 18, 12),
+            f"{attention}.location_layer.location_conv.conv": nn.Conv1d(2, 2, 5, bias=False),
+            "decoder.prenet.layers.0.linear_layer": without_bias(BANDS, 6),
+            "decoder.prenet.layers.1.linear_layer": without_bias(6, 6),
+            f"{attention}.query_layer.linear_layer": without_bias(10, 4),
+            f"{attention}.memory_layer.linear_layer": without_bias(8, 4),
+            f"{attention}.v.linear_layer": without_bias(4, 1),
+            f"{attention}.location_layer.location_dense.linear_layer": without_bias(2, 4),
+            "decoder.linear_projection.linear_layer": nn.Linear(20, BANDS),
+            "decoder.gate_layer.linear_layer": nn.Linear(20, 1),
+            "postnet.convolutions.0.0.conv": nn.Conv1d(BANDS, BANDS, 5),
+            "postnet.convolutions.0.1": nn.BatchNorm1d(BANDS),
+        }
     )
 
 
-def cbhg(name, inputs):
-    units = {
-        "conv1d_bank__0": (inputs, 4, 1),
-        "conv_project1": (4, 4, 3),
-        "conv_project2": (4, inputs, 3),
+def _cbhg(prefix, inputs):
+    """Make the modules of one of fatchord's CBHG blocks, by name."""
+    width = 4
+    modules = {
+        "conv1d_bank.0.conv": nn.Conv1d(inputs, width, 1, bias=False),
+        "conv_project1.conv": nn.Conv1d(width, width, 3, bias=False),
+        "conv_project2.conv": nn.Conv1d(width, inputs, 3, bias=False),
+        "conv1d_bank.0.bnorm": nn.BatchNorm1d(width),
+        "conv_project1.bnorm": nn.BatchNorm1d(width),
+        "conv_project2.bnorm": nn.BatchNorm1d(inputs),
+        "highways.0.W1": nn.Linear(width, width),
+        "highways.0.W2": nn.Linear(width, width),
     }
-    modules = {f"{k}__conv": nn.Conv1d(*sizes, bias=False) for k, sizes in units.items()}
-    modules |= {f"{k}__bnorm": nn.BatchNorm1d(sizes[1]) for k, sizes in units.items()}
-    modules |= {"highways__0__W1": nn.Linear(4, 4), "highways__0__W2": nn.Linear(4, 4)}
-    modules |= {"pre_highway": linear(inputs, 4)} if inputs != 4 else {}
-    return {
-        f"{name}__{k}": m for k, m in (modules | {"rnn": nn.GRU(4, 4, bidirectional=True)}).items()
-    }
+    if inputs != width:
+        modules["pre_highway"] = without_bias(inputs, width)
+    modules["rnn"] = nn.GRU(width, width, bidirectional=True)
+    return {f"{prefix}.{name}": module for name, module in modules.items()}
 
 
-def first_fatchord(most_r):
-    """Without a location term, a stop threshold or ``decoder.r``."""
-    return {"step": torch.tensor([7000])} | weights_of(
-        encoder__embedding=nn.Embedding(148, 6),
-        encoder__pre_net__fc1=nn.Linear(6, 6),
-        encoder__pre_net__fc2=nn.Linear(6, 4),
-        **cbhg("encoder__cbhg", 4),
-        encoder_proj=linear(8, 8),
-        decoder__prenet__fc1=nn.Linear(80, 6),
-        decoder__prenet__fc2=nn.Linear(6, 4),
-        decoder__attn_net__W=linear(8, 8),
-        decoder__attn_net__v=linear(8, 1),
-        decoder__attn_rnn=nn.GRUCell(12, 8),
-        decoder__rnn_input=nn.Linear(16, 6),
-        decoder__res_rnn1=nn.LSTMCell(6, 6),
-        decoder__res_rnn2=nn.LSTMCell(6, 6),
-        decoder__mel_proj=linear(6, 80 * most_r),
-        **cbhg("postnet", 80),
-        post_proj=linear(8, 80),
-    )
+def first_fatchord(max_r):
+    """Make fatchord's first Tacotron: without a location term, stop threshold or ``decoder.r``."""
+    modules = {
+        "encoder.embedding": nn.Embedding(148, 6),
+        "encoder.pre_net.fc1": nn.Linear(6, 6),
+        "encoder.pre_net.fc2": nn.Linear(6, 4),
+        **_cbhg("encoder.cbhg", inputs=4),
+        "encoder_proj": without_bias(8, 8),
+        "decoder.prenet.fc1": nn.Linear(BANDS, 6),
+        "decoder.prenet.fc2": nn.Linear(6, 4),
+        "decoder.attn_net.W": without_bias(8, 8),
+        "decoder.attn_net.v": without_bias(8, 1),
+        "decoder.attn_rnn": nn.GRUCell(12, 8),
+        "decoder.rnn_input": nn.Linear(16, 6),
+        "decoder.res_rnn1": nn.LSTMCell(6, 6),
+        "decoder.res_rnn2": nn.LSTMCell(6, 6),
+        "decoder.mel_proj": without_bias(6, BANDS * max_r),
+        **_cbhg("postnet", inputs=BANDS),
+        "post_proj": without_bias(8, BANDS),
+    }
+    return {"step": torch.tensor([7000])} | state_dict_of(modules)
 
 
 def sv2tts_synthesizer():
-    """With a stop token, 66 symbols, and room for a speaker embedding of 5."""
-    return first_fatchord(20) | weights_of(
-        encoder__embedding=nn.Embedding(66, 6),
-        encoder_proj=linear(13, 8),
-        decoder__attn_rnn=nn.GRUCell(17, 8),
-        decoder__rnn_input=nn.Linear(21, 6),
-        decoder__attn_net__W=nn.Linear(8, 8),
-        decoder__attn_net__conv=nn.Conv1d(1, 2, 5),
-        decoder__attn_net__L=linear(2, 8),
-        decoder__stop_proj=nn.Linear(19, 1),
-    )
+    """Make SV2TTS's Tacotron: with a stop token, 66 symbols, and speaker embeddings of size 5."""
+    fatchords = first_fatchord(max_r=20)
+    changed_modules = {
+        "encoder.embedding": nn.Embedding(66, 6),
+        "encoder_proj": without_bias(13, 8),
+        "decoder.attn_rnn": nn.GRUCell(17, 8),
+        "decoder.rnn_input": nn.Linear(21, 6),
+        "decoder.attn_net.W": nn.Linear(8, 8),
+        "decoder.attn_net.conv": nn.Conv1d(1, 2, 5),
+        "decoder.attn_net.L": without_bias(2, 8),
+        "decoder.stop_proj": nn.Linear(19, 1),
+    }
+    return fatchords | state_dict_of(changed_modules)
 
 
 def ge2e():
-    scale = {"similarity_weight": torch.tensor([10.0]), "similarity_bias": torch.tensor([-5.0])}
-    return scale | weights_of(lstm=nn.LSTM(40, 6, 2), linear=nn.Linear(6, 5))
+    """Make SV2TTS's speaker encoder, with embeddings of size 5."""
+    similarity = {
+        "similarity_weight": torch.tensor([10.0]),
+        "similarity_bias": torch.tensor([-5.0]),
+    }
+    return similarity | state_dict_of({"lstm": nn.LSTM(40, 6, 2), "linear": nn.Linear(6, 5)})
 
 
 def wavernn(factors=(5, 5, 8)):
-    filters = {
-        f"upsample__up_layers__{2 * i + 1}": nn.Conv2d(1, 1, (1, 2 * s + 1), bias=False)
-        for i, s in enumerate(factors)
-    }
-    return {"step": torch.tensor([9])} | weights_of(
-        upsample__resnet__conv_in=nn.Conv1d(80, 4, 5, bias=False),
-        upsample__resnet__batch_norm=nn.BatchNorm1d(4),
-        upsample__resnet__conv_out=nn.Conv1d(4, 8, 1),
+    """Make fatchord's or SV2TTS's WaveRNN, with 9-bit RAW output."""
+    filters = {}
+    for number, factor in enumerate(factors):
+        taps = 2 * factor + 1
+        filters[f"upsample.up_layers.{2 * number + 1}"] = nn.Conv2d(1, 1, (1, taps), bias=False)
+    modules = {
+        "upsample.resnet.conv_in": nn.Conv1d(BANDS, 4, 5, bias=False),
+        "upsample.resnet.batch_norm": nn.BatchNorm1d(4),
+        "upsample.resnet.conv_out": nn.Conv1d(4, 8, 1),
         **filters,
-        I=nn.Linear(83, 6),
-        rnn1=nn.GRU(6, 6),
-        rnn2=nn.GRU(8, 6),
-        fc1=nn.Linear(8, 6),
-        fc2=nn.Linear(8, 6),
-        fc3=nn.Linear(6, 512),
-    )
-
-
-def adam(weights):
-    """Keyed by memory addresses, as old PyTorch did. Each moment tells its parameter's place."""
-    keys = [key for key in weights if "running" not in key]
-    state = {
-        10**14 - at: {"step": 40, "exp_avg": 0 * weights[k] + at, "exp_avg_sq": 0 * weights[k] + 1}
-        for at, k in enumerate(keys)
-        if k != "step"
+        "I": nn.Linear(83, 6),
+        "rnn1": nn.GRU(6, 6),
+        "rnn2": nn.GRU(8, 6),
+        "fc1": nn.Linear(8, 6),
+        "fc2": nn.Linear(8, 6),
+        "fc3": nn.Linear(6, 512),
     }
-    return {"state": state, "param_groups": [{"params": [10**14 - at for at in range(len(keys))]}]}
+    return {"step": torch.tensor([9])} | state_dict_of(modules)
+
+
+def adam_state(weights):
+    """Make Adam's state dict, in which ``exp_avg`` holds each parameter's place in the order."""
+    parameter_keys = [key for key in weights if "running" not in key]
+    addresses = []
+    state = {}
+    for place, key in enumerate(parameter_keys):
+        address = 10**14 - place  # old PyTorch keyed the state by memory address
+        addresses.append(address)
+        if key != "step":
+            state[address] = {
+                "step": 40,
+                "exp_avg": torch.full_like(weights[key], place),
+                "exp_avg_sq": torch.ones_like(weights[key]),
+            }
+    return {"state": state, "param_groups": [{"params": addresses}]}

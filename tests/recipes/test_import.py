@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from foreign import adam, first_fatchord, nvidia, wavernn
+from foreign import adam_state, first_fatchord, ge2e, nvidia, wavernn
 from safetensors.torch import load_file
 
 from halfstep import Options
@@ -14,91 +14,172 @@ from halfstep.recipes import registry
 
 
 @pytest.fixture
-def imported(cli, tmp_path):
-    def run(content, *flags, name="checkpoint"):
-        torch.save(content, tmp_path / name, _use_new_zipfile_serialization=False)
-        return cli("import", tmp_path / name, "--out", tmp_path / "model", *flags)
+def run_import(cli, tmp_path):
+    """Saves a checkpoint in PyTorch's old format, and imports it into ``tmp_path / "model"``."""
+
+    def run(content, *flags):
+        path = tmp_path / "checkpoint"
+        torch.save(content, path, _use_new_zipfile_serialization=False)
+        return cli("import", path, "--out", tmp_path / "model", *flags)
 
     return run
 
 
-def test_step_optimizer_state_and_strays_are_carried_over_or_reported(imported, tones, tmp_path):
+def test_step_and_optimizer_state_are_kept_and_other_entries_named(run_import, tones, tmp_path):
     weights = nvidia()
-    wrapped = {f"module.{k}": v.half() for k, v in weights.items()}
-    content = {"iteration": 500, "state_dict": wrapped, "optimizer": adam(weights), "notes": "x"}
-    status, out, _ = imported(content)
-    assert status == 0 and "at step 500" in out and out.endswith("Could not place: notes\n")
-    tones.with_name("umlauts.csv").write_text(tones.read_text().replace(",do", ",dö"))
-    options = Options(data=(tones.with_name("umlauts.csv"),), start_from=tmp_path / "model")
+    checkpoint = {
+        "iteration": 500,
+        "state_dict": {f"module.{key}": weight.half() for key, weight in weights.items()},
+        "optimizer": adam_state(weights),
+        "notes": "x",
+    }
+    status, out, _ = run_import(checkpoint)
+    assert status == 0
+    assert "at step 500" in out
+    assert out.endswith("Could not place: notes\n")
+
+    with_new_symbol = tones.with_name("umlauts.csv")
+    with_new_symbol.write_text(tones.read_text().replace(",do", ",dö"))
+    options = Options(data=(with_new_symbol,), start_from=tmp_path / "model")
     recipe = registry.build("tacotron2", options)
-    model, state = recipe.model, recipe.optimizer.state
+    model = recipe.model
+    assert not model.masked
     assert torch.equal(model.stop.weight, weights["decoder.gate_layer.linear_layer.weight"].half())
-    assert state[model.embedding.weight]["exp_avg"].shape == (149, 8) and len(state) == 36
-    assert (state[model.encoder_rnn.weight_hh_l0]["exp_avg"] == 6).all()
-    assert state[model.stop.bias]["step"] == 40 and not model.masked
+    state = recipe.optimizer.state
+    assert len(state) == 36
+    assert state[model.embedding.weight]["exp_avg"].shape == (148 + 1, 8)
+    assert (state[model.encoder_rnn.weight_hh_l0]["exp_avg"] == 6).all()  # its place in the order
+    assert state[model.stop.bias]["step"] == 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("make", "facts"),
+    ("recipe", "make_checkpoint", "expected_config", "expected_r"),
     [
-        (lambda: {"state_dict": nvidia(149, True)}, {"decoder_drives_attention": True, "r": 1}),
-        (lambda: first_fatchord(5), {"filters": 0, "stop_threshold": -3.8, "r": 5}),
-        (lambda: first_fatchord(20) | {"r": torch.tensor(3)}, {"most_r": 20, "r": 3}),
-        (lambda: first_fatchord(20) | {"r": torch.tensor(0)}, {"r": 2}),
+        pytest.param(
+            "tacotron2",
+            lambda: {"state_dict": nvidia(symbols=149, old_wiring=True)},
+            {"decoder_drives_attention": True},
+            1,
+            id="early-nvidia",
+        ),
+        pytest.param(
+            "tacotron",
+            lambda: first_fatchord(max_r=5),
+            {"filters": 0, "stop_threshold": -3.8},
+            5,
+            id="fatchord-without-r",
+        ),
+        pytest.param(
+            "tacotron",
+            lambda: first_fatchord(max_r=20) | {"r": torch.tensor(3)},
+            {"most_r": 20},
+            3,
+            id="fatchord-with-r",
+        ),
+        pytest.param(
+            "tacotron",
+            lambda: first_fatchord(max_r=20) | {"r": torch.tensor(0)},
+            {"most_r": 20},
+            2,
+            id="fatchord-with-unset-r",
+        ),
     ],
 )
-@pytest.mark.slow
-def test_the_old_layouts_speak_and_train(cli, imported, tones, tmp_path, make, facts):
-    content, model = make(), tmp_path / "model"
-    weights = content.get("state_dict", content)
+def test_the_old_layouts_speak_and_train(
+    cli, run_import, tones, tmp_path, recipe, make_checkpoint, expected_config, expected_r
+):
+    checkpoint = make_checkpoint()
+    weights = checkpoint.get("state_dict", checkpoint)
     weights["postnet.extra"] = torch.ones(1)
-    assert "Could not place: postnet.extra" in imported(content)[1]
-    shape = json.loads((model / "model.json").read_text())["shape"]
-    assert (
-        facts.items()
-        <= (shape | {"r": int(load_file(model / "model.safetensors")["reduction"])}).items()
-    )
-    assert cli("speak", model, "Hi", "--out", tmp_path / "a.wav")[0] == 0
-    recipe = "tacotron2" if "state_dict" in content else "tacotron"
+    _, out, _ = run_import(checkpoint)
+    assert "Could not place: postnet.extra" in out
+
+    model = tmp_path / "model"
+    config = json.loads((model / "model.json").read_text())["shape"]
+    assert {name: config[name] for name in expected_config} == expected_config
+    assert load_file(model / "model.safetensors")["reduction"] == expected_r
+    assert cli("speak", model, "Hi", "--out", tmp_path / "speech.wav")[0] == 0
     flags = ["--steps=1", "--batch-seconds=3", "--precision=fp32", "--out", tmp_path / "run"]
     assert cli("train", recipe, tones, "--from", model, *flags)[0] == 0
 
 
-def test_a_vocoder_in_a_zip_with_its_optimizer_beside_it(cli, tones, tmp_path):
+def test_a_vocoder_is_read_from_a_zip_with_its_optimizer_beside_it(cli, tones, tmp_path):
+    weights = wavernn()
+    members = {"latest_weights.pyt": weights, "latest_optim.pyt": adam_state(weights)}
     with zipfile.ZipFile(tmp_path / "both.zip", "w") as archive:
-        for name, content in {"weights": (weights := wavernn()), "optim": adam(weights)}.items():
-            with archive.open(f"latest_{name}.pyt", "w") as file:
+        for name, content in members.items():
+            with archive.open(name, "w") as file:
                 torch.save(content, file)
-    out = cli("import", tmp_path / "both.zip", "--out", tmp_path / "model")[1]
-    assert "SV2TTS's WaveRNN, RAW, at step 9" in out and "state for 24 parameters" in out
+    _, out, _ = cli("import", tmp_path / "both.zip", "--out", tmp_path / "model")
+    assert "SV2TTS's WaveRNN, RAW, at step 9" in out
+    assert "state for 24 parameters" in out
     clip = tones.with_name("clip0.wav")
-    assert cli("vocode", tmp_path / "model", clip, "--out", tmp_path / "a.wav")[0] == 0
+    assert cli("vocode", tmp_path / "model", clip, "--out", tmp_path / "speech.wav")[0] == 0
 
 
-class Trap:
-    def __reduce__(self):
-        return Path.touch, (Path("sprung"),)
+def test_a_changed_symbol_table_is_read_in_the_given_encoding(run_import, tmp_path):
+    table = ["_", "a", "ż", "ł"]
+    table_file = tmp_path / "symbols.json"
+    table_file.write_bytes(json.dumps(table, ensure_ascii=False).encode("mac_latin2"))
+    flags = ["--symbols", table_file, "--encoding=mac_latin2"]
+    assert run_import(nvidia(symbols=len(table)), *flags)[0] == 0
+    symbols = json.loads((tmp_path / "model/model.json").read_text())["symbols"]
+    assert symbols["table"] == table
+    assert symbols["language"] == "other"
 
 
 @pytest.mark.parametrize(
-    ("make", "cause"),
+    ("make_checkpoint", "flag", "subject"),
     [
-        (lambda: {"state_dict": nvidia(), "hparams": Trap()}, "pickled code"),
-        (lambda: {"a": torch.ones(1)}, "is none of NVIDIA's"),
-        (lambda: adam(nvidia()), "an optimizer's state"),
-        (lambda: nvidia(90), "--symbols FILE"),
-        (lambda: {k: v for k, v in nvidia().items() if "gate" not in k}, "'stop.weight' is not in"),
-        (lambda: {k: v / 0 for k, v in nvidia().items()}, "NaN or infinite"),
-        (lambda: wavernn((4, 8, 8)), "makes 256 samples a frame"),
+        (nvidia, "--linear", "--linear"),
+        (nvidia, "--encoder=somewhere", "--encoder"),
+        (ge2e, "--hop=200", "A mel setting"),
     ],
 )
-def test_what_cannot_be_imported_is_refused_by_name(imported, tmp_path, monkeypatch, make, cause):
+def test_a_flag_for_another_kind_of_model_is_refused(run_import, make_checkpoint, flag, subject):
+    status, _, messages = run_import(make_checkpoint(), flag)
+    assert status == 2
+    assert f"{subject} means nothing for" in messages
+
+
+class MakesAFileWhenUnpickled:
+    """Shows whether code in a checkpoint has been run."""
+
+    def __reduce__(self):
+        return Path.touch, (Path("unpickled"),)
+
+
+def nvidia_without_gate():
+    return {key: weight for key, weight in nvidia().items() if "gate" not in key}
+
+
+@pytest.mark.parametrize(
+    ("make_checkpoint", "cause"),
+    [
+        (lambda: {"state_dict": nvidia(), "hparams": MakesAFileWhenUnpickled()}, "pickled code"),
+        (lambda: {"a": torch.ones(1)}, "is none of NVIDIA's"),
+        (lambda: adam_state(nvidia()), "an optimizer's state"),
+        (lambda: nvidia(symbols=90), "--symbols FILE"),
+        (nvidia_without_gate, "'stop.weight' is not in"),
+        (lambda: {key: weight / 0 for key, weight in nvidia().items()}, "NaN or infinite"),
+        (lambda: wavernn(factors=(4, 8, 8)), "makes 256 samples a frame"),
+    ],
+)
+def test_what_cannot_be_imported_is_refused_with_its_cause(
+    run_import, tmp_path, monkeypatch, make_checkpoint, cause
+):
     monkeypatch.chdir(tmp_path)
-    status, _, said = imported(make())
-    assert status == 2 and cause in said and [p.name for p in tmp_path.iterdir()] == ["checkpoint"]
+    status, _, messages = run_import(make_checkpoint())
+    assert status == 2
+    assert cause in messages
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint"]
 
 
-def test_a_file_that_is_cut_short_is_named(cli, tmp_path):
-    torch.save(nvidia(), path := tmp_path / "checkpoint")
+def test_a_file_that_is_cut_short_is_refused(cli, tmp_path):
+    path = tmp_path / "checkpoint"
+    torch.save(nvidia(), path)
     path.write_bytes(path.read_bytes()[:9000])
-    assert "cut short" in cli("import", path, "--out", tmp_path / "model")[2]
+    status, _, messages = cli("import", path, "--out", tmp_path / "model")
+    assert status == 2
+    assert "cut short" in messages

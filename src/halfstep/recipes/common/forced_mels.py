@@ -4,39 +4,110 @@ The folder has ``metadata.jsonl``, which lists the original audio, ``mels/ID.npy
 ``model.json`` with the mel settings.
 """
 
-from collections.abc import Sequence
+import dataclasses
+import io
+import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+
+from halfstep.data.audio import Floats
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.layouts.detect import read_corpus
+from halfstep.data.corpus.utterance import Utterance, kind_of
 from halfstep.data.features.mel_settings import MelSettings
+from halfstep.recipes import registry
+from halfstep.recipes.capabilities import Vocoder
 from halfstep.recipes.common import mels
 from halfstep.recipes.store import description
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import shell
 
-LIST = "metadata.jsonl"
+_LIST_FILE = "metadata.jsonl"
+_MELS_FOLDER = "mels"
+
+MelFiles = dict[tuple[str, Source], Path]
+"""The ``.npy`` file of each utterance, by its id and audio. Ids alone repeat between folders."""
+
+
+class Prediction(NamedTuple):
+    """The mels that a synthesizer predicted for one utterance."""
+
+    number: int
+    """Its place in the list, which also gives its id."""
+    utterance: Utterance
+    mels: Floats
+    """``(frames, bands)``"""
+
+
+def can_list(audio: Source) -> bool:
+    """Tell whether the list can refer to this audio: a whole file, or a time span of one."""
+    return audio.path.suffix != ".npy" and audio.channel is None and not audio.command
+
+
+def write(folder: Path, settings: MelSettings, predictions: Iterable[Prediction]) -> None:
+    """Write the folder. The predictions may come in any order."""
+    (folder / _MELS_FOLDER).mkdir(parents=True)
+    lines = {}
+    for prediction in predictions:
+        name = f"{prediction.number:07d}"
+        content = io.BytesIO()
+        np.save(content, prediction.mels.astype(np.float16))
+        _mel_file(folder, name).write_bytes(content.getvalue())
+        lines[prediction.number] = _list_line(name, prediction.utterance)
+    (folder / _LIST_FILE).write_text("".join(lines[number] for number in sorted(lines)))
+    for name, document in description.file(mels=dataclasses.asdict(settings)).items():
+        (folder / name).write_bytes(document)
 
 
 def training_command(folder: Path) -> str:
     """Give the command that trains a vocoder on such a folder."""
-    return shell.command("halfstep", "train", "wavernn", folder, "--out", "vocoder")
-
-
-def _folders(sources: Sequence[Path]) -> list[Path]:
-    folders = (source.parent if source.name == LIST else source for source in sources)
-    return [f for f in folders if (f / description.FILE).is_file() and (f / LIST).is_file()]
+    recipe = registry.offering(Vocoder)[0]
+    return shell.command("halfstep", "train", recipe, folder, "--out", "vocoder")
 
 
 def settings_in(sources: Sequence[Path]) -> dict[Path, MelSettings]:
-    return {folder: mels.of_model(folder) for folder in _folders(sources)}
+    """Give the mel settings of each such folder among a run's data."""
+    return {folder: mels.of_model(folder) for folder in _folders_among(sources)}
 
 
-def files_in(sources: Sequence[Path]) -> dict[tuple[str, Source], Path]:
-    found = {}
-    for folder in _folders(sources):
-        if not (folder / "mels").is_dir():
-            raise UsageError(f"{folder} has lost its folder 'mels'. Export it again.")
-        for utterance in read_corpus(folder / LIST, needs_text=False).utterances:
-            found[utterance.id, utterance.audio] = folder / "mels" / f"{utterance.id}.npy"
-    return found
+def files_in(sources: Sequence[Path], encoding: str | None) -> MelFiles:
+    """Give the mel files of all such folders among a run's data."""
+    mel_files = {}
+    for folder in _folders_among(sources):
+        if not (folder / _MELS_FOLDER).is_dir():
+            raise UsageError(f"{folder} has lost its folder '{_MELS_FOLDER}'. Export it again.")
+        corpus = read_corpus(folder / _LIST_FILE, needs_text=False, encoding=encoding)
+        for utterance in corpus.utterances:
+            mel_files[utterance.id, utterance.audio] = _mel_file(folder, utterance.id)
+    return mel_files
+
+
+def _folders_among(sources: Sequence[Path]) -> list[Path]:
+    folders = []
+    for source in sources:
+        folder = source.parent if source.name == _LIST_FILE else source
+        if (folder / description.FILE).is_file() and (folder / _LIST_FILE).is_file():
+            folders.append(folder)
+    return folders
+
+
+def _mel_file(folder: Path, name: str) -> Path:
+    return folder / _MELS_FOLDER / f"{name}.npy"
+
+
+def _list_line(name: str, utterance: Utterance) -> str:
+    audio = utterance.audio
+    fields: dict[str, object] = {
+        "id": name,
+        "path": str(audio.path.absolute()),
+        "text": utterance.text,
+    }
+    if audio.is_part:
+        fields["start"] = audio.start
+        fields["end"] = audio.end
+    fields["speaker"] = utterance.speaker
+    fields["split"] = kind_of(utterance.split)
+    return json.dumps(fields) + "\n"

@@ -1,4 +1,4 @@
-"""Choosing the mel settings of a new synthesizer or vocoder."""
+"""Choosing the mel settings of a new synthesizer or vocoder, and comparing those of two models."""
 
 from pathlib import Path
 
@@ -9,24 +9,33 @@ from halfstep.runtime.errors import UsageError, unknown
 
 
 def of_model(folder: Path) -> MelSettings:
-    def parse(found: dict[str, dict[str, object]]) -> MelSettings:
-        if "mels" not in found:
+    """Read the mel settings in a folder's ``model.json``."""
+
+    def parse(document: dict[str, dict[str, object]]) -> MelSettings:
+        if "mels" not in document:
             raise UsageError(f"{folder} has no mel settings: it is no synthesizer or vocoder.")
-        return description.rebuilt(MelSettings, found["mels"])
+        return description.rebuilt(MelSettings, document["mels"])
 
     return description.read(folder, parse)
 
 
 def choose(options: MelOptions, default: MelSettings) -> MelSettings:
-    if (name := options.features) in PUBLISHED:
-        default = PUBLISHED[name]
-    elif name and Path(name).exists():
-        default = of_model(saved.home_of(Path(name)))
-    elif name:
-        raise unknown("set of features, and no model,", name, PUBLISHED)
-    return default.changed(options.sample_rate, options.hop, options.bands)
+    """Give the settings of ``--features``, or the default, with the other mel flags applied."""
+    settings = _named(options.features) if options.features else default
+    return settings.changed(options.sample_rate, options.hop, options.bands)
+
+
+def _named(name: str) -> MelSettings:
+    """Give the published settings of that name, or those of the model at that path."""
+    if name in PUBLISHED:
+        return PUBLISHED[name]
+    if Path(name).exists():
+        return of_model(saved.home_of(Path(name)))
+    raise unknown("set of features, and no model,", name, PUBLISHED)
 
 
 def require_alike(first: MelSettings, second: MelSettings, names: str, remedy: str) -> None:
-    if differences := first.differences(second):
-        raise UsageError(f"{names} have other mel settings: {', '.join(differences)}. {remedy}")
+    """Refuse settings that differ, and list the differences. ``names`` says whose the two are."""
+    differences = first.differences(second)
+    if differences:
+        raise UsageError(f"{names} have different mel settings: {', '.join(differences)}. {remedy}")

@@ -12,6 +12,8 @@ from halfstep.engine.options import RunOptions
 from halfstep.recipes.capabilities import Synthesizer, Vocoder
 
 MAX_TEXT_CHARACTERS = 1_000_000
+"""The longest text that is spoken."""
+
 MAX_RECORDING_SECONDS = 3600
 """The longest recording that is vocoded or embedded, or that a voice is taken from."""
 
@@ -53,12 +55,14 @@ class MelSynthesizer(Synthesizer):
         """Give the speech of a text, with a pause between its sentences, and its sample rate."""
         sample_rate = self.mel_settings.sample_rate
         pause = np.zeros(int(_PAUSE_SECONDS * sample_rate), np.float32)
-        parts = []
-        for sentence in self._to_audio(self.predict_mels(text, seed), seed):
-            parts += [sentence, pause]
-        return np.concatenate(parts[:-1]), sample_rate
+        first, *others = self._to_audio(self.predict_mels(text, seed), seed)
+        parts = [first]
+        for sentence in others:
+            parts += [pause, sentence]
+        return np.concatenate(parts), sample_rate
 
     def _to_audio(self, sentences: list[Floats], seed: int) -> list[Floats]:
+        """Turn each sentence's mels into its samples."""
         if self.vocoder is None:
             return [self.mel_settings.griffin_lim(mels, seed) for mels in sentences]
         # All sentences go at once, since a longer input makes a wider batch of folds.

@@ -1,97 +1,65 @@
-"""From a foreign checkpoint to a model folder."""
+"""From another project's checkpoint to a model folder."""
 
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from halfstep.checkpoint import bundle, weights
 from halfstep.checkpoint.codec import Tensors
-from halfstep.data.features.mel_settings import MelSettings
 from halfstep.data.text.textfile import read_lines
 from halfstep.recipes import registry
-from halfstep.recipes.common import mels
-from halfstep.recipes.importing import layouts, reading
-from halfstep.recipes.importing.layouts import Layout
-from halfstep.recipes.importing.reading import Foreign
+from halfstep.recipes.importing import adam_state, layouts, reading
+from halfstep.recipes.importing.layouts import NOT_A_WEIGHT, Hints, Layout
+from halfstep.recipes.importing.reading import ForeignCheckpoint
 from halfstep.recipes.store import saved
 from halfstep.recipes.store.config import RunConfig
+from halfstep.recipes.tacotron import speakers
 from halfstep.recipes.tacotron.options import TacotronOptions
-from halfstep.recipes.tacotron.synthesizer import encoder_of
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files
-
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def convert(
     path: Path, out: Path, flag_values: Mapping[str, Any], linear: bool, symbols: Path | None
 ) -> list[str]:
-    """Write the model folder, and give the lines of a report."""
-    options = TacotronOptions(**flag_values)  # it has the mel settings and --encoder
+    """Write the model folder, and give the lines of a report.
+
+    Args:
+        path: The checkpoint.
+        out: The new folder.
+        flag_values: The mel flags, ``--encoder`` and ``--encoding``, by field name.
+        linear: The value of ``--linear``.
+        symbols: The value of ``--symbols``.
+    """
+    options = TacotronOptions(**flag_values)  # it has all of those flags
     saved.require_new_folder(out)
-    foreign, used = reading.read(path), list[MelSettings]()
+    checkpoint = reading.read(path)
+    hints = Hints(
+        mel_options=options,
+        linear=linear,
+        symbols=_read_symbols(symbols, options.encoding) if symbols else (),
+        has_fatchord_suffix=path.suffix == ".pyt",
+    )
+    layout = _recognise(path, checkpoint, hints)
+    _refuse_unusable_flags(layout, options, linear, symbols)
 
-    def settings(default: MelSettings, bands: int) -> MelSettings:
-        used.append(mels.choose(replace(options, bands=bands), default))
-        return used[0]
-
-    try:
-        layout = layouts.recognise(
-            foreign.weights, layouts.Asked(settings, linear, _table(symbols), path.suffix == ".pyt")
-        )
-    except (KeyError, ValueError, IndexError) as error:
-        raise UsageError(f"{path} is incomplete, or its model was changed: {error!r}.") from None
-    if layout is None:
-        raise UsageError(
-            f"{path} is none of NVIDIA's Tacotron 2, fatchord's Tacotron and WaveRNN, and SV2TTS's "
-            f"three models. Its first keys are: {', '.join(list(foreign.weights)[:3]) or 'none'}."
-        )
-    given = {
-        "--linear": linear and layout.recipe != "wavernn",
-        "--symbols": symbols and "tacotron" not in layout.recipe,
-        "--encoder": options.encoder and layout.recipe != "tacotron",
-        "A mel setting": not used and (options.features or options.sample_rate or options.hop),
-    }
-    if unused := next((flag for flag, is_unused in given.items() if is_unused), None):
-        raise UsageError(f"{unused} means nothing for {layout.source}. Leave it out.")
-    placed, unplaced = _place(foreign, layout, path)
-    moments = dict(_moments(foreign, layout))
-    step = int(foreign.weights["step"].flatten()[0]) if "step" in foreign.weights else foreign.step
-    tensors = {"model": placed} | ({"optimizer": moments} if moments else {})
+    tensors = {"model": _convert_weights(path, checkpoint, layout)}
+    optimizer_state = adam_state.convert(checkpoint, layout)
+    if optimizer_state:
+        tensors["optimizer"] = optimizer_state
+    state = {"source": layout.source, "step": _step_of(checkpoint)}
     with files.new_folder(out) as folder:
-        bundle.write(folder, bundle.Bundle({"source": layout.source, "step": step}, tensors))
-        stored = registry.options_for(layout.recipe, {"preset": "base"})
-        RunConfig.of(folder, layout.recipe, stored, default_epochs=1, hardware={}).write()
-        for name, content in layout.files.items():
-            files.write_atomically(folder / name, content)
-        if options.encoder and (encoder := encoder_of(folder, options)):
-            for name, content in encoder.files(saved.ENCODER).items():
-                files.write_atomically(folder / name, content)
-
-    state = f"for {len(moments) // 3} parameters" if moments else "was not found, or does not fit"
-    lines = [
-        f"{out} holds {layout.source}, at step {step or 0}.",
-        f"Optimizer state {state}.",
-        *layout.notes,
-    ]
-    for known in used:
-        lines.append(
-            f"Checkpoints record no audio settings, so these are assumed: {known.sample_rate} Hz, "
-            f"hop {known.hop}, {known.bands} bands, {known.scale} scale."
-        )
-    return [*lines, *(f"Could not place: {key}" for key in [*unplaced, *foreign.others])]
+        bundle.write(folder, bundle.Bundle(state, tensors))
+        _write_model_files(folder, layout, options)
+    return _report(out, checkpoint, layout, optimizer_state)
 
 
-def _table(path: Path | None) -> tuple[str, ...]:
-    if path is None:
-        return ()
+def _read_symbols(path: Path, encoding: str | None) -> tuple[str, ...]:
     try:
-        table = json.loads("\n".join(read_lines(path)))
+        table = json.loads("\n".join(read_lines(path, encoding)))
     except ValueError:
         table = None
     if not isinstance(table, list) or not all(isinstance(symbol, str) for symbol in table):
@@ -99,43 +67,94 @@ def _table(path: Path | None) -> tuple[str, ...]:
     return tuple(table)
 
 
-def _place(foreign: Foreign, layout: Layout, path: Path) -> tuple[Tensors, list[str]]:
-    """Our weights, and their keys that have no place among those."""
-    fresh = weights.of(layout.model)
-    placed = {
-        k: v for k, v in fresh.items() if k.endswith("num_batches_tracked")
-    }  # old torch's lack
-    unplaced = [key for key, name in layout.names.items() if name and name not in fresh]
-    known = ((name, foreign.weights[key]) for key, name in layout.names.items() if name in fresh)
-    placed |= {name: value.clone(memory_format=torch.contiguous_format) for name, value in known}
-    placed |= layout.settings
-    if problem := weights.mismatch(layout.model, placed):
-        raise UsageError(f"{path} looks like {layout.source}, but does not fit it: {problem}.")
-    if bad := next((name for name, value in placed.items() if not value.isfinite().all()), None):
-        raise UsageError(f"{path} has NaN or infinite weights, in '{bad}'. Take an earlier one.")
-    return placed, unplaced
-
-
-def _moments(foreign: Foreign, layout: Layout) -> Iterator[tuple[str, Tensor]]:
-    """Adam's state, which knows its parameters by their order only."""
+def _recognise(path: Path, checkpoint: ForeignCheckpoint, hints: Hints) -> Layout:
     try:
-        numbers = [n for group in foreign.optimizer["param_groups"] for n in group["params"]]
-        states: list[Any] = [foreign.optimizer["state"].get(number) for number in numbers]
-    except (KeyError, TypeError, AttributeError):
-        return
-    keys = [key for key in foreign.weights if not key.endswith(_STATISTICS)]
-    if len(keys) != len(states):  # counters are buffers in some versions, and parameters in others
-        keys = [key for key in keys if layout.names[key]]
-    pairs = [(key, state) for key, state in zip(keys, states, strict=False) if state]
-    moments = ("exp_avg", "exp_avg_sq")
-    shapes = (
-        (getattr(s.get(m), "shape", None), foreign.weights[k].shape)
-        for k, s in pairs
-        for m in moments
-    )
-    if len(keys) == len(states) and all(found == wanted for found, wanted in shapes):
-        for key, state in pairs:
-            yield f"{layout.names[key]}/step", torch.tensor(float(state.get("step", 0)))
-            yield from (
-                (f"{layout.names[key]}/{m}", state[m].float().contiguous().clone()) for m in moments
+        layout = layouts.recognise(checkpoint.weights, hints)
+    except (KeyError, ValueError, IndexError) as error:
+        raise UsageError(f"{path} is incomplete, or its model was changed: {error!r}.") from None
+    if layout is None:
+        first_keys = ", ".join(list(checkpoint.weights)[:3]) or "none"
+        raise UsageError(
+            f"{path} is none of NVIDIA's Tacotron 2, fatchord's Tacotron and WaveRNN, and SV2TTS's "
+            f"three models. Its first keys are: {first_keys}."
+        )
+    return layout
+
+
+def _refuse_unusable_flags(
+    layout: Layout, options: TacotronOptions, linear: bool, symbols: Path | None
+) -> None:
+    values = {"--linear": linear, "--symbols": symbols, "--encoder": options.encoder}
+    for flag, value in values.items():
+        if value and flag not in layout.usable_flags:
+            raise UsageError(f"{flag} means nothing for {layout.source}. Leave it out.")
+    if layout.mel_settings is None and (options.features or options.sample_rate or options.hop):
+        raise UsageError(f"A mel setting means nothing for {layout.source}. Leave it out.")
+
+
+def _convert_weights(path: Path, checkpoint: ForeignCheckpoint, layout: Layout) -> Tensors:
+    """Give the state dict of halfstep's model, which must be complete and finite."""
+    initial = weights.of(layout.model)
+    # Checkpoints of old PyTorch versions lack these counters.
+    converted = {name: initial[name] for name in initial if name.endswith("num_batches_tracked")}
+    for key, name in layout.names.items():
+        if name in initial:
+            converted[name] = checkpoint.weights[key].clone(memory_format=torch.contiguous_format)
+    converted |= layout.extra_buffers
+
+    problem = weights.mismatch(layout.model, converted)
+    if problem:
+        raise UsageError(f"{path} looks like {layout.source}, but does not fit it: {problem}.")
+    for name, weight in converted.items():
+        if not weight.isfinite().all():
+            raise UsageError(
+                f"{path} has NaN or infinite weights, in '{name}'. Take an earlier one."
             )
+    return converted
+
+
+def _step_of(checkpoint: ForeignCheckpoint) -> int | None:
+    """Give the training step, which fatchord's and SV2TTS's models keep among their weights."""
+    if "step" in checkpoint.weights:
+        return int(checkpoint.weights["step"].flatten()[0])
+    return checkpoint.step
+
+
+def _write_model_files(folder: Path, layout: Layout, options: TacotronOptions) -> None:
+    """Write ``config.json``, ``model.json``, and the speaker encoder if one is given."""
+    stored_options = registry.options_for(layout.recipe, {"preset": "base"})
+    RunConfig.of(folder, layout.recipe, stored_options, default_epochs=1, hardware={}).write()
+    for name, content in layout.files.items():
+        files.write_atomically(folder / name, content)
+    # This checks the encoder against the model.json that was just written.
+    embedder = speakers.load_embedder(folder, options) if options.encoder else None
+    if embedder:
+        for name, content in embedder.to_files(saved.ENCODER).items():
+            files.write_atomically(folder / name, content)
+
+
+def _report(
+    out: Path, checkpoint: ForeignCheckpoint, layout: Layout, optimizer_state: Tensors
+) -> list[str]:
+    """Say what was imported, what was assumed, and what was left behind."""
+    lines = [f"{out} holds {layout.source}, at step {_step_of(checkpoint) or 0}."]
+    if optimizer_state:
+        count = adam_state.parameter_count(optimizer_state)
+        lines.append(f"Optimizer state for {count} parameters.")
+    else:
+        lines.append("Optimizer state was not found, or does not fit.")
+    lines += layout.notes
+
+    settings = layout.mel_settings
+    if settings:
+        lines.append(
+            "Checkpoints record no audio settings, so these are assumed: "
+            f"{settings.sample_rate} Hz, hop {settings.hop}, {settings.bands} bands, "
+            f"{settings.scale} scale."
+        )
+
+    known_names = {NOT_A_WEIGHT, *layout.model.state_dict()}
+    unknown_keys = [key for key, name in layout.names.items() if name not in known_names]
+    for key in [*unknown_keys, *checkpoint.other_keys]:
+        lines.append(f"Could not place: {key}")
+    return lines

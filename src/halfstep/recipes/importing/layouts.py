@@ -1,7 +1,7 @@
 """Telling the models of NVIDIA, fatchord and SV2TTS by their keys, and their sizes by shapes."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,227 +10,289 @@ from torch import Tensor, nn
 from halfstep.data.features.mel_settings import PUBLISHED, MelSettings
 from halfstep.data.text import symbols
 from halfstep.data.text.symbols import Symbols
-from halfstep.models.ge2e import SpeakerEncoder, SpeakerEncoderConfig
+from halfstep.models.ge2e import SpeakerEncoderConfig
 from halfstep.models.tacotron.tacotron1 import TacotronConfig
 from halfstep.models.tacotron.tacotron2 import Tacotron2Config
 from halfstep.models.wavernn.model import WaveRnnConfig
 from halfstep.models.wavernn.outputs import MIXTURE_OUTPUTS
-from halfstep.recipes.speaker_encoder.encoder import FEATURES, shape_file
-from halfstep.recipes.tacotron import voice
-from halfstep.recipes.wavernn import vocoder
+from halfstep.recipes.common import mels
+from halfstep.recipes.common.options import MelOptions
+from halfstep.recipes.importing import key_names
+from halfstep.recipes.speaker_encoder import embedder
+from halfstep.recipes.tacotron.description import Description as TacotronDescription
+from halfstep.recipes.wavernn.description import Description as WaveRnnDescription
 from halfstep.runtime.errors import UsageError
 
 Weights = Mapping[str, Tensor]
 
-_TACOTRON2 = r"""
-    \.linear_layer                                 =
-    ^encoder\.(convolutions\.\d+)\.0               = \1
-    ^encoder\.(convolutions\.\d+)\.1               = \1.norm
-    ^postnet\.convolutions\.(\d+)\.0               = postnet.\1
-    ^postnet\.convolutions\.(\d+)\.1               = postnet.\1.norm
-    ^encoder\.lstm                                 = encoder_rnn
-    ^decoder\.                                     =
-    ^attention_layer\.query_layer                  = attention.query
-    ^attention_layer\.memory_layer                 = attention.key
-    ^attention_layer\.v                            = attention.score
-    ^attention_layer.*location_conv\.conv          = attention.filters
-    ^attention_layer.*location_dense               = attention.location
-    ^linear_projection                             = frames
-    ^gate_layer                                    = stop
-"""
-_TACOTRON = r"""
-    ^encoder\.embedding  = embedding
-    ^encoder\.pre_net    = encoder_prenet
-    ^encoder\.cbhg       = encoder
-    ^encoder_proj        = attention.key
-    ^decoder\.           =
-    prenet\.fc1          = prenet.layers.0
-    prenet\.fc2          = prenet.layers.1
-    conv1d_bank          = bank
-    bnorm                = norm
-    conv_project1        = first
-    conv_project2        = second
-    pre_highway          = widen
-    \.W1\.               = .value.
-    \.W2\.               = .gate.
-    ^attn_net\.conv      = attention.filters
-    ^attn_net\.L         = attention.location
-    ^attn_net\.W         = attention.query
-    ^attn_net\.v         = attention.score
-    ^attn_rnn            = attention_rnn
-    ^rnn_input           = merge
-    ^res_rnn1            = first_rnn
-    ^res_rnn2            = second_rnn
-    ^mel_proj            = frames
-    ^stop_proj           = stop
-    ^post_proj           = post_frames
-"""
-_WAVERNN = r"""
-    ^upsample\.resnet\.layers     = conditioning.blocks
-    ^upsample\.resnet             = conditioning
-    batch_norm                    = norm
-    ^upsample\.up_layers\.(\d+).* = conditioning.filters.\1
-    ^I\.                          = embed.
-"""
+NOT_A_WEIGHT = ""
+"""In ``Layout.names``, marks an entry that halfstep keeps as a setting, such as the step."""
+
+_EARLY_NVIDIA_SYMBOL_COUNT = 149
+"""The size of the symbol table in NVIDIA's code before November 2018."""
+_EARLY_NVIDIA_MELS = replace(PUBLISHED["nvidia"], high_hz=11025.0)
+_EARLY_FATCHORD_STOP_THRESHOLD = -3.8
+_LAST_FATCHORD_R = 2
+_DEFAULT_RAW_BITS = 9
 
 
-@dataclass(frozen=True)
-class Asked:
-    """What no checkpoint records."""
+@dataclass(frozen=True, kw_only=True)
+class Hints:
+    """What no checkpoint records, and so comes from the command line."""
 
-    mels: Callable[[MelSettings, int], MelSettings]
-    """From the original project's settings, and the bands that the weights have."""
+    mel_options: MelOptions = field(default_factory=MelOptions)
     linear: bool = False
+    """Whether a RAW vocoder was trained without mu-law."""
     symbols: tuple[str, ...] = ()
-    is_fatchords: bool = False
-    """By the name of its file."""
+    has_fatchord_suffix: bool = False
+    """Whether the file is named as fatchord's code does, which tells its WaveRNN from SV2TTS's."""
+
+    def mel_settings(self, project_default: MelSettings, bands: int) -> MelSettings:
+        """Give the original project's settings, as the flags and the weights' bands change them."""
+        return mels.choose(replace(self.mel_options, bands=bands), project_default)
+
+    def symbol_table(self, size: int) -> Symbols:
+        """Give the symbols of ``--symbols``, or else the published table of this size."""
+        table = self.symbols or symbols.PUBLISHED.get(size, ())
+        if len(table) != size:
+            raise UsageError(
+                f"The model has {size} symbols, so its table was changed. Give it with --symbols "
+                "FILE, as a JSON list in the model's order."
+            )
+        has_own_letters = any(symbol.isalpha() and not symbol.isascii() for symbol in table)
+        return Symbols(table, language="other" if has_own_letters else "en")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Layout:
+    """What a checkpoint was recognised as, and how it becomes one of halfstep's models."""
+
     recipe: str
     source: str
+    """The original model, in words."""
     model: nn.Module
+    """halfstep's model of the same sizes, with random weights."""
     files: dict[str, bytes]
+    """The model folder's files, beside its weights and ``config.json``."""
     names: dict[str, str]
-    """Our name for each of their keys. It is empty for a key that has become a setting."""
-    settings: dict[str, Tensor] = field(default_factory=dict)
+    """halfstep's name for each of the checkpoint's keys, or ``NOT_A_WEIGHT``."""
+    extra_buffers: dict[str, Tensor] = field(default_factory=dict)
+    """Entries of halfstep's state dict that the checkpoint lacks."""
+    mel_settings: MelSettings | None = None
+    """Those that were assumed, if the model has any."""
+    usable_flags: tuple[str, ...] = ()
+    """Which of ``--linear``, ``--symbols`` and ``--encoder`` apply."""
     notes: tuple[str, ...] = ()
+    """Lines for the user."""
 
 
-def recognise(weights: Weights, asked: Asked) -> Layout | None:
-    """It raises ``KeyError`` for a checkpoint that lacks a weight which tells a size."""
-    marks = {
-        "decoder.decoder_rnn.weight_hh": _tacotron2,
-        "decoder.res_rnn1.weight_hh": _tacotron,
-        "upsample.resnet.conv_in.weight": _wavernn,
-        "similarity_weight": _encoder,
-    }
-    return next((read(weights, asked) for mark, read in marks.items() if mark in weights), None)
+def recognise(weights: Weights, hints: Hints) -> Layout | None:
+    """Give the layout of a state dict, or ``None`` if it is of no known model.
+
+    It raises ``KeyError`` for a checkpoint that lacks a weight which tells a size.
+    """
+    if "decoder.decoder_rnn.weight_hh" in weights:
+        return _tacotron2(weights, hints)
+    if "decoder.res_rnn1.weight_hh" in weights:
+        return _tacotron(weights, hints)
+    if "upsample.resnet.conv_in.weight" in weights:
+        return _wavernn(weights, hints)
+    if "similarity_weight" in weights:
+        return _speaker_encoder(weights)
+    return None
 
 
-def _renamed(weights: Weights, rules: str) -> tuple[dict[str, str], dict[str, Tensor]]:
-    """The names, and the weights under the new ones."""
-    names = {key: key for key in weights}
-    for rule in rules.strip().splitlines():
-        pattern, replacement = map(str.strip, rule.split("="))
-        names = {key: re.sub(pattern, replacement, name) for key, name in names.items()}
-    return names, {names[key]: value for key, value in weights.items()}
+def _renamed(weights: Weights, names: Mapping[str, str]) -> Weights:
+    return {names[key]: weight for key, weight in weights.items()}
 
 
-def _count(weights: Weights, prefix: str) -> int:
-    return len({found[1] for key in weights if (found := re.match(rf"{prefix}(\d+)", key))})
+def _layer_count(weights: Weights, prefix: str) -> int:
+    """Count the distinct numbers that follow a prefix in the keys."""
+    matches = (re.match(rf"{re.escape(prefix)}(\d+)", key) for key in weights)
+    return len({match[1] for match in matches if match})
 
 
-def _symbols(rows: int, asked: Asked) -> Symbols:
-    table = asked.symbols or symbols.PUBLISHED.get(rows, ())
-    if len(table) != rows:
-        raise UsageError(
-            f"The model has {rows} symbols, so its table was changed. Give it with --symbols FILE, "
-            "as a JSON list in the model's order."
-        )
-    has_own_letters = any(symbol.isalpha() and not symbol.isascii() for symbol in table)
-    return Symbols(table, "other" if has_own_letters else "en")
+def _output_size(weights: Weights, layer: str) -> int:
+    return len(weights[f"{layer}.weight"])
 
 
-def _tacotron2(weights: Weights, asked: Asked) -> Layout:
-    names, w = _renamed(weights, _TACOTRON2)
-    (rows, width), (prenet, bands) = w["embedding.weight"].shape, w["prenet.layers.0.weight"].shape
-    query, decoder = (w[f"{name}_rnn.weight_hh"].shape[1] for name in ("attention", "decoder"))
-    filters, _, taps = w["attention.filters.weight"].shape
-    shape = Tacotron2Config(
-        *(width, _count(w, r"convolutions\."), prenet, query, decoder),
-        *(w["attention.score.weight"].shape[1], filters, taps),
-        *(len(w["postnet.0.conv.weight"]), _count(w, r"postnet\.")),
+def _input_size(weights: Weights, layer: str) -> int:
+    return weights[f"{layer}.weight"].shape[1]
+
+
+def _tacotron2(original: Weights, hints: Hints) -> Layout:
+    """Read NVIDIA's Tacotron 2."""
+    names = key_names.translate(original, key_names.TACOTRON2)
+    weights = _renamed(original, names)
+    symbol_count, width = weights["embedding.weight"].shape
+    prenet, bands = weights["prenet.layers.0.weight"].shape
+    filters, _, taps = weights["attention.filters.weight"].shape
+    is_early = symbol_count == _EARLY_NVIDIA_SYMBOL_COUNT
+    config = Tacotron2Config(
+        encoder=width,
+        encoder_layers=_layer_count(weights, "convolutions."),
+        prenet=prenet,
+        attention_rnn=weights["attention_rnn.weight_hh"].shape[1],
+        decoder_rnn=weights["decoder_rnn.weight_hh"].shape[1],
+        attention=_input_size(weights, "attention.score"),
+        filters=filters,
+        taps=taps,
+        postnet=_output_size(weights, "postnet.0.conv"),
+        postnet_layers=_layer_count(weights, "postnet."),
         masked=False,
-        unmasked_loss=rows == 149,
-        decoder_drives_attention=w["attention_rnn.weight_ih"].shape[1] != prenet + width,
+        unmasked_loss=is_early,
+        decoder_drives_attention=weights["attention_rnn.weight_ih"].shape[1] != prenet + width,
     )
-    settings = replace(PUBLISHED["nvidia"], high_hz=11025.0) if rows == 149 else PUBLISHED["nvidia"]
-    described = voice.Description(shape, asked.mels(settings, bands), _symbols(rows, asked))
-    own = {"reduction": torch.tensor(1)}
+    settings = hints.mel_settings(_EARLY_NVIDIA_MELS if is_early else PUBLISHED["nvidia"], bands)
+    description = TacotronDescription(config, settings, hints.symbol_table(symbol_count))
     return Layout(
-        "tacotron2", "NVIDIA's Tacotron 2", described.model(), described.file(), names, own
+        recipe="tacotron2",
+        source="NVIDIA's Tacotron 2",
+        model=description.make_model(),
+        files=description.to_files(),
+        names=names,
+        extra_buffers={"reduction": torch.tensor(1)},
+        mel_settings=settings,
+        usable_flags=("--symbols",),
     )
 
 
-def _tacotron(weights: Weights, asked: Asked) -> Layout:
-    names, w = _renamed(weights, _TACOTRON)
+def _tacotron(original: Weights, hints: Hints) -> Layout:
+    """Read fatchord's Tacotron, or SV2TTS's, which has a stop layer."""
+    names = key_names.translate(original, key_names.TACOTRON)
+    weights = _renamed(original, names)
+    symbol_count = _output_size(weights, "embedding")
+    bands = _input_size(weights, "prenet.layers.0")
+    is_sv2tts = "stop.weight" in weights
+    config = _tacotron_config(weights, bands, is_sv2tts, has_decoder_r="decoder.r" in original)
 
-    def sizes(*keys: str) -> tuple[int, ...]:
-        return tuple(len(w[f"{key}.weight"]) for key in keys)
+    r = int(weights["r"]) if "r" in weights else config.most_r
+    notes: tuple[str, ...] = ()
+    if not 1 <= r <= config.most_r:
+        r = min(_LAST_FATCHORD_R, config.most_r)
+        notes = (f"It never recorded its r, so it gets fatchord's last, {_LAST_FATCHORD_R}.",)
+    for key, name in names.items():
+        if name in ("r", "step", "stop_threshold"):
+            names[key] = NOT_A_WEIGHT
 
-    def cbhg(name: str) -> tuple[int, ...]:
-        widths = sizes(f"{name}.bank.0.conv", f"{name}.first.conv")
-        return _count(w, rf"{name}\.bank\."), *widths, w[f"{name}.rnn.weight_hh_l0"].shape[1]
-
-    (rows, embedding), bands = w["embedding.weight"].shape, w["prenet.layers.0.weight"].shape[1]
-    is_sv2tts, most_r = "stop.weight" in w, len(w["frames.weight"]) // bands
-    filters, _, taps = (
-        w["attention.filters.weight"].shape if "attention.filters.weight" in w else (0, 0, 1)
-    )
-    threshold = float(w["stop_threshold"]) if "stop_threshold" in w else -3.8
-    shape = TacotronConfig(
-        embedding,
-        sizes("encoder_prenet.layers.0", "encoder_prenet.layers.1"),  # type: ignore[arg-type]
-        cbhg("encoder"),  # type: ignore[arg-type]
-        _count(w, r"encoder\.highways\."),
-        w["attention.key.weight"].shape[1] - 2 * cbhg("encoder")[3],
-        sizes("prenet.layers.0", "prenet.layers.1"),  # type: ignore[arg-type]
-        *(len(w["attention.key.weight"]), filters, taps, len(w["merge.weight"]), most_r),
-        postnet=cbhg("postnet"),  # type: ignore[arg-type]
-        dropout_always=(is_sv2tts, is_sv2tts or "decoder.r" not in weights),
-        has_stop=is_sv2tts,
-        stop_threshold=round(threshold, 4),
-        masked=False,
-    )
-    r, notes = int(w["r"]) if "r" in w else most_r, tuple[str, ...]()
-    if not 1 <= r <= most_r:
-        r, notes = min(2, most_r), ("It never recorded its r, so it gets fatchord's last, 2.",)
-    names |= {key: "" for key, name in names.items() if name in ("r", "step", "stop_threshold")}
-    settings = asked.mels(PUBLISHED["sv2tts" if is_sv2tts else "fatchord"], bands)
-    described = voice.Description(shape, settings, _symbols(rows, asked))
+    settings = hints.mel_settings(PUBLISHED["sv2tts" if is_sv2tts else "fatchord"], bands)
+    description = TacotronDescription(config, settings, hints.symbol_table(symbol_count))
     source = "SV2TTS's synthesizer" if is_sv2tts else "fatchord's Tacotron"
-    own = {"reduction": torch.tensor(r)}
     return Layout(
-        "tacotron", f"{source}, r={r}", described.model(), described.file(), names, own, notes
+        recipe="tacotron",
+        source=f"{source}, r={r}",
+        model=description.make_model(),
+        files=description.to_files(),
+        names=names,
+        extra_buffers={"reduction": torch.tensor(r)},
+        mel_settings=settings,
+        usable_flags=("--symbols", "--encoder"),
+        notes=notes,
     )
 
 
-def _wavernn(weights: Weights, asked: Asked) -> Layout:
-    names, w = _renamed(weights, _WAVERNN)
-    filters = [key for key, name in names.items() if name.startswith("conditioning.filters")]
-    names |= {key: f"conditioning.filters.{at}" for at, key in enumerate(filters)}
-    names |= {"step": ""} if "step" in names else {}
-    (channels, bands, _), (outputs, dense) = (
-        w["conditioning.conv_in.weight"].shape,
-        w["fc3.weight"].shape,
+def _tacotron_config(
+    weights: Weights, bands: int, is_sv2tts: bool, has_decoder_r: bool
+) -> TacotronConfig:
+    _, embedding = weights["embedding.weight"].shape
+    max_r = _output_size(weights, "frames") // bands
+    if "attention.filters.weight" in weights:
+        filters, _, taps = weights["attention.filters.weight"].shape
+    else:  # fatchord's first attention has no location term
+        filters = 0
+        taps = 1
+    stop_threshold = float(weights.get("stop_threshold", _EARLY_FATCHORD_STOP_THRESHOLD))
+    encoder_prenet = _prenet_sizes(weights, "encoder_prenet")
+    encoder = _cbhg_sizes(weights, "encoder")
+    encoder_outputs = 2 * encoder[-1]  # its GRU is bidirectional
+    return TacotronConfig(
+        embedding=embedding,
+        encoder_prenet=encoder_prenet,
+        encoder=encoder,
+        highways=_layer_count(weights, "encoder.highways."),
+        speaker=_input_size(weights, "attention.key") - encoder_outputs,
+        prenet=_prenet_sizes(weights, "prenet"),
+        attention=_output_size(weights, "attention.key"),
+        filters=filters,
+        taps=taps,
+        lstm=_output_size(weights, "merge"),
+        most_r=max_r,
+        postnet=_cbhg_sizes(weights, "postnet"),
+        dropout_always=(is_sv2tts, is_sv2tts or not has_decoder_r),
+        has_stop=is_sv2tts,
+        stop_threshold=round(stop_threshold, 4),
+        masked=False,
     )
-    shape = WaveRnnConfig(
-        tuple(weights[key].shape[3] // 2 for key in filters),
-        "mol" if outputs == MIXTURE_OUTPUTS else "raw",
-        9 if outputs == MIXTURE_OUTPUTS else outputs.bit_length() - 1,
-        not asked.linear,
-        *(len(w["embed.weight"]), dense, channels, _count(w, r"conditioning\.blocks\.")),
-        aux=len(w["conditioning.conv_out.weight"]),
+
+
+def _prenet_sizes(weights: Weights, name: str) -> tuple[int, int]:
+    return _output_size(weights, f"{name}.layers.0"), _output_size(weights, f"{name}.layers.1")
+
+
+def _cbhg_sizes(weights: Weights, name: str) -> tuple[int, int, int, int]:
+    kernels = _layer_count(weights, f"{name}.bank.")
+    channels = _output_size(weights, f"{name}.bank.0.conv")
+    projection = _output_size(weights, f"{name}.first.conv")
+    gru = weights[f"{name}.rnn.weight_hh_l0"].shape[1]
+    return kernels, channels, projection, gru
+
+
+def _wavernn(original: Weights, hints: Hints) -> Layout:
+    """Read fatchord's WaveRNN, or SV2TTS's."""
+    names = key_names.translate(original, key_names.WAVERNN)
+    weights = _renamed(original, names)
+    # The original numbers its upsampling filters 1, 3, 5, between layers that have no weights.
+    filter_keys = [key for key, name in names.items() if name.startswith("conditioning.filters")]
+    for number, key in enumerate(filter_keys):
+        names[key] = f"conditioning.filters.{number}"
+    if "step" in names:
+        names["step"] = NOT_A_WEIGHT
+
+    channels, bands, _ = weights["conditioning.conv_in.weight"].shape
+    outputs, dense = weights["fc3.weight"].shape
+    is_mixture = outputs == MIXTURE_OUTPUTS
+    config = WaveRnnConfig(
+        # A filter has 2 * factor + 1 taps.
+        factors=tuple(original[key].shape[3] // 2 for key in filter_keys),
+        mode="mol" if is_mixture else "raw",
+        bits=_DEFAULT_RAW_BITS if is_mixture else outputs.bit_length() - 1,
+        mu_law=not hints.linear,
+        rnn=_output_size(weights, "embed"),
+        dense=dense,
+        channels=channels,
+        blocks=_layer_count(weights, "conditioning.blocks."),
+        aux=_output_size(weights, "conditioning.conv_out"),
     )
-    is_sv2tts = shape.hop == PUBLISHED["sv2tts"].hop and not asked.is_fatchords
-    project = "sv2tts" if is_sv2tts else "fatchord"
-    if (settings := asked.mels(PUBLISHED[project], bands)).hop != shape.hop:
+
+    is_sv2tts = config.hop == PUBLISHED["sv2tts"].hop and not hints.has_fatchord_suffix
+    settings = hints.mel_settings(PUBLISHED["sv2tts" if is_sv2tts else "fatchord"], bands)
+    if settings.hop != config.hop:
         raise UsageError(
-            f"The vocoder makes {shape.hop} samples a frame, but the mel settings have a hop of "
+            f"The vocoder makes {config.hop} samples a frame, but the mel settings have a hop of "
             f"{settings.hop}. Give those that it was trained on: --features, --hop, --sample-rate."
         )
-    described = vocoder.Description(shape, settings, takes_raw_logs=True)
-    source = f"{'SV2TTS' if project == 'sv2tts' else project}'s WaveRNN, {shape.mode.upper()}"
-    return Layout("wavernn", source, described.model(), described.file(), names)
-
-
-def _encoder(weights: Weights, asked: Asked) -> Layout:
-    (embedding, hidden), layers = (
-        weights["linear.weight"].shape,
-        _count(weights, r"lstm\.weight_hh_l"),
+    description = WaveRnnDescription(config, settings, takes_raw_logs=True)
+    project = "SV2TTS" if is_sv2tts else "fatchord"
+    return Layout(
+        recipe="wavernn",
+        source=f"{project}'s WaveRNN, {config.mode.upper()}",
+        model=description.make_model(),
+        files=description.to_files(),
+        names=names,
+        mel_settings=settings,
+        usable_flags=("--linear",),
     )
-    shape, names = SpeakerEncoderConfig(hidden, layers, embedding), {key: key for key in weights}
-    model = SpeakerEncoder(shape, FEATURES.bands)
-    return Layout("speaker-encoder", "the GE2E speaker encoder", model, shape_file(shape), names)
+
+
+def _speaker_encoder(weights: Weights) -> Layout:
+    """Read SV2TTS's speaker encoder, whose keys are halfstep's too."""
+    embedding, hidden = weights["linear.weight"].shape
+    layers = _layer_count(weights, "lstm.weight_hh_l")
+    config = SpeakerEncoderConfig(hidden=hidden, layers=layers, embedding=embedding)
+    return Layout(
+        recipe="speaker-encoder",
+        source="the GE2E speaker encoder",
+        model=embedder.make_model(config),
+        files=embedder.config_files(config),
+        names={key: key for key in weights},
+    )

@@ -7,7 +7,7 @@ import warnings
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,46 +15,78 @@ from torch import Tensor
 from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.system.console import say
 
-MAX_BYTES = 8 << 30
+_MAX_GIBIBYTES = 8
 
-_WEIGHTS = ("state_dict", "model_state", "model")
-_OPTIMIZERS = ("optimizer", "optimizer_state")
-_STEPS = ("iteration", "step")
-_IGNORED = ("learning_rate",)
+# What the projects call the entries of a checkpoint that holds more than a state dict.
+_WEIGHTS_KEYS = ("state_dict", "model_state", "model")
+_OPTIMIZER_KEYS = ("optimizer", "optimizer_state")
+_STEP_KEYS = ("iteration", "step")
+_IGNORED_KEYS = ("learning_rate",)
+
+_WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
+"""What data parallelism and ``torch.compile`` put before a weight's name."""
+_CHECKPOINT_NAME = re.compile(r"(?<!optim)\.(pyt|pth?)$|checkpoint_\d+$")
 
 
 @dataclass
-class Foreign:
-    weights: dict[str, Tensor]
+class ForeignCheckpoint:
+    """The content of another project's checkpoint, under that project's names."""
+
+    weights: dict[str, Tensor] = field(default_factory=dict)
     optimizer: Any = None
+    """The optimizer's state dict, or whatever the file had in its place."""
     step: int | None = None
-    others: list[str] = field(default_factory=list)
+    other_keys: list[str] = field(default_factory=list)
     """The entries that are none of those."""
 
 
-def read(path: Path) -> Foreign:
-    content, sibling = _load(path)
+class _Unpickled(NamedTuple):
+    """The content of a file, and of the optimizer's file that fatchord's code puts beside it."""
+
+    content: Any
+    optimizer: Any = None
+
+
+def read(path: Path) -> ForeignCheckpoint:
+    """Read a checkpoint or a bare state dict, which may be in a zip archive."""
+    content, optimizer = _load(path)
     if not isinstance(content, dict):
         raise UsageError(f"{path} holds a {type(content).__name__}, not a checkpoint.")
     if "param_groups" in content:
         raise UsageError(f"{path} is an optimizer's state. Give the weights file beside it.")
-    key = next((key for key in _WEIGHTS if isinstance(content.get(key), dict)), None)
-    found = Foreign({}, sibling)
-    if key:
-        found.optimizer = next((content[k] for k in _OPTIMIZERS if content.get(k)), None)
-        found.step = next((content[k] for k in _STEPS if isinstance(content.get(k), int)), None)
-        found.others = [str(k) for k in content if k not in (key, *_OPTIMIZERS, *_STEPS, *_IGNORED)]
-    for name, value in (content[key] if key else content).items():
+
+    weights_key = _first_key(content, _WEIGHTS_KEYS, dict)
+    if weights_key is None:
+        checkpoint = ForeignCheckpoint(optimizer=optimizer)
+        state_dict = content
+    else:
+        checkpoint = _all_but_weights(content, weights_key)
+        state_dict = content[weights_key]
+    for key, value in state_dict.items():
         if isinstance(value, Tensor) and value.layout == torch.strided:
-            value = value.float() if value.is_floating_point() else value
-            found.weights[re.sub(r"^(module\.|_orig_mod\.)+", "", str(name))] = value.detach()
+            weight = value.float() if value.is_floating_point() else value
+            checkpoint.weights[_WRAPPER_PREFIXES.sub("", str(key))] = weight.detach()
         else:
-            found.others.append(str(name))
-    return found
+            checkpoint.other_keys.append(str(key))
+    return checkpoint
 
 
-def _load(path: Path) -> tuple[Any, Any]:
-    """The file's content, and that of the optimizer's file which fatchord's code puts beside it."""
+def _first_key(content: dict[Any, Any], keys: tuple[str, ...], kind: type) -> str | None:
+    """Give the first of the keys that has a value of this type."""
+    return next((key for key in keys if isinstance(content.get(key), kind)), None)
+
+
+def _all_but_weights(content: dict[Any, Any], weights_key: str) -> ForeignCheckpoint:
+    step_key = _first_key(content, _STEP_KEYS, int)
+    expected_keys = (weights_key, *_OPTIMIZER_KEYS, *_STEP_KEYS, *_IGNORED_KEYS)
+    return ForeignCheckpoint(
+        optimizer=next((content[key] for key in _OPTIMIZER_KEYS if content.get(key)), None),
+        step=content[step_key] if step_key else None,
+        other_keys=[str(key) for key in content if key not in expected_keys],
+    )
+
+
+def _load(path: Path) -> _Unpickled:
     if not path.is_file():
         raise UsageError(f"{path} is not a file. Give a checkpoint, such as latest_weights.pyt.")
     try:
@@ -62,51 +94,66 @@ def _load(path: Path) -> tuple[Any, Any]:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 _require_size(path, sum(member.file_size for member in archive.infolist()))
-                if not any(name.endswith("data.pkl") for name in archive.namelist()):
-                    return _load_packed(path, archive)
+                # PyTorch's own format is a zip archive too.
+                is_pytorch_file = any(name.endswith("data.pkl") for name in archive.namelist())
+                if not is_pytorch_file:
+                    return _load_from_archive(path, archive)
         content = _unpickle(path, path)
     except (OSError, zipfile.BadZipFile) as error:
         raise UsageError(f"Cannot read {path}: {first_line(error)}.") from None
-    sibling = path.with_name(_optimizer_name(path.name))
+    return _Unpickled(content, _load_optimizer_beside(path))
+
+
+def _load_optimizer_beside(path: Path) -> Any:
+    optimizer_path = path.with_name(_optimizer_name(path.name))
+    if optimizer_path == path or not optimizer_path.is_file():
+        return None
     try:
-        return content, _unpickle(
-            sibling, sibling
-        ) if sibling != path and sibling.is_file() else None
+        return _unpickle(optimizer_path, optimizer_path)
     except UsageError as error:
         say(f"Going on without the optimizer's state. {error}")
-        return content, None
+        return None
+
+
+def _load_from_archive(path: Path, archive: zipfile.ZipFile) -> _Unpickled:
+    def unpickle(member: str) -> Any:
+        return _unpickle(io.BytesIO(archive.read(member)), path / member)
+
+    members = [
+        name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name
+    ]
+    checkpoints = [name for name in members if _CHECKPOINT_NAME.search(name)]
+    if len(checkpoints) != 1:
+        raise UsageError(
+            f"{path} holds {len(checkpoints)} checkpoints. Unpack it, and give one of them."
+        )
+    [checkpoint] = checkpoints
+    optimizer = _optimizer_name(checkpoint)
+    if optimizer != checkpoint and optimizer in members:
+        return _Unpickled(unpickle(checkpoint), unpickle(optimizer))
+    return _Unpickled(unpickle(checkpoint))
+
+
+def _optimizer_name(weights_name: str) -> str:
+    """Give ``latest_optim.pyt`` for ``latest_weights.pyt``. Any other kind of name is unchanged."""
+    return re.sub(r"weights(?=\.\w+$)", "optim", weights_name)
 
 
 def _require_size(path: Path, size: int) -> None:
-    if size > MAX_BYTES:
-        raise UsageError(f"{path} is over the limit of {MAX_BYTES >> 30} GiB for a checkpoint.")
-
-
-def _optimizer_name(name: str) -> str:
-    return re.sub(r"weights(?=\.\w+$)", "optim", name)
-
-
-def _load_packed(path: Path, archive: zipfile.ZipFile) -> tuple[Any, Any]:
-    names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
-    chosen = [n for n in names if re.search(r"(?<!optim)\.(pyt|pth?)$|checkpoint_\d+$", n)]
-    if len(chosen) != 1:
-        raise UsageError(
-            f"{path} holds {len(chosen)} checkpoints. Unpack it, and give one of them."
-        )
-    wanted = dict.fromkeys(n for n in (chosen[0], _optimizer_name(chosen[0])) if n in names)
-    content, *sibling = (_unpickle(io.BytesIO(archive.read(name)), path / name) for name in wanted)
-    return content, sibling[0] if sibling else None
+    if size > _MAX_GIBIBYTES * 2**30:
+        raise UsageError(f"{path} is over the limit of {_MAX_GIBIBYTES} GiB for a checkpoint.")
 
 
 def _unpickle(file: Path | io.BytesIO, name: Path) -> Any:
+    """Load tensors and plain data only. ``name`` is for error messages."""
     try:
         with warnings.catch_warnings(action="ignore"):  # of old pickle protocols
             return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle may raise anything
-        wanted = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and wanted:
+        refused_global = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and refused_global:
             raise UsageError(
-                f"{name} holds pickled code ({wanted[1]}), which halfstep never runs. Load it "
-                "where you trust it, and save only its state dict."
+                f"{name} holds pickled code ({refused_global[1]}), which halfstep never runs. Load "
+                "it where you trust it, and save only its state dict."
             ) from None
         raise UsageError(f"{name} is cut short, damaged or no PyTorch checkpoint.") from None

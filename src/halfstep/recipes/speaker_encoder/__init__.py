@@ -1,1 +1,1 @@
-"""The ``speaker-encoder`` recipe: GE2E."""
+"""The ``speaker-encoder`` recipe, trained with the generalised end-to-end (GE2E) loss."""

@@ -1,5 +1,9 @@
-"""GE2E's examples: some crops of one speaker. The loss compares all such groups of a step."""
+"""GE2E's examples and loss. An example is a group: some crops of one speaker.
 
+The loss compares all groups of a step with each other, so each micro-batch carries them all.
+"""
+
+import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,11 +20,15 @@ from halfstep.engine.loss import Loss
 from halfstep.models.ge2e import SpeakerEncoder
 from halfstep.runtime.cuda.transfer import send
 
-_GAIN_NATS = 0.5
+_MAX_GAIN_NATS = 0.5
+_TIME_MASKS = 2
+_CROP_TO_MASK_RATIO = 6
 
 
 @dataclass(frozen=True)
 class Group:
+    """One training example."""
+
     id: str
     speaker: int
     mels: Floats
@@ -29,92 +37,147 @@ class Group:
 
 @dataclass(frozen=True)
 class Batch:
-    """A part of a step, which sees all of it.
+    """A micro-batch, with all groups of its step.
 
-    The other groups are an array, not a tensor, so they stay on the host until they are needed,
-    and do not count towards the part's size.
+    Saved bad batches name this class, its module and its fields.
     """
 
     mels: Tensor
     """``(own groups, crops, frames, bands)``"""
     places: list[int]
+    """The positions of its own groups among all of the step's."""
     everyone: Floats
+    """``(all groups, crops, frames, bands)``. It is an array, not a tensor, so that it stays on the
+    host until it is needed, and does not count towards the micro-batch's size."""
     speakers: list[int]
+    """Of all groups."""
     ids: list[str]
+    """Of its own groups."""
 
 
 def collate(groups: Sequence[Group], places: list[int]) -> Batch:
-    everyone, speakers = np.stack([g.mels for g in groups]), [g.speaker for g in groups]
-    own = torch.from_numpy(everyone[places])
-    return Batch(own, places, everyone, speakers, [groups[at].id for at in places])
+    """Make the micro-batch of the groups at ``places``, from all groups of a step."""
+    all_mels = np.stack([group.mels for group in groups])
+    return Batch(
+        mels=torch.from_numpy(all_mels[places]),
+        places=places,
+        everyone=all_mels,
+        speakers=[group.speaker for group in groups],
+        ids=[groups[place].id for place in places],
+    )
 
 
-def halves(batch: Batch) -> list[Batch]:
+def split_in_half(batch: Batch) -> list[Batch]:
+    """Split a micro-batch in two, or give nothing if it has one group only."""
     middle = len(batch.places) // 2
-    parts = (slice(middle), slice(middle, None)) if middle else ()
+    if middle == 0:
+        return []
     return [
-        replace(batch, mels=batch.mels[p], places=batch.places[p], ids=batch.ids[p]) for p in parts
+        replace(batch, mels=batch.mels[half], places=batch.places[half], ids=batch.ids[half])
+        for half in (slice(middle), slice(middle, None))
     ]
 
 
 def loss(model: SpeakerEncoder, batch: Batch) -> Loss:
-    """The whole step's loss, with the gradient that flows through this part's groups.
+    """Compute the whole step's loss, with the gradient through this micro-batch's own groups.
 
-    The other groups are embedded again without one, no more at once than the part has. So the
-    parts' gradients add up to the whole batch's, and no process waits for another.
+    The other groups are embedded again without a gradient. So the micro-batches' gradients add up
+    to the whole batch's, and no process waits for another.
     """
-    own, device = len(batch.places), batch.mels.device
+    other_places = sorted(set(range(len(batch.everyone))) - set(batch.places))
+    other_embeddings = _embed_without_gradient(model, batch, other_places)
+    speakers = [batch.speakers[place] for place in (*batch.places, *other_places)]
+    share = len(batch.places) / len(batch.everyone)
+    total = model.loss(torch.cat([_embed(model, batch.mels), *other_embeddings]), speakers, share)
+    # This has the gradient of the total, but only its share of the value, so that values add up.
+    own_total = total + (share - 1) * total.detach()
+    return Loss(own_total, len(batch.places) * batch.mels.shape[1])
 
-    def embedded(mels: Tensor) -> Tensor:
-        embeddings: Tensor = model(mels.flatten(0, 1)).unflatten(0, mels.shape[:2])
-        return embeddings
 
-    others = sorted(set(range(len(batch.everyone))) - set(batch.places))
-    with torch.no_grad():
-        chunks = (batch.everyone[others[at : at + own]] for at in range(0, len(others), own))
-        rest = [embedded(send(torch.from_numpy(chunk), device)) for chunk in chunks]
-    speakers, share = (
-        [batch.speakers[at] for at in (*batch.places, *others)],
-        own / len(batch.everyone),
-    )
-    total = model.loss(torch.cat([embedded(batch.mels), *rest]), speakers, share)
-    return Loss(total + (share - 1) * total.detach(), own * batch.mels.shape[1])
+def _embed(model: SpeakerEncoder, mels: Tensor) -> Tensor:
+    """Turn ``(groups, crops, frames, bands)`` into ``(groups, crops, embedding)``."""
+    embeddings: Tensor = model(mels.flatten(0, 1)).unflatten(0, mels.shape[:2])
+    return embeddings
+
+
+@torch.no_grad()
+def _embed_without_gradient(model: SpeakerEncoder, batch: Batch, places: list[int]) -> list[Tensor]:
+    """Embed the groups at ``places``, no more at once than the micro-batch has of its own."""
+    chunk_size = len(batch.places)
+    embeddings = []
+    for start in range(0, len(places), chunk_size):
+        chunk = torch.from_numpy(batch.everyone[places[start : start + chunk_size]])
+        embeddings.append(_embed(model, send(chunk, batch.mels.device)))
+    return embeddings
 
 
 class Groups:
-    """A speaker at another speed counts as another speaker."""
+    """A data set of groups, which are drawn anew each time.
+
+    A speaker at another speed counts as another speaker.
+    """
 
     def __init__(self, voices: Recordings, crops: int, frames: int, augments: bool) -> None:
-        self.voices, self.crops, self.frames, self.augments = voices, crops, frames, augments
-        by_name = defaultdict[str, list[int]](list)
+        """Each group has ``crops`` crops of ``frames`` frames."""
+        self._voices = voices
+        self._crops = crops
+        self._frames = frames
+        self._augments = augments
+        self._speed_count = len(voices.features.speeds)
+
+        rows_by_name: dict[str, list[int]] = defaultdict(list)
         for row in voices.rows:
-            by_name[voices.utterances[row].speaker or ""].append(row)
-        self.names, self.rows = sorted(by_name), [by_name[name] for name in sorted(by_name)]
-        # By the square root of a speaker's audio, so that one who talks for hours does not rule.
-        amounts = np.array([sum(map(voices.frames, rows)) / (crops * frames) for rows in self.rows])
+            rows_by_name[voices.utterances[row].speaker or ""].append(row)
+        self._names = sorted(rows_by_name)
+        self._speaker_rows = [rows_by_name[name] for name in self._names]
+        self._group_speakers = np.repeat(np.arange(len(self._names)), self._groups_per_speaker())
+
+    def _groups_per_speaker(self) -> list[int]:
+        """Share an epoch among the speakers, by the square root of the audio that each has.
+
+        So one who talks for hours does not dominate.
+        """
+        frame_counts = [sum(map(self._voices.frames, rows)) for rows in self._speaker_rows]
+        group_frames = self._crops * self._frames
+        amounts = np.array([frames / group_frames for frames in frame_counts])
         counts = np.sqrt(amounts) * amounts.sum() / np.sqrt(amounts).sum()
-        self.owners = np.repeat(np.arange(len(counts)), [math.ceil(count) for count in counts])
-        self.speeds = len(voices.features.speeds)
+        return [math.ceil(count) for count in counts]
+
+    @property
+    def identity(self) -> str:
+        """A fingerprint of the utterances and their speakers, whose change stops a resume."""
+        labels = ascii([self._names, self._speaker_rows])
+        return self._voices.identity + hashlib.sha256(labels.encode()).hexdigest()
 
     def __len__(self) -> int:
-        return len(self.owners) * self.speeds
+        return len(self._group_speakers) * self._speed_count
 
     def __getitem__(self, index: int) -> Group:
-        at, speed = divmod(index, self.speeds)
-        owner = int(self.owners[at])
-        rows = np.resize(np.random.permutation(self.rows[owner]), self.crops)
-        mels = np.stack([self._crop(row, speed) for row in rows.tolist()])
-        if self.augments:
-            mels += np.random.uniform(-_GAIN_NATS, _GAIN_NATS, (self.crops, 1, 1)).astype(
-                np.float32
-            )
-            for crop in mels:
-                for start, end in spans(2, self.frames // 6, self.frames):
-                    crop[start:end] = crop.mean(axis=0)
-        return Group(self.names[owner], owner * self.speeds + speed, mels)
+        group_index, speed = divmod(index, self._speed_count)
+        speaker = int(self._group_speakers[group_index])
+        # A speaker with too few utterances has some of them twice.
+        rows = np.resize(np.random.permutation(self._speaker_rows[speaker]), self._crops)
+        mels = np.stack([self._random_crop(row, speed) for row in rows.tolist()])
+        if self._augments:
+            self._augment(mels)
+        return Group(
+            id=self._names[speaker], speaker=speaker * self._speed_count + speed, mels=mels
+        )
 
-    def _crop(self, row: int, speed: int) -> Floats:
-        """A clip that is too short is repeated."""
-        start = np.random.randint(max(self.voices.frames(row, speed) - self.frames, 0) + 1)
-        mels = self.voices.features.get(row, speed, slice(start, start + self.frames))
-        return mels if len(mels) == self.frames else np.resize(mels, (self.frames, mels.shape[1]))
+    def _random_crop(self, row: int, speed: int) -> Floats:
+        """Cut ``(frames, bands)`` out of a clip, which is repeated if it is too short."""
+        last_start = max(self._voices.frames(row, speed) - self._frames, 0)
+        start = np.random.randint(last_start + 1)
+        mels = self._voices.features.get(row, speed, slice(start, start + self._frames))
+        if len(mels) == self._frames:
+            return mels
+        return np.resize(mels, (self._frames, mels.shape[1]))
+
+    def _augment(self, mels: Floats) -> None:
+        """Give each crop a random gain and time masks, in place."""
+        gains = np.random.uniform(-_MAX_GAIN_NATS, _MAX_GAIN_NATS, (self._crops, 1, 1))
+        mels += gains.astype(np.float32)
+        longest_mask = self._frames // _CROP_TO_MASK_RATIO
+        for crop in mels:
+            for start, end in spans(_TIME_MASKS, longest_mask, self._frames):
+                crop[start:end] = crop.mean(axis=0)

@@ -1,1 +1,1 @@
-"""The ``tacotron2`` and ``tacotron`` recipes, which differ in their presets only."""
+"""The ``tacotron`` recipe, and all that ``tacotron2`` shares with it."""

@@ -1,7 +1,6 @@
 """Utterances as the Tacotrons take them: symbols, mels and perhaps a speaker's embedding."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,101 +13,137 @@ from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.utterance import Utterance
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.text.symbols import is_spoken
-from halfstep.recipes.speaker_encoder.encoder import Encoder
-from halfstep.recipes.tacotron.voice import Description
+from halfstep.recipes.speaker_encoder.embedder import SpeakerEmbedder, voice_recordings
+from halfstep.recipes.tacotron.description import Description
 
-MAX_SECONDS = 30.0
+_MAX_SECONDS = 30.0
+_MAX_SYMBOLS_PER_SECOND = 60
+_PADDING_ID = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Clip:
+    """One training example."""
+
     id: str
-    text: Sequence[int]
+    symbol_ids: Sequence[int]
     mels: Floats
+    """``(frames, bands)``, on the model's scale."""
     speaker: Floats | None
+    """The speaker embedding, for a model that is conditioned on one."""
     seconds: float
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Padded clips. Saved bad batches name this class, its module and its fields."""
+
     text: Tensor
-    """``(batch, symbols)``"""
+    """``(batch, symbols)`` ids."""
     text_lengths: list[int]
     mels: Tensor
     """``(batch, frames, bands)``"""
     lengths: list[int]
+    """In frames."""
     speakers: Tensor | None
+    """``(batch, speaker_size)`` embeddings."""
     ids: list[str]
     seconds: list[float]
 
 
 def collate(clips: Sequence[Clip], silence: float) -> Batch:
+    """Make a batch, with the mels padded by the value ``silence``."""
+    has_speakers = clips[0].speaker is not None
     return Batch(
-        stacked([clip.text for clip in clips], torch.long),
-        [len(clip.text) for clip in clips],
-        stacked([clip.mels for clip in clips], fill=silence),
-        [len(clip.mels) for clip in clips],
-        None if clips[0].speaker is None else stacked([clip.speaker for clip in clips]),
-        [clip.id for clip in clips],
-        [clip.seconds for clip in clips],
+        text=stacked([clip.symbol_ids for clip in clips], torch.long),
+        text_lengths=[len(clip.symbol_ids) for clip in clips],
+        mels=stacked([clip.mels for clip in clips], fill=silence),
+        lengths=[len(clip.mels) for clip in clips],
+        speakers=stacked([clip.speaker for clip in clips]) if has_speakers else None,
+        ids=[clip.id for clip in clips],
+        seconds=[clip.seconds for clip in clips],
     )
 
 
-def _stored_embedding(utterance: Utterance, size: int) -> Floats | None:
-    """SV2TTS keeps ``embeds/embed-X.npy`` for ``mels/mel-X.npy``."""
-    mel = utterance.audio.path
-    with suppress(OSError, ValueError, EOFError, AttributeError):
-        if mel.name.startswith("mel-") and mel.suffix == ".npy":
-            stored = np.load(mel.parent.parent / "embeds" / f"embed{mel.name[3:]}", mmap_mode="r")
-            if stored.shape == (size,) and stored.dtype.kind == "f" and np.isfinite(stored).all():
-                return np.array(stored, np.float32)
-    return None
-
-
 class Clips(Recordings):
+    """The utterances that a Tacotron can train on or be scored on, as a data set.
+
+    Attributes:
+        description: Of the model. A new run replaces it once the symbol table is complete.
+        spellings: The symbols of each utterance, by row, whether or not the table has them.
+        speakers: The speaker embeddings by row, if the model is conditioned on them.
+    """
+
     def __init__(
         self,
         utterances: Sequence[Utterance],
         cache: FeatureCache,
-        described: Description,
-        encoder: Encoder | None,
+        description: Description,
+        embedder: SpeakerEmbedder | None,
     ) -> None:
-        features = cache.features([u.audio for u in utterances], described.mels)
-        cleaned = [described.symbols.clean(u.text) for u in utterances]
-        super().__init__(utterances, features, [t * any(map(is_spoken, t)) for t in cleaned])
-        self.described, self.spelled = described, described.symbols.spell(self.texts)
-        causes = {row: cause for row in self.rows if (cause := self._unsuitable(row))}
-        self.leave_out(causes)
+        features = cache.features([utterance.audio for utterance in utterances], description.mels)
+        texts = [_cleaned_text(utterance, description) for utterance in utterances]
+        super().__init__(utterances, features, texts)
+        self.description = description
+        self.spellings = description.symbols.spell(self.texts)
+        self._leave_out_unsuitable()
         self.speakers: dict[int, Floats] = {}
-        if encoder:
-            voices = encoder.voices([utterances[row] for row in self.rows], cache)
-            embedded = zip(voices.rows, encoder.embed_all(voices), strict=True)
-            self.speakers = {self.rows[at]: embedding for at, embedding in embedded}
-            for row in self.rows:
-                if (stored := _stored_embedding(utterances[row], described.speaker)) is not None:
-                    self.speakers[row] = stored
-            cause = "the speaker encoder needs its audio, or an embedding as SV2TTS stores it"
-            self.leave_out({row: cause for row in self.rows if row not in self.speakers})
-
-    def _unsuitable(self, row: int) -> str | None:
-        seconds, count = self.seconds_of(row), len(self.spelled[row])
-        if seconds > MAX_SECONDS:
-            return f"it lasts {seconds:.0f} s, over a Tacotron's limit of {MAX_SECONDS:g} s"
-        if count > max(self.frames(row), 60 * seconds):
-            return f"its {count} symbols cannot be spoken in {seconds:.2f} s"
-        return None
-
-    def measured(self) -> dict[str, float]:
-        """The fields of a ``Description`` that follow from the data."""
-        paces = [self.seconds_of(row) / (len(self.spelled[row]) + 1) for row in self.rows]
-        lengths = [len(self.texts[row]) for row in self.rows]
-        return {
-            "seconds_per_symbol": float(np.percentile(paces, 90)),
-            "most_characters": int(np.clip(max(lengths), 30, 200)),
-        }
+        if embedder:
+            self._embed_speakers(embedder, cache)
 
     def __getitem__(self, index: int) -> Clip:
-        row, known = self.rows[index], self.described
-        text, mels = known.symbols.encode(self.spelled[row]), known.to_model(self.features.get(row))
-        name, speaker = self.utterances[row].id, self.speakers.get(row)
-        return Clip(name, text or [0], mels, speaker, self.seconds_of(row))
+        row = self.rows[index]
+        symbol_ids = self.description.symbols.encode(self.spellings[row])
+        return Clip(
+            id=self.utterances[row].id,
+            symbol_ids=symbol_ids or [_PADDING_ID],
+            mels=self.description.to_model_scale(self.features.get(row)),
+            speaker=self.speakers.get(row),
+            seconds=self.seconds_of(row),
+        )
+
+    def _leave_out_unsuitable(self) -> None:
+        causes = {}
+        for row in self.rows:
+            seconds = self.seconds_of(row)
+            symbol_count = len(self.spellings[row])
+            if seconds > _MAX_SECONDS:
+                causes[row] = (
+                    f"it lasts {seconds:.0f} s, over a Tacotron's limit of {_MAX_SECONDS:g} s"
+                )
+            elif symbol_count > max(self.frames(row), _MAX_SYMBOLS_PER_SECOND * seconds):
+                causes[row] = f"its {symbol_count} symbols cannot be spoken in {seconds:.2f} s"
+        self.leave_out(causes)
+
+    def _embed_speakers(self, embedder: SpeakerEmbedder, cache: FeatureCache) -> None:
+        """Embed each utterance. An embedding that is stored with the corpus takes precedence."""
+        voices = voice_recordings([self.utterances[row] for row in self.rows], cache)
+        for index, embedding in zip(voices.rows, embedder.embed_all(voices), strict=True):
+            self.speakers[self.rows[index]] = embedding
+        for row in self.rows:
+            stored = _stored_embedding(self.utterances[row], self.description.speaker_size)
+            if stored is not None:
+                self.speakers[row] = stored
+        cause = "the speaker encoder needs its audio, or an embedding as SV2TTS stores it"
+        self.leave_out({row: cause for row in self.rows if row not in self.speakers})
+
+
+def _cleaned_text(utterance: Utterance, description: Description) -> str:
+    """Clean a transcript. One of punctuation alone becomes empty, and so is left out."""
+    text = description.symbols.clean(utterance.text)
+    return text if any(is_spoken(character) for character in text) else ""
+
+
+def _stored_embedding(utterance: Utterance, size: int) -> Floats | None:
+    """Read ``embeds/embed-X.npy``, which SV2TTS keeps for ``mels/mel-X.npy``, if it is usable."""
+    mel_file = utterance.audio.path
+    if not (mel_file.name.startswith("mel-") and mel_file.suffix == ".npy"):
+        return None
+    name = "embed-" + mel_file.name.removeprefix("mel-")
+    try:
+        stored = np.load(mel_file.parent.parent / "embeds" / name, mmap_mode="r")
+        if stored.shape == (size,) and stored.dtype.kind == "f" and np.isfinite(stored).all():
+            return np.array(stored, np.float32)
+    except (OSError, ValueError, EOFError, AttributeError):
+        return None
+    return None

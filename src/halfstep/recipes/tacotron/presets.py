@@ -1,28 +1,57 @@
-"""The sizes of both Tacotrons, and the schedule of the reduction factor."""
+"""The sizes of Tacotron, for one voice and for voice cloning."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from halfstep.models.tacotron.tacotron1 import TacotronConfig
-from halfstep.models.tacotron.tacotron2 import Tacotron2Config
-from halfstep.recipes.common.sizes import Plan
-from halfstep.runtime.errors import UsageError
+from halfstep.recipes.common.from_scratch import TrainingPlan
+from halfstep.recipes.tacotron.reduction import Phase
+from halfstep.recipes.tacotron.variant import SMALL_PLAN, TINY_PLAN, Preset
+from halfstep.recipes.tacotron2.presets import PRESETS as TACOTRON2_PRESETS
 
-Shape = Tacotron2Config | TacotronConfig
-Phases = tuple[tuple[int, float], ...]
-"""Each ``r`` with the step that it lasts until, or if that is under 1, the share of the run."""
-
-
-@dataclass(frozen=True)
-class Preset:
-    shape: Shape
-    features: str
-    plan: Plan
-    phases: Phases = ()
-
-
-_TINY = Plan(muon=True, lr=4e-3, batch_seconds=12, steps=150, most_epochs=40)
-_SMALL = Plan(muon=True, lr=3e-3, batch_seconds=36, steps=2400, most_epochs=400)
+TACOTRON_PRESETS = {
+    "tiny": Preset(
+        shape=TacotronConfig(
+            embedding=16,
+            encoder_prenet=(16, 16),
+            encoder=(2, 16, 16, 12),
+            highways=1,
+            prenet=(16, 16),
+            attention=16,
+            filters=4,
+            taps=7,
+            lstm=32,
+            most_r=8,
+            postnet=(2, 16, 16, 12),
+        ),
+        features="sv2tts",
+        plan=TINY_PLAN,
+        reduction_schedule=(Phase(r=6, until=0.3), Phase(r=4)),
+    ),
+    "small": Preset(
+        shape=TacotronConfig(
+            embedding=96,
+            encoder_prenet=(128, 64),
+            encoder=(5, 64, 64, 64),
+            highways=2,
+            prenet=(128, 64),
+            attention=96,
+            filters=16,
+            taps=15,
+            lstm=192,
+            most_r=8,
+            postnet=(3, 64, 96, 48),
+        ),
+        features="sv2tts",
+        plan=replace(SMALL_PLAN, steps=1500),
+        reduction_schedule=(Phase(r=6, until=0.15), Phase(r=4, until=0.4), Phase(r=3)),
+    ),
+    "base": Preset(
+        shape=TacotronConfig(),
+        features="fatchord",
+        plan=TrainingPlan(muon=False, lr=1e-3, batch_seconds=210, steps=150_000, max_epochs=1500),
+        reduction_schedule=(Phase(r=7, until=0.03), Phase(r=5, until=0.29), Phase(r=2)),
+    ),
+}
 
 SV2TTS = TacotronConfig(
     embedding=512,
@@ -36,67 +65,24 @@ SV2TTS = TacotronConfig(
     dropout_always=(True, True),
 )
 
-PRESETS = {
-    "tacotron2": {
-        "tiny": Preset(Tacotron2Config(24, 1, 16, 32, 32, 16, 4, 7, 16, 2, r=4), "sv2tts", _TINY),
-        "small": Preset(
-            Tacotron2Config(128, 3, 96, 192, 256, 48, 16, 15, 96, 3, r=3, dropout=0.1),
-            "sv2tts",
-            _SMALL,
-        ),
-        "base": Preset(Tacotron2Config(), "nvidia", Plan(False, 1e-3, 420, 100_000, 1500)),
-    },
-    "tacotron": {
-        "tiny": Preset(
-            TacotronConfig(
-                16, (16, 16), (2, 16, 16, 12), 1, 0, (16, 16), 16, 4, 7, 32, 8, (2, 16, 16, 12)
-            ),
-            "sv2tts",
-            _TINY,
-            ((6, 0.3), (4, math.inf)),
-        ),
-        "small": Preset(
-            TacotronConfig(
-                96, (128, 64), (5, 64, 64, 64), 2, 0, (128, 64), 96, 16, 15, 192, 8, (3, 64, 96, 48)
-            ),
-            "sv2tts",
-            replace(_SMALL, steps=1500),
-            ((6, 0.15), (4, 0.4), (3, math.inf)),
-        ),
-        "base": Preset(
-            TacotronConfig(),
-            "fatchord",
-            Plan(False, 1e-3, 210, 150_000, 1500),
-            ((7, 0.03), (5, 0.29), (2, math.inf)),
-        ),
-    },
-}
+_BASE_FOR_CLONING = Preset(
+    shape=SV2TTS,
+    features="sv2tts",
+    plan=TrainingPlan(muon=False, lr=1e-3, batch_seconds=80, steps=300_000, max_epochs=1500),
+    reduction_schedule=(Phase(r=2),),
+)
 
 
-def preset(recipe: str, name: str, speaker: int) -> Preset:
-    """For embeddings of the size ``speaker``, if that is not 0."""
-    found = PRESETS[recipe][name]
-    if speaker and name == "base":
-        found = Preset(SV2TTS, "sv2tts", Plan(False, 1e-3, 80, 300_000, 1500), ((2, math.inf),))
-    if speaker and isinstance(found.shape, TacotronConfig):
-        found = replace(found, shape=replace(found.shape, speaker=speaker))
-    return found
+def choose(name: str, speaker_size: int) -> Preset:
+    """Give a preset, conditioned on speaker embeddings of this size unless it is 0.
+
+    With embeddings, ``base`` is SV2TTS's synthesizer, and not fatchord's.
+    """
+    if not speaker_size:
+        return TACOTRON_PRESETS[name]
+    preset = _BASE_FOR_CLONING if name == "base" else TACOTRON_PRESETS[name]
+    assert isinstance(preset.shape, TacotronConfig)
+    return replace(preset, shape=replace(preset.shape, speaker=speaker_size))
 
 
-def parse_phases(text: str, most_r: int) -> Phases:
-    try:
-        *early, [last] = (list(map(int, part.split(":"))) for part in text.split(","))
-        phases = (*((r, float(until)) for r, until in early), (last, math.inf))
-    except ValueError:
-        phases = ()
-    ends = [until for _, until in phases]
-    if not phases or ends != sorted(ends) or not all(1 <= r <= most_r for r, _ in phases):
-        raise UsageError(
-            f"--reduction is a number from 1 to {most_r}, or such numbers with the steps that they "
-            f"last until, as in 7:10000,5:100000,2. It is not '{text}'."
-        )
-    return phases
-
-
-def r_at(phases: Phases, step: int, total: int) -> int:
-    return next(r for r, until in phases if step < (until * total if until < 1 else until))
+PRESETS = {"tacotron2": TACOTRON2_PRESETS, "tacotron": TACOTRON_PRESETS}

@@ -1,185 +1,121 @@
-"""From a corpus to a ``Recipe``, for either Tacotron."""
+"""The ``tacotron`` recipe: from a corpus to a ``Recipe``. ``tacotron2`` is built here too."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from halfstep.data.batching.loader import Examples
-from halfstep.data.corpus.utterance import Utterance, say_problems
-from halfstep.data.features.mel_settings import PUBLISHED
-from halfstep.data.text import pronouncing
-from halfstep.data.text.symbols import Symbols, looks_english
+from halfstep.data.corpus.utterance import Utterance
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.models.tacotron import losses
 from halfstep.models.tacotron.synthesizer import Synthesizer
-from halfstep.optim import muon
-from halfstep.recipes.common import corpora, mels
-from halfstep.recipes.speaker_encoder.encoder import Encoder
-from halfstep.recipes.spec import Evaluation, RecipeSpec, ReplayParts
+from halfstep.recipes.common import corpora, from_scratch
+from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
-from halfstep.recipes.tacotron import presets, scores
+from halfstep.recipes.tacotron import preparation, presets, reduction, scores, teacher_forcing
 from halfstep.recipes.tacotron.clips import Batch, Clips, collate
+from halfstep.recipes.tacotron.description import Description
 from halfstep.recipes.tacotron.options import SynthesisOptions, TacotronOptions
-from halfstep.recipes.tacotron.synthesizer import TacotronSynthesizer, encoder_of
-from halfstep.recipes.tacotron.voice import Description, Voice
-from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
+from halfstep.recipes.tacotron.synthesizer import TacotronSynthesizer
+from halfstep.recipes.tacotron.variant import Preset, Variant
 
-_GUIDE_WEIGHT = 1.0
-_ENDS = ("embedding", "frames", "post_frames")
+_GUIDED_ATTENTION_WEIGHT = 1.0
+_ADAMW_MODULES = ("embedding", "frames", "post_frames")
 
 
 def loss(model: Synthesizer, batch: Batch, guided: bool = True) -> Loss:
-    spoken = scores.forced(model, batch)
-    total, count = losses.reconstruction(model, spoken, batch.mels, batch.lengths)
+    """Compute the teacher-forced loss over all frames, with guided attention if ``guided``."""
+    output = teacher_forcing.forward(model, batch)
+    total, frames = losses.reconstruction(model, output, batch.mels, batch.lengths)
     if guided:
-        steps = [-(-length // model.r) for length in batch.lengths]
-        astray = losses.off_diagonal(spoken.attention, steps, batch.text_lengths)
-        total = total + _GUIDE_WEIGHT * model.r * astray
-    return Loss(total, count)
+        steps = teacher_forcing.decoder_steps(model, batch)
+        off_diagonal = losses.off_diagonal(output.attention, steps, batch.text_lengths)
+        # It is summed over decoder steps, each of which is r frames.
+        total = total + _GUIDED_ATTENTION_WEIGHT * model.r * off_diagonal
+    return Loss(total, frames)
 
 
-def _symbols(
-    known: Symbols | None, utterances: Sequence[Utterance], options: SynthesisOptions
-) -> Symbols:
-    """The table is yet to be extended by what the texts need."""
-    symbols, language = known or Symbols(), options.language
-    if (
-        not language
-        and symbols.language == "en"
-        and not looks_english(u.text for u in utterances[:5000])
-    ):
-        if options.phonemes == "espeak":
-            raise UsageError(
-                "The text is not English. Give espeak-ng its language, as in --language de."
-            )
-        language = "other"
-        say("The text is not English, so numbers and abbreviations are not spelled out.")
-    symbols = replace(symbols, language=language or symbols.language)
-    if options.phonemes == "espeak":
-        return replace(symbols, espeak=True, dictionary={})
-    if options.phonemes:
-        return replace(
-            symbols, espeak=False, dictionary=pronouncing.read_dictionary(Path(options.phonemes))
-        )
-    return symbols
-
-
-def _begin(
-    name: str, utterances: Sequence[Utterance], options: SynthesisOptions
-) -> tuple[Clips, presets.Preset, Encoder | None, saved.Saved | None]:
-    """The training clips, which carry the model's description."""
-    folder, source = saved.starting_point(options, name)
-    encoder = encoder_of(folder, options)
-    preset = presets.preset(
-        name, options.preset or "small", encoder.model.shape.embedding if encoder else 0
-    )
-    if folder:
-        known = Description.read(folder)
-    else:
-        known = Description(
-            preset.shape, mels.choose(options, PUBLISHED[preset.features]), Symbols()
-        )
-    if resumes := bool(folder and not source):
-        clips = Clips(utterances, corpora.cache(options), known, encoder)
-        lacking = {row: known.symbols.missing([clips.spelled[row]]) for row in clips.rows}
-        clips.leave_out(
-            {r: f"the model has no symbol for {s[0]!r}" for r, s in lacking.items() if s}
-        )
-    else:
-        known = replace(known, symbols=_symbols(known.symbols, utterances, options))
-        clips = Clips(utterances, corpora.cache(options), known, encoder)
-    if len(clips) and not resumes:
-        symbols = known.symbols.extended(clips.spelled[row] for row in clips.rows)
-        if source and (added := symbols.table[len(known.symbols.table) :]):
-            say(f"The symbol table grows by {len(added)}: {' '.join(added[:60])}")
-        clips.described = replace(known, symbols=symbols, **clips.measured())  # type: ignore[arg-type]
-    return clips, preset, encoder, source
-
-
-def build(name: str, options: SynthesisOptions) -> Recipe:
+def build(variant: Variant, options: SynthesisOptions) -> Recipe:
+    """Make all that a run trains with."""
     corpus, dev = corpora.for_training(options)
-    train, preset, encoder, source = _begin(name, corpus.utterances, options)
-    described = train.described
-    valid = Clips(dev.utterances, corpora.cache(options), described, encoder)
-    left_out = corpora.account((corpus, dev), train, valid, options)
+    train, preset, embedder, source = preparation.prepare(variant, corpus.utterances, options)
+    description = train.description
+    valid = Clips(dev.utterances, corpora.cache(options), description, embedder)
+    left_out_file = corpora.account((corpus, dev), train, valid, options)
 
-    model = described.model().to(options.device)
-    optimizer = muon.for_model(
-        model, preset.plan.rate(options.lr, bool(source)), preset.plan.muon, _ENDS
-    )
-    phases = () if options.start_from else preset.phases
-    if source:
-        source.start(model, optimizer)
-    if isinstance(options, TacotronOptions) and options.reduction:
-        phases = presets.parse_phases(options.reduction, model.most_r)
-    if phases:
-        model.set_r(min(r for r, _ in phases))  # so that batches are sized for the longest loop
+    model = description.make_model().to(options.device)
+    optimizer = from_scratch.initialise(model, preset.plan, options, source, _ADAMW_MODULES)
+    schedule = _reduction_schedule(preset, options, max_r=model.most_r)
+    if schedule:
+        # The smallest r has the most decoder steps, so micro-batches are sized for it.
+        model.set_r(min(phase.r for phase in schedule))
 
-    def prepare(_: nn.Module, step: int, total: int) -> None:
-        model.set_r(presets.r_at(phases, step, total))
-
+    files = description.to_files() | left_out_file
+    if embedder:
+        files |= embedder.to_files(saved.ENCODER)
+    size = preset.plan.for_corpus(sum(train.seconds))
+    collate_clips = partial(collate, silence=model.silence)
     return Recipe(
         model=model,
         optimizer=optimizer,
         loss=partial(loss, guided=not options.no_guided_attention),
-        data=Examples(
-            train, train.seconds, partial(collate, silence=model.silence), train.identity
-        ),
+        data=Examples(train, train.seconds, collate_clips, train.identity),
         evaluate=partial(scores.validate, clips=valid) if len(valid) else None,
-        **preset.plan.for_corpus(sum(train.seconds)),
+        batch_seconds=size.batch_seconds,
+        epochs=size.epochs,
+        validate_every_steps=size.validate_every_steps,
         clip_norm=1.0,
-        alarm=scores.flat_alarm,
+        alarm=scores.alignment_alarm,
         scores_first=bool(options.start_from),
-        prepare=prepare if phases else None,
-        illustrate=lambda _: scores.illustrate(
-            Voice(described, model), valid if len(valid) else train
-        ),
-        files=described.file() | left_out | (encoder.files(saved.ENCODER) if encoder else {}),
+        prepare=partial(_set_scheduled_r, schedule) if schedule else None,
+        illustrate=partial(scores.illustrate, clips=valid if len(valid) else train),
+        files=files,
     )
 
 
-def check(name: str, utterances: Sequence[Utterance], options: SynthesisOptions) -> Clips:
-    return _begin(name, utterances, options)[0]
+def _reduction_schedule(
+    preset: Preset, options: SynthesisOptions, max_r: int
+) -> reduction.Schedule:
+    """Give ``--reduction``, or else the preset's schedule. A model in ``--from`` keeps its r."""
+    if isinstance(options, TacotronOptions) and options.reduction:
+        return reduction.parse(options.reduction, max_r)
+    if options.start_from:
+        return ()
+    return preset.reduction_schedule
+
+
+def _set_scheduled_r(
+    schedule: reduction.Schedule, model: Synthesizer, step: int, total_steps: int
+) -> None:
+    model.set_r(reduction.r_at(schedule, step, total_steps))
+
+
+def check(variant: Variant, utterances: Sequence[Utterance], options: SynthesisOptions) -> Clips:
+    """Give the utterances that a run would train on, with the reasons why not the others."""
+    return preparation.prepare(variant, utterances, options).clips
 
 
 def for_replay(run: Path, device: torch.device) -> ReplayParts:
-    return ReplayParts(Description.read(run).model().to(device), loss)
+    """Make a run's model and loss, without its corpus."""
+    return ReplayParts(Description.read(run).make_model().to(device), loss)
 
 
-def evaluate(
-    synthesizer: TacotronSynthesizer, options: SynthesisOptions, evaluation: Evaluation
-) -> dict[str, float]:
-    voice = synthesizer.voice
-    corpus = corpora.for_scoring(options, evaluation.split)
-    encoder = synthesizer.speaker_encoder()
-    clips = Clips(corpus.utterances, corpora.cache(options), voice.described, encoder)
-    corpora.require_some(clips, corpus, "score")
-    say_problems(problems := corpus.problems + clips.problems, "'halfstep check' lists them all.")
-    found = scores.speak_freely(voice, clips, evaluation.recogniser) | scores.validate(
-        voice.model, clips
-    )
-    return found | {"left_out": len(problems)}
-
-
-def spec_for(name: str, options: type[SynthesisOptions]) -> RecipeSpec[SynthesisOptions]:
+def spec_for(variant: Variant) -> RecipeSpec[SynthesisOptions]:
     """Make the spec of ``tacotron`` or of ``tacotron2``."""
     return RecipeSpec(
-        options=options,
-        build=partial(build, name),
+        options=variant.options,
+        build=partial(build, variant),
         loaded=TacotronSynthesizer,
         defaults=saved.with_preset,
         stores_lr=True,
         handles_start_from=True,
-        check=partial(check, name),
-        evaluate=evaluate,
+        check=partial(check, variant),
+        evaluate=scores.evaluate,
         for_replay=for_replay,
     )
 
 
-SPEC = spec_for("tacotron", TacotronOptions)
+SPEC = spec_for(Variant(name="tacotron", options=TacotronOptions, choose_preset=presets.choose))

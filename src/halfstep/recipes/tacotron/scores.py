@@ -1,64 +1,81 @@
-"""Scoring a synthesizer: under teacher forcing while it trains, and speaking freely afterwards."""
+"""Scoring a Tacotron: under teacher forcing while it trains, and speaking freely afterwards."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from halfstep.data.batching.plan import MicroBatcher
+from halfstep.data.audio import Floats
 from halfstep.data.features.waveform import wav_bytes
 from halfstep.data.text.units import normalise
 from halfstep.decoding import scoring
 from halfstep.decoding.distances import warped_distance
 from halfstep.models.tacotron import losses
-from halfstep.models.tacotron.synthesizer import Spoken, Synthesizer
+from halfstep.models.tacotron.synthesizer import Synthesizer
 from halfstep.recipes.capabilities import Recogniser
-from halfstep.recipes.tacotron.clips import Batch, Clips, collate
-from halfstep.recipes.tacotron.voice import Voice
+from halfstep.recipes.common import corpora, validation
+from halfstep.recipes.common.validation import LossSum
+from halfstep.recipes.spec import Evaluation
+from halfstep.recipes.tacotron import speaking, teacher_forcing
+from halfstep.recipes.tacotron.clips import Clips
+from halfstep.recipes.tacotron.description import Description
+from halfstep.recipes.tacotron.options import SynthesisOptions
+from halfstep.recipes.tacotron.synthesizer import TacotronSynthesizer
 from halfstep.report import pictures
-from halfstep.runtime import distributed, seeding, trees
+from halfstep.runtime import seeding
 from halfstep.runtime.system.console import track
 
-_SCORING_SECONDS = 100.0
-_FLAT_AFTER_STEPS = (50, 20_000)
-_FLAT_BELOW = 0.1
+# The attention should have aligned after this share of the run, kept within this range of steps.
+_ALIGNED_BY_SHARE = 0.4
+_ALIGNED_BY_STEPS_RANGE = (50, 20_000)
+_MIN_ALIGNMENT = 0.1
 
 
-def forced(model: Synthesizer, batch: Batch) -> Spoken:
-    spoken: Spoken = model(
-        batch.text, batch.text_lengths, batch.mels, batch.lengths, batch.speakers
-    )
-    return spoken
+class _BatchScores(NamedTuple):
+    """The teacher-forced loss of a batch, and the alignment score of each of its clips."""
 
-
-def forced_batches(model: Synthesizer, clips: Clips) -> Iterator[tuple[list[int], Batch, Spoken]]:
-    """This process's share, with the clips' indices. The batches do not depend on the processes."""
-    everyone, device = distributed.current(), model.frames.weight.device
-    batches = MicroBatcher(_SCORING_SECONDS)(np.arange(len(clips)), np.array(clips.seconds))
-    for indices in batches[everyone.rank :: everyone.size]:
-        batch = collate([clips[index] for index in indices], model.silence)
-        batch = trees.map_tensors(lambda x: x.to(device), batch)
-        with seeding.seeded(int(indices[0]), device):  # for the prenet's dropout
-            spoken = forced(model, batch)
-        yield indices.tolist(), batch, spoken
+    loss: LossSum
+    alignments: list[float]
 
 
 def validate(model: Synthesizer, clips: Clips) -> dict[str, float]:
-    sums, alignments = [], []
-    for _, batch, spoken in forced_batches(model, clips):
-        total, count = losses.reconstruction(model, spoken, batch.mels, batch.lengths)
-        sums.append((total.item(), count))
-        sizes = zip(spoken.attention.cpu(), batch.lengths, batch.text_lengths, strict=True)
-        alignments += [losses.alignment(a[: -(-n // model.r), :symbols]) for a, n, symbols in sizes]
-    shards = distributed.current().gather((sums, alignments))
-    total, count = np.sum(sorted(pair for shard, _ in shards for pair in shard), axis=0)
-    alignment = np.mean(sorted(score for _, shard in shards for score in shard))
-    return {"loss": float(total / count), "alignment": float(alignment), "r": model.r}
+    """Give the teacher-forced loss, the mean alignment score, and the reduction factor."""
+    batches = teacher_forcing.plan_batches(clips)
+    results = validation.map_over_processes(partial(_score_batch, model, clips), batches)
+    alignments = []
+    for result in results:
+        alignments += result.alignments
+    return {
+        "loss": validation.mean_loss(result.loss for result in results),
+        "alignment": float(np.mean(sorted(alignments))),
+        "r": model.r,
+    }
 
 
-def flat_alarm(scores: Mapping[str, float], step: int, total: int) -> str | None:
-    """The loss falls without any attention, since a frame is much like the one before."""
-    if step < np.clip(0.4 * total, *_FLAT_AFTER_STEPS) or scores["alignment"] >= _FLAT_BELOW:
+def _score_batch(
+    model: Synthesizer, clips: Clips, indices: teacher_forcing.Indices
+) -> _BatchScores:
+    batch, output = teacher_forcing.run_batch(model, clips, indices)
+    total, frames = losses.reconstruction(model, output, batch.mels, batch.lengths)
+    step_counts = teacher_forcing.decoder_steps(model, batch)
+    alignments = []
+    for attention, steps, symbols in zip(
+        output.attention.cpu(), step_counts, batch.text_lengths, strict=True
+    ):
+        alignments.append(losses.alignment(attention[:steps, :symbols]))
+    return _BatchScores(LossSum(total.item(), frames), alignments)
+
+
+def alignment_alarm(scores: Mapping[str, float], step: int, total_steps: int) -> str | None:
+    """Give a warning if the attention has not aligned by the time that it should have.
+
+    The loss does not show that: it falls without any attention, since a frame is much like the
+    one before.
+    """
+    due_step = np.clip(_ALIGNED_BY_SHARE * total_steps, *_ALIGNED_BY_STEPS_RANGE)
+    if step < due_step or scores["alignment"] >= _MIN_ALIGNMENT:
         return None
     return (
         f"The attention has not aligned: its score is {scores['alignment']:.2f} of 1, whatever the "
@@ -67,40 +84,70 @@ def flat_alarm(scores: Mapping[str, float], step: int, total: int) -> str | None
     )
 
 
-def illustrate(voice: Voice, clips: Clips) -> dict[str, bytes]:
-    clip, settings = clips[0], voice.described.mels
-    said = voice.say("", list(clip.text), clip.speaker)
+def illustrate(model: Synthesizer, clips: Clips) -> dict[str, bytes]:
+    """Speak the first clip's text, and give the audio and a picture of the attention and mels."""
+    description = clips.description
+    clip = clips[0]
+    speech = speaking.generate(model, description, clip.symbol_ids, clip.speaker)
+    mels_title = "Spoken" if speech.stopped else "Spoken, without stopping"
     panels = {
-        "Attention while speaking: symbols over steps": said.attention,
-        "Spoken" if said.stopped else "Spoken, without stopping": said.mels,
-        "Recorded": voice.described.from_model(clip.mels),
+        "Attention while speaking: symbols over steps": speech.attention,
+        mels_title: speech.mels,
+        "Recorded": description.from_model_scale(clip.mels),
     }
-    samples = settings.griffin_lim(said.mels)
+    samples = description.mels.griffin_lim(speech.mels)
     return {
         "attention.png": pictures.heat_maps(panels),
-        "speech.wav": wav_bytes(samples, settings.sample_rate),
+        "speech.wav": wav_bytes(samples, description.mels.sample_rate),
     }
 
 
-def speak_freely(voice: Voice, clips: Clips, recogniser: Recogniser | None) -> dict[str, float]:
-    """The decoder's failed stops, the distance from the recordings, and what a recogniser hears."""
-    settings, stops, distances, pairs = voice.described.mels, [], [], []
+def evaluate(
+    synthesizer: TacotronSynthesizer, options: SynthesisOptions, evaluation: Evaluation
+) -> dict[str, float]:
+    """Give the scores that ``halfstep evaluate`` prints."""
+    corpus = corpora.for_scoring(options, evaluation.split)
+    clips = synthesizer.clips_of(corpus.utterances, options)
+    problems = corpora.report_unusable(clips, corpus)
+    free_scores = _score_free_speech(synthesizer.model, clips, evaluation.recogniser)
+    forced_scores = validate(synthesizer.model, clips)
+    return free_scores | forced_scores | {"left_out": len(problems)}
+
+
+def _score_free_speech(
+    model: Synthesizer, clips: Clips, recogniser: Recogniser | None
+) -> dict[str, float]:
+    """Speak each text, for the distance from its recording, the failed stops and error rates."""
+    description = clips.description
+    decibels = description.mels.decibels
+    stopped = []
+    distances = []
+    text_pairs = []
     for index in track(range(len(clips)), len(clips), "Speaking"):
-        clip, text = clips[index], clips.texts[clips.rows[index]]
-        with seeding.seeded(index, voice.model.frames.weight.device):
-            said = voice.say(text, list(clip.text), clip.speaker)
-        stops.append(said.stopped)
-        recorded = voice.described.from_model(clip.mels)
-        distances.append(warped_distance(*map(settings.decibels, (said.mels, recorded))))
+        clip = clips[index]
+        with seeding.seeded(index, model.frames.weight.device):
+            speech = speaking.generate(model, description, clip.symbol_ids, clip.speaker)
+        stopped.append(speech.stopped)
+        recorded = description.from_model_scale(clip.mels)
+        distances.append(warped_distance(decibels(speech.mels), decibels(recorded)))
         if recogniser:
-            samples = settings.griffin_lim(said.mels)
-            with torch.no_grad():
-                heard = recogniser.transcribe(samples, settings.sample_rate)
-            texts = (voice.described.symbols.clean(one) for one in (text, heard))
-            pairs.append(tuple(normalise(one.replace("-", " "), "lower") for one in texts))
-    rates = scoring.error_rates(scoring.count_errors((a, b) for a, b in pairs)) if pairs else {}
-    return rates | {
+            reference = _comparable(clips.texts[clips.rows[index]], description)
+            hypothesis = _comparable(_transcribe(recogniser, speech.mels, description), description)
+            text_pairs.append((reference, hypothesis))
+    error_rates = scoring.error_rates(scoring.count_errors(text_pairs)) if text_pairs else {}
+    return error_rates | {
         "utterances": len(clips),
         "mel_distance_db": float(np.mean(distances)),
-        "failed_stops": 1 - float(np.mean(stops)),
+        "failed_stops": 1 - float(np.mean(stopped)),
     }
+
+
+@torch.no_grad()
+def _transcribe(recogniser: Recogniser, mels: Floats, description: Description) -> str:
+    samples = description.mels.griffin_lim(mels)
+    return recogniser.transcribe(samples, description.mels.sample_rate)
+
+
+def _comparable(text: str, description: Description) -> str:
+    """Spell a text out as the synthesizer would, and drop its case and punctuation."""
+    return normalise(description.symbols.clean(text).replace("-", " "), "lower")

@@ -8,56 +8,32 @@ import numpy as np
 
 from halfstep.data import audio
 from halfstep.data.audio import BadAudio, Floats
+from halfstep.data.corpus.utterance import Utterance
 from halfstep.data.features.mel_settings import MelSettings
 from halfstep.engine.options import RunOptions
+from halfstep.models.tacotron.synthesizer import Synthesizer
 from halfstep.precision.formats import FP32
+from halfstep.recipes.common import corpora, forced_mels
 from halfstep.recipes.common.synthesis import MAX_RECORDING_SECONDS, MelSynthesizer
-from halfstep.recipes.speaker_encoder.encoder import Encoder
-from halfstep.recipes.store import saved
-from halfstep.recipes.tacotron import forced_mels
-from halfstep.recipes.tacotron.options import SynthesisOptions, TacotronOptions
-from halfstep.recipes.tacotron.voice import Description, Voice
+from halfstep.recipes.tacotron import speakers, speaking, teacher_forcing
+from halfstep.recipes.tacotron.clips import Clips
+from halfstep.recipes.tacotron.description import Description
+from halfstep.recipes.tacotron.options import SynthesisOptions
 from halfstep.runtime import seeding
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say, track
 
 
-def encoder_of(folder: Path | None, options: SynthesisOptions) -> Encoder | None:
-    """Open the speaker encoder that a model was trained with, or else that of ``--encoder``."""
-    given = options.encoder if isinstance(options, TacotronOptions) else None
-    path = given
-    if folder and (folder / saved.ENCODER).is_dir():
-        path = folder / saved.ENCODER
-        if given and folder != options.out:
-            raise UsageError(
-                f"{folder} has the speaker encoder that it needs. Leave out --encoder."
-            )
-    encoder = None
-    if path:
-        saved.find(path, "speaker-encoder")
-        encoder = Encoder.load(path, RunOptions(device=options.device))
-    if folder is None:
-        return encoder
-    wanted_size = Description.read(folder).speaker
-    if wanted_size == (encoder.model.shape.embedding if encoder else 0):
-        return encoder
-    if not wanted_size:
-        raise UsageError(f"{folder} speaks in one voice only. Leave out --encoder.")
-    raise UsageError(
-        f"{folder} is conditioned on embeddings of size {wanted_size}. Give the speaker encoder "
-        "that it was trained with, as --encoder MODEL."
-    )
-
-
 class TacotronSynthesizer(MelSynthesizer):
     """Either Tacotron, as the commands use it."""
 
+    model: Synthesizer
+
     def __init__(self, folder: Path, options: SynthesisOptions) -> None:
-        described = Description.read(folder)
-        self.folder = folder
-        self.options = options
-        self.voice = Voice(described, described.model())
-        self.model = self.voice.model
+        self.description = Description.read(folder)
+        self.model = self.description.make_model()
+        self._folder = folder
+        self._options = options
         self._speaker: Floats | None = None
 
     @classmethod
@@ -68,43 +44,40 @@ class TacotronSynthesizer(MelSynthesizer):
     @classmethod
     def load(cls, path: Path, options: SynthesisOptions) -> Self:
         """Open a model. ``--encoder`` is this command's, not the one that it trained with."""
-        loaded = super().load(path, options)
-        loaded.options = options
-        return loaded
+        synthesizer = super().load(path, options)
+        synthesizer._options = options
+        return synthesizer
 
     @property
     def mel_settings(self) -> MelSettings:
         """The settings of the mels that it predicts."""
-        return self.voice.described.mels
+        return self.description.mels
 
     @property
     def language(self) -> str:
         """The code of the language that it reads."""
-        return self.voice.described.symbols.language
-
-    def speaker_encoder(self) -> Encoder | None:
-        """Open the speaker encoder that it is conditioned on, if there is one."""
-        return encoder_of(self.folder, self.options)
+        return self.description.symbols.language
 
     def use_voice(self, recordings: Sequence[Path]) -> None:
         """Speak in the voice of these recordings: the mean of their embeddings."""
-        is_conditioned = bool(self.voice.described.speaker)
+        is_conditioned = self.description.speaker_size > 0
         if recordings and not is_conditioned:
             raise UsageError(
-                f"{self.folder} speaks in one voice only. For --voice, train tacotron with "
+                f"{self._folder} speaks in one voice only. For --voice, train tacotron with "
                 "--encoder."
             )
         if is_conditioned and not recordings:
             raise UsageError(
-                f"{self.folder} speaks in any voice. Give a recording of one, with --voice FILE."
+                f"{self._folder} speaks in any voice. Give a recording of one, with --voice FILE."
             )
-        encoder = self.speaker_encoder()
-        if encoder is None:
+        embedder = speakers.load_embedder(self._folder, self._options)
+        if embedder is None:
             return
         embeddings = []
         for path in recordings:
             try:
-                embeddings.append(encoder.embed(*audio.read(path, MAX_RECORDING_SECONDS)))
+                samples, sample_rate = audio.read(path, MAX_RECORDING_SECONDS)
+                embeddings.append(embedder.embed(samples, sample_rate))
             except BadAudio as cause:
                 raise UsageError(f"Cannot take the voice from {path}: {cause}.") from None
         mean = np.mean(embeddings, axis=0)
@@ -112,22 +85,44 @@ class TacotronSynthesizer(MelSynthesizer):
 
     def predict_mels(self, text: str, seed: int) -> list[Floats]:
         """Give the ``(frames, bands)`` mels of each sentence of a text."""
-        device = next(self.model.parameters()).device
-        sentences = self.voice.sentences(text)
+        sentences = speaking.split_text(text, self.description)
         mels = []
-        for number, (cleaned, symbols) in enumerate(track(sentences, len(sentences), "Speaking")):
-            sentence_seed = seeding.derive(seed, number)
-            with seeding.seeded(sentence_seed, device), FP32.kernels(self.model, device):
-                spoken = self.voice.say(cleaned, symbols, self._speaker)
-            if not spoken.stopped:
-                seconds = len(spoken.mels) / self.mel_settings.frames_per_second
-                say(
-                    f"The decoder failed to stop, and was cut off after {seconds:.1f} s, in: "
-                    f"{cleaned[:80]!r}. Train it for longer, or try another --seed."
-                )
-            mels.append(spoken.mels)
+        for number, sentence in enumerate(track(sentences, len(sentences), "Speaking")):
+            mels.append(self._predict_sentence(sentence, seeding.derive(seed, number)))
         return mels
 
+    def _predict_sentence(self, sentence: speaking.Sentence, seed: int) -> Floats:
+        device = next(self.model.parameters()).device
+        with seeding.seeded(seed, device), FP32.kernels(self.model, device):
+            speech = speaking.generate(
+                self.model, self.description, sentence.symbol_ids, self._speaker
+            )
+        if not speech.stopped:
+            seconds = len(speech.mels) / self.mel_settings.frames_per_second
+            say(
+                f"The decoder failed to stop, and was cut off after {seconds:.1f} s, in: "
+                f"{sentence.text[:80]!r}. Train it for longer, or try another --seed."
+            )
+        return speech.mels
+
+    def clips_of(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
+        """Prepare utterances as this model takes them."""
+        embedder = speakers.load_embedder(self._folder, self._options)
+        return Clips(utterances, corpora.cache(options), self.description, embedder)
+
     def export_mels(self, options: RunOptions, folder: Path) -> None:
-        """Write the teacher-forced mels of ``options.data``, for a vocoder to train on."""
-        forced_mels.write(self.voice, self.speaker_encoder(), options, folder)
+        """Write the teacher-forced mels of ``options.data``, for a vocoder to train on.
+
+        The model stays in evaluation mode, as it is when it speaks.
+        """
+        corpus = corpora.reader(options).split(options.data, "all", or_all=True)
+        clips = self.clips_of(corpus.utterances, options)
+        causes = {}
+        for row in clips.rows:
+            if not forced_mels.can_list(clips.utterances[row].audio):
+                causes[row] = "it is a mel, one channel or a command, not an audio file"
+        clips.leave_out(causes)
+        corpora.report_unusable(clips, corpus, purpose="export")
+        predictions = teacher_forcing.predict_all(self.model, clips)
+        predictions_with_progress = track(predictions, len(clips), "Predicting mels")
+        forced_mels.write(folder, self.mel_settings, predictions_with_progress)

@@ -1,0 +1,123 @@
+"""Preparing a Tacotron's training clips, and settling the parts of the model that they decide."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.features.mel_settings import PUBLISHED
+from halfstep.data.text import pronouncing
+from halfstep.data.text.symbols import Symbols, looks_english
+from halfstep.recipes.common import corpora, from_scratch, mels
+from halfstep.recipes.speaker_encoder.embedder import SpeakerEmbedder
+from halfstep.recipes.store import saved
+from halfstep.recipes.tacotron import speakers
+from halfstep.recipes.tacotron.clips import Clips
+from halfstep.recipes.tacotron.description import Description
+from halfstep.recipes.tacotron.options import SynthesisOptions
+from halfstep.recipes.tacotron.variant import Preset, Variant
+from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import say
+
+_TEXTS_TO_DETECT_LANGUAGE = 5000
+_MAX_SYMBOLS_SHOWN = 60
+_SLOW_SPEECH_PERCENTILE = 90
+_SENTENCE_CHARACTERS_RANGE = (30, 200)
+
+
+class Prepared(NamedTuple):
+    """What a run's model is made from."""
+
+    clips: Clips
+    """The training clips, which carry the model's final description."""
+    preset: Preset
+    embedder: SpeakerEmbedder | None
+    source: saved.Saved | None
+    """The model in ``--from``, when the run is new."""
+
+
+def prepare(
+    variant: Variant, utterances: Sequence[Utterance], options: SynthesisOptions
+) -> Prepared:
+    """Prepare the clips of a run that is new, starts from another model, or is resumed."""
+    folder, source = saved.starting_point(options, variant.name)
+    embedder = speakers.load_embedder(folder, options)
+    preset_name = from_scratch.preset_name(options)
+    preset = variant.choose_preset(preset_name, speakers.embedding_size(embedder))
+    if folder:
+        description = Description.read(folder)
+    else:
+        mel_settings = mels.choose(options, default=PUBLISHED[preset.features])
+        description = Description(preset.shape, mel_settings, Symbols())
+
+    is_resumed = folder is not None and source is None
+    if is_resumed:
+        clips = Clips(utterances, corpora.cache(options), description, embedder)
+        _leave_out_unknown_symbols(clips)
+    else:
+        symbols = _with_text_flags(description.symbols, utterances, options)
+        description = replace(description, symbols=symbols)
+        clips = Clips(utterances, corpora.cache(options), description, embedder)
+        if len(clips):
+            clips.description = _fitted_description(clips, is_fine_tuned=source is not None)
+    return Prepared(clips=clips, preset=preset, embedder=embedder, source=source)
+
+
+def _leave_out_unknown_symbols(clips: Clips) -> None:
+    """Leave out what a resumed run cannot spell, since its symbol table cannot grow."""
+    causes = {}
+    for row in clips.rows:
+        missing = clips.description.symbols.missing([clips.spellings[row]])
+        if missing:
+            causes[row] = f"the model has no symbol for {missing[0]!r}"
+    clips.leave_out(causes)
+
+
+def _with_text_flags(
+    symbols: Symbols, utterances: Sequence[Utterance], options: SynthesisOptions
+) -> Symbols:
+    """Apply ``--language`` and ``--phonemes``. The table stays as it is."""
+    symbols = replace(symbols, language=_language(symbols.language, utterances, options))
+    if options.phonemes == "espeak":
+        return replace(symbols, espeak=True, dictionary={})
+    if options.phonemes:
+        dictionary = pronouncing.read_dictionary(Path(options.phonemes), options.encoding)
+        return replace(symbols, espeak=False, dictionary=dictionary)
+    return symbols
+
+
+def _language(current: str, utterances: Sequence[Utterance], options: SynthesisOptions) -> str:
+    """Give ``--language``, or else the model's, unless that is English and the texts are not."""
+    if options.language:
+        return options.language
+    texts = (utterance.text for utterance in utterances[:_TEXTS_TO_DETECT_LANGUAGE])
+    if current != "en" or looks_english(texts):
+        return current
+    if options.phonemes == "espeak":
+        raise UsageError(
+            "The text is not English. Give espeak-ng its language, as in --language de."
+        )
+    say("The text is not English, so numbers and abbreviations are not spelled out.")
+    return "other"
+
+
+def _fitted_description(clips: Clips, is_fine_tuned: bool) -> Description:
+    """Give the clips' description with all their symbols, their pace and their longest text."""
+    description = clips.description
+    symbols = description.symbols.extended(clips.spellings[row] for row in clips.rows)
+    added = symbols.table[len(description.symbols.table) :]
+    if is_fine_tuned and added:
+        say(f"The symbol table grows by {len(added)}: {' '.join(added[:_MAX_SYMBOLS_SHOWN])}")
+
+    # The 1 is for the symbol that ends a text.
+    paces = [clips.seconds_of(row) / (len(clips.spellings[row]) + 1) for row in clips.rows]
+    longest_text = max(len(clips.texts[row]) for row in clips.rows)
+    return replace(
+        description,
+        symbols=symbols,
+        seconds_per_symbol=float(np.percentile(paces, _SLOW_SPEECH_PERCENTILE)),
+        most_characters=int(np.clip(longest_text, *_SENTENCE_CHARACTERS_RANGE)),
+    )

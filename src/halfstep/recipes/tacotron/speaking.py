@@ -1,0 +1,87 @@
+"""Speaking freely: splitting a text into sentences, and generating the mels of one."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from halfstep.data.audio import Floats
+from halfstep.data.text.symbols import is_spoken, sentences
+from halfstep.models.tacotron.synthesizer import Synthesizer
+from halfstep.recipes.common.synthesis import MAX_TEXT_CHARACTERS
+from halfstep.recipes.tacotron.description import Description
+from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import say
+
+_MAX_SYMBOLS_SHOWN = 40
+
+
+class Sentence(NamedTuple):
+    """A part of a text that is spoken in one go."""
+
+    text: str
+    symbol_ids: list[int]
+
+
+class Speech(NamedTuple):
+    """What the decoder made of one sentence, with its own output fed back."""
+
+    mels: Floats
+    """``(frames, bands)``, on the scale of the mel settings."""
+    attention: Floats
+    """``(steps, symbols)``"""
+    stopped: bool
+    """Whether the decoder stopped by itself, and was not cut off."""
+
+
+def split_text(text: str, description: Description) -> list[Sentence]:
+    """Clean a text, and split it into the sentences that the model can speak.
+
+    A blank line ends a sentence too, and one that is too long for the model is split further.
+    """
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise UsageError(f"The text is over the limit of {MAX_TEXT_CHARACTERS:,} characters.")
+    symbols = description.symbols
+    cleaned: list[str] = []
+    for paragraph in _paragraphs(text):
+        cleaned += sentences(symbols.clean(paragraph), description.most_characters)
+    spellings = symbols.spell(cleaned)
+
+    missing = symbols.missing(spellings)
+    unspoken = [symbol for symbol in missing if is_spoken(symbol)]
+    if unspoken:
+        shown = " ".join(unspoken[:_MAX_SYMBOLS_SHOWN])
+        say(f"The model has no symbol for {shown}, so those are not spoken.")
+
+    speakable = []
+    for sentence, spelling in zip(cleaned, spellings, strict=True):
+        in_table = set(spelling).difference(missing)
+        if any(is_spoken(symbol) for symbol in in_table):
+            speakable.append(Sentence(sentence, symbols.encode(spelling)))
+    if not speakable:
+        raise UsageError("The text holds nothing that this model can speak.")
+    return speakable
+
+
+def _paragraphs(text: str) -> Iterator[str]:
+    """Give each run of lines between blank lines as one line."""
+    for is_blank, lines in itertools.groupby(text.splitlines(), lambda line: not line.strip()):
+        if not is_blank:
+            yield "".join(f" {line}" for line in lines)
+
+
+def generate(
+    model: Synthesizer, description: Description, symbol_ids: Sequence[int], speaker: Floats | None
+) -> Speech:
+    """Generate one sentence, in the voice of a speaker embedding if the model takes one."""
+    device = model.frames.weight.device
+    max_seconds = 2 * description.seconds_per_symbol * len(symbol_ids) + 1
+    max_frames = int(max_seconds * description.mels.frames_per_second)
+    embedding = None if speaker is None else torch.from_numpy(speaker).to(device)
+    output, stopped = model.speak(torch.tensor(symbol_ids, device=device), embedding, max_frames)
+    return Speech(
+        mels=description.from_model_scale(output.mels[0].cpu().numpy()),
+        attention=output.attention[0].cpu().numpy(),
+        stopped=stopped,
+    )
