@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from halfstep import Loss, Stepper
+from halfstep import Examples, Loss, Recipe, Stepper
 from halfstep.checkpoint.codec import encode
 from halfstep.engine.autotune import timing
 from halfstep.engine.step.runner import Runner
@@ -57,6 +57,18 @@ def sum_loss(model, batch):
 def sgd(model, loss_fn, precision="fp32", lr=0.01, **options):
     """Make a ``Stepper`` with plain SGD."""
     return Stepper(model, torch.optim.SGD(model.parameters(), lr), loss_fn, precision, **options)
+
+
+def one_example_recipe(**fields):
+    """Make the smallest recipe that ``fit`` can train, with these other fields."""
+    model = nn.Linear(1, 1)
+    return Recipe(
+        model=model,
+        optimizer=torch.optim.SGD(model.parameters(), 0.01),
+        loss=lambda model, x: model(x).square().mean(),
+        data=Examples([torch.ones(1)], [1.0]),
+        **fields,
+    )
 
 
 def fake_pass_times(monkeypatch, seconds_of):

@@ -8,10 +8,20 @@ import math
 import pytest
 import torch
 from probes import FAULTS
-from support import fake_pass_times, lines, mean_loss, mlp, poisoned, regression, sgd, sum_loss
+from support import (
+    fake_pass_times,
+    lines,
+    mean_loss,
+    mlp,
+    one_example_recipe,
+    poisoned,
+    regression,
+    sgd,
+    sum_loss,
+)
 from torch import nn
 
-from halfstep import Diverged, Examples, Recipe, RunOptions, TrainingError
+from halfstep import Diverged, RunOptions, TrainingError
 from halfstep.engine.fit import fit
 from halfstep.runtime import fast_paths
 
@@ -159,12 +169,7 @@ def test_a_damaged_checkpoint_has_its_name_and_the_step_fallen_back_to(tmp_path)
 
 
 def test_an_alarm_has_the_scores_that_raised_it(tmp_path):
-    model = nn.Linear(1, 1)
-    recipe = Recipe(
-        model=model,
-        optimizer=torch.optim.SGD(model.parameters(), 0.01),
-        loss=lambda model, x: model(x).square().mean(),
-        data=Examples([torch.ones(1)], [1.0]),
+    recipe = one_example_recipe(
         evaluate=lambda model: {"loss": 0.25},
         alarm=lambda scores, step, total: f"The loss is still {scores['loss']}.",
     )

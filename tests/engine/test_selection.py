@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-import torch
-from torch import nn
+from support import one_example_recipe
 
-from halfstep import Examples, Recipe, RunOptions
+from halfstep import RunOptions
 from halfstep.checkpoint import bundle
 from halfstep.engine.fit import fit
 from halfstep.engine.run.selection import selection_bias
@@ -30,14 +29,7 @@ def test_the_best_checkpoint_must_beat_the_average_by_more_than_chance(
     during_training[6] -= lead
     of_the_best_and_two_averages = [min(during_training), 10, 10]
     scores = iter(during_training + of_the_best_and_two_averages)
-    model = nn.Linear(1, 1)
-    recipe = Recipe(
-        model=model,
-        optimizer=torch.optim.SGD(model.parameters(), 0.01),
-        loss=lambda model, x: model(x).square().mean(),
-        data=Examples([torch.ones(1)], [1.0]),
-        evaluate=lambda model: {"loss": float(next(scores))},
-    )
+    recipe = one_example_recipe(evaluate=lambda model: {"loss": float(next(scores))})
     options = RunOptions(out=tmp_path, steps=600, precision="fp32", workers=0)
     fit(recipe, options, on_start=lambda: None)
     assert len(bundle.read(tmp_path / "best").state["steps"]) == checkpoints_in_the_winner

@@ -126,11 +126,11 @@ def run_until_rolled_back(folder):
     torch.manual_seed(0)
     rows = torch.randn(40, 8)
     examples = Examples([{"x": row, "y": row.sum(0, keepdim=True)} for row in rows], [1.0] * 40)
-    event_kinds = []
+    seen_kinds = []
     with sgd(nn.Linear(8, 1), sum_loss, "fp16", lr=4.0, run_dir=folder, rollbacks=9) as stepper:
         for batches in stepper.batches(examples, batch_seconds=20, steps=16, save_every_steps=2):
-            event_kinds += kinds(stepper.step(*batches))
-    return event_kinds
+            seen_kinds += kinds(stepper.step(*batches))
+    return seen_kinds
 
 
 def record_all_scenarios(folder, rank):
