@@ -15,7 +15,7 @@ from torch import Tensor
 from halfstep.runtime.cuda.capture import Recorder, kernel_settings
 from halfstep.runtime.cuda.shapes import round_up
 from halfstep.runtime.fast_paths import FastPath
-from halfstep.runtime.torch_compat import without_operator_hooks as _disable_current_modes
+from halfstep.runtime.torch_compat import without_operator_hooks
 
 GRAPHS = FastPath("CUDA graphs")
 
@@ -152,7 +152,7 @@ def _record(
     try:
         # Not in inference mode: what is made for a vocoder may serve a training step next. And a
         # tracer's own operations do not belong in a graph.
-        with torch.inference_mode(False), torch.no_grad(), _disable_current_modes():
+        with torch.inference_mode(False), torch.no_grad(), without_operator_hooks():
             sample = body(**{name: x.contiguous().clone() for name, x in inputs.items()})
             outputs = {name: x for name, x in sample.items() if name not in state_names}
             input_buffers, output_buffers = _allocate_like(device, inputs, outputs)
