@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from halfstep.engine.step.micro_batches import MicroBatch
-from halfstep.engine.step.runner import PassConfig, Runner
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.runner import Runner
 
 _MAX_GROWTH = 4
 """A size that is tried is at most this many times the one before it."""

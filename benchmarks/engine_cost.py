@@ -29,7 +29,7 @@ from workloads import (
 
 from halfstep import Stepper
 from halfstep.data.batching.plan import EpochPlan
-from halfstep.engine.step.runner import PassConfig
+from halfstep.engine.step.pass_config import PassConfig
 from halfstep.ops.mmi import mmi_losses
 from halfstep.precision.formats import Numerics
 from halfstep.recipes.mmi.clips import Batch as MmiBatch
@@ -179,7 +179,9 @@ def rehearsal() -> list[Row]:
 
 def largest_batch(limit_bytes: int = 10**9) -> list[Row]:
     """Find the ``base`` Conformer's largest batch within a memory limit, in each precision."""
-    configs = {precision: PassConfig().at(precision) for precision in ("fp32", "bf16", "fp16")}
+    configs = {
+        precision: PassConfig().with_precision(precision) for precision in ("fp32", "bf16", "fp16")
+    }
     configs["fp16 with checkpointing"] = replace(configs["fp16"], recompute=True)
     model, _ = conformer_and_optimizer()
     sizes = {

@@ -18,7 +18,8 @@ from workloads import (
 
 from halfstep import Recipe
 from halfstep.engine.step.micro_batches import MicroBatch
-from halfstep.engine.step.runner import PassConfig, Runner
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.runner import Runner
 from halfstep.models.conformer import ConformerConfig
 from halfstep.runtime.system import hardware
 
@@ -128,7 +129,7 @@ def fp32_gradient(model: nn.Module, loss_fn, batch, *fast_paths: str) -> list:
     """
     runner = Runner(model, torch.optim.SGD(model.parameters()), loss_fn)
     with runner.transaction(0):
-        attempt = runner.attempt([MicroBatch(batch, (0,))], PassConfig().taking(*fast_paths))
+        attempt = runner.attempt([MicroBatch(batch, (0,))], PassConfig().with_paths(*fast_paths))
         if attempt.error:
             raise attempt.error
         return [None if grad is None else grad.cpu() for grad in runner.mean_gradient(attempt)]

@@ -31,10 +31,10 @@ from halfstep import Recipe, Stepper
 from halfstep.engine.autotune import precision_trial
 from halfstep.models.wavernn import generation
 from halfstep.models.wavernn.model import WaveRnn, WaveRnnConfig
-from halfstep.precision.formats import HALF, Numerics, has_hardware
+from halfstep.precision.formats import HALF_DTYPES, Numerics, has_hardware
 from halfstep.recipes.tacotron.presets import SV2TTS
 from halfstep.report.analysis.thresholds import MIN_SPEEDUP
-from halfstep.runtime.checked import Checked
+from halfstep.runtime.checked import CheckedFastPath
 from halfstep.runtime.cuda import graphs
 from halfstep.runtime.system import hardware
 from halfstep.runtime.timers import PhaseTimer
@@ -132,7 +132,7 @@ def generation_takes_its_graphs(rig: Rig) -> Verdict:
     model = WaveRnn(WaveRnnConfig(), BANDS).to(rig.device).eval()
     mels = torch.rand(160, BANDS).to(rig.device)
     without_graphs = copy.deepcopy(model)
-    generation._checks[without_graphs] = Checked(graphs.GRAPHS, tolerance=0, is_on=False)
+    generation._checks[without_graphs] = CheckedFastPath(graphs.GRAPHS, tolerance=0, is_on=False)
 
     def job(vocoder: WaveRnn) -> Callable[[], object]:
         generate = partial(generation.generate, target=2200, overlap=550)
@@ -149,7 +149,7 @@ def half_is_no_slower(rig: Rig, name: str) -> Verdict:
 
     Each precision has its own fast paths. 3% is allowed for the noise of a timing.
     """
-    halves = [half for half in HALF if not rig.is_gpu or has_hardware(half, rig.device)]
+    halves = [half for half in HALF_DTYPES if not rig.is_gpu or has_hardware(half, rig.device)]
     steppers = {}
     jobs = {}
     for precision in ("fp32", *halves):

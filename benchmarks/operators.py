@@ -22,7 +22,7 @@ class _CallCounter(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def calls_a_frame(loss_of: Callable[[int], torch.Tensor]) -> float:
+def calls_per_frame(loss_of: Callable[[int], torch.Tensor]) -> float:
     """Count the operator calls that one more frame adds to ``loss_of(frames)`` and its backward.
 
     Views are included. Calls that do not grow with the frames are left out.
@@ -52,7 +52,7 @@ def main() -> None:
         *predictions, _alignments = model(text, text_lengths, mels, mel_lengths)
         return sum(prediction.sum() for prediction in predictions)
 
-    print(calls_a_frame(loss_of))
+    print(calls_per_frame(loss_of))
 
 
 if __name__ == "__main__":

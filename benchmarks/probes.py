@@ -23,7 +23,7 @@ def _attention(x: torch.Tensor) -> torch.Tensor:
 
 
 # From the lists in PyTorch's documentation of CUDA autocast.
-IN_FP32 = [
+FP32_PROBES = [
     lambda x: x.softmax(-1),
     lambda x: x.log_softmax(-1),
     lambda x: x.exp(),
@@ -44,7 +44,7 @@ IN_FP32 = [
 ]
 """Probes whose result is fp32 under autocast."""
 
-IN_HALF = [
+HALF_PROBES = [
     lambda x: x.float() @ x.float(),
     lambda x: F.linear(x.float(), x.float()),
     lambda x: torch.mv(x.float(), x[0].float()),

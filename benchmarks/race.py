@@ -22,7 +22,7 @@ from timing import Row, median_and_range, order_of_round, ratios
 from workloads import build_recipe
 
 from halfstep import Recipe
-from halfstep.data.corpus.layouts.splits import Reader
+from halfstep.data.corpus.layouts.splits import CorpusReader
 
 _BENCHMARKS = Path(__file__).parent
 
@@ -209,7 +209,7 @@ def _write_list(corpus: Path, destination: Path, clips: int, batches: int) -> in
     They are evenly spaced among the batches of the whole corpus sorted by length, so that the peers
     pad little.
     """
-    utterances = Reader().training([corpus])[0].utterances
+    utterances = CorpusReader().training([corpus])[0].utterances
     utterances.sort(key=lambda utterance: soundfile.info(utterance.audio.path).duration)
     available = len(utterances) // clips
     batches = min(batches, available)

@@ -6,9 +6,9 @@ import torch
 from race import Entry
 
 from halfstep import Recipe
-from halfstep.data.batching.padding import stacked
-from halfstep.recipes.wav2vec2.recipe import DEFAULT as DEFAULT_WAV2VEC2
-from halfstep.recipes.whisper.recipe import DEFAULTS as DEFAULT_WHISPERS
+from halfstep.data.batching.padding import pad_and_stack
+from halfstep.recipes.wav2vec2.recipe import DEFAULT_MODEL as DEFAULT_WAV2VEC2
+from halfstep.recipes.whisper.recipe import DEFAULT_MODELS as DEFAULT_WHISPERS
 
 
 def _conformer_batch(recipe: Recipe, clips: list) -> dict:
@@ -30,9 +30,9 @@ def _waveform_batch(recipe: Recipe, clips: list) -> dict:
     prompt = recipe.loss.keywords.get("prompt", [])[1:]  # the Trainer adds the first token
     labels = [[*prompt, *clip.labels] for clip in clips]
     return {
-        "waves": stacked([clip.samples for clip in clips]),
+        "waves": pad_and_stack([clip.samples for clip in clips]),
         "lengths": [len(clip.samples) for clip in clips],
-        "labels": stacked(labels, torch.long),
+        "labels": pad_and_stack(labels, torch.long),
         "label_lengths": [len(row) for row in labels],
     }
 

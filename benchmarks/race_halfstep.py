@@ -18,7 +18,7 @@ from peers.resident import peak_bytes, reset_peak
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import build_recipe, recipe_stepper
 
-from halfstep.precision.formats import HALF, Numerics
+from halfstep.precision.formats import HALF_DTYPES, Numerics
 from halfstep.runtime.system import hardware
 
 
@@ -143,7 +143,7 @@ def _flop_counter() -> FlopCounterMode:
 def _best_matmul_rate(precision: str, model: torch.nn.Module, device: torch.device) -> float:
     """Return the FLOP/s of the fastest of a few large matmuls, by the kernels that a step uses."""
     size = 8192 if device.type == "cuda" else 1536
-    x = torch.randn(size, size, device=device).to(HALF.get(precision, torch.float32))
+    x = torch.randn(size, size, device=device).to(HALF_DTYPES.get(precision, torch.float32))
     seconds = []
     with Numerics(precision).kernels(model, device):
         for other in (x, x.T) * 4:

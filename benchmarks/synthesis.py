@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from batch_limit import largest_batch_size
-from operators import calls_a_frame
+from operators import calls_per_frame
 from timing import Row, median_and_range, ratios, time_in_turn
 from torch import nn
 from workloads import BANDS, tacotron1, tacotron_batch
 
 from halfstep import Stepper
 from halfstep.engine.autotune import precision_trial
-from halfstep.engine.step.runner import PassConfig
+from halfstep.engine.step.pass_config import PassConfig
 from halfstep.models.ge2e import SpeakerEncoder, SpeakerEncoderConfig
 from halfstep.models.tacotron.tacotron1 import TacotronConfig
 from halfstep.models.tacotron.tacotron2 import Tacotron2, Tacotron2Config
@@ -70,7 +70,7 @@ def operator_calls(peers_python: str) -> list[Row]:
     def loss_of(frames: int) -> torch.Tensor:
         return tacotron.loss(model, tacotron_batch(clips=2, frames=frames)).total
 
-    our_calls = calls_a_frame(loss_of)
+    our_calls = calls_per_frame(loss_of)
     script = Path(__file__).with_name("operators.py")
     peer_calls = float(subprocess.check_output([peers_python, script], text=True))
     result = f"{our_calls:.0f}, and torchaudio's {peer_calls:.0f}"
@@ -102,7 +102,7 @@ def _largest_by_precision(
 ) -> str:
     results = []
     for precision in ("fp32", "bf16", "fp16"):
-        config = PassConfig().at(precision)
+        config = PassConfig().with_precision(precision)
         size = largest_batch_size(model, loss_fn, make_batch, config, limit_bytes)
         results.append(f"{precision} {size}")
     return ", ".join(results)
@@ -119,7 +119,7 @@ def vocoding() -> list[Row]:
     mels = torch.rand(frames, BANDS)
 
     def generate(reference: bool) -> None:
-        model.plain = reference
+        model.use_reference = reference
         generation.generate(model, mels, target=1320, overlap=55, generator=torch.Generator())
 
     jobs = {

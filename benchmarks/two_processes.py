@@ -30,6 +30,6 @@ if __name__ == "__main__":
         "ddp": lambda: bare_step(ddp_model, optimizer, batch),
     }
     seconds = time_in_turn(jobs, rounds=8)
-    if distributed.current().is_first:
+    if distributed.current().is_main:
         print(json.dumps(ratios(seconds["ddp"], seconds["halfstep"])))
     distributed.leave()

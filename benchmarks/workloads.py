@@ -97,7 +97,7 @@ def bare_step(
 def tacotron1(config: TacotronConfig, reference: bool = False) -> Tacotron:
     """Make a Tacotron 1 with a reduction factor of 2, optimised or as the reference."""
     model = Tacotron(config, TACOTRON_SYMBOLS, BANDS)
-    model.plain = reference
+    model.use_reference = reference
     model.set_r(2)
     return model
 

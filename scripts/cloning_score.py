@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from halfstep.data import audio
-from halfstep.data.corpus.layouts.splits import Reader
-from halfstep.data.features.waveform import wav_bytes
+from halfstep.data.audio.writing import wav_bytes
+from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.decoding import scoring, words
 from halfstep.engine.options import RunOptions
 from halfstep.recipes import loading
@@ -33,7 +33,7 @@ JUDGED_RECORDINGS = slice(1, 11)
 def recordings_by_speaker(corpus: Path) -> dict[str, list[Path]]:
     """List each speaker's audio files in the training split."""
     recordings = defaultdict(list)
-    for utterance in Reader().training([corpus])[0].utterances:
+    for utterance in CorpusReader().training([corpus])[0].utterances:
         recordings[utterance.speaker].append(utterance.audio.path)
     return recordings
 
@@ -43,7 +43,7 @@ def load_synthesizer(model: Path, vocoder: Path | None) -> MelSynthesizer:
     synthesizer = loading.load(model, MelSynthesizer)
     if vocoder:
         synthesizer.vocoder = loading.load(vocoder, Vocoder)
-        mels.require_alike(
+        mels.require_same_settings(
             synthesizer.mel_settings,
             synthesizer.vocoder.mel_settings,
             names=f"{model} and {vocoder}",
@@ -85,7 +85,7 @@ def main() -> None:
         embeddings = [embed(judge, path) for path in paths[JUDGED_RECORDINGS]]
         centroids[speaker] = np.mean(embeddings, axis=0)
 
-    utterances = Reader().split([arguments.corpus], "test", or_all=True).utterances
+    utterances = CorpusReader().split([arguments.corpus], "test", or_all=True).utterances
     right_voices = 0
     references_and_hypotheses = []
     with tempfile.TemporaryDirectory() as folder:

@@ -87,12 +87,12 @@ def fake_pass_times(monkeypatch, seconds_of):
 # Comparing steps and models
 
 
-def kinds(report):
+def event_kinds(report):
     """List the kinds of a step's events."""
     return [event.kind for event in report.events]
 
 
-def flat(model):
+def flat_parameters(model):
     """Copy all parameters into one vector."""
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
@@ -109,7 +109,7 @@ def snapshot(*stateful):
     return tree, {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
 
 
-def unhealed_gradient(model, loss_fn, batch, precision):
+def plain_autocast_gradient(model, loss_fn, batch, precision):
     """Return the gradient that plain autocast would give on a GPU, as one vector."""
     model = copy.deepcopy(model)
     numerics = Numerics(precision)
@@ -125,17 +125,21 @@ def unhealed_gradient(model, loss_fn, batch, precision):
 def update_error(model, loss_fn, batch, precision, **options):
     """Step in a precision. Return the stepper, its report, and its update's error against fp32."""
     in_fp32 = copy.deepcopy(model)
-    before = flat(model)
+    before = flat_parameters(model)
     assert sgd(in_fp32, loss_fn, lr=1.0).step(batch).applied
     stepper = sgd(model, loss_fn, precision, lr=1.0, **options)
     report = stepper.step(batch)
-    return stepper, report, distance(flat(model) - before, flat(in_fp32) - before)
+    return (
+        stepper,
+        report,
+        distance(flat_parameters(model) - before, flat_parameters(in_fp32) - before),
+    )
 
 
 # Reading run folders
 
 
-def lines(path):
+def read_jsonl(path):
     """Read a JSON Lines file, which is empty if it does not exist."""
     if not path.exists():
         return []
@@ -150,7 +154,7 @@ def untimed_metrics(run):
 
     return [
         {key: value for key, value in line.items() if not is_timing(key)}
-        for line in lines(run / "metrics.jsonl")
+        for line in read_jsonl(run / "metrics.jsonl")
     ]
 
 

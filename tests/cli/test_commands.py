@@ -15,7 +15,7 @@ from support import (
     assert_same_weights,
     finish,
     last_weights,
-    lines,
+    read_jsonl,
     start,
     untimed_metrics,
     wait_for_step,
@@ -54,7 +54,7 @@ def test_defaults_end_by_themselves_with_a_model_that_has_learnt(cli, trained, t
     steps = step_lines(trained)
     assert [line["step"] for line in steps] == list(range(1, len(steps) + 1))
     assert steps[0]["lr"] < steps[len(steps) // 3]["lr"] > steps[-1]["lr"]
-    assert any("valid_wer" in line for line in lines(trained / "metrics.jsonl"))
+    assert any("valid_wer" in line for line in read_jsonl(trained / "metrics.jsonl"))
 
 
 def test_tensorboard_has_the_curves(trained):
@@ -118,7 +118,7 @@ def test_bad_utterances_are_named_and_the_rest_trains(train, cli, tones, tmp_pat
         "needs 197 frames",
     ):
         assert cause in messages
-    assert "Left out 5 in all" in messages and len(lines(tmp_path / "run/left_out.jsonl")) == 5
+    assert "Left out 5 in all" in messages and len(read_jsonl(tmp_path / "run/left_out.jsonl")) == 5
     good = sum(
         soundfile.info(path).duration for path in data.parent.glob("*.wav") if path.stat().st_size
     )
@@ -140,7 +140,7 @@ def test_a_bad_batch_is_reproduced_by_one_command(train, cli, monkeypatch, tmp_p
 
     monkeypatch.setattr(clips.Clips, "__getitem__", spoiled)
     train("--epochs", 1)
-    [event] = lines(tmp_path / "run/events.jsonl")
+    [event] = read_jsonl(tmp_path / "run/events.jsonl")
     status, out, _ = cli(*event["message"].partition("To reproduce it: halfstep ")[2].split())
     assert status == 1 and f"because of {event['examples'][0]};" in out
 
@@ -246,7 +246,7 @@ def test_early_stopping_waits_for_a_third_of_the_run():
 
 
 def test_a_run_that_stops_improving_stops_early(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("halfstep.engine.fit._VALIDATE_WITHIN_STEPS", (1, 1))
+    monkeypatch.setattr("halfstep.engine.fit._VALIDATION_INTERVAL_LIMITS", (1, 1))
     assert "Stopped early" in train("--lr", 1e-30, "--batch-seconds", 100)
     assert len(step_lines(tmp_path / "run")) == 12
     train("--lr", 1e-30, "--batch-seconds", 100)
@@ -313,7 +313,7 @@ def test_two_devices_train_stop_and_score_like_one(train, tones, tmp_path):
     train(*flags)
     assert {line["processes"] for line in step_lines(run)} == {2}
     assert_same_weights(last_weights(run), last_weights(tmp_path / "run"), 1e-3)
-    ours, alone = (lines(folder / "metrics.jsonl")[-1] for folder in (run, tmp_path / "run"))
+    ours, alone = (read_jsonl(folder / "metrics.jsonl")[-1] for folder in (run, tmp_path / "run"))
     assert ours == pytest.approx(alone, 1e-3) and ours["valid_utterances"] == 40
 
 

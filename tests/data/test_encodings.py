@@ -9,7 +9,7 @@ import pytest
 
 from halfstep import UsageError
 from halfstep.data.corpus.layouts.detect import read_corpus
-from halfstep.data.corpus.layouts.splits import Reader
+from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.text import arpa, lexicon, pronouncing
 from halfstep.data.text.textfile import decode, read_lines
 
@@ -146,7 +146,7 @@ def test_the_flag_reaches_every_layout(tmp_path, capsys, source, files):
     for name, text in (files | {"a.wav": ""}).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(text.encode("cp737"))
-    corpus = Reader(encoding="cp737").split([tmp_path / source], "all", or_all=True)
+    corpus = CorpusReader(encoding="cp737").split([tmp_path / source], "all", or_all=True)
     assert texts_of(corpus) == [GREEK]
     assert not capsys.readouterr().err
 

@@ -41,9 +41,9 @@ def test_mels_are_librosas_and_griffin_lim_inverts_them(name):
 
 
 def test_settings_that_would_leave_bands_empty_are_refused():
-    assert PUBLISHED["sv2tts"].changed(rate=8000, hop=None, bands=128).high_hz == 4000
+    assert PUBLISHED["sv2tts"].with_overrides(rate=8000, hop=None, bands=128).high_hz == 4000
     with pytest.raises(UsageError, match="some would be empty"):
-        PUBLISHED["nvidia"].changed(rate=None, hop=32, bands=128)
+        PUBLISHED["nvidia"].with_overrides(rate=None, hop=32, bands=128)
 
 
 def test_long_pauses_are_trimmed_and_speech_is_kept():

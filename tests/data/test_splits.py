@@ -7,21 +7,21 @@ from halfstep import UsageError
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.holdout import hold_out
 from halfstep.data.corpus.layouts.detect import read_corpus
-from halfstep.data.corpus.layouts.splits import Reader
+from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.corpus.records import Utterance
-from halfstep.data.corpus.split_names import kind_of
+from halfstep.data.corpus.split_names import split_kind
 
 
 def test_splits_come_from_file_names_or_a_column(tmp_path):
     write(tmp_path, {"train.csv": "path,text\na,x", "test.tsv": "path\ttext\nb\ty"})
     write(tmp_path, {"all/l.csv": "path,text,split\nq,x,Train\nr,y,validation\ns,z,test"})
-    train, dev = Reader().training([tmp_path, tmp_path / "all/l.csv"])
+    train, dev = CorpusReader().training([tmp_path, tmp_path / "all/l.csv"])
     assert [u.id for u in train.utterances] == ["a", "q"]
     assert [u.id for u in dev.utterances] == ["r"]
-    assert [u.id for u in Reader().split([tmp_path], "test", or_all=True).utterances] == ["b"]
-    assert [u.id for u in Reader().training([tmp_path / "test.tsv"])[0].utterances] == ["b"]
+    assert [u.id for u in CorpusReader().split([tmp_path], "test", or_all=True).utterances] == ["b"]
+    assert [u.id for u in CorpusReader().training([tmp_path / "test.tsv"])[0].utterances] == ["b"]
     with pytest.raises(UsageError, match="no split 'dev'"):
-        Reader().split([tmp_path], "dev", or_all=False)
+        CorpusReader().split([tmp_path], "dev", or_all=False)
 
 
 def test_librispeech_splits_count_only_below_the_given_folder(tmp_path, capsys):
@@ -31,17 +31,17 @@ def test_librispeech_splits_count_only_below_the_given_folder(tmp_path, capsys):
     assert utterance == Utterance(
         "7-9-0", Source(tmp_path / chapter / "7-9-0.flac"), "HI THERE", "7", "test-other"
     )
-    assert Reader().training([tmp_path])[0].utterances == [utterance]
+    assert CorpusReader().training([tmp_path])[0].utterances == [utterance]
     assert "only test-other, so that is trained on" in capsys.readouterr().err
     write(tmp_path, {"LibriSpeech/dev-clean/1/2/1-2.trans.txt": "1-2-0 HI\n"})
     with pytest.raises(UsageError, match="no training split, only dev-clean, test-other"):
-        Reader().training([tmp_path])
-    assert Reader().training([tmp_path / "LibriSpeech/test-other"])[0].utterances
+        CorpusReader().training([tmp_path])
+    assert CorpusReader().training([tmp_path / "LibriSpeech/test-other"])[0].utterances
 
 
 def test_only_whole_words_name_a_kind_of_split():
     names = ["an4_test", "train-clean-100", "validation", "validated", "latest", "devices"]
-    assert list(map(kind_of, names)) == ["test", "train", "dev", None, None, None]
+    assert list(map(split_kind, names)) == ["test", "train", "dev", None, None, None]
 
 
 @pytest.mark.parametrize("speakers", [1, 50])

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from halfstep.decoding import kneser_ney, tuning
-from halfstep.decoding.beam import Alphabet, Search, Weights
+from halfstep.decoding.beam import Alphabet, BeamSearch, Weights
 from halfstep.decoding.words import text_of
 from halfstep.recipes.common import language_models
 
@@ -51,7 +51,7 @@ def frames(path, doubt=1e-3):
     ],
 )
 def test_a_clear_path_gives_its_words_and_times_at_no_cost(model_of, alphabet, path, expected):
-    search = Search(spelled("ab", "c"), alphabet, model_of("ab c"), rescorer=None, beam=20)
+    search = BeamSearch(spelled("ab", "c"), alphabet, model_of("ab c"), rescorer=None, beam=20)
     best = search(frames(path), NO_LM)[0]
     assert [(word.text, word.start, word.end) for word in best.words] == expected
     assert best.acoustic > -0.1
@@ -59,7 +59,7 @@ def test_a_clear_path_gives_its_words_and_times_at_no_cost(model_of, alphabet, p
 
 @pytest.mark.parametrize(("path", "expected"), [("c_cc_c_c", "c c c c"), ("cccccccc", "c")])
 def test_only_a_blank_tells_a_repeated_word_from_a_long_one(model_of, path, expected):
-    search = Search(spelled("ab", "c"), PHONES, model_of("ab c"), rescorer=None, beam=2)
+    search = BeamSearch(spelled("ab", "c"), PHONES, model_of("ab c"), rescorer=None, beam=2)
     assert text_of(search(frames(path), Weights())[0].words) == expected
 
 
@@ -67,7 +67,7 @@ def test_scores_are_ctcs_likelihood_and_the_language_models(model_of):
     log_probs = torch.randn(6, len(CLASSES)).log_softmax(-1)
     lm = model_of("ab c,c")
     weights = Weights(lm=1.5, word_bonus=-0.5)
-    hypotheses = Search(spelled("ab", "c"), PHONES, lm, rescorer=None, beam=500)(
+    hypotheses = BeamSearch(spelled("ab", "c"), PHONES, lm, rescorer=None, beam=500)(
         log_probs.numpy(), weights
     )
     assert len({text_of(h.words) for h in hypotheses}) == len(hypotheses) > 5
@@ -84,15 +84,17 @@ def test_the_language_model_chooses_among_homophones_and_rescoring_can_overrule_
     rare = " ".join(word for word, _ in words)
     first = model_of(rare + ",go to" * 5)
     larger = model_of(rare + ",go two" * 5, order=3)
-    plain = Search(words, PHONES, first, rescorer=None, beam=50)(frames("b_a"), Weights())
-    rescored = Search(words, PHONES, first, rescorer=larger, beam=50)(frames("b_a"), Weights())
+    plain = BeamSearch(words, PHONES, first, rescorer=None, beam=50)(frames("b_a"), Weights())
+    rescored = BeamSearch(words, PHONES, first, rescorer=larger, beam=50)(frames("b_a"), Weights())
     assert text_of(plain[0].words) == "go to"
     assert text_of(rescored[0].words) == "go two"
 
 
 @pytest.mark.parametrize(("truth", "is_trusted"), [("a a", True), ("a b", False)])
 def test_tuning_trusts_a_language_model_as_far_as_it_helps(model_of, truth, is_trusted):
-    search = Search(spelled("a", "b"), PHONES, model_of("b" + ",a a" * 20), rescorer=None, beam=20)
+    search = BeamSearch(
+        spelled("a", "b"), PHONES, model_of("b" + ",a a" * 20), rescorer=None, beam=20
+    )
     unsure = frames("a_b")
     unsure[2] = np.log([1e-9, 1e-9, 0.02, 0.98, 1e-9])
     weights = tuning.tune([truth] * 20, lambda w: [search(unsure, w)] * 20, str)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import kinds, mean_loss, mlp, poisoned, regression, sgd, snapshot, sum_loss
+from support import event_kinds, mean_loss, mlp, poisoned, regression, sgd, snapshot, sum_loss
 from torch import nn
 
 import halfstep
@@ -21,7 +21,7 @@ def test_bad_utterances_are_named_and_the_rest_trains(precision):
     stepper = sgd(model, sum_loss, precision, loss_scale=64)
     report = stepper.step(poisoned(batch, 2, 9))
     assert report.applied
-    assert kinds(report) == ["data"]
+    assert event_kinds(report) == ["data"]
     assert not stepper.pinned
     assert "utt2, utt9: the input holds NaN" in report.events[0].message
 

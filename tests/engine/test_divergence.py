@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import flat, lines, mean_loss, mlp, regression, sgd, sum_loss
+from support import flat_parameters, mean_loss, mlp, read_jsonl, regression, sgd, sum_loss
 from torch import nn
 
 from halfstep import Diverged, Examples, Stepper
@@ -19,9 +19,9 @@ def test_a_learning_rate_1000_times_too_high_is_divergence(tmp_path, precision, 
     with pytest.raises(Diverged, match="Lower the learning rate"):
         for _ in range(40):
             stepper.step(regression())
-    event_kinds = [event["kind"] for event in lines(tmp_path / "events.jsonl")]
-    assert event_kinds[-1] == "divergence"
-    assert "data" not in event_kinds
+    kinds = [event["kind"] for event in read_jsonl(tmp_path / "events.jsonl")]
+    assert kinds[-1] == "divergence"
+    assert "data" not in kinds
 
 
 def test_harder_data_is_not_divergence():
@@ -48,9 +48,9 @@ def test_rollbacks_halve_the_learning_rate_until_the_run_converges(tmp_path):
     model, report = train_linear(tmp_path, rollbacks=5)
     assert report.loss < 1e-6
     assert report.lr == 0.5
-    assert [line["step"] for line in lines(tmp_path / "metrics.jsonl")] == list(range(1, 61))
-    assert [event["kind"] for event in lines(tmp_path / "events.jsonl")] == ["divergence"] * 3
-    weights = flat(model)[:8]
+    assert [line["step"] for line in read_jsonl(tmp_path / "metrics.jsonl")] == list(range(1, 61))
+    assert [event["kind"] for event in read_jsonl(tmp_path / "events.jsonl")] == ["divergence"] * 3
+    weights = flat_parameters(model)[:8]
     assert (weights - 1).abs().max() < 1e-3
 
 
@@ -70,4 +70,4 @@ def test_a_diverged_run_resumes_from_its_last_good_checkpoint_at_a_lower_learnin
         train_linear(tmp_path, rollbacks=0, accept_changes=True)
     _, report = train_linear(tmp_path, rollbacks=0, lr=0.3, accept_changes=True)
     assert report.loss < 1e-6
-    assert max(line["loss"] for line in lines(tmp_path / "metrics.jsonl")) < 20
+    assert max(line["loss"] for line in read_jsonl(tmp_path / "metrics.jsonl")) < 20

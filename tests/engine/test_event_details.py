@@ -10,11 +10,11 @@ import torch
 from probes import FAULTS
 from support import (
     fake_pass_times,
-    lines,
     mean_loss,
     mlp,
     one_example_recipe,
     poisoned,
+    read_jsonl,
     regression,
     sgd,
     sum_loss,
@@ -27,7 +27,7 @@ from halfstep.runtime import fast_paths
 
 
 def last_logged(run):
-    return lines(run / "events.jsonl")[-1]
+    return read_jsonl(run / "events.jsonl")[-1]
 
 
 def test_an_overflow_has_both_loss_scales():
@@ -140,7 +140,7 @@ def test_divergence_has_the_losses_and_says_whether_it_was_fatal(tmp_path):
     with stepper, pytest.raises(Diverged):
         for _ in range(99):
             stepper.step(batch)
-    rollback, fatal = lines(tmp_path / "events.jsonl")
+    rollback, fatal = read_jsonl(tmp_path / "events.jsonl")
     assert [rollback["fatal"], fatal["fatal"]] == [False, True]
     assert [rollback[key] for key in ("rolled_back_to", "rollback", "max_rollbacks")] == [0, 1, 1]
     for event in (rollback, fatal):

@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 import torch
-from support import ROOT, unhealed_gradient, update_error
+from support import ROOT, plain_autocast_gradient, update_error
 
 from halfstep.engine.autotune import precision_trial
 
@@ -82,7 +82,7 @@ def parameter_count(module):
 @pytest.mark.parametrize("make", [overflowing_wav2vec2, overflowing_whisper])
 def test_a_transformers_model_trains_in_fp16_with_a_few_pins(make):
     model, loss_fn, batch = make()
-    assert unhealed_gradient(model, loss_fn, batch, "fp16").isnan().any()
+    assert plain_autocast_gradient(model, loss_fn, batch, "fp16").isnan().any()
     stepper, report, error = update_error(model, loss_fn, batch, "fp16")
     assert report.applied
     assert error < 0.05

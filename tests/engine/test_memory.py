@@ -5,12 +5,22 @@ import copy
 import numpy as np
 import pytest
 import torch
-from support import flat, kinds, lines, mean_loss, mlp, regression, sgd, snapshot, sum_loss
+from support import (
+    event_kinds,
+    flat_parameters,
+    mean_loss,
+    mlp,
+    read_jsonl,
+    regression,
+    sgd,
+    snapshot,
+    sum_loss,
+)
 from torch import nn
 
 from halfstep import Examples, Loss, UsageError
 from halfstep.engine.autotune import batch_size
-from halfstep.runtime.system.memory import LiveBytes, parse_bytes
+from halfstep.runtime.system.memory import MemoryCounter, parse_bytes
 
 
 class LimitedLoss:
@@ -54,8 +64,8 @@ def test_when_memory_shrinks_the_step_is_split_and_the_size_is_remembered(tmp_pa
         batch = regression(32)
         report = stepper.step(batch)
         assert report.loss == pytest.approx(reference_stepper.step(batch).loss, rel=1e-4)
-        assert kinds(report) == (["memory"] if step == 50 else [])
-    torch.testing.assert_close(flat(model), flat(reference))
+        assert event_kinds(report) == (["memory"] if step == 50 else [])
+    torch.testing.assert_close(flat_parameters(model), flat_parameters(reference))
 
     stepper.save()
     loss_fn = LimitedLoss(max_rows=5)
@@ -84,7 +94,7 @@ def test_one_long_clip_turns_on_checkpointing_and_gets_the_same_update():
     assert report.applied
     assert any("checkpointing is now on" in event.message for event in report.events)
     sgd(reference, frames_loss).step(short_clips, long_clip)
-    torch.testing.assert_close(flat(model), flat(reference))
+    torch.testing.assert_close(flat_parameters(model), flat_parameters(reference))
 
 
 def test_a_clip_that_never_fits_is_named_and_the_rest_trains():
@@ -126,7 +136,7 @@ def state_after_sizing(run, precision="fp32", clip_seconds=1.0, **options):
     with sgd(deep_model(), frames_loss, precision, run_dir=run, **options) as stepper:
         for micro_batches in stepper.batches(clips, batch_seconds=100, steps=1):
             assert stepper.step(*micro_batches).applied
-    assert "memory" not in [event["kind"] for event in lines(run / "events.jsonl")]
+    assert "memory" not in [event["kind"] for event in read_jsonl(run / "events.jsonl")]
     return stepper._run.state
 
 
@@ -156,7 +166,7 @@ def test_sizing_refuses_a_clip_that_never_fits(tmp_path):
 
 
 def test_live_bytes_counts_storage_once_and_lets_it_go():
-    with LiveBytes(100, None) as counter:
+    with MemoryCounter(100, None) as counter:
         x = torch.zeros(1000)
         views = [x[:10], x.view(10, 100).add_(1)]
         assert counter.live == 4100

@@ -8,15 +8,15 @@ import torch
 from probes import FAULTS, Apply
 from support import (
     distance,
-    flat,
-    kinds,
-    lines,
+    event_kinds,
+    flat_parameters,
     mean_loss,
     mlp,
+    plain_autocast_gradient,
+    read_jsonl,
     regression,
     sgd,
     snapshot,
-    unhealed_gradient,
     update_error,
 )
 from torch import nn
@@ -50,7 +50,7 @@ def overflowing_attention():
 
 
 def fails_under_plain_autocast(model, batch):
-    return not unhealed_gradient(model, mean_loss, batch, "fp16").isfinite().all()
+    return not plain_autocast_gradient(model, mean_loss, batch, "fp16").isfinite().all()
 
 
 # The loss scale
@@ -71,7 +71,7 @@ def test_a_loss_scale_far_too_high_loses_no_batch(initial_scale):
     assert report.applied
     assert 40 < report.loss < 60
     assert error < 0.01
-    assert kinds(report) == ["overflow"]
+    assert event_kinds(report) == ["overflow"]
     assert not stepper.pinned
     assert 2**8 < stepper.loss_scale < 2**16
     assert pass_count < 25
@@ -87,7 +87,7 @@ def test_the_loss_scale_grows_after_clean_steps(monkeypatch):
 
 def test_underflow_is_reported_and_raises_the_loss_scale():
     stepper = sgd(mlp(), lambda model, batch: mean_loss(model, batch) * 1e-6, "fp16", loss_scale=1)
-    assert kinds(stepper.step(regression())) == ["underflow"]
+    assert event_kinds(stepper.step(regression())) == ["underflow"]
     assert stepper.loss_scale > 1
 
 
@@ -104,12 +104,14 @@ def test_attention_whose_scores_overflow_is_pinned_for_good(tmp_path):
     assert report.applied
     assert stepper.pinned == {"1.1"}
     assert error < 0.01
-    [event] = [event for event in lines(tmp_path / "events.jsonl") if event["kind"] == "precision"]
+    [event] = [
+        event for event in read_jsonl(tmp_path / "events.jsonl") if event["kind"] == "precision"
+    ]
     assert event["step"] == 1
     assert "mm in module '1.1'" in event["message"]
     assert list(model.state_dict()) == keys_before
     assert all("forward" not in vars(module) for module in model.modules())
-    assert "precision" not in kinds(stepper.step(batch))
+    assert "precision" not in event_kinds(stepper.step(batch))
 
     stepper.save()
     resumed = sgd(model, mean_loss, "fp16", lr=1.0, run_dir=tmp_path)
@@ -272,7 +274,7 @@ def test_pins_work_under_activation_checkpointing():
     assert stepper.step(batch).applied
     assert stepper.pinned == {"1"}
     sgd(reference, mean_loss, "fp16").step(batch)
-    assert torch.equal(flat(model), flat(reference))
+    assert torch.equal(flat_parameters(model), flat_parameters(reference))
 
 
 # Weights and their gradients
@@ -283,7 +285,7 @@ def test_weights_loaded_in_half_become_master_weights():
     batch = {name: value.half() for name, value in regression().items() if name != "ids"}
     report = sgd(model, mean_loss, "fp16", loss_scale=64).step(batch)
     assert report.applied
-    assert kinds(report) == ["weights"]
+    assert event_kinds(report) == ["weights"]
     assert {tensor.dtype for tensor in model.state_dict().values()} == {torch.float32, torch.int64}
 
 
@@ -298,8 +300,8 @@ def test_a_cell_unrolled_800_steps_sums_its_weight_gradient_in_fp32():
 
     cell = nn.LSTMCell(16, 32)
     frames = torch.randn(800, 4, 16) + 1
-    in_fp32 = unhealed_gradient(cell, loss_fn, frames, "fp32")
-    assert 0 < distance(unhealed_gradient(cell, loss_fn, frames, "bf16"), in_fp32) < 0.01
+    in_fp32 = plain_autocast_gradient(cell, loss_fn, frames, "fp32")
+    assert 0 < distance(plain_autocast_gradient(cell, loss_fn, frames, "bf16"), in_fp32) < 0.01
 
     with torch.autocast("cpu", torch.bfloat16):  # whose weight cache sums it in bf16
         loss = loss_fn(cell, frames)
@@ -365,9 +367,9 @@ def test_a_replayed_step_equals_a_clean_one_at_the_final_loss_scale(seed):
     batch = regression()
     reference = copy.deepcopy(model)
     replayed = sgd(model, mean_loss, "fp16", loss_scale=2.0**50)
-    assert "overflow" in kinds(replayed.step(batch))
+    assert "overflow" in event_kinds(replayed.step(batch))
 
     clean = sgd(reference, mean_loss, "fp16", loss_scale=replayed.loss_scale)
     clean._run.state.pins = sorted(replayed.pinned)
-    assert {"overflow", "precision"}.isdisjoint(kinds(clean.step(batch)))
+    assert {"overflow", "precision"}.isdisjoint(event_kinds(clean.step(batch)))
     assert snapshot(model) == snapshot(reference)

@@ -8,12 +8,12 @@ import pytest
 import torch
 from probes import FAULTS
 from support import (
+    event_kinds,
     fake_pass_times,
-    kinds,
-    lines,
     mean_loss,
     mlp,
     poisoned,
+    read_jsonl,
     regression,
     sgd,
     snapshot,
@@ -34,7 +34,7 @@ def pass_seconds(monkeypatch, tmp_path):
 
     monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(precision_trial, "candidates", lambda device: ["fp32", "bf16"])
-    monkeypatch.setattr(precision_trial, "matmul_rates", matmul_rates)
+    monkeypatch.setattr(precision_trial, "matmul_gflops", matmul_rates)
     fake_pass_times(monkeypatch, lambda config: seconds[config.precision])
     return seconds
 
@@ -56,7 +56,7 @@ def trial_event(run, model, loss_fn=mean_loss):
     """Take one step, and return the trial's line of ``events.jsonl``."""
     with sgd(model, loss_fn, "auto", run_dir=run) as stepper:
         assert stepper.step(regression(64)).applied
-    [event] = lines(run / "events.jsonl")
+    [event] = read_jsonl(run / "events.jsonl")
     assert event["kind"] == "trial"
     assert event["precision"] == stepper.precision
     return event
@@ -146,7 +146,7 @@ def test_timings_are_cached_and_a_resume_holds_no_trial(tmp_path, capsys):
             stepper.step(regression())
             stepper.save()
         assert expected in capsys.readouterr().err
-    [event] = lines(tmp_path / "b/events.jsonl")
+    [event] = read_jsonl(tmp_path / "b/events.jsonl")
     assert event["kind"] == "trial"
     assert event["cached"] is True
 
@@ -185,7 +185,7 @@ def test_a_precision_that_drifts_from_fp32_is_given_up_at_the_next_check(monkeyp
     stepper.step(regression())
     cancelling.offset = 1000
     reports = [stepper.step(regression()) for _ in range(3)]
-    assert [kinds(report) for report in reports] == [[], [], ["precision"]]
+    assert [event_kinds(report) for report in reports] == [[], [], ["precision"]]
     assert stepper.precision == "fp32"
     details = reports[-1].events[0].details
     assert [details["failed_precision"], details["precision"]] == ["bf16", "fp32"]
@@ -199,7 +199,7 @@ def test_a_forced_slower_precision_is_obeyed_and_its_cost_is_said_once(capsys, t
     assert stepper.precision == "fp16"
     [line] = capsys.readouterr().err.splitlines()
     assert "2.00 times slower than in fp32" in line
-    [event] = lines(tmp_path / "run/events.jsonl")
+    [event] = read_jsonl(tmp_path / "run/events.jsonl")
     assert event["time_ratio"] == 2.0
 
 

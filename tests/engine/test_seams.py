@@ -6,7 +6,17 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
-from support import flat, kinds, lines, mean_loss, mlp, poisoned, regression, sgd, sum_loss
+from support import (
+    event_kinds,
+    flat_parameters,
+    mean_loss,
+    mlp,
+    poisoned,
+    read_jsonl,
+    regression,
+    sgd,
+    sum_loss,
+)
 from torch import nn
 
 from halfstep import Stepper
@@ -62,8 +72,8 @@ def test_objectives_are_trained_in_order_and_logged_by_name(tmp_path):
         loss.backward()
         torch.optim.SGD(reference[part].parameters(), lr).step()
         losses.append(loss.item())
-    torch.testing.assert_close(flat(model), flat(reference))
-    [metrics] = lines(tmp_path / "metrics.jsonl")
+    torch.testing.assert_close(flat_parameters(model), flat_parameters(reference))
+    [metrics] = read_jsonl(tmp_path / "metrics.jsonl")
     assert [metrics["loss"], metrics["critic"]] == pytest.approx(losses)
 
 
@@ -72,7 +82,7 @@ def test_an_overflow_lowers_the_loss_scale_of_its_own_objective_only():
     stepper, critic = with_two_objectives(model, "fp16", critic_scale=2.0**40)
     report = stepper.step(regression())
     assert report.applied
-    assert kinds(report) == ["overflow"]
+    assert event_kinds(report) == ["overflow"]
     assert critic.loss_scale.value < 2.0**20
     assert stepper.loss_scale == 64
 
@@ -103,7 +113,7 @@ def test_another_forward_and_backward_gets_accumulation_and_recovery():
     report = stepper.step(*batches)
     assert report.events[0].details["examples"] == ["utt4"]
     assert report.loss == pytest.approx(sgd(reference, sum_loss).step(*batches).loss)
-    torch.testing.assert_close(flat(model), flat(reference))
+    torch.testing.assert_close(flat_parameters(model), flat_parameters(reference))
 
 
 @dataclass
@@ -145,7 +155,7 @@ def test_another_gradient_sync_decides_the_gradient_and_is_aborted_on_failure(ba
     stepper.step(batch)
     sgd(reference, sum_loss, lr=0.02).step(batch)
     assert sync.calls == calls
-    torch.testing.assert_close(flat(model), flat(reference))
+    torch.testing.assert_close(flat_parameters(model), flat_parameters(reference))
 
 
 @dataclass

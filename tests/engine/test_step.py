@@ -8,7 +8,17 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from support import flat, kinds, lines, mean_loss, mlp, regression, sgd, snapshot, sum_loss
+from support import (
+    event_kinds,
+    flat_parameters,
+    mean_loss,
+    mlp,
+    read_jsonl,
+    regression,
+    sgd,
+    snapshot,
+    sum_loss,
+)
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -40,7 +50,7 @@ def test_a_step_matches_a_plain_loop_with_clipping_and_a_scheduler():
         reference_scheduler.step()
         assert report.loss == pytest.approx(loss.item(), rel=1e-5)
         assert report.grad_norm == pytest.approx(norm.item(), rel=1e-5)
-    torch.testing.assert_close(flat(model), flat(reference))
+    torch.testing.assert_close(flat_parameters(model), flat_parameters(reference))
 
 
 @pytest.mark.parametrize("count_type", [int, torch.tensor])
@@ -56,7 +66,7 @@ def test_accumulating_micro_batches_of_2_and_50_equals_one_batch_of_52(count_typ
     large = trees.take_rows(whole, range(2, 52))
     accumulated = sgd(model, loss_fn).step(small, large)
     assert accumulated.loss == pytest.approx(sgd(reference, loss_fn).step(whole).loss)
-    torch.testing.assert_close(flat(model), flat(reference))
+    torch.testing.assert_close(flat_parameters(model), flat_parameters(reference))
 
 
 def test_a_function_of_the_step_is_a_schedule():
@@ -70,18 +80,18 @@ def test_an_unused_parameter_is_not_decayed():
         return mean_loss(model["used"], batch)
 
     model = nn.ModuleDict({"used": mlp(), "idle": mlp()})
-    before = flat(model["idle"])
+    before = flat_parameters(model["idle"])
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.5)
     Stepper(model, optimizer, loss_fn, "fp32").step(regression())
-    assert torch.equal(flat(model["idle"]), before)
+    assert torch.equal(flat_parameters(model["idle"]), before)
 
 
 def test_sparse_gradients_are_unscaled_and_clipped():
     model = nn.Embedding(10, 4, sparse=True)
-    before = flat(model)
+    before = flat_parameters(model)
     stepper = sgd(model, lambda model, tokens: model(tokens).sum(), "fp16", lr=1.0, clip_norm=1.0)
     stepper.step(torch.tensor([1, 1, 2]))
-    assert (flat(model) - before).norm().item() == pytest.approx(1.0, abs=1e-4)
+    assert (flat_parameters(model) - before).norm().item() == pytest.approx(1.0, abs=1e-4)
 
 
 def test_a_step_leaves_the_models_mode_and_the_global_generator_alone():
@@ -136,7 +146,7 @@ def test_a_loss_function_that_consumes_its_batch_can_be_replayed():
     x_before = batch["x"].clone()
     report = sgd(mlp(), loss_fn, "fp16", loss_scale=2.0**40).step(batch)
     assert report.applied
-    assert kinds(report) == ["overflow"]
+    assert event_kinds(report) == ["overflow"]
     assert torch.equal(batch["x"], x_before)
 
 
@@ -184,7 +194,7 @@ def test_metrics_have_a_line_per_step_whose_phases_fit_in_it(tmp_path):
     with sgd(mlp(), mean_loss, run_dir=tmp_path) as stepper:
         stepper.step(regression() | {"seconds": [0.5] * 8})
         stepper.log({"valid_loss": math.nan})
-    step_line, logged_line = lines(tmp_path / "metrics.jsonl")
+    step_line, logged_line = read_jsonl(tmp_path / "metrics.jsonl")
     assert step_line["step"] == 1
     assert step_line["audio_seconds"] == 4.0
     phases = ("transfer", "forward", "backward", "update")

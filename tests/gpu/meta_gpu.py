@@ -37,8 +37,7 @@ def install(monkeypatch):
         torch.ones(1, device=DEVICE)
 
     monkeypatch.setattr(capture.Recorder, "record", lambda _recorder, _work: replay)
-    for name in ("_disable_current_modes", "without_operator_hooks"):  # to watch a recording too
-        monkeypatch.setattr(graphs, name, nullcontext, raising=False)
+    monkeypatch.setattr(graphs, "without_operator_hooks", nullcontext)  # to watch a recording too
     for layer_class in (nn.LSTM, nn.GRU):
         monkeypatch.setattr(layer_class, "forward", _recurrent_forward)
 

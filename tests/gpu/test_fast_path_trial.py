@@ -17,9 +17,9 @@ import pytest
 import torch
 from models.tiny_models import synthesizer, vocoder
 from support import (
+    event_kinds,
     fake_pass_times,
     finish,
-    kinds,
     mlp,
     poisoned,
     regression,
@@ -94,7 +94,7 @@ FAULTS = {
 
 FAULTS_IN_THE_TRIAL = FAULTS | {
     "disagrees": Fault(lambda x: x * 1.1, "the result is off by"),
-    "is slow": Fault(lambda x: x, "the plain path is 2.00 times as fast"),
+    "is slow": Fault(lambda x: x, "the reference implementation is 2.00 times as fast"),
 }
 
 
@@ -213,12 +213,12 @@ def test_bad_data_and_a_pin_are_found_without_the_fast_path_and_do_not_cost_it(t
 
     report = stepper.step(poisoned(regression(), 3))
     assert report.applied
-    assert kinds(report) == ["data"]
+    assert event_kinds(report) == ["data"]
     assert fork.took_the_path
 
     overflowing.gain = 1e6
     report = stepper.step(regression())
-    assert kinds(report) == ["precision"]
+    assert event_kinds(report) == ["precision"]
     assert stepper.pinned == {"2"}
     assert fork.took_the_path
 
@@ -282,7 +282,7 @@ def test_precisions_are_timed_on_the_paths_that_they_will_run_on(time_factors, m
         return {precision: 1.0 if precision == "bf16" else 0.0 for precision in precisions}
 
     monkeypatch.setattr(precision_trial, "candidates", lambda device: ["fp32", "bf16"])
-    monkeypatch.setattr(precision_trial, "matmul_rates", matmul_rates)
+    monkeypatch.setattr(precision_trial, "matmul_gflops", matmul_rates)
     time_factors["bf16", SHORTCUT.name] = 0.5  # without the path, the host hides bf16's gain
     fork = Fork()
     stepper = sgd(mlp(fork, Fork(OTHER, raise_kernel_error)), sum_loss, "auto")
@@ -398,7 +398,7 @@ MESSAGES_BY_FAULT = {
     "none": "Using {}",
     "raises": "Going on without {}: ",
     "disagrees": "Going on without {}: ",
-    "is slow": "Going on without {}: the plain path is 3.00 times as fast.",
+    "is slow": "Going on without {}: the reference implementation is 3.00 times as fast.",
 }
 
 
@@ -440,9 +440,9 @@ def test_generation_by_graphs_equals_the_reference_or_falls_back(monkeypatch, ca
         generator = torch.manual_seed(0)
         return generation.generate(model, mels, target=70, overlap=12, generator=generator)
 
-    model.plain = True
+    model.use_reference = True
     expected = generate()
-    model.plain = False
+    model.use_reference = False
 
     scans = 0
 

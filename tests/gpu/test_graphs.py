@@ -12,16 +12,16 @@ from support import CPU
 from torch import nn
 
 from halfstep.ops import ctc
-from halfstep.ops.recurrent import chunked
+from halfstep.ops.recurrent import graphed_layer
 from halfstep.ops.recurrent.layer import Weights
-from halfstep.ops.recurrent.steps import Steps
+from halfstep.ops.recurrent.steps import PackedSteps
 from halfstep.precision.agreement import relative_error
 from halfstep.precision.formats import Numerics, cuda_tf32
 from halfstep.precision.tracing import RangeTracer
 from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda import capture, graphs
-from halfstep.runtime.cuda.shapes import rounded
-from halfstep.runtime.system.memory import LiveBytes
+from halfstep.runtime.cuda.shapes import bucketed_size
+from halfstep.runtime.system.memory import MemoryCounter
 from halfstep.runtime.torch_compat import without_operator_hooks
 
 ALL_GRAPHS = frozenset({graphs.GRAPHS.name, ctc.GRAPHED.name})
@@ -114,18 +114,18 @@ def test_watching_fp16s_range_sees_an_overflow_that_a_gate_swallows_inside_a_gra
     monkeypatch.setattr(capture.Recorder, "record", record)
     cell = nn.LSTMCell(2, 8)
     cell.weight_hh.data.fill_(6e4)
-    steps = Steps([5], CPU)
+    steps = PackedSteps([5], CPU)
     projected = torch.ones(5, 32)
     fp16 = Numerics("fp16")
     tracer = RangeTracer()
-    with fp16.kernels(cell, CPU), fp16.forward(CPU), fast_paths.taking(ALL_GRAPHS), tracer:
-        output = chunked.recur(Weights.of(cell), projected, steps, None)
+    with fp16.kernels(cell, CPU), fp16.forward(CPU), fast_paths.enabled(ALL_GRAPHS), tracer:
+        output = graphed_layer.unroll(Weights.of(cell), projected, steps, None)
     assert output.isfinite().all()
     assert tracer.peaks() == {"": torch.inf}
 
 
 def test_lengths_are_rounded_to_a_few_sizes_that_waste_at_most_a_quarter():
-    padded_sizes = {size: rounded(size, 8) for size in range(32, 4097)}
+    padded_sizes = {size: bucketed_size(size, 8) for size in range(32, 4097)}
     assert all(size <= padded <= 1.25 * size for size, padded in padded_sizes.items())
     octaves = 7
     assert len(set(padded_sizes.values())) == 4 * octaves + 1
@@ -134,9 +134,9 @@ def test_lengths_are_rounded_to_a_few_sizes_that_waste_at_most_a_quarter():
 @pytest.mark.parametrize("name", SYNTHESIZER_CONFIGS)
 def test_the_chunked_decoder_gives_the_references_outputs_and_gradients(name):
     model, inputs = synthesizer(name, torch.float64, lengths=(23, 3 * graphs.CHUNK + 7, 7))
-    expected = outputs_and_gradients(model, forward_pass(model, inputs), plain=True)
-    with fast_paths.taking(ALL_GRAPHS):
-        actual = outputs_and_gradients(model, forward_pass(model, inputs), plain=False)
+    expected = outputs_and_gradients(model, forward_pass(model, inputs), use_reference=True)
+    with fast_paths.enabled(ALL_GRAPHS):
+        actual = outputs_and_gradients(model, forward_pass(model, inputs), use_reference=False)
     assert recorded_graphs() > 0
     torch.testing.assert_close(actual, expected, atol=1e-9, rtol=1e-9)
 
@@ -151,8 +151,8 @@ def test_the_chunked_decoder_rounds_no_worse_than_the_loop(name, precision):
 
     def gradient(numerics, paths):
         forward_under_autocast = numerics.forward(CPU)(forward_pass(model, inputs))
-        with numerics.kernels(model, CPU), fast_paths.taking(paths):
-            _, gradients = outputs_and_gradients(model, forward_under_autocast, plain=False)
+        with numerics.kernels(model, CPU), fast_paths.enabled(paths):
+            _, gradients = outputs_and_gradients(model, forward_under_autocast, use_reference=False)
         return gradients
 
     exact = gradient(Numerics(), NO_GRAPHS)
@@ -164,16 +164,16 @@ def test_the_chunked_decoder_rounds_no_worse_than_the_loop(name, precision):
 @pytest.mark.parametrize("cell_class", [nn.LSTMCell, nn.GRUCell])
 def test_a_chunked_layer_equals_the_packed_one(cell_class):
     cell = cell_class(5, 6).double()
-    steps = Steps([4, 2 * graphs.CHUNK, 1, 9, 9, 9, 9, 9, 9], CPU)
+    steps = PackedSteps([4, 2 * graphs.CHUNK, 1, 9, 9, 9, 9, 9, 9], CPU)
     x = torch.randn(steps.frames, 5, dtype=torch.float64)
 
     def forward():
         weights = Weights.of(cell)
-        return [chunked.recur(weights, weights.project(x), steps, None)]
+        return [graphed_layer.unroll(weights, weights.project(x), steps, None)]
 
-    expected = outputs_and_gradients(cell, forward, plain=False)
-    with fast_paths.taking(ALL_GRAPHS):
-        actual = outputs_and_gradients(cell, forward, plain=False)
+    expected = outputs_and_gradients(cell, forward, use_reference=False)
+    with fast_paths.enabled(ALL_GRAPHS):
+        actual = outputs_and_gradients(cell, forward, use_reference=False)
     assert recorded_graphs() > 0
     torch.testing.assert_close(actual, expected, atol=1e-10, rtol=1e-10)
 
@@ -183,7 +183,7 @@ def test_a_chunked_pass_frees_its_tensors_without_the_garbage_collector():
     gc.disable()
     try:
         for _ in range(2):  # the first pass also makes the arena
-            with fast_paths.taking(ALL_GRAPHS), LiveBytes(0, None) as counter:
+            with fast_paths.enabled(ALL_GRAPHS), MemoryCounter(0, None) as counter:
                 model(*inputs).mels.sum().backward()
                 model.zero_grad()
     finally:
@@ -211,7 +211,7 @@ def test_the_chunked_ctc_equals_pytorchs(time, blank):
     labels[3, 1:] = -100  # padding that is no valid label
 
     expected = ctc_losses_and_gradient(logits, frames, labels, label_lengths, blank)
-    with fast_paths.taking(ALL_GRAPHS):
+    with fast_paths.enabled(ALL_GRAPHS):
         actual = ctc_losses_and_gradient(logits, frames, labels, label_lengths, blank)
     assert recorded_graphs() > 0
     torch.testing.assert_close(actual, expected, atol=1e-10, rtol=1e-10)
@@ -220,7 +220,7 @@ def test_the_chunked_ctc_equals_pytorchs(time, blank):
 def test_the_chunked_ctc_is_infinite_for_only_the_utterance_that_cannot_align():
     logits = torch.randn(2, 5, 3, requires_grad=True)
     labels = torch.ones(2, 3).long()  # three repeats need five frames
-    with fast_paths.taking(ALL_GRAPHS):
+    with fast_paths.enabled(ALL_GRAPHS):
         losses, gradient = ctc_losses_and_gradient(
             logits, frames=[4, 5], labels=labels, label_lengths=[3, 3]
         )

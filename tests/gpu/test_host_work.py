@@ -108,7 +108,7 @@ def test_a_healthy_step_waits_once_and_keeps_to_its_budget(name, voices, tmp_pat
             report = stepper.step(*micro_batches)
         assert report.applied
         assert not report.events
-        assert watch.waits == ["_to_copy in _read"]
+        assert watch.waits == ["_to_copy in _fetch_results"]
         assert not watch.device_mixups
     assert watch.launches <= LAUNCH_BUDGETS[name]
 
@@ -122,7 +122,7 @@ def test_a_decoder_in_graphs_launches_under_5_operators_a_step(on_meta_gpu, name
         model, inputs = synthesizer(name, lengths=(longest, 9, 7))
         model.to(DEVICE)
         inputs = trees.map_tensors(lambda x: x.to(DEVICE), inputs)
-        with fast_paths.taking(ALL_GRAPHS), HostWatch() as watch:
+        with fast_paths.enabled(ALL_GRAPHS), HostWatch() as watch:
             model(*inputs).mels.sum().backward()
         return watch.launches
 
@@ -138,7 +138,7 @@ def test_generation_in_graphs_launches_under_2_operators_a_sample_and_never_wait
     samples_per_frame = 12
     model = vocoder("mol").eval().to(DEVICE)
     monkeypatch.setattr(fast_paths, "TRIED_ON", {DEVICE.type})
-    already_accepted = checked.Checked(graphs.GRAPHS, tolerance=0, is_on=True)
+    already_accepted = checked.CheckedFastPath(graphs.GRAPHS, tolerance=0, is_on=True)
     monkeypatch.setitem(generation._checks, model, already_accepted)
 
     def watch_generation(frames):
@@ -188,7 +188,7 @@ def test_the_timer_leaves_unfinished_work_for_the_next_step(monkeypatch):
 def test_a_gpus_strips_come_in_four_sizes_an_octave():
     def strip_size(frames):
         packed = torch.ones(frames, 1, device=DEVICE)
-        return len(steps.Steps([frames], DEVICE).to_strip(packed))
+        return len(steps.PackedSteps([frames], DEVICE).to_strip(packed))
 
     assert len({strip_size(frames) for frames in range(8200, 16_300, 100)}) == 4
 
@@ -218,7 +218,7 @@ def test_the_conformer_is_the_same_with_rounded_lengths_and_fused_attention(monk
 
     frames, expected = frames_and_gradients()
     monkeypatch.setattr(packing, "_ROUNDED_ON", {"cpu"})
-    with fast_paths.taking(frozenset({conformer.FUSED.name})):
+    with fast_paths.enabled(frozenset({conformer.FUSED.name})):
         rounded_frames, actual = frames_and_gradients()
     assert (frames, rounded_frames) == (21, 32)
     torch.testing.assert_close(actual, expected)

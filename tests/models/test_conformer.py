@@ -12,7 +12,7 @@ from halfstep.ops.depthwise import DepthwiseConv
 from halfstep.ops.packing import Packing
 from halfstep.recipes.conformer.presets import PRESETS
 
-TINY = PRESETS["tiny"].shape
+TINY = PRESETS["tiny"].config
 
 
 def assert_same_output_and_gradients(fast, reference, inputs):
@@ -86,6 +86,6 @@ def test_the_output_does_not_depend_on_padding(training, frames):
 
 def test_the_base_preset_has_snowfalls_size():
     with torch.device("meta"):
-        model = Conformer(PRESETS["base"].shape, classes=87)
+        model = Conformer(PRESETS["base"].config, classes=87)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     assert round(parameters / 1e6, 1) == 33.5

@@ -18,7 +18,7 @@ from halfstep.ops.mmi import GRAPHED, Graphs, mmi_losses
 from halfstep.precision.formats import Numerics
 from halfstep.recipes.mmi import graphs
 from halfstep.runtime import fast_paths
-from halfstep.runtime.system.memory import LiveBytes
+from halfstep.runtime.system.memory import MemoryCounter
 
 CLASSES = 4
 BLANK = 0
@@ -84,7 +84,7 @@ def test_the_quickest_pronunciation_needs_the_fewest_frames(seed):
     for words in (2, 1, 3):
         transcript = random_transcript(rng, words)
         fewest = min(frames_needed(phones) for phones in phone_sequences(transcript))
-        assert frames_needed(graphs.quickest(transcript)) == fewest
+        assert frames_needed(graphs.shortest_pronunciation(transcript)) == fewest
 
 
 @pytest.mark.parametrize("ctc_weight", [0.0, 0.3])
@@ -165,9 +165,9 @@ def test_a_pair_of_phones_that_training_never_saw_has_a_finite_loss():
     lexicon = Lexicon.of(None, texts, "lower")
     bigram = graphs.bigram(texts, lexicon)
     assert torch.allclose(bigram.exp().sum(1), torch.ones(lexicon.classes))
-    [(a, b, c)] = lexicon.ways("abc")
+    [(a, b, c)] = lexicon.pronunciations("abc")
     assert bigram[a, b] > bigram[b, c] + 1
-    numerators = graphs.numerators([lexicon.said("bca never-spelled")])
+    numerators = graphs.numerators([lexicon.pronounce("bca never-spelled")])
     assert mmi_losses(torch.randn(1, 9, lexicon.classes), [9], numerators, bigram).isfinite()
 
 
@@ -177,7 +177,7 @@ def test_memory_follows_frames_times_states_and_not_the_denominators_arcs():
         numerators = graphs.numerators([transcript, transcript])
         scores = torch.randn(2, frames, classes)
         bigram = random_bigram(classes).float()
-        with LiveBytes(0, None) as counter:
+        with MemoryCounter(0, None) as counter:
             mmi_losses(scores, [frames, frames], numerators, bigram)
         return counter.peak
 

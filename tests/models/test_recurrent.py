@@ -2,22 +2,16 @@
 
 import pytest
 import torch
-from models import tiny_models
 from models.tiny_models import fast_and_reference
 from support import CPU
 from torch import nn
 
 from halfstep.ops import tanh
 from halfstep.ops.recurrent.layer import run_rnn
-from halfstep.ops.recurrent.steps import Steps
+from halfstep.ops.recurrent.steps import PackedSteps
 from halfstep.precision.agreement import relative_error
 from halfstep.precision.formats import Numerics
 from halfstep.runtime.system.hardware import Processor
-
-SHAPES = tiny_models.SYNTHESIZER_CONFIGS
-results = tiny_models.outputs_and_gradients
-synthesizer = tiny_models.synthesizer
-vocoder = tiny_models.vocoder
 
 
 def pretend_processor(monkeypatch, maker):
@@ -25,9 +19,9 @@ def pretend_processor(monkeypatch, maker):
 
 
 def run_both_ways(module, lengths):
-    steps = Steps(lengths, CPU)
+    steps = PackedSteps(lengths, CPU)
     x = torch.randn(steps.frames, module.input_size)
-    return fast_and_reference(module, lambda: [run_rnn(module, x, steps, module.plain)])
+    return fast_and_reference(module, lambda: [run_rnn(module, x, steps, module.use_reference)])
 
 
 @pytest.mark.parametrize("width", [6, 140], ids=["directions joined", "directions apart"])
@@ -63,7 +57,7 @@ def test_wide_layers_match_pytorchs_where_tanh_is_a_sigmoid(monkeypatch, rnn_cla
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_800_steps_in_half_precision_keep_the_gradient_within_one_percent(precision, rnn_class):
     module = rnn_class(8, 96)
-    steps = Steps([800, 700], CPU)
+    steps = PackedSteps([800, 700], CPU)
     x = torch.randn(steps.frames, 8)
 
     def gradients(numerics):

@@ -10,12 +10,12 @@ from models.tiny_models import (
     fast_and_reference,
     synthesizer,
 )
-from operators import calls_a_frame
+from operators import calls_per_frame
 
 from halfstep.models.tacotron import losses
 from halfstep.ops.recurrent import cells
 from halfstep.precision.agreement import relative_error, without_dropout
-from halfstep.runtime.system.memory import LiveBytes
+from halfstep.runtime.system.memory import MemoryCounter
 
 MASKED_CONFIGS = ["tacotron2", "tacotron", "cloning"]
 
@@ -69,7 +69,7 @@ def test_a_padded_batchs_loss_is_the_sum_of_its_utterances(name):
 
     def loss(batch):
         with without_dropout(model.eval()):
-            return losses.reconstruction(model, model(*batch), batch.mels, batch.lengths)
+            return losses.reconstruction_loss(model, model(*batch), batch.mels, batch.lengths)
 
     total, frames = loss(inputs)
     first, _ = loss(one_utterance(inputs, 0))
@@ -87,9 +87,9 @@ def test_speaking_is_teacher_forcing_on_its_own_output(name):
     speaker = None if inputs.speakers is None else inputs.speakers[0]
     with without_dropout(model.eval()):
         spoken, has_stopped = model.speak(inputs.text[0], speaker, most_frames=12)
-        forced = model(*inputs._replace(mels=spoken.rough, lengths=[12]))
+        forced = model(*inputs._replace(mels=spoken.decoder_mels, lengths=[12]))
     assert not has_stopped
-    torch.testing.assert_close(forced.rough[:, :12], spoken.rough)
+    torch.testing.assert_close(forced.decoder_mels[:, :12], spoken.decoder_mels)
 
 
 def test_the_fast_decoder_makes_under_128_operator_calls_a_step():
@@ -97,7 +97,7 @@ def test_the_fast_decoder_makes_under_128_operator_calls_a_step():
         model, inputs = synthesizer("nvidia", lengths=(frames,) * 3)
         return model(*inputs).mels.sum()
 
-    assert 50 < calls_a_frame(loss) < 128
+    assert 50 < calls_per_frame(loss) < 128
 
 
 @pytest.mark.parametrize("name", ["tacotron2", "tacotron"])
@@ -106,7 +106,7 @@ def test_a_pass_frees_its_tensors_without_the_garbage_collector(name):
     gc.disable()
     try:
         for _ in range(2):  # the first pass makes PyTorch import things, which keep frames alive
-            with LiveBytes(0, None) as counter:
+            with MemoryCounter(0, None) as counter:
                 model(*inputs).mels.sum().backward()
                 model.zero_grad()
     finally:
@@ -124,12 +124,12 @@ def flat_attention():
 
 def test_the_alignment_score_tells_a_diagonal_from_flat_and_stuck_attention():
     stuck = torch.eye(16)[[0] * 48]
-    assert losses.alignment(diagonal_attention()) == 1
-    assert losses.alignment(flat_attention()) < 0.01
-    assert losses.alignment(stuck) < 0.01
+    assert losses.alignment_score(diagonal_attention()) == 1
+    assert losses.alignment_score(flat_attention()) < 0.01
+    assert losses.alignment_score(stuck) < 0.01
 
 
 def test_guided_attention_penalises_flat_attention_far_more_than_a_diagonal():
-    diagonal = losses.off_diagonal(diagonal_attention()[None], steps=[48], symbols=[16])
-    flat = losses.off_diagonal(flat_attention()[None], steps=[48], symbols=[16])
+    diagonal = losses.guided_attention_loss(diagonal_attention()[None], steps=[48], symbols=[16])
+    flat = losses.guided_attention_loss(flat_attention()[None], steps=[48], symbols=[16])
     assert diagonal < 0.02 * flat

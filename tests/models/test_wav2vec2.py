@@ -6,9 +6,9 @@ import transformers
 from checkpoints import ctc_config
 from models.tiny_models import perturb
 
-from halfstep.data.batching.padding import stacked
+from halfstep.data.batching.padding import pad_and_stack
 from halfstep.models.wav2vec2 import front_end
-from halfstep.models.wav2vec2.model import PackedCtcModel, PaddedCtcModel, for_training
+from halfstep.models.wav2vec2.model import PackedCtcModel, PaddedCtcModel, wrap_ctc_model
 from halfstep.ops import packing
 
 
@@ -33,10 +33,10 @@ def test_a_packed_batch_gives_what_transformers_gives_each_clip_alone(model_type
     alone = [hf_model(wave[None]).logits[0].log_softmax(-1) for wave in waves]
     expected_gradients = gradients(hf_model, sum(log_probs[:, 5].sum() for log_probs in alone))
 
-    model = for_training(hf_model, takes_mask=norm_first).eval()
+    model = wrap_ctc_model(hf_model, takes_mask=norm_first).eval()
     assert isinstance(model, PackedCtcModel)
     assert model.state_dict().keys() == hf_model.state_dict().keys()
-    log_probs, frames = model(stacked(waves), lengths)
+    log_probs, frames = model(pad_and_stack(waves), lengths)
     for row, expected in enumerate(alone):
         torch.testing.assert_close(log_probs[row, : frames[row]], expected)
     actual_gradients = gradients(model, log_probs[..., 5].sum())
@@ -81,7 +81,7 @@ def test_attention_with_vanishing_dropout_matches_the_fused_attention():
 @pytest.mark.parametrize("takes_mask", [False, True])
 def test_other_architectures_keep_their_checkpoints_rule_about_masks(takes_mask):
     hf_model = random_hf_model("data2vec-audio", norm_first=True).eval()
-    model = for_training(hf_model, takes_mask).eval()
+    model = wrap_ctc_model(hf_model, takes_mask).eval()
     waves = torch.randn(2, 8000)
     waves[1, 3000:] = 0
     attention_mask = None

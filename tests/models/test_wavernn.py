@@ -23,7 +23,7 @@ def test_generation_gives_the_references_samples(mode, frames):
     mels = torch.randn(frames, 7).double()
 
     def generate(use_reference):
-        model.plain = use_reference
+        model.use_reference = use_reference
         generator = torch.Generator().manual_seed(0)
         return generation.generate(model, mels, target=70, overlap=12, generator=generator)
 

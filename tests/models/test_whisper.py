@@ -8,7 +8,7 @@ from checkpoints import save_whisper
 
 from halfstep.models import whisper
 from halfstep.recipes.whisper.clips import Clip, collate
-from halfstep.recipes.whisper.recogniser import input_of
+from halfstep.recipes.whisper.recogniser import load_input_format
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model_input(folder):
-    return input_of(folder)
+    return load_input_format(folder)
 
 
 def noise_clip(length, seed):
@@ -49,7 +49,7 @@ def test_sampled_silence_estimates_the_whole_window_and_dropping_it_does_not(fol
 
     np.random.seed(0)
     with_sampled_silence = largest_error()
-    model.sampled = None
+    model.silence_samples = None
     with_all_silence = largest_error()
     model._select_positions = lambda speech, _: (np.arange(speech), np.ones(speech))
     without_silence = largest_error()

@@ -8,14 +8,15 @@ import torch
 from halfstep.models.tacotron.tacotron1 import Tacotron
 from halfstep.models.tacotron.tacotron2 import Tacotron2, Tacotron2Config
 from halfstep.models.wavernn.model import WaveRnn, WaveRnnConfig
-from halfstep.recipes.tacotron.presets import PRESETS
+from halfstep.recipes.tacotron.presets import PRESETS as TACOTRON_PRESETS
+from halfstep.recipes.tacotron2.presets import PRESETS as TACOTRON2_PRESETS
 
 _SYMBOLS = 12
 _BANDS = 10
 _SPEAKER_WIDTH = 5
 
-_TACOTRON2 = PRESETS["tacotron2"]["tiny"].shape
-_TACOTRON = PRESETS["tacotron"]["tiny"].shape
+_TACOTRON2 = TACOTRON2_PRESETS["tiny"].config
+_TACOTRON = TACOTRON_PRESETS["tiny"].config
 SYNTHESIZER_CONFIGS = {
     "tacotron2": _TACOTRON2,
     "nvidia": replace(_TACOTRON2, r=1, masked=False),
@@ -75,9 +76,9 @@ class Results(NamedTuple):
     gradients: list[torch.Tensor]
 
 
-def outputs_and_gradients(model, compute, plain):
+def outputs_and_gradients(model, compute, use_reference):
     """Run ``compute`` forwards and backwards, always with the same dropout."""
-    model.plain = plain
+    model.use_reference = use_reference
     model.zero_grad()
     torch.manual_seed(1)
     outputs = compute()

@@ -16,7 +16,7 @@ from systems import hold_open, pretend
 
 from halfstep import UsageError
 from halfstep.checkpoint import bundle
-from halfstep.checkpoint.store import Store
+from halfstep.checkpoint.store import CheckpointStore
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.layouts import pipes
 from halfstep.data.features.cache import FeatureCache
@@ -70,11 +70,11 @@ def test_a_file_that_stays_open_keeps_its_content(tmp_path, monkeypatch, impatie
 
 
 def test_an_open_checkpoint_fails_no_save_and_is_pruned_later(tmp_path, monkeypatch, impatient):
-    store = Store(tmp_path)
+    store = CheckpointStore(tmp_path)
 
     def save(*steps):
         for step in steps:
-            store.save(step, numbered_bundle(step), keep=(), first=lambda: None)
+            store.save(step, numbered_bundle(step), keep=(), before_writing=lambda: None)
             store.finish()
 
     save(1)
@@ -139,10 +139,10 @@ def test_the_cache_is_where_each_system_keeps_them(monkeypatch, platform, place)
 
 def test_outputs_that_differ_only_in_case_collide_on_a_mac(tmp_path, monkeypatch):
     pretend(monkeypatch, "linux", files)
-    assert len(files.outputs_in(tmp_path, ["a/Take.wav", "b/take.wav"], ".txt")) == 2
+    assert len(files.output_paths(tmp_path, ["a/Take.wav", "b/take.wav"], ".txt")) == 2
     pretend(monkeypatch, "darwin", files)
     with pytest.raises(UsageError, match="would both give"):
-        files.outputs_in(tmp_path, ["a/Take.wav", "b/take.wav"], ".txt")
+        files.output_paths(tmp_path, ["a/Take.wav", "b/take.wav"], ".txt")
 
 
 def test_stored_paths_can_be_read_on_every_system():

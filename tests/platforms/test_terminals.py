@@ -16,7 +16,8 @@ TEXT = "café щи 你好"
 
 def printed(text, **environment):
     """Return the bytes that a new process writes into a pipe for this text."""
-    code = f"from halfstep.runtime.system import console; console.write_any_text(); print({text!a})"
+    setup = "from halfstep.runtime.system import console; console.configure_output_encoding()"
+    code = f"{setup}; print({text!a})"
     inherited = dict(os.environ)
     inherited.pop("PYTHONIOENCODING", None)
     command = [sys.executable, "-c", code]
@@ -54,9 +55,9 @@ def test_wildcards_are_expanded_where_the_shell_does_not(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     given = ["transcribe", "[1]*.wav", "Really?"]
     pretend(monkeypatch, "win32", shell)
-    assert shell.expanded(given) == ["transcribe", "[1] a.wav", "[1] b.wav", "Really?"]
+    assert shell.expand_wildcards(given) == ["transcribe", "[1] a.wav", "[1] b.wav", "Really?"]
     pretend(monkeypatch, "linux", shell)
-    assert shell.expanded(given) == given
+    assert shell.expand_wildcards(given) == given
 
 
 @pytest.mark.parametrize(

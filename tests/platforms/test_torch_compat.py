@@ -16,7 +16,7 @@ from halfstep.precision import cpu_matmul, formats
 from halfstep.precision.agreement import without_dropout
 from halfstep.runtime import torch_compat
 from halfstep.runtime.system.hardware import Processor
-from halfstep.runtime.system.memory import LiveBytes
+from halfstep.runtime.system.memory import MemoryCounter
 
 
 def names_that_are_looked_up():
@@ -206,7 +206,7 @@ def test_a_memory_limit_on_a_cpu_is_refused_but_measuring_is_skipped_without(nam
     with pytest.raises(UsageError, match=f"{name} for .* memory on a CPU.*Leave out the memory"):
         sgd(mlp(), mean_loss, memory_limit="1GB").step(regression())
 
-    with LiveBytes(0, None) as counter:
+    with MemoryCounter(0, None) as counter:
         torch.zeros(100)
     assert counter.peak == 0
     assert "Going on without measuring" in capsys.readouterr().err
@@ -243,7 +243,7 @@ torch_compat.getattr = lambda owner, name, default: (
 )
 world = distributed.join(torch.device("cpu"))
 total = torch.ones(3)
-world.sum_tensors([total])
+world.all_reduce_sum_tensors([total])
 assert total.tolist() == [2, 2, 2]
 world.barrier()
 if world.rank == 1:

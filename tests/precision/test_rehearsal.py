@@ -7,12 +7,12 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from probes import IN_FP32, IN_HALF
-from support import CPU, distance, unhealed_gradient
+from probes import FP32_PROBES, HALF_PROBES
+from support import CPU, distance, plain_autocast_gradient
 from torch import nn
 
 from halfstep.precision import cpu_matmul, formats
-from halfstep.precision.formats import HALF, Numerics
+from halfstep.precision.formats import HALF_DTYPES, Numerics
 from halfstep.runtime.system.hardware import Processor, processor
 
 
@@ -23,15 +23,15 @@ def under(precision, function):
         return function()
 
 
-@pytest.mark.parametrize("precision", HALF)
+@pytest.mark.parametrize("precision", HALF_DTYPES)
 def test_operators_give_the_dtypes_that_they_give_on_cuda(precision):
-    x = torch.rand(4, 4).to(HALF[precision])
+    x = torch.rand(4, 4).to(HALF_DTYPES[precision])
 
     def output_dtypes(functions):
         return under(precision, lambda: {function(x).dtype for function in functions})
 
-    assert output_dtypes(IN_FP32) == {torch.float32}
-    assert output_dtypes(IN_HALF) == {HALF[precision]}
+    assert output_dtypes(FP32_PROBES) == {torch.float32}
+    assert output_dtypes(HALF_PROBES) == {HALF_DTYPES[precision]}
 
 
 def operators_in_cudas_autocast_lists():
@@ -126,8 +126,8 @@ def mean_square(model, x):
 def test_gradients_are_near_fp32s_but_not_equal(precision, limit):
     model = ManyLayers()
     x = torch.randn(3, 8, 12)
-    gradient = unhealed_gradient(model, models_own_loss, x, precision)
-    reference = unhealed_gradient(model, models_own_loss, x, "fp32")
+    gradient = plain_autocast_gradient(model, models_own_loss, x, precision)
+    reference = plain_autocast_gradient(model, models_own_loss, x, "fp32")
     assert 0 < distance(gradient, reference) < limit
 
 
@@ -139,9 +139,9 @@ def test_native_bf16_agrees_with_widened(monkeypatch):
     model = ManyLayers()
     x = torch.randn(3, 8, 12)
     pretend_processor(monkeypatch, "any")
-    widened = unhealed_gradient(model, models_own_loss, x, "bf16")
+    widened = plain_autocast_gradient(model, models_own_loss, x, "bf16")
     pretend_processor(monkeypatch, "any", "avx512_bf16")
-    native = unhealed_gradient(model, models_own_loss, x, "bf16")
+    native = plain_autocast_gradient(model, models_own_loss, x, "bf16")
     assert distance(widened, native) < 0.06
 
 
@@ -161,22 +161,24 @@ def test_onednn_takes_large_matmuls_on_amd(monkeypatch, precision):
     onednn = spy_on_onednn(monkeypatch)
 
     pretend_processor(monkeypatch, "Intel", "avx512f")
-    reference = unhealed_gradient(model, mean_square, x, precision)
+    reference = plain_autocast_gradient(model, mean_square, x, precision)
     assert onednn.call_count == 0
 
     pretend_processor(monkeypatch, "AMD", "avx512f")
-    gradient = unhealed_gradient(model, mean_square, x, precision)
+    gradient = plain_autocast_gradient(model, mean_square, x, precision)
     assert onednn.call_count >= 5
     assert distance(gradient, reference) < 1e-4
 
 
-@pytest.mark.skipif(not processor().multiplies(torch.bfloat16), reason="needs bf16 instructions")
+@pytest.mark.skipif(
+    not processor().has_matmul_instructions(torch.bfloat16), reason="needs bf16 instructions"
+)
 def test_a_bf16_layers_bias_is_added_inside_its_matmul(monkeypatch):
     model = nn.Linear(64, 96)
     x = torch.randn(50, 64)
-    reference = unhealed_gradient(model, mean_square, x, "bf16")
+    reference = plain_autocast_gradient(model, mean_square, x, "bf16")
     onednn = spy_on_onednn(monkeypatch)
-    gradient = unhealed_gradient(model, mean_square, x, "bf16")
+    gradient = plain_autocast_gradient(model, mean_square, x, "bf16")
     assert onednn.call_count == 1
     assert distance(gradient, reference) < 0.01
 

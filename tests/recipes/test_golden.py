@@ -88,7 +88,7 @@ def golden_clip(shared, sample_rate):
 def test_a_tacotron_computes_what_its_original_did(golden, shared, name, uses_reference):
     synthesizer, vectors, parameter_names = golden(name)
     model = synthesizer.model
-    model.plain = uses_reference
+    model.use_reference = uses_reference
     assert model.r == vectors.get("r", 1)
     if "clip_mel" in vectors:
         settings = synthesizer.mel_settings
@@ -102,14 +102,14 @@ def test_a_tacotron_computes_what_its_original_did(golden, shared, name, uses_re
     speakers = vectors.get("speaker_embedding")
 
     def mean_loss(output):
-        total, frames = losses.reconstruction(model, output, mels, lengths)
+        total, frames = losses.reconstruction_loss(model, output, mels, lengths)
         return total / frames
 
     with without_dropout(model):
         assert_close(model.encode(text, text_lengths, speakers).values, vectors["encoder_out"])
         output = model(text, text_lengths, mels, lengths, speakers)
         for row, length in enumerate(lengths):
-            assert_close(output.rough[row, :length].T, vectors["mel_out"][row, :, :length])
+            assert_close(output.decoder_mels[row, :length].T, vectors["mel_out"][row, :, :length])
             assert_close(output.mels[row, :length].T, vectors["mel_post"][row, :, :length])
         assert_close(output.attention, vectors["attention"])
         assert_close(mean_loss(output), vectors["loss"])
@@ -141,7 +141,7 @@ def test_a_vocoder_computes_what_its_original_did(golden, shared, name):
     clip_mels = vocoder.description.to_model_scale(settings(samples))
     assert_close(clip_mels.T, vectors["clip_mel"], atol=1e-3)
     target = torch.from_numpy(Target(settings)(samples)[:, 0] / 32768).double()
-    clip_labels = outputs.quantised(target, config.label_bits, config.is_companded)
+    clip_labels = outputs.quantise(target, config.label_bits, config.is_companded)
     assert_close(clip_labels, vectors["clip_labels"][: len(clip_labels)], atol=1)
 
     crop_length = 5 * config.hop + 1

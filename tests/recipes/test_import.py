@@ -10,7 +10,7 @@ from foreign import adam_state, first_fatchord, ge2e, nvidia, wavernn
 from safetensors.torch import load_file
 
 from halfstep import Options
-from halfstep.recipes import registry
+from halfstep.recipes import building
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_step_and_optimizer_state_are_kept_and_other_entries_named(run_import, t
     with_new_symbol = tones.with_name("umlauts.csv")
     with_new_symbol.write_text(tones.read_text().replace(",do", ",dö"))
     options = Options(data=(with_new_symbol,), start_from=tmp_path / "model")
-    recipe = registry.build("tacotron2", options)
+    recipe = building.build("tacotron2", options)
     model = recipe.model
     assert not model.masked
     assert torch.equal(model.stop.weight, weights["decoder.gate_layer.linear_layer.weight"].half())

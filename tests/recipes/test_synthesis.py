@@ -20,7 +20,7 @@ from halfstep.data.features.mel_settings import PUBLISHED
 from halfstep.engine.recovery import bad_batches
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.models.tacotron.attention import Attention
-from halfstep.recipes import registry, training
+from halfstep.recipes import building, training
 from halfstep.recipes.speaker_encoder import groups
 
 QUICK = ["--preset=tiny", "--workers=0", "--precision=fp32"]
@@ -143,11 +143,11 @@ def test_check_doctor_and_replay_know_each_recipe(cli, trained, voices, tmp_path
     _, out, _ = cli("doctor", recipe, voices, "--preset=tiny", "--json")
     assert 0 < json.loads(out)["precisions"]["fp16"]["gradient_error"] < 0.1
 
-    built = registry.build(recipe, Options(data=(voices,), preset="tiny"))
+    built = building.build(recipe, Options(data=(voices,), preset="tiny"))
     [batch] = built.data.load([np.arange(0, 12, 3)], 0, 0)
     batch.mels[1] = np.nan
     run = shutil.copytree(trained(recipe), tmp_path / "run")
-    bad_batches.keep(run / "failures/step-1", built.model, [MicroBatch(batch, (0,))], 0)
+    bad_batches.save(run / "failures/step-1", built.model, [MicroBatch(batch, (0,))], 0)
     status, out, _ = cli("replay", run / "failures/step-1")
     assert status == 1
     assert batch.ids[1] in out
@@ -241,7 +241,7 @@ def test_text_without_a_speakable_symbol_is_refused(cli, trained, tmp_path):
 
 
 def test_users_mels_of_128_bands_train_and_fine_tune_with_new_symbols(cli, tmp_path):
-    settings = PUBLISHED["nvidia"].changed(24000, 300, 128)
+    settings = PUBLISHED["nvidia"].with_overrides(24000, 300, 128)
     rng = np.random.default_rng(0)
     good_names = ["a", "b", "c", "d"]
     for name in good_names:
@@ -299,7 +299,7 @@ def test_a_folder_prepared_by_sv2tts_trains_with_its_own_embeddings(trained, tmp
         rows.append(f"audio-{number}.npy|mel-{number}.npy|embed-{number}.npy|9800|50|Do re")
     (tmp_path / "train.txt").write_text("\n".join(rows))
     options = Options(data=(tmp_path,), preset="tiny", encoder=trained("speaker-encoder"))
-    clip = registry.build("tacotron", options).data.dataset[0]
+    clip = building.build("tacotron", options).data.dataset[0]
     assert clip.speaker.tolist() == [0.25] * 16
     assert len(clip.symbol_ids) == len("do re~")
 
@@ -413,7 +413,7 @@ def test_embeddings_are_unit_vectors_that_tell_speakers_apart(cli, trained, voic
 
 def test_micro_batches_of_ge2e_give_the_loss_and_gradient_of_the_whole_batch(voices):
     def loss_and_gradient(make_micro_batches):
-        recipe = registry.build("speaker-encoder", Options(data=(voices,), preset="tiny"))
+        recipe = building.build("speaker-encoder", Options(data=(voices,), preset="tiny"))
         parameters = list(recipe.model.parameters())
         before = parameters_to_vector(parameters).detach()
         stepper = Stepper(recipe.model, torch.optim.SGD(parameters, lr=1.0), recipe.loss, "fp32")

@@ -11,11 +11,11 @@ from support import mean_loss, mlp, regression, sgd
 
 from halfstep import Examples
 from halfstep.report.analysis.adviser import Measurements, advise, fastest_precision
-from halfstep.report.analysis.diagnosis import Diagnosis, Measured
+from halfstep.report.analysis.diagnosis import Diagnosis, PrecisionMeasurement
 
 
 def measured(seconds, error=0.0, native=True, pins=None):
-    return Measured(
+    return PrecisionMeasurement(
         seconds=seconds,
         peak_bytes=1000,
         gradient_error=error,

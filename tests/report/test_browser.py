@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from pages import MARKUP, make_full_run
 
-from halfstep.data.features.waveform import wav_bytes
+from halfstep.data.audio.writing import wav_bytes
 from halfstep.report import pictures
 from halfstep.report.html import page
 

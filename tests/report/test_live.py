@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from pages import Page
-from support import assert_same_weights, last_weights, lines, untimed_metrics
+from support import assert_same_weights, last_weights, read_jsonl, untimed_metrics
 
 from halfstep import Stepper
 from halfstep.report import live
@@ -66,7 +66,7 @@ def test_a_finished_run_has_its_page_and_a_model_made_from_it_has_none(train, cl
     assert report.texts("pre")[0].startswith("halfstep train conformer ")
 
     summary = summary_of(run)
-    assert summary["scores"]["wer"] == lines(run / "metrics.jsonl")[-1]["valid_wer"]
+    assert summary["scores"]["wer"] == read_jsonl(run / "metrics.jsonl")[-1]["valid_wer"]
     assert summary["padding_steps"] == 6
     assert 0 < summary["padding_share"] < 1
     assert 0 < summary["validation_seconds"] < summary["wall_seconds"]
@@ -93,7 +93,7 @@ def test_refreshing_shows_each_step_and_changes_no_bit(
     train(out=unreported)
     assert_same_weights(last_weights(run), last_weights(unreported))
     assert untimed_metrics(run) == untimed_metrics(unreported)
-    assert lines(run / "events.jsonl") == lines(unreported / "events.jsonl")
+    assert read_jsonl(run / "events.jsonl") == read_jsonl(unreported / "events.jsonl")
 
 
 def test_an_interrupted_run_says_so_until_it_has_been_resumed(train, run, monkeypatch):

@@ -16,7 +16,7 @@ def test_the_trials_table_has_the_figures_of_a_real_trial(tmp_path, monkeypatch)
     errors = {"bf16": 0.012, "fp16": 0.4}
     seconds = {"fp32": 0.2, "bf16": 0.1}
     monkeypatch.setattr(precision_trial, "candidates", lambda *_, **__: list(gflops))
-    monkeypatch.setattr(precision_trial, "matmul_rates", lambda *_, **__: gflops)
+    monkeypatch.setattr(precision_trial, "matmul_gflops", lambda *_, **__: gflops)
     monkeypatch.setattr(precision_trial, "gradient_errors", lambda *_, **__: (errors, 0.05))
     monkeypatch.setattr(precision_trial, "timings", lambda *_, **__: (seconds, False))
     with sgd(mlp(), mean_loss, "auto", run_dir=tmp_path / "run") as stepper:

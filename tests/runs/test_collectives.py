@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import finish, kinds, mlp, poisoned, regression, sgd, sum_loss, torchrun
+from support import event_kinds, finish, mlp, poisoned, regression, sgd, sum_loss, torchrun
 from torch import nn
 
 from halfstep import Examples, Loss, TrainingError
@@ -118,7 +118,7 @@ def record_second_step(recorder, batches, loss_fn=sum_loss, precision="fp32"):
     )
     stepper.step(regression())
     current_loss = loss_fn
-    return recorder.during(lambda: kinds(stepper.step(*batches)))
+    return recorder.during(lambda: event_kinds(stepper.step(*batches)))
 
 
 def run_until_rolled_back(folder):
@@ -129,7 +129,7 @@ def run_until_rolled_back(folder):
     seen_kinds = []
     with sgd(nn.Linear(8, 1), sum_loss, "fp16", lr=4.0, run_dir=folder, rollbacks=9) as stepper:
         for batches in stepper.batches(examples, batch_seconds=20, steps=16, save_every_steps=2):
-            seen_kinds += kinds(stepper.step(*batches))
+            seen_kinds += event_kinds(stepper.step(*batches))
     return seen_kinds
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import job
 import pytest
-from support import ROOT, assert_same_weights, finish, last_weights, lines, start, torchrun
+from support import ROOT, assert_same_weights, finish, last_weights, read_jsonl, start, torchrun
 
 # With the same micro-batches, any number of processes makes the same updates.
 FIXED_MICRO_BATCHES = {"loop": {"max_duration": 4}}
@@ -93,9 +93,11 @@ def test_an_epoch_has_each_example_once_and_work_for_every_rank(runs):
     ("name", "kind"), [("nan", "data"), ("memory", "memory"), ("overflow", "overflow")]
 )
 def test_a_fault_on_rank_1_alone_is_recovered_from_together(runs, name, kind):
-    events = lines(runs / name / "events.jsonl")
+    events = read_jsonl(runs / name / "events.jsonl")
     assert [event["kind"] for event in events if event["step"] == 2] == [kind]
-    assert [line["step"] for line in lines(runs / name / "metrics.jsonl")] == list(range(1, 13))
+    assert [line["step"] for line in read_jsonl(runs / name / "metrics.jsonl")] == list(
+        range(1, 13)
+    )
 
 
 def test_a_timed_save_is_made_although_one_rank_sleeps_through_it(runs):

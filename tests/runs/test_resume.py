@@ -15,9 +15,9 @@ from support import (
     assert_same_weights,
     finish,
     last_weights,
-    lines,
     mean_loss,
     mlp,
+    read_jsonl,
     regression,
     sgd,
     snapshot,
@@ -45,7 +45,7 @@ def steps_saved(run):
 
 
 def untimed_events(run):
-    return [event for event in lines(run / "events.jsonl") if event["kind"] != "speed"]
+    return [event for event in read_jsonl(run / "events.jsonl") if event["kind"] != "speed"]
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +121,7 @@ def test_a_run_whose_only_checkpoint_is_damaged_does_not_start_over(tmp_path):
     (tmp_path / "checkpoints/step-00000002/state.json").write_text("")
     with pytest.raises(UsageError, match="Every checkpoint"):
         job.train(tmp_path)
-    assert len(lines(tmp_path / "metrics.jsonl")) == 2
+    assert len(read_jsonl(tmp_path / "metrics.jsonl")) == 2
 
 
 def test_a_full_disk_destroys_nothing(tmp_path):
@@ -136,7 +136,7 @@ def test_a_full_disk_destroys_nothing(tmp_path):
             job.train(run, width=128)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, (soft_limit, hard_limit))
-    assert len(lines(run / "metrics.jsonl")) == 12
+    assert len(read_jsonl(run / "metrics.jsonl")) == 12
     assert "training goes on" in untimed_events(run)[0]["message"]
     names = sorted(path.name for path in (run / "checkpoints").iterdir())
     assert names == ["step-00000003", "step-00000006"]
@@ -155,7 +155,7 @@ def test_log_lines_wait_out_a_full_disk(tmp_path, monkeypatch):
         patch.setattr(type(tmp_path), "open", disk_full)
         assert stepper.step(regression()).applied
     stepper.step(regression())
-    assert [line["step"] for line in lines(tmp_path / "metrics.jsonl")] == [1, 2, 3]
+    assert [line["step"] for line in read_jsonl(tmp_path / "metrics.jsonl")] == [1, 2, 3]
 
 
 def test_a_kill_while_replacing_a_checkpoint_loses_nothing(tmp_path):
@@ -197,7 +197,7 @@ def test_a_change_is_refused_by_name_or_applied_on_request(tmp_path, change, cau
     stepper, _ = job.train(tmp_path, accept_changes=True, **change)
     assert stepper.steps == 12
     assert [event["kind"] for event in untimed_events(tmp_path)] == ["change"]
-    assert lines(tmp_path / "metrics.jsonl")[-1]["lr"] == change.get("lr", 0.01)
+    assert read_jsonl(tmp_path / "metrics.jsonl")[-1]["lr"] == change.get("lr", 0.01)
     stepper, _ = job.train(tmp_path, steps=13, **change)  # it need not be accepted again
     assert stepper.steps == 13
 
@@ -237,7 +237,7 @@ def test_a_second_run_on_one_folder_is_refused(tmp_path):
         wait_for_step(first, tmp_path, 1)
         with pytest.raises(UsageError, match="in use by another run"):
             job.train(tmp_path)
-        assert len(lines(tmp_path / "metrics.jsonl")) == 1
+        assert len(read_jsonl(tmp_path / "metrics.jsonl")) == 1
     finally:
         first.kill()
         first.communicate()

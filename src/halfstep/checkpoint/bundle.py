@@ -29,7 +29,7 @@ _REPLACED = ".old"  # holds the previous bundle until the new one has taken its 
 _READ_AND_WRITE_BITS = 0o666
 
 
-class Damaged(Exception):
+class DamagedError(Exception):
     """A file of the bundle is missing, or is not as it was written."""
 
 
@@ -109,7 +109,7 @@ def _clean_up(hidden: Path) -> None:
 def read(folder: Path, only: tuple[str, ...] | None = None) -> Bundle:
     """Read the bundle, with all of its tensor files or ``only`` those with the given stems.
 
-    It raises ``Damaged`` if something that it reads is missing or fails its checksum.
+    It raises ``DamagedError`` if something that it reads is missing or fails its checksum.
     """
     try:
         document = _read_state_file(folder)
@@ -120,7 +120,7 @@ def read(folder: Path, only: tuple[str, ...] | None = None) -> Bundle:
                 tensors[path.stem] = _read_tensor_file(path, checksum)
     except OSError as error:
         if error.errno == errno.EIO:
-            raise Damaged("the disk cannot read it") from None
+            raise DamagedError("the disk cannot read it") from None
         raise UsageError(f"Cannot read {folder}: {error.strerror or error}.") from None
     return Bundle(document["state"], tensors)
 
@@ -129,24 +129,24 @@ def _read_state_file(folder: Path) -> dict[str, Any]:
     try:
         document = json.loads((folder / STATE_FILE).read_bytes())
     except FileNotFoundError:
-        raise Damaged(f"{STATE_FILE} is missing") from None
+        raise DamagedError(f"{STATE_FILE} is missing") from None
     except ValueError:
-        raise Damaged(f"{STATE_FILE} is cut short or garbled") from None
+        raise DamagedError(f"{STATE_FILE} is cut short or garbled") from None
     if not isinstance(document, dict) or "format" not in document:
-        raise Damaged(f"{STATE_FILE} names no format")
+        raise DamagedError(f"{STATE_FILE} names no format")
     # The format comes first, since a later one may take its checksum in another way.
     if isinstance(document["format"], int):
         require_format(folder, document["format"], FORMAT)
     if document.get("sha256") != _document_checksum(document):
-        raise Damaged(f"{STATE_FILE} fails its checksum")
+        raise DamagedError(f"{STATE_FILE} fails its checksum")
     return document
 
 
 def _read_tensor_file(path: Path, checksum: str) -> Tensors:
     if not path.is_file():
-        raise Damaged(f"{path.name} is missing")
+        raise DamagedError(f"{path.name} is missing")
     if _file_checksum(path) != checksum:
-        raise Damaged(f"{path.name} fails its checksum")
+        raise DamagedError(f"{path.name} fails its checksum")
     # Copies, because the loaded tensors map a file that is due to be pruned.
     return {key: tensor.clone() for key, tensor in load_file(path).items()}
 

@@ -16,7 +16,7 @@ BEST = "best"
 """The folder, in a finished run, that holds the weights which scored best."""
 
 
-class Store:
+class CheckpointStore:
     """The checkpoints of one run, one bundle for each saved step."""
 
     def __init__(self, run_dir: Path) -> None:
@@ -33,7 +33,7 @@ class Store:
         matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(match[1]) for match in matches if match)
 
-    def sound(
+    def intact(
         self, on_damage: Callable[[int, str], None], only: tuple[str, ...] | None = None
     ) -> Iterator[tuple[int, Bundle]]:
         """Yield the step and content of each checkpoint that passes its checksums, newest first.
@@ -44,7 +44,7 @@ class Store:
         for step in reversed(self.steps()):
             try:
                 yield step, bundle.read(self.path(step), only)
-            except bundle.Damaged as damage:
+            except bundle.DamagedError as damage:
                 on_damage(step, str(damage))
 
     def newest(self) -> tuple[Bundle | None, dict[int, str]]:
@@ -53,7 +53,7 @@ class Store:
         It also returns what is wrong with each newer one, by step.
         """
         damaged: dict[int, str] = {}
-        for _step, checkpoint in self.sound(on_damage=damaged.__setitem__):
+        for _step, checkpoint in self.intact(on_damage=damaged.__setitem__):
             return checkpoint, damaged
         if damaged:
             causes = "; ".join(
@@ -74,15 +74,15 @@ class Store:
         rename(self.path(step), target)
 
     def save(
-        self, step: int, content: Bundle, keep: Collection[int], first: Callable[[], None]
+        self, step: int, content: Bundle, keep: Collection[int], before_writing: Callable[[], None]
     ) -> None:
-        """Start writing a checkpoint in the background. The writing thread calls ``first`` before.
+        """Start writing a checkpoint in a background thread, which first calls ``before_writing``.
 
         Older checkpoints are pruned only once this one is safe, and never the steps in ``keep``.
         """
 
         def write_and_prune() -> None:
-            first()
+            before_writing()
             bundle.write(self.path(step), content)
             self._prune(keep)
 

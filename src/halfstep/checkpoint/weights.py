@@ -11,7 +11,7 @@ from halfstep.checkpoint.codec import Tensors, host_copy
 _MAX_PROBLEMS_NAMED = 3
 
 
-def of(model: nn.Module) -> Tensors:
+def host_copies(model: nn.Module) -> Tensors:
     """Copy the state dict's tensors to the host. Tied weights are stored under each name."""
     return {key: host_copy(tensor) for key, tensor in _state_tensors(model).items()}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.cli import grammar
-from halfstep.runtime.errors import UsageError, unknown
+from halfstep.runtime.errors import UsageError, unknown_name_error
 from halfstep.runtime.flags import Flag
 
 
@@ -26,7 +26,7 @@ def words_from(declarations: Mapping[str, Flag], words: Sequence[str]) -> list[s
     for key, value in _read(path, scanned.value_of("--encoding")).items():
         flag = by_key.get(key.replace("_", "-"))
         if flag is None:
-            raise unknown(f"setting for {path} named", key, sorted(by_key))
+            raise unknown_name_error(f"setting for {path} named", key, sorted(by_key))
         if flag.spelling not in scanned.values and value is not False:
             more_words += [flag.spelling, *_value_words(flag, value, path.parent)]
     return more_words

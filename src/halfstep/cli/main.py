@@ -26,9 +26,9 @@ from halfstep.commands.study import Study
 from halfstep.commands.train import Train
 from halfstep.commands.transcribe import Transcribe
 from halfstep.commands.vocode import Vocode
-from halfstep.runtime.errors import TrainingError, UsageError, unknown
+from halfstep.runtime.errors import TrainingError, UsageError, unknown_name_error
 from halfstep.runtime.system import shell
-from halfstep.runtime.system.console import is_first_process, write_any_text
+from halfstep.runtime.system.console import configure_output_encoding, is_main_process
 from halfstep.runtime.version import VERSION
 
 _IN_ORDER: tuple[type[Command], ...] = (
@@ -66,9 +66,9 @@ _SIGPIPE = 141
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command line, by default the process's. A failure exits with its status."""
-    write_any_text()
+    configure_output_encoding()
     try:
-        _run(shell.expanded(sys.argv[1:]) if arguments is None else arguments)
+        _run(shell.expand_wildcards(sys.argv[1:]) if arguments is None else arguments)
     except UsageError as error:
         _fail(error, _USAGE_MISTAKE)
     except TrainingError as error:
@@ -91,7 +91,7 @@ def _run(arguments: Sequence[str]) -> None:
         return
     name, *words = arguments
     if name not in COMMANDS:
-        raise unknown("command", name, COMMANDS)
+        raise unknown_name_error("command", name, COMMANDS)
     command, invocation = parse(COMMANDS[name], words)
     command.run(invocation)
 
@@ -111,7 +111,7 @@ def _overview() -> str:
 
 
 def _fail(message: object, status: int) -> NoReturn:
-    if not is_first_process():
+    if not is_main_process():
         time.sleep(3)  # rank 0 most often has the same to say, and the launcher then ends us
     print(f"halfstep: {message}", file=sys.stderr, flush=True)
     sys.exit(status)

@@ -34,7 +34,7 @@ class Check(JsonFlag, Command):
     def run(self, invocation: Invocation) -> None:
         """Read every utterance of every split, and print the summary or the listing."""
         from halfstep.data.corpus.check import check
-        from halfstep.data.corpus.utterance import say_problems
+        from halfstep.data.corpus.records import say_problems
 
         options = invocation.run_options()
         require(options.data, "the data to check: a corpus folder, or a list")

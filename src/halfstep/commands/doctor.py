@@ -45,7 +45,8 @@ def _first_micro_batches(recipe: "Recipe", options: RunOptions) -> Iterator[obje
     """Size the micro-batches, and give an iterator that loads the first one of each step."""
     from halfstep.data.batching.plan import EpochPlan, MicroBatcher
     from halfstep.engine.autotune.batch_size import CPU_MAX_DURATION, find_max_duration
-    from halfstep.engine.step.runner import PassConfig, Runner
+    from halfstep.engine.step.pass_config import PassConfig
+    from halfstep.engine.step.runner import Runner
 
     seed = 0
     epoch = 0

@@ -18,7 +18,7 @@ from halfstep.recipes.common.options import SearchOptions
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.flags import flag
 from halfstep.runtime.system import files
-from halfstep.runtime.system.console import is_first_process, say
+from halfstep.runtime.system.console import is_main_process, say
 
 if TYPE_CHECKING:
     from halfstep.recipes.capabilities import Recogniser
@@ -109,11 +109,13 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
         say(f"Recognised {assessment.speed:.0f} s of audio a second.")
         scores = assessment.scores(self.nbest)
         if self.against:
-            other_search = searching.usable_part(search, registry.spec(other_recipe).loaded)
+            other_search = searching.supported_search_options(
+                search, registry.spec(other_recipe).loaded
+            )
             other = assess(self.against, options, corpus, other_search)
-            scores["against"] = {"model": str(self.against)} | assessment.against(other)
+            scores["against"] = {"model": str(self.against)} | assessment.compare_with(other)
         print_scores(scores, self.json)
-        if self.errors and is_first_process():
+        if self.errors and is_main_process():
             content = assessment.aligned_errors().encode(errors="replace")
             files.write_output(self.errors, content, "--errors")
 

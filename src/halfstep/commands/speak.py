@@ -42,7 +42,7 @@ class Speak(SeedFlag, ModelCommand):
         """Speak the text, write the file, and print its path and length."""
         import torch
 
-        from halfstep.data.features.waveform import wav_bytes
+        from halfstep.data.audio.writing import wav_bytes
         from halfstep.recipes import loading
         from halfstep.recipes.capabilities import Synthesizer
         from halfstep.recipes.common.synthesis import MelSynthesizer
@@ -89,7 +89,7 @@ class Speak(SeedFlag, ModelCommand):
         if self.vocoder is None:
             return
         vocoder = loading.load(self.vocoder, Vocoder, RunOptions(device=device))
-        mels.require_alike(
+        mels.require_same_settings(
             synthesizer.mel_settings,
             vocoder.mel_settings,
             names=f"{self.model} and {self.vocoder}",

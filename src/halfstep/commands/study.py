@@ -20,7 +20,7 @@ from halfstep.runtime.system import files
 from halfstep.runtime.system.console import say, table
 
 if TYPE_CHECKING:
-    from halfstep.data.corpus.utterance import Corpus
+    from halfstep.data.corpus.records import Corpus
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from halfstep.runtime.flags import argument, flag
 from halfstep.runtime.system import files
 
 if TYPE_CHECKING:
-    from halfstep.decoding.words import Guess
+    from halfstep.decoding.words import NBestEntry
 
 _SUFFIXES = {"text": ".txt", "words": ".tsv", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
 
@@ -43,7 +43,9 @@ class Transcribe(SearchOptions, ModelCommand):
         require(self.audio, "at least one audio file")
         if self.format in ("srt", "vtt") and len(self.audio) > 1 and not self.out:
             raise UsageError("Subtitles of several recordings need a file each. Give --out FOLDER.")
-        outputs = files.outputs_in(self.out, self.audio, _SUFFIXES[self.format]) if self.out else {}
+        outputs = (
+            files.output_paths(self.out, self.audio, _SUFFIXES[self.format]) if self.out else {}
+        )
         if self.nbest and self.format not in ("text", "json"):
             raise UsageError("An n-best list needs --format text or json.")
 
@@ -71,11 +73,11 @@ class Transcribe(SearchOptions, ModelCommand):
 
         for_each(self.audio, "transcribe", transcribe)
 
-    def _render(self, name: str, guesses: "list[Guess]") -> str:
-        from halfstep.decoding.words import render, render_guesses, text_of
+    def _render(self, name: str, guesses: "list[NBestEntry]") -> str:
+        from halfstep.decoding.words import render, render_nbest, text_of
 
         if self.nbest:
-            return render_guesses(name, guesses, self.format)
+            return render_nbest(name, guesses, self.format)
         if self.out and self.format == "text":  # the file's name already says whose text it is
             return f"{text_of(guesses[0].words)}\n"
         return render(name, guesses[0].words, self.format)

@@ -27,7 +27,7 @@ class Vocode(SeedFlag, ModelCommand):
         """Vocode each file, and print the path and length of its result."""
         import torch
 
-        from halfstep.data.features.waveform import wav_bytes
+        from halfstep.data.audio.writing import wav_bytes
         from halfstep.recipes import loading
         from halfstep.recipes.capabilities import Vocoder
 

@@ -71,7 +71,7 @@ class _Path(NamedTuple):
     acoustic: float
 
 
-class Search:
+class BeamSearch:
     """A lexicon-constrained beam search, with optional rescoring by a second language model.
 
     ``spellings`` pairs each word that can be recognised with each of its sequences of classes.

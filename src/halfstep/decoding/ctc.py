@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from halfstep.decoding.words import Word, from_pieces
+from halfstep.decoding.words import Word, from_tokens
 
 
 def words(path: Iterable[int], spellings: Sequence[str], frame_seconds: float) -> list[Word]:
@@ -14,7 +14,7 @@ def words(path: Iterable[int], spellings: Sequence[str], frame_seconds: float) -
         end = start + len(list(run))
         tokens.append(Word(spellings[label], start=start * frame_seconds, end=end * frame_seconds))
         start = end
-    return from_pieces(tokens)
+    return from_tokens(tokens)
 
 
 def frames_needed(labels: Sequence[object]) -> int:

@@ -35,7 +35,7 @@ def _silenced() -> Iterator[None]:
         os.close(saved)
 
 
-class Refused(Exception):
+class KenLMError(Exception):
     """KenLM cannot read a file, for this reason."""
 
 
@@ -61,7 +61,7 @@ class LanguageModel:
                 dictionary = flashlight("dictionary").Dictionary(words)
                 self.kenlm = flashlight("decoder.kenlm").KenLM(str(path), dictionary)
         except RuntimeError as error:
-            raise Refused(_reason(error)) from None
+            raise KenLMError(_reason(error)) from None
 
         no_context = self.kenlm.start(True)  # False would start with <s>
         self.unigrams = [self.kenlm.score(no_context, number)[1] for number in range(len(words))]

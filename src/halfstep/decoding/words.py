@@ -22,7 +22,7 @@ class Word:
 
 
 @dataclass(frozen=True)
-class Guess:
+class NBestEntry:
     """An entry of an n-best list."""
 
     words: tuple[Word, ...]
@@ -34,11 +34,11 @@ def text_of(words: Iterable[Word]) -> str:
     return " ".join(word.text for word in words)
 
 
-def from_pieces(pieces: Iterable[Word]) -> list[Word]:
+def from_tokens(tokens: Iterable[Word]) -> list[Word]:
     """Join timed tokens into words. White space in the tokens' text separates the words."""
     words: list[Word] = []
     continues_word = False
-    for token in pieces:
+    for token in tokens:
         if not token.text:
             continue
         if token.text[0].isspace():
@@ -66,7 +66,7 @@ def render(name: str, words: Sequence[Word], form: str) -> str:
     return _srt(words)
 
 
-def render_guesses(name: str, guesses: Sequence[Guess], form: str) -> str:
+def render_nbest(name: str, guesses: Sequence[NBestEntry], form: str) -> str:
     """Format an n-best list as ``text``, with a line for each entry, or as ``json``."""
     if form == "text":
         return "".join(

@@ -18,9 +18,9 @@ from halfstep.logs.progress import Progress
 from halfstep.report.live import LiveReport
 from halfstep.report.summary import Summary
 from halfstep.runtime import distributed
-from halfstep.runtime.system.console import is_first_process, say
+from halfstep.runtime.system.console import is_main_process, say
 
-_VALIDATE_WITHIN_STEPS = (50, 2000)
+_VALIDATION_INTERVAL_LIMITS = (50, 2000)
 """A run validates once an epoch, but with no fewer and no more steps than these in between."""
 
 _MAX_DEFAULT_WORKERS = 4
@@ -62,11 +62,11 @@ def fit(recipe: Recipe, options: RunOptions, on_start: Callable[[], None]) -> di
             until=stops_early,
         )
         on_start()
-        writable_dir = run_dir if is_first_process() else None
+        writable_dir = run_dir if is_main_process() else None
         with LiveReport(writable_dir, _summary(recipe, plan.total_steps)) as page:
             board = Board(writable_dir, stepper.steps)
             validator = Validator(recipe, stepper, board, page, plan.total_steps)
-            before = distributed.current().gather(scores_before_training(run_dir))[0]
+            before = distributed.current().all_gather(scores_before_training(run_dir))[0]
             if recipe.scores_first and stepper.steps == 0 and not before:
                 before = validator.validate_and_log()
 
@@ -76,13 +76,13 @@ def fit(recipe: Recipe, options: RunOptions, on_start: Callable[[], None]) -> di
                 Progress(stepper.steps, plan.total_steps) as progress,
             ):
                 _train(batches, plan, validator, progress)
-            progress.say_phases()
+            progress.print_time_by_phase()
             if stops_early():
                 say(f"Stopped early at step {stepper.steps}: validation has stopped improving.")
 
             with page.validating():
                 after = keep_best(recipe, run_dir, stepper.scores)
-            page.finished(after, early=stops_early())
+            page.finish(after, early=stops_early())
 
     if before and after and after[recipe.objective] > before[recipe.objective]:
         say("The model validates worse than before training. Try a lower --lr, or more data.")
@@ -101,7 +101,7 @@ def _train(
         report = stepper.step(*micro_batches)
         if report.applied:
             figures = {"loss": report.loss, "lr": report.lr, "grad_norm": report.grad_norm}
-            validator.board.add(report.step, "train", figures)
+            validator.board.add_scalars(report.step, "train", figures)
             progress.update(
                 report.step,
                 report.loss,
@@ -112,7 +112,7 @@ def _train(
             )
             if report.step % plan.validate_every_steps == 0 or report.step == plan.total_steps:
                 validator.validate_and_save()
-        validator.page.stepped(report.padding_share)
+        validator.page.after_step(report.padding_share)
 
     validated_steps = [step for step, _ in stepper.scores]
     if stepper.steps not in validated_steps:  # skipped batches have shortened the epochs
@@ -130,7 +130,7 @@ def _plan(recipe: Recipe, options: RunOptions) -> _RunPlan:
         step_limits.append(options.steps)
     if epochs:
         step_limits.append(epochs * epoch_steps)
-    fewest_steps, most_steps = _VALIDATE_WITHIN_STEPS
+    fewest_steps, most_steps = _VALIDATION_INTERVAL_LIMITS
     interval = max(epoch_steps, fewest_steps, recipe.validate_every_steps or 0)
     return _RunPlan(
         batch_seconds=batch_seconds,

@@ -103,8 +103,8 @@ class Stepper:
         updater = Updater(runner.trainable, scheduler, clip_norm)
         widened_count = formats.to_master_weights(model, optimizer)
 
-        seeds = world.gather(torch.initial_seed() if seed is None else seed)
-        device_names = world.gather(hardware.device_name(runner.device))
+        seeds = world.all_gather(torch.initial_seed() if seed is None else seed)
+        device_names = world.all_gather(hardware.device_name(runner.device))
         requested = State(
             seed=seeds[0],
             precision=None if precision == "auto" else precision,

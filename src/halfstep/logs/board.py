@@ -26,7 +26,7 @@ class Board:
         self._folder = folder
         self._writer = None if folder is None else _open_writer(folder, resumed_at)
 
-    def add(self, step: int, group: str, values: Mapping[str, float]) -> None:
+    def add_scalars(self, step: int, group: str, values: Mapping[str, float]) -> None:
         """Add a point to the curve ``group/name`` of each named value."""
         if self._writer is None:
             return
@@ -34,7 +34,7 @@ class Board:
             for name, value in values.items():
                 self._writer.add_scalar(f"{group}/{name}", value, step)
 
-    def show(self, step: int, files: Mapping[str, bytes]) -> None:
+    def add_samples(self, step: int, files: Mapping[str, bytes]) -> None:
         """Save a validation's files by name, and show its PNG and WAV files in TensorBoard."""
         if self._folder is None:
             return

@@ -36,12 +36,12 @@ class Event:
         return f"Step {self.step}: {self.message}" if self.step else self.message
 
 
-def strict(value: Any) -> Any:
+def json_safe(value: Any) -> Any:
     """Replace NaN and infinities by ``None`` at any depth, since JSON has no words for them."""
     if isinstance(value, dict):
-        return {key: strict(part) for key, part in value.items()}
+        return {key: json_safe(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return [strict(part) for part in value]
+        return [json_safe(part) for part in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value
@@ -77,11 +77,11 @@ class Journal:
         # By log, the lines that could not be written yet, as on a full disk.
         self._unwritten = {METRICS: b"", EVENTS: b""}
 
-    def metrics(self, line: dict[str, Any]) -> None:
+    def log_metrics(self, line: dict[str, Any]) -> None:
         """Append a line to ``metrics.jsonl``."""
         self._append(METRICS, line)
 
-    def event(self, event: Event, quietly: bool = False) -> None:
+    def log_event(self, event: Event, quietly: bool = False) -> None:
         """Append the event to ``events.jsonl``, and print it unless ``quietly`` is set."""
         if not quietly:
             say(str(event))
@@ -102,7 +102,7 @@ class Journal:
             path.touch()  # a run without any event has the file too
             sync(path)
 
-    def cut_back(self, sizes: dict[str, int]) -> None:
+    def truncate(self, sizes: dict[str, int]) -> None:
         """Truncate each named log to its last whole line within the given size."""
         if self._folder is None:
             return
@@ -118,7 +118,7 @@ class Journal:
         path = self._folder / name
         has_failed_before = bool(self._unwritten[name])
         size_before = self._size(name)
-        self._unwritten[name] += json.dumps(strict(line), default=str).encode() + b"\n"
+        self._unwritten[name] += json.dumps(json_safe(line), default=str).encode() + b"\n"
         try:
             with path.open("ab") as file:
                 file.write(self._unwritten[name])

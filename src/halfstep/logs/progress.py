@@ -59,10 +59,10 @@ class Progress:
         loss: float,
         audio_seconds: float,
         seconds: float,
-        by: Mapping[str, float],
+        phase_seconds: Mapping[str, float],
         padding_share: float | None,
     ) -> None:
-        """Count a step that took ``seconds``, which ``by`` divides by phase, and show it."""
+        """Count a step that took ``seconds``, divided as in ``phase_seconds``, and show it."""
         now = time.monotonic()
         is_first_step = self._steps == 0
         if is_first_step:
@@ -71,7 +71,7 @@ class Progress:
         self._seconds += seconds
         self._audio_seconds += audio_seconds
         self._padding_shares += padding_share or 0
-        self._phase_seconds.update(by)
+        self._phase_seconds.update(phase_seconds)
         window = min(self._steps, _LOSS_SMOOTHING_STEPS)
         self._smoothed_loss += (loss - self._smoothed_loss) / window
 
@@ -82,7 +82,7 @@ class Progress:
             self._last_line_at = now
             say(line)
 
-    def say_phases(self) -> None:
+    def print_time_by_phase(self) -> None:
         """Print how the time of a mean step divides among its phases, and the share of padding."""
         if not self._steps:
             return

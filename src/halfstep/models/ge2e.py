@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.ops.recurrent.layer import run_rnn
-from halfstep.ops.recurrent.steps import Steps
+from halfstep.ops.recurrent.steps import PackedSteps
 from halfstep.runtime.cuda.transfer import send
 from halfstep.runtime.trees import widen
 
@@ -40,7 +40,7 @@ class SpeakerEncoderConfig:
     """Whether the embedding comes from the last step's output or from the mean of all."""
 
 
-def unit(x: Tensor) -> Tensor:
+def l2_normalise(x: Tensor) -> Tensor:
     """Scale the vectors along the last dimension to a length of 1."""
     normalised: Tensor = x / (torch.linalg.vector_norm(x, dim=-1, keepdim=True) + 1e-5)
     return normalised
@@ -52,8 +52,7 @@ class SpeakerEncoder(nn.Module):
     def __init__(self, config: SpeakerEncoderConfig, bands: int) -> None:
         super().__init__()
         self.config = config
-        self.shape = config
-        self.plain = False
+        self.use_reference = False
         """Whether to run the reference implementation, which is PyTorch's LSTM."""
         self.similarity_weight = nn.Parameter(torch.tensor([10.0]))
         self.similarity_bias = nn.Parameter(torch.tensor([-5.0]))
@@ -71,17 +70,17 @@ class SpeakerEncoder(nn.Module):
         stacked = self.config.stacked_frames
         lengths = lengths or [frames] * batch
         step_counts = [length // stacked for length in lengths]
-        steps = Steps(step_counts, mels.device)
+        steps = PackedSteps(step_counts, mels.device)
         time = frames // stacked
         x = steps.pack(x[:, : time * stacked].reshape(batch, time, -1))
-        x = steps.pad(run_rnn(self.lstm, x, steps, self.plain))
+        x = steps.pad(run_rnn(self.lstm, x, steps, self.use_reference))
 
         ends = send(torch.tensor(step_counts), x.device)
         if self.config.pools == "mean":
             mean_output = x.sum(1) / ends[:, None]
-            return unit(widen(self.linear(mean_output)))
+            return l2_normalise(widen(self.linear(mean_output)))
         last_output = x[torch.arange(batch, device=x.device), ends - 1]
-        return unit(widen(self.linear(last_output).relu()))
+        return l2_normalise(widen(self.linear(last_output).relu()))
 
     def similarity(self, embeddings: Tensor, share: float = 1.0) -> Tensor:
         """Score each of ``embeddings (speakers, utterances, width)`` against each centroid.
@@ -93,9 +92,9 @@ class SpeakerEncoder(nn.Module):
         speakers, utterances, _ = embeddings.shape
         with torch.autocast(embeddings.device.type, enabled=False):
             sums = embeddings.sum(1, keepdim=True)
-            centroids = unit(sums[:, 0] / utterances)
+            centroids = l2_normalise(sums[:, 0] / utterances)
             cosines = embeddings @ centroids.T
-            own_centroids = unit((sums - embeddings) / (utterances - 1))
+            own_centroids = l2_normalise((sums - embeddings) / (utterances - 1))
             own_cosines = (embeddings * own_centroids).sum(2, keepdim=True)
             is_own = torch.eye(speakers, dtype=torch.bool, device=embeddings.device)[:, None]
             weight = _scale_gradient(self.similarity_weight, _SIMILARITY_GRADIENT_SCALE * share)

@@ -70,7 +70,7 @@ class Whisper(nn.Module):
         self.proj_out = hf_model.proj_out
         self.config = hf_model.config
         self.sinks = list(sinks)
-        self.sampled: int | None = _SILENCE_SAMPLES
+        self.silence_samples: int | None = _SILENCE_SAMPLES
         """How many positions represent the silence. ``None`` takes them all."""
 
     def forward(self, mels: Tensor, tokens: Tensor, scored: Tensor) -> Tensor:
@@ -122,13 +122,13 @@ class Whisper(nn.Module):
     def _select_positions(self, speech_length: int, window: int) -> _Selection:
         """Keep the speech, the sinks and the window's edge, and sample the other silence evenly."""
         whole_window = _Selection(np.arange(window), weights=None)
-        if not self.sampled:
+        if not self.silence_samples:
             return whole_window
         is_kept = np.arange(window) < speech_length
         is_kept[[*self.sinks, -1]] = True
         kept = np.flatnonzero(is_kept)
         silence = np.flatnonzero(~is_kept)
-        length = math.ceil((len(kept) + self.sampled) / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
+        length = math.ceil((len(kept) + self.silence_samples) / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
         count = length - len(kept)
         if len(silence) < 2 * count:
             return whole_window

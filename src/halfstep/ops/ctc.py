@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.runtime.cuda.graphs import Tensors, in_chunks, scan
-from halfstep.runtime.cuda.shapes import rounded
+from halfstep.runtime.cuda.graphs import Tensors, round_up_to_chunks, scan
+from halfstep.runtime.cuda.shapes import bucketed_size
 from halfstep.runtime.cuda.transfer import send
 from halfstep.runtime.fast_paths import FastPath
 from halfstep.runtime.trees import widen
@@ -67,12 +67,12 @@ def _graphed_losses(
     ends = torch.tensor([frames, [2 * count for count in counts]])
     frame_counts, last_states = send(ends, device)[:, :, None]  # each (batch, 1)
 
-    states = torch.arange(rounded(2 * most_labels + 1, _STATE_MULTIPLE), device=device)
+    states = torch.arange(bucketed_size(2 * most_labels + 1, _STATE_MULTIPLE), device=device)
     state_classes = states.new_full((batch, len(states)), blank)
     state_classes[:, 1 : 2 * most_labels : 2].copy_(send(labels, device)[:, :most_labels])
     state_classes.masked_fill_(states > last_states, blank)
 
-    padded_time = in_chunks(time + 1)
+    padded_time = round_up_to_chunks(time + 1)
     emissions = log_probs.gather(2, state_classes[:, None].expand(-1, time, -1))
     emissions = widen(emissions).transpose(0, 1)  # (time, batch, states)
     is_real_frame = torch.arange(padded_time, device=device)[:, None, None] < frame_counts
@@ -121,7 +121,7 @@ class _ForwardBackward(torch.autograd.Function):
     def forward(ctx: Any, emissions: Tensor, state_classes: Tensor, final_scores: Tensor) -> Tensor:
         """Run both recursions, and save the posteriors."""
         batch, states = state_classes.shape
-        more_rows = (0, 0, 0, rounded(2 * batch, _ROW_MULTIPLE) - 2 * batch)
+        more_rows = (0, 0, 0, bucketed_size(2 * batch, _ROW_MULTIPLE) - 2 * batch)
         state_classes = torch.cat([state_classes, state_classes.flip(1)])
         # A blank can be skipped between two different labels only.
         skip_scores = _log_mask(state_classes != state_classes.roll(2, 1), like=emissions)

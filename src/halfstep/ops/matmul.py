@@ -33,7 +33,7 @@ class PackedMatmul:
         )
         self._computes_in_fp32 = False
         if weight.is_cpu and weight.dtype in HALF_TYPES:
-            has_half_kernel = self._is_packed and processor().multiplies(weight.dtype)
+            has_half_kernel = self._is_packed and processor().has_matmul_instructions(weight.dtype)
             self._computes_in_fp32 = not has_half_kernel
 
         weight = weight.detach()

@@ -24,8 +24,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.ops.dtypes import at_least_fp32
-from halfstep.runtime.cuda.graphs import Tensors, in_chunks, scan
-from halfstep.runtime.cuda.shapes import rounded
+from halfstep.runtime.cuda.graphs import Tensors, round_up_to_chunks, scan
+from halfstep.runtime.cuda.shapes import bucketed_size
 from halfstep.runtime.cuda.transfer import send
 from halfstep.runtime.fast_paths import FastPath
 
@@ -74,8 +74,8 @@ def mmi_losses(
     scores = log_probs.to(dtype)
     if GRAPHED.is_on:
         time = scores.shape[1]
-        more_rows = rounded(batch, _BATCH_MULTIPLE) - batch
-        scores = F.pad(scores, (0, 0, 0, in_chunks(time) - time, 0, more_rows))
+        more_rows = bucketed_size(batch, _BATCH_MULTIPLE) - batch
+        scores = F.pad(scores, (0, 0, 0, round_up_to_chunks(time) - time, 0, more_rows))
         graphs = _pad_graphs(graphs, more_rows)
         frames = list(frames) + [1] * more_rows
     losses: Tensor = _MmiLoss.apply(scores, frames, graphs, bigram.to(dtype), 1 - ctc_weight)  # type: ignore[no-untyped-call]
@@ -84,7 +84,7 @@ def mmi_losses(
 
 def _pad_graphs(graphs: Graphs, more_rows: int) -> Graphs:
     nodes = graphs.phones.shape[1]
-    more_nodes = rounded(nodes, _NODE_MULTIPLE) - nodes
+    more_nodes = bucketed_size(nodes, _NODE_MULTIPLE) - nodes
     return Graphs(
         neighbours=F.pad(graphs.neighbours, (0, more_nodes, 0, 0, 0, 0, 0, more_rows), value=-1),
         phones=F.pad(graphs.phones, (0, more_nodes, 0, more_rows)),

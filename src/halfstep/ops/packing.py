@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.runtime.cuda.shapes import rounded
+from halfstep.runtime.cuda.shapes import bucketed_size
 from halfstep.runtime.cuda.transfer import send
 
 _ROUNDED_ON = {"cuda", "meta"}
@@ -25,7 +25,7 @@ class Packing:
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         is_rounded = device.type in _ROUNDED_ON
         self.batch = len(lengths)
-        self.time = rounded(max(lengths), _TIME_MULTIPLE) if is_rounded else max(lengths)
+        self.time = bucketed_size(max(lengths), _TIME_MULTIPLE) if is_rounded else max(lengths)
         is_real = np.arange(self.time) < np.asarray(lengths)[:, None]
         self.is_dense = bool(is_real.all()) and not is_rounded
         """Whether packing is only a reshape. Never on a GPU, which has one less case to compile."""

@@ -90,7 +90,7 @@ def _choose_rules(model: nn.Module, half: torch.dtype | None, tf32: bool) -> _Ma
     """Choose by the processor and the model's size. No timing counts, so that runs repeat."""
     cpu = processor()
     suits_onednn = torch_compat.has_onednn_linear() and _has_large_weight(model)
-    widened_dtype = None if half is None or cpu.multiplies(half) else half
+    widened_dtype = None if half is None or cpu.has_matmul_instructions(half) else half
     onednn_dtype = torch.float32 if suits_onednn and "AMD" in cpu.name else None
 
     operators: list[Operator] = []

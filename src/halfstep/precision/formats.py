@@ -14,15 +14,15 @@ from torch import nn
 from halfstep.precision.cpu_matmul import cpu_matmuls
 from halfstep.precision.rehearsal import cuda_rules
 from halfstep.runtime import torch_compat, trees
-from halfstep.runtime.errors import UsageError, unknown
-from halfstep.runtime.patching import callable_children, wrapped
+from halfstep.runtime.errors import UsageError, unknown_name_error
+from halfstep.runtime.patching import callable_children, wrapping_forwards
 from halfstep.runtime.system.hardware import processor
 
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
-HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 """The dtype to which autocast lowers matmuls, for each precision that uses it."""
 
-TOP = ""
+TOP_LEVEL = ""
 """The pin for code outside every submodule: the loss function and the model's own ``forward``."""
 
 _MIN_COMPUTE_CAPABILITY = {"fp32": (0, 0), "fp16": (5, 3), "tf32": (8, 0), "bf16": (8, 0)}
@@ -37,7 +37,7 @@ def has_hardware(precision: str, device: torch.device) -> bool:
 def require(precision: str, device: torch.device) -> None:
     """Refuse a precision that does not exist, or that the device cannot run."""
     if precision not in ("auto", *PRECISIONS):
-        raise unknown("precision", precision, ("auto", *PRECISIONS))
+        raise unknown_name_error("precision", precision, ("auto", *PRECISIONS))
     if precision == "tf32" and device.type == "cuda" and not has_hardware(precision, device):
         raise UsageError("This GPU has no TF32. Use precision auto, or fp16.")
     if precision == "tf32" and device.type == "mps":
@@ -47,8 +47,8 @@ def require(precision: str, device: torch.device) -> None:
 
 
 def _cpu_must_emulate(precision: str) -> bool:
-    if precision in HALF:
-        return not processor().multiplies(HALF[precision])
+    if precision in HALF_DTYPES:
+        return not processor().has_matmul_instructions(HALF_DTYPES[precision])
     return precision == "tf32"
 
 
@@ -112,7 +112,7 @@ class Numerics:
     @contextmanager
     def kernels(self, model: nn.Module, device: torch.device) -> Iterator[None]:
         """Select the kernels and apply the pins, for the forward and the backward pass alike."""
-        half = HALF.get(self.precision)
+        half = HALF_DTYPES.get(self.precision)
         tf32 = self.precision == "tf32"
         with ExitStack() as stack:
             if device.type == "cuda":
@@ -122,17 +122,19 @@ class Numerics:
                 if half is not None:
                     stack.enter_context(cuda_rules())
             if half is not None and self.pins:
-                stack.enter_context(wrapped(self._pin_wrappers(model, device)))
+                stack.enter_context(wrapping_forwards(self._pin_wrappers(model, device)))
             yield
 
     def forward(self, device: torch.device) -> torch.autocast:
         """Return the autocast region for the loss function. It belongs inside ``kernels``."""
-        return self._autocast(device, enabled=self.precision in HALF and TOP not in self.pins)
+        return self._autocast(
+            device, enabled=self.precision in HALF_DTYPES and TOP_LEVEL not in self.pins
+        )
 
     def _autocast(self, device: torch.device, enabled: bool) -> torch.autocast:
         return torch.autocast(
             device.type,
-            dtype=HALF.get(self.precision),
+            dtype=HALF_DTYPES.get(self.precision),
             enabled=enabled,
             # The weight cache would sum an unrolled cell's weight gradient in half precision.
             cache_enabled=False,
@@ -151,9 +153,9 @@ class Numerics:
             with self._autocast(device, enabled=True):
                 return trees.widen(forward(*args, **kwargs))
 
-        for name in sorted(self.pins - {TOP}):
+        for name in sorted(self.pins - {TOP_LEVEL}):
             yield model.get_submodule(name), in_fp32
-        if TOP in self.pins:
+        if TOP_LEVEL in self.pins:
             # Autocast is off at the top, so each child that is not pinned turns it on again.
             for name, child in callable_children(model):
                 if name not in self.pins:
@@ -165,7 +167,7 @@ FP32 = Numerics()
 
 def describe_pin(name: str) -> str:
     """Name a pin as messages do."""
-    if name == TOP:
+    if name == TOP_LEVEL:
         return "the loss function and top-level forward"
     return f"module '{name}'"
 

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from halfstep.precision.formats import HALF, Numerics
+from halfstep.precision.formats import HALF_DTYPES, Numerics
 from halfstep.runtime.system.hardware import synchronize
 
 _ROUNDS = 6
 
 
-def matmul_rates(precisions: Iterable[str], device: torch.device) -> dict[str, float]:
+def matmul_gflops(precisions: Iterable[str], device: torch.device) -> dict[str, float]:
     """Measure the GFLOP/s of a large square matmul in each precision, as a step would compute it.
 
     The precisions take turns for a few rounds, and the best time of each counts.
@@ -29,7 +29,7 @@ def matmul_rates(precisions: Iterable[str], device: torch.device) -> dict[str, f
 
 
 def _time_matmul(size: int, precision: str, device: torch.device) -> float:
-    dtype = HALF.get(precision, torch.float32)
+    dtype = HALF_DTYPES.get(precision, torch.float32)
     matrix = torch.full((size, size), 0.01, dtype=dtype, device=device)
     # A CPU's kernels are chosen by the size of the model's weights.
     model = nn.ParameterList([nn.Parameter(matrix, requires_grad=False)])

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.precision.cpu_matmul import MATMUL_OPERANDS
-from halfstep.precision.formats import TOP
+from halfstep.precision.formats import TOP_LEVEL
 from halfstep.runtime import torch_compat, trees
-from halfstep.runtime.patching import wrapped
+from halfstep.runtime.patching import wrapping_forwards
 from halfstep.runtime.torch_compat import Operator
 
 FP16_MAX = 65504.0
@@ -52,7 +52,7 @@ class Tracer(torch_compat.OperatorHook):
     def __init__(self) -> None:
         super().__init__(torch_compat.TRACING)
         self.raised_at: Site | None = None
-        self._running_modules = [TOP]  # their names, innermost last
+        self._running_modules = [TOP_LEVEL]  # their names, innermost last
         # Autograd numbers its nodes as it makes them, which ties each to the module then running.
         self._node_ranges: list[_NodeRange] = []
 
@@ -71,9 +71,9 @@ class Tracer(torch_compat.OperatorHook):
         wrappers = [
             (module, partial(self._run_module, name))
             for name, module in model.named_modules()
-            if name != TOP
+            if name != TOP_LEVEL
         ]
-        with wrapped(wrappers), self:
+        with wrapping_forwards(wrappers), self:
             yield
 
     def on_operator(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -109,7 +109,7 @@ class Tracer(torch_compat.OperatorHook):
             for node_range in reversed(self._node_ranges):
                 if node_range.first_number <= number:
                     return node_range.module
-        return TOP
+        return TOP_LEVEL
 
     def _run_module(
         self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from halfstep.checkpoint.store import Store
+from halfstep.checkpoint.store import CheckpointStore
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
 from halfstep.recipes import registry
@@ -28,7 +28,7 @@ def build(name: str, options: RunOptions) -> Recipe:
 
     # Rank 0 goes first, so that it alone downloads models and fills the feature cache.
     world = distributed.join(device)
-    with world.first_goes_first(), seeding.seeded(seeding.derive(seed), device):
+    with world.main_process_first(), seeding.seeded(seeding.derive(seed), device):
         recipe = spec.build(options)
     if not isinstance(recipe, Recipe):
         raise UsageError(f"{name} must return a halfstep.Recipe, not {type(recipe).__name__}.")
@@ -36,7 +36,7 @@ def build(name: str, options: RunOptions) -> Recipe:
         raise UsageError(f"The model of {name} has no parameters.")
     recipe.model.to(device)
 
-    is_resumed = options.out is not None and bool(Store(options.out).steps())
+    is_resumed = options.out is not None and bool(CheckpointStore(options.out).steps())
     if options.start_from and not is_resumed and not spec.handles_start_from:
         saved.find(options.start_from).load_into(recipe.model)
     return recipe

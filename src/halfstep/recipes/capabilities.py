@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from halfstep.recipes.store import saved
-from halfstep.runtime.errors import unknown
+from halfstep.runtime.errors import unknown_name_error
 
 if TYPE_CHECKING:
     from halfstep.data.features.mel_settings import MelSettings
@@ -80,7 +80,7 @@ class Vocoder(LoadedModel):
         from halfstep.data.features.mel_settings import PUBLISHED
 
         if self.features not in PUBLISHED:
-            raise unknown("set of mel features named", self.features, PUBLISHED)
+            raise unknown_name_error("set of mel features named", self.features, PUBLISHED)
         return PUBLISHED[self.features]
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar, cast
 import torch
 from torch import nn
 
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
 from halfstep.precision.formats import FP32
@@ -35,7 +35,7 @@ def recipe_of(model: Path, given: str | None = None) -> str:
         model: A run, a checkpoint, a model folder, a transformers folder or a name on the hub.
         given: The value of ``--recipe``, which holds if there is one.
     """
-    if pretrained.is_foreign(model):
+    if pretrained.is_transformers_model(model):
         stored = pretrained.recipe_of(model.as_posix())
     else:
         stored = RunConfig.read(saved.home_of(model)).recipe
@@ -95,7 +95,7 @@ def load_recogniser(
     else:
         recogniser = load(model, Recogniser, options, recipe)
     with in_fp32(recogniser.model):
-        searching.equip(recogniser, model, search or SearchOptions(), options, to_score)
+        searching.attach_search(recogniser, model, search or SearchOptions(), options, to_score)
     return recogniser
 
 

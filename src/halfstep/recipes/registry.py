@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from halfstep.engine.options import RunOptions
 from halfstep.runtime import flags
-from halfstep.runtime.errors import UsageError, unknown
+from halfstep.runtime.errors import UsageError, unknown_name_error
 from halfstep.runtime.flags import Flag
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def canonical(name: str) -> str:
     if not file.endswith(".py"):
         if name.endswith(".py"):
             raise UsageError(f"Name the recipe's function or spec too, as in {name}:function.")
-        raise unknown("recipe", name, [*BUILT_IN, "my_file.py:function"])
+        raise unknown_name_error("recipe", name, [*BUILT_IN, "my_file.py:function"])
     if not Path(file).is_file():
         raise UsageError(f"The recipe file {file} does not exist.")
     return f"{Path(file).resolve()}:{attribute}"
@@ -98,10 +98,3 @@ def not_for(name: str, flag: Flag, takers: Iterable[str]) -> UsageError:
 def offering(capability: "type[LoadedModel]") -> list[str]:
     """Give the built-in recipes whose models have a capability, for an error message."""
     return [name for name in BUILT_IN if spec(name).offers(capability)]
-
-
-def build(name: str, options: RunOptions) -> Any:
-    """See ``building.build``."""
-    from halfstep.recipes import building
-
-    return building.build(name, options)

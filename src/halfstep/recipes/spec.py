@@ -16,7 +16,7 @@ from halfstep.recipes.capabilities import LoadedModel, Recogniser
 
 if TYPE_CHECKING:  # it imports the audio libraries, which a user's recipe does not need
     from halfstep.data.corpus.recordings import Recordings
-    from halfstep.data.corpus.utterance import Utterance
+    from halfstep.data.corpus.records import Utterance
 
 OptionsT = TypeVar("OptionsT", bound=RunOptions)
 

@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from halfstep.checkpoint import bundle
-from halfstep.checkpoint.store import KEEP_LAST, Store
+from halfstep.checkpoint.store import KEEP_LAST, CheckpointStore
 from halfstep.data.batching.plan import EpochPlan, Indices, MicroBatcher
-from halfstep.data.corpus.utterance import Corpus
+from halfstep.data.corpus.records import Corpus
 from halfstep.decoding import statistics
 from halfstep.engine.autotune.batch_size import find_max_duration
 from halfstep.engine.options import Precision, RunOptions
 from halfstep.engine.recipe import Recipe
-from halfstep.engine.step.runner import PassConfig, Runner
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.runner import Runner
 from halfstep.engine.stepper import Stepper
 from halfstep.logs.journal import EVENTS
 from halfstep.recipes import building, registry
@@ -91,7 +92,7 @@ class Study:
                 "wer": _wer_by_stage(assessments[precision], baseline),
                 "audio_seconds_a_second": speeds[precision],
                 "largest_batch_seconds": largest_batches[precision],
-                "steps": sum(Store(run).steps()[-1] for run in runs),
+                "steps": sum(CheckpointStore(run).steps()[-1] for run in runs),
                 "steps_replayed": sum(_count_replayed_steps(run) for run in runs),
             }
             rows.append(row)
@@ -129,7 +130,7 @@ class Study:
 
     def _stages(self, run: Path) -> dict[str, _Stage]:
         """Give the ways to score a run, and write the average and language models they need."""
-        store = Store(run)
+        store = CheckpointStore(run)
         steps = store.steps()
         averaged = self.folder / "averaged" / f"{run.name}-step-{steps[-1]}"
         if not averaged.exists():
@@ -214,14 +215,14 @@ class Study:
             # A CPU has no limit to run into, so it gets a little room for activations.
             gradients_and_copies = 2 * sum(p.nbytes for p in recipe.model.parameters())
             runner.memory_limit = (
-                runner.resident_bytes() + gradients_and_copies + _CPU_ACTIVATION_BYTES
+                runner.trainable.resident_bytes() + gradients_and_copies + _CPU_ACTIVATION_BYTES
             )
 
         corpus_seconds = float(recipe.data.lengths.sum())
         largest: dict[str, float] = {}
         with runner.transaction(0):
             for precision in self.precisions:
-                config = PassConfig().at(precision)
+                config = PassConfig().with_precision(precision)
                 largest[precision] = find_max_duration(
                     runner, recipe.data, config, corpus_seconds, 0
                 )
@@ -230,7 +231,7 @@ class Study:
 
 def _micro_batcher_of(run: Path) -> MicroBatcher:
     """Give what divides a batch into the micro-batches that a run trained with."""
-    store = Store(run)
+    store = CheckpointStore(run)
     state = bundle.read(store.path(store.steps()[-1]), only=()).state
     return MicroBatcher(state["run"]["plan"]["max_duration"])
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from halfstep.checkpoint.store import BEST, Store
+from halfstep.checkpoint.store import BEST, CheckpointStore
 from halfstep.engine.fit import fit
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
@@ -18,7 +18,8 @@ from halfstep.report.html import page
 from halfstep.runtime import flags
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files, hardware, memory
-from halfstep.runtime.system.console import is_first_process, say
+from halfstep.runtime.system.console import is_main_process, say
+from halfstep.runtime.system.folder_lock import LOCK_FILE, FolderLock
 
 _WRITTEN_BY_A_RUN = (journal.METRICS, journal.EVENTS, page.FILE, summary.FILE, tunings.FILE, BEST)
 
@@ -55,23 +56,23 @@ def train(name: str, options: RunOptions, given: Collection[str] = ()) -> dict[s
 @contextmanager
 def _locked(out: Path) -> Iterator[None]:
     """Keep other runs out of the folder. If it was made for nothing, remove it again."""
-    if not is_first_process():
+    if not is_main_process():
         yield
         return
     is_new = not out.exists()
-    lock = files.FolderLock(out)
+    lock = FolderLock(out)
     try:
         yield
     finally:
         lock.release()
-        if is_new and all(path.name == ".lock" for path in out.iterdir()):
-            (out / ".lock").unlink(missing_ok=True)
+        if is_new and all(path.name == LOCK_FILE for path in out.iterdir()):
+            (out / LOCK_FILE).unlink(missing_ok=True)
             out.rmdir()
 
 
 def _config_to_resume(out: Path) -> RunConfig | None:
     """Give the config of the run in the folder, if that run has saved a checkpoint."""
-    if Store(out).steps():
+    if CheckpointStore(out).steps():
         return RunConfig.read(out)
     if (out / config.FILE).exists():
         # A run that never saved may be replaced. Reading refuses anyone else's config.json.
@@ -84,7 +85,7 @@ def _train(
 ) -> dict[str, float]:
     spec = registry.spec(name)
     recipe = building.build(name, options)
-    if is_first_process() and not (out / config.FILE).exists():
+    if is_main_process() and not (out / config.FILE).exists():
         _refuse_to_replace(out, [*recipe.files, *_WRITTEN_BY_A_RUN])
 
     # The run stores its defaults, so that a release with other defaults resumes the same run.
@@ -99,7 +100,7 @@ def _train(
         say(f"Starting from {options.start_from}.")
     _say_plan(recipe, batch_seconds)
     scores = fit(recipe, options, on_start=lambda: _describe_run(name, options, recipe, out))
-    if spec.finish and is_first_process():
+    if spec.finish and is_main_process():
         spec.finish(replace(options, device=str(recipe.device)))
     return scores
 
@@ -122,7 +123,7 @@ def _say_plan(recipe: Recipe, batch_seconds: float) -> None:
 
 def _describe_run(name: str, options: RunOptions, recipe: Recipe, out: Path) -> None:
     """Write the run's config and the recipe's own files."""
-    if not is_first_process():
+    if not is_main_process():
         return
     if name not in registry.BUILT_IN:
         user_recipes.trust(name)

@@ -17,7 +17,7 @@ from halfstep.recipes.function_options import Options
 from halfstep.recipes.spec import RecipeSpec
 from halfstep.recipes.store import saved
 from halfstep.runtime import flags
-from halfstep.runtime.errors import UsageError, unknown
+from halfstep.runtime.errors import UsageError, unknown_name_error
 from halfstep.runtime.system import files
 
 
@@ -37,7 +37,7 @@ def spec(name: str) -> RecipeSpec[Any]:
         for key, value in vars(module).items()
         if isinstance(value, RecipeSpec) or getattr(value, "__module__", "") == module.__name__
     ]
-    raise unknown(f"function or spec in {path.name} named", attribute, candidates)
+    raise unknown_name_error(f"function or spec in {path.name} named", attribute, candidates)
 
 
 def trust(name: str) -> None:

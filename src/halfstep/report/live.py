@@ -52,7 +52,7 @@ class LiveReport:
         if path is not None:
             say(f"The report is {path}.")
 
-    def stepped(self, padding_share: float | None) -> None:
+    def after_step(self, padding_share: float | None) -> None:
         """Count a step's padding, and refresh the report if that is due."""
         if padding_share is not None:
             self._summary.add_padding(padding_share)
@@ -66,7 +66,7 @@ class LiveReport:
         yield
         self._summary.validation_seconds += time.monotonic() - start
 
-    def finished(self, scores: dict[str, float], early: bool) -> None:
+    def finish(self, scores: dict[str, float], early: bool) -> None:
         """Note that the run has reached its end, or stopped ``early``, with these best scores."""
         self._summary.state = "stopped early" if early else "finished"
         self._summary.scores = scores

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
-from halfstep.logs.journal import strict
+from halfstep.logs.journal import json_safe
 from halfstep.report.analysis import lenient
 from halfstep.runtime.system import files
 
@@ -49,7 +49,7 @@ class Summary:
 
     def write(self, run_dir: Path) -> None:
         """Write the summary into the run folder."""
-        document = {"format": FORMAT, **strict(asdict(self))}
+        document = {"format": FORMAT, **json_safe(asdict(self))}
         files.write_atomically(run_dir / FILE, files.json_bytes(document))
 
     @classmethod

@@ -22,7 +22,7 @@ _TIMED_RUNS = 2
 
 
 @dataclass
-class Checked:
+class CheckedFastPath:
     """A fast path that its first call checks and times. The outcome holds for all later calls."""
 
     path: fast_paths.FastPath
@@ -33,7 +33,7 @@ class Checked:
 
     def run(
         self,
-        plain: Callable[[], T],
+        reference: Callable[[], T],
         fast: Callable[[], T],
         error: Callable[[T, T], float],
         device: torch.device,
@@ -44,13 +44,13 @@ class Checked:
         called several times, so neither may change its inputs.
         """
         if self.is_on is False or not fast_paths.are_allowed(device):
-            return plain()
+            return reference()
         try:
             if self.is_on:
                 return fast()
             fast_result = fast()
-            distance = error(fast_result, plain())
-            speedup = _seconds(plain, device) / _seconds(fast, device)
+            distance = error(fast_result, reference())
+            speedup = _seconds(reference, device) / _seconds(fast, device)
             reason = fast_paths.rejection_reason(distance, self.tolerance, speedup)
             if reason is None:
                 self.is_on = True
@@ -58,7 +58,7 @@ class Checked:
         except Exception as failure:
             reason = f'it raised "{first_line(failure)}"'
         # The reference runs first: if it raises too, the fast path is not to blame.
-        reference_result = plain()
+        reference_result = reference()
         self.is_on = False
         say(fast_paths.fallback_message(self.path.name, reason))
         return reference_result

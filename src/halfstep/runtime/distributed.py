@@ -56,11 +56,11 @@ class World:
         self._long_wait_group = long_wait_group
 
     @property
-    def is_first(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this is rank 0, the main process, which writes the run's files."""
         return self.rank == 0
 
-    def add_up(self, values: Sequence[float]) -> list[float]:
+    def all_reduce_sum(self, values: Sequence[float]) -> list[float]:
         """Sum a few numbers element by element over the ranks, in float64, on the host."""
         if self.size == 1:
             return list(values)
@@ -69,7 +69,7 @@ class World:
             dist.all_reduce(sums, group=self._host_group)
         return sums.tolist()
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Return every rank's value, in rank order, on every rank."""
         values = [value] * self.size
         if self.size > 1:
@@ -79,15 +79,15 @@ class World:
 
     def barrier(self) -> None:
         """Wait until every rank has come here."""
-        self.add_up([0])
+        self.all_reduce_sum([0])
 
     @contextmanager
-    def first_goes_first(self) -> Iterator[None]:
+    def main_process_first(self) -> Iterator[None]:
         """Run the block on rank 0 before the other ranks, to fill a cache that they will read."""
-        if not self.is_first:
+        if not self.is_main:
             self._long_barrier()
         yield
-        if self.is_first and self.size > 1:
+        if self.is_main and self.size > 1:
             self._long_barrier()
 
     def _long_barrier(self) -> None:
@@ -95,11 +95,11 @@ class World:
         with self._reporting_lost_ranks():
             dist.all_reduce(torch.zeros(1), group=self._long_wait_group)
 
-    def sum_tensors(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce_sum_tensors(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over the ranks."""
         self._in_buckets(tensors, dist.all_reduce)
 
-    def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by rank 0's."""
         self._in_buckets(tensors, partial(dist.broadcast, src=0))
 

@@ -35,7 +35,7 @@ def first_line(error: BaseException) -> str:
     return lines[0][:_MAX_QUOTED_CHARACTERS].rstrip(". ")
 
 
-def changed(what: str) -> UsageError:
+def changed_settings_error(what: str) -> UsageError:
     """Make the error for resuming a run with settings that would make it another run."""
     return UsageError(
         f"This run was saved with other settings: {what}. Put that back, use a new run folder, "
@@ -43,7 +43,7 @@ def changed(what: str) -> UsageError:
     )
 
 
-def unknown(what: str, given: str, known: Iterable[str]) -> UsageError:
+def unknown_name_error(what: str, given: str, known: Iterable[str]) -> UsageError:
     """Make the error for a name that is not among ``known``. It suggests the nearest, if any."""
     names = list(known)
     nearest = difflib.get_close_matches(given, names, n=1)

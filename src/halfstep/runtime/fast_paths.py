@@ -113,7 +113,7 @@ def rejection_reason(error: float, tolerance: float, speedup: float) -> str | No
     if not speedup > 0:
         return "a timed pass failed"
     if not speedup > 1:
-        return f"the plain path is {1 / speedup:.2f} times as fast"
+        return f"the reference implementation is {1 / speedup:.2f} times as fast"
     return None
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 
 @contextmanager
-def wrapped(wrappers: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
+def wrapping_forwards(wrappers: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
     """Make each module run ``wrapper(forward, *args, **kwargs)`` when called inside the block."""
     # A wrapper is an attribute of the instance, which hides the class's method. There may be such
     # an attribute already: another wrapper, or the user's own.

@@ -9,24 +9,25 @@ import pytest
 import torch
 from gpu_rig import SMALL_CONFORMER, fp32_gradient
 from jobs import make_corpus
-from probes import FAULTS, IN_FP32, IN_HALF, whole_lstm
+from probes import FAULTS, FP32_PROBES, HALF_PROBES, whole_lstm
 from torch import nn
 from workloads import AN4_CLIP_SECONDS, conformer_and_optimizer, conformer_batch, ctc_loss
 
 from halfstep import Examples, Stepper
 from halfstep.engine.step.micro_batches import MicroBatch
-from halfstep.engine.step.runner import PassConfig, Runner
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.runner import Runner
 from halfstep.precision.agreement import relative_error, without_dropout
-from halfstep.precision.formats import HALF, Numerics, needs_loss_scale
+from halfstep.precision.formats import HALF_DTYPES, Numerics, needs_loss_scale
 
 CPU = torch.device("cpu")
-PROBES = [*IN_FP32, *IN_HALF]
+PROBES = [*FP32_PROBES, *HALF_PROBES]
 
 
 def probe_dtypes(precision, device):
     """Return the dtype of each probe's result under autocast."""
     numerics = Numerics(precision)
-    x = torch.rand(4, 4).to(device, HALF[precision])
+    x = torch.rand(4, 4).to(device, HALF_DTYPES[precision])
     with numerics.kernels(nn.Identity(), device), numerics.forward(device):
         return [probe(x).dtype for probe in PROBES]
 
@@ -38,7 +39,7 @@ def test_rehearsed_dtypes_are_the_devices(rig, record_finding):
         allowed.append(("bf16", whole_lstm, torch.float16))
 
     differences = []
-    for precision in HALF:
+    for precision in HALF_DTYPES:
         rehearsed = probe_dtypes(precision, CPU)
         real = probe_dtypes(precision, rig.device)
         for number, probe in enumerate(PROBES):

@@ -26,7 +26,8 @@ from halfstep.ops import ctc, mmi
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.recipes.conformer.clips import Clip, collate
 from halfstep.recipes.tacotron import recipe as tacotron
-from halfstep.recipes.tacotron.presets import PRESETS
+from halfstep.recipes.tacotron.presets import PRESETS as TACOTRON_PRESETS
+from halfstep.recipes.tacotron2.presets import PRESETS as TACOTRON2_PRESETS
 from halfstep.runtime.cuda import graphs, transfer
 
 
@@ -45,8 +46,8 @@ def assert_errors_below(record_finding):
 def small_synthesizers():
     """Make both Tacotrons at the ``small`` preset, by recipe name."""
     return {
-        "tacotron2": Tacotron2(PRESETS["tacotron2"]["small"].shape, TACOTRON_SYMBOLS, BANDS),
-        "tacotron": tacotron1(PRESETS["tacotron"]["small"].shape),
+        "tacotron2": Tacotron2(TACOTRON2_PRESETS["small"].config, TACOTRON_SYMBOLS, BANDS),
+        "tacotron": tacotron1(TACOTRON_PRESETS["small"].config),
     }
 
 
@@ -65,9 +66,9 @@ def count_warnings(caught, text):
 def test_decoder_loops_equal_the_cpus_reference(rig, assert_errors_below):
     def error_on(model, batch):
         with without_dropout(model):
-            model.plain = True
+            model.use_reference = True
             reference = fp32_gradient(model.cpu(), tacotron.loss, batch)
-            model.plain = False
+            model.use_reference = False
             on_device = fp32_gradient(model.to(rig.device), tacotron.loss, batch)
         return relative_error(reference, on_device)
 

@@ -29,7 +29,7 @@ def output_paths(inputs: Sequence[str], out: Path, suffix: str) -> dict[str, Pat
     if out.suffix.lower() != suffix:
         if out.suffix and not out.is_dir():
             raise UsageError(f"--out is a {suffix} file or a folder, not a {out.suffix} file.")
-        return files.outputs_in(out, inputs, suffix)
+        return files.output_paths(out, inputs, suffix)
     if len(inputs) > 1:
         raise UsageError(f"Several inputs need a {suffix} file each. Give --out a folder.")
     if out.resolve() == Path(inputs[0]).resolve():

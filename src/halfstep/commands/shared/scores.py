@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from halfstep.runtime.system.console import is_first_process, table
+from halfstep.runtime.system.console import is_main_process, table
 
 _PERCENTAGES = ("wer", "cer", "eer")
 _SPEAKER_COUNTS = ("utterances", "words", "insertions", "deletions", "substitutions")
@@ -14,12 +14,12 @@ _SIGNIFICANCE = 0.05
 
 def print_scores(scores: Mapping[str, Any], as_json: bool = False) -> None:
     """Print the scores on the first process: a line for each, or one JSON object."""
-    from halfstep.logs.journal import strict
+    from halfstep.logs.journal import json_safe
 
-    if not is_first_process():
+    if not is_main_process():
         return
     if as_json:
-        print(json.dumps(strict(dict(scores))))
+        print(json.dumps(json_safe(dict(scores))))
         return
     for name, value in scores.items():
         if not name.endswith("_before"):

@@ -88,20 +88,20 @@ class Examples:
             return tuple(self.collate(whole_step, own) for own in positions[share])
 
 
-Order = tuple[int, list[Indices], slice]
+StepRequest = tuple[int, list[Indices], slice]
 """An epoch, the micro-batches of one of its steps, and this process's share of them."""
 
 
 @dataclass
 class _Fetcher(torch.utils.data.Dataset[Any]):
-    """Loads a whole step for an ``Order``, in the form that leaves a worker fastest."""
+    """Loads a whole step for an ``StepRequest``, in the form that leaves a worker fastest."""
 
     examples: Examples
     seed: int
     may_pickle: bool
     """Whether small batches may travel as bytes, and not through shared memory."""
 
-    def __getitem__(self, order: Order) -> "_Pinnable | bytes | UsageError":
+    def __getitem__(self, order: StepRequest) -> "_Pinnable | bytes | UsageError":
         epoch, micro_batches, share = order
         try:
             batches = self.examples.load(micro_batches, seed=self.seed, epoch=epoch, share=share)
@@ -135,7 +135,7 @@ def _start_worker(_: int) -> None:
 
 
 def load_steps(
-    examples: Examples, orders: Iterable[Order], seed: int, workers: int, pin_memory: bool
+    examples: Examples, orders: Iterable[StepRequest], seed: int, workers: int, pin_memory: bool
 ) -> Generator[tuple[Any, ...], None, None]:
     """Yield each order's micro-batches, in order. Close the generator to end the workers."""
     loader = DataLoader(

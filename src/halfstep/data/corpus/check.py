@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from halfstep.data.corpus.layouts.splits import Reader
+from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.records import Problem, Utterance
-from halfstep.data.corpus.split_names import kind_of
+from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.features.waveform import Waveform
 from halfstep.data.text.units import normalise
@@ -47,7 +47,7 @@ class Checked:
         overlaps = [
             {"splits": [first, second], **overlap(splits[first], splits[second])}
             for first, second in itertools.combinations(splits, 2)
-            if kind_of(first) != kind_of(second)
+            if split_kind(first) != split_kind(second)
         ]
         return {
             **_totals(self.usable),
@@ -80,7 +80,7 @@ class Checked:
 
 def check(sources: Sequence[Path], allow_commands: bool, encoding: str | None = None) -> Checked:
     """Put every utterance of every split through the checks that hold for any recipe."""
-    corpus = Reader(allow_commands, encoding=encoding).split(sources, "all", or_all=True)
+    corpus = CorpusReader(allow_commands, encoding=encoding).split(sources, "all", or_all=True)
     audio = [u.audio for u in corpus.utterances]
     lengths = FeatureCache(budget_bytes=0).features(audio, Waveform(), lengths_only=True)
     texts = [normalise(u.text, "lower") for u in corpus.utterances]
@@ -128,7 +128,7 @@ def _by_split(usable: Measured) -> dict[str, Measured]:
     for utterance, seconds in usable:
         if utterance.split:
             splits[utterance.split].append((utterance, seconds))
-    names = sorted(splits, key=lambda name: (kind_of(name) != "train", name))
+    names = sorted(splits, key=lambda name: (split_kind(name) != "train", name))
     return {name: splits[name] for name in names}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from halfstep.data.audio.source import Source
-from halfstep.data.corpus.split_names import kind_of
+from halfstep.data.corpus.split_names import split_kind
 from halfstep.runtime.system.console import say
 
 _PROBLEMS_SHOWN = 20
@@ -74,7 +74,7 @@ class Corpus:
         """
 
         def is_selected(name: str | None) -> bool:
-            return name == split or (split is not None and kind_of(name) == split)
+            return name == split or (split is not None and split_kind(name) == split)
 
         return Corpus(
             [u for u in self.utterances if is_selected(u.split)],

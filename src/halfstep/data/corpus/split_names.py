@@ -11,7 +11,7 @@ _KIND_OF_WORD = {
 }
 
 
-def kind_of(name: str | None) -> str | None:
+def split_kind(name: str | None) -> str | None:
     """Return ``train``, ``dev`` or ``test`` for a name such as ``an4_test`` or ``validation``.
 
     The last word that names a kind counts. A name without such a word gives ``None``.

@@ -47,11 +47,13 @@ class Augment:
         knot_gains = np.random.normal(0, self.tilt, _GAIN_KNOTS)
         gains = (_knot_weights(bands, _GAIN_KNOTS) @ knot_gains).astype(np.float32)
 
-        band_masks = spans(self.band_masks, widest=int(self.band_share * bands), length=bands)
+        band_masks = random_masks(
+            self.band_masks, widest=int(self.band_share * bands), length=bands
+        )
         expected_masks = new_frames / 100 * self.time_masks_per_100_frames
         mask_count = int(expected_masks + np.random.random())  # rounded at random
         longest_mask = min(self.time_frames, new_frames // 5)
-        time_masks = spans(mask_count, widest=longest_mask, length=new_frames)
+        time_masks = random_masks(mask_count, widest=longest_mask, length=new_frames)
         return Changes(
             times=times,
             bands=warped_bands,
@@ -104,7 +106,7 @@ def _rows_at(values: Floats, positions: NDArray[np.floating]) -> Floats:
     return rows
 
 
-def spans(count: int, widest: int, length: int) -> list[tuple[int, int]]:
+def random_masks(count: int, widest: int, length: int) -> list[tuple[int, int]]:
     """Draw the starts and ends of ``count`` masks, each at most ``widest``, within ``length``."""
     masks = []
     for width_draw, start_draw in np.random.random((count, 2)).tolist():

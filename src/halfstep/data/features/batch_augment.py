@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halfstep.data.audio import Floats
-from halfstep.data.batching.padding import stacked
+from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.features.augment import Changes
 
 # A reading says how to make one output frame or band. Its four columns are:
@@ -31,10 +31,10 @@ class BatchChanges:
     """``(batch, bands)``."""
 
     @classmethod
-    def of(cls, clips: Sequence[tuple[Changes, int]], least: int = 1) -> Self:
+    def of(cls, clips: Sequence[tuple[Changes, int]], min_length: int = 1) -> Self:
         """Collate each clip's changes, given with its number of frames before them.
 
-        The result is padded to at least ``least`` frames.
+        The result is padded to at least ``min_length`` frames.
         """
         times = []
         bands = []
@@ -43,7 +43,11 @@ class BatchChanges:
             times.append(_readings(changes.times, frames, changes.time_masks))
             bands.append(_readings(changes.bands, len(changes.bands), changes.band_masks))
             gains.append(changes.gains)
-        return cls(times=stacked(times, least=least), bands=stacked(bands), gains=stacked(gains))
+        return cls(
+            times=pad_and_stack(times, min_length=min_length),
+            bands=pad_and_stack(bands),
+            gains=pad_and_stack(gains),
+        )
 
     def apply(self, features: Tensor) -> Tensor:
         """Turn ``(batch, frames, bands)`` into ``(batch, new frames, bands)``."""

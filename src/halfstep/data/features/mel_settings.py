@@ -62,7 +62,7 @@ class MelSettings:
         """The ``(bins, bands)`` mel filters."""
         return mel.filters(self.sample_rate, self.fft, self.bands, self.low_hz, self.high_hz)
 
-    def changed(self, rate: int | None, hop: int | None, bands: int | None) -> Self:
+    def with_overrides(self, rate: int | None, hop: int | None, bands: int | None) -> Self:
         """Return these settings with the values of the flags that are given, and check them."""
         new = replace(self, sample_rate=rate or self.sample_rate, bands=bands or self.bands)
         is_valid_hop = not hop or 16 <= hop <= 4096

@@ -7,7 +7,6 @@ import numpy as np
 import soxr
 
 from halfstep.data.audio import Floats
-from halfstep.data.audio.writing import wav_bytes as wav_bytes
 from halfstep.data.features.augment import SPEEDS
 
 FULL_SCALE = 32768
@@ -42,14 +41,16 @@ def samples_of(frames: Floats) -> Floats:
     return frames[:, 0] * np.float32(1 / FULL_SCALE)
 
 
-def augmented(samples: Floats, fewest: int, most: float = np.inf) -> Floats:
+def augmented(samples: Floats, min_samples: int, max_samples: float = np.inf) -> Floats:
     """Change the speed of ``(samples,)`` at random, and now and then add noise.
 
-    The speed is kept if the new length would not lie between ``fewest`` and ``most`` samples.
+    The speed is kept if the new length would not lie between ``min_samples`` and ``max_samples``.
     """
     speed = SPEEDS[np.random.randint(len(SPEEDS))]
     new_length = len(samples) / speed
-    if speed != 1 and fewest < new_length - 1 < most - 2:  # with a margin for soxr's rounding
+    if (
+        speed != 1 and min_samples < new_length - 1 < max_samples - 2
+    ):  # with a margin for soxr's rounding
         samples = soxr.resample(samples, speed, 1, quality="MQ")
     if np.random.random() < _NOISY_SHARE:
         noise = _coloured_noise(len(samples))

@@ -19,7 +19,7 @@ NOISE = 2
 MAX_PHONES = 1000
 """LF-MMI's denominator matrix grows with the square of this."""
 
-Way = tuple[int, ...]
+Pronunciation = tuple[int, ...]
 """One pronunciation of a word, as classes."""
 Entries = Mapping[str, Sequence[tuple[str, ...]]]
 """Each word's pronunciations, as phones."""
@@ -30,7 +30,7 @@ _USUAL_PLACES = ("etc/*.dic", "*lexicon*.txt", "lexicon.tsv", "*.dict", "*/local
 _KALDI_PLACE = "../local/dict*/lexicon.txt"
 
 
-def beside(corpora: Iterable[Path]) -> Path | None:
+def find_lexicon(corpora: Iterable[Path]) -> Path | None:
     """Find the lexicon that comes with one of the corpora, if any does."""
     for corpus in corpora:
         folder = corpus if corpus.is_dir() else corpus.parent
@@ -74,36 +74,37 @@ class Lexicon:
     """Without them, a word's phones are its letters."""
 
     @classmethod
-    def of(cls, found: Entries | None, texts: Sequence[str], case: Case) -> Self:
+    def of(cls, entries: Entries | None, texts: Sequence[str], case: Case) -> Self:
         """Make a lexicon with the phones of the entries, or else with the letters of ``texts``."""
-        if found:
+        if entries:
             phones: set[str] = set()
-            for pronunciations in found.values():
+            for pronunciations in entries.values():
                 phones.update(*pronunciations)
         else:
             phones = set("".join(texts)) - {" "}
         if len(phones) > MAX_PHONES:
+            kind = "phones" if entries else "letters"
             raise UsageError(
-                f"There are {len(phones):,} different {'phones' if found else 'letters'}, over the "
+                f"There are {len(phones):,} different {kind}, over the "
                 f"limit of {MAX_PHONES:,}. Give --lexicon a file in which a line is a word and its "
                 "phones, with spaces between them."
             )
-        return cls((*_RESERVED, *sorted(phones - set(_RESERVED))), case, found)
+        return cls((*_RESERVED, *sorted(phones - set(_RESERVED))), case, entries)
 
-    def with_entries(self, found: Entries, source: Path) -> Self:
+    def with_entries(self, entries: Entries, source: Path) -> Self:
         """Take the words of the lexicon file ``source``, as far as these phones can spell them."""
         phones = set(self.phones)
         kept = {}
-        for word, pronunciations in found.items():
+        for word, pronunciations in entries.items():
             usable = [each for each in pronunciations if phones.issuperset(each)]
             if usable:
                 kept[word] = usable
-        dropped = sorted(found.keys() - kept.keys())
+        dropped = sorted(entries.keys() - kept.keys())
         if dropped:
             example = dropped[0]
             problem = (
                 f"{len(dropped):,} word(s) of {source} have phones that the model lacks, such as "
-                f"{example} ({' '.join(found[example][0])})."
+                f"{example} ({' '.join(entries[example][0])})."
             )
             if len(dropped) > len(kept):
                 raise UsageError(f"{problem} Its phones are: {' '.join(self.phones)}")
@@ -119,7 +120,7 @@ class Lexicon:
     def _class_of(self) -> dict[str, int]:
         return {phone: number for number, phone in enumerate(self.phones, 1)}
 
-    def ways(self, word: str) -> list[Way]:
+    def pronunciations(self, word: str) -> list[Pronunciation]:
         """Return the word's pronunciations as classes. There are none if it is unknown."""
         if self.entries is not None:
             pronunciations = self.entries.get(word, ())
@@ -129,6 +130,6 @@ class Lexicon:
             return []
         return [tuple(self._class_of[phone] for phone in phones) for phones in pronunciations]
 
-    def said(self, text: str) -> list[list[Way]]:
+    def pronounce(self, text: str) -> list[list[Pronunciation]]:
         """Return the pronunciations of each word of normalised text. An unknown one is noise."""
-        return [self.ways(word) or [(NOISE,)] for word in text.split()]
+        return [self.pronunciations(word) or [(NOISE,)] for word in text.split()]

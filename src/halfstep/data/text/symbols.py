@@ -126,11 +126,11 @@ def is_spoken(symbol: str) -> bool:
     return is_phone or unicodedata.category(symbol)[0] in "LNMS"
 
 
-def sentences(cleaned: str, most_characters: int) -> Iterator[str]:
+def sentences(cleaned: str, max_characters: int) -> Iterator[str]:
     """Yield the sentences of a text, and those that are too long in even parts."""
     sentence_break, *finer_breaks = _BREAKS
     for sentence in _split(cleaned, sentence_break):
-        yield from _shorten(sentence, most_characters, finer_breaks)
+        yield from _shorten(sentence, max_characters, finer_breaks)
 
 
 def _shorten(text: str, max_characters: int, breaks: Sequence[str]) -> Iterator[str]:

@@ -21,7 +21,7 @@ from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
 from halfstep.precision import formats
 from halfstep.precision.tracing import FP16_MAX, RangeTracer
-from halfstep.report.analysis.diagnosis import Diagnosis, Measured
+from halfstep.report.analysis.diagnosis import Diagnosis, PrecisionMeasurement
 from halfstep.runtime import trees
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import hardware
@@ -62,7 +62,7 @@ def doctor(
         measured = _measure(runner, sample, prepared)
         ranges = RangeTracer()
         runner.attempt(sample, prepared["fp16"].config, tracer=ranges)
-        best = Diagnosis.best_of(measured)
+        best = Diagnosis.best_precision_of(measured)
         phase_seconds = _time_phases(runner, sample, prepared[best].config)
     phase_seconds["data"] = _typical_wait(wait_seconds)
 
@@ -123,7 +123,7 @@ def _prepare(runner: Runner, sample: list[MicroBatch], precision: str) -> _Prepa
     config = PassConfig().with_precision(precision)
     _, scale = gradient_check.attempt_at_finite_scale(runner, sample, config)
     pin_reasons = {}
-    if precision in formats.HALF:
+    if precision in formats.HALF_DTYPES:
         pins = PinSearch(runner, sample, config).run() or {}
         pin_reasons = {pin: reason.describe() for pin, reason in pins.items()}
         config = config.with_pins(frozenset(pins))
@@ -138,7 +138,7 @@ def _prepare(runner: Runner, sample: list[MicroBatch], precision: str) -> _Prepa
 
 def _measure(
     runner: Runner, sample: list[MicroBatch], prepared: dict[str, _Prepared]
-) -> dict[str, Measured]:
+) -> dict[str, PrecisionMeasurement]:
     """Add each precision's time and peak memory to what is known of it."""
     paths = fast_path_trial.runnable(runner, sample, PassConfig(), list(prepared))
     passes = {
@@ -150,7 +150,7 @@ def _measure(
     measured = {}
     for name, precision in prepared.items():
         attempt = runner.attempt(sample, precision.config, measure_memory=True)
-        measured[name] = Measured(
+        measured[name] = PrecisionMeasurement(
             seconds=seconds[name],
             peak_bytes=attempt.peak_bytes,
             gradient_error=precision.gradient_error,

@@ -85,5 +85,5 @@ class MicroBatchPlanner:
                 own[name] = find_max_duration(
                     runner, self.examples, config, wanted_seconds, state.seed
                 )
-        by_rank = self.run.world.gather(own)  # COLLECTIVE
+        by_rank = self.run.world.all_gather(own)  # COLLECTIVE
         return {name: min(durations[name] for durations in by_rank) for name in precisions}

@@ -14,7 +14,7 @@ from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
 from halfstep.precision import formats
-from halfstep.precision.probe import matmul_rates
+from halfstep.precision.probe import matmul_gflops
 from halfstep.report.analysis import adviser
 from halfstep.report.analysis.thresholds import GRADIENT_TOLERANCE
 from halfstep.runtime.system import hardware
@@ -91,7 +91,14 @@ def candidates(device: torch.device) -> list[str]:
     if device.type != "cpu":
         return ["fp32"]
     processor = hardware.processor()
-    return ["fp32", *(name for name, dtype in formats.HALF.items() if processor.multiplies(dtype))]
+    return [
+        "fp32",
+        *(
+            name
+            for name, dtype in formats.HALF_DTYPES.items()
+            if processor.has_matmul_instructions(dtype)
+        ),
+    ]
 
 
 def choose(runner: Runner, steps: Mapping[str, SampleSteps], config: PassConfig) -> Decision | None:
@@ -100,8 +107,8 @@ def choose(runner: Runner, steps: Mapping[str, SampleSteps], config: PassConfig)
     ``steps`` holds the same examples for each candidate, in the micro-batches that suit it.
     """
     device = runner.device
-    probed = [*steps, *formats.HALF] if device.type == "cpu" else [*steps]
-    gflops = matmul_rates(probed, device)
+    probed = [*steps, *formats.HALF_DTYPES] if device.type == "cpu" else [*steps]
+    gflops = matmul_gflops(probed, device)
     tried = list(steps)
     if device.type != "cuda":
         # There, a format whose matmuls are no faster has only its casts to offer.

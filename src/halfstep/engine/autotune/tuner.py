@@ -40,7 +40,7 @@ class Tuner:
         precisions = [state.precision] if state.precision else self._common_candidates()
         batchers = planner.batchers(precisions, max_duration)
         if state.precision is None:
-            measures = self.run.world.is_first and len(batchers) > 1
+            measures = self.run.world.is_main and len(batchers) > 1
             step_count = timing.MAX_ROUNDS if measures else 0
             steps = {name: planner.load_next_steps(batchers[name], step_count) for name in batchers}
             self._choose_precision(steps)
@@ -62,7 +62,7 @@ class Tuner:
 
         # The other ranks get nothing to measure, but take the same branches, which are COLLECTIVE.
         fitting = split_to_fit(micro_batches, runner.split_rule, state.max_elements)
-        sample = fitting if self.run.world.is_first else []
+        sample = fitting if self.run.world.is_main else []
         events = []
         if state.precision is None:
             steps = [sample] if sample else []
@@ -88,7 +88,7 @@ class Tuner:
     def _common_candidates(self) -> list[str]:
         """List the precisions that every process's hardware has."""
         own = precision_trial.candidates(self.run.runner.device)
-        by_rank = self.run.world.gather(own)  # COLLECTIVE
+        by_rank = self.run.world.all_gather(own)  # COLLECTIVE
         return [name for name in by_rank[0] if all(name in names for names in by_rank)]
 
     def _choose_precision(self, steps: Mapping[str, timing.SampleSteps]) -> None:
@@ -96,14 +96,14 @@ class Tuner:
         run = self.run
         decision = None
         needs_no_batch = len(steps) == 1
-        if run.world.is_first and (steps["fp32"] or needs_no_batch):
+        if run.world.is_main and (steps["fp32"] or needs_no_batch):
             config = run.state.pass_config
             one_micro_batch = steps["fp32"][0][:1] if steps["fp32"] else []
             with run.runner.transaction(run.state.step_seed):
                 paths = fast_path_trial.runnable(run.runner, one_micro_batch, config, list(steps))
                 decision = precision_trial.choose(run.runner, steps, config.with_paths(*paths))
             hardware.return_freed_memory()
-        decision = run.world.gather(decision)[0]  # COLLECTIVE
+        decision = run.world.all_gather(decision)[0]  # COLLECTIVE
         if decision:
             run.state.precision = decision.precision
             run.log_event(run.state.step, decision.event)
@@ -122,7 +122,7 @@ class Tuner:
             message = fast_paths.fallback_message("the fast paths", reason)
             event = PendingEvent("speed", message, {"used": False, "reason": reason})
             findings = fast_path_trial.Findings(accepted=[], events=[event])
-        findings = run.world.gather(findings)[0]  # COLLECTIVE
+        findings = run.world.all_gather(findings)[0]  # COLLECTIVE
         if findings:
             run.state.paths = sorted(findings.accepted)
             run.log_events(run.state.step, findings.events)
@@ -141,7 +141,7 @@ class Tuner:
                 if drift and state.paths:
                     config = config.without_paths()
                     drift_without_paths = precision_trial.recheck(runner, sample, config)
-        by_rank = self.run.world.gather((drift, drift_without_paths))  # COLLECTIVE
+        by_rank = self.run.world.all_gather((drift, drift_without_paths))  # COLLECTIVE
         drift, drift_without_paths = by_rank[0]
 
         if drift_without_paths:

@@ -30,7 +30,7 @@ class SavedBatch(NamedTuple):
     """The shell command or Python call that reproduces its failure."""
 
 
-def keep(path: Path, model: nn.Module, micro_batches: Sequence[MicroBatch], seed: int) -> bool:
+def save(path: Path, model: nn.Module, micro_batches: Sequence[MicroBatch], seed: int) -> bool:
     """Save micro-batches with the weights and the seed that they failed on.
 
     Returns false if ``MAX_KEPT`` are saved already, or if the disk refuses.
@@ -48,7 +48,7 @@ def keep(path: Path, model: nn.Module, micro_batches: Sequence[MicroBatch], seed
         ],
     }
     try:
-        bundle.write(path, Bundle(state, {"model": weights.of(model), "batch": tensors}))
+        bundle.write(path, Bundle(state, {"model": weights.host_copies(model), "batch": tensors}))
     except OSError:
         return False
     return True
@@ -87,7 +87,7 @@ def _load(failure: str | os.PathLike[str], model: nn.Module) -> tuple[list[Micro
     try:
         saved = bundle.read(Path(failure))
         batches = codec.decode(saved.state["batches"], saved.tensors["batch"])
-    except (bundle.Damaged, KeyError) as damage:
+    except (bundle.DamagedError, KeyError) as damage:
         raise UsageError(
             f"{failure} is not a saved batch ({damage}). Give a folder in the run's 'failures'."
         ) from None

@@ -48,7 +48,7 @@ class DivergenceGuard:
         streak = state.losses.streak
         if streak >= patience:
             self._raise_if_weights_are_ruined()
-            has_anchor = self.run.world.gather(self.anchor is not None)  # COLLECTIVE
+            has_anchor = self.run.world.all_gather(self.anchor is not None)  # COLLECTIVE
             if not any(has_anchor):  # as after a resume: nothing can clear the weights
                 reason = f"the loss has stayed exploded for {streak} steps"
                 raise DivergenceFound(reason, exploded_steps=streak)
@@ -145,7 +145,7 @@ class DivergenceGuard:
         state = self.run.state
         with runner.transaction(state.step_seed):
             check = check_weights(runner, state.losses, self.anchor, state.pass_config)
-        for divergence in self.run.world.gather(check.divergence):  # COLLECTIVE
+        for divergence in self.run.world.all_gather(check.divergence):  # COLLECTIVE
             if divergence:
                 raise divergence
 

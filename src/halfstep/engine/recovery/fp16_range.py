@@ -7,7 +7,7 @@ from halfstep.engine.events import PendingEvent
 from halfstep.engine.run.state import State
 from halfstep.engine.step.objective import Objective
 from halfstep.precision import scaling
-from halfstep.precision.formats import TOP, describe_pin
+from halfstep.precision.formats import TOP_LEVEL, describe_pin
 from halfstep.precision.tracing import FP16_MAX, RangeTracer
 from halfstep.report.analysis.thresholds import LOW_HEADROOM, MAX_UNDERFLOW_SHARE
 from halfstep.runtime import torch_compat
@@ -50,7 +50,7 @@ def is_due(state: State) -> bool:
 
 def review(tracer: RangeTracer, objective: Objective, state: State, world: World) -> RangeReview:
     """Review a traced step of all processes, and schedule the next. It may raise the loss scale."""
-    by_rank = world.gather((tracer.peaks(), tracer.underflow_share()))  # COLLECTIVE
+    by_rank = world.all_gather((tracer.peaks(), tracer.underflow_share()))  # COLLECTIVE
     peak = _highest_peak([peaks for peaks, _ in by_rank])
     underflow_share = max(share for _, share in by_rank)
 
@@ -73,7 +73,7 @@ def _highest_peak(peaks_by_rank: list[dict[str, float]]) -> _Peak:
         for module, value in peaks.items()
         if value < math.inf
     ]
-    return max(finite_peaks, default=_Peak(0.0, TOP))
+    return max(finite_peaks, default=_Peak(0.0, TOP_LEVEL))
 
 
 def _headroom_warning(peak: _Peak) -> PendingEvent:

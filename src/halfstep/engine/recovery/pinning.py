@@ -12,7 +12,7 @@ from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
 from halfstep.precision import agreement, scaling
-from halfstep.precision.formats import TOP, describe_pin
+from halfstep.precision.formats import TOP_LEVEL, describe_pin
 from halfstep.precision.tracing import FaultTracer, Site
 from halfstep.report.analysis.thresholds import GRADIENT_TOLERANCE
 from halfstep.runtime.errors import first_line
@@ -103,7 +103,7 @@ class PinSearch:
         self._allowed_error = max(GRADIENT_TOLERANCE, _ERROR_GROWTH_WHEN_UNPINNING * gradient_error)
         self._remove_needless(sorted(self._pins))
         while True:
-            widened = (self._pins & self._widened_pins) - {TOP}
+            widened = (self._pins & self._widened_pins) - {TOP_LEVEL}
             if not widened:
                 return {pin: self._reasons[pin] for pin in sorted(self._pins)}
             self._narrow(min(widened))
@@ -129,7 +129,7 @@ class PinSearch:
     def _suspects(self, tracer: FaultTracer, replay: _Replay) -> list[Site]:
         """List the operations that raised, or that are less finite than in fp32, in order."""
         if replay.raised:
-            return [tracer.raised_at or Site(module=TOP, operation="forward", backward=False)]
+            return [tracer.raised_at or Site(module=TOP_LEVEL, operation="forward", backward=False)]
         # Finite is not yet right: an infinity that a clamp or a norm swallows does harm too.
         pass_failed = replay.gradient_error is None
         return [
@@ -142,8 +142,8 @@ class PinSearch:
     def _widen(self, site: Site | None, replay: _Replay) -> bool:
         """Pin the parent of the pin around ``site``, or everything. False if nothing is left."""
         pin = self._pin_covering(site.module) if site else None
-        parent = self._callable_parent(pin or TOP)
-        wider = [TOP, *self._children(TOP)] if parent == TOP else [parent]
+        parent = self._callable_parent(pin or TOP_LEVEL)
+        wider = [TOP_LEVEL, *self._children(TOP_LEVEL)] if parent == TOP_LEVEL else [parent]
         wider = [name for name in wider if self._pin_covering(name) is None]
         for name in wider:
             self._pin(name, self._reason(site, replay))
@@ -206,7 +206,7 @@ class PinSearch:
         """Return the nearest ancestor with a ``forward``, which a ``ModuleList`` has not."""
         while True:
             name = name.rpartition(".")[0]
-            if name == TOP or has_forward(self._runner.model.get_submodule(name)):
+            if name == TOP_LEVEL or has_forward(self._runner.model.get_submodule(name)):
                 return name
 
     def _children(self, name: str) -> list[str]:
@@ -215,5 +215,5 @@ class PinSearch:
 
 
 def _covers(pin: str, module: str) -> bool:
-    """``TOP`` covers only the code outside all submodules."""
-    return module == pin or (pin != TOP and module.startswith(pin + "."))
+    """``TOP_LEVEL`` covers only the code outside all submodules."""
+    return module == pin or (pin != TOP_LEVEL and module.startswith(pin + "."))

@@ -34,7 +34,7 @@ def recover(
     events: list[PendingEvent] = []
     training_pass = first_pass
     for _ in range(MAX_REPLAYS):
-        verdicts = run.world.gather(triage.examine(training_pass))  # COLLECTIVE in every round.
+        verdicts = run.world.all_gather(triage.examine(training_pass))  # COLLECTIVE in every round.
         if triage.user_error:
             raise triage.user_error  # the others raise on the next line
         _raise_if_hopeless(verdicts)
@@ -51,7 +51,9 @@ def recover(
             trace_ranges=first_pass.ranges is not None,
             allow_hidden_overflow=triage.has_examined_hidden_overflow,
         )
-        [objections] = run.world.add_up([training_pass.needs_recovery])  # COLLECTIVE likewise.
+        [objections] = run.world.all_reduce_sum(
+            [training_pass.needs_recovery]
+        )  # COLLECTIVE likewise.
         if not objections:
             return training_pass, events
 

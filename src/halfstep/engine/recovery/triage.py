@@ -23,7 +23,7 @@ from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
 from halfstep.engine.step.training_pass import TrainingPass
 from halfstep.precision import scaling
-from halfstep.precision.formats import HALF
+from halfstep.precision.formats import HALF_DTYPES
 from halfstep.runtime import trees
 from halfstep.runtime.cuda import graphs
 from halfstep.runtime.errors import first_line
@@ -268,7 +268,7 @@ class Triage:
         """Hold the modules at fault in fp32, or the whole model if no pin helps."""
         self.micro_batches = micro_batches
         pins = None
-        if config.precision in HALF:
+        if config.precision in HALF_DTYPES:
             pins = PinSearch(self.runner, micro_batches, config).run()
         if pins is None:
             message = (

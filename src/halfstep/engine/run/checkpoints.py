@@ -6,7 +6,7 @@ from pathlib import Path
 
 from halfstep.checkpoint import bundle, codec, weights
 from halfstep.checkpoint.bundle import Bundle
-from halfstep.checkpoint.store import KEEP_LAST, Store
+from halfstep.checkpoint.store import KEEP_LAST, CheckpointStore
 from halfstep.engine.run.changes import Change
 from halfstep.engine.run.state import State, best_scored_step
 from halfstep.engine.run.training_state import TrainingState
@@ -46,7 +46,7 @@ class CheckpointManager:
         world: World,
     ) -> None:
         self.folder = folder
-        self.store = Store(folder)
+        self.store = CheckpointStore(folder)
         # A function of the step number has no state.
         self.training = TrainingState(trainable, None if callable(scheduler) else scheduler)
         self.saved_step: int | None = None  # None if nothing is saved, or the last save failed
@@ -54,16 +54,16 @@ class CheckpointManager:
         self._journal = journal
         self._world = world
         self._step_being_written = 0
-        self._lock = FolderLock(folder) if world.is_first else None
+        self._lock = FolderLock(folder) if world.is_main else None
 
     def resume(self) -> StartingPoint | None:
         """Load the newest sound checkpoint, if there is any. All processes must call it."""
-        with self._world.first_goes_first():
-            if self._world.is_first:
+        with self._world.main_process_first():
+            if self._world.is_main:
                 bundle.recover(self.store.folder)
             checkpoint, damaged = self.store.newest()
         own_step = None if checkpoint is None else _state_of(checkpoint).step
-        if len(set(self._world.gather(own_step))) > 1:
+        if len(set(self._world.all_gather(own_step))) > 1:
             raise UsageError(
                 f"The hosts see different checkpoints in {self.folder}. Use a shared folder."
             )
@@ -87,16 +87,16 @@ class CheckpointManager:
         state = _state_of(checkpoint)
         good_step = self.last_good_step(state) if state.losses.streak else None
         if good_step is not None:
-            with suppress(bundle.Damaged):
+            with suppress(bundle.DamagedError):
                 return bundle.read(self.store.path(good_step))
         return checkpoint
 
     def tidy(self, start: StartingPoint) -> None:
         """Bring the folder in line with the loaded state, once nothing can refuse the resume."""
         step = start.state.step
-        self._journal.cut_back(start.log_sizes)
+        self._journal.truncate(start.log_sizes)
         for damaged_step, cause in start.damaged.items():
-            if self._world.is_first:
+            if self._world.is_main:
                 self.store.set_aside(damaged_step)
             name = self.store.path(damaged_step).name
             moved_to = self.folder / "damaged"
@@ -110,7 +110,7 @@ class CheckpointManager:
                 "fell_back_to": step,
                 "moved_to": str(moved_to),
             }
-            self._journal.event(Event(step, "checkpoint", message, details))
+            self._journal.log_event(Event(step, "checkpoint", message, details))
         self._remove_after(step)
 
     def last_good_step(self, state: State) -> int | None:
@@ -126,9 +126,9 @@ class CheckpointManager:
         """Load that checkpoint and remove the later ones. Their events stay, as the reason why."""
         try:
             checkpoint = bundle.read(self.store.path(step))
-        except bundle.Damaged as damage:
+        except bundle.DamagedError as damage:
             raise TrainingError(f"Cannot roll back to {self.store.path(step)}: {damage}.") from None
-        self._journal.cut_back({METRICS: checkpoint.state["logs"][METRICS]})
+        self._journal.truncate({METRICS: checkpoint.state["logs"][METRICS]})
         self._remove_after(step)
         self._load(checkpoint)
         self._world.barrier()  # COLLECTIVE
@@ -143,7 +143,7 @@ class CheckpointManager:
             on_disk = self._steps_on_disk()
             earlier = [step for step in state.calm_saves if step in on_disk]
             state.calm_saves = [*earlier[-1:], state.step]
-        if not self._world.is_first:
+        if not self._world.is_main:
             return
         optimizer_tensors: codec.Tensors = {}
         content = {
@@ -151,9 +151,12 @@ class CheckpointManager:
             "training": self.training.encode(optimizer_tensors),
             "logs": self._journal.sizes(),
         }
-        tensors = {"model": weights.of(self._model), "optimizer": optimizer_tensors}
+        tensors = {"model": weights.host_copies(self._model), "optimizer": optimizer_tensors}
         self.store.save(
-            state.step, Bundle(content, tensors), _steps_to_keep(state), first=self._journal.sync
+            state.step,
+            Bundle(content, tensors),
+            _steps_to_keep(state),
+            before_writing=self._journal.sync,
         )
 
     def finish(self, wait: bool = True, required: bool = False) -> None:
@@ -171,7 +174,7 @@ class CheckpointManager:
                 ) from None
             message = f"{failure}; earlier ones are intact, and training goes on."
             event = Event(self._step_being_written, "checkpoint", message, {"error": cause})
-            self._journal.event(event)
+            self._journal.log_event(event)
 
     def close(self) -> None:
         """Wait for the save in progress, and release the folder."""
@@ -196,10 +199,10 @@ class CheckpointManager:
 
     def _steps_on_disk(self) -> list[int]:
         """Rank 0's view counts, since a shared file system may lag for the others."""
-        return self._world.gather(self.store.steps())[0]  # COLLECTIVE
+        return self._world.all_gather(self.store.steps())[0]  # COLLECTIVE
 
     def _remove_after(self, step: int) -> None:
-        if not self._world.is_first:
+        if not self._world.is_main:
             return
         for saved_step in self.store.steps():
             if saved_step > step:

@@ -41,7 +41,7 @@ class Run:
     def log_event(self, step: int, pending: PendingEvent, quietly: bool = False) -> Event:
         """Add an event to ``events.jsonl``, and print it unless ``quietly``."""
         event = Event(step, pending.kind, pending.message, dict(pending.details))
-        self.journal.event(event, quietly=quietly)
+        self.journal.log_event(event, quietly=quietly)
         return event
 
     def log_events(self, step: int, pending: Iterable[PendingEvent]) -> list[Event]:
@@ -57,7 +57,7 @@ class Run:
 
     def log_metrics(self, values: Mapping[str, Any]) -> None:
         """Add a line for the current step to ``metrics.jsonl``."""
-        self.journal.metrics({"step": self.state.step, **values})
+        self.journal.log_metrics({"step": self.state.step, **values})
 
     def check_saveable(self) -> None:
         """Raise if the optimizer or the model holds state that a checkpoint cannot store."""
@@ -79,7 +79,7 @@ class Run:
             checkpoints.finish()  # so that a failed save of this very step is tried again
         # Only rank 0 knows of a failed save, so the processes vote.
         is_needed = not only_if_new or checkpoints.saved_step != self.state.step
-        [votes] = self.world.add_up([is_needed])  # COLLECTIVE
+        [votes] = self.world.all_reduce_sum([is_needed])  # COLLECTIVE
         if votes:
             if self.runner.trainable.weights_are_finite():
                 checkpoints.save(self.state)  # COLLECTIVE
@@ -99,7 +99,7 @@ class Run:
         if self.world.size > 1:
             name += f"-rank-{self.world.rank}"
         folder = self.checkpoints.folder / "failures" / name
-        if not bad_batches.keep(folder, self.runner.model, micro_batches, self.state.step_seed):
+        if not bad_batches.save(folder, self.runner.model, micro_batches, self.state.step_seed):
             return None
         was_started_by_the_command = (self.checkpoints.folder / "config.json").exists()
         if was_started_by_the_command:

@@ -5,14 +5,14 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-from halfstep.data.batching.loader import Examples, Order, load_steps
+from halfstep.data.batching.loader import Examples, StepRequest, load_steps
 from halfstep.data.batching.plan import EpochPlan, MicroBatcher
 from halfstep.engine.autotune.tuner import Tuner
 from halfstep.engine.run.batch_source import LoadedStep
 from halfstep.engine.run.changes import Change
 from halfstep.engine.run.context import Run
 from halfstep.engine.run.state import Position
-from halfstep.runtime.errors import changed
+from halfstep.runtime.errors import changed_settings_error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class PlannedBatches:
         state.losses.shuffled = True
         change = self._change_since_saved()
         if change and not self.accept_changes:
-            raise changed(change.description)
+            raise changed_settings_error(change.description)
         if change or not state.plan:
             state.plan = {
                 "fingerprint": self.examples.fingerprint,
@@ -77,7 +77,9 @@ class PlannedBatches:
             for micro_batches, (order, next_position) in zip(loader, for_training, strict=True):
                 yield LoadedStep(micro_batches, self._seconds_in(order), next_position)
 
-    def _plan(self, start: Position, batcher: MicroBatcher) -> Iterator[tuple[Order, Position]]:
+    def _plan(
+        self, start: Position, batcher: MicroBatcher
+    ) -> Iterator[tuple[StepRequest, Position]]:
         """Yield what to load for each step, with the position after it."""
         lengths = self.examples.lengths
         world = self.run.world
@@ -93,7 +95,7 @@ class PlannedBatches:
                     yield order, Position(epoch + 1, 0)
             first_index = 0
 
-    def _seconds_in(self, order: Order) -> float:
+    def _seconds_in(self, order: StepRequest) -> float:
         _, micro_batches, own_share = order
         lengths = self.examples.lengths
         return sum(float(lengths[indices].sum()) for indices in micro_batches[own_share])

@@ -9,7 +9,7 @@ from halfstep.engine.run.state import State
 from halfstep.engine.step.update import Scheduler
 from halfstep.logs.journal import Journal
 from halfstep.runtime import fast_paths
-from halfstep.runtime.errors import changed
+from halfstep.runtime.errors import changed_settings_error
 from halfstep.runtime.system.console import say
 
 
@@ -21,7 +21,7 @@ def open_folder(
     On entry, ``run.state`` holds what the user asks for. All processes must call it.
     """
     requested = run.state
-    run.journal = Journal(folder if run.world.is_first else None)
+    run.journal = Journal(folder if run.world.is_main else None)
     checkpoints = CheckpointManager(folder, run.runner.trainable, scheduler, run.journal, run.world)
     run.checkpoints = checkpoints
     try:
@@ -29,7 +29,7 @@ def open_folder(
         start = resumed or StartingPoint(requested)
         changes = start.changes + _reconcile(start.state, requested, seed_is_given)
         if changes and not accept_changes:
-            raise changed(changes[0].description)
+            raise changed_settings_error(changes[0].description)
     except BaseException:
         checkpoints.close()  # or the folder would stay locked
         raise
@@ -47,7 +47,7 @@ def open_folder(
 def share_initial_weights(run: Run) -> None:
     """Give every process rank 0's parameters and buffers, at the start of a new run."""
     trainable = run.runner.trainable
-    run.world.copy_from_first(
+    run.world.broadcast(
         [
             *trainable.model.parameters(),
             *trainable.parameters_outside_model(),

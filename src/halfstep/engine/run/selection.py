@@ -12,7 +12,7 @@ import torch
 from halfstep.checkpoint import bundle, weights
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.codec import Tensors
-from halfstep.checkpoint.store import BEST, KEEP_LAST, Store
+from halfstep.checkpoint.store import BEST, KEEP_LAST, CheckpointStore
 from halfstep.engine.recipe import Recipe
 from halfstep.engine.run.state import best_scored_step
 from halfstep.precision.formats import FP32
@@ -68,7 +68,7 @@ def validate(recipe: Recipe) -> dict[str, float]:
             f"The recipe's objective is '{recipe.objective}', but its evaluate gives "
             f"{', '.join(scores)}. Set objective to one of those."
         )
-    return distributed.current().gather(scores)[0]
+    return distributed.current().all_gather(scores)[0]
 
 
 def has_stalled(scores: ScoreHistory, total_steps: int) -> bool:
@@ -107,7 +107,7 @@ def keep_best(recipe: Recipe, run_dir: Path, history: ScoreHistory) -> dict[str,
     The model is left with the winner's weights, and its scores are returned.
     Only validated checkpoints take part, since those saved by the clock differ from run to run.
     """
-    store = Store(run_dir)
+    store = CheckpointStore(run_dir)
     winner = None
     winner_rank = (math.inf, math.inf)
     winner_scores: dict[str, float] = {}
@@ -123,7 +123,7 @@ def keep_best(recipe: Recipe, run_dir: Path, history: ScoreHistory) -> dict[str,
         return {}
 
     recipe.model.load_state_dict(winner.weights, strict=False)
-    if distributed.current().is_first:
+    if distributed.current().is_main:
         _write_best(run_dir, winner, run_step=store.steps()[-1])
     steps = ", ".join(map(str, winner.steps))
     if len(winner.steps) > 1:
@@ -153,7 +153,7 @@ def _write_best(run_dir: Path, winner: _Candidate, run_step: int) -> None:
         ) from None
 
 
-def _candidates(store: Store, history: ScoreHistory) -> Iterator[_Candidate]:
+def _candidates(store: CheckpointStore, history: ScoreHistory) -> Iterator[_Candidate]:
     """Yield the best checkpoint, and a short and a long average of the last ones."""
     if not history:
         return
@@ -168,7 +168,7 @@ def _candidates(store: Store, history: ScoreHistory) -> Iterator[_Candidate]:
                 continue
             try:
                 yield bundle.read(store.path(step), ("model",)).tensors["model"]
-            except bundle.Damaged as damage:
+            except bundle.DamagedError as damage:
                 say(f"Skipping {store.path(step)}: {damage}.")
                 damaged.add(step)
 

@@ -10,7 +10,7 @@ from halfstep.logs.board import Board
 from halfstep.logs.journal import VALID_PREFIX
 from halfstep.report.live import LiveReport
 from halfstep.runtime.system import hardware
-from halfstep.runtime.system.console import is_first_process, say
+from halfstep.runtime.system.console import is_main_process, say
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Validator:
             scores = validate(recipe)
             if scores:
                 self.stepper.log({VALID_PREFIX + name: value for name, value in scores.items()})
-                self.board.add(step, "valid", scores)
+                self.board.add_scalars(step, "valid", scores)
                 say(f"Step {step}: validation {_list_scores(scores)}")
-            if recipe.illustrate and is_first_process():
+            if recipe.illustrate and is_main_process():
                 with evaluating(recipe):
-                    self.board.show(step, recipe.illustrate(recipe.model))
+                    self.board.add_samples(step, recipe.illustrate(recipe.model))
         return scores
 
     def validate_and_save(self, wait: bool = False) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from halfstep.runtime import torch_compat
-from halfstep.runtime.patching import callable_children, wrapped
+from halfstep.runtime.patching import callable_children, wrapping_forwards
 from halfstep.runtime.seeding import RandomState, preserved
 
 
@@ -35,7 +35,9 @@ def find_blocks(module: nn.Module) -> list[nn.Module]:
 
 def recomputing(model: nn.Module, device: torch.device) -> AbstractContextManager[None]:
     """Return a context in which the model's blocks are checkpointed."""
-    return wrapped((block, partial(_checkpointed, block, device)) for block in find_blocks(model))
+    return wrapping_forwards(
+        (block, partial(_checkpointed, block, device)) for block in find_blocks(model)
+    )
 
 
 def _checkpointed(

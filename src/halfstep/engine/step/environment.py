@@ -67,7 +67,7 @@ def accounting_for_memory(
         if measure:
             attempt.peak_bytes = torch.cuda.max_memory_allocated(device)
     elif limit or measure:
-        counter = memory.LiveBytes(trainable.resident_bytes(), limit)
+        counter = memory.MemoryCounter(trainable.resident_bytes(), limit)
         with counter:
             yield
         attempt.peak_bytes = counter.peak

@@ -77,8 +77,8 @@ class SyncAfterVote:
                 parameter.grad = torch.zeros_like(parameter)
             elif parameter.grad is not None and parameter.grad.is_sparse:
                 raise UsageError("Sparse gradients work on one process only. Use sparse=False.")
-        self.world.sum_tensors(trainable.gradients())  # COLLECTIVE
-        self.world.copy_from_first(trainable.stateful_buffers())  # COLLECTIVE
+        self.world.all_reduce_sum_tensors(trainable.gradients())  # COLLECTIVE
+        self.world.broadcast(trainable.stateful_buffers())  # COLLECTIVE
         norm = trainable.gradient_norm().item()
         if not math.isfinite(norm):
             raise DivergenceFound("the sum of the processes' gradients is not finite")

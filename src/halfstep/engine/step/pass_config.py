@@ -50,6 +50,3 @@ class PassConfig:
     def reference(self) -> "PassConfig":
         """Return the copy that others are compared with: in fp32, and without fast paths."""
         return self.without_paths().with_precision("fp32")
-
-    at = with_precision
-    taking = with_paths

@@ -24,8 +24,6 @@ from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import memory
 from halfstep.runtime.timers import PhaseTimer
 
-__all__ = ["PassConfig", "Runner"]
-
 
 class _LastPass(NamedTuple):
     """The pass whose gradient is in the parameters' ``.grad``."""
@@ -133,7 +131,7 @@ class Runner:
                     seeding.reseed(seeding.derive(self._seed, *current.key), self.device)
                     self.forward_backward(current.batch, config.numerics, sums, timer)
             if micro_batches:
-                self._read(sums, attempt)
+                self._fetch_results(sums, attempt)
         except UsageError:
             raise
         except Exception as error:
@@ -149,7 +147,7 @@ class Runner:
         self._last_pass = _LastPass(list(micro_batches), config, attempt)
         return attempt
 
-    def _read(self, sums: LossSums, attempt: Attempt) -> None:
+    def _fetch_results(self, sums: LossSums, attempt: Attempt) -> None:
         """Fetch all that decides the step's fate from the device, in one synchronisation."""
         newly_bad_buffers = self._snapshot.count_newly_non_finite()
         norm = self.trainable.gradient_norm()
@@ -199,7 +197,3 @@ class Runner:
             for parameter in self.trainable.parameters()
         ]
         return module_classes, parameters, self._loss_name
-
-    def resident_bytes(self) -> int:
-        """Count the bytes that are taken before a pass begins."""
-        return self.trainable.resident_bytes()

@@ -150,7 +150,9 @@ class Transaction:
             )
 
             # 2. Vote. No gradient counts until every process is known to have a good one.
-            [objections] = world.add_up([training_pass.needs_recovery])  # COLLECTIVE always.
+            [objections] = world.all_reduce_sum(
+                [training_pass.needs_recovery]
+            )  # COLLECTIVE always.
 
             # 3. Recover. A healthy step pays nothing for this.
             events: list[PendingEvent] = []
@@ -170,7 +172,9 @@ class Transaction:
                 # parameters have a gradient differs among them, as it does under layerdrop.
                 has_gradient = [parameter.grad is not None for parameter in trainable.parameters()]
                 own_sums = [attempt.total, attempt.count, own_seconds, *has_gradient]
-                total, count, seconds, *ranks_using = world.add_up(own_sums)  # COLLECTIVE always.
+                total, count, seconds, *ranks_using = world.all_reduce_sum(
+                    own_sums
+                )  # COLLECTIVE always.
                 if not count > 0:
                     self.gradient_sync.abort()
                     return _Outcome(training_pass, events, update=None)

@@ -11,7 +11,7 @@ from halfstep.ops.attention_rnn import graphed, packed
 from halfstep.ops.attention_rnn.operands import Attended, Operands, Padding, Settings
 from halfstep.ops.recurrent.cells import StateNoise
 from halfstep.ops.recurrent.layer import Weights
-from halfstep.ops.recurrent.steps import Steps
+from halfstep.ops.recurrent.steps import PackedSteps
 from halfstep.runtime.autocast import to_autocast_dtype
 from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.cuda.transfer import send
@@ -99,7 +99,7 @@ class Attention(nn.Module):
         cell: Weights,
         inputs: Tensor,
         memory: Memory,
-        steps: Steps,
+        steps: PackedSteps,
         noise: StateNoise | None,
         context_first: bool,
     ) -> Attended:

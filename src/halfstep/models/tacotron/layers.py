@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from halfstep.ops.dropout import Dropout
 from halfstep.ops.recurrent.layer import run_rnn
-from halfstep.ops.recurrent.steps import Steps
+from halfstep.ops.recurrent.steps import PackedSteps
 
 
 class Prenet(nn.Module):
@@ -49,7 +49,7 @@ class Convolution(nn.Module):
         self.norm = nn.BatchNorm1d(outputs)
         self.relu = relu
 
-    def forward(self, strip: Tensor, steps: Steps, overhang: bool = False) -> Tensor:
+    def forward(self, strip: Tensor, steps: PackedSteps, overhang: bool = False) -> Tensor:
         """Map the result of ``steps.to_strip`` to packed ``(frames, outputs)``.
 
         With ``overhang``, the frame after each sequence's end counts in the batch statistics.
@@ -111,7 +111,7 @@ class Cbhg(nn.Module):
         self.highways = nn.Sequential(*(Highway(channels) for _ in range(highways)))
         self.rnn = nn.GRU(channels, sizes.rnn, bidirectional=True)
 
-    def forward(self, x: Tensor, steps: Steps, use_reference: bool, masked: bool) -> Tensor:
+    def forward(self, x: Tensor, steps: PackedSteps, use_reference: bool, masked: bool) -> Tensor:
         """Map packed ``(frames, inputs)`` to ``(frames, 2 * rnn)``."""
         y = self._run_bank(steps.to_strip(x), steps, masked)
         y = torch.maximum(y, y.index_select(0, steps.previous_frames))  # max pooling of width 2
@@ -120,7 +120,7 @@ class Cbhg(nn.Module):
         x = self.highways(self.widen(x + y))
         return run_rnn(self.rnn, x, steps, use_reference)
 
-    def _run_bank(self, strip: Tensor, steps: Steps, masked: bool) -> Tensor:
+    def _run_bank(self, strip: Tensor, steps: PackedSteps, masked: bool) -> Tensor:
         outputs = []
         for kernel, convolution in enumerate(self.bank, start=1):
             # The original code's batch statistics include the frame that an even kernel adds.

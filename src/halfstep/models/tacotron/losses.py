@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.models.tacotron.synthesizer import Spoken, Synthesizer
+from halfstep.models.tacotron.synthesizer import Synthesizer, SynthesizerOutput
 from halfstep.models.tacotron.tacotron1 import Tacotron
 from halfstep.models.tacotron.tacotron2 import Tacotron2
 from halfstep.runtime.cuda.transfer import send
@@ -19,8 +19,8 @@ _TEXT_REGIONS = 8
 """The alignment score counts how many of this many stretches of the text the attention visits."""
 
 
-def reconstruction(
-    model: Synthesizer, spoken: Spoken, mels: Tensor, lengths: Sequence[int]
+def reconstruction_loss(
+    model: Synthesizer, spoken: SynthesizerOutput, mels: Tensor, lengths: Sequence[int]
 ) -> tuple[Tensor, int]:
     """Compute the model's published loss as a sum over frames, and count those frames.
 
@@ -43,10 +43,10 @@ def reconstruction(
     return errors.sum(), count
 
 
-def _mel_errors(model: Synthesizer, spoken: Spoken, mels: Tensor) -> Tensor:
+def _mel_errors(model: Synthesizer, spoken: SynthesizerOutput, mels: Tensor) -> Tensor:
     """Compute each frame's error before and after the postnet: ``(batch, frames)``."""
     frames = spoken.mels.shape[1]
-    before = spoken.rough - model.pad_mels(mels, frames)
+    before = spoken.decoder_mels - model.pad_mels(mels, frames)
     after = spoken.mels - model.pad_mels(mels, frames)
     if isinstance(model, Tacotron2):
         errors = before.square() + after.square()
@@ -71,7 +71,9 @@ def _stop_errors(model: Synthesizer, stops: Tensor, positions: Tensor, ends: Ten
     )
 
 
-def off_diagonal(attention: Tensor, steps: Sequence[int], symbols: Sequence[int]) -> Tensor:
+def guided_attention_loss(
+    attention: Tensor, steps: Sequence[int], symbols: Sequence[int]
+) -> Tensor:
     """Sum the guided attention loss (Tachibana et al., 2018) over the real steps.
 
     ``attention`` is ``(batch, steps, symbols)``, and the two lists have each row's real sizes.
@@ -87,7 +89,7 @@ def off_diagonal(attention: Tensor, steps: Sequence[int], symbols: Sequence[int]
     return (attention * penalty * is_real).sum()
 
 
-def alignment(attention: Tensor) -> float:
+def alignment_score(attention: Tensor) -> float:
     """Score one ``(steps, symbols)`` matrix from 0 to 1: how sharp it is, times how far it travels.
 
     The score is near 0 both for attention that is flat and for attention that is stuck.

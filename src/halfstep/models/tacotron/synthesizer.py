@@ -11,17 +11,17 @@ from torch import Tensor, nn
 
 from halfstep.models.tacotron.attention import Attention, Memory
 from halfstep.ops.recurrent.cells import StateNoise
-from halfstep.ops.recurrent.steps import Steps
+from halfstep.ops.recurrent.steps import PackedSteps
 
 NoiseByCell = dict[str, StateNoise]
 """The noise on the recurrent cells' hidden states, by the cells' names."""
 
 
 @dataclass(frozen=True)
-class Spoken:
+class SynthesizerOutput:
     """A synthesizer's output. It is zero where nothing was computed."""
 
-    rough: Tensor
+    decoder_mels: Tensor
     """``(batch, frames, bands)`` from the decoder."""
     mels: Tensor
     """The same from the postnet."""
@@ -75,7 +75,7 @@ class Synthesizer(nn.Module, ABC):
         self.bands = bands
         self.most_r = most_r
         self.masked = masked
-        self.plain = False
+        self.use_reference = False
         """Whether to run the reference implementation: ``step``, and PyTorch's recurrent layers."""
         self.register_buffer("reduction", torch.tensor(most_r))
         self.r = most_r
@@ -105,12 +105,12 @@ class Synthesizer(nn.Module, ABC):
 
     @abstractmethod
     def decode(
-        self, x: Tensor, memory: Memory, steps: Steps, noise: NoiseByCell
+        self, x: Tensor, memory: Memory, steps: PackedSteps, noise: NoiseByCell
     ) -> tuple[Tensor, Tensor]:
         """Do what ``step`` does for all packed steps at once. Also return the attention weights."""
 
     @abstractmethod
-    def refine(self, mels: Tensor, steps: Steps) -> Tensor:
+    def refine(self, mels: Tensor, steps: PackedSteps) -> Tensor:
         """Run the postnet on the decoder's packed ``(frames, bands)``."""
 
     def forward(
@@ -120,20 +120,20 @@ class Synthesizer(nn.Module, ABC):
         mels: Tensor,
         lengths: Sequence[int],
         speakers: Tensor | None = None,
-    ) -> Spoken:
+    ) -> SynthesizerOutput:
         """Run teacher forcing on ``text (batch, symbols)`` and ``mels (batch, frames, bands)``."""
         r = self.r
         memory = self.encode(text[:, : max(text_lengths)], text_lengths, speakers)
         if not self.masked:
             lengths = [self.padded_length(max(lengths))] * len(lengths)
-        steps = Steps([math.ceil(length / r) for length in lengths], mels.device)
-        frames = Steps(lengths, mels.device)
+        steps = PackedSteps([math.ceil(length / r) for length in lengths], mels.device)
+        frames = PackedSteps(lengths, mels.device)
 
         # Each step reads the last frame of the step before, and the first reads zeros.
         previous_frames = self.pad_mels(mels, steps.time * r)[:, r - 1 :: r]
         previous_frames = F.pad(previous_frames, (0, 0, 1, 0))
         x = self.prenet(steps.pack(previous_frames))
-        decode = self.decode_step_by_step if self.plain else self.decode
+        decode = self.decode_step_by_step if self.use_reference else self.decode
         outputs, weights = decode(x, memory, steps, self.draw_noise(steps.frames))
 
         decoder_mels, stops = self._emit(outputs)
@@ -141,10 +141,12 @@ class Synthesizer(nn.Module, ABC):
         if stops is not None:
             stops = steps.pad(stops)
         postnet_mels = frames.pad(self.refine(decoder_mels, frames))
-        return Spoken(frames.pad(decoder_mels), postnet_mels, stops, steps.pad(weights))
+        return SynthesizerOutput(frames.pad(decoder_mels), postnet_mels, stops, steps.pad(weights))
 
     @torch.no_grad()
-    def speak(self, text: Tensor, speaker: Tensor | None, most_frames: int) -> tuple[Spoken, bool]:
+    def speak(
+        self, text: Tensor, speaker: Tensor | None, most_frames: int
+    ) -> tuple[SynthesizerOutput, bool]:
         """Speak one ``(symbols,)`` text, with the decoder's output fed back.
 
         Also return whether it stopped by itself, before ``most_frames``.
@@ -166,9 +168,13 @@ class Synthesizer(nn.Module, ABC):
             has_stopped = self._signals_end(new_frames, stop) and may_stop
 
         decoder_mels = torch.cat(emitted)
-        postnet_mels = self.refine(decoder_mels, Steps([len(decoder_mels)], decoder_mels.device))
+        postnet_mels = self.refine(
+            decoder_mels, PackedSteps([len(decoder_mels)], decoder_mels.device)
+        )
         attention = torch.stack(weights, 1)
-        return Spoken(decoder_mels[None], postnet_mels[None], None, attention), has_stopped
+        return SynthesizerOutput(
+            decoder_mels[None], postnet_mels[None], None, attention
+        ), has_stopped
 
     def _signals_end(self, new_frames: Tensor, stop: Tensor | None) -> bool:
         if stop is None:
@@ -200,7 +206,7 @@ class Synthesizer(nn.Module, ABC):
     # The step-by-step decoder, which is the reference implementation and what ``speak`` uses.
 
     def decode_step_by_step(
-        self, x: Tensor, memory: Memory, steps: Steps, noise: NoiseByCell
+        self, x: Tensor, memory: Memory, steps: PackedSteps, noise: NoiseByCell
     ) -> tuple[Tensor, Tensor]:
         """Do what ``decode`` does, by calling ``step`` on the padded batch."""
         state = self._initial_state(memory)

@@ -11,9 +11,9 @@ from halfstep.models.tacotron.synthesizer import DecoderState, NoiseByCell, Synt
 from halfstep.ops.attention_rnn.operands import Padding
 from halfstep.ops.dropout import Dropout
 from halfstep.ops.recurrent.cells import StateNoise
-from halfstep.ops.recurrent.chunked import recur
+from halfstep.ops.recurrent.graphed_layer import unroll
 from halfstep.ops.recurrent.layer import Weights
-from halfstep.ops.recurrent.steps import Steps
+from halfstep.ops.recurrent.steps import PackedSteps
 
 _LSTMS = ("first_rnn", "second_rnn")
 
@@ -94,9 +94,9 @@ class Tacotron(Synthesizer):
     def encode(self, text: Tensor, lengths: list[int], speakers: Tensor | None) -> Memory:
         """Encode ``text (batch, symbols)``, and put the speaker's embedding beside each symbol."""
         computed_lengths = lengths if self.masked else [max(lengths)] * len(lengths)
-        steps = Steps(computed_lengths, text.device)
+        steps = PackedSteps(computed_lengths, text.device)
         x = self.encoder_prenet(self.embedding(steps.pack(text)))
-        x = self.encoder(x, steps, self.plain, self.masked)
+        x = self.encoder(x, steps, self.use_reference, self.masked)
         if speakers is not None:
             x = torch.cat([x, speakers.to(x.dtype).index_select(0, steps.batch_rows)], 1)
         return self.attention.make_memory(steps.pad(x), lengths)
@@ -122,7 +122,7 @@ class Tacotron(Synthesizer):
         return torch.cat([x, context], 1)
 
     def decode(
-        self, x: Tensor, memory: Memory, steps: Steps, noise: NoiseByCell
+        self, x: Tensor, memory: Memory, steps: PackedSteps, noise: NoiseByCell
     ) -> tuple[Tensor, Tensor]:
         """Run all decoder steps. The LSTMs never feed the attention, so they run as layers."""
         queries, contexts, weights = self.attention.unroll(
@@ -131,12 +131,14 @@ class Tacotron(Synthesizer):
         x = self.merge(torch.cat([contexts, queries], 1))
         for name in _LSTMS:
             lstm = Weights.of(self.get_submodule(name))
-            x = x + recur(lstm, lstm.project(x), steps, noise.get(name))
+            x = x + unroll(lstm, lstm.project(x), steps, noise.get(name))
         return torch.cat([x, contexts], 1), weights
 
-    def refine(self, mels: Tensor, steps: Steps) -> Tensor:
+    def refine(self, mels: Tensor, steps: PackedSteps) -> Tensor:
         """Run the postnet on packed ``(frames, bands)``."""
-        refined: Tensor = self.post_frames(self.postnet(mels, steps, self.plain, self.masked))
+        refined: Tensor = self.post_frames(
+            self.postnet(mels, steps, self.use_reference, self.masked)
+        )
         return refined
 
 

@@ -11,9 +11,9 @@ from halfstep.models.tacotron.layers import Convolution, Prenet
 from halfstep.models.tacotron.synthesizer import DecoderState, NoiseByCell, Synthesizer
 from halfstep.ops.dropout import Dropout
 from halfstep.ops.recurrent.cells import StateNoise
-from halfstep.ops.recurrent.chunked import recur
+from halfstep.ops.recurrent.graphed_layer import unroll
 from halfstep.ops.recurrent.layer import Weights, run_rnn
-from halfstep.ops.recurrent.steps import Steps
+from halfstep.ops.recurrent.steps import PackedSteps
 
 _KERNEL = 5
 _INITIAL_POSTNET_GAIN = 0.1
@@ -95,15 +95,15 @@ class Tacotron2(Synthesizer):
 
     def encode(self, text: Tensor, lengths: list[int], speakers: Tensor | None) -> Memory:
         """Encode ``text (batch, symbols)``. This model takes no speakers."""
-        steps = Steps(lengths, text.device)
+        steps = PackedSteps(lengths, text.device)
         # The original code's convolutions see the padding, but its LSTM does not.
-        conv_steps = steps if self.masked else Steps([steps.time] * steps.batch, text.device)
+        conv_steps = steps if self.masked else PackedSteps([steps.time] * steps.batch, text.device)
         x = self.embedding(conv_steps.pack(text))
         for convolution in self.convolutions:
             x = self.dropout(convolution(conv_steps.to_strip(x), conv_steps).relu())
         if not self.masked:
             x = steps.pack(conv_steps.pad(x))
-        x = run_rnn(self.encoder_rnn, x, steps, self.plain)
+        x = run_rnn(self.encoder_rnn, x, steps, self.use_reference)
         return self.attention.make_memory(steps.pad(x), lengths)
 
     def draw_noise(self, total_steps: int) -> NoiseByCell:
@@ -135,7 +135,7 @@ class Tacotron2(Synthesizer):
         return torch.cat([hidden, context], 1)
 
     def decode(
-        self, x: Tensor, memory: Memory, steps: Steps, noise: NoiseByCell
+        self, x: Tensor, memory: Memory, steps: PackedSteps, noise: NoiseByCell
     ) -> tuple[Tensor, Tensor]:
         """Run all decoder steps. Unless it feeds the attention, the second LSTM runs apart."""
         if self.config.decoder_drives_attention:
@@ -146,10 +146,10 @@ class Tacotron2(Synthesizer):
             attention_rnn, x, memory, steps, noise.get("attention_rnn"), context_first=False
         )
         projected = decoder_rnn.project(torch.cat([queries, contexts], 1))
-        hidden = recur(decoder_rnn, projected, steps, noise.get("decoder_rnn"))
+        hidden = unroll(decoder_rnn, projected, steps, noise.get("decoder_rnn"))
         return torch.cat([hidden, contexts], 1), weights
 
-    def refine(self, mels: Tensor, steps: Steps) -> Tensor:
+    def refine(self, mels: Tensor, steps: PackedSteps) -> Tensor:
         """Add the postnet's correction to packed ``(frames, bands)``."""
         x = mels
         for convolution in self.postnet:

@@ -22,7 +22,7 @@ _CHUNK_FRAMES = 160
 _Matmul = Callable[[Tensor], Tensor]
 
 
-def span(kernels: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+def receptive_field_and_hop(kernels: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
     """Compute the receptive field and the hop of a stack of convolutions, both in samples."""
     receptive_field = 1
     hop = 1
@@ -40,7 +40,7 @@ class FrontEnd(nn.Module):
         self.conv_layers: Any = original.conv_layers
         kernels = [layer.conv.kernel_size[0] for layer in self.conv_layers]
         strides = [layer.conv.stride[0] for layer in self.conv_layers]
-        self.receptive_field, self.hop = span(kernels, strides)
+        self.receptive_field, self.hop = receptive_field_and_hop(kernels, strides)
 
     def frames_from(self, samples: int) -> int:
         """Count the frames that this many samples give."""

@@ -14,7 +14,7 @@ from halfstep.ops.packing import Packing, pad_or_trim
 _PACKABLE_MODEL_TYPES = ("wav2vec2", "hubert", "wavlm", "unispeech", "unispeech-sat")
 
 
-def for_training(hf_model: Any, takes_mask: bool) -> nn.Module:
+def wrap_ctc_model(hf_model: Any, takes_mask: bool) -> nn.Module:
     """Wrap a transformers CTC model, with the packed forward pass if its architecture allows.
 
     ``takes_mask`` says whether its checkpoint was trained with attention masks.

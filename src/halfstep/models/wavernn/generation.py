@@ -18,8 +18,8 @@ from halfstep.models.wavernn.model import AUX_PARTS, MARGIN, WaveRnn
 from halfstep.ops.matmul import PackedMatmul
 from halfstep.ops.recurrent.gru import gru_step
 from halfstep.ops.recurrent.layer import Weights
-from halfstep.runtime.checked import Checked
-from halfstep.runtime.cuda.graphs import GRAPHS, Tensors, in_chunks, scan
+from halfstep.runtime.checked import CheckedFastPath
+from halfstep.runtime.cuda.graphs import GRAPHS, Tensors, round_up_to_chunks, scan
 from halfstep.runtime.cuda.transfer import send
 
 _CHUNK_STEPS = 64
@@ -31,7 +31,7 @@ _MOST_FOLDS_ON_GPU = 2048
 _MOST_DIFFERING_SHARE = 0.05
 """Of the samples, between graphs and the loop. Rounding may tip a draw, and a fold then drifts."""
 
-_checks: WeakKeyDictionary[WaveRnn, Checked] = WeakKeyDictionary()
+_checks: WeakKeyDictionary[WaveRnn, CheckedFastPath] = WeakKeyDictionary()
 """Whether CUDA graphs have passed their check, for each model."""
 
 Track = Callable[[Iterable[Any], int], Iterable[Any]]
@@ -59,7 +59,7 @@ def generate(
     starts = torch.tensor(fold_starts(length, target, overlap), device=mels.device)
     most_folds = _MOST_FOLDS_ON_CPU if mels.is_cpu else _MOST_FOLDS_ON_GPU
     batches = starts.tensor_split(math.ceil(len(starts) / most_folds))
-    loop_class = _ReferenceLoop if model.plain else _FastLoop
+    loop_class = _ReferenceLoop if model.use_reference else _FastLoop
 
     def generate_chunks() -> Iterator[Tensor]:
         for batch_starts in batches:
@@ -219,7 +219,7 @@ class _FastLoop:
     def __init__(self, model: WaveRnn, folds: int) -> None:
         self._mode = model.config.mode
         self._state = _initial_state(model, folds)
-        self._check = _checks.setdefault(model, Checked(GRAPHS, _MOST_DIFFERING_SHARE))
+        self._check = _checks.setdefault(model, CheckedFastPath(GRAPHS, _MOST_DIFFERING_SHARE))
         rnn1 = Weights.of(model.rnn1, "_l0")
         rnn2 = Weights.of(model.rnn2, "_l0")
         assert rnn1.hidden_bias is not None and rnn2.hidden_bias is not None
@@ -277,8 +277,10 @@ class _FastLoop:
     def _run_graphed(self, inputs: _StepInputs) -> Tensors:
         steps = len(inputs.uniform)
         sequences = inputs._asdict()
-        if in_chunks(steps) > steps:  # only a fold's end is short, so its state no longer matters
-            more_steps = (0, 0, 0, 0, 0, in_chunks(steps) - steps)
+        if (
+            round_up_to_chunks(steps) > steps
+        ):  # only a fold's end is short, so its state no longer matters
+            more_steps = (0, 0, 0, 0, 0, round_up_to_chunks(steps) - steps)
             sequences = {name: F.pad(x, more_steps) for name, x in sequences.items()}
         fixed = {"mode": self._mode, "sample_weight": self._sample_weight, **self._parameters}
         results = scan(_graph_body, fixed, self._state._asdict(), sequences)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from halfstep.models.wavernn import outputs
 from halfstep.ops.conditioned_linear import conditioned_linear
 from halfstep.ops.recurrent.layer import Weights
-from halfstep.ops.recurrent.steps import Steps
+from halfstep.ops.recurrent.steps import PackedSteps
 
 MARGIN = 2
 """Frames on each side that condition, but get no samples."""
@@ -138,8 +138,7 @@ class WaveRnn(nn.Module):
     def __init__(self, config: WaveRnnConfig, bands: int) -> None:
         super().__init__()
         self.config = config
-        self.shape = config
-        self.plain = False
+        self.use_reference = False
         """Whether to run the reference implementation, which is made of PyTorch's own layers."""
         aux = config.aux // AUX_PARTS
         output_size = 2**config.bits if config.mode == "raw" else outputs.MIXTURE_OUTPUTS
@@ -166,7 +165,7 @@ class WaveRnn(nn.Module):
         inputs = torch.cat([samples, upsampled.view(time, batch, -1)], 2)
         inputs = self._append_features(inputs, embed_aux)
         x = self.embed(inputs)
-        if self.plain or not x.is_cpu:  # a GPU has cuDNN
+        if self.use_reference or not x.is_cpu:  # a GPU has cuDNN
             x = x + _run_pytorch_gru(self.rnn1, x, batch).to(x.dtype)
             x = x + _run_pytorch_gru(self.rnn2, self._append_features(x, rnn2_aux), batch).to(
                 x.dtype
@@ -174,7 +173,7 @@ class WaveRnn(nn.Module):
             x = self.fc1(self._append_features(x, fc1_aux)).relu_()
             x = self.fc2(self._append_features(x, fc2_aux)).relu_()
         else:
-            steps = Steps([time] * batch, mels.device)
+            steps = PackedSteps([time] * batch, mels.device)
             rnn1 = Weights.of(self.rnn1, "_l0")
             rnn2 = Weights.of(self.rnn2, "_l0")
             # The projected inputs are the largest tensors here, so no variable keeps them alive.

@@ -24,7 +24,7 @@ def _last_label(bits: int) -> int:
     return (1 << bits) - 1
 
 
-def quantised(samples: Tensor, bits: int, mu_law: bool) -> Tensor:
+def quantise(samples: Tensor, bits: int, mu_law: bool) -> Tensor:
     """Turn samples in [-1, 1] into labels."""
     mu = _last_label(bits)
     if mu_law:

@@ -16,11 +16,11 @@ from torch import Tensor
 from halfstep.ops.attention_rnn.operands import Attended, Operands, Settings
 from halfstep.ops.dtypes import at_least_fp32
 from halfstep.ops.recurrent import graphed_cells
-from halfstep.ops.recurrent.chunked import Grid, cell_settings
 from halfstep.ops.recurrent.graphed_cells import CellSettings, ChunkBackward, ChunkForward
+from halfstep.ops.recurrent.graphed_layer import Grid, cell_settings
 from halfstep.runtime import torch_compat
 from halfstep.runtime.cuda.graphs import Tensors, scan
-from halfstep.runtime.cuda.shapes import rounded
+from halfstep.runtime.cuda.shapes import bucketed_size
 
 aten = torch.ops.aten
 
@@ -32,7 +32,12 @@ def attend(operands: Operands, settings: Settings) -> Attended:
     grid = Grid(settings.steps)
     is_padding = settings.is_padding
     batch, symbols = is_padding.shape
-    more_symbols_and_rows = (0, rounded(symbols, _SYMBOL_MULTIPLE) - symbols, 0, grid.rows - batch)
+    more_symbols_and_rows = (
+        0,
+        bucketed_size(symbols, _SYMBOL_MULTIPLE) - symbols,
+        0,
+        grid.rows - batch,
+    )
     keys = F.pad(operands.keys, (0, 0, *more_symbols_and_rows))
     values = F.pad(operands.values, (0, 0, *more_symbols_and_rows))
 

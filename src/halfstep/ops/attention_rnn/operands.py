@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from halfstep.ops.recurrent.cells import CellType, StateNoise
-from halfstep.ops.recurrent.steps import Steps
+from halfstep.ops.recurrent.steps import PackedSteps
 
 Padding = Literal["masked", "zero", "ignored"]
 """What a padded symbol's score becomes: minus infinity, 0, or what it is."""
@@ -48,7 +48,7 @@ class Settings:
     """All that the recurrence needs and that gets no gradient."""
 
     cell_type: CellType
-    steps: Steps
+    steps: PackedSteps
     noise: StateNoise | None
     is_padding: Tensor
     """``(batch, symbols)``, with the rows longest first."""

@@ -25,7 +25,7 @@ from halfstep.ops.attention_rnn.operands import Attended, Operands, Settings
 from halfstep.ops.dtypes import at_least_fp32
 from halfstep.ops.matmul import PackedMatmul
 from halfstep.ops.recurrent.cells import CellActivations
-from halfstep.ops.recurrent.steps import Steps, add_to_first_rows
+from halfstep.ops.recurrent.steps import PackedSteps, add_to_first_rows
 from halfstep.ops.tanh import tanh
 from halfstep.runtime import torch_compat
 
@@ -84,7 +84,7 @@ class _AttentionRnn(torch.autograd.Function):
         return None, *loop.gradients(ctx.needs_bias_gradient)
 
 
-def _location_windows(history: Tensor, symbols: int, steps: Steps) -> list[Tensor]:
+def _location_windows(history: Tensor, symbols: int, steps: PackedSteps) -> list[Tensor]:
     """Make the views that each step's location kernel reads: ``(2, taps, rows, symbols)``."""
     return steps.before(history.unfold(2, symbols, 1).transpose(1, 2), dim=2)
 

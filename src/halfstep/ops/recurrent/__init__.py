@@ -3,7 +3,7 @@
 The input's matmul comes before the loop, and each weight's gradient is one matmul after it. The
 reference implementations are PyTorch's own modules, whose parameters these layers use.
 
-- ``layer`` runs whole layers on frames that ``Steps`` has packed, with the cells of ``lstm`` and
+- ``layer`` runs whole layers on frames packed by ``steps``, with the cells of ``lstm`` and
   ``gru``. Those two modules give the equations, and ``cells`` is what they share.
-- ``chunked`` and ``graphed_cells`` are the same in the fixed shapes that CUDA graphs need.
+- ``graphed_layer`` and ``graphed_cells`` are the same in fixed shapes, for CUDA graphs.
 """

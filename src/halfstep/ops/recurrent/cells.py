@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.dtypes import at_least_fp32
-from halfstep.ops.recurrent.steps import Steps
+from halfstep.ops.recurrent.steps import PackedSteps
 
 _CPU_BLOCK_ELEMENTS = 1 << 18
 """Elements of the hidden state in a block. On a CPU, its factors should stay in the cache."""
@@ -55,7 +55,7 @@ class ForwardCell(ABC):
     """A cell going forwards through all steps, which fills ``activations``."""
 
     def __init__(
-        self, steps: Steps, projected: Tensor, width: int, inner_dtype: torch.dtype
+        self, steps: PackedSteps, projected: Tensor, width: int, inner_dtype: torch.dtype
     ) -> None:
         self.width = width
         self.state_dtype = at_least_fp32(projected.dtype)
@@ -82,7 +82,7 @@ class BackwardCell(ABC):
     grad_from_hidden: Tensor
     """``(frames, gates * width)``"""
 
-    def __init__(self, steps: Steps, activations: CellActivations) -> None:
+    def __init__(self, steps: PackedSteps, activations: CellActivations) -> None:
         self.steps = steps
         self.activations = activations
         self.width = activations.hidden.shape[1]
@@ -123,6 +123,6 @@ class CellType:
     """A kind of cell: ``lstm.LSTM`` or ``gru.GRU``."""
 
     gates: int
-    forward: Callable[[Steps, StateNoise | None, Tensor], ForwardCell]
+    forward: Callable[[PackedSteps, StateNoise | None, Tensor], ForwardCell]
     """Starts a forward pass, given ``from_input`` of all frames."""
-    backward: Callable[[Steps, StateNoise | None, CellActivations], BackwardCell]
+    backward: Callable[[PackedSteps, StateNoise | None, CellActivations], BackwardCell]

@@ -31,7 +31,7 @@ from halfstep.ops.recurrent.cells import (
     ForwardCell,
     StateNoise,
 )
-from halfstep.ops.recurrent.steps import Steps, add_to_first_rows, first_rows
+from halfstep.ops.recurrent.steps import PackedSteps, add_to_first_rows, first_rows
 from halfstep.ops.tanh import tanh
 
 _GATES = 3
@@ -73,7 +73,7 @@ def gru_step(from_input: Tensor, from_hidden: Tensor, hidden: Tensor) -> Tensor:
 class GruForward(ForwardCell):
     """A GRU going forwards. It saves ``reset``, ``update``, ``hidden_n`` and the candidate."""
 
-    def __init__(self, steps: Steps, noise: StateNoise | None, projected: Tensor) -> None:
+    def __init__(self, steps: PackedSteps, noise: StateNoise | None, projected: Tensor) -> None:
         width = projected.shape[1] // _GATES
         super().__init__(steps, projected, width, inner_dtype=projected.dtype)
         self._gates = self._new_buffers(steps.batch)
@@ -118,7 +118,7 @@ class GruBackward(BackwardCell):
     """A GRU going backwards."""
 
     def __init__(
-        self, steps: Steps, noise: StateNoise | None, activations: CellActivations
+        self, steps: PackedSteps, noise: StateNoise | None, activations: CellActivations
     ) -> None:
         super().__init__(steps, activations)
         self.grad_from_input = torch.empty_like(activations.gates)

@@ -12,7 +12,7 @@ from halfstep.ops.matmul import PackedMatmul
 from halfstep.ops.recurrent.cells import CellActivations, CellType, StateNoise
 from halfstep.ops.recurrent.gru import GRU
 from halfstep.ops.recurrent.lstm import LSTM
-from halfstep.ops.recurrent.steps import Steps, add_to_first_rows
+from halfstep.ops.recurrent.steps import PackedSteps, add_to_first_rows
 from halfstep.runtime.autocast import to_autocast_dtype
 
 _JOIN_DIRECTIONS_UP_TO = 128
@@ -47,7 +47,9 @@ class Weights:
         """Run the input's matmul: ``(frames, inputs)`` to ``(frames, gates * width)``."""
         return F.linear(x, self.input_weight, self.input_bias)
 
-    def unroll(self, projected: Tensor, steps: Steps, noise: StateNoise | None = None) -> Tensor:
+    def unroll(
+        self, projected: Tensor, steps: PackedSteps, noise: StateNoise | None = None
+    ) -> Tensor:
         """Compute the hidden states, ``(frames, width)``, from the result of ``project``."""
         projected, hidden_weight = to_autocast_dtype(projected, self.hidden_weight)
         with torch.autocast(projected.device.type, enabled=False):
@@ -57,7 +59,9 @@ class Weights:
         return hidden
 
 
-def run_rnn(module: nn.RNNBase, x: Tensor, steps: Steps, use_reference: bool = False) -> Tensor:
+def run_rnn(
+    module: nn.RNNBase, x: Tensor, steps: PackedSteps, use_reference: bool = False
+) -> Tensor:
     """Run an ``nn.LSTM`` or ``nn.GRU``: packed ``(frames, inputs)`` to ``(frames, outputs)``.
 
     The reference implementation is the module itself. A GPU always uses it, since it has cuDNN.
@@ -74,7 +78,9 @@ def run_rnn(module: nn.RNNBase, x: Tensor, steps: Steps, use_reference: bool = F
     return x
 
 
-def _run_both_directions(forward: Weights, reverse: Weights, x: Tensor, steps: Steps) -> Tensor:
+def _run_both_directions(
+    forward: Weights, reverse: Weights, x: Tensor, steps: PackedSteps
+) -> Tensor:
     forward_input = forward.project(x)
     reverse_input = reverse.project(x.index_select(0, steps.reversed_frames))
     width = forward.hidden_weight.shape[1]
@@ -117,7 +123,7 @@ class _Recurrence(torch.autograd.Function):
         hidden_weight: Tensor,
         hidden_bias: Tensor | None,
         cell_type: CellType,
-        steps: Steps,
+        steps: PackedSteps,
         noise: StateNoise | None,
     ) -> Tensor:
         """Map ``projected (frames, gates * width)`` to the hidden states, ``(frames, width)``."""
@@ -136,7 +142,7 @@ class _Recurrence(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         """Backpropagate through time, to ``projected`` and the hidden weight and bias."""
         hidden_weight, *activations = ctx.saved_tensors
-        steps: Steps = ctx.steps
+        steps: PackedSteps = ctx.steps
         cell = ctx.cell_type.backward(steps, ctx.noise, CellActivations(*activations))
         hidden_backward = PackedMatmul(hidden_weight.T, steps.batch)
         grad_outputs = steps.split(grad_output)

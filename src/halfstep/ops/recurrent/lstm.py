@@ -30,7 +30,7 @@ from halfstep.ops.recurrent.cells import (
     ForwardCell,
     StateNoise,
 )
-from halfstep.ops.recurrent.steps import Steps, add_to_first_rows, first_rows
+from halfstep.ops.recurrent.steps import PackedSteps, add_to_first_rows, first_rows
 from halfstep.ops.tanh import tanh
 
 _GATES = 4
@@ -54,7 +54,7 @@ class _GateBuffer(NamedTuple):
 class LstmForward(ForwardCell):
     """An LSTM going forwards. It saves the activated gates and the cell state."""
 
-    def __init__(self, steps: Steps, noise: StateNoise | None, projected: Tensor) -> None:
+    def __init__(self, steps: PackedSteps, noise: StateNoise | None, projected: Tensor) -> None:
         width = projected.shape[1] // _GATES
         super().__init__(steps, projected, width, inner_dtype=at_least_fp32(projected.dtype))
         self._noise = noise
@@ -102,7 +102,7 @@ class LstmBackward(BackwardCell):
     """An LSTM going backwards. Its two matmuls are added, so they have the same gradient."""
 
     def __init__(
-        self, steps: Steps, noise: StateNoise | None, activations: CellActivations
+        self, steps: PackedSteps, noise: StateNoise | None, activations: CellActivations
     ) -> None:
         super().__init__(steps, activations)
         self._noise = noise

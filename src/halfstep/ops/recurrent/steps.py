@@ -20,7 +20,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from halfstep.runtime.cuda.shapes import rounded
+from halfstep.runtime.cuda.shapes import bucketed_size
 from halfstep.runtime.cuda.transfer import send
 
 _STRIP_GAP = 8
@@ -51,7 +51,7 @@ class Block(NamedTuple):
     """The rows of each of its steps."""
 
 
-class Steps:
+class PackedSteps:
     """Converts between the layouts of a batch of sequences with these lengths.
 
     The indices come from Python integers, so building them never waits for a GPU.
@@ -129,7 +129,7 @@ class Steps:
         needed = self.frames + _STRIP_GAP * self.batch
         places = math.ceil(needed / _STRIP_MULTIPLE) * _STRIP_MULTIPLE
         if not packed.is_cpu:
-            places = rounded(places, _STRIP_MULTIPLE)
+            places = bucketed_size(places, _STRIP_MULTIPLE)
         strip = packed.new_zeros(places, packed.shape[1])
         return strip.index_copy_(0, self._places_in_strip, packed)
 

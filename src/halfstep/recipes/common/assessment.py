@@ -11,7 +11,7 @@ import torch
 
 from halfstep.data import audio
 from halfstep.data.audio import BadAudio
-from halfstep.data.corpus.utterance import Corpus, Problem
+from halfstep.data.corpus.records import Corpus, Problem
 from halfstep.decoding import scoring, statistics
 from halfstep.engine.options import RunOptions
 from halfstep.recipes import loading
@@ -74,7 +74,7 @@ class Assessment:
             }
         return scores
 
-    def against(self, other: "Assessment") -> dict[str, Any]:
+    def compare_with(self, other: "Assessment") -> dict[str, Any]:
         """Compare with another recogniser by a paired test, on the utterances that both scored.
 
         ``wer`` is the other's. A negative ``difference`` favours this one.
@@ -125,7 +125,7 @@ def assess(
 def _assess_in_batches(
     recogniser: TimedRecogniser, corpus: Corpus, options: RunOptions
 ) -> Assessment:
-    with distributed.current().first_goes_first():
+    with distributed.current().main_process_first():
         clips = recogniser.clips(corpus.utterances, options)
     problems = corpora.report_unusable(clips, corpus)
     start = time.perf_counter()

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from halfstep.data.corpus import check
-from halfstep.data.corpus.layouts.splits import Reader
+from halfstep.data.corpus.holdout import hold_out
+from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.corpus.recordings import Recordings
-from halfstep.data.corpus.utterance import Corpus, Problem, Utterance, hold_out, say_problems
+from halfstep.data.corpus.records import Corpus, Problem, Utterance, say_problems
 from halfstep.data.features.cache import FeatureCache
 from halfstep.engine.options import RunOptions
 from halfstep.runtime.errors import UsageError
@@ -33,9 +34,9 @@ def _shared_cache(options: RunOptions, _folder: Path) -> FeatureCache:
     return FeatureCache(memory.parse_bytes(options.cache_size))
 
 
-def reader(options: RunOptions, needs_text: bool = True) -> Reader:
+def reader(options: RunOptions, needs_text: bool = True) -> CorpusReader:
     """Make the reader of the user's corpora that the options ask for."""
-    return Reader(
+    return CorpusReader(
         allow_commands=options.allow_commands, needs_text=needs_text, encoding=options.encoding
     )
 
@@ -74,7 +75,7 @@ def say_left_out(problems: Sequence[Problem]) -> None:
     say_problems(problems, "'halfstep check' lists them all.")
 
 
-def require_some(recordings: Recordings, corpus: Corpus, purpose: str = "train on") -> None:
+def require_usable(recordings: Recordings, corpus: Corpus, purpose: str = "train on") -> None:
     """Refuse a corpus of which no utterance is usable, and name its problems."""
     if len(recordings):
         return
@@ -86,13 +87,13 @@ def report_unusable(
     recordings: Recordings, corpus: Corpus, purpose: str = "score"
 ) -> list[Problem]:
     """Name the utterances that are left out, and give their problems. Refuse if that is all."""
-    require_some(recordings, corpus, purpose)
+    require_usable(recordings, corpus, purpose)
     problems = corpus.problems + recordings.problems
     say_left_out(problems)
     return problems
 
 
-def account(
+def report_left_out(
     corpora: tuple[Corpus, Corpus], train: Recordings, valid: Recordings, options: RunOptions
 ) -> dict[str, bytes]:
     """Say what a run leaves out, and give the entry of ``Recipe.files`` that lists it.
@@ -104,7 +105,7 @@ def account(
         options: The run's.
     """
     train_corpus, dev_corpus = corpora
-    require_some(train, train_corpus)
+    require_usable(train, train_corpus)
     problems = [*train_corpus.problems, *train.problems, *dev_corpus.problems, *valid.problems]
     say_problems(problems, f"The run's {LEFT_OUT} lists them all.")
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.decoding import ctc
-from halfstep.decoding.beam import Alphabet, Search, Weights
-from halfstep.decoding.words import Guess, Word, text_of
+from halfstep.decoding.beam import Alphabet, BeamSearch, Weights
+from halfstep.decoding.words import NBestEntry, Word, text_of
 from halfstep.recipes.common.recognition import AnyClip, TimedRecogniser, Transcript
 from halfstep.runtime import trees
 
@@ -56,7 +56,7 @@ class Spelling(NamedTuple):
 class CtcRecogniser(TimedRecogniser):
     """A recogniser that gives a class or a blank for each frame, and can take a beam search."""
 
-    search: Search | None = None
+    search: BeamSearch | None = None
     """Without one, decoding is greedy: each frame's likeliest class is taken."""
     search_weights = Weights()
 
@@ -110,7 +110,7 @@ class CtcRecogniser(TimedRecogniser):
             transcripts.append(transcript)
         return transcripts
 
-    def n_best(self, samples: Floats) -> list[Guess]:
+    def n_best(self, samples: Floats) -> list[NBestEntry]:
         """Give the hypotheses for one window, best first."""
         [emission] = self.emissions([self.unlabelled_clip(samples)])
         return self._decode(emission.log_probs)
@@ -119,16 +119,16 @@ class CtcRecogniser(TimedRecogniser):
         """Transcribe one window. The times cost nothing, so they are always there."""
         return list(self.n_best(samples)[0].words)
 
-    def _decode(self, log_probs: Floats) -> list[Guess]:
+    def _decode(self, log_probs: Floats) -> list[NBestEntry]:
         """Give at least one hypothesis for ``(time, classes)`` log-probabilities, best first."""
         if self.search is None:
             best_path = log_probs.argmax(-1).tolist()
             words = ctc.words(best_path, self.class_texts, self.alphabet.frame_seconds)
-            return [Guess(tuple(words), score=0.0)]
+            return [NBestEntry(tuple(words), score=0.0)]
         hypotheses = self.search(log_probs, self.search_weights)
         if not hypotheses:
-            return [Guess((), score=0.0)]
-        return [Guess(each.words, each.total(self.search_weights)) for each in hypotheses]
+            return [NBestEntry((), score=0.0)]
+        return [NBestEntry(each.words, each.total(self.search_weights)) for each in hypotheses]
 
 
 class PhoneRecogniser(CtcRecogniser):

@@ -16,7 +16,8 @@ import numpy as np
 from halfstep.data.audio import Floats
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.layouts.detect import read_corpus
-from halfstep.data.corpus.utterance import Utterance, kind_of
+from halfstep.data.corpus.records import Utterance
+from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.features.mel_settings import MelSettings
 from halfstep.recipes import registry
 from halfstep.recipes.capabilities import Vocoder
@@ -109,5 +110,5 @@ def _list_line(name: str, utterance: Utterance) -> str:
         fields["start"] = audio.start
         fields["end"] = audio.end
     fields["speaker"] = utterance.speaker
-    fields["split"] = kind_of(utterance.split)
+    fields["split"] = split_kind(utterance.split)
     return json.dumps(fields) + "\n"

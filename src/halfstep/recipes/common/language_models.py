@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from halfstep.data.corpus.holdout import hold_out
 from halfstep.data.corpus.layouts import kaldi, manifests, table, workbook
-from halfstep.data.corpus.layouts.splits import Reader
-from halfstep.data.corpus.utterance import hold_out
+from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.text import arpa
 from halfstep.data.text.textfile import read_lines
 from halfstep.data.text.units import Case, normalise, usual_case
 from halfstep.decoding import kneser_ney
-from halfstep.decoding.language import LanguageModel, Refused
+from halfstep.decoding.language import KenLMError, LanguageModel
 from halfstep.recipes.common import corpora
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
@@ -52,14 +52,14 @@ def load(path: Path, more_words: Iterable[str] = (), encoding: str | None = None
             return LanguageModel(path, words, more_words)
         # Tidying takes longer than KenLM's own reading, but KenLM knows no legacy encoding.
         if arpa.is_large(path) and arpa.is_in_utf8(path):
-            with suppress(Refused):
+            with suppress(KenLMError):
                 return LanguageModel(path, words, more_words)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             tidy_copy = Path(folder, "lm.arpa")
             with tidy_copy.open("w", encoding="utf-8", newline="") as file:
                 file.writelines(arpa.tidied(path, encoding))
             return LanguageModel(tidy_copy, words, more_words)
-    except Refused as reason:
+    except KenLMError as reason:
         raise UsageError(
             f"KenLM cannot read {path}: {reason}. Make it again, as ARPA of order "
             f"{kneser_ney.MAX_ORDER} or less."
@@ -178,7 +178,9 @@ def _training_transcripts(
     sources: Sequence[Path], skip_held_out: bool, encoding: str | None
 ) -> list[str]:
     """Give only what a run would train on, so that tuning and scores stay honest."""
-    reader = Reader(allow_commands=True, encoding=encoding)  # no audio is read, so none is run
+    reader = CorpusReader(
+        allow_commands=True, encoding=encoding
+    )  # no audio is read, so none is run
     try:
         train, dev = reader.training(sources)
     except UsageError as error:

@@ -5,7 +5,7 @@ from pathlib import Path
 from halfstep.data.features.mel_settings import PUBLISHED, MelSettings
 from halfstep.recipes.common.options import MelOptions
 from halfstep.recipes.store import description, saved
-from halfstep.runtime.errors import UsageError, unknown
+from halfstep.runtime.errors import UsageError, unknown_name_error
 
 
 def of_model(folder: Path) -> MelSettings:
@@ -14,7 +14,7 @@ def of_model(folder: Path) -> MelSettings:
     def parse(document: dict[str, dict[str, object]]) -> MelSettings:
         if "mels" not in document:
             raise UsageError(f"{folder} has no mel settings: it is no synthesizer or vocoder.")
-        return description.rebuilt(MelSettings, document["mels"])
+        return description.dataclass_from_json(MelSettings, document["mels"])
 
     return description.read(folder, parse)
 
@@ -22,7 +22,7 @@ def of_model(folder: Path) -> MelSettings:
 def choose(options: MelOptions, default: MelSettings) -> MelSettings:
     """Give the settings of ``--features``, or the default, with the other mel flags applied."""
     settings = _named(options.features) if options.features else default
-    return settings.changed(options.sample_rate, options.hop, options.bands)
+    return settings.with_overrides(options.sample_rate, options.hop, options.bands)
 
 
 def _named(name: str) -> MelSettings:
@@ -31,10 +31,10 @@ def _named(name: str) -> MelSettings:
         return PUBLISHED[name]
     if Path(name).exists():
         return of_model(saved.home_of(Path(name)))
-    raise unknown("set of features, and no model,", name, PUBLISHED)
+    raise unknown_name_error("set of features, and no model,", name, PUBLISHED)
 
 
-def require_alike(first: MelSettings, second: MelSettings, names: str, remedy: str) -> None:
+def require_same_settings(first: MelSettings, second: MelSettings, names: str, remedy: str) -> None:
     """Refuse settings that differ, and list the differences. ``names`` says whose the two are."""
     differences = first.differences(second)
     if differences:

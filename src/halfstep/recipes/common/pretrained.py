@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import nn
 
-from halfstep.checkpoint.store import Store
+from halfstep.checkpoint.store import CheckpointStore
 from halfstep.engine.options import RunOptions
 from halfstep.recipes import registry
 from halfstep.recipes.capabilities import Exporter
@@ -24,7 +24,7 @@ from halfstep.runtime.errors import UsageError
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
-def is_foreign(model: Path) -> bool:
+def is_transformers_model(model: Path) -> bool:
     """Tell whether ``model`` is a folder that transformers saved, or could be a name on the hub."""
     if not model.exists():
         if not _HUB_NAME.fullmatch(model.as_posix()):
@@ -76,7 +76,7 @@ class Origin:
     @classmethod
     def of(cls, model: Path, recipe: str) -> Self:
         """Find a model that the user has named, and refuse it if it is another recipe's."""
-        if is_foreign(model):
+        if is_transformers_model(model):
             origin = cls(name=model.as_posix())
             its_recipe = recipe_of(origin.name)
         else:
@@ -90,7 +90,7 @@ class Origin:
     @classmethod
     def for_training(cls, options: RunOptions, recipe: str) -> Self:
         """Give the run itself if it is resumed, or else the model in ``--from``."""
-        if options.out and Store(options.out).steps():
+        if options.out and CheckpointStore(options.out).steps():
             return cls.of_run(options.out)
         assert options.start_from is not None
         return cls.of(options.start_from, recipe)

@@ -71,7 +71,7 @@ def recognise_all(recogniser: TimedRecogniser, clips: ClipSet) -> list[Result]:
                 hypothesis=replace(transcript, text=normalise_for_scoring(transcript.text)),
             )
     results = {}
-    for results_of_rank in world.gather(own_results):
+    for results_of_rank in world.all_gather(own_results):
         results.update(results_of_rank)
     return [results[row] for row in clips.rows]
 

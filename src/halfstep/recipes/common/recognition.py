@@ -16,8 +16,8 @@ from halfstep.data import audio
 from halfstep.data.audio import Floats, pauses
 from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.recordings import Recordings
-from halfstep.data.corpus.utterance import Utterance
-from halfstep.decoding.words import Guess, Word, text_of
+from halfstep.data.corpus.records import Utterance
+from halfstep.decoding.words import NBestEntry, Word, text_of
 from halfstep.engine.options import RunOptions
 from halfstep.recipes.capabilities import Recogniser
 
@@ -82,9 +82,9 @@ class TimedRecogniser(Recogniser):
     def words(self, samples: Floats, timed: bool) -> list[Word]:
         """Transcribe one window at ``sample_rate``. Without ``timed``, times may be left out."""
 
-    def n_best(self, samples: Floats) -> list[Guess]:
+    def n_best(self, samples: Floats) -> list[NBestEntry]:
         """Give the hypotheses for one window, best first. Without a search there is only one."""
-        return [Guess(tuple(self.words(samples, timed=True)), score=0.0)]
+        return [NBestEntry(tuple(self.words(samples, timed=True)), score=0.0)]
 
     def transcribe(self, samples: Floats, sample_rate: int) -> str:
         """Give the text of a recording of any length."""
@@ -101,16 +101,16 @@ class TimedRecogniser(Recogniser):
             seconds = len(samples) / self.sample_rate
             yield from _in_recording_time(self.words(samples, timed), start, seconds)
 
-    def stream_n_best(self, blocks: Iterable[Floats], count: int) -> list[Guess]:
+    def stream_n_best(self, blocks: Iterable[Floats], count: int) -> list[NBestEntry]:
         """Give a recording's ``count`` best hypotheses, joined from those of its windows."""
-        best = [Guess((), score=0.0)]
+        best = [NBestEntry((), score=0.0)]
         for start, samples in self._windows(blocks):
             seconds = len(samples) / self.sample_rate
             pairs = itertools.product(best, self.n_best(samples)[:count])
             best = []
             for earlier, new in heapq.nlargest(count, pairs, key=_total_score):
                 words = earlier.words + _in_recording_time(new.words, start, seconds)
-                best.append(Guess(words, earlier.score + new.score))
+                best.append(NBestEntry(words, earlier.score + new.score))
         return best
 
     def _windows(self, blocks: Iterable[Floats]) -> Iterator[tuple[float, Floats]]:
@@ -124,19 +124,19 @@ class TimedRecogniser(Recogniser):
 @torch.no_grad()
 def transcribe_file(
     recogniser: Recogniser, path: Path, timed: bool = False, nbest: int | None = None
-) -> list[Guess]:
+) -> list[NBestEntry]:
     """Give an audio file's best transcript, or its ``nbest`` best. This raises ``BadAudio``."""
     if not isinstance(recogniser, TimedRecogniser):
         samples, sample_rate = audio.read(path, MAX_WHOLE_SECONDS)
         text = recogniser.transcribe(samples, sample_rate)
-        return [Guess((Word(text),), score=0.0)]
+        return [NBestEntry((Word(text),), score=0.0)]
     blocks = audio.stream(path, recogniser.sample_rate, MAX_STREAMED_SECONDS)
     if nbest:
         return recogniser.stream_n_best(blocks, nbest)
-    return [Guess(tuple(recogniser.stream_words(blocks, timed)), score=0.0)]
+    return [NBestEntry(tuple(recogniser.stream_words(blocks, timed)), score=0.0)]
 
 
-def _total_score(pair: tuple[Guess, Guess]) -> float:
+def _total_score(pair: tuple[NBestEntry, NBestEntry]) -> float:
     return pair[0].score + pair[1].score
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 
-from halfstep.data.corpus.utterance import Corpus, Utterance, kind_of
-from halfstep.decoding.beam import Hypothesis, Search, Weights
+from halfstep.data.corpus.records import Corpus, Utterance
+from halfstep.data.corpus.split_names import split_kind
+from halfstep.decoding.beam import BeamSearch, Hypothesis, Weights
 from halfstep.decoding.tuning import tune
 from halfstep.engine.options import RunOptions
 from halfstep.recipes import registry
@@ -30,7 +31,9 @@ _MAX_TUNING_UTTERANCES = 500
 _WORDS_SHOWN = 10
 
 
-def usable_part(search: SearchOptions, loaded: type[LoadedModel] | None) -> SearchOptions:
+def supported_search_options(
+    search: SearchOptions, loaded: type[LoadedModel] | None
+) -> SearchOptions:
     """Give as much of a search as a model of that class takes."""
     if loaded is None or not issubclass(loaded, CtcRecogniser):
         return SearchOptions()
@@ -41,7 +44,7 @@ def usable_part(search: SearchOptions, loaded: type[LoadedModel] | None) -> Sear
     return replace(search, lexicon=None)
 
 
-def equip(
+def attach_search(
     recogniser: Recogniser,
     model: Path,
     search: SearchOptions,
@@ -64,7 +67,7 @@ def equip(
             raise UsageError(f"{given_flag} is for {takers}. Leave it out.")
         return
 
-    home = None if pretrained.is_foreign(model) else saved.home_of(model)
+    home = None if pretrained.is_transformers_model(model) else saved.home_of(model)
     lm = search.lm
     if lm is None and home and isinstance(recogniser, PhoneRecogniser):
         lm = home / OWN_LM
@@ -94,7 +97,7 @@ def equip(
 
 def make_search(
     recogniser: CtcRecogniser, lm: Path, search: SearchOptions, encoding: str | None = None
-) -> Search:
+) -> BeamSearch:
     """Make a beam search over the words of a language model and of the recogniser's lexicon."""
     lexicon_words = _lexicon_words(recogniser, search.lexicon, encoding)
     language_model = language_models.load(lm, lexicon_words, encoding)
@@ -115,7 +118,7 @@ def make_search(
     if search.rescore_lm:
         rescorer = language_models.load(search.rescore_lm, encoding=encoding)
     beam = max(search.beam or DEFAULT_BEAM, search.nbest or 0)
-    return Search(spellings, recogniser.alphabet, language_model, rescorer, beam)
+    return BeamSearch(spellings, recogniser.alphabet, language_model, rescorer, beam)
 
 
 def _lexicon_words(
@@ -196,7 +199,9 @@ def _tuning_clips(
 ) -> ClipSet:
     """Give an even sample of the development set, with nothing of a test split."""
     dev = _development_set(home, search, options)
-    utterances = [utterance for utterance in dev.utterances if kind_of(utterance.split) != "test"]
+    utterances = [
+        utterance for utterance in dev.utterances if split_kind(utterance.split) != "test"
+    ]
     stride = len(utterances) // _MAX_TUNING_UTTERANCES + 1
     clips = recogniser.clips(utterances[::stride], options)
     if search.valid and not len(clips):

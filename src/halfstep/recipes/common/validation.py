@@ -28,7 +28,7 @@ def map_over_processes(
     """
     world = distributed.current()
     own_results = [function(batch) for batch in batches[world.rank :: world.size]]
-    results_by_rank = world.gather(own_results)
+    results_by_rank = world.all_gather(own_results)
     results = []
     for index in range(len(batches)):
         position, rank = divmod(index, world.size)

@@ -40,7 +40,7 @@ class Backbone:
     @classmethod
     def of_preset(cls, options: PresetOptions) -> Self:
         """Give the backbone of a new model."""
-        config = preset_of(options).shape
+        config = preset_of(options).config
         return cls(config, Filterbank(bands=config.bands))
 
     @classmethod

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
-from halfstep.data.batching.padding import stacked
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.batching.padding import pad_and_stack
+from halfstep.data.corpus.records import Utterance
 from halfstep.data.features.augment import Augment, Changes
 from halfstep.data.features.batch_augment import BatchChanges
 from halfstep.data.features.cache import FeatureCache
@@ -72,9 +72,9 @@ def collate(clips: Sequence[Clip]) -> Batch:
     """Pad clips into a batch, with at least as many frames as the subsampling needs."""
     changes = [(clip.changes, len(clip.features)) for clip in clips if clip.changes]
     return Batch(
-        features=stacked([clip.features for clip in clips], least=MIN_FRAMES),
+        features=pad_and_stack([clip.features for clip in clips], min_length=MIN_FRAMES),
         lengths=[max(clip.frames, MIN_FRAMES) for clip in clips],
-        labels=stacked([clip.labels for clip in clips], torch.long),
+        labels=pad_and_stack([clip.labels for clip in clips], torch.long),
         label_lengths=[len(clip.labels) for clip in clips],
         ids=[clip.id for clip in clips],
         seconds=[clip.seconds for clip in clips],

@@ -26,7 +26,7 @@ _MAX_SUBWORDS = 500
 class Preset:
     """A model's size, with the training settings that suit it."""
 
-    shape: ConformerConfig
+    config: ConformerConfig
     augment: Augment
     uses_muon: bool
     """Whether the hidden matrices get Muon's orthogonal updates. If not, all get AdamW's."""
@@ -53,7 +53,7 @@ class Preset:
 
 PRESETS = {
     "tiny": Preset(
-        shape=ConformerConfig(
+        config=ConformerConfig(
             bands=40, front_channels=8, width=32, layers=2, heads=2, hidden=64, kernel=7
         ),
         augment=Augment(),
@@ -65,7 +65,7 @@ PRESETS = {
         audio_hours=2,
     ),
     "small": Preset(
-        shape=ConformerConfig(
+        config=ConformerConfig(
             bands=40, front_channels=16, width=96, layers=4, hidden=256, kernel=15
         ),
         augment=Augment(),
@@ -77,7 +77,7 @@ PRESETS = {
         audio_hours=20,
     ),
     "base": Preset(
-        shape=ConformerConfig(),
+        config=ConformerConfig(),
         augment=Augment(band_share=0.34, time_masks_per_100_frames=0.6, time_frames=40),
         uses_muon=False,
         lr=8e-4,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.data.text.units import Units, usual_case
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
@@ -43,12 +43,12 @@ def build(options: ConformerOptions) -> Recipe:
         may_add_units=source is not None,
         speeds=training_speeds(options),
     )
-    corpora.require_some(train, corpus)
+    corpora.require_usable(train, corpus)
     assert description is not None
 
     recogniser = ConformerRecogniser(description)
     valid = recogniser.clips(dev.utterances, options)
-    left_out = corpora.account((corpus, dev), train, valid, options)
+    left_out = corpora.report_left_out((corpus, dev), train, valid, options)
     added = description.units.classes - stored.units.classes if stored else 0
     if added:
         say(f"The head grows by {added} unit(s), for characters that the model has not seen.")

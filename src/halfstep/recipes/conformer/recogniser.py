@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from halfstep.data.audio import Floats
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.data.text.units import Units, normalise
 from halfstep.decoding.beam import Alphabet
 from halfstep.engine.options import RunOptions

@@ -94,7 +94,7 @@ def _refuse_unusable_flags(
 
 def _convert_weights(path: Path, checkpoint: ForeignCheckpoint, layout: Layout) -> Tensors:
     """Give the state dict of halfstep's model, which must be complete and finite."""
-    initial = weights.of(layout.model)
+    initial = weights.host_copies(layout.model)
     # Checkpoints of old PyTorch versions lack these counters.
     converted = {name: initial[name] for name in initial if name.endswith("num_batches_tracked")}
     for key, name in layout.names.items():

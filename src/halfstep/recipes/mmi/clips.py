@@ -47,7 +47,7 @@ class Clips(conformer.Clips):
     def pronounce(self, lexicon: Lexicon) -> None:
         """Label each clip with its shortest pronunciation, which decides whether it can align."""
         self.lexicon = lexicon
-        self.label(lambda text: graphs.quickest(lexicon.said(text)))
+        self.label(lambda text: graphs.shortest_pronunciation(lexicon.pronounce(text)))
 
     def word_counts(self) -> Counter[str]:
         """Count the words of the transcripts."""
@@ -56,7 +56,9 @@ class Clips(conformer.Clips):
     def unknown_word_counts(self) -> Counter[str]:
         """Count the words that the lexicon lacks."""
         counts = self.word_counts()
-        return Counter({word: counts[word] for word in counts if not self.lexicon.ways(word)})
+        return Counter(
+            {word: counts[word] for word in counts if not self.lexicon.pronunciations(word)}
+        )
 
     def say_unknown_words(self, consequence: str) -> None:
         """Name the most frequent words that the lexicon lacks, and what becomes of them."""
@@ -70,4 +72,4 @@ class Clips(conformer.Clips):
 
     def __getitem__(self, index: int) -> Clip:
         text = self.texts[self.rows[index]]
-        return with_pronunciations(super().__getitem__(index), self.lexicon.said(text))
+        return with_pronunciations(super().__getitem__(index), self.lexicon.pronounce(text))

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfstep.data.text.lexicon import SILENCE, Lexicon, Way
+from halfstep.data.text.lexicon import SILENCE, Lexicon, Pronunciation
 from halfstep.decoding.ctc import frames_needed
 from halfstep.ops.mmi import Graphs
 
-Pronunciations = Sequence[Sequence[Way]]
+Pronunciations = Sequence[Sequence[Pronunciation]]
 """The pronunciations of each word of a transcript, as classes."""
 
 _BOUNDARY = 0
@@ -41,7 +41,7 @@ class _Graph:
         silence = self._add_chain((SILENCE,), after=ends)
         self.arcs += [(node, _BOUNDARY) for node in (*ends, silence)]
 
-    def _add_chain(self, phones: Way, after: list[int]) -> int:
+    def _add_chain(self, phones: Pronunciation, after: list[int]) -> int:
         """Add a node for each phone, in a chain that follows any of ``after``. Give the last."""
         for phone in phones:
             node = len(self.phones)
@@ -82,9 +82,9 @@ class _Path(NamedTuple):
     """A pronunciation of a transcript's first words. Paths sort by the frames that they need."""
 
     frames: int
-    phones: Way
+    phones: Pronunciation
 
-    def followed_by(self, word: Way) -> "_Path":
+    def followed_by(self, word: Pronunciation) -> "_Path":
         """Add a word's phones."""
         frames = self.frames + frames_needed(word)
         if self.phones and self.phones[-1] == word[0]:
@@ -92,7 +92,7 @@ class _Path(NamedTuple):
         return _Path(frames, self.phones + word)
 
 
-def quickest(pronunciations: Pronunciations) -> list[int]:
+def shortest_pronunciation(pronunciations: Pronunciations) -> list[int]:
     """Give the phones of the transcript's pronunciation that needs the fewest frames."""
     paths = [_Path(frames=0, phones=())]
     for alternatives in pronunciations:
@@ -137,7 +137,7 @@ def bigram(texts: Iterable[str], lexicon: Lexicon) -> Tensor:
     return (table / table.sum(1, keepdim=True)).log()
 
 
-def _pronunciations_of(word: str, lexicon: Lexicon) -> list[Way]:
+def _pronunciations_of(word: str, lexicon: Lexicon) -> list[Pronunciation]:
     if word == _BOUNDARY_WORD:
         return [(_BOUNDARY,)]
-    return lexicon.said(word)[0]
+    return lexicon.pronounce(word)[0]

@@ -5,13 +5,13 @@ from pathlib import Path
 from halfstep.data.text import lexicon as lexicons
 from halfstep.data.text.lexicon import Lexicon
 from halfstep.recipes.mmi.options import LETTERS, MmiOptions
-from halfstep.runtime.errors import UsageError, changed
+from halfstep.runtime.errors import UsageError, changed_settings_error
 
 
 def lexicon_file(options: MmiOptions) -> Path | None:
     """Give the file in ``--lexicon``, or else the corpus's. ``None`` means letters."""
     if not options.lexicon:
-        return lexicons.beside(options.data)
+        return lexicons.find_lexicon(options.data)
     if options.lexicon == LETTERS:
         return None
     return Path(options.lexicon)
@@ -36,5 +36,5 @@ def updated_lexicon(stored: Lexicon, options: MmiOptions, is_resumed: bool) -> L
 
     lexicon = stored.with_entries(lexicons.read(path, stored.case, options.encoding), path)
     if is_resumed and lexicon != stored and not options.accept_changes:
-        raise changed(f"the lexicon {path} is not the one that it trained with")
+        raise changed_settings_error(f"the lexicon {path} is not the one that it trained with")
     return lexicon

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.data.text import lexicon as lexicons
 from halfstep.data.text.lexicon import Lexicon
 from halfstep.data.text.units import usual_case
 from halfstep.decoding import kneser_ney
-from halfstep.decoding.beam import Search
+from halfstep.decoding.beam import BeamSearch
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.precision.formats import FP32
@@ -51,11 +51,11 @@ def build(options: MmiOptions) -> Recipe:
     train, description = _training_clips(
         corpus.utterances, options, folder, is_resumed=is_resumed, speeds=training_speeds(options)
     )
-    corpora.require_some(train, corpus)
+    corpora.require_usable(train, corpus)
 
     recogniser = MmiRecogniser(description)
     valid = recogniser.clips(dev.utterances, options)
-    files = corpora.account((corpus, dev), train, valid, options) | description.files()
+    files = corpora.report_left_out((corpus, dev), train, valid, options) | description.files()
     files[UNKNOWN_WORDS] = _list_unknown_words(train)
 
     # Validation needs words, and so a search with a language model of the training text.
@@ -98,7 +98,7 @@ def finish(options: MmiOptions) -> None:
     assert options.out is not None
     recogniser = MmiRecogniser.load(options.out, options)
     with FP32.kernels(recogniser.model, torch.device(options.device or "cpu")):
-        searching.equip(recogniser, options.out, SearchOptions(), options)
+        searching.attach_search(recogniser, options.out, SearchOptions(), options)
 
 
 def for_replay(run: Path, device: torch.device) -> ReplayParts:
@@ -148,7 +148,7 @@ def _list_unknown_words(clips: Clips) -> bytes:
     return "".join(lines).encode()
 
 
-def _search_with_unsaved_lm(recogniser: MmiRecogniser, arpa: bytes) -> Search:
+def _search_with_unsaved_lm(recogniser: MmiRecogniser, arpa: bytes) -> BeamSearch:
     """Make validation's search. KenLM reads only files, and the run's are written later."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         lm = Path(folder, searching.OWN_LM)

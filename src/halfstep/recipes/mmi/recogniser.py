@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.data.text import lexicon as lexicons
 from halfstep.data.text.lexicon import SILENCE, Entries, Lexicon
 from halfstep.data.text.units import normalise
@@ -126,7 +126,7 @@ class MmiRecogniser(PhoneRecogniser):
         written = normalise(word, self.lexicon.case)
         if written.lower() != word:
             return Spelling(word, sequences=[])
-        return Spelling(written, sequences=self.lexicon.ways(written))
+        return Spelling(written, sequences=self.lexicon.pronunciations(written))
 
     def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
         """Make clips for scoring, and name the words that the lexicon lacks."""

@@ -14,13 +14,13 @@ from torch import Tensor
 from halfstep.checkpoint import bundle, weights
 from halfstep.data import audio
 from halfstep.data.audio import BadAudio, Floats
-from halfstep.data.batching.padding import stacked
+from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.corpus.recordings import Recordings
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.features.speaker import VoiceFeatures
 from halfstep.engine.options import RunOptions
-from halfstep.models.ge2e import SpeakerEncoder, SpeakerEncoderConfig, unit
+from halfstep.models.ge2e import SpeakerEncoder, SpeakerEncoderConfig, l2_normalise
 from halfstep.recipes.capabilities import Embedder
 from halfstep.recipes.store import description
 from halfstep.recipes.store.config import FILE as RUN_CONFIG_FILE
@@ -87,7 +87,7 @@ class SpeakerEmbedder(Embedder):
         assert self.folder is not None
         with tempfile.TemporaryDirectory() as parent:
             copy = Path(parent, name)
-            bundle.write(copy, bundle.Bundle({}, {"model": weights.of(self.model)}))
+            bundle.write(copy, bundle.Bundle({}, {"model": weights.host_copies(self.model)}))
             paths = [*copy.iterdir(), self.folder / RUN_CONFIG_FILE, self.folder / description.FILE]
             return {f"{name}/{path.name}": path.read_bytes() for path in paths}
 
@@ -124,11 +124,11 @@ class SpeakerEmbedder(Embedder):
             self._add_embeddings(batch, sums)
         if not sums:
             return np.zeros((0, 0), np.float32)
-        return unit(torch.stack(sums)).numpy()
+        return l2_normalise(torch.stack(sums)).numpy()
 
     def _add_embeddings(self, batch: Sequence[_Window], sums: list[Tensor]) -> None:
         """Embed a batch of windows, and add each embedding to the sum of its clip."""
-        mels = stacked([window.mels for window in batch]).to(self.model.linear.weight.device)
+        mels = pad_and_stack([window.mels for window in batch]).to(self.model.linear.weight.device)
         lengths = [len(window.mels) for window in batch]
         embeddings = self.model(mels, lengths).cpu()
         for window, embedding in zip(batch, embeddings, strict=True):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.data.corpus.recordings import Recordings
-from halfstep.data.features.augment import spans
+from halfstep.data.features.augment import random_masks
 from halfstep.engine.loss import Loss
 from halfstep.models.ge2e import SpeakerEncoder
 from halfstep.runtime.cuda.transfer import send
@@ -179,5 +179,5 @@ class Groups:
         mels += gains.astype(np.float32)
         longest_mask = self._frames // _CROP_TO_MASK_RATIO
         for crop in mels:
-            for start, end in spans(_TIME_MASKS, longest_mask, self._frames):
+            for start, end in random_masks(_TIME_MASKS, longest_mask, self._frames):
                 crop[start:end] = crop.mean(axis=0)

@@ -33,7 +33,7 @@ def build(options: SpeakerEncoderOptions) -> Recipe:
     speeds = preset.speeds if augments else (1.0,)
     train = speakers.labelled_recordings(corpus.utterances, options, speeds)
     valid = speakers.labelled_recordings(dev.utterances, options)
-    left_out_file = corpora.account((corpus, dev), train, valid, options)
+    left_out_file = corpora.report_left_out((corpus, dev), train, valid, options)
     validates = scores.can_validate(valid)
     if not validates:
         say("There is no validation: that takes two speakers, and two utterances of one.")

@@ -4,9 +4,9 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 
+from halfstep.data.corpus.holdout import hold_out as hold_out_utterances
 from halfstep.data.corpus.recordings import Recordings
-from halfstep.data.corpus.utterance import Corpus, Utterance
-from halfstep.data.corpus.utterance import hold_out as hold_out_utterances
+from halfstep.data.corpus.records import Corpus, Utterance
 from halfstep.engine.options import RunOptions
 from halfstep.recipes.common import corpora
 from halfstep.recipes.speaker_encoder.embedder import voice_recordings

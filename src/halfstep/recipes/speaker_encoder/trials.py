@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from halfstep.data.corpus.recordings import Recordings
-from halfstep.data.corpus.utterance import kind_of
+from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.text.textfile import read_lines
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
@@ -34,8 +34,8 @@ def find_trials(sources: Sequence[Path], split: str) -> Path | None:
         folders = (source, source / "etc", source / split)
         for folder, pattern in itertools.product(folders, _FILE_PATTERNS):
             for path in sorted(folder.glob(pattern)):
-                split_of_list = kind_of(path.stem) or "test"
-                if path.is_file() and split_of_list == kind_of(split):
+                split_of_list = split_kind(path.stem) or "test"
+                if path.is_file() and split_of_list == split_kind(split):
                     return path
     return None
 

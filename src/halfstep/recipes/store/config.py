@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from halfstep.engine.options import RunOptions
 from halfstep.runtime import flags
-from halfstep.runtime.errors import UsageError, changed
+from halfstep.runtime.errors import UsageError, changed_settings_error
 from halfstep.runtime.flags import Flag
 from halfstep.runtime.system import files
 
@@ -129,7 +129,7 @@ class RunConfig:
         if flag.on_resume == "fixed":
             raise UsageError(f"{self.folder} holds another model: {difference}. Use another --out.")
         if not options.accept_changes:
-            raise changed(difference)
+            raise changed_settings_error(difference)
 
 
 def _normalised(options: OptionsT) -> OptionsT:

@@ -29,7 +29,7 @@ def read(folder: Path, parse: Callable[[dict[str, Any]], T]) -> T:
         raise UsageError(f"{path} is damaged ({error!r}). Restore it.") from None
 
 
-def rebuilt(dataclass_type: Callable[..., T], fields: dict[str, Any]) -> T:
+def dataclass_from_json(dataclass_type: Callable[..., T], fields: dict[str, Any]) -> T:
     """Make a dataclass from its JSON, which has lists for its tuples."""
     values = {
         name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()

@@ -14,7 +14,7 @@ from torch import nn
 from halfstep.checkpoint import bundle, codec, weights
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.codec import Tensors
-from halfstep.checkpoint.store import BEST, Store
+from halfstep.checkpoint.store import BEST, CheckpointStore
 from halfstep.engine.options import RunOptions
 from halfstep.recipes.common.options import PresetOptions
 from halfstep.recipes.store import config
@@ -71,7 +71,7 @@ class Saved:
     def _load_moments(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         try:
             moments = bundle.read(self.folder, ("optimizer",)).tensors["optimizer"]
-        except bundle.Damaged as damage:
+        except bundle.DamagedError as damage:
             raise UsageError(f"{self.folder} is damaged: {damage}. Import it again.") from None
         for name, parameter in model.named_parameters():
             if f"{name}/step" not in moments:
@@ -122,7 +122,7 @@ def starting_point(options: RunOptions, recipe: str) -> tuple[Path | None, Saved
     That is the run's own folder and ``None`` on a resume, the folder and model of ``--from`` for a
     new run that has one, and otherwise neither.
     """
-    if options.out and Store(options.out).steps():
+    if options.out and CheckpointStore(options.out).steps():
         return options.out, None
     if not options.start_from:
         return None, None
@@ -159,7 +159,7 @@ def find(path: Path, *recipes: str) -> Saved:
         return Saved(folder, run_config, _best_weights(folder))
     try:
         return Saved(folder, run_config, bundle.read(path, _ONLY_MODEL).tensors["model"])
-    except bundle.Damaged as damage:
+    except bundle.DamagedError as damage:
         raise UsageError(f"{path} is damaged: {damage}. Restore it from a copy.") from None
 
 
@@ -169,18 +169,18 @@ def intact_checkpoints(run_dir: Path) -> Iterator[tuple[int, Bundle]]:
     def say_damage(step: int, cause: str) -> None:
         say(f"Skipping the checkpoint of step {step}, which is damaged: {cause}.")
 
-    return Store(run_dir).sound(say_damage, _ONLY_MODEL)
+    return CheckpointStore(run_dir).intact(say_damage, _ONLY_MODEL)
 
 
 def _best_weights(run_dir: Path) -> Tensors:
     """``best`` if the run has not gone on since; else the best-scored checkpoint, or the newest."""
-    store = Store(run_dir)
+    store = CheckpointStore(run_dir)
     if (run_dir / BEST).exists():
         try:
             best = bundle.read(run_dir / BEST)
             if best.state["run_step"] >= max(store.steps(), default=0):
                 return best.tensors["model"]
-        except bundle.Damaged as damage:
+        except bundle.DamagedError as damage:
             say(f"Skipping {run_dir / BEST}, which is damaged: {damage}.")
 
     intact = next(intact_checkpoints(run_dir), None)
@@ -189,7 +189,7 @@ def _best_weights(run_dir: Path) -> Tensors:
     newest_step, newest = intact
     scores = codec.decode(newest.state["run"]["scores"], {})
     for _score, step in sorted((score, step) for step, score in scores):
-        with suppress(bundle.Damaged):
+        with suppress(bundle.DamagedError):
             checkpoint = bundle.read(store.path(step), _ONLY_MODEL)
             say(f"Using step {step}, the best that this run has validated.")
             return checkpoint.tensors["model"]

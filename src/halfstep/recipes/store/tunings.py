@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from torch import nn
 
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.decoding.beam import Weights
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files
-from halfstep.runtime.system.console import is_first_process
+from halfstep.runtime.system.console import is_main_process
 
 FILE = "decoding.json"
 FORMAT = 1
@@ -80,7 +80,7 @@ def preferred(tunings: Sequence[Tuning]) -> Tuning | None:
 
 def save(home: Path | None, new: Tuning) -> None:
     """Add an entry to the run's file, or to the cache's if that cannot be written."""
-    if not is_first_process():
+    if not is_main_process():
         return
     for path in _paths(home, new.model):
         kept = [old for old in _read_file(path) if not new.replaces(old)]

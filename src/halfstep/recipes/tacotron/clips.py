@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
-from halfstep.data.batching.padding import stacked
+from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.corpus.recordings import Recordings
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.text.symbols import is_spoken
 from halfstep.recipes.speaker_encoder.embedder import SpeakerEmbedder, voice_recordings
@@ -55,11 +55,11 @@ def collate(clips: Sequence[Clip], silence: float) -> Batch:
     """Make a batch, with the mels padded by the value ``silence``."""
     has_speakers = clips[0].speaker is not None
     return Batch(
-        text=stacked([clip.symbol_ids for clip in clips], torch.long),
+        text=pad_and_stack([clip.symbol_ids for clip in clips], torch.long),
         text_lengths=[len(clip.symbol_ids) for clip in clips],
-        mels=stacked([clip.mels for clip in clips], fill=silence),
+        mels=pad_and_stack([clip.mels for clip in clips], fill=silence),
         lengths=[len(clip.mels) for clip in clips],
-        speakers=stacked([clip.speaker for clip in clips]) if has_speakers else None,
+        speakers=pad_and_stack([clip.speaker for clip in clips]) if has_speakers else None,
         ids=[clip.id for clip in clips],
         seconds=[clip.seconds for clip in clips],
     )

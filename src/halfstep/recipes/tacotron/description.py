@@ -44,9 +44,9 @@ class Description:
 
         def parse(fields: dict[str, Any]) -> Description:
             config_class = _CONFIG_CLASSES[fields.pop("kind")]
-            fields["shape"] = description.rebuilt(config_class, fields["shape"])
-            fields["mels"] = description.rebuilt(MelSettings, fields["mels"])
-            fields["symbols"] = description.rebuilt(Symbols, fields["symbols"])
+            fields["shape"] = description.dataclass_from_json(config_class, fields["shape"])
+            fields["mels"] = description.dataclass_from_json(MelSettings, fields["mels"])
+            fields["symbols"] = description.dataclass_from_json(Symbols, fields["symbols"])
             return cls(**fields)
 
         return description.read(folder, parse)

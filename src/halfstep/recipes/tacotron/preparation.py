@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.data.features.mel_settings import PUBLISHED
 from halfstep.data.text import pronouncing
 from halfstep.data.text.symbols import Symbols, looks_english
@@ -51,7 +51,7 @@ def prepare(
         description = Description.read(folder)
     else:
         mel_settings = mels.choose(options, default=PUBLISHED[preset.features])
-        description = Description(preset.shape, mel_settings, Symbols())
+        description = Description(preset.config, mel_settings, Symbols())
 
     is_resumed = folder is not None and source is None
     if is_resumed:

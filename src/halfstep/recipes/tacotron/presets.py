@@ -6,11 +6,10 @@ from halfstep.models.tacotron.tacotron1 import TacotronConfig
 from halfstep.recipes.common.from_scratch import TrainingPlan
 from halfstep.recipes.tacotron.reduction import Phase
 from halfstep.recipes.tacotron.variant import SMALL_PLAN, TINY_PLAN, Preset
-from halfstep.recipes.tacotron2.presets import PRESETS as TACOTRON2_PRESETS
 
-TACOTRON_PRESETS = {
+PRESETS = {
     "tiny": Preset(
-        shape=TacotronConfig(
+        config=TacotronConfig(
             embedding=16,
             encoder_prenet=(16, 16),
             encoder=(2, 16, 16, 12),
@@ -28,7 +27,7 @@ TACOTRON_PRESETS = {
         reduction_schedule=(Phase(r=6, until=0.3), Phase(r=4)),
     ),
     "small": Preset(
-        shape=TacotronConfig(
+        config=TacotronConfig(
             embedding=96,
             encoder_prenet=(128, 64),
             encoder=(5, 64, 64, 64),
@@ -46,7 +45,7 @@ TACOTRON_PRESETS = {
         reduction_schedule=(Phase(r=6, until=0.15), Phase(r=4, until=0.4), Phase(r=3)),
     ),
     "base": Preset(
-        shape=TacotronConfig(),
+        config=TacotronConfig(),
         features="fatchord",
         plan=TrainingPlan(muon=False, lr=1e-3, batch_seconds=210, steps=150_000, max_epochs=1500),
         reduction_schedule=(Phase(r=7, until=0.03), Phase(r=5, until=0.29), Phase(r=2)),
@@ -66,7 +65,7 @@ SV2TTS = TacotronConfig(
 )
 
 _BASE_FOR_CLONING = Preset(
-    shape=SV2TTS,
+    config=SV2TTS,
     features="sv2tts",
     plan=TrainingPlan(muon=False, lr=1e-3, batch_seconds=80, steps=300_000, max_epochs=1500),
     reduction_schedule=(Phase(r=2),),
@@ -79,10 +78,7 @@ def choose(name: str, speaker_size: int) -> Preset:
     With embeddings, ``base`` is SV2TTS's synthesizer, and not fatchord's.
     """
     if not speaker_size:
-        return TACOTRON_PRESETS[name]
-    preset = _BASE_FOR_CLONING if name == "base" else TACOTRON_PRESETS[name]
-    assert isinstance(preset.shape, TacotronConfig)
-    return replace(preset, shape=replace(preset.shape, speaker=speaker_size))
-
-
-PRESETS = {"tacotron2": TACOTRON2_PRESETS, "tacotron": TACOTRON_PRESETS}
+        return PRESETS[name]
+    preset = _BASE_FOR_CLONING if name == "base" else PRESETS[name]
+    assert isinstance(preset.config, TacotronConfig)
+    return replace(preset, config=replace(preset.config, speaker=speaker_size))

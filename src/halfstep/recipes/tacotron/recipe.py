@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from halfstep.data.batching.loader import Examples
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.models.tacotron import losses
@@ -29,10 +29,10 @@ _ADAMW_MODULES = ("embedding", "frames", "post_frames")
 def loss(model: Synthesizer, batch: Batch, guided: bool = True) -> Loss:
     """Compute the teacher-forced loss over all frames, with guided attention if ``guided``."""
     output = teacher_forcing.forward(model, batch)
-    total, frames = losses.reconstruction(model, output, batch.mels, batch.lengths)
+    total, frames = losses.reconstruction_loss(model, output, batch.mels, batch.lengths)
     if guided:
         steps = teacher_forcing.decoder_steps(model, batch)
-        off_diagonal = losses.off_diagonal(output.attention, steps, batch.text_lengths)
+        off_diagonal = losses.guided_attention_loss(output.attention, steps, batch.text_lengths)
         # It is summed over decoder steps, each of which is r frames.
         total = total + _GUIDED_ATTENTION_WEIGHT * model.r * off_diagonal
     return Loss(total, frames)
@@ -44,7 +44,7 @@ def build(variant: Variant, options: SynthesisOptions) -> Recipe:
     train, preset, embedder, source = preparation.prepare(variant, corpus.utterances, options)
     description = train.description
     valid = Clips(dev.utterances, corpora.cache(options), description, embedder)
-    left_out_file = corpora.account((corpus, dev), train, valid, options)
+    left_out_file = corpora.report_left_out((corpus, dev), train, valid, options)
 
     model = description.make_model().to(options.device)
     optimizer = from_scratch.initialise(model, preset.plan, options, source, _ADAMW_MODULES)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from halfstep.data.audio import Floats
-from halfstep.data.features.waveform import wav_bytes
+from halfstep.data.audio.writing import wav_bytes
 from halfstep.data.text.units import normalise
 from halfstep.decoding import scoring
 from halfstep.decoding.distances import warped_distance
@@ -58,13 +58,13 @@ def _score_batch(
     model: Synthesizer, clips: Clips, indices: teacher_forcing.Indices
 ) -> _BatchScores:
     batch, output = teacher_forcing.run_batch(model, clips, indices)
-    total, frames = losses.reconstruction(model, output, batch.mels, batch.lengths)
+    total, frames = losses.reconstruction_loss(model, output, batch.mels, batch.lengths)
     step_counts = teacher_forcing.decoder_steps(model, batch)
     alignments = []
     for attention, steps, symbols in zip(
         output.attention.cpu(), step_counts, batch.text_lengths, strict=True
     ):
-        alignments.append(losses.alignment(attention[:steps, :symbols]))
+        alignments.append(losses.alignment_score(attention[:steps, :symbols]))
     return _BatchScores(LossSum(total.item(), frames), alignments)
 
 

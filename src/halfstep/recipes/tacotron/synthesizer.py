@@ -8,7 +8,7 @@ import numpy as np
 
 from halfstep.data import audio
 from halfstep.data.audio import BadAudio, Floats
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.data.features.mel_settings import MelSettings
 from halfstep.engine.options import RunOptions
 from halfstep.models.tacotron.synthesizer import Synthesizer

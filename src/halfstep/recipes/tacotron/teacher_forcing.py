@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfstep.data.batching.plan import MicroBatcher
-from halfstep.models.tacotron.synthesizer import Spoken, Synthesizer
+from halfstep.models.tacotron.synthesizer import Synthesizer, SynthesizerOutput
 from halfstep.recipes.common.forced_mels import Prediction
 from halfstep.recipes.tacotron.clips import Batch, Clips, collate
 from halfstep.runtime import seeding, trees
@@ -17,9 +17,9 @@ Indices = NDArray[np.int64]
 _BATCH_SECONDS = 100.0
 
 
-def forward(model: Synthesizer, batch: Batch) -> Spoken:
+def forward(model: Synthesizer, batch: Batch) -> SynthesizerOutput:
     """Run the model on a batch, with each decoder step fed the recorded frame before it."""
-    output: Spoken = model(
+    output: SynthesizerOutput = model(
         batch.text, batch.text_lengths, batch.mels, batch.lengths, batch.speakers
     )
     return output
@@ -35,7 +35,9 @@ def plan_batches(clips: Clips) -> list[Indices]:
     return MicroBatcher(_BATCH_SECONDS)(np.arange(len(clips)), np.array(clips.seconds))
 
 
-def run_batch(model: Synthesizer, clips: Clips, indices: Indices) -> tuple[Batch, Spoken]:
+def run_batch(
+    model: Synthesizer, clips: Clips, indices: Indices
+) -> tuple[Batch, SynthesizerOutput]:
     """Load some clips onto the model's device and run it on them, the same way each time."""
     device = model.frames.weight.device
     batch = collate([clips[index] for index in indices], model.silence)

@@ -16,7 +16,7 @@ SMALL_PLAN = TrainingPlan(muon=True, lr=3e-3, batch_seconds=36, steps=2400, max_
 class Preset:
     """One size of a Tacotron, and how it is trained."""
 
-    shape: ModelConfig
+    config: ModelConfig
     """The model's config, whose class decides which Tacotron it is."""
     features: str
     """The name of the default mel settings."""

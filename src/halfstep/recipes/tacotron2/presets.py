@@ -6,7 +6,7 @@ from halfstep.recipes.tacotron.variant import SMALL_PLAN, TINY_PLAN, Preset
 
 PRESETS = {
     "tiny": Preset(
-        shape=Tacotron2Config(
+        config=Tacotron2Config(
             encoder=24,
             encoder_layers=1,
             prenet=16,
@@ -23,7 +23,7 @@ PRESETS = {
         plan=TINY_PLAN,
     ),
     "small": Preset(
-        shape=Tacotron2Config(
+        config=Tacotron2Config(
             encoder=128,
             encoder_layers=3,
             prenet=96,
@@ -41,7 +41,7 @@ PRESETS = {
         plan=SMALL_PLAN,
     ),
     "base": Preset(
-        shape=Tacotron2Config(),
+        config=Tacotron2Config(),
         features="nvidia",
         plan=TrainingPlan(muon=False, lr=1e-3, batch_seconds=420, steps=100_000, max_epochs=1500),
     ),

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halfstep.data.audio import Floats
-from halfstep.data.batching.padding import stacked
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.batching.padding import pad_and_stack
+from halfstep.data.corpus.records import Utterance
 from halfstep.data.features import waveform
 from halfstep.data.features.cache import FeatureCache
 from halfstep.decoding.ctc import frames_needed
-from halfstep.models.wav2vec2.front_end import span
+from halfstep.models.wav2vec2.front_end import receptive_field_and_hop
 from halfstep.recipes.common.hugging_face import HfConfig, HfExtractor
 from halfstep.recipes.common.recognition import ClipSet
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
@@ -68,7 +68,7 @@ class InputFormat:
     @classmethod
     def of(cls, config: HfConfig, extractor: HfExtractor) -> Self:
         """Read the format from a model's config and its feature extractor."""
-        receptive_field, hop = span(config.conv_kernel, config.conv_stride)
+        receptive_field, hop = receptive_field_and_hop(config.conv_kernel, config.conv_stride)
         adapter_reduction = 1
         if getattr(config, "add_adapter", False):
             adapter_reduction = config.adapter_stride**config.num_adapter_layers
@@ -139,10 +139,12 @@ class Batch:
 def collate(clips: Sequence[Clip]) -> Batch:
     """Pad clips into a batch."""
     return Batch(
-        waves=stacked([clip.samples for clip in clips]),
+        waves=pad_and_stack([clip.samples for clip in clips]),
         lengths=[len(clip.samples) for clip in clips],
-        masks={axis: stacked([clip.masks[axis] for clip in clips]) for axis in clips[0].masks},
-        labels=stacked([clip.labels for clip in clips], torch.long),
+        masks={
+            axis: pad_and_stack([clip.masks[axis] for clip in clips]) for axis in clips[0].masks
+        },
+        labels=pad_and_stack([clip.labels for clip in clips], torch.long),
         label_lengths=[len(clip.labels) for clip in clips],
         ids=[clip.id for clip in clips],
         seconds=[clip.seconds for clip in clips],

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.ops.ctc import ctc_losses
@@ -21,7 +21,7 @@ from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
 from halfstep.recipes.wav2vec2.recogniser import NAME, Wav2Vec2Recogniser, load_extractor
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
 
-DEFAULT = Path("facebook/wav2vec2-base-960h")
+DEFAULT_MODEL = Path("facebook/wav2vec2-base-960h")
 
 _LR = 7e-5
 _LORA_LR = 6e-4
@@ -31,7 +31,7 @@ _MAX_HEAD_LR = 2e-3
 
 def defaults(options: Wav2Vec2Options) -> Wav2Vec2Options:
     """Fill in ``--from``."""
-    return replace(options, start_from=options.start_from or DEFAULT)
+    return replace(options, start_from=options.start_from or DEFAULT_MODEL)
 
 
 def accepts_pretrained(config: HfConfig) -> bool:
@@ -57,7 +57,7 @@ def build(options: Wav2Vec2Options) -> Recipe:
     train = Clips(corpus.utterances, cache, recogniser.input_format, recogniser.vocabulary)
     train.augments = not options.no_augment
     train.leave_out(train.untrainable())
-    corpora.require_some(train, corpus)
+    corpora.require_usable(train, corpus)
     if origin.is_resumed:
         train.leave_out(train.unspellable())  # the data may have changed, but the head cannot
     else:
@@ -65,7 +65,7 @@ def build(options: Wav2Vec2Options) -> Recipe:
         recogniser.lora_rank = fine_tuning.lora_rank(options)
         train.vocabulary = recogniser.vocabulary
     valid = recogniser.clips(dev.utterances, options)
-    left_out = corpora.account((corpus, dev), train, valid, options)
+    left_out = corpora.report_left_out((corpus, dev), train, valid, options)
 
     recogniser.build_model(options.device)
     validation = recogniser_scores.validation(recogniser, valid)

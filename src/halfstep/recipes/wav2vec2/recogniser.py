@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from halfstep.data.audio import Floats
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.decoding.beam import Alphabet
 from halfstep.engine.options import RunOptions
-from halfstep.models.wav2vec2.model import for_training
+from halfstep.models.wav2vec2.model import wrap_ctc_model
 from halfstep.ops.ctc import ctc_losses
 from halfstep.recipes.common import corpora, hugging_face
 from halfstep.recipes.common.ctc import CtcOutput, CtcRecogniser, Spelling
@@ -107,7 +107,7 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
         """Freeze the convolutional feature encoder. The head is trained, even with LoRA."""
         self.hf_model.lm_head.requires_grad_(True)
         self.hf_model.freeze_feature_encoder()
-        return for_training(self.hf_model, self.extractor.return_attention_mask)
+        return wrap_ctc_model(self.hf_model, self.extractor.return_attention_mask)
 
     def files(self) -> dict[str, bytes]:
         """Give all of the model but its weights, as entries of ``Recipe.files``."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from halfstep.data.audio import Floats
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.recordings import Recordings
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.data.features import waveform
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.features.mel_settings import MelSettings
@@ -20,7 +20,7 @@ from halfstep.engine.options import RunOptions
 from halfstep.models.wavernn import outputs
 from halfstep.models.wavernn.model import MARGIN, WaveRnnConfig
 from halfstep.recipes.common import corpora, forced_mels
-from halfstep.recipes.common.mels import require_alike
+from halfstep.recipes.common.mels import require_same_settings
 from halfstep.recipes.wavernn.description import Description
 
 _MAX_CROPS = 2_000_000
@@ -79,7 +79,7 @@ def collate(crops: Sequence[Crop], config: WaveRnnConfig) -> Batch:
     samples = torch.from_numpy(np.stack([crop.samples for crop in crops]))
     return Batch(
         mels=torch.from_numpy(np.stack([crop.mels for crop in crops])),
-        labels=outputs.quantised(samples.double(), config.label_bits, config.is_companded),
+        labels=outputs.quantise(samples.double(), config.label_bits, config.is_companded),
         ids=[crop.id for crop in crops],
     )
 
@@ -146,7 +146,7 @@ def load_clips(
     """Prepare utterances, with the teacher-forced mels of any exported folder among the data."""
     sources = (*options.data, *options.valid)
     for folder, settings in forced_mels.settings_in(sources).items():
-        require_alike(
+        require_same_settings(
             description.mels,
             settings,
             names=f"The vocoder and {folder}",

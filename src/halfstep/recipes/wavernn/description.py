@@ -53,8 +53,8 @@ class Description:
         """Read the description in a run or model folder."""
 
         def parse(fields: dict[str, Any]) -> Description:
-            fields["shape"] = description.rebuilt(WaveRnnConfig, fields["shape"])
-            fields["mels"] = description.rebuilt(MelSettings, fields["mels"])
+            fields["shape"] = description.dataclass_from_json(WaveRnnConfig, fields["shape"])
+            fields["mels"] = description.dataclass_from_json(MelSettings, fields["mels"])
             return cls(**fields)
 
         return description.read(folder, parse)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from halfstep.data.batching.loader import Examples
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.data.features.mel_settings import PUBLISHED
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
@@ -43,7 +43,7 @@ def build(options: WaveRnnOptions) -> Recipe:
     corpus, dev = corpora.for_training(options, needs_text=False)
     train = load_clips(corpus.utterances, description, options)
     valid = load_clips(dev.utterances, description, options)
-    left_out_file = corpora.account((corpus, dev), train, valid, options)
+    left_out_file = corpora.report_left_out((corpus, dev), train, valid, options)
 
     model = description.make_model().to(options.device)
     optimizer = from_scratch.initialise(model, preset.plan, options, source, _ADAMW_MODULES)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfstep.data.audio import Floats
+from halfstep.data.audio.writing import wav_bytes
 from halfstep.data.features import waveform
 from halfstep.data.features.mel_settings import MelSettings
 from halfstep.models.wavernn.model import WaveRnn
@@ -53,7 +54,7 @@ def illustrate(model: WaveRnn, clips: Clips) -> dict[str, bytes]:
     frames = int(_SAMPLE_SECONDS * settings.frames_per_second)
     mels = clips.features.get(clips.rows[0], 0, slice(frames))
     samples = WaveRnnVocoder(clips.description, model).vocode(mels, shows_progress=False)
-    return {"speech.wav": waveform.wav_bytes(samples, settings.sample_rate)}
+    return {"speech.wav": wav_bytes(samples, settings.sample_rate)}
 
 
 def evaluate(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
-from halfstep.data.batching.padding import stacked
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.batching.padding import pad_and_stack
+from halfstep.data.corpus.records import Utterance
 from halfstep.data.features import mel, waveform
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.text.units import normalise, usual_case
@@ -107,7 +107,7 @@ def collate(clips: Sequence[Clip], input_format: InputFormat, whole_window: bool
     padded = [_pad_with_last_frame(log_mel.T, frames) for log_mel in mels]
     return Batch(
         mels=torch.from_numpy(np.stack(padded)),
-        labels=stacked([clip.labels for clip in clips], torch.long),
+        labels=pad_and_stack([clip.labels for clip in clips], torch.long),
         label_lengths=[len(clip.labels) for clip in clips],
         ids=[clip.id for clip in clips],
         seconds=[clip.seconds for clip in clips],

@@ -3,7 +3,7 @@
 import importlib
 
 from halfstep.recipes.common.hugging_face import HfModel, HfTokenizer
-from halfstep.runtime.errors import UsageError, unknown
+from halfstep.runtime.errors import UsageError, unknown_name_error
 
 MAX_PROMPT_TOKENS = 4
 """Start, language, task and no-timestamps."""
@@ -57,7 +57,7 @@ class Prompt:
             return
         if code and code not in self.language_tokens:
             known = [*self.language_tokens, *self._codes_by_name]
-            raise unknown("language of Whisper's named", code, known)
+            raise unknown_name_error("language of Whisper's named", code, known)
         self._config.language = code or None
         self._config.task = task or getattr(self._config, "task", None) or "transcribe"
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from halfstep.data.corpus.utterance import Utterance
+from halfstep.data.corpus.records import Utterance
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.models.whisper import find_sinks
@@ -20,12 +20,12 @@ from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.whisper.clips import Batch, Clips, collate
 from halfstep.recipes.whisper.options import WhisperOptions
-from halfstep.recipes.whisper.recogniser import NAME, WhisperRecogniser, input_of
+from halfstep.recipes.whisper.recogniser import NAME, WhisperRecogniser, load_input_format
 from halfstep.runtime.cuda.transfer import send
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say
 
-DEFAULTS = {"cpu": Path("openai/whisper-tiny"), "cuda": Path("openai/whisper-small")}
+DEFAULT_MODELS = {"cpu": Path("openai/whisper-tiny"), "cuda": Path("openai/whisper-small")}
 
 _LR_TIMES_WIDTH = 0.024
 _LORA_LR = 1e-3
@@ -35,7 +35,7 @@ _LANGUAGE_DETECTION_CLIPS = 12
 def defaults(options: WhisperOptions) -> WhisperOptions:
     """Fill in ``--from``, with a size that suits the device."""
     device_type = hardware.pick_device(options.device).type
-    default_model = DEFAULTS.get(device_type, DEFAULTS["cpu"])
+    default_model = DEFAULT_MODELS.get(device_type, DEFAULT_MODELS["cpu"])
     return replace(options, start_from=options.start_from or default_model)
 
 
@@ -73,7 +73,7 @@ def build(options: WhisperOptions) -> Recipe:
     valid = recogniser.clips(dev.utterances, options)
     train.leave_out(train.too_long())
     valid.leave_out(valid.too_long())
-    left_out = corpora.account((corpus, dev), train, valid, options)
+    left_out = corpora.report_left_out((corpus, dev), train, valid, options)
     if train.is_lowered:
         say("The transcripts are all in capitals, which Whisper never writes, so they are lowered.")
 
@@ -87,7 +87,7 @@ def build(options: WhisperOptions) -> Recipe:
 
     recogniser.build_model(options.device)
     if options.whole_window:
-        recogniser.model.sampled = None
+        recogniser.model.silence_samples = None
     width = recogniser.hf_model.config.d_model
     default_lr = _LORA_LR if recogniser.lora_rank else _LR_TIMES_WIDTH / width
     validation = recogniser_scores.validation(recogniser, valid)
@@ -113,7 +113,7 @@ def build(options: WhisperOptions) -> Recipe:
 def check(utterances: Sequence[Utterance], options: WhisperOptions) -> Clips:
     """Give the clips that a run would train on, with the problems of the rest."""
     assert options.start_from is not None
-    input_format = input_of(Origin.of(options.start_from, NAME).name)
+    input_format = load_input_format(Origin.of(options.start_from, NAME).name)
     clips = Clips(utterances, corpora.cache(options), input_format)
     clips.leave_out(clips.too_long())
     return clips

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.data.audio import Floats
-from halfstep.data.corpus.utterance import Utterance
-from halfstep.decoding.words import Word, from_pieces
+from halfstep.data.corpus.records import Utterance
+from halfstep.decoding.words import Word, from_tokens
 from halfstep.engine.options import RunOptions
 from halfstep.models.whisper import Whisper
 from halfstep.recipes.common import corpora, hugging_face
@@ -33,7 +33,7 @@ _MIN_ALIGNED_FRAMES = 16
 _INCOMPLETE_CHARACTER = "\ufffd"
 
 
-def input_of(name: str) -> InputFormat:
+def load_input_format(name: str) -> InputFormat:
     """Load the feature extractor and tokenizer of a transformers folder or a model on the hub."""
     with hugging_face.loading(name) as transformers:
         extractor = transformers.WhisperFeatureExtractor.from_pretrained(name)
@@ -61,7 +61,7 @@ class WhisperRecogniser(PretrainedRecogniser):
         if origin.run and origin.is_resumed:
             self.sinks = description.read(origin.run, lambda fields: fields["sinks"])
 
-        self.input_format = input_of(origin.name)
+        self.input_format = load_input_format(origin.name)
         self.extractor = self.input_format.extractor
         self.tokenizer = self.input_format.tokenizer
         self.sample_rate = self.extractor.sampling_rate
@@ -202,4 +202,4 @@ class WhisperRecogniser(PretrainedRecogniser):
             start = end_times[first - 1]
             fragments.append(Word(text, start=start, end=max(end_times[last], start)))
             first = last + 1
-        return from_pieces(fragments)
+        return from_tokens(fragments)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from halfstep.logs.journal import strict
+from halfstep.logs.journal import json_safe
 from halfstep.report.analysis import adviser
 from halfstep.runtime.system.console import table
 from halfstep.runtime.system.memory import format_bytes
@@ -14,7 +14,7 @@ _TIGHTEST_MODULES_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class Measured:
+class PrecisionMeasurement:
     """The cost and the accuracy of a forward and backward pass on one batch, in one precision."""
 
     seconds: float
@@ -39,7 +39,7 @@ class Diagnosis:
     """The result of ``doctor``. Print it, or take its ``to_json()``."""
 
     hardware: dict[str, Any]
-    precisions: dict[str, Measured]
+    precisions: dict[str, PrecisionMeasurement]
     headroom: dict[str, float]
     """How many times each module's values could grow in fp16, the tightest first."""
     underflow_share: float
@@ -48,7 +48,7 @@ class Diagnosis:
     tf32: str
 
     @staticmethod
-    def best_of(precisions: Mapping[str, Measured]) -> str:
+    def best_precision_of(precisions: Mapping[str, PrecisionMeasurement]) -> str:
         """Return the fastest precision that is accurate and that the hardware runs natively."""
         seconds = {
             name: measured.seconds
@@ -60,7 +60,7 @@ class Diagnosis:
     @property
     def advice(self) -> list[str]:
         """What to do, in order of the share of a step's time that it could save."""
-        best = self.best_of(self.precisions)
+        best = self.best_precision_of(self.precisions)
         inaccurate = [name for name, result in self.precisions.items() if not result.is_accurate]
         measurements = adviser.Measurements(
             phase_shares=self._phase_shares(),
@@ -75,8 +75,8 @@ class Diagnosis:
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields, with ``best`` and ``advice``, in a form that ``json.dumps`` takes."""
-        conclusions = {"best": self.best_of(self.precisions), "advice": self.advice}
-        document: dict[str, Any] = strict(asdict(self) | conclusions)
+        conclusions = {"best": self.best_precision_of(self.precisions), "advice": self.advice}
+        document: dict[str, Any] = json_safe(asdict(self) | conclusions)
         return document
 
     def __str__(self) -> str:

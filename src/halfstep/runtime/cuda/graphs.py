@@ -29,7 +29,7 @@ Tensors = dict[str, Tensor]
 Body = Callable[..., Tensors]
 
 
-def in_chunks(time: int) -> int:
+def round_up_to_chunks(time: int) -> int:
     """Round a number of steps up to a whole number of chunks."""
     return round_up(time, CHUNK)
 
@@ -50,7 +50,7 @@ def scan(
     """
     present = {name: x for name, x in sequences.items() if x is not None}
     [time] = {len(x) for x in present.values()}
-    if time != in_chunks(time):
+    if time != round_up_to_chunks(time):
         raise ValueError(f"{time} steps are no multiple of {CHUNK}")
     input_chunks = _split_into_chunks(present)
     first_chunk = _chunk_at(input_chunks, 0)

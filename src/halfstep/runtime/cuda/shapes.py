@@ -6,7 +6,7 @@ def round_up(size: int, multiple: int) -> int:
     return (size + multiple - 1) // multiple * multiple
 
 
-def rounded(size: int, multiple: int) -> int:
+def bucketed_size(size: int, multiple: int) -> int:
     """Round up to one of four sizes per octave, and at least to a ``multiple``, a power of two.
 
     >>> [rounded(size, 8) for size in (1, 17, 64, 65, 1000)]

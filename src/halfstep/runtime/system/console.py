@@ -9,12 +9,12 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def is_first_process() -> bool:
+def is_main_process() -> bool:
     """Return whether this is rank 0 or the only process. It works before the job is joined."""
     return os.environ.get("RANK", "0") == "0"
 
 
-def write_any_text() -> None:
+def configure_output_encoding() -> None:
     """Set up standard output and error so that a transcript in any language can be printed.
 
     Call it only in a process that halfstep owns. Windows gives files and pipes a code page, which
@@ -34,13 +34,13 @@ def write_any_text() -> None:
 
 def say(message: str) -> None:
     """Print a line on standard error, if this is the main process."""
-    if is_first_process():
+    if is_main_process():
         print(message, file=sys.stderr, flush=True)
 
 
 def is_interactive() -> bool:
     """Return whether this process has a terminal to draw progress bars on."""
-    return is_first_process() and sys.stderr.isatty()
+    return is_main_process() and sys.stderr.isatty()
 
 
 def track(items: Iterable[T], total: int, description: str) -> Iterator[T]:

@@ -13,7 +13,6 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.folder_lock import FolderLock as FolderLock
 
 RENAME_PATIENCE_SECONDS = 3.0
 _RENAME_RETRY_SECONDS = 0.05
@@ -113,7 +112,7 @@ def require_new_file(path: Path, flag: str = "--out") -> None:
         raise UsageError(f"{path} exists already. Remove it, or give another {flag}.")
 
 
-def outputs_in(folder: Path, inputs: Sequence[str], suffix: str) -> dict[str, Path]:
+def output_paths(folder: Path, inputs: Sequence[str], suffix: str) -> dict[str, Path]:
     """Choose a new file in ``folder`` for each input, named after it. Refuse names that clash."""
     if folder.is_file():
         raise UsageError(f"{folder} is a file. Give --out a folder, to get a file for each input.")

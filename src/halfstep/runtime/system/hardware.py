@@ -38,7 +38,7 @@ class Processor:
     name: str
     flags: frozenset[str]
 
-    def multiplies(self, dtype: torch.dtype) -> bool:
+    def has_matmul_instructions(self, dtype: torch.dtype) -> bool:
         """Return whether PyTorch can use instructions for matmuls in this half-precision dtype."""
         return bool(self.flags & _MATMUL_FLAGS[dtype]) and torch.backends.mkldnn.is_available()
 

@@ -54,7 +54,7 @@ def storage_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(bytes_by_address.values())
 
 
-class LiveBytes(torch_compat.OperatorHook):
+class MemoryCounter(torch_compat.OperatorHook):
     """Counts the bytes of the tensors that are made inside it and are still alive.
 
     The count starts at ``base``. Once it passes ``limit``, the operator fails as it would on a full

@@ -21,7 +21,7 @@ def _quote_for_windows(text: str) -> str:
     return text if needs_no_quotes else f'"{text}"'
 
 
-def expanded(arguments: Iterable[str]) -> list[str]:
+def expand_wildcards(arguments: Iterable[str]) -> list[str]:
     """Expand wildcards such as ``*.wav`` on Windows, whose shells leave that to each program."""
     if sys.platform != "win32":
         return list(arguments)

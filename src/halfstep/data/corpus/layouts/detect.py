@@ -18,7 +18,7 @@ from halfstep.data.corpus.layouts import (
     workbook,
 )
 from halfstep.data.corpus.records import Corpus, Utterance, concatenate
-from halfstep.data.corpus.split_names import kind_of
+from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.text.encodings import require_text_encoding
 from halfstep.runtime.errors import UsageError
 
@@ -102,7 +102,7 @@ class _Detector:
         sphinx_lists = sphinx.lists_in(folder)
         if sphinx_lists:
             return concatenate(
-                sphinx.read(path, kind_of(path.stem), self.encoding) for path in sphinx_lists
+                sphinx.read(path, split_kind(path.stem), self.encoding) for path in sphinx_lists
             )
         if kaldi.is_data_folder(folder):
             return kaldi.read(folder, self.needs_text, self.encoding)
@@ -124,7 +124,7 @@ class _Detector:
         """Read a folder for each split, or the only subfolder, if that is what there is."""
         subfolders = [p for p in children if p.is_dir() and p.name not in paired.NOT_DATA]
         splits = [path for path in subfolders if _is_split_folder(path)]
-        has_train = any(kind_of(path.name) == "train" for path in splits)
+        has_train = any(split_kind(path.name) == "train" for path in splits)
         if has_train or (splits and splits == subfolders):
             corpus = concatenate(
                 self.read_folder(path, depth + 1).as_split(path.name.lower()) for path in splits
@@ -157,7 +157,7 @@ class _Detector:
 
 def _is_split_folder(path: Path) -> bool:
     # Kaldi's lang_test is named like a split, but holds a lexicon.
-    return kind_of(path.name) is not None and not (path / "phones.txt").exists()
+    return split_kind(path.name) is not None and not (path / "phones.txt").exists()
 
 
 def _is_hugging_face_metadata(path: Path) -> bool:
@@ -170,7 +170,7 @@ def _is_hugging_face_metadata(path: Path) -> bool:
 def _with_splits_from_folders(utterances: list[Utterance], root: Path) -> list[Utterance]:
     """Tell splits by the audio's folders, as Hugging Face does, if one of them is for training."""
     splits = [_split_folder_name(u.audio.path, root) for u in utterances]
-    if "train" not in map(kind_of, splits):
+    if "train" not in map(split_kind, splits):
         return utterances
     return [
         dataclasses.replace(utterance, split=utterance.split or split)
@@ -182,4 +182,4 @@ def _split_folder_name(path: Path, root: Path) -> str | None:
     if not path.is_relative_to(root):
         return None
     names = path.relative_to(root).parts[:-1]
-    return next((name for name in names if kind_of(name)), None)
+    return next((name for name in names if split_kind(name)), None)

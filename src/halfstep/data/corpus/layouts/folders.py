@@ -6,7 +6,7 @@ from pathlib import Path
 from halfstep.data import audio
 from halfstep.data.corpus.layouts import columns, lhotse, manifests, table, workbook
 from halfstep.data.corpus.records import Corpus, Problem
-from halfstep.data.corpus.split_names import kind_of
+from halfstep.data.corpus.split_names import split_kind
 from halfstep.runtime.errors import UsageError
 
 _LIST_SUFFIXES = (*table.SUFFIXES, *workbook.SUFFIXES, *manifests.SUFFIXES)
@@ -78,7 +78,7 @@ def stray_audio(others: Sequence[Path], corpus: Corpus) -> list[Problem]:
 
 
 def _split_kind(path: Path) -> str | None:
-    return kind_of(stem_of(path))
+    return split_kind(stem_of(path))
 
 
 def _is_list(path: Path, audio_stems: set[str]) -> bool:

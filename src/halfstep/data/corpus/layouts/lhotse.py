@@ -14,7 +14,7 @@ from halfstep.data.corpus.layouts import manifests, pipes
 from halfstep.data.corpus.layouts.locate import locate, manifest_folders
 from halfstep.data.corpus.layouts.manifests import Entry, JsonObject
 from halfstep.data.corpus.records import Corpus, Utterance
-from halfstep.data.corpus.split_names import kind_of
+from halfstep.data.corpus.split_names import split_kind
 from halfstep.runtime.errors import UsageError
 
 _KIND = re.compile("cuts|recordings|supervisions")
@@ -34,7 +34,7 @@ def split_in_name(path: Path) -> str | None:
     """Return ``dev-clean`` for ``librispeech_cuts_dev-clean.jsonl.gz``."""
     stem = path.name.partition(".json")[0]
     parts = [part.strip("_-.") for part in _KIND.split(stem)]
-    return next((part for part in reversed(parts) if kind_of(part)), None)
+    return next((part for part in reversed(parts) if split_kind(part)), None)
 
 
 def is_covered(path: Path, others: Sequence[Path]) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.layouts.locate import locate
 from halfstep.data.corpus.records import Corpus, Utterance
-from halfstep.data.corpus.split_names import kind_of
+from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.text.textfile import TranscriptFiles
 
 
@@ -38,6 +38,6 @@ def read(lists: Sequence[Path], root: Path, encoding: str | None = None) -> Corp
 def _split_of(path: Path, root: Path) -> str | None:
     """Name a split only if it lies below ``root``: a user who names it means all of it."""
     parts = path.relative_to(root).parts  # ..., split, speaker, chapter, file
-    if len(parts) >= 4 and kind_of(parts[-4]):
+    if len(parts) >= 4 and split_kind(parts[-4]):
         return parts[-4]
     return None

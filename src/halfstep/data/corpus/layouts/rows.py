@@ -13,7 +13,7 @@ from halfstep.data import audio
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.layouts.locate import is_file, locate
 from halfstep.data.corpus.records import Corpus, Utterance
-from halfstep.data.corpus.split_names import kind_of
+from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.text.encodings import UNDECODABLE
 
 Row = dict[str, str]
@@ -68,7 +68,7 @@ def _utterance(
         return f"the text of {row['path']} has bytes that are not text in UTF-8"
     path = locate(row["path"], folders)
     split = row.get("split", "").lower()
-    if split and not kind_of(split):
+    if split and not split_kind(split):
         return f"its split '{split}' is none of train, dev and test"
     source = _source(path, row, is_manifest=is_manifest, is_repeated=is_repeated)
     if isinstance(source, str):

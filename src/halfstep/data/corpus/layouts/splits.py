@@ -11,7 +11,7 @@ from halfstep.runtime.system.console import say
 
 
 @dataclass(frozen=True)
-class Reader:
+class CorpusReader:
     """Reads the splits that a command needs from corpora in any layout."""
 
     allow_commands: bool = False

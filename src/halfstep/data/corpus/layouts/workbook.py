@@ -15,7 +15,7 @@ from halfstep.data.corpus.layouts.delimited import Record
 from halfstep.data.corpus.layouts.locate import is_file, list_folders, locate
 from halfstep.data.corpus.layouts.rows import corpus_from_rows
 from halfstep.data.corpus.records import Corpus, concatenate
-from halfstep.data.corpus.split_names import kind_of
+from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.text.textfile import require_size
 from halfstep.runtime.errors import UsageError, first_line
 
@@ -93,7 +93,7 @@ def _to_corpus(records: Iterable[Record], roles: columns.Roles, path: Path, titl
         if any(field.strip() for field in fields):
             row = {role: fields[column] for role, column in roles.items() if column < len(fields)}
             rows.append((f"{path} sheet '{title}' row {number}", row))
-    split = title.lower() if kind_of(title) else None
+    split = title.lower() if split_kind(title) else None
     return corpus_from_rows(rows, list_folders(path)).as_split(split)
 
 

@@ -11,15 +11,17 @@ from halfstep.ops.recurrent.cells import CellType, StateNoise
 from halfstep.ops.recurrent.graphed_cells import CellSettings, ChunkBackward, ChunkForward
 from halfstep.ops.recurrent.layer import Weights
 from halfstep.ops.recurrent.lstm import LSTM
-from halfstep.ops.recurrent.steps import Steps
+from halfstep.ops.recurrent.steps import PackedSteps
 from halfstep.runtime.autocast import to_autocast_dtype
-from halfstep.runtime.cuda.graphs import GRAPHS, Tensors, in_chunks, scan
-from halfstep.runtime.cuda.shapes import rounded
+from halfstep.runtime.cuda.graphs import GRAPHS, Tensors, round_up_to_chunks, scan
+from halfstep.runtime.cuda.shapes import bucketed_size
 
 _ROW_MULTIPLE = 8
 
 
-def recur(weights: Weights, projected: Tensor, steps: Steps, noise: StateNoise | None) -> Tensor:
+def unroll(
+    weights: Weights, projected: Tensor, steps: PackedSteps, noise: StateNoise | None
+) -> Tensor:
     """Compute the hidden states, ``(frames, width)``, by CUDA graphs if that path is on."""
     if not GRAPHS.is_on:
         return weights.unroll(projected, steps, noise)
@@ -42,9 +44,9 @@ class Grid:
     gradient comes from it.
     """
 
-    def __init__(self, steps: Steps) -> None:
-        self.time = in_chunks(steps.time)
-        self.rows = rounded(steps.batch, _ROW_MULTIPLE)
+    def __init__(self, steps: PackedSteps) -> None:
+        self.time = round_up_to_chunks(steps.time)
+        self.rows = bucketed_size(steps.batch, _ROW_MULTIPLE)
         self._places = steps.places_in_grid(self.rows)
 
     def pad(self, packed: Tensor) -> Tensor:
