@@ -15,6 +15,7 @@ from halfstep.models.tacotron.synthesizer import Synthesizer
 from halfstep.recipes.common import corpora, from_scratch
 from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
+from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.tacotron import preparation, presets, reduction, scores, teacher_forcing
 from halfstep.recipes.tacotron.clips import Batch, Clips, collate
 from halfstep.recipes.tacotron.description import Description
@@ -100,7 +101,9 @@ def check(variant: Variant, utterances: Sequence[Utterance], options: SynthesisO
 
 def for_replay(run: Path, device: torch.device) -> ReplayParts:
     """Make a run's model and loss, without its corpus."""
-    return ReplayParts(Description.read(run).make_model().to(device), loss)
+    options = RunConfig.read(run).options_as(SynthesisOptions)
+    model = Description.read(run).make_model().to(device)
+    return ReplayParts(model, partial(loss, guided=not options.no_guided_attention))
 
 
 def spec_for(variant: Variant) -> RecipeSpec[SynthesisOptions]:

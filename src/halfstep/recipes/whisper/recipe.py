@@ -18,6 +18,7 @@ from halfstep.recipes.common import corpora, fine_tuning, recogniser_scores
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.spec import RecipeSpec, ReplayParts
+from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.whisper.clips import Batch, Clips, collate
 from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.recipes.whisper.recogniser import NAME, WhisperRecogniser, load_input_format
@@ -122,6 +123,8 @@ def check(utterances: Sequence[Utterance], options: WhisperOptions) -> Clips:
 def for_replay(run: Path, device: torch.device) -> ReplayParts:
     """Make a run's model and loss without its corpus."""
     recogniser = WhisperRecogniser.create(run, WhisperOptions(device=str(device)))
+    if RunConfig.read(run).options_as(WhisperOptions).whole_window:
+        recogniser.model.silence_samples = None
     return ReplayParts(recogniser.model.train(), partial(loss, prompt=recogniser.prompt.tokens()))
 
 
