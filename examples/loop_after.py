@@ -8,6 +8,7 @@ from halfstep import Stepper
 
 
 def loss_fn(model, batch):
+    """Give the loss of a batch, which is already on the model's device."""
     audio, labels = batch
     return F.cross_entropy(model(audio), labels)
 

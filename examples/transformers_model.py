@@ -11,6 +11,7 @@ from halfstep import Loss, Stepper
 
 
 def make_model() -> Wav2Vec2ForCTC:
+    """Make a small wav2vec2 with one layer whose activations overflow fp16."""
     torch.manual_seed(0)
     config = Wav2Vec2Config(
         hidden_size=64,
@@ -31,10 +32,12 @@ def make_model() -> Wav2Vec2ForCTC:
 
 
 def make_batch() -> dict[str, torch.Tensor]:
+    """Make four clips of noise, with random labels."""
     return {"input_values": torch.randn(4, 16000), "labels": torch.randint(1, 32, (4, 8))}
 
 
 def loss_fn(model, batch) -> Loss:
+    """Give the summed CTC loss, and the number of labels."""
     return Loss(model(**batch).loss, (batch["labels"] >= 0).sum())
 
 
