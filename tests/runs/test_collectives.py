@@ -53,8 +53,9 @@ def test_a_step_makes_the_same_calls_on_both_ranks(by_rank, scenario, events, ca
         assert recorded[scenario] == {"calls": calls, "outcome": events}
 
 
-def test_an_error_on_one_rank_ends_the_step_on_both_after_the_same_calls(by_rank):
-    first, second = (recorded["error"] for recorded in by_rank)
+@pytest.mark.parametrize("scenario", ["error", "error while the other diverges"])
+def test_an_error_on_one_rank_ends_the_step_on_both_after_the_same_calls(by_rank, scenario):
+    first, second = (recorded[scenario] for recorded in by_rank)
     assert first["calls"] == second["calls"] == [VOTE, GATHER]
     assert first["outcome"] == "TrainingError"
     assert second["outcome"] == "KeyError"
@@ -121,6 +122,18 @@ def record_second_step(recorder, batches, loss_fn=sum_loss, precision="fp32"):
     return recorder.during(lambda: event_kinds(stepper.step(*batches)))
 
 
+def record_ruined_step(recorder, folder, rank):
+    """Record a step on NaN weights, which on rank 1 make the loss function raise."""
+    model = mlp()
+    current_loss = sum_loss
+    stepper = sgd(model, lambda model, batch: current_loss(model, batch), run_dir=folder / "ruined")
+    stepper.step(regression())
+    model[0].weight.data.fill_(torch.nan)
+    if rank == 1:
+        current_loss = raising_loss
+    return recorder.during(lambda: stepper.step(regression()))
+
+
 def run_until_rolled_back(folder):
     """Train in fp16 at a learning rate that diverges, and return the kinds of all events."""
     torch.manual_seed(0)
@@ -155,6 +168,7 @@ def record_all_scenarios(folder, rank):
         if rank == 1:
             settings |= fault
         recorded[scenario] = record_second_step(recorder, **settings)
+    recorded["error while the other diverges"] = record_ruined_step(recorder, folder, rank)
     recorded["whole run"] = recorder.during(lambda: run_until_rolled_back(folder / "run"))
     (folder / f"{rank}.json").write_text(json.dumps(recorded))
 

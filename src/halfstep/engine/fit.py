@@ -66,6 +66,7 @@ def fit(recipe: Recipe, options: RunOptions, on_start: Callable[[], None]) -> di
         with LiveReport(writable_dir, _summary(recipe, plan.total_steps)) as page:
             board = Board(writable_dir, stepper.steps)
             validator = Validator(recipe, stepper, board, page, plan.total_steps)
+            # COLLECTIVE always. Only rank 0 is sure to see the log.
             before = distributed.current().all_gather(scores_before_training(run_dir))[0]
             if recipe.scores_first and stepper.steps == 0 and not before:
                 before = validator.validate_and_log()

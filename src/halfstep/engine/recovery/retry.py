@@ -51,9 +51,8 @@ def recover(
             trace_ranges=first_pass.ranges is not None,
             allow_hidden_overflow=triage.has_examined_hidden_overflow,
         )
-        [objections] = run.world.all_reduce_sum(
-            [training_pass.needs_recovery]
-        )  # COLLECTIVE likewise.
+        # COLLECTIVE in every round.
+        [objections] = run.world.all_reduce_sum([training_pass.needs_recovery])
         if not objections:
             return training_pass, events
 
@@ -65,9 +64,11 @@ def recover(
 
 
 def _raise_if_hopeless(verdicts: list[Verdict]) -> None:
+    """Errors come first: a rank that had one has left, and cannot take part in a rollback."""
     for rank, verdict in enumerate(verdicts):
         if verdict.error:
             raise TrainingError(f"The loss function failed on rank {rank}: {verdict.error}.")
+    for verdict in verdicts:
         if verdict.divergence:
             raise verdict.divergence
 

@@ -84,9 +84,8 @@ class BatchLoop:
             return True
         if settings.until is None:
             return False
-        [votes] = self._run.world.all_reduce_sum(
-            [settings.until()]
-        )  # COLLECTIVE if ``until`` is given.
+        # COLLECTIVE if ``until`` is given.
+        [votes] = self._run.world.all_reduce_sum([settings.until()])
         return bool(votes)
 
     def _save_or_stop_if_due(self, settings: LoopSettings, stop: StopRequest) -> None:
@@ -99,9 +98,8 @@ class BatchLoop:
             is_save_step = run.state.step % settings.save_every_steps == 0
 
         # Signals and clocks differ among processes, so they vote.
-        stop_votes, overdue_votes = run.world.all_reduce_sum(
-            [stop.number, is_overdue]
-        )  # COLLECTIVE always.
+        # COLLECTIVE always.
+        stop_votes, overdue_votes = run.world.all_reduce_sum([stop.number, is_overdue])
         if stop_votes:
             self._save_and_stop(stop)  # COLLECTIVE
         elif overdue_votes or is_save_step:
@@ -111,8 +109,8 @@ class BatchLoop:
 
     def _save_and_stop(self, stop: StopRequest) -> NoReturn:
         run = self._run
-        interrupted = Interrupted(max(run.world.all_gather(stop.number)))
-        run.save(wait=True, only_if_new=True)
+        interrupted = Interrupted(max(run.world.all_gather(stop.number)))  # COLLECTIVE
+        run.save(wait=True, only_if_new=True)  # COLLECTIVE
         saved = "; the run is saved, and the same command goes on" if run.checkpoints else ""
         say(f"Stopped by {interrupted.signal.name} after step {run.state.step}{saved}.")
         raise interrupted

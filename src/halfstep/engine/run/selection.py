@@ -68,7 +68,7 @@ def validate(recipe: Recipe) -> dict[str, float]:
             f"The recipe's objective is '{recipe.objective}', but its evaluate gives "
             f"{', '.join(scores)}. Set objective to one of those."
         )
-    return distributed.current().all_gather(scores)[0]
+    return distributed.current().all_gather(scores)[0]  # COLLECTIVE if the recipe validates.
 
 
 def has_stalled(scores: ScoreHistory, total_steps: int) -> bool:

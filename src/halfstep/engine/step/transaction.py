@@ -8,13 +8,17 @@ With several processes, all of them must make the same collective calls in the s
 wait for each other for ever. So every line here that leads to one is marked COLLECTIVE, with the
 condition under which it does. A condition may rest only on what is the same on every process:
 
-- the installed software, the arguments of ``Stepper``, and the weights;
+- the installed software and halfstep's environment variables, the arguments of ``Stepper``, and the
+  weights;
 - the result of an earlier collective;
 - the run's ``State``, which changes only by those.
 
 What a process knows alone, such as its batches or how its pass went, never decides whether it makes
 a collective call. It only goes into one. The collectives between steps, for saving and stopping,
 are marked in ``run/batch_loop.py``.
+
+The one exception is a ``UsageError``, such as for a loss of the wrong shape. It ends the process
+that meets it at once, and the others then end with a message that names the lost rank.
 """
 
 import time
@@ -150,9 +154,8 @@ class Transaction:
             )
 
             # 2. Vote. No gradient counts until every process is known to have a good one.
-            [objections] = world.all_reduce_sum(
-                [training_pass.needs_recovery]
-            )  # COLLECTIVE always.
+            # COLLECTIVE always.
+            [objections] = world.all_reduce_sum([training_pass.needs_recovery])
 
             # 3. Recover. A healthy step pays nothing for this.
             events: list[PendingEvent] = []
@@ -172,9 +175,8 @@ class Transaction:
                 # parameters have a gradient differs among them, as it does under layerdrop.
                 has_gradient = [parameter.grad is not None for parameter in trainable.parameters()]
                 own_sums = [attempt.total, attempt.count, own_seconds, *has_gradient]
-                total, count, seconds, *ranks_using = world.all_reduce_sum(
-                    own_sums
-                )  # COLLECTIVE always.
+                # COLLECTIVE always.
+                total, count, seconds, *ranks_using = world.all_reduce_sum(own_sums)
                 if not count > 0:
                     self.gradient_sync.abort()
                     return _Outcome(training_pass, events, update=None)
