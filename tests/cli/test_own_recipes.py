@@ -79,6 +79,19 @@ def test_a_resume_treats_own_flags_as_they_are_declared(cli, run, tones, flags, 
     assert message in messages
 
 
+def test_from_brings_the_models_fixed_flags_unless_they_are_given(cli, run, tones, tmp_path):
+    command = ["train", SPEC, tones, "--from", run, *QUICK, "--steps", 1]
+    status, _, messages = cli(*command, "--out", tmp_path / "new")
+    stored = json.loads((tmp_path / "new/config.json").read_text())["options"]
+    assert status == 0
+    assert f"Taking --hidden-size from {run}: 48" in messages
+    assert (stored["hidden_size"], stored["cell"]) == (48, "gru")
+
+    status, _, messages = cli(*command, "--hidden-size", 64, "--out", tmp_path / "other")
+    assert status == 2
+    assert "do not fit the model" in messages
+
+
 def test_a_recogniser_gets_transcripts_and_a_wer(cli, run, tones, tmp_path, monkeypatch):
     clip = tones.parent / "clip0.wav"
     assert cli("transcribe", run, clip)[1].startswith(f"{clip}\t")

@@ -67,7 +67,7 @@ def _check_for_recipe(recipe: str, options: RunOptions) -> "Checked":
 
     spec = registry.spec(recipe)
     if spec.check is None:
-        raise UsageError(f"{recipe} reads its own data, so 'check' cannot know its rules.")
+        raise UsageError(f"{recipe} has no checks of its own for a corpus. Leave out --recipe.")
     corpus = corpora.reader(options, spec.needs_text).split(options.data, "all", or_all=True)
     options = replace(options, device=str(hardware.pick_device(None)))
     recordings = spec.check(corpus.utterances, building.with_defaults(recipe, options))

@@ -166,9 +166,7 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
         from halfstep.recipes import loading
 
         if self.split:
-            raise UsageError(
-                f"{recipe} reads its own data, so --split has no meaning. Leave it out."
-            )
+            raise UsageError(f"{recipe} scores the data as its --valid, whole. Leave out --split.")
         built = loading.rebuild(self.model, recipe, valid=options.data, device=options.device)
         if built.evaluate is None:
             raise UsageError(f"{recipe} cannot be evaluated. Give its Recipe an 'evaluate'.")

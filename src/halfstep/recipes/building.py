@@ -1,5 +1,6 @@
 """Calling a recipe's ``build`` function, the same way for every command."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -7,16 +8,37 @@ from halfstep.checkpoint.store import CheckpointStore
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
 from halfstep.recipes import registry
+from halfstep.recipes.function_options import Options
 from halfstep.recipes.store import saved
+from halfstep.recipes.store.config import RunConfig
 from halfstep.runtime import distributed, flags, seeding
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import hardware
+from halfstep.runtime.system.console import say
 
 
 def with_defaults(name: str, options: RunOptions) -> Any:
     """Give the options as the recipe's own class, with the defaults that its runs store."""
     own_options = registry.options_for(name, flags.changed(options))
     return registry.spec(name).defaults(own_options)
+
+
+def with_flags_of_source(name: str, options: RunOptions, given: Collection[str]) -> RunOptions:
+    """Take the recipe's ``"fixed"`` flags from the model in ``--from``, whose weights must fit.
+
+    The fields in ``given`` stay as they are.
+    """
+    spec = registry.spec(name)
+    is_plain_function = spec.options is Options  # whose use of its flags is not known
+    if options.start_from is None or spec.handles_start_from or is_plain_function:
+        return options
+    source = RunConfig.read(saved.home_of(options.start_from)).options_as(spec.options)
+    for field, flag in registry.own_flags(name).items():
+        value = getattr(source, field)
+        if flag.on_resume == "fixed" and field not in given and value != getattr(options, field):
+            say(f"Taking {flag.spelling} from {options.start_from}: {value}.")
+            options = replace(options, **{field: value})
+    return options
 
 
 def build(name: str, options: RunOptions) -> Recipe:

@@ -64,7 +64,10 @@ class RecipeSpec(Generic[OptionsT]):
     stores_lr: bool = False
     """Whether the optimizer's learning rate is the value of ``--lr``, and is stored as such."""
     handles_start_from: bool = False
-    """Whether ``build`` loads ``--from`` itself. If not, halfstep loads it into the built model."""
+    """Whether ``build`` deals with ``--from`` itself, as ``saved.starting_point`` helps it to.
+
+    If not, halfstep takes that model's ``"fixed"`` flags, and loads its weights into the built one.
+    """
     accepts_pretrained: Callable[[Any], bool] = lambda config: False
     """Whether a transformers model with this configuration is one of this recipe's."""
     finish: Callable[[OptionsT], None] | None = None

@@ -37,6 +37,7 @@ def train(name: str, options: RunOptions, given: Collection[str] = ()) -> dict[s
         raise UsageError("Say where the run goes, with --out FOLDER.")
     name = registry.canonical(name)
     changed = flags.changed(options)
+    given = {*given, *changed}
     options = registry.options_for(name, changed)
     for size in (options.memory_limit, options.cache_size):
         if size:
@@ -49,7 +50,9 @@ def train(name: str, options: RunOptions, given: Collection[str] = ()) -> dict[s
         earlier = _config_to_resume(out)
         if earlier:
             earlier.require_recipe(name)
-            options = earlier.resumed_with(options, given={*given, *changed})
+            options = earlier.resumed_with(options, given)
+        else:
+            options = building.with_flags_of_source(name, options, given)
         return _train(name, building.with_defaults(name, options), out, earlier)
 
 
@@ -115,8 +118,9 @@ def _refuse_to_replace(out: Path, names: list[str]) -> None:
 def _say_plan(recipe: Recipe, batch_seconds: float) -> None:
     parameters = sum(p.numel() for p in recipe.model.parameters() if p.requires_grad)
     seconds = recipe.data.lengths
+    size = f"{parameters / 1e6:.2f} M" if parameters >= 10_000 else f"{parameters:,}"
     say(
-        f"Training {parameters / 1e6:.2f} M parameters on {len(seconds):,} utterances "
+        f"Training {size} parameters on {len(seconds):,} utterances "
         f"({seconds.sum() / 3600:.2f} h), {batch_seconds:g} s of audio a step."
     )
 

@@ -120,7 +120,7 @@ def flag(
             - ``group`` is its heading in the help;
             - ``spelled``, ``metavar`` and ``positional`` say how it is typed;
             - ``also_for`` names the commands that take a recipe's flag, beside those that train;
-            - ``set_by_source`` means that ``--from`` brings the value, so it cannot be given too;
+            - ``set_by_source`` makes ``saved.starting_point`` refuse it beside ``--from``;
             - ``may_be_hub_name`` means that a path that does not exist names a model on the hub;
             - ``normalise`` gives the value to store, which must mean the same in any folder.
     """

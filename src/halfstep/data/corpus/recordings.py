@@ -55,7 +55,10 @@ class Recordings:
 
     @property
     def identity(self) -> str:
-        """A hash of the ids and transcripts in use, by which a resume notices changed data."""
+        """A hash of the ids and transcripts in use, by which a resume notices changed data.
+
+        A recipe that trains on other labels, such as speakers, must add those to it.
+        """
         listed = "\n".join(f"{self.utterances[row].id}\t{self.texts[row]}" for row in self.rows)
         return hashlib.sha256(listed.encode(errors="replace")).hexdigest()
 

@@ -50,6 +50,13 @@ def for_training(
     """Read the training set and the validation set.
 
     The validation set is ``--valid``, or else the corpus's development split, or else held out.
+
+    Args:
+        options: The run's.
+        needs_text: Whether a list without transcripts is refused. The spec must say the same.
+        hold_out: Divides utterances into training and validation ones. The default holds out whole
+            speakers if there are many, which does not suit a classifier of speakers.
+        quietly: Do not say that utterances are held out.
     """
     if not options.data:
         raise UsageError("Give the data to train on: a corpus folder, or a list.")
