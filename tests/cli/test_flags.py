@@ -1,11 +1,16 @@
 """One declaration of a flag serves the parser, the help, ``--config`` and ``config.json``."""
 
 import json
+import pickle
 import re
+import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from support import ROOT
 
+from halfstep import Options, RunOptions, UsageError
 from halfstep.cli.main import COMMANDS
 from halfstep.cli.parsing import parse
 from halfstep.recipes import registry
@@ -67,6 +72,7 @@ def test_a_flags_value_is_not_taken_for_the_recipe():
         ("train tacotron2 a --encoder b", "--encoder is for tacotron, not tacotron2"),
         ("doctor wavernn a --lora", "--lora is for wav2vec2, whisper, not wavernn"),
         ("check a --recipe conformer --bands 40", "--bands is for tacotron2, tacotron, wavernn"),
+        ("train conformer a --out b --devices 0", "--devices must be more than 0"),
         ("check a --bands 40", "--bands needs --recipe too"),
         ("train --valid a b conformer c --out d --lr", "--valid takes all the words after it"),
         ("speak voice hello there --out a.wav", "Put the text in quotes"),
@@ -105,6 +111,50 @@ def test_epochs_replace_the_steps_that_a_run_had(cli, tones, tmp_path):
     assert cli(*command, "--epochs", 1)[0] == 0
     stored = stored_options(tmp_path)
     assert (stored["steps"], stored["epochs"], stored["batch_seconds"]) == (None, 1, 30)
+
+
+@pytest.mark.parametrize("damage", [{"data": None}, {"stepz": 3}, None])
+def test_a_damaged_config_is_called_so(cli, tmp_path, damage):
+    run = shutil.copytree(ROOT / "tests/formats/1/run", tmp_path / "run")
+    config = json.loads((run / "config.json").read_text())
+    config["options"] = config["options"] | damage if damage else {}
+    (run / "config.json").write_text(json.dumps(config))
+    status, _, messages = cli("train", "conformer", "a.csv", "--out", run)
+    assert status == 2
+    assert "config.json is damaged" in messages
+
+
+def test_another_recipes_flag_may_be_empty_and_words_after_two_dashes_are_no_flags():
+    options = options_of("conformer", "--language", "", "--upsampling", "--steps=2", "--", "--lora")
+    assert flags.changed(options) == {"data": (Path("--lora"),), "steps": 2}
+
+
+def test_options_can_be_subclassed_with_fields_that_are_no_flags():
+    @dataclass(frozen=True, kw_only=True)
+    class Mine(Options):
+        use_bias: bool = True
+        betas: tuple[float, float] = (0.9, 0.99)
+
+    assert Mine(lr=0.1).use_bias
+    with pytest.raises(UsageError, match="--lr must be more than 0"):
+        Mine(lr=0)
+
+
+def test_options_open_from_a_pickle_that_names_their_first_module():
+    stored = pickle.dumps(Options(preset="tiny"), protocol=0)
+    stored = stored.replace(Options.__module__.encode(), b"halfstep.engine.options")
+    assert pickle.loads(stored) == Options(preset="tiny")
+
+
+def test_a_subclass_that_changes_a_default_keeps_the_rest_of_the_declaration():
+    @dataclass(frozen=True, kw_only=True)
+    class Mine(RunOptions):
+        allow_commands: bool = False
+        layers: tuple[int, ...] = flags.flag((4, 4), help="Their widths.", above=0)
+
+    assert flags.declared(Mine)["allow_commands"].on_resume == "unsaved"
+    with pytest.raises(UsageError, match="--layers must be more than 0, not -3"):
+        Mine(layers=(4, -3))
 
 
 def test_a_config_file_gives_flags_that_the_command_line_overrides(tmp_path):

@@ -47,6 +47,30 @@ def test_a_plain_function_gets_the_flags_of_the_built_in_recipes(cli, tmp_path):
     assert cli("train", f"{file}:build", "data", *flags)[0] == "base True (4, 5)"
 
 
+def test_a_plain_functions_file_does_not_run_before_it_is_needed(cli, tmp_path):
+    file = tmp_path / "needs_a_rank.py"
+    file.write_text("raise SystemExit('it ran')\ndef build(options): ...")
+    status, text, _ = cli("train", f"{file}:build", "--help")
+    assert status == 0
+    assert "--preset" in text
+
+
+def test_own_flags_may_stand_before_the_recipe(cli, run, tones):
+    status, _, messages = cli("train", "--cell", "lstm", SPEC, tones, "--out", run)
+    assert status == 2
+    assert "--cell was gru, not lstm" in messages
+
+
+def test_a_study_notices_a_flag_that_went_back_to_its_default(cli, tones, tmp_path):
+    command = ["study", SPEC, tones, "--test", tones, "--out", tmp_path]
+    command += ["--precisions", "fp32", "--seeds", 1, "--steps", 1, "--workers", 0]
+    first_run = ["--hidden-size", 8, "--steps", 1, *QUICK, "--out", tmp_path / "fp32-seed-0"]
+    assert cli("train", SPEC, tones, *first_run)[0] == 0
+    status, _, messages = cli(*command, "--hidden-size", 64)
+    assert status == 2
+    assert "--hidden-size was 8, not 64" in messages
+
+
 def test_a_run_folder_cannot_by_itself_have_code_run(cli, run, tones, tmp_path, monkeypatch):
     monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path / "someone-else"))
     clip = tones.parent / "clip0.wav"
@@ -144,6 +168,11 @@ MISTAKES = {
     "@dataclass(frozen=True, kw_only=True)": """
         class Mine(RunOptions):
             size: int = flag(1, help="")
+        SPEC = RecipeSpec(options=Mine, build=print)
+    """,
+    "Mine.width is not a field": """
+        class Mine(RunOptions):
+            width: int = 3
         SPEC = RecipeSpec(options=Mine, build=print)
     """,
     "Mine.sizes cannot be a flag": """

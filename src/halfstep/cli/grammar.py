@@ -6,6 +6,7 @@ recipe first, and only then parsed.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from halfstep.commands.shared.command import Command
 from halfstep.recipes import registry
@@ -52,14 +53,19 @@ def flags_of_any_recipe(command: type[Command]) -> dict[str, Flag]:
 def scan(declarations: Iterable[Flag], words: Sequence[str]) -> Scan:
     """Sort the words without checking them. An unknown flag is taken for a switch."""
     value_takers = {flag.spelling: flag for flag in declarations if not flag.is_switch}
-    positionals = []
+    positionals: list[str] = []
     values: dict[str, list[str]] = {}
     open_flag = None
-    for word in words:
+    for place, word in enumerate(words):
+        if word == "--":
+            positionals += words[place + 1 :]
+            return Scan(positionals, values, open_flag=None)
         if word.startswith("--"):
             typed, equals_sign, attached = word.partition("=")
             spelling = typed.replace("_", "-")
-            values[spelling] = [attached] if equals_sign else []
+            values.setdefault(spelling, [])
+            if equals_sign:
+                values[spelling].append(attached)
             open_flag = None if equals_sign else value_takers.get(spelling)
         elif open_flag:
             values[open_flag.spelling].append(word)
@@ -77,8 +83,12 @@ def recipe_in(command: type[Command], words: Sequence[str]) -> str | None:
     scanned = scan(flags_of_any_recipe(command).values(), words)
     declaration = flags.declared(command)["recipe"]
     if not declaration.positional:
-        return scanned.value_of(declaration.spelling)
-    # A user's own flags are still unknown, so their values may stand before the recipe.
+        return scanned.value_of(declaration.spelling) or None
+    if words and words[0].startswith("-"):
+        # A user's own flags are still unknown, so the words before the recipe may be misread.
+        for word in words:
+            if ".py:" in word and Path(word.rpartition(":")[0]).is_file():
+                return word
     for word in scanned.positionals:
         if word in registry.BUILT_IN or ".py:" in word:
             return word

@@ -38,10 +38,9 @@ def parse(command: type[Command], words: Sequence[str]) -> tuple[Command, Invoca
     declarations = grammar.flags_of(command, recipe)
     known = grammar.flags_of_any_recipe(command) | declarations
     all_words = [*words, *config_file.words_from(known, words)]
-    typed = grammar.scan(known.values(), all_words).values
-    for name, declaration in known.items():
-        if recipe and name not in declarations and declaration.spelling in typed:
-            raise flag_of_other_recipes(command, name, recipe)
+    if recipe:
+        foreign = [flag for name, flag in known.items() if name not in declarations]
+        all_words = _without_foreign_flags(command, recipe, foreign, all_words)
 
     hint = _hint(declarations.values(), all_words)
     try:
@@ -57,6 +56,28 @@ def parse(command: type[Command], words: Sequence[str]) -> tuple[Command, Invoca
     own_values = {name: value for name, value in values.items() if name in own}
     recipe_values = {name: value for name, value in values.items() if name not in own}
     return command(**own_values), Invocation(command, [command.name, *words], recipe_values)
+
+
+def _without_foreign_flags(
+    command: type[Command], recipe: str, foreign: Sequence[Flag], words: list[str]
+) -> list[str]:
+    """Refuse other recipes' flags. An empty one, as a script's unset variable gives, is dropped."""
+    for flag in foreign:
+        places = [at for at, word in enumerate(words) if _is_spelling_of(flag, word)]
+        if "--" in words:
+            places = [at for at in places if at < words.index("--")]
+        for at in reversed(places):
+            _, equals_sign, attached = words[at].partition("=")
+            following = [] if equals_sign else words[at + 1 : at + 2]
+            values = [word for word in following if not word.startswith("--")]
+            if flag.is_switch or attached or any(values):
+                raise flag_of_other_recipes(command, flag.name, recipe)
+            words = words[:at] + words[at + 1 + len(values) :]
+    return words
+
+
+def _is_spelling_of(flag: Flag, word: str) -> bool:
+    return word.partition("=")[0].replace("_", "-") == flag.spelling
 
 
 def _given_values(

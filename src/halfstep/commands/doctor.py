@@ -34,7 +34,7 @@ class Doctor(JsonFlag, RecipeCommand):
         from halfstep.runtime.system import hardware
 
         options = invocation.options_for(self.recipe)
-        options = building.with_flags_of_source(self.recipe, options, given=invocation.values)
+        options = building.with_flags_of_source(self.recipe, options, invocation.given)
         hardware.tune_process()
         recipe = building.build(self.recipe, options)
         batches = _first_micro_batches(recipe, options)

@@ -45,6 +45,7 @@ class Study(LanguageModelOptions, JsonFlag, SplitFlag, Train):
     def run(self, invocation: Invocation) -> None:
         """Train every run, score them all, and write and print the results."""
         from halfstep.recipes import study
+        from halfstep.recipes.store.config import RunConfig
 
         options = invocation.options_for(self.recipe)
         search = SearchOptions(lm=self.lm, rescore_lm=self.rescore_lm)
@@ -54,14 +55,20 @@ class Study(LanguageModelOptions, JsonFlag, SplitFlag, Train):
         precisions = list(dict.fromkeys(self.precisions))
         plan = study.Study(self.recipe, options, precisions, self.seeds, search)
         runs = plan.runs()
+        given = invocation.given | {"precision", "seed"}
         for number, run in enumerate(runs, 1):
             say(f"Run {number} of {len(runs)}: {run.out}")
             # Absolute, so that no path of the data is taken for a flag.
             data = tuple(path.absolute() for path in run.data)
-            arguments = ["train", self.recipe, *flags.to_words(replace(run, data=data))]
+            arguments = ["train", self.recipe, *flags.to_words(replace(run, data=data), given)]
             with redirect_stdout(sys.stderr):
-                self.train(run, arguments)
+                self.train(run, arguments, given)
 
+        # The timings build the model again, with what resumed runs remembered and this left out.
+        first = runs[0]
+        assert first.out is not None
+        as_trained = RunConfig.read(first.out).resumed_with(first, given)
+        plan = replace(plan, options=replace(as_trained, out=options.out))
         results = plan.results(test_set)
         text = _tables(results)
         files.write_output(plan.folder / "study.json", files.json_bytes(results))

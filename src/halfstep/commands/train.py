@@ -22,6 +22,7 @@ class Train(RecipeCommand):
     devices: int | None = flag(
         None,
         help="How many local processes to train with. By default one for each visible GPU.",
+        above=0,
         group="hardware",
     )
     config: Path | None = flag(
@@ -33,12 +34,9 @@ class Train(RecipeCommand):
     def run(self, invocation: Invocation) -> None:
         """Train, and print the best model's validation scores."""
         options = invocation.options_for(self.recipe)
-        given = [name for name, value in invocation.values.items() if value != ()]
-        self.train(options, invocation.arguments, given)
+        self.train(options, invocation.arguments, invocation.given)
 
-    def train(
-        self, options: RunOptions, arguments: Sequence[str], given: Collection[str] = ()
-    ) -> None:
+    def train(self, options: RunOptions, arguments: Sequence[str], given: Collection[str]) -> None:
         """Train in this process, or run ``halfstep ARGUMENTS`` in one process for each device."""
         from halfstep.commands.shared import launch
         from halfstep.runtime.system.signals import die_with_parent

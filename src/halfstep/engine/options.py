@@ -1,5 +1,6 @@
 """The flags that every recipe takes. A recipe adds its own in a subclass."""
 
+import importlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -187,3 +188,10 @@ class RunOptions(Flags):
         on_resume="unsaved",
         group="checkpoint",
     )
+
+
+def __getattr__(name: str) -> object:
+    """Find ``Options`` for pickles, which name this module as its home."""
+    if name != "Options":
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return importlib.import_module("halfstep").Options

@@ -3,12 +3,14 @@
 This imports no torch until a spec is asked for, so that help and completion are quick.
 """
 
+import ast
 import importlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from halfstep.engine.options import RunOptions
+from halfstep.recipes.function_options import Options
 from halfstep.runtime import flags
 from halfstep.runtime.errors import UsageError, unknown_name_error
 from halfstep.runtime.flags import Flag
@@ -67,10 +69,22 @@ def spec(name: str) -> "RecipeSpec[Any]":
 def options_class(name: str) -> type[RunOptions]:
     """Give the dataclass that declares a recipe's flags."""
     if name not in BUILT_IN:
-        return spec(name).options
+        return Options if _is_plain_function(canonical(name)) else spec(name).options
     module = importlib.import_module(f"halfstep.recipes.{BUILT_IN[name].folder}.options")
     declared_in: type[RunOptions] = getattr(module, BUILT_IN[name].options)
     return declared_in
+
+
+def _is_plain_function(name: str) -> bool:
+    """Tell, without running a user's file, that it defines the recipe with a bare ``def``.
+
+    Such a file runs only where it trains: not for ``--help``, nor in the launcher of ``--devices``.
+    """
+    file, _, attribute = name.rpartition(":")
+    for statement in ast.parse(Path(file).read_bytes(), file).body:
+        if isinstance(statement, ast.FunctionDef) and statement.name == attribute:
+            return not statement.decorator_list
+    return False
 
 
 def own_flags(name: str) -> dict[str, Flag]:

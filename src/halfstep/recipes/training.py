@@ -24,20 +24,21 @@ from halfstep.runtime.system.folder_lock import LOCK_FILE, FolderLock
 _WRITTEN_BY_A_RUN = (journal.METRICS, journal.EVENTS, page.FILE, summary.FILE, tunings.FILE, BEST)
 
 
-def train(name: str, options: RunOptions, given: Collection[str] = ()) -> dict[str, float]:
+def train(name: str, options: RunOptions, given: Collection[str] | None = None) -> dict[str, float]:
     """Start the run in ``options.out`` or resume it, and give its best model's validation scores.
 
     Args:
         name: The recipe's.
-        options: Those that differ from their defaults count as given.
-        given: Fields that were given although they have their default value.
+        options: The run's.
+        given: The fields that the user set. By default, those that differ from their defaults.
     """
     out = options.out
     if out is None:
         raise UsageError("Say where the run goes, with --out FOLDER.")
     name = registry.canonical(name)
     changed = flags.changed(options)
-    given = {*given, *changed}
+    if given is None:
+        given = changed.keys()
     options = registry.options_for(name, changed)
     for size in (options.memory_limit, options.cache_size):
         if size:

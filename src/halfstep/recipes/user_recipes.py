@@ -18,7 +18,7 @@ from halfstep.recipes.spec import RecipeSpec
 from halfstep.recipes.store import saved
 from halfstep.runtime import flags
 from halfstep.runtime.errors import UsageError, unknown_name_error
-from halfstep.runtime.system import files
+from halfstep.runtime.system import files, hardware
 
 
 def spec(name: str) -> RecipeSpec[Any]:
@@ -58,6 +58,7 @@ def _trust_mark(name: str) -> Path:
 @functools.lru_cache(maxsize=1)
 def _import(path: Path, _content: bytes) -> ModuleType:
     """Run the file, once for as long as its content stays the same."""
+    hardware.tune_process()  # before the file can start torch's threads, which inherit settings
     # Under its own name and with its folder on the path, so that spawned workers can import it.
     module_name = path.stem
     namesake = sys.modules.get(module_name)
@@ -77,8 +78,12 @@ def _require_usable(recipe: RecipeSpec[Any], name: str) -> None:
     options = recipe.options
     if not (isinstance(options, type) and issubclass(options, RunOptions)):
         raise UsageError(f"The options of {name} must be halfstep.RunOptions, or a subclass of it.")
-    for attribute, value in inspect.getmembers(options):
-        if isinstance(value, dataclasses.Field):
+    fields = {field.name for field in dataclasses.fields(options)}
+    unbound = inspect.getmembers(options, lambda value: isinstance(value, dataclasses.Field))
+    annotated = inspect.get_annotations(options)
+    settings = [key for key in annotated if "ClassVar" not in str(annotated[key])]
+    for attribute in [*dict(unbound), *settings]:
+        if attribute not in fields or attribute in dict(unbound):
             raise UsageError(
                 f"{options.__name__}.{attribute} is not a field. Give it a type, and decorate its "
                 "class with @dataclass(frozen=True, kw_only=True)."

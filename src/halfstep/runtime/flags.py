@@ -6,7 +6,7 @@ run's ``config.json`` and the checks on a resume all read that declaration.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
 from types import NoneType, UnionType
@@ -81,7 +81,10 @@ class Flag:
         return get_args(self.value_type)
 
     def check(self, value: object) -> None:
-        """Raise ``UsageError`` if the value is a number outside the flag's bounds."""
+        """Raise ``UsageError`` if the value, or one of several, is outside the flag's bounds."""
+        if isinstance(value, tuple):
+            for part in value:
+                self.check(part)
         if not isinstance(value, int | float):
             return
         if self.above is not None and not self.above < value < math.inf:
@@ -147,8 +150,9 @@ class Flags:
     """The base of dataclasses whose fields are flags. It checks the values' bounds."""
 
     def __post_init__(self) -> None:
-        for declaration in declared(type(self)).values():
-            declaration.check(getattr(self, declaration.name))
+        # A user's subclass may have fields of any type that are not flags, so no type is read here.
+        for field in dataclasses.fields(self):
+            _declaration_of(type(self), field.name).check(getattr(self, field.name))
 
 
 def declared(owner: type[Flags]) -> dict[str, Flag]:
@@ -159,13 +163,15 @@ def declared(owner: type[Flags]) -> dict[str, Flag]:
 
 
 def _read_fields(owner: type[Flags]) -> dict[str, Flag]:
-    annotations = get_type_hints(owner)
+    try:
+        annotations = get_type_hints(owner)
+    except NameError as error:
+        raise UsageError(f"Cannot read the types of {owner.__name__}'s flags: {error}.") from None
     declarations = {}
     for field in dataclasses.fields(owner):
         value_type, repeats = _read_annotation(annotations[field.name])
         declaration = replace(
-            field.metadata.get(Flag, Flag()),
-            name=field.name,
+            _declaration_of(owner, field.name),
             default=field.default,
             value_type=value_type,
             repeats=repeats,
@@ -173,6 +179,16 @@ def _read_fields(owner: type[Flags]) -> dict[str, Flag]:
         _require_supported(owner, declaration)
         declarations[field.name] = declaration
     return declarations
+
+
+def _declaration_of(owner: type, name: str) -> Flag:
+    """Give a field's declaration. A subclass that only changes its default keeps its base's."""
+    for base in owner.__mro__:
+        field = getattr(base, "__dataclass_fields__", {}).get(name)
+        if field is not None and Flag in field.metadata:
+            declaration: Flag = field.metadata[Flag]
+            return replace(declaration, name=name)
+    return Flag(name=name)
 
 
 def changed(values: Flags) -> dict[str, Any]:
@@ -184,12 +200,16 @@ def changed(values: Flags) -> dict[str, Any]:
     }
 
 
-def to_words(values: Flags) -> list[str]:
-    """Give the command-line words that parse to these values."""
+def to_words(values: Flags, given: Collection[str] = ()) -> list[str]:
+    """Give the command-line words that parse to these values.
+
+    A flag that has its default is left out, unless its field is in ``given``.
+    """
+    spelled_out = changed(values) | {name: getattr(values, name) for name in given}
     declarations = declared(type(values))
     positionals = []
     flags = []
-    for name, value in changed(values).items():
+    for name, value in spelled_out.items():
         declaration = declarations[name]
         parts = value if declaration.repeats else [value]
         if declaration.positional:

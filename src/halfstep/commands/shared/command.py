@@ -68,6 +68,11 @@ class Invocation:
     values: Mapping[str, Any]
     """The values that were given for the command's ``recipe_flags``, by field name."""
 
+    @property
+    def given(self) -> set[str]:
+        """The fields of those flags that were given a value, even if that is their default."""
+        return {name for name, value in self.values.items() if value != ()}
+
     def run_options(self) -> RunOptions:
         """Give the values of the flags that every run has, without any recipe's."""
         common = flags.declared(RunOptions)

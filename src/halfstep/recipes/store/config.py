@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from halfstep.engine.options import RunOptions
+from halfstep.recipes import registry
+from halfstep.recipes.function_options import Options
 from halfstep.runtime import flags
 from halfstep.runtime.errors import UsageError, changed_settings_error
 from halfstep.runtime.flags import Flag
@@ -57,15 +59,28 @@ class RunConfig:
             raise UsageError(f"{folder} holds a {FILE} that is not a run's. Use another folder.")
         files.require_format(folder / FILE, document.get("format"), FORMAT)
         try:
-            return cls(
+            run_config = cls(
                 folder=folder,
                 recipe=document["recipe"],
                 values=dict(document["options"]),
                 default_epochs=document["default_epochs"],
                 hardware=document["hardware"],
             )
+            run_config._check_keys()
         except (KeyError, TypeError, ValueError) as error:
             raise _damaged(folder, error) from None
+        return run_config
+
+    def _check_keys(self) -> None:
+        """Raise ``KeyError`` for an option that every run has and this lacks, or a misspelt one."""
+        for name in ("data", "valid"):
+            if name not in self.values:
+                raise KeyError(name)
+        if self.recipe in registry.BUILT_IN:
+            known = flags.declared(Options) | registry.own_flags(self.recipe)
+            for name in self.values:
+                if name not in known:
+                    raise KeyError(name)
 
     def write(self) -> None:
         """Write the file, whole or not at all."""
@@ -81,7 +96,7 @@ class RunConfig:
     def options_as(self, options_class: type[OptionsT]) -> OptionsT:
         """Give the stored options that a class declares, with ``out`` set to this folder.
 
-        The file may have others: some releases stored the flags of all recipes.
+        The file may have others: format 1 also allows those of the other built-in recipes.
         """
         try:
             values = {
@@ -150,6 +165,8 @@ def _normalised(options: OptionsT) -> OptionsT:
 
 def _from_json(flag: Flag, value: Any) -> Any:
     if value is None:
+        if flag.default is not None:
+            raise TypeError(f"{flag.name} is null")
         return None
     if flag.value_type is Path:
         return tuple(Path(part) for part in value) if flag.repeats else Path(value)

@@ -46,5 +46,6 @@ class TacotronOptions(SynthesisOptions):
         "was trained or imported with one keeps it.",
         on_resume="fixed",
         metavar="MODEL",
+        may_be_hub_name=True,  # to a user's recipe, which gets this flag in Options
         also_for=("evaluate", "speak", "export", "import"),
     )
