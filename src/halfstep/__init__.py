@@ -1,6 +1,7 @@
 """Train speech models at the fastest precision that is safe, and never lose a run.
 
-The names in ``__all__`` are the public library. Every module below this one is private.
+The names in ``__all__`` are the public library, with ``halfstep.runtime.paths``. Every other module
+below this one is private.
 """
 
 import importlib

@@ -28,7 +28,7 @@ def test_a_study_tabulates_each_precision_against_the_first(cli, tmp_path):
 
     printed, _ = succeed(cli, *study, "--test", corpus)
     assert printed == (out / "study.md").read_text()
-    assert "| fp16 less fp32 |" in printed
+    assert "| fp16 minus fp32 |" in printed
     fp32, fp16 = json.loads((out / "study.json").read_text())["precisions"]
     assert list(fp16["wer"]) == ["last", "averaged", "rescored"]
     assert fp16["steps"] == 12

@@ -29,7 +29,7 @@ def test_a_replay_obeys_the_flags_that_change_the_loss(
 
     trained = loading.rebuild(run, recipe)
     replayed = registry.spec(recipe).for_replay(run, torch.device("cpu"))
-    saved.find(run).load_into(replayed.model)
+    saved.read_model(run).load_into(replayed.model)
     [batch] = trained.data.load([np.arange(2)], seed=0, epoch=0)
     totals = []
     for parts in (trained, replayed):

@@ -34,9 +34,10 @@ def flags_of(command: type[Command], recipe: str | None) -> dict[str, Flag]:
     """Give all that a command takes with a recipe, by field name, with positionals in order."""
     own = flags.declared(command)
     of_recipe = command.recipe_flags(recipe)
-    for name in own.keys() & of_recipe.keys():
+    clashes = sorted(own.keys() & of_recipe.keys())
+    if clashes:
         raise UsageError(
-            f"{recipe} declares '{name}', which 'halfstep {command.name}' has too. Rename it."
+            f"{recipe} declares '{clashes[0]}', which 'halfstep {command.name}' has too. Rename it."
         )
     return own | of_recipe
 

@@ -10,7 +10,7 @@ import tyro
 from tyro.constructors import PrimitiveConstructorSpec
 
 from halfstep.cli import config_file, grammar
-from halfstep.commands.shared.command import Command, Invocation, flag_of_other_recipes
+from halfstep.commands.shared.command import Command, Invocation, foreign_flag_error
 from halfstep.engine.options import RunOptions
 from halfstep.runtime import flags
 from halfstep.runtime.errors import UsageError
@@ -71,7 +71,7 @@ def _without_foreign_flags(
             following = [] if equals_sign else words[at + 1 : at + 2]
             values = [word for word in following if not word.startswith("--")]
             if flag.is_switch or attached or any(values):
-                raise flag_of_other_recipes(command, flag.name, recipe)
+                raise foreign_flag_error(command, flag.name, recipe)
             words = words[:at] + words[at + 1 + len(values) :]
     return words
 
@@ -166,7 +166,7 @@ def _metavar(declaration: Flag) -> str:
 
 
 def _default_hint(declaration: Flag) -> str:
-    """Where a flag has no value of its own, its help says what happens without it."""
+    """Give the help's ``(default: ...)``, or nothing for a flag whose default is no value."""
     default = declaration.default
     if declaration.is_switch or default is None or default == ():
         return ""

@@ -48,7 +48,10 @@ def _first_word(commands: Mapping[str, type[Command]], typed: str) -> Suggestion
 
 
 def _flags_so_far(command: type[Command], words: Sequence[str]) -> list[Flag]:
-    """A user's recipe is not imported for its flags: the tab key must not run anyone's code."""
+    """Give the flags to offer after these words.
+
+    A user's recipe is not imported for its flags: the tab key must not run anyone's code.
+    """
     recipe = grammar.recipe_in(command, words)
     if recipe in registry.BUILT_IN:
         return list(grammar.flags_of(command, recipe).values())

@@ -38,11 +38,11 @@ class Embed(ModelCommand):
         from halfstep.recipes.common.synthesis import MAX_RECORDING_SECONDS
 
         require(self.audio, "at least one audio file")
-        table = None
+        stacked_file = None
         outputs = {}
         if self.out and self.out.suffix == ".npy" and len(self.audio) > 1:
-            table = self.out
-            files.require_writable(table)
+            stacked_file = self.out
+            files.require_writable(stacked_file)
         elif self.out:
             outputs = output_paths(self.audio, self.out, ".npy")
         embedder = loading.load(self.model, Embedder, invocation.run_options(), self.recipe)
@@ -52,7 +52,7 @@ class Embed(ModelCommand):
             samples, sample_rate = audio.read(Path(name), MAX_RECORDING_SECONDS)
             with torch.no_grad():
                 embedding = embedder.embed(samples, sample_rate)
-            if table:
+            if stacked_file:
                 rows.append(embedding)
             elif outputs:
                 _save(outputs[name], embedding)
@@ -60,8 +60,8 @@ class Embed(ModelCommand):
                 print(json.dumps({"path": name, "embedding": embedding.tolist()}), flush=True)
 
         for_each(self.audio, "embed", embed)
-        if table:
-            _save(table, np.stack(rows))
+        if stacked_file:
+            _save(stacked_file, np.stack(rows))
 
 
 def _save(path: Path, array: "Floats") -> None:

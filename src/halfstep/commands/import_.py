@@ -9,7 +9,7 @@ from halfstep.runtime.flags import argument, flag
 
 @dataclass(frozen=True, kw_only=True)
 class Import(Command):
-    """Make a model folder of a checkpoint of NVIDIA's, fatchord's or SV2TTS's code.
+    """Convert a checkpoint from NVIDIA's, fatchord's or SV2TTS's code into a model folder.
 
     Checkpoints record no mel settings, so their projects' defaults are assumed, unless flags say
     otherwise.

@@ -27,7 +27,7 @@ class Replay(RunFolderCommand):
         from halfstep.recipes.store.config import RunConfig
         from halfstep.runtime.system import hardware
 
-        folder = saved.home_of(self.failure)
+        folder = saved.folder_of(self.failure)
         recipe = loading.recipe_of(folder, self.recipe)
         spec = registry.spec(recipe)
         device = invocation.run_options().device

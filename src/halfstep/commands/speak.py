@@ -26,7 +26,7 @@ class Speak(SeedFlag, ModelCommand):
 
     text: str = argument(
         "TEXT",
-        help="What to say, of any length, or - for standard input. Phones may stand in {braces}.",
+        help="What to say, of any length, or - for standard input. Write phones in {braces}.",
     )
     out: Path = flag(help="The WAV file.")
     vocoder: Path | None = flag(

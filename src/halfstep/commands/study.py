@@ -64,7 +64,7 @@ class Study(LanguageModelOptions, JsonFlag, SplitFlag, Train):
             with redirect_stdout(sys.stderr):
                 self.train(run, arguments, given)
 
-        # The timings build the model again, with what resumed runs remembered and this left out.
+        # Timing builds the model again, so restore the saved options that this command left out.
         first = runs[0]
         assert first.out is not None
         as_trained = RunConfig.read(first.out).resumed_with(first, given)
@@ -86,7 +86,7 @@ class Study(LanguageModelOptions, JsonFlag, SplitFlag, Train):
             recognisers = ", ".join(registry.offering(Recogniser))
             raise UsageError(f"A study compares WERs, so it takes a recogniser: {recognisers}.")
         require(options.data, "the data to train on: a corpus folder, or a list")
-        require(self.precisions, "--precisions at least one")
+        require(self.precisions, "at least one precision after --precisions")
         if options.out is None or (options.out / "config.json").exists():
             raise UsageError("A study needs a folder of its own for its runs. Give it with --out.")
         if launch.is_launched():
@@ -135,7 +135,7 @@ def _wer_table(precisions: Sequence[Mapping[str, Any]]) -> str:
             row.append(f"{wer['mean']:.2f} ({low:.2f} to {high:.2f})")
         rows.append(row)
     for result in others:
-        row = [f"{result['precision']} less {baseline['precision']}"]
+        row = [f"{result['precision']} minus {baseline['precision']}"]
         for wer in result["wer"].values():
             low, high = wer["difference_interval"]
             row.append(f"{wer['difference']:+.2f} ({low:+.2f} to {high:+.2f})")

@@ -28,7 +28,7 @@ class Transcribe(SearchOptions, ModelCommand):
     audio: tuple[str, ...] = argument("AUDIO...", help="Audio files, of any length.")
     format: Literal["text", "words", "json", "srt", "vtt"] = flag(
         "text",
-        help="words is a line for each word with its times, as in json. srt and vtt are subtitles.",
+        help="words is a line for each word, with times as in json. srt and vtt are subtitles.",
     )
     out: Path | None = flag(
         None, help="A folder, to get a file for each recording instead of standard output."

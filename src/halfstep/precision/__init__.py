@@ -1,1 +1,1 @@
-"""Number formats: running in them, rehearsing a GPU's on a CPU, and tracing what they break."""
+"""Number formats: running in them, emulating a GPU's on a CPU, and tracing what they break."""

@@ -32,7 +32,7 @@ def with_flags_of_source(name: str, options: RunOptions, given: Collection[str])
     is_plain_function = spec.options is Options  # whose use of its flags is not known
     if options.start_from is None or spec.handles_start_from or is_plain_function:
         return options
-    source = RunConfig.read(saved.home_of(options.start_from)).options_as(spec.options)
+    source = RunConfig.read(saved.folder_of(options.start_from)).options_as(spec.options)
     for field, flag in registry.own_flags(name).items():
         value = getattr(source, field)
         if flag.on_resume == "fixed" and field not in given and value != getattr(options, field):
@@ -60,5 +60,5 @@ def build(name: str, options: RunOptions) -> Recipe:
 
     is_resumed = options.out is not None and bool(CheckpointStore(options.out).steps())
     if options.start_from and not is_resumed and not spec.handles_start_from:
-        saved.find(options.start_from).load_into(recipe.model)
+        saved.read_model(options.start_from).load_into(recipe.model)
     return recipe

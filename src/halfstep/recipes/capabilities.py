@@ -40,7 +40,7 @@ class LoadedModel(ABC):
     @classmethod
     def load(cls, path: Path, options: Any) -> Self:
         """Open a run, a checkpoint or a model folder, in evaluation mode on ``options.device``."""
-        stored = saved.find(path)
+        stored = saved.read_model(path)
         trained_with = stored.config.options_as(type(options))
         loaded = cls.create(stored.folder, replace(trained_with, device=options.device))
         stored.load_into(loaded.model)

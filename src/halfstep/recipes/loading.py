@@ -38,7 +38,7 @@ def recipe_of(model: Path, given: str | None = None) -> str:
     if pretrained.is_transformers_model(model):
         stored = pretrained.recipe_of(model.as_posix())
     else:
-        stored = RunConfig.read(saved.home_of(model)).recipe
+        stored = RunConfig.read(saved.folder_of(model)).recipe
     if given:
         return registry.canonical(given)
     if stored in registry.BUILT_IN or user_recipes.is_trusted(stored):
@@ -55,8 +55,8 @@ def require(model: Path, recipe: str, capability: type[LoadedModel]) -> None:
     if registry.spec(recipe).offers(capability):
         return
     raise UsageError(
-        f"{model} is a model of {recipe}, which is no {capability.__name__}. This takes a model "
-        f"of {' or '.join(registry.offering(capability))}."
+        f"{model} is a model of {recipe}, which is not a kind of {capability.__name__.lower()}. "
+        f"This takes a model of {' or '.join(registry.offering(capability))}."
     )
 
 
@@ -85,8 +85,7 @@ def load_recogniser(
 ) -> Recogniser:
     """Open a recogniser, with the beam search that is asked for or that it comes with.
 
-    ``to_score`` are the utterances that it will be scored on: it is said if the search was tuned
-    on any of them.
+    A warning is printed if the search was tuned on any of the utterances in ``to_score``.
     """
     recipe = recipe_of(model, recipe)
     recogniser: Recogniser
@@ -101,7 +100,7 @@ def load_recogniser(
 
 def rebuild(model: Path, recipe: str, **changes: Any) -> Recipe:
     """Call a recipe's ``build`` again with a run's options, and load the model's weights."""
-    stored = saved.find(model)
+    stored = saved.read_model(model)
     options = stored.config.options_as(registry.options_class(recipe))
     built = building.build(recipe, replace(options, start_from=None, **changes))
     stored.load_into(built.model)

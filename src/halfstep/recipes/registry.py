@@ -100,11 +100,11 @@ def options_for(name: str, values: Mapping[str, Any]) -> Any:
     for field in values:
         if field not in flags.declared(declared_in):
             takers = [other for other in BUILT_IN if field in own_flags(other)]
-            raise not_for(name, own_flags(takers[0])[field], takers)
+            raise foreign_flag_error(name, own_flags(takers[0])[field], takers)
     return declared_in(**values)
 
 
-def not_for(name: str, flag: Flag, takers: Iterable[str]) -> UsageError:
+def foreign_flag_error(name: str, flag: Flag, takers: Iterable[str]) -> UsageError:
     """Make the error for a flag that only the recipes in ``takers`` have."""
     return UsageError(f"{flag.spelling} is for {', '.join(takers)}, not {name}. Leave it out.")
 

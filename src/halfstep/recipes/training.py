@@ -28,8 +28,8 @@ def train(name: str, options: RunOptions, given: Collection[str] | None = None) 
     """Start the run in ``options.out`` or resume it, and give its best model's validation scores.
 
     Args:
-        name: The recipe's.
-        options: The run's.
+        name: A built-in recipe's name, or ``my_file.py:name``.
+        options: The run's options.
         given: The fields that the user set. By default, those that differ from their defaults.
     """
     out = options.out

@@ -78,22 +78,29 @@ def _require_usable(recipe: RecipeSpec[Any], name: str) -> None:
     options = recipe.options
     if not (isinstance(options, type) and issubclass(options, RunOptions)):
         raise UsageError(f"The options of {name} must be halfstep.RunOptions, or a subclass of it.")
-    fields = {field.name for field in dataclasses.fields(options)}
-    unbound = inspect.getmembers(options, lambda value: isinstance(value, dataclasses.Field))
-    annotated = inspect.get_annotations(options)
-    settings = [key for key in annotated if "ClassVar" not in str(annotated[key])]
-    for attribute in [*dict(unbound), *settings]:
-        if attribute not in fields or attribute in dict(unbound):
-            raise UsageError(
-                f"{options.__name__}.{attribute} is not a field. Give it a type, and decorate its "
-                "class with @dataclass(frozen=True, kw_only=True)."
-            )
+    not_fields = _settings_that_are_not_fields(options)
+    if not_fields:
+        raise UsageError(
+            f"{options.__name__}.{not_fields[0]} is not a field. Give it a type, and decorate its "
+            "class with @dataclass(frozen=True, kw_only=True)."
+        )
     for declaration in flags.declared(options).values():
         if declaration.is_required:
             raise UsageError(f"{options.__name__}.{declaration.name} needs a default, or None.")
     if recipe.loaded is not None and inspect.isabstract(recipe.loaded):
         missing = ", ".join(sorted(recipe.loaded.__abstractmethods__))
         raise UsageError(f"{recipe.loaded.__name__} in {name} must define: {missing}.")
+
+
+def _settings_that_are_not_fields(options: type[RunOptions]) -> list[str]:
+    """Give the attributes that were meant as flags, but lack a type or the class's decorator."""
+    members = dict(inspect.getmembers(options))
+    names = [name for name, value in members.items() if isinstance(value, dataclasses.Field)]
+    fields = {field.name for field in dataclasses.fields(options)}
+    for name, annotation in inspect.get_annotations(options).items():
+        if name not in fields and "ClassVar" not in str(annotation):
+            names.append(name)
+    return names
 
 
 def _with_preset_of_source(options: Options) -> Options:

@@ -151,7 +151,7 @@ class World:
             lost = ", ".join(f"rank {rank}" for rank in self._absent_ranks()) or "another process"
             raise TrainingError(
                 f"Lost {lost}: it died, or was silent for {_timeout().total_seconds():g} s "
-                f"(HALFSTEP_TIMEOUT_SECONDS). Run the same command to go on from the last "
+                f"(HALFSTEP_TIMEOUT_SECONDS). Run the same command to resume from the last "
                 f"checkpoint. Rank {self.rank} saw: {first_line(error)}."
             ) from None
 

@@ -38,8 +38,8 @@ def first_line(error: BaseException) -> str:
 def changed_settings_error(what: str) -> UsageError:
     """Make the error for resuming a run with settings that would make it another run."""
     return UsageError(
-        f"This run was saved with other settings: {what}. Put that back, use a new run folder, "
-        "or go on with the change by --accept-changes (in Python, accept_changes=True)."
+        f"This run was saved with other settings: {what}. Restore that, use a new run folder, "
+        "or resume with the change by passing --accept-changes (in Python, accept_changes=True)."
     )
 
 

@@ -372,7 +372,7 @@ CPU_MATMUL_KERNELS = Feature(
     (_KEYS_AFTER, _BACKEND_SELECT_KEY, _DESTROY_LIBRARY),
 )
 REHEARSAL = Feature(
-    "rehearsing a GPU's arithmetic on a CPU",
+    "emulating a GPU's precision on a CPU",
     (*CPU_MATMUL_KERNELS.paths, _AUTOCAST_CPU_KEY, _HAS_KERNEL),
 )
 

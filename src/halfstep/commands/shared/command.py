@@ -48,7 +48,7 @@ class Command(Flags, ABC):
 
     @classmethod
     def _flags_of_built_in_recipes(cls) -> dict[str, Flag]:
-        """Give those that are declared for this command too, headed by their recipes' names."""
+        """Give the flags whose ``also_for`` names this command, grouped by their recipes."""
         taken: dict[str, Flag] = {}
         for recipe in registry.BUILT_IN:
             for name, declaration in registry.own_flags(recipe).items():
@@ -83,15 +83,15 @@ class Invocation:
         taken = self.command.recipe_flags(recipe)
         for name in self.values:
             if name not in taken:
-                raise flag_of_other_recipes(self.command, name, recipe)
+                raise foreign_flag_error(self.command, name, recipe)
         options: RunOptions = registry.options_for(recipe, self.values)
         return options
 
 
-def flag_of_other_recipes(command: type[Command], name: str, recipe: str) -> UsageError:
+def foreign_flag_error(command: type[Command], name: str, recipe: str) -> UsageError:
     """Make the error for a flag that the command takes only with other recipes."""
     takers = [other for other in registry.BUILT_IN if name in command.recipe_flags(other)]
-    return registry.not_for(recipe, command.recipe_flags(takers[0])[name], takers)
+    return registry.foreign_flag_error(recipe, command.recipe_flags(takers[0])[name], takers)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,5 +70,5 @@ def launch(count: int, arguments: Sequence[str]) -> None:
             sys.exit(failures[rank].exitcode)  # it has said why
         raise TrainingError(
             f"Lost rank {rank}, which was ended by {failures[rank].signal_name()}. Run the same "
-            "command to go on from the last checkpoint."
+            "command to resume from the last checkpoint."
         ) from None

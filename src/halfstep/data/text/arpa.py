@@ -79,7 +79,7 @@ def tidied(path: Path, encoding: str | None = None) -> Iterator[str]:
             yield _tidy_entry(line, order, may_back_off, f"{path} line {number}")
 
     if not order:
-        raise UsageError(f"{path} is no ARPA or KenLM model. To make one of a text: halfstep lm")
+        raise UsageError(f"{path} is not an ARPA or KenLM model. 'halfstep lm' makes one.")
     _require_counts(path, announced, counted)
     if len(announced) == 1:
         yield _section_header(2)

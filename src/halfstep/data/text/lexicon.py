@@ -59,7 +59,7 @@ def read(path: Path, case: Case, encoding: str | None = None) -> Entries:
         if phones not in known:
             known.append(phones)
     if not pronunciations:
-        raise UsageError(f"{path} is no lexicon. A line is a word and its phones.")
+        raise UsageError(f"{path} is not a lexicon. A line is a word and its phones.")
     return pronunciations
 
 

@@ -31,5 +31,7 @@ def read_dictionary(path: Path, encoding: str | None = None) -> dict[str, str]:
     for word, phones in entries(path, encoding):
         dictionary.setdefault(word.lower(), " ".join(phones))
     if not dictionary:
-        raise UsageError(f"{path} is no pronouncing dictionary. A line is a word and its phones.")
+        raise UsageError(
+            f"{path} is not a pronouncing dictionary. A line is a word and its phones."
+        )
     return dictionary

@@ -137,7 +137,7 @@ def choose(runner: Runner, steps: Mapping[str, SampleSteps], config: PassConfig)
     results = ", ".join(trial.describe(name) for name in tried)
     ending = f". Forward and backward, {when}: {results}; the tolerance is {100 * tolerance:.4g}%"
     if tolerance > GRADIENT_TOLERANCE + _WIDENING_WORTH_EXPLAINING:
-        ending += ", by the model's own randomness"
+        ending += ", widened because the model's gradient is noisy"
     return trial.decide(adviser.fastest_precision(seconds), device, ending)
 
 

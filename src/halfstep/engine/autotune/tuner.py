@@ -47,7 +47,7 @@ class Tuner:
 
         batcher = batchers[state.precision or precisions[0]]
         if max_duration is None and "max_duration" not in state.plan:
-            say(f"At most {batcher.max_duration:.1f} padded seconds go to a device at once.")
+            say(f"Micro-batch size: at most {batcher.max_duration:.1f} padded seconds on a device.")
         state.plan |= {"max_duration": batcher.max_duration, "parts": batcher.parts}
         return batcher
 

@@ -56,10 +56,10 @@ def recover(
         if not objections:
             return training_pass, events
 
-    last_verdict = f" The last verdict was: {events[-1].message}" if events else ""
+    last_diagnosis = f" The last diagnosis was: {events[-1].message}" if events else ""
     raise TrainingError(
         f"The step still fails after {MAX_REPLAYS} replays, so it does not fail the same way "
-        f"twice. Check that the loss depends only on the model and the batch.{last_verdict}"
+        f"twice. Check that the loss depends only on the model and the batch.{last_diagnosis}"
     )
 
 

@@ -111,6 +111,6 @@ class BatchLoop:
         run = self._run
         interrupted = Interrupted(max(run.world.all_gather(stop.number)))  # COLLECTIVE
         run.save(wait=True, only_if_new=True)  # COLLECTIVE
-        saved = "; the run is saved, and the same command goes on" if run.checkpoints else ""
+        saved = "; the run is saved, and the same command resumes it" if run.checkpoints else ""
         say(f"Stopped by {interrupted.signal.name} after step {run.state.step}{saved}.")
         raise interrupted

@@ -10,7 +10,7 @@ from torch import nn
 from halfstep.engine.options import RunOptions
 from halfstep.optim import muon
 from halfstep.recipes.common.options import PresetName, PresetOptions
-from halfstep.recipes.store.saved import Saved
+from halfstep.recipes.store.saved import SavedModel
 
 _FINE_TUNING_LR_FACTOR = 0.3
 _VALIDATIONS_PER_RUN = 20
@@ -60,7 +60,7 @@ def initialise(
     model: nn.Module,
     plan: TrainingPlan,
     options: RunOptions,
-    source: Saved | None,
+    source: SavedModel | None,
     adamw_modules: Collection[str],
 ) -> torch.optim.Optimizer:
     """Make the model's optimizer, and start both from ``source`` if there is one.
@@ -75,5 +75,5 @@ def initialise(
     default_lr = plan.lr * _FINE_TUNING_LR_FACTOR if source else plan.lr
     optimizer = muon.for_model(model, options.lr or default_lr, plan.muon, adamw_modules)
     if source:
-        source.start(model, optimizer)
+        source.warm_start(model, optimizer)
     return optimizer

@@ -48,7 +48,7 @@ def loading(name: str) -> Iterator[ModuleType]:
         if Path(name).exists():
             raise UsageError(f"Cannot load {name}: {first_line(error)}.") from None
         raise UsageError(
-            f"{name} is no folder here, and the hub does not give it ({first_line(error)}). Check "
+            f"{name} is not a folder, and the hub does not give it ({first_line(error)}). Check "
             "the name and the network; a private model needs HF_TOKEN."
         ) from None
 

@@ -13,7 +13,7 @@ def of_model(folder: Path) -> MelSettings:
 
     def parse(document: dict[str, dict[str, object]]) -> MelSettings:
         if "mels" not in document:
-            raise UsageError(f"{folder} has no mel settings: it is no synthesizer or vocoder.")
+            raise UsageError(f"{folder} has no mel settings: it is not a synthesizer or vocoder.")
         return description.dataclass_from_json(MelSettings, document["mels"])
 
     return description.read(folder, parse)
@@ -30,8 +30,8 @@ def _named(name: str) -> MelSettings:
     if name in PUBLISHED:
         return PUBLISHED[name]
     if Path(name).exists():
-        return of_model(saved.home_of(Path(name)))
-    raise unknown_name_error("set of features, and no model,", name, PUBLISHED)
+        return of_model(saved.folder_of(Path(name)))
+    raise unknown_name_error("set of mel settings, or model, named", name, PUBLISHED)
 
 
 def require_same_settings(first: MelSettings, second: MelSettings, names: str, remedy: str) -> None:

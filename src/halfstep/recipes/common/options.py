@@ -90,7 +90,7 @@ class LanguageModelOptions(Flags):
 
     lm: Path | None = flag(
         None,
-        help="Decode by beam search with this ARPA or KenLM language model. A model of phones "
+        help="Decode by beam search with this ARPA or KenLM language model. A phone-based model "
         "has one of its own.",
         group="beam search",
     )
@@ -107,7 +107,7 @@ class SearchOptions(LanguageModelOptions):
 
     lexicon: Path | None = flag(
         None,
-        help="For a model of phones: other words and pronunciations than the run's.",
+        help="For a phone-based model: other words and pronunciations than the run's.",
         group="beam search",
     )
     lm_weight: float | None = flag(

@@ -60,7 +60,7 @@ class Origin:
     """What transformers loads the config and the tokenizer from."""
     run: Path | None = None
     """The folder with ``model.json``, if the model is halfstep's."""
-    source: saved.Saved | None = None
+    source: saved.SavedModel | None = None
     """The weights of that run, unless it is resumed: the engine then loads them later."""
 
     @property
@@ -69,7 +69,7 @@ class Origin:
         return self.run is not None and self.source is None
 
     @classmethod
-    def of_run(cls, folder: Path, source: saved.Saved | None = None) -> Self:
+    def of_run(cls, folder: Path, source: saved.SavedModel | None = None) -> Self:
         """Give the origin of the model in a run or model folder."""
         return cls(name=str(folder / saved.PRETRAINED), run=folder, source=source)
 
@@ -80,7 +80,7 @@ class Origin:
             origin = cls(name=model.as_posix())
             its_recipe = recipe_of(origin.name)
         else:
-            source = saved.find(model)
+            source = saved.read_model(model)
             origin = cls.of_run(source.folder, source)
             its_recipe = source.config.recipe
         if its_recipe != recipe:
@@ -190,7 +190,7 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
                 model.generation_config = transformers.GenerationConfig.from_pretrained(origin.name)
             return model, set()
 
-    def _load_merged(self, source: saved.Saved, lora_rank: int | None) -> None:
+    def _load_merged(self, source: saved.SavedModel, lora_rank: int | None) -> None:
         """Load a run's weights, and merge its adapters into them if it has any."""
         if not lora_rank:
             source.load_into(self.hf_model)

@@ -67,7 +67,7 @@ def attach_search(
             raise UsageError(f"{given_flag} is for {takers}. Leave it out.")
         return
 
-    home = None if pretrained.is_transformers_model(model) else saved.home_of(model)
+    home = None if pretrained.is_transformers_model(model) else saved.folder_of(model)
     lm = search.lm
     if lm is None and home and isinstance(recogniser, PhoneRecogniser):
         lm = home / OWN_LM
@@ -171,7 +171,8 @@ def _saved_or_new_tuning(
     if not len(clips):
         fallback = "those tuned for other weights of this run" if same_files else "the defaults"
         say(
-            f"There is no development set to tune the search on, so it has {fallback}. See --valid."
+            f"There is no development set to tune the search on, so its weights are {fallback}. "
+            "Give --valid to tune them."
         )
         return tunings.preferred(same_files)
 

@@ -70,7 +70,7 @@ def make_recipe(
     recogniser: TimedRecogniser,
     options: PresetOptions,
     *,
-    source: saved.Saved | None,
+    source: saved.SavedModel | None,
     train: Clips,
     valid: Clips,
     collate: Callable[[Any], Batch],
@@ -87,7 +87,7 @@ def make_recipe(
     default_lr = preset.lr * _FINE_TUNING_LR_FACTOR if source else preset.lr
     optimizer = _make_optimizer(model, options.lr or default_lr, preset.uses_muon)
     if source:
-        source.start(model, optimizer)
+        source.warm_start(model, optimizer)
 
     validation = recogniser_scores.validation(recogniser, valid)
     corpus_seconds = sum(train.seconds)

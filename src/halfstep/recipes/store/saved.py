@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -38,7 +38,7 @@ _ONLY_MODEL = ("model",)
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedModel:
     """A trained model as it is stored: its folder, its config and its weights."""
 
     folder: Path
@@ -53,7 +53,7 @@ class Saved:
             raise UsageError(f"The weights in {self.folder} do not fit the model: {problem}.")
         model.load_state_dict(self.weights, strict=False)
 
-    def start(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def warm_start(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Start a new run from these weights, and from Adam's moments if they were imported too.
 
         A parameter that has grown, as a head does for new characters, keeps its new rows.
@@ -85,7 +85,16 @@ class Saved:
                 state[moment][: len(stored)] = stored
 
 
-def home_of(path: Path) -> Path:
+class StartingPoint(NamedTuple):
+    """What a run's model is made from. A new run without ``--from`` has neither part."""
+
+    folder: Path | None
+    """Describes the model: the run's own folder on a resume, or else that of ``--from``."""
+    source: SavedModel | None
+    """The model in ``--from``, if the run is new."""
+
+
+def folder_of(path: Path) -> Path:
     """Give the run or model folder that ``path`` is, or is a part of."""
     if not path.exists():
         raise UsageError(f"{path} does not exist. Give a run folder made by 'halfstep train'.")
@@ -105,7 +114,7 @@ def home_of(path: Path) -> Path:
 
 def preset_of(model: Path) -> Any:
     """Give the preset that a model was trained with, if its recipe has presets."""
-    return RunConfig.read(home_of(model)).values.get("preset")
+    return RunConfig.read(folder_of(model)).values.get("preset")
 
 
 def with_preset(options: PresetOptionsT) -> PresetOptionsT:
@@ -116,17 +125,13 @@ def with_preset(options: PresetOptionsT) -> PresetOptionsT:
     return replace(options, preset=preset or "small")
 
 
-def starting_point(options: RunOptions, recipe: str) -> tuple[Path | None, Saved | None]:
-    """Give the folder that describes the run's model, and the model to take weights from.
-
-    That is the run's own folder and ``None`` on a resume, the folder and model of ``--from`` for a
-    new run that has one, and otherwise neither.
-    """
+def starting_point(options: RunOptions, recipe: str) -> StartingPoint:
+    """Find what describes a run's model. Flags that ``--from`` would override are refused."""
     if options.out and CheckpointStore(options.out).steps():
-        return options.out, None
+        return StartingPoint(options.out, source=None)
     if not options.start_from:
-        return None, None
-    source = find(options.start_from, recipe)
+        return StartingPoint(folder=None, source=None)
+    source = read_model(options.start_from, recipe)
     source_preset = source.config.values.get("preset")
     for name, value in flags.changed(options).items():
         flag = flags.declared(type(options))[name]
@@ -136,29 +141,30 @@ def starting_point(options: RunOptions, recipe: str) -> tuple[Path | None, Saved
                 f"--from brings its own size ({source_preset}) and settings. Leave out "
                 f"{flag.spelling}."
             )
-    return source.folder, source
+    return StartingPoint(source.folder, source)
 
 
 def require_new_folder(out: Path) -> None:
     """Refuse an ``--out`` that cannot be written, or that holds something already."""
     files.require_writable(out, is_folder=True)
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+    is_empty_folder = out.is_dir() and not any(out.iterdir())
+    if out.exists() and not is_empty_folder:
         raise UsageError(f"{out} exists already. Give --out a new or empty folder.")
 
 
-def find(path: Path, *recipes: str) -> Saved:
+def read_model(path: Path, *recipes: str) -> SavedModel:
     """Read the model at ``path``, which must be of one of the ``recipes`` if any are named."""
     if path.name == WEIGHTS:
         path = path.parent
-    folder = home_of(path)
+    folder = folder_of(path)
     run_config = RunConfig.read(folder)
     if recipes and run_config.recipe not in recipes:
         wanted = " or ".join(recipes)
         raise UsageError(f"{path} is a model of {run_config.recipe}, not of {wanted}.")
     if not (path / WEIGHTS).exists():
-        return Saved(folder, run_config, _best_weights(folder))
+        return SavedModel(folder, run_config, _best_weights(folder))
     try:
-        return Saved(folder, run_config, bundle.read(path, _ONLY_MODEL).tensors["model"])
+        return SavedModel(folder, run_config, bundle.read(path, _ONLY_MODEL).tensors["model"])
     except bundle.DamagedError as damage:
         raise UsageError(f"{path} is damaged: {damage}. Restore it from a copy.") from None
 
@@ -173,7 +179,7 @@ def intact_checkpoints(run_dir: Path) -> Iterator[tuple[int, Bundle]]:
 
 
 def _best_weights(run_dir: Path) -> Tensors:
-    """``best`` if the run has not gone on since; else the best-scored checkpoint, or the newest."""
+    """Give the weights in ``best``, or if the run has gone on since, its best or newest ones."""
     store = CheckpointStore(run_dir)
     if (run_dir / BEST).exists():
         try:
@@ -201,13 +207,13 @@ def average(run_dir: Path, last: int, out: Path) -> list[int]:
     """Write a model folder with the mean of the run's last checkpoints, and give their steps."""
     if last < 1:
         raise UsageError(f"--last must be 1 or more, not {last}.")
-    run_dir = home_of(run_dir)
+    run_dir = folder_of(run_dir)
     RunConfig.read(run_dir)  # refuses a folder that is not a run's
     require_new_folder(out)
     steps: list[int] = []
 
     def weights_of_each() -> Iterator[Tensors]:
-        """One checkpoint is in memory at a time."""
+        """Yield each checkpoint's weights, so that one is in memory at a time."""
         reduction_factors = set()
         for step, checkpoint in itertools.islice(intact_checkpoints(run_dir), last):
             steps.insert(0, step)

@@ -35,7 +35,7 @@ class Prepared(NamedTuple):
     """The training clips, which carry the model's final description."""
     preset: Preset
     embedder: SpeakerEmbedder | None
-    source: saved.Saved | None
+    source: saved.SavedModel | None
     """The model in ``--from``, when the run is new."""
 
 

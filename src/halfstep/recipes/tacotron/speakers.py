@@ -20,7 +20,7 @@ def load_embedder(folder: Path | None, options: SynthesisOptions) -> SpeakerEmbe
     path = _encoder_path(folder, options)
     embedder = None
     if path:
-        saved.find(path, "speaker-encoder")  # refuses a model of another recipe
+        saved.read_model(path, "speaker-encoder")  # refuses a model of another recipe
         embedder = SpeakerEmbedder.load(path, RunOptions(device=options.device))
     if folder:
         _require_fit(folder, embedder)

@@ -50,7 +50,7 @@ def of_runs(runs: Sequence[Record]) -> bytes:
         Section("Curves", "charts.html", curves.overlaid_view(runs)),
         Section("Time", "comparison/timing.html", comparison.timings(runs)),
         Section("Differences", "comparison/differences.html", comparison.differences(runs)),
-        Section("Verdicts", "comparison/verdicts.html", comparison.verdicts(runs)),
+        Section("Summaries", "comparison/verdicts.html", comparison.verdicts(runs)),
     ]
     return render(header, sections, reloads=False)
 

@@ -36,7 +36,7 @@ def read_entries(path: Path, encoding: str | None = None) -> list[Entry]:
         elif isinstance(value, Exception):
             entries.append(Entry(where, f"it is not JSON ({value})"))
         else:
-            entries.append(Entry(where, "it is no object"))
+            entries.append(Entry(where, "it is not a JSON object"))
     return entries
 
 

@@ -41,8 +41,8 @@ def read(path: Path, needs_text: bool = True) -> Corpus:
             results = [_read_sheet(sheet, path, needs_text) for sheet in sheets]
     except _DAMAGE as error:
         raise UsageError(
-            f"{path} is damaged, has a password, or is no workbook ({first_line(error)}). Save it "
-            "again as .xlsx or as CSV."
+            f"{path} is damaged, has a password, or is not a workbook ({first_line(error)}). "
+            "Save it again as .xlsx or as CSV."
         ) from None
 
     lists = [result for result in results if isinstance(result, Corpus)]

@@ -60,7 +60,7 @@ class Differences(NamedTuple):
 
 
 class RunVerdict(NamedTuple):
-    """One run in the section "Verdicts"."""
+    """One run in the section "Summaries"."""
 
     run: LegendEntry
     verdict: Verdict
