@@ -185,11 +185,13 @@ def test_fp16_recovers_from_an_overflow_without_tracing_and_says_so_once(name, h
         "AutocastCPU",
     ],
 )
-def test_a_rehearsal_that_was_asked_for_is_refused_without(name, precision, hide, monkeypatch):
+def test_an_emulated_precision_that_was_asked_for_is_refused_without(
+    name, precision, hide, monkeypatch
+):
     pretend_processor(monkeypatch, "one without half precision")
     hide(name)
     version = re.escape(torch.__version__)
-    with pytest.raises(UsageError, match=f"{name} for rehearsing .* PyTorch {version} lacks it"):
+    with pytest.raises(UsageError, match=f"{name} for emulating .* PyTorch {version} lacks it"):
         sgd(mlp(), mean_loss, precision)
 
 
