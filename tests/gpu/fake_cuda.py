@@ -288,7 +288,8 @@ def installed(monkeypatch):
         for name, replacement in replacements.items():
             patch.setattr(torch.cuda, name, replacement)
         patch.setattr(torch, "zeros", zeros)
-        patch.setattr(torch._C, "_cuda_endAllocateToPool", end_allocating_to_pool, raising=False)
+        for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
+            patch.setattr(torch._C, name, end_allocating_to_pool, raising=False)
         _forget_cached_cuda_objects()
         try:
             yield cuda

@@ -199,7 +199,7 @@ def test_native_bf16_goes_on_without_rehearsal(hide, monkeypatch, capsys):
     pretend_processor(monkeypatch, "any", "avx512_bf16")
     hide("_dispatch_has_kernel_for_dispatch_key")
     assert sgd(mlp(), mean_loss, "bf16").step(regression()).applied
-    assert capsys.readouterr().err.count("Going on without rehearsing") == 1
+    assert capsys.readouterr().err.count("Going on without emulating") == 1
 
 
 @pytest.mark.parametrize("name", ["TorchDispatchMode", "_disable_current_modes", "_schema"])
