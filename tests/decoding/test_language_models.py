@@ -169,7 +169,7 @@ def test_an_arpa_file_reads_alike_however_it_was_saved(tmp_path, monkeypatch, ch
     [
         (lambda text: text[: text.rindex("\n", 0, len(text) // 2)], "cut short"),
         (lambda text: text.replace("\n-", "\nx", 1), "line 7 is not"),
-        (lambda text: "just some words\n", "no ARPA or KenLM model"),
+        (lambda text: "just some words\n", "not an ARPA or KenLM model"),
         (lambda text: text.replace("\tw0 w0\t", "\tw0 stranger\t"), "KenLM cannot read"),
     ],
 )

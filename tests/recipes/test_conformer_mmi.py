@@ -178,7 +178,7 @@ def test_mistakes_in_the_search_are_named(cli, mmi_run, ctc_run, corpus, tmp_pat
     mistakes = [
         (ctc_run, ["--beam=5"], "--beam needs a language model"),
         (ctc_run, ["--lm", lm, "--lexicon", lexicon], "--lexicon is for conformer-mmi"),
-        (mmi_run, ["--lm", lexicon], "no ARPA or KenLM model"),
+        (mmi_run, ["--lm", lexicon], "not an ARPA or KenLM model"),
         (mmi_run, ["--rescore-lm", mmi_run / "gone"], "Cannot read the language model"),
         (mmi_run, ["--lm", german_lm], "can say no word"),
         (mmi_run, ["--nbest=0"], "--nbest must be"),
