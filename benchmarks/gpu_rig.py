@@ -122,12 +122,12 @@ class Rig:
         return recipe.data.load([longest], seed=0, epoch=0)
 
 
-def fp32_gradient(model: nn.Module, loss_fn, batch, *fast_paths: str) -> list:
+def fp32_gradient(model: nn.Module, loss_fn, batch, *fast_paths: str, fixed_shapes=None) -> list:
     """Compute each parameter's gradient with these fast paths on, and bring it to the host.
 
     The dropout masks are those of a fixed seed.
     """
-    runner = Runner(model, torch.optim.SGD(model.parameters()), loss_fn)
+    runner = Runner(model, torch.optim.SGD(model.parameters()), loss_fn, fixed_shapes=fixed_shapes)
     with runner.transaction(0):
         attempt = runner.attempt([MicroBatch(batch, (0,))], PassConfig().with_paths(*fast_paths))
         if attempt.error:

@@ -43,6 +43,7 @@ def recipe_stepper(recipe: Recipe, precision: str, lr_factor: float, **options: 
         scheduler=lambda _step: lr_factor,
         clip_norm=recipe.clip_norm,
         split=recipe.split,
+        fixed_shapes=recipe.fixed_shapes,
         **options,
     )
 

@@ -8,6 +8,12 @@ import torch
 from jobs import make_corpus
 
 
+def pytest_configure():
+    """Have Triton's interpreter run the kernels on a machine without a GPU."""
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when a kernel is defined
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _isolated(request, tmp_path_factory):
     """Gives the session its own cache, and one thread and no GPU unless it is all GPU tests."""

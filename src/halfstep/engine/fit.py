@@ -158,6 +158,7 @@ def _make_stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Step
         rollbacks=options.rollbacks,
         deterministic=options.deterministic,
         accept_changes=options.accept_changes,
+        fixed_shapes=recipe.fixed_shapes,
     )
 
 

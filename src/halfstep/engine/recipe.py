@@ -12,6 +12,7 @@ from torch import nn
 from halfstep.data.batching.loader import Examples
 from halfstep.engine.loss import LossFunction
 from halfstep.engine.step.micro_batches import SplitRule
+from halfstep.runtime.cuda.fixed_shapes import FixShapes
 
 _WARM_UP_SHARE = 0.08
 _MAX_WARM_UP_STEPS = 5000
@@ -48,6 +49,7 @@ class Recipe:
         epochs: The default length of the run.
         clip_norm: The largest norm of the gradient.
         split: How a batch may be split, as for ``Stepper``.
+        fixed_shapes: Pads a batch for a CUDA graph, as for ``Stepper``.
         transcribe: ``transcribe(model, samples, sample_rate)``, for ``halfstep transcribe``.
         alarm: ``alarm(scores, step, total_steps)`` gives a warning if a validation shows that the
             run only looks alive. It is logged once.
@@ -70,6 +72,7 @@ class Recipe:
     epochs: int = 10
     clip_norm: float | None = 5.0
     split: SplitRule = "rows"
+    fixed_shapes: FixShapes | None = None
     transcribe: Callable[[Any, NDArray[np.float32], int], str] | None = None
     alarm: Callable[[Mapping[str, float], int, int], str | None] | None = None
     validate_every_steps: int | None = None

@@ -29,6 +29,7 @@ from halfstep.engine.step.transaction import Transaction
 from halfstep.engine.step.update import Scheduler, Updater
 from halfstep.precision import formats, scaling
 from halfstep.runtime import distributed
+from halfstep.runtime.cuda.fixed_shapes import FixShapes
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import hardware, memory
 from halfstep.runtime.timers import PhaseTimer
@@ -69,6 +70,9 @@ class Stepper:
             half the learning rate. Needs ``run_dir``.
         deterministic: Use only deterministic CUDA kernels.
         accept_changes: Resume although the data, or the optimizer's or other settings, differ.
+        fixed_shapes: ``fixed_shapes(model, batch)`` pads a batch to one of a few shapes, without
+            changing its loss. On a GPU, each shape's forward and backward pass is then one CUDA
+            graph, so the loss must depend on nothing but the model's and the result's tensors.
     """
 
     def __init__(
@@ -89,6 +93,7 @@ class Stepper:
         rollbacks: int = 0,
         deterministic: bool = False,
         accept_changes: bool = False,
+        fixed_shapes: FixShapes | None = None,
     ) -> None:
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise UsageError("Pass the model without its wrapper: Stepper shares gradients itself.")
@@ -97,7 +102,7 @@ class Stepper:
         if rollbacks and run_dir is None:
             raise UsageError("Rolling back needs checkpoints, so give a run_dir too.")
         limit_bytes = None if memory_limit is None else memory.parse_bytes(memory_limit)
-        runner = Runner(model, optimizer, loss_fn, split, limit_bytes, deterministic)
+        runner = Runner(model, optimizer, loss_fn, split, limit_bytes, deterministic, fixed_shapes)
         formats.require(precision, runner.device)
         world = distributed.join(runner.device)
         updater = Updater(runner.trainable, scheduler, clip_norm)

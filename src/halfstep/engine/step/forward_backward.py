@@ -10,6 +10,7 @@ from halfstep.engine.loss import Loss, LossFunction
 from halfstep.precision.formats import Numerics
 from halfstep.runtime import trees
 from halfstep.runtime.cuda import transfer
+from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES, FixedBatch, FixShapes
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.timers import PhaseTimer
 
@@ -71,11 +72,16 @@ class EagerForwardBackward:
     model: nn.Module
     loss_fn: LossFunction
     device: torch.device
+    fixed_shapes: FixShapes | None = None
     returns_sums: bool | None = None
 
     def __call__(self, batch: Any, numerics: Numerics, sums: LossSums, timer: PhaseTimer) -> None:
         with timer.device("transfer"):
             on_device = transfer.send_batch(batch, self.device)
+            if self.fixed_shapes and FIXED_SHAPES.is_on:
+                fixed = self.fixed_shapes(self.model, on_device)
+                inputs = fixed.inputs if isinstance(fixed, FixedBatch) else fixed
+                on_device = transfer.send_batch(inputs, self.device)
         with timer.device("forward"), numerics.forward(self.device):
             total, count = self._total_and_count(self.loss_fn(self.model, on_device))
         with timer.device("backward"):

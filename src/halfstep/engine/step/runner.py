@@ -20,6 +20,7 @@ from halfstep.precision import formats
 from halfstep.precision.tracing import Tracer
 from halfstep.runtime import seeding, torch_compat
 from halfstep.runtime.cuda import graphs
+from halfstep.runtime.cuda.fixed_shapes import FixShapes
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import memory
 from halfstep.runtime.timers import PhaseTimer
@@ -48,11 +49,14 @@ class Runner:
         split: SplitRule = "rows",
         memory_limit: int | None = None,
         deterministic: bool = False,
+        fixed_shapes: FixShapes | None = None,
     ) -> None:
         self.model = model
         self.trainable = Trainable(model, optimizer)
         self.device = self.trainable.device
-        self.forward_backward: ForwardBackward = EagerForwardBackward(model, loss_fn, self.device)
+        self.forward_backward: ForwardBackward = EagerForwardBackward(
+            model, loss_fn, self.device, fixed_shapes
+        )
         self.split = split
         self.memory_limit = memory_limit
         self.deterministic = deterministic
