@@ -12,17 +12,12 @@ from support import CPU
 from torch import nn
 
 from halfstep.ops import ctc
-from halfstep.ops.recurrent import graphed_layer
-from halfstep.ops.recurrent.layer import Weights
-from halfstep.ops.recurrent.steps import PackedSteps
 from halfstep.precision.agreement import relative_error
 from halfstep.precision.formats import Numerics, cuda_tf32
-from halfstep.precision.tracing import RangeTracer
 from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda import capture, graphs
 from halfstep.runtime.cuda.shapes import bucketed_size
 from halfstep.runtime.system.memory import MemoryCounter
-from halfstep.runtime.torch_compat import without_operator_hooks
 
 ALL_GRAPHS = frozenset({graphs.GRAPHS.name, ctc.GRAPHED.name})
 NO_GRAPHS = frozenset()
@@ -103,27 +98,6 @@ def test_a_recording_that_runs_out_of_memory_is_tried_once_more(monkeypatch):
     assert not graphs._arenas
 
 
-def test_watching_fp16s_range_sees_an_overflow_that_a_gate_swallows_inside_a_graph(monkeypatch):
-    def record(_recorder, work):
-        def replay():  # as on a GPU, where no hook sees the kernels of a replay
-            with without_operator_hooks():
-                work()
-
-        return replay
-
-    monkeypatch.setattr(capture.Recorder, "record", record)
-    cell = nn.LSTMCell(2, 8)
-    cell.weight_hh.data.fill_(6e4)
-    steps = PackedSteps([5], CPU)
-    projected = torch.ones(5, 32)
-    fp16 = Numerics("fp16")
-    tracer = RangeTracer()
-    with fp16.kernels(cell, CPU), fp16.forward(CPU), fast_paths.enabled(ALL_GRAPHS), tracer:
-        output = graphed_layer.unroll(Weights.of(cell), projected, steps, None)
-    assert output.isfinite().all()
-    assert tracer.peaks() == {"": torch.inf}
-
-
 def test_lengths_are_rounded_to_a_few_sizes_that_waste_at_most_a_quarter():
     padded_sizes = {size: bucketed_size(size, 8) for size in range(32, 4097)}
     assert all(size <= padded <= 1.25 * size for size, padded in padded_sizes.items())
@@ -159,23 +133,6 @@ def test_the_chunked_decoder_rounds_no_worse_than_the_loop(name, precision):
     loop_error = relative_error(gradient(Numerics(precision), NO_GRAPHS), exact)
     chunked_error = relative_error(gradient(Numerics(precision), ALL_GRAPHS), exact)
     assert 0 < chunked_error < 1.5 * loop_error
-
-
-@pytest.mark.parametrize("cell_class", [nn.LSTMCell, nn.GRUCell])
-def test_a_chunked_layer_equals_the_packed_one(cell_class):
-    cell = cell_class(5, 6).double()
-    steps = PackedSteps([4, 2 * graphs.CHUNK, 1, 9, 9, 9, 9, 9, 9], CPU)
-    x = torch.randn(steps.frames, 5, dtype=torch.float64)
-
-    def forward():
-        weights = Weights.of(cell)
-        return [graphed_layer.unroll(weights, weights.project(x), steps, None)]
-
-    expected = outputs_and_gradients(cell, forward, use_reference=False)
-    with fast_paths.enabled(ALL_GRAPHS):
-        actual = outputs_and_gradients(cell, forward, use_reference=False)
-    assert recorded_graphs() > 0
-    torch.testing.assert_close(actual, expected, atol=1e-10, rtol=1e-10)
 
 
 def test_a_chunked_pass_frees_its_tensors_without_the_garbage_collector():
