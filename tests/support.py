@@ -1,6 +1,7 @@
 """Small models, corpora and comparisons that many tests share."""
 
 import copy
+import importlib.util
 import json
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
@@ -20,6 +22,8 @@ from halfstep.precision.formats import Numerics
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parent.parent
+
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
 # A small regression problem

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.ops.lengths import Lengths
 from halfstep.runtime.cuda.graphs import Tensors, round_up_to_chunks, scan
 from halfstep.runtime.cuda.shapes import bucketed_size
 from halfstep.runtime.cuda.transfer import send
@@ -23,20 +24,21 @@ _ROW_MULTIPLE = 16
 
 
 def ctc_losses(
-    log_probs: Tensor, frames: Sequence[int], labels: Tensor, counts: Sequence[int], blank: int = 0
+    log_probs: Tensor, frames: Lengths, labels: Tensor, counts: Lengths, blank: int = 0
 ) -> Tensor:
     """Compute each utterance's negative log-likelihood, which is infinite if it cannot align.
 
     ``log_probs`` is ``(batch, time, classes)`` with ``frames`` real frames in each row, and
     ``labels`` is ``(batch, units)`` with ``counts`` real units. The result is ``(batch,)``.
+    A padding row, with no frames and no units, has a loss and a gradient of 0.
     """
-    if GRAPHED.is_on:
+    if not isinstance(frames, Tensor) and not isinstance(counts, Tensor) and GRAPHED.is_on:
         return _graphed_losses(log_probs, frames, labels, counts, blank)
     return _reference_losses(log_probs, frames, labels, counts, blank)
 
 
 def _reference_losses(
-    log_probs: Tensor, frames: Sequence[int], labels: Tensor, counts: Sequence[int], blank: int
+    log_probs: Tensor, frames: Lengths, labels: Tensor, counts: Lengths, blank: int
 ) -> Tensor:
     device = log_probs.device
     # Apple's GPU may have no CTC, and CUDA's backward pass is not deterministic.
@@ -45,8 +47,8 @@ def _reference_losses(
     losses = F.ctc_loss(
         log_probs.transpose(0, 1),
         labels.to(log_probs.device),
-        input_lengths=torch.tensor(frames),
-        target_lengths=torch.tensor(counts),
+        input_lengths=torch.as_tensor(frames),
+        target_lengths=torch.as_tensor(counts),
         blank=blank,
         reduction="none",
     )
