@@ -36,7 +36,7 @@ def test_subsampling_by_matmuls_matches_pytorchs_convolutions(monkeypatch, bands
     monkeypatch.setattr(strided_convolutions, "_CHUNK_ELEMENTS", 500)  # for several chunks
     subsampling = Subsampling(bands, channels=5, width=8).double()
     features = torch.randn(len(lengths), max(lengths), bands).double()
-    packing = Packing([subsampled_length(length) for length in lengths], features.device)
+    packing = Packing.of([subsampled_length(length) for length in lengths], features.device)
     assert_same_output_and_gradients(
         fast=subsampling.convolve_by_matmuls(features, packing),
         reference=subsampling.reference(features, packing),
@@ -48,7 +48,7 @@ def test_a_nan_passes_through_the_subsampling():
     features = torch.randn(1, 40, 20)
     features[0, 9, 3] = torch.nan
     subsampling = Subsampling(bands=20, channels=64, width=8)
-    assert subsampling(features, Packing([9], features.device)).isnan().any()
+    assert subsampling(features, Packing.of([9], features.device)).isnan().any()
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -70,7 +70,9 @@ def test_attention_follows_its_equation(fused):
     context = torch.einsum("hij,jhd->ihd", scores.softmax(-1), value)
     expected = attention.out(context.flatten(1))
 
-    torch.testing.assert_close(attention(x, positions, Packing([time], x.device), fused), expected)
+    torch.testing.assert_close(
+        attention(x, positions, Packing.of([time], x.device), fused), expected
+    )
 
 
 @pytest.mark.parametrize("training", [False, True])

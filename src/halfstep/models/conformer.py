@@ -7,6 +7,7 @@ see padding and an utterance's output does not depend on what shares its batch.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -96,7 +97,7 @@ class Attention(nn.Module):
 
         position_scores = self._position_scores(query, positions)
         query = query + self.content_bias.to(query.dtype)
-        padding_mask = torch.where(packing.is_padding[:, None], -math.inf, query.new_zeros(()))
+        padding_mask = torch.where(packing.masked_keys[:, None], -math.inf, query.new_zeros(()))
         if fused:
             context = F.scaled_dot_product_attention(
                 query, key, value, attn_mask=position_scores + padding_mask, scale=1.0
@@ -184,15 +185,22 @@ class Conformer(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.head = nn.Linear(config.width, classes)
 
-    def forward(self, features: Tensor, lengths: Sequence[int]) -> tuple[Tensor, list[int]]:
-        """Map ``(batch, time, bands)`` to ``(batch, time / 4, classes)``, with the new lengths."""
-        width = self.config.width
+    def forward(self, features: Tensor, lengths: Sequence[int] | Packing) -> tuple[Tensor, Any]:
+        """Map ``(batch, time, bands)`` to ``(batch, time / 4, classes)``, with the new lengths.
+
+        For a list of lengths those are a list. In its place may stand the ``Packing`` of the
+        subsampled lengths, and then they are its tensor.
+        """
+        if isinstance(lengths, Packing):
+            return self._log_probs(features, lengths), lengths.lengths
         lengths = [subsampled_length(length) for length in lengths]
-        packing = Packing(lengths, features.device)
+        return self._log_probs(features, Packing.of(lengths, features.device)), lengths
+
+    def _log_probs(self, features: Tensor, packing: Packing) -> Tensor:
+        width = self.config.width
         x = widen(self.subsampling(features, packing)) * math.sqrt(width)
         x = self.dropout(x)
         positions = relative_positions(packing.time, width, x.device).to(features.dtype)
         for block in self.blocks:
             x = block(x, positions, packing, FUSED.is_on)
-        log_probs = self.head(self.dropout(x)).log_softmax(-1)
-        return packing.pad(log_probs), lengths
+        return packing.pad(self.head(self.dropout(x)).log_softmax(-1))

@@ -18,6 +18,11 @@ def subsampled_length(length: int) -> int:
     return max((after_first - 1) // 2, 0)
 
 
+def input_length(subsampled: int) -> int:
+    """Compute how many input frames are read for ``subsampled`` output frames."""
+    return _STRIDE * (subsampled - 1) + MIN_FRAMES
+
+
 class Subsampling(nn.Module):
     """Two convolutions over time and frequency, and a linear layer to the model's width."""
 
@@ -29,7 +34,7 @@ class Subsampling(nn.Module):
 
     def forward(self, features: Tensor, packing: Packing) -> Tensor:
         """Map ``(batch, time, bands)`` to ``(frames, width)``, packed by the subsampled lengths."""
-        features = pad_or_trim(features, _STRIDE * (packing.time - 1) + MIN_FRAMES)
+        features = pad_or_trim(features, input_length(packing.time))
         if features.device.type == "cpu" and not features.requires_grad:
             x = self.convolve_by_matmuls(features, packing)
         else:

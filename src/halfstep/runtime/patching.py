@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from halfstep.runtime import torch_compat
+
 
 @contextmanager
 def wrapping_forwards(wrappers: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
@@ -26,6 +28,14 @@ def wrapping_forwards(wrappers: Iterable[tuple[nn.Module, Callable[..., Any]]]) 
             del vars(module)["forward"]
             if previous is not None:
                 vars(module)["forward"] = previous
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Return whether a call of the module runs a wrapper, as a pinned module's does, or a hook.
+
+    A fused kernel must not take such a module's place.
+    """
+    return "forward" in vars(module) or torch_compat.has_hooks(module)
 
 
 def has_forward(module: nn.Module) -> bool:

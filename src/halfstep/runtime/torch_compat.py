@@ -154,6 +154,12 @@ def _modules_have(attribute: str) -> bool:
     return getattr(nn.Module(), attribute, None) is not None
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Return whether the module has forward or backward hooks, or whether that cannot be told."""
+    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return any(getattr(module, name, True) for name in names)
+
+
 def own_parameters(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
     """Return the parameters that these modules hold directly. Tied ones may come up twice."""
     if not _modules_have("_parameters"):

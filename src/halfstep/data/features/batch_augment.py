@@ -12,6 +12,7 @@ from torch import Tensor
 from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.features.augment import Changes
+from halfstep.runtime.cuda.fixed_shapes import pad_to
 
 # A reading says how to make one output frame or band. Its four columns are:
 _SOURCES = slice(0, 2)  # the two neighbouring input indices
@@ -47,6 +48,14 @@ class BatchChanges:
             times=pad_and_stack(times, min_length=min_length),
             bands=pad_and_stack(bands),
             gains=pad_and_stack(gains),
+        )
+
+    def padded(self, rows: int, frames: int) -> "BatchChanges":
+        """Give the changes for so many rows and new frames. What is added comes out as zeros."""
+        return BatchChanges(
+            times=pad_to(self.times, rows, frames),
+            bands=pad_to(self.bands, rows),
+            gains=pad_to(self.gains, rows),
         )
 
     def apply(self, features: Tensor) -> Tensor:

@@ -75,7 +75,7 @@ class PackedCtcModel(Replacement):
         """
         base_model = getattr(self, self._base_model_name)
         frames = [base_model.feature_extractor.frames_from(length) for length in lengths]
-        packing = Packing(frames, waves.device)
+        packing = Packing.of(frames, waves.device)
         logits = self.lm_head(self.dropout(base_model(waves, lengths, packing, masks)))
         return packing.pad(logits.log_softmax(-1)), frames
 

@@ -21,6 +21,7 @@ from halfstep.recipes.common.recognition import TimedRecogniser
 from halfstep.recipes.conformer.clips import SUBSAMPLING, UNPERTURBED, Batch, Clips
 from halfstep.recipes.conformer.presets import preset_of
 from halfstep.recipes.store import saved
+from halfstep.runtime.cuda.fixed_shapes import FixShapes
 
 WINDOW_SECONDS = 20.0
 """The most audio that a Conformer transcribes at once."""
@@ -76,6 +77,7 @@ def make_recipe(
     collate: Callable[[Any], Batch],
     loss: LossFunction,
     files: Mapping[str, bytes],
+    fixed_shapes: FixShapes | None = None,
 ) -> Recipe:
     """Set up the training of a recogniser's Conformer, from the weights of ``source`` if any."""
     preset = preset_of(options)
@@ -95,6 +97,7 @@ def make_recipe(
         model=model,
         optimizer=optimizer,
         loss=loss,
+        fixed_shapes=fixed_shapes,
         data=train.as_examples(collate),
         evaluate=validation.evaluate,
         illustrate=validation.illustrate,

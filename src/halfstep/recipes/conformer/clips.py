@@ -67,6 +67,11 @@ class Batch:
         """The features with any pending augmentation applied, which ``lengths`` describes."""
         return self.changes.apply(self.features) if self.changes else self.features
 
+    @property
+    def label_count(self) -> int:
+        """The number of real labels."""
+        return sum(self.label_lengths)
+
 
 def collate(clips: Sequence[Clip]) -> Batch:
     """Pad clips into a batch, with at least as many frames as the subsampling needs."""

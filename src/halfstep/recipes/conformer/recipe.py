@@ -14,6 +14,7 @@ from halfstep.ops.ctc import ctc_losses
 from halfstep.recipes.common import corpora
 from halfstep.recipes.conformer.backbone import Backbone, make_recipe, training_speeds
 from halfstep.recipes.conformer.clips import UNPERTURBED, Batch, Clips, collate
+from halfstep.recipes.conformer.fixed_shapes import PaddedBatch, fixed_shapes
 from halfstep.recipes.conformer.options import ConformerOptions
 from halfstep.recipes.conformer.presets import make_units
 from halfstep.recipes.conformer.recogniser import ConformerRecogniser, Description
@@ -24,11 +25,11 @@ from halfstep.runtime.system.console import say
 NAME = "conformer"
 
 
-def loss(model: Conformer, batch: Batch) -> Loss:
+def loss(model: Conformer, batch: Batch | PaddedBatch) -> Loss:
     """Give the CTC loss, summed over the batch, with the number of labels."""
     log_probs, lengths = model(batch.augmented, batch.lengths)
     losses = ctc_losses(log_probs, lengths, batch.labels, batch.label_lengths)
-    return Loss(losses.sum(), count=sum(batch.label_lengths))
+    return Loss(losses.sum(), count=batch.label_count)
 
 
 def build(options: ConformerOptions) -> Recipe:
@@ -61,6 +62,7 @@ def build(options: ConformerOptions) -> Recipe:
         valid=valid,
         collate=collate,
         loss=loss,
+        fixed_shapes=fixed_shapes,
         files=left_out | description.files(),
     )
 
