@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from halfstep.data.batching.plan import Indices, Seconds
+from halfstep.data.batching.plan import EpochPlan, Indices, Plan, Seconds
 from halfstep.runtime import torch_compat, trees
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.seeding import derive, preserved, reseed
@@ -65,6 +65,10 @@ class Examples:
         """A hash of the lengths and the identity, by which a resume notices changed data."""
         return hashlib.sha256(self.lengths.tobytes() + self.identity.encode()).hexdigest()[:16]
 
+    def plan(self, batch_seconds: float, seed: int, epoch: int) -> Plan:
+        """Divide an epoch into steps."""
+        return EpochPlan(self.lengths, batch_seconds, seed, epoch)
+
     def load(
         self, micro_batches: Sequence[Indices], seed: int, epoch: int, share: slice = slice(None)
     ) -> tuple[Any, ...]:
@@ -74,7 +78,7 @@ class Examples:
             examples = []
             for index in indices.tolist():
                 reseed(derive(seed, "example", epoch, index))
-                examples.append(self.dataset[index])
+                examples.append(self._example(index, seed, epoch))
             return examples
 
         with preserved():
@@ -86,6 +90,9 @@ class Examples:
                 positions.append(list(range(len(whole_step), len(whole_step) + len(indices))))
                 whole_step += examples_of(indices)
             return tuple(self.collate(whole_step, own) for own in positions[share])
+
+    def _example(self, index: int, seed: int, epoch: int) -> Any:
+        return self.dataset[index]
 
 
 StepRequest = tuple[int, list[Indices], slice]

@@ -28,22 +28,20 @@ def steps_per_epoch(seconds: Seconds, batch_seconds: float) -> int:
     return min(max(steps, 1), len(seconds))
 
 
-class EpochPlan:
-    """Every example once, in steps of about ``batch_seconds`` and of similar lengths.
+class Plan:
+    """An epoch's steps. ``plan[i]`` gives the indices of the examples of its ``i``-th step.
 
-    ``plan[i]`` gives the indices of the examples of the epoch's ``i``-th step.
+    Attributes:
+        seconds: Each example's length, by which a step is split into micro-batches.
     """
 
-    def __init__(self, seconds: Seconds, batch_seconds: float, seed: int, epoch: int) -> None:
-        rng = np.random.default_rng(derive(seed, "plan", epoch))
-        # The buckets' edges move from epoch to epoch, so that examples meet new neighbours.
-        buckets = np.floor(np.log(seconds) / math.log(BUCKET_RATIO) + rng.random())
-        shuffled = rng.permutation(len(seconds))
-        self._order = shuffled[np.argsort(buckets[shuffled].astype(np.int16), kind="stable")]
-
-        step_count = steps_per_epoch(seconds, batch_seconds)
-        self._boundaries = _step_boundaries(seconds[self._order], step_count)
-        self._step_order = rng.permutation(step_count)
+    def __init__(
+        self, *, seconds: Seconds, order: Indices, boundaries: Indices, step_order: Indices
+    ) -> None:
+        self.seconds = seconds
+        self._order = order
+        self._boundaries = boundaries
+        self._step_order = step_order
 
     def __len__(self) -> int:
         return len(self._step_order)
@@ -51,6 +49,25 @@ class EpochPlan:
     def __getitem__(self, index: int) -> Indices:
         step = self._step_order[index]
         return self._order[self._boundaries[step] : self._boundaries[step + 1]]
+
+
+class EpochPlan(Plan):
+    """Every example once, in steps of about ``batch_seconds`` and of similar lengths."""
+
+    def __init__(self, seconds: Seconds, batch_seconds: float, seed: int, epoch: int) -> None:
+        rng = np.random.default_rng(derive(seed, "plan", epoch))
+        # The buckets' edges move from epoch to epoch, so that examples meet new neighbours.
+        buckets = np.floor(np.log(seconds) / math.log(BUCKET_RATIO) + rng.random())
+        shuffled = rng.permutation(len(seconds))
+        order = shuffled[np.argsort(buckets[shuffled].astype(np.int16), kind="stable")]
+
+        step_count = steps_per_epoch(seconds, batch_seconds)
+        super().__init__(
+            seconds=seconds,
+            order=order,
+            boundaries=_step_boundaries(seconds[order], step_count),
+            step_order=rng.permutation(step_count),
+        )
 
 
 def _step_boundaries(lengths: Seconds, step_count: int) -> Indices:

@@ -32,14 +32,17 @@ class Augment:
     tilt: float = 0.2
     """The spread of a smooth random gain over the bands, as of another microphone."""
 
-    def draw(self, shape: tuple[int, ...], min_frames: int = 1) -> "Changes":
+    def draw(
+        self, shape: tuple[int, ...], min_frames: int = 1, new_frames: int | None = None
+    ) -> "Changes":
         """Draw all that is random for a clip of ``(frames, bands)``.
 
-        This is cheap, so a GPU can be left to apply the changes.
+        This is cheap, so a GPU can be left to apply the changes. ``new_frames`` sets the tempo.
         """
         frames, bands = shape
         tempo, *shifts = np.random.uniform(-1, 1, 3).tolist()
-        new_frames = max(round(frames * (1 + self.stretch * tempo)), min_frames)
+        if new_frames is None:
+            new_frames = max(round(frames * (1 + self.stretch * tempo)), min_frames)
         times = np.arange(new_frames) * ((frames - 1) / max(new_frames - 1, 1))
 
         inner_knots = _knot_weights(bands, _WARP_KNOTS)[:, 1:3]  # the outermost bands stay put

@@ -1,12 +1,13 @@
 """Samples as a cached feature, and their augmentation. It draws from NumPy's global generator."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import soxr
 
 from halfstep.data.audio import Floats
+from halfstep.data.batching.shaped_plan import Integers
 from halfstep.data.features.augment import SPEEDS
 
 FULL_SCALE = 32768
@@ -41,16 +42,25 @@ def samples_of(frames: Floats) -> Floats:
     return frames[:, 0] * np.float32(1 / FULL_SCALE)
 
 
-def augmented(samples: Floats, min_samples: int, max_samples: float = np.inf) -> Floats:
-    """Change the speed of ``(samples,)`` at random, and now and then add noise.
+def draw_speeds(
+    rng: np.random.Generator, samples: Integers, min_samples: Integers | int, max_samples: float
+) -> tuple[Integers, Integers]:
+    """Draw an index into ``SPEEDS`` for each of many clips. Also give their new lengths at most."""
+    indices = rng.integers(len(SPEEDS), size=len(samples))
+    new_lengths = samples / np.array(SPEEDS)[indices]
+    is_changed = _is_within(new_lengths, min_samples, max_samples)
+    return indices, np.where(is_changed, np.ceil(new_lengths), samples).astype(np.int64)
+
+
+def augmented(
+    samples: Floats, min_samples: int, max_samples: float = np.inf, speed_index: int | None = None
+) -> Floats:
+    """Change the speed of ``(samples,)`` at random or as given, and now and then add noise.
 
     The speed is kept if the new length would not lie between ``min_samples`` and ``max_samples``.
     """
-    speed = SPEEDS[np.random.randint(len(SPEEDS))]
-    new_length = len(samples) / speed
-    if (
-        speed != 1 and min_samples < new_length - 1 < max_samples - 2
-    ):  # with a margin for soxr's rounding
+    speed = SPEEDS[np.random.randint(len(SPEEDS)) if speed_index is None else speed_index]
+    if speed != 1 and _is_within(len(samples) / speed, min_samples, max_samples):
         samples = soxr.resample(samples, speed, 1, quality="MQ")
     if np.random.random() < _NOISY_SHARE:
         noise = _coloured_noise(len(samples))
@@ -58,6 +68,11 @@ def augmented(samples: Floats, min_samples: int, max_samples: float = np.inf) ->
         gain = 10 ** (-signal_to_noise_db / 20)
         samples = samples + noise * np.float32(gain * samples.std() / (noise.std() + 1e-9))
     return samples
+
+
+def _is_within(length: Any, min_samples: Integers | int, max_samples: float) -> Any:
+    """Tell if one length or many lie between the limits, with a margin for soxr's rounding."""
+    return (min_samples < length - 1) & (length - 1 < max_samples - 2)
 
 
 def _coloured_noise(length: int) -> Floats:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from halfstep.data.batching.loader import Examples
-from halfstep.data.batching.plan import EpochPlan, MicroBatcher
+from halfstep.data.batching.plan import MicroBatcher
 from halfstep.engine.autotune.batch_size import find_max_duration
 from halfstep.engine.run.context import Run
 from halfstep.engine.step.activation_checkpointing import find_blocks
@@ -40,14 +40,13 @@ class MicroBatchPlanner:
     def load_next_steps(self, batcher: MicroBatcher, count: int) -> list[list[MicroBatch]]:
         """Load one process's share of the next steps. It is the same whatever the batcher."""
         state = self.run.state
-        lengths = self.examples.lengths
-        plan = EpochPlan(lengths, self.batch_seconds, state.seed, state.epoch)
+        plan = self.examples.plan(self.batch_seconds, state.seed, state.epoch)
         for_one_process = replace(batcher, parts=1)
         steps = []
         for index in range(state.index, state.index + count):
             own_examples = plan[index % len(plan)][:: self.run.world.size]
             batches = self.examples.load(
-                for_one_process(own_examples, lengths), state.seed, state.epoch
+                for_one_process(own_examples, plan.seconds), state.seed, state.epoch
             )
             steps.append([MicroBatch(batch, (number,)) for number, batch in enumerate(batches)])
         return steps

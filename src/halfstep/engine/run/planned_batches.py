@@ -6,13 +6,15 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from halfstep.data.batching.loader import Examples, StepRequest, load_steps
-from halfstep.data.batching.plan import EpochPlan, MicroBatcher
+from halfstep.data.batching.plan import MicroBatcher
+from halfstep.data.batching.shaped_plan import DrawsLengths, ShapedExamples
 from halfstep.engine.autotune.tuner import Tuner
 from halfstep.engine.run.batch_source import LoadedStep
 from halfstep.engine.run.changes import Change
 from halfstep.engine.run.context import Run
 from halfstep.engine.run.state import Position
-from halfstep.runtime.errors import changed_settings_error
+from halfstep.runtime import fast_paths
+from halfstep.runtime.errors import UsageError, changed_settings_error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,16 +42,30 @@ class PlannedBatches:
                 "examples": len(self.examples.lengths),
                 "batch_seconds": self.batch_seconds,
             }
+            if self._suits_fixed_shapes():
+                state.plan["shaped"] = True
             state.index = 0
         if change:
             self.run.log_event(state.step, change.event(restarts_epoch=True))
 
     def steps_from(self, position: Position) -> Generator[LoadedStep, None, None]:
         """Size the micro-batches at once, and return a generator that loads the steps."""
-        batcher = self.tuner.plan_micro_batches(
-            self.examples, self.batch_seconds, self.max_duration
-        )
-        return self._load(position, batcher)
+        examples = self.examples
+        # The saved plan decides, so that a run keeps its order on whatever device it goes on.
+        if self.run.state.plan.get("shaped"):
+            if not isinstance(examples.dataset, DrawsLengths):
+                raise UsageError(
+                    "This run's epochs were planned with its recipe's own data set, and cannot go "
+                    f"on with a {type(examples.dataset).__name__}. Start a new run."
+                )
+            examples = ShapedExamples.of(examples)
+        batcher = self.tuner.plan_micro_batches(examples, self.batch_seconds, self.max_duration)
+        return self._load(examples, position, batcher)
+
+    def _suits_fixed_shapes(self) -> bool:
+        device = self.run.runner.device
+        records_graphs = device.type == "cuda" and fast_paths.are_allowed(device)
+        return records_graphs and isinstance(self.examples.dataset, DrawsLengths)
 
     def _change_since_saved(self) -> Change | None:
         saved = self.run.state.plan
@@ -67,28 +83,29 @@ class PlannedBatches:
             return Change("batch_seconds", saved["batch_seconds"], self.batch_seconds, description)
         return None
 
-    def _load(self, position: Position, batcher: MicroBatcher) -> Generator[LoadedStep, None, None]:
+    def _load(
+        self, examples: Examples, position: Position, batcher: MicroBatcher
+    ) -> Generator[LoadedStep, None, None]:
         # The loader's workers read ahead, so it gets its own copy of the plan.
-        for_loader, for_training = itertools.tee(self._plan(position, batcher))
+        for_loader, for_training = itertools.tee(self._plan(examples, position, batcher))
         orders = (order for order, _ in for_loader)
         pin_memory = self.run.runner.device.type == "cuda"
-        loader = load_steps(self.examples, orders, self.run.state.seed, self.workers, pin_memory)
+        loader = load_steps(examples, orders, self.run.state.seed, self.workers, pin_memory)
         with closing(loader):
             for micro_batches, (order, next_position) in zip(loader, for_training, strict=True):
                 yield LoadedStep(micro_batches, self._seconds_in(order), next_position)
 
     def _plan(
-        self, start: Position, batcher: MicroBatcher
+        self, examples: Examples, start: Position, batcher: MicroBatcher
     ) -> Iterator[tuple[StepRequest, Position]]:
         """Yield what to load for each step, with the position after it."""
-        lengths = self.examples.lengths
         world = self.run.world
         own_share = slice(world.rank, None, world.size)
         first_index = start.index
         for epoch in itertools.count(start.epoch):
-            plan = EpochPlan(lengths, self.batch_seconds, self.run.state.seed, epoch)
+            plan = examples.plan(self.batch_seconds, self.run.state.seed, epoch)
             for index in range(first_index, len(plan)):
-                order = (epoch, batcher(plan[index], lengths), own_share)
+                order = (epoch, batcher(plan[index], plan.seconds), own_share)
                 if index + 1 < len(plan):
                     yield order, Position(epoch, index + 1)
                 else:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import pad_and_stack
+from halfstep.data.batching.shaped_plan import DrawnLengths, Integers
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features.augment import Augment, Changes
 from halfstep.data.features.batch_augment import BatchChanges
@@ -130,13 +131,35 @@ class Clips(ClipSet):
                 )
         return causes
 
+    def draw_lengths(self, rng: np.random.Generator) -> DrawnLengths:
+        """Draw each clip's speed and its frames after the change of tempo, for an epoch's plan."""
+        rows = np.array(self.rows)
+        needed = np.array([self._frames_needed[row] for row in self.rows])
+        min_frames = SUBSAMPLING * needed + _SUBSAMPLING_EDGE_FRAMES
+        speeds = rng.integers(len(self.features.speeds), size=len(rows))
+        speeds[self.features.frames[rows, speeds] < min_frames] = _ORIGINAL_SPEED
+        frames = self.features.frames[rows, speeds].astype(np.int64)
+        if self.augment:
+            stretched = frames * (1 + self.augment.stretch * rng.uniform(-1, 1, len(rows)))
+            frames = np.maximum(np.rint(stretched).astype(np.int64), min_frames)
+        return DrawnLengths(
+            frames=(frames - _SUBSAMPLING_EDGE_FRAMES) // SUBSAMPLING,
+            frames_per_second=self.features.settings.frames_per_second / SUBSAMPLING,
+            choices=np.stack([speeds, frames], axis=1),
+        )
+
     def __getitem__(self, index: int) -> Clip:
+        return self.example(index, None)
+
+    def example(self, index: int, choice: Integers | None) -> Clip:
+        """Make a clip, with the speed and the frames that ``draw_lengths`` chose, if it did."""
         row = self.rows[index]
-        features = _normalise(self.features.get(row, self._draw_speed(row)))
+        speed, new_frames = (self._draw_speed(row), None) if choice is None else choice.tolist()
+        features = _normalise(self.features.get(row, speed))
         changes = None
         if self.augment:
             min_frames = SUBSAMPLING * self._frames_needed[row] + _SUBSAMPLING_EDGE_FRAMES
-            changes = self.augment.draw(features.shape, min_frames)
+            changes = self.augment.draw(features.shape, min_frames, new_frames)
             if not self.augments_on_device:
                 features = changes.apply(features)
                 changes = None

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from halfstep.data.batching.shaped_plan import Integers
 from halfstep.data.text.lexicon import Lexicon
 from halfstep.ops.mmi import Graphs
 from halfstep.recipes.conformer import clips as conformer
@@ -70,6 +71,7 @@ class Clips(conformer.Clips):
             shown += " ..."
         say(f"The lexicon lacks {len(unknown):,} word(s), {consequence}: {shown}")
 
-    def __getitem__(self, index: int) -> Clip:
+    def example(self, index: int, choice: Integers | None) -> Clip:
+        """Make the Conformer's clip, and add its pronunciations."""
         text = self.texts[self.rows[index]]
-        return with_pronunciations(super().__getitem__(index), self.lexicon.pronounce(text))
+        return with_pronunciations(super().example(index, choice), self.lexicon.pronounce(text))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import pad_and_stack
+from halfstep.data.batching.shaped_plan import DrawnLengths
 from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features.cache import FeatureCache
@@ -101,6 +102,15 @@ class Clips(Recordings):
             speaker=self.speakers.get(row),
             seconds=self.seconds_of(row),
         )
+
+    def draw_lengths(self, rng: np.random.Generator) -> DrawnLengths:
+        """Give the clips' frames, for an epoch's plan. No augmentation changes them."""
+        frames = self.features.frames[self.rows, 0].astype(np.int64)
+        return DrawnLengths(frames, self.features.settings.frames_per_second, choices=frames)
+
+    def example(self, index: int, choice: int) -> Clip:
+        """Make a clip for a planned step."""
+        return self[index]
 
     def _leave_out_unsuitable(self) -> None:
         causes = {}

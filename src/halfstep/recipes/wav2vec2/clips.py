@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import pad_and_stack
+from halfstep.data.batching.shaped_plan import DrawnLengths, Integers
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features import waveform
 from halfstep.data.features.cache import FeatureCache
@@ -193,14 +195,36 @@ class Clips(ClipSet):
                 causes[row] = f"the model has no class for {missing[0]!r}"
         return causes
 
+    def draw_lengths(self, rng: np.random.Generator) -> DrawnLengths:
+        """Draw each clip's speed, for an epoch's plan."""
+        input_format = self.input_format
+        samples = self.features.frames[self.rows, 0].astype(np.int64)
+        speeds = np.zeros_like(samples)
+        if self.augments:
+            speeds, samples = waveform.draw_speeds(rng, samples, self._min_samples, np.inf)
+        return DrawnLengths(
+            frames=np.array([input_format.encoder_frames(count) for count in samples.tolist()]),
+            frames_per_second=input_format.sample_rate / input_format.hop,
+            choices=speeds,
+        )
+
+    @cached_property
+    def _min_samples(self) -> Integers:
+        needed = [frames_needed(self.vocabulary.encode(text)) for text in self.texts_in_use]
+        return np.array([self.input_format.samples_for(frames) for frames in needed])
+
     def __getitem__(self, index: int) -> Clip:
+        return self.example(index, None)
+
+    def example(self, index: int, choice: int | None) -> Clip:
+        """Make a clip, at the speed that ``draw_lengths`` chose, if it did."""
         row = self.rows[index]
         samples = waveform.samples_of(self.features.get(row))
         labels = self.vocabulary.encode(self.texts[row])
         masks = {}
         if self.augments:
             min_samples = self.input_format.samples_for(frames_needed(labels))
-            samples = waveform.augmented(samples, min_samples)
+            samples = waveform.augmented(samples, min_samples, speed_index=choice)
             masks["time"] = _TIME_MASKING.draw(self.input_format.encoder_frames(len(samples)))
             masks["channels"] = _CHANNEL_MASKING.draw(self.input_format.channels)
         return Clip(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import pad_and_stack
+from halfstep.data.batching.shaped_plan import DrawnLengths
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features import mel, waveform
 from halfstep.data.features.cache import FeatureCache
@@ -150,12 +151,29 @@ class Clips(ClipSet):
                 causes[row] = f"its text has {token_count} tokens, and Whisper takes {max_tokens}"
         return causes
 
+    def draw_lengths(self, rng: np.random.Generator) -> DrawnLengths:
+        """Draw each clip's speed, for an epoch's plan."""
+        extractor = self.input_format.extractor
+        samples = self.features.frames[self.rows, 0].astype(np.int64)
+        speeds = np.zeros_like(samples)
+        if self.augments:
+            speeds, samples = waveform.draw_speeds(rng, samples, 0, extractor.n_samples)
+        return DrawnLengths(
+            frames=samples // extractor.hop_length,
+            frames_per_second=extractor.sampling_rate / extractor.hop_length,
+            choices=speeds,
+        )
+
     def __getitem__(self, index: int) -> Clip:
+        return self.example(index, None)
+
+    def example(self, index: int, choice: int | None) -> Clip:
+        """Make a clip, at the speed that ``draw_lengths`` chose, if it did."""
         row = self.rows[index]
         extractor = self.input_format.extractor
         samples = waveform.samples_of(self.features.get(row))
         if self.augments:
-            samples = waveform.augmented(samples, 0, extractor.n_samples)  # it must still fit
+            samples = waveform.augmented(samples, 0, extractor.n_samples, choice)  # it must fit
         return Clip(
             id=self.utterances[row].id,
             samples=samples,
