@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from models.tiny_models import synthesizer, vocoder
+from models.tiny_models import vocoder
 from support import (
     event_kinds,
     fake_pass_times,
@@ -33,7 +33,6 @@ from torch import nn
 from halfstep import Examples
 from halfstep.engine.autotune import fast_path_trial, precision_trial
 from halfstep.models.wavernn import generation
-from halfstep.ops import ctc
 from halfstep.runtime import checked, fast_paths
 from halfstep.runtime.cuda import capture, graphs
 
@@ -364,66 +363,6 @@ def plant_recording_fault(monkeypatch, fault):
         monkeypatch.setattr(capture.Recorder, "record", raise_kernel_error)
     elif fault == "disagrees":
         monkeypatch.setattr(capture.Recorder, "record", record_stale)
-
-
-class GraphedWorkload(NamedTuple):
-    """A model whose loss has a fast path in CUDA graphs."""
-
-    path: fast_paths.FastPath
-    model: nn.Module
-    loss_fn: Callable
-    batch: object
-
-
-def graphed_workload(name):
-    """Make the workload for ``ctc`` or for one of the Tacotrons."""
-    if name == "ctc":
-        model = nn.Linear(3, 4)
-        features = torch.randn(2, 20, 3)
-        labels = torch.randint(1, 4, (2, 3))
-
-        def ctc_loss(model, x):
-            return ctc.ctc_losses(model(x).log_softmax(2), [20, 9], labels, [3, 2]).mean()
-
-        return GraphedWorkload(ctc.GRAPHED, model, ctc_loss, features)
-
-    def mel_energy(model, inputs):
-        return model(*inputs).mels.square().mean()
-
-    model, inputs = synthesizer(name, lengths=(60, 9, 7))
-    return GraphedWorkload(graphs.GRAPHS, model, mel_energy, inputs)
-
-
-MESSAGES_BY_FAULT = {
-    "none": "Using {}",
-    "raises": "Going on without {}: ",
-    "disagrees": "Going on without {}: ",
-    "is slow": "Going on without {}: the reference implementation is 3.00 times as fast.",
-}
-
-
-@pytest.mark.parametrize("fault", MESSAGES_BY_FAULT)
-@pytest.mark.parametrize("name", ["tacotron2", "tacotron", "ctc"])
-def test_each_graph_in_training_is_used_or_falls_back(
-    time_factors, monkeypatch, capsys, name, fault
-):
-    path, model, loss_fn, batch = graphed_workload(name)
-    reference = copy.deepcopy(model)
-    if fault == "is slow":
-        time_factors[path.name] = 3.0
-    plant_recording_fault(monkeypatch, fault)
-
-    assert sgd(model, loss_fn).step(batch).applied
-    [message] = capsys.readouterr().err.splitlines()
-    assert message.startswith(MESSAGES_BY_FAULT[fault].format(path.name))
-
-    monkeypatch.setenv("HALFSTEP_FAST_PATHS", "off")
-    sgd(reference, loss_fn).step(batch)
-    if fault == "none":  # the graphs round differently, which shows that they ran
-        assert snapshot(model) != snapshot(reference)
-        torch.testing.assert_close(model.state_dict(), reference.state_dict(), atol=1e-4, rtol=1e-3)
-    else:
-        assert snapshot(model) == snapshot(reference)
 
 
 SCANS_BY_FAULT = {"none": 4, "raises": 1, "disagrees": 1, "is slow": 1, "raises later": 2}

@@ -7,7 +7,7 @@ import pytest
 from pages import MARKUP, Page, append, make_full_run, make_run
 from support import mean_loss, mlp, regression, sgd
 
-from halfstep.engine.autotune import precision_trial
+from halfstep.engine.autotune import precision_trial, timing
 from halfstep.report.analysis import legacy_events
 
 
@@ -17,8 +17,8 @@ def test_the_trials_table_has_the_figures_of_a_real_trial(tmp_path, monkeypatch)
     seconds = {"fp32": 0.2, "bf16": 0.1}
     monkeypatch.setattr(precision_trial, "candidates", lambda *_, **__: list(gflops))
     monkeypatch.setattr(precision_trial, "matmul_gflops", lambda *_, **__: gflops)
-    monkeypatch.setattr(precision_trial, "gradient_errors", lambda *_, **__: (errors, 0.05))
-    monkeypatch.setattr(precision_trial, "timings", lambda *_, **__: (seconds, False))
+    monkeypatch.setattr(precision_trial, "gradient_errors", lambda *_, **__: (errors, 0.05, None))
+    monkeypatch.setattr(timing.Stopwatch, "time", lambda *_, **__: (seconds, False))
     with sgd(mlp(), mean_loss, "auto", run_dir=tmp_path / "run") as stepper:
         stepper.step(regression())
 

@@ -38,7 +38,9 @@ class Doctor(JsonFlag, RecipeCommand):
         hardware.tune_process()
         recipe = building.build(self.recipe, options)
         batches = _first_micro_batches(recipe, options)
-        diagnosis = doctor(recipe.model, recipe.optimizer, recipe.loss, batches)
+        diagnosis = doctor(
+            recipe.model, recipe.optimizer, recipe.loss, batches, fixed_shapes=recipe.fixed_shapes
+        )
         print(json.dumps(diagnosis.to_json()) if self.json else diagnosis)
 
 

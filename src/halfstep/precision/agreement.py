@@ -17,24 +17,28 @@ Gradient = Sequence[Tensor | None]
 
 _DROPOUT_FUNCTIONS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout)
 _DROPOUT_POSITION_IN_ATTENTION = 4  # of the argument dropout_p of scaled_dot_product_attention
+_ELEMENTS_AT_ONCE = 2**21
 
 
-def relative_error(gradient: Gradient, reference: Gradient) -> float:
-    """Return ``|gradient - reference| / |reference|``, in L2 norms over all parameters.
+def relative_error(gradient: Gradient, reference: Gradient, divisor: float = 1.0) -> float:
+    """Return ``|gradient / divisor - reference| / |reference|``, in L2 norms over all parameters.
 
-    Parameters without a reference gradient do not count. NaN counts as an infinite error.
+    Parameters without a reference gradient do not count. NaN counts as an infinite error. The
+    reference may be on the host: it comes to the gradient's device a few megabytes at a time.
     """
     difference_norms = []
     reference_norms = []
     for actual, expected in zip(gradient, reference, strict=True):
         if expected is None:
             continue
-        expected = expected.to_dense()
-        reference_norms.append(expected.norm())
         if actual is None:
-            difference_norms.append(expected.norm())
-        else:
-            difference_norms.append((actual.to_dense() - expected).norm())
+            reference_norms.append(expected.to_dense().norm())
+            difference_norms.append(reference_norms[-1])
+            continue
+        for actual_rows, expected_rows in zip(_slices(actual), _slices(expected), strict=True):
+            on_device = expected_rows.to(actual_rows.device)
+            reference_norms.append(on_device.norm())
+            difference_norms.append((actual_rows / divisor - on_device).norm())
     if not reference_norms:
         return 0.0
 
@@ -46,9 +50,22 @@ def relative_error(gradient: Gradient, reference: Gradient) -> float:
     return math.inf if math.isnan(error) else error
 
 
+def _slices(gradient: Tensor) -> Sequence[Tensor]:
+    """Split a gradient into dense views of a few rows. A sparse one is made dense on the host."""
+    dense = gradient.cpu().to_dense() if gradient.is_sparse else gradient
+    if dense.numel() <= _ELEMENTS_AT_ONCE:
+        return [dense]
+    return dense.chunk(math.ceil(dense.numel() / _ELEMENTS_AT_ONCE))
+
+
 def _total_norm(norms: list[Tensor]) -> float:
     # On the host, since Apple's GPU has no float64.
-    return float(torch.stack(norms).cpu().double().norm().item())
+    devices = dict.fromkeys(norm.device for norm in norms)
+    on_host = [
+        torch.stack([norm for norm in norms if norm.device == device]).cpu().double()
+        for device in devices
+    ]
+    return float(torch.cat(on_host).norm().item())
 
 
 @contextmanager

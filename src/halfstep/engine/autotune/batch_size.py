@@ -12,6 +12,7 @@ from halfstep.data.batching.plan import BUCKET_RATIO, Seconds
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
+from halfstep.runtime.cuda.graphs import GRAPHS
 
 CPU_MAX_DURATION = 150.0
 """Larger micro-batches are no faster on a CPU."""
@@ -22,6 +23,12 @@ _SEARCH_RESOLUTION = 16
 """The search for a batch size ends within one part in this many."""
 _MARGIN = 0.9
 """For fragmentation, and for clips that augmentation lengthens."""
+_ROOM_FOR_GRAPHS = 2.5
+"""How many times its activations a micro-batch needs with CUDA graphs.
+
+Their pool keeps the largest pass's memory, and an eager pass needs as much again beside it: to warm
+up a new shape, or to diagnose a failure. Another batch may also get more padding than the probe.
+"""
 
 
 def find_max_duration(
@@ -37,19 +44,28 @@ def find_max_duration(
         within_budget = _within_cpu_budget(runner, examples, config, seed)
         return min(max_duration, CPU_MAX_DURATION, within_budget)
 
+    # Recording a graph for each probe would be slow, so an eager pass on more rows stands in.
+    room = _ROOM_FOR_GRAPHS if GRAPHS.name in config.paths else 1
+    eager = config.with_paths(*config.paths - {GRAPHS.name})
+
     def copies_fit(example: int, count: int) -> bool:
         [batch] = examples.load([np.full(count, example)], seed, 0)
-        return runner.attempt([MicroBatch(batch, (0,))], config).out_of_memory_on is None
+        probe = [MicroBatch(batch, (0,))]
+        attempt = runner.attempt(probe, eager)
+        if attempt.error and eager.paths:  # which says nothing of memory
+            attempt = runner.attempt(probe, eager.without_paths())
+        return attempt.out_of_memory_on is None
 
     for example in _examples_to_probe(lengths):
         seconds = float(lengths[example])
         wanted_count = max(min(int(max_duration / seconds), len(lengths)), 1)
-        if copies_fit(example, wanted_count):
+        needed_count = math.ceil(wanted_count * room)
+        if copies_fit(example, needed_count):
             continue
-        count = _largest_count(partial(copies_fit, example), too_many=wanted_count)
+        count = _largest_count(partial(copies_fit, example), too_many=needed_count)
         if not count:
             return 0.0
-        max_duration = min(max_duration, count * seconds * _MARGIN)
+        max_duration = min(max_duration, max(count / room, 1) * seconds * _MARGIN)
     return max_duration
 
 

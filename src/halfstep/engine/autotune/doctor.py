@@ -6,14 +6,15 @@ import time
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from halfstep.engine.autotune import fast_path_trial, gradient_check, precision_trial, timing
+from halfstep.engine.autotune import gradient_check, precision_trial
+from halfstep.engine.autotune.path_agreement import AgreementCheck
 from halfstep.engine.autotune.throughput import padding_share
+from halfstep.engine.autotune.timing import Stopwatch
 from halfstep.engine.loss import LossFunction
 from halfstep.engine.recovery.pinning import PinSearch
 from halfstep.engine.step.micro_batches import MicroBatch
@@ -22,7 +23,9 @@ from halfstep.engine.step.runner import Runner
 from halfstep.precision import formats
 from halfstep.precision.tracing import FP16_MAX, RangeTracer
 from halfstep.report.analysis.diagnosis import Diagnosis, PrecisionMeasurement
-from halfstep.runtime import trees
+from halfstep.runtime import fast_paths, trees
+from halfstep.runtime.cuda import graphs
+from halfstep.runtime.cuda.fixed_shapes import FixShapes
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import hardware
 from halfstep.runtime.timers import PhaseTimer
@@ -31,7 +34,7 @@ _BATCHES_LOADED = 4
 
 
 class _Prepared(NamedTuple):
-    """A precision with the pins and the loss scale that a real step would end up with."""
+    """A precision with the pins, loss scale and fast paths that a real step would end up with."""
 
     config: PassConfig
     pin_reasons: dict[str, str]
@@ -44,16 +47,18 @@ def doctor(
     optimizer: torch.optim.Optimizer,
     loss_fn: LossFunction,
     batches: Iterable[Any],
+    *,
+    fixed_shapes: FixShapes | None = None,
 ) -> Diagnosis:
     """Measure each precision on a few batches. The model and the optimizer are left as they were.
 
     Print the result, or take its ``to_json()``. The share of padding is known if a batch has a
-    field ``lengths`` or ``attention_mask``.
+    field ``lengths`` or ``attention_mask``. ``fixed_shapes`` is as for ``Stepper``.
     """
     if any(parameter.dtype in trees.HALF_TYPES for parameter in model.parameters()):
         model, optimizer = deepcopy((model, optimizer))
         formats.to_master_weights(model, optimizer)
-    runner = Runner(model, optimizer, loss_fn)
+    runner = Runner(model, optimizer, loss_fn, fixed_shapes=fixed_shapes)
     loaded, wait_seconds = _load(batches)
 
     with runner.transaction(0):
@@ -61,7 +66,7 @@ def doctor(
         prepared = {name: _prepare(runner, sample, name) for name in _precisions(runner.device)}
         measured = _measure(runner, sample, prepared)
         ranges = RangeTracer()
-        runner.attempt(sample, prepared["fp16"].config, tracer=ranges)
+        runner.attempt(sample, prepared["fp16"].config.without_paths(), tracer=ranges)
         best = Diagnosis.best_precision_of(measured)
         phase_seconds = _time_phases(runner, sample, prepared[best].config)
     phase_seconds["data"] = _typical_wait(wait_seconds)
@@ -133,6 +138,9 @@ def _prepare(runner: Runner, sample: list[MicroBatch], precision: str) -> _Prepa
     comparison = gradient_check.gradient_errors(runner, sample, config, [precision])
     if comparison is None:
         return _Prepared(config, pin_reasons, gradient_error=math.inf, tolerance=0.0)
+    if fast_paths.are_allowed(runner.device):
+        selection = AgreementCheck(runner, comparison.reference, config).select(banned=())
+        config = config.with_paths(*(selection.paths if selection else ()))
     return _Prepared(config, pin_reasons, comparison.errors[precision], comparison.tolerance)
 
 
@@ -140,16 +148,14 @@ def _measure(
     runner: Runner, sample: list[MicroBatch], prepared: dict[str, _Prepared]
 ) -> dict[str, PrecisionMeasurement]:
     """Add each precision's time and peak memory to what is known of it."""
-    paths = fast_path_trial.runnable(runner, sample, PassConfig(), list(prepared))
-    passes = {
-        name: partial(runner.attempt, sample, precision.config.with_paths(*paths))
-        for name, precision in prepared.items()
-    }
-    seconds = timing.time_in_turn(passes)
+    configs = {name: precision.config for name, precision in prepared.items()}
+    seconds = Stopwatch(runner).time_now(dict.fromkeys(configs, (sample,)), configs)
     native = precision_trial.candidates(runner.device)
     measured = {}
     for name, precision in prepared.items():
-        attempt = runner.attempt(sample, precision.config, measure_memory=True)
+        # A replay allocates nothing, so the memory is that of the same pass without its graph.
+        eager = precision.config.with_paths(*precision.config.paths - {graphs.GRAPHS.name})
+        attempt = runner.attempt(sample, eager, measure_memory=True)
         measured[name] = PrecisionMeasurement(
             seconds=seconds[name],
             peak_bytes=attempt.peak_bytes,
@@ -164,7 +170,10 @@ def _measure(
 def _time_phases(runner: Runner, sample: list[MicroBatch], config: PassConfig) -> dict[str, float]:
     """Time a step's phases. The update is made on a copy of the optimizer and its parameters."""
     timer = PhaseTimer(runner.device)
+    if config.paths:
+        runner.attempt(sample, config)  # not timed, since it records the graph
     runner.attempt(sample, config, timer=timer)
+    graphs.release()
     optimizer = deepcopy(runner.trainable.optimizer)
     copies = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for copy, parameter in zip(copies, runner.trainable.parameters(), strict=True):

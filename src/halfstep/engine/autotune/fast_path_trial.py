@@ -1,156 +1,177 @@
-"""Trying the fast paths that a model offers against its reference implementation, on a batch."""
+"""Choosing among the fast paths that a model offers, in one precision, on a real batch.
+
+The paths that agree with the reference implementation are timed together, since none shows its
+worth alone: a faster kernel gains nothing while the host sets the pace. So a path stays unless the
+pass is clearly faster without it.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from halfstep.engine.autotune import gradient_check
-from halfstep.engine.autotune.timing import timings
-from halfstep.engine.events import PendingEvent
-from halfstep.engine.step.attempt import Attempt
-from halfstep.engine.step.micro_batches import MicroBatch
+from halfstep.engine.autotune import gradient_check, path_rules
+from halfstep.engine.autotune.path_agreement import AgreementCheck, Refusal, describe_failure
+from halfstep.engine.autotune.timing import SampleSteps, Stopwatch
+from halfstep.engine.events import Details, PendingEvent
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
-from halfstep.precision.agreement import without_dropout
 from halfstep.runtime import fast_paths
-from halfstep.runtime.cuda import graphs
-from halfstep.runtime.errors import first_line
 from halfstep.runtime.fast_paths import FastPath
 
-_SUMMATION_ORDER_TOLERANCE = 0.005
-"""On top of it, a path may round twice as badly as the reference implementation does."""
+__all__ = ["Findings", "PathTrial", "Setting", "choose", "describe_failure", "refusal_event"]
+
+_CLEAR_MARGIN = 1.05
+"""How many times as fast a pass must be to count as faster, and not as the noise of a timing."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the trials that are held at one time share."""
+
+    runner: Runner
+    stopwatch: Stopwatch
+    steps_left: int = 0
+    """The steps that the run has ahead of it, or 0 if that is not known."""
+    banned: frozenset[str] = frozenset()
+    """The paths that are not even to be tried."""
 
 
 @dataclass
 class Findings:
-    """The paths to use, and an event for each path that was tried."""
+    """The paths to use, and the events that say why."""
 
     accepted: list[str] = field(default_factory=list)
     events: list[PendingEvent] = field(default_factory=list)
 
 
-def describe_failure(attempt: Attempt) -> str:
-    """Say how a pass failed, as the reason for going on without a path."""
-    if attempt.error:
-        return f'a pass raised "{first_line(attempt.error)}"'
-    if attempt.out_of_memory_on:
-        return "a pass ran out of memory"
-    return "a pass was not finite"
-
-
-def refusal_event(path: str, reason: str, **figures: float) -> PendingEvent:
+def refusal_event(path: str, reason: str) -> PendingEvent:
     """Return the event for going on without a path."""
-    details = {"path": path, "used": False, "reason": reason, **figures}
-    return PendingEvent("speed", fast_paths.fallback_message(path, reason), details)
+    return Refusal([path], reason).event()
 
 
-def runnable(
-    runner: Runner,
-    micro_batches: Sequence[MicroBatch],
-    config: PassConfig,
-    precisions: Sequence[str],
-) -> list[str]:
-    """List the paths to time the precisions with: those that start quickly and raise in none.
-
-    Without them the host may set the pace, and hide any difference between the precisions.
-    """
-    if len(precisions) < 2 or not fast_paths.are_allowed(runner.device):
-        return []
+def choose(setting: Setting, steps: SampleSteps, config: PassConfig) -> Findings | None:
+    """Hold the whole trial in the config's precision. ``None`` if this batch cannot tell."""
+    runner = setting.runner
+    micro_batches = steps[0][:1]
     with fast_paths.recording_offers() as offered:
-        runner.attempt(micro_batches, config.without_paths().with_precision(precisions[-1]))
-
-    def raises(path: FastPath) -> bool:
-        with_path = config.with_paths(path.name)
-        return any(
-            runner.attempt(micro_batches, with_path.with_precision(precision)).error
-            for precision in precisions
-        )
-
-    return [path.name for path in offered if not path.least_run_seconds and not raises(path)]
-
-
-def choose(
-    runner: Runner, micro_batches: Sequence[MicroBatch], config: PassConfig, steps_left: int
-) -> Findings | None:
-    """Try each path on top of those accepted before it. ``None`` if this batch cannot tell."""
-    config = config.without_paths()
-    with fast_paths.recording_offers() as offered:
-        if not runner.attempt(micro_batches, config).forward_ok:
-            return None
-    findings = Findings()
-    if not offered:
-        return findings
-    with without_dropout(runner.model):
-        reference = gradient_check.reference_gradient(runner, micro_batches[:1], config)
-        if reference is None:
-            return None
-        attempt, rounding_error = gradient_check.compare(runner, reference, config)
-    if not attempt.ok:
+        attempt = runner.attempt(micro_batches, config.without_paths())
+    if attempt.forward_ok and not offered:
+        return Findings()
+    reference = gradient_check.reference_gradient(runner, micro_batches, config)
+    if reference is None:
         return None
-
-    trial = _PathTrial(runner, micro_batches, reference, rounding_error)
-    for path in sorted(offered, key=lambda path: path.least_run_seconds):
-        if trial.is_worth_trying(path, config, steps_left):
-            is_accepted, event = trial.run(path, config)
-            findings.events.append(event)
-            if is_accepted:
-                findings.accepted.append(path.name)
-                config = config.with_paths(*findings.accepted)
-    return findings
+    trial = PathTrial(setting, reference, steps, config)
+    if not trial.try_quick_paths():
+        return None
+    trial.try_slow_starters()
+    return trial.findings
 
 
-@dataclass(frozen=True)
-class _PathTrial:
-    """Compares a pass with one more fast path to the pass without it."""
+class PathTrial:
+    """The trial in one precision. ``findings`` holds what it has found so far."""
 
-    runner: Runner
-    micro_batches: Sequence[MicroBatch]
-    reference: gradient_check.Reference
-    rounding_error: float
-    """The gradient error that the precision makes without any fast path."""
+    def __init__(
+        self,
+        setting: Setting,
+        reference: gradient_check.Reference,
+        steps: SampleSteps,
+        config: PassConfig,
+    ) -> None:
+        self.findings = Findings()
+        self._setting = setting
+        self._check = AgreementCheck(setting.runner, reference, config)
+        self._steps = steps
+        self._config = config
+        self._slow_to_start: list[FastPath] = []
 
-    def is_worth_trying(self, path: FastPath, config: PassConfig, steps_left: int) -> bool:
-        """Return whether the path could be used, in a run long enough to pay for its start."""
-        if path == fast_paths.COMPILED and self.runner.deterministic:
-            return False  # which shapes get compiled, and so their dropout, depends on their order
-        if not path.least_run_seconds:
-            return True
-        if not steps_left:
+    def try_quick_paths(self) -> bool:
+        """Choose among the paths that start quickly. Return whether this batch could tell."""
+        selection = self._check.select(self._setting.banned)
+        if selection is None:
             return False
-        [step_seconds] = self._seconds(config)
-        return steps_left * step_seconds >= path.least_run_seconds
+        self._slow_to_start = selection.slow_to_start
+        self.findings.events += [refusal.event() for refusal in selection.refusals]
+        paths = selection.paths
+        while paths:
+            fewer = [path_rules.without(paths, name) for name in paths]
+            seconds, *seconds_of_fewer = self._seconds(paths, *fewer, [])
+            best_seconds = min(seconds_of_fewer)
+            if math.isinf(seconds) and math.isinf(best_seconds):
+                return False  # until a step has found what fits in memory
+            if seconds <= best_seconds * _CLEAR_MARGIN:
+                self._accept(paths, seconds, seconds_without=seconds_of_fewer[-1])
+                break
+            best = [*fewer, []][seconds_of_fewer.index(best_seconds)]
+            self._refuse(paths, best, seconds, seconds_without=best_seconds)
+            paths = best
+        return True
 
-    def run(self, path: FastPath, config: PassConfig) -> tuple[bool, PendingEvent]:
-        """Return whether the path agrees and is faster, and the event that says so."""
-        with_path = config.with_paths(*config.paths, path.name)
-        with without_dropout(self.runner.model):
-            attempt, error = gradient_check.compare(self.runner, self.reference, with_path)
-        tolerance = 2 * self.rounding_error + _SUMMATION_ORDER_TOLERANCE
-        figures = {
-            "gradient_error": error,
-            "gradient_error_without": self.rounding_error,
-            "tolerance": tolerance,
-        }
-        speedup = math.nan
-        if error <= tolerance:
-            figures["seconds_without"], figures["seconds"] = self._seconds(config, with_path)
-            speedup = figures["seconds_without"] / figures["seconds"]
+    def has_time_for_slow_starters(self) -> bool:
+        """Return whether the run is long enough to pay for the start of any other path."""
+        return any(self._is_worth_trying(path) for path in self._slow_to_start)
 
-        if attempt.ok:
-            objection = fast_paths.rejection_reason(error, tolerance, speedup)
-        else:
-            objection = describe_failure(attempt)
-        if objection:
-            graphs.release()
-            return False, refusal_event(path.name, objection, **figures)
+    def try_slow_starters(self) -> float:
+        """Add the paths that are slow to start if they clearly gain. Return the speedup by them."""
+        speedup = 1.0
+        for path in self._slow_to_start:
+            if not self._is_worth_trying(path):
+                continue
+            before = list(self.findings.accepted)
+            refusal = self._check.objection(before, path.name)
+            if refusal:
+                self.findings.events.append(refusal.event())
+                continue
+            seconds_without, seconds = self._seconds(before, [*before, path.name])
+            if seconds * _CLEAR_MARGIN < seconds_without:
+                self._accept([path.name], seconds, seconds_without)
+                speedup *= seconds_without / seconds
+            else:
+                self._refuse([*before, path.name], before, seconds, seconds_without)
+        return speedup
+
+    def _is_worth_trying(self, path: FastPath) -> bool:
+        if path == fast_paths.COMPILED and self._setting.runner.deterministic:
+            return False  # which shapes get compiled, and so their dropout, depends on their order
+        if not self._setting.steps_left:
+            return False
+        [step_seconds] = self._seconds(self.findings.accepted)
+        return path.least_run_seconds <= self._setting.steps_left * step_seconds < math.inf
+
+    def _accept(self, paths: Sequence[str], seconds: float, seconds_without: float) -> None:
+        figures = self._check.figures(paths)
+        alternative = f"{1000 * seconds_without:.0f} ms"
+        if math.isinf(seconds_without):
+            alternative = "running out of memory"
         message = (
-            f"Using {path.name}: forward and backward take {1000 * figures['seconds']:.0f} ms "
-            f"instead of {1000 * figures['seconds_without']:.0f} ms (gradient error {error:.2%}, "
-            f"and {self.rounding_error:.2%} without)."
+            f"Using {path_rules.describe(paths)}: forward and backward take "
+            f"{1000 * seconds:.0f} ms instead of {alternative} (gradient error "
+            f"{figures['gradient_error']:.2%}, and {figures['gradient_error_without']:.2%} "
+            "without)."
         )
-        return True, PendingEvent("speed", message, {"path": path.name, "used": True, **figures})
+        details: Details = {"path": paths[0]} if len(paths) == 1 else {"paths": list(paths)}
+        details |= {"used": True, "seconds": seconds, "seconds_without": seconds_without}
+        self.findings.accepted += paths
+        self.findings.events.append(PendingEvent("speed", message, details | figures))
 
-    def _seconds(self, *configs: PassConfig) -> list[float]:
-        named = {str(number): config for number, config in enumerate(configs)}
-        steps = {name: [self.micro_batches] for name in named}
-        return list(timings(self.runner, steps, named).seconds.values())
+    def _refuse(
+        self, paths: Sequence[str], kept: Sequence[str], seconds: float, seconds_without: float
+    ) -> None:
+        """Say why the pass is better off with ``kept`` than with all of ``paths``."""
+        dropped = [name for name in paths if name not in kept]
+        failure = self._setting.stopwatch.failure(self._config.with_paths(*paths))
+        if failure:
+            reason = describe_failure(failure)
+        elif seconds > seconds_without * _CLEAR_MARGIN:
+            reason = (
+                f"the reference implementation is {seconds / seconds_without:.2f} times as fast"
+            )
+        else:
+            reason = "the reference implementation is about as fast"
+        figures = self._check.figures(dropped)
+        figures |= {"seconds": seconds, "seconds_without": seconds_without}
+        self.findings.events.append(Refusal(dropped, reason, figures).event())
+
+    def _seconds(self, *path_lists: Sequence[str]) -> list[float]:
+        configs = {repr(paths): self._config.with_paths(*paths) for paths in path_lists}
+        timings = self._setting.stopwatch.time(dict.fromkeys(configs, self._steps), configs)
+        return [timings.seconds[repr(paths)] for paths in path_lists]

@@ -23,6 +23,12 @@ class Reference(NamedTuple):
 
     micro_batches: Sequence[MicroBatch]
     gradient: agreement.Gradient
+    """It is on the host, so that a comparison needs no more of a GPU's memory than a step."""
+
+    def error_of(self, runner: Runner, attempt: Attempt) -> float:
+        """Return the relative error of the gradient that the runner's last attempt has left."""
+        gradient = [parameter.grad for parameter in runner.trainable.parameters()]
+        return agreement.relative_error(gradient, self.gradient, _mean_divisor(attempt))
 
 
 class GradientErrors(NamedTuple):
@@ -30,6 +36,20 @@ class GradientErrors(NamedTuple):
 
     errors: dict[str, float]
     tolerance: float
+    reference: Reference
+
+
+def mean_gradient_on_host(runner: Runner, attempt: Attempt) -> agreement.Gradient:
+    """Copy the gradient of the last attempt's mean loss to the host, for each parameter."""
+    divisor = _mean_divisor(attempt)
+    return [
+        None if parameter.grad is None else parameter.grad.cpu() / divisor
+        for parameter in runner.trainable.parameters()
+    ]
+
+
+def _mean_divisor(attempt: Attempt) -> float:
+    return attempt.factor * (attempt.count or 1)
 
 
 def attempt_at_finite_scale(
@@ -52,15 +72,16 @@ def attempt_at_finite_scale(
 def reference_gradient(
     runner: Runner, micro_batches: Sequence[MicroBatch], config: PassConfig
 ) -> Reference | None:
-    """Compute the gradient in fp32 without fast paths. ``None`` if the pass fails even there."""
-    attempt = runner.attempt(micro_batches, config.reference())
-    # Half precision may win by memory alone, and fewer examples will do for a comparison.
-    while attempt.out_of_memory_on:
-        micro_batches = split(micro_batches[0], runner.split)[:1]
-        if not micro_batches:
-            return None
+    """Compute the gradient in fp32, without fast paths or dropout. ``None`` if that fails."""
+    with agreement.without_dropout(runner.model):
         attempt = runner.attempt(micro_batches, config.reference())
-    return Reference(micro_batches, runner.mean_gradient(attempt)) if attempt.ok else None
+        # Half precision may win by memory alone, and fewer examples will do for a comparison.
+        while attempt.out_of_memory_on:
+            micro_batches = split(micro_batches[0], runner.split)[:1]
+            if not micro_batches:
+                return None
+            attempt = runner.attempt(micro_batches, config.reference())
+    return Reference(micro_batches, mean_gradient_on_host(runner, attempt)) if attempt.ok else None
 
 
 def compare(runner: Runner, reference: Reference, config: PassConfig) -> tuple[Attempt, float]:
@@ -68,7 +89,7 @@ def compare(runner: Runner, reference: Reference, config: PassConfig) -> tuple[A
     attempt, _ = attempt_at_finite_scale(runner, reference.micro_batches, config)
     if not attempt.ok:
         return attempt, math.inf
-    return attempt, agreement.relative_error(runner.mean_gradient(attempt), reference.gradient)
+    return attempt, reference.error_of(runner, attempt)
 
 
 def gradient_errors(
@@ -78,11 +99,11 @@ def gradient_errors(
     precisions: Sequence[str],
 ) -> GradientErrors | None:
     """Compare each precision with fp32, with dropout off. ``None`` if fp32 itself fails."""
+    reference = reference_gradient(runner, micro_batches, config)
+    if reference is None:
+        return None
     errors = {}
     with agreement.without_dropout(runner.model):
-        reference = reference_gradient(runner, micro_batches, config)
-        if reference is None:
-            return None
         for precision in precisions:
             _, errors[precision] = compare(runner, reference, config.with_precision(precision))
 
@@ -90,7 +111,7 @@ def gradient_errors(
     if any(tolerance < error < math.inf for error in errors.values()):
         noise = _own_noise(runner, reference, config)
         tolerance = min(max(tolerance, _SHARE_OF_NOISE_TOLERATED * noise), _MAX_TOLERANCE)
-    return GradientErrors(errors, tolerance)
+    return GradientErrors(errors, tolerance, reference)
 
 
 def _own_noise(runner: Runner, reference: Reference, config: PassConfig) -> float:
@@ -99,4 +120,4 @@ def _own_noise(runner: Runner, reference: Reference, config: PassConfig) -> floa
     attempt = runner.attempt(reseeded, config.reference())
     if not attempt.ok:
         return 0.0
-    return agreement.relative_error(runner.mean_gradient(attempt), reference.gradient)
+    return reference.error_of(runner, attempt)

@@ -2,14 +2,21 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.plan import MicroBatcher
+from halfstep.engine.autotune import path_agreement
 from halfstep.engine.autotune.batch_size import find_max_duration
 from halfstep.engine.run.context import Run
 from halfstep.engine.step.activation_checkpointing import find_blocks
 from halfstep.engine.step.micro_batches import MicroBatch
+from halfstep.precision.formats import HALF_DTYPES
+from halfstep.runtime import fast_paths
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
+
+_SAME_MEMORY_AS = {"tf32": "fp32", "fp16": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -77,12 +84,38 @@ class MicroBatchPlanner:
         runner = self.run.runner
         state = self.run.state
         wanted_seconds = self.batch_seconds / self.run.world.size
-        own = {}
+        own: dict[str, float] = {}
         with runner.transaction(state.seed):
+            paths = self._likely_paths(precisions)
             for name in precisions:
-                config = state.pass_config.with_precision(name)
+                alike = _SAME_MEMORY_AS.get(name)
+                if alike in own and runner.device.type == "cuda":
+                    own[name] = own[alike]
+                    continue
+                config = state.pass_config.with_precision(name).with_paths(*paths)
                 own[name] = find_max_duration(
                     runner, self.examples, config, wanted_seconds, state.seed
                 )
+                if paths and not own[name]:  # a path that does not fit will not be used
+                    own[name] = find_max_duration(
+                        runner, self.examples, config.without_paths(), wanted_seconds, state.seed
+                    )
         by_rank = self.run.world.all_gather(own)  # COLLECTIVE
         return {name: min(durations[name] for durations in by_rank) for name in precisions}
+
+    def _likely_paths(self, precisions: list[str]) -> list[str]:
+        """List the fast paths whose memory counts. Compiled code needs no more than eager code."""
+        runner = self.run.runner
+        state = self.run.state
+        if not fast_paths.are_allowed(runner.device):
+            return []
+        if state.paths is not None:
+            return [name for name in state.paths if name != fast_paths.COMPILED.name]
+        shortest_twice = np.full(2, self.examples.lengths.argmin())
+        [batch] = self.examples.load([shortest_twice], state.seed, 0)
+        # Half precision offers the most paths.
+        precision = next((name for name in precisions if name in HALF_DTYPES), precisions[-1])
+        config = state.pass_config.with_precision(precision)
+        return path_agreement.runnable(
+            runner, [MicroBatch(batch, (0,))], config, state.banned_paths
+        )

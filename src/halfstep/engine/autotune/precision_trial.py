@@ -7,8 +7,10 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from halfstep.engine.autotune import combinations
+from halfstep.engine.autotune.fast_path_trial import Findings, Setting
 from halfstep.engine.autotune.gradient_check import gradient_errors
-from halfstep.engine.autotune.timing import SampleSteps, timings
+from halfstep.engine.autotune.timing import SampleSteps
 from halfstep.engine.events import PendingEvent
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.pass_config import PassConfig
@@ -17,6 +19,7 @@ from halfstep.precision import formats
 from halfstep.precision.probe import matmul_gflops
 from halfstep.report.analysis import adviser
 from halfstep.report.analysis.thresholds import GRADIENT_TOLERANCE
+from halfstep.runtime import fast_paths
 from halfstep.runtime.system import hardware
 
 RECHECK_EVERY_STEPS = 1000
@@ -33,6 +36,8 @@ class Decision(NamedTuple):
 
     precision: str
     event: PendingEvent
+    paths: Findings | None = None
+    """The fast paths to go with it, if they have been tried too."""
 
 
 @dataclass(frozen=True)
@@ -101,12 +106,16 @@ def candidates(device: torch.device) -> list[str]:
     ]
 
 
-def choose(runner: Runner, steps: Mapping[str, SampleSteps], config: PassConfig) -> Decision | None:
+def choose(
+    setting: Setting, steps: Mapping[str, SampleSteps], config: PassConfig
+) -> Decision | None:
     """Choose the fastest precision that agrees with fp32. ``None`` if this batch cannot tell.
 
     ``steps`` holds the same examples for each candidate, in the micro-batches that suit it.
     """
+    runner = setting.runner
     device = runner.device
+    config = config.without_paths()
     probed = [*steps, *formats.HALF_DTYPES] if device.type == "cpu" else [*steps]
     gflops = matmul_gflops(probed, device)
     tried = list(steps)
@@ -119,16 +128,18 @@ def choose(runner: Runner, steps: Mapping[str, SampleSteps], config: PassConfig)
 
     lower = [name for name in tried if name != "fp32"]
     first_step = steps["fp32"][0]
-    comparison = gradient_errors(runner, first_step[:1], config.without_paths(), lower)
+    comparison = gradient_errors(runner, first_step[:1], config, lower)
     if comparison is None:
         return None
-    errors, tolerance = comparison
+    errors, tolerance, reference = comparison
     agreeing = ["fp32", *(name for name, error in errors.items() if error <= tolerance)]
-    seconds, cached = timings(
-        runner,
-        {name: steps[name] for name in agreeing},
-        {name: config.with_precision(name) for name in agreeing},
-    )
+    steps = {name: steps[name] for name in agreeing}
+    findings = None
+    if fast_paths.are_allowed(device):
+        (seconds, cached), findings = combinations.race(setting, reference, steps, config)
+    else:
+        configs = {name: config.with_precision(name) for name in steps}
+        seconds, cached = setting.stopwatch.time(steps, configs)
     if not _finite(seconds):
         return None  # until a step has found what fits in memory
 
@@ -138,7 +149,8 @@ def choose(runner: Runner, steps: Mapping[str, SampleSteps], config: PassConfig)
     ending = f". Forward and backward, {when}: {results}; the tolerance is {100 * tolerance:.4g}%"
     if tolerance > GRADIENT_TOLERANCE + _WIDENING_WORTH_EXPLAINING:
         ending += ", widened because the model's gradient is noisy"
-    return trial.decide(adviser.fastest_precision(seconds), device, ending)
+    precision, event, _ = trial.decide(adviser.fastest_precision(seconds), device, ending)
+    return Decision(precision, event, findings)
 
 
 def recheck(
@@ -149,9 +161,8 @@ def recheck(
     comparison = gradient_errors(runner, micro_batches[:1], config, [precision])
     if comparison is None:
         return None
-    errors, trial_tolerance = comparison
-    error = errors[precision]
-    tolerance = max(RECHECK_TOLERANCE, 2 * trial_tolerance)
+    error = comparison.errors[precision]
+    tolerance = max(RECHECK_TOLERANCE, 2 * comparison.tolerance)
     if not tolerance < error < math.inf:
         return None
     message = (

@@ -8,17 +8,23 @@ from dataclasses import dataclass
 
 from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.plan import MicroBatcher
-from halfstep.engine.autotune import costs, fast_path_trial, precision_trial, timing
+from halfstep.engine.autotune import costs, fast_path_trial, path_rules, precision_trial, timing
+from halfstep.engine.autotune.fast_path_trial import Findings, Setting
 from halfstep.engine.autotune.micro_batching import MicroBatchPlanner
 from halfstep.engine.events import PendingEvent
 from halfstep.engine.run.context import Run
-from halfstep.engine.step.micro_batches import MicroBatch, split_to_fit
+from halfstep.engine.step.micro_batches import MicroBatch, split, split_to_fit
 from halfstep.logs.journal import Event
-from halfstep.runtime import fast_paths
+from halfstep.runtime import fast_paths, trees
+from halfstep.runtime.cuda import graphs
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say
 
 _MAX_PATH_TRIALS = 10
+
+_HALVINGS_BESIDE_GRAPHS = 2
+"""The graphs' pool leaves room for the run's own pass, and the reference in fp32 needs more."""
+_LEAST_ROWS_TO_HALVE = 4  # batch statistics need two in each half
 
 
 @dataclass
@@ -41,9 +47,10 @@ class Tuner:
         batchers = planner.batchers(precisions, max_duration)
         if state.precision is None:
             measures = self.run.world.is_main and len(batchers) > 1
-            step_count = timing.MAX_ROUNDS if measures else 0
+            rounds = 1 if fast_paths.are_allowed(self.run.runner.device) else timing.MAX_ROUNDS
+            step_count = rounds if measures else 0
             steps = {name: planner.load_next_steps(batchers[name], step_count) for name in batchers}
-            self._choose_precision(steps)
+            self._choose_precision(self._new_setting(), steps)
 
         batcher = batchers[state.precision or precisions[0]]
         if max_duration is None and "max_duration" not in state.plan:
@@ -56,26 +63,35 @@ class Tuner:
         state = self.run.state
         runner = self.run.runner
         recheck_is_due = self._is_recheck_due()
-        paths_are_due = state.paths is None and fast_paths.are_allowed(runner.device)
-        if state.precision and self.has_reported_costs and not (recheck_is_due or paths_are_due):
+        is_settled = state.precision and self.has_reported_costs and not self._are_paths_due()
+        if is_settled and not recheck_is_due:
             return []
 
         # The other ranks get nothing to measure, but take the same branches, which are COLLECTIVE.
         fitting = split_to_fit(micro_batches, runner.split_rule, state.max_elements)
         sample = fitting if self.run.world.is_main else []
+        setting = self._new_setting()
         events = []
         if state.precision is None:
             steps = [sample] if sample else []
-            self._choose_precision(dict.fromkeys(self._common_candidates(), steps))
+            self._choose_precision(setting, dict.fromkeys(self._common_candidates(), steps))
         elif recheck_is_due:
             events = self.run.log_events(state.step + 1, self._recheck(sample))
-        if paths_are_due and state.precision:
-            self._choose_paths(sample)
+        if state.precision and self._are_paths_due():
+            self._choose_paths(setting, sample)
 
         if sample and not self.has_reported_costs:
-            self._report_costs(sample)  # on rank 0 alone, so it makes no collective call
+            self._report_costs(setting, sample)  # on rank 0 alone, so with no collective call
         self.has_reported_costs = True
         return events
+
+    def _new_setting(self) -> Setting:
+        runner = self.run.runner
+        banned = frozenset(self.run.state.banned_paths)
+        return Setting(runner, timing.Stopwatch(runner), self.steps_left, banned)
+
+    def _are_paths_due(self) -> bool:
+        return self.run.state.paths is None and fast_paths.are_allowed(self.run.runner.device)
 
     def _is_recheck_due(self) -> bool:
         """What the tuner chose, and not the user, is compared with fp32 again now and then."""
@@ -91,41 +107,40 @@ class Tuner:
         by_rank = self.run.world.all_gather(own)  # COLLECTIVE
         return [name for name in by_rank[0] if all(name in names for names in by_rank)]
 
-    def _choose_precision(self, steps: Mapping[str, timing.SampleSteps]) -> None:
+    def _choose_precision(self, setting: Setting, steps: Mapping[str, timing.SampleSteps]) -> None:
         """Hold the precision trial. If these steps cannot tell, the precision stays open."""
         run = self.run
         decision = None
         needs_no_batch = len(steps) == 1
         if run.world.is_main and (steps["fp32"] or needs_no_batch):
-            config = run.state.pass_config
-            one_micro_batch = steps["fp32"][0][:1] if steps["fp32"] else []
             with run.runner.transaction(run.state.step_seed):
-                paths = fast_path_trial.runnable(run.runner, one_micro_batch, config, list(steps))
-                decision = precision_trial.choose(run.runner, steps, config.with_paths(*paths))
+                decision = precision_trial.choose(setting, steps, run.state.pass_config)
             hardware.return_freed_memory()
         decision = run.world.all_gather(decision)[0]  # COLLECTIVE
         if decision:
             run.state.precision = decision.precision
             run.log_event(run.state.step, decision.event)
+            self._adopt(decision.paths)
 
-    def _choose_paths(self, sample: list[MicroBatch]) -> None:
+    def _choose_paths(self, setting: Setting, sample: list[MicroBatch]) -> None:
         """Try the fast paths. If this batch cannot tell, a few later ones get their turn."""
         run = self.run
         findings = None
         if sample:
             with run.runner.transaction(run.state.step_seed):
-                config = run.state.pass_config
-                findings = fast_path_trial.choose(run.runner, sample, config, self.steps_left)
+                findings = fast_path_trial.choose(setting, [sample], run.state.pass_config)
         self._path_trial_count += 1
         if findings is None and self._path_trial_count >= _MAX_PATH_TRIALS:
             reason = "no batch so far could be run in fp32 to check them against"
             message = fast_paths.fallback_message("the fast paths", reason)
             event = PendingEvent("speed", message, {"used": False, "reason": reason})
-            findings = fast_path_trial.Findings(accepted=[], events=[event])
-        findings = run.world.all_gather(findings)[0]  # COLLECTIVE
+            findings = Findings(accepted=[], events=[event])
+        self._adopt(run.world.all_gather(findings)[0])  # COLLECTIVE
+
+    def _adopt(self, findings: Findings | None) -> None:
         if findings:
-            run.state.paths = sorted(findings.accepted)
-            run.log_events(run.state.step, findings.events)
+            self.run.state.paths = sorted(findings.accepted)
+            self.run.log_events(self.run.state.step, findings.events)
 
     def _recheck(self, sample: list[MicroBatch]) -> list[PendingEvent]:
         """If the gradient has drifted, drop the fast paths if they did it, or else go to fp32."""
@@ -135,6 +150,10 @@ class Tuner:
         drift_without_paths = None
         if sample:
             config = state.pass_config
+            if graphs.GRAPHS.name in config.paths:
+                # A graph replays the eager pass's kernels, so it cannot drift from that by itself.
+                config = config.with_paths(*config.paths - {graphs.GRAPHS.name})
+                sample = [self._small_part_of(sample[0])]
             with runner.transaction(state.step_seed):
                 drift = precision_trial.recheck(runner, sample, config)
                 drift_without_paths = drift
@@ -149,17 +168,28 @@ class Tuner:
                 return []  # the user's choice stands
             state.precision = drift_without_paths.precision
             state.paths = None
+            graphs.release()
             return [drift_without_paths.event]
         if drift:
             dropped = state.paths or []
             state.paths = []
+            graphs.release()
             reason = "the gradient no longer agrees with the reference implementation's"
-            message = fast_paths.fallback_message(" and ".join(dropped), reason)
+            message = fast_paths.fallback_message(path_rules.describe(dropped), reason)
             details = {"paths": dropped, "used": False, "reason": reason}
             return [PendingEvent("speed", message, details)]
         return []
 
-    def _report_costs(self, sample: list[MicroBatch]) -> None:
+    def _small_part_of(self, micro_batch: MicroBatch) -> MicroBatch:
+        """Return a part that fits beside the graphs, which running out of memory would drop."""
+        for _ in range(_HALVINGS_BESIDE_GRAPHS):
+            row_count = trees.row_count(micro_batch.batch) or _LEAST_ROWS_TO_HALVE
+            halves = split(micro_batch, self.run.runner.split_rule)
+            if halves and row_count >= _LEAST_ROWS_TO_HALVE:
+                micro_batch = halves[0]
+        return micro_batch
+
+    def _report_costs(self, setting: Setting, sample: list[MicroBatch]) -> None:
         """Say what the settings that the user insisted on cost here."""
         runner = self.run.runner
         state = self.run.state
@@ -169,7 +199,7 @@ class Tuner:
         events: list[PendingEvent | None] = []
         with runner.transaction(state.step_seed):
             if state.asked_precision not in ("auto", "fp32"):
-                events.append(costs.of_precision(runner, sample, config))
+                events.append(costs.of_precision(runner, setting.stopwatch, sample, config))
             if runner.deterministic:
-                events.append(costs.of_determinism(runner, sample, config))
+                events.append(costs.of_determinism(runner, setting.stopwatch, sample, config))
         self.run.log_events(state.step, [event for event in events if event])

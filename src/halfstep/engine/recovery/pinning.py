@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from halfstep.engine.autotune.gradient_check import mean_gradient_on_host
 from halfstep.engine.events import Details, PendingEvent
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.pass_config import PassConfig
@@ -184,7 +185,8 @@ class PinSearch:
 
     def _gradient(self, config: PassConfig) -> agreement.Gradient:
         with agreement.without_dropout(self._runner.model):
-            gradient = self._runner.mean_gradient(self._runner.attempt(self._micro_batches, config))
+            attempt = self._runner.attempt(self._micro_batches, config)
+        gradient = mean_gradient_on_host(self._runner, attempt)
         self._runner.undo()  # so that this pass is not taken for the step's own
         return gradient
 

@@ -9,6 +9,7 @@ from halfstep.engine.run.state import State
 from halfstep.engine.step.update import Scheduler
 from halfstep.logs.journal import Journal
 from halfstep.runtime import fast_paths
+from halfstep.runtime.cuda import kernels
 from halfstep.runtime.errors import changed_settings_error
 from halfstep.runtime.system.console import say
 
@@ -35,7 +36,7 @@ def open_folder(
         raise
 
     run.state = start.state
-    if not fast_paths.are_allowed(run.runner.device):
+    if not _can_keep_paths(run):
         run.state.paths = None
     checkpoints.tidy(start)
     if resumed:
@@ -54,6 +55,16 @@ def share_initial_weights(run: Run) -> None:
             *trainable.stateful_buffers(),
         ]
     )
+
+
+def _can_keep_paths(run: Run) -> bool:
+    """Return whether the saved fast paths can still run. If not, they are tried anew."""
+    device = run.runner.device
+    if not fast_paths.are_allowed(device):
+        return False
+    if kernels.TRITON.name not in (run.state.paths or ()):
+        return True
+    return not any(run.world.all_gather(kernels.unavailable_reason(device)))  # COLLECTIVE
 
 
 def _reconcile(saved: State, requested: State, seed_is_given: bool) -> list[Change]:

@@ -13,6 +13,9 @@ from halfstep.runtime.seeding import derive
 EXPLOSION_FACTOR = 10
 _RECENT_LOSSES = 50
 
+_PATHS_EDITION = 2
+"""Raised when a fast path is added or changes its meaning, so that stored runs try theirs anew."""
+
 
 class Position(NamedTuple):
     """Where a batch source stands: two integers, stored as JSON, that the source interprets."""
@@ -94,6 +97,9 @@ class State:
     """The size above which a micro-batch is split, once one has run out of memory."""
     paths: list[str] | None = None
     """The fast paths in use. ``None`` until they have been tried, which on a CPU is never."""
+    paths_edition: int = _PATHS_EDITION
+    banned_paths: list[str] = field(default_factory=list)
+    """The fast paths that have crashed a process, and so are not tried again."""
 
     rollbacks: int = 0
     """Each one halves the learning rate."""
@@ -163,6 +169,9 @@ class State:
         """Rebuild a state from ``to_json``'s result."""
         state = cls(**saved)
         state.losses = LossHistory(**saved["losses"])
+        if saved.get("paths_edition") != _PATHS_EDITION:
+            state.paths = None
+            state.paths_edition = _PATHS_EDITION
         return state
 
 

@@ -91,18 +91,19 @@ def advise(measurements: Measurements) -> list[str]:
 def fastest_precision(seconds: Mapping[str, float]) -> str:
     """Choose among precisions that agree with fp32, given the seconds that a pass takes in each.
 
-    A lower precision must beat fp32 by ``MIN_SPEEDUP``. Of equally fast ones, the first wins.
+    They come in order of safety, fp32 first. A later one must beat the best before it by
+    ``MIN_SPEEDUP``, so that the noise of a timing does not choose.
 
     >>> fastest_precision({"fp32": 1.0, "bf16": 0.99}), fastest_precision({"fp32": 1, "bf16": 0.9})
     ('fp32', 'bf16')
+    >>> fastest_precision({"fp32": 2.0, "bf16": 1.0, "fp16": 0.99})
+    'bf16'
     """
-
-    def cost(precision: str) -> float:
-        if precision == "fp32":
-            return seconds[precision]
-        return seconds[precision] * thresholds.MIN_SPEEDUP
-
-    return min(seconds, key=cost, default="fp32")
+    best = next(iter(seconds), "fp32")
+    for precision in seconds:
+        if seconds[precision] * thresholds.MIN_SPEEDUP < seconds[best]:
+            best = precision
+    return best
 
 
 def _about_the_best_precision(measurements: Measurements) -> Iterator[_Advice]:

@@ -1,0 +1,38 @@
+"""How the built-in fast paths depend on each other. Paths are given by name."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES
+from halfstep.runtime.cuda.graphs import GRAPHS
+from halfstep.runtime.cuda.kernels import TRITON
+
+WHOLE_PASS = (FIXED_SHAPES.name, GRAPHS.name)
+"""These go together: a graph needs fixed shapes, and without a graph their padding only costs."""
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """List the paths so that each comes after those that it may need."""
+    given = list(names)
+    independent = [name for name in given if name not in WHOLE_PASS]
+    return independent + [name for name in WHOLE_PASS if name in given]
+
+
+def without(names: Collection[str], unwanted: str) -> list[str]:
+    """List the paths that are left when one goes, and those that may need it go with it.
+
+    A pass that offers Triton kernels may wait for the device without them, which no graph can.
+    """
+    leaving = {unwanted}
+    if unwanted in (*WHOLE_PASS, TRITON.name):
+        leaving.update(WHOLE_PASS)
+    return [name for name in names if name not in leaving]
+
+
+def describe(names: Sequence[str]) -> str:
+    """Name the paths in a message.
+
+    >>> describe(["fused attention", "fixed shapes", "CUDA graphs"])
+    'fused attention, fixed shapes and CUDA graphs'
+    """
+    *first, last = names
+    return f"{', '.join(first)} and {last}" if first else last
