@@ -11,6 +11,8 @@ from unittest import mock
 
 import torch
 
+from halfstep.ops.ctc import ctc_losses
+from halfstep.ops.mmi import Graphs, mmi_losses
 from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda import kernels
 
@@ -46,3 +48,23 @@ def launches_of(name):
     ):
         WORKLOADS[name]()
     return launches
+
+
+@workload
+def ctc():
+    log_probs = torch.empty(48, 256, 500, requires_grad=True)
+    lengths = torch.empty(48, dtype=torch.long)
+    labels = torch.empty(48, 256, dtype=torch.long)
+    ctc_losses(log_probs, lengths, labels, lengths).sum().backward()
+
+
+@workload
+def mmi():
+    classes = 200
+    log_probs = torch.empty(48, 256, classes, requires_grad=True)
+    graphs = Graphs(
+        phones=torch.empty(48, 384, dtype=torch.long),
+        neighbours=torch.empty(48, 2, 6, 384, dtype=torch.long),
+    )
+    frames = torch.empty(48, dtype=torch.long)
+    mmi_losses(log_probs, frames, graphs, torch.empty(classes, classes)).sum().backward()

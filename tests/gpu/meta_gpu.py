@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfstep.runtime import trees
-from halfstep.runtime.cuda import capture, graphs
+from halfstep.runtime.cuda import capture, graphs, kernels
 
 aten = torch.ops.aten
 
@@ -38,6 +38,7 @@ def install(monkeypatch):
 
     monkeypatch.setattr(capture.Recorder, "record", lambda _recorder, _work: replay)
     monkeypatch.setattr(graphs, "without_operator_hooks", nullcontext)  # to watch a recording too
+    monkeypatch.setattr(kernels, "launch", lambda *_, **__: replay())
     for layer_class in (nn.LSTM, nn.GRU):
         monkeypatch.setattr(layer_class, "forward", _recurrent_forward)
 

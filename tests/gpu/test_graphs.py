@@ -11,7 +11,6 @@ from models.tiny_models import SYNTHESIZER_CONFIGS, outputs_and_gradients, synth
 from support import CPU
 from torch import nn
 
-from halfstep.ops import ctc
 from halfstep.precision.agreement import relative_error
 from halfstep.precision.formats import Numerics, cuda_tf32
 from halfstep.runtime import fast_paths
@@ -19,7 +18,7 @@ from halfstep.runtime.cuda import capture, graphs
 from halfstep.runtime.cuda.shapes import bucketed_size
 from halfstep.runtime.system.memory import MemoryCounter
 
-ALL_GRAPHS = frozenset({graphs.GRAPHS.name, ctc.GRAPHED.name})
+ALL_GRAPHS = frozenset({graphs.GRAPHS.name})
 NO_GRAPHS = frozenset()
 
 
@@ -147,39 +146,3 @@ def test_a_chunked_pass_frees_its_tensors_without_the_garbage_collector():
         gc.enable()
     assert counter.peak > 0
     assert counter.live == 0
-
-
-def ctc_losses_and_gradient(logits, frames, labels, label_lengths, blank=0):
-    """Return each utterance's loss, and the gradient of a sum that weighs each differently."""
-    losses = ctc.ctc_losses(logits.log_softmax(2), frames, labels, label_lengths, blank)
-    weights = torch.arange(1, len(losses) + 1)
-    [gradient] = torch.autograd.grad((losses * weights).sum(), logits)
-    return losses, gradient
-
-
-@pytest.mark.parametrize("blank", [0, 4])
-@pytest.mark.parametrize("time", [graphs.CHUNK - 1, graphs.CHUNK, 45])
-def test_the_chunked_ctc_equals_pytorchs(time, blank):
-    logits = torch.randn(5, time, 5, dtype=torch.float64, requires_grad=True)
-    frames = [time, 6, 5, 1, time - 1]
-    label_lengths = [7, 0, 3, 1, 2]
-    labels = torch.randint(1, 4, (5, 9))
-    labels[2] = 2  # repeats, which just fit their five frames
-    labels[3, 1:] = -100  # padding that is no valid label
-
-    expected = ctc_losses_and_gradient(logits, frames, labels, label_lengths, blank)
-    with fast_paths.enabled(ALL_GRAPHS):
-        actual = ctc_losses_and_gradient(logits, frames, labels, label_lengths, blank)
-    assert recorded_graphs() > 0
-    torch.testing.assert_close(actual, expected, atol=1e-10, rtol=1e-10)
-
-
-def test_the_chunked_ctc_is_infinite_for_only_the_utterance_that_cannot_align():
-    logits = torch.randn(2, 5, 3, requires_grad=True)
-    labels = torch.ones(2, 3).long()  # three repeats need five frames
-    with fast_paths.enabled(ALL_GRAPHS):
-        losses, gradient = ctc_losses_and_gradient(
-            logits, frames=[4, 5], labels=labels, label_lengths=[3, 3]
-        )
-    assert losses.isinf().tolist() == [True, False]
-    assert gradient[1].isfinite().all()

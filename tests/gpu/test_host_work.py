@@ -11,20 +11,21 @@ import torch
 from checkpoints import save_ctc, save_whisper
 from meta_gpu import DEVICE, HostWatch
 from models.tiny_models import synthesizer, vocoder
+from support import needs_triton
 from workloads import RECIPE_NAMES, build_recipe
 
 from halfstep import Stepper
 from halfstep.data.features.augment import Augment
 from halfstep.models import conformer
 from halfstep.models.wavernn import generation
-from halfstep.ops import ctc, mmi, packing
+from halfstep.ops import ctc, packing
 from halfstep.ops.recurrent import steps
 from halfstep.recipes.conformer.clips import Clip, collate
 from halfstep.runtime import checked, fast_paths, trees
-from halfstep.runtime.cuda import graphs
+from halfstep.runtime.cuda import graphs, kernels
 from halfstep.runtime.timers import PhaseTimer
 
-ALL_GRAPHS = frozenset({graphs.GRAPHS.name, ctc.GRAPHED.name, mmi.GRAPHED.name})
+ALL_GRAPHS = frozenset({graphs.GRAPHS.name, kernels.TRITON.name})
 
 LAUNCH_BUDGETS = {
     "conformer": 1200,
@@ -92,6 +93,7 @@ def move_to_meta_gpu(recipe):
 
 
 @pytest.mark.parametrize("name", RECIPE_NAMES)
+@needs_triton
 def test_a_healthy_step_waits_once_and_keeps_to_its_budget(name, voices, tmp_path, monkeypatch):
     recipe = tiny_recipe(name, voices, tmp_path / name)
     assert all(group["fused"] for group in recipe.optimizer.param_groups)

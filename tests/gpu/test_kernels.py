@@ -43,6 +43,13 @@ def test_kernels_compile_for_every_gpu_without_spills(workload):
 
 
 @needs_triton
+def test_the_ctc_kernels_compile_for_an_h100():
+    usages = compiled_usages("ctc", [90])
+    assert usages
+    assert all(usage.registers and not usage.spilled_bytes for usage in usages)
+
+
+@needs_triton
 def test_every_module_that_launches_kernels_has_a_workload():
     launched = {launch.kernel.fn.__name__ for name in WORKLOADS for launch in launches_of(name)}
     sources = {path: path.read_text() for path in Path(halfstep.__file__).parent.rglob("*.py")}

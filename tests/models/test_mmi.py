@@ -14,10 +14,9 @@ from support import CPU
 
 from halfstep.data.text.lexicon import SILENCE, Lexicon
 from halfstep.decoding.ctc import frames_needed
-from halfstep.ops.mmi import GRAPHED, Graphs, mmi_losses
+from halfstep.ops.mmi import Graphs, mmi_losses
 from halfstep.precision.formats import Numerics
 from halfstep.recipes.mmi import graphs
-from halfstep.runtime import fast_paths
 from halfstep.runtime.system.memory import MemoryCounter
 
 CLASSES = 4
@@ -97,22 +96,6 @@ def test_the_gradient_matches_finite_differences(ctc_weight):
     assert torch.autograd.gradcheck(
         lambda x: mmi_losses(x, [6, 4], numerators, bigram, ctc_weight), scores
     )
-
-
-def test_in_fixed_chunks_as_on_a_gpu_it_is_the_same():
-    rng = random.Random(0)
-    numerators = graphs.numerators([random_transcript(rng, words) for words in (5, 1, 3)])
-    scores = torch.randn(3, 37, CLASSES).double().requires_grad_()
-    bigram = random_bigram()
-
-    def losses_and_gradient():
-        losses = mmi_losses(scores, [37, 5, 20], numerators, bigram, ctc_weight=0.1)
-        return losses, torch.autograd.grad(losses.sum(), scores)
-
-    reference = losses_and_gradient()
-    with fast_paths.enabled(frozenset({GRAPHED.name})):
-        graphed = losses_and_gradient()
-    torch.testing.assert_close(graphed, reference)
 
 
 def test_with_all_the_weight_on_ctc_it_is_pytorchs_ctc():

@@ -7,35 +7,27 @@ A graph is a set of nodes, each a phone that lasts for one frame or more and may
 blanks. Two equal phones in a row need a blank between them. Node 0 is both the start and the end,
 and class 0 is the blank. Going from one node to the next costs the phones' bigram.
 
-The backward recursion is the forward one of the reversed graph over the reversed frames, so both
-run in one loop over ``rows = 2 * batch``. That halves the kernels, which set the pace on a GPU.
-
-The reference implementation runs each loop once over all frames. The fast path replays the same
-loops as CUDA graphs.
+This is the reference implementation, beside ``mmi_kernels``. The backward recursion is the forward
+one of the reversed graph over the reversed frames, so both run in one loop over
+``rows = 2 * batch``. It never waits for the device, so it too can be part of a CUDA graph.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.ops.dtypes import at_least_fp32
-from halfstep.runtime.cuda.graphs import Tensors, round_up_to_chunks, scan
-from halfstep.runtime.cuda.shapes import bucketed_size
-from halfstep.runtime.cuda.transfer import send
-from halfstep.runtime.fast_paths import FastPath
-
-GRAPHED = FastPath("LF-MMI in CUDA graphs")
+from halfstep.ops.lengths import Lengths, lengths_on
+from halfstep.runtime.cuda.kernels import TRITON
 
 _LOG_ZERO = -1e30  # minus infinity would give NaN where two of them are subtracted
 
-# A CUDA graph is recorded for each shape, so sizes are rounded up to multiples of these.
-_BATCH_MULTIPLE = 8
-_NODE_MULTIPLE = 32
+_MOST_KERNEL_CLASSES = 512
+"""Each program of the denominator's kernel reads the whole bigram at each frame. Beyond this, one
+matmul for all utterances is faster."""
 
 # The numerator's state has three planes: the scores of being in a node's phone, in its blank, and
 # in either.
@@ -46,7 +38,10 @@ _EITHER_PLANE = 2
 
 @dataclass(frozen=True)
 class Graphs:
-    """The numerator graphs of a batch: the ways in which each transcript can be pronounced."""
+    """The numerator graphs of a batch: the ways in which each transcript can be pronounced.
+
+    An arc leads to a later node, or to node 0.
+    """
 
     phones: Tensor
     """``(batch, nodes)``: each node's class, with 0 for node 0 and for padding."""
@@ -56,7 +51,7 @@ class Graphs:
 
 def mmi_losses(
     log_probs: Tensor,
-    frames: Sequence[int],
+    frames: Lengths,
     graphs: Graphs,
     bigram: Tensor,
     ctc_weight: float = 0.0,
@@ -65,30 +60,32 @@ def mmi_losses(
 
     ``log_probs`` is ``(batch, time, classes)``, with ``frames`` real frames in each row.
     ``bigram (classes, classes)`` holds log-probabilities, with row 0 for the start and column 0 for
-    the end. The result is ``(batch,)``.
+    the end. The result is ``(batch,)``. A padding row, with no frames and no phones, has a loss and
+    a gradient of 0.
 
     CTC is the same numerator over a denominator of 1, so ``ctc_weight`` of it costs nothing.
     """
-    batch = len(frames)
+    batch, _, classes = log_probs.shape
+    if not len(frames) == len(graphs.phones) == batch:
+        raise ValueError(f"LF-MMI needs a length and a graph for each of {batch} rows.")
+    if bigram.shape != (classes, classes):
+        raise ValueError(f"The bigram is {tuple(bigram.shape)}, but there are {classes} classes.")
+    frames = lengths_on(log_probs.device, frames)
     dtype = at_least_fp32(log_probs.dtype)
-    scores = log_probs.to(dtype)
-    if GRAPHED.is_on:
-        time = scores.shape[1]
-        more_rows = bucketed_size(batch, _BATCH_MULTIPLE) - batch
-        scores = F.pad(scores, (0, 0, 0, round_up_to_chunks(time) - time, 0, more_rows))
-        graphs = _pad_graphs(graphs, more_rows)
-        frames = list(frames) + [1] * more_rows
-    losses: Tensor = _MmiLoss.apply(scores, frames, graphs, bigram.to(dtype), 1 - ctc_weight)  # type: ignore[no-untyped-call]
-    return losses[:batch]
+    bigram = bigram.to(dtype)
+    if dtype == torch.float32 and classes <= _MOST_KERNEL_CLASSES and TRITON.is_on:
+        from halfstep.ops import mmi_kernels
 
-
-def _pad_graphs(graphs: Graphs, more_rows: int) -> Graphs:
-    nodes = graphs.phones.shape[1]
-    more_nodes = bucketed_size(nodes, _NODE_MULTIPLE) - nodes
-    return Graphs(
-        neighbours=F.pad(graphs.neighbours, (0, more_nodes, 0, 0, 0, 0, 0, more_rows), value=-1),
-        phones=F.pad(graphs.phones, (0, more_nodes, 0, more_rows)),
-    )
+        return mmi_kernels.mmi_losses(
+            log_probs,
+            frames,
+            graphs.phones.contiguous(),
+            graphs.neighbours.contiguous(),
+            bigram.contiguous(),
+            denominator_weight=1 - ctc_weight,
+        )
+    losses: Tensor = _MmiLoss.apply(log_probs.to(dtype), frames, graphs, bigram, 1 - ctc_weight)  # type: ignore[no-untyped-call]
+    return losses
 
 
 class _MmiLoss(torch.autograd.Function):
@@ -104,17 +101,17 @@ class _MmiLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         scores: Tensor,
-        frames: Sequence[int],
+        frames: Tensor,
         graphs: Graphs,
         bigram: Tensor,
         denominator_weight: float,
     ) -> Tensor:
         """Map ``scores (batch, time, classes)`` to the losses, ``(batch,)``."""
-        timeline = _Timeline(frames, scores.shape[1], scores.device)
+        timeline = _Timeline(frames, scores.shape[1])
         two_way_scores = timeline.in_both_directions(scores.transpose(0, 1))
         numerator = _numerator(two_way_scores, timeline, graphs, bigram)
         denominator = _denominator(two_way_scores, timeline, bigram)
-        cannot_align = numerator.log_total < _LOG_ZERO / 2
+        cannot_align = (numerator.log_total < _LOG_ZERO / 2) | (frames == 0)
 
         grad_scores = denominator_weight * denominator.occupancy - numerator.occupancy
         # A frame is a blank whenever it is no phone, so the blank's occupancy needs no table.
@@ -123,7 +120,9 @@ class _MmiLoss(torch.autograd.Function):
         ctx.save_for_backward(grad_scores)
 
         losses = denominator_weight * denominator.log_total - numerator.log_total
-        return losses.masked_fill_(cannot_align, torch.inf)
+        losses.masked_fill_(cannot_align, torch.inf)
+        is_padding_row = (frames == 0) & ~graphs.phones.any(1)
+        return losses.masked_fill_(is_padding_row, 0)
 
     @staticmethod
     def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
@@ -147,9 +146,8 @@ class _Timeline:
     Tensors are ``(time, batch, ...)``, or ``(time, 2 * batch, ...)`` with the forward rows first.
     """
 
-    def __init__(self, frames: Sequence[int], time: int, device: torch.device) -> None:
-        frames_left = torch.from_numpy(np.asarray(frames) - 1 - np.arange(time)[:, None])
-        frames_left = send(frames_left, device)
+    def __init__(self, frames: Tensor, time: int) -> None:
+        frames_left = frames - torch.arange(1, time + 1, device=frames.device)[:, None]
         self.batch = len(frames)
         self.is_padding = frames_left < 0
         self._reversed_frames = frames_left.clamp(min=0)[..., None]
@@ -177,14 +175,6 @@ class _Timeline:
         return joint.sub_(log_total[:, None]).exp_()
 
 
-def _run_over_time(
-    recursion: Callable[..., Tensors], fixed: Tensors, state: Tensor, sequences: Tensors
-) -> Tensors:
-    if GRAPHED.is_on:
-        return scan(recursion, fixed, {"state": state}, sequences)
-    return recursion(**fixed, state=state, **sequences)
-
-
 def _numerator(scores: Tensor, timeline: _Timeline, graphs: Graphs, bigram: Tensor) -> _PathSum:
     """Sum over the paths through the transcripts' graphs, for ``scores (time, rows, classes)``.
 
@@ -196,20 +186,17 @@ def _numerator(scores: Tensor, timeline: _Timeline, graphs: Graphs, bigram: Tens
     emissions = scores.gather(2, phones.expand(time, -1, -1)).masked_fill_(phones == 0, _LOG_ZERO)
     state = scores.new_full((_PLANES, *phones.shape), _LOG_ZERO)
     state[_BLANK_PLANE:, :, 0] = 0  # every path starts in the blank of node 0
-    tables = _run_over_time(
-        _numerator_recursion,
-        fixed={"arc_sources": arc_sources, "arc_weights": arc_weights},
-        state=state,
-        sequences={"emissions": emissions, "blank_emissions": scores[..., :1]},
+    arrivals, node_scores = _numerator_recursion(
+        arc_sources, arc_weights, state, emissions, blank_emissions=scores[..., :1]
     )
 
     final_nodes = graphs.neighbours[:, 0, :, 0]  # those before node 0
     final_phones = graphs.phones.gather(1, final_nodes.clamp(min=0))
     final_weights = bigram[final_phones, 0].masked_fill_(final_nodes < 0, _LOG_ZERO)
-    final_scores = timeline.at_last_frame(tables["node_scores"]).gather(1, final_nodes.clamp(min=0))
+    final_scores = timeline.at_last_frame(node_scores).gather(1, final_nodes.clamp(min=0))
     log_total = (final_scores + final_weights).logsumexp(1)
 
-    by_node = timeline.occupancy(tables["arrivals"], emissions, log_total)
+    by_node = timeline.occupancy(arrivals, emissions, log_total)
     by_class = scores.new_zeros(time, timeline.batch, classes)
     by_class.scatter_add_(2, graphs.phones.expand_as(by_node), by_node)
     return _PathSum(log_total, occupancy=by_class)
@@ -221,10 +208,10 @@ def _numerator_recursion(
     state: Tensor,
     emissions: Tensor,
     blank_emissions: Tensor,
-) -> Tensors:
+) -> tuple[Tensor, Tensor]:
     """Advance ``state (3, rows, nodes)`` over ``emissions (time, rows, nodes)``.
 
-    At each frame::
+    It returns ``arrival`` and ``in_either`` of each frame, at which::
 
         arrival = logsumexp over arcs of (state[arc_source] + arc_weight)
         in_phone = arrival + emission
@@ -233,7 +220,6 @@ def _numerator_recursion(
     """
     arrivals = torch.empty_like(emissions)
     node_scores = torch.empty_like(emissions)
-    state = state.clone()
     flat_state = state.view(-1)
     in_phone, in_blank, in_either = state
     frames = zip(emissions, blank_emissions, arrivals, node_scores, strict=True)
@@ -246,7 +232,7 @@ def _numerator_recursion(
         torch.add(in_either, blank_emission, out=in_blank)
         torch.logaddexp(in_phone, in_blank, out=in_either)
         node_score.copy_(in_either)
-    return {"state": state, "arrivals": arrivals, "node_scores": node_scores}
+    return arrivals, node_scores
 
 
 def _incoming_arcs(graphs: Graphs, bigram: Tensor) -> tuple[Tensor, Tensor]:
@@ -298,15 +284,10 @@ def _denominator(scores: Tensor, timeline: _Timeline, bigram: Tensor) -> _PathSu
     transitions = _denominator_transitions(bigram)
     state = scores.new_zeros(2, timeline.batch, 2 * classes)
     state[..., classes] = 1  # every path starts in the blank of node 0
-    tables = _run_over_time(
-        _denominator_recursion,
-        fixed={"transitions": transitions},
-        state=state,
-        sequences={"emissions": emissions.view(time, *state.shape)},
-    )
+    arrivals, sums = _denominator_recursion(transitions, state, emissions.view(time, *state.shape))
 
-    arrivals = tables["arrivals"].view_as(emissions)
-    log_sums = tables["sums"].view(time, rows, 1).log_()
+    arrivals = arrivals.view_as(emissions)
+    log_sums = sums.view(time, rows, 1).log_()
     log_scale = _exclusive_cumsum(log_sums + peaks)  # all that was divided out before each frame
     final_scores = timeline.at_last_frame(arrivals * emissions).view(-1, 2, classes).sum(1)
     final_scores = final_scores * bigram[:, 0]
@@ -326,14 +307,19 @@ def _denominator_transitions(bigram: Tensor) -> Tensor:
     return torch.cat([from_phones, from_blanks], 1)
 
 
-def _denominator_recursion(transitions: Tensor, state: Tensor, emissions: Tensor) -> Tensors:
-    """Advance ``state (2, batch, states)``, which is scaled to a sum of 1 at each frame."""
+def _denominator_recursion(
+    transitions: Tensor, state: Tensor, emissions: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Advance ``state (2, batch, states)``, and give each frame's arrivals and sum.
+
+    The state is divided by that sum at each frame.
+    """
     arrivals = torch.empty_like(emissions)
     sums = torch.empty_like(emissions[..., :1])
     for emission, arrival, total in zip(emissions, arrivals, sums, strict=True):
         state = torch.bmm(state, transitions, out=arrival) * emission
         state /= torch.sum(state, 2, keepdim=True, out=total)
-    return {"state": state, "arrivals": arrivals, "sums": sums}
+    return arrivals, sums
 
 
 def _exclusive_cumsum(values: Tensor) -> Tensor:

@@ -22,13 +22,12 @@ from halfstep import Stepper
 from halfstep.data.features.augment import Augment
 from halfstep.models import conformer
 from halfstep.models.tacotron.tacotron2 import Tacotron2
-from halfstep.ops import ctc, mmi
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.recipes.conformer.clips import Clip, collate
 from halfstep.recipes.tacotron import recipe as tacotron
 from halfstep.recipes.tacotron.presets import PRESETS as TACOTRON_PRESETS
 from halfstep.recipes.tacotron2.presets import PRESETS as TACOTRON2_PRESETS
-from halfstep.runtime.cuda import graphs, transfer
+from halfstep.runtime.cuda import graphs, kernels, transfer
 
 
 @pytest.fixture
@@ -97,31 +96,13 @@ def test_decoder_graphs_equal_the_loops(rig, assert_errors_below):
     assert_errors_below(1e-3, errors)
 
 
-def test_ctc_graphs_equal_pytorchs_kernel(rig, assert_errors_below):
-    def loss_fn(model, batch):
-        features, labels = batch
-        frames = [features.shape[1] - row for row in range(len(features))]
-        label_lengths = [labels.shape[1] - row for row in range(len(labels))]
-        return ctc.ctc_losses(model(features).log_softmax(2), frames, labels, label_lengths).mean()
-
-    model = nn.Linear(16, 40).to(rig.device)
-    errors = {}
-    for frames in (50, 250):
-        features = torch.randn(8, frames, 16)
-        labels = torch.randint(1, 40, (8, frames // 4))
-        errors[f"{frames} frames"] = fast_path_error(
-            ctc.GRAPHED, model, loss_fn, (features, labels)
-        )
-    assert_errors_below(2e-3, errors)
-
-
 def test_the_conformers_paths_equal_its_reference(rig, assert_errors_below):
     recipe = build_recipe("conformer-mmi", data=(rig.corpus(),), device=rig.device_type)
     [batch] = recipe.data.load([np.arange(5)], seed=0, epoch=0)
     with without_dropout(recipe.model):
         errors = {
             path.name: fast_path_error(path, recipe.model, recipe.loss, batch)
-            for path in (conformer.FUSED, mmi.GRAPHED)
+            for path in (conformer.FUSED,)
         }
     assert_errors_below(2e-3, errors)
 
@@ -195,7 +176,7 @@ def test_a_step_waits_once_in_each_recipe(cuda_rig, record_finding):
         except ModuleNotFoundError:  # an extra is not installed
             continue
         stepper = recipe_stepper(recipe, "fp32", TINY_LR_FACTOR)
-        stepper._run.state.paths = [graphs.GRAPHS.name, ctc.GRAPHED.name]
+        stepper._run.state.paths = [graphs.GRAPHS.name, kernels.TRITON.name]
         stepper.step(*micro_batches)  # which records the graphs
         waits[name] = count_waits(stepper, micro_batches)
 

@@ -21,6 +21,7 @@ from halfstep.recipes.conformer.backbone import Backbone, make_recipe, training_
 from halfstep.recipes.conformer.clips import UNPERTURBED
 from halfstep.recipes.mmi import graphs
 from halfstep.recipes.mmi.clips import Batch, Clips, collate
+from halfstep.recipes.mmi.fixed_shapes import PaddedBatch, fixed_shapes
 from halfstep.recipes.mmi.lexicon_choice import lexicon_file, updated_lexicon
 from halfstep.recipes.mmi.options import LETTERS, MmiOptions
 from halfstep.recipes.mmi.recogniser import Description, MmiConformer, MmiRecogniser
@@ -37,10 +38,10 @@ _LM_ORDER = 3
 _VALIDATION_SEARCH = SearchOptions(beam=16)
 
 
-def loss(model: MmiConformer, batch: Batch) -> Loss:
+def loss(model: MmiConformer, batch: Batch | PaddedBatch) -> Loss:
     """Give the LF-MMI loss with a little of CTC's, summed, with the number of phones."""
     losses = model.forward_with_losses(batch, _CTC_WEIGHT).losses
-    return Loss(losses.sum(), count=sum(batch.label_lengths))
+    return Loss(losses.sum(), count=batch.label_count)
 
 
 def build(options: MmiOptions) -> Recipe:
@@ -75,6 +76,7 @@ def build(options: MmiOptions) -> Recipe:
         valid=valid,
         collate=collate,
         loss=loss,
+        fixed_shapes=fixed_shapes,
         files=files,
     )
     # This replaces the bigram that came with --from. A resumed run's is in its checkpoint.

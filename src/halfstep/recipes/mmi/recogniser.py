@@ -22,6 +22,7 @@ from halfstep.recipes.common.ctc import CtcOutput, PhoneRecogniser, Spelling
 from halfstep.recipes.conformer.backbone import WINDOW_SECONDS, Backbone
 from halfstep.recipes.conformer.clips import unlabelled_clip
 from halfstep.recipes.mmi.clips import Batch, Clip, Clips, collate, with_pronunciations
+from halfstep.recipes.mmi.fixed_shapes import PaddedBatch
 from halfstep.recipes.store import description
 
 LEXICON = "lexicon.txt"
@@ -78,7 +79,7 @@ class MmiConformer(Conformer):
         super().__init__(config, classes)
         self.register_buffer("bigram", torch.zeros(classes, classes).log_softmax(1))
 
-    def forward_with_losses(self, batch: Batch, ctc_weight: float = 0.0) -> CtcOutput:
+    def forward_with_losses(self, batch: Batch | PaddedBatch, ctc_weight: float = 0.0) -> CtcOutput:
         """Give the log-probabilities, and each clip's MMI loss with ``ctc_weight`` of CTC's."""
         log_probs, lengths = self(batch.augmented, batch.lengths)
         losses = mmi_losses(log_probs, lengths, batch.graphs, self.bigram, ctc_weight)
