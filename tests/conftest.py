@@ -69,3 +69,17 @@ def cli(capsys):
         return status, captured.out, captured.err
 
     return run
+
+
+@pytest.fixture
+def fake_gpu():
+    """A GPU that the CPU computes for, as ``benchmarks/fake_gpu`` describes. Use device "cuda"."""
+    from fake_gpu import installed, why_unavailable
+
+    reason = why_unavailable()
+    if reason:
+        pytest.skip(reason)
+    with installed() as gpu:
+        yield gpu
+        assert gpu.timeline.open_capture is None
+        assert gpu.timeline.current_stream is gpu.timeline.default_stream
