@@ -8,9 +8,11 @@ import torch
 from jobs import make_corpus
 
 
-def pytest_configure():
-    """Have Triton's interpreter run the kernels on a machine without a GPU."""
-    if not torch.cuda.is_available():
+def pytest_configure(config):
+    """Have Triton's interpreter run the kernels, unless the session is for the tests on a GPU."""
+    markers = config.option.markexpr
+    names_gpu_tests = "gpu" in markers or all("on_cuda" in path for path in config.args)
+    if not (names_gpu_tests and "not gpu" not in markers and torch.cuda.is_available()):
         os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when a kernel is defined
 
 

@@ -42,7 +42,7 @@ def ctc_losses(
     A kernel cannot raise, so a length or a label that is out of range gives a loss of NaN.
     """
     compute = functools.partial(_losses_and_occupancies, frames, labels, counts, blank)
-    losses: Tensor = LossWithOccupancies.apply(log_probs, compute)  # type: ignore[no-untyped-call]
+    losses: Tensor = LossWithOccupancies.apply(log_probs, compute)
     return losses
 
 

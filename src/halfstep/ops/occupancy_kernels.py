@@ -5,6 +5,7 @@ minus the loss's gradient. It is a sum over the states of that class, which is k
 atomic additions of integers give the same bits in any order, and those of floats do not.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,9 @@ LOWEST_PEAK = tl.constexpr(-1e30)
 _FIXED_ONE = tl.constexpr(float(1 << 28))
 """An occupancy of 1 in an int32, which so holds -8 to 8 in steps of 4e-9."""
 _GRADIENT_BLOCK = 1024
+
+Compute = Callable[[Tensor, bool], tuple[Tensor, Tensor | None]]
+"""``compute(log_probs, wants_gradient)`` gives the losses, and the occupancies if it is wanted."""
 
 
 @triton.jit
@@ -63,9 +67,8 @@ class LossWithOccupancies(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, log_probs: Tensor, compute: Any) -> Tensor:
-        """Call ``compute(log_probs, wants_gradient)`` for the losses and the occupancies."""
-        losses: Tensor
+    def forward(ctx: Any, log_probs: Tensor, compute: Compute) -> Tensor:
+        """Compute the losses, and keep only the occupancies, not the recursions' tables."""
         losses, occupancies = compute(log_probs.contiguous(), ctx.needs_input_grad[0])
         ctx.save_for_backward(losses, occupancies)
         ctx.dtype = log_probs.dtype
