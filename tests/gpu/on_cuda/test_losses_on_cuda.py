@@ -3,15 +3,20 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from gpu.loss_cases import by_kernels, by_reference, random_bigram, random_graphs
+from gpu_rig import fp32_gradient
 from support import needs_triton
 from torch import Tensor
+from workloads import build_recipe
 
 from halfstep.ops.ctc import ctc_losses
 from halfstep.ops.mmi import Graphs, mmi_losses
-from halfstep.runtime.cuda.fixed_shapes import pad_to
+from halfstep.precision.agreement import relative_error, without_dropout
+from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES, pad_to
+from halfstep.runtime.cuda.kernels import TRITON
 
 pytestmark = needs_triton
 
@@ -108,3 +113,19 @@ def test_a_graph_of_the_kernels_follows_new_lengths(cuda_rig, make_problem):
         graph.replay()
         eager = by_kernels(other.losses_of, other.logits)
         torch.testing.assert_close(replayed, eager, atol=0, rtol=0)
+
+
+def test_the_mmi_recipe_equals_its_reference_in_fixed_shapes(rig, record_finding):
+    recipe = build_recipe(
+        "conformer-mmi", data=(rig.corpus(),), device=rig.device_type, preset="tiny"
+    )
+    [batch] = recipe.data.load([np.arange(3)], seed=0, epoch=0)
+    paths = (FIXED_SHAPES.name, TRITON.name)
+    with without_dropout(recipe.model):
+        expected = fp32_gradient(recipe.model, recipe.loss, batch)
+        actual = fp32_gradient(
+            recipe.model, recipe.loss, batch, *paths, fixed_shapes=recipe.fixed_shapes
+        )
+    error = relative_error(actual, expected)
+    record_finding(f"gradient error {error:.1e}")
+    assert 0 < error < 2e-3
