@@ -13,6 +13,7 @@ import torch
 from race import Setup, run_race
 from race_entries import ENTRIES
 from timing import Row
+from workloads import FINE_TUNING_RECIPES
 
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say, table
@@ -74,8 +75,8 @@ def measure(name: str, arguments: argparse.Namespace) -> list[Row]:
         if arguments.batches:
             entry = replace(entry, batches=arguments.batches)
         # The Trainer needs transformers, which is in halfstep's own environment.
-        python = sys.executable if entry.script == "trainer" else arguments.peers_python
-        setup = Setup(arguments.an4, device="cpu", rounds=arguments.rounds, peer_python=python)
+        python = sys.executable if name in FINE_TUNING_RECIPES else arguments.peers_python
+        setup = Setup(arguments.an4, "cpu", arguments.rounds, python, counts_flops=True)
         return run_race(entry, setup).rows()
     if name == "operator_calls":
         return MEASURES[name](arguments.peers_python)

@@ -1,6 +1,7 @@
-"""Running one check of ``make gpu-check`` in this process, and saying how it ended."""
+"""Running checks of ``make gpu-check`` in this process, and saying how each ended."""
 
 import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,39 +36,59 @@ def run_benchmark(name: str, rig: Rig) -> Outcome:
     return Outcome("pass" if verdict.passed else "FAIL", verdict.finding)
 
 
-def run_test(test_id: str, folder: Path) -> Outcome:
-    """Run one test under pytest, with its temporary files in ``folder``."""
+def run_tests(test_ids: Sequence[str], folder: Path, report: Callable[[Outcome], None]) -> None:
+    """Run tests under pytest, with their temporary files in ``folder``, and report each in order.
+
+    It stops after one that raises, since a CUDA error spoils its whole process.
+    """
     import pytest
 
-    recorder = _TestRecorder()
+    recorder = _TestRecorder(test_ids, report)
     flags = ["--quiet", "--capture=no", "-p", "no:cacheprovider", f"--basetemp={folder / 'test'}"]
-    status = pytest.main([test_id, *flags], plugins=[recorder])
-    return recorder.outcome or Outcome("ERROR", f"pytest ended with status {int(status)}")
+    status = pytest.main([*test_ids, *flags], plugins=[recorder])
+    if not recorder.has_reported:
+        report(Outcome("ERROR", f"pytest ended with status {int(status)}"))
 
 
 class _TestRecorder:
-    """A pytest plugin that keeps a test's outcome, with the finding that the test has recorded."""
+    """A pytest plugin that reports each test's outcome, with the finding that it has recorded."""
 
-    outcome: Outcome | None = None
+    def __init__(self, test_ids: Sequence[str], report: Callable[[Outcome], None]) -> None:
+        self.has_reported = False
+        self._names = [test_id.partition("::")[2] for test_id in test_ids]
+        self._report = report
+        self._outcome: Outcome | None = None
+
+    def pytest_collection_finish(self, session) -> None:
+        """Undo pytest's grouping by fixtures."""
+        session.items.sort(key=lambda item: self._names.index(item.name))
 
     def pytest_runtest_makereport(self, item, call) -> None:
-        """Look at the end of the test's setup, call or teardown."""
-        import pytest
-
-        if self.outcome and self.outcome.is_failure:
-            return  # after a CUDA error the teardown may fail too, which says nothing new
-        finding = dict(item.user_properties).get("finding", "")
-        if call.excinfo is None:
-            if call.when == "call":
-                self.outcome = Outcome("pass", finding)
+        """Look at the end of a test's setup, call or teardown."""
+        # After a CUDA error the teardown may fail too, which says nothing new.
+        if not (self._outcome and self._outcome.is_failure):
+            self._outcome = _outcome_of_phase(item, call) or self._outcome
+        if call.when != "teardown":
             return
-        error = call.excinfo.value
-        if isinstance(error, pytest.skip.Exception):
-            self.outcome = Outcome("skipped", str(error))
-        elif isinstance(error, AssertionError | pytest.fail.Exception):
-            self.outcome = Outcome("FAIL", finding or first_line(error))
-        else:
-            self.outcome = _outcome_of_error(error)
+        self._report(self._outcome)
+        self.has_reported = True
+        if self._outcome.result == "ERROR":
+            item.session.shouldstop = "a test raised"
+        self._outcome = None
+
+
+def _outcome_of_phase(item, call) -> Outcome | None:
+    import pytest
+
+    finding = dict(item.user_properties).get("finding", "")
+    if call.excinfo is None:
+        return Outcome("pass", finding) if call.when == "call" else None
+    error = call.excinfo.value
+    if isinstance(error, pytest.skip.Exception):
+        return Outcome("skipped", str(error))
+    if isinstance(error, AssertionError | pytest.fail.Exception):
+        return Outcome("FAIL", finding or first_line(error))
+    return _outcome_of_error(error)
 
 
 def _outcome_of_error(error: BaseException) -> Outcome:

@@ -1,12 +1,12 @@
 """What ``make gpu-check``'s tests and benchmarks share: a device, and workloads sized for it."""
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from jobs import make_corpus
+from made_up_speech import save_pretrained
 from torch import nn
 from workloads import (
     BASE_CONFORMER,
@@ -23,8 +23,6 @@ from halfstep.engine.step.runner import Runner
 from halfstep.models.conformer import ConformerConfig
 from halfstep.runtime.system import hardware
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for its checkpoints.py
-
 SMALL_CONFORMER = ConformerConfig(front_channels=8, width=32, layers=2, hidden=64, kernel=7)
 TINY_LR_FACTOR = 1e-3
 """With this factor on a recipe's learning rate, the model all but stays as it is."""
@@ -32,15 +30,6 @@ TINY_LR_FACTOR = 1e-3
 _CLIPS_ON_A_GPU = {"wav2vec2": 16, "whisper": 16, "speaker-encoder": 64}
 _DEFAULT_CLIPS_ON_A_GPU = 32
 _CLIPS_ON_A_CPU = 3
-_WHISPER_SMALL = {
-    "d_model": 768,
-    "encoder_layers": 12,
-    "encoder_attention_heads": 12,
-    "encoder_ffn_dim": 3072,
-    "decoder_layers": 12,
-    "decoder_attention_heads": 12,
-    "decoder_ffn_dim": 3072,
-}
 
 
 @dataclass(frozen=True)
@@ -86,24 +75,10 @@ class Rig:
 
     def pretrained(self, recipe_name: str) -> Path:
         """Return a transformers model with random weights. On a GPU it has the default size."""
-        import transformers
-        from checkpoints import LETTERS, save_ctc, save_whisper
-
         folder = self.folder / recipe_name
         if folder.exists():
             return folder
-        if recipe_name == "wav2vec2":
-            base = transformers.Wav2Vec2Config(vocab_size=len(LETTERS))
-            return save_ctc(folder, base if self.is_gpu else None)
-
-        save_whisper(folder)
-        if self.is_gpu:  # keep the tiny model's tokenizer, and replace its weights
-            tiny = transformers.WhisperForConditionalGeneration.from_pretrained(folder)
-            tiny.config.update(_WHISPER_SMALL)
-            small = transformers.WhisperForConditionalGeneration(tiny.config)
-            small.generation_config = tiny.generation_config
-            small.save_pretrained(folder)
-        return folder
+        return save_pretrained(recipe_name, folder, full_size=self.is_gpu)
 
     def recipe(self, name: str, preset: str = "base") -> Recipe:
         """Build a built-in recipe on the device. On a CPU its preset is always ``tiny``."""

@@ -1,9 +1,7 @@
-"""The timed checks of ``make gpu-check``. Their verdicts rest on a clock, so they are not tests."""
+"""``make gpu-check``'s timed checks beside the races. They rest on a clock, so are not tests."""
 
 import copy
-import importlib.util
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,14 +10,11 @@ from typing import NamedTuple
 
 import torch
 from gpu_rig import TINY_LR_FACTOR, Rig
-from race import Setup, run_race
-from race_entries import ENTRIES, fine_tuning_entry
 from timing import median_and_range, medians, ratios, time_in_turn
 from workloads import (
     BANDS,
     CONFORMER_CLIP_NORM,
     FRAMES_PER_SECOND,
-    RECIPE_NAMES,
     bare_step,
     ctc_loss,
     recipe_stepper,
@@ -49,27 +44,6 @@ class Verdict(NamedTuple):
 
 class Skipped(Exception):
     """A check cannot run on this machine. The message says what it needs."""
-
-
-class RaceTarget(NamedTuple):
-    """A recipe's race on an H100."""
-
-    speedup: float
-    """Over the fastest peer at its fastest precision."""
-    clips: int
-    """In a batch."""
-    batches: int
-    """In an epoch."""
-
-
-RACE_TARGETS = {
-    "tacotron2": RaceTarget(speedup=3, clips=48, batches=1),
-    "conformer": RaceTarget(speedup=1.5, clips=64, batches=4),
-    "wav2vec2": RaceTarget(speedup=1.5, clips=16, batches=8),
-    "wavernn": RaceTarget(speedup=1.3, clips=32, batches=8),
-}
-
-_SV2TTS_TACOTRON = "sv2tts-tacotron"
 
 
 def phases_are_timed_on_the_device(rig: Rig) -> Verdict:
@@ -144,8 +118,8 @@ def generation_takes_its_graphs(rig: Rig) -> Verdict:
     return Verdict(bool(generation._checks[model].is_on), f"2 s of audio: {listed}")
 
 
-def half_is_no_slower(rig: Rig, name: str) -> Verdict:
-    """Time a recipe's step in the faster of bf16 and fp16 against fp32.
+def sv2tts_is_no_slower_in_half(rig: Rig) -> Verdict:
+    """Time a step of SV2TTS's Tacotron in the faster of bf16 and fp16 against fp32.
 
     Each precision has its own fast paths. 3% is allowed for the noise of a timing.
     """
@@ -153,7 +127,7 @@ def half_is_no_slower(rig: Rig, name: str) -> Verdict:
     steppers = {}
     jobs = {}
     for precision in ("fp32", *halves):
-        recipe, micro_batches = _half_precision_workload(rig, name)
+        recipe, micro_batches = _sv2tts_workload(rig)
         steppers[precision] = recipe_stepper(recipe, precision, TINY_LR_FACTOR)
         jobs[precision] = partial(steppers[precision].step, *micro_batches)
     rounds = 9 if rig.is_gpu else 1
@@ -170,46 +144,15 @@ def half_is_no_slower(rig: Rig, name: str) -> Verdict:
     return Verdict(seconds[best] < MIN_SPEEDUP * seconds["fp32"], finding)
 
 
-def _half_precision_workload(rig: Rig, name: str) -> tuple[Recipe, tuple]:
-    """Return a recipe and a step's micro-batches. SV2TTS's Tacotron takes ``tacotron``'s place."""
-    recipe_name = "tacotron" if name == _SV2TTS_TACOTRON else name
-    recipe = rig.recipe(recipe_name)
-    if name != _SV2TTS_TACOTRON or not rig.is_gpu:
-        return recipe, rig.longest_clips(recipe_name, recipe)
+def _sv2tts_workload(rig: Rig) -> tuple[Recipe, tuple]:
+    """Return a recipe and a step's micro-batches. On a CPU it is the tiny ``tacotron``."""
+    recipe = rig.recipe("tacotron")
+    if not rig.is_gpu:
+        return recipe, rig.longest_clips("tacotron", recipe)
     model = tacotron1(SV2TTS).cuda()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     batch = tacotron_batch(clips=32, frames=500, symbols=100, speaker_width=SV2TTS.speaker)
     return replace(recipe, model=model, optimizer=optimizer), (batch,)
-
-
-def beats_its_peers(rig: Rig, name: str) -> Verdict:
-    """Race a recipe against those of its peers that this Python has, each at its best precision."""
-    if not rig.is_gpu:
-        raise Skipped("needs a GPU")
-    if name == "wav2vec2":
-        entry = fine_tuning_entry(name, rig.pretrained(name), batches=1)
-        peers = ["Trainer"]
-    else:
-        entry = ENTRIES[name]
-        packages = [peer for peer in entry.peers if "/" not in peer]
-        peers = [package for package in packages if importlib.util.find_spec(package)]
-        if not peers:
-            raise Skipped(f"needs {packages[0]}")
-
-    target = RACE_TARGETS[name]
-    entry = replace(
-        entry, precisions=("auto",), peers=peers, clips=target.clips, batches=target.batches
-    )
-    setup = Setup(rig.corpus(), rig.device_type, rounds=5, peer_python=sys.executable)
-    result = run_race(entry, setup)
-
-    speedup = result.median_speed("halfstep") / max(map(result.median_speed, peers))
-    listed = ", ".join(
-        f"{runner} {result.median_speed(runner):.1f} in {epochs[-1].precision}"
-        for runner, epochs in result.epochs.items()
-    )
-    finding = f"{speedup:.2f} times, for a target of {target.speedup}; audio s/s: {listed}"
-    return Verdict(speedup >= target.speedup, finding)
 
 
 BENCHMARKS: dict[str, Callable[[Rig], Verdict]] = {
@@ -217,10 +160,6 @@ BENCHMARKS: dict[str, Callable[[Rig], Verdict]] = {
     "engine_auto_precision_and_speed": auto_precision_and_speed,
     "engine_engine_adds_under_3_percent": engine_adds_under_3_percent,
     "paths_generation_takes_its_graphs": generation_takes_its_graphs,
-    **{
-        f"half_{name}": partial(half_is_no_slower, name=name)
-        for name in (*RECIPE_NAMES, _SV2TTS_TACOTRON)
-    },
-    **{f"race_{name}": partial(beats_its_peers, name=name) for name in RACE_TARGETS},
+    "half_sv2tts-tacotron": sv2tts_is_no_slower_in_half,
 }
 """By the names that ``--only`` searches: the part, an underscore, and the check."""

@@ -1,28 +1,24 @@
 """A race: a recipe and its peers (other toolkits) train on the same clips, an epoch each in turn.
 
-Each runner is a process of its own: ``race_halfstep.py``, or a script in ``peers/``. It trains an
-epoch for each line on its standard input, and answers with a line of JSON.
+Each runner is a process of its own: ``race_halfstep.py``, or a script in ``peers/``. They start and
+warm up side by side on a GPU, but whatever is timed runs alone: see ``race_processes.py``.
 """
 
-import csv
-import json
 import statistics
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
-import soundfile
-from race_halfstep import Job
+from race_entries import FP32, HALFSTEP, OTHER_PRECISION, WHOLE_WINDOW, Entry
+from race_processes import Child, ChildFailed, Processes
 from timing import Row, median_and_range, order_of_round, ratios
-from workloads import build_recipe
+from workloads import FINE_TUNING_RECIPES
 
-from halfstep import Recipe
-from halfstep.data.corpus.layouts.splits import CorpusReader
+from halfstep.precision.formats import HALF_DTYPES
 
 _BENCHMARKS = Path(__file__).parent
 
@@ -31,51 +27,19 @@ _BENCHMARKS = Path(__file__).parent
 class Setup:
     """Where and for how long a race is run."""
 
-    corpus: Path
+    corpus: Path | None
+    """``None`` makes one up."""
     device: str
     rounds: int
-    """Timed epochs, after one to warm up."""
+    """Timed epochs, after warming up."""
     peer_python: str
     """The interpreter that runs the peers' script."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Entry:
-    """A recipe's race: its peers, and the batches that all train on."""
-
-    recipe: str
-    script: str
-    """The peers' script in ``peers/``, without its suffix."""
-    peers: Sequence[str]
-    """Names that the script knows. One like ``torchaudio/fp32`` is a variant of a peer."""
-    clips: int
-    """In a batch."""
-    batches: int
-    """In an epoch."""
-    peer_batch: Callable[[Recipe, list], dict]
-    """Turns a batch's examples into the arrays that the peers need."""
-    peer_settings: Callable[[Recipe], dict] = lambda _recipe: {}
-    """Gives whatever else the peers need to build their model."""
-    options: Mapping[str, object] = field(default_factory=dict)
-    """Fields of ``halfstep.Options``."""
-    precisions: Sequence[str] = ("auto",)
-    """halfstep has a runner for each."""
-    same_batches: bool = False
-    """halfstep too trains on the peers' batches. By seconds, it would mix far-apart lengths."""
-
-    @property
-    def halfstep_runners(self) -> dict[str, str]:
-        """The precision of each of halfstep's runners, by the runner's name."""
-        runners = {}
-        for precision in self.precisions:
-            name = "halfstep" if precision == "auto" else f"halfstep/{precision}"
-            runners[name] = precision
-        return runners
+    counts_flops: bool = False
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """A runner's answer about one epoch."""
+    """A runner's answer about one epoch. The fields with defaults are halfstep's alone."""
 
     precision: str
     parameters: int
@@ -83,19 +47,39 @@ class Epoch:
     audio_seconds: float
     peak_bytes: float
     waiting_share: float | None = None
-    """The share of the time that halfstep waited for data."""
+    """The share of the time spent waiting for data."""
     best_matmul_rate: float | None = None
-    """FLOP/s of a large matmul in halfstep's process, just after the epoch."""
+    """FLOP/s of a large matmul on a CPU, just after the epoch."""
+    paths: Sequence[str] = ()
+    graphs_recorded: int = 0
+    skipped_steps: int = 0
+    events: Mapping[str, int] = field(default_factory=dict)
+    """How many of each kind the steps have had since the start."""
 
 
 @dataclass(frozen=True)
+class StartUp:
+    """What a runner took to get ready, with its imports done and its features cached."""
+
+    seconds: float
+    """Until its precision was chosen, which for halfstep includes the first step."""
+    peak_bytes: float
+    """Until then."""
+    warm_up_seconds: float
+    graphs: int
+    """Recorded by the end of warming up, those of the trials included."""
+
+
+@dataclass
 class Result:
-    """What a race measured."""
+    """What a race measured, by runner."""
 
     entry: Entry
-    epochs: Mapping[str, Sequence[Epoch]]
-    """By runner."""
-    flop_per_audio_second: float
+    start_ups: dict[str, StartUp] = field(default_factory=dict)
+    epochs: dict[str, list[Epoch]] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    """Why each runner dropped out. Those have no epochs."""
+    flop_per_audio_second: float | None = None
     """In halfstep's matmuls."""
 
     def speeds(self, runner: str) -> list[float]:
@@ -105,6 +89,10 @@ class Result:
     def median_speed(self, runner: str) -> float:
         """Return a runner's median seconds of audio per second."""
         return statistics.median(self.speeds(runner))
+
+    def speedups(self, runner: str, over: str) -> list[float]:
+        """Return one runner's speed over another's, in each round."""
+        return ratios(self.speeds(runner), self.speeds(over))
 
     def rows(self) -> list[Row]:
         """Return the race's rows of the table."""
@@ -124,17 +112,17 @@ class Result:
     def _ratio_rows(self) -> list[Row]:
         """Compare ``auto`` with every peer, and a fixed precision with the peers that share it."""
         rows = []
-        for runner, precision in self.entry.halfstep_runners.items():
+        for runner in (HALFSTEP, *self.entry.variants):
             for peer in self.entry.peers:
-                if precision == "auto" or peer.endswith(f"/{precision}"):
-                    speedups = ratios(self.speeds(runner), self.speeds(peer))
+                if runner == HALFSTEP or peer.partition("/")[2] == runner.partition("/")[2]:
+                    speedups = self.speedups(runner, over=peer)
                     rows.append(Row(f"{runner} over {peer}", median_and_range(speedups)))
         return rows
 
     def _efficiency_rows(self) -> list[Row]:
-        epochs = self.epochs["halfstep"]
+        epochs = self.epochs[HALFSTEP]
         best_rate = max(epoch.best_matmul_rate for epoch in epochs)
-        rates = [self.flop_per_audio_second * speed for speed in self.speeds("halfstep")]
+        rates = [self.flop_per_audio_second * speed for speed in self.speeds(HALFSTEP)]
         rate_shares = [rate / best_rate for rate in rates]
         waiting_shares = [epoch.waiting_share for epoch in epochs]
         return [
@@ -147,99 +135,145 @@ class Result:
 
 
 def run_race(entry: Entry, setup: Setup) -> Result:
-    """Prepare the data, start and warm up every runner, and have them train in turn."""
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        batches = _write_list(setup.corpus, folder / "list.csv", entry.clips, entry.batches)
-        # With a validation list of its own, nothing is held out from the training list.
-        _write_list(setup.corpus, folder / "valid.csv", clips=1, batches=1)
-        audio_seconds = _write_peer_batches(entry, batches, folder)
+    """Run one race by itself, and raise ``ChildFailed`` if any runner drops out."""
+    with closing(Processes()) as processes:
+        result = run_race_among(processes, entry, setup, room=nullcontext())
+    if result.failures:
+        raise ChildFailed("; ".join(result.failures.values()))
+    return result
 
-        # One at a time, since each times its precisions as it starts.
-        runners = {}
-        for name in (*entry.peers[:1], *entry.halfstep_runners, *entry.peers[1:]):
-            if name in entry.halfstep_runners:
-                job = Job(
-                    recipe=entry.recipe,
-                    options={"device": setup.device, **entry.options},
-                    precision=entry.halfstep_runners[name],
-                    folder=str(folder),
-                    clips=entry.clips,
-                    batches=batches,
-                    audio_seconds=audio_seconds,
-                    same_batches=entry.same_batches,
+
+def run_race_among(
+    processes: Processes, entry: Entry, setup: Setup, room: AbstractContextManager
+) -> Result:
+    """Run a race beside others. It enters ``room`` before it takes any of the device's memory."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        race = _Race(processes, entry, setup, Path(folder))
+        try:
+            race.prepare()
+            stack.enter_context(room)
+            race.start_and_warm_up()
+            race.time_rounds()
+        finally:
+            race.end()
+    return race.result
+
+
+class _Race:
+    """A race's processes. They are started at once, so that they import while the data is made."""
+
+    def __init__(self, processes: Processes, entry: Entry, setup: Setup, folder: Path) -> None:
+        self.result = Result(entry)
+        self._processes = processes
+        self._setup = setup
+        self._folder = folder
+        self._peers_audio_seconds = 0.0
+
+        def start(name: str, python: str, script: str, *arguments: object) -> Child:
+            command = [python, _BENCHMARKS / script, *arguments]
+            return processes.start(f"{entry.recipe}: {name}", command)
+
+        self._preparer = start("data", sys.executable, "race_data.py")
+        self._runners = {}
+        for name in (HALFSTEP, *entry.variants):
+            self._runners[name] = start(name, sys.executable, "race_halfstep.py", entry.recipe)
+        script = "trainer" if entry.recipe in FINE_TUNING_RECIPES else entry.recipe
+        for name in entry.peers:
+            arguments = (name, folder / "work.npz", setup.device)
+            self._runners[name] = start(name, setup.peer_python, f"peers/{script}.py", *arguments)
+
+    def prepare(self) -> None:
+        """Have the lists, the feature cache and the peers' batches made."""
+        answer = self._preparer.ask(
+            "prepare",
+            entry=asdict(self.result.entry),
+            folder=str(self._folder),
+            corpus=self._setup.corpus and str(self._setup.corpus),
+            device=self._setup.device,
+        )
+        self._preparer.end()
+        self.result.entry = Entry(**answer["entry"])
+        self._peers_audio_seconds = answer["audio_seconds"]
+
+    def start_and_warm_up(self) -> None:
+        """Get all runners ready. halfstep's variants wait for what its first runner chooses."""
+        entry = self.result.entry
+        at_once = len(self._runners) if self._setup.device == "cuda" else 1
+        futures = []
+
+        def get_ready(name: str, **request: object) -> None:
+            runner = self._runners[name]
+            with self._may_drop_out(name):
+                start = runner.running_seconds
+                started = runner.ask("start", **request)
+                seconds = runner.running_seconds - start
+                if name == HALFSTEP:
+                    for variant in entry.variants:
+                        request = self._request_of_variant(variant, started)
+                        futures.append(pool.submit(get_ready, variant, **request))
+                warm = runner.ask("warm up")
+                self.result.start_ups[name] = StartUp(
+                    seconds=seconds,
+                    peak_bytes=started["peak_bytes"],
+                    warm_up_seconds=runner.running_seconds - start - seconds,
+                    graphs=warm.get("graphs", 0),
                 )
-                job_json = json.dumps(asdict(job), default=str)
-                command = [sys.executable, _BENCHMARKS / "race_halfstep.py", job_json]
-            else:
-                script = _BENCHMARKS / "peers" / f"{entry.script}.py"
-                command = [setup.peer_python, script, name, folder / "work.npz", setup.device]
-            runners[name] = _start_and_warm_up(command, stack)
 
-        epochs = {name: [] for name in runners}
-        for round_number in range(setup.rounds):
-            for name in order_of_round(runners, round_number):
-                # halfstep reports its own audio. The peers' is that of their batches.
-                answer = {"audio_seconds": audio_seconds} | _ask(runners[name], "epoch")
-                epochs[name].append(Epoch(**answer))
-        count = _ask(runners["halfstep"], "count")
-    return Result(entry, epochs, count["flop_per_audio_second"])
+        with ThreadPoolExecutor(at_once) as pool:
+            request = self._request(HALFSTEP, entry, "auto", paths=None)
+            futures.append(pool.submit(get_ready, HALFSTEP, **request))
+            futures += [pool.submit(get_ready, name) for name in entry.peers]
+            for future in futures:  # the first has added the variants' by the time that it is done
+                future.result()
 
+    def time_rounds(self) -> None:
+        """Have the runners train an epoch each in turn, with all other processes paused."""
+        epochs = self.result.epochs
+        epochs.update({name: [] for name in self._runners if name in self.result.start_ups})
+        with self._processes.paused():
+            for round_number in range(self._setup.rounds):
+                for name in order_of_round(epochs, round_number):
+                    with self._may_drop_out(name), self._runners[name].turn():
+                        # halfstep reports its own audio. The peers' is that of their batches.
+                        answer = {"audio_seconds": self._peers_audio_seconds}
+                        answer |= self._runners[name].ask("epoch")
+                        epochs[name].append(Epoch(**answer))
+        if self._setup.counts_flops and HALFSTEP in epochs:
+            count = self._runners[HALFSTEP].ask("count")
+            self.result.flop_per_audio_second = count["flop_per_audio_second"]
 
-def _start_and_warm_up(command: list, stack: ExitStack) -> subprocess.Popen:
-    runner = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    stack.enter_context(runner)
-    stack.callback(runner.kill)  # the loader's forked workers keep its input open
-    _ask(runner, "epoch")
-    return runner
+    def end(self) -> None:
+        """End all of this race's processes."""
+        for child in (self._preparer, *self._runners.values()):
+            child.end()
 
+    @contextmanager
+    def _may_drop_out(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ChildFailed as failure:
+            self.result.failures[name] = str(failure)
+            self.result.epochs.pop(name, None)
 
-def _ask(runner: subprocess.Popen, request: str) -> dict:
-    print(request, file=runner.stdin, flush=True)
-    answer = runner.stdout.readline()
-    if not answer:
-        script = runner.args[1]
-        raise RuntimeError(f"{script.name} ended without an answer")
-    return json.loads(answer)
+    def _request_of_variant(self, variant: str, chosen: dict) -> dict:
+        """A variant takes the fast paths that ``auto`` has chosen, which saves its own trials."""
+        entry = self.result.entry
+        if variant == FP32:
+            return self._request(variant, entry, "fp32", paths=None)
+        if variant == WHOLE_WINDOW:
+            entry = replace(entry, options={**entry.options, "whole_window": True})
+            return self._request(variant, entry, chosen["precision"], chosen["paths"])
+        assert variant == OTHER_PRECISION
+        if chosen["precision"] in HALF_DTYPES:
+            return self._request(variant, entry, "tf32", chosen["paths"])
+        return self._request(variant, entry, "bf16", paths=None)
 
-
-def _write_list(corpus: Path, destination: Path, clips: int, batches: int) -> int:
-    """List the clips of up to ``batches`` batches, and return how many batches that made.
-
-    They are evenly spaced among the batches of the whole corpus sorted by length, so that the peers
-    pad little.
-    """
-    utterances = CorpusReader().training([corpus])[0].utterances
-    utterances.sort(key=lambda utterance: soundfile.info(utterance.audio.path).duration)
-    available = len(utterances) // clips
-    batches = min(batches, available)
-    with destination.open("w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(("path", "text"))
-        for number in range(batches):
-            first = clips * int((number + 0.5) * available / batches)
-            for utterance in utterances[first : first + clips]:
-                writer.writerow((utterance.audio.path.absolute(), utterance.text))
-    return batches
-
-
-def _write_peer_batches(entry: Entry, batches: int, folder: Path) -> float:
-    """Write the peers' features and labels to ``work.npz``, and return their seconds of audio."""
-    recipe = build_recipe(
-        entry.recipe,
-        data=(folder / "list.csv",),
-        valid=(folder / "valid.csv",),
-        device="cpu",
-        no_augment=True,
-        **entry.options,
-    )
-    arrays = {"batches": batches, **entry.peer_settings(recipe)}
-    audio_seconds = 0.0
-    for number in range(batches):
-        first = number * entry.clips
-        examples = [recipe.data.dataset[index] for index in range(first, first + entry.clips)]
-        audio_seconds += sum(example.seconds for example in examples)
-        for name, values in entry.peer_batch(recipe, examples).items():
-            arrays[f"{name}{number}"] = np.asarray(values)
-    np.savez(folder / "work.npz", **arrays)
-    return audio_seconds
+    def _request(self, runner: str, entry: Entry, precision: str, paths: list[str] | None) -> dict:
+        return {
+            "run": runner.replace("/", " "),
+            "entry": asdict(entry),
+            "folder": str(self._folder),
+            "device": self._setup.device,
+            "precision": precision,
+            "paths": paths,
+        }

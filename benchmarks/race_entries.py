@@ -1,101 +1,82 @@
-"""Each recipe's race: its peers, its batch size, and the arrays that the peers are given."""
+"""What a race is between, and each recipe's race on a CPU. ``gpu_races.py`` has those on a GPU."""
 
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-import torch
-from race import Entry
-
-from halfstep import Recipe
-from halfstep.data.batching.padding import pad_and_stack
 from halfstep.recipes.wav2vec2.recipe import DEFAULT_MODEL as DEFAULT_WAV2VEC2
 from halfstep.recipes.whisper.recipe import DEFAULT_MODELS as DEFAULT_WHISPERS
 
+HALFSTEP = "halfstep"
+"""The name of halfstep's runner in ``auto``."""
 
-def _conformer_batch(recipe: Recipe, clips: list) -> dict:
-    batch = recipe.data.collate(clips)
-    return {
-        "features": batch.features,
-        "lengths": batch.lengths,
-        "labels": batch.labels,
-        "label_lengths": batch.label_lengths,
-    }
-
-
-def _wavernn_batch(recipe: Recipe, clips: list) -> dict:
-    batch = recipe.data.collate(clips)
-    return {"mels": batch.mels, "labels": batch.labels}
+OTHER_PRECISION = "halfstep/other precision"
+"""A variant in tf32 if ``auto`` has chosen half precision, and in bf16 if not."""
+FP32 = "halfstep/fp32"
+WHOLE_WINDOW = "halfstep/whole window"
+"""A variant with Whisper's ``--whole-window``."""
 
 
-def _waveform_batch(recipe: Recipe, clips: list) -> dict:
-    prompt = recipe.loss.keywords.get("prompt", [])[1:]  # the Trainer adds the first token
-    labels = [[*prompt, *clip.labels] for clip in clips]
-    return {
-        "waves": pad_and_stack([clip.samples for clip in clips]),
-        "lengths": [len(clip.samples) for clip in clips],
-        "labels": pad_and_stack(labels, torch.long),
-        "label_lengths": [len(row) for row in labels],
-    }
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """A recipe's race: its runners, and the batches that all train on. It can be sent as JSON."""
 
-
-def _tacotron2_batch(recipe: Recipe, clips: list) -> dict:
-    """torchaudio wants the longest text first, and mels as ``(batch, bands, frames)``."""
-    batch = recipe.data.collate(sorted(clips, key=lambda clip: len(clip.text), reverse=True))
-    last_frames = torch.tensor(batch.lengths)[:, None] - 1
-    stops = torch.arange(batch.mels.shape[1]) >= last_frames
-    return {
-        "text": batch.text,
-        "text_lengths": batch.text_lengths,
-        "lengths": batch.lengths,
-        "mels": batch.mels.mT.contiguous(),
-        "stops": stops.float(),
-    }
-
-
-def fine_tuning_entry(recipe: str, model: str | Path, batches: int, **options: object) -> Entry:
-    """Describe a race against the Hugging Face Trainer, from the same pretrained model."""
-    return Entry(
-        recipe=recipe,
-        script="trainer",
-        peers=("Trainer", "Trainer/defaults"),
-        clips=8,
-        batches=batches,
-        peer_batch=_waveform_batch,
-        peer_settings=lambda _recipe: {"model": str(model)},
-        options={"start_from": model, **options},
-    )
+    recipe: str
+    peers: Sequence[str] = ()
+    """Names that the recipe's script in ``peers/`` knows. ``torchaudio/fp32`` is a variant."""
+    variants: Sequence[str] = ()
+    """halfstep's runners beside the one in ``auto``."""
+    clips: int
+    """In a batch, on average."""
+    batches: int
+    """In an epoch."""
+    options: Mapping[str, object] = field(default_factory=dict)
+    """Fields of ``halfstep.Options``."""
+    same_batches: bool = False
+    """halfstep too trains on the peers' batches. By seconds, it would mix far-apart lengths."""
+    peers_batch_by_seconds: bool = False
+    """The peers' batches have equal seconds, as halfstep's have, and not equal numbers of clips."""
+    longest_seconds: float = 20
+    """Of the clips, if the corpus is made up."""
+    speakers: int = 1
+    """If the corpus is made up."""
 
 
 ENTRIES = {
     "conformer": Entry(
         recipe="conformer",
-        script="conformer",
         peers=("torchaudio", "speechbrain"),
         clips=32,
         batches=2,
-        peer_batch=_conformer_batch,
-        peer_settings=lambda recipe: {"classes": recipe.model.head.out_features},
         options={"preset": "base"},
     ),
-    "wav2vec2": fine_tuning_entry("wav2vec2", DEFAULT_WAV2VEC2, batches=4),
-    "whisper": fine_tuning_entry("whisper", DEFAULT_WHISPERS["cpu"], batches=2, language="en"),
+    "wav2vec2": Entry(
+        recipe="wav2vec2",
+        peers=("Trainer", "Trainer/defaults"),
+        clips=8,
+        batches=4,
+        options={"start_from": str(DEFAULT_WAV2VEC2)},
+    ),
+    "whisper": Entry(
+        recipe="whisper",
+        peers=("Trainer", "Trainer/defaults"),
+        clips=8,
+        batches=2,
+        options={"start_from": str(DEFAULT_WHISPERS["cpu"]), "language": "en"},
+    ),
     "tacotron2": Entry(
         recipe="tacotron2",
-        script="tacotron2",
         peers=("torchaudio", "torchaudio/fp32"),
+        variants=(FP32,),
         clips=16,
         batches=2,
-        peer_batch=_tacotron2_batch,
         options={"preset": "base"},
-        precisions=("auto", "fp32"),
         same_batches=True,
     ),
     "wavernn": Entry(
         recipe="wavernn",
-        script="wavernn",
         peers=("torchaudio",),
         clips=32,
         batches=1,
-        peer_batch=_wavernn_batch,
         options={"preset": "base", "mode": "raw"},
     ),
 }

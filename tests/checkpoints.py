@@ -59,11 +59,17 @@ def save_ctc(folder, config=None, head=True):
     return folder
 
 
-def save_whisper(folder, seconds=30):
-    """Save a Whisper with a window of ``seconds``, a token for each byte, and two languages."""
+def save_whisper(folder, seconds=30, merges=(), tokens=0, **sizes):
+    """Save a Whisper with a window of ``seconds``, a token for each byte, and two languages.
+
+    It also has a token for each of BPE's ``merges``, and unused ones up to ``tokens`` in all.
+    """
     torch.manual_seed(0)
-    vocabulary = dict(WHISPER_VOCABULARY)
-    tokenizer = transformers.WhisperTokenizer(vocab=vocabulary, merges=[])
+    added = [left + right for left, right in merges]
+    added += [f"unused{number}" for number in range(tokens - len(added) - len(WHISPER_TOKENS))]
+    names = [*sorted(ByteLevel.alphabet()), *added, *WHISPER_SPECIAL_TOKENS]
+    vocabulary = {token: number for number, token in enumerate(names)}
+    tokenizer = transformers.WhisperTokenizer(vocab=vocabulary, merges=list(merges))
     tokenizer.add_special_tokens({"additional_special_tokens": WHISPER_SPECIAL_TOKENS[1:]})
 
     end = vocabulary["<|endoftext|>"]
@@ -87,6 +93,7 @@ def save_whisper(folder, seconds=30):
         decoder_ffn_dim=48,
         **token_ids,
     )
+    config.update(sizes)
     model = transformers.WhisperForConditionalGeneration(config)
     model.generation_config = transformers.GenerationConfig(
         **token_ids,

@@ -1,26 +1,36 @@
 """What the peers' scripts share. Each runs in a process of its own, without halfstep.
 
-A script takes its name, an ``.npz`` file of batches and a device. It trains an epoch for each line
-on standard input, and answers with a line of JSON that has the seconds and the peak memory.
+A script takes its name, an ``.npz`` file of batches and a device. At the first request it chooses
+its precision. For each further one it trains an epoch, and answers with the seconds and the memory.
 """
 
-import json
+import importlib
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
+import protocol
 import torch
 from resident import peak_bytes, reset_peak
 
 NAME, WORK_FILE, DEVICE = sys.argv[1:]
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
+_MAX_TRIAL_STEPS = 5
+_TRIAL_SECONDS = 0.25
+"""A precision's trial takes no further step after this long."""
+
 Batch = list[torch.Tensor]
 
 
 def read_batches(*fields: str) -> tuple[list[Batch], dict]:
-    """Return these fields of each batch, ready on the device, and all that the file holds."""
+    """Wait for the start. Return these fields of each batch on the device, and the whole file."""
+    protocol.connect()
+    importlib.import_module("torch._dynamo")  # which the first optimizer would
+    protocol.next_request()
+    torch.backends.cuda.matmul.allow_tf32 = DEVICE == "cuda" and not NAME.endswith("/defaults")
     arrays = dict(np.load(WORK_FILE))
     batches = []
     for number in range(arrays["batches"]):
@@ -43,7 +53,7 @@ def seconds_of(function: Callable, *arguments: object) -> float:
     return time.perf_counter() - start
 
 
-def candidate_precisions() -> list[str]:
+def _candidate_precisions() -> list[str]:
     """List the precisions that are worth timing a step in."""
     if DEVICE == "cuda":
         return ["tf32", *HALF]
@@ -52,60 +62,82 @@ def candidate_precisions() -> list[str]:
         x = torch.ones(384, 384, dtype=dtype)
         return min(seconds_of(torch.mm, x, x) for _ in range(5))
 
-    bf16_is_slow = matmul_seconds(torch.bfloat16) > 1.5 * matmul_seconds(torch.float32)
+    with protocol.alone():
+        bf16_is_slow = matmul_seconds(torch.bfloat16) > 1.5 * matmul_seconds(torch.float32)
     return ["fp32"] if bf16_is_slow else ["fp32", "bf16"]
 
 
-def fastest_precision(step: Callable[[str], None], precisions: list[str]) -> str:
-    """Return the precision in which ``step(precision)`` is fastest, after one call to warm up."""
+def fastest_precision(step: Callable[[str], None]) -> str:
+    """Return the precision in which ``step(precision)`` is fastest, once each is warmed up."""
+    precisions = _candidate_precisions()
     if len(precisions) == 1:
         return precisions[0]
-
-    def warm_seconds(precision: str) -> float:
+    for precision in precisions:
         seconds_of(step, precision)
-        return seconds_of(step, precision)
 
-    return min(precisions, key=warm_seconds)
+    def best_seconds(precision: str) -> float:
+        samples = []
+        while len(samples) < _MAX_TRIAL_STEPS and sum(samples) < _TRIAL_SECONDS:
+            samples.append(seconds_of(step, precision))
+        return min(samples)
+
+    with protocol.alone():
+        seconds = {precision: best_seconds(precision) for precision in precisions}
+    listed = ", ".join(f"{name} {1000 * elapsed:.0f} ms" for name, elapsed in seconds.items())
+    print(f"A step takes {listed}.", flush=True)
+    return min(precisions, key=seconds.get)
+
+
+def report_start() -> None:
+    """Answer the first request, and give back the memory that the trial of precisions took."""
+    peak = peak_bytes(DEVICE)
+    torch.cuda.empty_cache()
+    protocol.answer(peak_bytes=peak)
 
 
 def report_epoch(model: torch.nn.Module, precision: str, seconds: float) -> None:
-    """Answer the race on the real standard output, and start the next epoch's peak afresh."""
-    answer = {
-        "precision": precision,
-        "parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
-        "seconds": seconds,
-        "peak_bytes": peak_bytes(DEVICE),
-    }
+    """Answer a request for an epoch, and start the next epoch's peak afresh."""
+    peak = peak_bytes(DEVICE)
     reset_peak(DEVICE)
-    print(json.dumps(answer), file=sys.__stdout__, flush=True)
+    parameters = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    protocol.answer(precision=precision, parameters=parameters, seconds=seconds, peak_bytes=peak)
 
 
-def serve(
-    model: torch.nn.Module, loss_fn: Callable, batches: list[Batch], clip_norm: float
-) -> None:
-    """Train on ``loss_fn(model, *batch)`` in a plain loop with a fused optimizer, on request.
-
-    It runs in its fastest precision, unless a name like ``torchaudio/fp32`` fixes one.
-    """
+def plain_loop(
+    model: torch.nn.Module, loss_fn: Callable, clip_norm: float
+) -> Callable[[list[Batch], str], None]:
+    """Make ``train(batches, precision)``, with ``loss_fn(model, *batch)`` and a fused optimizer."""
     optimizer = torch.optim.AdamW(model.to(DEVICE).parameters(), lr=1e-4, fused=True)
     fp16_scaler = torch.amp.GradScaler(DEVICE, init_scale=1024)
     no_scaler = torch.amp.GradScaler(DEVICE, enabled=False)
-    torch.backends.cuda.matmul.allow_tf32 = DEVICE == "cuda"
 
     def train(batches: list[Batch], precision: str) -> None:
         scaler = fp16_scaler if precision == "fp16" else no_scaler
         for batch in batches:
             with autocast(precision):
                 loss = loss_fn(model, *batch)
-            optimizer.zero_grad()
             scaler.scale(loss).backward()
             scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm, foreach=True)
             scaler.step(optimizer)
             scaler.update()
+            optimizer.zero_grad()
 
+    return train
+
+
+def serve(
+    model: torch.nn.Module, loss_fn: Callable, batches: list[Batch], clip_norm: float
+) -> None:
+    """Train in a plain loop, on request.
+
+    It runs in its fastest precision, unless a name like ``torchaudio/fp32`` fixes one.
+    """
+    train = plain_loop(model, loss_fn, clip_norm)
     _, _, precision = NAME.partition("/")
     if not precision:
-        precision = fastest_precision(lambda name: train(batches[:1], name), candidate_precisions())
-    for _ in sys.stdin:
+        precision = fastest_precision(partial(train, [batches[len(batches) // 2]]))
+    report_start()
+    while True:
+        protocol.next_request()
         report_epoch(model, precision, seconds_of(train, batches, precision))

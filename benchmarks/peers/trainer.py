@@ -1,26 +1,30 @@
 """The Hugging Face Trainer on wav2vec2 or Whisper, with its features ready in memory.
 
-``Trainer`` has length-sorted batches and its fastest precision. ``Trainer/defaults`` has the random
-batches and the fp32 that its arguments default to. wav2vec2's front end is frozen in both.
+``Trainer`` has length-sorted batches that are already padded, and its fastest precision.
+``Trainer/defaults`` has the random batches and the fp32 that its arguments default to. wav2vec2's
+front end is frozen in both.
 """
 
-import sys
 import tempfile
 import time
 from functools import partial
+from operator import itemgetter
+from pathlib import Path
 
 import numpy as np
+import protocol
 import torch
 import transformers
 from serving import (
     DEVICE,
     NAME,
+    WORK_FILE,
     Batch,
-    autocast,
-    candidate_precisions,
     fastest_precision,
+    plain_loop,
     read_batches,
     report_epoch,
+    report_start,
 )
 from torch.nn.utils.rnn import pad_sequence
 
@@ -37,13 +41,22 @@ def load_model(name: str) -> torch.nn.Module:
     return model
 
 
-def extract_examples(batches: list[Batch], extractor) -> list[dict]:
-    """Split the padded batches into examples on the host, each with its features and labels."""
+def prompt_of(model: torch.nn.Module) -> list[int]:
+    """Give the tokens before Whisper's labels, but for the first, which the model adds."""
+    if model.config.model_type != "whisper":
+        return []
+    config = model.generation_config
+    language = config.lang_to_id["<|en|>"]
+    return [language, config.task_to_id["transcribe"], config.no_timestamps_token_id]
+
+
+def extract_examples(batch: Batch, extractor, prompt: list[int]) -> list[dict]:
+    """Split a padded batch into examples on the host, each with its features and labels."""
     examples = []
-    for batch in batches:
-        for wave, length, labels, label_length in zip(*batch, strict=True):
-            features = extractor(wave[:length].cpu().numpy(), sampling_rate=16000)
-            examples.append({"audio": features, "labels": labels[:label_length].cpu()})
+    for wave, length, labels, label_length in zip(*(x.cpu() for x in batch), strict=True):
+        features = extractor(wave[:length].numpy(), sampling_rate=16000)
+        tokens = torch.tensor([*prompt, *labels[:label_length].tolist()])
+        examples.append({"audio": features, "labels": tokens})
     return examples
 
 
@@ -65,9 +78,8 @@ class EpochsOnRequest(transformers.TrainerCallback):
         self.precision = precision
 
     def on_epoch_begin(self, *_, **__) -> None:
-        """Wait for a line on standard input, and end the process if there is no more."""
-        if not sys.stdin.readline():
-            sys.exit()
+        """Wait for a request."""
+        protocol.next_request()
         self.start = time.perf_counter()
 
     def on_epoch_end(self, *_, **__) -> None:
@@ -78,54 +90,69 @@ class EpochsOnRequest(transformers.TrainerCallback):
 
 
 class InOrderTrainer(transformers.Trainer):
-    """Takes the examples in their given order, which is by length."""
+    """Takes its data in the given order."""
 
     def _get_train_sampler(self, *_):
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
 
+def choose_precision(model: torch.nn.Module, batch: dict) -> str:
+    """Time whole steps, since fp16's loss scaling costs time in the update."""
+    on_device = {name: x.to(DEVICE) for name, x in batch.items()}
+    train = plain_loop(model, lambda model, inputs: model(**inputs).loss, clip_norm=1.0)
+    return fastest_precision(partial(train, [[on_device]]))
+
+
 def main() -> None:
-    """Train an epoch for each line on standard input."""
-    sys.stdout = sys.stderr  # the real one carries only answers to the race
+    """Train an epoch for each request."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
     batches, settings = read_batches("waves", "lengths", "labels", "label_lengths")
-    batch_size = len(batches[0][0])
     model = load_model(str(settings["model"]))
     extractor = transformers.AutoFeatureExtractor.from_pretrained(str(settings["model"]))
-    examples = extract_examples(batches, extractor)
+    batches = [extract_examples(batch, extractor, prompt_of(model)) for batch in batches]
     collator = partial(collate, input_name=extractor.model_input_names[0])
 
-    def one_pass(precision: str) -> None:
-        batch = {name: x.to(DEVICE) for name, x in collator(examples[:batch_size]).items()}
-        with autocast(precision):
-            loss = model(**batch).loss
-        loss.backward()
-        model.zero_grad()
+    if NAME.endswith("/defaults"):
+        trainer_class = transformers.Trainer
+        precision = "fp32"
+        dataset = [example for batch in batches for example in batch]
+        tuning = {"per_device_train_batch_size": len(batches[0])}
+    else:
+        trainer_class = InOrderTrainer
+        dataset = [collator(batch) for batch in batches]  # each item is a whole batch
+        if DEVICE == "cuda":
+            dataset = [{name: x.pin_memory() for name, x in batch.items()} for batch in dataset]
+        collator = itemgetter(0)
+        precision = choose_precision(model, dataset[len(dataset) // 2])
+        tuning = {
+            "per_device_train_batch_size": 1,
+            "optim": "adamw_torch_fused",
+            "bf16": precision == "bf16",
+            "fp16": precision == "fp16",
+            # These two spare it a wait for the device in each step.
+            "logging_nan_inf_filter": False,
+            "accelerator_config": {"non_blocking": DEVICE == "cuda"},
+        }
+    report_start()
 
-    is_tuned = "/" not in NAME
-    torch.backends.cuda.matmul.allow_tf32 = is_tuned and DEVICE == "cuda"
-    precision = fastest_precision(one_pass, candidate_precisions()) if is_tuned else "fp32"
-    trainer_class = InOrderTrainer if is_tuned else transformers.Trainer
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=Path(WORK_FILE).parent) as folder:
         arguments = transformers.TrainingArguments(
             folder,
-            per_device_train_batch_size=batch_size,
             num_train_epochs=1000,
             use_cpu=DEVICE == "cpu",
             remove_unused_columns=False,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
-            bf16=precision == "bf16",
-            fp16=precision == "fp16",
+            **tuning,
         )
         trainer = trainer_class(
             model,
             arguments,
             data_collator=collator,
-            train_dataset=examples,
+            train_dataset=dataset,
             callbacks=[EpochsOnRequest(model, precision)],
         )
         trainer.train()
