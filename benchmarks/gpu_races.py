@@ -173,13 +173,21 @@ class DeviceMemory:
         self._gigabytes = gigabytes
         self._waiting = dict(wanted)
         self._admitted: dict[str, float] = {}
+        self._any_is_prepared = False
         self._changed = threading.Condition()
         self._admit()
+
+    def let_the_first_prepare(self, name: str) -> None:
+        """Hold a race that must wait anyway back, until one that need not has left it the cores."""
+        with self._changed:
+            self._changed.wait_for(lambda: name in self._admitted or self._any_is_prepared)
 
     @contextmanager
     def room_for(self, name: str) -> Iterator[None]:
         """Wait until the race is let in. It must call ``leave`` in any case."""
         with self._changed:
+            self._any_is_prepared = True
+            self._changed.notify_all()
             self._changed.wait_for(lambda: name in self._admitted)
         yield
 
@@ -225,6 +233,7 @@ def run(
 
     def race(recipe: str) -> list[tuple[str, ...]]:
         entry = entries[recipe]
+        memory.let_the_first_prepare(recipe)
         try:
             result = run_race_among(processes, entry, setup, memory.room_for(recipe))
         except Exception as error:
@@ -359,7 +368,7 @@ def runner_row(result: Result, runner: str) -> tuple[str, ...]:
         result.entry.recipe,
         _shown(runner),
         last.precision,
-        median_and_range(result.speeds(runner), ".0f"),
+        median_and_range(result.speeds(runner), ".1f"),
         f"{1000 * step_seconds:.1f}",
         f"{peak_bytes / 1e9:.1f}; {start_up.peak_bytes / 1e9:.1f}",
         f"{start_up.seconds:.0f}; {start_up.warm_up_seconds:.0f}",

@@ -21,9 +21,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from workloads import FINE_TUNING_RECIPES, recipe_stepper
 
 from halfstep import Examples, StepReport
+from halfstep.data.batching.shaped_plan import ShapedExamples
 from halfstep.engine import fit
 from halfstep.engine.autotune import timing
-from halfstep.engine.run import planned_batches
 from halfstep.precision.formats import HALF_DTYPES, Numerics
 from halfstep.runtime.system import hardware
 
@@ -48,7 +48,15 @@ class _GraphCounter:
 
 def _hold_trials_alone() -> None:
     """Have all other runners paused while the engine times precisions or fast paths."""
-    timing.time_in_turn = protocol.alone()(timing.time_in_turn)
+    repeat = timing.Stopwatch._repeat
+
+    def warm_up_and_repeat_alone(stopwatch, micro_batch, config, *arguments):
+        stopwatch._runner.attempt([micro_batch], config)  # nobody need wait for a compiler
+        with protocol.alone():
+            return repeat(stopwatch, micro_batch, config, *arguments)
+
+    timing.Stopwatch._repeat = warm_up_and_repeat_alone
+    timing._in_turn = protocol.alone()(timing._in_turn)
 
 
 def _repeat_the_first_epoch() -> None:
@@ -56,17 +64,17 @@ def _repeat_the_first_epoch() -> None:
 
     A long run has soon seen all of its shapes. A race is too short for that.
     """
-    plan = planned_batches.EpochPlan
     load = Examples.load
-
-    def plan_first_epoch(seconds, batch_seconds, seed, _epoch):
-        return plan(seconds, batch_seconds, seed, 0)
 
     def load_first_epoch(examples, micro_batches, seed, epoch, share=slice(None)):
         return load(examples, micro_batches, seed, 0, share)
 
-    planned_batches.EpochPlan = plan_first_epoch
+    def of_first_epoch(plan):
+        return lambda examples, batch_seconds, seed, _epoch: plan(examples, batch_seconds, seed, 0)
+
     Examples.load = load_first_epoch
+    for examples_class in (Examples, ShapedExamples):
+        examples_class.plan = of_first_epoch(examples_class.plan)
 
 
 class _Trainer:
@@ -89,7 +97,9 @@ class _Trainer:
         mean_seconds = float(examples.lengths.mean())
         if self.entry.options.get("whole_window"):
             # Every clip costs the same, so the batches have equal numbers of them, as the peer's.
-            examples = replace(examples, seconds=np.full(len(examples.lengths), mean_seconds))
+            count = len(examples.lengths)
+            clips = torch.utils.data.Subset(examples.dataset, range(count))
+            examples = replace(examples, dataset=clips, seconds=np.full(count, mean_seconds))
         batch_seconds = self.entry.clips * mean_seconds
         max_duration = None
         if self.recipe.device.type == "cuda":

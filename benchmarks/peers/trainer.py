@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import protocol
 import torch
+import torch.nn.functional as F
 import transformers
 from serving import (
     DEVICE,
@@ -29,6 +30,8 @@ from serving import (
 from torch.nn.utils.rnn import pad_sequence
 
 IGNORED_LABEL = -100
+GPU_TOKEN_MULTIPLE = 32
+"""cuDNN takes seconds to plan attention for each length of Whisper's labels."""
 
 
 def load_model(name: str) -> torch.nn.Module:
@@ -64,10 +67,10 @@ def collate(examples: list[dict], input_name: str) -> dict:
     """Pad examples into the model's keyword arguments."""
     inputs = [torch.tensor(np.asarray(example["audio"][input_name][0])) for example in examples]
     labels = [example["labels"] for example in examples]
-    return {
-        input_name: pad_sequence(inputs, batch_first=True),
-        "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED_LABEL),
-    }
+    labels = pad_sequence(labels, batch_first=True, padding_value=IGNORED_LABEL)
+    if DEVICE == "cuda" and input_name == "input_features":
+        labels = F.pad(labels, (0, -labels.shape[1] % GPU_TOKEN_MULTIPLE), value=IGNORED_LABEL)
+    return {input_name: pad_sequence(inputs, batch_first=True), "labels": labels}
 
 
 class EpochsOnRequest(transformers.TrainerCallback):
