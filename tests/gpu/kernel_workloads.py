@@ -11,12 +11,20 @@ from unittest import mock
 
 import torch
 
+from halfstep.models import conformer
+from halfstep.models.subsampling import Subsampling
 from halfstep.ops.ctc import ctc_losses
+from halfstep.ops.depthwise import DepthwiseConv
+from halfstep.ops.dropout import Dropout
 from halfstep.ops.mmi import Graphs, mmi_losses
+from halfstep.ops.norm import add_norm, layer_norm
+from halfstep.ops.packing import Packing
 from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda import kernels
 
 WORKLOADS: dict[str, Callable[[], None]] = {}
+NEED_TENSOR_CORES = {"conformer_matmuls"}
+"""The workloads whose kernels are never launched on a GPU that is older than Ampere."""
 
 
 class Launch(NamedTuple):
@@ -43,6 +51,7 @@ def launches_of(name):
 
     with (
         mock.patch.object(kernels, "launch", record),
+        mock.patch.object(torch, "is_autocast_enabled", lambda *_: False),  # meta would raise
         fast_paths.enabled(frozenset({kernels.TRITON.name})),
         torch.device("meta"),
     ):
@@ -56,6 +65,36 @@ def ctc():
     lengths = torch.empty(48, dtype=torch.long)
     labels = torch.empty(48, 256, dtype=torch.long)
     ctc_losses(log_probs, lengths, labels, lengths).sum().backward()
+
+
+def half_frames(width):
+    return torch.empty(48 * 256, width, dtype=torch.bfloat16, requires_grad=True)
+
+
+@workload
+def norms_and_dropout():
+    branch = half_frames(1920)
+    normed = add_norm(torch.nn.LayerNorm(1920), branch.float(), branch, dropout=Dropout(0.1))
+    torch.stack(normed).sum().backward()
+    x = layer_norm(torch.nn.LayerNorm(256), half_frames(256), activation="silu")
+    Dropout(0.1).after_activation("gelu", x).sum().backward()
+
+
+@workload
+def packed_frames():
+    packing = Packing.of([256] * 48, torch.device("meta"))
+    packing.pad(DepthwiseConv(256, 31).on_packed(half_frames(256), packing)).sum().backward()
+
+
+@workload
+def conformer_matmuls():
+    config = conformer.ConformerConfig()
+    packing = Packing.of([256] * 48, torch.device("meta"))
+    subsampling = Subsampling(config.bands, config.front_channels, config.width).bfloat16()
+    x = subsampling(torch.empty(48, 1027, config.bands).bfloat16(), packing)
+    x = conformer.FeedForward(config).bfloat16()(x)
+    positions = conformer.relative_positions(packing.time, config.width, x.device).bfloat16()
+    conformer.Attention(config).bfloat16()(x, positions, packing, fused=False).sum().backward()
 
 
 @workload

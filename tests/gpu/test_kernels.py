@@ -11,7 +11,7 @@ import compile_kernels
 import pytest
 import torch
 from compile_kernels import CAPABILITIES, Usage
-from kernel_workloads import WORKLOADS, launches_of
+from kernel_workloads import NEED_TENSOR_CORES, WORKLOADS, launches_of
 from support import needs_triton
 
 import halfstep
@@ -36,8 +36,10 @@ def compiled_usages(workload, capabilities):
 @pytest.mark.slow
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_kernels_compile_for_every_gpu_without_spills(workload):
-    usages = compiled_usages(workload, CAPABILITIES)
-    assert {usage.capability for usage in usages} == set(CAPABILITIES)
+    oldest = 80 if workload in NEED_TENSOR_CORES else 0
+    capabilities = [capability for capability in CAPABILITIES if capability >= oldest]
+    usages = compiled_usages(workload, capabilities)
+    assert {usage.capability for usage in usages} == set(capabilities)
     assert [usage for usage in usages if usage.spilled_bytes] == []
     assert [usage for usage in usages if usage.shared_bytes > TURING_SHARED_BYTES] == []
 

@@ -60,7 +60,7 @@ def test_attention_follows_its_equation(fused):
     x = torch.randn(time, TINY.width)
     positions = relative_positions(time, TINY.width, x.device)
 
-    query, key, value = attention.qkv(attention.norm(x)).view(time, 3, TINY.heads, -1).unbind(1)
+    query, key, value = attention.qkv(x).view(time, 3, TINY.heads, -1).unbind(1)
     query = query / query.shape[-1] ** 0.5
     by_distance = attention.position(positions).view(2 * time - 1, TINY.heads, -1)
     distances = torch.arange(time)[:, None] - torch.arange(time)

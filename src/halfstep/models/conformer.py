@@ -16,14 +16,17 @@ from torch import Tensor, nn
 from halfstep.models.subsampling import Subsampling, subsampled_length
 from halfstep.ops.depthwise import DepthwiseConv
 from halfstep.ops.dropout import Dropout
+from halfstep.ops.fusion import can_fuse, has_tensor_cores
+from halfstep.ops.norm import Normed, add_norm, layer_norm
 from halfstep.ops.packing import Packing
-from halfstep.runtime.autocast import softmax
+from halfstep.runtime.autocast import softmax, to_autocast_dtype
 from halfstep.runtime.fast_paths import FastPath, compilable
 from halfstep.runtime.trees import widen
 
 FUSED = FastPath("fused attention")
 
 _MAX_TIMESCALE = 10_000
+_LARGEST_KERNEL_HEAD = 64
 
 
 @dataclass(frozen=True)
@@ -64,9 +67,20 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(config.hidden, config.width)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Transform packed ``(frames, width)``."""
-        x = self.dropout.after_activation("silu", self.up(self.norm(x)))
-        output: Tensor = self.down(x)
+        """Transform packed ``(frames, width)``, which has been through ``norm``."""
+        if can_fuse(x, self.up, self.dropout, self.down) and has_tensor_cores(x):
+            return self._in_triton(x)
+        output: Tensor = self.down(self.dropout.after_activation("silu", self.up(x)))
+        return output
+
+    def _in_triton(self, x: Tensor) -> Tensor:
+        from halfstep.ops.dropout_kernels import draw_mask
+        from halfstep.ops.feed_forward_kernels import FusedFeedForward
+
+        inputs = to_autocast_dtype(
+            x, self.up.weight, self.up.bias, self.down.weight, self.down.bias
+        )
+        output: Tensor = FusedFeedForward.apply(*inputs, draw_mask(self.dropout, x.device))  # type: ignore[no-untyped-call]
         return output
 
 
@@ -89,13 +103,30 @@ class Attention(nn.Module):
         self.out = nn.Linear(config.width, config.width)
 
     def forward(self, x: Tensor, positions: Tensor, packing: Packing, fused: bool) -> Tensor:
-        """Transform packed ``(frames, width)``, with ``positions`` from ``relative_positions``."""
-        qkv = packing.pad(self.qkv(self.norm(x)))
-        qkv = qkv.view(packing.batch, packing.time, 3, self.heads, self.head_size)
+        """Transform packed ``(frames, width)``, which has been through ``norm``.
+
+        ``positions`` comes from ``relative_positions``.
+        """
+        qkv = self.qkv(x).view(-1, 3, self.heads, self.head_size)
+        position_keys = self.position(positions).view(-1, self.heads, self.head_size)
+        fits_kernel = self.head_size <= _LARGEST_KERNEL_HEAD and qkv.dtype == position_keys.dtype
+        if can_fuse(qkv) and has_tensor_cores(qkv) and fits_kernel:
+            from halfstep.ops.relative_attention_kernels import RelativeAttention
+
+            biases = (self.content_bias, self.position_bias)
+            context = RelativeAttention.apply(qkv, position_keys, *biases, packing)  # type: ignore[no-untyped-call]
+        else:
+            context = self._attend(qkv, position_keys, packing, fused)
+        output: Tensor = self.out(context.flatten(1))
+        return output
+
+    def _attend(self, qkv: Tensor, position_keys: Tensor, packing: Packing, fused: bool) -> Tensor:
+        """Map ``(frames, 3, heads, size)`` to ``(frames, heads, size)``, on the padded batch."""
+        qkv = packing.pad(qkv)
         query, key, value = qkv.permute(2, 3, 0, 1, 4).contiguous()  # (heads, batch, time, size)
         query = query * self.head_size**-0.5  # before the matmul, which could overflow fp16
 
-        position_scores = self._position_scores(query, positions)
+        position_scores = self._position_scores(query, position_keys)
         query = query + self.content_bias.to(query.dtype)
         padding_mask = torch.where(packing.masked_keys[:, None], -math.inf, query.new_zeros(()))
         if fused:
@@ -105,15 +136,13 @@ class Attention(nn.Module):
         else:
             # In one statement, so that the scores are freed as soon as the softmax has run.
             context = softmax((query @ key.mT).add_(position_scores).add_(padding_mask)) @ value
-        output: Tensor = self.out(packing.pack(context.permute(1, 2, 0, 3)).flatten(1))
-        return output
+        return packing.pack(context.permute(1, 2, 0, 3))
 
-    def _position_scores(self, query: Tensor, positions: Tensor) -> Tensor:
+    def _position_scores(self, query: Tensor, position_keys: Tensor) -> Tensor:
         """Score each key by its distance from each query: ``(heads, batch, time, time)``."""
-        heads, batch, time, size = query.shape
-        position_keys = self.position(positions).view(-1, heads, size).permute(1, 2, 0)
+        heads, batch, time, _ = query.shape
         query = query + self.position_bias.to(query.dtype)
-        by_distance = query.flatten(1, 2) @ position_keys
+        by_distance = query.flatten(1, 2) @ position_keys.permute(1, 2, 0)
         return _relative_shift(by_distance.view(heads, batch, time, -1))
 
 
@@ -142,17 +171,18 @@ class Convolution(nn.Module):
         self.out = nn.Linear(config.width, config.width)
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
-        """Transform packed ``(frames, width)``."""
-        x = F.glu(self.gate(self.norm(x)))
-        x = packing.pad(x)
-        x = self.depthwise(x)
-        x = packing.pack(x)
-        output: Tensor = self.out(F.silu(self.depthwise_norm(x)))
+        """Transform packed ``(frames, width)``, which has been through ``norm``."""
+        x = self.depthwise.on_packed(F.glu(self.gate(x)), packing)
+        x = layer_norm(self.depthwise_norm, x, activation="silu", reader=self.out)
+        output: Tensor = self.out(x)
         return output
 
 
 class Block(nn.Module):
-    """Attention and convolution, between two feed-forward modules of half weight."""
+    """Attention and convolution, between two feed-forward modules of half weight.
+
+    The block applies each module's ``norm``, so as to fuse it with the sum before it.
+    """
 
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
@@ -166,12 +196,21 @@ class Block(nn.Module):
     @compilable
     def forward(self, x: Tensor, positions: Tensor, packing: Packing, fused: bool) -> Tensor:
         """Transform packed ``(frames, width)``."""
-        x = x.add(self.dropout(self.feed_forward_in(x)), alpha=0.5)
-        x = x + self.dropout(self.attention(x, positions, packing, fused))
-        x = x + self.dropout(self.convolution(x, packing))
-        x = x.add(self.dropout(self.feed_forward_out(x)), alpha=0.5)
-        output: Tensor = self.norm(x)
-        return output
+        x, normed = add_norm(self.feed_forward_in.norm, x, reader=self.feed_forward_in)
+        branch = self.feed_forward_in(normed)
+        x, normed = self._add(x, branch, scale=0.5, reader=self.attention)
+        branch = self.attention(normed, positions, packing, fused)
+        x, normed = self._add(x, branch, scale=1.0, reader=self.convolution)
+        branch = self.convolution(normed, packing)
+        x, normed = self._add(x, branch, scale=1.0, reader=self.feed_forward_out)
+        branch = self.feed_forward_out(normed)
+        return add_norm(self.norm, x, branch, dropout=self.dropout, scale=0.5).output
+
+    def _add(
+        self, x: Tensor, branch: Tensor, scale: float, reader: FeedForward | Attention | Convolution
+    ) -> Normed:
+        """Add a module's output to the residual, and normalise the sum for the next module."""
+        return add_norm(reader.norm, x, branch, dropout=self.dropout, scale=scale, reader=reader)
 
 
 class Conformer(nn.Module):

@@ -2,8 +2,9 @@
 
 from torch import Tensor, nn
 
+from halfstep.ops.fusion import can_fuse, has_tensor_cores
 from halfstep.ops.packing import Packing, pad_or_trim
-from halfstep.ops.strided_convolutions import strided_convolutions
+from halfstep.ops.strided_convolutions import strided_convolutions, strided_convolutions_in_triton
 from halfstep.runtime.autocast import to_autocast_dtype
 
 MIN_FRAMES = 7
@@ -35,7 +36,11 @@ class Subsampling(nn.Module):
     def forward(self, features: Tensor, packing: Packing) -> Tensor:
         """Map ``(batch, time, bands)`` to ``(frames, width)``, packed by the subsampled lengths."""
         features = pad_or_trim(features, input_length(packing.time))
-        if features.device.type == "cpu" and not features.requires_grad:
+        if features.requires_grad:
+            x = self.reference(features, packing)
+        elif can_fuse(features, self.first, self.second) and has_tensor_cores(features):
+            x = self.convolve_in_triton(features, packing)
+        elif features.is_cpu:
             x = self.convolve_by_matmuls(features, packing)
         else:
             x = self.reference(features, packing)
@@ -43,13 +48,21 @@ class Subsampling(nn.Module):
         return output
 
     def reference(self, features: Tensor, packing: Packing) -> Tensor:
-        """Run PyTorch's convolutions, as a GPU does: ``(frames, bands / 4 * channels)``."""
+        """Run PyTorch's convolutions: ``(frames, bands / 4 * channels)``."""
         x = self.first(features.unsqueeze(1)).relu()
         x = self.second(x).relu()
         return packing.pack(x.permute(0, 2, 3, 1)).flatten(1)
 
+    def convolve_in_triton(self, features: Tensor, packing: Packing) -> Tensor:
+        """Compute the same as ``reference`` on a GPU, from packed frames."""
+        [features] = to_autocast_dtype(features)
+        by_frame = packing.pack(features.unfold(1, MIN_FRAMES, _STRIDE).mT)  # (frames, 7, bands)
+        places = subsampled_length(features.shape[2])
+        x = strided_convolutions_in_triton(by_frame, places, self.first, self.second)
+        return x.view(len(by_frame), -1)
+
     def convolve_by_matmuls(self, features: Tensor, packing: Packing) -> Tensor:
-        """Compute the same as ``reference``, from real frames only."""
+        """Compute the same as ``reference`` on a CPU, from real frames only."""
         [features] = to_autocast_dtype(features)
         by_frame = packing.pack(features.unfold(1, MIN_FRAMES, _STRIDE))  # (frames, bands, 7)
         windows = by_frame.unfold(1, MIN_FRAMES, _STRIDE)  # (frames, bands / 4, 7, 7)

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep.ops.fusion import can_fuse
+from halfstep.ops.packing import Packing
 from halfstep.runtime.autocast import to_autocast_dtype
 
 
@@ -20,15 +22,24 @@ class DepthwiseConv(nn.Conv1d):
 
     def forward(self, input: Tensor) -> Tensor:
         """Convolve ``(batch, time, channels)`` over time."""
-        if input.device.type != "cpu":
+        if not input.is_cpu and not torch.compiler.is_compiling():
             return self.reference(input)
         assert self.bias is not None
         x, weight, bias = to_autocast_dtype(input, self.weight, self.bias)
         output: Tensor = _DepthwiseConv.apply(x, weight, bias)  # type: ignore[no-untyped-call]
         return output
 
+    def on_packed(self, x: Tensor, packing: Packing) -> Tensor:
+        """Convolve each utterance of packed ``(frames, channels)``."""
+        if not can_fuse(x, self):
+            return packing.pack(self(packing.pad(x)))
+        from halfstep.ops.depthwise_kernels import PackedDepthwise
+
+        output: Tensor = PackedDepthwise.apply(x, self.weight, self.bias, packing)  # type: ignore[no-untyped-call]
+        return output
+
     def reference(self, x: Tensor) -> Tensor:
-        """Run PyTorch's own convolution, which is also the path on a GPU."""
+        """Run PyTorch's own convolution, as a GPU does without Triton."""
         return super().forward(x.mT).mT
 
 
@@ -62,6 +73,9 @@ class _DepthwiseConv(torch.autograd.Function):
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Convolve ``(batch, time, channels)`` as a channels-last image of height 1, without a copy."""
     channels, _, kernel = weight.shape
+    if torch.compiler.is_compiling():
+        total = (_windows(x, kernel) * weight[:, 0]).sum(3)
+        return (total if bias is None else total + bias).to(x.dtype)
     image = x.unsqueeze(1).permute(0, 3, 1, 2)
     output = F.conv2d(image, weight.unsqueeze(2), bias, padding=(0, kernel // 2), groups=channels)
     return output.permute(0, 2, 3, 1).squeeze(1)
@@ -72,6 +86,16 @@ def _weight_gradient(x: Tensor, grad_output: Tensor, kernel: int) -> Tensor:
 
     It is itself a depthwise convolution: the batch is one image, and the gradient is the filter.
     """
+    if torch.compiler.is_compiling():
+        return (_windows(x, kernel) * grad_output[..., None]).sum((0, 1))[:, None]
     image = x[None].permute(0, 3, 1, 2)  # (1, channels, batch, time)
     filters = grad_output.permute(2, 0, 1)[:, None]  # (channels, 1, batch, time)
     return F.conv2d(image, filters, padding=(0, kernel // 2), groups=x.shape[2])[0]
+
+
+def _windows(x: Tensor, kernel: int) -> Tensor:
+    """View each frame's neighbours, ``(batch, time, channels, kernel)``, for ``torch.compile``.
+
+    It would compile a convolution's backward pass again for every length, but not a product's.
+    """
+    return F.pad(x, (0, 0, kernel // 2, kernel // 2)).unfold(1, kernel, 1)

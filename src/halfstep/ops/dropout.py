@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep.ops.fusion import can_fuse
 from halfstep.runtime import torch_compat
 
 _TAPE_OFFSETS = 1 << 20
@@ -34,8 +35,14 @@ class Dropout(nn.Dropout):
 
         The backward pass overwrites the result's gradient, so no other layer may share that.
         """
-        if self.training and 0 < self.p < 1 and x.is_cpu:
-            output: Tensor = _ActivationDropout.apply(x, tape_mask(x, self.p), activation)  # type: ignore[no-untyped-call]
+        output: Tensor
+        is_active = self.training and 0 < self.p < 1
+        if is_active and can_fuse(x, self):
+            from halfstep.ops.dropout_kernels import ActivationDropout, draw_mask
+
+            output = ActivationDropout.apply(x, draw_mask(self, x.device), activation)  # type: ignore[no-untyped-call]
+        elif is_active and x.is_cpu:
+            output = _ActivationDropout.apply(x, tape_mask(x, self.p), activation)  # type: ignore[no-untyped-call]
         else:
             output = self(getattr(F, activation)(x))
         return output

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.ops.fusion import can_fuse
 from halfstep.runtime import trees
 from halfstep.runtime.cuda.shapes import bucketed_size, fixed_length, fixed_rows, round_up
 from halfstep.runtime.cuda.transfer import send
@@ -167,6 +168,10 @@ class _Gather(torch.autograd.Function):
 
 
 def _gather(rows: Tensor, sources: _Sources) -> Tensor:
+    if can_fuse(rows):
+        from halfstep.ops import packing_kernels
+
+        return packing_kernels.gather(rows, *sources)
     is_zero = sources.is_zero.view(-1, *[1] * (rows.ndim - 1))
     return rows.index_select(0, sources.indices).masked_fill_(is_zero, 0)
 

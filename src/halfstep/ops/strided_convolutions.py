@@ -1,4 +1,4 @@
-"""Two 3 x 3 convolutions of stride 2, each followed by a ReLU, as matmuls for a CPU.
+"""Two 3 x 3 convolutions of stride 2, each followed by a ReLU, as matmuls.
 
 The reference implementation is two ``nn.Conv2d``, as in the Conformer's ``Subsampling.reference``.
 """
@@ -26,17 +26,30 @@ def strided_convolutions(windows: Tensor, first: nn.Conv2d, second: nn.Conv2d) -
 
     ``windows (frames, bands, 7, 7)`` gives ``(frames * bands, channels)``, and gets no gradient.
     """
-    assert first.bias is not None and second.bias is not None
     patches = windows.unfold(2, _KERNEL, _STRIDE).unfold(3, _KERNEL, _STRIDE)
     patches = patches.reshape(-1, _TAPS, _TAPS)  # the second's taps, and then the first's
-    # A tenth tap, which is a constant 1, carries the first bias.
-    first_weight = torch.cat([first.weight.flatten(1).T, first.bias[None]])
-    second_weight = second.weight.permute(0, 2, 3, 1).flatten(1)
-    inputs = to_autocast_dtype(
-        F.pad(patches, (0, 1), value=1), first_weight, second_weight, second.bias
-    )
+    inputs = to_autocast_dtype(F.pad(patches, (0, 1), value=1), *_as_matrices(first, second))
     output: Tensor = _TwoConvolutions.apply(*inputs)  # type: ignore[no-untyped-call]
     return output
+
+
+def strided_convolutions_in_triton(
+    by_frame: Tensor, places: int, first: nn.Conv2d, second: nn.Conv2d
+) -> Tensor:
+    """Do the same on a GPU, for the ``places`` windows in each of ``(frames, 7, bands)``."""
+    from halfstep.ops.strided_convolutions_kernels import FirstConvolution
+
+    first_weight, second_weight, second_bias = to_autocast_dtype(*_as_matrices(first, second))
+    hidden = FirstConvolution.apply(by_frame.contiguous(), first_weight, places)  # type: ignore[no-untyped-call]
+    return F.linear(hidden, second_weight, second_bias).relu_()
+
+
+def _as_matrices(first: nn.Conv2d, second: nn.Conv2d) -> tuple[Tensor, Tensor, Tensor]:
+    """Return both weights as ``_TwoConvolutions`` takes them, and the second bias."""
+    assert first.bias is not None and second.bias is not None
+    # A tenth tap, which is a constant 1, carries the first bias.
+    first_weight = torch.cat([first.weight.flatten(1).T, first.bias[None]])
+    return first_weight, second.weight.permute(0, 2, 3, 1).flatten(1), second.bias
 
 
 def _first_convolution(patches: Tensor, first_weight: Tensor) -> Tensor:

@@ -4,15 +4,21 @@ import torch
 from torch import Tensor
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Return the dtype to which autocast lowers matmuls, or ``None`` while it is off."""
+    if not torch.is_autocast_enabled(device.type):
+        return None
+    return torch.get_autocast_dtype(device.type)
+
+
 def to_autocast_dtype(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Cast the tensors as autocast would for a matmul. Outside autocast they stay as they are.
 
     A custom autograd function needs this, since PyTorch does not cast its inputs.
     """
-    device_type = tensors[0].device.type
-    if not torch.is_autocast_enabled(device_type):
+    half_dtype = autocast_dtype(tensors[0].device)
+    if half_dtype is None:
         return tensors
-    half_dtype = torch.get_autocast_dtype(device_type)
     return tuple(tensor.to(half_dtype) for tensor in tensors)
 
 

@@ -1,0 +1,42 @@
+"""When a fused Triton kernel may take the place of a model's layers."""
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.runtime.cuda.kernels import TRITON
+from halfstep.runtime.patching import is_intercepted
+
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_AMPERE = (8, 0)
+
+
+def can_fuse(x: Tensor, *layers: nn.Module | None) -> bool:
+    """Return whether a kernel may read ``x`` and do the work of these layers without calling them.
+
+    It may not if a layer is pinned or has hooks, or under ``torch.compile``, which fuses by itself.
+    """
+    if torch.compiler.is_compiling() or not TRITON.is_on:
+        return False
+    if x.dtype not in _KERNEL_DTYPES or x.numel() == 0:
+        return False
+    return not any(is_intercepted(layer) for layer in layers if layer is not None)
+
+
+def has_tensor_cores(x: Tensor) -> bool:
+    """Return whether Triton's matmuls of ``x`` would run on tensor cores, at the asked precision.
+
+    They are slow without those, which Triton does not use for true fp32 or on older GPUs.
+    """
+    if not x.is_cuda:
+        return True  # for the interpreter
+    if torch.cuda.get_device_capability(x.device) < _AMPERE:
+        return False
+    return torch.is_autocast_enabled("cuda") or x.dtype != torch.float32 or _allows_tf32()
+
+
+def _allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    try:
+        return bool(matmul.allow_tf32)
+    except RuntimeError:  # the user has set the newer flag
+        return bool(matmul.fp32_precision == "tf32")
