@@ -168,6 +168,11 @@ class Graph:
         timeline.generator_is_in_capture = False
         timeline.captures += 1
 
+    def reset(self) -> None:
+        """As ``torch.cuda.CUDAGraph``'s."""
+        self.work = []
+        self._borrowed_blocks.clear()
+
     def add(self, work: Work) -> None:
         """Record a kernel."""
         self.work.append(work)

@@ -95,7 +95,7 @@ class HandWrittenLeastSquares:
     returns_sums: bool = True
 
     @torch.no_grad()
-    def __call__(self, batch, numerics, sums, timer):
+    def __call__(self, batch, config, sums, timer):
         error = batch["x"] @ self.weight.T - batch["y"]
         count = torch.tensor(float(len(error)))
         gradient = 2 * error.T @ batch["x"] / sums.divisor_for(count) * sums.loss_scale

@@ -10,7 +10,7 @@ from rich import progress
 from rich.console import Console
 
 from halfstep.runtime.system.console import is_interactive, say
-from halfstep.runtime.timers import PHASES
+from halfstep.runtime.timers import GRAPH_PHASE, PHASES
 
 _LINE_EVERY_SECONDS = 30
 _LOSS_SMOOTHING_STEPS = 50
@@ -86,7 +86,12 @@ class Progress:
         """Print how the time of a mean step divides among its phases, and the share of padding."""
         if not self._steps:
             return
-        shares = [f"{phase} {self._phase_seconds[phase] / self._seconds:.1%}" for phase in PHASES]
+        seconds = self._phase_seconds
+        phases = [phase for phase in PHASES if seconds[phase] or GRAPH_PHASE not in seconds]
+        shares = [f"{phase} {seconds[phase] / self._seconds:.1%}" for phase in phases]
+        if GRAPH_PHASE in self._phase_seconds:
+            graph_share = self._phase_seconds[GRAPH_PHASE] / self._seconds
+            shares.insert(0, f"forward and backward in CUDA graphs {graph_share:.1%}")
         message = f"A step took {1000 * self._seconds / self._steps:.0f} ms: {', '.join(shares)}."
         if self._padding_shares:
             message += f" Padding was {self._padding_shares / self._steps:.0%} of the batches."

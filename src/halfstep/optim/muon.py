@@ -6,7 +6,8 @@ in a few hundred steps what AdamW needs thousands for.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -49,6 +50,12 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """An optimizer that gives Muon to groups with ``orthogonal=True``, and AdamW to the rest."""
 
+    # Scalars on the device, which the caller of ``step`` may set as for PyTorch's fused optimizers.
+    grad_scale: Tensor | None = None
+    """What the gradients are first divided by, in place."""
+    found_inf: Tensor | None = None
+    """If it is 1, the step changes neither the parameters nor the state."""
+
     def __init__(self, groups: Iterable[dict[str, Any]], lr: float, weight_decay: float) -> None:
         defaults = {"lr": lr, "weight_decay": weight_decay, "orthogonal": False, "fused": True}
         super().__init__(groups, defaults)
@@ -83,6 +90,8 @@ class Muon(torch.optim.Optimizer):
             max_exp_avg_sqs=[],
             state_steps=self._states(parameters, "step"),
             fused=True,
+            grad_scale=self.grad_scale,
+            found_inf=self.found_inf,
             amsgrad=False,
             beta1=0.9,
             beta2=0.98,
@@ -97,18 +106,32 @@ class Muon(torch.optim.Optimizer):
         by_shape = defaultdict(list)
         for parameter in parameters:
             by_shape[parameter.shape].append(parameter)
+        if self.grad_scale is not None:
+            torch_compat.foreach_mul_(_gradients(parameters), self.grad_scale.reciprocal())
         for shape, matrices in by_shape.items():
             gradients = _gradients(matrices)
             momenta = self._states(matrices, "momentum")
-            torch_compat.foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
-            nesterov = torch.stack(gradients).lerp_(torch.stack(momenta), _MOMENTUM)
-            nesterov = nesterov.flatten(2)  # a convolution's taps count as inputs
-            # An orthogonal matrix's RMS is 1 / sqrt(its longer side).
-            step_size = group["lr"] * _ADAM_UPDATE_RMS * math.sqrt(max(nesterov.shape[1:]))
-            torch_compat.foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
-            torch_compat.foreach_add_(
-                matrices, list(orthogonalise(nesterov).reshape(-1, *shape)), alpha=-step_size
-            )
+            with _undone_if(self.found_inf, [*matrices, *momenta]):
+                torch_compat.foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+                nesterov = torch.stack(gradients).lerp_(torch.stack(momenta), _MOMENTUM)
+                nesterov = nesterov.flatten(2)  # a convolution's taps count as inputs
+                # An orthogonal matrix's RMS is 1 / sqrt(its longer side).
+                step_size = group["lr"] * _ADAM_UPDATE_RMS * math.sqrt(max(nesterov.shape[1:]))
+                torch_compat.foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
+                torch_compat.foreach_add_(
+                    matrices, list(orthogonalise(nesterov).reshape(-1, *shape)), alpha=-step_size
+                )
+
+
+@contextmanager
+def _undone_if(flag: Tensor | None, tensors: list[Tensor]) -> Iterator[None]:
+    """Have the device put tensors of one shape back as they were, if the flag is set."""
+    if flag is None:
+        yield
+        return
+    before = torch.stack(tensors)
+    yield
+    torch_compat.foreach_copy_(tensors, list(torch.where(flag > 0, before, torch.stack(tensors))))
 
 
 def _gradients(parameters: list[Tensor]) -> list[Tensor]:

@@ -19,6 +19,8 @@ _DROPOUT_FUNCTIONS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dr
 _DROPOUT_POSITION_IN_ATTENTION = 4  # of the argument dropout_p of scaled_dot_product_attention
 _ELEMENTS_AT_ONCE = 2**21
 
+_models_without_dropout: list[nn.Module] = []
+
 
 def relative_error(gradient: Gradient, reference: Gradient, divisor: float = 1.0) -> float:
     """Return ``|gradient / divisor - reference| / |reference|``, in L2 norms over all parameters.
@@ -79,11 +81,18 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
     for module, name, _ in saved:
         setattr(module, name, 0.0)
     try:
+        _models_without_dropout.append(model)
         with _NoFunctionalDropout():
             yield
     finally:
+        _models_without_dropout.pop()
         for module, name, probability in saved:
             setattr(module, name, probability)
+
+
+def is_dropout_off() -> bool:
+    """Return whether this is inside ``without_dropout``, which a model need not show."""
+    return bool(_models_without_dropout)
 
 
 def _dropout_attributes(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:

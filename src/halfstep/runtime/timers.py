@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 
 PHASES = ("data", "transfer", "forward", "backward", "update", "saving")
+GRAPH_PHASE = "graph"
+"""Forward and backward in one CUDA graph, which cannot be timed apart. Listed only if used."""
 
 
 class _CudaInterval(NamedTuple):
@@ -37,7 +39,7 @@ class PhaseTimer:
         try:
             yield
         finally:
-            self._seconds[phase] += time.perf_counter() - start
+            _add(self._seconds, phase, time.perf_counter() - start)
 
     @contextmanager
     def device(self, phase: str) -> Iterator[None]:
@@ -70,5 +72,9 @@ class PhaseTimer:
         while self._unread and self._unread[0].end.query():
             interval = self._unread.pop(0)
             milliseconds = interval.start.elapsed_time(interval.end)
-            seconds[interval.phase] += milliseconds / 1000
+            _add(seconds, interval.phase, milliseconds / 1000)
         return seconds
+
+
+def _add(seconds: dict[str, float], phase: str, more: float) -> None:
+    seconds[phase] = seconds.get(phase, 0.0) + more

@@ -137,6 +137,16 @@ def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         target.copy_(source)
 
 
+def foreach_zero_(tensors: Sequence[Tensor]) -> None:
+    """Fill each tensor with zeros."""
+    zero = _find("torch:_foreach_zero_")
+    if zero is not None:
+        zero(tensors)
+        return
+    for tensor in tensors:
+        tensor.zero_()
+
+
 def foreach_norm(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Return each tensor's L2 norm, as a scalar on that tensor's device."""
     norm = _find("torch:_foreach_norm")
@@ -170,6 +180,30 @@ def own_parameters(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
         for parameter in module._parameters.values()
         if parameter is not None
     ]
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """Return the model and its descendants, each once, in a tenth of ``modules()``'s time."""
+    if not _modules_have("_modules"):
+        return list(model.modules())
+    modules = [model]
+    seen = {id(model), id(None)}
+    for module in modules:  # which grows meanwhile
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)  # type: ignore[arg-type]
+    return modules
+
+
+def get_parameter(module: nn.Module, name: str) -> Tensor | None:
+    """Return what the module holds under a parameter's name. Needs ``HALF_WEIGHTS``."""
+    return module._parameters.get(name)
+
+
+def set_parameter(module: nn.Module, name: str, tensor: Tensor) -> None:
+    """Put any tensor under a parameter's name, as ``setattr`` would not. Needs ``HALF_WEIGHTS``."""
+    module._parameters[name] = tensor  # type: ignore[assignment]
 
 
 def modules_with_buffers(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -226,6 +260,24 @@ def tensor_version(tensor: Tensor) -> int | None:
     return getattr(tensor, "_version", None)
 
 
+# Optimizers
+
+
+def runs_other_code_in_its_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Return whether ``optimizer.step`` has hooks or a wrapper, or whether that cannot be told."""
+    hook_tables = [
+        getattr(optimizer, "_optimizer_step_pre_hooks", None),
+        getattr(optimizer, "_optimizer_step_post_hooks", None),
+        _find("torch.optim.optimizer:_global_optimizer_pre_hooks"),
+        _find("torch.optim.optimizer:_global_optimizer_post_hooks"),
+    ]
+    if any(table is None or table for table in hook_tables):
+        return True
+    wrapper = vars(optimizer).get("step")
+    # A PyTorch scheduler's wrapper only notes that the optimizer has stepped.
+    return wrapper is not None and not getattr(wrapper, "_wrapped_by_lr_sched", False)
+
+
 # Single operators
 
 
@@ -276,6 +328,8 @@ TRACING = Feature(
     "operator tracing, which watches fp16's range and finds hidden overflows",
     (_DISPATCH_MODE, _DISABLE_DISPATCH_MODES, _CURRENT_NODE, _NEXT_NODE_NUMBER, _CAST),
 )
+HALF_WEIGHTS = Feature("half-precision weights", (_DISPATCH_MODE, _CAST))
+GRAPH_CHECKS = Feature("checking that a pass can be a CUDA graph", (_DISPATCH_MODE, _CAST))
 MEMORY_COUNTING = Feature(
     "measuring or limiting memory on a CPU",
     (_DISPATCH_MODE, _DISABLE_DISPATCH_MODES, "torch:ops.aten.add.Tensor._schema"),
@@ -343,6 +397,11 @@ def is_in_place(operator: Operator) -> bool:
 def is_cast(operator: Operator) -> bool:
     """Return whether it is the operator behind ``Tensor.to``. Needs ``TRACING``."""
     return operator is _find(_CAST)
+
+
+def is_read_as_a_number(operator: Operator) -> bool:
+    """Return whether it is the operator behind ``Tensor.item`` and ``bool(tensor)``."""
+    return operator is _find("torch:ops.aten._local_scalar_dense.default")
 
 
 def current_autograd_node() -> torch.autograd.graph.Node | None:

@@ -5,15 +5,15 @@ decides. If that fails too, the user's code, the data or the weights are at faul
 mixed precision is, and some modules get pinned to fp32.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from halfstep.engine.autotune import fast_path_trial
+from halfstep.engine.autotune import fast_path_trial, path_rules
 from halfstep.engine.events import Details, PendingEvent
 from halfstep.engine.recovery.bad_batches import SavedBatch
 from halfstep.engine.recovery.bisection import Bisection, find_bad_examples
 from halfstep.engine.recovery.fp32_checks import Anchor, attempt_in_fp32, check_weights
-from halfstep.engine.recovery.pinning import PinSearch
+from halfstep.engine.recovery.pinning import PinReason, PinSearch
 from halfstep.engine.recovery.verdict import Verdict
 from halfstep.engine.run.state import LossHistory
 from halfstep.engine.step.activation_checkpointing import find_blocks
@@ -23,9 +23,12 @@ from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
 from halfstep.engine.step.training_pass import TrainingPass
 from halfstep.precision import scaling
+from halfstep.precision.agreement import without_dropout
 from halfstep.precision.formats import HALF_DTYPES
 from halfstep.runtime import trees
 from halfstep.runtime.cuda import graphs
+from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES
+from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.errors import first_line
 
 _SIZE_AFTER_OUT_OF_MEMORY = 0.75
@@ -96,7 +99,9 @@ class Triage:
         in_fp32, fitting = attempt_in_fp32(self.runner, micro_batches, config)
         if not in_fp32.ok:
             return Verdict(config)
-        return _with_paths_of(config, self._pin_modules(fitting, config.without_paths()))
+        # With the same padding, it draws the dropout masks that overflowed.
+        same_shapes = config.with_paths(*config.paths & {FIXED_SHAPES.name})
+        return _with_paths_of(config, self._pin_modules(fitting, same_shapes))
 
     def _save_memory(
         self, too_large: MicroBatch, micro_batches: list[MicroBatch], config: PassConfig
@@ -153,9 +158,16 @@ class Triage:
             verdict = self._examine_failure(reference, micro_batches, without_paths)
             return _with_paths_of(config, verdict)
 
+        if failed.completed:
+            verdict = self._pin_for_other_dropout_masks(micro_batches, config)
+            if verdict:
+                return verdict
+
         kept: list[str] = []
         events = []
-        for name in sorted(config.paths):
+        for name in path_rules.in_order(sorted(config.paths)):
+            if name == GRAPHS.name and FIXED_SHAPES.name in config.paths - set(kept):
+                continue
             candidate = config.with_paths(*kept, name)
             if candidate.paths == config.paths:
                 attempt = failed  # all the others work, so this is the pass that failed
@@ -166,11 +178,35 @@ class Triage:
             else:
                 reason = fast_path_trial.describe_failure(attempt)
                 events.append(fast_path_trial.refusal_event(name, reason))
+        if GRAPHS.name in config.paths - set(kept):
+            kept = path_rules.without(kept, GRAPHS.name)
         graphs.release()
         config = config.with_paths(*kept)
         if failed.out_of_memory_on:  # the micro-batches had shrunk for the dropped path's sake
             config = replace(config, max_elements=None)
         return Verdict(config, events)
+
+    def _pin_for_other_dropout_masks(
+        self, micro_batches: list[MicroBatch], config: PassConfig
+    ) -> Verdict | None:
+        """Pin modules if the reference implementation has escaped an overflow by luck alone.
+
+        Padded shapes and fused kernels draw other dropout masks than it does. So the search runs
+        eagerly with those same paths. ``None`` if the paths are at fault after all.
+        """
+        if config.precision not in HALF_DTYPES:
+            return None
+        eager = config.with_paths(*config.paths - {GRAPHS.name})
+        if self.runner.attempt(micro_batches, eager).ok:
+            return None
+        with without_dropout(self.runner.model):
+            if not self.runner.attempt(micro_batches, eager).ok:
+                return None
+        pins = PinSearch(self.runner, micro_batches, eager).run()
+        if not pins:
+            return None
+        self.micro_batches = micro_batches
+        return _with_pins(config, pins)
 
     def _examine_error(
         self,
@@ -278,11 +314,15 @@ class Triage:
             details = {"precision": "fp32", "failed_precision": config.precision}
             event = PendingEvent("precision", message, details)
             return Verdict(config.with_precision("fp32"), [event])
-        events = [reason.event(pin) for pin, reason in pins.items()]
-        return Verdict(config.with_pins(config.pins | set(pins)), events)
+        return _with_pins(config, pins)
 
     def _leave_out(self, unwanted: MicroBatch, micro_batches: list[MicroBatch]) -> None:
         self.micro_batches = [other for other in micro_batches if other is not unwanted]
+
+
+def _with_pins(config: PassConfig, pins: Mapping[str, PinReason]) -> Verdict:
+    events = [reason.event(pin) for pin, reason in pins.items()]
+    return Verdict(config.with_pins(config.pins | set(pins)), events)
 
 
 def _with_paths_of(config: PassConfig, verdict: Verdict) -> Verdict:

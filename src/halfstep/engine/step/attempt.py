@@ -2,8 +2,32 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
 
 from halfstep.engine.step.micro_batches import MicroBatch
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceResults:
+    """The scalars that decide a pass's fate, while they are still on the device."""
+
+    total: Tensor
+    count: Tensor
+    divisor: Tensor
+    """The gradient is that of ``total / divisor * loss_scale``."""
+    loss_scale: float
+    norm: Tensor
+    newly_bad_buffers: Tensor | None
+
+    @cached_property
+    def stacked(self) -> Tensor:
+        """All of the tensors as one, in this order, for a single copy to the host."""
+        scalars = [self.total, self.count, self.divisor, self.norm, self.newly_bad_buffers]
+        device = self.norm.device
+        return torch.stack([scalar.to(device) for scalar in scalars if scalar is not None])
 
 
 @dataclass
@@ -28,6 +52,12 @@ class Attempt:
     """The micro-batch that ran out of memory."""
     peak_bytes: int = 0
     """The most memory in use at once, if that was measured."""
+
+    def fill_in(self, numbers: list[float], loss_scale: float) -> None:
+        """Take the values of ``DeviceResults.stacked``."""
+        self.total, self.count, divisor, self.norm, *newly_bad_buffers = numbers
+        self.factor = loss_scale / divisor
+        self.buffers_finite = sum(newly_bad_buffers) <= 0
 
     @property
     def completed(self) -> bool:

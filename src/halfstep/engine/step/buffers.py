@@ -1,5 +1,6 @@
 """Undoing what a forward pass does to a model's buffers."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from halfstep.engine.step.trainable import is_expanded
 from halfstep.runtime import torch_compat
+from halfstep.runtime.cuda.transfer import copy_together
 
 
 class _SavedModule(NamedTuple):
@@ -27,7 +29,7 @@ class BufferSnapshot:
             for module in torch_compat.modules_with_buffers(modules)
         ]
         self._originals = self._current_buffers()
-        self._copies = [buffer.detach().clone() for buffer in self._originals]
+        self._copies = _clone_all(self._originals)
 
     def _current_buffers(self) -> list[Tensor]:
         return [
@@ -55,11 +57,16 @@ class BufferSnapshot:
 
         It is a difference because a mask may hold -inf on purpose. ``None`` if no buffer is float.
         """
-        count_now = _count_non_finite(self._current_buffers())
-        count_before = _count_non_finite(self._copies)
-        if count_now is None or count_before is None:
-            return count_now
-        return count_now - count_before
+        now = _floats(self._current_buffers())
+        before = _floats(self._copies)
+        if not now:
+            return None
+        norms = [norm.to(now[0].device) for norm in torch_compat.foreach_norm([*now, *before])]
+        is_finite = torch.stack(norms) < math.inf
+        finite_now, finite_before = is_finite.split([len(now), len(before)])
+        difference = finite_before.sum() - finite_now.sum()
+        new_buffers = len(now) - len(before)
+        return difference + new_buffers if new_buffers else difference
 
 
 def _undo_assignments(saved: _SavedModule) -> None:
@@ -73,9 +80,14 @@ def _undo_assignments(saved: _SavedModule) -> None:
     vars(saved.module).update(attributes)
 
 
-def _count_non_finite(buffers: list[Tensor]) -> Tensor | None:
-    floats = [buffer for buffer in buffers if buffer.is_floating_point() and buffer.numel()]
-    if not floats:
-        return None
-    norms = [norm.to(floats[0].device) for norm in torch_compat.foreach_norm(floats)]
-    return (~torch.stack(norms).isfinite()).sum()
+@torch.no_grad()
+def _clone_all(buffers: list[Tensor]) -> list[Tensor]:
+    if any(buffer.layout != torch.strided or buffer.is_quantized for buffer in buffers):
+        return [buffer.clone() for buffer in buffers]
+    copies = [torch.empty_like(buffer) for buffer in buffers]
+    copy_together(copies, buffers)
+    return copies
+
+
+def _floats(buffers: list[Tensor]) -> list[Tensor]:
+    return [buffer for buffer in buffers if buffer.is_floating_point() and buffer.numel()]

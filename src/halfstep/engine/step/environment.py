@@ -8,10 +8,12 @@ import torch
 
 from halfstep.engine.step.activation_checkpointing import recomputing
 from halfstep.engine.step.attempt import Attempt
+from halfstep.engine.step.half_weights import HALF_WEIGHTS
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.trainable import Trainable
 from halfstep.precision.tracing import Tracer
 from halfstep.runtime import fast_paths
+from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.system import memory
 
 
@@ -38,14 +40,25 @@ def configured(
         if tracer:
             stack.enter_context(tracer.following(model))
         if config.paths:
-            paths = config.paths
-            if tracer or config.pins:
-                # Compiled code would not notice that a module inside it is traced or pinned.
-                paths -= {fast_paths.COMPILED.name}
-            stack.enter_context(fast_paths.enabled(paths))
+            stack.enter_context(fast_paths.enabled(_usable_paths(config, tracer)))
         if config.recompute:
             stack.enter_context(recomputing(model, device))
         yield
+
+
+def _usable_paths(config: PassConfig, tracer: Tracer | None) -> frozenset[str]:
+    """Return the config's fast paths, but for those that its other settings rule out."""
+    paths = config.paths
+    if tracer or config.pins:
+        # Compiled code would not notice that a module inside it is traced or pinned.
+        paths -= {fast_paths.COMPILED.name}
+    if tracer:
+        # It must see every operator, and each weight's cast in the module that reads the weight.
+        paths -= {GRAPHS.name, HALF_WEIGHTS.name}
+    if config.recompute:
+        # Recomputing a block rewinds the random generator, which a capture does not allow.
+        paths -= {GRAPHS.name}
+    return paths
 
 
 @contextmanager

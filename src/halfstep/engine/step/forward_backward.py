@@ -1,16 +1,22 @@
 """The forward and backward pass of one micro-batch, as a call that can be replaced."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from halfstep.engine.loss import Loss, LossFunction
-from halfstep.precision.formats import Numerics
-from halfstep.runtime import trees
+from halfstep.engine.step.buffers import BufferSnapshot
+from halfstep.engine.step.half_weights import HALF_WEIGHTS, HalfWeights
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.precision.formats import HALF_DTYPES
+from halfstep.runtime import fast_paths, seeding, trees
 from halfstep.runtime.cuda import transfer
 from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES, FixedBatch, FixShapes
+from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.timers import PhaseTimer
 
@@ -24,9 +30,9 @@ class LossSums:
     """What each micro-batch's loss is divided by for its backward pass."""
 
     def __init__(self, micro_batch_count: int, loss_scale: float) -> None:
-        self.loss_scale = loss_scale
-        self._micro_batch_count = micro_batch_count
-        self._is_started = False
+        self.loss_scale: float | Tensor = loss_scale
+        self.micro_batch_count = micro_batch_count
+        self.is_started = False
 
     def divisor_for(self, count: Tensor) -> Tensor:
         """Return the divisor, which the first micro-batch's count fixes for the whole pass.
@@ -34,11 +40,11 @@ class LossSums:
         The true count is known only at the end, so this estimate stands in for it. That keeps the
         gradients at the size of a mean's, whatever the batch, as a loss scale needs.
         """
-        if not self._is_started:
-            self.divisor = torch.where(count > 0, count, 1) * self._micro_batch_count
+        if not self.is_started:
+            self.divisor = torch.where(count > 0, count, 1) * self.micro_batch_count
             self.total = torch.zeros_like(count)
             self.count = torch.zeros_like(count)
-            self._is_started = True
+            self.is_started = True
         return self.divisor
 
     def add(self, total: Tensor, count: Tensor) -> None:
@@ -54,10 +60,11 @@ class ForwardBackward(Protocol):
     raised, and may undo the call and repeat it. So a call must not talk to other processes.
     """
 
-    returns_sums: bool | None
-    """Whether the loss is a ``Loss``, whose batch may be split. ``None`` until that is known."""
+    @property
+    def returns_sums(self) -> bool | None:
+        """Whether the loss is a ``Loss``, whose batch may be split. ``None`` until it is known."""
 
-    def __call__(self, batch: Any, numerics: Numerics, sums: LossSums, timer: PhaseTimer) -> None:
+    def __call__(self, batch: Any, config: PassConfig, sums: LossSums, timer: PhaseTimer) -> None:
         """Add the loss to ``sums``, and the gradient of the scaled loss to the ``.grad``s.
 
         The scaled loss is ``total / sums.divisor_for(count) * sums.loss_scale``. The batch is where
@@ -65,30 +72,104 @@ class ForwardBackward(Protocol):
         """
 
 
-@dataclass
 class EagerForwardBackward:
     """Calls the user's loss function under autocast, and then autograd."""
 
-    model: nn.Module
-    loss_fn: LossFunction
-    device: torch.device
-    fixed_shapes: FixShapes | None = None
-    returns_sums: bool | None = None
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFunction,
+        device: torch.device,
+        fixed_shapes: FixShapes | None = None,
+    ) -> None:
+        self.model = model
+        self.loss_fn = loss_fn
+        self.device = device
+        self.fixed_shapes = fixed_shapes
+        self.returns_sums: bool | None = None
+        self._half_weights: dict[Hashable, HalfWeights] = {}
 
-    def __call__(self, batch: Any, numerics: Numerics, sums: LossSums, timer: PhaseTimer) -> None:
+    def __call__(self, batch: Any, config: PassConfig, sums: LossSums, timer: PhaseTimer) -> None:
         with timer.device("transfer"):
-            on_device = transfer.send_batch(batch, self.device)
-            if self.fixed_shapes and FIXED_SHAPES.is_on:
-                fixed = self.fixed_shapes(self.model, on_device)
-                inputs = fixed.inputs if isinstance(fixed, FixedBatch) else fixed
-                on_device = transfer.send_batch(inputs, self.device)
-        with timer.device("forward"), numerics.forward(self.device):
-            total, count = self._total_and_count(self.loss_fn(self.model, on_device))
-        with timer.device("backward"):
-            divisor = sums.divisor_for(count)
-            if total.requires_grad:
-                (total / divisor * sums.loss_scale).backward()
-            sums.add(total, count)
+            prepared = self.prepare(batch)
+            inputs = prepared.inputs
+            if self.has_fixed_shapes:
+                inputs = transfer.send_contiguous(inputs, self.device)
+        # Their gradients in this micro-batch are zeros, which are no reason to have one.
+        without_gradient = [p for p in prepared.unused_parameters() if p.grad is None]
+        self.compute(inputs, config, sums, timer, self.half_weights_for(inputs, config))
+        for parameter in without_gradient:
+            parameter.grad = None
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Whether the pass in progress pads its batches to fixed shapes."""
+        return self.fixed_shapes is not None and FIXED_SHAPES.is_on
+
+    def prepare(self, batch: Any) -> FixedBatch:
+        """Send the batch to the device, and bring it to a fixed shape if that is on."""
+        inputs = transfer.send_batch(batch, self.device)
+        if self.fixed_shapes is not None and FIXED_SHAPES.is_on:
+            with torch.no_grad():
+                inputs = self.fixed_shapes(self.model, inputs)
+        return inputs if isinstance(inputs, FixedBatch) else FixedBatch(inputs)
+
+    def compute(
+        self,
+        inputs: Any,
+        config: PassConfig,
+        sums: LossSums,
+        timer: PhaseTimer,
+        half_weights: HalfWeights | None,
+        gradient_buffers: Mapping[Tensor, Tensor] | None = None,
+    ) -> None:
+        """Run forward and backward on inputs that are on the device. A CUDA graph records this."""
+        with ExitStack() as stack:
+            with timer.device("forward"):
+                if half_weights:
+                    stack.enter_context(
+                        half_weights.in_place_of_the_weights(gradient_buffers or {})
+                    )
+                total, count = self._forward(inputs, config)
+            with timer.device("backward"):
+                divisor = sums.divisor_for(count)
+                if total.requires_grad:
+                    (total / divisor * sums.loss_scale).backward()
+                sums.add(total, count)
+
+    def half_weights_for(self, inputs: Any, config: PassConfig) -> HalfWeights | None:
+        """Return the weights that this pass can copy, or ``None`` if it is to copy none."""
+        dtype = HALF_DTYPES.get(config.precision)
+        # Without fixed shapes, what a pass uses may vary. The copies would then depend on which
+        # batch came first, and a model that reads a weight's dtype would not resume bit for bit.
+        must_repeat = torch.are_deterministic_algorithms_enabled() and self.fixed_shapes is None
+        if dtype is None or must_repeat or not HALF_WEIGHTS.is_on:
+            return None
+
+        # A loop that made one turn on a small batch may make many on a larger one.
+        size_class = trees.element_count(inputs).bit_length()
+        eager_paths = config.paths - {GRAPHS.name, fast_paths.COMPILED.name}
+        key = (config.numerics, eager_paths, self.model.training, size_class)
+        if key not in self._half_weights:
+            copies = trees.map_tensors(torch.clone, inputs)  # the loss may write to its batch
+            with fast_paths.enabled(eager_paths), self.undone():
+                forward = partial(self._forward, copies, config)
+                self._half_weights[key] = HalfWeights.find(self.model, dtype, forward)
+        return self._half_weights[key]
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Put the model's buffers and the random generators back after the block."""
+        snapshot = BufferSnapshot(self.model.modules())
+        try:
+            with seeding.preserved(self.device):
+                yield
+        finally:
+            snapshot.restore()
+
+    def _forward(self, inputs: Any, config: PassConfig) -> tuple[Tensor, Tensor]:
+        with config.numerics.forward(self.device):
+            return self._total_and_count(self.loss_fn(self.model, inputs))
 
     def _total_and_count(self, result: object) -> tuple[Tensor, Tensor]:
         """Turn what the loss function returned into two scalars of at least fp32."""

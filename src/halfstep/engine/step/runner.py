@@ -1,8 +1,9 @@
 """Forward and backward passes that can be repeated, in any precision, and undone."""
 
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,16 +11,17 @@ from torch import Tensor, nn
 
 from halfstep.engine.loss import LossFunction
 from halfstep.engine.step import environment
-from halfstep.engine.step.attempt import Attempt
+from halfstep.engine.step.attempt import Attempt, DeviceResults
 from halfstep.engine.step.buffers import BufferSnapshot
 from halfstep.engine.step.forward_backward import EagerForwardBackward, ForwardBackward, LossSums
+from halfstep.engine.step.graphed import GraphedForwardBackward
 from halfstep.engine.step.micro_batches import MicroBatch, SplitRule
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.trainable import Trainable
 from halfstep.precision import formats
 from halfstep.precision.tracing import Tracer
 from halfstep.runtime import seeding, torch_compat
-from halfstep.runtime.cuda import graphs
+from halfstep.runtime.cuda import graphs, transfer
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import memory
@@ -54,9 +56,10 @@ class Runner:
         self.model = model
         self.trainable = Trainable(model, optimizer)
         self.device = self.trainable.device
-        self.forward_backward: ForwardBackward = EagerForwardBackward(
-            model, loss_fn, self.device, fixed_shapes
-        )
+        eager = EagerForwardBackward(model, loss_fn, self.device, fixed_shapes)
+        self.forward_backward: ForwardBackward = eager
+        if fixed_shapes is not None:
+            self.forward_backward = GraphedForwardBackward(eager, self.trainable)
         self.split = split
         self.memory_limit = memory_limit
         self.deterministic = deterministic
@@ -78,7 +81,9 @@ class Runner:
     def transaction(self, seed: int) -> Iterator[None]:
         """Open a region whose passes leave no trace, unless ``commit`` is called."""
         self._seed = seed
-        self._modules = list(self.model.modules())  # one walk: on a GPU the host sets the pace
+        self._modules = torch_compat.all_modules(
+            self.model
+        )  # one walk: on a GPU the host sets the pace
         self._snapshot = BufferSnapshot(self._modules)
         self._has_uncommitted_pass = False
         self._last_pass = None
@@ -113,18 +118,49 @@ class Runner:
         tracer: Tracer | None = None,
         timer: PhaseTimer | None = None,
         measure_memory: bool = False,
+        before_waiting: Callable[[DeviceResults], None] | None = None,
     ) -> Attempt:
         """Accumulate the micro-batches' gradients, from the state that the transaction began with.
 
-        A failure is returned, not raised. Only a ``UsageError`` gets through.
+        A failure is returned, not raised. Only a ``UsageError`` gets through, and whatever
+        ``before_waiting`` raises. That is called when the whole pass has been queued on the device.
         """
+        timer = timer or PhaseTimer(seeding.CPU)
+        queue = partial(self._queue, micro_batches, config, tracer, timer, measure_memory)
+        attempt, results = queue()
+        # Graphs of other shapes may have taken the room, and they must not decide what fits.
+        if attempt.out_of_memory_on and self._free_memory():
+            attempt, results = queue()
+            if attempt.out_of_memory_on:
+                self._free_memory()
+
+        if results is not None:
+            fetch = transfer.Fetch(results.stacked)
+            if before_waiting:
+                before_waiting(results)
+            try:
+                attempt.fill_in(fetch.wait(), results.loss_scale)  # the one wait for the device
+            except RuntimeError as error:  # of a kernel, which surfaces only now
+                _note_failure(attempt, error, micro_batches[-1])
+        self._last_pass = _LastPass(list(micro_batches), config, attempt)
+        return attempt
+
+    def _queue(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        config: PassConfig,
+        tracer: Tracer | None,
+        timer: PhaseTimer,
+        measure_memory: bool,
+    ) -> tuple[Attempt, DeviceResults | None]:
+        """Give the device all of a pass. There are no results if that fails, or has no batch."""
         self.undo()
         self._has_uncommitted_pass = True
-        timer = timer or PhaseTimer(seeding.CPU)
         attempt = Attempt()
         current: MicroBatch | None = None
         try:
-            sums = LossSums(len(micro_batches), self.loss_scale(config) or 1.0)
+            loss_scale = self.loss_scale(config) or 1.0
+            sums = LossSums(len(micro_batches), loss_scale)
             with (
                 environment.configured(self.trainable, config, tracer, self.deterministic),
                 environment.accounting_for_memory(
@@ -133,35 +169,29 @@ class Runner:
             ):
                 for current in micro_batches:
                     seeding.reseed(seeding.derive(self._seed, *current.key), self.device)
-                    self.forward_backward(current.batch, config.numerics, sums, timer)
-            if micro_batches:
-                self._fetch_results(sums, attempt)
+                    self.forward_backward(current.batch, config, sums, timer)
+            if not micro_batches:
+                return attempt, None
+            return attempt, DeviceResults(
+                total=sums.total,
+                count=sums.count,
+                divisor=sums.divisor,
+                loss_scale=loss_scale,
+                norm=self.trainable.gradient_norm(),
+                newly_bad_buffers=self._snapshot.count_newly_non_finite(),
+            )
         except UsageError:
             raise
         except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the activations
-            if memory.is_out_of_memory(error) and current is not None:
-                attempt.out_of_memory_on = current
-            else:
-                attempt.error = error
-                attempt.raised_on = current
-        if attempt.out_of_memory_on and self.device.type == "cuda":
-            graphs.release()
-            torch.cuda.empty_cache()
-        self._last_pass = _LastPass(list(micro_batches), config, attempt)
-        return attempt
+            _note_failure(attempt, error, current)
+            return attempt, None
 
-    def _fetch_results(self, sums: LossSums, attempt: Attempt) -> None:
-        """Fetch all that decides the step's fate from the device, in one synchronisation."""
-        newly_bad_buffers = self._snapshot.count_newly_non_finite()
-        norm = self.trainable.gradient_norm()
-        if newly_bad_buffers is None:
-            newly_bad_buffers = torch.zeros_like(norm)
-        scalars = [sums.total, sums.count, sums.divisor, norm, newly_bad_buffers]
-        stacked = torch.stack([scalar.to(self.device, sums.total.dtype) for scalar in scalars])
-        attempt.total, attempt.count, divisor, attempt.norm, bad_buffer_count = stacked.tolist()
-        attempt.factor = sums.loss_scale / divisor
-        attempt.buffers_finite = bad_buffer_count <= 0
+    def _free_memory(self) -> bool:
+        """Give the device's spare memory back, and return whether that included any graphs."""
+        had_graphs = graphs.release()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+        return had_graphs
 
     def reusable_attempt(
         self, micro_batches: list[MicroBatch], config: PassConfig
@@ -201,3 +231,12 @@ class Runner:
             for parameter in self.trainable.parameters()
         ]
         return module_classes, parameters, self._loss_name
+
+
+def _note_failure(attempt: Attempt, error: Exception, micro_batch: MicroBatch | None) -> None:
+    traceback.clear_frames(error.__traceback__)  # they hold the activations
+    if memory.is_out_of_memory(error) and micro_batch is not None:
+        attempt.out_of_memory_on = micro_batch
+    else:
+        attempt.error = error
+        attempt.raised_on = micro_batch

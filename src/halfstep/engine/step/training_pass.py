@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from halfstep.engine.step.attempt import Attempt
+from halfstep.engine.step.attempt import Attempt, DeviceResults
+from halfstep.engine.step.device_update import DeviceUpdate
 from halfstep.engine.step.micro_batches import MicroBatch, split_to_fit
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
@@ -41,19 +42,31 @@ def run_training_pass(
     *,
     trace_ranges: bool,
     allow_hidden_overflow: bool = False,
+    device_update: DeviceUpdate | None = None,
 ) -> TrainingPass:
-    """Run forward and backward over the micro-batches, split to the size that is known to fit."""
+    """Run forward and backward over the micro-batches, split to the size that is known to fit.
+
+    ``device_update`` is queued behind the pass, unless the host may find a reason to object to it.
+    """
     rule_before = runner.split_rule
     fitting = split_to_fit(micro_batches, rule_before, config.max_elements)
+
+    def is_wrongly_split() -> bool:
+        return runner.split_rule != rule_before and fitting != micro_batches
+
+    def queue_update(results: DeviceResults) -> None:
+        if device_update and not trace_ranges and not is_wrongly_split():
+            device_update.queue(results)
 
     ranges = RangeTracer() if trace_ranges else None
     # In recovery, this process may just have run this very pass, or may not have failed at all.
     attempt = None if trace_ranges else runner.reusable_attempt(fitting, config)
     if attempt is None:
-        attempt = runner.attempt(fitting, config, tracer=ranges, timer=timer)
+        attempt = runner.attempt(
+            fitting, config, tracer=ranges, timer=timer, before_waiting=queue_update
+        )
 
     hidden_overflow = False
     if ranges is not None and not allow_hidden_overflow:
         hidden_overflow = math.inf in ranges.peaks().values()
-    wrongly_split = runner.split_rule != rule_before and fitting != micro_batches
-    return TrainingPass(attempt, fitting, config, ranges, wrongly_split, hidden_overflow)
+    return TrainingPass(attempt, fitting, config, ranges, is_wrongly_split(), hidden_overflow)

@@ -33,6 +33,7 @@ from halfstep.engine.recovery.divergence import DivergenceGuard
 from halfstep.engine.recovery.retry import recover
 from halfstep.engine.run.batch_source import LoadedStep
 from halfstep.engine.run.context import Run
+from halfstep.engine.step.device_update import DeviceUpdate
 from halfstep.engine.step.gradient_sync import GradientSync, ScaledGradient
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.objective import Objective
@@ -148,9 +149,17 @@ class Transaction:
         with runner.transaction(state.step_seed):
             # 1. Forward and backward. ``Runner.attempt`` accumulates the micro-batches' gradients.
             # It returns a failure instead of raising it, so this process still comes to the vote.
+            # A lone GPU has no vote to wait for, so the update is queued behind the pass at once.
+            # The device skips it if the pass fails.
             self.gradient_sync.begin(trainable)
+            device_update = DeviceUpdate(objective.updater, state.step, state.lr_factor, timer)
             training_pass = run_training_pass(
-                runner, micro_batches, config, timer, trace_ranges=fp16_range.is_due(state)
+                runner,
+                micro_batches,
+                config,
+                timer,
+                trace_ranges=fp16_range.is_due(state),
+                device_update=device_update if world.size == 1 else None,
             )
 
             # 2. Vote. No gradient counts until every process is known to have a good one.
@@ -189,8 +198,10 @@ class Transaction:
                 gradient = self.gradient_sync.finish(trainable, local, is_used)
 
                 # 5. Update. Every process makes the same one, so the weights stay the same.
-                objective.updater.unscale_and_clip(gradient)
-                lr = objective.updater.step_optimizer(state.step, state.lr_factor)
+                lr = None if objections else device_update.lr
+                if lr is None:  # the device has not made it already
+                    objective.updater.unscale_and_clip(gradient)
+                    lr = objective.updater.step_optimizer(state.step, state.lr_factor)
                 runner.commit()
                 objective.updater.step_scheduler()
 

@@ -13,7 +13,7 @@ from halfstep.runtime.errors import UsageError
 Scheduler = LRScheduler | Callable[[int], float] | None
 """A PyTorch scheduler, or a function from the step number to a factor on the learning rates."""
 
-_CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 _NEGLIGIBLE_RESCALING = 1e-9
 
 
@@ -38,7 +38,7 @@ class Updater:
         """Turn ``.grad`` into the true, clipped gradient, with one multiplication."""
         factor = gradient.factor
         if self.clip_norm is not None:
-            factor *= min(self.clip_norm / (gradient.norm + _CLIP_EPSILON), 1.0)
+            factor *= min(self.clip_norm / (gradient.norm + CLIP_EPSILON), 1.0)
         if abs(factor - 1) > _NEGLIGIBLE_RESCALING:
             torch_compat.foreach_mul_(self.trainable.gradients(), factor)
 

@@ -7,6 +7,7 @@ from halfstep.report.analysis.trial import trial_of
 PHASE_LABELS = {
     "forward": "forward",
     "backward": "backward",
+    "graph": "forward and backward in a CUDA graph",
     "update": "update",
     "data": "waiting for data",
     "transfer": "transfer",
@@ -33,6 +34,8 @@ def audio_rate(run: Record) -> float:
 def phase_shares(run: Record) -> dict[str, float]:
     """Return each phase's fraction of the time in steps. Empty if no phase has been timed."""
     seconds = {phase: max(run.metrics.total(f"{phase}_seconds"), 0) for phase in PHASE_LABELS}
+    if not seconds["graph"]:
+        del seconds["graph"]
     timed_seconds = sum(seconds.values())
     if not timed_seconds:
         return {}
@@ -65,7 +68,7 @@ def findings(run: Record) -> list[str]:
     advice = adviser.advise(measurements)
 
     sentences = []
-    compute_share = shares.get("forward", 0) + shares.get("backward", 0)
+    compute_share = sum(shares.get(phase, 0) for phase in ("forward", "backward", "graph"))
     passes = f"forward and backward took {compute_share:.0%} of a step"
     if compute_share > _COMPUTE_BOUND_SHARE:
         sentences.append(f"The model's own arithmetic: {passes}.")

@@ -1,7 +1,8 @@
 """Recording CUDA graphs. No other file calls CUDA's graph interface."""
 
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -17,8 +18,17 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         if device.type == "cuda":
             self._stream = torch.cuda.Stream(device)
+            self._pool = torch.cuda.graph_pool_handle()
+
+    def release(self) -> None:
+        """Drop all graphs with their memory, and start a new pool. None may be replayed again."""
+        for graph in self._graphs:
+            graph.reset()
+        self._graphs = []
+        if self._device.type == "cuda":
             self._pool = torch.cuda.graph_pool_handle()
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
@@ -29,17 +39,40 @@ class Recorder:
         """
         if self._device.type != "cuda":
             return work
+        self.warm_up(work)
+        return self.capture(work)
+
+    def warm_up(self, work: Callable[[], object]) -> None:
+        """Run ``work`` on the stream of the captures.
+
+        The libraries then make their handles, plans and workspaces, as they cannot in a capture.
+        """
+        with self._on_own_stream():
+            work()
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], object]:
+        """Do as ``record`` does, without the warm-up. No kernel runs."""
+        if self._device.type != "cuda":
+            return work
+        with self._on_own_stream(), _without_garbage_collection():
+            return self._capture(work).replay
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        if self._device.type != "cuda":
+            yield
+            return
         main_stream = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(main_stream)
         try:
             with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-                work()  # cuBLAS makes its handle and workspace, which it cannot while recording
-                return self._capture(work).replay
+                yield
         finally:
             main_stream.wait_stream(self._stream)
 
     def _capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         # The threads that pin batches and write checkpoints may call CUDA meanwhile.
         graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
         try:
@@ -66,6 +99,18 @@ class Recorder:
                 torch.zeros(1, device=self._device)
             finally:
                 graph.capture_end()
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Keep Python from destroying some forgotten graph, which would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def kernel_settings() -> Hashable:

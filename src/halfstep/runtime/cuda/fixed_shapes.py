@@ -32,6 +32,10 @@ class FixedBatch(NamedTuple):
     unused: Sequence[nn.Module] = ()
     """Those modules. They get no gradient, since a zero gradient would move their weights."""
 
+    def unused_parameters(self) -> set[Tensor]:
+        """Return the parameters of the unused modules."""
+        return {parameter for module in self.unused for parameter in module.parameters()}
+
 
 def pad_to(tensor: Tensor, *sizes: int, value: float = 0) -> Tensor:
     """Pad the ends of a tensor's first dimensions to ``sizes``, in one operator call."""

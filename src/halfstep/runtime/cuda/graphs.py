@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -75,9 +77,29 @@ def scan(
         return outputs | final_state
 
 
-def release() -> None:
-    """Drop all graphs and their memory. They are recorded again when needed."""
+class Holder(Protocol):
+    """Something that keeps recorded graphs."""
+
+    def release(self) -> bool:
+        """Drop them with their memory, and return whether there were any."""
+
+
+_holders: WeakSet[Holder] = WeakSet()
+
+
+def register(holder: Holder) -> None:
+    """Let ``release`` reach the holder's graphs, for as long as the holder lives."""
+    _holders.add(holder)
+
+
+def release() -> bool:
+    """Drop all graphs and their memory, and return whether there were any.
+
+    They are recorded again when needed.
+    """
     _arenas.clear()
+    had_graphs = [holder.release() for holder in _holders]
+    return any(had_graphs)
 
 
 def _split_into_chunks(sequences: Tensors) -> dict[str, tuple[Tensor, ...]]:

@@ -1,6 +1,8 @@
-"""Copies from the host that do not make it wait for the GPU."""
+"""Copies to, from and on the GPU that take few calls and do not make the host wait."""
 
 import functools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +38,42 @@ def send_batch(batch: Any, device: torch.device) -> Any:
         return on_device.clone() if on_device is x else on_device
 
     return trees.map_tensors(copy_to_device, batch)
+
+
+def send_contiguous(tree: Any, device: torch.device) -> Any:
+    """Return the tree with every tensor contiguous and on the device, as a graph would get it."""
+    return trees.map_tensors(lambda x: send(x.contiguous(), device), tree)
+
+
+def copy_together(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each ``sources[i]`` into ``targets[i]``, with one call for each pair of dtypes."""
+    # A single pair that differs from the rest would make PyTorch launch a kernel for each.
+    groups: dict[Hashable, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for target, source in zip(targets, sources, strict=True):
+        is_laid_out_alike = target.is_contiguous() and source.is_contiguous()
+        groups[target.dtype, source.dtype, is_laid_out_alike].append((target, source))
+    for pairs in groups.values():
+        group_targets, group_sources = zip(*pairs, strict=True)
+        torch_compat.foreach_copy_(group_targets, group_sources)
+
+
+class Fetch:
+    """A few numbers on their way to the host, which can meanwhile queue more work behind them."""
+
+    def __init__(self, numbers: Tensor) -> None:
+        self._numbers = numbers
+        self._arrival = None
+        if numbers.is_cuda:
+            self._numbers = torch.empty(numbers.shape, dtype=numbers.dtype, pin_memory=True)
+            self._numbers.copy_(numbers, non_blocking=True)
+            self._arrival = torch.cuda.Event()
+            self._arrival.record(torch.cuda.current_stream(numbers.device))
+
+    def wait(self) -> list[float]:
+        """Wait for the numbers, and not for the work that was queued after them."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._numbers.tolist()
 
 
 def _can_pin(x: Tensor) -> bool:

@@ -82,7 +82,9 @@ def timings(runs: Sequence[Record]) -> Timings | None:
         step = timing.step_time(run)
         if step is not None:
             rows.append(TimingRow(_label(index, run), step))
-    return Timings(rows=rows, legend=list(timing.PHASE_LEGEND.values())) if rows else None
+    shown = [phase.legend for row in rows for phase in row.step.phases]
+    legend = [entry for entry in timing.PHASE_LEGEND.values() if entry in shown]
+    return Timings(rows=rows, legend=legend) if rows else None
 
 
 def differences(runs: Sequence[Record]) -> Differences:

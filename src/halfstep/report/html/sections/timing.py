@@ -10,6 +10,7 @@ from halfstep.report.html.sections.curves import curve
 _COLOURS = {
     "forward": 0,
     "backward": 5,
+    "graph": 6,
     "update": 2,
     "data": 1,
     "transfer": 4,

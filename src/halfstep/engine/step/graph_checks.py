@@ -1,0 +1,87 @@
+"""What a CUDA graph would bake in without a word, and how that is noticed.
+
+A replay runs no Python. Whatever the recorded pass took from the host stays as it was then.
+"""
+
+import random
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from halfstep.precision import agreement
+from halfstep.runtime import torch_compat, trees
+from halfstep.runtime.cuda.capture import kernel_settings
+
+_PLAIN_TYPES = frozenset({bool, int, float, str})
+
+
+class NotRecordable(RuntimeError):
+    """A pass cannot be a CUDA graph. The message says why."""
+
+
+def model_settings(model: nn.Module, other_tensors: Sequence[Tensor]) -> Hashable:
+    """Return what a graph depends on beside its inputs and the values of the model's tensors.
+
+    That is the modules' plain attributes, such as ``training`` or a dropout rate, where the tensors
+    lie, and which of them are trained. A change of any calls for another graph.
+    """
+    modules = torch_compat.all_modules(model)
+    attributes = [value for module in modules for value in vars(module).values()]
+    plain_attributes = tuple([value for value in attributes if type(value) in _PLAIN_TYPES])
+
+    # An attribute that needs a gradient, like the weight under ``weight_norm``, is a result.
+    tensors = [value for value in attributes if type(value) is Tensor and not value.requires_grad]
+    tensors += torch_compat.own_parameters(modules)
+    tensors += other_tensors
+    for module in torch_compat.modules_with_buffers(modules):
+        tensors += [x for x in torch_compat.own_buffers(module).values() if x is not None]
+    addresses = tuple([tensor.data_ptr() for tensor in tensors])
+    is_trained = tuple([tensor.requires_grad for tensor in tensors])
+    return plain_attributes, addresses, is_trained, kernel_settings(), agreement.is_dropout_off()
+
+
+@contextmanager
+def refusing_host_randomness(device: torch.device) -> Iterator[None]:
+    """Raise ``NotRecordable`` after a block that has drawn from one of the host's generators."""
+    before = _host_generators(device)
+    yield
+    if _host_generators(device) != before:
+        raise NotRecordable(
+            "the loss draws random numbers on the host, which a graph would repeat for ever; "
+            "draw them in fixed_shapes"
+        )
+
+
+def _host_generators(device: torch.device) -> list[object]:
+    numpy_state: Any = np.random.get_state(legacy=False)["state"]
+    states = [random.getstate(), numpy_state["key"].tobytes(), numpy_state["pos"]]
+    if device.type != "cpu":
+        states.append(torch.default_generator.get_state().tolist())
+    return states
+
+
+class RefusingHostValues(torch_compat.OperatorHook):
+    """Raises ``NotRecordable`` at an operator that moves values between the device and the host."""
+
+    def __init__(self) -> None:
+        super().__init__(torch_compat.GRAPH_CHECKS)
+
+    def on_operator(
+        self, operator: torch_compat.Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Run the operator, and look at where its tensors are."""
+        if torch_compat.is_read_as_a_number(operator) and not args[0].is_cpu:
+            raise NotRecordable("the loss reads a value from the GPU, as .item() does")
+        result = operator(*args, **kwargs)
+        if torch_compat.is_cast(operator) or operator is torch.ops.aten.copy_.default:
+            is_on_the_host = {tensor.is_cpu for tensor in trees.tensors((args, result))}
+            if len(is_on_the_host) > 1:
+                raise NotRecordable(
+                    "the loss copies a tensor between the host and the GPU, "
+                    "as PyTorch's ctc_loss does with its lengths"
+                )
+        return result
