@@ -107,3 +107,25 @@ def mmi():
     )
     frames = torch.empty(48, dtype=torch.long)
     mmi_losses(log_probs, frames, graphs, torch.empty(classes, classes)).sum().backward()
+
+
+@workload
+def tacotron2():
+    """Its attention's recurrence and a batch norm, at the base size in fp16."""
+    from halfstep.models.tacotron.attention import Attention
+    from halfstep.models.tacotron.layouts import PaddedSteps
+    from halfstep.ops.masked_batch_norm import masked_batch_norm
+    from halfstep.ops.recurrent.cells import StateNoise
+    from halfstep.ops.recurrent.layer import Weights
+
+    lengths = torch.ones(48, dtype=torch.long)
+    steps = PaddedSteps(lengths, time=2)
+    attention = Attention(query_width=1024, memory_width=512, width=128, filters=32, taps=31)
+    attention.query.half()
+    cell = Weights.of(torch.nn.LSTMCell(256 + 512, 1024).half())
+    memory = attention.make_memory(torch.ones(48, 200, 512), lengths)
+    noise = StateNoise(torch.ones(steps.frames, 1024))
+    inputs = torch.ones(steps.frames, 256).half()
+    with mock.patch("torch.autocast"), mock.patch("torch.is_autocast_enabled", lambda _: False):
+        attended = attention.unroll(cell, inputs, memory, steps, noise, context_first=False)
+    masked_batch_norm(torch.nn.BatchNorm1d(512), attended.contexts, steps.is_real).sum().backward()

@@ -3,20 +3,13 @@
 It works in chunks of ``graphs.CHUNK`` time steps, and must equal its reference implementations.
 """
 
-import gc
-
 import pytest
 import torch
-from models.tiny_models import SYNTHESIZER_CONFIGS, outputs_and_gradients, synthesizer
 from support import CPU
-from torch import nn
 
-from halfstep.precision.agreement import relative_error
-from halfstep.precision.formats import Numerics, cuda_tf32
-from halfstep.runtime import fast_paths
+from halfstep.precision.formats import cuda_tf32
 from halfstep.runtime.cuda import capture, graphs
 from halfstep.runtime.cuda.shapes import bucketed_size
-from halfstep.runtime.system.memory import MemoryCounter
 
 ALL_GRAPHS = frozenset({graphs.GRAPHS.name})
 NO_GRAPHS = frozenset()
@@ -30,11 +23,6 @@ def _no_graphs_yet():
 def recorded_graphs():
     """Count the graphs that are kept for the CPU."""
     return len(graphs._arenas[CPU].graphs) if CPU in graphs._arenas else 0
-
-
-def forward_pass(model, inputs):
-    """Return a function that runs a synthesizer, and lists all the tensors that it outputs."""
-    return lambda: [x for x in vars(model(*inputs)).values() if x is not None]
 
 
 def running_sum_chunk(x, total, gain):
@@ -102,47 +90,3 @@ def test_lengths_are_rounded_to_a_few_sizes_that_waste_at_most_a_quarter():
     assert all(size <= padded <= 1.25 * size for size, padded in padded_sizes.items())
     octaves = 7
     assert len(set(padded_sizes.values())) == 4 * octaves + 1
-
-
-@pytest.mark.parametrize("name", SYNTHESIZER_CONFIGS)
-def test_the_chunked_decoder_gives_the_references_outputs_and_gradients(name):
-    model, inputs = synthesizer(name, torch.float64, lengths=(23, 3 * graphs.CHUNK + 7, 7))
-    expected = outputs_and_gradients(model, forward_pass(model, inputs), use_reference=True)
-    with fast_paths.enabled(ALL_GRAPHS):
-        actual = outputs_and_gradients(model, forward_pass(model, inputs), use_reference=False)
-    assert recorded_graphs() > 0
-    torch.testing.assert_close(actual, expected, atol=1e-9, rtol=1e-9)
-
-
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("name", ["tacotron2", "tacotron"])
-def test_the_chunked_decoder_rounds_no_worse_than_the_loop(name, precision):
-    model, inputs = synthesizer(name, lengths=(50, 70, 20))
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-
-    def gradient(numerics, paths):
-        forward_under_autocast = numerics.forward(CPU)(forward_pass(model, inputs))
-        with numerics.kernels(model, CPU), fast_paths.enabled(paths):
-            _, gradients = outputs_and_gradients(model, forward_under_autocast, use_reference=False)
-        return gradients
-
-    exact = gradient(Numerics(), NO_GRAPHS)
-    loop_error = relative_error(gradient(Numerics(precision), NO_GRAPHS), exact)
-    chunked_error = relative_error(gradient(Numerics(precision), ALL_GRAPHS), exact)
-    assert 0 < chunked_error < 1.5 * loop_error
-
-
-def test_a_chunked_pass_frees_its_tensors_without_the_garbage_collector():
-    model, inputs = synthesizer("tacotron2")
-    gc.disable()
-    try:
-        for _ in range(2):  # the first pass also makes the arena
-            with fast_paths.enabled(ALL_GRAPHS), MemoryCounter(0, None) as counter:
-                model(*inputs).mels.sum().backward()
-                model.zero_grad()
-    finally:
-        gc.enable()
-    assert counter.peak > 0
-    assert counter.live == 0

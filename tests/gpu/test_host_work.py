@@ -115,25 +115,6 @@ def test_a_healthy_step_waits_once_and_keeps_to_its_budget(name, voices, tmp_pat
     assert watch.launches <= LAUNCH_BUDGETS[name]
 
 
-@pytest.mark.parametrize("name", ["tacotron2", "tacotron"])
-def test_a_decoder_in_graphs_launches_under_5_operators_a_step(on_meta_gpu, name):
-    frames_per_step = 3
-
-    def count_launches(chunks):
-        longest = frames_per_step * chunks * graphs.CHUNK
-        model, inputs = synthesizer(name, lengths=(longest, 9, 7))
-        model.to(DEVICE)
-        inputs = trees.map_tensors(lambda x: x.to(DEVICE), inputs)
-        with fast_paths.enabled(ALL_GRAPHS), HostWatch() as watch:
-            model(*inputs).mels.sum().backward()
-        return watch.launches
-
-    count_launches(chunks=1)  # which records the graphs
-    added_launches = count_launches(chunks=5) - count_launches(chunks=1)
-    added_steps = (5 - 1) * graphs.CHUNK
-    assert 0 < added_launches / added_steps < 5
-
-
 def test_generation_in_graphs_launches_under_2_operators_a_sample_and_never_waits(
     on_meta_gpu, monkeypatch
 ):

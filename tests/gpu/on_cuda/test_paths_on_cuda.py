@@ -11,22 +11,15 @@ from torch import nn
 from workloads import (
     BANDS,
     RECIPE_NAMES,
-    TACOTRON_SYMBOLS,
     build_recipe,
     recipe_stepper,
-    tacotron1,
-    tacotron_batch,
 )
 
 from halfstep import Stepper
 from halfstep.data.features.augment import Augment
 from halfstep.models import conformer
-from halfstep.models.tacotron.tacotron2 import Tacotron2
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.recipes.conformer.clips import Clip, collate
-from halfstep.recipes.tacotron import recipe as tacotron
-from halfstep.recipes.tacotron.presets import PRESETS as TACOTRON_PRESETS
-from halfstep.recipes.tacotron2.presets import PRESETS as TACOTRON2_PRESETS
 from halfstep.runtime.cuda import graphs, kernels, transfer
 
 
@@ -42,14 +35,6 @@ def assert_errors_below(record_finding):
     return check
 
 
-def small_synthesizers():
-    """Make both Tacotrons at the ``small`` preset, by recipe name."""
-    return {
-        "tacotron2": Tacotron2(TACOTRON2_PRESETS["small"].config, TACOTRON_SYMBOLS, BANDS),
-        "tacotron": tacotron1(TACOTRON_PRESETS["small"].config),
-    }
-
-
 def fast_path_error(path, model, loss_fn, batch):
     """Return how far the gradient with a fast path is from the gradient without it."""
     with_path = fp32_gradient(model, loss_fn, batch, path.name)
@@ -60,40 +45,6 @@ def fast_path_error(path, model, loss_fn, batch):
 def count_warnings(caught, text):
     """Count the warnings that contain a text."""
     return len([warning for warning in caught if text in str(warning.message)])
-
-
-def test_decoder_loops_equal_the_cpus_reference(rig, assert_errors_below):
-    def error_on(model, batch):
-        with without_dropout(model):
-            model.use_reference = True
-            reference = fp32_gradient(model.cpu(), tacotron.loss, batch)
-            model.use_reference = False
-            on_device = fp32_gradient(model.to(rig.device), tacotron.loss, batch)
-        return relative_error(reference, on_device)
-
-    # The least of three batches counts. A fault shows in all of them. But now and then rounding
-    # turns the sign of one term of the L1 loss, which moves a small batch's gradient by 2e-3.
-    errors = {}
-    for name, model in small_synthesizers().items():
-        errors[name] = min(error_on(model, tacotron_batch(clips=3, frames=40)) for _ in range(3))
-    assert_errors_below(1e-3, errors)
-
-
-def test_decoder_graphs_equal_the_loops(rig, assert_errors_below):
-    """With dropout, on a shape that grows the arena, and on one that has been recorded before."""
-    errors = {}
-    for name, model in small_synthesizers().items():
-        model.to(rig.device)
-        batches = [
-            tacotron_batch(clips=3, frames=120, symbols=20),
-            tacotron_batch(clips=11, frames=70, symbols=45),
-            tacotron_batch(clips=3, frames=90, symbols=17),
-            tacotron_batch(clips=10, frames=200, symbols=40),
-        ]
-        errors[name] = max(
-            fast_path_error(graphs.GRAPHS, model, tacotron.loss, batch) for batch in batches
-        )
-    assert_errors_below(1e-3, errors)
 
 
 def test_the_conformers_paths_equal_its_reference(rig, assert_errors_below):

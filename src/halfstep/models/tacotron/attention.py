@@ -2,19 +2,21 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.ops.attention_rnn import graphed, packed
+from halfstep.models.tacotron.layouts import PaddedSteps
+from halfstep.ops.attention_rnn import packed
 from halfstep.ops.attention_rnn.operands import Attended, Operands, Padding, Settings
+from halfstep.ops.lengths import Lengths, lengths_on
 from halfstep.ops.recurrent.cells import StateNoise
 from halfstep.ops.recurrent.layer import Weights
 from halfstep.ops.recurrent.steps import PackedSteps
 from halfstep.runtime.autocast import to_autocast_dtype
-from halfstep.runtime.cuda.graphs import GRAPHS
-from halfstep.runtime.cuda.transfer import send
+from halfstep.runtime.cuda.kernels import TRITON
 
 _FULL_HISTORY = ("previous", "cumulative")
 
@@ -29,6 +31,8 @@ class Memory:
     """``(batch, symbols, attention width)``"""
     is_padding: Tensor
     """``(batch, symbols)``"""
+    is_filler: Tensor | None = None
+    """``(symbols,)``: what a fixed shape adds after the longest text. It never gets a weight."""
 
 
 class Attention(nn.Module):
@@ -68,10 +72,13 @@ class Attention(nn.Module):
             )
             self.location = nn.Linear(filters, width, bias="location" in biased)
 
-    def make_memory(self, values: Tensor, lengths: list[int]) -> Memory:
+    def make_memory(self, values: Tensor, lengths: Lengths) -> Memory:
         """Prepare the encoder's output, ``(batch, symbols, memory width)``, to be attended to."""
-        is_padding = torch.arange(values.shape[1]) >= torch.tensor(lengths)[:, None]
-        return Memory(values, keys=self.key(values), is_padding=send(is_padding, values.device))
+        # A row of filler attends to its first symbol, since a softmax over nothing is NaN.
+        ends = lengths_on(values.device, lengths).clamp(min=1)[:, None]
+        is_padding = torch.arange(values.shape[1], device=values.device) >= ends
+        is_filler = is_padding.all(0) if isinstance(lengths, Tensor) else None
+        return Memory(values, self.key(values), is_padding, is_filler)
 
     def forward(
         self, query: Tensor, memory: Memory, previous: Tensor, cumulative: Tensor
@@ -82,9 +89,9 @@ class Attention(nn.Module):
             history = [previous if name == "previous" else cumulative for name in self.history]
             x = x + self.location(self.filters(torch.stack(history, 1)).mT)
         scores = self.score(x.tanh())[..., 0]
-        return self.weights(scores, memory.is_padding)
+        return self.weights(scores, memory.is_padding, memory.is_filler)
 
-    def weights(self, scores: Tensor, is_padding: Tensor) -> Tensor:
+    def weights(self, scores: Tensor, is_padding: Tensor, is_filler: Tensor | None) -> Tensor:
         """Normalise ``scores (batch, symbols)`` into attention weights."""
         if self.sigmoid:
             scores = F.logsigmoid(scores)
@@ -92,6 +99,8 @@ class Attention(nn.Module):
             scores = scores.masked_fill(is_padding, -math.inf)
         elif self.padding == "zero":
             scores = scores.masked_fill(is_padding, 0)
+        if self.padding != "masked" and is_filler is not None:
+            scores = scores.masked_fill(is_filler, -math.inf)
         return scores.softmax(-1)
 
     def unroll(
@@ -127,7 +136,7 @@ class Attention(nn.Module):
                 steps=steps,
                 noise=noise,
                 is_padding=memory.is_padding[steps.order],
-                normalise=self.weights,
+                normalise=partial(self.weights, is_filler=memory.is_filler),
                 padding=self.padding,
                 sigmoid=self.sigmoid,
             )
@@ -142,15 +151,17 @@ class Attention(nn.Module):
                 values=values,
                 location_kernel=location_kernel,
             )
-            if GRAPHS.is_on:
-                return graphed.attend(operands, settings)
+            if isinstance(steps, PaddedSteps) and keys.dtype == torch.float32 and TRITON.is_on:
+                from halfstep.ops.attention_rnn import fused
+
+                return fused.attend(operands, settings)
             return packed.attend(operands, settings)
 
     def _fold_layers(self) -> tuple[Tensor, Tensor]:
         """Fold the location layers into a kernel ``(width, 2, taps)``, and all biases into one."""
         width = self.query.out_features
-        kernel = self.query.weight.new_zeros(width, len(_FULL_HISTORY), 1)
-        bias = self.query.weight.new_zeros(width)
+        kernel = self.score.weight.new_zeros(width, len(_FULL_HISTORY), 1)
+        bias = self.score.weight.new_zeros(width)
         if self.query.bias is not None:
             bias = bias + self.query.bias
         if not self.history:

@@ -1,4 +1,4 @@
-"""The Tacotrons' layers without attention, on packed frames, so that none sees padding."""
+"""The Tacotrons' layers without attention, on the frames of a layout. None sees padding."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep.models.tacotron.layouts import PaddedSteps, delayed, run_rnn
 from halfstep.ops.dropout import Dropout
-from halfstep.ops.recurrent.layer import run_rnn
-from halfstep.ops.recurrent.steps import PackedSteps
+from halfstep.ops.masked_batch_norm import masked_batch_norm
+from halfstep.ops.recurrent.steps import PackedSteps, first_rows
 
 
 class Prenet(nn.Module):
@@ -54,6 +55,8 @@ class Convolution(nn.Module):
 
         With ``overhang``, the frame after each sequence's end counts in the batch statistics.
         """
+        if isinstance(steps, PaddedSteps):
+            return self._run_padded(strip, steps, overhang)
         # A strip is a channels-last image of height 1, which both oneDNN and cuDNN like best.
         image = strip[None, None].permute(0, 3, 1, 2)
         weight = self.conv.weight[:, :, None]
@@ -65,6 +68,17 @@ class Convolution(nn.Module):
             x = x.expand(2, -1)  # batch statistics need two rows
         output: Tensor = self.norm(x)
         return output if len(output) == steps.frames else output[: steps.frames]
+
+    def _run_padded(self, x: Tensor, steps: PaddedSteps, overhang: bool) -> Tensor:
+        # The layout is a channels-last image as it stands, with time running down it.
+        image = steps.by_step(x)[None].permute(0, 3, 1, 2)
+        weight = self.conv.weight[..., None]
+        image = F.conv2d(image, weight, self.conv.bias, padding=(weight.shape[2] // 2, 0))
+        is_real = steps.is_real_or_overhang if overhang else steps.is_real
+        x = first_rows(image.permute(0, 2, 3, 1).flatten(0, 2), len(is_real))
+        if self.relu:
+            x = x.relu()
+        return first_rows(masked_batch_norm(self.norm, x, is_real), steps.frames)
 
 
 class Highway(nn.Module):
@@ -114,7 +128,7 @@ class Cbhg(nn.Module):
     def forward(self, x: Tensor, steps: PackedSteps, use_reference: bool, masked: bool) -> Tensor:
         """Map packed ``(frames, inputs)`` to ``(frames, 2 * rnn)``."""
         y = self._run_bank(steps.to_strip(x), steps, masked)
-        y = torch.maximum(y, y.index_select(0, steps.previous_frames))  # max pooling of width 2
+        y = torch.maximum(y, delayed(y, steps))  # max pooling of width 2
         y = self.first(steps.to_strip(y), steps)
         y = self.second(steps.to_strip(y), steps)
         x = self.highways(self.widen(x + y))

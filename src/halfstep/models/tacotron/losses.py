@@ -1,15 +1,14 @@
 """The Tacotrons' losses, guided attention, and a score for how well the attention aligns."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.models.tacotron import layouts
 from halfstep.models.tacotron.synthesizer import Synthesizer, SynthesizerOutput
 from halfstep.models.tacotron.tacotron1 import Tacotron
 from halfstep.models.tacotron.tacotron2 import Tacotron2
-from halfstep.runtime.cuda.transfer import send
+from halfstep.ops.lengths import Lengths, lengths_on
 from halfstep.runtime.trees import widen
 
 _STOP_WEIGHT = 5.0
@@ -20,8 +19,8 @@ _TEXT_REGIONS = 8
 
 
 def reconstruction_loss(
-    model: Synthesizer, spoken: SynthesizerOutput, mels: Tensor, lengths: Sequence[int]
-) -> tuple[Tensor, int]:
+    model: Synthesizer, spoken: SynthesizerOutput, mels: Tensor, lengths: Lengths
+) -> tuple[Tensor, int | Tensor]:
     """Compute the model's published loss as a sum over frames, and count those frames.
 
     ``mels (batch, frames, bands)`` is the target. Unless the model is masked, padding counts as it
@@ -36,11 +35,12 @@ def reconstruction_loss(
         errors = errors + _stop_errors(model, spoken.stops, positions, ends)
 
     skips_padding = not model.config.unmasked_loss if isinstance(model, Tacotron2) else model.masked
-    if skips_padding:
-        is_real = positions < ends
-        errors = errors * is_real
-    count = sum(lengths) if model.masked else errors.numel()
-    return errors.sum(), count
+    computed = model.computed_lengths(lengths)
+    if not skips_padding:
+        ends = _as_column(layouts.as_the_longest(computed), mels.device)
+    is_counted = positions < ends
+    count = computed.sum() if isinstance(computed, Tensor) else sum(computed)
+    return (errors * is_counted).sum(), count
 
 
 def _mel_errors(model: Synthesizer, spoken: SynthesizerOutput, mels: Tensor) -> Tensor:
@@ -71,18 +71,17 @@ def _stop_errors(model: Synthesizer, stops: Tensor, positions: Tensor, ends: Ten
     )
 
 
-def guided_attention_loss(
-    attention: Tensor, steps: Sequence[int], symbols: Sequence[int]
-) -> Tensor:
+def guided_attention_loss(attention: Tensor, steps: Lengths, symbols: Lengths) -> Tensor:
     """Sum the guided attention loss (Tachibana et al., 2018) over the real steps.
 
-    ``attention`` is ``(batch, steps, symbols)``, and the two lists have each row's real sizes.
+    ``attention`` is ``(batch, steps, symbols)``, and the other two have each row's real sizes.
     """
     _, most_steps, most_symbols = attention.shape
     device = attention.device
+    symbol_counts = _as_column(symbols, device).clamp(min=1)  # a row of filler has none
     # How far through the speech each step is, and through the text each symbol.
     in_speech = torch.arange(0.5, most_steps, device=device) / _as_column(steps, device)
-    in_text = torch.arange(0.5, most_symbols, device=device) / _as_column(symbols, device)
+    in_text = torch.arange(0.5, most_symbols, device=device) / symbol_counts
     penalty = (in_speech[:, :, None] - in_text[:, None]).square()
     penalty = 1 - torch.exp(penalty / (-2 * _GUIDE_WIDTH**2))
     is_real = (in_speech < 1)[:, :, None]
@@ -102,5 +101,5 @@ def alignment_score(attention: Tensor) -> float:
     return max(sharpness, 0) * (visited_regions - 1) / max(regions - 1, 1)
 
 
-def _as_column(lengths: Sequence[int], device: torch.device) -> Tensor:
-    return send(torch.tensor(lengths), device)[:, None]
+def _as_column(lengths: Lengths, device: torch.device) -> Tensor:
+    return lengths_on(device, lengths)[:, None]

@@ -2,16 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep.models.tacotron import layouts
 from halfstep.models.tacotron.attention import Attention, Memory
+from halfstep.ops.lengths import Lengths
 from halfstep.ops.recurrent.cells import StateNoise
 from halfstep.ops.recurrent.steps import PackedSteps
+from halfstep.runtime.cuda.shapes import round_up
 
 NoiseByCell = dict[str, StateNoise]
 """The noise on the recurrent cells' hidden states, by the cells' names."""
@@ -89,7 +91,7 @@ class Synthesizer(nn.Module, ABC):
             self.reduction.fill_(r)
 
     @abstractmethod
-    def encode(self, text: Tensor, lengths: list[int], speakers: Tensor | None) -> Memory:
+    def encode(self, text: Tensor, lengths: Lengths, speakers: Tensor | None) -> Memory:
         """Encode ``text (batch, symbols)``, with embeddings ``speakers (batch, width)`` or none."""
 
     @abstractmethod
@@ -116,18 +118,25 @@ class Synthesizer(nn.Module, ABC):
     def forward(
         self,
         text: Tensor,
-        text_lengths: list[int],
+        text_lengths: Lengths,
         mels: Tensor,
-        lengths: Sequence[int],
+        lengths: Lengths,
         speakers: Tensor | None = None,
     ) -> SynthesizerOutput:
-        """Run teacher forcing on ``text (batch, symbols)`` and ``mels (batch, frames, bands)``."""
+        """Run teacher forcing on ``text (batch, symbols)`` and ``mels (batch, frames, bands)``.
+
+        If the lengths are tensors on the device, the pass depends on their values alone, and the
+        outputs keep the inputs' padding.
+        """
         r = self.r
-        memory = self.encode(text[:, : max(text_lengths)], text_lengths, speakers)
-        if not self.masked:
-            lengths = [self.padded_length(max(lengths))] * len(lengths)
-        steps = PackedSteps([math.ceil(length / r) for length in lengths], mels.device)
-        frames = PackedSteps(lengths, mels.device)
+        if not isinstance(text_lengths, Tensor):
+            text = text[:, : max(text_lengths)]
+        memory = self.encode(text, text_lengths, speakers)
+        lengths = self.computed_lengths(lengths)
+        most_frames = mels.shape[1] if self.masked else self.padded_length(mels.shape[1])
+        most_steps = math.ceil(most_frames / r)
+        steps = layouts.layout_for(layouts.divided(lengths, r), most_steps, mels.device)
+        frames = layouts.layout_for(lengths, most_frames, mels.device)
 
         # Each step reads the last frame of the step before, and the first reads zeros.
         previous_frames = self.pad_mels(mels, steps.time * r)[:, r - 1 :: r]
@@ -183,7 +192,11 @@ class Synthesizer(nn.Module, ABC):
 
     def padded_length(self, longest: int) -> int:
         """Compute how many frames the original code gave a batch."""
-        return math.ceil(longest / self.r) * self.r
+        return round_up(longest, self.r)
+
+    def computed_lengths(self, lengths: Lengths) -> Lengths:
+        """Give the frames that are computed for each clip: with padding, unless it is masked."""
+        return lengths if self.masked else layouts.as_the_longest(lengths, self.padded_length)
 
     def pad_mels(self, mels: Tensor, frames: int) -> Tensor:
         """Bring ``(batch, time, bands)`` to this many frames, with silence."""

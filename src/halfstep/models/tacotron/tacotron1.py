@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from halfstep.models.tacotron import layouts
 from halfstep.models.tacotron.attention import Attention, Memory
 from halfstep.models.tacotron.layers import Cbhg, CbhgSizes, Prenet
 from halfstep.models.tacotron.synthesizer import DecoderState, NoiseByCell, Synthesizer
 from halfstep.ops.attention_rnn.operands import Padding
 from halfstep.ops.dropout import Dropout
+from halfstep.ops.lengths import Lengths
 from halfstep.ops.recurrent.cells import StateNoise
-from halfstep.ops.recurrent.graphed_layer import unroll
 from halfstep.ops.recurrent.layer import Weights
 from halfstep.ops.recurrent.steps import PackedSteps
 
@@ -91,14 +92,14 @@ class Tacotron(Synthesizer):
         """Compute how many frames the original code gave a batch: at least one is padding."""
         return super().padded_length(longest + 1)
 
-    def encode(self, text: Tensor, lengths: list[int], speakers: Tensor | None) -> Memory:
+    def encode(self, text: Tensor, lengths: Lengths, speakers: Tensor | None) -> Memory:
         """Encode ``text (batch, symbols)``, and put the speaker's embedding beside each symbol."""
-        computed_lengths = lengths if self.masked else [max(lengths)] * len(lengths)
-        steps = PackedSteps(computed_lengths, text.device)
+        computed_lengths = lengths if self.masked else layouts.as_the_longest(lengths)
+        steps = layouts.layout_for(computed_lengths, text.shape[1], text.device)
         x = self.encoder_prenet(self.embedding(steps.pack(text)))
         x = self.encoder(x, steps, self.use_reference, self.masked)
         if speakers is not None:
-            x = torch.cat([x, speakers.to(x.dtype).index_select(0, steps.batch_rows)], 1)
+            x = torch.cat([x, layouts.repeated(speakers.to(x.dtype), steps)], 1)
         return self.attention.make_memory(steps.pad(x), lengths)
 
     def draw_noise(self, total_steps: int) -> NoiseByCell:
@@ -130,8 +131,7 @@ class Tacotron(Synthesizer):
         )
         x = self.merge(torch.cat([contexts, queries], 1))
         for name in _LSTMS:
-            lstm = Weights.of(self.get_submodule(name))
-            x = x + unroll(lstm, lstm.project(x), steps, noise.get(name))
+            x = x + layouts.run_lstm(self.get_submodule(name), x, steps, noise.get(name))
         return torch.cat([x, contexts], 1), weights
 
     def refine(self, mels: Tensor, steps: PackedSteps) -> Tensor:

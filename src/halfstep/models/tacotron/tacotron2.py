@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from halfstep.models.tacotron import layouts
 from halfstep.models.tacotron.attention import Attention, Memory
 from halfstep.models.tacotron.layers import Convolution, Prenet
 from halfstep.models.tacotron.synthesizer import DecoderState, NoiseByCell, Synthesizer
 from halfstep.ops.dropout import Dropout
+from halfstep.ops.lengths import Lengths
 from halfstep.ops.recurrent.cells import StateNoise
-from halfstep.ops.recurrent.graphed_layer import unroll
-from halfstep.ops.recurrent.layer import Weights, run_rnn
+from halfstep.ops.recurrent.layer import Weights
 from halfstep.ops.recurrent.steps import PackedSteps
 
 _KERNEL = 5
@@ -93,17 +94,19 @@ class Tacotron2(Synthesizer):
                 nn.init.xavier_uniform_(module.weight)
         nn.init.constant_(postnet[-1].norm.weight, _INITIAL_POSTNET_GAIN)
 
-    def encode(self, text: Tensor, lengths: list[int], speakers: Tensor | None) -> Memory:
+    def encode(self, text: Tensor, lengths: Lengths, speakers: Tensor | None) -> Memory:
         """Encode ``text (batch, symbols)``. This model takes no speakers."""
-        steps = PackedSteps(lengths, text.device)
-        # The original code's convolutions see the padding, but its LSTM does not.
-        conv_steps = steps if self.masked else PackedSteps([steps.time] * steps.batch, text.device)
+        steps = layouts.layout_for(lengths, text.shape[1], text.device)
+        conv_steps = steps
+        if not self.masked:  # the original code's convolutions see the padding, but not its LSTM
+            conv_lengths = layouts.as_the_longest(lengths)
+            conv_steps = layouts.layout_for(conv_lengths, text.shape[1], text.device)
         x = self.embedding(conv_steps.pack(text))
         for convolution in self.convolutions:
             x = self.dropout(convolution(conv_steps.to_strip(x), conv_steps).relu())
         if not self.masked:
             x = steps.pack(conv_steps.pad(x))
-        x = run_rnn(self.encoder_rnn, x, steps, self.use_reference)
+        x = layouts.run_rnn(self.encoder_rnn, x, steps, self.use_reference)
         return self.attention.make_memory(steps.pad(x), lengths)
 
     def draw_noise(self, total_steps: int) -> NoiseByCell:
@@ -141,12 +144,11 @@ class Tacotron2(Synthesizer):
         if self.config.decoder_drives_attention:
             return self.decode_step_by_step(x, memory, steps, noise)
         attention_rnn = Weights.of(self.attention_rnn)
-        decoder_rnn = Weights.of(self.decoder_rnn)
         queries, contexts, weights = self.attention.unroll(
             attention_rnn, x, memory, steps, noise.get("attention_rnn"), context_first=False
         )
-        projected = decoder_rnn.project(torch.cat([queries, contexts], 1))
-        hidden = unroll(decoder_rnn, projected, steps, noise.get("decoder_rnn"))
+        x = torch.cat([queries, contexts], 1)
+        hidden = layouts.run_lstm(self.decoder_rnn, x, steps, noise.get("decoder_rnn"))
         return torch.cat([hidden, contexts], 1), weights
 
     def refine(self, mels: Tensor, steps: PackedSteps) -> Tensor:

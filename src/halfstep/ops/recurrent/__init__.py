@@ -5,5 +5,4 @@ reference implementations are PyTorch's own modules, whose parameters these laye
 
 - ``layer`` runs whole layers on frames packed by ``steps``, with the cells of ``lstm`` and
   ``gru``. Those two modules give the equations, and ``cells`` is what they share.
-- ``graphed_layer`` and ``graphed_cells`` are the same in fixed shapes, for CUDA graphs.
 """

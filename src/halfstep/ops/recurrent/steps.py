@@ -110,10 +110,6 @@ class PackedSteps:
         sequence_starts = np.cumsum([0, *(self._sorted_lengths + _STRIP_GAP)])
         return self._on_device(sequence_starts[self._rank] + self._step)
 
-    def places_in_grid(self, rows: int) -> Tensor:
-        """Find each frame's place in a flattened ``(time, rows)`` whose rows are longest first."""
-        return self._on_device(self._step * rows + self._rank)
-
     def pack(self, padded: Tensor) -> Tensor:
         """Convert ``(batch, time, ...)`` to ``(frames, ...)``."""
         return padded[:, : self.time].flatten(0, 1).index_select(0, self._places_in_padded)

@@ -10,7 +10,7 @@ from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.records import Utterance
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
-from halfstep.models.tacotron import losses
+from halfstep.models.tacotron import layouts, losses
 from halfstep.models.tacotron.synthesizer import Synthesizer
 from halfstep.recipes.common import corpora, from_scratch
 from halfstep.recipes.spec import RecipeSpec, ReplayParts
@@ -19,6 +19,7 @@ from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.tacotron import preparation, presets, reduction, scores, teacher_forcing
 from halfstep.recipes.tacotron.clips import Batch, Clips, collate
 from halfstep.recipes.tacotron.description import Description
+from halfstep.recipes.tacotron.fixed_shapes import FixedInputs, fix_shapes
 from halfstep.recipes.tacotron.options import SynthesisOptions, TacotronOptions
 from halfstep.recipes.tacotron.synthesizer import TacotronSynthesizer
 from halfstep.recipes.tacotron.variant import Preset, Variant
@@ -27,12 +28,12 @@ _GUIDED_ATTENTION_WEIGHT = 1.0
 _ADAMW_MODULES = ("embedding", "frames", "post_frames")
 
 
-def loss(model: Synthesizer, batch: Batch, guided: bool = True) -> Loss:
+def loss(model: Synthesizer, batch: Batch | FixedInputs, guided: bool = True) -> Loss:
     """Compute the teacher-forced loss over all frames, with guided attention if ``guided``."""
     output = teacher_forcing.forward(model, batch)
     total, frames = losses.reconstruction_loss(model, output, batch.mels, batch.lengths)
     if guided:
-        steps = teacher_forcing.decoder_steps(model, batch)
+        steps = layouts.divided(batch.lengths, model.r)
         off_diagonal = losses.guided_attention_loss(output.attention, steps, batch.text_lengths)
         # It is summed over decoder steps, each of which is r frames.
         total = total + _GUIDED_ATTENTION_WEIGHT * model.r * off_diagonal
@@ -63,6 +64,7 @@ def build(variant: Variant, options: SynthesisOptions) -> Recipe:
         model=model,
         optimizer=optimizer,
         loss=partial(loss, guided=not options.no_guided_attention),
+        fixed_shapes=fix_shapes,
         data=Examples(train, train.seconds, collate_clips, train.identity),
         evaluate=partial(scores.validate, clips=valid) if len(valid) else None,
         batch_seconds=size.batch_seconds,

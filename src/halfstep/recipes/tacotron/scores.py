@@ -12,7 +12,7 @@ from halfstep.data.audio.writing import wav_bytes
 from halfstep.data.text.units import normalise
 from halfstep.decoding import scoring
 from halfstep.decoding.distances import warped_distance
-from halfstep.models.tacotron import losses
+from halfstep.models.tacotron import layouts, losses
 from halfstep.models.tacotron.synthesizer import Synthesizer
 from halfstep.recipes.capabilities import Recogniser
 from halfstep.recipes.common import corpora, validation
@@ -59,13 +59,13 @@ def _score_batch(
 ) -> _BatchScores:
     batch, output = teacher_forcing.run_batch(model, clips, indices)
     total, frames = losses.reconstruction_loss(model, output, batch.mels, batch.lengths)
-    step_counts = teacher_forcing.decoder_steps(model, batch)
+    step_counts = layouts.divided(batch.lengths, model.r)
     alignments = []
     for attention, steps, symbols in zip(
         output.attention.cpu(), step_counts, batch.text_lengths, strict=True
     ):
         alignments.append(losses.alignment_score(attention[:steps, :symbols]))
-    return _BatchScores(LossSum(total.item(), frames), alignments)
+    return _BatchScores(LossSum(total.item(), int(frames)), alignments)
 
 
 def alignment_alarm(scores: Mapping[str, float], step: int, total_steps: int) -> str | None:

@@ -1,6 +1,5 @@
 """Running a Tacotron on recorded mels: for its loss, for validation, and for a vocoder's data."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,6 +9,7 @@ from halfstep.data.batching.plan import MicroBatcher
 from halfstep.models.tacotron.synthesizer import Synthesizer, SynthesizerOutput
 from halfstep.recipes.common.forced_mels import Prediction
 from halfstep.recipes.tacotron.clips import Batch, Clips, collate
+from halfstep.recipes.tacotron.fixed_shapes import FixedInputs
 from halfstep.runtime import seeding, trees
 
 Indices = NDArray[np.int64]
@@ -17,17 +17,12 @@ Indices = NDArray[np.int64]
 _BATCH_SECONDS = 100.0
 
 
-def forward(model: Synthesizer, batch: Batch) -> SynthesizerOutput:
+def forward(model: Synthesizer, batch: Batch | FixedInputs) -> SynthesizerOutput:
     """Run the model on a batch, with each decoder step fed the recorded frame before it."""
     output: SynthesizerOutput = model(
         batch.text, batch.text_lengths, batch.mels, batch.lengths, batch.speakers
     )
     return output
-
-
-def decoder_steps(model: Synthesizer, batch: Batch) -> list[int]:
-    """Give the number of decoder steps that each clip of a batch takes."""
-    return [math.ceil(frames / model.r) for frames in batch.lengths]
 
 
 def plan_batches(clips: Clips) -> list[Indices]:
