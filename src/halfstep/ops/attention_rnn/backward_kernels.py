@@ -19,7 +19,7 @@ from halfstep.ops.attention_rnn.forward_kernels import (
     load_windows,
     store_gates,
 )
-from halfstep.ops.recurrent.cell_kernels import gru_backward, lstm_backward, sigmoid
+from halfstep.ops.recurrent.cell_kernels import gru_backward, lstm_backward
 
 
 @triton.jit
@@ -105,6 +105,7 @@ def _weighted_mean(weights, grad_weights, length, BLOCK: tl.constexpr):
 @triton.jit(do_not_specialize=["step", "symbols"])
 def attention_scores_backward(
     grad_weights,
+    scores,
     queries,
     keys,
     weights,
@@ -137,39 +138,46 @@ def attention_scores_backward(
         return
     frame = step.to(tl.int64) * rows + row
     symbol = start + tl.arange(0, SYMBOL_BLOCK)
-    column = tl.arange(0, WIDTH_BLOCK)
     tap = tl.arange(0, TAP_BLOCK)
-    is_column = column < WIDTH
-
-    key_block = load_by_symbol(keys + row * symbols * WIDTH, symbol, column, length, WIDTH)
-    query = load_fp32(queries + frame * WIDTH + column, is_column)
     previous = load_windows(weights + frame * symbols, symbol, tap, length, TAPS)
     summed = load_windows(cumulative + frame * symbols, symbol, tap, length, TAPS)
-    previous_filters, summed_filters = load_filters(location_kernel, tap, column, TAPS, WIDTH)
-    weight = load_fp32(score_weight + column, is_column)[None, :]
+
     own_weights = weights + (frame + rows) * symbols
     own_gradients = grad_weights + row * symbols
-    attention = load_fp32(own_weights + symbol, symbol < scored_length)
-    grad_attention = load_fp32(own_gradients + symbol, symbol < scored_length)
-
-    mean = _weighted_mean(own_weights, own_gradients, length, ROW_BLOCK)
-    grad_score = attention * (grad_attention - mean)
-    activations = activate(
-        key_block, query, previous, previous_filters, summed, summed_filters, PRECISION
+    is_scored = symbol < scored_length
+    slope = load_fp32(own_weights + symbol, is_scored)
+    if SIGMOID:  # the scores are the sigmoids' logarithms
+        slope *= 1.0 - tl.exp(load_fp32(scores + frame * symbols + symbol, is_scored))
+    grad_weight = load_fp32(own_gradients + symbol, is_scored)
+    grad_score = slope * (
+        grad_weight - _weighted_mean(own_weights, own_gradients, length, ROW_BLOCK)
     )
-    if SIGMOID:
-        grad_score *= sigmoid(-tl.sum(activations * weight, 1))
-    tl.store(grad_scores + frame * symbols + symbol, grad_score, mask=symbol < length)
 
-    grad_sum = grad_score[:, None] * weight * (1.0 - activations * activations)
     part = row * tl.num_programs(1) + tl.program_id(1)
-    tl.store(grad_query_parts + part * WIDTH + column, tl.sum(grad_sum, 0), mask=is_column)
+    to_previous = tl.zeros((SYMBOL_BLOCK, TAP_BLOCK), tl.float32)
+    to_summed = tl.zeros((SYMBOL_BLOCK, TAP_BLOCK), tl.float32)
+    for first_column in tl.range(0, WIDTH, WIDTH_BLOCK, num_stages=1):
+        column = first_column + tl.arange(0, WIDTH_BLOCK)
+        is_column = column < WIDTH
+        key_block = load_by_symbol(keys + row * symbols * WIDTH, symbol, column, length, WIDTH)
+        query = load_fp32(queries + frame * WIDTH + column, is_column)
+        previous_filters, summed_filters = load_filters(location_kernel, tap, column, TAPS, WIDTH)
+        weight = load_fp32(score_weight + column, is_column)
 
+        activations = activate(
+            key_block, query, previous, previous_filters, summed, summed_filters, PRECISION
+        )
+        grad_sum = grad_score[:, None] * weight[None, :] * (1.0 - activations * activations)
+        tl.store(grad_query_parts + part * WIDTH + column, tl.sum(grad_sum, 0), mask=is_column)
+        to_previous = tl.dot(
+            grad_sum, tl.trans(previous_filters), to_previous, input_precision=PRECISION
+        )
+        to_summed = tl.dot(grad_sum, tl.trans(summed_filters), to_summed, input_precision=PRECISION)
+
+    tl.store(grad_scores + frame * symbols + symbol, grad_score, mask=symbol < length)
     by_tap = grad_by_tap + (2 * row * TAPS + tap[None, :]) * symbols + symbol[:, None]
     is_tap = (symbol < length)[:, None] & (tap < TAPS)[None, :]
-    to_previous = tl.dot(grad_sum, tl.trans(previous_filters), input_precision=PRECISION)
     tl.store(by_tap, to_previous, mask=is_tap)
-    to_summed = tl.dot(grad_sum, tl.trans(summed_filters), input_precision=PRECISION)
     tl.store(by_tap + TAPS * symbols, to_summed, mask=is_tap)
 
 

@@ -121,6 +121,8 @@ def attention_cell_forward(
     in_states = (frame + rows) * (MEMORY + HIDDEN) + MEMORY + unit[None, :]
     tl.store(states + in_states, hidden, mask=is_inside)
 
+    # A sum of one term, or Triton has each warp compute the whole cell as the matmul's operand.
+    hidden = tl.sum(hidden[:, :, None], 2)
     query_part = tl.dot(hidden, weight, input_precision=PRECISION)
     part = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(query_parts + part * WIDTH + column, query_part, mask=(row < rows) & (column < WIDTH))
@@ -159,28 +161,31 @@ def attention_scores_forward(
         return
     frame = step.to(tl.int64) * tl.num_programs(0) + row
     symbol = start + tl.arange(0, SYMBOL_BLOCK)
-    column = tl.arange(0, WIDTH_BLOCK)
     tap = tl.arange(0, TAP_BLOCK)
     part = tl.arange(0, PART_BLOCK)[:, None]
-
-    in_parts = (row * PARTS + part) * WIDTH + column[None, :]
-    parts = load_fp32(query_parts + in_parts, (part < PARTS) & (column < WIDTH)[None, :])
-    key_block = load_by_symbol(keys + row * symbols * WIDTH, symbol, column, length, WIDTH)
     previous = load_windows(weights + frame * symbols, symbol, tap, length, TAPS)
     summed = load_windows(cumulative + frame * symbols, symbol, tap, length, TAPS)
-    previous_filters, summed_filters = load_filters(location_kernel, tap, column, TAPS, WIDTH)
-    weight = load_fp32(score_weight + column, column < WIDTH)
 
-    query = tl.sum(parts, 0)
-    activations = activate(
-        key_block, query, previous, previous_filters, summed, summed_filters, PRECISION
-    )
-    score = tl.sum(activations * weight[None, :], 1)
+    score = tl.zeros((SYMBOL_BLOCK,), tl.float32)
+    for first_column in tl.range(0, WIDTH, WIDTH_BLOCK, num_stages=1):
+        column = first_column + tl.arange(0, WIDTH_BLOCK)
+        is_column = column < WIDTH
+        in_parts = (row * PARTS + part) * WIDTH + column[None, :]
+        parts = load_fp32(query_parts + in_parts, (part < PARTS) & is_column[None, :])
+        key_block = load_by_symbol(keys + row * symbols * WIDTH, symbol, column, length, WIDTH)
+        previous_filters, summed_filters = load_filters(location_kernel, tap, column, TAPS, WIDTH)
+        weight = load_fp32(score_weight + column, is_column)
+
+        query = tl.sum(parts, 0)
+        tl.store(queries + frame * WIDTH + column, query, mask=is_column & (start == 0))
+        activations = activate(
+            key_block, query, previous, previous_filters, summed, summed_filters, PRECISION
+        )
+        score += tl.sum(activations * weight[None, :], 1)
     if SIGMOID:  # its logarithm, so that the softmax normalises the sigmoids
         score = tl.minimum(score, 0.0) - tl.log(1.0 + tl.exp(-tl.abs(score)))
     score = tl.where(symbol < scored_length, score, 0.0)
-    tl.store(scores + row * symbols + symbol, score, mask=symbol < length)
-    tl.store(queries + frame * WIDTH + column, query, mask=(column < WIDTH) & (start == 0))
+    tl.store(scores + frame * symbols + symbol, score, mask=symbol < length)
 
 
 @triton.jit(do_not_specialize=["step", "symbols"])
@@ -207,7 +212,7 @@ def attention_context_forward(
     frame = step.to(tl.int64) * rows + row
     length = tl.load(attended_lengths + row)
     column = tl.program_id(1) * MEMORY_BLOCK + tl.arange(0, MEMORY_BLOCK)
-    scores += row * symbols
+    scores += frame * symbols
     values += row * symbols * MEMORY
 
     # The sums are rescaled whenever the peak rises, so one pass over the symbols is enough.

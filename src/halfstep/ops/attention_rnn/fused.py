@@ -30,8 +30,9 @@ class Tiling(NamedTuple):
     cell_weights: int = 8192
     """The elements of the query's weight that a program of the cell multiplies by."""
     cell_warps: int = 8
-    symbols: int = 32
+    symbols: int = 64
     """Of a program that scores, forwards or backwards."""
+    score_columns: int = 64
     score_warps: int = 4
     context_symbols: int = 256
     context_columns: int = 64
@@ -126,6 +127,8 @@ class _Saved(NamedTuple):
     """``(time + 1, rows, hidden)``: an LSTM's cell state, or a GRU's hidden state."""
     queries: Tensor
     """``(time, rows, width)``"""
+    scores: Tensor
+    """``(time, rows, symbols)``: what the softmax reads."""
     weights: Tensor
     """``(time + 1, rows, symbols)``"""
     cumulative: Tensor
@@ -179,6 +182,7 @@ def _allocate(inputs: _Inputs, settings: Settings) -> _Saved:
         states=states,
         carried=carried,
         queries=keys.new_empty(time, rows, width),
+        scores=keys.new_empty(time, rows, symbols),
         weights=keys.new_zeros(time + 1, rows, symbols),
         cumulative=keys.new_zeros(time + 1, rows, symbols),
     )
@@ -228,9 +232,9 @@ class _Launches:
             "SIGMOID": settings.sigmoid,
             "PRECISION": self.precision,
             "SYMBOL_BLOCK": TILING.symbols,
-            "WIDTH_BLOCK": width_block,
+            "WIDTH_BLOCK": min(width_block, TILING.score_columns),
             "TAP_BLOCK": _block(self.taps),
-            "num_warps": TILING.score_warps * cdiv(width_block, 128),
+            "num_warps": TILING.score_warps,
         }
 
 
@@ -251,7 +255,6 @@ def _run_forward(projected: Tensor, saved: _Saved, sizes: _Launches) -> None:
     parts = sizes.cell_grid[1]
     from_state = torch.empty_like(projected[0])
     query_parts = saved.keys.new_empty(sizes.rows, parts, sizes.width)
-    scores = saved.keys.new_empty(sizes.rows, sizes.symbols)
     transposed_weight = saved.state_weight.T
     scoring_operands = _scoring_operands(saved)
     context_grid = (sizes.rows, cdiv(sizes.memory, TILING.context_columns) + 1)
@@ -281,7 +284,7 @@ def _run_forward(projected: Tensor, saved: _Saved, sizes: _Launches) -> None:
             *scoring_operands,
             saved.scored_lengths,
             saved.queries,
-            scores,
+            saved.scores,
             step,
             sizes.symbols,
             PARTS=parts,
@@ -291,7 +294,7 @@ def _run_forward(projected: Tensor, saved: _Saved, sizes: _Launches) -> None:
         kernels.launch(
             forward_kernels.attention_context_forward,
             context_grid,
-            scores,
+            saved.scores,
             saved.values,
             saved.attended_lengths,
             saved.states,
@@ -371,6 +374,7 @@ def _run_backward(grad_outputs: Attended, saved: _Saved, sizes: _Launches) -> _S
             backward_kernels.attention_scores_backward,
             sizes.scores_grid,
             grad_weights,
+            saved.scores,
             saved.queries,
             *scoring_operands,
             saved.scored_lengths,
@@ -399,7 +403,7 @@ def _run_backward(grad_outputs: Attended, saved: _Saved, sizes: _Launches) -> _S
             rows,
             parts,
             SPLITS=splits,
-            PART_BLOCK=5,
+            PART_BLOCK=4,
             **sizes.cell,
         )
         torch.bmm(split_gates[step], split_weight, out=grad_state)
