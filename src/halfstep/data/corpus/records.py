@@ -21,6 +21,8 @@ class Utterance:
     speaker: str | None = None
     split: str | None = None
     """As the corpus names it, such as ``test-other``."""
+    language: str | None = None
+    """As the corpus names it, such as ``en``, ``zh-CN``, ``ZH`` or ``English``."""
 
 
 @dataclass(frozen=True)

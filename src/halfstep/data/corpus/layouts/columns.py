@@ -18,6 +18,7 @@ _NAMES = {
     "text": "text transcript transcription sentence normalizedtext normalisedtext words wrd label",
     "id": "id uttid utteranceid utt key",
     "speaker": "speaker speakerid spk spkid speakername clientid",
+    "language": "language lang locale languagecode langcode sourcelang",
     "split": "split subset set partition",
     "start": "start starttime startseconds starts begin begintime offset",
     "end": "end endtime endseconds ends",

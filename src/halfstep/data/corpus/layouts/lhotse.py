@@ -139,7 +139,8 @@ def _utterance(
     if speaker:
         speaker = str(speaker)
     text = str(supervision.get("text") or "")
-    return Utterance(str(supervision["id"]), audio, text, speaker)
+    language = supervision.get("language")
+    return Utterance(str(supervision["id"]), audio, text, speaker, language=language)
 
 
 def _whole_recording(

@@ -78,7 +78,8 @@ def _utterance(
     if is_repeated and source.start:
         name = f"{name}-{source.start:g}"
     speaker = unicodedata.normalize("NFC", row.get("speaker", ""))
-    return Utterance(row.get("id") or name, source, text, speaker or None, split or None)
+    language = row.get("language") or None
+    return Utterance(row.get("id") or name, source, text, speaker or None, split or None, language)
 
 
 def _source(path: Path, row: Row, *, is_manifest: bool, is_repeated: bool) -> Source | str:
