@@ -5,14 +5,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from fake_gpu import GPU
+from support import needs_triton
 
 from halfstep.data.features.augment import Augment
 from halfstep.models.conformer import FUSED, Conformer
+from halfstep.ops.packing import Packing
+from halfstep.precision.formats import Numerics
 from halfstep.recipes.conformer.clips import Clip, collate
 from halfstep.recipes.conformer.fixed_shapes import fixed_shapes
 from halfstep.recipes.conformer.presets import PRESETS
 from halfstep.recipes.conformer.recipe import loss
 from halfstep.runtime import fast_paths, trees
+from halfstep.runtime.cuda.capture import Recorder
+from halfstep.runtime.cuda.kernels import TRITON
 
 CONFIG = replace(PRESETS["tiny"].config, dropout=0.0)
 
@@ -46,10 +52,43 @@ def test_padding_changes_neither_the_loss_nor_the_gradient(augments, paths):
         torch.testing.assert_close(loss_and_gradients(padded), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_batches_of_like_rows_and_lengths_have_the_same_shapes():
+def test_the_packing_decides_every_shape():
     np.random.seed(0)
     shapes = set()
     for _ in range(20):
         padded = fixed_shapes(None, batch_of(np.random.randint(380, 420, 8), augments=True))
-        shapes.add((padded.lengths.time, *(tensor.shape for tensor in trees.tensors(padded))))
-    assert len(shapes) == len({time for time, *_ in shapes})
+        packing_sizes = (padded.lengths.time, padded.lengths.frames)
+        shapes.add((packing_sizes, *(tensor.shape for tensor in trees.tensors(padded))))
+    assert len(shapes) == len({packing_sizes for packing_sizes, *_ in shapes}) < 6
+
+
+def test_only_a_batch_with_much_padding_has_a_size_of_its_own():
+    assert Packing.fixed([96] * 8).frames == Packing.fixed([96, *[75] * 7]).frames == 8 * 96
+    assert Packing.fixed([96, *[30] * 7]).frames == 4 * 96
+
+
+@needs_triton
+@pytest.mark.slow
+def test_a_graph_replays_another_batch_as_the_eager_pass_runs_it(fake_gpu):
+    np.random.seed(0)
+    model = Conformer(replace(CONFIG, layers=1, heads=1, dropout=0.1), classes=5).to(GPU)
+    first, second = (
+        trees.map_tensors(lambda x: x.to(GPU), fixed_shapes(model, batch_of(lengths, False)))
+        for lengths in ([34, 27], [30, 33])
+    )
+    results = {}
+
+    def run(inputs):
+        with fast_paths.enabled(frozenset({TRITON.name})), Numerics("fp16").forward(GPU):
+            total, _ = loss(model, inputs)
+        results["gradients"] = torch.autograd.grad(total, list(model.parameters()))
+
+    torch.manual_seed(1)
+    run(second)
+    expected = [gradient.cpu() for gradient in results["gradients"]]
+    replay = Recorder(GPU).record(lambda: run(first))
+    for recorded, new in zip(trees.tensors(first), trees.tensors(second), strict=True):
+        recorded.copy_(new)
+    torch.manual_seed(1)
+    replay()
+    torch.testing.assert_close([gradient.cpu() for gradient in results["gradients"]], expected)
