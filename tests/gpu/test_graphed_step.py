@@ -21,8 +21,10 @@ from graphed_runs import (
     state_of,
     tagging_loss,
 )
+from support import ROOT
 from torch import nn
 
+from halfstep import Loss, Stepper
 from halfstep.engine.step import graphed
 from halfstep.engine.step.half_weights import HALF_WEIGHTS
 from halfstep.optim import muon
@@ -120,6 +122,51 @@ def test_a_changed_attribute_or_a_thawed_weight_gets_its_own_graph():
         model.eval()
         train(stepper, steps=8)
     assert_same_state(*map(state_of, steppers))
+
+
+class Annealed:
+    weight = 1.0
+
+    def __call__(self, model, batch):
+        return self.weight * tagging_loss(model, batch).total
+
+
+def weighted_loss(settings, model, batch):
+    return settings["weight"] * tagging_loss(model, batch).total
+
+
+@pytest.mark.parametrize("held_in", ["a closure", "a partial", "an object", "a method"])
+def test_a_changed_weight_in_the_loss_gets_its_own_graph(held_in):
+    annealed = Annealed()
+    settings = {}
+    weight = 1.0
+    loss_fn = {
+        "a closure": lambda model, batch: weight * tagging_loss(model, batch).total,
+        "a partial": partial(weighted_loss, settings),
+        "an object": annealed,
+        "a method": annealed.__call__,
+    }[held_in]
+    eager, replayed = (make_stepper(paths, loss_fn=loss_fn) for paths in (EAGER, GRAPHED))
+    for weight in (1.0, 1.0, 3.0):
+        annealed.weight = settings["weight"] = weight
+        assert replayed.step(sequences(0)).loss == eager.step(sequences(0)).loss
+    assert replayed._run.state.paths == sorted(GRAPHED)
+
+
+def test_the_manuals_example_is_recorded_once_for_each_shape(captures):
+    page = (ROOT / "docs/gpu.md").read_text().partition("## CUDA graphs for your own model")[2]
+    model = nn.Linear(8, 3).to("cuda")
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    names = {"F": nn.functional, "Loss": Loss, "Stepper": partial(Stepper, precision="fp32")}
+    names |= {"model": model, "optimizer": optimizer}
+    exec(page.split("```")[1].removeprefix("python"), names)
+    names["stepper"]._run.state.paths = sorted(GRAPHED)
+    for rows, frames in ((3, 20), (5, 60), (8, 70)):
+        batch = {"x": torch.randn(rows, frames, 8), "y": torch.randint(3, (rows, frames))}
+        logits = model(batch["x"].to("cuda")).cpu()
+        expected = nn.functional.cross_entropy(logits.mT, batch["y"]).item()
+        assert names["stepper"].step(batch).loss == pytest.approx(expected, rel=1e-3)
+    assert len(captures) == 2
 
 
 def test_a_bad_example_is_left_out_and_the_graphs_stay():

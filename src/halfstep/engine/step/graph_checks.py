@@ -4,8 +4,10 @@ A replay runs no Python. Whatever the recorded pass took from the host stays as 
 """
 
 import random
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from halfstep.runtime import torch_compat, trees
 from halfstep.runtime.cuda.capture import kernel_settings
 
 _PLAIN_TYPES = frozenset({bool, int, float, str})
+_MAX_LIST_ITEMS = 64
+"""A longer list is data, and would take too long to look through at each step."""
 
 
 class NotRecordable(RuntimeError):
@@ -42,6 +46,37 @@ def model_settings(model: nn.Module, other_tensors: Sequence[Tensor]) -> Hashabl
     addresses = tuple([tensor.data_ptr() for tensor in tensors])
     is_trained = tuple([tensor.requires_grad for tensor in tensors])
     return plain_attributes, addresses, is_trained, kernel_settings(), agreement.is_dropout_off()
+
+
+def loss_settings(loss_fn: Callable[..., object]) -> Hashable:
+    """Return the numbers and strings that a loss function can read beside its arguments.
+
+    Those are its global and enclosed variables, what a ``partial`` or a method binds, and the
+    entries and attributes of all these. An annealed weight is usually one of them.
+    """
+    values = []
+    for variable in _variables(loss_fn):
+        if isinstance(variable, dict):
+            values += variable.values()
+        elif isinstance(variable, list | tuple):
+            values += variable[:_MAX_LIST_ITEMS]
+        elif not isinstance(variable, ModuleType | type):
+            values += [variable, *getattr(variable, "__dict__", {}).values()]
+    return tuple([value for value in values if isinstance(value, int | float | str)])
+
+
+def _variables(function: Callable[..., object]) -> list[object]:
+    if isinstance(function, partial):
+        return [*_variables(function.func), *function.args, *function.keywords.values()]
+    if isinstance(function, MethodType):
+        return [*_variables(function.__func__), function.__self__]
+    if not isinstance(function, FunctionType):
+        return [function]
+    variables = [function.__globals__.get(name) for name in function.__code__.co_names]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it has not been assigned yet
+            variables.append(cell.cell_contents)
+    return variables
 
 
 @contextmanager

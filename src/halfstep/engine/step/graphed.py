@@ -221,7 +221,7 @@ class GraphedForwardBackward:
         kind = (config, accumulates, signature(inputs))
         if self._recordings is None:
             self._recordings = _Recordings(self._device)
-        graph = self._recordings.graphs.get((kind, self._model_settings()))
+        graph = self._recordings.graphs.get((kind, self._settings()))
         if graph is not None:
             return graph
 
@@ -238,11 +238,12 @@ class GraphedForwardBackward:
             if not memory.is_out_of_memory(error):  # the runner sees to that
                 self.release()  # PyTorch cannot use a pool again after a failed capture
             raise
-        recordings.graphs[kind, self._model_settings()] = graph
+        recordings.graphs[kind, self._settings()] = graph
         return graph
 
-    def _model_settings(self) -> Hashable:
-        return graph_checks.model_settings(self._eager.model, self._trainable.parameters())
+    def _settings(self) -> Hashable:
+        of_model = graph_checks.model_settings(self._eager.model, self._trainable.parameters())
+        return of_model, graph_checks.loss_settings(self._eager.loss_fn)
 
     def _make_pass(
         self, inputs: Any, config: PassConfig, accumulates: bool, recordings: _Recordings
@@ -263,8 +264,8 @@ class GraphedForwardBackward:
             self._has_stopped_recording = True
             say(
                 f"{self._recording_count} of {self._pass_count} passes needed a new CUDA graph, so "
-                "no more are recorded. The batches have too many shapes, an attribute of the model "
-                "changes at each step, or memory is short."
+                "no more are recorded. The batches have too many shapes, a setting of the model or "
+                "the loss changes at each step, or memory is short."
             )
         return self._has_stopped_recording
 
@@ -275,13 +276,13 @@ class GraphedForwardBackward:
             is_warm = self._warm_up(work, recordings)
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()  # the allocator cannot free its cache during a capture
-            settings = self._model_settings()
+            settings = self._settings()
             capture = work.run if is_warm else partial(self._run_and_keep_nothing, work)
             replay = self._recorder.capture(capture)
-        if self._model_settings() != settings:
+        if self._settings() != settings:
             raise NotRecordable(
-                "the forward pass assigns to an attribute or a buffer of the model, which a graph "
-                "would not repeat"
+                "the loss assigns to an attribute, a buffer or a variable, which a graph would not "
+                "repeat"
             )
         return _Graph(work, replay)
 
