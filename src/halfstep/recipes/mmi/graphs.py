@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halfstep.data.batching.padding import pad_and_stack
+from halfstep.data.batching.shaped_plan import Integers
 from halfstep.data.text.lexicon import SILENCE, Lexicon, Pronunciation
 from halfstep.decoding.ctc import frames_needed
 from halfstep.ops.mmi import Graphs
@@ -31,51 +33,63 @@ class _Graph:
     def __init__(self, pronunciations: Pronunciations) -> None:
         self.phones = [_BOUNDARY]
         """The class of each node."""
-        self.arcs: list[tuple[int, int]] = []
-        """Each arc's source and target node."""
+        self.sources: list[int] = []
+        """The node that each arc leaves."""
+        self.targets: list[int] = []
+        """The node that each arc reaches."""
 
         ends = [_BOUNDARY]  # the nodes that the next word can follow
         for alternatives in pronunciations:
             silence = self._add_chain((SILENCE,), after=ends)
             ends = [self._add_chain(phones, after=[*ends, silence]) for phones in alternatives]
         silence = self._add_chain((SILENCE,), after=ends)
-        self.arcs += [(node, _BOUNDARY) for node in (*ends, silence)]
+        self._add_arcs([*ends, silence], _BOUNDARY)
 
     def _add_chain(self, phones: Pronunciation, after: list[int]) -> int:
         """Add a node for each phone, in a chain that follows any of ``after``. Give the last."""
-        for phone in phones:
-            node = len(self.phones)
-            self.phones.append(phone)
-            self.arcs += [(source, node) for source in after]
-            after = [node]
-        return after[0]
+        first = len(self.phones)
+        last = first + len(phones) - 1
+        self.phones += phones
+        self._add_arcs(after, first)
+        self.sources += range(first, last)
+        self.targets += range(first + 1, last + 1)
+        return last
+
+    def _add_arcs(self, sources: list[int], target: int) -> None:
+        self.sources += sources
+        self.targets += [target] * len(sources)
 
 
 def numerators(transcripts: Sequence[Pronunciations]) -> Graphs:
     """Build the graphs of a batch's transcripts, as padded tensors."""
     graphs = [_Graph(pronunciations) for pronunciations in transcripts]
-    max_nodes = max(len(graph.phones) for graph in graphs)
-    phones = np.zeros((len(graphs), max_nodes), np.int64)
+    phones = pad_and_stack([graph.phones for graph in graphs], torch.long)
+    batch, nodes = phones.shape
+    rows = np.repeat(np.arange(batch), [len(graph.sources) for graph in graphs])
+    sources = np.concatenate([graph.sources for graph in graphs])
+    targets = np.concatenate([graph.targets for graph in graphs])
 
     # Each arc is listed at both of its ends, in that node's next free slot for the direction.
-    positions = []
-    neighbour_nodes = []
-    for row, graph in enumerate(graphs):
-        phones[row, : len(graph.phones)] = graph.phones
-        predecessor_counts = [0] * len(graph.phones)
-        successor_counts = [0] * len(graph.phones)
-        for source, target in graph.arcs:
-            positions.append((row, _PREDECESSORS, predecessor_counts[target], target))
-            neighbour_nodes.append(source)
-            predecessor_counts[target] += 1
-            positions.append((row, _SUCCESSORS, successor_counts[source], source))
-            neighbour_nodes.append(target)
-            successor_counts[source] += 1
+    target_slots = _earlier_occurrences(rows * nodes + targets)
+    source_slots = _earlier_occurrences(rows * nodes + sources)
+    slots = max(target_slots.max(), source_slots.max()) + 1
+    neighbours = np.full((batch, 2, slots, nodes), -1, np.int64)
+    neighbours[rows, _PREDECESSORS, target_slots, targets] = sources
+    neighbours[rows, _SUCCESSORS, source_slots, sources] = targets
+    return Graphs(phones, torch.from_numpy(neighbours))
 
-    rows, directions, slots, nodes = np.array(positions).T
-    neighbours = np.full((len(graphs), 2, slots.max() + 1, max_nodes), -1, np.int64)
-    neighbours[rows, directions, slots, nodes] = neighbour_nodes
-    return Graphs(torch.from_numpy(phones), torch.from_numpy(neighbours))
+
+def _earlier_occurrences(values: Integers) -> Integers:
+    """Count how often each value has come before.
+
+    >>> _earlier_occurrences(np.array([7, 3, 7, 7, 3])).tolist()
+    [0, 0, 1, 2, 1]
+    """
+    order = np.argsort(values, kind="stable")
+    in_order = values[order]
+    counts = np.empty_like(values)
+    counts[order] = np.arange(len(values)) - np.searchsorted(in_order, in_order)
+    return counts
 
 
 class _Path(NamedTuple):
