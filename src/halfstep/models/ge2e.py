@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep.ops.recurrent import padded
 from halfstep.ops.recurrent.layer import run_rnn
 from halfstep.ops.recurrent.steps import PackedSteps
 from halfstep.runtime.cuda.transfer import send
@@ -59,8 +60,13 @@ class SpeakerEncoder(nn.Module):
         self.lstm = nn.LSTM(bands * config.stacked_frames, config.hidden, config.layers)
         self.linear = nn.Linear(config.hidden, config.embedding)
 
-    def forward(self, mels: Tensor, lengths: Sequence[int] | None = None) -> Tensor:
-        """Map log-mel powers, ``(batch, frames, bands)``, to normalised ``(batch, embedding)``."""
+    def forward(
+        self, mels: Tensor, lengths: Sequence[int] | None = None, fixed_shapes: bool = False
+    ) -> Tensor:
+        """Map log-mel powers, ``(batch, frames, bands)``, to normalised ``(batch, embedding)``.
+
+        With ``fixed_shapes``, the pass is for a CUDA graph, and takes no ``lengths``.
+        """
         batch, frames, _ = mels.shape
         if self.config.reads == "power":
             x = mels.exp()
@@ -68,19 +74,29 @@ class SpeakerEncoder(nn.Module):
             x = (mels.clamp(min=_LOG_MEL_FLOOR) + _LOG_MEL_OFFSET) / _LOG_MEL_SCALE
 
         stacked = self.config.stacked_frames
-        lengths = lengths or [frames] * batch
-        step_counts = [length // stacked for length in lengths]
-        steps = PackedSteps(step_counts, mels.device)
         time = frames // stacked
-        x = steps.pack(x[:, : time * stacked].reshape(batch, time, -1))
-        x = steps.pad(run_rnn(self.lstm, x, steps, self.use_reference))
+        x = x[:, : time * stacked].reshape(batch, time, -1)
+        if fixed_shapes:
+            assert lengths is None
+            pooled = self._pool_whole_rows(x)
+        else:
+            pooled = self._pool(x, [length // stacked for length in lengths or [frames] * batch])
+        embeddings = self.linear(pooled)
+        return l2_normalise(widen(embeddings.relu() if self.config.pools == "last" else embeddings))
 
+    def _pool(self, x: Tensor, step_counts: Sequence[int]) -> Tensor:
+        """Run the LSTM on ``(batch, time, inputs)``, and pool its outputs: ``(batch, hidden)``."""
+        steps = PackedSteps(step_counts, x.device)
+        outputs = steps.pad(run_rnn(self.lstm, steps.pack(x), steps, self.use_reference))
         ends = send(torch.tensor(step_counts), x.device)
         if self.config.pools == "mean":
-            mean_output = x.sum(1) / ends[:, None]
-            return l2_normalise(widen(self.linear(mean_output)))
-        last_output = x[torch.arange(batch, device=x.device), ends - 1]
-        return l2_normalise(widen(self.linear(last_output).relu()))
+            return outputs.sum(1) / ends[:, None]
+        return outputs[torch.arange(len(x), device=x.device), ends - 1]
+
+    def _pool_whole_rows(self, x: Tensor) -> Tensor:
+        """Do the same for rows without padding, with nothing from the host."""
+        outputs = padded.run_rnn(self.lstm, x.transpose(0, 1))
+        return outputs.mean(0) if self.config.pools == "mean" else outputs[-1]
 
     def similarity(self, embeddings: Tensor, share: float = 1.0) -> Tensor:
         """Score each of ``embeddings (speakers, utterances, width)`` against each centroid.
@@ -101,13 +117,15 @@ class SpeakerEncoder(nn.Module):
             bias = _scale_gradient(self.similarity_bias, _SIMILARITY_GRADIENT_SCALE * share)
             return torch.where(is_own, own_cosines, cosines) * weight + bias
 
-    def loss(self, embeddings: Tensor, speakers: Sequence[int], share: float = 1.0) -> Tensor:
+    def loss(
+        self, embeddings: Tensor, speakers: Tensor | Sequence[int], share: float = 1.0
+    ) -> Tensor:
         """Sum the softmax loss over ``embeddings (groups, utterances, width)``.
 
         ``speakers`` has each group's speaker. Two groups of one are not each other's negatives.
         """
         scores = self.similarity(embeddings, share)
-        speaker_ids = torch.tensor(speakers)
+        speaker_ids = torch.as_tensor(speakers)
         is_same_speaker = (speaker_ids[:, None] == speaker_ids).fill_diagonal_(False)[:, None]
         scores = scores.masked_fill(send(is_same_speaker, scores.device), -math.inf)
         return -F.log_softmax(scores, 2).diagonal(dim1=0, dim2=2).sum()

@@ -1,11 +1,12 @@
 """Generating a waveform a sample at a time, as a batch of overlapping stretches called *folds*.
 
-``_ReferenceLoop`` runs the network's layers as they stand. ``_FastLoop`` computes the same with
-less work in each step, and as CUDA graphs where those agree and are faster.
+``_run_reference`` runs the network's layers as they stand. ``_FastLoop`` computes the same with
+less work in each step. ``_Graphs`` replays that as a CUDA graph, if it agrees and is faster.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -19,11 +20,13 @@ from halfstep.ops.matmul import PackedMatmul
 from halfstep.ops.recurrent.gru import gru_step
 from halfstep.ops.recurrent.layer import Weights
 from halfstep.runtime.checked import CheckedFastPath
-from halfstep.runtime.cuda.graphs import GRAPHS, Tensors, round_up_to_chunks, scan
+from halfstep.runtime.cuda.capture import Recorder, kernel_settings
+from halfstep.runtime.cuda.shapes import bucketed_size
 from halfstep.runtime.cuda.transfer import send
+from halfstep.runtime.fast_paths import FastPath
 
 _CHUNK_STEPS = 64
-"""The steps whose conditioning is computed at once."""
+"""The steps whose conditioning is computed at once, and which one CUDA graph holds."""
 
 _MOST_FOLDS_ON_CPU = 64
 _MOST_FOLDS_ON_GPU = 2048
@@ -31,8 +34,10 @@ _MOST_FOLDS_ON_GPU = 2048
 _MOST_DIFFERING_SHARE = 0.05
 """Of the samples, between graphs and the loop. Rounding may tip a draw, and a fold then drifts."""
 
-_checks: WeakKeyDictionary[WaveRnn, CheckedFastPath] = WeakKeyDictionary()
-"""Whether CUDA graphs have passed their check, for each model."""
+_FOLD_MULTIPLE = 8
+"""A graph's folds are rounded up, so that utterances of many lengths share it."""
+
+_graphs: "WeakKeyDictionary[WaveRnn, _Graphs]" = WeakKeyDictionary()
 
 Track = Callable[[Iterable[Any], int], Iterable[Any]]
 """Wraps an iterable of known length, to show progress."""
@@ -59,15 +64,16 @@ def generate(
     starts = torch.tensor(fold_starts(length, target, overlap), device=mels.device)
     most_folds = _MOST_FOLDS_ON_CPU if mels.is_cpu else _MOST_FOLDS_ON_GPU
     batches = starts.tensor_split(math.ceil(len(starts) / most_folds))
-    loop_class = _ReferenceLoop if model.use_reference else _FastLoop
 
     def generate_chunks() -> Iterator[Tensor]:
         for batch_starts in batches:
-            loop = loop_class(model, folds=len(batch_starts))
+            run = _chunk_function(model, folds=len(batch_starts))
+            state = _initial_state(model, folds=len(batch_starts))
             for offsets in torch.arange(fold_length, device=mels.device).split(_CHUNK_STEPS):
                 positions = (offsets[:, None] + batch_starts).clamp(max=length - 1)
-                uniform, logistic = _draw_noise(positions.shape, generator, like=mels)
-                yield loop.run(*conditioning.at(positions), uniform, logistic)
+                noise = _draw_noise(positions.shape, generator, like=mels)
+                samples, state = run(_Chunk(*conditioning.at(positions), *noise), state)
+                yield samples
 
     chunks_per_fold = math.ceil(fold_length / _CHUNK_STEPS)
     chunks = list(track(generate_chunks(), chunks_per_fold * len(batches)))
@@ -135,6 +141,15 @@ def _draw_sample(mode: str, predicted: Tensor, uniform: Tensor, logistic: Tensor
     return outputs.draw_class(predicted, uniform)
 
 
+class _Chunk(NamedTuple):
+    """What is known of some steps beforehand, each ``(steps, folds, ...)``."""
+
+    mels: Tensor
+    aux: Tensor
+    uniform: Tensor
+    logistic: Tensor
+
+
 class _State(NamedTuple):
     """What goes from step to step."""
 
@@ -144,85 +159,63 @@ class _State(NamedTuple):
     hidden2: Tensor
 
 
+class _Generated(NamedTuple):
+    """A chunk's samples, ``(folds, steps)``, and the state after them."""
+
+    samples: Tensor
+    state: _State
+
+
 def _initial_state(model: WaveRnn, folds: int) -> _State:
     hidden = model.fc3.weight.new_zeros(folds, model.config.rnn)
-    return _State(sample=hidden.new_zeros(folds, 1), hidden1=hidden, hidden2=hidden)
+    return _State(sample=hidden.new_zeros(folds, 1), hidden1=hidden, hidden2=hidden.clone())
 
 
-class _ReferenceLoop:
-    """The reference implementation: all of the network's layers at every step."""
+def _chunk_function(model: WaveRnn, folds: int) -> Callable[[_Chunk, _State], _Generated]:
+    """Choose what generates the chunks of this many folds."""
+    if model.use_reference:
+        return partial(_run_reference, model)
+    loop = _FastLoop(model, folds)
+    graphs = _graphs.setdefault(model, _Graphs())
 
-    def __init__(self, model: WaveRnn, folds: int) -> None:
-        self._model = model
-        self._state = _initial_state(model, folds)
+    def run(chunk: _Chunk, state: _State) -> _Generated:
+        eagerly = partial(loop.run, chunk, state)
+        by_graph = partial(graphs.run, model, chunk, state)
+        return graphs.check.run(eagerly, by_graph, _differing_share, chunk.mels.device)
 
-    def run(self, mels: Tensor, aux: Tensor, uniform: Tensor, logistic: Tensor) -> Tensor:
-        """Generate a chunk: from ``(steps, folds, ...)`` to samples ``(folds, steps)``."""
-        model = self._model
-        rnn1_weights: Any = model.rnn1.all_weights[0]
-        rnn2_weights: Any = model.rnn2.all_weights[0]
-        sample, hidden1, hidden2 = self._state
-        samples = []
-        for mel, features, *noise in zip(mels, aux, uniform, logistic, strict=True):
-            embed_aux, rnn2_aux, fc1_aux, fc2_aux = features.chunk(AUX_PARTS, 1)
-            x = model.embed(torch.cat([sample, mel, embed_aux], 1))
-            hidden1 = torch.gru_cell(x, hidden1, *rnn1_weights)
-            x = x + hidden1
-            hidden2 = torch.gru_cell(torch.cat([x, rnn2_aux], 1), hidden2, *rnn2_weights)
-            x = x + hidden2
-            x = model.fc1(torch.cat([x, fc1_aux], 1)).relu()
-            x = model.fc2(torch.cat([x, fc2_aux], 1)).relu()
-            sample = _draw_sample(model.config.mode, model.fc3(x), *noise)
-            samples.append(sample)
-        self._state = _State(sample, hidden1, hidden2)
-        return torch.cat(samples, 1)
+    return run
 
 
-class _StepInputs(NamedTuple):
-    """All that is known of a chunk's steps beforehand, each ``(steps, folds, ...)``.
+def _run_reference(model: WaveRnn, chunk: _Chunk, state: _State) -> _Generated:
+    """Generate a chunk by the reference implementation: all of the layers at every step."""
+    rnn1_weights: Any = model.rnn1.all_weights[0]
+    rnn2_weights: Any = model.rnn2.all_weights[0]
+    sample, hidden1, hidden2 = state
+    samples = []
+    for mel, features, *noise in zip(*chunk, strict=True):
+        embed_aux, rnn2_aux, fc1_aux, fc2_aux = features.chunk(AUX_PARTS, 1)
+        x = model.embed(torch.cat([sample, mel, embed_aux], 1))
+        hidden1 = torch.gru_cell(x, hidden1, *rnn1_weights)
+        x = x + hidden1
+        hidden2 = torch.gru_cell(torch.cat([x, rnn2_aux], 1), hidden2, *rnn2_weights)
+        x = x + hidden2
+        x = model.fc1(torch.cat([x, fc1_aux], 1)).relu()
+        x = model.fc2(torch.cat([x, fc2_aux], 1)).relu()
+        sample = _draw_sample(model.config.mode, model.fc3(x), *noise)
+        samples.append(sample)
+    return _Generated(torch.cat(samples, 1), _State(sample, hidden1, hidden2))
+
+
+class _FastLoop:
+    """The loop for which all that follows from the mels is computed outside, a chunk at once.
 
     A *term* is the conditioning's part of a layer's matmul, with the layer's bias.
     """
 
-    embed_terms: Tensor
-    """For the embedding and the first GRU's input, side by side."""
-    rnn2_terms: Tensor
-    fc1_terms: Tensor
-    fc2_terms: Tensor
-    uniform: Tensor
-    logistic: Tensor
-
-
-class _StepMatmuls(NamedTuple):
-    """The matmuls that depend on the step before."""
-
-    rnn2_input: PackedMatmul
-    fc1: PackedMatmul
-    fc2: PackedMatmul
-    rnn1_hidden: PackedMatmul
-    rnn2_hidden: PackedMatmul
-    fc3: PackedMatmul
-
-
-def _pack_matmuls(parameters: Mapping[str, Tensor], folds: int) -> _StepMatmuls:
-    """Make each matmul from ``NAME_weight`` and, if there is one, ``NAME_bias``."""
-    matmuls = [
-        PackedMatmul(parameters[f"{name}_weight"], folds, parameters.get(f"{name}_bias"))
-        for name in _StepMatmuls._fields
-    ]
-    return _StepMatmuls(*matmuls)
-
-
-class _FastLoop:
-    """The loop for which all that follows from the mels is computed outside, a chunk at once."""
-
     def __init__(self, model: WaveRnn, folds: int) -> None:
         self._mode = model.config.mode
-        self._state = _initial_state(model, folds)
-        self._check = _checks.setdefault(model, CheckedFastPath(GRAPHS, _MOST_DIFFERING_SHARE))
         rnn1 = Weights.of(model.rnn1, "_l0")
         rnn2 = Weights.of(model.rnn2, "_l0")
-        assert rnn1.hidden_bias is not None and rnn2.hidden_bias is not None
 
         # The embedding and the first GRU's input are linear in the sample and its conditioning.
         rnn1_weight, rnn1_bias = model.fold_embedding_into_rnn1()
@@ -238,54 +231,42 @@ class _FastLoop:
         self._fc2_terms = PackedMatmul(model.fc2.weight[:, -aux:], rows, model.fc2.bias)
 
         self._sample_weight = embed_weight[:, 0].contiguous()
-        self._parameters = {
-            "rnn2_input_weight": rnn2.input_weight[:, :-aux],
-            "fc1_weight": model.fc1.weight[:, :-aux],
-            "fc2_weight": model.fc2.weight[:, :-aux],
-            "rnn1_hidden_weight": rnn1.hidden_weight,
-            "rnn1_hidden_bias": rnn1.hidden_bias,
-            "rnn2_hidden_weight": rnn2.hidden_weight,
-            "rnn2_hidden_bias": rnn2.hidden_bias,
-            "fc3_weight": model.fc3.weight,
-            "fc3_bias": model.fc3.bias,
-        }
-        self._matmuls = _pack_matmuls(self._parameters, folds)
+        self._rnn2_input = PackedMatmul(rnn2.input_weight[:, :-aux], folds)
+        self._fc1 = PackedMatmul(model.fc1.weight[:, :-aux], folds)
+        self._fc2 = PackedMatmul(model.fc2.weight[:, :-aux], folds)
+        self._rnn1_hidden = PackedMatmul(rnn1.hidden_weight, folds, rnn1.hidden_bias)
+        self._rnn2_hidden = PackedMatmul(rnn2.hidden_weight, folds, rnn2.hidden_bias)
+        self._fc3 = PackedMatmul(model.fc3.weight, folds, model.fc3.bias)
 
-    def run(self, mels: Tensor, aux: Tensor, uniform: Tensor, logistic: Tensor) -> Tensor:
-        """Generate a chunk: from ``(steps, folds, ...)`` to samples ``(folds, steps)``."""
-        embed_aux, rnn2_aux, fc1_aux, fc2_aux = aux.chunk(AUX_PARTS, 2)
-        inputs = _StepInputs(
-            embed_terms=_for_all_steps(self._embed_terms, torch.cat([mels, embed_aux], 2)),
-            rnn2_terms=_for_all_steps(self._rnn2_terms, rnn2_aux),
-            fc1_terms=_for_all_steps(self._fc1_terms, fc1_aux),
-            fc2_terms=_for_all_steps(self._fc2_terms, fc2_aux),
-            uniform=uniform,
-            logistic=logistic,
+    def run(self, chunk: _Chunk, state: _State) -> _Generated:
+        """Generate a chunk."""
+        embed_aux, rnn2_aux, fc1_aux, fc2_aux = chunk.aux.chunk(AUX_PARTS, 2)
+        by_step = zip(
+            _for_all_steps(self._embed_terms, torch.cat([chunk.mels, embed_aux], 2)),
+            _for_all_steps(self._rnn2_terms, rnn2_aux),
+            _for_all_steps(self._fc1_terms, fc1_aux),
+            _for_all_steps(self._fc2_terms, fc2_aux),
+            chunk.uniform,
+            chunk.logistic,
+            strict=True,
         )
-        results = self._check.run(
-            lambda: self._run_eagerly(inputs),
-            lambda: self._run_graphed(inputs),
-            _differing_share,
-            mels.device,
-        )
-        self._state = _State(results["sample"], results["hidden1"], results["hidden2"])
-        return results["samples"][..., 0].T
-
-    def _run_eagerly(self, inputs: _StepInputs) -> Tensors:
-        return _generate_steps(self._mode, self._sample_weight, self._matmuls, self._state, inputs)
-
-    def _run_graphed(self, inputs: _StepInputs) -> Tensors:
-        steps = len(inputs.uniform)
-        sequences = inputs._asdict()
-        if (
-            round_up_to_chunks(steps) > steps
-        ):  # only a fold's end is short, so its state no longer matters
-            more_steps = (0, 0, 0, 0, 0, round_up_to_chunks(steps) - steps)
-            sequences = {name: F.pad(x, more_steps) for name, x in sequences.items()}
-        fixed = {"mode": self._mode, "sample_weight": self._sample_weight, **self._parameters}
-        results = scan(_graph_body, fixed, self._state._asdict(), sequences)
-        results["samples"] = results["samples"][:steps]
-        return results
+        sample, hidden1, hidden2 = state
+        width = hidden1.shape[1]
+        embedding_and_gates = [width, 3 * width]
+        samples = []
+        for embed_term, rnn2_term, fc1_term, fc2_term, uniform, logistic in by_step:
+            x = torch.addcmul(embed_term, sample, self._sample_weight)
+            x, rnn1_input = x.split_with_sizes(embedding_and_gates, 1)
+            hidden1 = gru_step(rnn1_input, self._rnn1_hidden(hidden1), hidden1)
+            x = x + hidden1
+            rnn2_input = self._rnn2_input(x).add_(rnn2_term)
+            hidden2 = gru_step(rnn2_input, self._rnn2_hidden(hidden2), hidden2)
+            x = x.add_(hidden2)
+            x = self._fc1(x).add_(fc1_term).relu_()
+            x = self._fc2(x).add_(fc2_term).relu_()
+            sample = _draw_sample(self._mode, self._fc3(x), uniform, logistic)
+            samples.append(sample)
+        return _Generated(torch.cat(samples, 1), _State(sample, hidden1, hidden2))
 
 
 def _for_all_steps(matmul: PackedMatmul, x: Tensor) -> Tensor:
@@ -293,37 +274,62 @@ def _for_all_steps(matmul: PackedMatmul, x: Tensor) -> Tensor:
     return matmul(x.flatten(0, 1)).view(steps, folds, -1)
 
 
-def _graph_body(mode: str, sample_weight: Tensor, **tensors: Tensor) -> Tensors:
-    """Call ``_generate_steps`` with the tensors that ``scan`` passes by name."""
-    state = _State(*(tensors[name] for name in _State._fields))
-    inputs = _StepInputs(*(tensors[name] for name in _StepInputs._fields))
-    matmuls = _pack_matmuls(tensors, folds=len(state.sample))
-    return _generate_steps(mode, sample_weight, matmuls, state, inputs)
+class _Graph:
+    """``_FastLoop`` for a whole chunk of ``folds`` folds, recorded on buffers of its own.
+
+    The loop's weights are derived inside the graph, so it follows a model that is being trained.
+    """
+
+    def __init__(self, recorder: Recorder, model: WaveRnn, folds: int, like: _Chunk) -> None:
+        self._chunk = _Chunk(*(x.new_zeros(_CHUNK_STEPS, folds, x.shape[2]) for x in like))
+        self._state = _initial_state(model, folds)
+        self._samples = like.mels.new_zeros(folds, _CHUNK_STEPS)
+
+        def work() -> None:
+            samples, state = _FastLoop(model, folds).run(self._chunk, self._state)
+            for buffer, result in zip(
+                (self._samples, *self._state), (samples, *state), strict=True
+            ):
+                buffer.copy_(result)
+
+        self._replay = recorder.record(work)
+
+    def run(self, chunk: _Chunk, state: _State) -> _Generated:
+        """Generate a chunk. After a short one, which ends its folds, the state is of no use."""
+        steps, folds, _ = chunk.mels.shape
+        for buffer, x in zip(self._chunk, chunk, strict=True):
+            buffer[:steps, :folds] = x
+        for buffer, x in zip(self._state, state, strict=True):
+            buffer[:folds] = x
+        self._replay()
+        next_state = _State(*(buffer[:folds].clone() for buffer in self._state))
+        return _Generated(self._samples[:folds, :steps].clone(), next_state)
 
 
-def _generate_steps(
-    mode: str, sample_weight: Tensor, matmuls: _StepMatmuls, state: _State, inputs: _StepInputs
-) -> Tensors:
-    """Generate ``samples (steps, folds, 1)``, and return them with the state after the last."""
-    sample, hidden1, hidden2 = state
-    width = hidden1.shape[1]
-    embedding_and_gates = [width, 3 * width]
-    samples = []
-    for embed_term, rnn2_term, fc1_term, fc2_term, uniform, logistic in zip(*inputs, strict=True):
-        x = torch.addcmul(embed_term, sample, sample_weight)
-        x, rnn1_input = x.split_with_sizes(embedding_and_gates, 1)
-        hidden1 = gru_step(rnn1_input, matmuls.rnn1_hidden(hidden1), hidden1)
-        x = x + hidden1
-        rnn2_input = matmuls.rnn2_input(x).add_(rnn2_term)
-        hidden2 = gru_step(rnn2_input, matmuls.rnn2_hidden(hidden2), hidden2)
-        x = x.add_(hidden2)
-        x = matmuls.fc1(x).add_(fc1_term).relu_()
-        x = matmuls.fc2(x).add_(fc2_term).relu_()
-        sample = _draw_sample(mode, matmuls.fc3(x), uniform, logistic)
-        samples.append(sample)
-    return {"samples": torch.stack(samples), **_State(sample, hidden1, hidden2)._asdict()}
+class _Graphs:
+    """A model's graphs, by their number of folds, and whether they have passed their check."""
+
+    def __init__(self) -> None:
+        self.check = CheckedFastPath(FastPath("CUDA graphs"), _MOST_DIFFERING_SHARE)
+        self._by_folds: dict[int, _Graph] = {}
+        self._recorded_for: Hashable = None
+
+    def run(self, model: WaveRnn, chunk: _Chunk, state: _State) -> _Generated:
+        """Generate a chunk by a graph, which is recorded if there is none yet."""
+        addresses = tuple(parameter.data_ptr() for parameter in model.parameters())
+        conditions = (addresses, chunk.mels.dtype, kernel_settings())
+        if conditions != self._recorded_for:
+            self._by_folds.clear()
+            self._recorder = Recorder(chunk.mels.device)
+            self._recorded_for = conditions
+        folds = bucketed_size(len(state.sample), _FOLD_MULTIPLE)
+        if folds not in self._by_folds:
+            # A capture makes tensors for the random generator, which a training step may write to.
+            with torch.inference_mode(False), torch.no_grad():
+                self._by_folds[folds] = _Graph(self._recorder, model, folds, like=chunk)
+        return self._by_folds[folds].run(chunk, state)
 
 
-def _differing_share(actual: Tensors, expected: Tensors) -> float:
-    is_close = torch.isclose(actual["samples"], expected["samples"], atol=1e-3)
+def _differing_share(actual: _Generated, expected: _Generated) -> float:
+    is_close = torch.isclose(actual.samples, expected.samples, atol=1e-3)
     return 1 - is_close.float().mean().item()

@@ -5,6 +5,7 @@ Samples are flattened with time first, to ``(time * batch, width)``, where ``tim
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 
 from halfstep.models.wavernn import outputs
 from halfstep.ops.conditioned_linear import conditioned_linear
+from halfstep.ops.dtypes import at_least_fp32
+from halfstep.ops.recurrent import padded
 from halfstep.ops.recurrent.layer import Weights
 from halfstep.ops.recurrent.steps import PackedSteps
 
@@ -150,10 +153,11 @@ class WaveRnn(nn.Module):
         self.fc2 = ConditionedLinear(config.dense + aux, config.dense)
         self.fc3 = nn.Linear(config.dense, output_size)
 
-    def forward(self, samples: Tensor, mels: Tensor) -> Tensor:
+    def forward(self, samples: Tensor, mels: Tensor, fixed_shapes: bool = False) -> Tensor:
         """Predict the sample after each of ``samples (batch, time)``: ``(time, batch, outputs)``.
 
-        ``mels`` is ``(batch, time / hop + 4, bands)``.
+        ``mels`` is ``(batch, time / hop + 4, bands)``. ``fixed_shapes`` says that the pass is for a
+        CUDA graph, where the GRUs' Triton kernels pay.
         """
         batch, time = samples.shape
         with torch.autocast(mels.device.type, enabled=False):  # it is cheap, and sensitive
@@ -165,7 +169,8 @@ class WaveRnn(nn.Module):
         inputs = torch.cat([samples, upsampled.view(time, batch, -1)], 2)
         inputs = self._append_features(inputs, embed_aux)
         x = self.embed(inputs)
-        if self.use_reference or not x.is_cpu:  # a GPU has cuDNN
+        uses_kernels = fixed_shapes and padded.uses_kernels(x, self.rnn1, self.rnn2)
+        if self.use_reference or not (x.is_cpu or uses_kernels):  # a GPU has cuDNN
             x = x + _run_pytorch_gru(self.rnn1, x, batch).to(x.dtype)
             x = x + _run_pytorch_gru(self.rnn2, self._append_features(x, rnn2_aux), batch).to(
                 x.dtype
@@ -173,13 +178,13 @@ class WaveRnn(nn.Module):
             x = self.fc1(self._append_features(x, fc1_aux)).relu_()
             x = self.fc2(self._append_features(x, fc2_aux)).relu_()
         else:
-            steps = PackedSteps([time] * batch, mels.device)
+            unroll = partial(_unroll, batch=batch, uses_kernels=uses_kernels)
             rnn1 = Weights.of(self.rnn1, "_l0")
             rnn2 = Weights.of(self.rnn2, "_l0")
             # The projected inputs are the largest tensors here, so no variable keeps them alive.
-            x += rnn1.unroll(F.linear(inputs, *self.fold_embedding_into_rnn1()), steps)
-            x = x + rnn2.unroll(
-                conditioned_linear(x, rnn2_aux, rnn2.input_weight, rnn2.input_bias), steps
+            x += unroll(rnn1, F.linear(inputs, *self.fold_embedding_into_rnn1()))
+            x = x + unroll(
+                rnn2, conditioned_linear(x, rnn2_aux, rnn2.input_weight, rnn2.input_bias)
             )
             x = self.fc1(x, fc1_aux).relu_()
             x = self.fc2(x, fc2_aux).relu_()
@@ -198,18 +203,27 @@ class WaveRnn(nn.Module):
         with torch.autocast(rnn1.input_weight.device.type, enabled=False):
             return rnn1.input_weight @ self.embed.weight, rnn1.project(self.embed.bias)
 
-    def nll(self, labels: Tensor, mels: Tensor) -> Tensor:
+    def nll(self, labels: Tensor, mels: Tensor, fixed_shapes: bool = False) -> Tensor:
         """Compute the negative log-likelihood of each label but the first: ``(time, batch)``.
 
         ``labels`` is ``(batch, time + 1)``.
         """
-        values = outputs.labels_to_values(labels, self.config.label_bits).to(self.fc3.weight.dtype)
-        predicted = self(values[:, :-1], mels)
+        values = outputs.labels_to_values(labels, self.config.label_bits)
+        values = values.to(at_least_fp32(self.fc3.weight.dtype))
+        predicted = self(values[:, :-1], mels, fixed_shapes)
         if self.config.mode == "mol":
             return outputs.mixture_nll(predicted, values[:, 1:].T)
         targets = labels[:, 1:].T
         nll = F.cross_entropy(predicted.flatten(0, 1), targets.flatten(), reduction="none")
         return nll.view(targets.shape)
+
+
+def _unroll(gru: Weights, projected: Tensor, batch: int, uses_kernels: bool) -> Tensor:
+    """Map ``(time * batch, 3 * width)`` to the hidden states, ``(time * batch, width)``."""
+    time = len(projected) // batch
+    if uses_kernels:
+        return padded.unroll(gru, projected.view(time, batch, -1)).flatten(0, 1)
+    return gru.unroll(projected, PackedSteps([time] * batch, projected.device))
 
 
 def _run_pytorch_gru(gru: nn.GRU, x: Tensor, batch: int) -> Tensor:

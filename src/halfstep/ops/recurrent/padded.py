@@ -8,11 +8,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.ops.recurrent.cells import StateNoise
 from halfstep.ops.recurrent.layer import Weights
 from halfstep.ops.recurrent.steps import PackedSteps
+from halfstep.runtime.autocast import to_autocast_dtype
+from halfstep.runtime.cuda.kernels import TRITON
+from halfstep.runtime.patching import is_intercepted
+from halfstep.runtime.trees import widen
 
 
 def run_rnn(module: nn.RNNBase, x: Tensor, lengths: Tensor | None = None) -> Tensor:
@@ -20,11 +25,22 @@ def run_rnn(module: nn.RNNBase, x: Tensor, lengths: Tensor | None = None) -> Ten
 
     Without ``lengths (rows,)``, every row has all steps.
     """
+    if not module.bidirectional and not uses_kernels(x, module):
+        return _zero_padding(module(x)[0], lengths)  # the padding follows all that counts
+    if is_intercepted(module):  # it may be pinned to fp32, but cannot take the lengths
+        with torch.autocast(x.device.type, enabled=False):
+            return _run_layers(module, widen(x), lengths)
+    return _run_layers(module, x, lengths)
+
+
+def _run_layers(module: nn.RNNBase, x: Tensor, lengths: Tensor | None) -> Tensor:
+    x = x.contiguous()  # or the bias would be added by a kernel of its own
     suffixes = ["", "_reverse"] if module.bidirectional else [""]
     for layer in range(module.num_layers):
         directions = [Weights.of(module, f"_l{layer}{suffix}") for suffix in suffixes]
-        projected = torch.cat([weights.project(x) for weights in directions], 2)
-        x = _unroll_without_triton(directions, projected, lengths, noise=None)
+        input_weight = _concatenate([weights.input_weight for weights in directions])
+        input_bias = _concatenate([weights.input_bias for weights in directions])
+        x = _unroll(directions, F.linear(x, input_weight, input_bias), lengths, noise=None)
     return x
 
 
@@ -38,7 +54,43 @@ def unroll(
 
     An LSTM may have ``noise``, whose mask is ``(time, rows, width)`` here.
     """
-    return _unroll_without_triton([weights], projected, lengths, noise)
+    return _unroll([weights], projected, lengths, noise)
+
+
+def uses_kernels(x: Tensor, *modules: nn.Module) -> bool:
+    """Return whether Triton's kernels run on this input, in the place of these modules."""
+    return x.dtype != torch.float64 and not any(map(is_intercepted, modules)) and TRITON.is_on
+
+
+def _concatenate(tensors: list[Tensor]) -> Tensor:
+    """Join the directions' parameters. One is not copied, so it can be a half-precision copy."""
+    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+
+
+def _unroll(
+    directions: Sequence[Weights],
+    projected: Tensor,
+    lengths: Tensor | None,
+    noise: StateNoise | None,
+) -> Tensor:
+    """Map ``(time, rows, directions * gates * width)`` to ``(time, rows, directions * width)``."""
+    if not uses_kernels(projected):
+        return _unroll_without_triton(directions, projected, lengths, noise)
+    from halfstep.ops.recurrent.loop import Recurrence
+
+    weight = _concatenate([weights.hidden_weight for weights in directions])
+    projected, weight = to_autocast_dtype(projected, weight)
+    biases = [weights.hidden_bias for weights in directions if weights.hidden_bias is not None]
+    with torch.autocast(projected.device.type, enabled=False):
+        hidden: Tensor = Recurrence.apply(  # type: ignore[no-untyped-call]
+            torch.unflatten(projected.contiguous(), 2, (len(directions), -1)),
+            torch.unflatten(weight.contiguous(), 0, (len(directions), -1)),
+            _concatenate(biases).view(len(directions), -1) if biases else None,
+            None if lengths is None else lengths.contiguous(),
+            noise.mask.contiguous() if noise else None,
+            noise is not None and noise.is_zoneout,
+        )
+    return hidden.flatten(2)
 
 
 def _unroll_without_triton(
@@ -51,7 +103,7 @@ def _unroll_without_triton(
     time, rows, _ = projected.shape
     steps = PackedSteps([time] * rows, projected.device)
     if noise:
-        noise = replace(noise, mask=noise.mask.flatten(0, 1))
+        noise = replace(noise, mask=noise.mask.reshape(time * rows, -1))
 
     def run(weights: Weights, from_input: Tensor) -> Tensor:
         return weights.unroll(from_input.flatten(0, 1), steps, noise).view(time, rows, -1)

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -78,37 +79,62 @@ def split_in_half(batch: Batch) -> list[Batch]:
     ]
 
 
-def loss(model: SpeakerEncoder, batch: Batch) -> Loss:
+class Inputs(NamedTuple):
+    """What the loss reads of a ``Batch``."""
+
+    mels: Tensor
+    """``(own groups, crops, frames, bands)``"""
+    others: tuple[Tensor, ...]
+    """The other groups' mels, no more in one tensor than the micro-batch has of its own."""
+    speakers: Tensor
+    """Of its own groups, and then of the others."""
+    crops: Tensor | int
+    """The number of its own."""
+
+
+def _inputs(batch: Batch) -> Inputs:
+    """Put the micro-batch's own groups first. All but their mels is left on the host."""
+    own_groups = len(batch.places)
+    other_places = sorted(set(range(len(batch.everyone))) - set(batch.places))
+    others = torch.from_numpy(batch.everyone[other_places])
+    return Inputs(
+        mels=batch.mels,
+        others=others.split(own_groups) if other_places else (),
+        speakers=torch.tensor([batch.speakers[place] for place in (*batch.places, *other_places)]),
+        crops=own_groups * batch.mels.shape[1],
+    )
+
+
+def fixed_shapes(model: SpeakerEncoder, batch: Batch) -> Inputs:
+    """Turn a batch into tensors for a CUDA graph.
+
+    Nothing is padded: all groups have one size, so the steps of a run differ by a group or two.
+    """
+    inputs = _inputs(batch)
+    return inputs._replace(crops=torch.tensor(inputs.crops))
+
+
+def loss(model: SpeakerEncoder, batch: Batch | Inputs) -> Loss:
     """Compute the whole step's loss, with the gradient through this micro-batch's own groups.
 
     The other groups are embedded again without a gradient. So the micro-batches' gradients add up
     to the whole batch's, and no process waits for another.
     """
-    other_places = sorted(set(range(len(batch.everyone))) - set(batch.places))
-    other_embeddings = _embed_without_gradient(model, batch, other_places)
-    speakers = [batch.speakers[place] for place in (*batch.places, *other_places)]
-    share = len(batch.places) / len(batch.everyone)
-    total = model.loss(torch.cat([_embed(model, batch.mels), *other_embeddings]), speakers, share)
+    inputs = batch if isinstance(batch, Inputs) else _inputs(batch)
+
+    def embed(mels: Tensor) -> Tensor:
+        """Turn ``(groups, crops, frames, bands)`` into ``(groups, crops, embedding)``."""
+        crops = send(mels, batch.mels.device).flatten(0, 1)
+        embeddings = model(crops, fixed_shapes=isinstance(batch, Inputs))
+        return torch.unflatten(embeddings, 0, mels.shape[:2])
+
+    with torch.no_grad():
+        other_embeddings = [embed(mels) for mels in inputs.others]
+    share = len(inputs.mels) / len(inputs.speakers)
+    total = model.loss(torch.cat([embed(inputs.mels), *other_embeddings]), inputs.speakers, share)
     # This has the gradient of the total, but only its share of the value, so that values add up.
     own_total = total + (share - 1) * total.detach()
-    return Loss(own_total, len(batch.places) * batch.mels.shape[1])
-
-
-def _embed(model: SpeakerEncoder, mels: Tensor) -> Tensor:
-    """Turn ``(groups, crops, frames, bands)`` into ``(groups, crops, embedding)``."""
-    embeddings: Tensor = model(mels.flatten(0, 1)).unflatten(0, mels.shape[:2])
-    return embeddings
-
-
-@torch.no_grad()
-def _embed_without_gradient(model: SpeakerEncoder, batch: Batch, places: list[int]) -> list[Tensor]:
-    """Embed the groups at ``places``, no more at once than the micro-batch has of its own."""
-    chunk_size = len(batch.places)
-    embeddings = []
-    for start in range(0, len(places), chunk_size):
-        chunk = torch.from_numpy(batch.everyone[places[start : start + chunk_size]])
-        embeddings.append(_embed(model, send(chunk, batch.mels.device)))
-    return embeddings
+    return Loss(own_total, inputs.crops)
 
 
 class Groups:

@@ -54,6 +54,7 @@ def build(options: SpeakerEncoderOptions) -> Recipe:
         model=model,
         optimizer=optimizer,
         loss=groups.loss,
+        fixed_shapes=groups.fixed_shapes,
         data=Examples(dataset, seconds, groups.collate, dataset.identity, coupled=True),
         split=groups.split_in_half,
         evaluate=partial(scores.validate, voices=valid) if validates else None,

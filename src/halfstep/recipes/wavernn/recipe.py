@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.records import Utterance
@@ -28,8 +30,29 @@ _NAME = "wavernn"
 _ADAMW_MODULES = ("fc3",)
 
 
-def loss(model: WaveRnn, batch: Batch) -> Loss:
+class FixedCrops(NamedTuple):
+    """A ``Batch`` as a CUDA graph takes it."""
+
+    mels: Tensor
+    labels: Tensor
+    samples: Tensor
+    """The number of samples that are predicted."""
+
+
+def fixed_shapes(model: WaveRnn, batch: Batch) -> FixedCrops:
+    """Take a batch's tensors as they are.
+
+    All crops have one length, so the steps of a run differ by a row or two. That gives few shapes,
+    and batch norm sees no padding.
+    """
+    rows, labels_per_row = batch.labels.shape
+    return FixedCrops(batch.mels, batch.labels, torch.tensor(rows * (labels_per_row - 1)))
+
+
+def loss(model: WaveRnn, batch: Batch | FixedCrops) -> Loss:
     """Compute the negative log-likelihood of all samples, under teacher forcing."""
+    if isinstance(batch, FixedCrops):
+        return Loss(model.nll(batch.labels, batch.mels, fixed_shapes=True).sum(), batch.samples)
     nll = model.nll(batch.labels, batch.mels)
     return Loss(nll.sum(), nll.numel())
 
@@ -55,6 +78,7 @@ def build(options: WaveRnnOptions) -> Recipe:
         model=model,
         optimizer=optimizer,
         loss=loss,
+        fixed_shapes=fixed_shapes,
         data=Examples(crops, seconds, partial(collate, config=description.shape), train.identity),
         evaluate=partial(scores.validate, clips=valid) if len(valid) else None,
         batch_seconds=size.batch_seconds,
