@@ -2,7 +2,6 @@
 
 import sys
 import traceback
-from contextlib import nullcontext
 
 import torch
 from torch import nn
@@ -11,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfstep.runtime import trees
-from halfstep.runtime.cuda import capture, graphs, kernels
+from halfstep.runtime.cuda import capture, kernels
 
 aten = torch.ops.aten
 
@@ -37,7 +36,6 @@ def install(monkeypatch):
         torch.ones(1, device=DEVICE)
 
     monkeypatch.setattr(capture.Recorder, "record", lambda _recorder, _work: replay)
-    monkeypatch.setattr(graphs, "without_operator_hooks", nullcontext)  # to watch a recording too
     monkeypatch.setattr(kernels, "launch", lambda *_, **__: replay())
     for layer_class in (nn.LSTM, nn.GRU):
         monkeypatch.setattr(layer_class, "forward", _recurrent_forward)

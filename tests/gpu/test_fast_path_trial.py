@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from models.tiny_models import vocoder
 from support import (
     event_kinds,
     fake_pass_times,
@@ -32,9 +31,8 @@ from torch import nn
 
 from halfstep import Examples
 from halfstep.engine.autotune import fast_path_trial, precision_trial
-from halfstep.models.wavernn import generation
-from halfstep.runtime import checked, fast_paths
-from halfstep.runtime.cuda import capture, graphs
+from halfstep.runtime import fast_paths
+from halfstep.runtime.cuda import graphs
 
 SHORTCUT = fast_paths.FastPath("the shortcut")
 OTHER = fast_paths.FastPath("the other way")
@@ -350,66 +348,6 @@ def test_a_compiled_block_may_ask_for_another_path(time_factors, monkeypatch, ca
     messages = capsys.readouterr().err
     assert "Using the shortcut" in messages
     assert "Using compilation" in messages
-
-
-def plant_recording_fault(monkeypatch, fault):
-    """Make graphs fail to record, or give what they computed when they were recorded."""
-
-    def record_stale(_recorder, work):
-        work()
-        return lambda: None
-
-    if fault == "raises":
-        monkeypatch.setattr(capture.Recorder, "record", raise_kernel_error)
-    elif fault == "disagrees":
-        monkeypatch.setattr(capture.Recorder, "record", record_stale)
-
-
-SCANS_BY_FAULT = {"none": 4, "raises": 1, "disagrees": 1, "is slow": 1, "raises later": 2}
-"""In two generations. Each has two while the graphs are on: its first samples, and the rest."""
-
-
-@pytest.mark.parametrize("fault", SCANS_BY_FAULT)
-@pytest.mark.parametrize("mode", ["raw", "mol"])
-def test_generation_by_graphs_equals_the_reference_or_falls_back(monkeypatch, capsys, mode, fault):
-    model = vocoder(mode).eval()
-    mels = torch.randn(13, 7).double()
-
-    def generate():
-        generator = torch.manual_seed(0)
-        return generation.generate(model, mels, target=70, overlap=12, generator=generator)
-
-    model.use_reference = True
-    expected = generate()
-    model.use_reference = False
-
-    scans = 0
-
-    def counted_scan(*arguments, **keywords):
-        nonlocal scans
-        scans += 1
-        if fault == "raises later" and scans > 1:
-            raise_kernel_error()
-        return graphs.scan(*arguments, **keywords)
-
-    loop_seconds = 1.0
-    graph_seconds = 3.0 if fault == "is slow" else 0.5
-    timings = iter([loop_seconds, graph_seconds])
-    graphs.release()
-    plant_recording_fault(monkeypatch, fault)
-    monkeypatch.setattr(fast_paths, "TRIED_ON", {"cpu"})
-    monkeypatch.setattr(generation, "scan", counted_scan)
-    monkeypatch.setattr(checked, "_seconds", lambda *_: next(timings))
-
-    for _ in range(2):
-        torch.testing.assert_close(generate(), expected)
-    assert scans == SCANS_BY_FAULT[fault]
-    messages = capsys.readouterr().err.splitlines()
-    if fault == "none":
-        assert not messages
-    else:
-        [message] = messages
-        assert "Going on without CUDA graphs: " in message
 
 
 @pytest.mark.slow

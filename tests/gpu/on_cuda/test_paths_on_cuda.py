@@ -20,7 +20,7 @@ from halfstep.data.features.augment import Augment
 from halfstep.models import conformer
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.recipes.conformer.clips import Clip, collate
-from halfstep.runtime.cuda import graphs, kernels, transfer
+from halfstep.runtime.cuda import capture, graphs, kernels, transfer
 
 
 @pytest.fixture
@@ -59,17 +59,18 @@ def test_the_conformers_paths_equal_its_reference(rig, assert_errors_below):
 
 
 def test_a_rejected_capture_leaves_the_gpu_usable(cuda_rig, record_finding):
-    def doubled(x, waits):
-        factor = x.new_full((), 2).item() if waits else 2
-        return {"y": x * factor}
-
-    x = torch.ones(graphs.CHUNK, 4, device=cuda_rig.device)
+    x = torch.ones(4, device=cuda_rig.device)
+    doubled = torch.zeros_like(x)
+    recorder = capture.Recorder(cuda_rig.device)
     with pytest.raises(RuntimeError):  # CUDA cannot record a graph that waits for the device
-        graphs.scan(doubled, {"waits": True}, {}, {"x": x})
+        recorder.record(lambda: x.sum().item())
+    recorder.release()
 
     torch.cuda.empty_cache()
     kept = nn.functional.dropout(x.new_ones(10_000)).count_nonzero().item()
-    result = graphs.scan(doubled, {"waits": False}, {}, {"x": x})["y"].mean().item()
+    replay = recorder.capture(lambda: doubled.copy_(2 * x))
+    replay()
+    result = doubled.mean().item()
     record_finding(f"dropout kept {kept} of 10,000; 2 x 1 gave {result}")
     assert 4500 < kept < 5500
     assert result == 2

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.ops.dtypes import at_least_fp32
+
 MIXTURE_OUTPUTS = 30
 """The logits, the means and the log-scales of ten components."""
 MIXTURE_BITS = 16
@@ -70,7 +72,7 @@ def draw_class(logits: Tensor, uniform: Tensor) -> Tensor:
     """Draw values in [-1, 1] from ``logits (rows, classes)``, with uniform noise ``(rows, 1)``."""
     last_class = logits.shape[1] - 1
     labels = torch.searchsorted(logits.softmax(1).cumsum(1), uniform).clamp_(max=last_class)
-    return labels * (2 / last_class) - 1
+    return labels.to(at_least_fp32(logits.dtype)) * (2 / last_class) - 1
 
 
 def draw_mixture(outputs: Tensor, uniform: Tensor, logistic: Tensor) -> Tensor:

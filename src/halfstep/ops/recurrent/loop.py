@@ -4,7 +4,6 @@ The loop is meant for a CUDA graph: launched one by one, its kernels take the ho
 as the GPU. All that goes from step to step is in fp32, but for the hidden matmul's operand.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -53,7 +52,8 @@ class Recurrence(torch.autograd.Function):
         loop = _Loop(weights, outputs, is_zoneout, is_backward=False)
         loop.run(
             loop_kernels.forward_steps,
-            projected, weights, biases, lengths, masks, loop.product, outputs, gates, cells, hiddens,
+            projected, weights, biases, lengths, masks, loop.product,
+            outputs, gates, cells, hiddens,
         )  # fmt: skip
         ctx.save_for_backward(
             weights, lengths, masks, outputs, gates, cells if is_lstm else hiddens

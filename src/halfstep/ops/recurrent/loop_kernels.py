@@ -1,8 +1,8 @@
 """Triton kernels for the steps of a recurrent layer. ``loop`` launches them, and gives the shapes.
 
 A program has a tile of ``ROWS`` rows and ``UNITS`` hidden units, in one direction. It takes the
-hidden matmul for that tile, unless it is given cuBLAS's ``product``, and then the cell. A step reads
-all units of the step before, so a launch has several steps only if a tile has all units.
+hidden matmul for that tile, unless it is given cuBLAS's ``product``, and then the cell. A step
+reads all units of the step before, so a launch has several steps only if a tile has all units.
 
 The second direction goes through time backwards. Past a row's length its state is held at zero, so
 that direction starts from zero at the row's last frame.
@@ -97,7 +97,7 @@ def forward_steps(
     OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Fill ``outputs``, ``gates``, ``cells`` and ``hiddens`` for some steps."""
-    if OVERLAPS:
+    if OVERLAPS:  # noqa: SIM102
         if first_step == 0:
             _wait_for_earlier_kernels()
     direction = tl.program_id(2)
@@ -111,7 +111,7 @@ def forward_steps(
     weight_row = (direction * GATES + column % 4) * WIDTH + column // 4
     has_weight_row = (column % 4 < GATES) & (column // 4 < WIDTH)
     resident = 0
-    if product is None:
+    if product is None:  # noqa: SIM102
         if DEPTH * SPLITS >= WIDTH:
             resident = _load_block(weights, weight_row, has_weight_row, 0, WIDTH, DEPTH, SPLITS)
     if biases is not None:
@@ -206,7 +206,7 @@ def backward_steps(
     OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Fill the gradients of both matmuls for some steps, which count from the last one forwards."""
-    if OVERLAPS:
+    if OVERLAPS:  # noqa: SIM102
         if first_step == 0:
             _wait_for_earlier_kernels()
     direction = tl.program_id(2)
@@ -219,7 +219,7 @@ def backward_steps(
 
     weight_row = direction * WIDTH + column
     resident = 0
-    if product is None:
+    if product is None:  # noqa: SIM102
         if DEPTH * SPLITS >= GATES * WIDTH:
             resident = _load_block(
                 weights, weight_row, column < WIDTH, 0, GATES * WIDTH, DEPTH, SPLITS
