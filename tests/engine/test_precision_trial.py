@@ -111,6 +111,18 @@ def test_a_faster_precision_that_is_not_finite_loses(tmp_path):
     assert event["gradient_errors"] == {}
 
 
+def test_a_precision_that_runs_out_of_memory_is_not_called_not_finite(tmp_path):
+    def loss_fn(model, batch):
+        if is_under_autocast():
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return mean_loss(model, batch)
+
+    event = trial_event(tmp_path / "run", mlp(), loss_fn)
+    assert event["precision"] == "fp32"
+    assert event["rejected"] == {"bf16": "out_of_memory"}
+    assert "bf16 runs out of memory" in event["message"]
+
+
 def test_half_precision_can_win_by_memory_alone(tmp_path):
     def loss_fn(model, batch):
         if len(batch["x"]) > 32 and not is_under_autocast():

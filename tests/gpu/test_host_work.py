@@ -32,12 +32,12 @@ LAUNCH_BUDGETS = {
     "conformer-mmi": 2150,
     "wav2vec2": 950,
     "whisper": 1000,
-    "tacotron2": 1550,
-    "tacotron": 2300,
+    "tacotron2": 5200,
+    "tacotron": 7200,
     "wavernn": 570,
     "speaker-encoder": 460,
 }
-"""For two micro-batches and the update, with about a fifth to spare."""
+"""For two micro-batches and the update without a whole-pass graph, with about a fifth to spare."""
 
 WAYS_TO_WAIT = {
     "item": lambda x: x.sum().item(),
@@ -110,7 +110,7 @@ def test_a_healthy_step_waits_once_and_keeps_to_its_budget(name, voices, tmp_pat
             report = stepper.step(*micro_batches)
         assert report.applied
         assert not report.events
-        assert watch.waits == ["_to_copy in _fetch_results"]
+        assert watch.waits == ["_to_copy in wait"]
         assert not watch.device_mixups
     assert watch.launches <= LAUNCH_BUDGETS[name]
 

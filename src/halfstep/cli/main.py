@@ -93,7 +93,13 @@ def _run(arguments: Sequence[str]) -> None:
     if name not in COMMANDS:
         raise unknown_name_error("command", name, COMMANDS)
     command, invocation = parse(COMMANDS[name], words)
-    command.run(invocation)
+    try:
+        command.run(invocation)
+    except (RuntimeError, MemoryError):
+        from halfstep.runtime.system import memory  # only now, since it imports torch
+
+        with memory.explaining_shortage(f"in halfstep {name}"):
+            raise
 
 
 def _overview() -> str:

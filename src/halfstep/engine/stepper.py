@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,7 +31,7 @@ from halfstep.engine.step.update import Scheduler, Updater
 from halfstep.precision import formats, scaling
 from halfstep.runtime import distributed
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
-from halfstep.runtime.errors import UsageError
+from halfstep.runtime.errors import TrainingError, UsageError
 from halfstep.runtime.system import hardware, memory
 from halfstep.runtime.timers import PhaseTimer
 
@@ -75,6 +76,7 @@ class Stepper:
             graph, so the loss must depend on nothing but the model's and the result's tensors.
     """
 
+    @memory.explaining_shortage("at the start of the run")
     def __init__(
         self,
         model: nn.Module,
@@ -197,7 +199,8 @@ class Stepper:
             MicroBatch(batch, key=(world.rank + world.size * index,))
             for index, batch in enumerate(micro_batches)
         ]
-        return self._transaction.step(numbered, self._loop.take_handed_out())
+        with self._explaining_failures("outside of the passes, as in the optimizer's update"):
+            return self._transaction.step(numbered, self._loop.take_handed_out())
 
     def batches(
         self,
@@ -254,7 +257,12 @@ class Stepper:
             save_every_steps=save_every_steps,
             save_every_seconds=save_every_seconds,
         )
-        return self._loop.iterate(source, settings)
+
+        def iterate() -> Generator[tuple[Any, ...], None, None]:
+            with self._explaining_failures("between steps"):
+                yield from self._loop.iterate(source, settings)
+
+        return iterate()
 
     def save(self, score: float | None = None, wait: bool = True) -> None:
         """Save a checkpoint now. With several processes, all must call it.
@@ -283,9 +291,22 @@ class Stepper:
 
     def close(self) -> None:
         """Wait for a save in progress, and let other processes use the run folder."""
+        self._run.runner.crash_watch.close()
         self._transaction.reporter.review_speed()
         if self._run.checkpoints:
             self._run.checkpoints.close()
+
+    @contextmanager
+    def _explaining_failures(self, where: str) -> Iterator[None]:
+        """Turn a lost GPU, or a lack of memory that no replay can fix, into one message."""
+        try:
+            with memory.explaining_shortage(where):
+                yield
+        except TrainingError:
+            raise  # and do not wait for a device that may be waiting for a lost rank
+        except RuntimeError as error:
+            self._run.runner.crash_watch.raise_if_fatal(error)
+            raise
 
     def __enter__(self) -> Self:
         return self

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from halfstep.runtime import tf32
 from halfstep.runtime.cuda.kernels import TRITON
 from halfstep.runtime.patching import is_intercepted
 
@@ -31,12 +32,4 @@ def has_tensor_cores(x: Tensor) -> bool:
         return True  # for the interpreter
     if torch.cuda.get_device_capability(x.device) < _AMPERE:
         return False
-    return torch.is_autocast_enabled("cuda") or x.dtype != torch.float32 or _allows_tf32()
-
-
-def _allows_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    try:
-        return bool(matmul.allow_tf32)
-    except RuntimeError:  # the user has set the newer flag
-        return bool(matmul.fp32_precision == "tf32")
+    return torch.is_autocast_enabled("cuda") or x.dtype != torch.float32 or tf32.in_use().matmul

@@ -6,7 +6,7 @@ A pinned module is one that runs in fp32 while the rest of the model runs in mix
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,6 +17,7 @@ from halfstep.runtime import torch_compat, trees
 from halfstep.runtime.errors import UsageError, unknown_name_error
 from halfstep.runtime.patching import callable_children, wrapping_forwards
 from halfstep.runtime.system.hardware import processor
+from halfstep.runtime.tf32 import cpu_may_round, cuda_tf32
 
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -60,48 +61,6 @@ def needs_loss_scale(precision: str, model: nn.Module, device: torch.device) -> 
     return precision == "fp16"
 
 
-class _FlagChange(NamedTuple):
-    """A flag of one of ``torch.backends``, with its value outside a block and inside it."""
-
-    backend: object
-    name: str
-    outside: bool | str
-    inside: bool | str
-
-
-@contextmanager
-def cuda_tf32(enabled: bool) -> Iterator[None]:
-    """Turn TF32 on or off inside the block, for cuBLAS and for cuDNN, which uses it by default."""
-    changes = [
-        *_tf32_changes(torch.backends.cuda.matmul, enabled),
-        *_tf32_changes(torch.backends.cudnn, enabled),
-    ]
-    for change in changes:
-        setattr(change.backend, change.name, change.inside)
-    try:
-        yield
-    finally:
-        for change in changes:
-            setattr(change.backend, change.name, change.outside)
-
-
-def _tf32_changes(backend: Any, enabled: bool) -> list[_FlagChange]:
-    """Return the changes of flags that turn TF32 on or off for cuBLAS or for cuDNN.
-
-    PyTorch 2.9 brought new flags, and raises on reading the old ones once the two disagree. Code
-    inside a step may read the old ones, so those are used unless the caller has used the new.
-    """
-    try:
-        return [_FlagChange(backend, "allow_tf32", outside=backend.allow_tf32, inside=enabled)]
-    except RuntimeError:
-        parts = [backend.conv, backend.rnn] if backend is torch.backends.cudnn else [backend]
-        mode = "tf32" if enabled else "ieee"
-        return [
-            _FlagChange(part, "fp32_precision", outside=part.fp32_precision, inside=mode)
-            for part in parts
-        ]
-
-
 @dataclass(frozen=True)
 class Numerics:
     """A precision, and the names of the modules that are pinned to fp32 under it."""
@@ -118,6 +77,8 @@ class Numerics:
             if device.type == "cuda":
                 stack.enter_context(cuda_tf32(tf32))
             elif device.type == "cpu":
+                if cpu_may_round():
+                    stack.enter_context(cuda_tf32(False))
                 stack.enter_context(cpu_matmuls(model, half, tf32))
                 if half is not None:
                     stack.enter_context(cuda_rules())

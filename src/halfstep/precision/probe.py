@@ -8,9 +8,11 @@ import torch
 from torch import nn
 
 from halfstep.precision.formats import HALF_DTYPES, Numerics
+from halfstep.runtime.system import memory
 from halfstep.runtime.system.hardware import synchronize
 
 _ROUNDS = 6
+_LEAST_SIZE = 512
 
 
 def matmul_gflops(precisions: Iterable[str], device: torch.device) -> dict[str, float]:
@@ -19,6 +21,8 @@ def matmul_gflops(precisions: Iterable[str], device: torch.device) -> dict[str, 
     The precisions take turns for a few rounds, and the best time of each counts.
     """
     size = 4096 if device.type == "cuda" else 512
+    while size > _LEAST_SIZE and _bytes_needed(size) > _room(device):
+        size //= 2
     best_seconds = dict.fromkeys(precisions, math.inf)
     for _ in range(_ROUNDS):
         for precision in best_seconds:
@@ -26,6 +30,15 @@ def matmul_gflops(precisions: Iterable[str], device: torch.device) -> dict[str, 
             best_seconds[precision] = min(best_seconds[precision], seconds)
     flops = 2 * size**3
     return {precision: flops / seconds / 1e9 for precision, seconds in best_seconds.items()}
+
+
+def _bytes_needed(size: int) -> int:
+    """Count the input and the output in fp32, and as much again for cuBLAS's workspace."""
+    return 4 * size**2 * torch.float32.itemsize
+
+
+def _room(device: torch.device) -> float:
+    return memory.capacity(device, limit=None) - torch.cuda.memory_allocated(device)
 
 
 def _time_matmul(size: int, precision: str, device: torch.device) -> float:

@@ -11,12 +11,13 @@ from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
 from halfstep.logs import journal
 from halfstep.recipes import building, registry, user_recipes
+from halfstep.recipes.common.options import LoraOptions, PresetOptions
 from halfstep.recipes.store import config, saved, tunings
 from halfstep.recipes.store.config import RunConfig
 from halfstep.report import summary
 from halfstep.report.html import page
 from halfstep.runtime import flags
-from halfstep.runtime.errors import UsageError
+from halfstep.runtime.errors import DoesNotFit, UsageError
 from halfstep.runtime.system import files, hardware, memory
 from halfstep.runtime.system.console import is_main_process, say
 from halfstep.runtime.system.folder_lock import LOCK_FILE, FolderLock
@@ -54,7 +55,28 @@ def train(name: str, options: RunOptions, given: Collection[str] | None = None) 
             options = earlier.resumed_with(options, given)
         else:
             options = building.with_flags_of_source(name, options, given)
-        return _train(name, building.with_defaults(name, options), out, earlier)
+        options = building.with_defaults(name, options)
+        with _naming_flags_that_save_memory(options):
+            return _train(name, options, out, earlier)
+
+
+@contextmanager
+def _naming_flags_that_save_memory(options: RunOptions) -> Iterator[None]:
+    """If memory runs out where no smaller micro-batch helps, say what this recipe offers."""
+    try:
+        with memory.explaining_shortage("outside of a training step"):
+            yield
+    except DoesNotFit as shortage:
+        remedies = []
+        if isinstance(options, LoraOptions) and not (options.lora or options.lora_rank):
+            remedies.append("train only adapters with --lora")
+        if isinstance(options, PresetOptions) and options.preset != "tiny":
+            remedies.append("choose a smaller --preset")
+        else:
+            remedies.append("choose a smaller model")
+        more = "Raise --memory-limit" if options.memory_limit else "Use a device with more memory"
+        remedy = f"{more}, or in a new run {' or '.join(remedies)}."
+        raise DoesNotFit(shortage.cause, remedy) from shortage
 
 
 @contextmanager

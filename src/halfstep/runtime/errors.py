@@ -11,6 +11,15 @@ class UsageError(Exception):
     """Something given to halfstep is wrong. The command exits with status 2."""
 
 
+class DoesNotFit(UsageError):
+    """Memory ran out where no smaller micro-batch would help."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        remedy = remedy or "Use a smaller model, or a device with more free memory."
+        super().__init__(f"{cause} {remedy}")
+        self.cause = cause
+
+
 class TrainingError(RuntimeError):
     """The run cannot go on. The command exits with status 1."""
 

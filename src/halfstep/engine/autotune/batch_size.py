@@ -9,6 +9,7 @@ import torch
 
 from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.plan import BUCKET_RATIO, Seconds
+from halfstep.engine.step.half_weights import HALF_WEIGHTS
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
@@ -29,6 +30,12 @@ _ROOM_FOR_GRAPHS = 2.5
 Their pool keeps the largest pass's memory, and an eager pass needs as much again beside it: to warm
 up a new shape, or to diagnose a failure. Another batch may also get more padding than the probe.
 """
+_GRADIENT_COPIES = {GRAPHS.name: 2, HALF_WEIGHTS.name: 1}
+"""How many sets of gradients a path keeps beside those of one eager pass.
+
+Graphs have one in their pool and one for their results. Half-precision weights get all their
+gradients at once, so those of earlier micro-batches are still there.
+"""
 
 
 def find_max_duration(
@@ -46,6 +53,10 @@ def find_max_duration(
 
     # Recording a graph for each probe would be slow, so an eager pass on more rows stands in.
     room = _ROOM_FOR_GRAPHS if GRAPHS.name in config.paths else 1
+    try:
+        _held_until_return = _allocate_gradient_copies(runner, config)
+    except torch.OutOfMemoryError:
+        return 0.0
     eager = config.with_paths(*config.paths - {GRAPHS.name})
 
     def copies_fit(example: int, count: int) -> bool:
@@ -67,6 +78,13 @@ def find_max_duration(
             return 0.0
         max_duration = min(max_duration, max(count / room, 1) * seconds * _MARGIN)
     return max_duration
+
+
+def _allocate_gradient_copies(runner: Runner, config: PassConfig) -> list[torch.Tensor]:
+    """Allocate what the config's paths need whatever the batch, and a probe would not show."""
+    copies = max((_GRADIENT_COPIES.get(name, 0) for name in config.paths), default=0)
+    trained = [parameter for parameter in runner.trainable.parameters() if parameter.requires_grad]
+    return [torch.empty_like(parameter) for parameter in trained * copies]
 
 
 def _examples_to_probe(lengths: Seconds) -> list[int]:

@@ -23,7 +23,7 @@ from halfstep.engine.step.runner import Runner
 from halfstep.precision import formats
 from halfstep.precision.tracing import FP16_MAX, RangeTracer
 from halfstep.report.analysis.diagnosis import Diagnosis, PrecisionMeasurement
-from halfstep.runtime import fast_paths, trees
+from halfstep.runtime import fast_paths, tf32, trees
 from halfstep.runtime.cuda import graphs
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
 from halfstep.runtime.errors import UsageError
@@ -187,6 +187,5 @@ def _time_phases(runner: Runner, sample: list[MicroBatch], config: PassConfig) -
 def _describe_tf32(device: torch.device) -> str:
     if device.type != "cuda" or not formats.has_hardware("tf32", device):
         return "this hardware has none"
-    cublas = torch.backends.cuda.matmul
-    is_on = getattr(cublas, "fp32_precision", None) == "tf32" or cublas.allow_tf32
+    is_on = tf32.in_use().matmul
     return f"{'on' if is_on else 'off'} for matmuls in plain PyTorch; halfstep sets it by precision"

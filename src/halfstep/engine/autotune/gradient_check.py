@@ -37,6 +37,8 @@ class GradientErrors(NamedTuple):
     errors: dict[str, float]
     tolerance: float
     reference: Reference
+    out_of_memory: list[str]
+    """The precisions whose error is infinite because their pass did not fit."""
 
 
 def mean_gradient_on_host(runner: Runner, attempt: Attempt) -> agreement.Gradient:
@@ -103,15 +105,19 @@ def gradient_errors(
     if reference is None:
         return None
     errors = {}
+    out_of_memory = []
     with agreement.without_dropout(runner.model):
         for precision in precisions:
-            _, errors[precision] = compare(runner, reference, config.with_precision(precision))
+            attempt, error = compare(runner, reference, config.with_precision(precision))
+            errors[precision] = error
+            if attempt.out_of_memory_on:
+                out_of_memory.append(precision)
 
     tolerance = GRADIENT_TOLERANCE
     if any(tolerance < error < math.inf for error in errors.values()):
         noise = _own_noise(runner, reference, config)
         tolerance = min(max(tolerance, _SHARE_OF_NOISE_TOLERATED * noise), _MAX_TOLERANCE)
-    return GradientErrors(errors, tolerance, reference)
+    return GradientErrors(errors, tolerance, reference, out_of_memory)
 
 
 def _own_noise(runner: Runner, reference: Reference, config: PassConfig) -> float:

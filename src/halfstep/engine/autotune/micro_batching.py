@@ -1,22 +1,30 @@
 """Deciding how a run's planned steps are split into micro-batches, for gradient accumulation."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.plan import MicroBatcher
-from halfstep.engine.autotune import path_agreement
+from halfstep.engine.autotune import path_agreement, path_rules
 from halfstep.engine.autotune.batch_size import find_max_duration
 from halfstep.engine.run.context import Run
 from halfstep.engine.step.activation_checkpointing import find_blocks
+from halfstep.engine.step.half_weights import HALF_WEIGHTS
 from halfstep.engine.step.micro_batches import MicroBatch
+from halfstep.engine.step.pass_config import PassConfig
 from halfstep.precision.formats import HALF_DTYPES
 from halfstep.runtime import fast_paths
+from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 
 _SAME_MEMORY_AS = {"tf32": "fp32", "fp16": "bf16"}
+_PATHS_THAT_COST_MEMORY = (GRAPHS.name, HALF_WEIGHTS.name)
+"""In the order in which they give way. They save launches, and nothing of the GPU's own time."""
+_MOST_SHRINKING_FOR_A_PATH = 4
+"""A path gives way if it shrinks the micro-batches by more. The host keeps up with such a model."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +91,6 @@ class MicroBatchPlanner:
         """Find the padded seconds that fit on every process, in each precision."""
         runner = self.run.runner
         state = self.run.state
-        wanted_seconds = self.batch_seconds / self.run.world.size
         own: dict[str, float] = {}
         with runner.transaction(state.seed):
             paths = self._likely_paths(precisions)
@@ -92,16 +99,39 @@ class MicroBatchPlanner:
                 if alike in own and runner.device.type == "cuda":
                     own[name] = own[alike]
                     continue
-                config = state.pass_config.with_precision(name).with_paths(*paths)
-                own[name] = find_max_duration(
-                    runner, self.examples, config, wanted_seconds, state.seed
-                )
-                if paths and not own[name]:  # a path that does not fit will not be used
-                    own[name] = find_max_duration(
-                        runner, self.examples, config.without_paths(), wanted_seconds, state.seed
-                    )
+                usable = set(paths) if name in HALF_DTYPES else set(paths) - {HALF_WEIGHTS.name}
+                config = state.pass_config.with_precision(name).with_paths(*usable)
+                own[name] = self._max_duration(config)
         by_rank = self.run.world.all_gather(own)  # COLLECTIVE
         return {name: min(durations[name] for durations in by_rank) for name in precisions}
+
+    def _max_duration(self, config: PassConfig) -> float:
+        """Find the padded seconds that fit with the config's paths, or with those worth keeping.
+
+        The trial of the paths then drops those for which there is no room.
+        """
+        wanted_seconds = self.batch_seconds / self.run.world.size
+
+        def with_paths(paths: Iterable[str]) -> float:
+            return find_max_duration(
+                self.run.runner,
+                self.examples,
+                config.with_paths(*paths),
+                wanted_seconds,
+                self.run.state.seed,
+            )
+
+        paths = list(config.paths)
+        duration = with_paths(paths)
+        for name in _PATHS_THAT_COST_MEMORY:
+            if name in paths and duration < wanted_seconds / _MOST_SHRINKING_FOR_A_PATH:
+                paths = path_rules.without(paths, name)
+                duration_without = with_paths(paths)
+                if duration < duration_without / _MOST_SHRINKING_FOR_A_PATH:
+                    duration = duration_without
+        if paths and not duration:
+            duration = with_paths(())
+        return duration
 
     def _likely_paths(self, precisions: list[str]) -> list[str]:
         """List the fast paths whose memory counts. Compiled code needs no more than eager code."""

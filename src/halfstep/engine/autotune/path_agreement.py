@@ -78,7 +78,7 @@ def runnable(
 
     with fast_paths.recording_offers() as offered:
         runner.attempt(micro_batches, config.without_paths())
-        selection = _select(runner, offered, banned, objection)
+        selection = _select(runner, config, offered, banned, objection)
     graphs.release()
     return selection.paths
 
@@ -108,7 +108,7 @@ class AgreementCheck:
                 return None
             self._config = replace(self._config, scale=scale)
             self._rounding_error = self._reference.error_of(runner, attempt)
-            return _select(runner, offered, banned, self.objection)
+            return _select(runner, self._config, offered, banned, self.objection)
 
     def objection(self, paths: Sequence[str], newest: str) -> Refusal | None:
         """Return why one more path is not to be used on top of ``paths``, if it is not."""
@@ -117,12 +117,15 @@ class AgreementCheck:
             if GRAPHS.name in config.paths:
                 self._record_on_other_values(config)
             attempt, error = gradient_check.compare(self._runner, self._reference, config)
+        crowds_out_update = newest == GRAPHS.name and not self._runner.trainable.update_would_fit()
         graphs.release()
         self._errors[newest] = error
 
         figures = self.figures([newest])
         if not attempt.ok:
             return replace(Refusal.of_failure([newest], attempt), figures=figures)
+        if crowds_out_update:
+            return Refusal([newest], "they leave no memory for the optimizer's update", figures)
         reason = fast_paths.rejection_reason(error, figures["tolerance"], speedup=math.inf)
         if reason and newest == GRAPHS.name:
             reason += ", so the loss depends on more than the tensors that fixed_shapes returns"
@@ -157,6 +160,7 @@ def _with_other_values(micro_batch: MicroBatch) -> MicroBatch:
 
 def _select(
     runner: Runner,
+    config: PassConfig,
     offered: list[FastPath],
     banned: Collection[str],
     objection: Callable[[Sequence[str], str], Refusal | None],
@@ -164,6 +168,8 @@ def _select(
     """Try each path on top of those that passed before it. Those passes may add to ``offered``."""
     selection = Selection()
     seen = set(banned)
+    if config.recompute:  # a pass with activation checkpointing is never recorded
+        seen.update(path_rules.WHOLE_PASS)
     while True:
         unseen = [path for path in offered if path.name not in seen]
         waiting = path_rules.in_order(path.name for path in unseen if not path.least_run_seconds)

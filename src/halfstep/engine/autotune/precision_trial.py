@@ -50,7 +50,7 @@ class _Trial:
     """Of the precisions below fp32."""
     tolerance: float | None = None
     seconds: dict[str, float] = field(default_factory=dict)
-    """Of the precisions that agree with fp32."""
+    """Of the precisions that agree with fp32, and infinite for those that do not fit."""
     cached: bool = False
 
     def rejection(self, precision: str) -> Rejection | None:
@@ -131,7 +131,7 @@ def choose(
     comparison = gradient_errors(runner, first_step[:1], config, lower)
     if comparison is None:
         return None
-    errors, tolerance, reference = comparison
+    errors, tolerance, reference, out_of_memory = comparison
     agreeing = ["fp32", *(name for name, error in errors.items() if error <= tolerance)]
     steps = {name: steps[name] for name in agreeing}
     findings = None
@@ -143,6 +143,7 @@ def choose(
     if not _finite(seconds):
         return None  # until a step has found what fits in memory
 
+    seconds = seconds | dict.fromkeys(out_of_memory, math.inf)
     trial = _Trial(gflops, tried, errors, tolerance, seconds, cached)
     when = "timed earlier" if cached else "timed now"
     results = ", ".join(trial.describe(name) for name in tried)

@@ -11,6 +11,7 @@ from halfstep.data.batching.plan import MicroBatcher
 from halfstep.engine.autotune import costs, fast_path_trial, path_rules, precision_trial, timing
 from halfstep.engine.autotune.fast_path_trial import Findings, Setting
 from halfstep.engine.autotune.micro_batching import MicroBatchPlanner
+from halfstep.engine.autotune.path_agreement import Refusal
 from halfstep.engine.events import PendingEvent
 from halfstep.engine.run.context import Run
 from halfstep.engine.step.micro_batches import MicroBatch, split, split_to_fit
@@ -42,6 +43,7 @@ class Tuner:
     ) -> MicroBatcher:
         """Size the micro-batches. If the precision is open, try each at its own size."""
         state = self.run.state
+        self._heed_crashes()
         planner = MicroBatchPlanner(self.run, examples, batch_seconds)
         precisions = [state.precision] if state.precision else self._common_candidates()
         batchers = planner.batchers(precisions, max_duration)
@@ -62,6 +64,7 @@ class Tuner:
         """Measure whatever is due on the step's micro-batches. Return the events of a recheck."""
         state = self.run.state
         runner = self.run.runner
+        self._heed_crashes()
         recheck_is_due = self._is_recheck_due()
         is_settled = state.precision and self.has_reported_costs and not self._are_paths_due()
         if is_settled and not recheck_is_due:
@@ -84,6 +87,25 @@ class Tuner:
             self._report_costs(setting, sample)  # on rank 0 alone, so with no collective call
         self.has_reported_costs = True
         return events
+
+    def _heed_crashes(self) -> None:
+        """Ban the paths that have crashed a process, also in a state that was saved before that."""
+        state = self.run.state
+        watch = self.run.runner.crash_watch
+        if state.banned_paths == watch.banned_paths:
+            return
+        for crash in watch.earlier:
+            newly_banned = [name for name in crash.paths if name not in state.banned_paths]
+            if newly_banned:
+                state.banned_paths += newly_banned
+                reason = (
+                    f'a pass with that on crashed the process ("{crash.error}"). '
+                    f"To try again, delete {crash.file}"
+                )
+                refusal = Refusal(newly_banned, reason, {"crashed": True, "error": crash.error})
+                self.run.log_event(state.step, refusal.event())
+        state.banned_paths = watch.banned_paths
+        state.paths = None  # the others may be of no use without those
 
     def _new_setting(self) -> Setting:
         runner = self.run.runner

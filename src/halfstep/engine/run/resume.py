@@ -6,6 +6,7 @@ from halfstep.engine.run.changes import Change
 from halfstep.engine.run.checkpoints import CheckpointManager, StartingPoint
 from halfstep.engine.run.context import Run
 from halfstep.engine.run.state import State
+from halfstep.engine.step import crashes
 from halfstep.engine.step.update import Scheduler
 from halfstep.logs.journal import Journal
 from halfstep.runtime import fast_paths
@@ -39,6 +40,7 @@ def open_folder(
     if not _can_keep_paths(run):
         run.state.paths = None
     checkpoints.tidy(start)
+    _watch_for_crashes(run, folder / crashes.FOLDER)
     if resumed:
         say(f"Resuming {folder} from step {run.state.step}.")
     run.log_events(run.state.step, [change.event() for change in changes])
@@ -55,6 +57,13 @@ def share_initial_weights(run: Run) -> None:
             *trainable.stateful_buffers(),
         ]
     )
+
+
+def _watch_for_crashes(run: Run, folder: Path) -> None:
+    if fast_paths.are_allowed(run.runner.device):
+        on_disk = crashes.read_all(folder) if run.world.is_main else []
+        earlier = run.world.all_gather(on_disk)[0]  # COLLECTIVE
+        run.runner.crash_watch.keep_notes(folder, run.world.rank, earlier)
 
 
 def _can_keep_paths(run: Run) -> bool:

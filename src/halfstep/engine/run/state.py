@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.precision import scaling
 from halfstep.precision.formats import Numerics
+from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.seeding import derive
 
 EXPLOSION_FACTOR = 10
@@ -148,6 +149,8 @@ class State:
 
     def adopt_memory_settings(self, config: PassConfig) -> None:
         """Keep what recovery has learnt about memory."""
+        if config.recompute != self.recompute and GRAPHS.name in (self.paths or ()):
+            self.paths = None  # such a pass cannot be recorded, so they are tried anew
         self.recompute = config.recompute
         self.max_elements = config.max_elements
 

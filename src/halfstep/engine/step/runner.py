@@ -13,6 +13,7 @@ from halfstep.engine.loss import LossFunction
 from halfstep.engine.step import environment
 from halfstep.engine.step.attempt import Attempt, DeviceResults
 from halfstep.engine.step.buffers import BufferSnapshot
+from halfstep.engine.step.crashes import CrashWatch
 from halfstep.engine.step.forward_backward import EagerForwardBackward, ForwardBackward, LossSums
 from halfstep.engine.step.graphed import GraphedForwardBackward
 from halfstep.engine.step.micro_batches import MicroBatch, SplitRule
@@ -63,6 +64,7 @@ class Runner:
         self.split = split
         self.memory_limit = memory_limit
         self.deterministic = deterministic
+        self.crash_watch = CrashWatch(self.device)
         self.can_recompute = True  # until activation checkpointing has failed on this model
         self._loss_name = getattr(loss_fn, "__qualname__", "")
         self._needs_loss_scale: dict[str, bool] = {}
@@ -122,17 +124,20 @@ class Runner:
     ) -> Attempt:
         """Accumulate the micro-batches' gradients, from the state that the transaction began with.
 
-        A failure is returned, not raised. Only a ``UsageError`` gets through, and whatever
-        ``before_waiting`` raises. That is called when the whole pass has been queued on the device.
+        A failure is returned, not raised. Only a ``UsageError`` and a lost GPU get through, and
+        whatever ``before_waiting`` raises. That is called when the whole pass has been queued.
         """
         timer = timer or PhaseTimer(seeding.CPU)
         queue = partial(self._queue, micro_batches, config, tracer, timer, measure_memory)
+        self.crash_watch.begin_pass(config.paths)
         attempt, results = queue()
         # Graphs of other shapes may have taken the room, and they must not decide what fits.
         if attempt.out_of_memory_on and self._free_memory():
             attempt, results = queue()
             if attempt.out_of_memory_on:
                 self._free_memory()
+        if attempt.out_of_memory_on:
+            self.trainable.require_room(self.memory_limit)
 
         if results is not None:
             fetch = transfer.Fetch(results.stacked)
@@ -141,7 +146,9 @@ class Runner:
             try:
                 attempt.fill_in(fetch.wait(), results.loss_scale)  # the one wait for the device
             except RuntimeError as error:  # of a kernel, which surfaces only now
+                self.crash_watch.raise_if_fatal(error)
                 _note_failure(attempt, error, micro_batches[-1])
+            self.crash_watch.end_pass()
         self._last_pass = _LastPass(list(micro_batches), config, attempt)
         return attempt
 
@@ -157,7 +164,7 @@ class Runner:
         self.undo()
         self._has_uncommitted_pass = True
         attempt = Attempt()
-        current: MicroBatch | None = None
+        current = next(iter(micro_batches), None)
         try:
             loss_scale = self.loss_scale(config) or 1.0
             sums = LossSums(len(micro_batches), loss_scale)
@@ -183,6 +190,7 @@ class Runner:
         except UsageError:
             raise
         except Exception as error:
+            self.crash_watch.raise_if_fatal(error)
             _note_failure(attempt, error, current)
             return attempt, None
 

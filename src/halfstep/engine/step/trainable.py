@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.runtime import torch_compat, trees
+from halfstep.runtime.errors import DoesNotFit
 from halfstep.runtime.system import memory
 
 
@@ -77,6 +78,18 @@ class Trainable:
         existing = [*self.model.parameters(), *self.model.buffers(), *optimizer_state]
         return memory.storage_bytes(existing) + self.future_state_bytes()
 
+    def require_room(self, limit: int | None) -> None:
+        """Raise if the device cannot hold what training needs whatever the batch."""
+        needed = self.resident_bytes() + self._trained_bytes()
+        capacity = memory.capacity(self.device, limit)
+        if needed > capacity:
+            room = "the memory limit is" if capacity == limit else "the device has room for"
+            raise DoesNotFit(
+                "The weights, their gradients and the optimizer's state need "
+                f"{memory.format_bytes(needed)}, and {room} {memory.format_bytes(capacity)}.",
+                remedy="Train fewer parameters, as LoRA does, or use more memory.",
+            )
+
     def future_state_bytes(self) -> int:
         """Estimate the bytes of optimizer state that the first update has yet to allocate."""
         if self.optimizer.state:
@@ -87,8 +100,25 @@ class Trainable:
             copies = 1
         else:
             copies = 0
-        trained = (parameter for parameter in self.parameters() if parameter.requires_grad)
-        return copies * sum(parameter.nbytes for parameter in trained)
+        return copies * self._trained_bytes()
+
+    def update_would_fit(self) -> bool:
+        """Return whether the update has room beside all that is on the device now.
+
+        Unless it is fused, it computes in a copy of the weights' size. It cannot be replayed, so
+        this must be known beforehand.
+        """
+        if all(group.get("fused") for group in self.optimizer.param_groups):
+            return True
+        needed = self.future_state_bytes() + self._trained_bytes()
+        try:
+            torch.empty(needed, dtype=torch.uint8, device=self.device)
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    def _trained_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.parameters() if parameter.requires_grad)
 
 
 def is_expanded(tensor: Tensor) -> bool:

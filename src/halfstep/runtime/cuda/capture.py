@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from halfstep.runtime import torch_compat
+from halfstep.runtime import tf32, torch_compat
 
 
 class Recorder:
@@ -115,9 +115,4 @@ def _without_garbage_collection() -> Iterator[None]:
 
 def kernel_settings() -> Hashable:
     """Return the global settings that choose kernels. A graph keeps those of its recording."""
-    matmul = torch.backends.cuda.matmul
-    try:
-        tf32 = matmul.allow_tf32
-    except RuntimeError:  # the flags of PyTorch 2.9 are in use
-        tf32 = matmul.fp32_precision
-    return tf32, torch.are_deterministic_algorithms_enabled()
+    return tf32.in_use(), torch.are_deterministic_algorithms_enabled()

@@ -1,21 +1,33 @@
 """Memory limits, which hold on a CPU too, and recognising that memory ran out."""
 
+import math
 import re
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfstep.runtime import torch_compat
-from halfstep.runtime.errors import UsageError
+from halfstep.runtime.errors import DoesNotFit, TrainingError, UsageError, first_line
 
 _ALLOCATION_FAILURE = re.compile(
-    r"out of memory|can't allocate memory|not enough memory|_STATUS_ALLOC_FAILED"
+    r"out.of.memory|can't allocate memory|not enough memory|cudaErrorMemoryAllocation"
+    r"|_ALLOC(ATION)?_FAILED"  # cuBLAS's, cuDNN's and cuFFT's
     r"|bad[ _]alloc|invalid buffer size",  # C++'s words, and Metal's for one tensor that is too big
     re.IGNORECASE,
 )
+
+# A library that finds no room for its handle or its workspace says these, but so it does for other
+# reasons, such as a dtype that the GPU lacks.
+_POSSIBLE_ALLOCATION_FAILURE = re.compile(
+    r"unable to find an engine|unable to find a valid cuDNN algorithm"
+    r"|CU[A-Z]+_STATUS_NOT_INITIALIZED|CU[A-Z]+(_STATUS)?_INTERNAL_ERROR",
+    re.IGNORECASE,
+)
+_AMPLE_ROOM_BYTES = 2**30
 
 _SIZE = re.compile(
     r"(?P<number>\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?"
@@ -27,7 +39,49 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Return whether the error means that an allocation failed, on any device."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return isinstance(error, RuntimeError) and bool(_ALLOCATION_FAILURE.search(str(error)))
+    if not isinstance(error, RuntimeError) or isinstance(error, TrainingError):
+        return False
+    if _ALLOCATION_FAILURE.search(str(error)):
+        return True
+    return bool(_POSSIBLE_ALLOCATION_FAILURE.search(str(error))) and not _gpus_have_ample_room()
+
+
+def capacity(device: torch.device, limit: int | None) -> float:
+    """Return the bytes that this process's tensors can take in all. On a CPU only a limit tells."""
+    if device.type != "cuda":
+        return limit or math.inf
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    allowed_bytes = torch.cuda.get_per_process_memory_fraction(device) * total_bytes
+    return min(free_bytes + torch.cuda.memory_reserved(device), limit or allowed_bytes)
+
+
+def _gpus_have_ample_room() -> bool:
+    """Return whether this process uses a GPU, and could take much more of each that it uses."""
+    if not torch.cuda.is_initialized():
+        return False
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    try:
+        room = [
+            capacity(device, limit=None) - torch.cuda.memory_reserved(device)
+            for device in devices
+            if torch.cuda.memory_reserved(device)
+        ]
+    except RuntimeError:
+        return False
+    return min(room, default=0) > _AMPLE_ROOM_BYTES
+
+
+@contextmanager
+def explaining_shortage(doing: str) -> Iterator[None]:
+    """Turn running out of memory into ``DoesNotFit``. ``doing`` follows "Memory ran out"."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        # PyTorch goes on for a paragraph, after the size that it tried to allocate.
+        words = ". ".join(first_line(error).split(". ")[:2])
+        raise DoesNotFit(f'Memory ran out {doing} ("{words}").') from error
 
 
 def parse_bytes(size: str | float) -> int:
