@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+import torch.utils.deterministic
 
 from halfstep.engine.step.activation_checkpointing import recomputing
 from halfstep.engine.step.attempt import Attempt
@@ -93,10 +94,14 @@ def deterministic_kernels() -> Iterator[None]:
     """Let PyTorch and cuDNN use deterministic kernels only."""
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     was_benchmarking = torch.backends.cudnn.benchmark
+    was_filling = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = False
+    # It would write each new tensor twice, which helps only code that reads what it never wrote.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     try:
         yield
     finally:
         torch.use_deterministic_algorithms(was_deterministic)
         torch.backends.cudnn.benchmark = was_benchmarking
+        torch.utils.deterministic.fill_uninitialized_memory = was_filling  # type: ignore[attr-defined]
