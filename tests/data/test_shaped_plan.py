@@ -8,6 +8,7 @@ from halfstep import Examples, Stepper, UsageError
 from halfstep.data.batching.plan import steps_per_epoch
 from halfstep.data.batching.shaped_plan import DrawnLengths, ShapedExamples
 from halfstep.engine.run.planned_batches import PlannedBatches
+from halfstep.ops.packing import Packing
 from halfstep.runtime.cuda.shapes import fixed_count, fixed_length, fixed_rows
 
 FRAMES_PER_SECOND = 25
@@ -75,6 +76,17 @@ def test_a_run_has_few_shapes_and_little_padding(distribution, hours, batch_seco
         assert padded_sizes.max() < 1.25 * batch_seconds * FRAMES_PER_SECOND
         shapes_of_run.update(shapes)
     assert len(shapes_of_run) <= 50
+
+
+@pytest.mark.parametrize("distribution", ["uniform", "log-normal"])
+@pytest.mark.parametrize(("hours", "batch_seconds"), [(1, 100), (20, 450), (100, 1000)])
+def test_a_conformers_epoch_has_few_graphs_and_little_padding(distribution, hours, batch_seconds):
+    examples = shaped(clips_of_1_to_20_s(distribution, hours))
+    plan = examples.plan(batch_seconds, seed=0, epoch=0)
+    frames = examples._drawn(0, 0).frames
+    packings = [Packing.fixed(frames[plan[index]].tolist()) for index in range(len(plan))]
+    assert len({(packing.batch, packing.time, packing.frames) for packing in packings}) <= 40
+    assert frames.sum() / sum(packing.frames for packing in packings) >= 0.88
 
 
 def test_a_plan_and_its_clips_depend_only_on_the_seed_and_the_epoch():

@@ -8,6 +8,7 @@ import torch
 from fake_gpu import GPU
 from support import needs_triton
 
+from halfstep import Stepper
 from halfstep.data.features.augment import Augment
 from halfstep.models.conformer import FUSED, Conformer
 from halfstep.ops.packing import Packing
@@ -17,8 +18,9 @@ from halfstep.recipes.conformer.fixed_shapes import fixed_shapes
 from halfstep.recipes.conformer.presets import PRESETS
 from halfstep.recipes.conformer.recipe import loss
 from halfstep.runtime import fast_paths, trees
+from halfstep.runtime.cuda import kernels
 from halfstep.runtime.cuda.capture import Recorder
-from halfstep.runtime.cuda.kernels import TRITON
+from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES
 
 CONFIG = replace(PRESETS["tiny"].config, dropout=0.0)
 
@@ -79,7 +81,7 @@ def test_a_graph_replays_another_batch_as_the_eager_pass_runs_it(fake_gpu):
     results = {}
 
     def run(inputs):
-        with fast_paths.enabled(frozenset({TRITON.name})), Numerics("fp16").forward(GPU):
+        with fast_paths.enabled(frozenset({kernels.TRITON.name})), Numerics("fp16").forward(GPU):
             total, _ = loss(model, inputs)
         results["gradients"] = torch.autograd.grad(total, list(model.parameters()))
 
@@ -92,3 +94,31 @@ def test_a_graph_replays_another_batch_as_the_eager_pass_runs_it(fake_gpu):
     torch.manual_seed(1)
     replay()
     torch.testing.assert_close([gradient.cpu() for gradient in results["gradients"]], expected)
+
+
+@pytest.fixture
+def stepper_without_triton(fake_gpu, monkeypatch):
+    monkeypatch.setattr(kernels, "unavailable_reason", lambda _: "Triton is not installed")
+    monkeypatch.setattr(kernels, "launch", None)
+    np.random.seed(0)
+    model = Conformer(replace(CONFIG, layers=1), classes=5).to(GPU)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    return Stepper(model, optimizer, loss, "fp32", fixed_shapes=fixed_shapes, seed=0)
+
+
+@pytest.mark.slow
+def test_one_line_says_what_goes_with_triton(stepper_without_triton, capsys):
+    assert stepper_without_triton.step(batch_of([34, 27], augments=False)).applied
+    lines = capsys.readouterr().err.splitlines()
+    assert [line for line in lines if "Triton" in line or "graphs" in line] == [
+        "Going on without Triton kernels and CUDA graphs: Triton is not installed."
+    ]
+
+
+@pytest.mark.slow
+def test_fixed_shapes_train_without_triton(stepper_without_triton):
+    stepper_without_triton._run.state.paths = [FIXED_SHAPES.name, FUSED.name]
+    batch = batch_of([34, 27], augments=False)
+    reports = [stepper_without_triton.step(batch) for _ in range(3)]
+    assert reports[-1].loss < reports[0].loss
+    assert FIXED_SHAPES.name in stepper_without_triton._run.state.paths

@@ -51,8 +51,8 @@ def _reference_losses(
     losses = F.ctc_loss(
         log_probs.transpose(0, 1).to(at_least_fp32(log_probs.dtype)),
         labels.to(log_probs.device),
-        input_lengths=torch.as_tensor(frames),
-        target_lengths=torch.as_tensor(counts),
+        input_lengths=torch.as_tensor(frames).cpu(),
+        target_lengths=torch.as_tensor(counts).cpu(),
         blank=blank,
         reduction="none",
     )

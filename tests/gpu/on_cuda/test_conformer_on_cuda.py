@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
+from workloads import recipe_stepper
 
 from halfstep.models.conformer import Conformer
 from halfstep.models.subsampling import input_length
@@ -16,6 +17,7 @@ from halfstep.precision.formats import Numerics, has_hardware
 from halfstep.recipes.conformer.presets import PRESETS
 from halfstep.runtime import fast_paths, trees
 from halfstep.runtime.cuda import kernels
+from halfstep.runtime.cuda.graphs import GRAPHS
 
 TRITON = frozenset({kernels.TRITON.name})
 REFERENCE = frozenset()
@@ -96,3 +98,20 @@ def test_dropout_drops_its_share_and_the_same_elements_both_ways(device):
     output.sum().backward()
     assert (output == 0).float().mean().item() == pytest.approx(0.1, abs=1e-3)
     assert torch.equal(output == 0, x.grad == 0)
+
+
+@pytest.mark.parametrize("name", ["conformer", "conformer-mmi"])
+def test_a_deterministic_run_keeps_its_graphs_and_repeats(cuda_rig, device, record_finding, name):
+    def train():
+        torch.manual_seed(0)
+        recipe = cuda_rig.recipe(name, preset="small")
+        with recipe_stepper(recipe, "fp16", 0.1, deterministic=True, seed=0) as stepper:
+            for micro_batches in stepper.batches(recipe.data, batch_seconds=100, steps=5):
+                stepper.step(*micro_batches)
+        return recipe.model.state_dict(), set(stepper._run.state.paths)
+
+    first, paths = train()
+    second, _ = train()
+    record_finding(", ".join(sorted(paths)))
+    assert paths >= {GRAPHS.name, kernels.TRITON.name}
+    torch.testing.assert_close(second, first, atol=0, rtol=0)
