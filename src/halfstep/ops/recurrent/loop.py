@@ -138,6 +138,11 @@ class _Loop:
             "num_warps": tile.warps,
             "num_stages": tile.stages,
         }
+        self._arrivals = None
+        if tile.persists:
+            self._steps_per_launch = time
+            self._arrivals = operand.new_zeros(directions, self._grid[1], 32, dtype=torch.int32)
+            self._constants["launch_cooperative_grid"] = True
         if tile.overlaps:
             self._constants["launch_pdl"] = True
 
@@ -148,7 +153,8 @@ class _Loop:
             if self.product is not None and step > 0:
                 self._multiply(step - 1, self.product)
             end = step + self._steps_per_launch
-            kernels.launch(kernel, self._grid, *tensors, step, end, time, rows, **self._constants)
+            sizes = (step, end, time, rows)
+            kernels.launch(kernel, self._grid, *tensors, self._arrivals, *sizes, **self._constants)
 
     def _multiply(self, step: int, product: Tensor) -> None:
         for direction, weight in enumerate(self.weights):

@@ -39,6 +39,26 @@ def _let_next_kernel_start():
 
 
 @triton.jit
+def _own_counter(arrivals):
+    return arrivals + (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * 32
+
+
+@triton.jit
+def _arrive(arrivals):
+    """Tell the programs of the same rows that this one has stored a step."""
+    tl.debug_barrier()
+    tl.atomic_add(_own_counter(arrivals), 1, sem="release")
+
+
+@triton.jit
+def _wait_for_other_units(arrivals, step):
+    """Wait until all programs of the same rows have stored the steps before this one."""
+    while tl.atomic_add(_own_counter(arrivals), 0, sem="acquire") < step * tl.num_programs(0):
+        pass
+    tl.debug_barrier()
+
+
+@triton.jit
 def _load_block(
     matrix, row, has_row, start, LENGTH: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr
 ):
@@ -91,7 +111,7 @@ def _matmul(
 @triton.jit(do_not_specialize=_SIZES)
 def forward_steps(
     projected, weights, biases, lengths, masks, product, outputs, gates, cells, hiddens,
-    first_step, end_step, time, rows,
+    arrivals, first_step, end_step, time, rows,
     WIDTH: tl.constexpr, DIRECTIONS: tl.constexpr, GATES: tl.constexpr, IS_ZONEOUT: tl.constexpr,
     ROWS: tl.constexpr, UNITS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
     OVERLAPS: tl.constexpr,
@@ -122,7 +142,9 @@ def forward_steps(
     if lengths is not None:
         length = tl.load(lengths + row, mask=has_row, other=0)[:, None]
 
-    for step in tl.range(first_step, end_step if UNITS >= WIDTH else first_step + 1, num_stages=1):
+    if UNITS < WIDTH and arrivals is None:
+        end_step = first_step + 1
+    for step in tl.range(first_step, end_step, num_stages=1):
         t = tl.where(direction == 0, step, time - 1 - step)
         frame = (t.to(tl.int64) * rows + row) * DIRECTIONS + direction
         previous_frame = frame - tl.where(direction == 0, rows, -rows) * DIRECTIONS
@@ -141,6 +163,8 @@ def forward_steps(
         if OVERLAPS:
             _wait_for_earlier_kernels()
             _let_next_kernel_start()
+        if arrivals is not None:
+            _wait_for_other_units(arrivals, step)
         if cells is not None:
             previous_cell = _load(cells, previous_at, has_previous)
         if hiddens is not None:
@@ -192,7 +216,9 @@ def forward_steps(
         tl.store(gates + gate_at + WIDTH, gate1, mask=inside)
         tl.store(gates + gate_at + 2 * WIDTH, gate2, mask=inside)
         tl.store(gates + gate_at + 3 * WIDTH, gate3, mask=inside)
-        if UNITS >= WIDTH:
+        if arrivals is not None:
+            _arrive(arrivals)
+        elif UNITS >= WIDTH:
             tl.debug_barrier()  # the next step reads what other threads have stored
 
 
@@ -200,7 +226,7 @@ def forward_steps(
 def backward_steps(
     grad_outputs, weights, lengths, masks, product, gates, states,
     grad_from_input, grad_from_hidden, grad_cells, grad_hiddens,
-    first_step, end_step, time, rows,
+    arrivals, first_step, end_step, time, rows,
     WIDTH: tl.constexpr, DIRECTIONS: tl.constexpr, GATES: tl.constexpr, IS_ZONEOUT: tl.constexpr,
     ROWS: tl.constexpr, UNITS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
     OVERLAPS: tl.constexpr,
@@ -227,7 +253,9 @@ def backward_steps(
     if lengths is not None:
         length = tl.load(lengths + row, mask=has_row, other=0)[:, None]
 
-    for step in tl.range(first_step, end_step if UNITS >= WIDTH else first_step + 1, num_stages=1):
+    if UNITS < WIDTH and arrivals is None:
+        end_step = first_step + 1
+    for step in tl.range(first_step, end_step, num_stages=1):
         t = tl.where(direction == 0, time - 1 - step, step)
         frame = (t.to(tl.int64) * rows + row) * DIRECTIONS + direction
         to_next_frame = tl.where(direction == 0, rows, -rows) * DIRECTIONS
@@ -249,6 +277,8 @@ def backward_steps(
         if OVERLAPS:
             _wait_for_earlier_kernels()
             _let_next_kernel_start()
+        if arrivals is not None:
+            _wait_for_other_units(arrivals, step)
         if grad_cells is not None:
             grad_cell = _load(grad_cells, carried_at, has_next)
         if grad_hiddens is not None:
@@ -292,5 +322,7 @@ def backward_steps(
         tl.store(grad_from_input + grad_at, grad0, mask=inside)
         tl.store(grad_from_input + grad_at + WIDTH, grad1, mask=inside)
         tl.store(grad_from_input + grad_at + 2 * WIDTH, grad2, mask=inside)
-        if UNITS >= WIDTH:
+        if arrivals is not None:
+            _arrive(arrivals)
+        elif UNITS >= WIDTH:
             tl.debug_barrier()  # the next step reads what other threads have stored

@@ -19,6 +19,7 @@ class Tiling(NamedTuple):
     warps: int = 4
     stages: int = 3
     overlaps: bool = False
+    persists: bool = False
 
 
 CELL_ONLY = Tiling(rows=4, units=64)
