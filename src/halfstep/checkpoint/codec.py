@@ -29,6 +29,10 @@ _MOVED_CLASSES = {
 """Where to find the classes that saved batches of earlier releases name."""
 
 
+class Uncopied(dict[str, Tensor]):
+    """Takes the tensors of ``encode`` as they are, for a caller that copies them itself."""
+
+
 def host_copy(tensor: Tensor) -> Tensor:
     """Make a dense copy on the host, which shares no storage and so cannot change later."""
     return tensor.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -66,7 +70,7 @@ def _add_tensor(tensor: Tensor, tensors: Tensors, path: str) -> str:
     name = path
     while name in tensors:  # the keys 1 and "1" give the same path, for example
         name += "'"
-    tensors[name] = host_copy(tensor)
+    tensors[name] = tensor.detach() if isinstance(tensors, Uncopied) else host_copy(tensor)
     return name
 
 

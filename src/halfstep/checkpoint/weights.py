@@ -13,7 +13,7 @@ _MAX_PROBLEMS_NAMED = 3
 
 def host_copies(model: nn.Module) -> Tensors:
     """Copy the state dict's tensors to the host. Tied weights are stored under each name."""
-    return {key: host_copy(tensor) for key, tensor in _state_tensors(model).items()}
+    return {key: host_copy(tensor) for key, tensor in state_tensors(model).items()}
 
 
 def extra_state(model: nn.Module) -> dict[str, Any]:
@@ -22,13 +22,14 @@ def extra_state(model: nn.Module) -> dict[str, Any]:
     return {key: value for key, value in state.items() if not isinstance(value, Tensor)}
 
 
-def _state_tensors(model: nn.Module) -> Tensors:
+def state_tensors(model: nn.Module) -> Tensors:
+    """Return the state dict's tensors, without copying them."""
     return {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
 
 
 def mismatch(model: nn.Module, weights: Tensors) -> str | None:
     """Describe how the weights fail to fit the model, or return ``None`` if they fit."""
-    current = _state_tensors(model)
+    current = state_tensors(model)
     problems = [f"'{key}' is not in the checkpoint" for key in current if key not in weights]
     for key, saved in weights.items():
         if key not in current:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from halfstep.checkpoint import bundle, codec, weights
 from halfstep.checkpoint.bundle import Bundle
+from halfstep.checkpoint.staging import Staging
 from halfstep.checkpoint.store import KEEP_LAST, CheckpointStore
 from halfstep.engine.run.changes import Change
 from halfstep.engine.run.state import State, best_scored_step
@@ -51,6 +52,7 @@ class CheckpointManager:
         self.training = TrainingState(trainable, None if callable(scheduler) else scheduler)
         self.saved_step: int | None = None  # None if nothing is saved, or the last save failed
         self._model = trainable.model
+        self._staging = Staging(trainable.device)
         self._journal = journal
         self._world = world
         self._step_being_written = 0
@@ -135,7 +137,7 @@ class CheckpointManager:
         return _state_of(checkpoint)
 
     def save(self, state: State) -> None:
-        """Copy the state, which is all that training waits for, and write it in the background."""
+        """Take a copy of the state, which is all that training waits for, and write it later."""
         self.finish()
         self.saved_step = state.step
         self._step_being_written = state.step
@@ -145,19 +147,21 @@ class CheckpointManager:
             state.calm_saves = [*earlier[-1:], state.step]
         if not self._world.is_main:
             return
-        optimizer_tensors: codec.Tensors = {}
+        optimizer_tensors = codec.Uncopied()
         content = {
             "run": codec.encode(state.to_json(), {}, "run"),
             "training": self.training.encode(optimizer_tensors),
             "logs": self._journal.sizes(),
         }
-        tensors = {"model": weights.host_copies(self._model), "optimizer": optimizer_tensors}
-        self.store.save(
-            state.step,
-            Bundle(content, tensors),
-            _steps_to_keep(state),
-            before_writing=self._journal.sync,
-        )
+        tensors = {"model": weights.state_tensors(self._model), "optimizer": optimizer_tensors}
+        copies = self._staging.copy(tensors, may_use_gpu_memory=state.memory_limit is None)
+
+        def before_writing() -> None:
+            copies.wait()
+            self._journal.sync()
+
+        checkpoint = Bundle(content, copies.tensors)
+        self.store.save(state.step, checkpoint, _steps_to_keep(state), before_writing)
 
     def finish(self, wait: bool = True, required: bool = False) -> None:
         """Take the outcome of the save in progress. Training outlives one that is not required."""

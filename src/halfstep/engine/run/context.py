@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from halfstep.checkpoint import codec
 from halfstep.engine.events import PendingEvent
 from halfstep.engine.recovery import bad_batches
 from halfstep.engine.recovery.bad_batches import SavedBatch
@@ -62,7 +63,7 @@ class Run:
     def check_saveable(self) -> None:
         """Raise if the optimizer or the model holds state that a checkpoint cannot store."""
         if self.checkpoints:
-            self.checkpoints.training.encode({})
+            self.checkpoints.training.encode(codec.Uncopied())
 
     def save(self, wait: bool, only_if_new: bool = False) -> None:
         """Save a checkpoint, if there is a run folder. All processes must call it alike.

@@ -34,7 +34,7 @@ class TrainingState:
         self._settings = dict(self._read_settings()) if self._knows_settings else {}
 
     def encode(self, tensors: codec.Tensors) -> dict[str, Any]:
-        """Return the state as JSON, and copy its tensors into ``tensors``."""
+        """Return the state as JSON, and add its tensors to ``tensors``."""
         parts = {
             "optimizer": _without_functions(self._optimizer.state_dict()),
             "scheduler": self._scheduler_state(),
