@@ -3,6 +3,7 @@
 import io
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +21,7 @@ class Embed(ModelCommand):
     """Print a JSON line with each recording's speaker embedding, or write .npy files."""
 
     name = "embed"
-    run_flags = ("device",)
+    run_flags = ("device", "precision")
 
     audio: tuple[str, ...] = argument("AUDIO...", help="Audio files.")
     out: Path | None = flag(
@@ -33,6 +34,7 @@ class Embed(ModelCommand):
         import torch
 
         from halfstep.data import audio
+        from halfstep.precision import inference
         from halfstep.recipes import loading
         from halfstep.recipes.capabilities import Embedder
         from halfstep.recipes.common.synthesis import MAX_RECORDING_SECONDS
@@ -45,13 +47,16 @@ class Embed(ModelCommand):
             files.require_writable(stacked_file)
         elif self.out:
             outputs = output_paths(self.audio, self.out, ".npy")
-        embedder = loading.load(self.model, Embedder, invocation.run_options(), self.recipe)
+        options = invocation.run_options()
+        embedder = loading.load(self.model, Embedder, options, self.recipe)
+        numerics = loading.numerics_for(self.model, embedder.model, options.precision)
         rows = []
 
         def embed(name: str) -> None:
             samples, sample_rate = audio.read(Path(name), MAX_RECORDING_SECONDS)
+            job = partial(embedder.embed, samples, sample_rate)
             with torch.no_grad():
-                embedding = embedder.embed(samples, sample_rate)
+                embedding = inference.run(job, embedder.model, numerics, is_finite=_is_finite)
             if stacked_file:
                 rows.append(embedding)
             elif outputs:
@@ -62,6 +67,12 @@ class Embed(ModelCommand):
         for_each(self.audio, "embed", embed)
         if stacked_file:
             _save(stacked_file, np.stack(rows))
+
+
+def _is_finite(embedding: "Floats") -> bool:
+    import numpy as np
+
+    return bool(np.isfinite(embedding).all())
 
 
 def _save(path: Path, array: "Floats") -> None:

@@ -1,6 +1,7 @@
 """``halfstep evaluate``."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,7 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
     """Score a model on a corpus."""
 
     name = "evaluate"
-    run_flags = ("data", "encoding", "allow_commands", "cache_size", "device")
+    run_flags = ("data", "encoding", "allow_commands", "cache_size", "device", "precision")
 
     errors: Path | None = flag(
         None,
@@ -63,7 +64,7 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
         recipe = loading.recipe_of(self.model, self.recipe)
         spec = registry.spec(recipe)
         options = invocation.options_for(recipe)
-        self._refuse_unusable_flags(recipe)
+        self._refuse_unusable_flags(recipe, options)
         if spec.offers(Recogniser):
             self._score_recogniser(recipe, options)
         elif spec.evaluate:
@@ -71,8 +72,8 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
         else:
             print_scores(self._scores_by_rebuilding(recipe, options), self.json)
 
-    def _refuse_unusable_flags(self, recipe: str) -> None:
-        from halfstep.recipes.capabilities import Embedder, Recogniser
+    def _refuse_unusable_flags(self, recipe: str, options: RunOptions) -> None:
+        from halfstep.recipes.capabilities import Embedder, Recogniser, Synthesizer, Vocoder
         from halfstep.recipes.common.synthesis import MelSynthesizer
 
         spec = registry.spec(recipe)
@@ -80,6 +81,9 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
             raise UsageError(f"--recogniser is not for {recipe}.")
         if self.trials and not (spec.offers(Embedder) and spec.evaluate):
             raise UsageError(f"--trials is not for {recipe}.")
+        generates = spec.evaluate and (spec.offers(Synthesizer) or spec.offers(Vocoder))
+        if generates and options.precision not in (None, "auto", "fp32"):
+            raise UsageError(f"{recipe} generates its audio in fp32. Leave out --precision.")
         if spec.offers(Recogniser):
             return
         search_flag = self.first_given()
@@ -122,8 +126,9 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
     def _scores_by_spec(self, recipe: str, options: RunOptions) -> dict[str, Any]:
         import torch
 
+        from halfstep.precision import inference
         from halfstep.recipes import loading
-        from halfstep.recipes.capabilities import LoadedModel
+        from halfstep.recipes.capabilities import LoadedModel, Synthesizer, Vocoder
         from halfstep.recipes.common.synthesis import MelSynthesizer
         from halfstep.recipes.spec import Evaluation
         from halfstep.runtime import distributed
@@ -139,8 +144,13 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
         if isinstance(loaded, MelSynthesizer):
             judge = self._judge(loaded.language, RunOptions(device=options.device))
         evaluation = Evaluation(split=self.split, recogniser=judge, trials=self.trials)
-        with torch.no_grad(), loading.in_fp32(loaded.model):
-            return evaluate(loaded, options, evaluation)
+        job = partial(evaluate, loaded, options, evaluation)
+        with torch.no_grad():
+            if isinstance(loaded, Synthesizer | Vocoder):
+                with loading.in_fp32(loaded.model):
+                    return job()
+            numerics = loading.numerics_for(self.model, loaded.model, options.precision)
+            return inference.run(job, loaded.model, numerics, is_finite=inference.are_finite)
 
     def _judge(self, language: str, options: RunOptions) -> "Recogniser | None":
         """Open the recogniser that transcribes a synthesizer's speech, if there can be one."""
@@ -170,4 +180,4 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
         built = loading.rebuild(self.model, recipe, valid=options.data, device=options.device)
         if built.evaluate is None:
             raise UsageError(f"{recipe} cannot be evaluated. Give its Recipe an 'evaluate'.")
-        return validate(built)
+        return validate(built, loading.numerics_for(self.model, built.model, options.precision))

@@ -1,6 +1,7 @@
 """``halfstep transcribe``."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -23,7 +24,7 @@ class Transcribe(SearchOptions, ModelCommand):
     """Print a line for each audio file: its path, a tab, and its text."""
 
     name = "transcribe"
-    run_flags = ("encoding", "device")
+    run_flags = ("encoding", "device", "precision")
 
     audio: tuple[str, ...] = argument("AUDIO...", help="Audio files, of any length.")
     format: Literal["text", "words", "json", "srt", "vtt"] = flag(
@@ -36,6 +37,7 @@ class Transcribe(SearchOptions, ModelCommand):
 
     def run(self, invocation: Invocation) -> None:
         """Transcribe each file, and print or write its text."""
+        from halfstep.precision import inference
         from halfstep.recipes import loading
         from halfstep.recipes.capabilities import Recogniser
         from halfstep.recipes.common import recognition
@@ -58,12 +60,17 @@ class Transcribe(SearchOptions, ModelCommand):
             raise UsageError(f"{recipe} gives text without times. Use --format text.")
         options = invocation.options_for(recipe)
         recogniser = loading.load_recogniser(self.model, options, self.search_only(), recipe)
+        numerics = loading.numerics_for(self.model, recogniser.model, options.precision)
 
         def transcribe(name: str) -> None:
-            with loading.in_fp32(recogniser.model):
-                guesses = recognition.transcribe_file(
-                    recogniser, Path(name), timed=needs_times, nbest=self.nbest
-                )
+            job = partial(
+                recognition.transcribe_file,
+                recogniser,
+                Path(name),
+                timed=needs_times,
+                nbest=self.nbest,
+            )
+            guesses = inference.run(job, recogniser.model, numerics)
             text = self._render(name, guesses)
             if self.out:
                 files.write_output(outputs[name], text.encode(errors="replace"))

@@ -12,7 +12,8 @@ from torch import nn
 from halfstep.data.corpus.records import Utterance
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
-from halfstep.precision.formats import FP32
+from halfstep.precision import formats
+from halfstep.precision.formats import FP32, HALF_DTYPES, Numerics
 from halfstep.recipes import building, registry, user_recipes
 from halfstep.recipes.capabilities import Floats, LoadedModel, Recogniser
 from halfstep.recipes.common import pretrained, searching
@@ -22,6 +23,7 @@ from halfstep.recipes.store.config import RunConfig
 from halfstep.runtime import flags
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import hardware
+from halfstep.runtime.system.console import say
 
 CapabilityT = TypeVar("CapabilityT", bound=LoadedModel)
 
@@ -107,8 +109,36 @@ def rebuild(model: Path, recipe: str, **changes: Any) -> Recipe:
     return built
 
 
+def numerics_for(path: Path, model: nn.Module, precision: str | None) -> Numerics:
+    """Choose what a trained model computes in: ``--precision``, or on a GPU its run's precision.
+
+    In half precision, the modules that the run has held in fp32 stay so.
+    """
+    device = next(model.parameters()).device
+    is_given = precision not in (None, "auto")
+    if not is_given and device.type != "cuda":
+        return FP32
+    trained = FP32 if pretrained.is_transformers_model(path) else saved.numerics_of(path)
+    if precision and is_given:
+        formats.require(precision, device)
+    elif formats.has_hardware(trained.precision, device):
+        precision = trained.precision
+    else:
+        precision = "fp32"
+    if precision not in HALF_DTYPES:
+        numerics = Numerics(precision)
+    elif trained.pins <= dict(model.named_modules(remove_duplicate=False)).keys():
+        numerics = Numerics(precision, trained.pins)
+    else:
+        say(f"{path} is run in fp32: a module that training held in fp32 is merged away.")
+        return FP32
+    if not is_given and numerics != FP32:
+        say(f"Running {path} in {precision}, as it was trained. --precision chooses another.")
+    return numerics
+
+
 def in_fp32(model: nn.Module) -> AbstractContextManager[None]:
-    """Run a model with the arithmetic that validation has, so that the scores are the same."""
+    """Run a model in strict fp32, for results that are stored or are made a step at a time."""
     return FP32.kernels(model, next(model.parameters()).device)
 
 

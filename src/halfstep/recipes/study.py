@@ -119,6 +119,7 @@ class Study:
         say(f"Scoring {run}.")
         options = RunOptions(
             device=self.options.device,
+            precision="fp32",  # for all runs alike, since it is their training that is compared
             cache_size=self.options.cache_size,
             allow_commands=self.options.allow_commands,
             encoding=self.options.encoding,

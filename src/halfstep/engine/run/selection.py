@@ -2,8 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from halfstep.checkpoint.codec import Tensors
 from halfstep.checkpoint.store import BEST, KEEP_LAST, CheckpointStore
 from halfstep.engine.recipe import Recipe
 from halfstep.engine.run.state import best_scored_step
-from halfstep.precision.formats import FP32
+from halfstep.precision import inference
+from halfstep.precision.formats import FP32, Numerics
 from halfstep.runtime import distributed, seeding
 from halfstep.runtime.errors import TrainingError, UsageError
 from halfstep.runtime.system.console import say
@@ -40,29 +41,49 @@ class _Candidate(NamedTuple):
 
 
 @contextmanager
-def evaluating(recipe: Recipe) -> Iterator[None]:
-    """Switch to fp32 and evaluation mode. What happens inside leaves no trace on the run."""
+def _evaluating(recipe: Recipe) -> Iterator[None]:
+    """Switch to evaluation mode. What happens inside leaves no trace on the run."""
     model = recipe.model
     was_training = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad(), seeding.seeded(0, recipe.device), FP32.kernels(model, recipe.device):
+        with torch.no_grad(), seeding.seeded(0, recipe.device):
             yield
     finally:
         for module, training in was_training:
             module.training = training
 
 
-def validate(recipe: Recipe) -> dict[str, float]:
+def illustrate(recipe: Recipe) -> Mapping[str, bytes]:
+    """Make the recipe's samples, in fp32: generating one step at a time gains nothing from half."""
+
+    def make_samples() -> Mapping[str, bytes]:
+        assert recipe.illustrate is not None
+        with _evaluating(recipe), FP32.kernels(recipe.model, recipe.device):
+            return recipe.illustrate(recipe.model)
+
+    with suppress(torch.OutOfMemoryError):
+        return make_samples()
+    inference.drop_graphs()
+    return make_samples()
+
+
+def validate(recipe: Recipe, numerics: Numerics = FP32) -> dict[str, float]:
     """Return the model's validation scores, as rank 0 has them. All processes must call it."""
-    if recipe.evaluate is None:
+    evaluate = recipe.evaluate
+    if evaluate is None:
         return {}
-    with evaluating(recipe):
-        raw_scores = recipe.evaluate(recipe.model)
-    scores = {
-        name: value if isinstance(value, int) else float(value)
-        for name, value in raw_scores.items()
-    }
+
+    def score() -> dict[str, float]:
+        with _evaluating(recipe):
+            raw_scores = evaluate(recipe.model)
+        return {
+            name: value if isinstance(value, int) else float(value)
+            for name, value in raw_scores.items()
+        }
+
+    # COLLECTIVE on a GPU, and in half precision.
+    scores = inference.run(score, recipe.model, numerics, is_finite=inference.are_finite)
     if scores and recipe.objective not in scores:
         raise UsageError(
             f"The recipe's objective is '{recipe.objective}', but its evaluate gives "
@@ -101,7 +122,9 @@ def selection_bias(scores: ScoreHistory) -> float:
     return 2 * statistics.median(second_differences) / _MEDIAN_SECOND_DIFFERENCE
 
 
-def keep_best(recipe: Recipe, run_dir: Path, history: ScoreHistory) -> dict[str, float]:
+def keep_best(
+    recipe: Recipe, run_dir: Path, history: ScoreHistory, numerics: Numerics = FP32
+) -> dict[str, float]:
     """Score the best checkpoint and averages of the last ones, and save the winner in ``best``.
 
     The model is left with the winner's weights, and its scores are returned.
@@ -113,7 +136,7 @@ def keep_best(recipe: Recipe, run_dir: Path, history: ScoreHistory) -> dict[str,
     winner_scores: dict[str, float] = {}
     for candidate in _candidates(store, history):
         recipe.model.load_state_dict(candidate.weights, strict=False)
-        scores = validate(recipe)
+        scores = validate(recipe, numerics)
         rank = _rank(scores[recipe.objective], len(candidate.steps), history)
         if rank < winner_rank:
             winner = candidate

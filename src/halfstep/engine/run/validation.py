@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from halfstep.engine.events import PendingEvent
 from halfstep.engine.recipe import Recipe
-from halfstep.engine.run.selection import evaluating, validate
+from halfstep.engine.run.selection import illustrate, validate
 from halfstep.engine.stepper import Stepper
 from halfstep.logs.board import Board
 from halfstep.logs.journal import VALID_PREFIX
+from halfstep.precision.formats import FP32, Numerics
 from halfstep.report.live import LiveReport
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import is_main_process, say
@@ -22,20 +23,32 @@ class Validator:
     board: Board
     page: LiveReport
     total_steps: int
+    precision: str | None = None
+    """``--valid-precision``. Runs that store none validate in fp32."""
+
+    @property
+    def numerics(self) -> Numerics:
+        """What validation computes in at this step."""
+        precision = self.precision or "fp32"
+        if precision == "auto":
+            is_gpu = self.recipe.device.type == "cuda"
+            precision = self.stepper.precision if is_gpu else "fp32"
+        if precision in ("auto", "fp32"):  # the trial has yet to choose
+            return FP32
+        return Numerics(precision, self.stepper.pinned)
 
     def validate_and_log(self) -> dict[str, float]:
         """Log the scores and the recipe's samples. Return the scores, which may be none."""
         recipe = self.recipe
         step = self.stepper.steps
         with self.page.validating():
-            scores = validate(recipe)
+            scores = validate(recipe, self.numerics)
             if scores:
                 self.stepper.log({VALID_PREFIX + name: value for name, value in scores.items()})
                 self.board.add_scalars(step, "valid", scores)
                 say(f"Step {step}: validation {_list_scores(scores)}")
             if recipe.illustrate and is_main_process():
-                with evaluating(recipe):
-                    self.board.add_samples(step, recipe.illustrate(recipe.model))
+                self.board.add_samples(step, illustrate(recipe))
         return scores
 
     def validate_and_save(self, wait: bool = False) -> None:

@@ -1,9 +1,11 @@
 """``halfstep evaluate`` for a recogniser: its errors, their uncertainty, and each speaker's."""
 
+import math
 import time
 import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from halfstep.data.audio import BadAudio
 from halfstep.data.corpus.records import Corpus, Problem
 from halfstep.decoding import scoring, statistics
 from halfstep.engine.options import RunOptions
+from halfstep.precision import inference
+from halfstep.precision.formats import Numerics
 from halfstep.recipes import loading
 from halfstep.recipes.capabilities import Recogniser
 from halfstep.recipes.common import corpora, recogniser_scores
@@ -116,21 +120,29 @@ def assess(
     """Open a recogniser, and transcribe a corpus with it."""
     distributed.join(hardware.pick_device(options.device))
     recogniser = loading.load_recogniser(model, options, search, recipe, corpus.utterances)
-    with torch.no_grad(), loading.in_fp32(recogniser.model):
+    numerics = loading.numerics_for(model, recogniser.model, options.precision)
+    with torch.no_grad():
         if isinstance(recogniser, TimedRecogniser):
-            return _assess_in_batches(recogniser, corpus, options)
-        return _assess_one_by_one(recogniser, corpus)
+            return _assess_in_batches(recogniser, corpus, options, numerics)
+        job = partial(_assess_one_by_one, recogniser, corpus)
+        return inference.run(job, recogniser.model, numerics)
 
 
 def _assess_in_batches(
-    recogniser: TimedRecogniser, corpus: Corpus, options: RunOptions
+    recogniser: TimedRecogniser, corpus: Corpus, options: RunOptions, numerics: Numerics
 ) -> Assessment:
     with distributed.current().main_process_first():
         clips = recogniser.clips(corpus.utterances, options)
     problems = corpora.report_unusable(clips, corpus)
     start = time.perf_counter()
-    results = recogniser_scores.recognise_all(recogniser, clips)
+    job = partial(recogniser_scores.recognise_all, recogniser, clips)
+    results = inference.run(job, recogniser.model, numerics, is_finite=_has_no_nan)
     return Assessment(results, left_out=len(problems), seconds_taken=time.perf_counter() - start)
+
+
+def _has_no_nan(results: list[Result]) -> bool:
+    """A loss is infinite if the model cannot give the labels."""
+    return not any(math.isnan(result.hypothesis.loss) for result in results)
 
 
 def _assess_one_by_one(recogniser: Recogniser, corpus: Corpus) -> Assessment:

@@ -13,6 +13,7 @@ from halfstep.data.audio import Floats
 from halfstep.decoding import ctc
 from halfstep.decoding.beam import Alphabet, BeamSearch, Weights
 from halfstep.decoding.words import NBestEntry, Word, text_of
+from halfstep.precision import inference
 from halfstep.recipes.common.recognition import AnyClip, TimedRecogniser, Transcript
 from halfstep.runtime import trees
 
@@ -92,7 +93,7 @@ class CtcRecogniser(TimedRecogniser):
     def emissions(self, clips: Sequence[AnyClip]) -> list[Emission]:
         """Run the model on a batch of clips, and give each one's output without its padding."""
         output = self.run_model(clips)
-        log_probs = output.log_probs.float().cpu().numpy()
+        log_probs = inference.checked(output.log_probs.float()).cpu().numpy()
         rows = zip(log_probs, output.lengths, output.losses.tolist(), strict=True)
         return [Emission(padded[:length], loss) for padded, length, loss in rows]
 

@@ -10,8 +10,9 @@ from torch import nn
 from halfstep.data.batching.plan import Indices, MicroBatcher
 from halfstep.data.text.units import normalise
 from halfstep.decoding import scoring
+from halfstep.precision import inference
 from halfstep.recipes.common.recognition import ClipSet, TimedRecogniser, Transcript
-from halfstep.runtime import distributed
+from halfstep.recipes.common.validation import batch_factor, map_over_processes
 from halfstep.runtime.system import files
 
 _BATCH_SECONDS = 60.0
@@ -46,10 +47,11 @@ def normalise_for_scoring(text: str) -> str:
     return normalise(text, "lower")
 
 
-def scoring_batches(clips: ClipSet) -> list[Indices]:
-    """Divide the clips' indices into batches of similar lengths."""
+def scoring_batches(clips: ClipSet, model: nn.Module) -> list[Indices]:
+    """Divide the clips' indices into batches of similar lengths that suit the model's device."""
     seconds = np.maximum(clips.seconds, _MIN_CLIP_SECONDS)
-    return MicroBatcher(_BATCH_SECONDS)(np.arange(len(clips)), seconds)
+    batcher = MicroBatcher(_BATCH_SECONDS * batch_factor(model))
+    return batcher(np.arange(len(clips)), seconds)
 
 
 def recognise_all(recogniser: TimedRecogniser, clips: ClipSet) -> list[Result]:
@@ -57,23 +59,27 @@ def recognise_all(recogniser: TimedRecogniser, clips: ClipSet) -> list[Result]:
 
     The processes share the batches, which are the same for any number of processes.
     """
-    world = distributed.current()
-    own_results = {}
-    for indices in scoring_batches(clips)[world.rank :: world.size]:
+
+    def recognise_batch(indices: Indices) -> dict[int, Result]:
         transcripts = recogniser.recognise([clips[index] for index in indices])
+        results = {}
         for index, transcript in zip(indices, transcripts, strict=True):
             row = clips.rows[index]
-            own_results[row] = Result(
+            results[row] = Result(
                 id=clips.utterances[row].id,
                 speaker=clips.utterances[row].speaker,
                 seconds=clips.seconds_of(row),
                 reference=normalise_for_scoring(clips.texts[row]),
                 hypothesis=replace(transcript, text=normalise_for_scoring(transcript.text)),
             )
-    results = {}
-    for results_of_rank in world.all_gather(own_results):
-        results.update(results_of_rank)
-    return [results[row] for row in clips.rows]
+        return results
+
+    results_by_row = {}
+    with inference.casting_weights_once():
+        batches = scoring_batches(clips, recogniser.model)
+        for results in map_over_processes(recognise_batch, batches):
+            results_by_row.update(results)
+    return [results_by_row[row] for row in clips.rows]
 
 
 def error_rates(results: Iterable[Result]) -> dict[str, float]:

@@ -19,6 +19,7 @@ from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.records import Utterance
 from halfstep.decoding.words import NBestEntry, Word, text_of
 from halfstep.engine.options import RunOptions
+from halfstep.precision import inference
 from halfstep.recipes.capabilities import Recogniser
 
 MAX_STREAMED_SECONDS = 24 * 3600
@@ -122,6 +123,7 @@ class TimedRecogniser(Recogniser):
 
 
 @torch.no_grad()
+@inference.casting_weights_once()
 def transcribe_file(
     recogniser: Recogniser, path: Path, timed: bool = False, nbest: int | None = None
 ) -> list[NBestEntry]:

@@ -11,6 +11,7 @@ from halfstep.data.corpus.split_names import split_kind
 from halfstep.decoding.beam import BeamSearch, Hypothesis, Weights
 from halfstep.decoding.tuning import tune
 from halfstep.engine.options import RunOptions
+from halfstep.precision import inference
 from halfstep.recipes import registry
 from halfstep.recipes.capabilities import LoadedModel, Recogniser
 from halfstep.recipes.common import corpora, language_models, pretrained
@@ -239,8 +240,10 @@ def _tune_weights(recogniser: CtcRecogniser, clips: ClipSet) -> Weights:
     assert search is not None
     emissions = []
     references = []
-    for indices in scoring_batches(clips):
-        emissions += recogniser.emissions([clips[index] for index in indices])
+    for indices in scoring_batches(clips, recogniser.model):
+        batch = [clips[index] for index in indices]
+        for part in inference.in_parts_that_fit(recogniser.emissions, batch):
+            emissions += part
         references += [normalise_for_scoring(clips.texts[clips.rows[index]]) for index in indices]
 
     def decode(weights: Weights) -> list[list[Hypothesis]]:

@@ -4,11 +4,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+from torch import nn
 
+from halfstep.precision import inference
 from halfstep.runtime import distributed
 
 BatchT = TypeVar("BatchT")
 ResultT = TypeVar("ResultT")
+
+_LARGER_ON_A_GPU = 10
 
 
 class LossSum(NamedTuple):
@@ -18,21 +22,29 @@ class LossSum(NamedTuple):
     terms: int
 
 
+def batch_factor(model: nn.Module) -> int:
+    """Give the factor on a CPU's batch size for inference. On a GPU a batch costs its launches."""
+    return _LARGER_ON_A_GPU if next(model.parameters()).is_cuda else 1
+
+
 def map_over_processes(
     function: Callable[[BatchT], ResultT], batches: Sequence[BatchT]
 ) -> list[ResultT]:
     """Apply a function to each batch on one of the processes, and give all results, in order.
 
     Every process calls this with the same batches. They must not depend on the number of
-    processes, or the scores would too.
+    processes, or the scores would too. One that does not fit in a GPU's memory is split, and has
+    a result for each part.
     """
     world = distributed.current()
-    own_results = [function(batch) for batch in batches[world.rank :: world.size]]
-    results_by_rank = world.all_gather(own_results)
+    own_batches = batches[world.rank :: world.size]
+    results_by_rank = inference.gather(
+        lambda: [inference.in_parts_that_fit(function, batch) for batch in own_batches]
+    )
     results = []
     for index in range(len(batches)):
         position, rank = divmod(index, world.size)
-        results.append(results_by_rank[rank][position])
+        results += results_by_rank[rank][position]
     return results
 
 

@@ -16,6 +16,7 @@ from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.codec import Tensors
 from halfstep.checkpoint.store import BEST, CheckpointStore
 from halfstep.engine.options import RunOptions
+from halfstep.precision.formats import FP32, Numerics
 from halfstep.recipes.common.options import PresetOptions
 from halfstep.recipes.store import config
 from halfstep.recipes.store.config import RunConfig
@@ -115,6 +116,15 @@ def folder_of(path: Path) -> Path:
 def preset_of(model: Path) -> Any:
     """Give the preset that a model was trained with, if its recipe has presets."""
     return RunConfig.read(folder_of(model)).values.get("preset")
+
+
+def numerics_of(model: Path) -> Numerics:
+    """Give the precision and the pinned modules of a run's newest checkpoint, or else fp32."""
+    store = CheckpointStore(folder_of(model))
+    for _step, checkpoint in store.intact(on_damage=lambda _step, _cause: None, only=()):
+        state = checkpoint.state["run"]
+        return Numerics(state["precision"] or "fp32", frozenset(state["pins"]))
+    return FP32
 
 
 def with_preset(options: PresetOptionsT) -> PresetOptionsT:

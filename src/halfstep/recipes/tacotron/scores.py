@@ -42,7 +42,7 @@ class _BatchScores(NamedTuple):
 
 def validate(model: Synthesizer, clips: Clips) -> dict[str, float]:
     """Give the teacher-forced loss, the mean alignment score, and the reduction factor."""
-    batches = teacher_forcing.plan_batches(clips)
+    batches = teacher_forcing.plan_batches(clips, validation.batch_factor(model))
     results = validation.map_over_processes(partial(_score_batch, model, clips), batches)
     alignments = []
     for result in results:
@@ -62,7 +62,7 @@ def _score_batch(
     step_counts = layouts.divided(batch.lengths, model.r)
     alignments = []
     for attention, steps, symbols in zip(
-        output.attention.cpu(), step_counts, batch.text_lengths, strict=True
+        output.attention.float().cpu(), step_counts, batch.text_lengths, strict=True
     ):
         alignments.append(losses.alignment_score(attention[:steps, :symbols]))
     return _BatchScores(LossSum(total.item(), int(frames)), alignments)

@@ -25,9 +25,10 @@ def forward(model: Synthesizer, batch: Batch | FixedInputs) -> SynthesizerOutput
     return output
 
 
-def plan_batches(clips: Clips) -> list[Indices]:
-    """Divide the clips into batches for inference, which depend on nothing but the clips."""
-    return MicroBatcher(_BATCH_SECONDS)(np.arange(len(clips)), np.array(clips.seconds))
+def plan_batches(clips: Clips, size_factor: int = 1) -> list[Indices]:
+    """Divide the clips into batches for inference, which do not depend on the processes."""
+    batcher = MicroBatcher(_BATCH_SECONDS * size_factor)
+    return batcher(np.arange(len(clips)), np.array(clips.seconds))
 
 
 def run_batch(

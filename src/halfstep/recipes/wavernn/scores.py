@@ -43,7 +43,8 @@ def validate(model: WaveRnn, clips: Clips) -> dict[str, float]:
         return LossSum(nll.sum().item(), nll.numel())
 
     chosen = np.unique(np.linspace(0, len(crops) - 1, _VALIDATION_CROPS).astype(int))
-    batches = np.array_split(chosen, math.ceil(len(chosen) / _CROPS_PER_BATCH))
+    batch_size = _CROPS_PER_BATCH * validation.batch_factor(model)
+    batches = np.array_split(chosen, math.ceil(len(chosen) / batch_size))
     losses = validation.map_over_processes(batch_loss, batches)
     return {"loss": validation.mean_loss(losses)}
 

@@ -14,7 +14,7 @@ from halfstep.data.corpus.records import Utterance
 from halfstep.decoding.words import Word, from_tokens
 from halfstep.engine.options import RunOptions
 from halfstep.models.whisper import Whisper
-from halfstep.recipes.common import corpora, hugging_face
+from halfstep.recipes.common import corpora, hugging_face, validation
 from halfstep.recipes.common.pretrained import Origin, PretrainedRecogniser
 from halfstep.recipes.common.recognition import Transcript
 from halfstep.recipes.store import description
@@ -110,8 +110,9 @@ class WhisperRecogniser(PretrainedRecogniser):
                 fitting.append(index)
             else:
                 transcripts[index] = self.recognise_long(clip.samples)
-        for start in range(0, len(fitting), _WINDOWS_AT_ONCE):
-            indices = fitting[start : start + _WINDOWS_AT_ONCE]
+        at_once = _WINDOWS_AT_ONCE * validation.batch_factor(self.model)
+        for start in range(0, len(fitting), at_once):
+            indices = fitting[start : start + at_once]
             decoded = self._recognise_windows([clips[index] for index in indices])
             transcripts.update(zip(indices, decoded, strict=True))
         return [transcripts[index] for index in range(len(clips))]
