@@ -110,7 +110,7 @@ class _Trainer:
             examples,
             batch_seconds=batch_seconds,
             max_duration=max_duration,
-            workers=fit._default_workers(self.recipe),
+            workers=fit.default_workers(self.recipe.device),
             save_every_seconds=None,
         )
 

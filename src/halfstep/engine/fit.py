@@ -1,10 +1,14 @@
 """The training loop of every recipe."""
 
+import math
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import torch
 
 from halfstep.data.batching.plan import steps_per_epoch
 from halfstep.engine.options import RunOptions
@@ -15,15 +19,29 @@ from halfstep.engine.stepper import Stepper
 from halfstep.logs.board import Board
 from halfstep.logs.journal import scores_before_training
 from halfstep.logs.progress import Progress
+from halfstep.precision import formats
 from halfstep.report.live import LiveReport
 from halfstep.report.summary import Summary
 from halfstep.runtime import distributed
+from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import is_main_process, say
 
 _VALIDATION_INTERVAL_LIMITS = (50, 2000)
 """A run validates once an epoch, but with no fewer and no more steps than these in between."""
 
-_MAX_DEFAULT_WORKERS = 4
+# On a GPU an epoch may take a second, and validating and saving several.
+_VALIDATIONS_ON_A_GPU = 20
+_MAX_INTERVAL_ON_A_GPU = 10_000
+_STEPS_PER_SAVED_GIGABYTE = 300
+_LEAST_VALIDATIONS = 5
+"""However large the checkpoints are, since the best model is chosen among these."""
+
+_MAX_FORKED_WORKERS = 12
+_MAX_SPAWNED_WORKERS = 4  # each imports torch for itself
+_CORES_BESIDE_WORKERS = 2  # for training, and for pinning its batches
+_SHARED_BYTES_PER_WORKER = 200_000_000  # for the batches that it has ready
+
+OptionsT = TypeVar("OptionsT", bound=RunOptions)
 
 
 class _RunPlan(NamedTuple):
@@ -44,6 +62,7 @@ def fit(recipe: Recipe, options: RunOptions, on_start: Callable[[], None]) -> di
     run_dir = options.out
     assert run_dir is not None
     plan = _plan(recipe, options)
+    formats.require(options.valid_precision or "fp32", recipe.device)
     stepper = _make_stepper(recipe, options, plan.total_steps)
 
     def stops_early() -> bool:
@@ -56,7 +75,7 @@ def fit(recipe: Recipe, options: RunOptions, on_start: Callable[[], None]) -> di
             steps=options.steps,
             epochs=plan.epochs,
             max_duration=options.max_duration,
-            workers=_default_workers(recipe) if options.workers is None else options.workers,
+            workers=_choose_workers(recipe, options),
             save_every_steps=options.save_every_steps,
             save_every_seconds=options.save_every_seconds,
             until=stops_early,
@@ -65,7 +84,9 @@ def fit(recipe: Recipe, options: RunOptions, on_start: Callable[[], None]) -> di
         writable_dir = run_dir if is_main_process() else None
         with LiveReport(writable_dir, _summary(recipe, plan.total_steps)) as page:
             board = Board(writable_dir, stepper.steps)
-            validator = Validator(recipe, stepper, board, page, plan.total_steps)
+            validator = Validator(
+                recipe, stepper, board, page, plan.total_steps, options.valid_precision
+            )
             # COLLECTIVE always. Only rank 0 is sure to see the log.
             before = distributed.current().all_gather(scores_before_training(run_dir))[0]
             if recipe.scores_first and stepper.steps == 0 and not before:
@@ -82,7 +103,7 @@ def fit(recipe: Recipe, options: RunOptions, on_start: Callable[[], None]) -> di
                 say(f"Stopped early at step {stepper.steps}: validation has stopped improving.")
 
             with page.validating():
-                after = keep_best(recipe, run_dir, stepper.scores)
+                after = keep_best(recipe, run_dir, stepper.scores, validator.numerics)
             page.finish(after, early=stops_early())
 
     if before and after and after[recipe.objective] > before[recipe.objective]:
@@ -137,9 +158,27 @@ def _plan(recipe: Recipe, options: RunOptions) -> _RunPlan:
         batch_seconds=batch_seconds,
         epochs=epochs,
         total_steps=min(step_limits),
-        validate_every_steps=min(interval, most_steps),
+        validate_every_steps=options.validate_every_steps or min(interval, most_steps),
         may_stop_early=not length_is_given,
     )
+
+
+def with_validation_on_a_gpu(recipe: Recipe, options: OptionsT) -> OptionsT:
+    """Fill in how often and in which precision a new run on a GPU validates, for it to store."""
+    options = replace(options, valid_precision=options.valid_precision or "auto")
+    if options.validate_every_steps or recipe.evaluate is None:
+        return options
+    plan = _plan(recipe, options)
+    parameters = list(recipe.model.parameters())
+    trained_bytes = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
+    saved_bytes = sum(parameter.nbytes for parameter in parameters) + 2 * trained_bytes  # by Adam
+
+    by_length = min(plan.total_steps / _VALIDATIONS_ON_A_GPU, _MAX_INTERVAL_ON_A_GPU)
+    by_size = _STEPS_PER_SAVED_GIGABYTE * saved_bytes / 1e9
+    by_size = min(by_size, plan.total_steps / _LEAST_VALIDATIONS)
+    interval = math.ceil(max(plan.validate_every_steps, by_length, by_size))
+    say(f"Validating and saving every {interval:,} steps. --validate-every-steps changes that.")
+    return replace(options, validate_every_steps=interval)
 
 
 def _make_stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Stepper:
@@ -173,9 +212,23 @@ def _summary(recipe: Recipe, total_steps: int) -> Summary:
     )
 
 
-def _default_workers(recipe: Recipe) -> int:
+def _choose_workers(recipe: Recipe, options: RunOptions) -> int:
+    if options.workers is not None:
+        return options.workers
+    workers = default_workers(recipe.device)
     if recipe.device.type == "cuda":
-        return min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)
-    # On a CPU one is enough, and it is worth having only where forking starts it at no cost.
-    default_start_method = multiprocessing.get_all_start_methods()[0]
-    return 1 if default_start_method == "fork" else 0
+        say(f"Loading with {workers} worker(s) for each GPU. --workers chooses another number.")
+    return workers
+
+
+def default_workers(device: torch.device) -> int:
+    """Give the number of loader processes, which changes no result."""
+    can_fork = multiprocessing.get_all_start_methods()[0] == "fork"
+    if device.type != "cuda":
+        # One is enough, and it is worth having only where forking starts it at no cost.
+        return 1 if can_fork else 0
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    by_cores = hardware.usable_cores() // local_ranks - _CORES_BESIDE_WORKERS
+    by_memory = hardware.shared_memory_bytes() / local_ranks / _SHARED_BYTES_PER_WORKER
+    most = _MAX_FORKED_WORKERS if can_fork else _MAX_SPAWNED_WORKERS
+    return max(int(min(by_cores, by_memory, most)), 1)

@@ -53,7 +53,7 @@ class RunOptions(Flags):
     )
     workers: int | None = flag(
         None,
-        help="Data loader processes for each device.",
+        help="Data loader processes for each device. On a GPU, by default one for each spare core.",
         on_resume="free",
         at_least=0,
         group="data",
@@ -126,8 +126,15 @@ class RunOptions(Flags):
     )
     precision: Precision | None = flag(
         None,
-        help="The mixed precision (AMP) mode. auto, the default, takes the fastest whose "
-        "gradients agree with fp32's.",
+        help="The mixed precision (AMP) mode. auto, the default, trains in the fastest whose "
+        "gradients agree with fp32's, and runs a trained model on a GPU as it was trained.",
+        on_resume="remembered",
+        group="hardware",
+    )
+    valid_precision: Precision | None = flag(
+        None,
+        help="The precision of validation. auto, the default, is that of training on a GPU, and "
+        "fp32 on a CPU.",
         on_resume="remembered",
         group="hardware",
     )
@@ -160,6 +167,14 @@ class RunOptions(Flags):
         group="hardware",
     )
 
+    validate_every_steps: int | None = flag(
+        None,
+        help="Validate, and save a checkpoint, at each multiple of this step. By default about "
+        "once an epoch, and less often on a GPU.",
+        on_resume="remembered",
+        above=0,
+        group="checkpoint",
+    )
     save_every_steps: int | None = flag(
         None,
         help="Also save a checkpoint at each multiple of this step.",

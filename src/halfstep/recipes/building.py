@@ -23,6 +23,17 @@ def with_defaults(name: str, options: RunOptions) -> Any:
     return registry.spec(name).defaults(own_options)
 
 
+def with_preset_for_the_device(name: str, options: RunOptions) -> RunOptions:
+    """On a GPU, fill in ``--preset`` from the corpus. It comes before ``with_defaults``."""
+    spec = registry.spec(name)
+    if spec.on_gpus.base_from_hours is None or hardware.pick_device(options.device).type != "cuda":
+        return options
+    from halfstep.recipes import gpu_defaults  # which imports the audio libraries
+
+    own_options: RunOptions = registry.options_for(name, flags.changed(options))
+    return gpu_defaults.with_preset(spec.on_gpus, own_options, spec.needs_text)
+
+
 def with_flags_of_source(name: str, options: RunOptions, given: Collection[str]) -> RunOptions:
     """Take the recipe's ``"fixed"`` flags from the model in ``--from``, whose weights must fit.
 
@@ -46,6 +57,7 @@ def build(name: str, options: RunOptions) -> Recipe:
     spec = registry.spec(name)
     device = hardware.pick_device(options.device)
     seed = options.seed or 0
+    options = with_preset_for_the_device(name, options)
     options = replace(with_defaults(name, options), device=str(device), seed=seed)
 
     # Rank 0 goes first, so that it alone downloads models and fills the feature cache.
@@ -57,6 +69,10 @@ def build(name: str, options: RunOptions) -> Recipe:
     if next(recipe.model.parameters(), None) is None:
         raise UsageError(f"The model of {name} has no parameters.")
     recipe.model.to(device)
+    if device.type == "cuda" and spec.on_gpus.busy_seconds and not options.batch_seconds:
+        from halfstep.recipes import gpu_defaults
+
+        gpu_defaults.grow_batch(spec.on_gpus, recipe, gpus=world.size)
 
     is_resumed = options.out is not None and bool(CheckpointStore(options.out).steps())
     if options.start_from and not is_resumed and not spec.handles_start_from:

@@ -1,7 +1,7 @@
 """``RecipeSpec``: all that halfstep knows of a recipe."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -41,6 +41,18 @@ class Evaluation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GpuDefaults:
+    """How a recipe's defaults change on GPUs. Without a field, that default does not."""
+
+    base_from_hours: float | None = None
+    """The least audio that the ``base`` preset is the default for."""
+    busy_seconds: float | None = None
+    """The audio in a step that keeps one fast GPU busy."""
+    least_updates: int = 1
+    """The batch size does not grow so far that a run of the default length has fewer."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class RecipeSpec(Generic[OptionsT]):
     """Describes a recipe: its flags, how to train it, and what its trained model can do.
 
@@ -61,6 +73,7 @@ class RecipeSpec(Generic[OptionsT]):
 
     defaults: Callable[[OptionsT], OptionsT] = lambda options: options
     """Fills in the defaults that a run must store, so that a later release resumes the same run."""
+    on_gpus: GpuDefaults = field(default_factory=GpuDefaults)
     stores_lr: bool = False
     """Whether the optimizer's learning rate is the value of ``--lr``, and is stored as such."""
     handles_start_from: bool = False

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from halfstep.checkpoint.store import BEST, CheckpointStore
-from halfstep.engine.fit import fit
+from halfstep.engine.fit import fit, with_validation_on_a_gpu
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
 from halfstep.logs import journal
@@ -55,6 +55,7 @@ def train(name: str, options: RunOptions, given: Collection[str] | None = None) 
             options = earlier.resumed_with(options, given)
         else:
             options = building.with_flags_of_source(name, options, given)
+            options = building.with_preset_for_the_device(name, options)
         options = building.with_defaults(name, options)
         with _naming_flags_that_save_memory(options):
             return _train(name, options, out, earlier)
@@ -125,6 +126,8 @@ def _train(
     if options.start_from and not earlier:
         say(f"Starting from {options.start_from}.")
     _say_plan(recipe, batch_seconds)
+    if recipe.device.type == "cuda" and not earlier:
+        options = with_validation_on_a_gpu(recipe, options)
     scores = fit(recipe, options, on_start=lambda: _describe_run(name, options, recipe, out))
     if spec.finish and is_main_process():
         spec.finish(replace(options, device=str(recipe.device)))

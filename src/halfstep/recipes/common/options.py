@@ -22,8 +22,8 @@ class PresetOptions(RunOptions):
 
     preset: PresetName | None = flag(
         None,
-        help="The model's size: tiny is for tests, small (the default) for a laptop, and base is "
-        "the published size.",
+        help="The model's size: tiny is for tests, small for a laptop, and base is the published "
+        "size. By default small, or on a GPU base if the corpus is large.",
         on_resume="fixed",
         set_by_source=True,
     )

@@ -18,7 +18,7 @@ from halfstep.recipes.conformer.fixed_shapes import PaddedBatch, fixed_shapes
 from halfstep.recipes.conformer.options import ConformerOptions
 from halfstep.recipes.conformer.presets import make_units
 from halfstep.recipes.conformer.recogniser import ConformerRecogniser, Description
-from halfstep.recipes.spec import RecipeSpec, ReplayParts
+from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.runtime.system.console import say
 
@@ -126,6 +126,7 @@ SPEC = RecipeSpec(
     build=build,
     loaded=ConformerRecogniser,
     defaults=saved.with_preset,
+    on_gpus=GpuDefaults(base_from_hours=50, busy_seconds=500, least_updates=10_000),
     stores_lr=True,
     handles_start_from=True,
     check=check,

@@ -25,7 +25,7 @@ from halfstep.recipes.mmi.fixed_shapes import PaddedBatch, fixed_shapes
 from halfstep.recipes.mmi.lexicon_choice import lexicon_file, updated_lexicon
 from halfstep.recipes.mmi.options import LETTERS, MmiOptions
 from halfstep.recipes.mmi.recogniser import Description, MmiConformer, MmiRecogniser
-from halfstep.recipes.spec import RecipeSpec, ReplayParts
+from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
@@ -163,6 +163,7 @@ SPEC = RecipeSpec(
     build=build,
     loaded=MmiRecogniser,
     defaults=saved.with_preset,
+    on_gpus=GpuDefaults(base_from_hours=50, busy_seconds=500, least_updates=10_000),
     stores_lr=True,
     handles_start_from=True,
     check=check,

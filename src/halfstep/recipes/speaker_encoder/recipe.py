@@ -12,7 +12,7 @@ from halfstep.recipes.common import corpora, from_scratch
 from halfstep.recipes.speaker_encoder import embedder, groups, scores, speakers
 from halfstep.recipes.speaker_encoder.options import SpeakerEncoderOptions
 from halfstep.recipes.speaker_encoder.presets import PRESETS
-from halfstep.recipes.spec import RecipeSpec, ReplayParts
+from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
@@ -88,6 +88,7 @@ SPEC = RecipeSpec(
     build=build,
     loaded=embedder.SpeakerEmbedder,
     defaults=saved.with_preset,
+    on_gpus=GpuDefaults(base_from_hours=300),
     stores_lr=True,
     handles_start_from=True,
     check=speakers.labelled_recordings,

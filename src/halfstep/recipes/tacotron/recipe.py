@@ -13,7 +13,7 @@ from halfstep.engine.recipe import Recipe
 from halfstep.models.tacotron import layouts, losses
 from halfstep.models.tacotron.synthesizer import Synthesizer
 from halfstep.recipes.common import corpora, from_scratch
-from halfstep.recipes.spec import RecipeSpec, ReplayParts
+from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.tacotron import preparation, presets, reduction, scores, teacher_forcing
@@ -115,6 +115,7 @@ def spec_for(variant: Variant) -> RecipeSpec[SynthesisOptions]:
         build=partial(build, variant),
         loaded=TacotronSynthesizer,
         defaults=saved.with_preset,
+        on_gpus=GpuDefaults(base_from_hours=10, busy_seconds=210, least_updates=50_000),
         stores_lr=True,
         handles_start_from=True,
         check=partial(check, variant),

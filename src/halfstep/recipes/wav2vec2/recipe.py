@@ -15,7 +15,7 @@ from halfstep.ops.ctc import ctc_losses
 from halfstep.recipes.common import corpora, ctc, fine_tuning, hugging_face, recogniser_scores
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin
-from halfstep.recipes.spec import RecipeSpec, ReplayParts
+from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.wav2vec2.clips import Batch, Clips, InputFormat, collate
 from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
 from halfstep.recipes.wav2vec2.recogniser import NAME, Wav2Vec2Recogniser, load_extractor
@@ -128,6 +128,7 @@ SPEC = RecipeSpec(
     build=build,
     loaded=Wav2Vec2Recogniser,
     defaults=defaults,
+    on_gpus=GpuDefaults(busy_seconds=160, least_updates=3000),
     stores_lr=True,
     handles_start_from=True,
     check=check,

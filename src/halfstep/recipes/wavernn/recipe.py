@@ -17,7 +17,7 @@ from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.models.wavernn.model import WaveRnn
 from halfstep.recipes.common import corpora, forced_mels, from_scratch, mels
-from halfstep.recipes.spec import RecipeSpec, ReplayParts
+from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.recipes.wavernn import scores
 from halfstep.recipes.wavernn.crops import Batch, Clips, Crops, collate, load_clips
@@ -124,6 +124,7 @@ SPEC = RecipeSpec(
     build=build,
     loaded=WaveRnnVocoder,
     defaults=saved.with_preset,
+    on_gpus=GpuDefaults(base_from_hours=10, busy_seconds=2, least_updates=250_000),
     stores_lr=True,
     handles_start_from=True,
     check=check,

@@ -17,7 +17,7 @@ from halfstep.models.whisper import find_sinks
 from halfstep.recipes.common import corpora, fine_tuning, recogniser_scores
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin
-from halfstep.recipes.spec import RecipeSpec, ReplayParts
+from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.whisper.clips import Batch, Clips, collate
 from halfstep.recipes.whisper.options import WhisperOptions
@@ -141,6 +141,7 @@ SPEC = RecipeSpec(
     build=build,
     loaded=WhisperRecogniser,
     defaults=defaults,
+    on_gpus=GpuDefaults(busy_seconds=160, least_updates=3000),
     stores_lr=True,
     handles_start_from=True,
     check=check,

@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import math
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -18,6 +20,10 @@ from halfstep.runtime.errors import UsageError
 from halfstep.runtime.version import VERSION
 
 _CPUINFO = Path("/proc/cpuinfo")
+_CGROUP = Path("/sys/fs/cgroup")
+_SHARED_MEMORY = Path("/dev/shm")
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+"""Where cgroups 2 and 1 give the processor time that may be used in a period, and that period."""
 
 # The flags of /proc/cpuinfo, any of which means instructions for matmuls in that dtype.
 _MATMUL_FLAGS = {
@@ -70,6 +76,24 @@ def _processor_without_proc() -> Processor:
             name = subprocess.check_output(query, encoding="utf-8").strip()
     flags = filter(torch_compat.cpu_has_instructions, ("avx512_bf16", "amx_fp16"))
     return Processor(name, frozenset(flags))
+
+
+def usable_cores() -> int:
+    """Count the cores that this process may use, within its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = cores or 1
+    for names in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            text = " ".join((_CGROUP / name).read_text(encoding="ascii") for name in names)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def shared_memory_bytes() -> float:
+    """Give the size of Linux's shared memory, which a container limits, or elsewhere infinity."""
+    return shutil.disk_usage(_SHARED_MEMORY).total if _SHARED_MEMORY.is_dir() else math.inf
 
 
 def device_name(device: torch.device) -> str:
