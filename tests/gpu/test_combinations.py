@@ -63,6 +63,7 @@ def test_a_short_run_compiles_nothing(choose):
 
     trial, _ = choose(seconds_of, steps=100)
     assert trial["precision"] == "tf32"
+    assert not trial["cached"]  # though tf32's own trial of the paths had it timed twice
 
 
 def test_a_difference_within_the_noise_neither_drops_a_path_nor_adds_compilation(choose):

@@ -68,6 +68,17 @@ def test_any_mix_of_flags_is_overruled_and_put_back(enabled):
         assert kernel_settings() == outside
 
 
+@pytest.mark.parametrize("enabled", [False, True])
+@pytest.mark.parametrize("users_choice", ["highest", "high", "medium"])
+def test_the_old_flags_will_do_as_before_pytorch_2_9(monkeypatch, users_choice, enabled):
+    monkeypatch.setattr(tf32, "_HAS_NEW_FLAGS", False)
+    torch.set_float32_matmul_precision(users_choice)
+    with tf32.cuda_tf32(enabled):
+        assert tf32.in_use() == (enabled, enabled, enabled)
+    assert torch.get_float32_matmul_precision() == users_choice
+    assert backends.cudnn.allow_tf32
+
+
 @pytest.mark.skipif(not HAS_NEW_FLAGS, reason="needs the flags of PyTorch 2.9")
 def test_an_inherited_flag_goes_on_following_the_global_one():
     backends.fp32_precision = "tf32"

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from halfstep.engine.autotune import timing_cache
@@ -48,13 +49,15 @@ class Stopwatch:
         self._runner = runner
         self._samples: dict[Hashable, list[float]] = {}
         self._failures: dict[PassConfig, Attempt] = {}
+        self._own_cache_files: set[Path] = set()
 
     def time(self, steps: Mapping[str, SampleSteps], configs: Mapping[str, PassConfig]) -> Timings:
         """Time a step's passes in each variant, or look that up on the disk."""
         path = timing_cache.path_for(self._circumstances(steps, configs))
         saved = timing_cache.read(path, steps)
         if saved is not None:
-            return Timings(saved, cached=True)
+            return Timings(saved, cached=path not in self._own_cache_files)
+        self._own_cache_files.add(path)
         samples = self._sample(steps, configs)
         seconds = {name: statistics.median(samples[name]) for name in steps}
         if all(0 < value < math.inf for values in samples.values() for value in values):
