@@ -1,13 +1,16 @@
 """The Tacotrons in fixed shapes, with and without their kernels, against the reference."""
 
-import copy
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from models.tiny_models import SYNTHESIZER_CONFIGS, synthesizer
+from models.tiny_models import SYNTHESIZER_CONFIGS, one_pass, synthesizer
 from support import needs_triton
 
-from halfstep.precision.agreement import relative_error, without_dropout
+from halfstep.data.batching.plan import steps_per_epoch
+from halfstep.data.batching.shaped_plan import DrawnLengths, ShapedPlan
+from halfstep.precision.agreement import relative_error
 from halfstep.recipes.tacotron import recipe
 from halfstep.recipes.tacotron.clips import Batch
 from halfstep.recipes.tacotron.fixed_shapes import fix_shapes
@@ -25,20 +28,6 @@ def model_and_batch(name, dtype, lengths, symbols):
     return model, Batch(*inputs, ids=[""] * len(lengths), seconds=[1.0] * len(lengths))
 
 
-def one_pass(model, inputs):
-    """Give the loss, its count, the gradients and the buffers after a pass on a copy."""
-    model = copy.deepcopy(model)
-    with without_dropout(model):
-        total, count = recipe.loss(model, inputs)
-    total.backward()
-    return {
-        "total": total.detach(),
-        "count": int(count),
-        "gradients": {name: parameter.grad for name, parameter in model.named_parameters()},
-        "buffers": dict(model.named_buffers()),
-    }
-
-
 @pytest.fixture
 def _with_filler(monkeypatch):
     """Add a row and five frames to every batch, which tiny sizes would not get."""
@@ -50,20 +39,46 @@ def _with_filler(monkeypatch):
 @pytest.mark.parametrize("name", SYNTHESIZER_CONFIGS)
 def test_fixed_shapes_give_the_references_loss_gradients_and_buffers(name):
     model, batch = model_and_batch(name, torch.float64, lengths=(11, 18, 4), symbols=(9, 6, 11))
-    fixed = one_pass(model, fix_shapes(model, batch))
+    fixed = one_pass(model, recipe.loss, fix_shapes(model, batch))
     model.use_reference = True
-    torch.testing.assert_close(fixed, one_pass(model, batch), atol=1e-8, rtol=1e-8)
+    torch.testing.assert_close(fixed, one_pass(model, recipe.loss, batch), atol=1e-8, rtol=1e-8)
 
 
 @needs_triton
+@pytest.mark.slow
 @pytest.mark.usefixtures("_with_filler")
 @pytest.mark.parametrize("name", ["tacotron2", "cloning"])
 def test_the_whole_pass_in_kernels_equals_the_reference(name):
     model, batch = model_and_batch(name, torch.float32, lengths=(7, 4), symbols=(3, 5))
     with fast_paths.enabled(frozenset({TRITON.name})):
-        fixed = one_pass(model, fix_shapes(model, batch))
+        fixed = one_pass(model, recipe.loss, fix_shapes(model, batch))
     model.use_reference = True
-    reference = one_pass(model, batch)
+    reference = one_pass(model, recipe.loss, batch)
     gradients = [list(result.pop("gradients").values()) for result in (fixed, reference)]
     assert 0 < relative_error(*gradients) < 1e-4
     torch.testing.assert_close(fixed, reference, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("distribution", ["uniform", "log-normal"])
+@pytest.mark.parametrize("batch_seconds", [80, 210, 600])
+def test_an_epoch_of_1_to_20_s_has_few_graphs_and_little_padding(distribution, batch_seconds):
+    rng = np.random.default_rng(0)
+    if distribution == "uniform":
+        seconds = rng.uniform(1, 20, 3000)
+    else:
+        seconds = rng.lognormal(np.log(5.5), 0.6, 3000).clip(1, 20)
+    frames = (80 * seconds).astype(np.int64)
+    symbols = (rng.uniform(10, 20, len(seconds)) * seconds).astype(np.int64)
+    step_count = steps_per_epoch(seconds, batch_seconds)
+    plan = ShapedPlan(DrawnLengths(frames, 80, frames), step_count, seed=0, epoch=0)
+
+    def fixed_shape(clips):
+        text = torch.empty(len(clips), symbols[clips].max())
+        mels = torch.empty(len(clips), frames[clips].max(), 1)
+        batch = Batch(text, symbols[clips].tolist(), mels, frames[clips].tolist(), None, [], [])
+        fixed = fix_shapes(SimpleNamespace(silence=0.0, r=1), batch)
+        return (*fixed.mels.shape[:2], fixed.text.shape[1])
+
+    fixed_shapes = [fixed_shape(plan[step]) for step in range(len(plan))]
+    assert len(set(fixed_shapes)) <= 40
+    assert frames.sum() / sum(rows * time for rows, time, _ in fixed_shapes) >= 0.88

@@ -1,5 +1,6 @@
 """Tiny models with random weights, and ways to compare their fast code with the reference."""
 
+import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from halfstep.models.tacotron.tacotron1 import Tacotron
 from halfstep.models.tacotron.tacotron2 import Tacotron2, Tacotron2Config
 from halfstep.models.wavernn.model import WaveRnn, WaveRnnConfig
+from halfstep.precision.agreement import without_dropout
 from halfstep.recipes.tacotron.presets import PRESETS as TACOTRON_PRESETS
 from halfstep.recipes.tacotron2.presets import PRESETS as TACOTRON2_PRESETS
 
@@ -67,6 +69,20 @@ def vocoder(mode):
     model = WaveRnn(config, bands=7).double()
     perturb(model)
     return model
+
+
+def one_pass(model, loss, inputs):
+    """Give the loss, its count, the gradients and the buffers after a pass on a copy."""
+    model = copy.deepcopy(model)
+    with without_dropout(model):
+        total, count = loss(model, inputs)
+    total.backward()
+    return {
+        "total": total.detach(),
+        "count": int(count),
+        "gradients": {name: parameter.grad for name, parameter in model.named_parameters()},
+        "buffers": dict(model.named_buffers()),
+    }
 
 
 class Results(NamedTuple):
