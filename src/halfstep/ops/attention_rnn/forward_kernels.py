@@ -11,6 +11,14 @@ from halfstep.ops.recurrent.cell_kernels import gru_forward, lstm_forward, tanh
 
 
 @triton.jit
+def follow_earlier_kernel(OVERLAPS: tl.constexpr):
+    """Wait for the kernel before this one, and let the next one start."""
+    if OVERLAPS:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
 def load_fp32(pointers, mask):
     """Load a block and widen it, with zeros where ``mask`` is false."""
     return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
@@ -88,6 +96,7 @@ def attention_cell_forward(
     ROW_BLOCK: tl.constexpr,
     UNIT_BLOCK: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):
     """Advance a block of the cell's rows and units, and store those units' part of the queries."""
     row = tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]
@@ -102,6 +111,7 @@ def attention_cell_forward(
     weight = load_fp32(query_weight + column * HIDDEN + unit[:, None], weight_mask)
     previous = load_fp32(carried + in_hidden, is_inside)
     first, second, third, fourth = load_gates(projected + in_gates, is_inside, HIDDEN)
+    follow_earlier_kernel(OVERLAPS)
     recurrent = load_gates(from_state + row * (4 * HIDDEN) + unit[None, :], is_inside, HIDDEN)
     first += recurrent[0]
     second += recurrent[1]
@@ -151,12 +161,14 @@ def attention_scores_forward(
     WIDTH_BLOCK: tl.constexpr,
     TAP_BLOCK: tl.constexpr,
     PART_BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):
     """Score a block of one row's symbols for the softmax. The first block also saves the query."""
     row = tl.program_id(0)
     start = tl.program_id(1) * SYMBOL_BLOCK
     length = tl.load(attended_lengths + row)
     scored_length = tl.load(scored_lengths + row)
+    follow_earlier_kernel(OVERLAPS)
     if start >= length:
         return
     frame = step.to(tl.int64) * tl.num_programs(0) + row
@@ -202,6 +214,7 @@ def attention_context_forward(
     MEMORY: tl.constexpr,
     SYMBOL_BLOCK: tl.constexpr,
     MEMORY_BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):
     """Take one row's softmax, and compute a block of its context.
 
@@ -214,6 +227,7 @@ def attention_context_forward(
     column = tl.program_id(1) * MEMORY_BLOCK + tl.arange(0, MEMORY_BLOCK)
     scores += frame * symbols
     values += row * symbols * MEMORY
+    follow_earlier_kernel(OVERLAPS)
 
     # The sums are rescaled whenever the peak rises, so one pass over the symbols is enough.
     peak = tl.full((), float("-inf"), tl.float32)

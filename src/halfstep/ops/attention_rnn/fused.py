@@ -45,6 +45,7 @@ class Tiling(NamedTuple):
     sum_columns: int = 64
     sum_turns: int = 4
     """The programs that share a row's steps after the loop."""
+    overlaps: bool = False
 
 
 TILING = Tiling()
@@ -211,6 +212,10 @@ class _Launches:
         self.taps = saved.location_kernel.shape[1]
         self.precision = _dot_precision(saved.gates)
 
+        self.overlap: dict[str, Any] = {"OVERLAPS": TILING.overlaps}
+        if TILING.overlaps:
+            self.overlap["launch_pdl"] = True
+
         width_block = _block(self.width)
         unit_block = min(_block(TILING.cell_weights // width_block), _block(self.hidden), 64)
         self.cell_grid = (cdiv(self.rows, _LEAST_BLOCK), cdiv(self.hidden, unit_block))
@@ -224,6 +229,7 @@ class _Launches:
             "UNIT_BLOCK": unit_block,
             "WIDTH_BLOCK": width_block,
             "num_warps": TILING.cell_warps,
+            **self.overlap,
         }
         self.scores_grid = (self.rows, cdiv(self.symbols, TILING.symbols))
         self.scores: dict[str, Any] = {
@@ -235,6 +241,7 @@ class _Launches:
             "WIDTH_BLOCK": min(width_block, TILING.score_columns),
             "TAP_BLOCK": _block(self.taps),
             "num_warps": TILING.score_warps,
+            **self.overlap,
         }
 
 
@@ -307,6 +314,7 @@ def _run_forward(projected: Tensor, saved: _Saved, sizes: _Launches) -> None:
             SYMBOL_BLOCK=TILING.context_symbols,
             MEMORY_BLOCK=TILING.context_columns,
             num_warps=TILING.context_warps,
+            **sizes.overlap,
         )
 
 
@@ -369,6 +377,7 @@ def _run_backward(grad_outputs: Attended, saved: _Saved, sizes: _Launches) -> _S
             MEMORY_BLOCK=memory_block,
             TAP_BLOCK=tap_block,
             num_warps=TILING.gather_warps,
+            **sizes.overlap,
         )
         kernels.launch(
             backward_kernels.attention_scores_backward,
