@@ -45,8 +45,7 @@ def test_each_format_gives_the_clean_samples_whole_in_part_and_streamed(tmp_path
     assert len(part) == 16000
     np.testing.assert_allclose(streamed, whole, atol=1e-4)
     assert np.std(whole[: len(SAMPLES) - 400] - SAMPLES[:-400]) < 0.15 * np.std(SAMPLES)
-    errors = [np.std(part - SAMPLES[32000 + lag :][:16000]) for lag in range(-16, 17)]
-    assert min(errors) < 0.2 * np.std(SAMPLES)  # WebM's times are whole milliseconds
+    assert np.std(part - SAMPLES[32000:48000]) < 0.2 * np.std(SAMPLES)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -74,6 +73,45 @@ def test_one_channel_can_be_chosen(tmp_path):
     assert audio.read(Source(path, channel=1), 9)[0][0] == 0.5
     with pytest.raises(audio.BadAudio, match="channel 3 is asked for"):
         audio.read(Source(path, channel=2), 9)
+
+
+def read_both_ways(path, channels):
+    soundfile.write(path, np.stack(channels, axis=1), 16000, "FLOAT")
+    whole, _ = audio.read(path, 99)
+    np.testing.assert_array_equal(np.concatenate(list(audio.stream(path, 16000, 99))), whole)
+    return whole
+
+
+@pytest.mark.parametrize("gains", [(1, -1), (-0.7, 1), (1, -0.5, -0.5), (0, 1, -0.9, 0)])
+def test_of_channels_that_cancel_the_loudest_is_taken(tmp_path, capsys, gains):
+    hiss = np.random.default_rng(0).normal(0, 2e-3, (len(gains), len(SAMPLES)))
+    mono = read_both_ways(tmp_path / "a.wav", np.outer(gains, SAMPLES) + hiss)
+    assert np.std(np.abs(mono) - np.abs(SAMPLES)) < 3e-3
+    assert capsys.readouterr().err.count("channels cancel") == 2
+
+
+@pytest.mark.parametrize("other", [SAMPLES, SAMPLES[::-1], 0 * SAMPLES, -0.2 * SAMPLES])
+def test_other_channels_are_averaged_without_a_word(tmp_path, capsys, other):
+    mono = read_both_ways(tmp_path / "a.wav", [SAMPLES, other])
+    np.testing.assert_array_equal(mono, (SAMPLES + other) / 2)
+    assert not capsys.readouterr().err
+
+
+def test_floats_on_the_scale_of_integers_are_turned_down_and_larger_ones_named(tmp_path, capsys):
+    mono = read_both_ways(tmp_path / "a.wav", [SAMPLES * 32768])
+    np.testing.assert_allclose(mono, SAMPLES / np.abs(SAMPLES).max(), atol=1e-6)
+    assert "beyond full scale" in capsys.readouterr().err
+    with pytest.raises(audio.BadAudio, match=r"samples reach .e\+(29|30)"):
+        read_both_ways(tmp_path / "a.wav", [SAMPLES * 1e30])
+
+
+@pytest.mark.parametrize("samples", [0 * SAMPLES, SAMPLES / 1e4, 0 * SAMPLES + 0.01])
+def test_silence_is_noticed(tmp_path, capsys, samples):
+    mono = read_both_ways(tmp_path / "a.wav", [samples])
+    assert "a.wav: it is silent" in capsys.readouterr().err
+    with pytest.raises(audio.BadAudio, match="silent"):
+        audio.require_sound(mono)
+    audio.require_sound(SAMPLES / 1e3)
 
 
 def test_an_hour_is_cut_at_its_pauses_in_bounded_memory(tmp_path):

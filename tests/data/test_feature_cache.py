@@ -1,5 +1,6 @@
 """The feature cache: its keys, its budget, and what it does with damage."""
 
+import hashlib
 import os
 import pickle
 
@@ -27,13 +28,13 @@ def clips(tmp_path):
 def reads(monkeypatch):
     """The paths of the files that are decoded during the test."""
     paths = []
-    read = audio.read
+    load = audio.load
 
-    def recording_read(source, max_seconds):
+    def recording_load(source, max_seconds):
         paths.append(source.path)
-        return read(source, max_seconds)
+        return load(source, max_seconds)
 
-    monkeypatch.setattr(audio, "read", recording_read)
+    monkeypatch.setattr(audio, "load", recording_load)
     return paths
 
 
@@ -87,3 +88,51 @@ def test_an_unwritable_cache_is_announced_and_done_without(clips, capsys):
     (clips[0].parent / "cache").write_text("a file")
     assert len(cached(clips)) == 12
     assert "HALFSTEP_CACHE" in capsys.readouterr().err
+
+
+def test_bad_levels_are_named_by_every_run(clips, capsys):
+    speech, _ = soundfile.read(clips[0])
+    soundfile.write(clips[1], np.stack([speech, -speech], axis=1), 16000)
+    soundfile.write(clips[2], np.stack([speech, 0 * speech], axis=1), 16000)
+    sources = [Source(clips[0]), Source(clips[1]), Source(clips[2]), Source(clips[2], channel=1)]
+    for _ in range(2):
+        features = FeatureCache(10**7, clips[0].parent / "cache").features(sources, Filterbank())
+        np.testing.assert_array_equal(features.get(1), features.get(0))
+        assert features.problems == {3: "it is silent"}
+        assert f"only the loudest is used, in {clips[1]}." in capsys.readouterr().err
+
+
+def write_as_first_release(folder, sources):
+    """Make a shard of ten frames of ones for each source, with that release's names and index."""
+    prefix = hashlib.sha256(f"2 {Filterbank()}".encode()).hexdigest()[:12]
+    rows = []
+    for number, source in enumerate(sources):
+        status = source.path.stat()
+        stamp = f" {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        identity = ascii((source, stamp)).encode() + b" 1.000000"
+        rows.append((hashlib.blake2b(identity, digest_size=16).digest(), 10, number * 1600))
+    folder.mkdir()
+    np.ones((len(sources), 10, 80), np.float16).tofile(folder / f"{prefix}-0.f16")
+    fields = [("key", "V16"), ("frames", "i8"), ("offset", "i8")]
+    np.save(folder / f"{prefix}-0.npy", np.array(rows, fields))
+
+
+def test_the_first_releases_features_are_kept_only_where_their_audio_was_right(clips, reads):
+    speech, _ = soundfile.read(clips[0])
+    soundfile.write(clips[1], np.stack([speech, speech], axis=1), 16000)
+    soundfile.write(clips[2], np.stack([speech, -speech], axis=1), 16000)
+    soundfile.write(clips[3], speech, 16000, format="MP3")
+    soundfile.write(clips[4], 0 * speech, 16000)
+    sources = [Source(clip) for clip in clips]
+    folder = clips[0].parent / "cache"
+    write_as_first_release(folder, sources)
+
+    FeatureCache(10**7, folder).features(sources[:3], Filterbank())  # the rest stay unchecked
+    features = FeatureCache(10**7, folder).features(sources, Filterbank())
+    assert np.flatnonzero(features.frames == 10).tolist() == [0, 1, 5]
+    assert (features.get(5) == 1).all()
+    assert features.problems == {4: "it is silent"}
+
+    reads.clear()
+    FeatureCache(10**7, folder).features(sources, Filterbank())
+    assert reads == [clips[4]]

@@ -1,7 +1,17 @@
 """Decoding audio files to mono float samples."""
 
-from halfstep.data.audio.decoders import Floats
-from halfstep.data.audio.reading import EXTENSIONS, reaches, read, resample, stream
-from halfstep.data.audio.source import BadAudio
+from halfstep.data.audio.levels import require_sound
+from halfstep.data.audio.reading import EXTENSIONS, load, reaches, read, resample, stream
+from halfstep.data.audio.source import BadAudio, Floats
 
-__all__ = ["EXTENSIONS", "BadAudio", "Floats", "reaches", "read", "resample", "stream"]
+__all__ = [
+    "EXTENSIONS",
+    "BadAudio",
+    "Floats",
+    "load",
+    "reaches",
+    "read",
+    "require_sound",
+    "resample",
+    "stream",
+]

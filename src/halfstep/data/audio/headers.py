@@ -32,6 +32,14 @@ def check(file: BinaryIO, size: int) -> None:
         _check_mp3(file, head, size)
 
 
+def id3_tag_bytes(head: bytes) -> int:
+    """Give the size of the ID3 tag that a file starts with, or 0."""
+    if head[:3] != b"ID3":
+        return 0
+    digits = reversed(head[6:_ID3_HEADER_BYTES])  # of the tag's size, 7 bits each
+    return _ID3_HEADER_BYTES + sum(digit << (7 * place) for place, digit in enumerate(digits))
+
+
 def _require_complete(present: int, declared: int) -> None:
     if present < 0.99 * declared:
         raise cut_short(present / declared)
@@ -82,11 +90,7 @@ def _is_whole_ogg_page(page: bytes) -> bool:
 
 def _check_mp3(file: BinaryIO, head: bytes, size: int) -> None:
     """Check an MP3 by its Xing or Info frame. Nothing else says how long it should be."""
-    tag_bytes = 0
-    if head[:3] == b"ID3":
-        digits = reversed(head[6:_ID3_HEADER_BYTES])  # of the tag's size, 7 bits each
-        tag_size = sum(digit << (7 * place) for place, digit in enumerate(digits))
-        tag_bytes = _ID3_HEADER_BYTES + tag_size
+    tag_bytes = id3_tag_bytes(head)
     file.seek(tag_bytes)
     xing = _XING_FRAME.search(file.read(60))
     if xing:

@@ -4,58 +4,86 @@ import io
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import soxr
 
-from halfstep.data.audio import commands, decoders, headers
-from halfstep.data.audio.decoders import Decoder, Floats
-from halfstep.data.audio.source import BadAudio, Source, cut_short
+from halfstep.data.audio import commands, decoders, headers, levels
+from halfstep.data.audio.decoders import Decoder
+from halfstep.data.audio.levels import Mixer, Repair
+from halfstep.data.audio.source import SLACK_SECONDS, BadAudio, Floats, Source, cut_short
 from halfstep.runtime.errors import first_line
+from halfstep.runtime.system.console import say
 
 EXTENSIONS = (
     *(".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".nist", ".aiff", ".aif", ".au"),
     *(".m4a", ".webm", ".mp4", ".aac", ".oga", ".aifc", ".caf", ".mka", ".wma", ".amr", ".3gp"),
+    *(".m4b", ".mp2", ".ac3", ".spx", ".wv", ".ape", ".w64", ".shn"),
+    *(".mkv", ".mov", ".avi", ".flv", ".wmv", ".mpg", ".m4v"),
 )
 MAX_FILE_BYTES = 32 << 30
 
+_CLIP_BLOCK_FRAMES = 1 << 16  # a segment needs little of a long recording
+_STREAM_BLOCK_FRAMES = 1 << 19
 _SAMPLE_RATES = range(1000, 768_001)
-_SLACK_SECONDS = 0.15
-"""How far a length may be from the declared one. Codecs pad, and manifests round."""
 _SEGMENT_OVERSHOOT_SECONDS = 0.5
 """How far a segment may reach past its recording's end. It is Kaldi's own allowance."""
 
 
+@dataclass(frozen=True)
+class Clip:
+    """The decoded audio of a source."""
+
+    samples: Floats
+    """Mono: ``(samples,)``, of which 1 is full scale."""
+    sample_rate: int
+    repairs: Repair
+    by_libsndfile: bool
+
+
+def load(source: Source, max_seconds: float) -> Clip:
+    """Decode a source without a word, or raise ``BadAudio``."""
+    with _decoder(source) as decoder:
+        blocks = list(_blocks(decoder, source, max_seconds, _CLIP_BLOCK_FRAMES))
+    mixer = Mixer()
+    samples = mixer.to_mono(np.concatenate(blocks))
+    return Clip(samples, decoder.sample_rate, mixer.repairs, decoder.is_libsndfile)
+
+
 def read(source: Source | Path, max_seconds: float) -> tuple[Floats, int]:
-    """Return ``(samples,)`` in [-1, 1] and their sample rate, or raise ``BadAudio``."""
+    """Return mono ``(samples,)`` and their rate, and say what was repaired. See ``load``."""
     if not isinstance(source, Source):
         source = Source(source)
-    with _decoder(source) as decoder:
-        blocks = list(_blocks(decoder, source, max_seconds))
-        return np.concatenate(blocks), decoder.sample_rate
+    clip = load(source, max_seconds)
+    for repair in clip.repairs:
+        levels.say_repaired(repair, [source])
+    return clip.samples, clip.sample_rate
 
 
 def stream(path: Path, rate: int, max_seconds: float) -> Iterator[Floats]:
-    """Yield the samples at ``rate``, a block at a time, so that length costs no memory."""
+    """Yield mono samples at ``rate``, a block at a time, so that length costs no memory.
+
+    At the end it says what was repaired, and whether all of the recording was silent.
+    """
     source = Source(path)
+    mixer = Mixer()
     with _decoder(source) as decoder:
-        blocks = _blocks(decoder, source, max_seconds)
-        if decoder.sample_rate == rate:
-            yield from blocks
-            return
-        resampler = soxr.ResampleStream(decoder.sample_rate, rate, num_channels=1)
-        for block in blocks:
-            yield resampler.resample_chunk(np.ascontiguousarray(block))
-        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+        blocks = map(mixer.to_mono, _blocks(decoder, source, max_seconds, _STREAM_BLOCK_FRAMES))
+        yield from _resample_blocks(blocks, decoder.sample_rate, rate)
+    for repair in mixer.repairs:
+        levels.say_repaired(repair, [source])
+    if levels.is_silent(mixer.amplitude):
+        say(f"{source}: {levels.silence(mixer.amplitude)}.")
 
 
 def reaches(path: Path, seconds: float) -> bool:
     """Tell whether the file can be read, and is about that long or longer."""
-    start = max(seconds - _SLACK_SECONDS, 0)
+    start = max(seconds - SLACK_SECONDS, 0)
     try:
-        read(Source(path, start, end=start + 0.01), max_seconds=1)
+        load(Source(path, start, end=start + 0.01), max_seconds=1)
     except BadAudio:
         return False
     return True
@@ -67,6 +95,16 @@ def resample(samples: Floats, rate: float, new_rate: float) -> Floats:
         return samples
     resampled: Floats = soxr.resample(samples, rate, new_rate)
     return resampled
+
+
+def _resample_blocks(blocks: Iterator[Floats], rate: int, new_rate: int) -> Iterator[Floats]:
+    if rate == new_rate:
+        yield from blocks
+        return
+    resampler = soxr.ResampleStream(rate, new_rate, num_channels=1)
+    for block in blocks:
+        yield resampler.resample_chunk(np.ascontiguousarray(block))
+    yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
 @contextmanager
@@ -103,8 +141,10 @@ def _open(source: Source) -> BinaryIO:
     return source.path.open("rb")
 
 
-def _blocks(decoder: Decoder, source: Source, max_seconds: float) -> Iterator[Floats]:
-    """Yield the source's part of the file as mono blocks."""
+def _blocks(
+    decoder: Decoder, source: Source, max_seconds: float, block_frames: int
+) -> Iterator[Floats]:
+    """Yield the source's part of the file, and its channel, as ``(frames, channels)`` blocks."""
     sample_rate = decoder.sample_rate
     first = round(source.start * sample_rate)
     end = None if source.end is None else round(source.end * sample_rate)
@@ -112,15 +152,12 @@ def _blocks(decoder: Decoder, source: Source, max_seconds: float) -> Iterator[Fl
     _require_within(expected_end - first, max_seconds, sample_rate)
 
     position = first
-    for block in decoder.blocks(first):
+    for block in decoder.blocks(first, block_frames):
         if end is not None:
             block = block[: end - position]
-        block = _mono(block, source.channel)
         position += len(block)
         _require_within(position - first, max_seconds, sample_rate)
-        if not np.isfinite(block).all():
-            raise BadAudio("the file holds NaN or infinite samples")
-        yield block
+        yield _pick_channel(block, source.channel)
         if position == end:
             return
     if first and position == first:
@@ -132,14 +169,14 @@ def _check_file_length(frames: int, decoder: Decoder, source: Source, end: int |
     """Check a file that ended after ``frames`` against every length that is declared for it."""
     sample_rate = decoder.sample_rate
     seconds = frames / sample_rate
-    if decoder.frames and frames < decoder.frames - _SLACK_SECONDS * sample_rate:
+    if decoder.frames and frames < decoder.frames - SLACK_SECONDS * sample_rate:
         raise cut_short(frames / decoder.frames)
     if not frames:
         raise BadAudio("the file holds no samples")
     if end and frames < end - _SEGMENT_OVERSHOOT_SECONDS * sample_rate:
         raise BadAudio(f"the recording ends before that, at {seconds:.2f} s")
     declared = source.declared_seconds
-    if declared is not None and abs(seconds - declared) > max(0.05 * declared, _SLACK_SECONDS):
+    if declared is not None and abs(seconds - declared) > max(0.05 * declared, SLACK_SECONDS):
         raise BadAudio(f"its manifest says {declared:g} s, but the file holds {seconds:.2f} s")
 
 
@@ -148,10 +185,9 @@ def _require_within(frames: int, max_seconds: float, sample_rate: int) -> None:
         raise BadAudio(f"it lasts over the limit of {max_seconds:g} s; cut it into shorter clips")
 
 
-def _mono(block: Floats, channel: int | None) -> Floats:
-    if channel is not None and channel >= block.shape[1]:
+def _pick_channel(block: Floats, channel: int | None) -> Floats:
+    if channel is None:
+        return block
+    if channel >= block.shape[1]:
         raise BadAudio(f"channel {channel + 1} is asked for, but the file has {block.shape[1]}")
-    if channel is not None or block.shape[1] == 1:
-        return block[:, channel or 0]
-    mean: Floats = block.mean(axis=1)
-    return mean
+    return block[:, [channel]]

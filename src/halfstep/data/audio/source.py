@@ -1,7 +1,15 @@
-"""Where an utterance's audio is."""
+"""Where an utterance's audio is, and the error for audio that cannot be used."""
 
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+SLACK_SECONDS = 0.15
+"""How far a length may be from the declared one. Codecs pad, and manifests round."""
 
 
 class BadAudio(Exception):
@@ -17,7 +25,7 @@ class Source:
     end: float | None = None
     """In seconds, as ``start`` is."""
     channel: int | None = None
-    """From 0. Without one, all are averaged."""
+    """From 0. Without one, all are mixed."""
     declared_seconds: float | None = None
     """The whole file's length by its manifest."""
     command: str | None = None
@@ -32,6 +40,11 @@ class Source:
         whole = f"'{self.command}'" if self.command else str(self.path)
         end = "the end" if self.end is None else f"{self.end:g} s"
         return f"{whole} from {self.start:g} s to {end}" if self.is_part else whole
+
+
+def damaged(cause: str) -> BadAudio:
+    """Make the error for a file that a decoder gave up on."""
+    return BadAudio(f"the file is cut short, damaged or not audio ({cause})")
 
 
 def cut_short(share: float) -> BadAudio:

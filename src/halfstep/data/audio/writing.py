@@ -5,7 +5,7 @@ import io
 import numpy as np
 import soundfile
 
-from halfstep.data.audio.decoders import Floats
+from halfstep.data.audio.source import Floats
 
 
 def wav_bytes(samples: Floats, rate: int) -> bytes:

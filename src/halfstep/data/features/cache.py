@@ -8,19 +8,28 @@ import hashlib
 import mmap
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from halfstep.data import audio
+from halfstep.data.audio.levels import Repair, say_repaired
 from halfstep.data.audio.source import Source
 from halfstep.data.features import shards
-from halfstep.data.features.extraction import Extractor, StoredFrames, extract
+from halfstep.data.features.extraction import (
+    Extracted,
+    Extractor,
+    StoredFrames,
+    extract,
+    is_read_plainly,
+)
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import track
 from halfstep.runtime.system.files import cache_dir
@@ -33,6 +42,9 @@ _NO_ROOM = -1
 
 _Keys = list[list[bytes]]
 """The cache key of each file at each speed."""
+_Places = dict[bytes, list[tuple[int, int]]]
+"""The files and speeds that have each key. A file may be listed more than once."""
+T = TypeVar("T")
 
 
 @dataclass
@@ -51,6 +63,8 @@ class Features:
     shards: list[Path] = field(default_factory=list)
     problems: dict[int, str] = field(default_factory=dict)
     """Why each unusable file is so, by its position."""
+    repairs: dict[int, Repair] = field(default_factory=dict)
+    """What the audio of some files needed, by their position."""
     _maps: dict[int, mmap.mmap | None] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, object]:
@@ -79,7 +93,7 @@ class Features:
 
     def _compute_again(self, file: int, speed: int) -> StoredFrames:
         try:
-            return extract(self.sources[file], self.settings, [self.speeds[speed]])[0]
+            return extract(self.sources[file], self.settings, [self.speeds[speed]]).versions[0]
         except audio.BadAudio as cause:
             raise UsageError(
                 f"{self.sources[file]} changed during the run: {cause}. Restore it and run again."
@@ -100,6 +114,7 @@ class FeatureCache:
         self._budget_bytes = budget_bytes
         self._folder = folder or cache_dir() / "features"
         self._in_use: set[Path] = set()
+        self._announced: set[Source] = set()
 
     def features(
         self,
@@ -127,23 +142,39 @@ class FeatureCache:
             self._fill(features, prefix, keys, files, room)
         if not lengths_only:
             self._evict(wanted_bytes=0)
+        self._announce_repairs(features)
         return features
+
+    def _announce_repairs(self, features: Features) -> None:
+        """Name the sources whose audio was repaired, unless this run has done so."""
+        repaired = {
+            features.sources[file]: features.repairs[file]
+            for file in sorted(features.repairs)
+            if features.sources[file] not in self._announced
+        }
+        self._announced.update(repaired)
+        for repair in Repair:
+            sources = [source for source, repairs in repaired.items() if repair in repairs]
+            if sources:
+                say_repaired(repair, sources)
 
     def _look_up(self, features: Features, prefix: str, keys: _Keys) -> None:
         """Enter into ``features`` what the existing shards know."""
-        places: dict[bytes, list[tuple[int, int]]] = {}  # a file may be listed more than once
+        places: _Places = {}
         for file, file_keys in enumerate(keys):
             for speed, key in enumerate(file_keys):
                 places.setdefault(key, []).append((file, speed))
 
         for shard in shards.find(self._folder, prefix):
             shard_number = len(features.shards)
-            for key, frames, offset in shards.read_index(shard, features.settings.bands):
-                for place in places.get(key, ()):
+            for row in _checked_index(shard, features, places):
+                for place in places.get(row.key, ()):
                     if features.offsets[place] < 0:
-                        features.frames[place] = frames
-                        features.offsets[place] = offset
+                        features.frames[place] = row.frames
+                        features.offsets[place] = row.offset
                         features.shard_numbers[place] = shard_number
+                    if row.repairs:
+                        features.repairs[place[0]] = Repair(row.repairs)
             if (features.shard_numbers == shard_number).any():
                 self._use(shard, features)
                 shards.mark_used(shard)
@@ -153,10 +184,13 @@ class FeatureCache:
     ) -> None:
         """Decode ``files`` into new shards, and store as many as fit in ``room`` bytes."""
         writer: shards.ShardWriter | None = None
-        for file, versions in track(_decode_all(features, files), len(files), "Reading audio"):
-            if isinstance(versions, str):
-                features.problems[file] = versions
+        for file, extracted in _for_each_file(partial(_decode, features), files):
+            if isinstance(extracted, str):
+                features.problems[file] = extracted
                 continue
+            versions, repairs = extracted
+            if repairs:
+                features.repairs[file] = repairs
             if writer is not None and writer.size > _SHARD_BYTES:
                 writer.close()
                 writer = None
@@ -171,7 +205,7 @@ class FeatureCache:
                 room -= size
             for speed, (key, version) in enumerate(zip(keys[file], versions, strict=True)):
                 features.frames[file, speed] = len(version)
-                features.offsets[file, speed] = writer.add(key, version, store=fits)
+                features.offsets[file, speed] = writer.add(key, version, repairs.value, store=fits)
                 features.shard_numbers[file, speed] = len(features.shards) - 1
             if writer.failed:
                 room = 0
@@ -198,21 +232,49 @@ def _files_to_decode(features: Features, room: int) -> list[int]:
     return [*np.flatnonzero(is_unknown).tolist(), *fitting.tolist()]
 
 
-def _decode_all(
-    features: Features, files: list[int]
-) -> Iterator[tuple[int, list[StoredFrames] | str]]:
-    """Yield each file with its features at every speed, or with the reason why it has none."""
+def _checked_index(shard: Path, features: Features, places: _Places) -> list[shards.IndexRow]:
+    """Read a shard's index, without the wanted rows that may come from wrongly decoded audio.
 
-    def decode(file: int) -> tuple[int, list[StoredFrames] | str]:
-        try:
-            return file, extract(features.sources[file], features.settings, features.speeds)
-        except audio.BadAudio as cause:
-            return file, str(cause)
+    An unchecked row's audio is read once more to tell, and the index then records the result.
+    """
+    rows = shards.read_index(shard, features.settings.bands)
+    file_of_key = {
+        row.key: places[row.key][0][0]
+        for row in rows
+        if row.repairs == shards.UNCHECKED and row.key in places
+    }
+    if not file_of_key:
+        return rows
+    files = sorted(set(file_of_key.values()))
+    is_right = dict(_for_each_file(lambda file: is_read_plainly(features.sources[file]), files))
+    checked = []
+    for row in rows:
+        if row.key not in file_of_key:
+            checked.append(row)
+        elif is_right[file_of_key[row.key]]:
+            checked.append(row._replace(repairs=Repair.NONE.value))
+    shards.write_index(shard, checked)
+    return checked
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
-        # In rounds, which bounds the results in memory.
-        for start in range(0, len(files), _FILES_PER_ROUND):
-            yield from pool.map(decode, files[start : start + _FILES_PER_ROUND])
+
+def _decode(features: Features, file: int) -> Extracted | str:
+    """Give a file's features at every speed, or the reason why it has none."""
+    try:
+        return extract(features.sources[file], features.settings, features.speeds)
+    except audio.BadAudio as cause:
+        return str(cause)
+
+
+def _for_each_file(read: Callable[[int], T], files: list[int]) -> Iterator[tuple[int, T]]:
+    """Yield each file with what ``read`` makes of it, in parallel and under a progress bar."""
+
+    def results() -> Iterator[T]:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+            # In rounds, which bounds the results in memory.
+            for start in range(0, len(files), _FILES_PER_ROUND):
+                yield from pool.map(read, files[start : start + _FILES_PER_ROUND])
+
+    return zip(files, track(results(), len(files), "Reading audio"), strict=True)
 
 
 def _keys(source: Source, speeds: Sequence[float]) -> list[bytes]:

@@ -1,11 +1,13 @@
 """Computing one source's features, in the form in which the cache stores them."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 from halfstep.data import audio
+from halfstep.data.audio.levels import Repair
+from halfstep.data.audio.reading import Clip
 from halfstep.data.audio.source import Source
 
 MAX_UTTERANCE_SECONDS = 300.0
@@ -36,19 +38,48 @@ class Extractor(Protocol):
     def __call__(self, samples: audio.Floats) -> audio.Floats: ...
 
 
-def extract(source: Source, extractor: Extractor, speeds: Sequence[float]) -> list[StoredFrames]:
+class Extracted(NamedTuple):
+    """A source's features at each speed, and what its audio needed."""
+
+    versions: list[StoredFrames]
+    repairs: Repair
+
+
+def extract(source: Source, extractor: Extractor, speeds: Sequence[float]) -> Extracted:
     """Compute the features of ``source`` at each speed, or raise ``BadAudio``."""
-    if source.path.suffix == ".npy" and not source.command:
+    if _is_mel_file(source):
         if not hasattr(extractor, "load"):
             raise audio.BadAudio(
                 "it is a mel file, which only the recipes tacotron2 and tacotron take"
             )
-        return [extractor.load(source.path).astype(extractor.stored_as)] * len(speeds)
+        mels = extractor.load(source.path).astype(extractor.stored_as)
+        return Extracted([mels] * len(speeds), Repair.NONE)
 
-    samples, sample_rate = audio.read(source, MAX_UTTERANCE_SECONDS)
+    clip = _load(source)
     versions: list[StoredFrames] = []
     for speed in speeds:
         # Speeding up is resampling from a sample rate that is declared higher than it is.
-        resampled = audio.resample(samples, sample_rate * speed, extractor.sample_rate)
+        resampled = audio.resample(clip.samples, clip.sample_rate * speed, extractor.sample_rate)
         versions.append(extractor(resampled).astype(extractor.stored_as))
-    return versions
+    return Extracted(versions, clip.repairs)
+
+
+def is_read_plainly(source: Source) -> bool:
+    """Tell whether a source is usable, and its samples are the mean of libsndfile's channels."""
+    if _is_mel_file(source):
+        return True
+    try:
+        clip = _load(source)
+    except audio.BadAudio:
+        return False
+    return clip.by_libsndfile and not clip.repairs
+
+
+def _is_mel_file(source: Source) -> bool:
+    return source.path.suffix == ".npy" and not source.command
+
+
+def _load(source: Source) -> Clip:
+    clip = audio.load(source, MAX_UTTERANCE_SECONDS)
+    audio.require_sound(clip.samples)
+    return clip

@@ -7,9 +7,10 @@ into place last, so that runs can share the folder and a kill leaves nothing hal
 import io
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -20,12 +21,21 @@ from halfstep.runtime.system.files import write_atomically
 BYTES_PER_VALUE = 2
 NOT_STORED = -1
 """The offset of features of which only the length is indexed."""
-INDEX_ROW = np.dtype([("key", "V16"), ("frames", "i8"), ("offset", "i8")])
+UNCHECKED = -1
+"""The repairs of features from halfstep's first release, which decoded some audio wrongly."""
+INDEX_ROW = np.dtype([("key", "V16"), ("frames", "i8"), ("offset", "i8"), ("repairs", "i1")])
 
 _ORPHAN_SECONDS = 24 * 3600
 
-IndexRow = tuple[bytes, int, int]
-"""The fields of ``INDEX_ROW``."""
+
+class IndexRow(NamedTuple):
+    """The fields of ``INDEX_ROW``."""
+
+    key: bytes
+    frames: int
+    offset: int
+    repairs: int
+    """The value of the audio's ``Repair``, or ``UNCHECKED``."""
 
 
 class ShardWriter:
@@ -38,7 +48,7 @@ class ShardWriter:
         self._rows: list[IndexRow] = []
         self._file: BinaryIO | None = None
 
-    def add(self, key: bytes, frames: StoredFrames, store: bool) -> int:
+    def add(self, key: bytes, frames: StoredFrames, repairs: int, store: bool) -> int:
         """Index the features, and write them if ``store``. Return their offset in bytes."""
         offset = NOT_STORED
         if store and not self.failed:
@@ -50,7 +60,7 @@ class ShardWriter:
                     f"Cannot write to the feature cache in {self.path.parent} ({error.strerror}); "
                     "features will be computed as they are needed. HALFSTEP_CACHE moves the cache."
                 )
-        self._rows.append((key, len(frames), offset))
+        self._rows.append(IndexRow(key, len(frames), offset, repairs))
         return offset
 
     def close(self) -> None:
@@ -59,9 +69,7 @@ class ShardWriter:
             if self._file:
                 with self._file:
                     os.fsync(self._file.fileno())
-            index = io.BytesIO()
-            np.save(index, np.array(self._rows, INDEX_ROW))
-            write_atomically(_index_of(self.path), index.getvalue())
+            write_index(self.path, self._rows)
 
     def _write(self, frames: StoredFrames) -> int:
         if self._file is None:
@@ -82,13 +90,24 @@ def find(folder: Path, prefix: str) -> list[Path]:
 def read_index(shard: Path, bands: int) -> list[IndexRow]:
     """Read a shard's index. A damaged one is empty, and rows past the shard's end are unstored."""
     try:
-        index = np.load(_index_of(shard), allow_pickle=False).astype(INDEX_ROW)
-    except (OSError, ValueError, TypeError, EOFError):
+        stored = np.load(_index_of(shard), allow_pickle=False)
+        index = np.empty(len(stored), INDEX_ROW)
+        for name in ("key", "frames", "offset"):
+            index[name] = stored[name]
+        index["repairs"] = stored["repairs"] if "repairs" in stored.dtype.names else UNCHECKED
+    except (OSError, ValueError, TypeError, IndexError, EOFError):
         return []
     ends = index["offset"] + index["frames"] * bands * BYTES_PER_VALUE
     index["offset"][ends > size_of(shard)] = NOT_STORED
-    rows: list[IndexRow] = index.tolist()
-    return rows
+    return [IndexRow(*row) for row in index.tolist()]
+
+
+def write_index(shard: Path, rows: Sequence[IndexRow]) -> None:
+    """Publish a shard's index, or replace it. A cache that cannot be written is done without."""
+    index = io.BytesIO()
+    np.save(index, np.array(rows, INDEX_ROW))
+    with suppress(OSError):
+        write_atomically(_index_of(shard), index.getvalue())
 
 
 def mark_used(shard: Path) -> None:

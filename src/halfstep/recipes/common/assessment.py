@@ -156,6 +156,7 @@ def _assess_one_by_one(recogniser: Recogniser, corpus: Corpus) -> Assessment:
             continue
         try:
             samples, sample_rate = audio.read(utterance.audio, MAX_WHOLE_SECONDS)
+            audio.require_sound(samples)
         except BadAudio as cause:
             problems.append(Problem(utterance.id, str(cause)))
             continue

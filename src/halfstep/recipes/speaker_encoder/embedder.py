@@ -13,7 +13,7 @@ from torch import Tensor
 
 from halfstep.checkpoint import bundle, weights
 from halfstep.data import audio
-from halfstep.data.audio import BadAudio, Floats
+from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.records import Utterance
@@ -31,7 +31,6 @@ FEATURES = VoiceFeatures()
 _WINDOWS_PER_BATCH = 128
 _MIN_LAST_WINDOW_SHARE = 0.75
 _SILENT_LOG_MEL = -27.0
-_SILENT_PEAK = 1e-4
 
 
 def read_config(folder: Path) -> SpeakerEncoderConfig:
@@ -93,9 +92,8 @@ class SpeakerEmbedder(Embedder):
 
     def embed(self, samples: Floats, sample_rate: int) -> Floats:
         """Give a recording's unit-length embedding. A silent one raises ``BadAudio``."""
+        audio.require_sound(samples)
         samples = audio.resample(samples, sample_rate, FEATURES.sample_rate)
-        if np.abs(samples).max(initial=0) < _SILENT_PEAK:
-            raise BadAudio("it is silent")
         features = FEATURES(samples).astype(np.float16).astype(np.float32)  # as the cache has them
         embedding: Floats = self.embed_features([features])[0]
         return embedding
