@@ -61,6 +61,13 @@ def needs_loss_scale(precision: str, model: nn.Module, device: torch.device) -> 
     return precision == "fp16"
 
 
+@contextmanager
+def strict_fp32(device: torch.device) -> Iterator[None]:
+    """Turn autocast and TF32 off inside the block, for features that are computed in a pass."""
+    with cuda_tf32(False), torch.autocast(device.type, enabled=False):
+        yield
+
+
 @dataclass(frozen=True)
 class Numerics:
     """A precision, and the names of the modules that are pinned to fp32 under it."""

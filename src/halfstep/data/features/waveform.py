@@ -5,14 +5,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 import soxr
+from numpy.typing import NDArray
 
 from halfstep.data.audio import Floats
 from halfstep.data.batching.shaped_plan import Integers
 from halfstep.data.features.augment import SPEEDS
 
 FULL_SCALE = 32768
+VARIANCE_EPSILON = np.float32(1e-7)
+"""It is added to a clip's variance when the clip is normalised."""
+NOISY_SHARE = 0.3
 
-_NOISY_SHARE = 0.3
 _SIGNAL_TO_NOISE_DB = (15.0, 35.0)
 
 
@@ -59,15 +62,42 @@ def augmented(
 
     The speed is kept if the new length would not lie between ``min_samples`` and ``max_samples``.
     """
-    speed = SPEEDS[np.random.randint(len(SPEEDS)) if speed_index is None else speed_index]
-    if speed != 1 and _is_within(len(samples) / speed, min_samples, max_samples):
-        samples = soxr.resample(samples, speed, 1, quality="MQ")
-    if np.random.random() < _NOISY_SHARE:
+    samples = at_speed(samples, choose_speed(len(samples), min_samples, max_samples, speed_index))
+    if np.random.random() < NOISY_SHARE:
         noise = _coloured_noise(len(samples))
-        signal_to_noise_db = np.random.uniform(*_SIGNAL_TO_NOISE_DB)
-        gain = 10 ** (-signal_to_noise_db / 20)
+        gain = draw_noise_gain()
         samples = samples + noise * np.float32(gain * samples.std() / (noise.std() + 1e-9))
     return samples
+
+
+def choose_speed(
+    length: int, min_samples: int, max_samples: float, speed_index: int | None
+) -> float:
+    """Give a random or the given speed, or 1 if that would take a clip's length past a limit."""
+    speed = SPEEDS[np.random.randint(len(SPEEDS)) if speed_index is None else speed_index]
+    return speed if _is_within(length / speed, min_samples, max_samples) else 1.0
+
+
+def at_speed(samples: Floats, speed: float) -> Floats:
+    """Resample along the first axis, so that it plays ``speed`` times as fast."""
+    if speed == 1:
+        return samples
+    resampled: Floats = soxr.resample(samples, speed, 1, quality="MQ")
+    return resampled
+
+
+def draw_noise_gain() -> float:
+    """Draw the noise's deviation over the signal's."""
+    signal_to_noise_db = np.random.uniform(*_SIGNAL_TO_NOISE_DB)
+    return float(10 ** (-signal_to_noise_db / 20))
+
+
+def coloured(white: NDArray[np.floating], slope: float) -> Floats:
+    """Filter white noise in a circle. A ``slope`` of 0 leaves it white, and 1 makes it brown."""
+    spectrum = np.fft.rfft(white.astype(np.float32))
+    frequencies = np.linspace(0.005, 1, len(spectrum), dtype=np.float32)
+    spectrum *= frequencies**-slope
+    return np.asarray(np.fft.irfft(spectrum), np.float32)
 
 
 def _is_within(length: Any, min_samples: Integers | int, max_samples: float) -> Any:
@@ -78,8 +108,5 @@ def _is_within(length: Any, min_samples: Integers | int, max_samples: float) -> 
 def _coloured_noise(length: int) -> Floats:
     """Draw noise of a random colour, from white to brown."""
     size = 1 << max(length - 1, 3).bit_length()  # a power of two, for a fast FFT
-    spectrum = np.fft.rfft(np.random.uniform(-1, 1, size).astype(np.float32))
-    frequencies = np.linspace(0.005, 1, len(spectrum), dtype=np.float32)
-    slope = np.random.random()
-    spectrum *= frequencies**-slope
-    return np.asarray(np.fft.irfft(spectrum)[:length], np.float32)
+    white = np.random.uniform(-1, 1, size)
+    return coloured(white, slope=np.random.random())[:length]
