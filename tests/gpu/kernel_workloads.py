@@ -13,6 +13,7 @@ import torch
 
 from halfstep.models import conformer
 from halfstep.models.subsampling import Subsampling
+from halfstep.ops import multi_head
 from halfstep.ops.ctc import ctc_losses
 from halfstep.ops.depthwise import DepthwiseConv
 from halfstep.ops.dropout import Dropout
@@ -129,3 +130,11 @@ def tacotron2():
     with mock.patch("torch.autocast"), mock.patch("torch.is_autocast_enabled", lambda _: False):
         attended = attention.unroll(cell, inputs, memory, steps, noise, context_first=False)
     masked_batch_norm(torch.nn.BatchNorm1d(512), attended.contexts, steps.is_real).sum().backward()
+
+
+@workload
+def attention():
+    joined = torch.empty(16, 768, 3 * 768, dtype=torch.float16, requires_grad=True)
+    multi_head.attend([joined], heads=12, key_bias=torch.empty(768)).sum().backward()
+    packing = Packing.fixed([768] * 16)
+    multi_head.attend_packed([joined.flatten(0, 1)], 12, packing, dropout=0.1).sum().backward()
