@@ -1,5 +1,7 @@
 """Whisper's features and its sampled silence, against the transformers model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -44,13 +46,16 @@ def test_sampled_silence_estimates_the_whole_window_and_dropping_it_does_not(fol
     model = whisper.Whisper(hf_model, whisper.find_sinks(hf_model)).eval()
     assert model.state_dict().keys() == hf_model.state_dict().keys()
 
-    def largest_error():
-        return (model(mels, tokens, scored=torch.arange(12)) - expected).abs().max().item()
+    def largest_error(draws):
+        return (model(mels, tokens, torch.arange(12), draws) - expected).abs().max().item()
 
     np.random.seed(0)
-    with_sampled_silence = largest_error()
+    draws = model.draw(mels.shape[2])
+    with_sampled_silence = largest_error(draws)
     model.silence_samples = None
-    with_all_silence = largest_error()
-    model._select_positions = lambda speech, _: (np.arange(speech), np.ones(speech))
-    without_silence = largest_error()
+    with_all_silence = largest_error(model.draw(mels.shape[2]))
+    speech = torch.arange(mels.shape[2] // 2)
+    without_silence = largest_error(
+        replace(draws, positions=speech, stem_rows=speech, key_bias=None)
+    )
     assert with_all_silence < 1e-5 < with_sampled_silence < without_silence / 10

@@ -1,16 +1,18 @@
 """wav2vec2's transformer on packed frames. Each part has the children of transformers' own."""
 
 import math
-import random
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.models.wav2vec2.replacement import Replacement
+from halfstep.models.replacement import Replacement
+from halfstep.ops import layerdrop, multi_head
 from halfstep.ops.dropout import Dropout
 from halfstep.ops.grouped_convolution import grouped_convolution
+from halfstep.ops.layerdrop import KeptLayers
+from halfstep.ops.norm import add_norm, layer_norm
 from halfstep.ops.packing import Packing
 from halfstep.runtime.autocast import softmax, to_autocast_dtype
 from halfstep.runtime.fast_paths import compilable
@@ -18,6 +20,16 @@ from halfstep.runtime.fast_paths import compilable
 _MOST_SCORES = 1 << 24
 """A CPU's fused attention has no dropout. Beyond this many scores it is used all the same, since
 keeping them for the backward pass would take gigabytes."""
+
+
+class Frames(NamedTuple):
+    """What every layer's attention needs to know of the packed frames."""
+
+    packing: Packing
+    shares: Tensor | None
+    """``(1, frames)``: each frame's share in a mean, unless there are no filler frames."""
+    position_bias: Tensor | None
+    """WavLM's, ``(heads, time, time)``."""
 
 
 class PositionalConv(Replacement):
@@ -45,18 +57,40 @@ class Attention(Replacement):
         self.weight_dropout = Dropout(original.dropout)
         nn.init.zeros_(self.k_proj.bias).requires_grad_(False)
 
-    def forward(self, x: Tensor, packing: Packing, position_bias: Tensor | None) -> Tensor:
-        """Transform packed ``(frames, width)``. WavLM has a bias, ``(heads, time, time)``."""
-        centred, x = to_autocast_dtype(x - x.detach().mean(0), x)
-        query = self.q_proj(x)
-        key = self.k_proj(centred)
-        value = self.v_proj(x)
-        query = self._split_heads(query, packing)
-        key = self._split_heads(key, packing)
-        value = self._split_heads(value, packing)
-        bias = self._score_bias(x, packing, position_bias)
-
+    def forward(self, x: Tensor, frames: Frames) -> Tensor:
+        """Transform packed ``(frames, width)``."""
         dropout = self.weight_dropout.p if self.training else 0.0
+        [half_x] = to_autocast_dtype(x)
+        projections = self._project(x, half_x, frames)
+        if frames.position_bias is None and multi_head.has_kernel(projections, self.heads):
+            context = multi_head.attend_packed(projections, self.heads, frames.packing, dropout)
+        else:
+            context = self._attend_padded(projections, half_x, frames, dropout)
+        output: Tensor = self.out_proj(context)
+        return output
+
+    def _project(self, x: Tensor, half_x: Tensor, frames: Frames) -> multi_head.Projections:
+        """Make the queries, the centred keys and the values."""
+        shares = frames.shares
+        mean = x.detach().mean(0) if shares is None else (shares @ half_x.detach())[0]
+        if not multi_head.can_join(x, self.q_proj, self.k_proj, self.v_proj):
+            [centred] = to_autocast_dtype(x - mean)
+            return [self.q_proj(half_x), self.k_proj(centred), self.v_proj(half_x)]
+
+        # The matmul adds its bias before it rounds, so a bias can centre the keys as well.
+        weights = to_autocast_dtype(self.q_proj.weight, self.k_proj.weight, self.v_proj.weight)
+        key_bias = F.linear(-mean, weights[1])
+        biases = to_autocast_dtype(self.q_proj.bias, key_bias, self.v_proj.bias)
+        return [F.linear(half_x, torch.cat(weights), torch.cat(biases))]
+
+    def _attend_padded(
+        self, projections: multi_head.Projections, x: Tensor, frames: Frames, dropout: float
+    ) -> Tensor:
+        packing = frames.packing
+        padded = multi_head.split([packing.pad(joined) for joined in projections])
+        query, key, value = (self._split_heads(part) for part in padded)
+        bias = self._score_bias(x, frames)
+
         if x.is_cpu and packing.batch * self.heads * packing.time**2 > _MOST_SCORES:
             dropout = 0.0
         if x.is_cpu and dropout:
@@ -65,26 +99,25 @@ class Attention(Replacement):
                 scores.add_(bias)
             context = self.weight_dropout(softmax(scores)) @ value
         else:
-            context = F.scaled_dot_product_attention(query, key, value, bias, dropout_p=dropout)
-        output: Tensor = self.out_proj(packing.pack(context.transpose(1, 2)).flatten(1))
-        return output
+            with multi_head.without_cudnn():
+                context = F.scaled_dot_product_attention(query, key, value, bias, dropout_p=dropout)
+        return packing.pack(context.transpose(1, 2)).flatten(1)
 
-    def _split_heads(self, packed: Tensor, packing: Packing) -> Tensor:
-        """Convert ``(frames, width)`` to ``(batch, heads, time, head size)``."""
-        return torch.unflatten(packing.pad(packed), 2, (self.heads, -1)).transpose(1, 2)
+    def _split_heads(self, padded: Tensor) -> Tensor:
+        """Convert ``(batch, time, width)`` to ``(batch, heads, time, head size)``."""
+        return torch.unflatten(padded, 2, (self.heads, -1)).transpose(1, 2)
 
-    def _score_bias(
-        self, x: Tensor, packing: Packing, position_bias: Tensor | None
-    ) -> Tensor | None:
+    def _score_bias(self, x: Tensor, frames: Frames) -> Tensor | None:
         """Compute what is added to the scores: WavLM's position bias, and the padding's mask."""
+        packing = frames.packing
         bias = None
-        if position_bias is not None:
-            bias = self._position_gate(self._split_heads(x, packing)) * position_bias
+        if frames.position_bias is not None:
+            bias = self._position_gate(self._split_heads(packing.pad(x))) * frames.position_bias
         if packing.is_dense:
             return bias
         if bias is None:
             bias = x.new_zeros(())
-        return torch.where(packing.is_padding[:, None, None], -math.inf, bias)
+        return torch.where(packing.masked_keys[:, None, None], -math.inf, bias)
 
     def _position_gate(self, x: Tensor) -> Tensor:
         """Compute WavLM's scale on each query's position bias: ``(batch, heads, time, 1)``."""
@@ -96,7 +129,7 @@ class Attention(Replacement):
 
 
 class FeedForward(Replacement):
-    """Two linear layers with an activation between them."""
+    """Two linear layers around an activation. The caller applies ``output_dropout``."""
 
     def __init__(self, original: Any) -> None:
         super().__init__(original)
@@ -109,7 +142,7 @@ class FeedForward(Replacement):
             x = self.intermediate_dropout.after_activation("gelu", x)
         else:
             x = self.intermediate_dropout(self.intermediate_act_fn(x))
-        output: Tensor = self.output_dropout(self.output_dense(x))
+        output: Tensor = self.output_dense(x)
         return output
 
 
@@ -123,15 +156,28 @@ class Layer(Replacement):
         self.norm_first = norm_first
 
     @compilable
-    def forward(self, x: Tensor, packing: Packing, position_bias: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, frames: Frames) -> Tensor:
         """Transform packed ``(frames, width)``."""
-        if self.norm_first:
-            x = x + self.dropout(self.attention(self.layer_norm(x), packing, position_bias))
-            x = x + self.feed_forward(self.final_layer_norm(x))
-            output: Tensor = x + self.adapter_layer(x) if hasattr(self, "adapter_layer") else x
-        else:
-            x = self.layer_norm(x + self.dropout(self.attention(x, packing, position_bias)))
-            output = self.final_layer_norm(x + self.feed_forward(x))
+        if not self.norm_first:
+            x, normed = add_norm(
+                self.layer_norm,
+                x,
+                self.attention(x, frames),
+                dropout=self.dropout,
+                reader=self.feed_forward,
+                post_norm=True,
+            )
+            dropout = self.feed_forward.output_dropout
+            branch = self.feed_forward(normed)
+            return add_norm(self.final_layer_norm, x, branch, dropout=dropout).output
+
+        x, normed = add_norm(self.layer_norm, x, reader=self.attention)
+        branch = self.attention(normed, frames)
+        x, normed = add_norm(
+            self.final_layer_norm, x, branch, dropout=self.dropout, reader=self.feed_forward
+        )
+        x = x + self.feed_forward.output_dropout(self.feed_forward(normed))
+        output: Tensor = x + self.adapter_layer(x) if hasattr(self, "adapter_layer") else x
         return output
 
 
@@ -145,24 +191,42 @@ class Encoder(Replacement):
         self.pos_conv_embed = PositionalConv(original.pos_conv_embed)
         self.layers = nn.ModuleList(Layer(layer, self.norm_first) for layer in original.layers)
         # Only WavLM has this.
-        self._compute_position_bias = getattr(original.layers[0].attention, "compute_bias", None)
+        self._bucket_of = None
+        if hasattr(original.layers[0].attention, "rel_attn_embed"):
+            self._bucket_of = original.layers[0].attention._relative_positions_bucket
 
-    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+    def draw_layers(self) -> tuple[bool, ...]:
+        """Draw which layers layerdrop keeps."""
+        if not self.training:
+            return (True,) * len(self.layers)
+        if self._bucket_of is None:
+            return layerdrop.draw(len(self.layers), self.layerdrop)
+        # As in transformers, WavLM never drops the layer that owns the position bias.
+        return (True, *layerdrop.draw(len(self.layers) - 1, self.layerdrop))
+
+    def forward(self, x: Tensor, packing: Packing, kept_layers: KeptLayers) -> Tensor:
         """Transform packed ``(frames, width)``."""
         positions = packing.pack(self.pos_conv_embed(packing.pad(x)))
-        x = x.to(self.layer_norm.weight.dtype) + positions
-        if not self.norm_first:
-            x = self.layer_norm(x)
+        x = x.to(self.layer_norm.weight.dtype)
+        x = x + positions if self.norm_first else add_norm(self.layer_norm, x, positions).output
         x = self.dropout(x)
 
+        shares = None
+        if not packing.is_exact:
+            is_real = (~packing.is_filler[None]).to(x.dtype)
+            [shares] = to_autocast_dtype(is_real / is_real.sum())
         position_bias = None
-        if self._compute_position_bias is not None:
-            position_bias = self._compute_position_bias(packing.time, packing.time)
-        for index, layer in enumerate(self.layers):
-            # As in transformers, WavLM never drops the layer that owns the position bias.
-            is_needed = index == 0 and position_bias is not None
-            if not self.training or is_needed or random.random() >= self.layerdrop:
-                x = layer(x, packing, position_bias)
+        if self._bucket_of is not None:
+            position_bias = self._position_bias(packing.time, x.device)
+        frames = Frames(packing, shares, position_bias)
+        x = layerdrop.run_layers(self.layers, kept_layers, x, frames)
+        return layer_norm(self.layer_norm, x) if self.norm_first else x
 
-        output: Tensor = self.layer_norm(x) if self.norm_first else x
-        return output
+    def _position_bias(self, time: int, device: torch.device) -> Tensor:
+        """Compute WavLM's ``(heads, time, time)``. Some transformers do it on the host."""
+        assert self._bucket_of is not None
+        times = torch.arange(time, device=device)
+        buckets = self._bucket_of(times - times[:, None])
+        attention: Any = self.layers[0].attention
+        embedded: Tensor = attention.rel_attn_embed(buckets)
+        return embedded.permute(2, 0, 1)

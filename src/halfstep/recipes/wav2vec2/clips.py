@@ -15,7 +15,8 @@ from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.batching.shaped_plan import DrawnLengths, Integers
 from halfstep.data.corpus.records import Utterance
-from halfstep.data.features import waveform
+from halfstep.data.features import batch_waveform, waveform
+from halfstep.data.features.batch_waveform import Perturbation
 from halfstep.data.features.cache import FeatureCache
 from halfstep.decoding.ctc import frames_needed
 from halfstep.models.wav2vec2.front_end import receptive_field_and_hop
@@ -25,8 +26,6 @@ from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
 
 MAX_SECONDS = 60.0
 """The longest clip that the model takes at once. Attention's cost grows with its square."""
-
-_VARIANCE_EPSILON = np.float32(1e-7)
 
 
 class _Masking(NamedTuple):
@@ -105,7 +104,8 @@ class InputFormat:
     def prepare(self, samples: Floats) -> Floats:
         """Normalise a waveform if the model expects that, and pad it to at least one frame."""
         if self.normalises and len(samples):
-            samples = (samples - samples.mean()) / np.sqrt(samples.var() + _VARIANCE_EPSILON)
+            deviation = np.sqrt(samples.var() + waveform.VARIANCE_EPSILON)
+            samples = (samples - samples.mean()) / deviation
         padding = max(self.receptive_field - len(samples), 0)
         return np.pad(samples, (0, padding))
 
@@ -120,6 +120,13 @@ class Clip:
     seconds: float
     masks: Mapping[str, NDArray[np.bool_]] = field(default_factory=dict)
     """With augmentation, what is masked in ``time`` and in ``channels``, in that order."""
+    perturbation: Perturbation | None = None
+    """Augmentation that is left to the device. ``samples`` is then not normalised either."""
+
+    @property
+    def length(self) -> int:
+        """The number of samples after augmentation."""
+        return self.perturbation.length if self.perturbation else len(self.samples)
 
 
 @dataclass(frozen=True)
@@ -129,6 +136,7 @@ class Batch:
     waves: Tensor
     """``(batch, samples)``"""
     lengths: list[int]
+    """In samples, after any ``perturbations``."""
     masks: dict[str, Tensor]
     """With augmentation, ``time (batch, frames)`` and ``channels (batch, channels)``."""
     labels: Tensor
@@ -136,13 +144,25 @@ class Batch:
     label_lengths: list[int]
     ids: list[str]
     seconds: list[float]
+    perturbations: Tensor | None = None
+    """Augmentation that ``waves`` has yet to get, as ``batch_waveform.collate`` gives it."""
+
+    @property
+    def samples(self) -> int:
+        """The length of the waveforms after the perturbations."""
+        return max(self.lengths)
+
+    @property
+    def label_count(self) -> int:
+        """The number of real labels."""
+        return sum(self.label_lengths)
 
 
 def collate(clips: Sequence[Clip]) -> Batch:
     """Pad clips into a batch."""
     return Batch(
         waves=pad_and_stack([clip.samples for clip in clips]),
-        lengths=[len(clip.samples) for clip in clips],
+        lengths=[clip.length for clip in clips],
         masks={
             axis: pad_and_stack([clip.masks[axis] for clip in clips]) for axis in clips[0].masks
         },
@@ -150,6 +170,7 @@ def collate(clips: Sequence[Clip]) -> Batch:
         label_lengths=[len(clip.labels) for clip in clips],
         ids=[clip.id for clip in clips],
         seconds=[clip.seconds for clip in clips],
+        perturbations=batch_waveform.collate([clip.perturbation for clip in clips]),
     )
 
 
@@ -170,6 +191,8 @@ class Clips(ClipSet):
         self.input_format = input_format
         self.vocabulary = vocabulary
         self.augments = False
+        self.augments_on_device = False
+        """Only draw the changes of speed and the noise, for the loss function to apply."""
 
     def untrainable(self) -> dict[int, str]:
         """Find the rows that are too long, or too short for their text, with the causes."""
@@ -221,16 +244,24 @@ class Clips(ClipSet):
         row = self.rows[index]
         samples = waveform.samples_of(self.features.get(row))
         labels = self.vocabulary.encode(self.texts[row])
-        masks = {}
+        perturbation = None
         if self.augments:
             min_samples = self.input_format.samples_for(frames_needed(labels))
-            samples = waveform.augmented(samples, min_samples, speed_index=choice)
-            masks["time"] = _TIME_MASKING.draw(self.input_format.encoder_frames(len(samples)))
+            if self.augments_on_device:
+                perturbation = batch_waveform.draw(len(samples), min_samples, np.inf, choice)
+            else:
+                samples = waveform.augmented(samples, min_samples, speed_index=choice)
+        length = perturbation.length if perturbation else len(samples)
+
+        masks = {}
+        if self.augments:
+            masks["time"] = _TIME_MASKING.draw(self.input_format.encoder_frames(length))
             masks["channels"] = _CHANNEL_MASKING.draw(self.input_format.channels)
         return Clip(
             id=self.utterances[row].id,
-            samples=self.input_format.prepare(samples),
+            samples=samples if perturbation else self.input_format.prepare(samples),
             labels=labels,
-            seconds=len(samples) / self.input_format.sample_rate,
+            seconds=length / self.input_format.sample_rate,
             masks=masks,
+            perturbation=perturbation,
         )

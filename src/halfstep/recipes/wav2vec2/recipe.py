@@ -9,14 +9,18 @@ import torch
 from torch import nn
 
 from halfstep.data.corpus.records import Utterance
-from halfstep.engine.loss import Loss
+from halfstep.data.features import batch_waveform
+from halfstep.engine.loss import Loss, LossFunction
 from halfstep.engine.recipe import Recipe
+from halfstep.models.wav2vec2.model import PackedCtcModel
 from halfstep.ops.ctc import ctc_losses
+from halfstep.precision.formats import strict_fp32
 from halfstep.recipes.common import corpora, ctc, fine_tuning, hugging_face, recogniser_scores
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.wav2vec2.clips import Batch, Clips, InputFormat, collate
+from halfstep.recipes.wav2vec2.fixed_shapes import PaddedBatch, fixed_shapes
 from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
 from halfstep.recipes.wav2vec2.recogniser import NAME, Wav2Vec2Recogniser, load_extractor
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
@@ -40,11 +44,18 @@ def accepts_pretrained(config: HfConfig) -> bool:
     return has_ctc_class and hasattr(config, "conv_stride")
 
 
-def loss(model: nn.Module, batch: Batch, blank: int) -> Loss:
-    """Give the CTC loss, summed over the batch, with the number of labels."""
-    log_probs, lengths = model(batch.waves, batch.lengths, tuple(batch.masks.values()))
+def loss(model: nn.Module, batch: Batch | PaddedBatch, blank: int, normalise: bool = True) -> Loss:
+    """Give the CTC loss, summed over the batch, with the number of labels.
+
+    ``normalise`` is for waveforms that are augmented here. The loader has seen to the others.
+    """
+    waves = batch.waves
+    if batch.perturbations is not None:
+        with strict_fp32(waves.device):
+            waves = batch_waveform.perturb(waves, batch.perturbations, batch.samples, normalise)
+    log_probs, lengths = model(waves, batch.lengths, tuple(batch.masks.values()))
     losses = ctc_losses(log_probs, lengths, batch.labels, batch.label_lengths, blank)
-    return Loss(losses.sum(), count=sum(batch.label_lengths))
+    return Loss(losses.sum(), count=batch.label_count)
 
 
 def build(options: Wav2Vec2Options) -> Recipe:
@@ -56,6 +67,7 @@ def build(options: Wav2Vec2Options) -> Recipe:
     cache = corpora.cache(options)
     train = Clips(corpus.utterances, cache, recogniser.input_format, recogniser.vocabulary)
     train.augments = not options.no_augment
+    train.augments_on_device = batch_waveform.suits(options.device)
     train.leave_out(train.untrainable())
     corpora.require_usable(train, corpus)
     if origin.is_resumed:
@@ -80,7 +92,8 @@ def build(options: Wav2Vec2Options) -> Recipe:
     return Recipe(
         model=recogniser.model.train(),
         optimizer=_make_optimizer(recogniser, options),
-        loss=partial(loss, blank=recogniser.vocabulary.blank),
+        loss=_loss_of(recogniser),
+        fixed_shapes=fixed_shapes if isinstance(recogniser.model, PackedCtcModel) else None,
         data=train.as_examples(collate),
         evaluate=validation.evaluate,
         illustrate=validation.illustrate,
@@ -109,7 +122,12 @@ def check(utterances: Sequence[Utterance], options: Wav2Vec2Options) -> Clips:
 def for_replay(run: Path, device: torch.device) -> ReplayParts:
     """Make a run's model and loss without its corpus."""
     recogniser = Wav2Vec2Recogniser.create(run, Wav2Vec2Options(device=str(device)))
-    return ReplayParts(recogniser.model.train(), partial(loss, blank=recogniser.vocabulary.blank))
+    return ReplayParts(recogniser.model.train(), _loss_of(recogniser))
+
+
+def _loss_of(recogniser: Wav2Vec2Recogniser) -> LossFunction:
+    blank = recogniser.vocabulary.blank
+    return partial(loss, blank=blank, normalise=recogniser.input_format.normalises)
 
 
 def _make_optimizer(

@@ -1,6 +1,5 @@
 """Utterances as Whisper takes them: log-mels, and tokens after a prompt."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,21 +11,14 @@ from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.batching.shaped_plan import DrawnLengths
 from halfstep.data.corpus.records import Utterance
-from halfstep.data.features import mel, waveform
+from halfstep.data.features import batch_waveform, waveform
+from halfstep.data.features.batch_waveform import Perturbation
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.text.units import normalise, usual_case
 from halfstep.recipes.common.hugging_face import HfExtractor, HfTokenizer
 from halfstep.recipes.common.recognition import ClipSet
+from halfstep.recipes.whisper.features import LogMel, Waves
 from halfstep.recipes.whisper.prompt import MAX_PROMPT_TOKENS
-
-_SILENT_FRAMES = 32
-"""How much of the window's padding is computed after each clip."""
-_FRAME_MULTIPLE = 32
-
-# Whisper's own constants for its features.
-_MAX_HZ = 8000.0
-_MIN_POWER = 1e-10
-_DYNAMIC_RANGE = 8.0  # in powers of ten
 
 
 @dataclass(frozen=True)
@@ -39,27 +31,15 @@ class InputFormat:
     """The most that the decoder takes, with the prompt."""
 
     @property
-    def window_frames(self) -> int:
-        """The frames in the encoder's window, which is 30 s in the published models."""
-        return int(self.extractor.nb_max_frames)
-
-    def log_mel(self, samples: Floats) -> Floats:
-        """Compute the start of transformers' features for a clip, as ``(frames, bands)``.
-
-        They end with some silence, and the rest of the window would repeat the last frame.
-        """
-        fft_size = self.extractor.n_fft
-        hop = self.extractor.hop_length
-        bands = self.extractor.feature_size
-        frames = min(len(samples) // hop + _SILENT_FRAMES, self.window_frames)
-        padded = np.pad(samples, (0, frames * hop - len(samples)))
-
-        filters = mel.filters(self.extractor.sampling_rate, fft_size, bands, 0.0, _MAX_HZ)
-        power = mel.spectrogram(padded, filters, fft_size, hop, power=2)
-        log_power = np.log10(np.maximum(power[:-1], _MIN_POWER))
-        log_power = np.maximum(log_power, log_power.max() - _DYNAMIC_RANGE)
-        scaled: Floats = (log_power + 4) / 4
-        return scaled
+    def log_mel(self) -> LogMel:
+        """The features. The window is 30 s in the published models."""
+        return LogMel(
+            sample_rate=self.extractor.sampling_rate,
+            fft_size=self.extractor.n_fft,
+            hop=self.extractor.hop_length,
+            bands=self.extractor.feature_size,
+            window_frames=self.extractor.nb_max_frames,
+        )
 
     def encode(self, text: str) -> list[int]:
         """Tokenize a text as Whisper writes it: after a space, and with the end token."""
@@ -83,35 +63,65 @@ class Clip:
     samples: Floats
     labels: Sequence[int]
     seconds: float
+    perturbation: Perturbation | None = None
+    """Augmentation that is left to the device."""
+
+    @property
+    def length(self) -> int:
+        """The number of samples after augmentation."""
+        return self.perturbation.length if self.perturbation else len(self.samples)
 
 
 @dataclass(frozen=True)
 class Batch:
     """Padded clips."""
 
-    mels: Tensor
-    """``(batch, bands, frames)``"""
+    mels: Tensor | None
+    """``(batch, bands, frames)``, unless the batch has ``waves``."""
     labels: Tensor
     """``(batch, tokens)``, without the prompt and with the end token."""
     label_lengths: list[int]
     ids: list[str]
     seconds: list[float]
+    waves: Waves | None = None
+
+    @property
+    def audio(self) -> Tensor | Waves:
+        """The log-mels, or what they are to be computed from."""
+        audio = self.waves or self.mels
+        assert audio is not None
+        return audio
 
 
-def collate(clips: Sequence[Clip], input_format: InputFormat, whole_window: bool = False) -> Batch:
-    """Compute the clips' log-mels, and pad them to about the longest, or to the whole window."""
-    mels = [input_format.log_mel(clip.samples) for clip in clips]
-    frames = input_format.window_frames
+def collate(
+    clips: Sequence[Clip],
+    input_format: InputFormat,
+    whole_window: bool = False,
+    on_device: bool = False,
+) -> Batch:
+    """Compute the clips' log-mels, and pad them to about the longest, or to the whole window.
+
+    With ``on_device``, the batch holds waveforms, and the loss function computes the log-mels.
+    """
+    log_mel = input_format.log_mel
+    frames = log_mel.window_frames
     if not whole_window:
-        longest = max(len(log_mel) for log_mel in mels)
-        frames = min(math.ceil(longest / _FRAME_MULTIPLE) * _FRAME_MULTIPLE, frames)
-    padded = [_pad_with_last_frame(log_mel.T, frames) for log_mel in mels]
+        frames = log_mel.batch_frames(max(clip.length for clip in clips))
+    mels = None
+    waves = None
+    if on_device:
+        samples = pad_and_stack([clip.samples for clip in clips])
+        perturbations = batch_waveform.collate([clip.perturbation for clip in clips])
+        waves = Waves(samples, perturbations, log_mel, frames)
+    else:
+        mels = torch.from_numpy(np.stack([log_mel.of_clip(clip.samples, frames) for clip in clips]))
     return Batch(
-        mels=torch.from_numpy(np.stack(padded)),
+        mels=mels,
         labels=pad_and_stack([clip.labels for clip in clips], torch.long),
         label_lengths=[len(clip.labels) for clip in clips],
         ids=[clip.id for clip in clips],
         seconds=[clip.seconds for clip in clips],
+        waves=waves,
     )
 
 
@@ -126,6 +136,8 @@ class Clips(ClipSet):
     ) -> None:
         self.input_format = input_format
         self.augments = False
+        self.augments_on_device = False
+        """Only draw the augmentation. ``collate`` must then leave the log-mels to the device."""
         self.is_lowered = usual_case(utterance.text for utterance in utterances) == "upper"
         texts = [_tidy_text(utterance.text) for utterance in utterances]
         if self.is_lowered:
@@ -172,13 +184,18 @@ class Clips(ClipSet):
         row = self.rows[index]
         extractor = self.input_format.extractor
         samples = waveform.samples_of(self.features.get(row))
-        if self.augments:
+        perturbation = None
+        if self.augments and self.augments_on_device:
+            perturbation = batch_waveform.draw(len(samples), 0, extractor.n_samples, choice)
+        elif self.augments:
             samples = waveform.augmented(samples, 0, extractor.n_samples, choice)  # it must fit
+        length = perturbation.length if perturbation else len(samples)
         return Clip(
             id=self.utterances[row].id,
             samples=samples,
             labels=self.input_format.encode(self.texts[row]),
-            seconds=len(samples) / extractor.sampling_rate,
+            seconds=length / extractor.sampling_rate,
+            perturbation=perturbation,
         )
 
 
@@ -187,8 +204,3 @@ def _tidy_text(text: str) -> str:
     if not normalise(text, "lower"):
         return ""
     return " ".join(text.split())
-
-
-def _pad_with_last_frame(log_mel: Floats, frames: int) -> Floats:
-    """Extend ``(bands, time)`` to ``(bands, frames)``."""
-    return np.pad(log_mel, ((0, 0), (0, frames - log_mel.shape[1])), mode="edge")

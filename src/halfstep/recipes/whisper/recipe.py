@@ -8,29 +8,31 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 from halfstep.data.corpus.records import Utterance
+from halfstep.data.features import batch_waveform
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
-from halfstep.models.whisper import find_sinks
+from halfstep.models.whisper import Whisper, find_sinks
 from halfstep.recipes.common import corpora, fine_tuning, recogniser_scores
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.whisper.clips import Batch, Clips, collate
+from halfstep.recipes.whisper.inputs import Inputs, exact_inputs, fixed_shapes
 from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.recipes.whisper.recogniser import NAME, WhisperRecogniser, load_input_format
-from halfstep.runtime.cuda.transfer import send
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say
+from halfstep.runtime.trees import widen
 
 DEFAULT_MODELS = {"cpu": Path("openai/whisper-tiny"), "cuda": Path("openai/whisper-small")}
 
 _LR_TIMES_WIDTH = 0.024
 _LORA_LR = 1e-3
 _LANGUAGE_DETECTION_CLIPS = 12
+_IGNORED = -100
 
 
 def defaults(options: WhisperOptions) -> WhisperOptions:
@@ -45,23 +47,17 @@ def accepts_pretrained(config: HfConfig) -> bool:
     return bool(config.model_type == "whisper")
 
 
-def loss(model: nn.Module, batch: Batch, prompt: Sequence[int]) -> Loss:
+def loss(model: Whisper, batch: Batch | Inputs, prompt: Sequence[int]) -> Loss:
     """Give the cross-entropy of the texts' tokens after the prompt, with their number.
 
     It is a sum, so that each token weighs the same however a step is split into micro-batches.
     """
-    device = batch.labels.device
-    prompts = send(torch.tensor(prompt), device).expand(len(batch.labels), -1)
-    tokens = torch.cat([prompts, batch.labels], dim=1)
-
-    # Each position predicts the next token, so the prompt's last predicts the label at index 0.
-    label_indices = np.arange(tokens.shape[1] - 1) - (len(prompt) - 1)
-    is_scored = (label_indices >= 0) & (label_indices < np.array(batch.label_lengths)[:, None])
-    scored_positions = send(torch.from_numpy(np.flatnonzero(is_scored)), device)
-
-    logits = model(batch.mels, tokens[:, :-1], scored_positions)
-    targets = tokens[:, 1:].flatten()[scored_positions]
-    return Loss(F.cross_entropy(logits, targets, reduction="sum"), count=len(scored_positions))
+    inputs = batch if isinstance(batch, Inputs) else exact_inputs(model, batch, prompt)
+    tokens = torch.cat([inputs.prompt.expand(len(inputs.labels), -1), inputs.labels], dim=1)
+    logits = model(inputs.log_mels(), tokens[:, :-1], inputs.scored, inputs.draws)
+    targets = tokens[:, 1:].flatten()[inputs.scored].masked_fill(inputs.is_filler, _IGNORED)
+    total = F.cross_entropy(widen(logits), targets, ignore_index=_IGNORED, reduction="sum")
+    return Loss(total, count=(~inputs.is_filler).sum())
 
 
 def build(options: WhisperOptions) -> Recipe:
@@ -85,6 +81,8 @@ def build(options: WhisperOptions) -> Recipe:
     if recogniser.prompt.lacks_language:
         _detect_language(recogniser, train)
     train.augments = not options.no_augment  # only here, so that detection gets clean audio
+    on_device = batch_waveform.suits(options.device)
+    train.augments_on_device = on_device
 
     recogniser.build_model(options.device)
     if options.whole_window:
@@ -95,11 +93,14 @@ def build(options: WhisperOptions) -> Recipe:
     run_size = fine_tuning.default_run_size(
         sum(train.seconds), options.device, cpu_hours=0.8, gpu_hours=15, batch_seconds_at_an_hour=24
     )
+    prompt = recogniser.prompt.tokens()
+    collate_clips = partial(collate, input_format=recogniser.input_format, on_device=on_device)
     return Recipe(
         model=recogniser.model.train(),
         optimizer=fine_tuning.make_optimizer(recogniser.model, options.lr or default_lr),
-        loss=partial(loss, prompt=recogniser.prompt.tokens()),
-        data=train.as_examples(partial(collate, input_format=recogniser.input_format)),
+        loss=partial(loss, prompt=prompt),
+        fixed_shapes=partial(fixed_shapes, prompt=prompt),
+        data=train.as_examples(collate_clips),
         evaluate=validation.evaluate,
         illustrate=validation.illustrate,
         objective=validation.objective,

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,11 +15,12 @@ from halfstep.data.corpus.records import Utterance
 from halfstep.decoding.words import Word, from_tokens
 from halfstep.engine.options import RunOptions
 from halfstep.models.whisper import Whisper
+from halfstep.ops.multi_head import without_cudnn
 from halfstep.recipes.common import corpora, hugging_face, validation
 from halfstep.recipes.common.pretrained import Origin, PretrainedRecogniser
 from halfstep.recipes.common.recognition import Transcript
 from halfstep.recipes.store import description
-from halfstep.recipes.whisper.clips import Clip, Clips, InputFormat, collate
+from halfstep.recipes.whisper.clips import Clip, Clips, InputFormat
 from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.recipes.whisper.prompt import MAX_PROMPT_TOKENS, Prompt
 from halfstep.runtime.errors import UsageError
@@ -90,6 +92,7 @@ class WhisperRecogniser(PretrainedRecogniser):
         return Clips(utterances, corpora.cache(options), self.input_format)
 
     @torch.no_grad()
+    @without_cudnn()
     def detect_language(self, clips: Sequence[Clip]) -> str:
         """Give the code of the language that the model finds in the most audio."""
         codes = {token: code for code, token in self.prompt.language_tokens.items()}
@@ -101,6 +104,7 @@ class WhisperRecogniser(PretrainedRecogniser):
         return language
 
     @torch.no_grad()
+    @without_cudnn()
     def recognise(self, clips: Sequence[Clip]) -> list[Transcript]:
         """Transcribe clips by greedy decoding of whole windows. Longer ones are split at pauses."""
         transcripts = {}
@@ -118,6 +122,7 @@ class WhisperRecogniser(PretrainedRecogniser):
         return [transcripts[index] for index in range(len(clips))]
 
     @torch.no_grad()
+    @without_cudnn()
     def words(self, samples: Floats, timed: bool) -> list[Word]:
         """Transcribe one window. With ``timed``, the times come from the cross-attention."""
         clips = [Clip(id="", samples=samples, labels=[], seconds=0)]
@@ -141,7 +146,9 @@ class WhisperRecogniser(PretrainedRecogniser):
 
     def _mels(self, clips: Sequence[Clip]) -> Tensor:
         """Give ``(batch, bands, frames)`` of whole windows, on the model's device."""
-        return collate(clips, self.input_format, whole_window=True).mels.to(self.hf_model.device)
+        log_mel = self.input_format.log_mel
+        mels = [log_mel.of_clip(clip.samples, log_mel.window_frames) for clip in clips]
+        return torch.from_numpy(np.stack(mels)).to(self.hf_model.device)
 
     def _generate(self, clips: Sequence[Clip], **inputs: Any) -> Any:
         longest_seconds = max(len(clip.samples) for clip in clips) / self.sample_rate

@@ -1,0 +1,99 @@
+"""All that Whisper's loss reads, as tensors: of a batch's own sizes, or of fixed shapes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halfstep.models.whisper import Draws, Whisper
+from halfstep.recipes.whisper.clips import Batch
+from halfstep.recipes.whisper.features import SILENT_FRAMES, Waves
+from halfstep.runtime import trees
+from halfstep.runtime.cuda.fixed_shapes import FixedBatch, pad_to
+from halfstep.runtime.cuda.shapes import fixed_count, fixed_length, fixed_rows, round_up
+from halfstep.runtime.cuda.transfer import send
+
+# Few batches of English have a text of more than 5 tokens a second, plus 8.
+_FRAMES_PER_TOKEN = 20
+_SPARE_TOKENS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """A batch with its prompt and its random draws."""
+
+    audio: Tensor | Waves
+    prompt: Tensor
+    """``(tokens,)``"""
+    labels: Tensor
+    """``(rows, tokens)``"""
+    scored: Tensor
+    """``(scored,)``: which of the decoder's flattened positions predict a label."""
+    is_filler: Tensor
+    """``(scored,)``: which of them do not, and only fill the shape."""
+    draws: Draws
+
+    def log_mels(self) -> Tensor:
+        """Give ``(rows, bands, frames)``."""
+        return self.audio if isinstance(self.audio, Tensor) else self.audio.log_mels()
+
+
+def exact_inputs(model: Whisper, batch: Batch, prompt: Sequence[int]) -> Inputs:
+    """Make a batch's inputs without padding them, on its device."""
+    scored = np.flatnonzero(_is_scored(batch.label_lengths, batch.labels.shape[1], len(prompt)))
+    inputs = Inputs(
+        audio=batch.audio,
+        prompt=torch.tensor(prompt),
+        labels=batch.labels,
+        scored=torch.from_numpy(scored),
+        is_filler=torch.zeros(len(scored), dtype=torch.bool),
+        draws=model.draw(_frames_of(batch.audio)),
+    )
+    on_device: Inputs = trees.map_tensors(lambda x: send(x, batch.labels.device), inputs)
+    return on_device
+
+
+def fixed_shapes(model: Whisper, batch: Batch, prompt: Sequence[int]) -> FixedBatch:
+    """Make a batch's inputs in fixed shapes, which mostly follow from its rows and frames."""
+    rows = fixed_rows(len(batch.label_lengths))
+    own_frames = _frames_of(batch.audio)
+    frames = min(fixed_length(own_frames - SILENT_FRAMES, 2) + SILENT_FRAMES, model.window_frames)
+    usual_tokens = round_up(frames // _FRAMES_PER_TOKEN + _SPARE_TOKENS, _SPARE_TOKENS)
+    most_tokens = model.config.max_target_positions - len(prompt) + 1
+    tokens = min(fixed_count(batch.labels.shape[1], usual_tokens), most_tokens)
+
+    label_lengths = batch.label_lengths + [0] * (rows - len(batch.label_lengths))
+    is_unscored = ~_is_scored(label_lengths, tokens, len(prompt)).ravel()
+    scored = np.argsort(is_unscored, kind="stable")[: rows * tokens]
+    draws, unused = model.fixed_draws(own_frames, frames)
+    inputs = Inputs(
+        audio=_padded(batch.audio, rows, frames),
+        prompt=torch.from_numpy(np.array(prompt)),
+        labels=pad_to(batch.labels, rows, tokens),
+        scored=torch.from_numpy(scored),
+        is_filler=torch.from_numpy(is_unscored[scored]),
+        draws=draws,
+    )
+    return FixedBatch(inputs, unused)
+
+
+def _is_scored(label_lengths: Sequence[int], tokens: int, prompt_length: int) -> NDArray[np.bool_]:
+    """Tell which of the decoder's ``(rows, positions)`` predict a real label."""
+    # Each position predicts the next token, so the prompt's last predicts the label at index 0.
+    label_indices = np.arange(1 - prompt_length, tokens)
+    return (label_indices >= 0) & (label_indices < np.array(label_lengths)[:, None])
+
+
+def _frames_of(audio: Tensor | Waves) -> int:
+    return audio.shape[2] if isinstance(audio, Tensor) else audio.frames
+
+
+def _padded(audio: Tensor | Waves, rows: int, frames: int) -> Tensor | Waves:
+    if isinstance(audio, Waves):
+        return audio.padded(rows, frames)
+    with_more_silence = F.pad(audio, (0, frames - audio.shape[2]), mode="replicate")
+    return pad_to(with_more_silence, rows)

@@ -1,0 +1,70 @@
+"""wav2vec2, its relatives and Whisper train in CUDA graphs as they do eagerly.
+
+Each test runs on the fake GPU, and with the marker ``gpu`` on a real one.
+"""
+
+import numpy as np
+import pytest
+import torch
+from checkpoints import ctc_config, save_ctc, save_whisper
+from graphed_runs import ALL_PATHS, assert_same_state, state_of
+from workloads import build_recipe, recipe_stepper
+
+from halfstep.runtime import seeding
+from halfstep.runtime.cuda.graphs import GRAPHS
+from halfstep.runtime.cuda.kernels import TRITON
+
+MODELS = ["wav2vec2", "wav2vec2 LoRA", "hubert", "wavlm", "whisper", "whisper LoRA"]
+STEPS = [[0, 1, 2], [3, 4], [2, 0, 1], [4, 3], [1, 2, 0]]
+"""The clips of each step. A batch in another order has the same shapes, and other values."""
+
+
+def recipe_of(model, corpus, folder):
+    kind = model.split()[0]
+    if kind == "whisper":
+        name = "whisper"
+        save_whisper(folder, seconds=12, dropout=0.1, encoder_layerdrop=0.3)
+        options = {"language": "en"}
+    else:
+        name = "wav2vec2"
+        save_ctc(folder, ctc_config(kind, stable=kind == "wavlm", layerdrop=0.3))
+        options = {}
+    seeding.reseed(0)
+    is_lora = model.endswith("LoRA")
+    return build_recipe(
+        name, data=(corpus,), device="cuda", start_from=folder, lora=is_lora, **options
+    )
+
+
+def trained(recipe, precision, paths):
+    """Give the state after some steps with these fast paths."""
+    with recipe_stepper(recipe, precision, lr_factor=10, seed=0, deterministic=True) as stepper:
+        stepper._run.state.paths = sorted(paths)
+        stepper._run.state.next_watch = 10**6  # no traced steps
+        stepper._transaction.tuner.has_reported_costs = True
+        for clips in STEPS:
+            report = stepper.step(*recipe.data.load([np.array(clips)], seed=0, epoch=0))
+            assert report.applied
+        assert stepper._run.state.paths == sorted(paths)
+        return state_of(stepper)
+
+
+def assert_graphs_change_no_bit(model, precision, paths, corpus, folder):
+    graphed = trained(recipe_of(model, corpus, folder), precision, paths)
+    eager = trained(recipe_of(model, corpus, folder), precision, set(paths) - {GRAPHS.name})
+    assert_same_state(graphed, eager)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", MODELS)
+def test_graphs_change_no_bit_on_the_fake_gpu(fake_gpu, model, voices, tmp_path):
+    assert_graphs_change_no_bit(model, "bf16", ALL_PATHS, voices, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("precision", ["bf16", "tf32", "fp16"])
+def test_graphs_change_no_bit(model, precision, voices, tmp_path):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    assert_graphs_change_no_bit(model, precision, [*ALL_PATHS, TRITON.name], voices, tmp_path)
