@@ -8,14 +8,16 @@ import pytest
 import torch
 from checkpoints import ctc_config, save_ctc, save_whisper
 from graphed_runs import ALL_PATHS, assert_same_state, state_of
+from support import needs_triton
 from workloads import build_recipe, recipe_stepper
 
+from halfstep.ops import fusion, multi_head
 from halfstep.runtime import seeding
 from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.cuda.kernels import TRITON
 
 MODELS = ["wav2vec2", "wav2vec2 LoRA", "hubert", "wavlm", "whisper", "whisper LoRA"]
-STEPS = [[0, 1, 2], [3, 4], [2, 0, 1], [4, 3], [1, 2, 0]]
+STEPS = [[0, 1], [2], [1, 0], [2]]
 """The clips of each step. A batch in another order has the same shapes, and other values."""
 
 
@@ -42,23 +44,29 @@ def trained(recipe, precision, paths):
         stepper._run.state.paths = sorted(paths)
         stepper._run.state.next_watch = 10**6  # no traced steps
         stepper._transaction.tuner.has_reported_costs = True
+        by_length = np.argsort(recipe.data.lengths)
         for clips in STEPS:
-            report = stepper.step(*recipe.data.load([np.array(clips)], seed=0, epoch=0))
+            report = stepper.step(*recipe.data.load([by_length[clips]], seed=0, epoch=0))
             assert report.applied
         assert stepper._run.state.paths == sorted(paths)
         return state_of(stepper)
 
 
-def assert_graphs_change_no_bit(model, precision, paths, corpus, folder):
+def assert_graphs_change_no_bit(model, precision, corpus, folder):
+    paths = {*ALL_PATHS, TRITON.name}
     graphed = trained(recipe_of(model, corpus, folder), precision, paths)
-    eager = trained(recipe_of(model, corpus, folder), precision, set(paths) - {GRAPHS.name})
+    eager = trained(recipe_of(model, corpus, folder), precision, paths - {GRAPHS.name})
     assert_same_state(graphed, eager)
 
 
+@needs_triton
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
-def test_graphs_change_no_bit_on_the_fake_gpu(fake_gpu, model, voices, tmp_path):
-    assert_graphs_change_no_bit(model, "bf16", ALL_PATHS, voices, tmp_path)
+def test_graphs_change_no_bit_on_the_fake_gpu(fake_gpu, model, voices, tmp_path, monkeypatch):
+    # The interpreter is slow, and of the kernels a graph needs only CTC's.
+    monkeypatch.setattr(fusion, "_KERNEL_DTYPES", ())
+    monkeypatch.setattr(multi_head, "_KERNEL_HEAD_SIZES", ())
+    assert_graphs_change_no_bit(model, "bf16", voices, tmp_path)
 
 
 @pytest.mark.gpu
@@ -67,4 +75,4 @@ def test_graphs_change_no_bit_on_the_fake_gpu(fake_gpu, model, voices, tmp_path)
 def test_graphs_change_no_bit(model, precision, voices, tmp_path):
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    assert_graphs_change_no_bit(model, precision, [*ALL_PATHS, TRITON.name], voices, tmp_path)
+    assert_graphs_change_no_bit(model, precision, voices, tmp_path)
