@@ -201,7 +201,13 @@ def test_a_workbook_with_a_title_numbers_and_a_sheet_for_each_split(check, tmp_p
         "path,start_ms,end_ms,text\na.wav,500,1500,x",
         "path,start,end,text\ncut.wav,61.5,62.4,x",
         "path,start,end,text\ncut.mp3,0.4,1.4,x",
-        "path,offset,text\ncut.wav,0.4,x",
+        "path,offset,text\na.wav,2,x",
+        "path,start,end,text\na.wav,2,,x",
+        "path,start,end,text\na.wav,1.0s,2000 ms,x",
+        "path,start,duration,text\na.wav,0.5,1,x",
+        "path,Start (ms),End (ms),text\na.wav,500,1500,x",
+        "path,start,end,duration,text\na.wav,500,1500,1.0,x",
+        "ID,start,stop,wav,wrd\nu,8000,16000,a.wav,x",
         "path,start,text\ncut.wav,2024-05-01 10:00,x",
     ],
 )
@@ -265,7 +271,7 @@ def test_a_segment_without_its_start_is_named(tmp_path):
 
 
 def test_paths_of_another_machine_and_extra_fields(tmp_path):
-    rows = "C:\\x\\ann\\a.wav|hello there|p225\nC:\\x\\bo\\a.wav|yes|p226\nDUMMY/a.wav|7|no"
+    rows = "C:\\x\\ann\\a.wav|hello there|p225\nC:\\x\\bo\\a.wav|yes|p226\nDUMMY/a.wav|no|7"
     corpus = read_corpus(
         write(tmp_path, {"ann/a.wav": 1, "a.wav": 1, "list.txt": rows}) / "list.txt"
     )

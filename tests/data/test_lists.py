@@ -74,7 +74,7 @@ def test_bad_lines_are_named_and_the_rest_is_read(folder):
         ({"list.csv": ""}, "it is empty"),
         ({"list.csv": "where,what\nx,y"}, "first line is 'where,what'"),
         ({"list.csv": b"PK\3\4\0\0\0\x08" * 9}, "not a text file"),
-        ({"list.csv": "path,text,text\na,b,c"}, "two columns named 'text'"),
+        ({"list.csv": "path,text,text\na,b,c"}, "could be the text.*--columns text=2"),
         ({"list.csv": "path,speaker\na,Anna"}, "no column of transcripts"),
         ({"one.csv": CLEAN, "two.csv": CLEAN}, "several lists"),
     ],

@@ -9,11 +9,12 @@ from halfstep.engine.options import RunOptions
 from halfstep.recipes import registry
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.flags import flag
+from halfstep.runtime.system.console import printable
 
 if TYPE_CHECKING:
     from halfstep.data.corpus.check import Checked
 
-_CORPUS_FLAGS = ("data", "encoding", "allow_commands", "cache_size")
+_CORPUS_FLAGS = ("data", "columns", "encoding", "allow_commands", "cache_size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,8 @@ class Check(JsonFlag, Command):
     def run(self, invocation: Invocation) -> None:
         """Read every utterance of every split, and print the summary or the listing."""
         from halfstep.data.corpus.check import check
-        from halfstep.data.corpus.records import say_problems
+        from halfstep.data.corpus.records import say_problems, say_readings
+        from halfstep.recipes.common import corpora
 
         options = invocation.run_options()
         require(options.data, "the data to check: a corpus folder, or a list")
@@ -42,16 +44,17 @@ class Check(JsonFlag, Command):
             checked = _check_for_recipe(self.recipe, invocation.options_for(self.recipe))
         else:
             self._refuse_recipe_flags(invocation)
-            checked = check(options.data, options.allow_commands, options.encoding)
+            checked = check(options.data, corpora.reader(options))
 
         if self.list:
+            say_readings(checked.readings)
             say_problems(checked.problems, "Without --list, all are named.")
             for utterance in checked.listing():
                 print(json.dumps(utterance))
         elif self.json:
             print(json.dumps(checked.summary()))
         else:
-            print("\n".join(checked.lines()))
+            print("\n".join(map(printable, checked.lines())))
 
     def _refuse_recipe_flags(self, invocation: Invocation) -> None:
         for name, declaration in self.recipe_flags(None).items():
@@ -71,4 +74,4 @@ def _check_for_recipe(recipe: str, options: RunOptions) -> "Checked":
     corpus = corpora.reader(options, spec.needs_text).split(options.data, "all", or_all=True)
     options = replace(options, device=str(hardware.pick_device(None)))
     recordings = spec.check(corpus.utterances, building.with_defaults(recipe, options))
-    return check.Checked(check.measured(recordings), corpus.problems + recordings.problems)
+    return check.Checked.of(corpus, recordings)

@@ -19,6 +19,7 @@ class Doctor(JsonFlag, RecipeCommand):
     name = "doctor"
     run_flags = (
         "data",
+        "columns",
         "encoding",
         "allow_commands",
         "start_from",

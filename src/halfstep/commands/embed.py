@@ -11,6 +11,7 @@ from halfstep.commands.shared.command import Invocation, ModelCommand, require
 from halfstep.commands.shared.each_file import for_each, output_paths
 from halfstep.runtime.flags import argument, flag
 from halfstep.runtime.system import files
+from halfstep.runtime.system.console import printable
 
 if TYPE_CHECKING:
     from halfstep.recipes.capabilities import Floats
@@ -81,4 +82,4 @@ def _save(path: Path, array: "Floats") -> None:
     content = io.BytesIO()
     np.save(content, array)
     files.write_output(path, content.getvalue())
-    print(path, flush=True)
+    print(printable(path), flush=True)

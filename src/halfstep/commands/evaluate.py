@@ -30,7 +30,15 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
     """Score a model on a corpus."""
 
     name = "evaluate"
-    run_flags = ("data", "encoding", "allow_commands", "cache_size", "device", "precision")
+    run_flags = (
+        "data",
+        "columns",
+        "encoding",
+        "allow_commands",
+        "cache_size",
+        "device",
+        "precision",
+    )
 
     errors: Path | None = flag(
         None,

@@ -15,7 +15,7 @@ class Export(ModelCommand):
     """Write a fine-tuned model for transformers, or a synthesizer's mels for a vocoder."""
 
     name = "export"
-    run_flags = ("encoding", "device")
+    run_flags = ("columns", "encoding", "device")
 
     out: Path = flag(help="A new folder.")
     mels_of: tuple[Path, ...] = flag(

@@ -12,7 +12,7 @@ class Lm(Command):
     """Write a modified Kneser-Ney n-gram language model of a text, in ARPA format."""
 
     name = "lm"
-    run_flags = ("encoding",)
+    run_flags = ("columns", "encoding")
 
     text: tuple[Path, ...] = argument(
         "TEXT...",
@@ -28,5 +28,7 @@ class Lm(Command):
         from halfstep.recipes.common import language_models
 
         require(self.text, "a text, with a sentence on each line")
-        encoding = invocation.run_options().encoding
-        language_models.write(self.text, self.order, self.out, encoding=encoding)
+        options = invocation.run_options()
+        language_models.write(
+            self.text, self.order, self.out, encoding=options.encoding, columns=options.columns
+        )

@@ -12,6 +12,7 @@ from halfstep.recipes.common.options import SearchOptions
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.flags import argument, flag
 from halfstep.runtime.system import files
+from halfstep.runtime.system.console import printable
 
 if TYPE_CHECKING:
     from halfstep.decoding.words import NBestEntry
@@ -74,7 +75,7 @@ class Transcribe(SearchOptions, ModelCommand):
             text = self._render(name, guesses)
             if self.out:
                 files.write_output(outputs[name], text.encode(errors="replace"))
-                print(outputs[name], flush=True)
+                print(printable(outputs[name]), flush=True)
             else:
                 print(text, end="", flush=True)
 
@@ -83,6 +84,8 @@ class Transcribe(SearchOptions, ModelCommand):
     def _render(self, name: str, guesses: "list[NBestEntry]") -> str:
         from halfstep.decoding.words import render, render_nbest, text_of
 
+        if self.format != "json":  # a tab or a line break in the name would shift the columns
+            name = printable(name)
         if self.nbest:
             return render_nbest(name, guesses, self.format)
         if self.out and self.format == "text":  # the file's name already says whose text it is

@@ -11,6 +11,7 @@ from halfstep.runtime.system import files
 
 if TYPE_CHECKING:
     from halfstep.recipes.capabilities import Floats, Vocoder
+from halfstep.runtime.system.console import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class Vocode(SeedFlag, ModelCommand):
             with torch.no_grad():
                 samples = self._vocoded(vocoder, Path(name))
             files.write_output(outputs[name], wav_bytes(samples, sample_rate))
-            print(f"{outputs[name]}\t{len(samples) / sample_rate:.2f} s", flush=True)
+            print(f"{printable(outputs[name])}\t{len(samples) / sample_rate:.2f} s", flush=True)
 
         for_each(self.audio, "vocode", vocode)
 

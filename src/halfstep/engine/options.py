@@ -37,6 +37,13 @@ class RunOptions(Flags):
         metavar="DATA...",
         group="data",
     )
+    columns: str | None = flag(
+        None,
+        help="What a list's columns are, by number or name: path=1,text=3 or text=translation.",
+        on_resume="remembered",
+        metavar="ROLE=COLUMN,...",
+        group="data",
+    )
     encoding: str | None = flag(
         None,
         help="The encoding of text files that are not UTF-8, such as cp1251. By default guessed.",

@@ -123,6 +123,7 @@ class Study:
             cache_size=self.options.cache_size,
             allow_commands=self.options.allow_commands,
             encoding=self.options.encoding,
+            columns=self.options.columns,
         )
         return {
             name: assess(stage.model, options, test, stage.search, self.recipe)
@@ -164,6 +165,7 @@ class Study:
                 path,
                 skip_held_out=not self.options.valid,
                 encoding=self.options.encoding,
+                columns=self.options.columns,
             )
         return path
 

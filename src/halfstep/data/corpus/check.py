@@ -4,15 +4,16 @@ import itertools
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from halfstep.data.corpus.layouts.splits import CorpusReader
+from halfstep.data.corpus.reading import Reading
 from halfstep.data.corpus.recordings import Recordings
-from halfstep.data.corpus.records import Problem, Utterance
+from halfstep.data.corpus.records import Corpus, Problem, Utterance
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.features.waveform import Waveform
@@ -32,6 +33,12 @@ class Checked:
 
     usable: Measured
     problems: list[Problem]
+    readings: list[Reading]
+
+    @classmethod
+    def of(cls, corpus: Corpus, recordings: Recordings) -> "Checked":
+        """Gather what was found in reading a corpus, and then its audio."""
+        return cls(measured(recordings), corpus.problems + recordings.problems, corpus.readings)
 
     def listing(self) -> list[dict[str, Any]]:
         """Return a JSON object for each usable utterance, for ``--list``."""
@@ -55,12 +62,15 @@ class Checked:
             "characters": dict(sorted(Counter(text).items())),
             "splits": {name: _totals(part) for name, part in splits.items()},
             "overlap": overlaps,
+            "readings": [asdict(reading) for reading in self.readings],
             "problems": [{"id": problem.id, "cause": problem.cause} for problem in self.problems],
         }
 
     def lines(self) -> Iterator[str]:
         """Yield the summary as lines for a terminal."""
         summary = self.summary()
+        for reading in self.readings:
+            yield reading.line()
         for problem in self.problems:
             yield f"{problem.id}: {problem.cause}"
         if self.usable:
@@ -78,14 +88,13 @@ class Checked:
         yield f"{_describe_totals(summary)}, {len(self.problems)} problems"
 
 
-def check(sources: Sequence[Path], allow_commands: bool, encoding: str | None = None) -> Checked:
+def check(sources: Sequence[Path], reader: CorpusReader) -> Checked:
     """Put every utterance of every split through the checks that hold for any recipe."""
-    corpus = CorpusReader(allow_commands, encoding=encoding).split(sources, "all", or_all=True)
+    corpus = reader.split(sources, "all", or_all=True)
     audio = [u.audio for u in corpus.utterances]
     lengths = FeatureCache(budget_bytes=0).features(audio, Waveform(), lengths_only=True)
     texts = [normalise(u.text, "lower") for u in corpus.utterances]
-    recordings = Recordings(corpus.utterances, lengths, texts)
-    return Checked(measured(recordings), corpus.problems + recordings.problems)
+    return Checked.of(corpus, Recordings(corpus.utterances, lengths, texts))
 
 
 def measured(recordings: Recordings) -> Measured:

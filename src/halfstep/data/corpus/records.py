@@ -2,12 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from halfstep.data.audio.source import Source
+from halfstep.data.corpus.reading import Reading
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.runtime.system.console import say
 
 _PROBLEMS_SHOWN = 20
+
+
+class BadRow(Exception):
+    """A row of a list gives no utterance. The message is the cause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +46,19 @@ class Corpus:
 
     utterances: list[Utterance] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
 
     def add(self, other: "Corpus") -> None:
-        """Append the utterances and problems of another corpus."""
+        """Append the utterances, problems and readings of another corpus."""
         self.utterances += other.utterances
         self.problems += other.problems
+        self.readings += [reading for reading in other.readings if reading not in self.readings]
+
+    def read_as(self, reading: Reading) -> "Corpus":
+        """Return a copy with that one reading, to which it adds its splits and a sample."""
+        splits = tuple(dict.fromkeys(u.split for u in self.utterances)) or (None,)
+        sample = _sample(self.utterances[0]) if self.utterances else {}
+        return replace(self, readings=[replace(reading, splits=splits, sample=sample)])
 
     def add_problem(self, where: str, cause: str, split: str | None = None) -> None:
         """Note why the file, line or id ``where`` is left out."""
@@ -62,6 +76,7 @@ class Corpus:
         return Corpus(
             [u if u.split else replace(u, split=split) for u in self.utterances],
             [p if p.split else replace(p, split=split) for p in self.problems],
+            [replace(r, splits=tuple(own or split for own in r.splits)) for r in self.readings],
         )
 
     @property
@@ -81,6 +96,7 @@ class Corpus:
         return Corpus(
             [u for u in self.utterances if is_selected(u.split)],
             [p for p in self.problems if is_selected(p.split)],
+            [r for r in self.readings if any(map(is_selected, r.splits))],
         )
 
 
@@ -92,6 +108,12 @@ def concatenate(parts: Iterable[Corpus]) -> Corpus:
     return whole
 
 
+def say_readings(readings: Iterable[Reading]) -> None:
+    """Say in a line for each list or folder how it was read."""
+    for reading in readings:
+        say(reading.line())
+
+
 def say_problems(problems: Iterable[Problem], rest: str) -> None:
     """Name the first problems and count them all. ``rest`` says where the others are listed."""
     listed = list(problems)
@@ -101,3 +123,15 @@ def say_problems(problems: Iterable[Problem], rest: str) -> None:
         say(f"Left out {len(listed)} in all. {rest}")
     elif listed:
         say(f"Left out {len(listed)} in all.")
+
+
+def _sample(utterance: Utterance) -> dict[str, str]:
+    source = utterance.audio
+    fields = {
+        "audio": str(replace(source, path=Path(source.path.name), channel=None)),
+        "channel": "" if source.channel is None else f"number {source.channel + 1}",
+        "text": utterance.text,
+        "speaker": utterance.speaker,
+        "language": utterance.language,
+    }
+    return {name: value for name, value in fields.items() if value}

@@ -21,6 +21,7 @@ MAX_BYTES = 2 << 30
 
 _CHUNK_BYTES = 1 << 24
 _MAX_POOLED_BYTES = 1 << 20
+_MAX_TRANSCRIPT_BYTES = 1 << 20
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:
@@ -71,6 +72,15 @@ class TranscriptFiles:
             say_undecodable(path, bad_line, codec)
             self._has_named_bad_bytes = True
         return lines
+
+    def read_transcript(self, path: Path) -> str:
+        """Return one of the files as a single line, or raise ``UsageError``."""
+        if path.is_file() and path.stat().st_size > _MAX_TRANSCRIPT_BYTES:
+            raise UsageError(f"{path} is over the limit of 1 MiB for a transcript.")
+        text = " ".join(line.strip() for line in self.read_lines(path) if line.strip())
+        if UNDECODABLE in text:
+            raise UsageError(f"{path} has bytes that are not text in its encoding.")
+        return text
 
     @cached_property
     def _legacy_codec(self) -> str:

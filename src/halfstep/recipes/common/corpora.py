@@ -10,7 +10,14 @@ from halfstep.data.corpus import check
 from halfstep.data.corpus.holdout import hold_out
 from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.corpus.recordings import Recordings
-from halfstep.data.corpus.records import Corpus, Problem, Utterance, say_problems
+from halfstep.data.corpus.records import (
+    Corpus,
+    Problem,
+    Utterance,
+    concatenate,
+    say_problems,
+    say_readings,
+)
 from halfstep.data.features.cache import FeatureCache
 from halfstep.engine.options import RunOptions
 from halfstep.runtime.errors import UsageError
@@ -37,7 +44,10 @@ def _shared_cache(options: RunOptions, _folder: Path) -> FeatureCache:
 def reader(options: RunOptions, needs_text: bool = True) -> CorpusReader:
     """Make the reader of the user's corpora that the options ask for."""
     return CorpusReader(
-        allow_commands=options.allow_commands, needs_text=needs_text, encoding=options.encoding
+        allow_commands=options.allow_commands,
+        needs_text=needs_text,
+        encoding=options.encoding,
+        columns=options.columns,
     )
 
 
@@ -56,7 +66,7 @@ def for_training(
         needs_text: Whether a list without transcripts is refused. The spec must say the same.
         hold_out: Divides utterances into training and validation ones. The default holds out whole
             speakers if there are many, which does not suit a classifier of speakers.
-        quietly: Do not say that utterances are held out.
+        quietly: Do not say how the data is read, or that utterances are held out.
     """
     if not options.data:
         raise UsageError("Give the data to train on: a corpus folder, or a list.")
@@ -64,7 +74,9 @@ def for_training(
     train, dev = corpus_reader.training(options.data)
     if options.valid:
         dev = corpus_reader.split(options.valid, "dev", "test", or_all=True)
-    elif not dev.utterances:
+    if not quietly:
+        say_readings(concatenate([train, dev]).readings)
+    if not options.valid and not dev.utterances:
         train.utterances, dev.utterances = hold_out(train.utterances)
         if not quietly:
             say(f"There is no development set, so {len(dev.utterances)} utterance(s) are held out.")
@@ -74,7 +86,9 @@ def for_training(
 def for_scoring(options: RunOptions, split: str | None, needs_text: bool = True) -> Corpus:
     """Read a split of the data: by default the test split, or all of a corpus that has none."""
     split = split or "test"
-    return reader(options, needs_text).split(options.data, split, or_all=split == "test")
+    corpus = reader(options, needs_text).split(options.data, split, or_all=split == "test")
+    say_readings(corpus.readings)
+    return corpus
 
 
 def say_left_out(problems: Sequence[Problem]) -> None:

@@ -9,8 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from halfstep.data.corpus.holdout import hold_out
-from halfstep.data.corpus.layouts import kaldi, manifests, table, workbook
+from halfstep.data.corpus.layouts import folders, kaldi
 from halfstep.data.corpus.layouts.splits import CorpusReader
+from halfstep.data.corpus.records import say_readings
 from halfstep.data.text import arpa
 from halfstep.data.text.textfile import read_lines
 from halfstep.data.text.units import Case, normalise, usual_case
@@ -21,13 +22,7 @@ from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 from halfstep.runtime.system.files import rename, require_new_file
 
-_LIST_SUFFIXES = {
-    *table.SUFFIXES,
-    *workbook.SUFFIXES,
-    *manifests.SUFFIXES,
-    ".fileids",
-    ".transcription",
-} - {".txt"}
+_LIST_SUFFIXES = (*folders.LIST_SUFFIXES, ".fileids", ".transcription", ".stm")
 _AUDIO_FILE_IN_A_COLUMN = re.compile(rb"\.(wav|flac|mp3|m4a|ogg|opus)\"?[|,;\t]", re.IGNORECASE)
 _SENTENCE_MARKS = re.compile(r"</?s>", re.IGNORECASE)
 _CONTROL_CHARACTER = re.compile("[\x01-\x08\x0e-\x1f]")
@@ -77,6 +72,7 @@ def write(
     *,
     skip_held_out: bool = True,
     encoding: str | None = None,
+    columns: str | None = None,
 ) -> None:
     """Estimate an n-gram language model, and write it in ARPA format.
 
@@ -86,13 +82,16 @@ def write(
         out: A new file, which is written whole or not at all. ``None`` is standard output.
         skip_held_out: Leave out what a run would hold out of a corpus without a development set.
         encoding: The value of ``--encoding``.
+        columns: The value of ``--columns``. With it, every source is a corpus.
     """
     if out:
         require_new_file(out)
     if not 1 <= order <= kneser_ney.MAX_ORDER:
         raise UsageError(f"--order must be from 1 to {kneser_ney.MAX_ORDER}, not {order}.")
 
-    lines = _read_sources(sources, skip_held_out, encoding)
+    # No audio is read, so no command is run.
+    reader = CorpusReader(allow_commands=True, encoding=encoding, columns=columns)
+    lines = _read_sources(sources, skip_held_out, reader)
     stride = len(lines) // _SAMPLED_LINES + 1
     case = usual_case(lines[::stride])
     if not any(_sentences(lines, case)):
@@ -133,16 +132,16 @@ def _sentences(lines: Iterable[str], case: Case) -> Iterator[list[str]]:
             yield words
 
 
-def _read_sources(sources: Sequence[Path], skip_held_out: bool, encoding: str | None) -> list[str]:
+def _read_sources(sources: Sequence[Path], skip_held_out: bool, reader: CorpusReader) -> list[str]:
     lines = []
     corpus_sources = []
     for source in sources:
-        if _is_corpus(source):
+        if reader.columns or _is_corpus(source):
             corpus_sources.append(source)
         else:
-            lines += _read_text(source, encoding)
+            lines += _read_text(source, reader.encoding)
     if corpus_sources:
-        lines += _training_transcripts(corpus_sources, skip_held_out, encoding)
+        lines += _training_transcripts(corpus_sources, skip_held_out, reader)
     return lines
 
 
@@ -175,16 +174,14 @@ def _read_text(path: Path, encoding: str | None) -> list[str]:
 
 
 def _training_transcripts(
-    sources: Sequence[Path], skip_held_out: bool, encoding: str | None
+    sources: Sequence[Path], skip_held_out: bool, reader: CorpusReader
 ) -> list[str]:
     """Give only what a run would train on, so that tuning and scores stay honest."""
-    reader = CorpusReader(
-        allow_commands=True, encoding=encoding
-    )  # no audio is read, so none is run
     try:
         train, dev = reader.training(sources)
     except UsageError as error:
         raise UsageError(f"{error} {_PLAIN_TEXT_HINT}") from None
+    say_readings(train.readings)
     corpora.say_left_out(train.problems)
     utterances = train.utterances
     if skip_held_out and not dev.utterances:

@@ -8,7 +8,7 @@ import numpy as np
 
 from halfstep.data import audio
 from halfstep.data.audio import BadAudio, Floats
-from halfstep.data.corpus.records import Utterance
+from halfstep.data.corpus.records import Utterance, say_readings
 from halfstep.data.features.mel_settings import MelSettings
 from halfstep.engine.options import RunOptions
 from halfstep.models.tacotron.synthesizer import Synthesizer
@@ -116,6 +116,7 @@ class TacotronSynthesizer(MelSynthesizer):
         The model stays in evaluation mode, as it is when it speaks.
         """
         corpus = corpora.reader(options).split(options.data, "all", or_all=True)
+        say_readings(corpus.readings)
         clips = self.clips_of(corpus.utterances, options)
         causes = {}
         for row in clips.rows:

@@ -2,11 +2,15 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
+
+# Those that a terminal obeys, and those that reorder or break a line.
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
 def is_main_process() -> bool:
@@ -32,10 +36,15 @@ def configure_output_encoding() -> None:
         stream.reconfigure(encoding=encoding, errors=errors)
 
 
+def printable(text: object) -> str:
+    """Spell out the control characters in a user's text or file name, line breaks included."""
+    return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
 def say(message: str) -> None:
-    """Print a line on standard error, if this is the main process."""
+    """Print a line on standard error, if this is the main process. It stays one line of text."""
     if is_main_process():
-        print(message, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def is_interactive() -> bool:

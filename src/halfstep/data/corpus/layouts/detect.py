@@ -2,44 +2,54 @@
 
 import dataclasses
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from halfstep.data import audio
 from halfstep.data.corpus.layouts import (
+    by_id,
+    fairseq,
     folders,
     kaldi,
     lhotse,
     librispeech,
-    manifests,
     paired,
     sphinx,
-    table,
-    workbook,
+    stm,
 )
+from halfstep.data.corpus.lists import manifests, rows, text_lists, workbook
+from halfstep.data.corpus.read_options import ReadOptions, parse_columns
 from halfstep.data.corpus.records import Corpus, Utterance, concatenate
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.text.encodings import require_text_encoding
+from halfstep.data.text.textfile import read_lines
 from halfstep.runtime.errors import UsageError
 
 MAX_TEXT_CHARACTERS = 20_000
 
 _MAX_DEPTH = 3
+_MAX_PLAIN_FILES_TRIED = 20
 _EXPECTED = (
     "Give a CSV, TSV or XLSX list with the columns 'path' and 'text', a NeMo or Lhotse manifest, a "
     "folder of audio beside .txt files, or a folder in the layout of Kaldi, Common Voice, Hugging "
-    "Face, LJSpeech, LibriSpeech or SphinxTrain."
+    "Face, LJSpeech, LibriSpeech or another well-known corpus."
 )
 
 
 def read_corpus(
-    source: Path, allow_commands: bool = False, needs_text: bool = True, encoding: str | None = None
+    source: Path,
+    allow_commands: bool = False,
+    needs_text: bool = True,
+    encoding: str | None = None,
+    columns: str | None = None,
 ) -> Corpus:
-    """Read all splits of a list or a folder in any layout. ``Reader`` explains the options."""
+    """Read all splits of a list or a folder in any layout. ``CorpusReader`` has the options."""
     require_text_encoding(encoding)
+    options = ReadOptions(needs_text=needs_text, encoding=encoding, columns=parse_columns(columns))
     if not source.exists():
         raise UsageError(f"{source} does not exist. {_EXPECTED}")
-    detector = _Detector(needs_text, encoding)
+    detector = _Detector(options)
     listed = detector.read_folder(source) if source.is_dir() else detector.read_file(source)
     if not listed.utterances:
         detail = ""
@@ -47,7 +57,10 @@ def read_corpus(
             detail = f" ({listed.problems[0].id}: {listed.problems[0].cause})"
         raise UsageError(f"{source} holds no utterances{detail}. {_EXPECTED}")
 
-    corpus = Corpus(problems=listed.problems)
+    corpus = Corpus(problems=listed.problems, readings=listed.readings)
+    if columns and not any(reading.columns for reading in corpus.readings):
+        notes = ("It has no columns, so --columns does not apply.",)
+        corpus.readings = [dataclasses.replace(one, notes=notes) for one in corpus.readings]
     for utterance in listed.utterances:
         cause = _reason_to_leave_out(utterance, allow_commands)
         if cause:
@@ -70,8 +83,7 @@ def _reason_to_leave_out(utterance: Utterance, allow_commands: bool) -> str | No
 class _Detector:
     """Tries the layouts in turn, with the options that their readers share."""
 
-    needs_text: bool
-    encoding: str | None
+    options: ReadOptions
 
     def read_file(self, path: Path) -> Corpus:
         """Read a list or a manifest, or the corpus of which ``path`` is one file."""
@@ -79,46 +91,84 @@ class _Detector:
         if not path.is_file():
             raise UsageError(f"{path} is a device or a pipe. Save the list as a file.")
         if suffix in (".fileids", ".transcription"):
-            return sphinx.read(path.with_suffix(".fileids"), split=None, encoding=self.encoding)
+            return sphinx.read(
+                path.with_suffix(".fileids"), split=None, encoding=self.options.encoding
+            )
         if path.name.endswith(".trans.txt"):
-            return librispeech.read([path], path.parent, self.encoding)
+            return librispeech.read([path], path.parent, self.options.encoding)
+        if by_id.transcripts_in(path.parent) == path:
+            return by_id.read(path, self.options.encoding)
         if path.name in kaldi.FILES and kaldi.is_data_folder(path.parent):
-            return kaldi.read(path.parent, self.needs_text, self.encoding)
+            return kaldi.read(path.parent, self.options.needs_text, self.options.encoding)
         if suffix in audio.EXTENSIONS:
             raise UsageError(f"{path} is one audio file, without a transcript. {_EXPECTED}")
         if suffix in workbook.UNREADABLE:
             raise UsageError(f"{path} is in a format that halfstep does not read. Save it as CSV.")
         if suffix in workbook.SUFFIXES:
-            return workbook.read(path, self.needs_text)
-        if suffix in manifests.SUFFIXES:
-            entries = manifests.read_entries(path, self.encoding)
+            return workbook.read(path, self.options)
+        if suffix == stm.SUFFIX:
+            return stm.read([path], path, self.options.encoding)
+
+        lines = read_lines(path, self.options.encoding)
+        if suffix in manifests.SUFFIXES or manifests.recognises(lines):
+            entries = manifests.parse_entries(path, lines)
             if lhotse.recognises(entries):
-                return lhotse.read(path, entries, self.encoding)
-            return manifests.read(path, entries)
-        return table.read(path, self.needs_text, self.encoding)
+                return lhotse.read(path, entries, self.options.encoding)
+            return rows.read(manifests.as_table(path, entries), self.options, "a JSON manifest")
+        if fairseq.recognises(lines):
+            return fairseq.read(path, lines, self.options)
+        return rows.read(text_lists.parse(path, lines, self.options), self.options)
 
     def read_folder(self, folder: Path, depth: int = 0) -> Corpus:
         """Read a folder that lies ``depth`` levels below the one that the user named."""
         sphinx_lists = sphinx.lists_in(folder)
         if sphinx_lists:
             return concatenate(
-                sphinx.read(path, split_kind(path.stem), self.encoding) for path in sphinx_lists
+                sphinx.read(path, split_kind(path.stem), self.options.encoding)
+                for path in sphinx_lists
             )
         if kaldi.is_data_folder(folder):
-            return kaldi.read(folder, self.needs_text, self.encoding)
+            return kaldi.read(folder, self.options.needs_text, self.options.encoding)
+        transcripts = by_id.transcripts_in(folder)
+        if transcripts:
+            return by_id.read(transcripts, self.options.encoding)
         # Excel keeps a lock file, ~$NAME, beside an open workbook.
         children = [p for p in sorted(folder.glob("[!.]*")) if not p.name.startswith("~$")]
         lists = folders.choose_lists(folder, [path for path in children if path.is_file()])
         if lists:
             return self._read_lists(lists, folder)
+        if stm.is_ted_lium_3(folder):
+            return self.read_folder(folder / stm.STANDARD_SPLITS, depth)
+        stm_files = stm.files_in(folder)
+        if stm_files:
+            return stm.read(stm_files, folder, self.options.encoding)
         librispeech_lists = librispeech.lists_in(folder)
         if librispeech_lists:
-            return librispeech.read(librispeech_lists, folder, self.encoding)
-        if depth < _MAX_DEPTH:
-            nested = self._read_subfolders(folder, children, depth)
-            if nested is not None:
-                return nested
-        return paired.read(folder, self.needs_text, self.encoding)
+            return librispeech.read(librispeech_lists, folder, self.options.encoding)
+
+        try:
+            corpus = self._read_subfolders(folder, children, depth) if depth < _MAX_DEPTH else None
+            corpus = corpus or paired.read(folder, self.options.needs_text, self.options.encoding)
+        except paired.NoTranscripts:
+            from_list = self._read_unusual_list(folder, children)
+            if from_list is None:
+                raise
+            return from_list
+        return corpus if corpus.utterances else self._read_unusual_list(folder, children) or corpus
+
+    def _read_unusual_list(self, folder: Path, children: list[Path]) -> Corpus | None:
+        """Read the only text file that turns out to be a list, such as ``transcript.txt``."""
+        plain = [p for p in children if folders.suffix_of(p) in text_lists.PLAIN_SUFFIXES]
+        found = {}
+        for path in filter(Path.is_file, plain[:_MAX_PLAIN_FILES_TRIED]):
+            with suppress(text_lists.NotAList):
+                found[path.name] = self.read_file(path)
+        if len(found) > 1:
+            raise folders.ambiguity_error(folder, "lists", list(found))
+        with_lists = [path.name for path in children if folders.has_usual_list(path)]
+        if with_lists and not found:
+            raise folders.ambiguity_error(folder, "corpora", with_lists)
+        return next(iter(found.values()), None)
 
     def _read_subfolders(self, folder: Path, children: list[Path], depth: int) -> Corpus | None:
         """Read a folder for each split, or the only subfolder, if that is what there is."""
@@ -148,10 +198,10 @@ class _Detector:
         first = next(iter(lists))
         if lhotse.is_manifest(first):
             # Cuts are often kept both before and after trimming.
-            unique = {(u.id, u.split): u for u in corpus.utterances}
-            corpus.utterances = list(unique.values())
+            corpus.utterances = lhotse.without_repeats(corpus.utterances)
         elif _is_hugging_face_metadata(first):
             corpus.utterances = _with_splits_from_folders(corpus.utterances, folder)
+            corpus = corpus.read_as(corpus.readings[0]) if corpus.readings else corpus
         return corpus
 
 

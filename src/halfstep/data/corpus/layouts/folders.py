@@ -4,12 +4,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.data import audio
-from halfstep.data.corpus.layouts import columns, lhotse, manifests, table, workbook
+from halfstep.data.corpus.layouts import lhotse
+from halfstep.data.corpus.lists import headers, manifests, text_lists, workbook
+from halfstep.data.corpus.locate import is_file
 from halfstep.data.corpus.records import Corpus, Problem
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.runtime.errors import UsageError
 
-_LIST_SUFFIXES = (*table.SUFFIXES, *workbook.SUFFIXES, *manifests.SUFFIXES)
+LIST_SUFFIXES = (*text_lists.DELIMITED_SUFFIXES, *workbook.SUFFIXES, *manifests.SUFFIXES)
+"""Of the files that are lists, if they describe a corpus at all."""
+
+_TEXT_SUFFIXES = (*text_lists.DELIMITED_SUFFIXES, *text_lists.PLAIN_SUFFIXES)
+_LIBRITTS_TABLES = ("reader_book.tsv", "eval_sentences10.tsv", ".book.tsv", ".trans.tsv")
 _MAIN_LIST_STEMS = ("metadata", "validated")
 _MAX_NAMES_SHOWN = 12
 
@@ -42,7 +48,7 @@ def choose_lists(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
         return {path: lhotse.split_in_name(path) for path in uncovered}
 
     lists = _without_copies(lists)
-    certain = [path for path in lists if suffix_of(path) != ".txt"]  # a .txt may be a README
+    certain = [path for path in lists if suffix_of(path) in LIST_SUFFIXES]  # not a README
     by_split = [path for path in certain or lists if _split_kind(path)]
     has_train = any(_split_kind(path) == "train" for path in by_split)
     if has_train or (by_split and by_split == certain):
@@ -52,6 +58,13 @@ def choose_lists(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
     if len(chosen) > 1:
         raise ambiguity_error(folder, "lists", [path.name for path in chosen])
     return dict.fromkeys(chosen)
+
+
+def has_usual_list(folder: Path) -> bool:
+    """Tell whether a folder has a list that is named ``metadata``, or after the training split."""
+    stems = ("train", *_MAIN_LIST_STEMS)
+    names = [stem + suffix for stem in stems for suffix in LIST_SUFFIXES]
+    return any(is_file(folder / name) for name in names)
 
 
 def ambiguity_error(folder: Path, what: str, names: Sequence[str]) -> UsageError:
@@ -84,25 +97,35 @@ def _split_kind(path: Path) -> str | None:
 def _is_list(path: Path, audio_stems: set[str]) -> bool:
     suffix = suffix_of(path)
     describes_one_clip = stem_of(path) in audio_stems
-    if suffix == ".txt":
+    if suffix in text_lists.PLAIN_SUFFIXES:
         return not describes_one_clip
+    if _describes_libritts(path):
+        return False
     if suffix not in manifests.SUFFIXES:
-        return suffix in _LIST_SUFFIXES
+        return suffix in LIST_SUFFIXES
     if describes_one_clip or not path.stat().st_size:
         return False
-    roles = columns.roles_of(manifests.leading_keys(path))
-    has_labels = "text" in roles or "speaker" in roles
-    return lhotse.is_manifest(path) or ("path" in roles and has_labels)
+    keys = manifests.leading_keys(path)
+    has_labels = any(headers.columns_named(role, keys) for role in ("speaker", "label"))
+    has_audio = any(headers.columns_named(role, keys) for role in ("path", "id"))
+    return lhotse.is_manifest(path) or (has_audio and (has_labels or headers.names_text(keys)))
+
+
+def _describes_libritts(path: Path) -> bool:
+    """Tell whether a file is one of LibriTTS's tables, none of which lists its audio."""
+    if path.name == "speakers.tsv":
+        return any(split_kind(other.name) for other in path.parent.glob("*/"))
+    return path.name.endswith(_LIBRITTS_TABLES)
 
 
 def _without_copies(lists: list[Path]) -> list[Path]:
     """Drop a workbook or a manifest beside a text list, unless it is of another split."""
-    text_lists = [path for path in lists if suffix_of(path) in table.DELIMITED_SUFFIXES]
-    if not text_lists:
+    delimited = [path for path in lists if suffix_of(path) in text_lists.DELIMITED_SUFFIXES]
+    if not delimited:
         return lists
-    covered = {None, *map(_split_kind, text_lists)}
+    covered = {None, *map(_split_kind, delimited)}
     return [
         path
         for path in lists
-        if suffix_of(path) in table.SUFFIXES or _split_kind(path) not in covered
+        if suffix_of(path) in _TEXT_SUFFIXES or _split_kind(path) not in covered
     ]

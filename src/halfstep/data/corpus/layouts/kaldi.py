@@ -1,13 +1,15 @@
 """Kaldi's data folders: ``wav.scp`` and ``text``, with ``segments`` and ``utt2spk`` if present."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.layouts import pipes
-from halfstep.data.corpus.layouts.locate import locate, manifest_folders
-from halfstep.data.corpus.layouts.rows import parse_seconds
+from halfstep.data.corpus.lists.times import parse_seconds
+from halfstep.data.corpus.locate import locate, manifest_folders
+from halfstep.data.corpus.reading import Reading
 from halfstep.data.corpus.records import Corpus, Utterance
 from halfstep.data.text.encodings import UNDECODABLE
 from halfstep.data.text.textfile import read_lines
@@ -15,6 +17,8 @@ from halfstep.runtime.errors import UsageError
 
 RECORDINGS = "wav.scp"
 FILES = (RECORDINGS, "text", "segments", "utt2spk")
+
+_ARCHIVE_ENTRY = re.compile(r"\.ark:\d+$")
 
 
 def is_data_folder(folder: Path) -> bool:
@@ -32,7 +36,14 @@ def read(folder: Path, needs_text: bool = True, encoding: str | None = None) -> 
     texts = _read_table(text_file, corpus, encoding)
     segments = _read_table(folder / "segments", corpus, encoding)
     speakers = _read_table(folder / "utt2spk", corpus, encoding)
+    languages = _read_table(folder / "utt2lang", corpus, encoding)
     audio_folders = manifest_folders(folder / RECORDINGS)
+    packed = next(filter(_ARCHIVE_ENTRY.search, recordings.values()), None)
+    if packed:
+        raise UsageError(
+            f"{folder / RECORDINGS} points into archives ({packed}), and archives with offsets are "
+            "not read. Give the folder that names the audio files: in ESPnet, the one under data/."
+        )
     sources = {key: _recording(entry, audio_folders) for key, entry in recordings.items()}
 
     listed = segments or recordings
@@ -43,15 +54,16 @@ def read(folder: Path, needs_text: bool = True, encoding: str | None = None) -> 
         if needs_text and key not in texts:
             corpus.add_problem(key, f"it has no line in {text_file}")
         elif UNDECODABLE in text:
-            corpus.add_problem(key, "its text has bytes that are not text in UTF-8")
+            corpus.add_problem(key, "its text has bytes that are not text in its encoding")
         elif isinstance(audio, str):
             corpus.add_problem(key, f"its line in {list_file} {audio}")
         else:
-            corpus.utterances.append(Utterance(key, audio, text, speakers.get(key)))
+            utterance = Utterance(key, audio, text, speakers.get(key), language=languages.get(key))
+            corpus.utterances.append(utterance)
     for key in texts:
         if key not in listed:
             corpus.add_problem(key, f"it has no line in {list_file}")
-    return corpus
+    return corpus.read_as(Reading(source=str(folder), layout="a Kaldi folder"))
 
 
 def _read_table(path: Path, corpus: Corpus, encoding: str | None) -> dict[str, str]:

@@ -6,21 +6,26 @@ Functions here return a ``str``, the cause, for an entry that cannot be used.
 
 import dataclasses
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from halfstep.data.audio.source import Source
-from halfstep.data.corpus.layouts import manifests, pipes
-from halfstep.data.corpus.layouts.locate import locate, manifest_folders
-from halfstep.data.corpus.layouts.manifests import Entry, JsonObject
-from halfstep.data.corpus.records import Corpus, Utterance
+from halfstep.data.corpus.layouts import pipes
+from halfstep.data.corpus.lists import cells, manifests
+from halfstep.data.corpus.lists.manifests import Entry, JsonObject
+from halfstep.data.corpus.locate import locate, manifest_folders
+from halfstep.data.corpus.reading import Reading
+from halfstep.data.corpus.records import BadRow, Corpus, Utterance
 from halfstep.data.corpus.split_names import split_kind
+from halfstep.data.text.textfile import read_lines
 from halfstep.runtime.errors import UsageError
 
 _KIND = re.compile("cuts|recordings|supervisions")
 _TELLING_KEYS = {"supervisions", "recording_id", "sources", "tracks"}
 _COVERED_BY = {"recordings": ("cuts", "supervisions"), "supervisions": ("cuts",), "cuts": ()}
 _MAX_SECONDS = 1e9
+_SAME_START_SECONDS = 0.05
 
 
 def is_manifest(path: Path) -> bool:
@@ -75,13 +80,31 @@ def read(path: Path, entries: list[Entry], encoding: str | None = None) -> Corpu
             continue
         try:
             results = _utterances(content, recordings, folders)
+        except BadRow as cause:
+            results = [str(cause)]
         except KeyError as missing:
             results = [f"it lacks {missing}"]
         except (TypeError, ValueError, IndexError, AttributeError) as error:
             results = [f"it is not as Lhotse writes it ({error})"]
         for result in results:
             corpus.add_result(where, result)
-    return corpus
+    corpus.utterances = without_repeats(corpus.utterances)
+    return corpus.read_as(Reading(source=str(path), layout="Lhotse's manifest"))
+
+
+def without_repeats(utterances: Sequence[Utterance]) -> list[Utterance]:
+    """Keep a supervision once, although it stands in every cut that it overlaps."""
+    unique = []
+    starts_of: defaultdict[object, list[float]] = defaultdict(list)
+    for utterance in utterances:
+        audio = utterance.audio
+        place = (audio.path, audio.command, audio.channel, utterance.text)
+        starts = starts_of[utterance.id, utterance.split, place]
+        # A cut gives times from its own start, so their sums differ by rounding.
+        if all(abs(audio.start - start) > _SAME_START_SECONDS for start in starts):
+            starts.append(audio.start)
+            unique.append(utterance)
+    return unique
 
 
 def _first_object(entries: Sequence[Entry]) -> JsonObject:
@@ -98,7 +121,7 @@ def _read_sibling(path: Path, kind: str, encoding: str | None) -> list[Entry]:
         raise UsageError(
             f"{path} needs its {kind} manifest beside it, named alike. Or give a manifest of cuts."
         )
-    return manifests.read_entries(sibling, encoding)
+    return manifests.parse_entries(sibling, read_lines(sibling, encoding))
 
 
 def _utterances(
@@ -113,8 +136,10 @@ def _utterances(
     if "tracks" in entry or "recording" not in entry:
         return ["it is a mixed cut, or has features only; give cuts of single recordings"]
     offset = entry["start"]
+    # A cut of one channel holds only that one, whichever its supervisions were heard on.
+    own_channel = {"channel": entry["channel"]} if isinstance(entry.get("channel"), int) else {}
     results = [
-        _utterance(supervision, entry["recording"], offset, folders)
+        _utterance(supervision | own_channel, entry["recording"], offset, folders)
         for supervision in entry["supervisions"]
     ]
     return results or ["the cut has no supervision"]
@@ -135,12 +160,15 @@ def _utterance(
     else:
         audio = dataclasses.replace(audio, start=start, end=start + duration)
 
-    speaker = supervision.get("speaker")
-    if speaker:
-        speaker = str(speaker)
-    text = str(supervision.get("text") or "")
-    language = supervision.get("language")
-    return Utterance(str(supervision["id"]), audio, text, speaker, language=language)
+    name = str(supervision["id"])
+    given = {key: value for key, value in supervision.items() if value is not None}
+    return Utterance(
+        id=name,
+        audio=audio,
+        text=cells.transcript(given.get("text", ""), name),
+        speaker=cells.label(given.get("speaker", ""), "speaker") or None,
+        language=cells.label(given.get("language", ""), "language") or None,
+    )
 
 
 def _whole_recording(

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.data.audio.source import Source
-from halfstep.data.corpus.layouts.locate import locate
+from halfstep.data.corpus.locate import locate
+from halfstep.data.corpus.reading import Reading
 from halfstep.data.corpus.records import Corpus, Utterance
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.text.textfile import TranscriptFiles
@@ -32,7 +33,7 @@ def read(lists: Sequence[Path], root: Path, encoding: str | None = None) -> Corp
             audio = Source(locate(name, [path.parent]))
             speaker = name.partition("-")[0]
             corpus.utterances.append(Utterance(name, audio, " ".join(words), speaker, split))
-    return corpus
+    return corpus.read_as(Reading(source=str(root), layout="LibriSpeech"))
 
 
 def _split_of(path: Path, root: Path) -> str | None:

@@ -8,13 +8,12 @@ from pathlib import Path
 
 from halfstep.data.audio import EXTENSIONS
 from halfstep.data.audio.source import Source
+from halfstep.data.corpus.reading import Reading
 from halfstep.data.corpus.records import Corpus, Utterance
-from halfstep.data.text.encodings import UNDECODABLE
 from halfstep.data.text.textfile import TranscriptFiles
 from halfstep.runtime.errors import UsageError
 
 MAX_FILES = 20_000_000
-MAX_TRANSCRIPT_BYTES = 1 << 20
 
 NOT_DATA = ("__MACOSX", "lost+found")
 """Folders that an archive or a disk has of its own."""
@@ -25,6 +24,10 @@ _NOT_SPEAKERS = ("wav", "wavs", "audio", "clips", "flac", "data", "recordings")
 _TextsByStem = dict[str, list[Path]]
 
 
+class NoTranscripts(UsageError):
+    """A folder holds audio, and no text files of the same names."""
+
+
 def read(folder: Path, needs_text: bool = True, encoding: str | None = None) -> Corpus:
     """Read all audio below ``folder``. The first folder below it names the speaker.
 
@@ -33,7 +36,7 @@ def read(folder: Path, needs_text: bool = True, encoding: str | None = None) -> 
     corpus = Corpus()
     clips, texts = _find_files(folder, corpus)
     if needs_text and clips and not any(_texts_of_stem(clip, texts) for clip in clips):
-        raise UsageError(
+        raise NoTranscripts(
             f"{folder} holds audio, but no transcripts. Put a .txt file beside each audio file, or "
             "give a list with the columns 'path' and 'text'. Only the recipes wavernn and "
             "speaker-encoder need none."
@@ -50,9 +53,10 @@ def read(folder: Path, needs_text: bool = True, encoding: str | None = None) -> 
         except UsageError as error:
             corpus.add_problem(name, str(error).rstrip("."))
         else:
-            speaker = _speaker(relative.parts[:-1])
+            speaker = _libritts_speaker(clip) or _speaker(relative.parts[:-1])
             corpus.utterances.append(Utterance(name, Source(clip), text, speaker))
-    return corpus
+    layout = "audio beside transcripts" if needs_text else "a folder of audio"
+    return corpus.read_as(Reading(source=str(folder), layout=layout))
 
 
 def _find_files(folder: Path, corpus: Corpus) -> tuple[list[Path], _TextsByStem]:
@@ -91,6 +95,13 @@ def _walk(folder: Path, corpus: Corpus) -> Iterator[Path]:
                 yield Path(parent, name)
 
 
+def _libritts_speaker(clip: Path) -> str | None:
+    """Return the speaker of ``SPEAKER/CHAPTER/SPEAKER_CHAPTER_...``, from whichever folder."""
+    speaker = clip.parent.parent.name
+    is_libritts = speaker.isdecimal() and clip.name.startswith(f"{speaker}_{clip.parent.name}_")
+    return speaker if is_libritts else None
+
+
 def _speaker(folder_names: Sequence[str]) -> str | None:
     """Return the first name that is not generic, as ``wav48_trimmed`` is."""
     for name in folder_names:
@@ -122,11 +133,7 @@ def _find_transcript(clip: Path, texts: _TextsByStem, stems_are_unique: bool) ->
 def _read_transcript(clip: Path, path: Path | None, files: TranscriptFiles) -> str:
     if path is None:
         raise UsageError(f"{clip} has no transcript {clip.stem}.txt")
-    if path.is_file() and path.stat().st_size > MAX_TRANSCRIPT_BYTES:
-        raise UsageError(f"{path} is over the limit of 1 MiB for a transcript")
-    text = " ".join(line.strip() for line in files.read_lines(path) if line.strip())
-    if UNDECODABLE in text:
-        raise UsageError(f"{path} has bytes that are not text in UTF-8")
+    text = files.read_transcript(path)
     is_timit = any(clip.with_suffix(ending).exists() for ending in (".PHN", ".phn"))
     if is_timit:
         return re.sub(r"^\d+ \d+ ", "", text)  # its first and last sample

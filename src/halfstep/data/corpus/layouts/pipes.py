@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.data.audio.source import Source
-from halfstep.data.corpus.layouts.locate import is_file, locate
+from halfstep.data.corpus.locate import is_file, locate
 
 _FILE = r"\0(?P<file>[^-\0][^\0]*)"
 _SOX_FORMAT = r"(?:\0(?:-[trcbe]\0[\w.-]+|-[trcb]\w+|-[GRqsDV]\d?|--(?:type|rate|bits)[\0=]\w+))*"

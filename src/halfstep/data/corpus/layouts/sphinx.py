@@ -4,11 +4,12 @@ import re
 from pathlib import Path, PurePosixPath
 
 from halfstep.data.audio.source import Source
-from halfstep.data.corpus.layouts.locate import locate
+from halfstep.data.corpus.locate import locate
+from halfstep.data.corpus.reading import Reading
 from halfstep.data.corpus.records import Corpus, Utterance
 from halfstep.data.text.textfile import read_lines
 
-_LINE = re.compile(r"(?P<text>.*?)\(\s*(?P<id>[^()]+?)\s*\)\s*")
+_LINE = re.compile(r"(?P<text>.*)\((?P<id>[^()]++)\)\s*+")
 _MARKERS = re.compile(r"</?s>|<sil>|\+\+\S+?\+\+", re.IGNORECASE)
 
 
@@ -47,7 +48,7 @@ def read(fileids: Path, split: str | None, encoding: str | None = None) -> Corpu
     for name, texts in unpaired_texts.items():
         if texts:
             corpus.add_problem(name, f"it has no line in {fileids}", split)
-    return corpus
+    return corpus.read_as(Reading(source=str(fileids), layout="SphinxTrain's list"))
 
 
 def _as_path(text: str) -> PurePosixPath:

@@ -20,6 +20,8 @@ class CorpusReader:
     """Whether an utterance without a transcript is a problem."""
     encoding: str | None = None
     """Of the text files that are not Unicode. Without one, it is guessed."""
+    columns: str | None = None
+    """The value of ``--columns``, which holds for every list."""
 
     def training(self, sources: Sequence[Path]) -> tuple[Corpus, Corpus]:
         """Read the training and development splits. What belongs to no split is for training."""
@@ -70,4 +72,5 @@ class CorpusReader:
             allow_commands=self.allow_commands,
             needs_text=self.needs_text,
             encoding=self.encoding,
+            columns=self.columns,
         )

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 _MAX_LINES_IN_FIELD = 20
-_LOOKS_LIKE_PATH = re.compile(r"\S\.\w{2,4}\W*$|/")
+_LOOKS_LIKE_PATH = re.compile(r"\S\.\w{2,4}\W*+$|/")
+_OPEN_QUOTE = re.compile(r' *+"(?:[^"]++|"")*+\Z')
 
 
 class Record(NamedTuple):
@@ -76,8 +77,7 @@ def _scan(line: str, delimiter: str) -> tuple[list[str], bool]:
             if end < 0:
                 end = len(line)
             fields.append(line[start:end])
-            rest = line[start:].lstrip(" ")
-            if rest.startswith('"') and '"' not in rest[1:].replace('""', ""):
+            if _OPEN_QUOTE.match(line, start):
                 has_open_quote = True
         start = end + 1
     return fields, has_open_quote
@@ -85,7 +85,7 @@ def _scan(line: str, delimiter: str) -> tuple[list[str], bool]:
 
 @functools.cache
 def _quoted_field(delimiter: str) -> re.Pattern[str]:
-    return re.compile(rf' *"((?:[^"]|"")*)" *(?={re.escape(delimiter)}|\Z)')
+    return re.compile(rf' *+"((?:[^"]++|"")*+)" *+(?={re.escape(delimiter)}|\Z)')
 
 
 def _is_whole_row(line: str, delimiter: str, width: int) -> bool:

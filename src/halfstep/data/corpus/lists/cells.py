@@ -1,0 +1,54 @@
+"""Taking a cell as what its column needs. Anything else raises ``BadRow``, and is never text."""
+
+import datetime
+import math
+import unicodedata
+
+from halfstep.data.corpus.reading import quote
+from halfstep.data.corpus.records import BadRow
+from halfstep.data.text.encodings import UNDECODABLE
+
+# They stay in a list that is saved as CSV. #NAME? is what becomes of a text that starts with -.
+_SPREADSHEET_ERRORS = frozenset(
+    ("#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
+)
+
+
+def transcript(cell: object, audio_name: str) -> str:
+    """Return a cell that is a string of decodable text."""
+    text = _string(cell, f"the text of {audio_name}")
+    if UNDECODABLE in text:
+        raise BadRow(f"the text of {audio_name} has bytes that are not text in its encoding")
+    return text
+
+
+def label(cell: object, role: str) -> str:
+    """Return a name, which may be a whole number. NaN, as pandas writes for nothing, is empty."""
+    if isinstance(cell, float) and math.isnan(cell):
+        return ""
+    if isinstance(cell, float) and cell.is_integer():
+        cell = int(cell)
+    if isinstance(cell, int) and not isinstance(cell, bool):
+        return str(cell)
+    text = _string(cell, f"its {role}")
+    return unicodedata.normalize("NFC", text) if role == "speaker" else text
+
+
+def _string(cell: object, what: str) -> str:
+    if not isinstance(cell, str):
+        raise BadRow(f"{what} is {_describe(cell)}, not a string")
+    if cell in _SPREADSHEET_ERRORS:
+        raise BadRow(f"{what} is a spreadsheet's error, {cell}")
+    return cell.encode(errors="replace").decode()  # JSON can hold lone surrogates
+
+
+def _describe(cell: object) -> str:
+    if isinstance(cell, float) and math.isnan(cell):
+        return "NaN"
+    if isinstance(cell, datetime.date | datetime.time | datetime.timedelta):
+        return f"a date or a time ({cell})"
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, int | float):
+        return f"the number {quote(cell)}"
+    return "a list" if isinstance(cell, list) else "an object"

@@ -1,0 +1,226 @@
+"""Telling the columns of a list by their values, where no header names them.
+
+A column is taken only if the values leave no doubt. Otherwise the list is refused, with the
+``--columns`` that settles it.
+"""
+
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from halfstep.data.corpus.lists.table import Roles, Table, spread
+from halfstep.data.corpus.lists.times import parse_seconds
+from halfstep.data.corpus.lists.values import Column
+from halfstep.data.corpus.locate import AudioFinder, has_audio_extension
+from halfstep.data.corpus.reading import quote
+from halfstep.data.corpus.split_names import split_kind
+from halfstep.runtime.errors import UsageError
+
+# The rarer codes are left out, since they are more often a speaker's initials.
+_LANGUAGE_CODE = re.compile(
+    "(?:ar|bg|bn|ca|cs|cy|da|de|el|en|es|et|eu|fa|fi|fr|he|hi|hr|hu|id|it|ja|jp|kk|ko|kr|lt|lv|ms"
+    "|nb|nl|no|pl|pt|ro|ru|sk|sl|sr|sv|sw|ta|te|th|tr|uk|ur|uz|vi|zh|yue|cmn|eng|deu|fra|spa|jpn)"
+    "(?:[-_][a-z]{2,4})?",
+    re.IGNORECASE,
+)
+_GENDERS = ("m", "f", "male", "female", "other")
+_SPEAKER_NUMBER = re.compile(r"0\d+|\d{1,4}")
+_ROWS_TO_SHOW_REPEATS = 4
+"""In a shorter list, it means nothing that no value comes twice."""
+
+
+class NoPathColumn(UsageError):
+    """No column of a list names audio."""
+
+
+class NoTextColumn(UsageError):
+    """A list has no column of transcripts, or several that could be it."""
+
+
+def path_column(table: Table, columns: Sequence[Column], finder: AudioFinder) -> int:
+    """Return the column whose values end as audio files do, or else name files that exist."""
+    candidates = [column for column in columns if column.share(has_audio_extension) > 0.5]
+    if len(candidates) > 1:
+        raise several_error(table, "path", candidates)
+    if candidates:
+        return candidates[0].index
+
+    def files_found(column: Column) -> int:
+        return sum(finder.names_audio(str(row.cell(column.index))) for row in spread(table.rows))
+
+    best = max(columns, key=files_found, default=None)
+    if best is None or not files_found(best):
+        raise NoPathColumn(
+            f"No column of {table.name} names audio files that exist. Choose one, as in --columns "
+            "path=1. Paths are absolute, or relative to the list."
+        )
+    return best.index
+
+
+def text_roles(table: Table, columns: Sequence[Column]) -> Roles:
+    """Return the column of the transcripts, and that of their raw form if there are both."""
+    versions = _versions_of_texts([column for column in columns if column.has_words])
+    texts = {}
+    for group in versions:
+        fullest = max(group, key=lambda column: column.filled)
+        if fullest.is_dense or len(versions) == 1:
+            texts[fullest] = group
+    # Digits may be what is said, so whole numbers and codes count against a column of single words.
+    others = [column for column in columns if column.is_dense and _may_be_label(column)]
+    rivals = [*texts, *(column for column in others if not column.has_words)]
+
+    files = [column for column in columns if column.has_transcript_files]
+    if len(files) == 1 and not any(column.has_prose for column in texts):
+        return {"text": files[0].index}
+    for column, group in texts.items():
+        if all(_outweighs(column, rival) for rival in rivals if rival is not column):
+            _refuse_classes(table, column)
+            return normalised_and_raw(group)
+    if len(rivals) > 1 and texts:
+        raise several_error(table, "text", rivals)
+    raise no_text_error(table, columns)
+
+
+def normalised_and_raw(versions: Sequence[Column]) -> Roles:
+    """Of several forms of one text, take the last of those with the fewest digits."""
+    by_digits = sorted(versions, key=lambda column: (column.share(_has_digit), -column.index))
+    roles = {"text": by_digits[0].index}
+    fullest = max(by_digits, key=lambda column: column.filled)
+    if fullest is not by_digits[0]:
+        roles["raw_text"] = fullest.index
+    return roles
+
+
+def label_roles(table: Table, columns: Sequence[Column], path: int) -> Roles:
+    """Return the columns of the language, the split and the speaker, where there is just one."""
+    candidates: dict[str, list[int]] = {"language": [], "split": [], "speaker": []}
+    for column in columns:
+        if not column.is_dense or column.holds_only(_GENDERS):
+            continue
+        if column.share(_LANGUAGE_CODE.fullmatch) == 1:
+            candidates["language"].append(column.index)
+        elif column.share(lambda value: value.isalpha() and split_kind(value)) == 1:
+            candidates["split"].append(column.index)
+        elif _may_be_speakers(column) and not _repeats_file_name(table, column, path):
+            candidates["speaker"].append(column.index)
+    return {role: found[0] for role, found in candidates.items() if len(found) == 1}
+
+
+def refuse_unnamed_times(table: Table, columns: Sequence[Column], path: Column) -> None:
+    """Refuse a list that seems to give segments: each row would get its whole recording."""
+    numeric = [column for column in columns if column.has_numbers and column.is_dense]
+    for first, second in itertools.pairwise(numeric):
+        has_fractions = min(first.share(str.isdecimal), second.share(str.isdecimal)) < 0.5
+        # A speaker's number before a duration is no start.
+        starts_are_labels = _may_be_label(first) and first.repeats
+        are_rising = has_fractions and not starts_are_labels and _is_below(first, second)
+        if are_rising or path.repeats:
+            raise UsageError(
+                f"Columns {first.label} and {second.label} of {table.name} may be the times of "
+                f"segments ({quote(first.example)}, {quote(second.example)}). Give --columns "
+                f"start={first.label},end={second.label} if so (or duration={second.label}), and "
+                "--columns start=none if not."
+            )
+
+
+def no_text_error(table: Table, columns: Sequence[Column]) -> NoTextColumn:
+    """Make the error for a list in which nothing is sure to be the transcripts."""
+    message = f"{table.name} has no column of transcripts."
+    filled = [column for column in columns if column.filled]
+    if filled:
+        likeliest = max(filled, key=lambda column: (column.has_prose, column.has_words))
+        message += (
+            f" Beside the audio it has {_with_examples(filled)}. If one of those is what is said, "
+            f"choose it, as in --columns text={likeliest.label}."
+        )
+    return NoTextColumn(f"{message} Only the recipes wavernn and speaker-encoder need none.")
+
+
+def several_error(table: Table, role: str, candidates: Sequence[Column]) -> UsageError:
+    """Make the error for a role that several columns could fill."""
+    kind = NoTextColumn if role == "text" else UsageError
+    in_order = sorted(candidates, key=lambda column: column.index)
+    example = max(in_order, key=lambda column: (column.has_prose, column.has_words))
+    return kind(
+        f"Several columns of {table.name} could be the {role}: {_with_examples(in_order)}. Choose "
+        f"one, as in --columns {role}={example.label}."
+    )
+
+
+def _with_examples(columns: Sequence[Column]) -> str:
+    shown = [f"column {column.label} ({quote(column.example)})" for column in columns[:8]]
+    return ", ".join(shown)
+
+
+def _versions_of_texts(columns: Sequence[Column]) -> list[list[Column]]:
+    """Group neighbours that hold the same text, as LJSpeech's raw and normalised columns do."""
+    groups: list[list[Column]] = []
+    for column in columns:
+        if groups and groups[-1][-1].has_same_text(column):
+            groups[-1].append(column)
+        else:
+            groups.append([column])
+    return groups
+
+
+def _outweighs(text: Column, rival: Column) -> bool:
+    """Tell whether ``text`` is plainly the transcripts, and ``rival`` only a label on them."""
+    if not rival.has_words:
+        return text.has_prose or text.distinct > rival.distinct
+    if not text.has_prose or not rival.may_be_names:
+        return False
+    if not rival.repeats:
+        is_short_list = rival.filled < _ROWS_TO_SHOW_REPEATS
+        has_case = rival.example.lower() != rival.example.upper()
+        is_wordier = text.has_phrases and not rival.has_any_phrase
+        return is_short_list and has_case and is_wordier and text.distinct >= rival.distinct
+    if rival.distinct > 1 and len(text.pairs_with(rival)) == text.distinct == rival.distinct:
+        return False  # one may translate the other
+    if text.has_sentences and not rival.has_any_phrase:
+        return True
+    margin = 2 if rival.has_any_phrase else 1
+    return text.distinct > margin * rival.distinct
+
+
+def _refuse_classes(table: Table, column: Column) -> None:
+    if column.repeats and column.filled > 2 and not column.has_prose:
+        raise NoTextColumn(
+            f"Column {column.label} of {table.name} has {column.distinct} different value(s) in "
+            f"{column.filled} rows, such as {quote(column.example)}, as classes or speakers do. If "
+            f"they are what is said, give --columns text={column.label}."
+        )
+
+
+def _may_be_label(column: Column) -> bool:
+    """Tell whether a column holds words, codes or small whole numbers, not files or measures."""
+    if column.has_numbers:
+        return column.share(_SPEAKER_NUMBER.fullmatch) > 0.5
+    return not column.has_files
+
+
+def _may_be_speakers(column: Column) -> bool:
+    if not _may_be_label(column) or not column.may_be_names:
+        return False
+    return column.repeats or (column.filled < _ROWS_TO_SHOW_REPEATS and not column.has_phrases)
+
+
+def _repeats_file_name(table: Table, column: Column, path: int) -> bool:
+    rows = spread(table.rows)
+    return all(row.cell(column.index) == PurePath(str(row.cell(path))).stem for row in rows)
+
+
+def _is_below(first: Column, second: Column) -> bool:
+    below = 0
+    pairs = first.pairs_with(second)
+    for start, end in pairs:
+        try:
+            if parse_seconds(start) < parse_seconds(end):
+                below += 1
+        except ValueError:
+            continue
+    return below > len(pairs) / 2
+
+
+def _has_digit(value: str) -> bool:
+    return re.search(r"\d", value) is not None

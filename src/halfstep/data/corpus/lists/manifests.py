@@ -1,0 +1,139 @@
+"""JSON manifests with an object for each utterance, as NeMo, WeNet and SpeechBrain write them."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from halfstep.data.corpus.lists import headers
+from halfstep.data.corpus.lists.table import MAX_COLUMNS, Row, Table
+from halfstep.data.corpus.locate import manifest_folders
+from halfstep.data.corpus.records import Problem
+
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".manifest")
+
+_START = re.compile(r'\s*\{\s*"')
+
+JsonObject = dict[str, Any]
+
+
+class Entry(NamedTuple):
+    """An object of a manifest, or the reason why its line holds none."""
+
+    where: str
+    content: JsonObject | str
+
+
+def recognises(lines: Sequence[str]) -> bool:
+    """Tell whether a file is JSON lines, whatever its name: WeNet's is ``data.list``."""
+    first = next((line for line in lines if line.strip()), "")
+    return _START.match(first) is not None
+
+
+def parse_entries(path: Path, lines: Sequence[str]) -> list[Entry]:
+    """Parse the objects of a file that has one on each line, or one list, or one mapping by id."""
+    entries = []
+    for where, value in _values(lines, path):
+        if isinstance(value, dict):
+            entries.append(Entry(where, value))
+        elif isinstance(value, Exception):
+            entries.append(Entry(where, f"it is not JSON ({value})"))
+        else:
+            entries.append(Entry(where, "it is not a JSON object"))
+    return entries
+
+
+def leading_keys(path: Path) -> list[str]:
+    """Return the keys at a file's start, which tell a manifest from other JSON."""
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            start = file.read(1 << 16)
+    except (OSError, EOFError, zlib.error):
+        return ["path", "text"]  # so that it is read, and its damage named
+    text = start.replace(b"\0", b"").decode(errors="replace")  # UTF-16 has NULs
+    return re.findall(r'"([^"\\]{1,40})"\s*:', text)
+
+
+def as_table(path: Path, entries: Sequence[Entry]) -> Table:
+    """Make a table with a column for each key. A nested object's keys give ``wav.file``."""
+    column_of: dict[str, int] = {}
+    rows = []
+    problems = []
+    for where, content in entries:
+        if isinstance(content, str):
+            problems.append(Problem(where, content))
+            continue
+        cells: list[object] = [None] * len(column_of)
+        for key, value in _members(content):
+            if key in column_of:
+                cells[column_of[key]] = value
+            elif len(column_of) < MAX_COLUMNS:
+                column_of[key] = len(cells)
+                cells.append(value)
+        rows.append(Row(where, cells))
+    return Table(
+        name=str(path),
+        header=list(column_of),
+        rows=rows,
+        folders=manifest_folders(path),
+        is_json=True,
+        problems=problems,
+    )
+
+
+def _members(content: JsonObject) -> Iterator[tuple[str, object]]:
+    """Yield an object's keys and values, and after each inner object its own."""
+    for key, value in content.items():
+        if not isinstance(value, dict):
+            yield key, value
+        elif headers.columns_named("path", [key]):
+            # `datasets` and SpeechBrain describe the audio by an object.
+            for inner_key, inner_value in value.items():
+                is_path = headers.columns_named("path", [inner_key])
+                yield (key if is_path else inner_key), inner_value
+        else:
+            yield key, value
+            for inner_key, inner_value in value.items():
+                yield f"{key}.{inner_key}", inner_value
+
+
+def _values(lines: Sequence[str], path: Path) -> Iterator[tuple[str, object]]:
+    """Yield each value that should be an utterance's object, with its place in the file."""
+    whole = _parse("\n".join(lines))
+    if isinstance(whole, dict) and not headers.columns_named("path", list(whole)):
+        whole = _unwrapped(whole)
+    if isinstance(whole, list):
+        for number, value in enumerate(whole, 1):
+            yield f"{path} entry {number}", value
+    elif isinstance(whole, dict):
+        yield str(path), whole
+    else:
+        # JSON lines, or a damaged list whose objects have a line each.
+        for number, line in enumerate(lines, 1):
+            text = line.strip().rstrip(",")
+            if text.strip("[]"):
+                yield f"{path} line {number}", _parse(text)
+
+
+def _unwrapped(whole: JsonObject) -> object:
+    """Return the entries of a mapping by id, or of an object that holds their one list."""
+    if all(isinstance(value, dict) for value in whole.values()):
+        return [{"id": key} | value for key, value in whole.items()]
+    lists = [value for value in whole.values() if isinstance(value, list) and value]
+    if len(lists) == 1 and isinstance(lists[0][0], dict):
+        has_audio = headers.columns_named("path", list(lists[0][0]))
+        return lists[0] if has_audio else whole
+    return whole
+
+
+def _parse(text: str) -> object:
+    """Return the JSON value, or the exception that says why there is none."""
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        return ValueError(f"{error.msg.lower()} at column {error.colno}")
+    except (ValueError, RecursionError) as error:
+        return error

@@ -1,0 +1,179 @@
+"""Deciding what each column of a list is: by ``--columns``, by its name, or by its values."""
+
+from collections.abc import Mapping
+
+from halfstep.data.corpus.lists import guesses, headers
+from halfstep.data.corpus.lists.table import Roles, Table
+from halfstep.data.corpus.lists.values import Column
+from halfstep.data.corpus.locate import AudioFinder
+from halfstep.data.corpus.read_options import NO_COLUMN, ROLES, ReadOptions, plain_role
+from halfstep.data.corpus.split_names import split_kind
+from halfstep.runtime.errors import UsageError
+
+_NEMO_PATH = "audio_filepath"
+
+
+def decide(table: Table, options: ReadOptions, finder: AudioFinder) -> Roles:
+    """Return the column of each role, or refuse a list that leaves the path or the text in doubt.
+
+    Beside the roles of ``--columns`` there is ``raw_text``, for rows without a normalised text.
+    """
+    decision = _Decision(table, options)
+    decision.take_named_columns()
+    if "path" not in decision.roles:
+        decision.find_path(finder)
+    if decision.is_open("text"):
+        try:
+            decision.find_text()
+        except guesses.NoTextColumn:
+            if options.needs_text:
+                raise
+    decision.find_labels()
+    return decision.roles
+
+
+class _Decision:
+    """The roles of a table's columns, as far as they are known."""
+
+    def __init__(self, table: Table, options: ReadOptions) -> None:
+        self.table = table
+        self.options = options
+        self.roles = _chosen_roles(table, options.columns)
+        self.names = table.header or []
+        # A header in another language says no more than none.
+        self.has_known_names = any(headers.columns_named(role, self.names) for role in ROLES)
+
+    def is_open(self, role: str) -> bool:
+        """Tell whether neither the user nor an earlier step has settled a role, in any unit."""
+        settled = (*self.options.columns, *self.roles)
+        return plain_role(role) not in map(plain_role, settled)
+
+    def take_named_columns(self) -> None:
+        """Give each role but the text the column that has its most usual name."""
+        for role in ROLES:
+            named = self._named(role)
+            if role == "text" or not named or not self.is_open(role):
+                continue
+            if role == "path":
+                self._refuse_namesakes(role, named)
+            if role != "split" or Column(self.table, named[0]).share(split_kind):
+                self.roles[role] = named[0]
+
+    def find_path(self, finder: AudioFinder) -> None:
+        """Find the audio by the values, or else take the ids as the files' names."""
+        try:
+            self.roles["path"] = guesses.path_column(self.table, self._free_columns(), finder)
+        except guesses.NoPathColumn:
+            if "id" not in self.roles:
+                raise
+            self.roles["path"] = self.roles["id"]
+
+    def find_text(self) -> None:
+        """Find the transcripts. Where a header has usual names, theirs must be one too."""
+        if not self.has_known_names:
+            found = guesses.text_roles(self.table, self._free_columns())
+            # To a recipe that needs no text, a column of single words is its speakers.
+            if self.options.needs_text or Column(self.table, found["text"]).has_prose:
+                self.roles |= found
+            return
+        raw = self._named_text()
+        normalised = self._named("normalised")
+        if normalised and self.table.values(normalised[0]):
+            self.roles["text"] = normalised[0]
+            if raw is not None and not self._is_filled(normalised[0]):
+                self.roles["raw_text"] = raw
+        elif raw is not None:
+            self.roles["text"] = raw
+        else:
+            raise guesses.no_text_error(self.table, self._free_columns())
+
+    def find_labels(self) -> None:
+        """Find the speakers and whatever else has no usual name."""
+        if self.has_known_names:
+            self._take_label_as_speaker()
+            return
+        path = self.roles["path"]
+        if self.is_open("start") and self.is_open("end"):
+            guesses.refuse_unnamed_times(self.table, self._free_columns(), Column(self.table, path))
+        free = self._free_columns()
+        if "text" in self.roles:
+            text = Column(self.table, self.roles["text"])
+            free = [column for column in free if not column.has_same_text(text)]
+        for role, column in guesses.label_roles(self.table, free, path).items():
+            if self.is_open(role):
+                self.roles[role] = column
+
+    def _named_text(self) -> int | None:
+        """Return the column named ``text``, or else the only one with another name for that."""
+        named = self._named("text")
+        if named and headers.plain(self.names[named[0]]) == "text":
+            self._refuse_namesakes("text", named)
+            return named[0]
+        if len(named) == 1:
+            return named[0]
+        candidates = [Column(self.table, index) for index in named]
+        candidates = [column for column in candidates if column.filled] or candidates[:1]
+        if not candidates:
+            labels = [Column(self.table, index) for index in self._named("label")]
+            candidates = [column for column in labels if column.has_prose]
+        if not candidates:
+            return None
+        if not all(candidates[0].has_same_text(other) for other in candidates[1:]):
+            raise guesses.several_error(self.table, "text", candidates)
+        return candidates[0].index
+
+    def _take_label_as_speaker(self) -> None:
+        """NeMo's manifests call the speaker ``label``. Elsewhere that may be any class."""
+        is_nemo = self.table.is_json and self.names[self.roles["path"]] == _NEMO_PATH
+        if self.is_open("speaker") and (is_nemo or not self.options.needs_text):
+            for index in self._named("label"):
+                if headers.plain(self.names[index]) == "label":
+                    self.roles["speaker"] = index
+
+    def _refuse_namesakes(self, role: str, named: list[int]) -> None:
+        first = headers.plain(self.names[named[0]])
+        same = [index for index in named if headers.plain(self.names[index]) == first]
+        if len(same) > 1:
+            columns = [Column(self.table, index) for index in same]
+            raise guesses.several_error(self.table, role, columns)
+
+    def _named(self, role: str) -> list[int]:
+        """Return the free columns that have one of a role's names."""
+        named = headers.columns_named(role, self.names)
+        return [index for index in named if index not in self.roles.values()]
+
+    def _free_columns(self) -> list[Column]:
+        free = [index for index in range(self.table.width) if index not in self.roles.values()]
+        return [Column(self.table, index) for index in free]
+
+    def _is_filled(self, column: int) -> bool:
+        return len(self.table.values(column)) == len(self.table.rows)
+
+
+def _chosen_roles(table: Table, chosen: Mapping[str, str]) -> Roles:
+    """Find the columns that ``--columns`` gives by name or by number."""
+    roles = {}
+    for role, column in chosen.items():
+        index = _index_of(table, column)
+        if index is not None:
+            roles[role] = index
+        elif column.lower() != NO_COLUMN or role == "path":
+            labels = ", ".join(table.label(index) for index in range(table.width))
+            raise UsageError(
+                f"--columns has {role}={column}, but {table.name} has no such column. Its columns "
+                f"are: {labels}. The flag holds for every list of the command, so give lists that "
+                "differ a header each."
+            )
+    if "text" in roles and roles["text"] == roles.get("path"):
+        raise UsageError("--columns gives one column as both the path and the text.")
+    return roles
+
+
+def _index_of(table: Table, column: str) -> int | None:
+    names = [name.strip() for name in table.header or ()]
+    if column in names:
+        return names.index(column)
+    if column.isdecimal():
+        return int(column) - 1 if 1 <= int(column) <= table.width else None
+    lower_names = [name.lower() for name in names]
+    return lower_names.index(column.lower()) if column.lower() in lower_names else None

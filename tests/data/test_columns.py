@@ -1,0 +1,248 @@
+"""One decision for a list about what its columns are: made, printed, overridden or refused."""
+
+import datetime
+import json
+
+import numpy as np
+import openpyxl
+import pytest
+import soundfile
+from corpus_files import json_lines, write
+
+from halfstep import UsageError
+from halfstep.data.corpus.layouts.detect import read_corpus
+from halfstep.data.corpus.lists.delimited import split_fields
+
+KETTLE = "The kettle is on."
+GATE = "Shut the gate."
+KOREAN = (
+    "a.wav|비가 옵니다.|비가 옵니다.|1.0|It is raining.\n"
+    "b.wav|차 2잔 주세요.|차 두 잔 주세요.|1.2|Two teas."
+)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Holds a.wav, b.wav and c.wav of 3 s, and call.wav with two channels."""
+    soundfile.write(tmp_path / "call.wav", np.linspace([0.1, 0.2], [0.2, 0.4], 8000), 8000)
+    return write(tmp_path, {"a.wav": 3, "b.wav": 3, "c.wav": 3})
+
+
+@pytest.fixture
+def read(folder):
+    def read_list(content, name="list.txt", **options):
+        return read_corpus(write(folder, {name: content}) / name, **options)
+
+    return read_list
+
+
+def texts(corpus):
+    return [utterance.text for utterance in corpus.utterances]
+
+
+def speakers(corpus):
+    return [utterance.speaker for utterance in corpus.utterances]
+
+
+@pytest.mark.parametrize(
+    ("content", "choice", "unused"),
+    [
+        (f"a|{KETTLE}|mira\nb|Yes.|mira\nc|今天下雨了。|tovin", "path=1, text=2, speaker=3", ()),
+        (f"a|mira|{GATE}\nb|mira|{GATE}\nc|odel|{GATE}", "path=1, text=3, speaker=2", ()),
+        (f"a.wav|0|{GATE}\nb.wav|1|{KETTLE}", "path=1, text=3, speaker=2", ()),
+        (f"a|{KETTLE}|1.0\nb|{GATE}|1.0", "path=1, text=2", ("3",)),
+        (f"{KETTLE}|a.wav\n{GATE}|b.wav", "path=2, text=1", ()),
+        (
+            f"u1\ta.wav\t24000\t{GATE}\nu2\tb.wav\t24000\t{KETTLE}",
+            "path=2, text=4, speaker=1",
+            ("3",),
+        ),
+        (f"a.wav {KETTLE}\nb.wav {GATE}", "path=1, text=2", ()),
+        (f'( a "{KETTLE}" )\n( b "{GATE}" )', "path=1, text=2", ()),
+        ("a.wav,Well, it is on.\nb.wav,Yes, shut it.", "path=1, text=2", ()),
+        ("a|Room 12 is free.|Room twelve is free.\nb|Yes.|Yes.", "path=1, text=3", ("2",)),
+        (
+            "a.wav|mira|ZH|今天下雨了。\nb.wav|mira|ZH|我买了3本书。\nc.wav|Mira Holt|JA|雨です。",
+            "path=1, text=4, speaker=2, language=3",
+            (),
+        ),
+        (f"Datei;Satz\na.wav;{GATE}", "path=Datei, text=Satz", ()),
+        (f"path,label,utterance\na.wav,happy,{GATE}", "path=path, text=utterance", ("label",)),
+        (f"path,label\na.wav,{GATE}", "path=path, text=label", ()),
+        (f"path,translation,text\na.wav,Tor zu.,{GATE}", "path=path, text=text", ("translation",)),
+        (
+            json_lines({"key": "u", "source": "a.wav", "target": GATE, "source_len": 300}),
+            "path=source, text=target, id=key",
+            ("source_len",),
+        ),
+        (
+            json_lines({"audio_filepath": "a.wav", "text": "12", "normalized_text": "twelve"}),
+            "path=audio_filepath, text=normalized_text",
+            ("text",),
+        ),
+        (
+            json_lines({"audio_filepath": "a.wav", "text": GATE, "label": "mira", "lang": "en"}),
+            "path=audio_filepath, text=text, speaker=label, language=lang",
+            (),
+        ),
+    ],
+)
+def test_columns_are_decided_for_the_whole_list(read, content, choice, unused):
+    corpus = read(content)
+    [reading] = corpus.readings
+    assert (reading.choice, reading.unused) == (choice, unused)
+    assert not corpus.problems
+
+
+@pytest.mark.parametrize(
+    ("content", "cause", "columns", "first_text"),
+    [
+        (KOREAN, "could be the text", "text=3", "비가 옵니다."),
+        ("a|今天下雨|It is raining.\nb|你好|Good day.", "could be the text", "text=2", "今天下雨"),
+        ("a|7|mira\nb|3|mira\nc|4|odel", "could be the text", "text=2", "7"),
+        ("a|mira holt|yes\nb|mira holt|no", "could be the text", "text=3", "yes"),
+        ("a.wav\t24000\nb.wav\t16000", "no column of transcripts", "text=2", "24000"),
+        ("a.wav,happy\nb.wav,sad\nc.wav,happy", "as classes or speakers do", "text=2", "happy"),
+        ("path,label\na.wav,happy", "no column of transcripts", "text=label", "happy"),
+        ("path,translation\na.wav,Tor zu.", "text=translation", "text=Translation", "Tor zu."),
+        (f"wav,sentence,transcript\na,{GATE},{KETTLE}", "could be the text", "text=3", KETTLE),
+        (f"a.wav|b.wav|{GATE}", "could be the path", "path=1", GATE),
+        (f"a.wav|0.5|1.5|{GATE}", "start=2,end=3", "start=2,end=3", GATE),
+        (f"a.wav|0.5|1.5|{GATE}", "start=none", "start=none", GATE),
+        (f"where,what\nx,{GATE}", "not a list", "path=where,text=what", GATE),
+    ],
+)
+def test_doubt_is_refused_and_the_flag_settles_it(read, content, cause, columns, first_text):
+    with pytest.raises(UsageError, match=cause):
+        read(content)
+    assert texts(read(content, columns=columns))[0] == first_text
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        ("text", "ROLE=COLUMN"),
+        ("words=2", "no role 'words'"),
+        ("text=2,text=3", "twice"),
+        ("text=0", "no such column"),
+        ("text=9", "no such column"),
+        ("text=translation", "Its columns are: path, text"),
+        ("path=none", "no such column"),
+        ("path=1,text=1", "both the path and the text"),
+    ],
+)
+def test_a_flag_that_does_not_fit_the_list_is_refused(read, columns, cause):
+    with pytest.raises(UsageError, match=cause):
+        read(f"path,text\na.wav,{GATE}", columns=columns)
+
+
+def test_labels_are_speakers_for_a_recipe_without_text(read):
+    content = "a.wav,mira\nb.wav,odel\nc.wav,mira"
+    assert speakers(read(content, needs_text=False)) == ["mira", "odel", "mira"]
+    assert speakers(read("a.wav,mira\nb.wav,odel", needs_text=False)) == ["mira", "odel"]
+    manifest = json_lines({"audio_filepath": "a.wav", "duration": 3, "label": "mira"})
+    assert speakers(read(manifest, needs_text=False)) == ["mira"]
+
+
+def test_a_column_of_text_files_gives_their_content(read, folder):
+    write(folder, {"txt/a.txt": f"{GATE}\n"})
+    corpus = read("a.wav,txt/a.txt\nb.wav,txt/b.txt")
+    assert texts(corpus) == [GATE]
+    assert "b.txt" in corpus.problems[0].cause
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a|यह पहला वाक्य है | यह दूसरा है |\nb|यह घर है |",
+        "path,text,translation\na,Hola,Hello, friend\nb,Adiós amigo,See you later.",
+        "path,text,speaker\na,Hello,Holt, Mira\nb,Yes,mira",
+    ],
+)
+def test_a_row_with_a_delimiter_that_may_be_anyones_is_named(read, content):
+    corpus = read(content)
+    assert [utterance.id for utterance in corpus.utterances] == ["b"]
+    assert "may be text" in corpus.problems[0].cause
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [(float("nan"), "NaN"), (["a", "b"], "a list"), ({"en": "a"}, "an object"), (7, "the number")],
+)
+def test_a_json_value_that_is_no_string_never_becomes_text(read, value, cause):
+    corpus = read(json_lines({"path": "a.wav", "text": value}, {"path": "b.wav", "text": GATE}))
+    assert texts(corpus) == [GATE]
+    assert cause in corpus.problems[0].cause
+
+
+def test_a_cell_is_read_as_it_was_seen_or_is_named(folder):
+    book = openpyxl.Workbook()
+    book.active.append(["path", "text", "start"])
+    for text in ["#N/A", datetime.date(2026, 5, 5), 0.5, 12.5]:
+        book.active.append(["a.wav", text, datetime.time(0, 0, 1)])
+    book.active["B4"].number_format = "0%"
+    book.save(folder / "list.xlsx")
+    corpus = read_corpus(folder / "list.xlsx")
+    assert [(u.text, u.audio.start) for u in corpus.utterances] == [("12.5", 1)]
+    for problem, cause in zip(corpus.problems, ["#N/A", "a date", "the number"], strict=True):
+        assert cause in problem.cause
+
+
+def test_bad_times_are_named_and_never_mean_the_whole_file(read):
+    corpus = read("path,text,start,end\na,x,soon,2\nb,y,1.5,0.5\nc,z,1,2")
+    assert [(u.audio.start, u.audio.end) for u in corpus.utterances] == [(1, 2)]
+    assert "'soon', is not a time" in corpus.problems[0].cause
+    assert "not after its start" in corpus.problems[1].cause
+
+
+@pytest.mark.parametrize("names", [("A", "B"), ("left", "Right"), ("0", "1"), ("1", "2")])
+def test_a_column_selects_the_channel_however_it_counts(read, names):
+    corpus = read("path,channel,text\ncall.wav,{},x\ncall.wav,{},y".format(*names))
+    assert [utterance.audio.channel for utterance in corpus.utterances] == [0, 1]
+    assert len({utterance.id for utterance in corpus.utterances}) == 2
+
+
+def test_a_channel_that_may_be_either_is_refused(read):
+    content = "path,channel,text\ncall.wav,1,x"
+    with pytest.raises(UsageError, match="channel_from_1=channel"):
+        read(content)
+    assert read(content, columns="channel_from_1=channel").utterances[0].audio.channel == 0
+
+
+@pytest.mark.parametrize("row", ["call.wav,Cooking with Mira,x", "a.wav,B,x"])
+def test_a_column_that_selects_no_channel_is_named_as_unused(read, row):
+    corpus = read(f"path,channel,text\n{row}")
+    assert corpus.utterances[0].audio.channel is None
+    assert corpus.readings[0].unused == ("channel",)
+
+
+def test_check_and_lm_print_the_reading_and_obey_the_flag(cli, folder):
+    listing = write(folder, {"list.txt": KOREAN}) / "list.txt"
+    line = cli("check", listing, "--columns", "path=1,text=3")[1].splitlines()[0]
+    assert "path=1, text=3" in line
+    assert "audio 'a.wav', text '비가 옵니다.'" in line
+    assert "Not used: columns 2, 4, 5." in line
+    [reading] = json.loads(cli("check", listing, "--columns", "text=5", "--json")[1])["readings"]
+    assert reading["columns"] == {"path": "1", "text": "5"}
+    assert reading["sample"]["text"] == "It is raining."
+    _, model, notices = cli("lm", listing, "--columns", "text=3")
+    assert "text=3" in notices
+    assert "옵니다" in model or "주세요" in model
+    assert "raining" not in model
+
+
+def test_control_characters_in_names_are_spelled_out(cli, folder):
+    name = "\x1b[2Jx\ty\nz.wav"
+    write(folder, {"list.jsonl": json_lines({"path": name, "text": "\x1b]0;title\x07"})})
+    for flags in ([], ["--list"]):
+        printed = "".join(cli("check", folder / "list.jsonl", *flags)[1:])
+        assert r"\x1b[2Jx\ty\nz.wav" in printed
+        assert not {"\x1b", "\t", "\x07"} & set(printed)
+    assert cli("check", folder / name)[2].count("\n") == 1
+
+
+@pytest.mark.parametrize("piece", ['"a,', '" ,', 'a"",', '"a"b,'])
+def test_a_line_of_stray_quotes_keeps_them_all(piece):
+    line = piece * 100_000  # minutes of work if each field is compared with the rest of the line
+    assert ",".join(split_fields(line, ",")).count("a") == line.count("a")
+    assert len(split_fields(line, ",")) > 50_000
