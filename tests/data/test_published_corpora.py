@@ -110,6 +110,7 @@ CORPORA = {
         {
             "ss-corpus-en.tsv": "client_id\taudio_file\tprompt\ttranscription\tsplit\n"
             f"c1\ta.wav\tWhat now?\t{GATE}\ttrain",
+            "ss-reported-audios-en.tsv": "client_id\taudio_file\treason\nc1\tb.wav\tnoise",
             "audios/a.wav": 1,
         },
         [(GATE, "c1", "train")],
@@ -166,13 +167,19 @@ def test_a_corpus_is_read_from_its_root(tmp_path, name):
         ({"train.tsv": "/data\na.wav\t8000"}, "counts samples"),
         ({"train.tsv": ".\na.wav\t8000\nb.wav\t8000", "train.wrd": GATE}, "cannot be paired"),
         ({"wav.scp": "u dump/data_wav.ark:12", "text": "u x"}, "archives with offsets"),
-        ({"list.csv": "wav,wrd\n$data_root/gone.wav,x"}, "stands for a folder"),
         ({"en/train.tsv": "", "fr/train.tsv": "", "en/a.wav": 1}, r"several corpora \(en, fr\)"),
     ],
 )
 def test_what_cannot_be_read_is_refused_with_its_true_cause(tmp_path, files, cause):
     with pytest.raises(UsageError, match=cause):
         read_corpus(write(tmp_path, files))
+
+
+def test_a_placeholder_that_leads_nowhere_is_explained(tmp_path):
+    [problem] = read_corpus(
+        write(tmp_path, {"list.csv": "wav,wrd\n$data_root/gone.wav,x"})
+    ).problems
+    assert "$data_root stands for a folder" in problem.cause
 
 
 def test_speechbrains_segments_count_samples(tmp_path):

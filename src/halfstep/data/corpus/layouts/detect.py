@@ -51,14 +51,16 @@ def read_corpus(
         raise UsageError(f"{source} does not exist. {_EXPECTED}")
     detector = _Detector(options)
     listed = detector.read_folder(source) if source.is_dir() else detector.read_file(source)
-    if not listed.utterances:
+    # A list whose rows are all bad is not refused, so that each gets named.
+    is_list = any(reading.columns for reading in listed.readings)
+    if not listed.utterances and not is_list:
         detail = ""
         if listed.problems:
             detail = f" ({listed.problems[0].id}: {listed.problems[0].cause})"
         raise UsageError(f"{source} holds no utterances{detail}. {_EXPECTED}")
 
     corpus = Corpus(problems=listed.problems, readings=listed.readings)
-    if columns and not any(reading.columns for reading in corpus.readings):
+    if columns and not is_list:
         notes = ("It has no columns, so --columns does not apply.",)
         corpus.readings = [dataclasses.replace(one, notes=notes) for one in corpus.readings]
     for utterance in listed.utterances:

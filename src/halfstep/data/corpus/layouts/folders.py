@@ -54,7 +54,7 @@ def choose_lists(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
     if has_train or (by_split and by_split == certain):
         return {path: stem_of(path) for path in by_split}
 
-    chosen = [path for path in lists if stem_of(path) in _MAIN_LIST_STEMS] or certain
+    chosen = [path for path in lists if _is_main_list(path)] or certain
     if len(chosen) > 1:
         raise ambiguity_error(folder, "lists", [path.name for path in chosen])
     return dict.fromkeys(chosen)
@@ -88,6 +88,11 @@ def stray_audio(others: Sequence[Path], corpus: Corpus) -> list[Problem]:
             cause = "it is in no split's folder; move it, or give it as DATA"
             problems.append(Problem(str(path), cause))
     return problems
+
+
+def _is_main_list(path: Path) -> bool:
+    stem = stem_of(path)
+    return stem in _MAIN_LIST_STEMS or stem.startswith("ss-corpus-")  # Common Voice's
 
 
 def _split_kind(path: Path) -> str | None:
