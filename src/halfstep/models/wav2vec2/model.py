@@ -14,6 +14,7 @@ from halfstep.models.wav2vec2.front_end import FrontEnd
 from halfstep.ops import layerdrop
 from halfstep.ops.layerdrop import KeptLayers
 from halfstep.ops.lengths import Lengths
+from halfstep.ops.multi_head import without_cudnn
 from halfstep.ops.packing import Packing, pad_or_trim
 
 _PACKABLE_MODEL_TYPES = ("wav2vec2", "hubert", "wavlm", "unispeech", "unispeech-sat")
@@ -143,5 +144,7 @@ class PaddedCtcModel(Replacement):
         base_model.config.apply_spec_augment = masks_frames
         if masks_frames:
             arguments["mask_time_indices"] = masks[0]
-        logits = self.lm_head(self.dropout(base_model(waves, **arguments).last_hidden_state))
+        with without_cudnn():
+            hidden = base_model(waves, **arguments).last_hidden_state
+        logits = self.lm_head(self.dropout(hidden))
         return logits.log_softmax(-1), self._output_lengths(torch.tensor(lengths)).tolist()

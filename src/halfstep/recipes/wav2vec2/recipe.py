@@ -24,6 +24,10 @@ from halfstep.recipes.wav2vec2.fixed_shapes import PaddedBatch, fixed_shapes
 from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
 from halfstep.recipes.wav2vec2.recogniser import NAME, Wav2Vec2Recogniser, load_extractor
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
+from halfstep.runtime import fast_paths
+from halfstep.runtime.cuda.fixed_shapes import FixShapes
+from halfstep.runtime.cuda.graphs import GRAPHS
+from halfstep.runtime.system.console import say
 
 DEFAULT_MODEL = Path("facebook/wav2vec2-base-960h")
 
@@ -93,7 +97,7 @@ def build(options: Wav2Vec2Options) -> Recipe:
         model=recogniser.model.train(),
         optimizer=_make_optimizer(recogniser, options),
         loss=_loss_of(recogniser),
-        fixed_shapes=fixed_shapes if isinstance(recogniser.model, PackedCtcModel) else None,
+        fixed_shapes=_fixed_shapes_of(recogniser),
         data=train.as_examples(collate),
         evaluate=validation.evaluate,
         illustrate=validation.illustrate,
@@ -123,6 +127,17 @@ def for_replay(run: Path, device: torch.device) -> ReplayParts:
     """Make a run's model and loss without its corpus."""
     recogniser = Wav2Vec2Recogniser.create(run, Wav2Vec2Options(device=str(device)))
     return ReplayParts(recogniser.model.train(), _loss_of(recogniser))
+
+
+def _fixed_shapes_of(recogniser: Wav2Vec2Recogniser) -> FixShapes | None:
+    """Give ``fixed_shapes`` if the model takes them. If not, tell a GPU's user what that costs."""
+    if isinstance(recogniser.model, PackedCtcModel):
+        return fixed_shapes
+    if fast_paths.are_allowed(recogniser.hf_model.device):
+        kind = recogniser.hf_model.config.model_type
+        reason = f"this {kind} model runs transformers' forward pass, which has no fixed shapes"
+        say(fast_paths.fallback_message(GRAPHS.name, reason))
+    return None
 
 
 def _loss_of(recogniser: Wav2Vec2Recogniser) -> LossFunction:
