@@ -1,5 +1,7 @@
 """wav2vec2's and Whisper's passes as a GPU runs them, against the passes of a CPU."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +9,12 @@ import transformers
 from checkpoints import ctc_config, save_whisper
 from models.tiny_models import perturb
 
+from halfstep.checkpoint import codec
 from halfstep.data.features import batch_waveform
 from halfstep.models.wav2vec2.model import PackedCtcModel
 from halfstep.models.whisper import Whisper, find_sinks
 from halfstep.models.whisper import model as whisper_model
-from halfstep.ops import multi_head
+from halfstep.ops import linear
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.recipes.common.hugging_face import add_lora
 from halfstep.recipes.wav2vec2 import clips as wav2vec2_clips
@@ -47,7 +50,7 @@ def assert_same_pass(model, loss, fixed_shapes, batch, seeds, monkeypatch, refer
     for seed in seeds:
         total, count, gradient = loss_and_gradient(model, loss, reference_batch or batch, seed)
         with monkeypatch.context() as as_on_a_gpu:
-            as_on_a_gpu.setattr(multi_head, "_JOINED_ON", {"cpu"})
+            as_on_a_gpu.setattr(linear, "_JOINED_ON", {"cpu"})
             as_on_a_gpu.setattr(whisper_model, "_ALIGNED_ON", {"cpu"})
             fixed_total, fixed_count, fixed_gradient = loss_and_gradient(
                 model, loss, batch, seed, fixed_shapes
@@ -212,3 +215,55 @@ def test_wav2vec2s_shapes_do_not_depend_on_the_speeds_or_the_labels():
     fixed = [wav2vec2.fixed_shapes(model, batch) for batch in batches]
     times = {batch.inputs.lengths.packing.time for batch in fixed}
     assert len({shapes_of(batch) for batch in fixed}) == len(times) == 3
+
+
+# Both
+
+
+@pytest.fixture(params=["whisper", "wav2vec2"])
+def parts(request):
+    """A model's maker, its loss and fixed shapes, and a maker of batches as a GPU gets them."""
+    if request.param == "wav2vec2":
+        make_batch = partial(wav2vec2_batch, augments=True)
+        return tiny_wav2vec2, wav2vec2_loss, wav2vec2.fixed_shapes, make_batch
+    make_model = partial(tiny_whisper, request.getfixturevalue("whisper_folder"))
+    input_format = request.getfixturevalue("input_format")
+    make_batch = partial(whisper_batch, input_format, on_device=True, perturbs=True)
+    return make_model, whisper_loss, whisper_shapes, make_batch
+
+
+def test_a_gpus_batch_can_be_split(parts):
+    make_model, loss, fixed_shapes, make_batch = parts
+    model = make_model().eval()
+    batch = make_batch([9000, 3001, 5000])
+    whole, count, _ = loss_and_gradient(model, loss, batch, 0, fixed_shapes)
+    halves = [
+        loss_and_gradient(model, loss, trees.take_rows(batch, rows), 0, fixed_shapes)
+        for rows in ([0], [1, 2])
+    ]
+    assert sum(half[0] for half in halves) == pytest.approx(whole, rel=1e-5)
+    assert sum(half[1] for half in halves) == count
+
+
+def test_a_gpus_batch_can_be_saved(parts):
+    make_model, loss, _, make_batch = parts
+    model = make_model()
+    batch = make_batch([9000, 3001])
+    tensors = {}
+    saved = codec.decode(codec.encode(batch, tensors, "batch"), tensors)
+    assert (
+        loss_and_gradient(model, loss, saved, 0)[0] == loss_and_gradient(model, loss, batch, 0)[0]
+    )
+
+
+def test_saved_batches_without_the_fields_for_a_gpu_open(whisper_folder, input_format):
+    cases = [
+        (tiny_whisper(whisper_folder), whisper_loss, whisper_batch(input_format, [9000]), "waves"),
+        (tiny_wav2vec2(), wav2vec2_loss, wav2vec2_batch([9000], augments=False), "perturbations"),
+    ]
+    for model, loss, batch, field in cases:
+        tensors = {}
+        encoded = codec.encode(batch, tensors, "batch")
+        del encoded["fields"][field]
+        total, _, _ = loss_and_gradient(model, loss, codec.decode(encoded, tensors), 0)
+        assert total == loss_and_gradient(model, loss, batch, 0)[0]

@@ -10,20 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from halfstep.ops.packing import Packing
-from halfstep.runtime.autocast import to_autocast_dtype
 from halfstep.runtime.cuda import kernels
-from halfstep.runtime.patching import is_intercepted
 from halfstep.runtime.trees import HALF_TYPES
 
 Projections = Sequence[Tensor]
 """Queries, keys and values, each ``(..., width)``. Neighbours may be joined along that axis."""
-
-_JOINED_ON = {"cuda", "meta"}
-"""The device types on which linear layers that read the same input share one matmul."""
 
 _KERNEL_HEAD_SIZES = (16, 32, 64)
 _KERNEL_CAPABILITY = (8, 0)
@@ -31,22 +26,6 @@ _KERNEL_CAPABILITY = (8, 0)
 _FORWARD_BLOCKS = {"QUERY_BLOCK": 128, "KEY_BLOCK": 64, "num_warps": 8, "num_stages": 3}
 _QUERY_GRADIENT_BLOCKS = {"QUERY_BLOCK": 64, "KEY_BLOCK": 64, "num_warps": 4, "num_stages": 2}
 _KEY_GRADIENT_BLOCKS = {"QUERY_BLOCK": 32, "KEY_BLOCK": 64, "num_warps": 4, "num_stages": 3}
-
-
-def can_join(x: Tensor, *layers: nn.Module) -> bool:
-    """Return whether one matmul may stand in for these layers, which LoRA or a pin forbids."""
-    are_plain = all(type(layer) is nn.Linear and not is_intercepted(layer) for layer in layers)
-    return are_plain and x.device.type in _JOINED_ON
-
-
-def project(x: Tensor, *layers: Any) -> list[Tensor]:
-    """Apply linear layers of one size to ``x``: joined in one result if they can be, else apart."""
-    if not can_join(x, *layers):
-        return [layer(x) for layer in layers]
-    weights = to_autocast_dtype(*(layer.weight for layer in layers))
-    no_bias = weights[0].new_zeros(len(weights[0]))
-    biases = [no_bias if layer.bias is None else layer.bias for layer in layers]
-    return [F.linear(x, torch.cat(weights), torch.cat(to_autocast_dtype(*biases)))]
 
 
 def split(projections: Projections) -> list[Tensor]:

@@ -12,6 +12,7 @@ from halfstep.ops import layerdrop, multi_head
 from halfstep.ops.dropout import Dropout
 from halfstep.ops.grouped_convolution import grouped_convolution
 from halfstep.ops.layerdrop import KeptLayers
+from halfstep.ops.linear import Joined, can_join, linear
 from halfstep.ops.norm import add_norm, layer_norm
 from halfstep.ops.packing import Packing
 from halfstep.runtime.autocast import softmax, to_autocast_dtype
@@ -66,22 +67,20 @@ class Attention(Replacement):
             context = multi_head.attend_packed(projections, self.heads, frames.packing, dropout)
         else:
             context = self._attend_padded(projections, half_x, frames, dropout)
-        output: Tensor = self.out_proj(context)
-        return output
+        return linear(context, self.out_proj)
 
     def _project(self, x: Tensor, half_x: Tensor, frames: Frames) -> multi_head.Projections:
         """Make the queries, the centred keys and the values."""
         shares = frames.shares
         mean = x.detach().mean(0) if shares is None else (shares @ half_x.detach())[0]
-        if not multi_head.can_join(x, self.q_proj, self.k_proj, self.v_proj):
+        if not can_join(x, self.q_proj, self.k_proj, self.v_proj):
             [centred] = to_autocast_dtype(x - mean)
             return [self.q_proj(half_x), self.k_proj(centred), self.v_proj(half_x)]
 
         # The matmul adds its bias before it rounds, so a bias can centre the keys as well.
-        weights = to_autocast_dtype(self.q_proj.weight, self.k_proj.weight, self.v_proj.weight)
-        key_bias = F.linear(-mean, weights[1])
-        biases = to_autocast_dtype(self.q_proj.bias, key_bias, self.v_proj.bias)
-        return [F.linear(half_x, torch.cat(weights), torch.cat(biases))]
+        joined = Joined(self.q_proj, self.k_proj, self.v_proj)
+        joined.biases[1] = F.linear(-mean, joined.weights[1])
+        return [joined(half_x)]
 
     def _attend_padded(
         self, projections: multi_head.Projections, x: Tensor, frames: Frames, dropout: float
@@ -137,13 +136,12 @@ class FeedForward(Replacement):
 
     def forward(self, x: Tensor) -> Tensor:
         """Transform packed ``(frames, width)``."""
-        x = self.intermediate_dense(x)
+        x = linear(x, self.intermediate_dense)
         if self.is_gelu:
             x = self.intermediate_dropout.after_activation("gelu", x)
         else:
             x = self.intermediate_dropout(self.intermediate_act_fn(x))
-        output: Tensor = self.output_dense(x)
-        return output
+        return linear(x, self.output_dense)
 
 
 class Layer(Replacement):

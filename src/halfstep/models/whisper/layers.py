@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from halfstep.models.replacement import Replacement
 from halfstep.ops import multi_head
+from halfstep.ops.linear import linear, project
 from halfstep.ops.norm import add_norm
 from halfstep.runtime.fast_paths import compilable
 
@@ -24,9 +25,9 @@ class Attention(Replacement):
     ) -> Tensor:
         """Transform ``(batch, length, width)``. ``key_bias (keys,)`` is added to the scores."""
         if memory is None:
-            projections = multi_head.project(x, self.q_proj, self.k_proj, self.v_proj)
+            projections = project(x, self.q_proj, self.k_proj, self.v_proj)
         else:
-            projections = [self.q_proj(x), *multi_head.project(memory, self.k_proj, self.v_proj)]
+            projections = [linear(x, self.q_proj), *project(memory, self.k_proj, self.v_proj)]
         context = multi_head.attend(
             projections,
             self.heads,
@@ -34,8 +35,7 @@ class Attention(Replacement):
             dropout=self.weight_dropout.p if self.training else 0.0,
             is_causal=self.is_causal,
         )
-        output: Tensor = self.out_proj(context)
-        return output
+        return linear(context, self.out_proj)
 
 
 class _Layer(Replacement):
@@ -50,8 +50,8 @@ class _Layer(Replacement):
     def _add_and_feed_forward(self, x: Tensor, attended: Tensor) -> Tensor:
         norm = self.final_layer_norm
         x, normed = add_norm(norm, x, attended, dropout=self.dropout, reader=self.fc1)
-        hidden = self.activation_dropout(self.activation_fn(self.fc1(normed)))
-        output: Tensor = x + self.dropout(self.fc2(hidden))
+        hidden = self.activation_dropout(self.activation_fn(linear(normed, self.fc1)))
+        output: Tensor = x + self.dropout(linear(hidden, self.fc2))
         return output
 
 
