@@ -10,7 +10,7 @@ from checkpoints import save_whisper
 
 from halfstep.models import whisper
 from halfstep.recipes.whisper.clips import Clip, collate
-from halfstep.recipes.whisper.recogniser import load_input_format
+from halfstep.recipes.whisper.processor import load_input_format
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from halfstep.precision import formats
 from halfstep.precision.formats import FP32, HALF_DTYPES, Numerics
 from halfstep.recipes import building, registry, user_recipes
 from halfstep.recipes.capabilities import Floats, LoadedModel, Recogniser
-from halfstep.recipes.common import pretrained, searching
+from halfstep.recipes.common import hf_checkpoints, pretrained, searching
 from halfstep.recipes.common.options import SearchOptions
 from halfstep.recipes.store import saved
 from halfstep.recipes.store.config import RunConfig
@@ -37,9 +37,10 @@ def recipe_of(model: Path, given: str | None = None) -> str:
         model: A run, a checkpoint, a model folder, a transformers folder or a name on the hub.
         given: The value of ``--recipe``, which holds if there is one.
     """
-    if pretrained.is_transformers_model(model):
+    if hf_checkpoints.is_transformers_model(model):
         stored = pretrained.recipe_of(model.as_posix())
     else:
+        hf_checkpoints.refuse_lookalike(model)
         stored = RunConfig.read(saved.folder_of(model)).recipe
     if given:
         return registry.canonical(given)
@@ -118,7 +119,7 @@ def numerics_for(path: Path, model: nn.Module, precision: str | None) -> Numeric
     is_given = precision not in (None, "auto")
     if not is_given and device.type != "cuda":
         return FP32
-    trained = FP32 if pretrained.is_transformers_model(path) else saved.numerics_of(path)
+    trained = FP32 if hf_checkpoints.is_transformers_model(path) else saved.numerics_of(path)
     if precision and is_given:
         formats.require(precision, device)
     elif formats.has_hardware(trained.precision, device):

@@ -1,5 +1,6 @@
 """The optional packages transformers and peft: importing them, loading with them, and LoRA."""
 
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ HfModel: TypeAlias = Any
 HfExtractor: TypeAlias = Any
 HfTokenizer: TypeAlias = Any
 
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+
 _PACKAGES = "'transformers>=5' peft"
 
 
@@ -34,6 +37,11 @@ def import_transformers() -> ModuleType:
     if not is_interactive():
         transformers.logging.disable_progress_bar()
     return transformers
+
+
+def import_peft() -> Any:
+    """Import peft, or say how to install it."""
+    return extras.require("peft", "LoRA", _PACKAGES)
 
 
 @contextmanager
@@ -53,12 +61,6 @@ def loading(name: str) -> Iterator[ModuleType]:
         ) from None
 
 
-def load_config(name: str) -> HfConfig:
-    """Load the config of a transformers folder, or of a model on the hub."""
-    with loading(name) as transformers:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-
-
 def run_files(*parts: Any) -> dict[str, bytes]:
     """Give what the parts' ``save_pretrained`` write, as entries of ``Recipe.files``."""
     with tempfile.TemporaryDirectory() as folder:
@@ -70,9 +72,13 @@ def run_files(*parts: Any) -> dict[str, bytes]:
 
 def add_lora(model: HfModel, rank: int, targets: Sequence[str]) -> Any:
     """Put LoRA adapters into the model and freeze the rest. The result can merge them."""
-    peft = extras.require("peft", "LoRA", _PACKAGES)
+    peft = import_peft()
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(targets))
     lora_model = peft.LoraModel(model, config, "default")
-    # With this, the model would be saved as an adapter, also once merged.
-    model.__dict__.pop("peft_config", None)
+    forget_adapters(model)
     return lora_model
+
+
+def forget_adapters(model: HfModel) -> None:
+    """Remove peft's mark, with which the model would be saved as an adapter, also once merged."""
+    model.__dict__.pop("peft_config", None)

@@ -1,7 +1,5 @@
 """Recognisers that are transformers models: where one comes from, loading it, and exporting it."""
 
-import json
-import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,31 +13,18 @@ from halfstep.checkpoint.store import CheckpointStore
 from halfstep.engine.options import RunOptions
 from halfstep.recipes import registry
 from halfstep.recipes.capabilities import Exporter
-from halfstep.recipes.common import hugging_face
-from halfstep.recipes.common.hugging_face import HfExtractor, HfModel
+from halfstep.recipes.common import hf_checkpoints, hugging_face
+from halfstep.recipes.common.adapters import Adapter
+from halfstep.recipes.common.hugging_face import HfConfig, HfExtractor, HfModel
 from halfstep.recipes.common.recognition import TimedRecogniser
 from halfstep.recipes.store import description, saved
 from halfstep.runtime.errors import UsageError
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
-
-
-def is_transformers_model(model: Path) -> bool:
-    """Tell whether ``model`` is a folder that transformers saved, or could be a name on the hub."""
-    if not model.exists():
-        if not _HUB_NAME.fullmatch(model.as_posix()):
-            return False
-        # Where runs/a is a run, runs/b is a typo.
-        return not any(model.parent.glob("*/metrics.jsonl"))
-    try:
-        return "model_type" in json.loads((model / "config.json").read_bytes())
-    except (OSError, ValueError, TypeError):
-        return False
+from halfstep.runtime.system.console import say
 
 
 def recipe_of(name: str) -> str:
     """Give the built-in recipe that fine-tunes and runs a transformers model."""
-    config = hugging_face.load_config(name)
+    config = hf_checkpoints.load_config(name)
     families = []
     for recipe in registry.BUILT_IN:
         spec = registry.spec(recipe)
@@ -76,10 +61,11 @@ class Origin:
     @classmethod
     def of(cls, model: Path, recipe: str) -> Self:
         """Find a model that the user has named, and refuse it if it is another recipe's."""
-        if is_transformers_model(model):
+        if hf_checkpoints.is_transformers_model(model):
             origin = cls(name=model.as_posix())
             its_recipe = recipe_of(origin.name)
         else:
+            hf_checkpoints.refuse_lookalike(model)
             source = saved.read_model(model)
             origin = cls.of_run(source.folder, source)
             its_recipe = source.config.recipe
@@ -173,22 +159,45 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
 
     def _make_hf_model(self, origin: Origin) -> tuple[HfModel, set[str]]:
         """Give the model and its missing weights. A run's model has random weights so far."""
-        config = hugging_face.load_config(origin.name)
-        with hugging_face.loading(origin.name) as transformers:
-            auto_class = getattr(transformers, self.auto_class)
-            if origin.run is None:
-                model, loading_info = auto_class.from_pretrained(
-                    origin.name,
-                    config=config,
-                    dtype=torch.float32,
-                    weights_only=True,
-                    output_loading_info=True,
-                )
-                return model, set(loading_info["missing_keys"])
-            model = auto_class.from_config(config, dtype=torch.float32)
-            if model.can_generate():
-                model.generation_config = transformers.GenerationConfig.from_pretrained(origin.name)
+        config = hf_checkpoints.load_config(origin.name)
+        if origin.run:
+            with hugging_face.loading(origin.name) as transformers:
+                auto_class = getattr(transformers, self.auto_class)
+                model = auto_class.from_config(config, dtype=torch.float32)
+                if model.can_generate():
+                    generation_config = transformers.GenerationConfig.from_pretrained(origin.name)
+                    model.generation_config = generation_config
             return model, set()
+
+        adapter = Adapter.find(origin.name)
+        if adapter is None:
+            return self._load_weights(origin.name, config, has_other_head=False)
+        say(f"{origin.name} is a PEFT adapter, which is merged into {adapter.base}.")
+        has_head = adapter.head_classes() is not None
+        model, missing = self._load_weights(adapter.base, config, has_other_head=has_head)
+        return adapter.merged_into(model), missing
+
+    def _load_weights(
+        self, name: str, config: HfConfig, has_other_head: bool
+    ) -> tuple[HfModel, set[str]]:
+        """Load a transformers model, with its missing weights, a head to be replaced aside."""
+        with hugging_face.loading(name) as transformers:
+            model, report = getattr(transformers, self.auto_class).from_pretrained(
+                name,
+                config=config,
+                dtype=torch.float32,
+                weights_only=True,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # transformers' error would not name them
+            )
+        replaced = {"lm_head.weight", "lm_head.bias"} if has_other_head else set()
+        for key, stored, expected in sorted(report["mismatched_keys"]):
+            if key not in replaced:
+                raise UsageError(
+                    f"The config.json of {name} is not that of its weights: '{key}' has the shape "
+                    f"{tuple(stored)}, not {tuple(expected)}."
+                )
+        return model, set(report["missing_keys"]) - replaced
 
     def _load_merged(self, source: saved.SavedModel, lora_rank: int | None) -> None:
         """Load a run's weights, and merge its adapters into them if it has any."""

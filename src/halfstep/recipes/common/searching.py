@@ -14,7 +14,7 @@ from halfstep.engine.options import RunOptions
 from halfstep.precision import inference
 from halfstep.recipes import registry
 from halfstep.recipes.capabilities import LoadedModel, Recogniser
-from halfstep.recipes.common import corpora, language_models, pretrained
+from halfstep.recipes.common import corpora, hf_checkpoints, language_models
 from halfstep.recipes.common.ctc import CtcRecogniser, PhoneRecogniser
 from halfstep.recipes.common.options import DEFAULT_BEAM, SearchOptions
 from halfstep.recipes.common.recogniser_scores import normalise_for_scoring, scoring_batches
@@ -68,7 +68,7 @@ def attach_search(
             raise UsageError(f"{given_flag} is for {takers}. Leave it out.")
         return
 
-    home = None if pretrained.is_transformers_model(model) else saved.folder_of(model)
+    home = None if hf_checkpoints.is_transformers_model(model) else saved.folder_of(model)
     lm = search.lm
     if lm is None and home and isinstance(recogniser, PhoneRecogniser):
         lm = home / OWN_LM

@@ -199,7 +199,7 @@ class Clips(ClipSet):
         causes = {}
         for row in self.rows:
             sample_count = self.frames(row)
-            needed = frames_needed(self.texts[row])
+            needed = frames_needed(self.vocabulary.split(self.texts[row]))
             if self.seconds_of(row) > MAX_SECONDS:
                 causes[row] = f"it lasts over wav2vec2's limit of {MAX_SECONDS:g} s; split it"
             elif sample_count < self.input_format.samples_for(needed):

@@ -3,8 +3,15 @@
 from dataclasses import dataclass
 
 from halfstep.recipes.common.options import LoraOptions
+from halfstep.runtime.flags import flag
 
 
 @dataclass(frozen=True, kw_only=True)
 class Wav2Vec2Options(LoraOptions):
     """The settings of a wav2vec2 fine-tuning run."""
+
+    new_head: bool = flag(
+        False,
+        help="Drop the checkpoint's trained CTC head, and train one for the data's characters.",
+        on_resume="fixed",
+    )

@@ -15,10 +15,18 @@ from halfstep.engine.recipe import Recipe
 from halfstep.models.wav2vec2.model import PackedCtcModel
 from halfstep.ops.ctc import ctc_losses
 from halfstep.precision.formats import strict_fp32
-from halfstep.recipes.common import corpora, ctc, fine_tuning, hugging_face, recogniser_scores
+from halfstep.recipes.common import (
+    corpora,
+    ctc,
+    fine_tuning,
+    hf_checkpoints,
+    hugging_face,
+    recogniser_scores,
+)
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
+from halfstep.recipes.wav2vec2 import heads
 from halfstep.recipes.wav2vec2.clips import Batch, Clips, InputFormat, collate
 from halfstep.recipes.wav2vec2.fixed_shapes import PaddedBatch, fixed_shapes
 from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
@@ -114,11 +122,11 @@ def build(options: Wav2Vec2Options) -> Recipe:
 def check(utterances: Sequence[Utterance], options: Wav2Vec2Options) -> Clips:
     """Give the clips that a run would train on, with the problems of the rest."""
     assert options.start_from is not None
-    name = Origin.of(options.start_from, NAME).name
-    config = hugging_face.load_config(name)
-    input_format = InputFormat.of(config, load_extractor(name, config))
-    vocabulary = Vocabulary.read(name, config.vocab_size) or Vocabulary()
-    clips = Clips(utterances, corpora.cache(options), input_format, vocabulary)
+    origin = Origin.of(options.start_from, NAME)
+    config = hf_checkpoints.load_config(origin.name)
+    input_format = InputFormat.of(config, load_extractor(origin.name, config))
+    vocabulary = None if options.new_head else heads.read_vocabulary(origin, config)
+    clips = Clips(utterances, corpora.cache(options), input_format, vocabulary or Vocabulary())
     clips.leave_out(clips.untrainable())
     return clips
 

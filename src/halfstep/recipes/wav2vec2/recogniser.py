@@ -13,13 +13,15 @@ from halfstep.decoding.beam import Alphabet
 from halfstep.engine.options import RunOptions
 from halfstep.models.wav2vec2.model import wrap_ctc_model
 from halfstep.ops.ctc import ctc_losses
-from halfstep.recipes.common import corpora, hugging_face
+from halfstep.recipes.common import corpora, hf_checkpoints, hugging_face
 from halfstep.recipes.common.ctc import CtcOutput, CtcRecogniser, Spelling
 from halfstep.recipes.common.hugging_face import HfConfig, HfExtractor
 from halfstep.recipes.common.pretrained import Origin, PretrainedRecogniser
 from halfstep.recipes.common.recognition import Transcript
 from halfstep.recipes.store import description
+from halfstep.recipes.wav2vec2 import heads
 from halfstep.recipes.wav2vec2.clips import MAX_SECONDS, Clip, Clips, InputFormat, collate
+from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
@@ -32,16 +34,17 @@ _CHARACTERS_SHOWN = 60
 def load_extractor(name: str, config: HfConfig) -> HfExtractor:
     """Load a model's feature extractor, or make the usual one if it was saved without."""
     extractor_class = hugging_face.import_transformers().Wav2Vec2FeatureExtractor
-    try:
-        return extractor_class.from_pretrained(name)
-    except OSError:
-        # transformers' rule is that only models with layer norms take an attention mask.
-        has_layer_norms = getattr(config, "feat_extract_norm", "layer") == "layer"
-        return extractor_class(return_attention_mask=has_layer_norms)
+    extractor = hf_checkpoints.find_extractor(name, extractor_class)
+    if extractor is not None:
+        return extractor
+    say(f"{name} has no feature extractor, so normalised audio at 16 kHz is assumed.")
+    # transformers' rule is that only models with layer norms take an attention mask.
+    has_layer_norms = getattr(config, "feat_extract_norm", "layer") == "layer"
+    return extractor_class(return_attention_mask=has_layer_norms)
 
 
 class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
-    """wav2vec2 or a relative, with a CTC head over characters."""
+    """wav2vec2 or a relative, with a CTC head over characters or phones."""
 
     recipe_name = NAME
     family = "wav2vec2 with its relatives (XLS-R, HuBERT, WavLM)"
@@ -49,7 +52,7 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
     lora_targets = ("q_proj", "k_proj", "v_proj", "out_proj", "intermediate_dense", "output_dense")
     window_seconds = 30.0
 
-    def __init__(self, origin: Origin, options: RunOptions) -> None:
+    def __init__(self, origin: Origin, options: Wav2Vec2Options) -> None:
         super().__init__(origin, options)
         self.require_weights(origin, optional=("lm_head", "masked_spec"))
         if any("masked_spec_embed" in key for key in self.missing_weights):
@@ -62,12 +65,16 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
         self.input_format = InputFormat.of(config, self.extractor)
         self.sample_rate = self.input_format.sample_rate
 
-        vocabulary = None
-        if "lm_head.weight" not in self.missing_weights:
-            vocabulary = Vocabulary.read(origin.name, config.vocab_size)
-        self.came_with_head = vocabulary is not None
-        """Whether the checkpoint has a trained head, with a vocabulary of characters."""
-        self.vocabulary = vocabulary or Vocabulary()
+        has_head = "lm_head.weight" not in self.missing_weights
+        drops_head = options.new_head and not origin.is_resumed
+        self.came_with_head = has_head and not drops_head
+        """Whether the checkpoint has a trained head, which is kept."""
+        vocabulary = heads.read_vocabulary(origin, config) if self.came_with_head else Vocabulary()
+        if vocabulary is None:
+            raise heads.missing_vocabulary_error(origin.name)
+        self.vocabulary = vocabulary
+        if has_head and drops_head:
+            say(f"The trained head of {origin.name} is dropped, as --new-head asks.")
 
     @classmethod
     def load(cls, path: Path, options: RunOptions) -> Self:
@@ -75,15 +82,18 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
         recogniser = super().load(path, options)
         if not recogniser.came_with_head:
             raise UsageError(
-                f"{path} has no CTC head and vocabulary of characters, so it cannot transcribe. "
+                f"{path} has no CTC head, so it cannot transcribe. "
                 f"Fine-tune it first: halfstep train {NAME} DATA --from MODEL --out RUN"
             )
         return recogniser
 
     def extend_head(self, texts: Sequence[str]) -> None:
-        """Give the head and the vocabulary a class for each character of the normalised texts."""
-        new_characters = self.vocabulary.missing(texts)
-        if self.came_with_head and not new_characters:
+        """Give the head and the vocabulary a class for each token of the normalised texts."""
+        if self.vocabulary.has_phones:
+            heads.require_phones(self.vocabulary, texts)
+            say("The head's classes are phones, so the transcripts are read as phones.")
+        new_tokens = self.vocabulary.missing(texts)
+        if self.came_with_head and not new_tokens:
             return
         old_head = self.hf_model.lm_head
         old_vocabulary = self.vocabulary
@@ -93,15 +103,15 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
         self.hf_model.config.vocab_size = head.out_features
         self.hf_model.config.pad_token_id = self.vocabulary.blank
 
-        shown = " ".join(new_characters[:_CHARACTERS_SHOWN])
-        if len(new_characters) > _CHARACTERS_SHOWN:
+        shown = " ".join(new_tokens[:_CHARACTERS_SHOWN])
+        if len(new_tokens) > _CHARACTERS_SHOWN:
             shown += " ..."
         if self.came_with_head:
-            count = len(new_characters)
-            say(f"The head grows by {count} character(s) that the checkpoint lacks: {shown}")
+            unit = "phone" if old_vocabulary.has_phones else "character"
+            say(f"The head grows by {len(new_tokens)} {unit}(s) that the checkpoint lacks: {shown}")
             _copy_into_wider_head(old_head, head, old_vocabulary)
         else:
-            say(f"The checkpoint has no CTC head for characters, so it gets one for: {shown}")
+            say(f"The model gets a new CTC head, for: {shown}")
 
     def trainable_model(self) -> nn.Module:
         """Freeze the convolutional feature encoder. The head is trained, even with LoRA."""
@@ -113,7 +123,7 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
         """Give all of the model but its weights, as entries of ``Recipe.files``."""
         tokenizer = self.vocabulary.tokenizer()
         hf_files = hugging_face.run_files(self.hf_model.config, self.extractor, tokenizer)
-        return hf_files | description.file(lora_rank=self.lora_rank)
+        return hf_files | description.file(lora_rank=self.lora_rank, units=self.vocabulary.units)
 
     def processor(self) -> Any:
         """Make the processor that is exported with the model."""
@@ -123,8 +133,7 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
     @property
     def alphabet(self) -> Alphabet:
         """Words end with the space's class, if the vocabulary has one."""
-        space_classes = self.vocabulary.encode(" ")
-        space = space_classes[0] if space_classes else None
+        space = self.vocabulary.space_class
         return Alphabet(
             blank=self.vocabulary.blank,
             gap=space,

@@ -1,16 +1,22 @@
-"""A CTC head's characters, as transformers' tokenizer keeps them."""
+"""A CTC head's characters or phones, as transformers' tokenizer keeps them."""
 
 import json
+import re
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from halfstep.data.text.units import Case, normalise
 from halfstep.recipes.common import hugging_face
 from halfstep.recipes.common.hugging_face import HfTokenizer
+
+PHONEME_TOKENIZER = "Wav2Vec2PhonemeCTCTokenizer"
+
+Units = Literal["characters", "digraphs", "phones"]
+"""What a head's classes are. Digraphs are a few tokens of several letters among the characters."""
 
 _UNKNOWN_TOKENS = ("<unk>", "[unk]")
 _SPECIAL_TOKEN_BRACKETS = ("<>", "[]")
@@ -26,43 +32,42 @@ class Vocabulary:
     """The token between words."""
     writes_lower_case: bool = False
     """Whether the checkpoint writes its upper-case tokens in lower case."""
+    units: Units = "characters"
 
-    @classmethod
-    def read(cls, name: str, classes: int) -> Self | None:
-        """Read a checkpoint's vocabulary, if it has one of characters."""
-        transformers = hugging_face.import_transformers()
-        try:
-            tokenizer = transformers.Wav2Vec2CTCTokenizer.from_pretrained(name)
-        except (OSError, TypeError, ValueError):
-            return None  # a model that is only pretrained has no tokenizer
-        by_class = {number: token for token, number in tokenizer.get_vocab().items()}
-        tokens = tuple(by_class.get(number, f"<unused{number}>") for number in range(classes))
+    @property
+    def has_phones(self) -> bool:
+        """Whether transcripts are phones with spaces between them, and not text."""
+        return self.units == "phones"
 
-        blank = tokenizer.pad_token_id
-        if blank is None or blank >= classes:
-            return None
-        characters = [token for token in tokens if len(token) == 1]
-        if len(characters) < classes / 3:
-            return None  # its tokens are phones or subwords
-        space = " " if " " in tokens else str(tokenizer.word_delimiter_token)
-        return cls(tokens, blank=blank, space=space, writes_lower_case=tokenizer.do_lower_case)
+    @cached_property
+    def written_tokens(self) -> list[str]:
+        """The tokens that are neither special nor the space."""
+        pairs = zip(self.tokens, self.class_texts, strict=True)
+        return [token for token, text in pairs if text.strip()]
 
     def tokenizer(self) -> HfTokenizer:
         """Make the transformers tokenizer that is saved with the model."""
+        transformers = hugging_face.import_transformers()
+        if self.has_phones:
+            delimiter = self.space if self.space in self.tokens else None
+            tokenizer_class = getattr(transformers, PHONEME_TOKENIZER)
+            settings = {"word_delimiter_token": delimiter, "do_phonemize": False}
+        else:
+            tokenizer_class = transformers.Wav2Vec2CTCTokenizer
+            settings = {"word_delimiter_token": self.space, "do_lower_case": self.writes_lower_case}
         blank = self.tokens[self.blank]
         unknown = next((token for token in self.tokens if token.lower() in _UNKNOWN_TOKENS), blank)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "vocab.json")
             path.write_text(json.dumps(self._classes))
-            return hugging_face.import_transformers().Wav2Vec2CTCTokenizer(
+            return tokenizer_class(
                 str(path),
                 bos_token=None,
                 eos_token=None,
                 unk_token=unknown,
                 pad_token=blank,
-                word_delimiter_token=self.space,
-                do_lower_case=self.writes_lower_case,
                 clean_up_tokenization_spaces=False,
+                **settings,
             )
 
     @cached_property
@@ -79,26 +84,54 @@ class Vocabulary:
         return [self._text_of(token) for token in self.tokens]
 
     def normalise(self, text: str) -> str:
-        """Drop a text's punctuation, and put it in the vocabulary's case."""
+        """Drop a text's punctuation, and put it in the vocabulary's case. Phones keep theirs."""
+        if self.has_phones:
+            return " ".join(self._as_phone(phone) for phone in text.split())
         text = text.replace(self.space, " ").replace(self.tokens[self.blank], " ")
         text = normalise(text, "lower")
         if self.case == "lower":
             return text
         return "".join(_reversible_capital(character) for character in text)
 
+    def split(self, text: str) -> list[str]:
+        """Split a normalised text into tokens. A character or phone without a class is one too."""
+        if self.has_phones:
+            return text.split()
+        return self._longest_token.findall(text.replace(" ", self.space))
+
     def missing(self, texts: Iterable[str]) -> list[str]:
-        """Give the characters of normalised texts that have no class, sorted."""
-        characters = set("".join(texts).replace(" ", self.space))
-        return sorted(characters - self._classes.keys())
+        """Give the tokens of normalised texts that have no class, sorted."""
+        tokens = {token for text in texts for token in self.split(text)}
+        return sorted(tokens - self._classes.keys())
 
     def extended(self, texts: Iterable[str]) -> Self:
-        """Give this vocabulary with a class added for each character that it lacks."""
+        """Give this vocabulary with a class added for each token that it lacks."""
         return replace(self, tokens=(*self.tokens, *self.missing(texts)))
 
     def encode(self, text: str) -> list[int]:
         """Turn a normalised text into classes. It leaves out what ``missing`` names."""
-        tokens = text.replace(" ", self.space)
-        return [self._classes[token] for token in tokens if token in self._classes]
+        return [self._classes[token] for token in self.split(text) if token in self._classes]
+
+    @property
+    def space_class(self) -> int | None:
+        """The class between words, if words are told apart by one."""
+        return None if self.has_phones else self._classes.get(self.space)
+
+    @cached_property
+    def _longest_token(self) -> re.Pattern[str]:
+        tokens = [] if self.units == "characters" else self.written_tokens
+        long_tokens = [token for token in tokens if len(token) > 1]
+        long_tokens.sort(key=len, reverse=True)
+        return re.compile("|".join([*map(re.escape, long_tokens), "."]))
+
+    def _as_phone(self, phone: str) -> str:
+        """Put a phone in the vocabulary's case, unless case tells its phones apart."""
+        if phone in self._classes:
+            return phone
+        spelling = "".join(self.written_tokens)
+        if spelling.isupper():
+            return phone.upper()
+        return phone.lower() if spelling.islower() else phone
 
     @cached_property
     def _classes(self) -> dict[str, int]:
@@ -110,7 +143,8 @@ class Vocabulary:
         brackets = token[:1] + token[-1:]
         if token == self.tokens[self.blank] or brackets in _SPECIAL_TOKEN_BRACKETS:
             return ""
-        return token.lower() if self.writes_lower_case else token
+        text = token.lower() if self.writes_lower_case else token
+        return f" {text}" if self.has_phones else text
 
 
 def _reversible_capital(character: str) -> str:

@@ -22,7 +22,8 @@ from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.whisper.clips import Batch, Clips, collate
 from halfstep.recipes.whisper.inputs import Inputs, exact_inputs, fixed_shapes
 from halfstep.recipes.whisper.options import WhisperOptions
-from halfstep.recipes.whisper.recogniser import NAME, WhisperRecogniser, load_input_format
+from halfstep.recipes.whisper.processor import load_input_format
+from halfstep.recipes.whisper.recogniser import NAME, WhisperRecogniser
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say
 from halfstep.runtime.trees import widen

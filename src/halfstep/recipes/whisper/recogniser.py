@@ -20,30 +20,18 @@ from halfstep.recipes.common import corpora, hugging_face, validation
 from halfstep.recipes.common.pretrained import Origin, PretrainedRecogniser
 from halfstep.recipes.common.recognition import Transcript
 from halfstep.recipes.store import description
-from halfstep.recipes.whisper.clips import Clip, Clips, InputFormat
+from halfstep.recipes.whisper.clips import Clip, Clips
 from halfstep.recipes.whisper.options import WhisperOptions
+from halfstep.recipes.whisper.processor import load_input_format
 from halfstep.recipes.whisper.prompt import MAX_PROMPT_TOKENS, Prompt
-from halfstep.runtime.errors import UsageError
 
 NAME = "whisper"
 
-_BYTE_TOKENS = 256
 _WINDOWS_AT_ONCE = 8
 _MAX_TOKENS_A_SECOND = 40
 """Enough for scripts that take three tokens a letter. Beyond it the decoder is in a loop."""
 _MIN_ALIGNED_FRAMES = 16
 _INCOMPLETE_CHARACTER = "\ufffd"
-
-
-def load_input_format(name: str) -> InputFormat:
-    """Load the feature extractor and tokenizer of a transformers folder or a model on the hub."""
-    with hugging_face.loading(name) as transformers:
-        extractor = transformers.WhisperFeatureExtractor.from_pretrained(name)
-        tokenizer = transformers.WhisperTokenizer.from_pretrained(name)
-    if len(tokenizer) < _BYTE_TOKENS:  # transformers makes an empty one if the files are missing
-        raise UsageError(f"{name} has no tokenizer. Save the processor beside the model.")
-    max_tokens = hugging_face.load_config(name).max_target_positions
-    return InputFormat(extractor, tokenizer, max_tokens)
 
 
 class WhisperRecogniser(PretrainedRecogniser):
