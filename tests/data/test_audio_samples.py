@@ -94,7 +94,7 @@ def assert_segments_are_parts(path, whole, rate, rng):
     for start, end in [*((start, start + 0.9) for start in starts), (seconds - 0.05, None)]:
         part, _ = audio.read(Source(path, start, end), 99)
         expected = whole[round(start * rate) : end and round(end * rate)]
-        np.testing.assert_allclose(part, expected, atol=4e-3)
+        np.testing.assert_allclose(part, expected, atol=2e-3)
 
 
 def assert_decodes_as_ffmpeg_does(path, rng):
@@ -139,6 +139,23 @@ def test_joined_files_are_read_to_their_end(tmp_path, name, second_rate):
     whole, rate = audio.read(tmp_path / "a", 99)
     assert len(whole) / rate == pytest.approx(2 * len(SPEECH) / 16000, abs=0.5)
     assert_segments_are_parts(tmp_path / "a", whole, rate, np.random.default_rng(0))
+
+
+def test_a_webm_with_padding_in_its_middle_is_indexed(tmp_path):
+    part = encode(tmp_path / "part", "webm", 16000)
+    with av.open(str(tmp_path / "a"), "w", "webm") as joined:
+        for repeat in range(2):
+            with av.open(str(part)) as file:
+                if not repeat:
+                    stream = joined.add_stream_from_template(file.streams.audio[0])
+                for packet in [packet for packet in file.demux() if packet.size][repeat:]:
+                    packet.pts += repeat * (file.duration // 1000)
+                    packet.dts = packet.pts
+                    packet.stream = stream
+                    joined.mux(packet)
+    with av.open(str(tmp_path / "a")) as file:
+        assert seeking.scan(file.streams.audio[0])
+    assert_decodes_as_ffmpeg_does(tmp_path / "a", np.random.default_rng(0))
 
 
 def test_a_flac_from_a_pipe_has_no_length_and_is_read(tmp_path):

@@ -175,6 +175,15 @@ def test_audio_beside_text_files_in_folders_of_speakers(check, tmp_path):
     assert "has no transcript 2.txt" in problems["bo/2"]
 
 
+def test_a_video_gives_way_to_the_audio_that_was_extracted_from_it(check, tmp_path):
+    write(tmp_path, {"a.wav": 1, "a.txt": "one", "b.wav": 1, "b.txt": "two"})
+    (tmp_path / "a.mov").write_bytes((tmp_path / "a.wav").read_bytes())
+    (tmp_path / "b.wav").rename(tmp_path / "b.mov")
+    usable, problems = check(tmp_path)
+    assert [utterance[:2] for utterance in usable] == [("a", "one"), ("b", "two")]
+    assert not problems
+
+
 def test_a_workbook_with_a_title_numbers_and_a_sheet_for_each_split(check, tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["Notes, and no list"])

@@ -18,11 +18,13 @@ from halfstep.data.audio.source import SLACK_SECONDS, BadAudio, Floats, Source, 
 from halfstep.runtime.errors import first_line
 from halfstep.runtime.system.console import say
 
+VIDEO_EXTENSIONS = (".mkv", ".mov", ".avi", ".flv", ".wmv", ".mpg", ".m4v")
+"""MP4 and WebM are not among them, since they often hold only audio."""
 EXTENSIONS = (
     *(".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".nist", ".aiff", ".aif", ".au"),
     *(".m4a", ".webm", ".mp4", ".aac", ".oga", ".aifc", ".caf", ".mka", ".wma", ".amr", ".3gp"),
     *(".m4b", ".mp2", ".ac3", ".spx", ".wv", ".ape", ".w64", ".shn"),
-    *(".mkv", ".mov", ".avi", ".flv", ".wmv", ".mpg", ".m4v"),
+    *VIDEO_EXTENSIONS,
 )
 MAX_FILE_BYTES = 32 << 30
 

@@ -34,7 +34,7 @@ class Start:
     frame: int = 0
     """The position in the track of the first sample that they decode to."""
     total: int | None = None
-    """The track's length in frames, if the decoder will not cut off the encoder's padding."""
+    """The track's length in frames, since after a seek FFmpeg may leave the padding on."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,6 @@ class Index:
         mark = int(np.searchsorted(self.frames, frame, side="right")) - 1
         if mark < 2:
             return Start(stream.container.demux(stream))
-        # Without this, the decoder would drop its delay again, as at the start of a file.
-        stream.codec_context.options = {"flags2": "+skip_manual"}
         packets = self._packets_from(stream, mark - 1)
 
         # A decoder takes a moment to settle, so it is first given the second before the mark.
@@ -59,8 +57,9 @@ class Index:
         for packet in packets:
             if _address(packet) == self.addresses[mark]:
                 position = self.frames[mark]
-                if stream.codec_context.name == "opus":  # which may hold some samples back
-                    position = self.frames[mark - 1] + settling_frames
+                if stream.codec_context.name == "opus":
+                    # It drops its pre-skip again, and may hold some samples back.
+                    position = self.frames[mark - 1] + _pre_skip(stream) + settling_frames
                 return Start(itertools.chain([packet], packets), int(position), self.total)
             with suppress(av.InvalidDataError):
                 settling_frames += sum(piece.samples for piece in packet.decode())
@@ -90,7 +89,8 @@ def scan(stream: Any) -> Index | None:
     try:
         for packet, length in _packet_lengths(stream):
             is_due = not frames or position >= frames[-1] + rate
-            if is_due and length > 0 and _address(packet) is not None:
+            is_whole = length > 0 and not packet.has_sidedata("skip_samples")
+            if is_due and is_whole and _address(packet) is not None:
                 addresses.append(_address(packet))
                 frames.append(position)
             position += length
@@ -117,14 +117,18 @@ def _packet_lengths(stream: Any) -> Iterator[tuple[Any, int]]:
     packets = stream.container.demux(stream)
     whole_packets = (packet for packet in packets if packet.size)
     if codec.name == "opus":
-        pre_skip = int.from_bytes((codec.extradata or b"")[10:12], "little")
         lengths = ((packet, _opus_length(bytes(packet))) for packet in whole_packets)
-        return _trimmed(lengths, codec_delay=pre_skip)
+        return _trimmed(lengths, codec_delay=_pre_skip(stream))
     if is_mpeg_audio(stream) and codec.frame_size:
         return _trimmed(_mpeg_lengths(whole_packets, codec.frame_size))
     if codec.name == "aac" and codec.frame_size:
         return _trimmed(_aac_lengths(whole_packets, codec.frame_size))
     return _decoded_lengths(packets, stream.rate)
+
+
+def _pre_skip(stream: Any) -> int:
+    """Read from its header how many frames an Opus decoder drops at first."""
+    return int.from_bytes((stream.codec_context.extradata or b"")[10:12], "little")
 
 
 def _opus_length(packet: bytes) -> int:
@@ -163,7 +167,6 @@ def _trimmed(lengths: Iterator[tuple[Any, int]], codec_delay: int = 0) -> Iterat
     The container's word on the delay, if it has one, replaces ``codec_delay``.
     """
     position = 0
-    has_ended = False
     for count, (packet, length) in enumerate(lengths):
         delay = 0 if count else codec_delay
         padding = 0
@@ -172,9 +175,6 @@ def _trimmed(lengths: Iterator[tuple[Any, int]], codec_delay: int = 0) -> Iterat
         if packet.is_discard and position > 0:
             padding = length
         length -= delay + min(padding, length)
-        if (delay and count) or (has_ended and length):
-            raise _Irregular
-        has_ended = has_ended or padding > 0
         position += length
         yield packet, length
 

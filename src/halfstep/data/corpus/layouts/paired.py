@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from halfstep.data.audio import EXTENSIONS
+from halfstep.data.audio.reading import VIDEO_EXTENSIONS
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.reading import Reading
 from halfstep.data.corpus.records import Corpus, Utterance
@@ -69,7 +70,14 @@ def _find_files(folder: Path, corpus: Corpus) -> tuple[list[Path], _TextsByStem]
             clips.append(path)
         elif ending:
             texts[path.name[: -len(ending)]].append(path)
-    return clips, texts
+    return _without_extracted_videos(clips), texts
+
+
+def _without_extracted_videos(clips: list[Path]) -> list[Path]:
+    """Drop each video whose name an audio file has too, or it would be trained on twice."""
+    videos = {clip for clip in clips if clip.suffix.lower() in VIDEO_EXTENSIONS}
+    audio_stems = {clip.stem for clip in clips if clip not in videos}
+    return [clip for clip in clips if clip not in videos or clip.stem not in audio_stems]
 
 
 def _walk(folder: Path, corpus: Corpus) -> Iterator[Path]:
