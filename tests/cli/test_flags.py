@@ -129,6 +129,29 @@ def test_another_recipes_flag_may_be_empty_and_words_after_two_dashes_are_no_fla
     assert flags.changed(options) == {"data": (Path("--lora"),), "steps": 2}
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train conformer a --out b --lr 1e300",
+        f"train conformer a --out b --steps {10**400}",
+        "train conformer a --out b --workers 100000",
+        "train conformer a --out b --devices 100000",
+        "train whisper a --out b --lora-rank 1000000000",
+        "train wavernn a --out b --upsampling -10",
+        "transcribe a b --lm-weight 1e300",
+        "transcribe a b --word-bonus nan",
+        f"speak a b --out c.wav --seed {2**64}",
+        f"average a --out b --last {10**30}",
+    ],
+    ids=lambda line: line.split()[-2],
+)
+def test_an_absurd_number_is_refused_in_one_line(cli, line):
+    status, _, messages = cli(*line.split())
+    assert status == 2
+    [message] = messages.splitlines()
+    assert f"{line.split()[-2]} must be" in message
+
+
 def test_options_can_be_subclassed_with_fields_that_are_no_flags():
     @dataclass(frozen=True, kw_only=True)
     class Mine(Options):

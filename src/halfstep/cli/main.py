@@ -4,7 +4,8 @@ import errno
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from halfstep.cli.completion import Completion
@@ -57,6 +58,7 @@ _PATH_REMEDIES = {
     errno.ENAMETOOLONG: "Give a shorter path.",
 }
 """Even asking whether a path exists can fail in these ways."""
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _TRAINING_FAILED = 1
 _USAGE_MISTAKE = 2
@@ -68,7 +70,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command line, by default the process's. A failure exits with its status."""
     configure_output_encoding()
     try:
-        _run(shell.expand_wildcards(sys.argv[1:]) if arguments is None else arguments)
+        with _output_flushed():
+            _run(shell.expand_wildcards(sys.argv[1:]) if arguments is None else arguments)
     except UsageError as error:
         _fail(error, _USAGE_MISTAKE)
     except TrainingError as error:
@@ -76,13 +79,29 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         _fail("Interrupted.", _SIGINT)
     except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(_SIGPIPE)
     except OSError as error:
+        if error.errno in _NO_ROOM:
+            target = error.filename or "the output"
+            _fail(f"Cannot write {target}: {error.strerror}. Make room for it.", _USAGE_MISTAKE)
         if not error.filename or error.errno not in _PATH_REMEDIES:
             raise
         remedy = _PATH_REMEDIES[error.errno]
         _fail(f"Cannot use {error.filename}: {error.strerror}. {remedy}", _USAGE_MISTAKE)
+
+
+@contextmanager
+def _output_flushed() -> Iterator[None]:
+    """Flush standard output at the end, so that a failure is ours to report and not Python's."""
+    try:
+        yield
+    finally:
+        try:
+            print(end="", flush=True)
+        except OSError:
+            # Python would try once more as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise
 
 
 def _run(arguments: Sequence[str]) -> None:

@@ -15,7 +15,7 @@ class Average(Command):
 
     folder: Path = argument("RUN", help="A run folder.")
     out: Path = flag(help="A new folder for the model.")
-    last: int = flag(5, help="How many checkpoints.")
+    last: int = flag(5, help="How many checkpoints.", at_most=1_000_000)
 
     def run(self, invocation: Invocation) -> None:
         """Write the model folder, and say which steps it holds."""

@@ -37,7 +37,7 @@ class Study(LanguageModelOptions, JsonFlag, SplitFlag, Train):
     precisions: tuple[Literal["fp32", "tf32", "bf16", "fp16"], ...] = flag(
         ("fp32", "bf16", "fp16"), help="The others are compared with the first."
     )
-    seeds: int = flag(3, help="How many runs in each precision.", at_least=1)
+    seeds: int = flag(3, help="How many runs in each precision.", at_least=1, at_most=1000)
     test: tuple[Path, ...] = flag(
         (), help="The data to score on. By default DATA's test split.", metavar="DATA..."
     )

@@ -23,6 +23,7 @@ class Train(RecipeCommand):
         None,
         help="How many local processes to train with. By default one for each visible GPU.",
         above=0,
+        at_most=1024,
         group="hardware",
     )
     config: Path | None = flag(

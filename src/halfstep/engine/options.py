@@ -8,6 +8,9 @@ from typing import Literal
 from halfstep.runtime.flags import Flags, argument, flag
 
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
+_MAX_LR = 1e30
+"""An optimizer multiplies it by a few more powers of ten, and the product must fit fp32."""
+_MAX_COUNT = 10**18
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +66,7 @@ class RunOptions(Flags):
         help="Data loader processes for each device. On a GPU, by default one for each spare core.",
         on_resume="free",
         at_least=0,
+        at_most=1024,
         group="data",
     )
     cache_size: str = flag(
@@ -93,6 +97,7 @@ class RunOptions(Flags):
         help="Train for this many updates in all, without early stopping.",
         on_resume="remembered",
         above=0,
+        at_most=_MAX_COUNT,
         group="training",
     )
     epochs: int | None = flag(
@@ -100,6 +105,7 @@ class RunOptions(Flags):
         help="Train for this many epochs in all, without early stopping.",
         on_resume="remembered",
         above=0,
+        at_most=_MAX_COUNT,
         group="training",
     )
     batch_seconds: float | None = flag(
@@ -114,6 +120,7 @@ class RunOptions(Flags):
         help="The peak learning rate.",
         on_resume="guarded",
         above=0,
+        at_most=_MAX_LR,
         group="training",
     )
     seed: int | None = flag(

@@ -12,6 +12,7 @@ from rich.console import Console
 from halfstep.runtime.system.console import is_interactive, say
 from halfstep.runtime.timers import GRAPH_PHASE, PHASES
 
+_MAX_SECONDS_LEFT = datetime.timedelta.max.days * 24 * 3600
 _LINE_EVERY_SECONDS = 30
 _LOSS_SMOOTHING_STEPS = 50
 
@@ -100,7 +101,7 @@ class Progress:
     def _status_line(self, step: int, now: float) -> str:
         # By the clock, so that the estimate includes validation.
         seconds_per_step = (now - self._started_at) / self._steps
-        seconds_left = seconds_per_step * (self._total_steps - step)
+        seconds_left = min(seconds_per_step * (self._total_steps - step), _MAX_SECONDS_LEFT)
         return (
             f"step {step}/{self._total_steps}  loss {self._smoothed_loss:.3f}  "
             f"{self._audio_seconds / self._seconds:.0f} s of audio/s  "

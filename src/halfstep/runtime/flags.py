@@ -41,6 +41,7 @@ class Flag:
     group: str | None = None
     above: float | None = None
     at_least: float | None = None
+    at_most: float | None = None
     suggestions: tuple[str, ...] = ()
     spelled: str | None = None
     metavar: str | None = None
@@ -91,6 +92,8 @@ class Flag:
             raise UsageError(f"{self.spelling} must be more than {self.above}, not {value}.")
         if self.at_least is not None and not self.at_least <= value < math.inf:
             raise UsageError(f"{self.spelling} must be {self.at_least} or more, not {value}.")
+        if self.at_most is not None and not value <= self.at_most:
+            raise UsageError(f"{self.spelling} must be {self.at_most:g} or less, not {value}.")
 
 
 def flag(
@@ -121,6 +124,7 @@ def flag(
         internal: Not public. For halfstep's own flags:
 
             - ``group`` is its heading in the help;
+            - ``at_most`` bounds a number that would overflow, or exhaust the machine;
             - ``spelled``, ``metavar`` and ``positional`` say how it is typed;
             - ``also_for`` names the commands that take a recipe's flag, beside those that train;
             - ``set_by_source`` makes ``saved.starting_point`` refuse it beside ``--from``;

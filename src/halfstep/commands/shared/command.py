@@ -151,7 +151,7 @@ class SplitFlag(Flags):
 class SeedFlag(Flags):
     """For a command that generates audio."""
 
-    seed: int = flag(0, help="The same seed gives the same audio.", at_least=0)
+    seed: int = flag(0, help="The same seed gives the same audio.", at_least=0, at_most=2**64 - 1)
 
 
 def require(values: Sized, what: str) -> None:

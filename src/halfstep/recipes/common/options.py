@@ -1,6 +1,5 @@
 """Flags that several recipes take, to be mixed into their options. This imports no torch."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -14,6 +13,7 @@ PresetName = Literal["tiny", "small", "base"]
 
 DEFAULT_BEAM = 100
 MAX_BEAM = 10_000
+_MAX_SEARCH_WEIGHT = 1e6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +43,7 @@ class LoraOptions(RunOptions):
         help="The adapters' rank, by default 16. It implies --lora.",
         on_resume="fixed",
         above=0,
+        at_most=4096,
     )
 
 
@@ -114,11 +115,14 @@ class SearchOptions(LanguageModelOptions):
         None,
         help="The language model's weight. By default tuned on the development set, and saved.",
         at_least=0,
+        at_most=_MAX_SEARCH_WEIGHT,
         group="beam search",
     )
     word_bonus: float | None = flag(
         None,
         help="Added to the score for each word. By default tuned too.",
+        at_least=-_MAX_SEARCH_WEIGHT,
+        at_most=_MAX_SEARCH_WEIGHT,
         group="beam search",
     )
     beam: int | None = flag(
@@ -143,8 +147,6 @@ class SearchOptions(LanguageModelOptions):
         for spelling, count in (("--beam", self.beam), ("--nbest", self.nbest)):
             if count is not None and not 1 <= count <= MAX_BEAM:
                 raise UsageError(f"{spelling} must be from 1 to {MAX_BEAM:,}, not {count}.")
-        if not math.isfinite(self.word_bonus or 0):
-            raise UsageError(f"--word-bonus must be a finite number, not {self.word_bonus}.")
 
     def search_only(self) -> "SearchOptions":
         """Give these flags without the others that a subclass has."""

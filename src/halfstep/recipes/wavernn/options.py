@@ -21,5 +21,6 @@ class WaveRnnOptions(MelOptions):
         (),
         help="The upsampling factors, which multiply to the hop length.",
         on_resume="fixed",
+        above=0,
         set_by_source=True,
     )

@@ -91,7 +91,10 @@ def parse_bytes(size: str | float) -> int:
         raise UsageError(f"'{size}' is not a size. Write it like 512MB, 4GB or 1.5GiB.")
     base = 1024 if match["binary"] else 1000
     unit = base ** _POWER_OF_PREFIX[match["prefix"]]
-    return int(float(match["number"]) * unit)
+    count = float(match["number"]) * unit
+    if math.isinf(count):
+        raise UsageError(f"'{size}' is too large a size. Write it like 512MB, 4GB or 1.5GiB.")
+    return int(count)
 
 
 def format_bytes(count: float) -> str:
