@@ -140,7 +140,7 @@ def test_a_bad_batch_is_reproduced_by_one_command(train, cli, monkeypatch, tmp_p
 
     monkeypatch.setattr(clips.Clips, "__getitem__", spoiled)
     train("--epochs", 1)
-    [event] = read_jsonl(tmp_path / "run/events.jsonl")
+    [event] = [e for e in read_jsonl(tmp_path / "run/events.jsonl") if e["kind"] == "data"]
     status, out, _ = cli(*event["message"].partition("To reproduce it: halfstep ")[2].split())
     assert status == 1 and f"because of {event['examples'][0]};" in out
 

@@ -3,21 +3,23 @@
 import math
 import multiprocessing
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from halfstep.data.batching.plan import steps_per_epoch
+from halfstep.engine.events import PendingEvent
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
+from halfstep.engine.run.changes import Change
 from halfstep.engine.run.selection import has_stalled, keep_best
 from halfstep.engine.run.validation import Validator
 from halfstep.engine.stepper import Stepper
 from halfstep.logs.board import Board
-from halfstep.logs.journal import scores_before_training
+from halfstep.logs.journal import VALIDATION_DATA, scores_before_training
 from halfstep.logs.progress import Progress
 from halfstep.precision import formats
 from halfstep.report.live import LiveReport
@@ -54,7 +56,19 @@ class _RunPlan(NamedTuple):
     may_stop_early: bool
 
 
-def fit(recipe: Recipe, options: RunOptions, on_start: Callable[[], None]) -> dict[str, float]:
+@dataclass(frozen=True, kw_only=True)
+class DataNews:
+    """What a run must log about its data as it starts."""
+
+    events: Sequence[PendingEvent] = ()
+    """Those that have been printed already."""
+    changes: Sequence[Change] = ()
+    """Those that the user has accepted."""
+
+
+def fit(
+    recipe: Recipe, options: RunOptions, on_start: Callable[[], None], news: DataNews | None = None
+) -> dict[str, float]:
     """Start or resume the run in ``options.out``, and return its best model's validation scores.
 
     ``on_start`` is called once nothing can refuse the run any more.
@@ -80,6 +94,8 @@ def fit(recipe: Recipe, options: RunOptions, on_start: Callable[[], None]) -> di
             save_every_seconds=options.save_every_seconds,
             until=stops_early,
         )
+        if news:
+            _log_data_news(stepper, news)
         on_start()
         writable_dir = run_dir if is_main_process() else None
         with LiveReport(writable_dir, _summary(recipe, plan.total_steps)) as page:
@@ -109,6 +125,18 @@ def fit(recipe: Recipe, options: RunOptions, on_start: Callable[[], None]) -> di
     if before and after and after[recipe.objective] > before[recipe.objective]:
         say("The model validates worse than before training. Try a lower --lr, or more data.")
     return after | {f"{name}_before": value for name, value in before.items()}
+
+
+def _log_data_news(stepper: Stepper, news: DataNews) -> None:
+    """Log the news. Scores on other validation data can no longer pick the best model."""
+    run = stepper._run
+    for event in news.events:
+        run.log_event(stepper.steps, event, quietly=True)
+    run.log_events(stepper.steps, [change.event() for change in news.changes])
+    if any(change.setting == VALIDATION_DATA for change in news.changes):
+        run.state.scores = []
+    if news.changes:
+        stepper.save()  # COLLECTIVE. The run's files are about to forget the old data.
 
 
 def _train(

@@ -17,6 +17,9 @@ EVENTS = "events.jsonl"
 VALID_PREFIX = "valid_"
 """What the name of a validation score starts with in ``metrics.jsonl``."""
 
+VALIDATION_DATA = "validation data"
+"""The ``setting`` of the ``change`` event after which earlier scores cannot be compared."""
+
 _LONGEST_LINE_BYTES = 2**20
 
 
@@ -48,7 +51,7 @@ def json_safe(value: Any) -> Any:
 
 
 def scores_before_training(folder: Path) -> dict[str, float]:
-    """Return the validation scores at step 0, or nothing if the run has none.
+    """Return the validation scores at step 0, or nothing if the run has none on its data.
 
     If there was such a validation, it is the first line of the metrics.
     """
@@ -57,12 +60,21 @@ def scores_before_training(folder: Path) -> dict[str, float]:
             line = json.loads(file.readline())
     except (OSError, ValueError):
         return {}
-    if line.pop("step", None) != 0:
+    if line.pop("step", None) != 0 or _has_other_validation_data(folder):
         return {}
     scores = {}
     for name, value in line.items():
         scores[name.removeprefix(VALID_PREFIX)] = math.nan if value is None else value
     return scores
+
+
+def _has_other_validation_data(folder: Path) -> bool:
+    with suppress(OSError), (folder / EVENTS).open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                if json.loads(line).get("setting") == VALIDATION_DATA:
+                    return True
+    return False
 
 
 class Journal:

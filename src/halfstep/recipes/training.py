@@ -10,7 +10,7 @@ from halfstep.engine.fit import fit, with_validation_on_a_gpu
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
 from halfstep.logs import journal
-from halfstep.recipes import building, registry, user_recipes
+from halfstep.recipes import building, data_changes, registry, user_recipes
 from halfstep.recipes.common.options import LoraOptions, PresetOptions
 from halfstep.recipes.store import config, saved, tunings
 from halfstep.recipes.store.config import RunConfig
@@ -123,12 +123,18 @@ def _train(
     if spec.stores_lr:
         options = replace(options, lr=recipe.optimizer.defaults["lr"])
 
+    news = data_changes.review(recipe, options, out, is_resumed=earlier is not None)
     if options.start_from and not earlier:
         say(f"Starting from {options.start_from}.")
     _say_plan(recipe, batch_seconds)
     if recipe.device.type == "cuda" and not earlier:
         options = with_validation_on_a_gpu(recipe, options)
-    scores = fit(recipe, options, on_start=lambda: _describe_run(name, options, recipe, out))
+    scores = fit(
+        recipe,
+        options,
+        on_start=lambda: _describe_run(name, options, recipe, out, earlier),
+        news=news,
+    )
     if spec.finish and is_main_process():
         spec.finish(replace(options, device=str(recipe.device)))
     return scores
@@ -151,7 +157,9 @@ def _say_plan(recipe: Recipe, batch_seconds: float) -> None:
     )
 
 
-def _describe_run(name: str, options: RunOptions, recipe: Recipe, out: Path) -> None:
+def _describe_run(
+    name: str, options: RunOptions, recipe: Recipe, out: Path, earlier: RunConfig | None
+) -> None:
     """Write the run's config and the recipe's own files."""
     if not is_main_process():
         return
@@ -159,7 +167,11 @@ def _describe_run(name: str, options: RunOptions, recipe: Recipe, out: Path) -> 
         user_recipes.trust(name)
     try:
         # The config goes first: it marks the folder as a run's, whose other files may be replaced.
-        RunConfig.of(out, name, options, recipe.epochs, hardware.describe(recipe.device)).write()
+        run_config = RunConfig.of(
+            out, name, options, recipe.epochs, hardware.describe(recipe.device)
+        )
+        digests = earlier.digests if earlier else config.digests_of(options)
+        replace(run_config, digests=digests).write()
         for file, content in recipe.files.items():
             files.write_atomically(out / file, content)
     except OSError as error:

@@ -20,6 +20,7 @@ from halfstep.data.corpus.records import (
 )
 from halfstep.data.features.cache import FeatureCache
 from halfstep.engine.options import RunOptions
+from halfstep.recipes.store.data_record import DataRecord, SetRecord
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files, memory
 from halfstep.runtime.system.console import say
@@ -78,6 +79,7 @@ def for_training(
         say_readings(concatenate([train, dev]).readings)
     if not options.valid and not dev.utterances:
         train.utterances, dev.utterances = hold_out(train.utterances)
+        dev.readings = train.readings
         if not quietly:
             say(f"There is no development set, so {len(dev.utterances)} utterance(s) are held out.")
     return train, dev
@@ -117,7 +119,7 @@ def report_unusable(
 def report_left_out(
     corpora: tuple[Corpus, Corpus], train: Recordings, valid: Recordings, options: RunOptions
 ) -> dict[str, bytes]:
-    """Say what a run leaves out, and give the entry of ``Recipe.files`` that lists it.
+    """Say what a run leaves out, and give the entries of ``Recipe.files`` that describe its data.
 
     Args:
         corpora: What ``for_training`` gave.
@@ -141,4 +143,8 @@ def report_left_out(
         )
 
     lines = [json.dumps(dataclasses.asdict(problem)) + "\n" for problem in problems]
-    return {LEFT_OUT: "".join(lines).encode()}
+    record = DataRecord(
+        training=SetRecord.of(train, train_corpus.readings, reads_audio=False),
+        validation=SetRecord.of(valid, dev_corpus.readings, reads_audio=True),
+    )
+    return {LEFT_OUT: "".join(lines).encode()} | record.as_files()

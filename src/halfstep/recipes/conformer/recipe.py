@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from halfstep.data.corpus.records import Utterance
-from halfstep.data.text.units import Units, usual_case
+from halfstep.data.text.units import usual_case
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.models.conformer import Conformer
@@ -41,7 +41,6 @@ def build(options: ConformerOptions) -> Recipe:
         corpus.utterances,
         options,
         stored,
-        may_add_units=source is not None,
         speeds=training_speeds(options),
     )
     corpora.require_usable(train, corpus)
@@ -69,11 +68,9 @@ def build(options: ConformerOptions) -> Recipe:
 
 def check(utterances: Sequence[Utterance], options: ConformerOptions) -> Clips:
     """Give the clips that a run would train on, with the problems of the rest."""
-    folder, source = saved.starting_point(options, NAME)
+    folder, _ = saved.starting_point(options, NAME)
     stored = Description.read(folder) if folder else None
-    clips, _ = _training_clips(
-        utterances, options, stored, may_add_units=source is not None, speeds=UNPERTURBED
-    )
+    clips, _ = _training_clips(utterances, options, stored, speeds=UNPERTURBED)
     return clips
 
 
@@ -88,7 +85,6 @@ def _training_clips(
     options: ConformerOptions,
     stored: Description | None,
     *,
-    may_add_units: bool,
     speeds: Sequence[float],
 ) -> tuple[Clips, Description | None]:
     """Give the clips that can be trained on and, if any audio is usable, the model for them."""
@@ -103,22 +99,10 @@ def _training_clips(
     if not texts:
         return clips, None
 
-    units = stored.units if stored else make_units(texts, case, options.units)
-    if may_add_units:
-        units = units.extended(texts)
+    units = stored.units.extended(texts) if stored else make_units(texts, case, options.units)
     clips.label(units.encode)
-    clips.leave_out(clips.unalignable() | _unspellable(clips, units))
+    clips.leave_out(clips.unalignable())
     return clips, Description(backbone, units)
-
-
-def _unspellable(clips: Clips, units: Units) -> dict[int, str]:
-    """Find the rows that have a character with no unit, with the causes."""
-    causes = {}
-    for row in clips.rows:
-        missing = sorted(units.missing(clips.texts[row]))
-        if missing:
-            causes[row] = f"the model has no unit for {', '.join(map(repr, missing))}"
-    return causes
 
 
 SPEC = RecipeSpec(

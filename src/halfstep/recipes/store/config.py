@@ -1,17 +1,18 @@
 """A run's ``config.json``: what it was started with, and whether a command means the same run."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from halfstep.engine.options import RunOptions
 from halfstep.recipes import registry
 from halfstep.recipes.function_options import Options
+from halfstep.recipes.store import data_record
 from halfstep.runtime import flags
 from halfstep.runtime.errors import UsageError, changed_settings_error
 from halfstep.runtime.flags import Flag
-from halfstep.runtime.system import files
+from halfstep.runtime.system import content, files
 
 FORMAT = 1
 FILE = "config.json"
@@ -32,6 +33,8 @@ class RunConfig:
     """The recipe's options by field name, with its defaults filled in."""
     default_epochs: int
     hardware: dict[str, Any]
+    digests: dict[str, str] = field(default_factory=dict)
+    """By field name, a hash of the model or file that a fixed flag named when the run began."""
 
     @classmethod
     def of(
@@ -65,6 +68,7 @@ class RunConfig:
                 values=dict(document["options"]),
                 default_epochs=document["default_epochs"],
                 hardware=document["hardware"],
+                digests=dict(document.get("digests", {})),
             )
             run_config._check_keys()
         except (KeyError, TypeError, ValueError) as error:
@@ -91,6 +95,8 @@ class RunConfig:
             "default_epochs": self.default_epochs,
             "hardware": self.hardware,
         }
+        if self.digests:
+            document["digests"] = self.digests
         files.write_atomically(self.folder / FILE, files.json_bytes(document))
 
     def options_as(self, options_class: type[OptionsT]) -> OptionsT:
@@ -140,11 +146,41 @@ class RunConfig:
         is_same_path = isinstance(new, Path) and new.resolve() == old
         if new == old or is_same_path:
             return
+        # The run's record compares the data, wherever it lies.
+        is_checked_later = flag.name == "valid" and (self.folder / data_record.FILE).is_file()
+        if (is_checked_later and old) or self._has_moved(flag, old, new):
+            return
         difference = f"{flag.spelling} was {_shown(old)}, not {_shown(new)}"
         if flag.on_resume == "fixed":
-            raise UsageError(f"{self.folder} holds another model: {difference}. Use another --out.")
+            raise UsageError(
+                f"{self.folder} holds another model: {difference}. Use another --out, or leave "
+                f"out {flag.spelling} to go on with this one."
+            )
         if not options.accept_changes:
             raise changed_settings_error(difference)
+
+    def _has_moved(self, flag: Flag, old: object, new: object) -> bool:
+        """Tell whether two paths, or lists of them, name the same content."""
+        if isinstance(old, tuple) and isinstance(new, tuple):
+            pairs = zip(old, new, strict=False)
+            return len(old) == len(new) and all(self._has_moved(flag, *pair) for pair in pairs)
+        if not isinstance(old, Path) or not isinstance(new, Path) or not old.is_absolute():
+            return False
+        digest = self.digests.get(flag.name)
+        if new.exists() and (digest or old.exists()):
+            return content.digest_of_path(new) == (digest or content.digest_of_path(old))
+        # Nothing is left to compare: the run has stored no digest, or the model has been deleted.
+        return not old.exists() and new.name == old.name
+
+
+def digests_of(options: RunOptions) -> dict[str, str]:
+    """Hash what the fixed flags name on this disk, such as the model in ``--from``."""
+    digests = {}
+    for name, flag in flags.declared(type(options)).items():
+        value = getattr(options, name)
+        if flag.on_resume == "fixed" and isinstance(value, Path) and value.exists():
+            digests[name] = content.digest_of_path(value)
+    return digests
 
 
 def _normalised(options: OptionsT) -> OptionsT:

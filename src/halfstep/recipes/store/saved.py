@@ -18,7 +18,7 @@ from halfstep.checkpoint.store import BEST, CheckpointStore
 from halfstep.engine.options import RunOptions
 from halfstep.precision.formats import FP32, Numerics
 from halfstep.recipes.common.options import PresetOptions
-from halfstep.recipes.store import config
+from halfstep.recipes.store import config, data_record
 from halfstep.recipes.store.config import RunConfig
 from halfstep.report import summary
 from halfstep.report.html import page
@@ -36,6 +36,7 @@ ENCODER = "encoder"
 PresetOptionsT = TypeVar("PresetOptionsT", bound=PresetOptions)
 
 _ONLY_MODEL = ("model",)
+_ABOUT_THE_RUN = (page.FILE, summary.FILE, data_record.FILE)
 
 
 @dataclass(frozen=True)
@@ -247,7 +248,7 @@ def average(run_dir: Path, last: int, out: Path) -> list[int]:
 def _copy_description(run_dir: Path, folder: Path) -> None:
     """Copy all that describes the run's model, and none of its logs or its report."""
     for file in run_dir.iterdir():
-        is_about_the_run = file.suffix == ".jsonl" or file.name in (page.FILE, summary.FILE)
+        is_about_the_run = file.suffix == ".jsonl" or file.name in _ABOUT_THE_RUN
         if file.is_file() and not is_about_the_run and not file.name.startswith("."):
             shutil.copyfile(file, folder / file.name)
     for name in (PRETRAINED, ENCODER):

@@ -56,7 +56,9 @@ def prepare(
     is_resumed = folder is not None and source is None
     if is_resumed:
         clips = Clips(utterances, corpora.cache(options), description, embedder)
-        _leave_out_unknown_symbols(clips)
+        # Changed data may need more symbols. All else stays as the run began with it.
+        symbols = description.symbols.extended(clips.spellings[row] for row in clips.rows)
+        clips.description = replace(description, symbols=symbols)
     else:
         symbols = _with_text_flags(description.symbols, utterances, options)
         description = replace(description, symbols=symbols)
@@ -64,16 +66,6 @@ def prepare(
         if len(clips):
             clips.description = _fitted_description(clips, is_fine_tuned=source is not None)
     return Prepared(clips=clips, preset=preset, embedder=embedder, source=source)
-
-
-def _leave_out_unknown_symbols(clips: Clips) -> None:
-    """Leave out what a resumed run cannot spell, since its symbol table cannot grow."""
-    causes = {}
-    for row in clips.rows:
-        missing = clips.description.symbols.missing([clips.spellings[row]])
-        if missing:
-            causes[row] = f"the model has no symbol for {missing[0]!r}"
-    clips.leave_out(causes)
 
 
 def _with_text_flags(

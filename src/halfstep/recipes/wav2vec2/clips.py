@@ -209,15 +209,6 @@ class Clips(ClipSet):
                 )
         return causes
 
-    def unspellable(self) -> dict[int, str]:
-        """Find the rows that have a character with no class, with the causes."""
-        causes = {}
-        for row in self.rows:
-            missing = self.vocabulary.missing([self.texts[row]])
-            if missing:
-                causes[row] = f"the model has no class for {missing[0]!r}"
-        return causes
-
     def draw_lengths(self, rng: np.random.Generator) -> DrawnLengths:
         """Draw each clip's speed, for an epoch's plan."""
         input_format = self.input_format

@@ -82,12 +82,10 @@ def build(options: Wav2Vec2Options) -> Recipe:
     train.augments_on_device = batch_waveform.suits(options.device)
     train.leave_out(train.untrainable())
     corpora.require_usable(train, corpus)
-    if origin.is_resumed:
-        train.leave_out(train.unspellable())  # the data may have changed, but the head cannot
-    else:
-        recogniser.extend_head(train.texts_in_use)
+    recogniser.extend_head(train.texts_in_use)
+    train.vocabulary = recogniser.vocabulary
+    if not origin.is_resumed:
         recogniser.lora_rank = fine_tuning.lora_rank(options)
-        train.vocabulary = recogniser.vocabulary
     valid = recogniser.clips(dev.utterances, options)
     left_out = corpora.report_left_out((corpus, dev), train, valid, options)
 

@@ -32,7 +32,7 @@ _STYLES = {
     "overflow": EventStyle(symbol="▼", tone="calm", label="overflow"),
     "change": EventStyle(symbol="◇", tone="calm", label="changed setting"),
 }
-_ROUTINE_KINDS = ("trial", "speed", "weights")
+_ROUTINE_KINDS = ("trial", "speed", "weights", "reading")
 
 
 def style_of(kind: str) -> EventStyle:
