@@ -150,3 +150,26 @@ def test_a_stored_run_is_told_that_its_channels_are_now_used(project, train):
     assert "the channels were averaged" in train("--steps=6", status=2)
     assert "from step 5" in train("--steps=6", "--accept-changes")
     train("--steps=7")
+
+
+@pytest.mark.slow
+def test_a_model_of_letters_gains_the_new_ones_and_their_language_model(project, train):
+    train(*NEW_RUN, "--steps=1", "--lexicon=letters", recipe="conformer-mmi")
+    rewrite(project / "data/list.csv", "{path},비")
+    assert "transcripts differ" in train("--steps=2", recipe="conformer-mmi", status=2)
+    train("--steps=2", "--accept-changes", recipe="conformer-mmi")
+    phones = json.loads((project / "run/model.json").read_text(encoding="utf-8"))["phones"]
+    assert phones[-1] == "비"
+    assert last_weights(project / "run")["bigram"].shape == (len(phones) + 1,) * 2
+    assert "비" in next(project.glob("run/*.arpa")).read_text(encoding="utf-8")
+
+
+def test_the_validation_list_of_a_users_recipe_is_known_by_its_content(project, cli, monkeypatch):
+    recipe = "import support\n\ndef build(options):\n    return support.one_example_recipe()\n"
+    (project / "mine.py").write_text(recipe)
+    command = ("train", "mine.py:build", "--out=run", "--valid", "data/valid.csv", *ON_CPU)
+    assert cli(*command, "--steps=1", "--precision=fp32")[0] == 0
+    project = move(project, monkeypatch)
+    assert cli(*command, "--steps=2")[0] == 0
+    rewrite(project / "data/valid.csv", "{path},other")
+    assert "validation data has changed (its files differ)" in cli(*command, "--steps=3")[2]

@@ -41,6 +41,9 @@ def _grow(saved: Bundle, model: nn.Module, optimizer: torch.optim.Optimizer) -> 
     for key, initial in weights.state_tensors(model).items():
         if key in stored and _lacks_rows(stored[key], initial):
             stored[key] = torch.cat([stored[key], initial[len(stored[key]) :].detach().cpu()])
+    for key, buffer in model.named_buffers():
+        if key in stored and stored[key].shape != buffer.shape:  # a table of pairs of classes
+            stored[key] = buffer.cpu().clone()
 
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     moments = saved.tensors.get("optimizer", {})

@@ -66,6 +66,9 @@ def review(recipe: Recipe, options: RunOptions, out: Path, is_resumed: bool) -> 
     if not options.accept_changes:
         raise changed_settings_error(", and ".join(change.description for change in changes))
 
+    if not path.is_file() and in_training and not in_validation:
+        description = "the validation data may be read differently too"
+        changes.append(Change(VALIDATION_DATA, None, now.validation.utterances, description))
     if in_training:
         _grow_checkpoints(recipe, out)
     if in_training and has_other_examples:  # which the engine logs, as it starts the epoch again

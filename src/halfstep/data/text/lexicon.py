@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -90,6 +90,15 @@ class Lexicon:
                 "phones, with spaces between them."
             )
         return cls((*_RESERVED, *sorted(phones - set(_RESERVED))), case, entries)
+
+    def with_letters_of(self, texts: Sequence[str]) -> Self:
+        """Add the letters of ``texts`` after the others, if a word's phones are its letters."""
+        if self.entries:
+            return self
+        new = [
+            letter for letter in self.of(None, texts, self.case).phones if letter not in self.phones
+        ]
+        return replace(self, phones=(*self.phones, *new))
 
     def with_entries(self, entries: Entries, source: Path) -> Self:
         """Take the words of the lexicon file ``source``, as far as these phones can spell them."""

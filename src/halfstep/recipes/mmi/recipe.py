@@ -60,7 +60,11 @@ def build(options: MmiOptions) -> Recipe:
     files[UNKNOWN_WORDS] = _list_unknown_words(train)
 
     # Validation needs words, and so a search with a language model of the training text.
-    if folder and is_resumed:
+    keeps_phones = (
+        folder is not None and Description.read(folder).lexicon.phones == description.lexicon.phones
+    )
+    keeps_text_models = is_resumed and keeps_phones
+    if folder and keeps_text_models:
         lm = folder / searching.OWN_LM
         recogniser.search = searching.make_search(recogniser, lm, _VALIDATION_SEARCH)
     else:
@@ -80,7 +84,7 @@ def build(options: MmiOptions) -> Recipe:
         files=files,
     )
     # This replaces the bigram that came with --from. A resumed run's is in its checkpoint.
-    if not is_resumed:
+    if not keeps_text_models:
         recogniser.model.bigram.copy_(graphs.bigram(train.texts_in_use, description.lexicon))
     return recipe
 
@@ -124,6 +128,8 @@ def _training_clips(
         backbone = stored.backbone
         lexicon = updated_lexicon(stored.lexicon, options, is_resumed)
         clips = Clips(utterances, lexicon.case, cache, backbone.filterbank, speeds)
+        if is_resumed and not options.start_from:  # so any new letters are those of changed data
+            lexicon = lexicon.with_letters_of(clips.texts_in_use)
     else:
         backbone = Backbone.of_preset(options)
         case = usual_case(utterance.text for utterance in utterances)
