@@ -198,6 +198,20 @@ def test_a_late_segment_decodes_little_and_its_file_is_scanned_once(tmp_path, mo
     assert max(starts) < 1.3
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="its names have no colons")
+def test_a_name_that_looks_like_a_protocol_is_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = encode(tmp_path / "a.mp3", "mp3", 16000).rename("concat:10%d.mp3")
+    assert len(audio.read(path, 99)[0]) == len(SPEECH)
+
+
+def test_a_commands_output_is_decoded_in_segments_too(tmp_path):
+    whole, rate = audio.read(encode(tmp_path / "a", "mp3", 16000), 99)
+    program = "import sys; sys.stdout.buffer.write(open('a', 'rb').read())"
+    source = Source(tmp_path, start=4, end=5, command=f'"{sys.executable}" -c "{program}"')
+    np.testing.assert_array_equal(audio.read(source, 99)[0], whole[4 * rate : 5 * rate])
+
+
 def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     encode(tmp_path / "b.mp3", "mp3", 16000)

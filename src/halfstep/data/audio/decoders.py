@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 import soundfile
@@ -43,7 +44,8 @@ def open_decoder(file: BinaryIO) -> Iterator[Decoder]:
         from halfstep.data.audio import ffmpeg
 
         file.seek(0)
-        with ffmpeg.open_track(file) as track:
+        # By name: PyAV prints a traceback when a damaged header makes a Python file's seek fail.
+        with ffmpeg.open_track(Path(file.name) if hasattr(file, "name") else file) as track:
             yield Decoder(track.sample_rate, None, track.blocks, is_libsndfile=False)
         return
     with sound:

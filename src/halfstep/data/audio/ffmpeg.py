@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -29,11 +28,11 @@ _LOCKS = [threading.Lock() for _ in range(64)]
 
 
 @contextmanager
-def open_track(file: BinaryIO) -> Iterator["Track"]:
+def open_track(file: Path | BinaryIO) -> Iterator["Track"]:
     """Open a file's audio, and turn FFmpeg's errors, later ones too, into ``BadAudio``."""
     try:
         with av.open(
-            file,
+            f"file:{file}" if isinstance(file, Path) else file,  # a name may look like a protocol
             "r",
             container_options={"format_whitelist": ",".join(_FORMATS)},
             metadata_errors="replace",
@@ -46,7 +45,7 @@ def open_track(file: BinaryIO) -> Iterator["Track"]:
 class Track:
     """The audio track that the ffmpeg program would take. It can be read once."""
 
-    def __init__(self, container: Any, file: BinaryIO) -> None:
+    def __init__(self, container: Any, file: Path | BinaryIO) -> None:
         if not container.streams.audio:
             raise BadAudio("the file has no audio track")
         streams = [stream for stream in container.streams.audio if stream.codec_context]
@@ -61,8 +60,7 @@ class Track:
     def blocks(self, first: int, size: int) -> Iterator[Floats]:
         """Yield ``(frames, channels)`` blocks of about ``size`` frames, from frame ``first`` on."""
         index = None
-        is_on_disk = hasattr(self._file, "name")  # and not a command's output
-        if first > _NO_SEEK_SECONDS * self.sample_rate and is_on_disk:
+        if first > _NO_SEEK_SECONDS * self.sample_rate and isinstance(self._file, Path):
             index = _index_of(self._file)
         if index is None:
             yield from self._blocks_from_start(first, size)
@@ -72,7 +70,6 @@ class Track:
         if start is not None:
             yield from self._blocks(start, first, size)
             return
-        self._file.seek(0)
         with open_track(self._file) as rewound:
             yield from rewound._blocks_from_start(first, size)
 
@@ -161,16 +158,16 @@ def _require_few_lost(lost: int, packets: int) -> None:
         raise damaged(f"{lost} of its {packets} frames cannot be decoded")
 
 
-def _index_of(file: BinaryIO) -> seeking.Index | None:
+def _index_of(path: Path) -> seeking.Index | None:
     """Give a file's index, which is made once for each process."""
-    status = os.fstat(file.fileno())
+    status = path.stat()
     stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     # Threads that read segments of the same recording wait for one scan, and share it.
     with _LOCKS[hash(stamp) % len(_LOCKS)]:
-        return _scan(file.name, stamp)
+        return _scan(path, stamp)
 
 
 @functools.lru_cache(maxsize=2048)  # an index takes 60 kB for an hour
-def _scan(path: str, _stamp: tuple[int, ...]) -> seeking.Index | None:
-    with Path(path).open("rb") as file, open_track(file) as track:
+def _scan(path: Path, _stamp: tuple[int, ...]) -> seeking.Index | None:
+    with open_track(path) as track:
         return seeking.scan(track.stream)
