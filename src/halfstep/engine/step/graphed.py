@@ -6,7 +6,7 @@ of them can be dropped at any time.
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -292,8 +292,10 @@ class GraphedForwardBackward:
         is_compiled = fast_paths.COMPILED.name in work.config.paths
         needs_check = work.config not in self._checked_configs and not is_compiled
         try:
-            with graph_checks.RefusingHostValues() if needs_check else nullcontext():
-                self._recorder.warm_up(work.warm_up)
+            self._recorder.warm_up(work.warm_up)
+            if needs_check:  # only now, since a first pass may send constants that it then keeps
+                with graph_checks.RefusingHostValues():
+                    self._recorder.warm_up(work.warm_up)
         except Exception as error:
             if memory.is_out_of_memory(error) and recordings.graphs:
                 return False  # the capture has their pool to draw on
