@@ -54,10 +54,13 @@ def speakers(corpus):
         (f"{KETTLE}|a.wav\n{GATE}|b.wav", "path=2, text=1", ()),
         (
             f"u1\ta.wav\t24000\t{GATE}\nu2\tb.wav\t24000\t{KETTLE}",
-            "path=2, text=4, speaker=1",
-            ("3",),
+            "path=2, text=4",
+            ("1", "3"),
         ),
         (f"a.wav {KETTLE}\nb.wav {GATE}", "path=1, text=2", ()),
+        (f"a a.wav 100.03  {KETTLE}\nb b.wav 360.57  Yes, now.", "path=2, text=4", ("1", "3")),
+        (f"a s1 {KETTLE}\nb s1 {GATE}\nc s2 12 gates", "path=1, text=3, speaker=2", ()),
+        (f"a.wav|0|{KETTLE}|_\nb.wav|0|{GATE}|_", "path=1, text=3, speaker=2", ("4",)),
         (f'( a "{KETTLE}" )\n( b "{GATE}" )', "path=1, text=2", ()),
         ("a.wav,Well, it is on.\nb.wav,Yes, shut it.", "path=1, text=2", ()),
         ("a|Room 12 is free.|Room twelve is free.\nb|Yes.|Yes.", "path=1, text=3", ("2",)),
@@ -142,6 +145,18 @@ def test_labels_are_speakers_for_a_recipe_without_text(read):
     assert speakers(read("a.wav,mira\nb.wav,odel", needs_text=False)) == ["mira", "odel"]
     manifest = json_lines({"audio_filepath": "a.wav", "duration": 3, "label": "mira"})
     assert speakers(read(manifest, needs_text=False)) == ["mira"]
+
+
+def test_paths_may_start_at_a_folder_above_the_list(folder):
+    write(folder, {"x/y/list.csv": f"path,text\nx/y/d.wav,{GATE}", "x/y/d.wav": 1})
+    corpus = read_corpus(folder / "x/y/list.csv")
+    assert corpus.utterances[0].audio.path == folder / "x/y/d.wav"
+    assert f"start at {folder}." in corpus.readings[0].line()
+
+
+def test_quotes_between_bars_are_text_unless_they_were_escaped(read):
+    assert texts(read('a|"Shut it."\nb|"No," he said.')) == ['"Shut it."', '"No," he said.']
+    assert texts(read('a|"He said ""no"" twice."\nb|Yes.')) == ['He said "no" twice.', "Yes."]
 
 
 def test_a_column_of_text_files_gives_their_content(read, folder):

@@ -47,20 +47,24 @@ def read_list(tmp_path):
         ("cp1252", "Windows-1252", ["it’s fine", "plain words"]),
         ("cp1251", "Windows-1251", RUSSIAN),
         ("cp1250", "Windows-1250", POLISH),
-        ("iso8859-2", "ISO-8859-2", POLISH),
+        ("iso8859-2", "ISO8859-2", POLISH),
         ("koi8-r", "KOI8-R", RUSSIAN),
-        ("cp1253", "Windows-1253", ["καλημέρα σας", "τι ώρα είναι"]),
+        ("cp1253", "ISO8859-7", ["καλημέρα σας", "τι ώρα είναι"]),
         ("cp1254", "Windows-1254", ["bugün hava çok güzel", "kapıyı açık bırakmayın"]),
-        ("cp1255", "Windows-1255", ["בוקר טוב לכולם", "מה השעה עכשיו"]),
+        ("cp1255", "ISO8859-8", ["בוקר טוב לכולם", "מה השעה עכשיו"]),
         ("cp1256", "Windows-1256", ["صباح الخير", "أين محطة القطار"]),
-        ("cp874", "Windows-874", ["วันนี้อากาศดีมาก", "สถานีอยู่ที่ไหน"]),
-        ("shift_jis", "Shift-JIS", JAPANESE),
-        ("euc_jp", "EUC-JP", JAPANESE),
+        ("cp874", "CP874", ["วันนี้อากาศดีมาก", "สถานีอยู่ที่ไหน"]),
+        ("shift_jis", "CP932", JAPANESE),
+        ("euc_jp", "EUC_JIS_2004", JAPANESE),
         ("gbk", "GB18030", ["今天天气很好", "请问车站在哪里"]),
-        ("big5", "Big5", ["今天天氣很好", "請問車站在哪裡"]),
-        ("euc_kr", "EUC-KR", ["오늘 날씨가 좋네요", "역이 어디에 있습니까"]),
-        ("utf-16-le", "UTF-16", RUSSIAN),
-        ("utf-16-be", "UTF-16", ["plain words"]),
+        ("big5", "BIG5HKSCS", ["今天天氣很好", "請問車站在哪裡"]),
+        ("euc_kr", "CP949", ["오늘 날씨가 좋네요", "역이 어디에 있습니까"]),
+        ("cp1257", "Windows-1257", ["šiandien gražus oras", "aš nežinau, ką daryti"]),
+        ("cp866", "CP866", RUSSIAN),
+        ("mac_roman", "MAC-ROMAN", FRENCH),
+        ("iso2022_jp", "ISO2022_JP_2", JAPANESE),
+        ("utf-16-le", "UTF-16-LE", RUSSIAN),
+        ("utf-16-be", "UTF-16-BE", ["plain words"]),
     ],
 )
 @pytest.mark.parametrize("padding", [b"", b"\0" * 64], ids=["clean", "trailing NULs"])
@@ -114,7 +118,7 @@ def test_what_is_no_text_encoding_is_refused_even_if_no_file_needs_it(read_list,
         read_list(as_list(["plain"]).encode(), name)
 
 
-GREEK = "καλημέρα"  # saved in the Greek code page of DOS, which is never guessed
+GREEK = "καλημέρα"  # saved in the Greek code page of DOS
 RECORDING = {
     "id": "r",
     "sources": [{"type": "file", "channels": [0], "source": "a.wav"}],

@@ -41,9 +41,14 @@ class AudioFinder:
         return is_file(locate(name, self._folders)) or self._by_name(name) is not None
 
     def settle(self, names: Sequence[str]) -> list[str]:
-        """Decide from some of a list's paths how all are found, and say so if it is by name."""
+        """Decide from some of a list's paths how all are found, and say so if that is unusual."""
         if any(is_file(locate(name, self._folders)) for name in names):
             return []
+        with_folders = [name for name in names if "/" in name]
+        for folder in (*self._folders[0].absolute().parents, Path.cwd()):
+            if any(is_file(folder / name) for name in with_folders):
+                self._folders = [folder]
+                return [f"Its paths start at {folder}."]
         if any(map(self._by_name, names)):
             self._searches_by_name = True
             return [f"Its audio is found by name, in the folders below {self._folders[0]}."]

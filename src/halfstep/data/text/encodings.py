@@ -17,33 +17,9 @@ UNDECODABLE = "\ufffd"
 PADDING = b"\0\x1a"
 """What a crash or an old DOS program leaves at the end of a file."""
 
-# What chardet may choose from, with the names that users know. Of each East Asian family it knows
-# the largest member. Before adding a code page, measure that short Western lists do not suffer:
-# with Baltic Windows-1257, up to 5% of English lists with one non-ASCII line are misread.
-_CANDIDATES = {
-    "ascii": "ASCII",
-    "utf-8": "UTF-8",
-    "utf-8-sig": "UTF-8",
-    "utf-16": "UTF-16",
-    "utf-16-le": "UTF-16",
-    "utf-16-be": "UTF-16",
-    "utf-32": "UTF-32",
-    "cp1252": "Windows-1252",
-    "cp1251": "Windows-1251",
-    "cp1250": "Windows-1250",
-    "iso8859-2": "ISO-8859-2",
-    "cp1253": "Windows-1253",
-    "cp1254": "Windows-1254",
-    "cp1255": "Windows-1255",
-    "cp1256": "Windows-1256",
-    "cp874": "Windows-874",
-    "koi8-r": "KOI8-R",
-    "cp932": "Shift-JIS",
-    "euc_jis_2004": "EUC-JP",
-    "gb18030": "GB18030",
-    "big5hkscs": "Big5",
-    "cp949": "EUC-KR",
-}
+# Hardly anyone has these, and a short list in Windows-1252 would be taken for them.
+_RARE_LATIN = ("iso8859-3", "iso8859-4", "iso8859-10", "iso8859-14", "iso8859-16")
+_ISO_2022_SHIFT = "\x1b$"
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 # 64 bytes from the middle of a long run of ASCII. A multiple of 4 keeps UTF-16 and UTF-32 aligned.
@@ -93,12 +69,13 @@ def is_utf8(raw: bytes) -> bool:
     """Tell whether ``raw`` is UTF-8, perhaps with a few stray bytes.
 
     chardet cannot be asked this: it rules UTF-8 out for one stray byte, and every accent of the
-    file would then be misread. NULs count as stray, since UTF-16 is often valid UTF-8.
+    file would then be misread. UTF-16 and ISO-2022 are often valid UTF-8, so their NULs and
+    shifts count as stray.
     """
     raw = raw.rstrip(PADDING)
     text = raw.decode("utf-8", errors="replace")
     invalid = text.count(UNDECODABLE) - raw.count(UNDECODABLE.encode())
-    stray = invalid + text.count("\0")
+    stray = invalid + text.count("\0") + text.count(_ISO_2022_SHIFT)
     if not stray:
         return True
     non_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
@@ -108,7 +85,7 @@ def is_utf8(raw: bytes) -> bool:
 def say_undecodable(name: Path | str, line_number: int, codec: str) -> None:
     """Name the first line of a file that has bytes which ``codec`` cannot decode."""
     say(
-        f"{name} has bytes that are not text in {_CANDIDATES.get(codec, codec)}, first in line "
+        f"{name} has bytes that are not text in {_usual_name(codec)}, first in line "
         f"{line_number}. Fix them, or name the file's encoding with --encoding."
     )
 
@@ -117,8 +94,20 @@ def _detect(raw: bytes) -> str:
     """Return chardet's choice. Binary data counts as UTF-8, whose readers then refuse it."""
     import chardet
 
-    result = chardet.detect(raw, include_encodings=_CANDIDATES, compat_names=False)
+    rare = chardet.EncodingEra.MAINFRAME | chardet.EncodingEra.LEGACY_REGIONAL
+    result = chardet.detect(
+        raw,
+        encoding_era=~rare,
+        exclude_encodings=_RARE_LATIN,
+        prefer_superset=True,
+        compat_names=False,
+    )
     return result["encoding"] or "utf-8"
+
+
+def _usual_name(codec: str) -> str:
+    """Return a name that users know and ``--encoding`` takes: ``Windows-1252`` for ``cp1252``."""
+    return re.sub("^CP(?=125)", "Windows-", codec.upper().removesuffix("-SIG"))
 
 
 def _evidence(raw: bytes) -> bytes:
@@ -132,6 +121,6 @@ def _announce_guess(evidence: bytes, name: Path | str, codec: str) -> None:
     words = _WORD.findall(text)
     sample = max(words, key=lambda word: len({c for c in word if not c.isascii()}), default="")
     say(
-        f"{name} is not UTF-8; reading it as {_CANDIDATES[codec]}. Check that '{sample}' is "
+        f"{name} is not UTF-8; reading it as {_usual_name(codec)}. Check that '{sample}' is "
         "right, and if it is not, name the encoding with --encoding."
     )

@@ -117,7 +117,7 @@ class _Detector:
             if lhotse.recognises(entries):
                 return lhotse.read(path, entries, self.options.encoding)
             return rows.read(manifests.as_table(path, entries), self.options, "a JSON manifest")
-        if fairseq.recognises(lines):
+        if fairseq.recognises(path, lines):
             return fairseq.read(path, lines, self.options)
         return rows.read(text_lists.parse(path, lines, self.options), self.options)
 

@@ -16,16 +16,18 @@ from halfstep.data.corpus.records import Corpus
 from halfstep.data.text.textfile import read_lines
 from halfstep.runtime.errors import UsageError
 
-_ROW = re.compile(r"(?P<path>[^\t]++)\t\d+\s*")
+_ROW = re.compile(r"(?P<path>[^\t]*\S)(?:\t| +)\d+")
 _ROWS_SAMPLED = 20
+_TRANSCRIPT_SUFFIXES = (".wrd", ".ltr")  # words, or else letters with a bar after each word
 
 
-def recognises(lines: Sequence[str]) -> bool:
+def recognises(path: Path, lines: Sequence[str]) -> bool:
     """Tell whether a list has one field on its first line, and files with counts on the next."""
-    matches = [_ROW.fullmatch(line) for line in lines[1:_ROWS_SAMPLED] if line.strip()]
-    if not matches or "\t" in lines[0]:
+    matches = [_ROW.fullmatch(line.strip()) for line in lines[1:_ROWS_SAMPLED] if line.strip()]
+    names = [match["path"] for match in matches if match]
+    if not names or len(names) < len(matches) or "\t" in lines[0] or _ROW.fullmatch(lines[0]):
         return False
-    return all(match and has_audio_extension(match["path"]) for match in matches)
+    return all(map(has_audio_extension, names)) or _transcripts_of(path) is not None
 
 
 def read(path: Path, lines: Sequence[str], options: ReadOptions) -> Corpus:
@@ -33,7 +35,7 @@ def read(path: Path, lines: Sequence[str], options: ReadOptions) -> Corpus:
     listed = [(number, line) for number, line in enumerate(lines[1:], 2) if line.strip()]
     texts = _transcripts(path, len(listed), options) if options.needs_text else [""] * len(listed)
     table_rows = [
-        Row(f"{path} line {number}", [line.partition("\t")[0], text])
+        Row(f"{path} line {number}", [_name_in(line.strip()), text])
         for (number, line), text in zip(listed, texts, strict=True)
     ]
     folders = manifest_folders(path)
@@ -46,14 +48,21 @@ def read(path: Path, lines: Sequence[str], options: ReadOptions) -> Corpus:
     return corpus.read_as(Reading(source=str(path), layout="fairseq's manifest"))
 
 
+def _name_in(line: str) -> str:
+    match = _ROW.fullmatch(line)
+    return match["path"] if match else line
+
+
+def _transcripts_of(manifest: Path) -> Path | None:
+    return next(filter(Path.is_file, map(manifest.with_suffix, _TRANSCRIPT_SUFFIXES)), None)
+
+
 def _transcripts(manifest: Path, count: int, options: ReadOptions) -> list[str]:
-    words = manifest.with_suffix(".wrd")
-    letters = manifest.with_suffix(".ltr")
-    path = words if words.is_file() else letters
-    if not path.is_file():
+    path = _transcripts_of(manifest)
+    if path is None:
         raise UsageError(
             f"{manifest} is fairseq's manifest, whose second column counts samples. Put its "
-            f"transcripts beside it as {words.name}, with a line for each audio file."
+            f"transcripts beside it as {manifest.stem}.wrd, with a line for each audio file."
         )
     lines = read_lines(path, options.encoding)
     while len(lines) > count and not lines[-1].strip():
@@ -63,6 +72,6 @@ def _transcripts(manifest: Path, count: int, options: ReadOptions) -> list[str]:
             f"{path} has {len(lines)} lines for the {count} audio files of {manifest}, so they "
             "cannot be paired. Write both files again."
         )
-    if path == letters:
+    if path.suffix == ".ltr":
         return [line.replace(" ", "").replace("|", " ") for line in lines]
     return lines

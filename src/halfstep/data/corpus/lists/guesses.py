@@ -7,7 +7,6 @@ A column is taken only if the values leave no doubt. Otherwise the list is refus
 import itertools
 import re
 from collections.abc import Sequence
-from pathlib import PurePath
 
 from halfstep.data.corpus.lists.table import Roles, Table, spread
 from halfstep.data.corpus.lists.times import parse_seconds
@@ -24,7 +23,7 @@ _LANGUAGE_CODE = re.compile(
     "(?:[-_][a-z]{2,4})?",
     re.IGNORECASE,
 )
-_GENDERS = ("m", "f", "male", "female", "other")
+_NOT_SPEAKERS = ("m", "f", "male", "female", "other", "true", "false", "_", "-")
 _SPEAKER_NUMBER = re.compile(r"0\d+|\d{1,4}")
 _ROWS_TO_SHOW_REPEATS = 4
 """In a shorter list, it means nothing that no value comes twice."""
@@ -92,17 +91,17 @@ def normalised_and_raw(versions: Sequence[Column]) -> Roles:
     return roles
 
 
-def label_roles(table: Table, columns: Sequence[Column], path: int) -> Roles:
+def label_roles(columns: Sequence[Column], path: int) -> Roles:
     """Return the columns of the language, the split and the speaker, where there is just one."""
     candidates: dict[str, list[int]] = {"language": [], "split": [], "speaker": []}
     for column in columns:
-        if not column.is_dense or column.holds_only(_GENDERS):
+        if not column.is_dense or column.holds_only(_NOT_SPEAKERS):
             continue
         if column.share(_LANGUAGE_CODE.fullmatch) == 1:
             candidates["language"].append(column.index)
         elif column.share(lambda value: value.isalpha() and split_kind(value)) == 1:
             candidates["split"].append(column.index)
-        elif _may_be_speakers(column) and not _repeats_file_name(table, column, path):
+        elif _may_be_speakers(column, path):
             candidates["speaker"].append(column.index)
     return {role: found[0] for role, found in candidates.items() if len(found) == 1}
 
@@ -129,7 +128,7 @@ def no_text_error(table: Table, columns: Sequence[Column]) -> NoTextColumn:
     message = f"{table.name} has no column of transcripts."
     filled = [column for column in columns if column.filled]
     if filled:
-        likeliest = max(filled, key=lambda column: (column.has_prose, column.has_words))
+        likeliest = max(filled, key=_likeness_to_text)
         message += (
             f" Beside the audio it has {_with_examples(filled)}. If one of those is what is said, "
             f"choose it, as in --columns text={likeliest.label}."
@@ -141,11 +140,17 @@ def several_error(table: Table, role: str, candidates: Sequence[Column]) -> Usag
     """Make the error for a role that several columns could fill."""
     kind = NoTextColumn if role == "text" else UsageError
     in_order = sorted(candidates, key=lambda column: column.index)
-    example = max(in_order, key=lambda column: (column.has_prose, column.has_words))
+    example = max(in_order, key=_likeness_to_text)
     return kind(
         f"Several columns of {table.name} could be the {role}: {_with_examples(in_order)}. Choose "
         f"one, as in --columns {role}={example.label}."
     )
+
+
+def _likeness_to_text(column: Column) -> tuple[bool, bool, int]:
+    """Rank columns, only to choose the one that a message gives as its example."""
+    is_language = column.share(_LANGUAGE_CODE.fullmatch) == 1
+    return column.has_prose, column.has_words and not is_language, column.distinct
 
 
 def _with_examples(columns: Sequence[Column]) -> str:
@@ -199,15 +204,13 @@ def _may_be_label(column: Column) -> bool:
     return not column.has_files
 
 
-def _may_be_speakers(column: Column) -> bool:
+def _may_be_speakers(column: Column, path: int) -> bool:
     if not _may_be_label(column) or not column.may_be_names:
         return False
-    return column.repeats or (column.filled < _ROWS_TO_SHOW_REPEATS and not column.has_phrases)
-
-
-def _repeats_file_name(table: Table, column: Column, path: int) -> bool:
-    rows = spread(table.rows)
-    return all(row.cell(column.index) == PurePath(str(row.cell(path))).stem for row in rows)
+    if column.repeats:
+        return True
+    is_row_id = column.index < path
+    return column.filled < _ROWS_TO_SHOW_REPEATS and not column.has_phrases and not is_row_id
 
 
 def _is_below(first: Column, second: Column) -> bool:

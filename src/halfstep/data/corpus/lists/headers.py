@@ -19,7 +19,7 @@ _NAMES = {
     "label": "utterance target label",
     "id": "id uttid utteranceid utt key",
     "speaker": "speaker speakerid spk spkid speakername clientid",
-    "language": "language lang locale languagecode langcode sourcelang srclang",
+    "language": "language lang locale languageid languagecode langcode sourcelang srclang",
     "channel": "channel channelid channelselector",
     "split": "split subset set partition",
     "start": "start starttime startseconds startsec starts begin begintime offset",

@@ -99,7 +99,7 @@ class _Decision:
         if "text" in self.roles:
             text = Column(self.table, self.roles["text"])
             free = [column for column in free if not column.has_same_text(text)]
-        for role, column in guesses.label_roles(self.table, free, path).items():
+        for role, column in guesses.label_roles(free, path).items():
             if self.is_open(role):
                 self.roles[role] = column
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfstep.data.corpus.lists import headers
+from halfstep.data.corpus.lists import headers, spaced
 from halfstep.data.corpus.lists.delimited import Record, records, split_fields
 from halfstep.data.corpus.lists.table import MAX_COLUMNS, Row, Table
 from halfstep.data.corpus.locate import AudioFinder, list_folders
@@ -19,9 +19,9 @@ PLAIN_SUFFIXES = (".txt", ".list", ".lst")
 
 _DELIMITERS = "\t|;,"
 _SPACE = " "
-"""Stands for any white space, of which only a row's first run is a delimiter."""
+"""Stands for any white space."""
 _PUNCTUATION = ",;"
-_FESTIVAL_PROMPT = re.compile(r'\( *(\S+) +"(.*)" *\)')
+_ESCAPED_QUOTE = re.compile(r'\|"[^"|]*+""[^|]')  # as a CSV writer leaves one
 
 
 class NotAList(UsageError):
@@ -92,8 +92,9 @@ def _first_row(lines: Sequence[str], finder: AudioFinder) -> _Start | None:
     if first:
         return first
     for index, line in enumerate(lines):
-        fields = _split_at_space(line)
-        if finder.names_audio(fields[0]):
+        count = spaced.fields_up_to_audio(line)
+        fields = spaced.split(line, count)
+        if finder.names_audio(fields[count - 1]):
             return _Start(index=index, delimiter=_SPACE, fields=fields)
     return None
 
@@ -124,10 +125,13 @@ def _header_above(
 def _records_without_header(lines: Sequence[str], first: _Start) -> list[Record]:
     """Split the lines of a list that has no header. Titles above it are dropped."""
     delimiter = first.delimiter
-    is_quoted = first.fields[0] != lines[first.index].split(delimiter)[0]
+    has_quoted_name = first.fields[0] != lines[first.index].split(delimiter)[0]
+    is_quoted = has_quoted_name or any(map(_ESCAPED_QUOTE.search, lines))
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip("| \t")]
     if delimiter == _SPACE:
-        found = [Record(number, _split_at_space(line)) for number, line in numbered]
+        count = spaced.fields_up_to_audio(lines[first.index])
+        count = spaced.fields_before_text([line for _, line in numbered], count)
+        found = [Record(number, spaced.split(line, count)) for number, line in numbered]
     elif delimiter == "|" and not is_quoted:  # LJSpeech's quotes are text
         found = [Record(number, line.split("|")) for number, line in numbered]
     else:
@@ -137,19 +141,12 @@ def _records_without_header(lines: Sequence[str], first: _Start) -> list[Record]
     found = [
         row for row in found if row.line_number > first.index or headers.filled(row.fields) > 1
     ]
-    if delimiter not in _PUNCTUATION or _is_spaced_out(first, found):
+    if delimiter not in _PUNCTUATION or _has_padded_columns(first, found):
         return found
     return [Record(number, _with_clauses_joined(fields, delimiter)) for number, fields in found]
 
 
-def _split_at_space(line: str) -> list[str]:
-    prompt = _FESTIVAL_PROMPT.fullmatch(line.strip())
-    if prompt:
-        return [prompt[1], prompt[2].replace('\\"', '"')]
-    return line.split(maxsplit=1) or [""]
-
-
-def _is_spaced_out(first: _Start, found: Sequence[Record]) -> bool:
+def _has_padded_columns(first: _Start, found: Sequence[Record]) -> bool:
     """Tell whether the list has three or more columns, with a space after each delimiter."""
     narrowest = min(len(row.fields) for row in found if len(row.fields) > 1)
     return narrowest > 2 and all(field.startswith(" ") for field in first.fields[1:])

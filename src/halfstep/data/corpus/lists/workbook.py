@@ -27,12 +27,16 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueErr
 
 def read(path: Path, options: ReadOptions) -> Corpus:
     """Read every visible sheet that holds a list. One that is named after a split is that split."""
+    sheets = {
+        title: _as_table(path, title, found, options) for title, found in _sheets(path).items()
+    }
+    tables = {title: table for title, table in sheets.items() if table is not None}
+    if not tables:
+        raise UsageError(f"No sheet of {path} has a header with the columns 'path' and 'text'.")
+
     corpus = Corpus()
     refusals = {}
-    for title, sheet_rows in _sheets(path).items():
-        table = _as_table(path, title, sheet_rows, options)
-        if table is None:
-            continue
+    for title, table in tables.items():
         try:
             sheet = rows.read(table, options)
         except NoTextColumn as error:
@@ -42,8 +46,6 @@ def read(path: Path, options: ReadOptions) -> Corpus:
 
     if refusals and not corpus.utterances:
         raise next(iter(refusals.values()))
-    if not corpus.readings:
-        raise UsageError(f"No sheet of {path} has a header with the columns 'path' and 'text'.")
     for name, refusal in refusals.items():
         corpus.add_problem(name, str(refusal).rstrip("."))
     return corpus
