@@ -100,16 +100,19 @@ class Study(LanguageModelOptions, JsonFlag, SplitFlag, Train):
             raise UsageError(f"{search.first_given()} is not for {self.recipe}. Leave it out.")
 
     def _test_set(self, options: RunOptions) -> "Corpus":
+        from halfstep.data.corpus.records import say_readings
         from halfstep.recipes.common import corpora
 
         sources = self.test or options.data
         is_all_test_data = bool(self.test) and not self.split
         try:
-            return corpora.reader(options).split(
+            test = corpora.reader(options).split(
                 sources, self.split or "test", or_all=is_all_test_data
             )
         except UsageError as error:
             raise UsageError(f"{error} Name the data to score on with --test or --split.") from None
+        say_readings(test.readings)
+        return test
 
 
 def _tables(results: Mapping[str, Any]) -> str:

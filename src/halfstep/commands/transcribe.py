@@ -25,7 +25,7 @@ class Transcribe(SearchOptions, ModelCommand):
     """Print a line for each audio file: its path, a tab, and its text."""
 
     name = "transcribe"
-    run_flags = ("encoding", "device", "precision")
+    run_flags = ("columns", "encoding", "device", "precision")
 
     audio: tuple[str, ...] = argument("AUDIO...", help="Audio files, of any length.")
     format: Literal["text", "words", "json", "srt", "vtt"] = flag(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from halfstep.data.corpus.records import Corpus, Utterance
+from halfstep.data.corpus.records import Corpus, Utterance, say_readings
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.decoding.beam import BeamSearch, Hypothesis, Weights
 from halfstep.decoding.tuning import tune
@@ -216,7 +216,9 @@ def _development_set(home: Path | None, search: SearchOptions, options: RunOptio
     """Read ``--valid``, or else the run's development set, or else that of the command's data."""
     reader = corpora.reader(options)
     if search.valid:
-        return reader.split(search.valid, "dev", or_all=True)
+        valid = reader.split(search.valid, "dev", or_all=True)
+        say_readings(valid.readings)
+        return valid
     if home:
         # The run's data is read in the run's encoding, but only this command can allow commands.
         run_options = RunConfig.read(home).options_as(RunOptions)
