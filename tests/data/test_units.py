@@ -1,34 +1,14 @@
-"""Normalising transcripts, and a recogniser's units."""
+"""A recogniser's units."""
 
 import pytest
 
 from halfstep import UsageError
-from halfstep.data.text.units import Units, normalise, usual_case
+from halfstep.data.text.units import Units
 from halfstep.recipes.conformer.presets import make_units
 
 
 def spelled(units, text):
     return "".join(units.spellings[n] for n in units.encode(text)).strip()
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ('  "Well," she said --\tno. ', "well she said no"),
-        ("It\u2019s a well-known 3.5% rise", "it's a well-known 3.5% rise"),
-        ("Cafe\u0301\u200b", "café"),
-        ("नमस्ते, दुनिया।", "नमस्ते दुनिया"),
-        ("...", ""),
-    ],
-)
-def test_normalising_keeps_only_punctuation_inside_words_and_numbers(text, expected):
-    assert normalise(text, "lower") == expected
-
-
-def test_case_follows_the_corpus():
-    assert usual_case(["A B", "7"]) == "upper"
-    assert usual_case(["A B", "Ab"]) == "lower"
-    assert usual_case(["你好"]) == "lower"
 
 
 @pytest.mark.parametrize("flag", ["chars", "15", None])

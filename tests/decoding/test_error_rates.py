@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from halfstep.decoding import scoring, statistics
+from halfstep.decoding import scoring, spelling, statistics
 from halfstep.decoding.distances import equal_error_rate, warped_distance
 
 
@@ -12,6 +12,38 @@ def test_error_rates_are_over_the_corpus():
     rates = scoring.error_rates(counts)
     assert (rates["insertions"], rates["deletions"], rates["substitutions"]) == (2, 2, 1)
     assert (rates["wer"], rates["cer"]) == pytest.approx((500 / 6, 700 / 9))
+
+
+def test_each_character_of_a_script_without_spaces_counts_as_a_word():
+    counts = scoring.count_errors(
+        [("我们用deep learning", "我门用deep earning")], by_characters=True
+    )
+    rates = scoring.error_rates(counts, by_characters=True)
+    assert next(iter(rates)) == "cer"
+    assert (rates["cer"], rates["wer"]) == pytest.approx((200 / 15, 200 / 5))
+
+
+@pytest.mark.parametrize(
+    ("language", "reference", "hypothesis", "errors"),
+    [
+        ("en", "twelve of one hundred and five", "12 of 105", 0),
+        ("en", "12 cost $1.50", "twelve cost one dollar and fifty cents", 0),
+        ("en", "dial five two one in nineteen sixty three", "dial 5 2 1 in 1963", 0),
+        ("en", "four one two two six eight", "412-268", 0),
+        ("en", "one thousand nine hundred sixty three", "1963", 0),
+        ("en", "mister gray's well known colour to day", "mr gray's well-known color today", 0),
+        ("de", "ein und zwanzig prozent", "21%", 0),
+        ("ru", "ёж и пять", "еж и 5", 0),
+        ("zh", "二零二四年有十二个", "2024年有12个", 0),
+        ("en", "twelve for four", "20 four for", 3),
+        ("vi", "má", "ma", 1),
+        (None, "twelve", "12", 1),
+    ],
+)
+def test_respelling_leaves_only_the_errors_that_can_be_heard(
+    language, reference, hypothesis, errors
+):
+    assert scoring.word_errors(*spelling.respell(reference, hypothesis, language)) == errors
 
 
 def test_the_bootstrap_interval_is_the_binomial_one():

@@ -1,5 +1,7 @@
 """Estimating n-gram models with ``halfstep lm``, and reading ARPA and binary ones."""
 
+# ruff: noqa: RUF001
+
 import gzip
 import math
 import random
@@ -193,3 +195,33 @@ def test_kenlms_binary_forms_give_their_words_and_scores(tmp_path, kind):
     cut.write_bytes(binary.read_bytes()[:200])
     with pytest.raises(UsageError, match="cut short"):
         language_models.load(cut)
+
+
+@pytest.mark.parametrize("marks", [[], ["<s>"], ["</s>"]])
+def test_a_model_without_sentence_marks_gets_them(marks, tmp_path):
+    unigrams = [f"-0.3\t{word}\t-0.1\n" for word in ["shut", "gate", *marks]]
+    header = f"\\data\\\nngram 1={len(unigrams)}\nngram 2=1\n\n\\1-grams:\n"
+    path = tmp_path / "lm.arpa"
+    path.write_text(header + "".join(unigrams) + "\n\\2-grams:\n-0.1\tshut gate\n\n\\end\\\n")
+    model = language_models.load(path)
+    assert model.score(["shut", "gate"]) - model.score(["gate", "shut"]) == pytest.approx(
+        0.3 * NATS
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "words"),
+    [
+        ("İzmir uzak\nizmir\nIşık\nışık", {}, "izmir uzak ışık"),
+        ("İZMİR\nIŞIK", {}, "İZMİR IŞIK"),
+        ("ILIK", {"language": "tr"}, "ILIK"),
+        ("Sayf sayf ha*A sA}il", {"normalise": False}, "Sayf sayf ha*A sA}il"),
+        ("<s> a [noise] <UNK> b <COMMA> </s>", {}, "a b"),
+        ("我们今天去学校。", {}, "我们 今天 去 学校"),
+        ("我们 今天 去学校", {}, "我们 今天 去学校"),
+    ],
+)
+def test_a_text_is_normalised_as_transcripts_are(text, settings, words, tmp_path):
+    (tmp_path / "text.txt").write_text(text, encoding="utf-8")
+    language_models.write([tmp_path / "text.txt"], 1, tmp_path / "lm.arpa", **settings)
+    assert set(arpa.vocabulary(tmp_path / "lm.arpa")) == {"<s>", "</s>", "<unk>", *words.split()}

@@ -1,7 +1,13 @@
 """From a CTC path to timed words, and from those to subtitles."""
 
+import random
+
+import pytest
+
+from halfstep.data.text.scripts import display_width
 from halfstep.decoding import ctc
-from halfstep.decoding.words import Word, render
+from halfstep.decoding.rendering import render
+from halfstep.decoding.words import Word, from_tokens, text_of
 
 
 def test_a_ctc_path_gives_words_with_their_times():
@@ -11,9 +17,9 @@ def test_a_ctc_path_gives_words_with_their_times():
 
 
 def test_subtitles_break_at_pauses_and_keep_text_as_text():
-    words = [Word("<b>&", 0.5, 1), Word("-->", 1, 1.25), Word("late", 3599.9996, 3661.5)]
+    words = [Word("<b>&", 0.5, 1), Word("-->", 1, 1.25), Word("late", 3599.9996, 3601.5)]
     assert render("a", words, "srt") == (
-        "1\n00:00:00,500 --> 00:00:01,250\n<b>& ->\n\n2\n01:00:00,000 --> 01:01:01,500\nlate\n\n"
+        "1\n00:00:00,500 --> 00:00:01,250\n<b>& ->\n\n2\n01:00:00,000 --> 01:00:01,500\nlate\n\n"
     )
     assert "\n00:00:00.500 --> 00:00:01.250\n&lt;b&gt;&amp; --&gt;\n" in render("a", words, "vtt")
 
@@ -27,3 +33,36 @@ def test_subtitles_stay_readable_in_unbroken_speech():
 
 def test_ctc_needs_a_blank_between_repeated_labels():
     assert ctc.frames_needed([1, 1, 2, 2, 2]) == 8
+
+
+def test_a_script_without_spaces_gives_words_and_keeps_its_text():
+    text = "他说「我们今天去学校」。Wi-Fi很好 วันนี้อากาศดี"
+    words = from_tokens(Word(character, at, at + 1) for at, character in enumerate(text))
+    assert text_of(words) == text
+    assert {"「我们", "学校」。", "Wi-Fi", "อากาศ"} <= {word.text for word in words}
+    assert all(text[word.start : word.end] == word.text for word in words)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_subtitles_keep_their_limits_and_their_text_in_any_script(seed):
+    rng = random.Random(seed)
+    pieces = rng.choice(
+        [["我们", "今天", "学校", "。"], ["วันนี้", "อากาศ", "ดี"], ["ab", "c"], ["ab ", "学"]]
+    )
+    seconds = rng.choice([0.05, 0.3, 2])
+    texts = rng.choices(pieces, k=200)
+    tokens = [Word(text, at * seconds, (at + 1) * seconds) for at, text in enumerate(texts)]
+    # A search over a language model of whole sentences gives one long word.
+    whole = [Word("".join(texts).replace(" ", ""), 0, tokens[-1].end)]
+    for words in (from_tokens(tokens), whole):
+        cues = [cue.splitlines()[1:] for cue in render("a", words, "srt").split("\n\n")[:-1]]
+        for times, *lines in cues:
+            start, end = (
+                60 * int(time[3:5]) + float(time[6:].replace(",", "."))
+                for time in times.split(" --> ")
+            )
+            assert 0 < end - start <= 7.001
+            assert len(lines) <= 2
+            assert sum(map(display_width, lines)) <= 84
+        written = "".join(line for _, *lines in cues for line in lines)
+        assert written.replace(" ", "") == "".join(texts).replace(" ", "")

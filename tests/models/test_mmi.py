@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from support import CPU
 
 from halfstep.data.text.lexicon import SILENCE, Lexicon
+from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding.ctc import frames_needed
 from halfstep.ops.mmi import Graphs, mmi_losses
 from halfstep.precision.formats import Numerics
@@ -145,7 +146,7 @@ def test_long_confident_and_wrong_scores_keep_fp32s_accuracy_in_any_precision(pr
 
 def test_a_pair_of_phones_that_training_never_saw_has_a_finite_loss():
     texts = ["ab ab", "c"]
-    lexicon = Lexicon.of(None, texts, "lower")
+    lexicon = Lexicon.of(None, texts, Normaliser())
     bigram = graphs.bigram(texts, lexicon)
     assert torch.allclose(bigram.exp().sum(1), torch.ones(lexicon.classes))
     [(a, b, c)] = lexicon.pronunciations("abc")

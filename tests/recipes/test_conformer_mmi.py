@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from halfstep.cli.main import main
 from halfstep.data.text import lexicon as lexicons
+from halfstep.data.text.normaliser import Normaliser
 
 LEXICON = "DO D OW\nDO(2) D UW\nRE R EY\nMI M IY\nFA F AA\nSO S OW\nDOUGH D OW\n<UNK> SPN\n"
 TINY = ("--preset=tiny", "--precision=fp32", "--workers=0", "--batch-seconds=8")
@@ -280,6 +281,6 @@ def test_lexicons_read_alike_in_the_usual_formats(tmp_path, name):
     path = tmp_path / "lexicon.txt"
     path.write_bytes(LEXICON_FORMATS[name].encode())
 
-    entries = lexicons.read(path, "lower")
+    entries = lexicons.read(path, Normaliser())
 
     assert entries == {"do": [("D", "OW"), ("D", "UW")], "it's": [("IH", "T", "S")]}

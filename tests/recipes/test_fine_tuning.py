@@ -14,6 +14,7 @@ from jobs import speak, step_lines
 from safetensors.torch import load_file
 
 from halfstep import Options
+from halfstep.data.text.normaliser import Normaliser
 from halfstep.recipes import building
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
 
@@ -227,7 +228,7 @@ def test_what_whisper_cannot_take_is_named_before_training(cli, tmp_path):
 
 def test_capitals_never_merge_two_letters():
     vocabulary = Vocabulary(("<pad>", "|", "A", "B"))
-    assert vocabulary.normalise("s\u0131k sik Straße") == "S\u0131K SIK STRAßE"
+    assert vocabulary.normalise("s\u0131k sik Straße", Normaliser()) == "S\u0131K SIK STRAßE"
 
 
 def test_the_validation_set_does_not_evict_the_training_set(
@@ -327,7 +328,7 @@ def test_a_model_that_emits_only_blanks_raises_an_alarm_once(cli, tones, tmp_pat
     [
         ("whisper", ["--from", "{wav2vec2}"], "is a model for the recipe wav2vec2"),
         ("whisper", ["--from", "{whisper}", "--language=germn"], "Did you mean 'german'"),
-        ("wav2vec2", ["--from", "{wav2vec2}", "--language=de"], "--language is for whisper"),
+        ("wav2vec2", ["--from", "{wav2vec2}", "--task=translate"], "--task is for whisper"),
         ("wav2vec2", ["--from", "{wav2vec2}/none"], "does not exist"),
         ("conformer", ["--lora"], "--lora is for wav2vec2, whisper"),
     ],

@@ -258,7 +258,7 @@ def test_users_mels_of_128_bands_train_and_fine_tune_with_new_symbols(cli, tmp_p
     first_run = tmp_path / "first"
     flags = ["--features=nvidia", "--sample-rate=24000", "--hop=300", "--bands=128", "--steps=2"]
     status, _, messages = cli("train", "tacotron2", english, *QUICK, *flags, "--out", first_run)
-    assert status == 0
+    assert status == 0, messages
     assert "not a mel of 128 bands" in messages
     assert "its values run from" in messages
     assert "no plain array" in messages

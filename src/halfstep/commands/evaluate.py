@@ -45,6 +45,10 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
         help="For a recogniser: a file, to get each wrong transcript aligned with its reference.",
         metavar="FILE",
     )
+    ignore_spelling: bool = flag(
+        False,
+        help="For a recogniser: count 12 as twelve, well-known as well known, and the like.",
+    )
     against: Path | None = flag(
         None,
         help="Another recogniser, decoded alike where it can be, for a paired significance test.",
@@ -97,6 +101,8 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
         search_flag = self.first_given()
         if search_flag:
             raise UsageError(f"{search_flag} is for recognisers, not for {recipe}. Leave it out.")
+        if self.ignore_spelling:
+            raise UsageError(f"--ignore-spelling is for recognisers, not for {recipe}.")
         if self.errors or self.against:
             raise UsageError(f"--errors and --against are for recognisers, not for {recipe}.")
 
@@ -119,14 +125,21 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
         search = self.search_only()
         assessment = assess(self.model, options, corpus, search, recipe)
         say(f"Recognised {assessment.speed:.0f} s of audio a second.")
+        if self.ignore_spelling:
+            assessment = assessment.ignoring_spelling()
         scores = assessment.scores(self.nbest)
         if self.against:
             other_search = searching.supported_search_options(
                 search, registry.spec(other_recipe).loaded
             )
             other = assess(self.against, options, corpus, other_search)
+            if self.ignore_spelling:
+                other = other.ignoring_spelling()
             scores["against"] = {"model": str(self.against)} | assessment.compare_with(other)
         print_scores(scores, self.json)
+        notice = None if self.ignore_spelling else assessment.spelling_notice()
+        if notice:
+            say(notice)
         if self.errors and is_main_process():
             content = assessment.aligned_errors().encode(errors="replace")
             files.write_output(self.errors, content, "--errors")
@@ -162,6 +175,7 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
 
     def _judge(self, language: str, options: RunOptions) -> "Recogniser | None":
         """Open the recogniser that transcribes a synthesizer's speech, if there can be one."""
+        from halfstep.data.text import languages
         from halfstep.recipes import loading
         from halfstep.recipes.common.synthesis import DEFAULT_RECOGNISER
 
@@ -169,7 +183,7 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
             return None
         if self.recogniser:
             return loading.load_recogniser(Path(self.recogniser), options)
-        if not language.startswith("en"):
+        if languages.code(language) != "en":
             say("There is no WER without a --recogniser. The default one knows English only.")
             return None
         try:

@@ -19,6 +19,12 @@ class Lm(Command):
         help="Files with a sentence on each line, or corpora, for their training transcripts.",
     )
     order: int = flag(3, help="The longest n-gram, from 1 to 6.")
+    language: str | None = flag(
+        None,
+        help="The text's language, such as tr, which decides its case. By default a list's column, "
+        "or else guessed.",
+    )
+    no_normalise: bool = flag(False, help="Keep the text's case, punctuation and tags.")
     out: Path | None = flag(
         None, help="A new file, gzipped if it ends in .gz. By default standard output."
     )
@@ -30,5 +36,11 @@ class Lm(Command):
         require(self.text, "a text, with a sentence on each line")
         options = invocation.run_options()
         language_models.write(
-            self.text, self.order, self.out, encoding=options.encoding, columns=options.columns
+            self.text,
+            self.order,
+            self.out,
+            encoding=options.encoding,
+            columns=options.columns,
+            language=self.language,
+            normalise=not self.no_normalise,
         )

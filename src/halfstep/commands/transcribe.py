@@ -82,7 +82,8 @@ class Transcribe(SearchOptions, ModelCommand):
         for_each(self.audio, "transcribe", transcribe)
 
     def _render(self, name: str, guesses: "list[NBestEntry]") -> str:
-        from halfstep.decoding.words import render, render_nbest, text_of
+        from halfstep.decoding.rendering import render, render_nbest
+        from halfstep.decoding.words import text_of
 
         if self.format != "json":  # a tab or a line break in the name would shift the columns
             name = printable(name)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
+from halfstep.data.text.scripts import is_unspaced
 from halfstep.decoding.language import NATS, LanguageModel, flashlight
 from halfstep.decoding.words import Word
 
@@ -32,6 +33,8 @@ class Alphabet:
     gap_ends_words: bool
     """Whether the gap must follow every word."""
     frame_seconds: float
+    joins_words: bool = False
+    """Whether words of a script without spaces are written together, where no gap parts them."""
 
 
 @dataclass(frozen=True)
@@ -185,9 +188,11 @@ class BeamSearch:
         frame_seconds = self.alphabet.frame_seconds
         words = []
         speech_frames = []  # of the current word
+        has_gap = False  # before it
         for frame, (label, word_number) in enumerate(zip(labels, word_ends, strict=True)):
             if label not in (blank, gap):
                 speech_frames.append(frame)
+            has_gap = has_gap or label == gap
             if word_number < 0:
                 continue
             frames = speech_frames or [frame]
@@ -197,9 +202,15 @@ class BeamSearch:
                 while end < len(greedy) and labels[end] == blank and greedy[end] == label:
                     end += 1
             text = self._word_of_number[word_number]
-            words.append(Word(text, start=frames[0] * frame_seconds, end=end * frame_seconds))
+            is_joined = bool(words) and not has_gap and self._may_join(words[-1].text, text)
+            words.append(Word(text, frames[0] * frame_seconds, end * frame_seconds, is_joined))
+            has_gap = False
             speech_frames = []
         return tuple(words)
+
+    def _may_join(self, left: str, right: str) -> bool:
+        """Tell whether two words are written without a space, if the path has no gap there."""
+        return self.alphabet.joins_words and (is_unspaced(left[-1]) or is_unspaced(right[0]))
 
 
 def _onsets(log_probs: Frames, blank: int) -> Frames:

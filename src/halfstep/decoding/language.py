@@ -4,7 +4,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,8 @@ class KenLMError(Exception):
 class LanguageModel:
     """Scores sentences with an ARPA or binary model. A word is found whatever its case.
 
-    ``more_words`` get numbers of their own too, and the score of an unknown word.
+    ``more_words`` get numbers of their own too, and the score of an unknown word. ``lower`` gives
+    a word's lower case, or the word itself where case matters.
 
     Attributes:
         kenlm: flashlight's wrapper of the model, which takes words by their numbers.
@@ -51,9 +52,14 @@ class LanguageModel:
     """
 
     def __init__(
-        self, path: Path, vocabulary: Sequence[str], more_words: Iterable[str] = ()
+        self,
+        path: Path,
+        vocabulary: Sequence[str],
+        more_words: Iterable[str] = (),
+        lower: Callable[[str], str] = str.lower,
     ) -> None:
-        self._known = set(map(str.lower, vocabulary))
+        self._lower = lower
+        self._known = set(map(lower, vocabulary))
         unknown_words = [word for word in more_words if not self.knows(word)]
         words = list(dict.fromkeys([UNKNOWN, *vocabulary, *unknown_words]))
         try:
@@ -66,17 +72,17 @@ class LanguageModel:
         no_context = self.kenlm.start(True)  # False would start with <s>
         self.unigrams = [self.kenlm.score(no_context, number)[1] for number in range(len(words))]
         likeliest_last = sorted(range(len(words)), key=self.unigrams.__getitem__)
-        self.numbers = {words[number].lower(): number for number in likeliest_last}
+        self.numbers = {lower(words[number]): number for number in likeliest_last}
         for marker in (UNKNOWN, START, END):
             self.numbers.pop(marker, None)
 
     def knows(self, word: str) -> bool:
         """Tell whether the word is in the model's own vocabulary."""
-        return word.lower() in self._known
+        return self._lower(word) in self._known
 
     def number(self, word: str) -> int:
         """Return the word's number, or 0 for ``<unk>``."""
-        return self.numbers.get(word.lower(), 0)
+        return self.numbers.get(self._lower(word), 0)
 
     def score(self, sentence: Iterable[str]) -> float:
         """Return the natural log-probability of a whole sentence, its end included."""

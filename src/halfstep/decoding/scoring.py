@@ -1,10 +1,16 @@
-"""Word and character error rates."""
+"""Word and character error rates.
+
+Each character of a script without spaces counts as a word, since corpora differ in where they
+put spaces there.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import kaldialign
+
+from halfstep.data.text.scripts import tokens
 
 
 class _Edits(NamedTuple):
@@ -15,19 +21,24 @@ class _Edits(NamedTuple):
     substitutions: int
 
 
-def count_errors(pairs: Iterable[tuple[str, str]]) -> Counter[str]:
-    """Count the edits of (reference, hypothesis) pairs. Counts of shards add up exactly."""
+def count_errors(pairs: Iterable[tuple[str, str]], by_characters: bool = False) -> Counter[str]:
+    """Count the edits of (reference, hypothesis) pairs. Counts of shards add up exactly.
+
+    With ``by_characters``, a space is no character.
+    """
     counts: Counter[str] = Counter()
     for reference, hypothesis in pairs:
-        word_edits = _edits(reference.split(), hypothesis.split())
-        character_edits = _edits(list(reference), list(hypothesis))
+        words = tokens(reference)
+        word_edits = _edits(words, tokens(hypothesis))
+        characters = _characters(reference, by_characters)
+        character_edits = _edits(characters, _characters(hypothesis, by_characters))
         counts.update(
             utterances=1,
-            words=len(reference.split()),
+            words=len(words),
             insertions=word_edits.insertions,
             deletions=word_edits.deletions,
             substitutions=word_edits.substitutions,
-            characters=len(reference),
+            characters=len(characters),
             character_errors=sum(character_edits),
         )
     return counts
@@ -35,27 +46,34 @@ def count_errors(pairs: Iterable[tuple[str, str]]) -> Counter[str]:
 
 def word_errors(reference: str, hypothesis: str) -> int:
     """Count the inserted, deleted and substituted words."""
-    return sum(_edits(reference.split(), hypothesis.split()))
+    return sum(_edits(tokens(reference), tokens(hypothesis)))
 
 
 def alignment(reference: str, hypothesis: str) -> list[tuple[str | None, str | None]]:
     """Pair the reference's words with the hypothesis's. ``None`` is opposite one that is alone."""
     if not reference:
-        return [(None, word) for word in hypothesis.split()]
+        return [(None, word) for word in tokens(hypothesis)]
     gap = " "  # which no word can be
-    pairs = kaldialign.align(reference.split(), hypothesis.split(), gap)
+    pairs = kaldialign.align(tokens(reference), tokens(hypothesis), gap)
     return [(ref.strip() or None, hyp.strip() or None) for ref, hyp in pairs]
 
 
-def error_rates(counts: Counter[str]) -> dict[str, float]:
-    """Return ``wer`` and ``cer`` in percent, with the counts behind them."""
+def error_rates(counts: Counter[str], by_characters: bool = False) -> dict[str, float]:
+    """Return ``wer`` and ``cer`` in percent, with the counts behind them.
+
+    With ``by_characters``, ``cer`` comes first, and the count ``characters`` marks it as the score.
+    """
     kinds = ("insertions", "deletions", "substitutions")
-    errors = sum(counts[kind] for kind in kinds)
-    return {
-        "wer": 100 * errors / max(counts["words"], 1),
-        "cer": 100 * counts["character_errors"] / max(counts["characters"], 1),
-        **{name: counts[name] for name in ("utterances", "words", *kinds)},
-    }
+    wer = 100 * sum(counts[kind] for kind in kinds) / max(counts["words"], 1)
+    cer = 100 * counts["character_errors"] / max(counts["characters"], 1)
+    totals = {name: counts[name] for name in ("utterances", "words", *kinds)}
+    if by_characters:
+        return {"cer": cer, "wer": wer, "characters": counts["characters"], **totals}
+    return {"wer": wer, "cer": cer, **totals}
+
+
+def _characters(text: str, by_characters: bool) -> list[str]:
+    return list(text.replace(" ", "") if by_characters else text)
 
 
 def _edits(reference: list[str], hypothesis: list[str]) -> _Edits:

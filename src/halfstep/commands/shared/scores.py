@@ -7,6 +7,7 @@ from typing import Any
 from halfstep.runtime.system.console import is_main_process, table
 
 _PERCENTAGES = ("wer", "cer", "eer")
+_ABOUT_WORDS = ("wer", "wer_interval", "words")
 _SPEAKER_COUNTS = ("utterances", "words", "insertions", "deletions", "substitutions")
 _SPEAKERS_SHOWN = 40
 _SIGNIFICANCE = 0.05
@@ -21,8 +22,10 @@ def print_scores(scores: Mapping[str, Any], as_json: bool = False) -> None:
     if as_json:
         print(json.dumps(json_safe(dict(scores))))
         return
+    # Where words are not written apart, the CER is the score, and the WER would only repeat it.
+    hidden = _ABOUT_WORDS if "cer" in scores and "characters" in scores else ()
     for name, value in scores.items():
-        if not name.endswith("_before"):
+        if not name.endswith("_before") and name not in hidden:
             print(_described(name, value, before=scores.get(f"{name}_before")))
 
 
@@ -30,9 +33,9 @@ def _described(name: str, value: Any, before: float | None) -> str:
     if name in _PERCENTAGES:
         earlier = "" if before is None else f" ({before:.2f}% before training)"
         return f"{name.upper()} {value:.2f}%{earlier}"
-    if name == "wer_interval":
+    if name in ("wer_interval", "cer_interval"):
         low, high = value
-        return f"95% interval of the WER: {low:.2f}% to {high:.2f}%"
+        return f"95% interval of the {name[:3].upper()}: {low:.2f}% to {high:.2f}%"
     if name == "oracle_wer":
         return f"oracle WER {value:.2f}%"
     if name == "speakers" and isinstance(value, dict):

@@ -17,10 +17,13 @@ from halfstep.data.corpus.records import Corpus, Problem, Utterance
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.features.waveform import Waveform
-from halfstep.data.text.units import normalise
+from halfstep.data.text import tags
+from halfstep.data.text.normaliser import Normaliser
 
 Measured = Sequence[tuple[Utterance, float]]
 """Utterances, each with the seconds of audio that it really holds."""
+
+_normalise = Normaliser()
 
 _RARE_COUNT = 3
 _CHARACTERS_TO_JUDGE_RARITY = 2000
@@ -60,6 +63,7 @@ class Checked:
             **_totals(self.usable),
             "lengths": _length_percentiles(self.usable),
             "characters": dict(sorted(Counter(text).items())),
+            "tags": dict(tags.count(u.text for u, _ in self.usable).most_common()),
             "splits": {name: _totals(part) for name, part in splits.items()},
             "overlap": overlaps,
             "readings": [asdict(reading) for reading in self.readings],
@@ -80,6 +84,8 @@ class Checked:
                 "Lengths: {min:.1f} to {max:.1f} s, median {median:.1f} s, 95% within {p95:.1f} s"
             ).format(**summary["lengths"])
             yield from _describe_characters(summary["characters"])
+        if summary["tags"]:
+            yield f"Tags, which are not scored: {tags.describe(Counter(summary['tags']))}"
         for shared in summary["overlap"]:
             yield (
                 "{splits[1]} shares with {splits[0]}: {recordings} recordings, {speakers} "
@@ -93,7 +99,7 @@ def check(sources: Sequence[Path], reader: CorpusReader) -> Checked:
     corpus = reader.split(sources, "all", or_all=True)
     audio = [u.audio for u in corpus.utterances]
     lengths = FeatureCache(budget_bytes=0).features(audio, Waveform(), lengths_only=True)
-    texts = [normalise(u.text, "lower") for u in corpus.utterances]
+    texts = [_normalise(u.text) for u in corpus.utterances]
     return Checked.of(corpus, Recordings(corpus.utterances, lengths, texts))
 
 
@@ -110,7 +116,7 @@ def overlap(first: Measured, second: Measured) -> dict[str, int]:
     sources = {u.audio for u, _ in first}
     lengths_by_text: defaultdict[str, set[float]] = defaultdict(set)
     for utterance, seconds in first:
-        lengths_by_text[normalise(utterance.text, "lower")].add(seconds)
+        lengths_by_text[_normalise(utterance.text)].add(seconds)
     lengths_by_text.pop("", None)
     # Recorders that stop at round lengths make equal lengths common, and so no evidence.
     lengths_vary = len({seconds for _, seconds in first}) > len(first) / 2
@@ -118,7 +124,7 @@ def overlap(first: Measured, second: Measured) -> dict[str, int]:
     recordings = 0
     texts = 0
     for utterance, seconds in second:
-        lengths = lengths_by_text.get(normalise(utterance.text, "lower"), set())
+        lengths = lengths_by_text.get(_normalise(utterance.text), set())
         if lengths:
             texts += 1
         if utterance.audio in sources or (lengths_vary and seconds in lengths):

@@ -22,6 +22,8 @@ _ENCODING_SAMPLE_BYTES = 4 << 20
 _COUNT_LINE = re.compile(r"ngram\s+(\d+)\s*=\s*(\d+)", re.IGNORECASE)
 _SECTION_LINE = re.compile(r"\\(\d+)-grams:", re.IGNORECASE)
 _MIN_LOG_PROBABILITY = -99.0
+_SENTENCE_MARKS = {"<s>": _MIN_LOG_PROBABILITY, "</s>": 0.0}
+"""KenLM needs both. A model without them gets these unigrams, which let any sentence end."""
 
 
 def is_binary(path: Path) -> bool:
@@ -49,12 +51,41 @@ def vocabulary(path: Path, encoding: str | None = None) -> list[str]:
         if line == _section_header(2):
             break
         if "\t" in line:
-            words.append(line.split("\t")[1].rstrip("\n"))
+            words.append(_word_of(line))
     return words
 
 
 def tidied(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """Yield an ARPA file's text as KenLM wants it: no preamble, tabs, two orders or more."""
+    """Yield an ARPA file's text as KenLM wants it.
+
+    That has no preamble, tabs between its fields, two orders or more, and both sentence marks.
+    """
+    parts = _tidy_parts(path, encoding)
+    header = next(parts)
+    unigrams = [next(parts)]  # the section's title
+    next_title = ""
+    for part in parts:
+        if part.startswith("\n"):
+            next_title = part
+            break
+        unigrams.append(part)
+
+    words = {_word_of(entry) for entry in unigrams[1:]}
+    unigrams += [
+        f"{score}\t{mark}\n" for mark, score in _SENTENCE_MARKS.items() if mark not in words
+    ]
+    yield re.sub(r"(?<=ngram 1=)\d+", str(len(unigrams) - 1), header)
+    yield from unigrams
+    yield next_title
+    yield from parts
+
+
+def _word_of(unigram: str) -> str:
+    return unigram.split("\t")[1].rstrip("\n")
+
+
+def _tidy_parts(path: Path, encoding: str | None) -> Iterator[str]:
+    """Yield the header, and each section's title and entries. A title starts with a newline."""
     announced: dict[int, int] = {}  # the number of n-grams of each order, by the header
     counted: dict[int, int] = {}
     order = 0  # of the current section; 0 before the first

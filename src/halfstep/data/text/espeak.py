@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from halfstep.runtime.errors import UsageError
 
-_PUNCTUATION = re.compile(r"(\s*[,.:;!?¿¡。、()\"]+\s*)")
+# A mark between digits stays in its number, which espeak-ng reads.
+_PUNCTUATION = re.compile(r"(\s*(?!(?<=\d)[,.:]\d)[,.:;!?¿¡。、()\"]+\s*)")
 _LANGUAGE_SWITCH = re.compile(r"\([\w-]+\)")
 _PHRASES_PER_CALL = 500
 

@@ -7,8 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from halfstep.data.text import scripts
+from halfstep.data.text.normaliser import Normaliser
 from halfstep.data.text.pronouncing import entries
-from halfstep.data.text.units import Case, normalise
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 
@@ -44,15 +45,17 @@ def find_lexicon(corpora: Iterable[Path]) -> Path | None:
     return None
 
 
-def read(path: Path, case: Case, encoding: str | None = None) -> Entries:
+def read(path: Path, normaliser: Normaliser, encoding: str | None = None) -> Entries:
     """Read each word, normalised as transcripts are, with its different pronunciations."""
     if not path.is_file():
         raise UsageError(f"The lexicon {path} is not a file. Give --lexicon one, or 'letters'.")
     pronunciations: dict[str, list[tuple[str, ...]]] = {}
     for written, phones in entries(path, encoding):
+        if normaliser.version == 1:  # its models were trained without the phones that are digits
+            phones = tuple(phone for phone in phones if not phone.isdecimal())
         if not phones or _MARKER.fullmatch(written):
             continue
-        word = normalise(written, case)
+        word = normaliser(written)
         if not word or " " in word:
             continue
         known = pronunciations.setdefault(word, [])
@@ -69,12 +72,13 @@ class Lexicon:
 
     phones: tuple[str, ...]
     """Class ``i + 1`` is ``phones[i]``."""
-    case: Case
+    normaliser: Normaliser
+    """That of the entries' words, and of the transcripts."""
     entries: Entries | None = None
     """Without them, a word's phones are its letters."""
 
     @classmethod
-    def of(cls, entries: Entries | None, texts: Sequence[str], case: Case) -> Self:
+    def of(cls, entries: Entries | None, texts: Sequence[str], normaliser: Normaliser) -> Self:
         """Make a lexicon with the phones of the entries, or else with the letters of ``texts``."""
         if entries:
             phones: set[str] = set()
@@ -89,15 +93,14 @@ class Lexicon:
                 f"limit of {MAX_PHONES:,}. Give --lexicon a file in which a line is a word and its "
                 "phones, with spaces between them."
             )
-        return cls((*_RESERVED, *sorted(phones - set(_RESERVED))), case, entries)
+        return cls((*_RESERVED, *sorted(phones - set(_RESERVED))), normaliser, entries)
 
     def with_letters_of(self, texts: Sequence[str]) -> Self:
         """Add the letters of ``texts`` after the others, if a word's phones are its letters."""
         if self.entries:
             return self
-        new = [
-            letter for letter in self.of(None, texts, self.case).phones if letter not in self.phones
-        ]
+        letters = self.of(None, texts, self.normaliser).phones
+        new = [letter for letter in letters if letter not in self.phones]
         return replace(self, phones=(*self.phones, *new))
 
     def with_entries(self, entries: Entries, source: Path) -> Self:
@@ -118,7 +121,7 @@ class Lexicon:
             if len(dropped) > len(kept):
                 raise UsageError(f"{problem} Its phones are: {' '.join(self.phones)}")
             say(f"{problem} They are left out.")
-        return type(self)(self.phones, self.case, kept)
+        return type(self)(self.phones, self.normaliser, kept)
 
     @property
     def classes(self) -> int:
@@ -138,6 +141,20 @@ class Lexicon:
         else:
             return []
         return [tuple(self._class_of[phone] for phone in phones) for phones in pronunciations]
+
+    def segment(self, text: str) -> str:
+        """Put spaces between the words of a script that has none, unless they are known as one."""
+        if self.normaliser.version == 1 or not scripts.has_unspaced(text):
+            return text
+        words = []
+        for run in text.split():
+            for word in [run] if self._has_entry(run) else scripts.split_words(run):
+                is_whole = self.entries is None or self._has_entry(word)
+                words += [word] if is_whole else scripts.tokens(word)
+        return " ".join(words)
+
+    def _has_entry(self, word: str) -> bool:
+        return word in (self.entries or ())
 
     def pronounce(self, text: str) -> list[list[Pronunciation]]:
         """Return the pronunciations of each word of normalised text. An unknown one is noise."""

@@ -1,6 +1,5 @@
 """A synthesizer's symbol table, with the rules that turn text into those symbols."""
 
-import math
 import re
 import string
 import unicodedata
@@ -9,10 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
-from halfstep.data.text import english, espeak
+from halfstep.data.text import english, espeak, languages, spoken, tags, version_1
+from halfstep.data.text.normaliser import VERSION, Normaliser, require_version
+from halfstep.data.text.punctuation import SPOKEN_MARKS
 
 PAD = "_"
 END = "~"
+UNKNOWN_LANGUAGE = "other"
 
 _VOWELS = "AA AE AH AO AW AY EH ER EY IH IY OW OY UH UW"
 _CONSONANTS = "B CH D DH F G HH JH K L M N NG P R S SH T TH V W Y Z ZH"
@@ -29,19 +31,8 @@ PUBLISHED = {
 
 _BRACES = re.compile(r"\{([^{}]*)\}")
 _WORDS = re.compile(r"(\w+(?:'\w+)*)")
-# Where to split a text, the best first: after sentences, clauses and words.
-_BREAKS = (
-    r"(?<=[.!?।؟])[\"')]*\s+|(?<=[。\uff01\uff1f])",
-    r"(?<=[,;:،])\s+|(?<=[、\uff0c])",
-    r"\s+(?![^{]*\})",
-)
-
-
-def looks_english(texts: Iterable[str]) -> bool:
-    """Tell whether at most one letter in 500 is outside ASCII."""
-    letters = [character for text in texts for character in text if character.isalpha()]
-    foreign = [letter for letter in letters if not letter.isascii()]
-    return len(foreign) <= len(letters) / 500
+# Where these are letters, as in Buckwalter's Arabic, they need symbols of their own.
+_ESCAPED = {PAD: f"\\{PAD}", END: f"\\{END}"}
 
 
 @dataclass(frozen=True)
@@ -51,28 +42,75 @@ class Symbols:
     table: tuple[str, ...] = (PAD, END)
     """Characters, and phones with an ``@`` before them."""
     language: str = "en"
-    """English gets its numbers and abbreviations spelled out."""
+    """That in which numbers are spelled out. English also gets its abbreviations."""
     espeak: bool = False
     """Whether espeak-ng turns the text into IPA first."""
     dictionary: dict[str, str] = field(default_factory=dict)
     """The phones of the words that are not spelled by their letters."""
+    normalise: bool = True
+    """If not, a text is taken as it is written, and braces are characters like any other."""
+    version: int = VERSION
+    """Of the text rules that the model was trained with."""
+
+    def __post_init__(self) -> None:
+        require_version(self.version)
+
+    @property
+    def normaliser(self) -> Normaliser:
+        """Has the same language and rules."""
+        language = None if self.language == UNKNOWN_LANGUAGE else self.language
+        return Normaliser(language=language, is_on=self.normalise, version=self.version)
 
     @cached_property
     def _ids(self) -> dict[str, int]:
         return {symbol: i for i, symbol in enumerate(self.table) if symbol not in (PAD, END)}
 
     def clean(self, text: str) -> str:
-        """Return the text in lower case and single spaces. Phones in braces stay as they are."""
-        is_english = re.fullmatch(r"en(glish|[-_].*)?", self.language.lower())
+        """Return the text as it is said, in lower case. Phones in braces stay as they are."""
         parts = []
-        for part, is_in_braces in _split_at_braces(unicodedata.normalize("NFC", text)):
-            if is_in_braces:
-                parts.append("{" + part + "}")
-            elif is_english:
-                parts.append(english.clean(part))
-            else:
-                parts.append(part.lower())
+        for part, is_in_braces in self._split_at_braces(unicodedata.normalize("NFC", text)):
+            parts.append("{" + part + "}" if is_in_braces else self._clean_words(part))
         return " ".join("".join(parts).split())
+
+    def _clean_words(self, text: str) -> str:
+        if not self.normalise:
+            return text
+        if self.version == 1:
+            return version_1.clean_for_voice(text, self.language)
+        text = spoken.spell_numbers(tags.remove(text), self.language).text
+        if languages.code(self.language) == "en":
+            return english.spell_abbreviations(english.in_ascii(text))
+        return self.normaliser.lower(text)
+
+    def without_phones(self, text: str) -> str:
+        """Return a text without what it has in braces."""
+        return " ".join(part for part, is_phones in self._split_at_braces(text) if not is_phones)
+
+    def spell_numbers(self, text: str) -> spoken.Spoken:
+        """Spell out a text's numbers by the current rules, outside its braces.
+
+        Version 1 says some amounts wrongly, so new text goes through this before ``clean``. A
+        voice that has learnt digits as symbols keeps them.
+        """
+        if not self.normalise or (self.version == 1 and self._has_learnt_digits):
+            return spoken.Spoken(text, doubts=[])
+        parts = []
+        doubts = []
+        for part, is_in_braces in self._split_at_braces(text):
+            said = spoken.spell_numbers(part, None if is_in_braces else self.language)
+            parts.append("{" + part + "}" if is_in_braces else said.text)
+            doubts += said.doubts
+        return spoken.Spoken("".join(parts), doubts)
+
+    @cached_property
+    def _has_learnt_digits(self) -> bool:
+        is_english = languages.code(self.language) == "en"
+        return not is_english and any(symbol.isdigit() for symbol in self.table)
+
+    def _split_at_braces(self, text: str) -> Iterator[tuple[str, bool]]:
+        """Yield each part of the text, and whether it stood in braces."""
+        for index, part in enumerate(_BRACES.split(text) if self.normalise else [text]):
+            yield part, index % 2 == 1
 
     def spell(self, cleaned: Sequence[str]) -> list[list[str]]:
         """Return each text's symbols, whether or not the table has them."""
@@ -81,7 +119,7 @@ class Symbols:
 
     def _spell_text(self, text: str) -> list[str]:
         symbols = []
-        for part, is_in_braces in _split_at_braces(text):
+        for part, is_in_braces in self._split_at_braces(text):
             if is_in_braces:
                 symbols += _phone_symbols(part)
                 continue
@@ -89,8 +127,10 @@ class Symbols:
                 phones = self.dictionary.get(token)
                 if phones:
                     symbols += _phone_symbols(phones)
-                else:
+                elif self.normalise:
                     symbols += [character for character in token if character not in (PAD, END)]
+                else:
+                    symbols += [_ESCAPED.get(character, character) for character in token]
         return symbols
 
     def missing(self, spelled: Iterable[Iterable[str]]) -> list[str]:
@@ -110,12 +150,6 @@ class Symbols:
         return ids
 
 
-def _split_at_braces(text: str) -> Iterator[tuple[str, bool]]:
-    """Yield each part of the text, and whether it stood in braces."""
-    for index, part in enumerate(_BRACES.split(text)):
-        yield part, index % 2 == 1
-
-
 def _phone_symbols(phones: str) -> list[str]:
     return [f"@{phone}" for phone in phones.split()]
 
@@ -123,36 +157,4 @@ def _phone_symbols(phones: str) -> list[str]:
 def is_spoken(symbol: str) -> bool:
     """Tell whether leaving the symbol out would change what is said."""
     is_phone = len(symbol) > 1
-    return is_phone or unicodedata.category(symbol)[0] in "LNMS"
-
-
-def sentences(cleaned: str, max_characters: int) -> Iterator[str]:
-    """Yield the sentences of a text, and those that are too long in even parts."""
-    sentence_break, *finer_breaks = _BREAKS
-    for sentence in _split(cleaned, sentence_break):
-        yield from _shorten(sentence, max_characters, finer_breaks)
-
-
-def _shorten(text: str, max_characters: int, breaks: Sequence[str]) -> Iterator[str]:
-    """Split at the first of ``breaks``, what is still too long at the next, and last anywhere."""
-    if len(text) <= max_characters:
-        yield text
-        return
-    if not breaks:
-        for start in range(0, len(text), max_characters):
-            yield text[start : start + max_characters]
-        return
-    even_length = len(text) / math.ceil(len(text) / max_characters)
-    parts: list[str] = []
-    for fragment in _split(text, breaks[0]):
-        is_short = bool(parts) and len(parts[-1]) < even_length
-        if is_short and len(parts[-1]) + len(fragment) < max_characters:
-            parts[-1] += f" {fragment}"
-        else:
-            parts.append(fragment)
-    for part in parts:
-        yield from _shorten(part, max_characters, breaks[1:])
-
-
-def _split(text: str, pattern: str) -> list[str]:
-    return [part for part in re.split(pattern, text) if part]
+    return is_phone or symbol in SPOKEN_MARKS or unicodedata.category(symbol)[0] in "LNMS"

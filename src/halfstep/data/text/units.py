@@ -2,51 +2,18 @@
 
 import base64
 import io
-import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import sentencepiece
 
+from halfstep.data.text.normaliser import Case
 from halfstep.runtime.errors import UsageError, first_line
 
-Case = Literal["upper", "lower"]
-
 _SPACE = "\u2581"  # as sentencepiece writes it
-_KEPT_INSIDE_WORDS = "'-"
-_KEPT_BETWEEN_DIGITS = ".,:/"
-_JOINERS = "\u200c\u200d"  # invisible, but they change how a word is spelled
-_SPOKEN_MARKS = "%&@#"
 _MAX_SENTENCES = 200_000
-
-
-def normalise(text: str, case: Case) -> str:
-    """Return text in one case and single spaces, with punctuation only inside words and numbers."""
-    text = unicodedata.normalize("NFC", text).replace("\u2019", "'").replace(_SPACE, " ")
-    text = text.upper() if case == "upper" else text.lower()
-    if not text.replace(" ", "").isalnum():
-        text = "".join(map(_normalise_character, f" {text}", text, f"{text[1:]} "))
-    return " ".join(text.split())
-
-
-def _normalise_character(before: str, character: str, after: str) -> str:
-    category = unicodedata.category(character)
-    if category == "Cf":  # invisible
-        return character if character in _JOINERS else ""
-    is_punctuation_or_control = category[0] in "PC"
-    if not is_punctuation_or_control or character in _SPOKEN_MARKS:
-        return character
-    in_word = character in _KEPT_INSIDE_WORDS and before.isalnum() and after.isalnum()
-    in_number = character in _KEPT_BETWEEN_DIGITS and before.isdigit() and after.isdigit()
-    return character if in_word or in_number else " "
-
-
-def usual_case(texts: Iterable[str]) -> Case:
-    """Choose the case to normalise to: upper only for a corpus that is written so."""
-    is_upper = [text.isupper() for text in texts if text.lower() != text.upper()]
-    return "upper" if is_upper.count(True) > 0.9 * len(is_upper) else "lower"
 
 
 @dataclass(frozen=True)
@@ -110,6 +77,10 @@ class Units:
             else:  # a merge that was dropped as unused is spelled out
                 classes += [class_of[character] for character in token if character in class_of]
         return classes
+
+    def encode_letters(self, text: str) -> list[int]:
+        """Turn a word into the classes of its characters, with no mark of a word's start."""
+        return [self._class_of[character] for character in text]
 
     @cached_property
     def spellings(self) -> list[str]:

@@ -2,9 +2,8 @@
 
 import math
 import time
-import unicodedata
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,15 +13,17 @@ import torch
 from halfstep.data import audio
 from halfstep.data.audio import BadAudio
 from halfstep.data.corpus.records import Corpus, Problem
+from halfstep.data.text.normaliser import Normaliser
+from halfstep.data.text.scripts import display_width
 from halfstep.decoding import scoring, statistics
 from halfstep.engine.options import RunOptions
 from halfstep.precision import inference
 from halfstep.precision.formats import Numerics
 from halfstep.recipes import loading
 from halfstep.recipes.capabilities import Recogniser
-from halfstep.recipes.common import corpora, recogniser_scores
+from halfstep.recipes.common import corpora, normalising, recogniser_scores
 from halfstep.recipes.common.options import SearchOptions
-from halfstep.recipes.common.recogniser_scores import Result, normalise_for_scoring
+from halfstep.recipes.common.recogniser_scores import Result
 from halfstep.recipes.common.recognition import MAX_WHOLE_SECONDS, TimedRecogniser, Transcript
 from halfstep.runtime import distributed
 from halfstep.runtime.errors import UsageError
@@ -40,6 +41,7 @@ class Assessment:
     seconds_taken: float
     has_loss: bool = True
     """A user's recogniser gives text only."""
+    is_normalised: bool = True
 
     @property
     def errors(self) -> list[int]:
@@ -58,10 +60,13 @@ class Assessment:
 
     def scores(self, nbest: int | None = None) -> dict[str, Any]:
         """Give what ``evaluate --json`` prints. With ``nbest``, that has the oracle WER."""
-        scores: dict[str, Any] = recogniser_scores.error_rates(self.results)
+        by_characters = recogniser_scores.is_scored_by_characters(self.results)
+        scores: dict[str, Any] = recogniser_scores.error_rates(self.results, by_characters)
         if self.has_loss:
             scores["loss"] = recogniser_scores.mean_loss(self.results)
         scores["left_out"] = self.left_out
+        if by_characters:
+            scores["cer_interval"] = self._cer_interval()
         scores["wer_interval"] = statistics.interval(self.errors, self.word_counts)
         if nbest:
             oracle_errors = sum(_oracle_errors(result, nbest) for result in self.results)
@@ -73,10 +78,24 @@ class Assessment:
                 by_speaker[result.speaker].append(result)
         if by_speaker:
             scores["speakers"] = {
-                speaker: recogniser_scores.error_rates(results)
+                speaker: recogniser_scores.error_rates(results, by_characters)
                 for speaker, results in by_speaker.items()
             }
         return scores
+
+    def _cer_interval(self) -> list[float]:
+        pairs = [(result.reference, result.hypothesis.text) for result in self.results]
+        counts = [scoring.count_errors([pair], by_characters=True) for pair in pairs]
+        errors = [each["character_errors"] for each in counts]
+        return statistics.interval(errors, [each["characters"] for each in counts])
+
+    def ignoring_spelling(self) -> "Assessment":
+        """Give the assessment in which "12" and "twelve", and the like, are the same."""
+        return replace(self, results=[result.respelled() for result in self.results])
+
+    def spelling_notice(self) -> str | None:
+        """Give a sentence if much of the error rate is only spelling."""
+        return recogniser_scores.spelling_notice(self.results) if self.is_normalised else None
 
     def compare_with(self, other: "Assessment") -> dict[str, Any]:
         """Compare with another recogniser by a paired test, on the utterances that both scored.
@@ -123,8 +142,12 @@ def assess(
     numerics = loading.numerics_for(model, recogniser.model, options.precision)
     with torch.no_grad():
         if isinstance(recogniser, TimedRecogniser):
-            return _assess_in_batches(recogniser, corpus, options, numerics)
-        job = partial(_assess_one_by_one, recogniser, corpus)
+            normaliser = normalising.for_scoring(options, corpus.utterances, recogniser.normaliser)
+            recogniser.normaliser = normaliser
+            assessment = _assess_in_batches(recogniser, corpus, options, numerics)
+            return replace(assessment, is_normalised=normaliser.is_on)
+        normaliser = normalising.for_scoring(options, corpus.utterances, Normaliser())
+        job = partial(_assess_one_by_one, recogniser, corpus, normaliser)
         return inference.run(job, recogniser.model, numerics)
 
 
@@ -145,13 +168,14 @@ def _has_no_nan(results: list[Result]) -> bool:
     return not any(math.isnan(result.hypothesis.loss) for result in results)
 
 
-def _assess_one_by_one(recogniser: Recogniser, corpus: Corpus) -> Assessment:
+def _assess_one_by_one(
+    recogniser: Recogniser, corpus: Corpus, normaliser: Normaliser
+) -> Assessment:
     problems = list(corpus.problems)
     results = []
     start = time.perf_counter()
     for utterance in track(corpus.utterances, len(corpus.utterances), "Transcribing"):
-        reference = normalise_for_scoring(utterance.text)
-        if not reference:
+        if not normaliser(utterance.text):
             problems.append(Problem(utterance.id, "the transcript is empty"))
             continue
         try:
@@ -161,27 +185,27 @@ def _assess_one_by_one(recogniser: Recogniser, corpus: Corpus) -> Assessment:
             problems.append(Problem(utterance.id, str(cause)))
             continue
         text = recogniser.transcribe(samples, sample_rate)
-        result = Result(
-            id=utterance.id,
-            speaker=utterance.speaker,
-            seconds=len(samples) / sample_rate,
-            reference=reference,
-            hypothesis=Transcript(normalise_for_scoring(text)),
-        )
-        results.append(result)
+        seconds = len(samples) / sample_rate
+        results.append(Result.of(utterance, seconds, utterance.text, Transcript(text), normaliser))
     seconds_taken = time.perf_counter() - start
 
     corpora.say_left_out(problems)
     if not results:
         raise UsageError("No utterance is left to score. Fix the problems named above.")
-    return Assessment(results, left_out=len(problems), seconds_taken=seconds_taken, has_loss=False)
+    return Assessment(
+        results,
+        left_out=len(problems),
+        seconds_taken=seconds_taken,
+        has_loss=False,
+        is_normalised=normaliser.is_on,
+    )
 
 
 def _oracle_errors(result: Result, nbest: int) -> int:
     """Give the fewest word errors of any of the ``nbest`` best hypotheses."""
     errors = [result.errors]
     for text in result.hypothesis.alternatives[: nbest - 1]:
-        errors.append(scoring.word_errors(result.reference, normalise_for_scoring(text)))
+        errors.append(scoring.word_errors(result.reference, text))
     return min(errors)
 
 
@@ -209,12 +233,5 @@ def _error_letter(expected: str | None, actual: str | None) -> str:
 
 
 def _padded(cells: tuple[str, ...]) -> list[str]:
-    width = max(_display_width(cell) for cell in cells)
-    return [cell + " " * (width - _display_width(cell)) for cell in cells]
-
-
-def _display_width(text: str) -> int:
-    """Count terminal cells: a wide character takes two, and a combining mark none."""
-    wide = [character for character in text if unicodedata.east_asian_width(character) in "WF"]
-    combining = [character for character in text if unicodedata.category(character) == "Mn"]
-    return len(text) + len(wide) - len(combining)
+    width = max(display_width(cell) for cell in cells)
+    return [cell + " " * (width - display_width(cell)) for cell in cells]

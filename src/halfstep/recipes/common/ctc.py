@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
+from halfstep.data.text import scripts
 from halfstep.decoding import ctc
 from halfstep.decoding.beam import Alphabet, BeamSearch, Weights
 from halfstep.decoding.words import NBestEntry, Word, text_of
@@ -71,9 +73,14 @@ class CtcRecogniser(TimedRecogniser):
     def class_texts(self) -> Sequence[str]:
         """What each class writes in greedy decoding."""
 
+    @cached_property
+    def writes_unspaced_script(self) -> bool:
+        """Whether most of its classes are of a script without spaces, so that words need none."""
+        return scripts.is_mostly_unspaced(self.class_texts)
+
     @abstractmethod
     def spell(self, word: str) -> Spelling:
-        """Spell a language model's word, which is in lower case, in the model's classes."""
+        """Spell a language model's word, after ``normaliser.lower``, in the model's classes."""
 
     @abstractmethod
     def unlabelled_clip(self, samples: Floats) -> AnyClip:

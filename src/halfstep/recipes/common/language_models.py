@@ -4,20 +4,21 @@ import gzip
 import re
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from halfstep.data.corpus.holdout import hold_out
 from halfstep.data.corpus.layouts import folders, kaldi
 from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.corpus.records import say_readings
-from halfstep.data.text import arpa
+from halfstep.data.text import arpa, scripts
+from halfstep.data.text.normaliser import Normaliser, usual_case
 from halfstep.data.text.textfile import read_lines
-from halfstep.data.text.units import Case, normalise, usual_case
 from halfstep.decoding import kneser_ney
 from halfstep.decoding.language import KenLMError, LanguageModel
-from halfstep.recipes.common import corpora
+from halfstep.recipes.common import corpora, normalising
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 from halfstep.runtime.system.files import rename, require_new_file
@@ -25,6 +26,7 @@ from halfstep.runtime.system.files import rename, require_new_file
 _LIST_SUFFIXES = (*folders.LIST_SUFFIXES, ".fileids", ".transcription", ".stm")
 _AUDIO_FILE_IN_A_COLUMN = re.compile(rb"\.(wav|flac|mp3|m4a|ogg|opus)\"?[|,;\t]", re.IGNORECASE)
 _SENTENCE_MARKS = re.compile(r"</?s>", re.IGNORECASE)
+_UNKNOWN_WORD = re.compile(r"<unk>", re.IGNORECASE)
 _CONTROL_CHARACTER = re.compile("[\x01-\x08\x0e-\x1f]")
 _DIGIT_IN_FIRST_WORD = re.compile(r"\S*\d")
 
@@ -36,24 +38,37 @@ _MIN_CHARACTERS_PER_CONTROL = 50
 _PLAIN_TEXT_HINT = "To take all of a text, save it as .txt with a sentence on each line."
 
 
-def load(path: Path, more_words: Iterable[str] = (), encoding: str | None = None) -> LanguageModel:
+class _Line(NamedTuple):
+    """A sentence, with its language if a list names that."""
+
+    text: str
+    language: str | None = None
+
+
+def load(
+    path: Path,
+    more_words: Iterable[str] = (),
+    encoding: str | None = None,
+    lower: Callable[[str], str] = str.lower,
+) -> LanguageModel:
     """Open an ARPA file, gzipped or not, or a KenLM binary.
 
     Any of ``more_words`` that it lacks can be decoded too, with the score of an unknown word.
+    Words that ``lower`` makes equal are one word.
     """
     words = arpa.vocabulary(path, encoding)
     try:
         if arpa.is_binary(path):
-            return LanguageModel(path, words, more_words)
+            return LanguageModel(path, words, more_words, lower)
         # Tidying takes longer than KenLM's own reading, but KenLM knows no legacy encoding.
         if arpa.is_large(path) and arpa.is_in_utf8(path):
             with suppress(KenLMError):
-                return LanguageModel(path, words, more_words)
+                return LanguageModel(path, words, more_words, lower)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             tidy_copy = Path(folder, "lm.arpa")
             with tidy_copy.open("w", encoding="utf-8", newline="") as file:
                 file.writelines(arpa.tidied(path, encoding))
-            return LanguageModel(tidy_copy, words, more_words)
+            return LanguageModel(tidy_copy, words, more_words, lower)
     except KenLMError as reason:
         raise UsageError(
             f"KenLM cannot read {path}: {reason}. Make it again, as ARPA of order "
@@ -73,6 +88,8 @@ def write(
     skip_held_out: bool = True,
     encoding: str | None = None,
     columns: str | None = None,
+    language: str | None = None,
+    normalise: bool = True,
 ) -> None:
     """Estimate an n-gram language model, and write it in ARPA format.
 
@@ -83,6 +100,8 @@ def write(
         skip_held_out: Leave out what a run would hold out of a corpus without a development set.
         encoding: The value of ``--encoding``.
         columns: The value of ``--columns``. With it, every source is a corpus.
+        language: The value of ``--language``.
+        normalise: Whether to drop case, punctuation and tags.
     """
     if out:
         require_new_file(out)
@@ -92,13 +111,19 @@ def write(
     # No audio is read, so no command is run.
     reader = CorpusReader(allow_commands=True, encoding=encoding, columns=columns)
     lines = _read_sources(sources, skip_held_out, reader)
-    stride = len(lines) // _SAMPLED_LINES + 1
-    case = usual_case(lines[::stride])
-    if not any(_sentences(lines, case)):
+    sample = lines[:: len(lines) // _SAMPLED_LINES + 1]
+    normaliser = _normaliser_for(sample, language, normalise)
+    texts = [line.text for line in lines]
+    normalising.say_tags(normaliser, list(map(_without_markers, texts)), "are left out")
+    splits_runs = scripts.lacks_word_spaces(normaliser(line.text) for line in sample)
+    if splits_runs:
+        say("The text has no spaces between its words, so a dictionary splits it.")
+    if not any(_sentences(lines, normaliser, splits_runs)):
         names = ", ".join(str(source) for source in sources)
         raise UsageError(f"There is no word in {names}. Give a text with a sentence on each line.")
 
-    chunks = (chunk.encode() for chunk in kneser_ney.arpa(_sentences(lines, case), order))
+    sentences = _sentences(lines, normaliser, splits_runs)
+    chunks = (chunk.encode() for chunk in kneser_ney.arpa(sentences, order))
     if out is None:
         sys.stdout.buffer.writelines(chunks)
     else:
@@ -120,26 +145,45 @@ def _write_file(out: Path, chunks: Iterable[bytes]) -> None:
             partial.unlink()
 
 
-def _sentences(lines: Iterable[str], case: Case) -> Iterator[list[str]]:
-    """Give the words of each line that has any, normalised as transcripts are."""
+def _normaliser_for(sample: Sequence[_Line], language: str | None, is_on: bool) -> Normaliser:
+    texts = [_without_markers(line.text) for line in sample]
+    normaliser = Normaliser(case=usual_case(texts), is_on=is_on)
+    normalising.say_if_case_matters(normaliser, texts)
+    return normalising.with_language(normaliser, language, sample)
+
+
+def _without_markers(text: str) -> str:
+    return _UNKNOWN_WORD.sub(" ", _SENTENCE_MARKS.sub(" ", text)) if "<" in text else text
+
+
+def _sentences(
+    lines: Iterable[_Line], normaliser: Normaliser, splits_runs: bool
+) -> Iterator[list[str]]:
+    """Give the words of each line that has any, normalised as transcripts are.
+
+    ``<unk>`` stays, since it tells the model where words that it lacks are likely.
+    """
     for line in lines:
-        if "<" in line:
-            words = normalise(_SENTENCE_MARKS.sub(" ", line), case).split()
-            words = [kneser_ney.UNKNOWN if word == "<UNK>" else word for word in words]
-        else:
-            words = normalise(line, case).split()
+        words = []
+        for stretch in _UNKNOWN_WORD.split(_SENTENCE_MARKS.sub(" ", line.text)):
+            words += [*normaliser.for_row(line.language)(stretch).split(), kneser_ney.UNKNOWN]
+        words.pop()
+        if splits_runs:
+            words = [word for run in words for word in scripts.split_words(run)]
         if words:
             yield words
 
 
-def _read_sources(sources: Sequence[Path], skip_held_out: bool, reader: CorpusReader) -> list[str]:
-    lines = []
+def _read_sources(
+    sources: Sequence[Path], skip_held_out: bool, reader: CorpusReader
+) -> list[_Line]:
+    lines: list[_Line] = []
     corpus_sources = []
     for source in sources:
         if reader.columns or _is_corpus(source):
             corpus_sources.append(source)
         else:
-            lines += _read_text(source, reader.encoding)
+            lines += map(_Line, _read_text(source, reader.encoding))
     if corpus_sources:
         lines += _training_transcripts(corpus_sources, skip_held_out, reader)
     return lines
@@ -175,7 +219,7 @@ def _read_text(path: Path, encoding: str | None) -> list[str]:
 
 def _training_transcripts(
     sources: Sequence[Path], skip_held_out: bool, reader: CorpusReader
-) -> list[str]:
+) -> list[_Line]:
     """Give only what a run would train on, so that tuning and scores stay honest."""
     try:
         train, dev = reader.training(sources)
@@ -187,4 +231,4 @@ def _training_transcripts(
     if skip_held_out and not dev.utterances:
         utterances, _ = hold_out(utterances)
     say(f"Taking the {len(utterances):,} transcripts that a run would train on. {_PLAIN_TEXT_HINT}")
-    return [utterance.text for utterance in utterances]
+    return [_Line(utterance.text, utterance.language) for utterance in utterances]

@@ -30,6 +30,35 @@ class PresetOptions(RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TextOptions(RunOptions):
+    """For a model that is trained on transcripts."""
+
+    language: str | None = flag(
+        None,
+        help="The transcripts' language, such as tr, which decides their case and how numbers are "
+        "said. By default the list's column, or else guessed.",
+        on_resume="fixed",
+        also_for=("check", "evaluate"),
+    )
+    no_normalise: bool = flag(
+        False,
+        help="Take transcripts as they are written, with their case, punctuation, tags and digits.",
+        on_resume="fixed",
+        also_for=("check", "evaluate"),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.language == "":  # as a script's unset variable gives
+            object.__setattr__(self, "language", None)
+
+    @property
+    def text_language(self) -> str | None:
+        """The language that the flags give the transcripts."""
+        return self.language
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoraOptions(RunOptions):
     """For a pretrained model that can be fine-tuned with LoRA."""
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from halfstep.checkpoint.store import CheckpointStore
+from halfstep.data.text.normaliser import Normaliser
 from halfstep.engine.options import RunOptions
 from halfstep.recipes import registry
 from halfstep.recipes.capabilities import Exporter
@@ -52,6 +53,12 @@ class Origin:
     def is_resumed(self) -> bool:
         """Whether the model must be made exactly as its run trained it, with its adapters."""
         return self.run is not None and self.source is None
+
+    def normaliser(self) -> Normaliser:
+        """Read the normaliser that a run stores. Others' models get the current one."""
+        if self.run is None:
+            return Normaliser()
+        return description.read(self.run, lambda stored: Normaliser.from_json(stored.get("text")))
 
     @classmethod
     def of_run(cls, folder: Path, source: saved.SavedModel | None = None) -> Self:
@@ -107,6 +114,7 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
         stored_rank = None
         if origin.run:
             stored_rank = description.read(origin.run, lambda stored: stored["lora_rank"])
+        self.normaliser = origin.normaliser()
         self.hf_model, self.missing_weights = self._make_hf_model(origin)
         if origin.source:
             self._load_merged(origin.source, stored_rank)

@@ -8,17 +8,21 @@ import numpy as np
 from torch import nn
 
 from halfstep.data.batching.plan import Indices, MicroBatcher
-from halfstep.data.text.units import normalise
-from halfstep.decoding import scoring
+from halfstep.data.corpus.records import Utterance
+from halfstep.data.text import scripts
+from halfstep.data.text.normaliser import Normaliser
+from halfstep.decoding import scoring, spelling
 from halfstep.precision import inference
 from halfstep.recipes.common.recognition import ClipSet, TimedRecogniser, Transcript
 from halfstep.recipes.common.validation import batch_factor, map_over_processes
 from halfstep.runtime.system import files
+from halfstep.runtime.system.console import say
 
 _BATCH_SECONDS = 60.0
 _MIN_CLIP_SECONDS = 1.0
 """A shorter clip counts as this long, which bounds the number of clips in a batch."""
 _WORST_LISTED = 20
+_NOTABLE_SPELLING_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,32 @@ class Result:
     seconds: float
     reference: str
     hypothesis: Transcript
+    language: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        utterance: Utterance,
+        seconds: float,
+        reference: str,
+        hypothesis: Transcript,
+        normaliser: Normaliser,
+    ) -> "Result":
+        """Normalise both texts, by the rules of the utterance's language."""
+        normaliser = normaliser.for_row(utterance.language)
+        normalised = replace(
+            hypothesis,
+            text=normaliser.for_scoring(hypothesis.text),
+            alternatives=tuple(map(normaliser.for_scoring, hypothesis.alternatives)),
+        )
+        return cls(
+            id=utterance.id,
+            speaker=utterance.speaker,
+            seconds=seconds,
+            reference=normaliser.for_scoring(reference),
+            hypothesis=normalised,
+            language=normaliser.language,
+        )
 
     @property
     def errors(self) -> int:
@@ -39,12 +69,17 @@ class Result:
     @property
     def word_count(self) -> int:
         """The number of words in the reference."""
-        return len(self.reference.split())
+        return len(scripts.tokens(self.reference))
 
-
-def normalise_for_scoring(text: str) -> str:
-    """Drop a text's case and punctuation."""
-    return normalise(text, "lower")
+    def respelled(self) -> "Result":
+        """Give the result without the differences that are only spelling."""
+        reference, text = spelling.respell(self.reference, self.hypothesis.text, self.language)
+        alternatives = [
+            spelling.respell(self.reference, alternative, self.language)[1]
+            for alternative in self.hypothesis.alternatives
+        ]
+        hypothesis = replace(self.hypothesis, text=text, alternatives=tuple(alternatives))
+        return replace(self, reference=reference, hypothesis=hypothesis)
 
 
 def scoring_batches(clips: ClipSet, model: nn.Module) -> list[Indices]:
@@ -65,12 +100,12 @@ def recognise_all(recogniser: TimedRecogniser, clips: ClipSet) -> list[Result]:
         results = {}
         for index, transcript in zip(indices, transcripts, strict=True):
             row = clips.rows[index]
-            results[row] = Result(
-                id=clips.utterances[row].id,
-                speaker=clips.utterances[row].speaker,
-                seconds=clips.seconds_of(row),
-                reference=normalise_for_scoring(clips.texts[row]),
-                hypothesis=replace(transcript, text=normalise_for_scoring(transcript.text)),
+            results[row] = Result.of(
+                clips.utterances[row],
+                clips.seconds_of(row),
+                reference=clips.texts[row],
+                hypothesis=transcript,
+                normaliser=recogniser.normaliser,
             )
         return results
 
@@ -82,10 +117,38 @@ def recognise_all(recogniser: TimedRecogniser, clips: ClipSet) -> list[Result]:
     return [results_by_row[row] for row in clips.rows]
 
 
-def error_rates(results: Iterable[Result]) -> dict[str, float]:
+def is_scored_by_characters(results: Iterable[Result]) -> bool:
+    """Tell whether the references' words are not written apart, so that the CER is the score."""
+    return scripts.is_mostly_unspaced(result.reference for result in results)
+
+
+def error_rates(results: Iterable[Result], by_characters: bool) -> dict[str, float]:
     """Give the WER and CER, with the counts behind them."""
     pairs = ((result.reference, result.hypothesis.text) for result in results)
-    return scoring.error_rates(scoring.count_errors(pairs))
+    return scoring.error_rates(scoring.count_errors(pairs, by_characters), by_characters)
+
+
+def spelling_notice(results: Sequence[Result]) -> str | None:
+    """Give a sentence if much of the error rate is only spelling, with the worst example."""
+    by_characters = is_scored_by_characters(results)
+    name = "cer" if by_characters else "wer"
+    rate = error_rates(results, by_characters)[name]
+    if not rate:
+        return None
+    # The rest of an n-best list plays no part here.
+    best = [replace(result, hypothesis=Transcript(result.hypothesis.text)) for result in results]
+    respelled = [result.respelled() for result in best]
+    true_rate = error_rates(respelled, by_characters)[name]
+    if rate - true_rate < _NOTABLE_SPELLING_SHARE * rate:
+        return None
+    example, _ = max(
+        zip(results, respelled, strict=True), key=lambda two: two[0].errors - two[1].errors
+    )
+    return (
+        f"Much of the {name.upper()} of {rate:.2f}% is only spelling, such as digits for words: "
+        f"without that it is {true_rate:.2f}%, which 'evaluate --ignore-spelling' scores. In "
+        f'{example.id}, "{example.reference[:80]}" came out as "{example.hypothesis.text[:80]}".'
+    )
 
 
 def mean_loss(results: Iterable[Result]) -> float:
@@ -130,11 +193,22 @@ class _Validator:
 
     def evaluate(self, _model: nn.Module) -> dict[str, float]:
         """Give the error rates, the loss, and the ``score`` that picks the best checkpoint."""
+        is_first = not self._results
         self._results = recognise_all(self._recogniser, self._clips)
-        scores = error_rates(self._results)
+        # It is a pretrained model's score before training that spelling inflates.
+        notice = (
+            spelling_notice(self._results)
+            if is_first and self._recogniser.normaliser.is_on
+            else None
+        )
+        if notice:
+            say(notice)
+        by_characters = is_scored_by_characters(self._results)
+        scores = error_rates(self._results, by_characters)
         scores["loss"] = mean_loss(self._results)
         # A small development set's WER moves in jumps, and stays at 100 early on; its loss helps.
-        scores["score"] = scores["wer"] + self._recogniser.loss_weight * scores["loss"]
+        error_rate = scores["cer" if by_characters else "wer"]
+        scores["score"] = error_rate + self._recogniser.loss_weight * scores["loss"]
         return scores
 
     def list_worst(self, _model: nn.Module) -> dict[str, bytes]:

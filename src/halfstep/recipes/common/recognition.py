@@ -5,7 +5,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,6 +17,7 @@ from halfstep.data.audio import Floats, pauses
 from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.records import Utterance
+from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding.words import NBestEntry, Word, text_of
 from halfstep.engine.options import RunOptions
 from halfstep.precision import inference
@@ -68,8 +69,10 @@ class TimedRecogniser(Recogniser):
     sample_rate: int
     window_seconds: float
     """The most audio that ``words`` takes at once."""
+    normaliser: Normaliser
+    """That of the texts which it is trained and scored on."""
     loss_weight: float = 10
-    """The weight of the loss in the validation score, where it is added to the WER in percent."""
+    """The weight of the loss in the validation score, where it is added to the error rate in %."""
 
     @abstractmethod
     def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> ClipSet:
@@ -145,6 +148,6 @@ def _total_score(pair: tuple[NBestEntry, NBestEntry]) -> float:
 def _in_recording_time(words: Iterable[Word], start: float, seconds: float) -> tuple[Word, ...]:
     """Shift the times of a window's words by its ``start``, and keep them within the window."""
     return tuple(
-        Word(word.text, start=start + min(word.start, seconds), end=start + min(word.end, seconds))
+        replace(word, start=start + min(word.start, seconds), end=start + min(word.end, seconds))
         for word in words
     )

@@ -17,7 +17,7 @@ from halfstep.recipes.capabilities import LoadedModel, Recogniser
 from halfstep.recipes.common import corpora, hf_checkpoints, language_models
 from halfstep.recipes.common.ctc import CtcRecogniser, PhoneRecogniser
 from halfstep.recipes.common.options import DEFAULT_BEAM, SearchOptions
-from halfstep.recipes.common.recogniser_scores import normalise_for_scoring, scoring_batches
+from halfstep.recipes.common.recogniser_scores import scoring_batches
 from halfstep.recipes.common.recognition import ClipSet
 from halfstep.recipes.store import saved, tunings
 from halfstep.recipes.store.config import RunConfig
@@ -101,7 +101,7 @@ def make_search(
 ) -> BeamSearch:
     """Make a beam search over the words of a language model and of the recogniser's lexicon."""
     lexicon_words = _lexicon_words(recogniser, search.lexicon, encoding)
-    language_model = language_models.load(lm, lexicon_words, encoding)
+    language_model = language_models.load(lm, lexicon_words, encoding, recogniser.normaliser.lower)
 
     sequences_by_word = dict(recogniser.spell(word) for word in language_model.numbers)
     spellings = [
@@ -117,7 +117,9 @@ def make_search(
 
     rescorer = None
     if search.rescore_lm:
-        rescorer = language_models.load(search.rescore_lm, encoding=encoding)
+        rescorer = language_models.load(
+            search.rescore_lm, (), encoding, recogniser.normaliser.lower
+        )
     beam = max(search.beam or DEFAULT_BEAM, search.nbest or 0)
     return BeamSearch(spellings, recogniser.alphabet, language_model, rescorer, beam)
 
@@ -240,15 +242,16 @@ def _tune_weights(recogniser: CtcRecogniser, clips: ClipSet) -> Weights:
     """Find the weights that give the lowest WER. The model runs once, and the search many times."""
     search = recogniser.search
     assert search is not None
+    as_scored = recogniser.normaliser.for_scoring
     emissions = []
     references = []
     for indices in scoring_batches(clips, recogniser.model):
         batch = [clips[index] for index in indices]
         for part in inference.in_parts_that_fit(recogniser.emissions, batch):
             emissions += part
-        references += [normalise_for_scoring(clips.texts[clips.rows[index]]) for index in indices]
+        references += [as_scored(clips.texts[clips.rows[index]]) for index in indices]
 
     def decode(weights: Weights) -> list[list[Hypothesis]]:
         return [search(emission.log_probs, weights) for emission in emissions]
 
-    return tune(references, decode, normalise_for_scoring)
+    return tune(references, decode, as_scored)

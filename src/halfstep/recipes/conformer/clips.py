@@ -15,7 +15,7 @@ from halfstep.data.features.augment import Augment, Changes
 from halfstep.data.features.batch_augment import BatchChanges
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.features.filterbank import Filterbank
-from halfstep.data.text.units import Case, normalise
+from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding.ctc import frames_needed
 from halfstep.models.subsampling import MIN_FRAMES, subsampled_length
 from halfstep.recipes.common.recognition import ClipSet
@@ -100,13 +100,13 @@ class Clips(ClipSet):
     def __init__(
         self,
         utterances: Sequence[Utterance],
-        case: Case,
+        normaliser: Normaliser,
         cache: FeatureCache,
         filterbank: Filterbank,
         speeds: Sequence[float] = UNPERTURBED,
     ) -> None:
         features = cache.features([utterance.audio for utterance in utterances], filterbank, speeds)
-        texts = [normalise(utterance.text, case) for utterance in utterances]
+        texts = [normaliser.for_row(utterance.language)(utterance.text) for utterance in utterances]
         super().__init__(utterances, features, texts)
         self.augment: Augment | None = None
         self.augments_on_device = False

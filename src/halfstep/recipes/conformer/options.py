@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from halfstep.recipes.common.options import PresetOptions
+from halfstep.recipes.common.options import PresetOptions, TextOptions
 from halfstep.runtime.flags import flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConformerOptions(PresetOptions):
+class ConformerOptions(TextOptions, PresetOptions):
     """The settings of a Conformer CTC run."""
 
     units: str | None = flag(

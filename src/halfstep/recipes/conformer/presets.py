@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from halfstep.data.features.augment import Augment
-from halfstep.data.text.units import Case, Units
+from halfstep.data.text.normaliser import Case
+from halfstep.data.text.units import Units
 from halfstep.models.conformer import ConformerConfig
 from halfstep.recipes.common.options import PresetOptions
 from halfstep.runtime.errors import UsageError

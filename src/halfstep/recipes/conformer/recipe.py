@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 
 from halfstep.data.corpus.records import Utterance
-from halfstep.data.text.units import usual_case
+from halfstep.data.text.normaliser import Normaliser, usual_case
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.models.conformer import Conformer
 from halfstep.ops.ctc import ctc_losses
-from halfstep.recipes.common import corpora
+from halfstep.recipes.common import corpora, normalising
 from halfstep.recipes.conformer.backbone import Backbone, make_recipe, training_speeds
 from halfstep.recipes.conformer.clips import UNPERTURBED, Batch, Clips, collate
 from halfstep.recipes.conformer.fixed_shapes import PaddedBatch, fixed_shapes
@@ -41,6 +41,7 @@ def build(options: ConformerOptions) -> Recipe:
         corpus.utterances,
         options,
         stored,
+        is_resumed=stored is not None and source is None,
         speeds=training_speeds(options),
     )
     corpora.require_usable(train, corpus)
@@ -68,9 +69,12 @@ def build(options: ConformerOptions) -> Recipe:
 
 def check(utterances: Sequence[Utterance], options: ConformerOptions) -> Clips:
     """Give the clips that a run would train on, with the problems of the rest."""
-    folder, _ = saved.starting_point(options, NAME)
+    folder, source = saved.starting_point(options, NAME)
     stored = Description.read(folder) if folder else None
-    clips, _ = _training_clips(utterances, options, stored, speeds=UNPERTURBED)
+    is_resumed = stored is not None and source is None
+    clips, _ = _training_clips(
+        utterances, options, stored, is_resumed=is_resumed, speeds=UNPERTURBED
+    )
     return clips
 
 
@@ -85,24 +89,26 @@ def _training_clips(
     options: ConformerOptions,
     stored: Description | None,
     *,
+    is_resumed: bool,
     speeds: Sequence[float],
 ) -> tuple[Clips, Description | None]:
     """Give the clips that can be trained on and, if any audio is usable, the model for them."""
     if stored:
         backbone = stored.backbone
-        case = stored.units.case
+        start = stored.normaliser
     else:
         backbone = Backbone.of_preset(options)
-        case = usual_case(utterance.text for utterance in utterances)
-    clips = Clips(utterances, case, corpora.cache(options), backbone.filterbank, speeds)
+        start = Normaliser(case=usual_case(utterance.text for utterance in utterances))
+    normaliser = normalising.for_training(options, utterances, start, is_resumed)
+    clips = Clips(utterances, normaliser, corpora.cache(options), backbone.filterbank, speeds)
     texts = clips.texts_in_use
     if not texts:
         return clips, None
 
-    units = stored.units.extended(texts) if stored else make_units(texts, case, options.units)
+    units = stored.units.extended(texts) if stored else make_units(texts, start.case, options.units)
     clips.label(units.encode)
     clips.leave_out(clips.unalignable())
-    return clips, Description(backbone, units)
+    return clips, Description(backbone, units, normaliser)
 
 
 SPEC = RecipeSpec(

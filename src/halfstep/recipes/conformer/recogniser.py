@@ -7,7 +7,9 @@ from typing import Any, Self
 
 from halfstep.data.audio import Floats
 from halfstep.data.corpus.records import Utterance
-from halfstep.data.text.units import Units, normalise
+from halfstep.data.text import scripts
+from halfstep.data.text.normaliser import Normaliser
+from halfstep.data.text.units import Units
 from halfstep.decoding.beam import Alphabet
 from halfstep.engine.options import RunOptions
 from halfstep.models.conformer import Conformer
@@ -26,19 +28,24 @@ class Description:
 
     backbone: Backbone
     units: Units
+    normaliser: Normaliser
 
     @classmethod
     def read(cls, folder: Path) -> "Description":
         """Read the description in a run or model folder."""
 
         def parse(fields: dict[str, Any]) -> Description:
-            return cls(Backbone.from_json(fields), Units.from_json(fields["units"]))
+            units = Units.from_json(fields["units"])
+            normaliser = Normaliser.from_json(fields.get("text"), units.case)
+            return cls(Backbone.from_json(fields), units, normaliser)
 
         return description.read(folder, parse)
 
     def files(self) -> dict[str, bytes]:
         """Give the description as entries of ``Recipe.files``."""
-        return description.file(**self.backbone.to_json(), units=self.units.to_json())
+        return description.file(
+            **self.backbone.to_json(), units=self.units.to_json(), text=self.normaliser.to_json()
+        )
 
 
 class ConformerRecogniser(CtcRecogniser):
@@ -49,6 +56,7 @@ class ConformerRecogniser(CtcRecogniser):
     def __init__(self, model_description: Description) -> None:
         self.backbone = model_description.backbone
         self.units = model_description.units
+        self.normaliser = model_description.normaliser
         self.sample_rate = self.backbone.filterbank.sample_rate
         self.model = Conformer(self.backbone.config, self.units.classes)
 
@@ -64,8 +72,9 @@ class ConformerRecogniser(CtcRecogniser):
         return Alphabet(
             blank=0,
             gap=space,
-            gap_ends_words=space is not None,
+            gap_ends_words=space is not None and not self.writes_unspaced_script,
             frame_seconds=self.backbone.frame_seconds,
+            joins_words=self.writes_unspaced_script,
         )
 
     @property
@@ -75,14 +84,17 @@ class ConformerRecogniser(CtcRecogniser):
 
     def spell(self, word: str) -> Spelling:
         """Spell a word in units, unless it has punctuation or a character that they lack."""
-        written = normalise(word, self.units.case)
-        if written.lower() != word or self.units.missing(written):
+        written = self.normaliser(word)
+        if self.normaliser.lower(written) != word or self.units.missing(written):
             return Spelling(word, sequences=[])
-        return Spelling(written, sequences=[self.units.encode(written)])
+        sequences = [self.units.encode(written)]
+        if self.units.model and scripts.has_unspaced(written):  # it need not follow a space
+            sequences.append(self.units.encode_letters(written))
+        return Spelling(written, sequences)
 
     def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
         """Make clips for scoring, and name the characters that the model cannot write."""
-        clips = Clips(utterances, self.units.case, corpora.cache(options), self.backbone.filterbank)
+        clips = Clips(utterances, self.normaliser, corpora.cache(options), self.backbone.filterbank)
         clips.label(self.units.encode)
         missing = self.units.missing("".join(clips.texts_in_use))
         if missing:

@@ -48,6 +48,7 @@ class Clips(conformer.Clips):
     def pronounce(self, lexicon: Lexicon) -> None:
         """Label each clip with its shortest pronunciation, which decides whether it can align."""
         self.lexicon = lexicon
+        self.texts = [lexicon.segment(text) for text in self.texts]
         self.label(lambda text: graphs.shortest_pronunciation(lexicon.pronounce(text)))
 
     def word_counts(self) -> Counter[str]:

@@ -34,7 +34,7 @@ def updated_lexicon(stored: Lexicon, options: MmiOptions, is_resumed: bool) -> L
     if is_resumed and not path.exists():
         return stored  # the run has its own copy
 
-    lexicon = stored.with_entries(lexicons.read(path, stored.case, options.encoding), path)
+    lexicon = stored.with_entries(lexicons.read(path, stored.normaliser, options.encoding), path)
     if is_resumed and lexicon != stored and not options.accept_changes:
         raise changed_settings_error(f"the lexicon {path} is not the one that it trained with")
     return lexicon

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfstep.recipes.common.options import PresetOptions
+from halfstep.recipes.common.options import PresetOptions, TextOptions
 from halfstep.runtime.flags import flag
 
 LETTERS = "letters"
@@ -15,7 +15,7 @@ def _absolute(lexicon: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MmiOptions(PresetOptions):
+class MmiOptions(TextOptions, PresetOptions):
     """The settings of a Conformer LF-MMI run."""
 
     lexicon: str | None = flag(

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,13 +10,13 @@ import torch
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.text import lexicon as lexicons
 from halfstep.data.text.lexicon import Lexicon
-from halfstep.data.text.units import usual_case
+from halfstep.data.text.normaliser import Normaliser, usual_case
 from halfstep.decoding import kneser_ney
 from halfstep.decoding.beam import BeamSearch
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.precision.formats import FP32
-from halfstep.recipes.common import corpora, searching
+from halfstep.recipes.common import corpora, normalising, searching
 from halfstep.recipes.common.options import SearchOptions
 from halfstep.recipes.conformer.backbone import Backbone, make_recipe, training_speeds
 from halfstep.recipes.conformer.clips import UNPERTURBED
@@ -126,17 +127,23 @@ def _training_clips(
     if folder:
         stored = Description.read(folder)
         backbone = stored.backbone
-        lexicon = updated_lexicon(stored.lexicon, options, is_resumed)
-        clips = Clips(utterances, lexicon.case, cache, backbone.filterbank, speeds)
+        normaliser = normalising.for_training(
+            options, utterances, stored.lexicon.normaliser, is_resumed
+        )
+        lexicon = updated_lexicon(
+            replace(stored.lexicon, normaliser=normaliser), options, is_resumed
+        )
+        clips = Clips(utterances, normaliser, cache, backbone.filterbank, speeds)
         if is_resumed and not options.start_from:  # so any new letters are those of changed data
             lexicon = lexicon.with_letters_of(clips.texts_in_use)
     else:
         backbone = Backbone.of_preset(options)
-        case = usual_case(utterance.text for utterance in utterances)
+        start = Normaliser(case=usual_case(utterance.text for utterance in utterances))
+        normaliser = normalising.for_training(options, utterances, start, is_resumed)
         path = lexicon_file(options)
-        entries = lexicons.read(path, case, options.encoding) if path else None
-        clips = Clips(utterances, case, cache, backbone.filterbank, speeds)
-        lexicon = Lexicon.of(entries, clips.texts_in_use, case)
+        entries = lexicons.read(path, normaliser, options.encoding) if path else None
+        clips = Clips(utterances, normaliser, cache, backbone.filterbank, speeds)
+        lexicon = Lexicon.of(entries, clips.texts_in_use, normaliser)
         origin = f"the {len(entries):,} words of {path}" if entries else "letters, with no lexicon"
         say(f"The {len(lexicon.phones)} phones come from {origin}.")
 

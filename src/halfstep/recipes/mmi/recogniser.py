@@ -12,7 +12,7 @@ from halfstep.data.audio import Floats
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.text import lexicon as lexicons
 from halfstep.data.text.lexicon import SILENCE, Entries, Lexicon
-from halfstep.data.text.units import normalise
+from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding.beam import Alphabet
 from halfstep.engine.options import RunOptions
 from halfstep.models.conformer import Conformer, ConformerConfig
@@ -41,10 +41,11 @@ class Description:
         """Read the description in a run or model folder."""
 
         def parse(fields: dict[str, Any]) -> Description:
-            lexicon = Lexicon(tuple(fields["phones"]), fields["case"])
+            normaliser = Normaliser.from_json(fields.get("text"), fields["case"])
+            lexicon = Lexicon(tuple(fields["phones"]), normaliser)
             if not fields["letters"]:
                 path = folder / LEXICON
-                lexicon = lexicon.with_entries(lexicons.read(path, lexicon.case), path)
+                lexicon = lexicon.with_entries(lexicons.read(path, normaliser), path)
             return cls(Backbone.from_json(fields), lexicon)
 
         return description.read(folder, parse)
@@ -54,7 +55,8 @@ class Description:
         files = description.file(
             **self.backbone.to_json(),
             phones=self.lexicon.phones,
-            case=self.lexicon.case,
+            case=self.lexicon.normaliser.case,
+            text=self.lexicon.normaliser.to_json(),
             letters=self.lexicon.entries is None,
         )
         if self.lexicon.entries:
@@ -97,6 +99,7 @@ class MmiRecogniser(PhoneRecogniser):
     def __init__(self, model_description: Description) -> None:
         self.backbone = model_description.backbone
         self.lexicon = model_description.lexicon
+        self.normaliser = self.lexicon.normaliser
         self.sample_rate = self.backbone.filterbank.sample_rate
         self.model = MmiConformer(self.backbone.config, self.lexicon.classes)
 
@@ -109,7 +112,11 @@ class MmiRecogniser(PhoneRecogniser):
     def alphabet(self) -> Alphabet:
         """A silence may stand between words, but need not."""
         return Alphabet(
-            blank=0, gap=SILENCE, gap_ends_words=False, frame_seconds=self.backbone.frame_seconds
+            blank=0,
+            gap=SILENCE,
+            gap_ends_words=False,
+            frame_seconds=self.backbone.frame_seconds,
+            joins_words=self.normaliser.version > 1,
         )
 
     @property
@@ -119,20 +126,20 @@ class MmiRecogniser(PhoneRecogniser):
 
     def use_lexicon(self, path: Path, encoding: str | None) -> None:
         """Replace the pronunciations by those in a file, as far as the model has their phones."""
-        entries = lexicons.read(path, self.lexicon.case, encoding)
+        entries = lexicons.read(path, self.normaliser, encoding)
         self.lexicon = self.lexicon.with_entries(entries, path)
 
     def spell(self, word: str) -> Spelling:
         """Look a word up in the lexicon, unless it has punctuation."""
-        written = normalise(word, self.lexicon.case)
-        if written.lower() != word:
+        written = self.normaliser(word)
+        if self.normaliser.lower(written) != word:
             return Spelling(word, sequences=[])
         return Spelling(written, sequences=self.lexicon.pronunciations(written))
 
     def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
         """Make clips for scoring, and name the words that the lexicon lacks."""
         cache = corpora.cache(options)
-        clips = Clips(utterances, self.lexicon.case, cache, self.backbone.filterbank)
+        clips = Clips(utterances, self.normaliser, cache, self.backbone.filterbank)
         clips.pronounce(self.lexicon)
         clips.say_unknown_words("which count as errors")
         return clips

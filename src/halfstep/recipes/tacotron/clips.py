@@ -1,7 +1,7 @@
 """Utterances as the Tacotrons take them: symbols, mels and perhaps a speaker's embedding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from halfstep.data.batching.shaped_plan import DrawnLengths
 from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features.cache import FeatureCache
-from halfstep.data.text.symbols import is_spoken
+from halfstep.data.text import languages
+from halfstep.data.text.symbols import Symbols, is_spoken
 from halfstep.recipes.speaker_encoder.embedder import SpeakerEmbedder, voice_recordings
 from halfstep.recipes.tacotron.description import Description
 
@@ -83,8 +84,7 @@ class Clips(Recordings):
         embedder: SpeakerEmbedder | None,
     ) -> None:
         features = cache.features([utterance.audio for utterance in utterances], description.mels)
-        texts = [_cleaned_text(utterance, description) for utterance in utterances]
-        super().__init__(utterances, features, texts)
+        super().__init__(utterances, features, _cleaned_texts(utterances, description.symbols))
         self.description = description
         self.spellings = description.symbols.spell(self.texts)
         self._leave_out_unsuitable()
@@ -138,10 +138,17 @@ class Clips(Recordings):
         self.leave_out({row: cause for row in self.rows if row not in self.speakers})
 
 
-def _cleaned_text(utterance: Utterance, description: Description) -> str:
-    """Clean a transcript. One of punctuation alone becomes empty, and so is left out."""
-    text = description.symbols.clean(utterance.text)
-    return text if any(is_spoken(character) for character in text) else ""
+def _cleaned_texts(utterances: Sequence[Utterance], symbols: Symbols) -> list[str]:
+    """Clean the transcripts. One of punctuation alone becomes empty, and so is left out."""
+    named = {languages.code(utterance.language) for utterance in utterances} - {None}
+    is_multilingual = len(named) > 1 and symbols.version > 1
+    texts = []
+    for utterance in utterances:
+        language = utterance.language if is_multilingual else None
+        own_symbols = replace(symbols, language=language) if language else symbols
+        text = own_symbols.clean(utterance.text)
+        texts.append(text if any(is_spoken(character) for character in text) else "")
+    return texts
 
 
 def _stored_embedding(utterance: Utterance, size: int) -> Floats | None:

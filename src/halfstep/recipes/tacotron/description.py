@@ -46,7 +46,8 @@ class Description:
             config_class = _CONFIG_CLASSES[fields.pop("kind")]
             fields["shape"] = description.dataclass_from_json(config_class, fields["shape"])
             fields["mels"] = description.dataclass_from_json(MelSettings, fields["mels"])
-            fields["symbols"] = description.dataclass_from_json(Symbols, fields["symbols"])
+            symbols = {"version": 1} | fields["symbols"]  # which did not store its number
+            fields["symbols"] = description.dataclass_from_json(Symbols, symbols)
             return cls(**fields)
 
         return description.read(folder, parse)

@@ -3,19 +3,26 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfstep.recipes.common.options import MelOptions
+from halfstep.recipes.common.options import MelOptions, TextOptions
 from halfstep.runtime.flags import flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class SynthesisOptions(MelOptions):
+class SynthesisOptions(TextOptions, MelOptions):
     """The settings that both Tacotrons have."""
 
     language: str | None = flag(
         None,
-        help="The text's language code, such as de, which decides how it is read aloud. By "
-        "default detected.",
+        help="The text's language, such as de or es-MX, in which numbers are said. By default the "
+        "list's column, or else guessed.",
         on_resume="fixed",
+        also_for=("check", "speak"),
+    )
+    no_normalise: bool = flag(
+        False,
+        help="Take transcripts as they are written, with their case, tags and digits.",
+        on_resume="fixed",
+        also_for=("check",),
     )
     phonemes: str | None = flag(
         None,

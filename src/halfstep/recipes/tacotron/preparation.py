@@ -2,27 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features.mel_settings import PUBLISHED
-from halfstep.data.text import pronouncing
-from halfstep.data.text.symbols import Symbols, looks_english
+from halfstep.data.text.symbols import Symbols
 from halfstep.recipes.common import corpora, from_scratch, mels
 from halfstep.recipes.speaker_encoder.embedder import SpeakerEmbedder
 from halfstep.recipes.store import saved
-from halfstep.recipes.tacotron import speakers
+from halfstep.recipes.tacotron import front_end, speakers
 from halfstep.recipes.tacotron.clips import Clips
 from halfstep.recipes.tacotron.description import Description
 from halfstep.recipes.tacotron.options import SynthesisOptions
 from halfstep.recipes.tacotron.variant import Preset, Variant
-from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 
-_TEXTS_TO_DETECT_LANGUAGE = 5000
 _MAX_SYMBOLS_SHOWN = 60
 _SLOW_SPEECH_PERCENTILE = 90
 _SENTENCE_CHARACTERS_RANGE = (30, 200)
@@ -60,40 +56,12 @@ def prepare(
         symbols = description.symbols.extended(clips.spellings[row] for row in clips.rows)
         clips.description = replace(description, symbols=symbols)
     else:
-        symbols = _with_text_flags(description.symbols, utterances, options)
+        symbols = front_end.for_new_run(description.symbols, utterances, options)
         description = replace(description, symbols=symbols)
         clips = Clips(utterances, corpora.cache(options), description, embedder)
         if len(clips):
             clips.description = _fitted_description(clips, is_fine_tuned=source is not None)
     return Prepared(clips=clips, preset=preset, embedder=embedder, source=source)
-
-
-def _with_text_flags(
-    symbols: Symbols, utterances: Sequence[Utterance], options: SynthesisOptions
-) -> Symbols:
-    """Apply ``--language`` and ``--phonemes``. The table stays as it is."""
-    symbols = replace(symbols, language=_language(symbols.language, utterances, options))
-    if options.phonemes == "espeak":
-        return replace(symbols, espeak=True, dictionary={})
-    if options.phonemes:
-        dictionary = pronouncing.read_dictionary(Path(options.phonemes), options.encoding)
-        return replace(symbols, espeak=False, dictionary=dictionary)
-    return symbols
-
-
-def _language(current: str, utterances: Sequence[Utterance], options: SynthesisOptions) -> str:
-    """Give ``--language``, or else the model's, unless that is English and the texts are not."""
-    if options.language:
-        return options.language
-    texts = (utterance.text for utterance in utterances[:_TEXTS_TO_DETECT_LANGUAGE])
-    if current != "en" or looks_english(texts):
-        return current
-    if options.phonemes == "espeak":
-        raise UsageError(
-            "The text is not English. Give espeak-ng its language, as in --language de."
-        )
-    say("The text is not English, so numbers and abbreviations are not spelled out.")
-    return "other"
 
 
 def _fitted_description(clips: Clips, is_fine_tuned: bool) -> Description:

@@ -1,6 +1,7 @@
 """Scoring a Tacotron: under teacher forcing while it trains, and speaking freely afterwards."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 
 from halfstep.data.audio import Floats
 from halfstep.data.audio.writing import wav_bytes
-from halfstep.data.text.units import normalise
+from halfstep.data.text import scripts
 from halfstep.decoding import scoring
 from halfstep.decoding.distances import warped_distance
 from halfstep.models.tacotron import layouts, losses
@@ -134,12 +135,18 @@ def _score_free_speech(
             reference = _comparable(clips.texts[clips.rows[index]], description)
             hypothesis = _comparable(_transcribe(recogniser, speech.mels, description), description)
             text_pairs.append((reference, hypothesis))
-    error_rates = scoring.error_rates(scoring.count_errors(text_pairs)) if text_pairs else {}
-    return error_rates | {
+    return _error_rates(text_pairs) | {
         "utterances": len(clips),
         "mel_distance_db": float(np.mean(distances)),
         "failed_stops": 1 - float(np.mean(stopped)),
     }
+
+
+def _error_rates(text_pairs: list[tuple[str, str]]) -> dict[str, float]:
+    if not text_pairs:
+        return {}
+    by_characters = scripts.is_mostly_unspaced(reference for reference, _ in text_pairs)
+    return scoring.error_rates(scoring.count_errors(text_pairs, by_characters), by_characters)
 
 
 @torch.no_grad()
@@ -150,4 +157,7 @@ def _transcribe(recogniser: Recogniser, mels: Floats, description: Description) 
 
 def _comparable(text: str, description: Description) -> str:
     """Spell a text out as the synthesizer would, and drop its case and punctuation."""
-    return normalise(description.symbols.clean(text).replace("-", " "), "lower")
+    symbols = description.symbols
+    return replace(symbols.normaliser, is_on=True).for_scoring(
+        symbols.clean(text).replace("-", " ")
+    )

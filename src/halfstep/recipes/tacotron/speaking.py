@@ -7,9 +7,12 @@ from typing import NamedTuple
 import torch
 
 from halfstep.data.audio import Floats
-from halfstep.data.text.symbols import is_spoken, sentences
+from halfstep.data.text.sentences import sentences
+from halfstep.data.text.symbols import is_spoken
 from halfstep.models.tacotron.synthesizer import Synthesizer
+from halfstep.recipes.common import normalising
 from halfstep.recipes.common.synthesis import MAX_TEXT_CHARACTERS
+from halfstep.recipes.tacotron import front_end
 from halfstep.recipes.tacotron.description import Description
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
@@ -43,9 +46,12 @@ def split_text(text: str, description: Description) -> list[Sentence]:
     if len(text) > MAX_TEXT_CHARACTERS:
         raise UsageError(f"The text is over the limit of {MAX_TEXT_CHARACTERS:,} characters.")
     symbols = description.symbols
+    normalising.say_tags(symbols.normaliser, [symbols.without_phones(text)], "are not spoken")
+    readings = [symbols.spell_numbers(paragraph) for paragraph in _paragraphs(text)]
+    front_end.say_about_numbers(symbols, readings)
     cleaned: list[str] = []
-    for paragraph in _paragraphs(text):
-        cleaned += sentences(symbols.clean(paragraph), description.most_characters)
+    for reading in readings:
+        cleaned += sentences(symbols.clean(reading.text), description.most_characters)
     spellings = symbols.spell(cleaned)
 
     missing = symbols.missing(spellings)

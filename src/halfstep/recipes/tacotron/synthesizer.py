@@ -1,6 +1,7 @@
 """A trained Tacotron in use: speaking, cloning a voice, and exporting mels for a vocoder."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -43,9 +44,12 @@ class TacotronSynthesizer(MelSynthesizer):
 
     @classmethod
     def load(cls, path: Path, options: SynthesisOptions) -> Self:
-        """Open a model. ``--encoder`` is this command's, not the one that it trained with."""
+        """Open a model. ``--encoder`` and ``--language`` are this command's, not the run's."""
         synthesizer = super().load(path, options)
         synthesizer._options = options
+        if options.language:
+            symbols = replace(synthesizer.description.symbols, language=options.language)
+            synthesizer.description = replace(synthesizer.description, symbols=symbols)
         return synthesizer
 
     @property

@@ -18,6 +18,7 @@ from halfstep.data.corpus.records import Utterance
 from halfstep.data.features import batch_waveform, waveform
 from halfstep.data.features.batch_waveform import Perturbation
 from halfstep.data.features.cache import FeatureCache
+from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding.ctc import frames_needed
 from halfstep.models.wav2vec2.front_end import receptive_field_and_hop
 from halfstep.recipes.common.hugging_face import HfConfig, HfExtractor
@@ -183,10 +184,14 @@ class Clips(ClipSet):
         cache: FeatureCache,
         input_format: InputFormat,
         vocabulary: Vocabulary,
+        normaliser: Normaliser,
     ) -> None:
         sources = [utterance.audio for utterance in utterances]
         waveforms = cache.features(sources, waveform.Waveform(input_format.sample_rate))
-        texts = [vocabulary.normalise(utterance.text) for utterance in utterances]
+        texts = [
+            vocabulary.normalise(utterance.text, normaliser.for_row(utterance.language))
+            for utterance in utterances
+        ]
         super().__init__(utterances, waveforms, texts)
         self.input_format = input_format
         self.vocabulary = vocabulary

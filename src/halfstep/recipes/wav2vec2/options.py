@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from halfstep.recipes.common.options import LoraOptions
+from halfstep.recipes.common.options import LoraOptions, TextOptions
 from halfstep.runtime.flags import flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wav2Vec2Options(LoraOptions):
+class Wav2Vec2Options(TextOptions, LoraOptions):
     """The settings of a wav2vec2 fine-tuning run."""
 
     new_head: bool = flag(

@@ -21,6 +21,7 @@ from halfstep.recipes.common import (
     fine_tuning,
     hf_checkpoints,
     hugging_face,
+    normalising,
     recogniser_scores,
 )
 from halfstep.recipes.common.hugging_face import HfConfig
@@ -75,9 +76,18 @@ def build(options: Wav2Vec2Options) -> Recipe:
     corpus, dev = corpora.for_training(options)
     origin = Origin.for_training(options, NAME)
     recogniser = Wav2Vec2Recogniser(origin, options)
+    recogniser.normaliser = normalising.for_training(
+        options, corpus.utterances, recogniser.normaliser, origin.is_resumed
+    )
 
     cache = corpora.cache(options)
-    train = Clips(corpus.utterances, cache, recogniser.input_format, recogniser.vocabulary)
+    train = Clips(
+        corpus.utterances,
+        cache,
+        recogniser.input_format,
+        recogniser.vocabulary,
+        recogniser.normaliser,
+    )
     train.augments = not options.no_augment
     train.augments_on_device = batch_waveform.suits(options.device)
     train.leave_out(train.untrainable())
@@ -124,7 +134,12 @@ def check(utterances: Sequence[Utterance], options: Wav2Vec2Options) -> Clips:
     config = hf_checkpoints.load_config(origin.name)
     input_format = InputFormat.of(config, load_extractor(origin.name, config))
     vocabulary = None if options.new_head else heads.read_vocabulary(origin, config)
-    clips = Clips(utterances, corpora.cache(options), input_format, vocabulary or Vocabulary())
+    normaliser = normalising.for_training(
+        options, utterances, origin.normaliser(), is_resumed=False
+    )
+    clips = Clips(
+        utterances, corpora.cache(options), input_format, vocabulary or Vocabulary(), normaliser
+    )
     clips.leave_out(clips.untrainable())
     return clips
 

@@ -1,6 +1,7 @@
 """A wav2vec2 model with its vocabulary, from a run, a folder or the hub."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -73,6 +74,8 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
         if vocabulary is None:
             raise heads.missing_vocabulary_error(origin.name)
         self.vocabulary = vocabulary
+        if vocabulary.has_phones:  # whose case and marks tell them apart
+            self.normaliser = replace(self.normaliser, is_on=False)
         if has_head and drops_head:
             say(f"The trained head of {origin.name} is dropped, as --new-head asks.")
 
@@ -123,7 +126,9 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
         """Give all of the model but its weights, as entries of ``Recipe.files``."""
         tokenizer = self.vocabulary.tokenizer()
         hf_files = hugging_face.run_files(self.hf_model.config, self.extractor, tokenizer)
-        return hf_files | description.file(lora_rank=self.lora_rank, units=self.vocabulary.units)
+        return hf_files | description.file(
+            lora_rank=self.lora_rank, units=self.vocabulary.units, text=self.normaliser.to_json()
+        )
 
     def processor(self) -> Any:
         """Make the processor that is exported with the model."""
@@ -137,8 +142,9 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
         return Alphabet(
             blank=self.vocabulary.blank,
             gap=space,
-            gap_ends_words=space is not None,
+            gap_ends_words=space is not None and not self.writes_unspaced_script,
             frame_seconds=self.input_format.frame_seconds,
+            joins_words=self.writes_unspaced_script,
         )
 
     @property
@@ -148,8 +154,8 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
 
     def spell(self, word: str) -> Spelling:
         """Spell a word, unless it has punctuation or a character that the vocabulary lacks."""
-        normalised = self.vocabulary.normalise(word)
-        if normalised.lower() != word or self.vocabulary.missing([normalised]):
+        normalised = self.vocabulary.normalise(word, self.normaliser)
+        if self.normaliser.lower(normalised) != word or self.vocabulary.missing([normalised]):
             return Spelling(word, sequences=[])
         classes = self.vocabulary.encode(normalised)
         written = "".join(self.class_texts[number] for number in classes)
@@ -157,7 +163,9 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
 
     def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
         """Make clips for scoring, and name the characters that the model cannot write."""
-        clips = Clips(utterances, corpora.cache(options), self.input_format, self.vocabulary)
+        clips = Clips(
+            utterances, corpora.cache(options), self.input_format, self.vocabulary, self.normaliser
+        )
         missing = self.vocabulary.missing(clips.texts_in_use)
         if missing:
             say(f"The model cannot spell {' '.join(missing)}; those count as errors.")

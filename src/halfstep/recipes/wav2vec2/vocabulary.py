@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
-from halfstep.data.text.units import Case, normalise
+from halfstep.data.text.normaliser import Case, Normaliser
 from halfstep.recipes.common import hugging_face
 from halfstep.recipes.common.hugging_face import HfTokenizer
 
@@ -83,15 +83,15 @@ class Vocabulary:
         """What each class writes. The blank and other special tokens write nothing."""
         return [self._text_of(token) for token in self.tokens]
 
-    def normalise(self, text: str) -> str:
+    def normalise(self, text: str, normaliser: Normaliser) -> str:
         """Drop a text's punctuation, and put it in the vocabulary's case. Phones keep theirs."""
         if self.has_phones:
             return " ".join(self._as_phone(phone) for phone in text.split())
         text = text.replace(self.space, " ").replace(self.tokens[self.blank], " ")
-        text = normalise(text, "lower")
+        text = normaliser(text)
         if self.case == "lower":
             return text
-        return "".join(_reversible_capital(character) for character in text)
+        return "".join(_reversible_capital(character, normaliser) for character in text)
 
     def split(self, text: str) -> list[str]:
         """Split a normalised text into tokens. A character or phone without a class is one too."""
@@ -147,7 +147,7 @@ class Vocabulary:
         return f" {text}" if self.has_phones else text
 
 
-def _reversible_capital(character: str) -> str:
+def _reversible_capital(character: str, normaliser: Normaliser) -> str:
     """Capitalise a letter, unless its capital is another letter's too, or is two letters."""
-    capital = character.upper()
-    return capital if capital.lower() == character else character
+    capital = normaliser.upper(character)
+    return capital if normaliser.lower(capital) == character else character

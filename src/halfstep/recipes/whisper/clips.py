@@ -14,7 +14,7 @@ from halfstep.data.corpus.records import Utterance
 from halfstep.data.features import batch_waveform, waveform
 from halfstep.data.features.batch_waveform import Perturbation
 from halfstep.data.features.cache import FeatureCache
-from halfstep.data.text.units import normalise, usual_case
+from halfstep.data.text.normaliser import Normaliser, usual_case
 from halfstep.recipes.common.hugging_face import HfExtractor, HfTokenizer
 from halfstep.recipes.common.recognition import ClipSet
 from halfstep.recipes.whisper.features import LogMel, Waves
@@ -132,19 +132,29 @@ class Clips(ClipSet):
     """
 
     def __init__(
-        self, utterances: Sequence[Utterance], cache: FeatureCache, input_format: InputFormat
+        self,
+        utterances: Sequence[Utterance],
+        cache: FeatureCache,
+        input_format: InputFormat,
+        normaliser: Normaliser,
     ) -> None:
         self.input_format = input_format
         self.augments = False
         self.augments_on_device = False
         """Only draw the augmentation. ``collate`` must then leave the log-mels to the device."""
-        self.is_lowered = usual_case(utterance.text for utterance in utterances) == "upper"
-        texts = [_tidy_text(utterance.text) for utterance in utterances]
-        if self.is_lowered:
-            texts = [text.lower() for text in texts]
+        is_upper = usual_case(utterance.text for utterance in utterances) == "upper"
+        self.is_lowered = is_upper and normaliser.is_on
+        texts = [self._text_of(utterance, normaliser) for utterance in utterances]
         sources = [utterance.audio for utterance in utterances]
         waveforms = cache.features(sources, waveform.Waveform(input_format.extractor.sampling_rate))
         super().__init__(utterances, waveforms, texts)
+
+    def _text_of(self, utterance: Utterance, normaliser: Normaliser) -> str:
+        """Put single spaces between words. A text of punctuation and tags alone counts as empty."""
+        if not normaliser(utterance.text):
+            return ""
+        text = " ".join(utterance.text.split())
+        return normaliser.for_row(utterance.language).lower(text) if self.is_lowered else text
 
     def too_long(self) -> dict[int, str]:
         """Find the rows whose audio or text is more than Whisper takes, with the causes."""
@@ -197,10 +207,3 @@ class Clips(ClipSet):
             seconds=length / extractor.sampling_rate,
             perturbation=perturbation,
         )
-
-
-def _tidy_text(text: str) -> str:
-    """Put single spaces between words. A text of punctuation alone counts as empty."""
-    if not normalise(text, "lower"):
-        return ""
-    return " ".join(text.split())

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from halfstep.recipes.common.options import LoraOptions
+from halfstep.recipes.common.options import LoraOptions, TextOptions
 from halfstep.runtime.flags import flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class WhisperOptions(LoraOptions):
+class WhisperOptions(TextOptions, LoraOptions):
     """The settings of a Whisper fine-tuning run."""
 
     language: str | None = flag(
@@ -29,3 +29,8 @@ class WhisperOptions(LoraOptions):
         help="Compute all of the silence that pads a clip to 30 s, not a sample of it.",
         on_resume="guarded",
     )
+
+    @property
+    def text_language(self) -> str | None:
+        """Translations are in English, whatever is spoken."""
+        return "en" if self.task == "translate" else self.language

@@ -11,10 +11,11 @@ import torch.nn.functional as F
 
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features import batch_waveform
+from halfstep.data.text.normaliser import Normaliser
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.models.whisper import Whisper, find_sinks
-from halfstep.recipes.common import corpora, fine_tuning, recogniser_scores
+from halfstep.recipes.common import corpora, fine_tuning, normalising, recogniser_scores
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
@@ -66,6 +67,7 @@ def build(options: WhisperOptions) -> Recipe:
     corpus, dev = corpora.for_training(options)
     origin = Origin.for_training(options, NAME)
     recogniser = WhisperRecogniser(origin, options)
+    recogniser.normaliser = _normaliser(origin, options, corpus.utterances)
 
     train = recogniser.clips(corpus.utterances, options)
     valid = recogniser.clips(dev.utterances, options)
@@ -116,8 +118,9 @@ def build(options: WhisperOptions) -> Recipe:
 def check(utterances: Sequence[Utterance], options: WhisperOptions) -> Clips:
     """Give the clips that a run would train on, with the problems of the rest."""
     assert options.start_from is not None
-    input_format = load_input_format(Origin.of(options.start_from, NAME).name)
-    clips = Clips(utterances, corpora.cache(options), input_format)
+    origin = Origin.of(options.start_from, NAME)
+    normaliser = _normaliser(origin, options, utterances)
+    clips = Clips(utterances, corpora.cache(options), load_input_format(origin.name), normaliser)
     clips.leave_out(clips.too_long())
     return clips
 
@@ -128,6 +131,16 @@ def for_replay(run: Path, device: torch.device) -> ReplayParts:
     if RunConfig.read(run).options_as(WhisperOptions).whole_window:
         recogniser.model.silence_samples = None
     return ReplayParts(recogniser.model.train(), partial(loss, prompt=recogniser.prompt.tokens()))
+
+
+def _normaliser(
+    origin: Origin, options: WhisperOptions, utterances: Sequence[Utterance]
+) -> Normaliser:
+    """Choose the run's normaliser, which here only scores: Whisper learns texts as written."""
+    fate = "are learnt as they are written, but not scored"
+    return normalising.for_training(
+        options, utterances, origin.normaliser(), origin.is_resumed, fate
+    )
 
 
 def _detect_language(recogniser: WhisperRecogniser, train: Clips) -> None:

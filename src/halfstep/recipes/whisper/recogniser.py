@@ -69,7 +69,9 @@ class WhisperRecogniser(PretrainedRecogniser):
         hf_files = hugging_face.run_files(
             self.hf_model.config, self.hf_model.generation_config, self.extractor, self.tokenizer
         )
-        return hf_files | description.file(lora_rank=self.lora_rank, sinks=self.sinks)
+        return hf_files | description.file(
+            lora_rank=self.lora_rank, sinks=self.sinks, text=self.normaliser.to_json()
+        )
 
     def processor(self) -> Any:
         """Make the processor that is exported with the model."""
@@ -77,7 +79,7 @@ class WhisperRecogniser(PretrainedRecogniser):
 
     def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
         """Make clips, including those that are too long to train on."""
-        return Clips(utterances, corpora.cache(options), self.input_format)
+        return Clips(utterances, corpora.cache(options), self.input_format, self.normaliser)
 
     @torch.no_grad()
     @without_cudnn()

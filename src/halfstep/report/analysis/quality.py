@@ -63,7 +63,9 @@ def result_of(run: Record) -> Result | None:
         steps = [step]
     else:
         return None
-    key = next(name for name in ("wer", "eer", objective, *scores) if name in scores)
+    # A recogniser counts characters where words are not written apart.
+    error_rate = "cer" if "characters" in scores else "wer"
+    key = next(name for name in (error_rate, "wer", "eer", objective, *scores) if name in scores)
     return Result(scores=scores, steps=steps, key=str(key))
 
 
@@ -84,7 +86,7 @@ def headline(run: Record) -> str:
     name = phrases.score_name(result.key)
     if not math.isfinite(result.value):
         return f"The {name} is not finite."
-    if result.key in ("wer", "eer"):
+    if result.key in ERROR_RATES:
         return _error_rate_headline(result)
     alignment = result.scores.get("alignment", math.nan)
     if math.isfinite(alignment):
@@ -146,11 +148,12 @@ def _error_rate_headline(result: Result) -> str:
     model = "Before training, the model" if result.steps == [0] else "The model"
     if result.key == "eer":
         return f"{model} tells speakers apart with an equal error rate of {result}."
+    unit = "character" if result.key == "cer" else "word"
     if result.value >= 100:
-        return f"{model} is of no use yet: its word error rate is {result}."
+        return f"{model} is of no use yet: its {unit} error rate is {result}."
     if result.value == 0:
-        return f"{model} gets every validation word right."
-    return f"{model} gets {result} of the validation words wrong."
+        return f"{model} gets every validation {unit} right."
+    return f"{model} gets {result} of the validation {unit}s wrong."
 
 
 def _how_aligned(alignment: float) -> str:
@@ -179,7 +182,8 @@ def _about_word_errors(scores: dict[str, float]) -> str:
     words = scores["words"]
     counts = {kind: scores[f"{kind}s"] for kind in _ERROR_KINDS}
     errors = [counted(count, kind) for kind, count in counts.items() if count]
-    text = f"It made {phrases.listed(errors) or 'no error'} in {counted(words, 'word')}."
+    unit = "character" if "characters" in scores else "word"  # each of which counts as a word
+    text = f"It made {phrases.listed(errors) or 'no error'} in {counted(words, unit)}."
     if words < _FEW_WORDS:
         text += f" On a set this small, one error is worth {100 / words:.2g} points."
     return text

@@ -16,6 +16,7 @@ _MAIN_SCORES = ("wer", "eer", "alignment")
 _SUPPORTING_SCORES = (
     "utterances",
     "words",
+    "characters",
     "insertions",
     "deletions",
     "substitutions",

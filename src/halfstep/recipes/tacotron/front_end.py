@@ -1,0 +1,93 @@
+"""Settling how a voice reads text, and saying where that reading may not be the user's."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from halfstep.data.corpus.records import Utterance
+from halfstep.data.text import languages, pronouncing, spoken
+from halfstep.data.text.normaliser import VERSION
+from halfstep.data.text.symbols import UNKNOWN_LANGUAGE, Symbols
+from halfstep.recipes.common import normalising
+from halfstep.recipes.tacotron.options import SynthesisOptions
+from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import say
+
+_FEW_WORDS = 8
+_DOUBTS_SHOWN = 5
+
+
+def for_new_run(
+    start: Symbols, utterances: Sequence[Utterance], options: SynthesisOptions
+) -> Symbols:
+    """Give ``start`` the current rules, and apply the flags. Its table stays as it is."""
+    symbols = replace(
+        start, version=VERSION, normalise=start.normalise and not options.no_normalise
+    )
+    symbols = replace(symbols, language=_language(symbols, utterances, options))
+    if options.phonemes == "espeak":
+        symbols = replace(symbols, espeak=True, dictionary={})
+    elif options.phonemes:
+        path = Path(options.phonemes)
+        dictionary = pronouncing.read_dictionary(path, symbols.normaliser, options.encoding)
+        symbols = replace(symbols, espeak=False, dictionary=dictionary)
+
+    texts = [utterance.text for utterance in utterances]
+    without_phones = [symbols.without_phones(text) for text in texts]
+    normalising.say_tags(symbols.normaliser, without_phones, "are not trained on")
+    normalising.say_if_case_matters(symbols.normaliser, without_phones)
+    say_about_numbers(symbols, map(symbols.spell_numbers, texts))
+    return symbols
+
+
+def say_about_numbers(symbols: Symbols, readings: Iterable[spoken.Spoken]) -> None:
+    """Say how doubtful numbers were read, and why digits were not spelled out if some are left."""
+    doubts: dict[str, None] = {}
+    has_digits = False
+    for reading in readings:
+        doubts |= dict.fromkeys(reading.doubts)
+        has_digits = has_digits or spoken.has_digits(symbols.without_phones(reading.text))
+    if doubts:
+        shown = "; ".join(list(doubts)[:_DOUBTS_SHOWN])
+        more = f"; and {len(doubts) - _DOUBTS_SHOWN:,} more" if len(doubts) > _DOUBTS_SHOWN else ""
+        say(f"Some numbers have several readings: {shown}{more}. For another, write it in words.")
+
+    if not has_digits or symbols.espeak or not symbols.normalise:
+        return
+    if symbols.language == UNKNOWN_LANGUAGE:
+        say("The language is not known, so digits are not spelled out. Give --language.")
+    elif not spoken.has_number_words(symbols.language):
+        say(
+            f"halfstep has no number words for {languages.describe(symbols.language)}, so digits "
+            "are not spelled out. Write numbers in words."
+        )
+
+
+def _language(start: Symbols, utterances: Sequence[Utterance], options: SynthesisOptions) -> str:
+    """Give ``--language``, the list's, or the model's unless that is English; or else a guess."""
+    given = options.language or normalising.listed_language(utterances)
+    if given:
+        return given
+    if start.language not in ("en", UNKNOWN_LANGUAGE):
+        return start.language
+
+    texts = [start.without_phones(utterance.text) for utterance in utterances]
+    language = languages.guess(texts)
+    if language is None and start.language == "en" and _may_be_english(texts):
+        language = "en"
+    if language:
+        normalising.say_guess(language)
+        return language
+    if options.phonemes == "espeak":
+        raise UsageError(
+            "The text is not English. Give espeak-ng its language, as in --language de."
+        )
+    say("The text is not English, so numbers are spelled out only if you give its --language.")
+    return UNKNOWN_LANGUAGE
+
+
+def _may_be_english(texts: Sequence[str]) -> bool:
+    """Tell whether the texts are in ASCII, with too few words to judge them by."""
+    text = " ".join(texts).lower()
+    return text.isascii() and len(set(re.findall("[a-z']+", text))) < _FEW_WORDS

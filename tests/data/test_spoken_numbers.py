@@ -1,0 +1,161 @@
+"""Numbers, money, dates and times as they are said."""
+
+# ruff: noqa: RUF001
+
+import datetime
+import os
+import random
+import re
+import subprocess
+import sys
+
+import pytest
+
+from halfstep.data.text import languages
+from halfstep.data.text.spoken import has_digits, spell_numbers
+
+SMALL = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen
+    fifteen sixteen seventeen eighteen nineteen"""
+TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+VALUES = {word: value for value, word in enumerate(SMALL.split())}
+VALUES |= {word: 10 * value for value, word in enumerate(TENS.split(), 2)}
+SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+
+
+def said(text, language="en"):
+    return spell_numbers(text, language).text
+
+
+def value_of(words):
+    total = 0
+    group = 0
+    for word in re.findall("[a-z]+", words):
+        if word == "hundred":
+            group *= 100
+        elif word in SCALES:
+            total += group * SCALES[word]
+            group = 0
+        else:
+            group += VALUES[word]
+    return total + group
+
+
+@pytest.mark.parametrize(
+    ("written", "spoken"),
+    [
+        ("$1.5 million", "one point five million dollars"),
+        ("£5m or $2.5bn", "five million pounds or two point five billion dollars"),
+        ("$5-10 million", "five to ten million dollars"),
+        ("$1,250", "one thousand two hundred fifty dollars"),
+        ("-$3.20, $0.005", "minus three dollars, twenty cents, zero point zero zero five dollars"),
+        ("₹1,00,000", "one hundred thousand Indian rupees"),
+        ("0.05, .5 and 2.0", "zero point zero five, zero point five and two point zero"),
+        ("-5 degrees, −7°C", "minus five degrees, minus seven degrees Celsius"),
+        ("COVID-19, MP3, 007", "COVID-nineteen, MP three, zero zero seven"),
+        ("10:05, 12:00, 7.30 pm", "ten oh five, twelve o'clock, seven thirty p m"),
+        ("1/2 cup, 2¾, 10²", "one half cup, two and three quarters, ten squared"),
+        (
+            "3-5 kg, 5 ft, 99.9%",
+            "three to five kilograms, five feet, ninety-nine point nine percent",
+        ),
+        ("2024-03-05", "March fifth, twenty twenty-four"),
+        ("25/12/2005", "December twenty-fifth, two thousand five"),
+        ("the 3rd of May 1905", "the third of May nineteen oh five"),
+        ("the 1960s, 1914-1918", "the nineteen sixties, nineteen fourteen to nineteen eighteen"),
+        ("in 1250, 1250 men", "in twelve fifty, one thousand two hundred fifty men"),
+    ],
+)
+def test_english(written, spoken):
+    assert spell_numbers(written, "en") == (spoken, [])
+
+
+@pytest.mark.parametrize(
+    ("language", "written", "spoken"),
+    [
+        ("de", "am 3. Mai 1999", "am dritten Mai neunzehnhundertneunundneunzig"),
+        ("de", "1,5 Mio. € um 1.05 Uhr", "eine Million fünfhunderttausend Euro um ein Uhr fünf"),
+        ("de", "1.250 und 0.05", "eintausendzweihundertfünfzig und null Komma null fünf"),
+        (
+            "fr",
+            "1 250 € le 1er à 10h05",
+            "mille deux cent cinquante euros le premier à dix heures cinq",
+        ),
+        ("es-MX", "$1,250", "mil doscientos cincuenta pesos mexicanos"),
+        ("pl", "0,05 i 2 zł", "zero przecinek zero pięć i dwa złote polskie"),
+        ("ru", "21 ₽ и -5%", "двадцать один российский рубль и минус пять процентов"),
+        ("sw", "watoto 3, 5%", "watoto tatu, asilimia tano"),
+        ("tr", "%5", "yüzde beş"),
+        ("fa", "۱۲", "دوازده"),
+        ("zh-CN", "温度-5度，¥5万，0.05%", "温度负五度，五万人民币，百分之零点零五"),
+        ("ja", "10:05に0.5", "十時五分に零点五"),
+        ("en-GB", "25/12/2020", "the twenty-fifth of December twenty twenty"),
+    ],
+)
+def test_other_languages(language, written, spoken):
+    assert spell_numbers(written, language) == (spoken, [])
+
+
+@pytest.mark.parametrize(
+    ("language", "written", "doubt"),
+    [
+        ("en", "03/04/2020", "03/04/2020 is read as March 4, 2020"),
+        ("en-GB", "03/04/2020", "03/04/2020 is read as 3 April 2020"),
+        ("en", "20-5", "20-5 is read as separate numbers"),
+        ("en", "1.2.3", "1.2.3 is read as separate numbers"),
+        ("de", "1/3", "1/3 is read as separate numbers"),
+        ("de", "$1,250", "the comma of 1,250 is read as a decimal comma"),
+        ("pl", "0,000000000001", "0,000000000001 is read as separate numbers"),
+    ],
+)
+def test_a_guess_is_named(language, written, doubt):
+    assert spell_numbers(written, language).doubts == [doubt]
+
+
+def test_an_english_amount_can_be_heard_back():
+    rng = random.Random(0)
+    for _ in range(300):
+        dollars = rng.randrange(2, 10 ** rng.randint(1, 14))
+        cents = rng.randrange(2, 100)
+        written = f"${dollars:{rng.choice([',', ''])}}.{cents:02}"
+        whole, hundredths = re.fullmatch("(.*) dollars, (.*) cents", said(written)).groups()
+        assert (value_of(whole), value_of(hundredths)) == (dollars, cents)
+
+
+@pytest.mark.parametrize("language", languages.NAMES)
+def test_no_two_amounts_sound_alike_and_none_is_english(language):
+    rng = random.Random(0)
+    numbers = {rng.randrange(10 ** rng.randint(1, 9)) for _ in range(20)}
+    numbers |= {first * 10**power for first in (1, 2, 3) for power in range(7)}
+    written = [*map(str, numbers), "0.05", "0.5", "1.5", "1.05", "-5", "-0.05", "21.000001"]
+    spoken = [said(numeral, language) for numeral in written]
+    assert len(set(spoken)) == len(written)
+    assert not has_digits("".join(spoken))
+    assert language == "en" or not re.search(r"\b(one|two|five|hundred|point)\b", " ".join(spoken))
+
+
+@pytest.mark.parametrize("language", ["en", "de", "pl", "ru", "tr", "zh", "ko", "th", "ar"])
+def test_any_mix_of_digits_and_signs_becomes_words(language):
+    rng = random.Random(0)
+    pieces = [*"0011259.,:/- $€%°½²٣", "00", "2024", "999999", " million", "m", "th", " May ", "pm"]
+    for _ in range(300):
+        text = "".join(rng.choices(pieces, k=rng.randint(1, 12)))
+        assert not has_digits(said(text, language)), text
+
+
+@pytest.mark.parametrize("language", ["en-GB", "de", "fr", "sw", "ja"])
+def test_a_date_sounds_the_same_however_it_is_written(language):
+    rng = random.Random(0)
+    for _ in range(30):
+        date = datetime.date(1600, 1, 1) + datetime.timedelta(rng.randrange(180_000))
+        forms = [date.isoformat(), f"{date:%d.%m.%Y}", f"{date.day}/{date.month}/{date.year}"]
+        assert len({said(form, language) for form in forms}) == 1
+
+
+def test_the_system_has_no_say_in_the_language_or_the_date():
+    code = (
+        "from halfstep.data.text.spoken import spell_numbers as say;"
+        "print(*(say('2020-01-01', language).text for language in ('en', 'yo')))"
+    )
+    env = os.environ | {"LC_ALL": "de_DE.UTF-8", "TZ": "Pacific/Kiritimati"}
+    output = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, check=True)
+    assert output.stdout.decode().strip() == "January first, twenty twenty 2020-01-01"
