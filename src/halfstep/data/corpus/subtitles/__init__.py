@@ -1,0 +1,1 @@
+"""Transcripts with times: SRT, WebVTT, Praat's TextGrid and NIST's STM."""
