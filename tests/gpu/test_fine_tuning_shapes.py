@@ -7,13 +7,16 @@ import pytest
 import torch
 import transformers
 from checkpoints import ctc_config, save_whisper
+from functorch.compile import aot_module_simplified, make_boxed_func
 from models.tiny_models import perturb
 
 from halfstep.checkpoint import codec
 from halfstep.data.features import batch_waveform
+from halfstep.models.wav2vec2.encoder import Layer
 from halfstep.models.wav2vec2.model import PackedCtcModel
 from halfstep.models.whisper import Whisper, find_sinks
 from halfstep.models.whisper import model as whisper_model
+from halfstep.models.whisper.layers import DecoderLayer, EncoderLayer
 from halfstep.ops import linear
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.recipes.common.hugging_face import add_lora
@@ -22,7 +25,7 @@ from halfstep.recipes.wav2vec2 import recipe as wav2vec2
 from halfstep.recipes.whisper import clips as whisper_clips
 from halfstep.recipes.whisper import recipe as whisper
 from halfstep.recipes.whisper.processor import load_input_format
-from halfstep.runtime import seeding, trees
+from halfstep.runtime import fast_paths, seeding, trees
 
 PROMPT = [257, 258, 262, 264]
 ROWS_WITH_FILLER = 17
@@ -267,3 +270,30 @@ def test_saved_batches_without_the_fields_for_a_gpu_open(whisper_folder, input_f
         del encoded["fields"][field]
         total, _, _ = loss_and_gradient(model, loss, codec.decode(encoded, tensors), 0)
         assert total == loss_and_gradient(model, loss, batch, 0)[0]
+
+
+@pytest.mark.slow
+def test_a_few_compiled_graphs_serve_every_layer_and_shape(parts, monkeypatch):
+    graphs = []
+
+    def record(graph, _inputs):
+        graphs.append(graph)
+        return make_boxed_func(graph.forward)
+
+    torch.compiler.reset()
+    backend = partial(aot_module_simplified, fw_compiler=record)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+    for layer in (Layer, EncoderLayer, DecoderLayer):
+        monkeypatch.setattr(layer, "forward", fast_paths.compilable(layer.forward.__wrapped__))
+    monkeypatch.setattr(linear, "_JOINED_ON", {"cpu"})
+    make_model, loss, fixed_shapes, make_batch = parts
+    model = make_model(lora=True)
+
+    for rows, longest in zip(range(8, 1, -1), range(7000, 84_000, 11_000), strict=True):
+        batch = make_batch([longest - 100 * row for row in range(rows)])
+        _, _, expected = loss_and_gradient(model, loss, batch, 0, fixed_shapes)
+        with fast_paths.enabled(frozenset({fast_paths.COMPILED.name})):
+            _, _, actual = loss_and_gradient(model, loss, batch, 0, fixed_shapes)
+        assert relative_error(actual, expected) < 1e-4
+    # Forward and backward, for each kind of layer and for the first, whose input is frozen.
+    assert 0 < len(graphs) <= 6

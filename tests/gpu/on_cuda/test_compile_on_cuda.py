@@ -9,7 +9,7 @@ from workloads import recipe_stepper
 from halfstep.runtime import fast_paths
 
 
-@pytest.mark.parametrize("name", ["conformer", "wav2vec2"])
+@pytest.mark.parametrize("name", ["conformer", "wav2vec2", "whisper"])
 def test_compiled_blocks_agree(cuda_rig, record_finding, name):
     recipe = cuda_rig.recipe(name)
     run = cuda_rig.folder / "run"
