@@ -11,6 +11,7 @@ from graphed_runs import ALL_PATHS, assert_same_state, state_of
 from support import needs_triton
 from workloads import build_recipe, recipe_stepper
 
+from halfstep.data.features import batch_waveform
 from halfstep.ops import fusion, multi_head
 from halfstep.runtime import seeding
 from halfstep.runtime.cuda.graphs import GRAPHS
@@ -61,12 +62,18 @@ def assert_graphs_change_no_bit(model, precision, corpus, folder):
 
 @needs_triton
 @pytest.mark.slow
-@pytest.mark.parametrize("model", MODELS)
-def test_graphs_change_no_bit_on_the_fake_gpu(fake_gpu, model, voices, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [("wav2vec2 LoRA", "bf16"), ("wavlm", "bf16"), ("whisper", "tf32"), ("whisper LoRA", "bf16")],
+)
+def test_graphs_change_no_bit_on_the_fake_gpu(
+    fake_gpu, model, precision, voices, tmp_path, monkeypatch
+):
+    batch_waveform._resampler.cache_clear()  # as after a resume, where no trial has filled it
     # The interpreter is slow, and of the kernels a graph needs only CTC's.
     monkeypatch.setattr(fusion, "_KERNEL_DTYPES", ())
     monkeypatch.setattr(multi_head, "_KERNEL_HEAD_SIZES", ())
-    assert_graphs_change_no_bit(model, "bf16", voices, tmp_path)
+    assert_graphs_change_no_bit(model, precision, voices, tmp_path)
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from halfstep.data.features import waveform
 from halfstep.data.features.augment import SPEEDS
-from halfstep.runtime.cuda.transfer import send
+from halfstep.runtime.cuda.transfer import send_constant
 
 _BLOCK = 160
 """The samples that one row of the resampling matmul makes."""
@@ -129,7 +129,8 @@ def _resampler(device: torch.device) -> tuple[Tensor, Tensor]:
         responses = waveform.at_speed(impulses, speed)
         filters.append(responses[blocks_before * _BLOCK :][:_BLOCK].T)
     strides = torch.tensor(_STRIDES) // _STRIDE_UNIT
-    return send(torch.from_numpy(np.stack(filters)), device), send(strides, device)
+    stacked = torch.from_numpy(np.stack(filters))
+    return send_constant(stacked, device), send_constant(strides, device)
 
 
 @functools.cache
@@ -140,4 +141,4 @@ def _noise_stock(device: torch.device) -> Tensor:
     for slope in np.linspace(0, 1, _NOISE_COLOURS).tolist():
         noise = waveform.coloured(generator.uniform(-1, 1, _NOISE_PERIOD), slope)
         stock.append(noise / noise.std())
-    return send(torch.from_numpy(np.stack(stock)), device)
+    return send_constant(torch.from_numpy(np.stack(stock)), device)

@@ -15,7 +15,7 @@ from halfstep.ops.packing import pad_or_trim
 from halfstep.precision.formats import strict_fp32
 from halfstep.runtime.cuda.fixed_shapes import pad_to
 from halfstep.runtime.cuda.shapes import round_up
-from halfstep.runtime.cuda.transfer import send
+from halfstep.runtime.cuda.transfer import send_constant
 
 SILENT_FRAMES = 32
 """How much of the window's padding is computed after each clip."""
@@ -109,6 +109,6 @@ def _matrices(log_mel: LogMel, device: torch.device) -> tuple[Tensor, Tensor]:
     A matmul needs no plan for each shape, as cuFFT does.
     """
     spectra = np.fft.rfft(np.diag(mel.hann(log_mel.fft_size, log_mel.fft_size).astype(np.float64)))
-    transform = np.concatenate([spectra.real, spectra.imag], axis=1, dtype=np.float32)
-    filters = np.concatenate([log_mel.filters, log_mel.filters])
-    return send(torch.from_numpy(transform), device), send(torch.from_numpy(filters), device)
+    transform = torch.from_numpy(np.hstack([spectra.real, spectra.imag], dtype=np.float32))
+    filters = torch.from_numpy(np.vstack([log_mel.filters, log_mel.filters]))
+    return send_constant(transform, device), send_constant(filters, device)

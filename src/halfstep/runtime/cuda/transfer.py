@@ -20,6 +20,12 @@ def send(x: Tensor, device: torch.device) -> Tensor:
     return x.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
+def send_constant(x: Tensor, device: torch.device) -> Tensor:
+    """Send a tensor that its caller caches. A pass may do so, since no graph need repeat it."""
+    with torch_compat.without_operator_hooks():
+        return send(x, device)
+
+
 def send_batch(batch: Any, device: torch.device) -> Any:
     """Return a copy of the batch on the device, with its half-precision tensors in fp32.
 
