@@ -1,7 +1,7 @@
 """A long grouped convolution over time, such as wav2vec2's positional one.
 
-The reference implementation is ``F.conv1d``. On a CPU the convolution is one batched matmul, since
-oneDNN's backward pass for it is slow.
+The reference implementation is ``F.conv1d``. Here the convolution is one batched matmul, since
+oneDNN's and cuDNN's backward passes for it are slow.
 """
 
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ def grouped_convolution(x: Tensor, weight: Tensor, bias: Tensor, groups: int) ->
     The result has the shape of ``x``: the frame that an even kernel adds at the end is dropped.
     """
     kernel = weight.shape[2]
-    if x.device.type == "cpu" and kernel % _BLOCK_TAPS == 0:
+    if kernel % _BLOCK_TAPS == 0:
         return _by_matmul(x, weight, groups) + bias.to(x.dtype)
     output = F.conv1d(x.mT, weight, bias, padding=kernel // 2, groups=groups)
     return output.mT[:, : x.shape[1]]

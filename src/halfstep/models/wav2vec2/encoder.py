@@ -38,10 +38,21 @@ class PositionalConv(Replacement):
 
     def forward(self, x: Tensor) -> Tensor:
         """Transform ``(batch, time, width)``, which must be zero where it is padding."""
-        x, weight = to_autocast_dtype(x, self.conv.weight)
+        x, weight = to_autocast_dtype(x, self._weight())
         x = grouped_convolution(x, weight, self.conv.bias, self.conv.groups)
         output: Tensor = self.activation(x)
         return output
+
+    def _weight(self) -> Tensor:
+        """Apply the weight norm. PyTorch's CUDA kernel for a last axis runs only a few blocks."""
+        weight: Tensor
+        parts = self.conv.parametrizations.weight
+        if parts.original1.is_cpu:
+            weight = self.conv.weight
+        else:
+            norms = parts.original1.square().sum((0, 1), keepdim=True).sqrt()
+            weight = parts.original1 * (parts.original0 / norms)
+        return weight
 
 
 class Attention(Replacement):
