@@ -14,9 +14,11 @@ import torch
 from halfstep.models import conformer
 from halfstep.models.subsampling import Subsampling
 from halfstep.ops import multi_head
+from halfstep.ops.cross_entropy import summed_cross_entropy
 from halfstep.ops.ctc import ctc_losses
 from halfstep.ops.depthwise import DepthwiseConv
 from halfstep.ops.dropout import Dropout
+from halfstep.ops.layerdrop import run_layers
 from halfstep.ops.mmi import Graphs, mmi_losses
 from halfstep.ops.norm import add_norm, layer_norm
 from halfstep.ops.packing import Packing
@@ -24,7 +26,7 @@ from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda import kernels
 
 WORKLOADS: dict[str, Callable[[], None]] = {}
-NEED_TENSOR_CORES = {"conformer_matmuls"}
+NEED_TENSOR_CORES = {"attention", "conformer_matmuls"}
 """The workloads whose kernels are never launched on a GPU that is older than Ampere."""
 
 
@@ -130,6 +132,18 @@ def tacotron2():
     with mock.patch("torch.autocast"), mock.patch("torch.is_autocast_enabled", lambda _: False):
         attended = attention.unroll(cell, inputs, memory, steps, noise, context_first=False)
     masked_batch_norm(torch.nn.BatchNorm1d(512), attended.contexts, steps.is_real).sum().backward()
+
+
+@workload
+def layerdrop():
+    x = torch.empty(8192, 768, requires_grad=True)
+    run_layers([torch.sin], torch.ones(1, dtype=torch.bool), x).sum().backward()
+
+
+@workload
+def cross_entropy():
+    logits = torch.empty(64, 51904, dtype=torch.float16, requires_grad=True)
+    summed_cross_entropy(logits, torch.zeros(64, dtype=torch.long)).backward()
 
 
 @workload

@@ -9,6 +9,7 @@ import transformers
 from checkpoints import ctc_config, save_whisper
 from functorch.compile import aot_module_simplified, make_boxed_func
 from models.tiny_models import perturb
+from support import needs_triton
 
 from halfstep.checkpoint import codec
 from halfstep.data.features import batch_waveform
@@ -26,6 +27,7 @@ from halfstep.recipes.whisper import clips as whisper_clips
 from halfstep.recipes.whisper import recipe as whisper
 from halfstep.recipes.whisper.processor import load_input_format
 from halfstep.runtime import fast_paths, seeding, trees
+from halfstep.runtime.cuda.kernels import TRITON
 
 PROMPT = [257, 258, 262, 264]
 ROWS_WITH_FILLER = 17
@@ -229,7 +231,9 @@ def parts(request):
     if request.param == "wav2vec2":
         make_batch = partial(wav2vec2_batch, augments=True)
         return tiny_wav2vec2, wav2vec2_loss, wav2vec2.fixed_shapes, make_batch
-    make_model = partial(tiny_whisper, request.getfixturevalue("whisper_folder"))
+    make_model = partial(
+        tiny_whisper, request.getfixturevalue("whisper_folder"), decoder_layerdrop=0.5
+    )
     input_format = request.getfixturevalue("input_format")
     make_batch = partial(whisper_batch, input_format, on_device=True, perturbs=True)
     return make_model, whisper_loss, whisper_shapes, make_batch
@@ -246,6 +250,22 @@ def test_a_gpus_batch_can_be_split(parts):
     ]
     assert sum(half[0] for half in halves) == pytest.approx(whole, rel=1e-5)
     assert sum(half[1] for half in halves) == count
+
+
+@needs_triton
+@pytest.mark.slow
+def test_the_fused_kernels_drop_the_same_layers(parts):
+    make_model, loss, fixed_shapes, make_batch = parts
+    model = make_model()
+    batch = make_batch([2500, 1500])
+    seed = 1
+    seeding.reseed(seed)
+    assert len(fixed_shapes(model, batch).unused) == 1
+    total, _, expected = loss_and_gradient(model, loss, batch, seed)
+    with fast_paths.enabled(frozenset({TRITON.name})):
+        fused_total, _, actual = loss_and_gradient(model, loss, batch, seed, fixed_shapes)
+    assert fused_total == pytest.approx(total, rel=1e-5)
+    assert relative_error(actual, expected) < 1e-4
 
 
 def test_a_gpus_batch_can_be_saved(parts):

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from halfstep.ops.fusion import can_fuse
+
 KeptLayers = Sequence[bool] | Tensor
 """Whether each layer is kept. With a tensor all layers run, as a CUDA graph needs."""
 
@@ -31,7 +33,17 @@ def run_layers(layers: Iterable[nn.Module], kept: KeptLayers, x: Tensor, *argume
     """Pass ``x`` through the layers that are kept. Each also gets the ``arguments``."""
     for index, layer in enumerate(layers):
         if isinstance(kept, Tensor):
-            x = torch.where(kept[index], layer(x, *arguments), x)
+            x = _run_and_choose(layer, kept[index], x, arguments)
         elif kept[index]:
             x = layer(x, *arguments)
     return x
+
+
+def _run_and_choose(
+    layer: nn.Module, is_kept: Tensor, x: Tensor, arguments: Sequence[Any]
+) -> Tensor:
+    if not can_fuse(x):
+        return torch.where(is_kept, layer(x, *arguments), x)
+    from halfstep.ops import layerdrop_kernels
+
+    return layerdrop_kernels.run_layer(lambda x: layer(x, *arguments), is_kept, x)

@@ -78,10 +78,11 @@ def test_packed_attention_with_dropout_repeats_and_its_gradient_is_its_own(devic
 def test_the_pass_in_fixed_shapes_agrees(rig, name, record_finding):
     recipe = rig.recipe(name)
     [batch] = recipe.data.load([np.arange(3)], seed=0, epoch=0)
+    paths = [FIXED_SHAPES.name, TRITON.name] if rig.is_gpu else [FIXED_SHAPES.name]
     with without_dropout(recipe.model):
         expected = fp32_gradient(recipe.model, recipe.loss, batch)
         actual = fp32_gradient(
-            recipe.model, recipe.loss, batch, FIXED_SHAPES.name, fixed_shapes=recipe.fixed_shapes
+            recipe.model, recipe.loss, batch, *paths, fixed_shapes=recipe.fixed_shapes
         )
     error = relative_error(actual, expected)
     record_finding(f"gradient error {error:.4%}")

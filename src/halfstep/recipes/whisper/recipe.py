@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features import batch_waveform
@@ -15,6 +14,7 @@ from halfstep.data.text.normaliser import Normaliser
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.models.whisper import Whisper, find_sinks
+from halfstep.ops.cross_entropy import IGNORED, summed_cross_entropy
 from halfstep.recipes.common import corpora, fine_tuning, normalising, recogniser_scores
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin
@@ -27,14 +27,12 @@ from halfstep.recipes.whisper.processor import load_input_format
 from halfstep.recipes.whisper.recogniser import NAME, WhisperRecogniser
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say
-from halfstep.runtime.trees import widen
 
 DEFAULT_MODELS = {"cpu": Path("openai/whisper-tiny"), "cuda": Path("openai/whisper-small")}
 
 _LR_TIMES_WIDTH = 0.024
 _LORA_LR = 1e-3
 _LANGUAGE_DETECTION_CLIPS = 12
-_IGNORED = -100
 
 
 def defaults(options: WhisperOptions) -> WhisperOptions:
@@ -57,9 +55,8 @@ def loss(model: Whisper, batch: Batch | Inputs, prompt: Sequence[int]) -> Loss:
     inputs = batch if isinstance(batch, Inputs) else exact_inputs(model, batch, prompt)
     tokens = torch.cat([inputs.prompt.expand(len(inputs.labels), -1), inputs.labels], dim=1)
     logits = model(inputs.log_mels(), tokens[:, :-1], inputs.scored, inputs.draws)
-    targets = tokens[:, 1:].flatten()[inputs.scored].masked_fill(inputs.is_filler, _IGNORED)
-    total = F.cross_entropy(widen(logits), targets, ignore_index=_IGNORED, reduction="sum")
-    return Loss(total, count=(~inputs.is_filler).sum())
+    targets = tokens[:, 1:].flatten()[inputs.scored].masked_fill(inputs.is_filler, IGNORED)
+    return Loss(summed_cross_entropy(logits, targets), count=(~inputs.is_filler).sum())
 
 
 def build(options: WhisperOptions) -> Recipe:
