@@ -15,6 +15,7 @@ from halfstep.engine.events import PendingEvent
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
 from halfstep.engine.run.changes import Change
+from halfstep.engine.run.notices import NoticeLog
 from halfstep.engine.run.selection import has_stalled, keep_best
 from halfstep.engine.run.validation import Validator
 from halfstep.engine.stepper import Stepper
@@ -22,11 +23,12 @@ from halfstep.logs.board import Board
 from halfstep.logs.journal import VALIDATION_DATA, scores_before_training
 from halfstep.logs.progress import Progress
 from halfstep.precision import formats
+from halfstep.report.analysis import quality
 from halfstep.report.live import LiveReport
 from halfstep.report.summary import Summary
 from halfstep.runtime import distributed
 from halfstep.runtime.system import hardware
-from halfstep.runtime.system.console import is_main_process, say
+from halfstep.runtime.system.console import is_main_process, say, warn
 
 _VALIDATION_INTERVAL_LIMITS = (50, 2000)
 """A run validates once an epoch, but with no fewer and no more steps than these in between."""
@@ -67,14 +69,20 @@ class DataNews:
 
 
 def fit(
-    recipe: Recipe, options: RunOptions, on_start: Callable[[], None], news: DataNews | None = None
+    recipe: Recipe,
+    options: RunOptions,
+    on_start: Callable[[], None],
+    news: DataNews | None = None,
+    notices: NoticeLog | None = None,
 ) -> dict[str, float]:
     """Start or resume the run in ``options.out``, and return its best model's validation scores.
 
-    ``on_start`` is called once nothing can refuse the run any more.
+    ``on_start`` is called once nothing can refuse the run any more. ``notices`` is given the run's
+    log then.
     """
     run_dir = options.out
     assert run_dir is not None
+    notices = notices or NoticeLog()
     plan = _plan(recipe, options)
     formats.require(options.valid_precision or "fp32", recipe.device)
     stepper = _make_stepper(recipe, options, plan.total_steps)
@@ -96,9 +104,10 @@ def fit(
         )
         if news:
             _log_data_news(stepper, news)
+        notices.open(stepper._run, run_dir)
         on_start()
         writable_dir = run_dir if is_main_process() else None
-        with LiveReport(writable_dir, _summary(recipe, plan.total_steps)) as page:
+        with LiveReport(writable_dir, _summary(recipe, plan.total_steps, notices)) as page:
             board = Board(writable_dir, stepper.steps)
             validator = Validator(
                 recipe, stepper, board, page, plan.total_steps, options.valid_precision
@@ -115,16 +124,29 @@ def fit(
             ):
                 _train(batches, plan, validator, progress)
             progress.print_time_by_phase()
+            stepper._transaction.reporter.review_speed()  # of a run too short to have had one
             if stops_early():
                 say(f"Stopped early at step {stepper.steps}: validation has stopped improving.")
 
             with page.validating():
                 after = keep_best(recipe, run_dir, stepper.scores, validator.numerics)
+            _warn_if_worse(recipe.objective, before, after)
             page.finish(after, early=stops_early())
 
-    if before and after and after[recipe.objective] > before[recipe.objective]:
-        say("The model validates worse than before training. Try a lower --lr, or more data.")
     return after | {f"{name}_before": value for name, value in before.items()}
+
+
+def _warn_if_worse(objective: str, before: dict[str, float], after: dict[str, float]) -> None:
+    regression = quality.regression(objective, before, after)
+    if regression:
+        warn(
+            f"The model validates worse than before training: {regression}. Try a lower --lr, or "
+            "more data.",
+            "worse",
+            score=regression.key,
+            before=regression.before,
+            after=regression.after,
+        )
 
 
 def _log_data_news(stepper: Stepper, news: DataNews) -> None:
@@ -229,7 +251,7 @@ def _make_stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Step
     )
 
 
-def _summary(recipe: Recipe, total_steps: int) -> Summary:
+def _summary(recipe: Recipe, total_steps: int, notices: NoticeLog) -> Summary:
     trained = (parameter for parameter in recipe.model.parameters() if parameter.requires_grad)
     return Summary(
         total_steps=total_steps,
@@ -237,6 +259,7 @@ def _summary(recipe: Recipe, total_steps: int) -> Summary:
         parameters=sum(parameter.numel() for parameter in trained),
         utterances=len(recipe.data.lengths),
         audio_seconds=float(recipe.data.lengths.sum()),
+        speed_warnings=notices.about_speed,  # the same list, which the run adds to
     )
 
 

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import say, warn
 from halfstep.runtime.system.files import sync
 
 METRICS = "metrics.jsonl"
@@ -139,7 +139,7 @@ class Journal:
             with suppress(OSError):
                 os.truncate(path, size_before)  # a part of a line may have been written
             if not has_failed_before:
-                say(f"Cannot write {name} ({error.strerror}); its lines wait until there is room.")
+                warn(f"Cannot write {name} ({error.strerror}); its lines wait until there is room.")
 
     def _size(self, name: str) -> int:
         if self._folder is None:

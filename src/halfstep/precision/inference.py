@@ -17,7 +17,7 @@ from halfstep.runtime import distributed, trees
 from halfstep.runtime.cuda import graphs
 from halfstep.runtime.errors import TrainingError, first_line
 from halfstep.runtime.system import memory
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ def run(
     with FP32.kernels(model, device):
         result = job()
     if numerics.precision in HALF_DTYPES:
-        say(f"In {numerics.precision}, {attempt.trouble}, so the model was run again in fp32.")
+        warn(f"In {numerics.precision}, {attempt.trouble}, so the model was run again in fp32.")
     return result
 
 

@@ -19,7 +19,7 @@ from halfstep.recipes.store.data_record import DataRecord, SetRecord
 from halfstep.report.summary import Summary
 from halfstep.runtime import distributed
 from halfstep.runtime.errors import UsageError, changed_settings_error
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 
 def review(recipe: Recipe, options: RunOptions, out: Path, is_resumed: bool) -> DataNews:
@@ -72,7 +72,7 @@ def review(recipe: Recipe, options: RunOptions, out: Path, is_resumed: bool) -> 
     if in_training:
         _grow_checkpoints(recipe, out)
     if in_training and has_other_examples:  # which the engine logs, as it starts the epoch again
-        say(f"What has changed in the training data: {in_training}.")
+        warn(f"What has changed in the training data: {in_training}.")
         del changes[0]
     return DataNews(events=readings, changes=changes)
 

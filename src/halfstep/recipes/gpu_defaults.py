@@ -19,7 +19,7 @@ from halfstep.recipes.common import corpora
 from halfstep.recipes.common.options import MelOptions, PresetOptions
 from halfstep.recipes.spec import GpuDefaults
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import say, warn
 
 OptionsT = TypeVar("OptionsT", bound=RunOptions)
 
@@ -96,7 +96,7 @@ def grow_batch(defaults: GpuDefaults, recipe: Recipe, gpus: int) -> None:
 
     seconds_each = recipe.batch_seconds / gpus
     if gpus > 1 and seconds_each < _IDLE_SHARE * defaults.busy_seconds:
-        say(
+        warn(
             f"Each of the {gpus} GPUs gets only {seconds_each:.1f} s of audio a step, since larger "
             "batches would leave this run too few updates. Fewer --devices may be as fast."
         )

@@ -9,12 +9,14 @@ from halfstep.checkpoint.store import BEST, CheckpointStore
 from halfstep.engine.fit import fit, with_validation_on_a_gpu
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
+from halfstep.engine.run.notices import NoticeLog
 from halfstep.logs import journal
 from halfstep.recipes import building, data_changes, registry, user_recipes
 from halfstep.recipes.common.options import LoraOptions, PresetOptions
+from halfstep.recipes.next_commands import next_commands
 from halfstep.recipes.store import config, saved, tunings
 from halfstep.recipes.store.config import RunConfig
-from halfstep.report import summary
+from halfstep.report import live, summary
 from halfstep.report.html import page
 from halfstep.runtime import flags
 from halfstep.runtime.errors import DoesNotFit, UsageError
@@ -48,17 +50,19 @@ def train(name: str, options: RunOptions, given: Collection[str] | None = None) 
         raise UsageError(f"{out} holds a model, not a run. Start from it with --from.")
 
     hardware.tune_process()
-    with _locked(out):
+    notices = NoticeLog()
+    with _locked(out), notices.listening():
         earlier = _config_to_resume(out)
-        if earlier:
-            earlier.require_recipe(name)
-            options = earlier.resumed_with(options, given)
-        else:
-            options = building.with_flags_of_source(name, options, given)
-            options = building.with_preset_for_the_device(name, options)
-        options = building.with_defaults(name, options)
+        with notices.taking_notes():
+            if earlier:
+                earlier.require_recipe(name)
+                options = earlier.resumed_with(options, given)
+            else:
+                options = building.with_flags_of_source(name, options, given)
+                options = building.with_preset_for_the_device(name, options)
+            options = building.with_defaults(name, options)
         with _naming_flags_that_save_memory(options):
-            return _train(name, options, out, earlier)
+            return _train(name, options, out, earlier, notices)
 
 
 @contextmanager
@@ -108,10 +112,11 @@ def _config_to_resume(out: Path) -> RunConfig | None:
 
 
 def _train(
-    name: str, options: RunOptions, out: Path, earlier: RunConfig | None
+    name: str, options: RunOptions, out: Path, earlier: RunConfig | None, notices: NoticeLog
 ) -> dict[str, float]:
     spec = registry.spec(name)
-    recipe = building.build(name, options)
+    with notices.taking_notes():
+        recipe = building.build(name, options)
     if is_main_process() and not (out / config.FILE).exists():
         _refuse_to_replace(out, [*recipe.files, *_WRITTEN_BY_A_RUN])
 
@@ -134,9 +139,15 @@ def _train(
         options,
         on_start=lambda: _describe_run(name, options, recipe, out, earlier),
         news=news,
+        notices=notices,
     )
     if spec.finish and is_main_process():
+        reported = notices.count
         spec.finish(replace(options, device=str(recipe.device)))
+        if notices.count > reported:
+            live.rewrite(out)
+    for line in next_commands(spec, recipe, out):
+        say(f"Next, try: {line}")
     return scores
 
 

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -14,7 +14,7 @@ from halfstep.report.html import page
 from halfstep.report.summary import Summary
 from halfstep.runtime.errors import Interrupted, TrainingError, UsageError, first_line
 from halfstep.runtime.system import files, shell
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import say, warn
 
 _REFRESH_EVERY_SECONDS = 20.0
 _MAX_SHARE_OF_TIME = 0.005
@@ -95,7 +95,7 @@ class LiveReport:
             return self._write()
         except Exception as error:  # neither a full disk nor a fault in drawing may end a run
             if not self._has_warned:
-                say(f"Cannot refresh {page.FILE} ({first_line(error)}); the run is not affected.")
+                warn(f"Cannot refresh {page.FILE} ({first_line(error)}); the run is not affected.")
             self._has_warned = True
             return None
         finally:
@@ -110,6 +110,12 @@ class LiveReport:
         content = page.of_run(self._reader.read(), reloads=self._summary.state == "running")
         files.write_atomically(folder / page.FILE, content)
         return folder / page.FILE
+
+
+def rewrite(folder: Path) -> None:
+    """Bring the page of a run that has ended up to date. If the disk refuses, the old one stays."""
+    with suppress(OSError):
+        files.write_atomically(folder / page.FILE, page.of_run(Reader(folder).read()))
 
 
 def _earlier_summary(folder: Path | None) -> Summary:

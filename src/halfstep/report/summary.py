@@ -41,6 +41,8 @@ class Summary:
     """How many steps ``padding_share`` is the mean of."""
     scores: dict[str, float] = field(default_factory=dict)
     """The validation scores of the weights in ``best``."""
+    speed_warnings: list[str] = field(default_factory=list)
+    """What the run said of its speed after the first steps of its last start."""
 
     def add_padding(self, share: float) -> None:
         """Add one step's share of padding to the running mean."""

@@ -14,7 +14,7 @@ import torch
 from halfstep.runtime import fast_paths
 from halfstep.runtime.errors import first_line
 from halfstep.runtime.system import hardware
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class CheckedFastPath:
         # The reference runs first: if it raises too, the fast path is not to blame.
         reference_result = reference()
         self.is_on = False
-        say(fast_paths.fallback_message(self.path.name, reason))
+        warn(fast_paths.fallback_message(self.path.name, reason))
         return reference_result
 
 

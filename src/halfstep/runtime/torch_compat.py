@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 Operator: TypeAlias = Any
 """One overload of an ATen operator, such as ``torch.ops.aten.mm.default``. Its class is private."""
@@ -91,7 +91,7 @@ def _first_missing(feature: Feature) -> str | None:
 
 @functools.cache
 def _say_going_on_without(description: str, missing: str) -> None:
-    say(f"Going on without {description}: PyTorch {torch.__version__} lacks {missing}.")
+    warn(f"Going on without {description}: PyTorch {torch.__version__} lacks {missing}.")
 
 
 # One operation on a list of tensors, which on a GPU is one kernel launch instead of many

@@ -64,14 +64,20 @@ def _speaker_table(speakers: Mapping[str, Mapping[str, Any]]) -> str:
 def _comparison(other: Mapping[str, Any]) -> str:
     low, high = other["difference_interval"]
     difference = other["difference"]
-    if not other["p"] < _SIGNIFICANCE:
-        verdict = "this data cannot tell them apart"
-    elif difference < 0:
-        verdict = "the first model is better"
-    else:
-        verdict = "the first model is worse"
     return (
         f"\n{other['model']} has a WER of {other['wer']:.2f}%. The difference is "
         f"{difference:+.2f} points (95% interval {low:+.2f} to {high:+.2f}, "
-        f"p = {other['p']:.2g}): {verdict}."
+        f"p = {other['p']:.2g}): {_verdict(other)}."
     )
+
+
+def _verdict(other: Mapping[str, Any]) -> str:
+    """Say what the interval says. The test only qualifies that, where it rests on little."""
+    low, high = other["difference_interval"]
+    if low <= 0 <= high:
+        return "this data cannot tell them apart"
+    verdict = f"the first model is {'better' if high < 0 else 'worse'}"
+    if other["p"] < _SIGNIFICANCE:
+        return verdict
+    differing = other["utterances_differing"]
+    return f"{verdict} here, but only {differing} utterance(s) differ, so confirm it on more data"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from halfstep.data.audio.source import BadAudio, Floats, Source
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 _SILENT_AMPLITUDE = 1e-4
 """That is -80 dBFS, or three steps of a 16-bit sample."""
@@ -105,7 +105,7 @@ def say_repaired(repair: Repair, sources: Sequence[Source]) -> None:
     names = ", ".join(map(str, sources[:_MAX_NAMES_SHOWN]))
     if len(sources) > _MAX_NAMES_SHOWN:
         names += f" and {len(sources) - _MAX_NAMES_SHOWN} more"
-    say(f"{_EXPLANATIONS[repair]}, in {names}.")
+    warn(f"{_EXPLANATIONS[repair]}, in {names}.")
 
 
 def _amplitude(samples: Floats) -> float:

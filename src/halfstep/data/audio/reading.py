@@ -16,7 +16,7 @@ from halfstep.data.audio.decoders import Decoder
 from halfstep.data.audio.levels import Mixer, Repair
 from halfstep.data.audio.source import SLACK_SECONDS, BadAudio, Floats, Source, cut_short
 from halfstep.runtime.errors import first_line
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 VIDEO_EXTENSIONS = (".mkv", ".mov", ".avi", ".flv", ".wmv", ".mpg", ".m4v")
 """MP4 and WebM are not among them, since they often hold only audio."""
@@ -78,7 +78,7 @@ def stream(path: Path, rate: int, max_seconds: float) -> Iterator[Floats]:
     for repair in mixer.repairs:
         levels.say_repaired(repair, [source])
     if levels.is_silent(mixer.amplitude):
-        say(f"{source}: {levels.silence(mixer.amplitude)}.")
+        warn(f"{source}: {levels.silence(mixer.amplitude)}.")
 
 
 def reaches(path: Path, seconds: float) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.reading import Reading
 from halfstep.data.corpus.split_names import split_kind
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import say, warn
 
 _PROBLEMS_SHOWN = 20
 
@@ -118,11 +118,11 @@ def say_problems(problems: Iterable[Problem], rest: str) -> None:
     """Name the first problems and count them all. ``rest`` says where the others are listed."""
     listed = list(problems)
     for problem in listed[:_PROBLEMS_SHOWN]:
-        say(f"Left out {problem.id}: {problem.cause}.")
+        warn(f"Left out {problem.id}: {problem.cause}.", "left_out", examples=[problem.id])
     if len(listed) > _PROBLEMS_SHOWN:
-        say(f"Left out {len(listed)} in all. {rest}")
+        warn(f"Left out {len(listed)} in all. {rest}", "left_out", count=len(listed))
     elif listed:
-        say(f"Left out {len(listed)} in all.")
+        warn(f"Left out {len(listed)} in all.", "left_out", count=len(listed))
 
 
 def _sample(utterance: Utterance) -> dict[str, str]:

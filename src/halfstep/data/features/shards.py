@@ -15,7 +15,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from halfstep.data.features.extraction import StoredFrames
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 from halfstep.runtime.system.files import write_atomically
 
 BYTES_PER_VALUE = 2
@@ -56,7 +56,7 @@ class ShardWriter:
                 offset = self._write(frames)
             except OSError as error:
                 self.failed = True
-                say(
+                warn(
                     f"Cannot write to the feature cache in {self.path.parent} ({error.strerror}); "
                     "features will be computed as they are needed. HALFSTEP_CACHE moves the cache."
                 )

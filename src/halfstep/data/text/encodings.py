@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 UNDECODABLE = "\ufffd"
 """Replaces the bytes that are not text in the chosen encoding."""
@@ -84,7 +84,7 @@ def is_utf8(raw: bytes) -> bool:
 
 def say_undecodable(name: Path | str, line_number: int, codec: str) -> None:
     """Name the first line of a file that has bytes which ``codec`` cannot decode."""
-    say(
+    warn(
         f"{name} has bytes that are not text in {_usual_name(codec)}, first in line "
         f"{line_number}. Fix them, or name the file's encoding with --encoding."
     )
@@ -120,7 +120,7 @@ def _announce_guess(evidence: bytes, name: Path | str, codec: str) -> None:
     text = evidence[: 1 << 16].decode(codec, errors="ignore")
     words = _WORD.findall(text)
     sample = max(words, key=lambda word: len({c for c in word if not c.isascii()}), default="")
-    say(
+    warn(
         f"{name} is not UTF-8; reading it as {_usual_name(codec)}. Check that '{sample}' is "
         "right, and if it is not, name the encoding with --encoding."
     )

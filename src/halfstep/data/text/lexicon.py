@@ -11,7 +11,7 @@ from halfstep.data.text import scripts
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.data.text.pronouncing import entries
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 SILENCE = 1
 """The class of the optional pause between words."""
@@ -120,7 +120,7 @@ class Lexicon:
             )
             if len(dropped) > len(kept):
                 raise UsageError(f"{problem} Its phones are: {' '.join(self.phones)}")
-            say(f"{problem} They are left out.")
+            warn(f"{problem} They are left out.")
         return type(self)(self.phones, self.normaliser, kept)
 
     @property

@@ -18,7 +18,7 @@ from halfstep.precision.formats import HALF_DTYPES
 from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 _SAME_MEMORY_AS = {"tf32": "fp32", "fp16": "bf16"}
 _PATHS_THAT_COST_MEMORY = (GRAPHS.name, HALF_WEIGHTS.name)
@@ -46,7 +46,7 @@ class MicroBatchPlanner:
             return self._largest_that_fit(precisions)  # COLLECTIVE
         parts = plan["parts"]
         if parts < self.run.world.size:
-            say(
+            warn(
                 f"The micro-batches stay as they were planned for {parts} process(es), so a "
                 "device may idle. A smaller --max-duration gives all of them work."
             )
@@ -72,7 +72,7 @@ class MicroBatchPlanner:
         durations = self._max_durations(precisions)
         nothing_fits = not any(durations.values())
         if nothing_fits and not state.recompute and find_blocks(self.run.runner.model):
-            say("The longest utterance does not fit in memory, so activation checkpointing is on.")
+            warn("The longest utterance does not fit in memory, so activation checkpointing is on.")
             state.recompute = True
             durations = self._max_durations(precisions)
         if not any(durations.values()):

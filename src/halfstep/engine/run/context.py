@@ -16,7 +16,7 @@ from halfstep.engine.step.runner import Runner
 from halfstep.logs.journal import Event, Journal
 from halfstep.runtime.distributed import World
 from halfstep.runtime.system import shell
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 from halfstep.runtime.timers import PhaseTimer
 
 
@@ -85,7 +85,7 @@ class Run:
             if self.runner.trainable.weights_are_finite():
                 checkpoints.save(self.state)  # COLLECTIVE
             else:
-                say(f"Step {self.state.step} is not saved, since its weights are not finite.")
+                warn(f"Step {self.state.step} is not saved, since its weights are not finite.")
         if wait:
             checkpoints.finish(required=True)
             self.world.barrier()  # COLLECTIVE

@@ -19,7 +19,7 @@ from halfstep.precision import inference
 from halfstep.precision.formats import FP32, Numerics
 from halfstep.runtime import distributed, seeding
 from halfstep.runtime.errors import TrainingError, UsageError
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import say, warn
 
 ScoreHistory = Sequence[tuple[int, float]]
 """The step and the score of each validation, in order. Lower is better."""
@@ -192,7 +192,7 @@ def _candidates(store: CheckpointStore, history: ScoreHistory) -> Iterator[_Cand
             try:
                 yield bundle.read(store.path(step), ("model",)).tensors["model"]
             except bundle.DamagedError as damage:
-                say(f"Skipping {store.path(step)}: {damage}.")
+                warn(f"Skipping {store.path(step)}: {damage}.")
                 damaged.add(step)
 
     for steps in dict.fromkeys(groups):  # in a short run, some are the same

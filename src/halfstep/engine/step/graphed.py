@@ -27,7 +27,7 @@ from halfstep.runtime.cuda.graph_inputs import Arena, GraphInputs, signature
 from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.cuda.transfer import copy_together
 from halfstep.runtime.system import memory
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 from halfstep.runtime.timers import GRAPH_PHASE, PhaseTimer
 
 MAX_GRAPHS = 256
@@ -262,7 +262,7 @@ class GraphedForwardBackward:
         is_in_vain = self._recording_count >= max(MAX_RECORDINGS_IN_VAIN, self._pass_count / 2)
         if is_in_vain and not self._has_stopped_recording:
             self._has_stopped_recording = True
-            say(
+            warn(
                 f"{self._recording_count} of {self._pass_count} passes needed a new CUDA graph, so "
                 "no more are recorded. The batches have too many shapes, a setting of the model or "
                 "the loss changes at each step, or memory is short."

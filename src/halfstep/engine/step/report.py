@@ -10,7 +10,7 @@ from halfstep.engine.run.context import Run
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.logs.journal import Event
 from halfstep.runtime import trees
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 
 @dataclass(frozen=True)
@@ -123,4 +123,4 @@ class StepReporter:
     def review_speed(self) -> None:
         """Print what slows the run. It is not logged, as the logs must not depend on a timing."""
         for finding in self._throughput.review(self._run.state.pass_config):
-            say(finding)
+            warn(finding, "slow")

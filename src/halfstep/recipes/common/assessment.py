@@ -120,6 +120,7 @@ class Assessment:
             "utterances": len(differences),
             "difference": 100 * sum(differences) / total_words,
             "difference_interval": statistics.interval(differences, word_counts),
+            "utterances_differing": sum(1 for difference in differences if difference),
             "p": statistics.paired_p(differences),
         }
 

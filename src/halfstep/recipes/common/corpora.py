@@ -23,7 +23,7 @@ from halfstep.engine.options import RunOptions
 from halfstep.recipes.store.data_record import DataRecord, SetRecord
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files, memory
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import say, warn
 
 LEFT_OUT = "left_out.jsonl"
 
@@ -135,11 +135,13 @@ def report_left_out(
     if options.valid and not len(valid):
         raise UsageError("No utterance of --valid is usable. Fix the problems named above.")
     if not len(valid):
-        say("No usable utterance is held out, so the run will have no scores. Give --valid some.")
+        warn("No usable utterance is held out, so the run will have no scores. Give --valid some.")
     in_both = check.overlap(check.measured(train), check.measured(valid))["recordings"]
     if in_both:
-        say(
-            f"{in_both} of the validation recordings are trained on too, which flatters its scores."
+        warn(
+            f"{in_both} of the validation recordings are trained on too, which flatters its "
+            "scores.",
+            recordings=in_both,
         )
 
     lines = [json.dumps(dataclasses.asdict(problem)) + "\n" for problem in problems]

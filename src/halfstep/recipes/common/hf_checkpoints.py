@@ -15,7 +15,7 @@ from halfstep.recipes.common.adapters import Adapter
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.store.config import FILE as CONFIG_FILE
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 T = TypeVar("T")
 
@@ -101,7 +101,7 @@ def find_part(
             found = load(place)
         if found is not None:
             if place != name:
-                say(f"{name} has no {part}, so that of {place} is used.")
+                warn(f"{name} has no {part}, so that of {place} is used.")
             return found
     return None
 

@@ -23,7 +23,7 @@ from halfstep.recipes.store import saved, tunings
 from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.store.tunings import Tuning
 from halfstep.runtime.errors import UsageError, first_line
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import say, warn
 
 OWN_LM = "lm.arpa"
 """The language model in the run folder of a ``PhoneRecogniser``."""
@@ -113,7 +113,7 @@ def make_search(
     if lost:
         cause = "The lexicon lacks" if lexicon_words else "The model cannot spell"
         examples = " ".join(lost[:_WORDS_SHOWN])
-        say(f"{cause} {len(lost):,} word(s) of {lm.name}, such as: {examples}")
+        warn(f"{cause} {len(lost):,} word(s) of {lm.name}, such as: {examples}")
 
     rescorer = None
     if search.rescore_lm:
@@ -150,7 +150,7 @@ def _say_if_tuned_on(tuning: Tuning, to_score: Sequence[Utterance]) -> None:
     digests = {tunings.utterance_digest(utterance) for utterance in to_score}
     in_both = len(digests.intersection(tuning.on))
     if in_both:
-        say(f"The search was tuned on {in_both} of these utterances, which flatters their score.")
+        warn(f"The search was tuned on {in_both} of these utterances, which flatters their score.")
 
 
 def _saved_or_new_tuning(
@@ -173,7 +173,7 @@ def _saved_or_new_tuning(
     clips = _tuning_clips(recogniser, home, search, options)
     if not len(clips):
         fallback = "those tuned for other weights of this run" if same_files else "the defaults"
-        say(
+        warn(
             f"There is no development set to tune the search on, so its weights are {fallback}. "
             "Give --valid to tune them."
         )
@@ -228,7 +228,7 @@ def _development_set(home: Path | None, search: SearchOptions, options: RunOptio
         try:
             _, dev = corpora.for_training(run_options, quietly=True)
         except UsageError as error:
-            say(f"The run's development set is out of reach: {first_line(error)}.")
+            warn(f"The run's development set is out of reach: {first_line(error)}.")
         else:
             return dev
     try:

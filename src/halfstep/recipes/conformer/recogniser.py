@@ -19,7 +19,7 @@ from halfstep.recipes.common.ctc import CtcOutput, CtcRecogniser, Spelling
 from halfstep.recipes.conformer.backbone import WINDOW_SECONDS, Backbone
 from halfstep.recipes.conformer.clips import Clip, Clips, collate, unlabelled_clip
 from halfstep.recipes.store import description
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class ConformerRecogniser(CtcRecogniser):
         clips.label(self.units.encode)
         missing = self.units.missing("".join(clips.texts_in_use))
         if missing:
-            say(f"The model cannot spell {' '.join(sorted(missing))}; those count as errors.")
+            warn(f"The model cannot spell {' '.join(sorted(missing))}; those count as errors.")
         return clips
 
     def unlabelled_clip(self, samples: Floats) -> Clip:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from halfstep.runtime.errors import UsageError, first_line
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 _MAX_GIBIBYTES = 8
 
@@ -111,7 +111,7 @@ def _load_optimizer_beside(path: Path) -> Any:
     try:
         return _unpickle(optimizer_path, optimizer_path)
     except UsageError as error:
-        say(f"Going on without the optimizer's state. {error}")
+        warn(f"Going on without the optimizer's state. {error}")
         return None
 
 

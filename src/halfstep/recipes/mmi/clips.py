@@ -10,7 +10,7 @@ from halfstep.ops.mmi import Graphs
 from halfstep.recipes.conformer import clips as conformer
 from halfstep.recipes.mmi import graphs
 from halfstep.recipes.mmi.graphs import Pronunciations
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 _WORDS_SHOWN = 20
 
@@ -70,7 +70,7 @@ class Clips(conformer.Clips):
         shown = " ".join(word for word, _ in unknown.most_common(_WORDS_SHOWN))
         if len(unknown) > _WORDS_SHOWN:
             shown += " ..."
-        say(f"The lexicon lacks {len(unknown):,} word(s), {consequence}: {shown}")
+        warn(f"The lexicon lacks {len(unknown):,} word(s), {consequence}: {shown}")
 
     def example(self, index: int, choice: Integers | None) -> Clip:
         """Make the Conformer's clip, and add its pronunciations."""

@@ -15,7 +15,7 @@ from halfstep.recipes.speaker_encoder.presets import PRESETS
 from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 _ADAMW_MODULES = ("linear",)
 _MIN_DEFAULT_GROUPS_PER_STEP = 4
@@ -36,7 +36,7 @@ def build(options: SpeakerEncoderOptions) -> Recipe:
     left_out_file = corpora.report_left_out((corpus, dev), train, valid, options)
     validates = scores.can_validate(valid)
     if not validates:
-        say("There is no validation: that takes two speakers, and two utterances of one.")
+        warn("There is no validation: that takes two speakers, and two utterances of one.")
 
     model = embedder.make_model(config).to(options.device)
     optimizer = from_scratch.initialise(model, preset.plan, options, source, _ADAMW_MODULES)

@@ -9,7 +9,7 @@ from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.text.textfile import read_lines
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 _FILE_PATTERNS = ("*.trials", "trials", "trials.txt", "veri_test*.txt")
 _IS_SAME_SPEAKER = {"1": True, "target": True, "0": False, "nontarget": False}
@@ -65,7 +65,7 @@ def read_trials(path: Path, voices: Recordings, encoding: str | None) -> list[Tr
         else:
             trials.append(Trial(_IS_SAME_SPEAKER[label], first, second))
     if skipped_lines:
-        say(
+        warn(
             f"{len(skipped_lines)} trials of {path}, such as line {skipped_lines[0]}, name no "
             "usable recording."
         )

@@ -25,7 +25,7 @@ from halfstep.report.html import page
 from halfstep.runtime import flags
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import say, warn
 
 WEIGHTS = "model.safetensors"
 PRETRAINED = "pretrained"
@@ -184,7 +184,7 @@ def intact_checkpoints(run_dir: Path) -> Iterator[tuple[int, Bundle]]:
     """Yield each step with its weights and state, newest first. Damaged ones are named."""
 
     def say_damage(step: int, cause: str) -> None:
-        say(f"Skipping the checkpoint of step {step}, which is damaged: {cause}.")
+        warn(f"Skipping the checkpoint of step {step}, which is damaged: {cause}.")
 
     return CheckpointStore(run_dir).intact(say_damage, _ONLY_MODEL)
 
@@ -198,7 +198,7 @@ def _best_weights(run_dir: Path) -> Tensors:
             if best.state["run_step"] >= max(store.steps(), default=0):
                 return best.tensors["model"]
         except bundle.DamagedError as damage:
-            say(f"Skipping {run_dir / BEST}, which is damaged: {damage}.")
+            warn(f"Skipping {run_dir / BEST}, which is damaged: {damage}.")
 
     intact = next(intact_checkpoints(run_dir), None)
     if intact is None:

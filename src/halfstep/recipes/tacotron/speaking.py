@@ -15,7 +15,7 @@ from halfstep.recipes.common.synthesis import MAX_TEXT_CHARACTERS
 from halfstep.recipes.tacotron import front_end
 from halfstep.recipes.tacotron.description import Description
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 _MAX_SYMBOLS_SHOWN = 40
 
@@ -58,7 +58,7 @@ def split_text(text: str, description: Description) -> list[Sentence]:
     unspoken = [symbol for symbol in missing if is_spoken(symbol)]
     if unspoken:
         shown = " ".join(unspoken[:_MAX_SYMBOLS_SHOWN])
-        say(f"The model has no symbol for {shown}, so those are not spoken.")
+        warn(f"The model has no symbol for {shown}, so those are not spoken.")
 
     speakable = []
     for sentence, spelling in zip(cleaned, spellings, strict=True):

@@ -22,7 +22,7 @@ from halfstep.recipes.tacotron.description import Description
 from halfstep.recipes.tacotron.options import SynthesisOptions
 from halfstep.runtime import seeding
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say, track
+from halfstep.runtime.system.console import track, warn
 
 
 class TacotronSynthesizer(MelSynthesizer):
@@ -103,7 +103,7 @@ class TacotronSynthesizer(MelSynthesizer):
             )
         if not speech.stopped:
             seconds = len(speech.mels) / self.mel_settings.frames_per_second
-            say(
+            warn(
                 f"The decoder failed to stop, and was cut off after {seconds:.1f} s, in: "
                 f"{sentence.text[:80]!r}. Train it for longer, or try another --seed."
             )

@@ -36,7 +36,7 @@ from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
 from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
 from halfstep.runtime.cuda.graphs import GRAPHS
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 DEFAULT_MODEL = Path("facebook/wav2vec2-base-960h")
 
@@ -157,7 +157,7 @@ def _fixed_shapes_of(recogniser: Wav2Vec2Recogniser) -> FixShapes | None:
     if fast_paths.are_allowed(recogniser.hf_model.device):
         kind = recogniser.hf_model.config.model_type
         reason = f"this {kind} model runs transformers' forward pass, which has no fixed shapes"
-        say(fast_paths.fallback_message(GRAPHS.name, reason))
+        warn(fast_paths.fallback_message(GRAPHS.name, reason))
     return None
 
 

@@ -25,7 +25,7 @@ from halfstep.recipes.wav2vec2.clips import MAX_SECONDS, Clip, Clips, InputForma
 from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import say, warn
 
 NAME = "wav2vec2"
 
@@ -38,7 +38,7 @@ def load_extractor(name: str, config: HfConfig) -> HfExtractor:
     extractor = hf_checkpoints.find_extractor(name, extractor_class)
     if extractor is not None:
         return extractor
-    say(f"{name} has no feature extractor, so normalised audio at 16 kHz is assumed.")
+    warn(f"{name} has no feature extractor, so normalised audio at 16 kHz is assumed.")
     # transformers' rule is that only models with layer norms take an attention mask.
     has_layer_norms = getattr(config, "feat_extract_norm", "layer") == "layer"
     return extractor_class(return_attention_mask=has_layer_norms)
@@ -60,7 +60,7 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
             nn.init.zeros_(self.hf_model.base_model.masked_spec_embed)
         config = self.hf_model.config
         if getattr(config, "adapter_attn_dim", None) and not origin.run:
-            say(f"{origin.name} has an adapter for each language, and its default one is loaded.")
+            warn(f"{origin.name} has an adapter for each language, and its default one is loaded.")
 
         self.extractor = load_extractor(origin.name, config)
         self.input_format = InputFormat.of(config, self.extractor)
@@ -77,7 +77,7 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
         if vocabulary.has_phones:  # whose case and marks tell them apart
             self.normaliser = replace(self.normaliser, is_on=False)
         if has_head and drops_head:
-            say(f"The trained head of {origin.name} is dropped, as --new-head asks.")
+            warn(f"The trained head of {origin.name} is dropped, as --new-head asks.")
 
     @classmethod
     def load(cls, path: Path, options: RunOptions) -> Self:
@@ -168,7 +168,7 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
         )
         missing = self.vocabulary.missing(clips.texts_in_use)
         if missing:
-            say(f"The model cannot spell {' '.join(missing)}; those count as errors.")
+            warn(f"The model cannot spell {' '.join(missing)}; those count as errors.")
         return clips
 
     def unlabelled_clip(self, samples: Floats) -> Clip:

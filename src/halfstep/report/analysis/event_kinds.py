@@ -23,6 +23,9 @@ _STYLES = {
     "stop": EventStyle(symbol="■", tone="bad", label="stop"),
     "divergence": EventStyle(symbol="✕", tone="bad", label="divergence"),
     "alarm": EventStyle(symbol="!", tone="bad", label="alarm"),
+    "worse": EventStyle(symbol="▾", tone="bad", label="worse than before"),
+    "warning": EventStyle(symbol="⚠", tone="warn", label="warning"),
+    "left_out": EventStyle(symbol="◌", tone="warn", label="left out"),
     "data": EventStyle(symbol="●", tone="warn", label="bad data"),
     "memory": EventStyle(symbol="▲", tone="warn", label="out of memory"),
     "precision": EventStyle(symbol="◆", tone="warn", label="moved to fp32"),
@@ -32,7 +35,7 @@ _STYLES = {
     "overflow": EventStyle(symbol="▼", tone="calm", label="overflow"),
     "change": EventStyle(symbol="◇", tone="calm", label="changed setting"),
 }
-_ROUTINE_KINDS = ("trial", "speed", "weights", "reading")
+_ROUTINE_KINDS = ("trial", "speed", "weights", "reading", "note")
 
 
 def style_of(kind: str) -> EventStyle:

@@ -1,9 +1,11 @@
 """How good a run's model is, in words."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from halfstep.logs.journal import VALIDATION_DATA
 from halfstep.report.analysis import phrases
 from halfstep.report.analysis.phrases import ERROR_RATES, counted, number
 from halfstep.report.analysis.record import Record
@@ -49,6 +51,41 @@ class LossChange(NamedTuple):
     last: float
 
 
+class Regression(NamedTuple):
+    """A score that training has made worse."""
+
+    key: str
+    before: float
+    after: float
+
+    def __str__(self) -> str:
+        before = phrases.score(self.key, self.before)
+        after = phrases.score(self.key, self.after)
+        return f"its {phrases.score_name(self.key)} went from {before} to {after}"
+
+
+def regression(
+    objective: str | None, before: Mapping[str, float], after: Mapping[str, float]
+) -> Regression | None:
+    """Return the score in the headline if that has got worse, or else the objective if that has."""
+    lower_is_better = (*ERROR_RATES, objective)
+    for key in (_headline_key(after, objective), objective):
+        if key is None or key not in lower_is_better or key not in after:
+            continue
+        start = before.get(key, math.nan)
+        if math.isfinite(start) and (after[key] > start or math.isnan(after[key])):
+            return Regression(key, start, after[key])
+    return None
+
+
+def regression_of(run: Record) -> Regression | None:
+    """Return what is worse in the run's result than before training, if anything is."""
+    result = result_of(run)
+    if result is None or _has_other_validation_data(run):
+        return None
+    return regression(_objective(run), run.metrics.validations.get(0, {}), result.scores)
+
+
 def result_of(run: Record) -> Result | None:
     """Return the validation of ``best`` if it is known, or the best so far, or else the newest."""
     validations = run.metrics.validations
@@ -63,10 +100,7 @@ def result_of(run: Record) -> Result | None:
         steps = [step]
     else:
         return None
-    # A recogniser counts characters where words are not written apart.
-    error_rate = "cer" if "characters" in scores else "wer"
-    key = next(name for name in (error_rate, "wer", "eer", objective, *scores) if name in scores)
-    return Result(scores=scores, steps=steps, key=str(key))
+    return Result(scores=scores, steps=steps, key=str(_headline_key(scores, objective)))
 
 
 def loss_change(run: Record) -> LossChange | None:
@@ -86,6 +120,9 @@ def headline(run: Record) -> str:
     name = phrases.score_name(result.key)
     if not math.isfinite(result.value):
         return f"The {name} is not finite."
+    worse = regression_of(run)
+    if worse and worse.key == result.key:
+        return f"Training has made the model worse: {worse}."
     if result.key in ERROR_RATES:
         return _error_rate_headline(result)
     alignment = result.scores.get("alignment", math.nan)
@@ -106,6 +143,19 @@ def findings(run: Record) -> list[str]:
         _about_the_checkpoint(run, result),
     ]
     return [sentence for sentence in sentences if sentence]
+
+
+def _headline_key(scores: Mapping[str, float], objective: str | None) -> str | None:
+    """Return the score that means most to a person."""
+    # A recogniser counts characters where words are not written apart.
+    error_rate = "cer" if "characters" in scores else "wer"
+    candidates = (error_rate, "wer", "eer", objective, *scores)
+    return next((name for name in candidates if name in scores), None)
+
+
+def _has_other_validation_data(run: Record) -> bool:
+    changes = run.events.of("change")
+    return any(event.details.get("setting") == VALIDATION_DATA for event in changes)
 
 
 def _objective(run: Record) -> str | None:
@@ -191,12 +241,12 @@ def _about_word_errors(scores: dict[str, float]) -> str:
 
 def _about_the_start(run: Record, result: Result) -> str:
     before = run.metrics.validations.get(0, {}).get(result.key, math.nan)
-    if not math.isfinite(before) or result.steps == [0]:
+    if not math.isfinite(before) or result.steps == [0] or _has_other_validation_data(run):
         return ""
     name = phrases.score_name(result.key)
     text = f"Before training, the {name} was {phrases.score(result.key, before)}."
-    lower_is_better = result.key in (*ERROR_RATES, _objective(run))
-    if lower_is_better and result.value > before:
+    worse = regression_of(run)
+    if worse and worse.key == result.key:
         text += " Training has made it worse: try a lower --lr, or more data."
     return text
 

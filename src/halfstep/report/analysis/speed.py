@@ -75,6 +75,8 @@ def findings(run: Record) -> list[str]:
     elif shares and not advice:
         sentences.append(f"No single cause: {passes}.")
     sentences += advice
+    warnings = [text for text in run.summary.speed_warnings if text not in advice]
+    sentences += [f"After the first steps: {text}" for text in warnings]
     sentences += _about_the_precision(run)
     sentences += speed_messages(run)
     return sentences or [f"A step took {phrases.duration(step_seconds(run))}."]

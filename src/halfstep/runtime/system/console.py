@@ -4,13 +4,28 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
+NOTE = "note"
+"""The kind of a line that is not a warning."""
+
 # Those that a terminal obeys, and those that reorder or break a line.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+class Notice(NamedTuple):
+    """A line that was printed, with the kind and the details that it has as a run's event."""
+
+    kind: str
+    message: str
+    details: dict[str, Any]
+
+
+_listeners: list[Callable[[Notice], None]] = []
 
 
 def is_main_process() -> bool:
@@ -43,8 +58,31 @@ def printable(text: object) -> str:
 
 def say(message: str) -> None:
     """Print a line on standard error, if this is the main process. It stays one line of text."""
-    if is_main_process():
-        print(printable(message), file=sys.stderr, flush=True)
+    _print(Notice(NOTE, message, {}))
+
+
+def warn(message: str, kind: str = "warning", **details: Any) -> None:
+    """Say that something may be wrong. During a run it is also an event, and in the verdict."""
+    _print(Notice(kind, message, details))
+
+
+def _print(notice: Notice) -> None:
+    if not is_main_process():
+        return
+    line = printable(notice.message)
+    print(line, file=sys.stderr, flush=True)
+    for listener in _listeners:
+        listener(notice._replace(message=line))
+
+
+@contextmanager
+def listening(listener: Callable[[Notice], None]) -> Iterator[None]:
+    """Give the listener every line that is said inside the block, warnings included."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 def is_interactive() -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from halfstep.data.corpus.layouts.detect import read_corpus
 from halfstep.data.corpus.records import Corpus
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class CorpusReader:
                 raise UsageError(
                     f"{problem}. To train on one of those, name its own folder or list."
                 )
-            say(f"{problem}, so that is trained on. Scores on it will mean little.")
+            warn(f"{problem}, so that is trained on. Scores on it will mean little.")
             train.add(corpus)
         return train, dev
 

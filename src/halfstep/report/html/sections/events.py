@@ -7,7 +7,7 @@ from halfstep.report.analysis.digests import LeftOut
 from halfstep.report.analysis.event_kinds import EventStyle, style_of
 from halfstep.report.analysis.record import Record
 
-_SHOWN_ELSEWHERE = ("trial", "speed")
+_SHOWN_ELSEWHERE = ("trial", "speed", "reading", "note", "left_out")
 
 
 class EventRow(NamedTuple):

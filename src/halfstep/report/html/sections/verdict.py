@@ -37,6 +37,7 @@ class Verdict:
     quality: list[str]
     speed: list[str]
     problems: list[Problem]
+    decisions: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +91,7 @@ def verdict_of(run: Record) -> Verdict:
         quality=about_quality,
         speed=speed.findings(run),
         problems=trouble.problems(run),
+        decisions=trouble.decisions(run),
     )
 
 
