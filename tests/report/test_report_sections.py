@@ -17,7 +17,9 @@ def test_the_trials_table_has_the_figures_of_a_real_trial(tmp_path, monkeypatch)
     seconds = {"fp32": 0.2, "bf16": 0.1}
     monkeypatch.setattr(precision_trial, "candidates", lambda *_, **__: list(gflops))
     monkeypatch.setattr(precision_trial, "matmul_gflops", lambda *_, **__: gflops)
-    monkeypatch.setattr(precision_trial, "gradient_errors", lambda *_, **__: (errors, 0.05, None))
+    monkeypatch.setattr(
+        precision_trial, "gradient_errors", lambda *_, **__: (errors, 0.05, None, [])
+    )
     monkeypatch.setattr(timing.Stopwatch, "time", lambda *_, **__: (seconds, False))
     with sgd(mlp(), mean_loss, "auto", run_dir=tmp_path / "run") as stepper:
         stepper.step(regression())
