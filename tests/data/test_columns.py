@@ -112,6 +112,8 @@ def test_columns_are_decided_for_the_whole_list(read, content, choice, unused):
         (f"a.wav|b.wav|{GATE}", "could be the path", "path=1", GATE),
         (f"a.wav|0.5|1.5|{GATE}", "start=2,end=3", "start=2,end=3", GATE),
         (f"a.wav|0.5|1.5|{GATE}", "start=none", "start=none", GATE),
+        (f"path,from,to,text\na,0,1,{GATE}\na,1,2,x", "start=from", "start=from,end=to", GATE),
+        (f"call.wav|A|{GATE}\ncall.wav|B|{KETTLE}", "may be the channel", "channel=2", GATE),
         (f"where,what\nx,{GATE}", "not a list", "path=where,text=what", GATE),
     ],
 )

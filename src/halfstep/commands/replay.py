@@ -7,6 +7,7 @@ from pathlib import Path
 from halfstep.commands.shared.command import Invocation, RunFolderCommand
 from halfstep.recipes import registry
 from halfstep.runtime.flags import argument
+from halfstep.runtime.system.console import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,6 @@ class Replay(RunFolderCommand):
             parts = ReplayParts(built.model, built.loss, built.split)
 
         finding = replay(self.failure, parts.model, parts.loss, parts.split)
-        print(finding or "The batch no longer fails.")
+        print(printable(finding) if finding else "The batch no longer fails.")
         if finding:
             sys.exit(1)

@@ -102,7 +102,7 @@ def track(items: Iterable[T], total: int, description: str) -> Iterator[T]:
 
 def table(rows: Iterable[Iterable[str]]) -> str:
     """Format a Markdown table, aligned for a terminal. The first row is the header."""
-    cells = [list(row) for row in rows]
+    cells = [list(map(printable, row)) for row in rows]
     widths = [max(len(cell) for cell in column) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     lines = []

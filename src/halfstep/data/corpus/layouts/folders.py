@@ -112,7 +112,8 @@ def _is_list(path: Path, audio_stems: set[str]) -> bool:
         return False
     keys = manifests.leading_keys(path)
     has_labels = any(headers.columns_named(role, keys) for role in ("speaker", "label"))
-    has_audio = any(headers.columns_named(role, keys) for role in ("path", "id"))
+    is_funasr = "key" in keys and "source" in keys
+    has_audio = is_funasr or bool(headers.columns_named("path", keys))
     return lhotse.is_manifest(path) or (has_audio and (has_labels or headers.names_text(keys)))
 
 

@@ -7,11 +7,12 @@ A column is taken only if the values leave no doubt. Otherwise the list is refus
 import itertools
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from halfstep.data.corpus.lists.table import Roles, Table, spread
 from halfstep.data.corpus.lists.times import parse_seconds
 from halfstep.data.corpus.lists.values import Column
-from halfstep.data.corpus.locate import AudioFinder, has_audio_extension
+from halfstep.data.corpus.locate import AudioFinder, has_audio_extension, has_channel
 from halfstep.data.corpus.reading import quote
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.runtime.errors import UsageError
@@ -24,6 +25,7 @@ _LANGUAGE_CODE = re.compile(
     re.IGNORECASE,
 )
 _NOT_SPEAKERS = ("m", "f", "male", "female", "other", "true", "false", "_", "-")
+_SIDES = ("a", "b", "l", "r", "left", "right", "0", "1", "2")
 _SPEAKER_NUMBER = re.compile(r"0\d+|\d{1,4}")
 _ROWS_TO_SHOW_REPEATS = 4
 """In a shorter list, it means nothing that no value comes twice."""
@@ -75,13 +77,13 @@ def text_roles(table: Table, columns: Sequence[Column]) -> Roles:
     for column, group in texts.items():
         if all(_outweighs(column, rival) for rival in rivals if rival is not column):
             _refuse_classes(table, column)
-            return normalised_and_raw(group)
+            return _normalised_and_raw(group)
     if len(rivals) > 1 and texts:
         raise several_error(table, "text", rivals)
     raise no_text_error(table, columns)
 
 
-def normalised_and_raw(versions: Sequence[Column]) -> Roles:
+def _normalised_and_raw(versions: Sequence[Column]) -> Roles:
     """Of several forms of one text, take the last of those with the fewest digits."""
     by_digits = sorted(versions, key=lambda column: (column.share(_has_digit), -column.index))
     roles = {"text": by_digits[0].index}
@@ -120,6 +122,17 @@ def refuse_unnamed_times(table: Table, columns: Sequence[Column], path: Column) 
                 f"segments ({quote(first.example)}, {quote(second.example)}). Give --columns "
                 f"start={first.label},end={second.label} if so (or duration={second.label}), and "
                 "--columns start=none if not."
+            )
+
+
+def refuse_unnamed_channels(table: Table, columns: Sequence[Column], example: Path) -> None:
+    """Refuse a list that seems to name each side of a call, of which ``example`` is one."""
+    for column in columns:
+        if column.distinct > 1 and column.holds_only(_SIDES) and has_channel(example, 1):
+            raise UsageError(
+                f"Column {column.label} of {table.name} may be the channel "
+                f"({quote(column.example)}). Give --columns channel={column.label} if so, and "
+                "--columns channel=none if not."
             )
 
 
@@ -189,9 +202,10 @@ def _outweighs(text: Column, rival: Column) -> bool:
 
 
 def _refuse_classes(table: Table, column: Column) -> None:
-    if column.repeats and column.filled > 2 and not column.has_prose:
+    """One value alone, such as a wake word, tells no classes apart."""
+    if column.repeats and column.distinct > 1 and not column.has_prose:
         raise NoTextColumn(
-            f"Column {column.label} of {table.name} has {column.distinct} different value(s) in "
+            f"Column {column.label} of {table.name} has {column.distinct} different values in "
             f"{column.filled} rows, such as {quote(column.example)}, as classes or speakers do. If "
             f"they are what is said, give --columns text={column.label}."
         )

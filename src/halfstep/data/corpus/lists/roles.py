@@ -28,6 +28,7 @@ def decide(table: Table, options: ReadOptions, finder: AudioFinder) -> Roles:
         except guesses.NoTextColumn:
             if options.needs_text:
                 raise
+    decision.refuse_unused_parts(finder)
     decision.find_labels()
     return decision.roles
 
@@ -87,19 +88,26 @@ class _Decision:
         else:
             raise guesses.no_text_error(self.table, self._free_columns())
 
+    def refuse_unused_parts(self, finder: AudioFinder) -> None:
+        """Refuse columns that seem to choose a segment or a channel, but are not named so."""
+        path = Column(self.table, self.roles["path"])
+        lacks_times = self.is_open("start") and self.is_open("end")
+        if lacks_times and (path.repeats or not self.has_known_names):
+            guesses.refuse_unnamed_times(self.table, self._free_columns(), path)
+        if self.is_open("channel") and path.repeats:
+            example = finder.locate(path.example)
+            guesses.refuse_unnamed_channels(self.table, self._free_columns(), example)
+
     def find_labels(self) -> None:
         """Find the speakers and whatever else has no usual name."""
         if self.has_known_names:
             self._take_label_as_speaker()
             return
-        path = self.roles["path"]
-        if self.is_open("start") and self.is_open("end"):
-            guesses.refuse_unnamed_times(self.table, self._free_columns(), Column(self.table, path))
         free = self._free_columns()
         if "text" in self.roles:
             text = Column(self.table, self.roles["text"])
             free = [column for column in free if not column.has_same_text(text)]
-        for role, column in guesses.label_roles(free, path).items():
+        for role, column in guesses.label_roles(free, self.roles["path"]).items():
             if self.is_open(role):
                 self.roles[role] = column
 

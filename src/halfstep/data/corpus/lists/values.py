@@ -141,7 +141,7 @@ def _is_phrase(value: str) -> bool:
 
 def _trigrams(text: str) -> set[str]:
     """Return the runs of three letters, across spaces and punctuation but not across numbers."""
-    trigrams = set()
+    trigrams: set[str] = set()
     for part in re.split(r"\d+", unicodedata.normalize("NFKD", text).casefold()):
         letters = "".join(_LETTERS.findall(part))
         trigrams.update(letters[start : start + 3] for start in range(len(letters) - 2))
