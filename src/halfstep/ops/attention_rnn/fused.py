@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from halfstep.ops import fusion
 from halfstep.ops.attention_rnn import backward_kernels, forward_kernels
 from halfstep.ops.attention_rnn.operands import Attended, Operands, Settings
 from halfstep.ops.recurrent.lstm import LSTM
 from halfstep.runtime.cuda import kernels
-from halfstep.runtime.cuda.capture import kernel_settings
 
 _LEAST_BLOCK = 16
 """The least size of each dimension of a matmul in a kernel."""
@@ -194,14 +194,6 @@ def _block(size: int) -> int:
     return block
 
 
-def _dot_precision(x: Tensor) -> str:
-    """Choose how a kernel multiplies. TF32 holds both half precisions' numbers exactly."""
-    if x.is_cuda and torch.cuda.get_device_capability(x.device) < (8, 0):
-        return "ieee"
-    is_exact = x.dtype == torch.float32 and kernel_settings()[0] not in (True, "tf32")
-    return "ieee" if is_exact else "tf32"
-
-
 class _Launches:
     """The sizes, and the grids and constants that a kernel and its backward kernel share."""
 
@@ -210,7 +202,8 @@ class _Launches:
         _, self.symbols, self.memory = saved.values.shape
         self.hidden = saved.carried.shape[2]
         self.taps = saved.location_kernel.shape[1]
-        self.precision = _dot_precision(saved.gates)
+        # TF32 holds both half precisions' numbers exactly.
+        self.precision = "tf32" if fusion.has_tensor_cores(saved.gates) else "ieee"
 
         self.overlap: dict[str, Any] = {"OVERLAPS": TILING.overlaps}
         if TILING.overlaps:

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from halfstep.runtime.cuda.capture import kernel_settings
+from halfstep.ops import fusion
 
 
 class Tiling(NamedTuple):
@@ -27,13 +26,7 @@ CELL_ONLY = Tiling(rows=4, units=64)
 
 def choose(weights: Tensor, rows: int, is_backward: bool) -> Tiling:
     """Choose the tiling for ``weights (directions, gates * width, width)``."""
-    if not _has_tensor_cores(weights):
+    if not fusion.has_tensor_cores(weights):
         return CELL_ONLY
     depth = 256 // weights.element_size()
     return Tiling(rows=16 if rows <= 32 else 32, units=16, depth=depth)
-
-
-def _has_tensor_cores(weights: Tensor) -> bool:
-    if not weights.is_cuda or torch.cuda.get_device_capability(weights.device) < (8, 0):
-        return False
-    return weights.dtype != torch.float32 or kernel_settings()[0] in (True, "tf32")  # type: ignore[index]
