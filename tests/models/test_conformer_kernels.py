@@ -19,6 +19,7 @@ from halfstep.models.conformer import (
 from halfstep.models.subsampling import Subsampling
 from halfstep.ops.depthwise import DepthwiseConv
 from halfstep.ops.dropout import Dropout
+from halfstep.ops.linear import linear
 from halfstep.ops.norm import add_norm, layer_norm
 from halfstep.ops.packing import Packing
 from halfstep.precision.agreement import without_dropout
@@ -191,9 +192,20 @@ def test_packing_and_padding(launches):
     assert_kernels_agree(lambda: packing.pad(packing.pack(x) + 1), [x], launches)
 
 
+@pytest.mark.parametrize("rows", [3, 8, 9, 23])
+def test_linear(launches, monkeypatch, rows):
+    monkeypatch.setattr("halfstep.ops.linear_kernels._TILE", {"ROWS": 4, "COLUMNS": 4})
+    monkeypatch.setattr("halfstep.ops.linear_kernels._MOST_ROWS_AT_ONCE", 8)
+    monkeypatch.setattr("halfstep.ops.linear_kernels._MOST_GROUPS", 5)
+    monkeypatch.setattr("halfstep.ops.linear._JOINED_ON", {"cpu"})
+    layer = nn.Linear(3, 6)
+    x = torch.randn(rows, 3, requires_grad=True)
+    assert_kernels_agree(lambda: linear(x, layer), [x, *layer.parameters()], launches)
+
+
 def test_feed_forward(launches):
     module = FeedForward(replace(CONFIG, width=40, hidden=136))
-    x = torch.randn(70, 40, requires_grad=True)
+    x = torch.randn(134, 40, requires_grad=True)
     assert_kernels_agree(lambda: module(x), [x, *module.parameters()], launches)
 
 

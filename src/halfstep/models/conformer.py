@@ -17,6 +17,7 @@ from halfstep.models.subsampling import Subsampling, subsampled_length
 from halfstep.ops.depthwise import DepthwiseConv
 from halfstep.ops.dropout import Dropout
 from halfstep.ops.fusion import can_fuse, has_tensor_cores
+from halfstep.ops.linear import linear
 from halfstep.ops.norm import Normed, add_norm, layer_norm
 from halfstep.ops.packing import Packing
 from halfstep.runtime.autocast import softmax, to_autocast_dtype
@@ -107,7 +108,7 @@ class Attention(nn.Module):
 
         ``positions`` comes from ``relative_positions``.
         """
-        qkv = self.qkv(x).view(-1, 3, self.heads, self.head_size)
+        qkv = linear(x, self.qkv).view(-1, 3, self.heads, self.head_size)
         position_keys = self.position(positions).view(-1, self.heads, self.head_size)
         fits_kernel = self.head_size <= _LARGEST_KERNEL_HEAD and qkv.dtype == position_keys.dtype
         if can_fuse(qkv) and has_tensor_cores(qkv) and fits_kernel:
@@ -117,8 +118,7 @@ class Attention(nn.Module):
             context = RelativeAttention.apply(qkv, position_keys, *biases, packing)  # type: ignore[no-untyped-call]
         else:
             context = self._attend(qkv, position_keys, packing, fused)
-        output: Tensor = self.out(context.flatten(1))
-        return output
+        return linear(context.flatten(1), self.out)
 
     def _attend(self, qkv: Tensor, position_keys: Tensor, packing: Packing, fused: bool) -> Tensor:
         """Map ``(frames, 3, heads, size)`` to ``(frames, heads, size)``, on the padded batch."""
@@ -172,10 +172,9 @@ class Convolution(nn.Module):
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         """Transform packed ``(frames, width)``, which has been through ``norm``."""
-        x = self.depthwise.on_packed(F.glu(self.gate(x)), packing)
+        x = self.depthwise.on_packed(F.glu(linear(x, self.gate)), packing)
         x = layer_norm(self.depthwise_norm, x, activation="silu", reader=self.out)
-        output: Tensor = self.out(x)
-        return output
+        return linear(x, self.out)
 
 
 class Block(nn.Module):

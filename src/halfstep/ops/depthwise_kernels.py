@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from halfstep.ops.linear_kernels import sum_rows
 from halfstep.ops.packing import Packing
 from halfstep.runtime.cuda import kernels
 
@@ -43,7 +44,7 @@ class PackedDepthwise(torch.autograd.Function):
         arguments = (x, grad_output, sums, packing.starts, packing.lengths)
         sizes = {"WIDTH": channels, "KERNEL": kernel, "TAPS": triton.next_power_of_2(kernel + 1)}
         kernels.launch(depthwise_correlate, grid, *arguments, **sizes, **_CORRELATE)
-        gradients = sums.sum(0)
+        gradients = sum_rows(sums)
         return grad_x, gradients[:kernel].T[:, None], gradients[kernel], None
 
 

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from halfstep.ops.dropout_kernels import Mask, activate, mask_at
+from halfstep.ops.linear_kernels import sum_rows
 from halfstep.runtime.cuda import kernels
 
 _FORWARD = {"ROWS": 64, "COLUMNS": 128, "num_warps": 4, "num_stages": 2}
@@ -49,7 +50,8 @@ class FusedFeedForward(torch.autograd.Function):
         sums = x.new_empty((triton.cdiv(len(x), _BACKWARD["ROWS"]), len(up)), dtype=torch.float32)
         arguments = (grad_output, down.contiguous(), slopes, grad, sums, len(x))
         kernels.launch(widen_backward, grid, *arguments, **_sizes(up), **_BACKWARD)
-        return grad @ up, grad.T @ x, sums.sum(0), grad_down, grad_output.sum(0), None
+        grad_bias = sum_rows(sums, up.dtype)
+        return grad @ up, grad.T @ x, grad_bias, grad_down, sum_rows(grad_output), None
 
 
 def _grid(hidden: Tensor, tile: dict[str, int]) -> tuple[int]:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep.ops.fusion import can_fuse
 from halfstep.runtime.autocast import to_autocast_dtype
 from halfstep.runtime.patching import is_intercepted
 
@@ -53,7 +54,7 @@ class Joined:
     def __call__(self, x: Tensor) -> Tensor:
         """Map ``(..., inputs)`` to all the layers' outputs, side by side."""
         [rows] = to_autocast_dtype(x.flatten(0, -2))
-        output = F.linear(rows, _stacked(*self.weights), _stacked(*self.biases))
+        output = _affine(rows, _stacked(*self.weights), _stacked(*self.biases))
         if self._adapted:
             self._add_adapters(output, rows)
         return torch.unflatten(output, 0, x.shape[:-1])
@@ -64,6 +65,15 @@ class Joined:
         ups = to_autocast_dtype(*(layer.lora_B[_ADAPTER].weight for layer in self._adapted))
         up = ups[0] if len(ups) == 1 else torch.block_diag(*ups)  # type: ignore[no-untyped-call]
         output.addmm_(F.linear(rows, down), up.T, alpha=self._adapted[0].scaling[_ADAPTER])
+
+
+def _affine(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if not (bias.requires_grad and can_fuse(rows)):
+        return F.linear(rows, weight, bias)
+    from halfstep.ops.linear_kernels import Linear
+
+    output: Tensor = Linear.apply(rows, weight, bias)  # type: ignore[no-untyped-call]
+    return output
 
 
 def _has_adapter(layer: nn.Module) -> bool:

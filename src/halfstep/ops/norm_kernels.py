@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from halfstep.ops.dropout_kernels import Mask, activate, mask_at
+from halfstep.ops.linear_kernels import sum_rows
 from halfstep.runtime.cuda import kernels
 
 _TILE_ELEMENTS = 1024
@@ -89,7 +90,7 @@ class AddNorm(torch.autograd.Function):
         kernels.launch(norm_backward, (programs,), *inputs, *outputs, *scalars, **constants)
 
         is_trained = any(ctx.needs_input_grad[2:4])
-        grad_weight, grad_bias = sums.sum(0) if is_trained else (None, None)
+        grad_weight, grad_bias = sum_rows(sums) if is_trained else (None, None)
         return grad_x, grad_branch, grad_weight, grad_bias, None
 
 

@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from halfstep.ops.linear_kernels import sum_rows
 from halfstep.ops.packing import Packing
 from halfstep.runtime.cuda import kernels
 from halfstep.runtime.cuda.shapes import round_up
@@ -80,7 +81,7 @@ class RelativeAttention(torch.autograd.Function):
         bias_sums = log_sums.new_empty(packing.batch * grid[0], 2, heads, size)
         tensors = (qkv, position_keys, grad_scores, grad_qkv, bias_sums)
         _launch(attention_queries_backward, grid, qkv, packing, *tensors)
-        grad_content_bias, grad_position_bias = bias_sums.sum(0).view(2, *ctx.bias_shape)
+        grad_content_bias, grad_position_bias = sum_rows(bias_sums).view(2, *ctx.bias_shape)
 
         groups = min(packing.batch, _UTTERANCE_GROUPS)
         key_sums = log_sums.new_empty(groups, *position_keys.shape)

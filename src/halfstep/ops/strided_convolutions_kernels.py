@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from halfstep.ops.linear_kernels import sum_rows
 from halfstep.runtime.cuda import kernels
 
 _TAPS = 9
@@ -50,7 +51,7 @@ class FirstConvolution(torch.autograd.Function):
         grid = (programs, triton.cdiv(weight.shape[1], _BACKWARD["CHANNELS"]))
         arguments = (by_frame, weight, grad_hidden.contiguous(), sums, rows)
         kernels.launch(first_convolution_backward, grid, *arguments, **ctx.sizes, **_BACKWARD)
-        return None, sums.sum(0), None
+        return None, sum_rows(sums, weight.dtype), None
 
 
 @triton.jit
