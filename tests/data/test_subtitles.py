@@ -243,7 +243,10 @@ def test_one_of_several_tiers_on_the_same_speech_is_read_and_another_can_be_chos
     ("content", "message"),
     [
         (textgrid({"words": WORDS})[:-30], "cut short"),
-        (textgrid({"words": WORDS}).replace("x = 0.9", "x = O.9", 1), "lacks a number between"),
+        (
+            textgrid({"words": WORDS}).replace("x = 0.9", "x = O.9", 1),
+            "lacks a number in or just before line",
+        ),
         (textgrid({"words": WORDS}).replace("size = 4", "size = 3"), "beyond its own sizes"),
         (textgrid({"phones": PHONES}), "no tier with words"),
         ('"Praat chronological TextGrid text file"\n0 9', "long or short form"),

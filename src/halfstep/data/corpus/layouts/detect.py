@@ -17,11 +17,14 @@ from halfstep.data.corpus.layouts import (
     paired,
     sphinx,
     stm,
+    subtitled,
 )
 from halfstep.data.corpus.lists import manifests, rows, text_lists, workbook
 from halfstep.data.corpus.read_options import ReadOptions, parse_columns
+from halfstep.data.corpus.reading import Reading
 from halfstep.data.corpus.records import Corpus, Utterance, concatenate
 from halfstep.data.corpus.split_names import split_kind
+from halfstep.data.corpus.subtitles.files import is_subtitles
 from halfstep.data.text.encodings import require_text_encoding
 from halfstep.data.text.textfile import read_lines
 from halfstep.runtime.errors import UsageError
@@ -32,8 +35,8 @@ _MAX_DEPTH = 3
 _MAX_PLAIN_FILES_TRIED = 20
 _EXPECTED = (
     "Give a CSV, TSV or XLSX list with the columns 'path' and 'text', a NeMo or Lhotse manifest, a "
-    "folder of audio beside .txt files, or a folder in the layout of Kaldi, Common Voice, Hugging "
-    "Face, LJSpeech, LibriSpeech or another well-known corpus."
+    "folder of audio beside .txt files or subtitles, or a folder in the layout of Kaldi, Common "
+    "Voice, Hugging Face, LJSpeech, LibriSpeech or another well-known corpus."
 )
 
 
@@ -61,8 +64,7 @@ def read_corpus(
 
     corpus = Corpus(problems=listed.problems, readings=listed.readings)
     if columns and not is_list:
-        notes = ("It has no columns, so --columns does not apply.",)
-        corpus.readings = [dataclasses.replace(one, notes=notes) for one in corpus.readings]
+        corpus.readings = [_noting_unused_columns(reading) for reading in corpus.readings]
     for utterance in listed.utterances:
         cause = _reason_to_leave_out(utterance, allow_commands)
         if cause:
@@ -72,12 +74,21 @@ def read_corpus(
     return corpus
 
 
+def _noting_unused_columns(reading: Reading) -> Reading:
+    if reading.layout == subtitled.LAYOUT:  # there, --columns chooses a TextGrid's tier
+        return reading
+    return dataclasses.replace(reading, notes=("It has no columns, so --columns does not apply.",))
+
+
 def _reason_to_leave_out(utterance: Utterance, allow_commands: bool) -> str | None:
     command = utterance.audio.command
     if command and not allow_commands:
         return f"its audio comes from the command '{command}', run only with --allow-commands"
     if len(utterance.text) > MAX_TEXT_CHARACTERS:
-        return f"its transcript is over the limit of {MAX_TEXT_CHARACTERS:,} characters"
+        return (
+            f"its transcript is over the limit of {MAX_TEXT_CHARACTERS:,} characters; "
+            "'halfstep align' cuts such a recording into segments"
+        )
     return None
 
 
@@ -103,13 +114,15 @@ class _Detector:
         if path.name in kaldi.FILES and kaldi.is_data_folder(path.parent):
             return kaldi.read(path.parent, self.options.needs_text, self.options.encoding)
         if suffix in audio.EXTENSIONS:
-            raise UsageError(f"{path} is one audio file, without a transcript. {_EXPECTED}")
+            return subtitled.read_recording(path, self.options)
         if suffix in workbook.UNREADABLE:
             raise UsageError(f"{path} is in a format that halfstep does not read. Save it as CSV.")
         if suffix in workbook.SUFFIXES:
             return workbook.read(path, self.options)
         if suffix == stm.SUFFIX:
             return stm.read([path], path, self.options.encoding)
+        if is_subtitles(path):
+            return subtitled.read_subtitles(path, self.options)
 
         lines = read_lines(path, self.options.encoding)
         if suffix in manifests.SUFFIXES or manifests.recognises(lines):
@@ -150,7 +163,7 @@ class _Detector:
 
         try:
             corpus = self._read_subfolders(folder, children, depth) if depth < _MAX_DEPTH else None
-            corpus = corpus or paired.read(folder, self.options.needs_text, self.options.encoding)
+            corpus = corpus or paired.read(folder, self.options)
         except paired.NoTranscripts:
             from_list = self._read_unusual_list(folder, children)
             if from_list is None:

@@ -1,4 +1,4 @@
-"""Folders of audio files, each with its transcript in a text file of the same name."""
+"""Folders of audio files, each with its transcript or its subtitles in a file of the same name."""
 
 import os
 import re
@@ -6,11 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from halfstep.data import audio
 from halfstep.data.audio import EXTENSIONS
 from halfstep.data.audio.reading import VIDEO_EXTENSIONS
 from halfstep.data.audio.source import Source
+from halfstep.data.corpus.layouts import subtitled
+from halfstep.data.corpus.read_options import ReadOptions
 from halfstep.data.corpus.reading import Reading
 from halfstep.data.corpus.records import Corpus, Utterance
+from halfstep.data.corpus.subtitles.files import SubtitleFinder, is_subtitles
 from halfstep.data.text.textfile import TranscriptFiles
 from halfstep.runtime.errors import UsageError
 
@@ -20,6 +24,8 @@ NOT_DATA = ("__MACOSX", "lost+found")
 """Folders that an archive or a disk has of its own."""
 
 _TRANSCRIPT_ENDINGS = (".normalized.txt", ".txt", ".lab", ".original.txt")  # the preferred first
+_LONGEST_CLIP_SECONDS = 30.0
+"""Of a recording that has both, a longer one is read by its subtitles and not its transcript."""
 _NOT_SPEAKERS = ("wav", "wavs", "audio", "clips", "flac", "data", "recordings")
 
 _TextsByStem = dict[str, list[Path]]
@@ -29,48 +35,77 @@ class NoTranscripts(UsageError):
     """A folder holds audio, and no text files of the same names."""
 
 
-def read(folder: Path, needs_text: bool = True, encoding: str | None = None) -> Corpus:
+def read(folder: Path, options: ReadOptions) -> Corpus:
     """Read all audio below ``folder``. The first folder below it names the speaker.
 
-    A transcript lies beside its audio, or anywhere else if no other has its name.
+    A transcript or subtitles lie beside their audio, or anywhere else if no other has its name.
     """
     corpus = Corpus()
-    clips, texts = _find_files(folder, corpus)
-    if needs_text and clips and not any(_texts_of_stem(clip, texts) for clip in clips):
+    clips, texts, finder = _find_files(folder, corpus)
+    stems_are_unique = len({clip.stem for clip in clips}) == len(clips)
+    has_text = (
+        _texts_of_stem(clip, texts) or finder.candidates(clip, anywhere=True) for clip in clips
+    )
+    if options.needs_text and clips and not any(has_text):
         raise NoTranscripts(
-            f"{folder} holds audio, but no transcripts. Put a .txt file beside each audio file, or "
-            "give a list with the columns 'path' and 'text'. Only the recipes wavernn and "
+            f"{folder} holds audio, but no transcripts. Put a .txt file or subtitles beside each "
+            "audio file, or give a list with the columns 'path' and 'text'. 'halfstep align AUDIO "
+            "--out list.tsv' has a recogniser write such a list. Only the recipes wavernn and "
             "speaker-encoder need none."
         )
-    stems_are_unique = len({clip.stem for clip in clips}) == len(clips)
     transcripts = [_find_transcript(clip, texts, stems_are_unique) for clip in clips]
-    files = TranscriptFiles([path for path in transcripts if path], folder, encoding)
+    files = TranscriptFiles([path for path in transcripts if path], folder, options.encoding)
 
+    with_subtitles = []
     for clip, transcript in zip(clips, transcripts, strict=True):
         relative = clip.relative_to(folder)
         name = clip.stem if stems_are_unique else relative.with_suffix("").as_posix()
+        speaker = _libritts_speaker(clip) or _speaker(relative.parts[:-1])
+        if not options.needs_text:
+            corpus.utterances.append(Utterance(name, Source(clip), "", speaker))
+            continue
         try:
-            text = _read_transcript(clip, transcript, files) if needs_text else ""
+            subtitles = _subtitles_to_read(clip, transcript, finder, stems_are_unique)
+            if subtitles:
+                with_subtitles.append(subtitled.Recording(name, clip, subtitles, speaker))
+            else:
+                text = _read_transcript(clip, transcript, files)
+                corpus.utterances.append(Utterance(name, Source(clip), text, speaker))
         except UsageError as error:
             corpus.add_problem(name, str(error).rstrip("."))
-        else:
-            speaker = _libritts_speaker(clip) or _speaker(relative.parts[:-1])
-            corpus.utterances.append(Utterance(name, Source(clip), text, speaker))
-    layout = "audio beside transcripts" if needs_text else "a folder of audio"
-    return corpus.read_as(Reading(source=str(folder), layout=layout))
+
+    if corpus.utterances or not with_subtitles:
+        layout = "audio beside transcripts" if options.needs_text else "a folder of audio"
+        corpus = corpus.read_as(Reading(source=str(folder), layout=layout))
+    if with_subtitles:
+        corpus.add(subtitled.read(with_subtitles, folder, options))
+    return corpus
 
 
-def _find_files(folder: Path, corpus: Corpus) -> tuple[list[Path], _TextsByStem]:
-    """Return the audio files and the text files below ``folder``."""
+def _find_files(folder: Path, corpus: Corpus) -> tuple[list[Path], _TextsByStem, SubtitleFinder]:
+    """Return the audio files, the text files and the subtitles below ``folder``."""
     clips = []
     texts: _TextsByStem = defaultdict(list)
+    subtitles = []
     for path in _walk(folder, corpus):
         ending = _transcript_ending(path)
         if path.suffix.lower() in EXTENSIONS:
             clips.append(path)
         elif ending:
             texts[path.name[: -len(ending)]].append(path)
-    return _without_extracted_videos(clips), texts
+        elif is_subtitles(path):
+            subtitles.append(path)
+    return _without_extracted_videos(clips), texts, SubtitleFinder(subtitles)
+
+
+def _subtitles_to_read(
+    clip: Path, transcript: Path | None, finder: SubtitleFinder, anywhere: bool
+) -> Path | None:
+    if not finder.candidates(clip, anywhere):
+        return None
+    if transcript and not audio.reaches(clip, _LONGEST_CLIP_SECONDS):
+        return None
+    return finder.find(clip, anywhere)
 
 
 def _without_extracted_videos(clips: list[Path]) -> list[Path]:

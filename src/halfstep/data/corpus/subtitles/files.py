@@ -29,23 +29,30 @@ class SubtitleFinder:
     """Pairs recordings with the subtitles of their names, among some files."""
 
     def __init__(self, files: Iterable[Path]) -> None:
-        self._by_stem: defaultdict[Path, list[Path]] = defaultdict(list)
-        self._by_stem_before_language: defaultdict[Path, list[Path]] = defaultdict(list)
+        self._by_stem: defaultdict[str, list[Path]] = defaultdict(list)
+        self._by_stem_before_language: defaultdict[str, list[Path]] = defaultdict(list)
         for path in filter(is_subtitles, files):
-            self._by_stem[path.with_suffix("")].append(path)
-            stem = _LANGUAGE.sub("", path.stem)
-            self._by_stem_before_language[path.with_name(stem)].append(path)
+            self._by_stem[path.stem].append(path)
+            self._by_stem_before_language[_LANGUAGE.sub("", path.stem)].append(path)
 
-    def candidates(self, recording: Path) -> list[Path]:
-        """Return the subtitles in a recording's folder. Those without a language come alone."""
-        stems = (recording.with_suffix(""), recording)
-        indexes = (self._by_stem, self._by_stem_before_language)
-        found = (index.get(stem) for index in indexes for stem in stems)
-        return next(filter(None, found), [])
+    def candidates(self, recording: Path, anywhere: bool = False) -> list[Path]:
+        """Return the subtitles in a recording's folder. Those without a language come alone.
 
-    def find(self, recording: Path) -> Path | None:
+        With ``anywhere``, those of the only other folder that has some will do too.
+        """
+        groups = [
+            index.get(stem, [])
+            for index in (self._by_stem, self._by_stem_before_language)
+            for stem in (recording.stem, recording.name)
+        ]
+        folders = {path.parent for group in groups for path in group}
+        folder = folders.pop() if anywhere and len(folders) == 1 else recording.parent
+        in_folder = ([path for path in group if path.parent == folder] for group in groups)
+        return next(filter(None, in_folder), [])
+
+    def find(self, recording: Path, anywhere: bool = False) -> Path | None:
         """Return a recording's subtitles, or raise ``UsageError`` if they differ in language."""
-        candidates = self.candidates(recording)
+        candidates = self.candidates(recording, anywhere)
         if len({_language(path) for path in candidates}) > 1:
             names = ", ".join(sorted(path.name for path in candidates))
             raise UsageError(

@@ -95,13 +95,10 @@ class _Values:
         match = next(self._matches, None)
         if match is None:
             raise UsageError(f"{self.path} is cut short after line {self.line}. {RESAVE}")
-        before = self.line
         self.line += self._content.count("\n", self._position, match.start())
         self._position = match.start()
         if match.lastgroup != kind:
-            raise UsageError(
-                f"{self.path} lacks a {kind} between lines {before} and {self.line}. Correct it."
-            )
+            raise UsageError(f"{self.path} lacks a {kind} in or just before line {self.line}.")
         return match[kind]
 
 
