@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-all lint package-check bench soak gpu-check
+.PHONY: install demo test test-all lint package-check bench soak gpu-plan gpu-check
 
 install: .venv/all.stamp
 
@@ -48,6 +48,12 @@ bench: install .venv-peers/stamp
 
 soak: .venv/demo.stamp
 	$(BIN)/python scripts/soak.py $(ARGS)
+
+# Counts what each recipe's step asks of a GPU. It needs none, but a C++ compiler. Its standard
+# output is one JSON line for each recipe, and nothing else.
+gpu-plan:
+	@$(MAKE) --no-print-directory --silent install >&2
+	@PYTHONPATH=scripts $(BIN)/python benchmarks/gpu_plan.py $(ARGS)
 
 # Runs the tests with the marker `gpu`, and the timed checks. It installs nothing: it runs on the
 # Python that has a CUDA build of torch, which needs pytest for the tests.

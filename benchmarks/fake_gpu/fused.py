@@ -12,10 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fake_gpu.operators import Dispatcher
+from fake_gpu.operators import Dispatcher, has_kernel
 from fake_gpu.tensors import Layout
 
 aten = torch.ops.aten
+
+_WHOLE_ON_CUDA = (aten.silu_backward.default, aten.mish_backward.default)
+"""A build without CUDA would take these apart too, for want of a kernel."""
 
 
 @contextmanager
@@ -28,6 +31,9 @@ def registered(dispatcher: Dispatcher) -> Iterator[None]:
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name, kernel in kernels.items():
             library.impl(name, kernel, "AutogradCUDA")
+        for operator in _WHOLE_ON_CUDA:
+            if not has_kernel(operator, "CUDA"):  # the dispatcher takes it before this could run
+                library.impl(operator, operator, "CUDA")
         yield
 
 

@@ -318,6 +318,11 @@ def _on_the_cpu() -> Iterator[None]:
         yield
 
 
+def has_kernel(func: Any, dispatch_key: str) -> bool:
+    """Tell if the operator has a kernel of its own for the key."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), dispatch_key)
+
+
 @functools.cache
 def _facts_of(func: Any) -> _Facts:
     schema = func._schema
@@ -332,9 +337,7 @@ def _facts_of(func: Any) -> _Facts:
         name=func.overloadpacket.__name__,
         is_view=is_view,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
-        is_composite=torch._C._dispatch_has_kernel_for_dispatch_key(
-            func.name(), "CompositeImplicitAutograd"
-        ),
+        is_composite=has_kernel(func, "CompositeImplicitAutograd") and not has_kernel(func, "CPU"),
         written=tuple(written),
         returns_written=any(result.alias_info for result in schema.returns),
     )

@@ -159,9 +159,9 @@ class Triage:
             return _with_paths_of(config, verdict)
 
         if failed.completed:
-            verdict = self._pin_for_other_dropout_masks(micro_batches, config)
-            if verdict:
-                return verdict
+            pinning = self._pin_for_other_dropout_masks(micro_batches, config)
+            if pinning:
+                return pinning
 
         kept: list[str] = []
         events = []

@@ -64,7 +64,7 @@ class BufferSnapshot:
         norms = [norm.to(now[0].device) for norm in torch_compat.foreach_norm([*now, *before])]
         is_finite = torch.stack(norms) < math.inf
         finite_now, finite_before = is_finite.split([len(now), len(before)])
-        difference = finite_before.sum() - finite_now.sum()
+        difference: Tensor = finite_before.sum() - finite_now.sum()
         new_buffers = len(now) - len(before)
         return difference + new_buffers if new_buffers else difference
 

@@ -80,8 +80,9 @@ class DeviceUpdate:
 
 def _must_skip(results: DeviceResults) -> Tensor:
     """Return 1 for a pass that failed or had nothing to count, and otherwise 0."""
-    is_finite = results.stacked.abs().amax() < math.inf  # which NaN is not
+    largest = torch.linalg.vector_norm(results.stacked, ord=math.inf)
+    is_finite = largest < math.inf  # which NaN is not
     is_good = is_finite & (results.count > 0)
     if results.newly_bad_buffers is not None:
         is_good &= results.newly_bad_buffers <= 0
-    return (~is_good).float()
+    return torch.logical_not(is_good, out=torch.empty_like(is_good, dtype=torch.float32))

@@ -54,7 +54,7 @@ def loss_settings(loss_fn: Callable[..., object]) -> Hashable:
     Those are its global and enclosed variables, what a ``partial`` or a method binds, and the
     entries and attributes of all these. An annealed weight is usually one of them.
     """
-    values = []
+    values: list[object] = []
     for variable in _variables(loss_fn):
         if isinstance(variable, dict):
             values += variable.values()

@@ -83,9 +83,10 @@ def signature(node: Any, name: object = "batch") -> Hashable:
             f"fixed_shapes returned the {type(node).__name__} '{name}', which a CUDA graph cannot "
             "read: make it a tensor, or leave it out"
         )
+    kind: type = type(node)
     if parts is None:
-        return type(node), node
-    return type(node), tuple((key, signature(part, key)) for key, part in parts.items())
+        return kind, node
+    return kind, tuple((key, signature(part, key)) for key, part in parts.items())
 
 
 def _total_bytes(tensors: Sequence[Tensor]) -> int:
