@@ -63,7 +63,7 @@ class Joined:
         """Add inside the matmul. peft passes over the output thrice, and widens the input."""
         down = _stacked(*(layer.lora_A[_ADAPTER].weight for layer in self._adapted))
         ups = to_autocast_dtype(*(layer.lora_B[_ADAPTER].weight for layer in self._adapted))
-        up = ups[0] if len(ups) == 1 else torch.block_diag(*ups)  # type: ignore[no-untyped-call]
+        up = ups[0] if len(ups) == 1 else torch.block_diag(*ups)
         output.addmm_(F.linear(rows, down), up.T, alpha=self._adapted[0].scaling[_ADAPTER])
 
 

@@ -5,7 +5,8 @@ each new shape. The Triton kernels take a bias on the keys, or packed frames, at
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -89,10 +90,12 @@ def has_kernel(projections: Projections, heads: int) -> bool:
     )
 
 
-def without_cudnn() -> Any:
+@contextmanager
+def without_cudnn() -> Iterator[None]:
     """Keep PyTorch's attention from cuDNN, which it prefers on some GPUs. Also a decorator."""
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    return sdpa_kernel(backends)
+    with sdpa_kernel(backends):
+        yield
 
 
 def _width(projections: Projections) -> int:

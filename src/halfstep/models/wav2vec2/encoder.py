@@ -45,14 +45,12 @@ class PositionalConv(Replacement):
 
     def _weight(self) -> Tensor:
         """Apply the weight norm. PyTorch's CUDA kernel for a last axis runs only a few blocks."""
-        weight: Tensor
-        parts = self.conv.parametrizations.weight
-        if parts.original1.is_cpu:
-            weight = self.conv.weight
-        else:
-            norms = parts.original1.square().sum((0, 1), keepdim=True).sqrt()
-            weight = parts.original1 * (parts.original0 / norms)
-        return weight
+        gain: Tensor = self.conv.parametrizations.weight.original0
+        direction: Tensor = self.conv.parametrizations.weight.original1
+        if direction.is_cpu:
+            weight: Tensor = self.conv.weight
+            return weight
+        return direction * (gain / direction.square().sum((0, 1), keepdim=True).sqrt())
 
 
 class Attention(Replacement):
