@@ -23,6 +23,7 @@ WORDS = {
     "uz": ["o‘n", "g‘oz", "tog‘", "maʼno"],
 }
 TAGS = ["[noise]", "[NOISE]", "<unk>", "<COMMA>", "!SIL", "++BREATH++", "{COUGH}", "[door slams]"]
+TAGS += ["(Laughter)", "*coughs*", "%HESITATION", "[SPK/]", "<i>"]
 AROUND = [
     ("", ""),
     ("", ","),
@@ -69,7 +70,7 @@ def test_normalising_twice_changes_nothing_more(language):
         ("नमस्ते, दुनिया।", "नमस्ते दुनिया"),
         ("Ինչպե՞ս ես", "ինչպես ես"),
         ("İzmir", "izmir"),
-        ("我们，今天[笑]去。学校", "我们今天 去学校"),
+        ("我们，今天[笑]去。学校", "我们今天去学校"),
         ("[T]he cat, a < b and c > d", "the cat a b and c d"),
         ("[this is too long for a tag]", "this is too long for a tag"),
         ("... [noise] ♪", ""),

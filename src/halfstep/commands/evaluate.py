@@ -137,7 +137,7 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
                 other = other.ignoring_spelling()
             scores["against"] = {"model": str(self.against)} | assessment.compare_with(other)
         print_scores(scores, self.json)
-        notice = None if self.ignore_spelling else assessment.spelling_notice()
+        notice = assessment.spelling_notice()
         if notice:
             say(notice)
         if self.errors and is_main_process():

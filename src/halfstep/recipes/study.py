@@ -23,7 +23,7 @@ from halfstep.engine.step.runner import Runner
 from halfstep.engine.stepper import Stepper
 from halfstep.logs.journal import EVENTS
 from halfstep.recipes import building, registry
-from halfstep.recipes.common import language_models
+from halfstep.recipes.common import language_models, normalising
 from halfstep.recipes.common.assessment import Assessment, assess
 from halfstep.recipes.common.ctc import CtcRecogniser, PhoneRecogniser
 from halfstep.recipes.common.options import SearchOptions
@@ -159,6 +159,7 @@ class Study:
         """Give a language model of the training text, and write it if it is not there yet."""
         path = self.folder / f"{order}-gram.arpa"
         if not path.exists():
+            text_options = normalising.text_flags(self.options)
             language_models.write(
                 self.options.data,
                 order,
@@ -166,6 +167,8 @@ class Study:
                 skip_held_out=not self.options.valid,
                 encoding=self.options.encoding,
                 columns=self.options.columns,
+                language=text_options.text_language,
+                normalise=not text_options.no_normalise,
             )
         return path
 

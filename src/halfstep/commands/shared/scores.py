@@ -8,7 +8,7 @@ from halfstep.runtime.system.console import is_main_process, table
 
 _PERCENTAGES = ("wer", "cer", "eer")
 _ABOUT_WORDS = ("wer", "wer_interval", "words")
-_SPEAKER_COUNTS = ("utterances", "words", "insertions", "deletions", "substitutions")
+_KINDS_OF_ERROR = ("insertions", "deletions", "substitutions")
 _SPEAKERS_SHOWN = 40
 _SIGNIFICANCE = 0.05
 
@@ -22,11 +22,15 @@ def print_scores(scores: Mapping[str, Any], as_json: bool = False) -> None:
     if as_json:
         print(json.dumps(json_safe(dict(scores))))
         return
-    # Where words are not written apart, the CER is the score, and the WER would only repeat it.
-    hidden = _ABOUT_WORDS if "cer" in scores and "characters" in scores else ()
+    hidden = _ABOUT_WORDS if _is_by_characters(scores) else ()
     for name, value in scores.items():
         if not name.endswith("_before") and name not in hidden:
             print(_described(name, value, before=scores.get(f"{name}_before")))
+
+
+def _is_by_characters(scores: Mapping[str, Any]) -> bool:
+    """Where words are not written apart, the CER is the score, and the WER would only repeat it."""
+    return "cer" in scores and "characters" in scores
 
 
 def _described(name: str, value: Any, before: float | None) -> str:
@@ -48,13 +52,16 @@ def _described(name: str, value: Any, before: float | None) -> str:
 
 
 def _speaker_table(speakers: Mapping[str, Mapping[str, Any]]) -> str:
-    worst_first = sorted(speakers, key=lambda speaker: -speakers[speaker]["wer"])
-    rows = [["speaker", "errors", *_SPEAKER_COUNTS]]
+    by_characters = _is_by_characters(next(iter(speakers.values()), {}))
+    rate = "cer" if by_characters else "wer"
+    columns = ("utterances", "characters" if by_characters else "words", *_KINDS_OF_ERROR)
+    worst_first = sorted(speakers, key=lambda speaker: -speakers[speaker][rate])
+    rows = [["speaker", "errors", *columns]]
     for speaker in worst_first[:_SPEAKERS_SHOWN]:
         scores = speakers[speaker]
         one_line_name = " ".join(speaker.split())
-        counts = [str(scores[name]) for name in _SPEAKER_COUNTS]
-        rows.append([one_line_name, f"{scores['wer']:.2f}%", *counts])
+        counts = [str(scores[name]) for name in columns]
+        rows.append([one_line_name, f"{scores[rate]:.2f}%", *counts])
     text = f"\n{table(rows)}"
     if len(speakers) > _SPEAKERS_SHOWN:
         text += f"\n--json gives all {len(speakers)} speakers."
@@ -64,8 +71,9 @@ def _speaker_table(speakers: Mapping[str, Mapping[str, Any]]) -> str:
 def _comparison(other: Mapping[str, Any]) -> str:
     low, high = other["difference_interval"]
     difference = other["difference"]
+    name = "cer" if "cer" in other else "wer"
     return (
-        f"\n{other['model']} has a WER of {other['wer']:.2f}%. The difference is "
+        f"\n{other['model']} has a {name.upper()} of {other[name]:.2f}%. The difference is "
         f"{difference:+.2f} points (95% interval {low:+.2f} to {high:+.2f}, "
         f"p = {other['p']:.2g}): {_verdict(other)}."
     )

@@ -66,7 +66,8 @@ class Normaliser:
         text = unicodedata.normalize("NFC", text)
         if self.is_on and not (text.isascii() and text.replace(" ", "").isalnum()):
             text = _OTHER_WIDTH.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
-            text = tags.remove(text.translate(_VARIANTS))
+            # Punctuation, unlike a space, leaves no trace in a script without spaces.
+            text = tags.remove(text.translate(_VARIANTS), gap=";")
             text = punctuation.drop(text, languages.code(self.language))
         text = self.upper(text) if self.case == "upper" else self.lower(text)
         return " ".join(text.split())

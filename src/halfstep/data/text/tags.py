@@ -6,6 +6,11 @@ from collections.abc import Iterable
 
 _NAME = r"[^\s\[\]<>{}【】]{1,40}"
 _FEW_WORDS = rf"{_NAME}(?: {_NAME}){{0,2}}"
+# Parentheses and asterisks mostly hold spoken words, so in those only the usual names are tags.
+_EVENT = (
+    "(?i:applause|breath(?:ing)?|cough(?:s|ing)?|crosstalk|inaudible|laugh(?:s|ing|ter)?|music"
+    "|noise|sighs?|silence|unintelligible)"
+)
 _TAG = re.compile(
     "|".join(
         [
@@ -14,18 +19,20 @@ _TAG = re.compile(
             rf"<{_FEW_WORDS}>",
             rf"【{_NAME}】",
             r"(?<!\S)\{[A-Za-z_-]{2,40}\}(?!\w)",  # TED-LIUM
+            rf"\(\(?{_EVENT}\)\)?|\*{_EVENT}\*",
+            r"(?<!\S)%HESITATION\b",  # NIST
             r"\+\+\w{1,40}\+\+",  # Sphinx
             r"(?<!\S)!(?:SIL|sil)\b",  # Kaldi
         ]
     )
 )
-_OPENING_MARK = re.compile(r"[\[<{【!+]")
+_OPENING_MARK = re.compile(r"[\[<{【!+(*%]")
 _TAGS_SHOWN = 10
 
 
-def remove(text: str) -> str:
-    """Put a space in the place of each tag."""
-    return _TAG.sub(" ", text) if _OPENING_MARK.search(text) else text
+def remove(text: str, gap: str = " ") -> str:
+    """Put ``gap`` in the place of each tag."""
+    return _TAG.sub(gap, text) if _OPENING_MARK.search(text) else text
 
 
 def count(texts: Iterable[str]) -> Counter[str]:

@@ -28,7 +28,7 @@ from halfstep.recipes.common.recognition import MAX_WHOLE_SECONDS, TimedRecognis
 from halfstep.runtime import distributed
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import hardware
-from halfstep.runtime.system.console import track
+from halfstep.runtime.system.console import say, track
 
 
 @dataclass(frozen=True)
@@ -84,45 +84,55 @@ class Assessment:
         return scores
 
     def _cer_interval(self) -> list[float]:
-        pairs = [(result.reference, result.hypothesis.text) for result in self.results]
-        counts = [scoring.count_errors([pair], by_characters=True) for pair in pairs]
-        errors = [each["character_errors"] for each in counts]
-        return statistics.interval(errors, [each["characters"] for each in counts])
+        counts = [result.errors_and_length(by_characters=True) for result in self.results]
+        errors, lengths = zip(*counts, strict=True)
+        return statistics.interval(errors, lengths)
 
     def ignoring_spelling(self) -> "Assessment":
         """Give the assessment in which "12" and "twelve", and the like, are the same."""
         return replace(self, results=[result.respelled() for result in self.results])
 
     def spelling_notice(self) -> str | None:
-        """Give a sentence if much of the error rate is only spelling."""
+        """Give a sentence if much of the error rate is, or may be, only spelling."""
         return recogniser_scores.spelling_notice(self.results) if self.is_normalised else None
 
     def compare_with(self, other: "Assessment") -> dict[str, Any]:
         """Compare with another recogniser by a paired test, on the utterances that both scored.
 
-        ``wer`` is the other's. A negative ``difference`` favours this one.
+        ``wer`` is the other's, and so is ``cer`` where that is the score and is what is compared.
+        A negative ``difference`` favours this one.
         """
-        other_results = {(result.id, result.reference): result for result in other.results}
-        other_errors = 0
+        ours, theirs = self._paired_with(other)
+        by_characters = recogniser_scores.is_scored_by_characters(ours)
         differences = []
-        word_counts = []
-        for result in self.results:
-            other_result = other_results.get((result.id, result.reference))
-            if other_result is not None:
-                other_errors += other_result.errors
-                differences.append(result.errors - other_result.errors)
-                word_counts.append(result.word_count)
-        if not differences:
-            raise UsageError("The two models could score no utterance in common.")
-        total_words = max(sum(word_counts), 1)
+        lengths = []
+        for result, other_result in zip(ours, theirs, strict=True):
+            errors, length = result.errors_and_length(by_characters)
+            other_errors, _ = other_result.errors_and_length(by_characters)
+            differences.append(errors - other_errors)
+            lengths.append(length)
+        other_rates = recogniser_scores.error_rates(theirs, by_characters)
         return {
-            "wer": 100 * other_errors / total_words,
+            **{name: other_rates[name] for name in (("cer", "wer") if by_characters else ("wer",))},
             "utterances": len(differences),
-            "difference": 100 * sum(differences) / total_words,
-            "difference_interval": statistics.interval(differences, word_counts),
+            "difference": 100 * sum(differences) / max(sum(lengths), 1),
+            "difference_interval": statistics.interval(differences, lengths),
             "utterances_differing": sum(1 for difference in differences if difference),
             "p": statistics.paired_p(differences),
         }
+
+    def _paired_with(self, other: "Assessment") -> tuple[list[Result], list[Result]]:
+        """Give both recognisers' results for the utterances that they scored on one reference."""
+        other_results = {(result.id, result.reference): result for result in other.results}
+        ours = [result for result in self.results if (result.id, result.reference) in other_results]
+        if not ours:
+            raise UsageError("The two models could score no utterance in common.")
+        if len(ours) < len(self.results):
+            say(
+                f"The comparison is on {len(ours):,} of {len(self.results):,} utterances. The "
+                "other model cannot score the rest, or normalises their text otherwise."
+            )
+        return ours, [other_results[result.id, result.reference] for result in ours]
 
     def aligned_errors(self) -> str:
         """List the utterances with errors, worst first, each hypothesis under its reference."""

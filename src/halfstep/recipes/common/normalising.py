@@ -13,7 +13,8 @@ from halfstep.recipes.common.options import TextOptions
 from halfstep.runtime.system.console import say
 
 _SAMPLED_TEXTS = 5000
-_CAPITAL_INSIDE_A_WORD = re.compile(r"[a-z][*~}{<>|&$]?[A-Z]|[A-Za-z][*~}{][a-z]")
+_MAX_CODE_LENGTH = 3
+_CAPITAL_INSIDE_A_WORD = re.compile(r"[a-z][*~}{<>|&$]?[A-Z]|[A-Za-z][*}{][a-z]|[a-z]~")
 _MAX_SHARE_WITH_INNER_CAPITALS = 0.1
 
 
@@ -27,6 +28,11 @@ class Row(Protocol):
     @property
     def language(self) -> str | None:
         """As its list names it."""
+
+
+def text_flags(options: RunOptions) -> TextOptions:
+    """Give the flags about text, or their defaults for a user's recipe that has none."""
+    return options if isinstance(options, TextOptions) else TextOptions()
 
 
 def for_training(
@@ -52,8 +58,7 @@ def for_training(
 
 def for_scoring(options: RunOptions, utterances: Sequence[Row], stored: Normaliser) -> Normaliser:
     """Give a model's normaliser as a command's flags change it, and list the references' tags."""
-    # A user's own recipe need not have these flags.
-    flags = options if isinstance(options, TextOptions) else TextOptions()
+    flags = text_flags(options)
     normaliser = replace(stored, is_on=stored.is_on and not flags.no_normalise)
     if flags.text_language or stored.language is None:
         normaliser = with_language(normaliser, flags.text_language, utterances)
@@ -66,6 +71,8 @@ def with_language(
 ) -> Normaliser:
     """Set the language: that of ``--language``, or the list's most frequent one, or a guess."""
     if flag:
+        if len(languages.code(flag) or "") > _MAX_CODE_LENGTH:
+            say(f"The text rules know no language named '{flag}'. They take any code, such as tr.")
         return replace(normaliser, language=flag, overrides_rows=True)
     language = listed_language(utterances)
     if language is None and normaliser.is_on:

@@ -9,7 +9,7 @@ from torch import nn
 
 from halfstep.data.batching.plan import Indices, MicroBatcher
 from halfstep.data.corpus.records import Utterance
-from halfstep.data.text import scripts
+from halfstep.data.text import scripts, spoken
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding import scoring, spelling
 from halfstep.precision import inference
@@ -23,6 +23,7 @@ _MIN_CLIP_SECONDS = 1.0
 """A shorter clip counts as this long, which bounds the number of clips in a batch."""
 _WORST_LISTED = 20
 _NOTABLE_SPELLING_SHARE = 0.2
+_NOTABLE_DIGIT_SHARE = 0.1  # less, since one number may stand for several words
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,13 @@ class Result:
     def word_count(self) -> int:
         """The number of words in the reference."""
         return len(scripts.tokens(self.reference))
+
+    def errors_and_length(self, by_characters: bool) -> tuple[int, int]:
+        """Count the errors and the reference's length, in characters without spaces or in words."""
+        if not by_characters:
+            return self.errors, self.word_count
+        counts = scoring.count_errors([(self.reference, self.hypothesis.text)], by_characters)
+        return counts["character_errors"], counts["characters"]
 
     def respelled(self) -> "Result":
         """Give the result without the differences that are only spelling."""
@@ -140,14 +148,30 @@ def spelling_notice(results: Sequence[Result]) -> str | None:
     respelled = [result.respelled() for result in best]
     true_rate = error_rates(respelled, by_characters)[name]
     if rate - true_rate < _NOTABLE_SPELLING_SHARE * rate:
-        return None
-    example, _ = max(
-        zip(results, respelled, strict=True), key=lambda two: two[0].errors - two[1].errors
-    )
+        return _unspelled_digits_notice(results)
+    gains = [before.errors - after.errors for before, after in zip(results, respelled, strict=True)]
+    example = results[gains.index(max(gains))]
     return (
         f"Much of the {name.upper()} of {rate:.2f}% is only spelling, such as digits for words: "
         f"without that it is {true_rate:.2f}%, which 'evaluate --ignore-spelling' scores. In "
         f'{example.id}, "{example.reference[:80]}" came out as "{example.hypothesis.text[:80]}".'
+    )
+
+
+def _unspelled_digits_notice(results: Sequence[Result]) -> str | None:
+    """Give a sentence if many errors set digits against words, and no number words are at hand."""
+    count = 0
+    for result in results:
+        if not spoken.has_number_words(result.language):
+            for expected, actual in scoring.alignment(result.reference, result.hypothesis.text):
+                if spoken.has_digits(expected or "") != spoken.has_digits(actual or ""):
+                    count += 1
+    total = sum(result.errors for result in results)
+    if not count or count < _NOTABLE_DIGIT_SHARE * total:
+        return None
+    return (
+        f"{count:,} of the {total:,} errors have digits on one side only, and may be only "
+        "spelling. To tell, halfstep needs a --language whose number words it has."
     )
 
 
@@ -195,14 +219,8 @@ class _Validator:
         """Give the error rates, the loss, and the ``score`` that picks the best checkpoint."""
         is_first = not self._results
         self._results = recognise_all(self._recogniser, self._clips)
-        # It is a pretrained model's score before training that spelling inflates.
-        notice = (
-            spelling_notice(self._results)
-            if is_first and self._recogniser.normaliser.is_on
-            else None
-        )
-        if notice:
-            say(notice)
+        if is_first:  # spelling most inflates a pretrained model's score before training
+            self._say_if_spelling_counts()
         by_characters = is_scored_by_characters(self._results)
         scores = error_rates(self._results, by_characters)
         scores["loss"] = mean_loss(self._results)
@@ -210,6 +228,11 @@ class _Validator:
         error_rate = scores["cer" if by_characters else "wer"]
         scores["score"] = error_rate + self._recogniser.loss_weight * scores["loss"]
         return scores
+
+    def _say_if_spelling_counts(self) -> None:
+        notice = spelling_notice(self._results) if self._recogniser.normaliser.is_on else None
+        if notice:
+            say(notice)
 
     def list_worst(self, _model: nn.Module) -> dict[str, bytes]:
         """Give a file with the worst transcripts of the latest validation, for the report."""

@@ -14,7 +14,8 @@ from halfstep.recipes.tacotron.options import SynthesisOptions
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 
-_FEW_WORDS = 8
+_FEW_WORDS = 20
+_FEW_WORDS_BESIDE_DIGITS = 4  # which a wrong guess would have trained as English words
 _DOUBTS_SHOWN = 5
 
 
@@ -83,11 +84,12 @@ def _language(start: Symbols, utterances: Sequence[Utterance], options: Synthesi
         raise UsageError(
             "The text is not English. Give espeak-ng its language, as in --language de."
         )
-    say("The text is not English, so numbers are spelled out only if you give its --language.")
+    say("The text is not English, it seems. Give its --language to have numbers spelled out.")
     return UNKNOWN_LANGUAGE
 
 
 def _may_be_english(texts: Sequence[str]) -> bool:
     """Tell whether the texts are in ASCII, with too few words to judge them by."""
     text = " ".join(texts).lower()
-    return text.isascii() and len(set(re.findall("[a-z']+", text))) < _FEW_WORDS
+    limit = _FEW_WORDS_BESIDE_DIGITS if spoken.has_digits(text) else _FEW_WORDS
+    return text.isascii() and len(set(re.findall("[a-z']+", text))) < limit

@@ -105,7 +105,7 @@ class NumberWords:
 
 def can_spell(number: Decimal) -> bool:
     """Tell whether every language's rules give this number exactly."""
-    whole, _, decimals = f"{abs(number):f}".partition(".")
+    whole, _, decimals = f"{number.copy_abs():f}".partition(".")
     decimals = decimals.rstrip("0")
     if len(whole) > _MAX_WHOLE_DIGITS or len(decimals) > _MAX_DECIMALS:
         return False

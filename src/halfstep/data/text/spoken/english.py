@@ -87,7 +87,7 @@ class EnglishReader(Reader):
 
     def number(self, number: Decimal) -> str:
         """Say a number with all of its decimals, as in "two point zero"."""
-        whole, _, decimals = f"{abs(number):f}".partition(".")
+        whole, _, decimals = f"{number.copy_abs():f}".partition(".")
         words = self.words.spell(int(whole))
         if decimals:
             words += f" point {self.digits(decimals)}"
@@ -95,7 +95,7 @@ class EnglishReader(Reader):
 
     def can_spell(self, number: Decimal) -> bool:
         """Decimals are said one by one, so there may be any number of them."""
-        return abs(number) < _LARGEST
+        return number.copy_abs() < _LARGEST
 
     def year(self, year: int) -> str:
         """Say a year in pairs of digits, unless it is one such as 2005."""
@@ -106,14 +106,14 @@ class EnglishReader(Reader):
     def money(self, amount: Decimal, scale: int, currency: str) -> str | None:
         """Say "one dollar, fifty cents", and "one point five million dollars"."""
         if amount < 0:
-            said = self.money(-amount, scale, currency)
+            said = self.money(amount.copy_abs(), scale, currency)
             return said and f"minus {said}"
         if currency not in _COINS:
             return super().money(amount, scale, currency)
         unit, coin, coins = _COINS[currency]
         if scale > 1:
             return f"{self.number(amount)} {_SCALE_NAMES.get(scale, 'hundred')} {unit}s"
-        if amount * 100 % 1:
+        if amount != round(amount, 2):
             return f"{self.number(amount)} {unit}s"
         whole, cents = divmod(int(amount * 100), 100)
         parts = []

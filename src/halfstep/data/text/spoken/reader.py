@@ -165,7 +165,7 @@ class Reader:
         if self.words.decimal_separator == "," and _GROUPED_IN_ENGLISH.fullmatch(match["numeral"]):
             self.doubts.append(f"the comma of {match['numeral']} is read as a decimal comma")
         is_negative = match.groupdict().get("minus") or match.groupdict().get("late_minus")
-        return -number if is_negative else number
+        return number.copy_negate() if is_negative else number
 
     def _date_with_year_first(self, match: Match) -> str | None:
         return self._long_date(year=int(match[1]), month=int(match[3]), day=int(match[4]))
