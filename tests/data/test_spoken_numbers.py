@@ -13,6 +13,7 @@ import pytest
 
 from halfstep.data.text import languages
 from halfstep.data.text.spoken import has_digits, spell_numbers
+from halfstep.data.text.spoken.cldr import number_words
 
 SMALL = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen
     fifteen sixteen seventeen eighteen nineteen"""
@@ -83,6 +84,7 @@ def test_english(written, spoken):
         ("es-MX", "$1,250", "mil doscientos cincuenta pesos mexicanos"),
         ("pl", "0,05 i 2 zł", "zero przecinek zero pięć i dwa złote polskie"),
         ("ru", "21 ₽ и -5%", "двадцать один российский рубль и минус пять процентов"),
+        ("ru", "-2,25", "минус две целых двадцать пять сотых"),
         ("sw", "watoto 3, 5%", "watoto tatu, asilimia tano"),
         ("tr", "%5", "yüzde beş"),
         ("fa", "۱۲", "دوازده"),
@@ -131,6 +133,18 @@ def test_no_two_amounts_sound_alike_and_none_is_english(language):
     assert len(set(spoken)) == len(written)
     assert not has_digits("".join(spoken))
     assert language == "en" or not re.search(r"\b(one|two|five|hundred|point)\b", " ".join(spoken))
+
+
+@pytest.mark.parametrize("language", languages.NAMES)
+def test_decimals_sound_the_same_after_any_whole_number(language):
+    rng = random.Random(0)
+    point = number_words(language).decimal_separator
+    for _ in range(20):
+        decimals = rng.randrange(1, 10 ** rng.randint(1, 5)) * 10 + 7
+        spoken = said(f"{rng.randrange(10**3, 10**9)}{point}{decimals}", language)
+        after_one = said(f"1{point}{decimals}", language)
+        assert spoken.endswith(after_one[len(after_one) // 2 :])
+        assert not has_digits(spoken)
 
 
 @pytest.mark.parametrize("language", ["en", "de", "pl", "ru", "tr", "zh", "ko", "th", "ar"])

@@ -105,7 +105,9 @@ def test_long_text_is_cut_at_sentences_then_clauses_then_words(text, parts):
     assert list(sentences(text, 16)) == parts
 
 
-@pytest.mark.parametrize("unit", ["word ", "a, ", "{ ", "{a ", "1 ", "1,", "[", "<a ", "'a ", "界"])
+@pytest.mark.parametrize(
+    "unit", ["word ", "a, ", "{ ", "{a ", "1 ", "1,", "[", "<a ", "'a ", "界\udc80"]
+)
 def test_a_long_text_without_a_full_stop_is_cut_up_whole(unit):
     """In quadratic time, some of these would take minutes."""
     cleaned = Symbols().clean(unit * (20_000 if "1" in unit else 100_000))

@@ -13,6 +13,7 @@ _INSIDE_WORDS = (
     f"{APOSTROPHES}-"
     "·‧"  # Catalan's middle dot
     "\u05be\u05f3\u05f4"  # Hebrew's hyphen, geresh and gershayim
+    "\u058a"  # Armenian's hyphen
     "\u0f0b"  # Tibetan's dot between syllables
 )
 _INSIDE_WORDS_OF = {"fi": ":", "sv": ":"}  # as in "EU:n"
@@ -64,8 +65,8 @@ def _neighbours(match: re.Match[str]) -> tuple[str, str]:
 
 
 def _is_in_word(character: str) -> bool:
-    """Vowel signs and accents count, which ``str.isalnum`` leaves out."""
-    return unicodedata.category(character)[0] in "LMN"
+    """Vowel signs, accents and joiners count, which ``str.isalnum`` leaves out."""
+    return unicodedata.category(character)[0] in "LMN" or character in _JOINERS
 
 
 def _is_in_number(before: str, mark: str, after: str) -> bool:

@@ -71,7 +71,11 @@ def split_words(run: str) -> list[str]:
 
     words: list[str] = []
     is_open = False
-    for part in WordBreaker(run, "und"):
+    start = 0
+    # ICU takes no lone surrogate, which is what a command line makes of a stray byte.
+    for encodable in WordBreaker(run.encode(errors="replace").decode(), "und"):
+        part = run[start : start + len(encodable)]
+        start += len(part)
         opens = unicodedata.category(part[0]) in _OPENING_CATEGORIES
         starts_word = opens or has_unspaced(part) or part[0].isalnum()
         if not words or (starts_word and not is_open and _may_part(words[-1], part)):

@@ -22,6 +22,8 @@ _ALL_DECIMALS = "." + "#" * _MAX_DECIMALS
 # The default rules of these languages give a number as it is written, not as it is said.
 _CARDINAL_RULES = {"zh": "cardinal", "ko": "cardinal-sinokorean"}
 _SAID_IN_JAPANESE = str.maketrans("・\u3007", "点零")
+_SAY_DECIMALS_AS_FRACTIONS = ("kk", "ky", "lt", "pl", "ru")
+_HALF = Decimal("0.5")
 _SCALES = (3, 4, 5, 6, 7, 8, 9, 12)  # powers of ten; Chinese and Hindi name others than English
 _COUNTS_OF_EACH_PLURAL = (1, 2, 5, Decimal("1.5"))
 
@@ -46,7 +48,24 @@ class NumberWords:
 
         ``rules`` is the end of a CLDR rule set's name: ``ordinal``, ``numbering-year`` and so on.
         """
-        rules = rules or _CARDINAL_RULES.get(self.language)
+        if self.language in _SAY_DECIMALS_AS_FRACTIONS and abs(number) > 2 and number % 1:
+            return self._spell_with_fraction(Decimal(number))
+        return self._spell(number, rules or _CARDINAL_RULES.get(self.language))
+
+    def _spell_with_fraction(self, number: Decimal) -> str:
+        """Say the decimals as they are said after 1, where a double holds them exactly enough.
+
+        The rules subtract the whole part in doubles, and would say 44220.889 in billionths.
+        """
+
+        def decimals_of(fraction: Decimal) -> str:
+            _one, _point, decimals = self._spell(1 + fraction, None).split(" ", 2)
+            return decimals
+
+        with_half = self._spell(int(number) + _HALF.copy_sign(number), None)
+        return with_half.removesuffix(decimals_of(_HALF)) + decimals_of(abs(number) % 1)
+
+    def _spell(self, number: Number, rules: str | None) -> str:
         words = self._format(f"spellout,%spellout-{rules}" if rules else "spellout", number)
         return words.translate(_SAID_IN_JAPANESE) if self.language == "ja" else words
 
