@@ -22,7 +22,7 @@ import imaginary_data
 import numpy as np
 import torch
 from fake_gpu import GPU, Counts, FakeGpu
-from workloads import FINE_TUNING_RECIPES, build_recipe, recipe_stepper
+from workloads import FINE_TUNING_RECIPES, all_fast_paths, build_recipe, recipe_stepper
 
 from halfstep import Recipe, Stepper
 from halfstep.data.batching.loader import Examples
@@ -158,14 +158,6 @@ def _healthy_results(tensor: torch.Tensor) -> torch.Tensor:
     values = torch.zeros_like(tensor)
     values.view(-1)[:4] = 1
     return values
-
-
-def all_fast_paths() -> list[str]:
-    """Name the fast paths of the modules that are imported, but for compilation."""
-    modules = [module for name, module in sys.modules.items() if name.startswith("halfstep.")]
-    values = [value for module in modules for value in vars(module).values()]
-    names = {value.name for value in values if isinstance(value, fast_paths.FastPath)}
-    return sorted(names - {fast_paths.COMPILED.name})
 
 
 def stepper_with_paths(recipe: Recipe, precision: str, paths: Sequence[str]) -> Stepper:

@@ -1,5 +1,6 @@
 """What the benchmarks and the GPU tests train: built-in recipes, and models with random batches."""
 
+import sys
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -11,6 +12,7 @@ from halfstep.models.conformer import Conformer, ConformerConfig
 from halfstep.models.tacotron.tacotron1 import Tacotron, TacotronConfig
 from halfstep.recipes import building, registry
 from halfstep.recipes.tacotron.clips import Batch as TacotronBatch
+from halfstep.runtime import fast_paths
 
 RECIPE_NAMES = tuple(registry.BUILT_IN)
 FINE_TUNING_RECIPES = ("wav2vec2", "whisper")
@@ -46,6 +48,14 @@ def recipe_stepper(recipe: Recipe, precision: str, lr_factor: float, **options: 
         fixed_shapes=recipe.fixed_shapes,
         **options,
     )
+
+
+def all_fast_paths() -> list[str]:
+    """Name the fast paths of the modules that are imported, but for compilation."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("halfstep.")]
+    values = [value for module in modules for value in vars(module).values()]
+    names = {value.name for value in values if isinstance(value, fast_paths.FastPath)}
+    return sorted(names - {fast_paths.COMPILED.name})
 
 
 def conformer_and_optimizer(

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import ctc_config, save_ctc, save_whisper
-from gpu_plan import CASES, all_fast_paths, fixed_inputs
-from workloads import build_recipe
+from gpu_plan import CASES, fixed_inputs
+from workloads import all_fast_paths, build_recipe
 
 from halfstep import Loss
 from halfstep.engine.step.micro_batches import MicroBatch

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from workloads import (
     BANDS,
     RECIPE_NAMES,
+    all_fast_paths,
     build_recipe,
     recipe_stepper,
 )
@@ -20,7 +22,7 @@ from halfstep.data.features.augment import Augment
 from halfstep.models import conformer
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.recipes.conformer.clips import Clip, collate
-from halfstep.runtime.cuda import capture, graphs, kernels, transfer
+from halfstep.runtime.cuda import capture, transfer
 
 
 @pytest.fixture
@@ -108,15 +110,17 @@ def test_augmentation_on_the_device_equals_the_loaders(rig, record_finding):
 
 
 def count_waits(stepper, micro_batches):
-    """Take a step, and return how often it made the host wait, by PyTorch's own count."""
-    with warnings.catch_warnings(record=True) as caught:
+    """Take a step, and return how often it made the host wait. PyTorch warns of all but events."""
+    event = torch.cuda.Event
+    counted = mock.patch.object(event, "synchronize", autospec=True, side_effect=event.synchronize)
+    with warnings.catch_warnings(record=True) as caught, counted as wait:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
             stepper.step(*micro_batches)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    return count_warnings(caught, "called a synchronizing")
+    return wait.call_count + count_warnings(caught, "called a synchronizing")
 
 
 def test_a_step_waits_once_in_each_recipe(cuda_rig, record_finding):
@@ -128,7 +132,7 @@ def test_a_step_waits_once_in_each_recipe(cuda_rig, record_finding):
         except ModuleNotFoundError:  # an extra is not installed
             continue
         stepper = recipe_stepper(recipe, "fp32", TINY_LR_FACTOR)
-        stepper._run.state.paths = [graphs.GRAPHS.name, kernels.TRITON.name]
+        stepper._run.state.paths = all_fast_paths()
         stepper.step(*micro_batches)  # which records the graphs
         waits[name] = count_waits(stepper, micro_batches)
 
