@@ -57,6 +57,16 @@ def test_a_clear_path_gives_its_words_and_times_at_no_cost(model_of, alphabet, p
     assert best.acoustic > -0.1
 
 
+@pytest.mark.parametrize("alphabet", [PHONES, LETTERS])
+def test_a_word_that_only_the_lexicon_supplies_has_a_low_confidence(model_of, alphabet):
+    search = BeamSearch(spelled("ab", "c"), alphabet, model_of("ab c"), rescorer=None, beam=20)
+    log_probs = frames("ac_c_".replace("_", " " if alphabet.gap else "_"))
+    log_probs[1] = np.log([0.01, 0.01, 0.01, 0.2, 0.77])
+    best = search(log_probs, NO_LM)[0]
+    assert [word.text for word in best.words] == ["ab", "c"]
+    assert [word.confidence for word in best.words] == pytest.approx([0.2, 1], abs=0.01)
+
+
 @pytest.mark.parametrize(("path", "expected"), [("c_cc_c_c", "c c c c"), ("cccccccc", "c")])
 def test_only_a_blank_tells_a_repeated_word_from_a_long_one(model_of, path, expected):
     search = BeamSearch(spelled("ab", "c"), PHONES, model_of("ab c"), rescorer=None, beam=2)

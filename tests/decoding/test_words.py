@@ -1,7 +1,9 @@
 """From a CTC path to timed words, and from those to subtitles."""
 
+import json
 import random
 
+import numpy as np
 import pytest
 
 from halfstep.data.text.scripts import display_width
@@ -12,8 +14,28 @@ from halfstep.decoding.words import Word, from_tokens, text_of
 
 def test_a_ctc_path_gives_words_with_their_times():
     spellings = ["", " ", "a", "b", " c"]
-    words = ctc.words([0, 2, 2, 0, 2, 3, 1, 1, 0, 3, 0, 4, 2, 0], spellings, 0.5)
+    is_on_path = np.eye(5)[[0, 2, 2, 0, 2, 3, 1, 1, 0, 3, 0, 4, 2, 0]]
+    words = ctc.words(np.where(is_on_path, 0, -np.inf), spellings, 0.5)
     assert words == [Word("aab", 0.5, 3), Word("b", 4.5, 5), Word("ca", 5.5, 6.5)]
+    assert ctc.words(np.zeros((0, 5)), spellings, 0.5) == []
+
+
+def test_a_words_confidence_is_the_peak_of_its_least_certain_token():
+    frames = [[0.3, 0.1, 0.6], [0.1, 0.1, 0.8], [0.4, 0.3, 0.3], [0.05, 0.05, 0.9], [0.2, 0.5, 0.3]]
+    [word] = ctc.words(np.log(frames), ["", " ", "a"], 0.5)
+    assert (word.text, word.confidence) == ("aa", pytest.approx(0.8))
+
+
+def test_json_has_segments_and_confidences():
+    words = [Word("a", 0, 1, confidence=0.5), Word("b", 1, 2), Word("c", 4, 5, confidence=0.3)]
+    transcript = json.loads(render("talk", words, "json"))
+    assert transcript["words"][0] == {"word": "a", "start": 0, "end": 1, "confidence": 0.5}
+    assert transcript["segments"] == [
+        {"text": "a b", "start": 0, "end": 2, "confidence": 0.75},
+        {"text": "c", "start": 4, "end": 5, "confidence": 0.3},
+    ]
+    assert transcript["confidence"] == 0.6
+    assert json.loads(render("silence", [], "json"))["segments"] == []
 
 
 def test_subtitles_break_at_pauses_and_keep_text_as_text():

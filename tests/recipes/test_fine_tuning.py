@@ -297,6 +297,9 @@ def test_long_audio_gets_words_in_order_and_subtitles(cli, pretrained, tmp_path,
     times = [time for word in transcript["words"] for time in (word["start"], word["end"])]
     assert times == sorted(times)
     assert 0.5 * seconds < times[-1] <= seconds
+    assert all(0 <= word["confidence"] <= 1 for word in transcript["words"])
+    assert 0 < transcript["confidence"] < 1
+    assert transcript["segments"][0]["start"] == times[0]
 
     out, _ = succeed(cli, *command)
     assert out == f"{path}\t{transcript['text']}\n"
@@ -363,6 +366,7 @@ def test_a_name_on_the_hub_transcribes_and_times_real_speech(cli, shared, name):
     assert status == 0
     [word] = [word for word in json.loads(out)["words"] if word["word"].lower() == "call"]
     assert 3.36 < word["start"] < word["end"] < 4.36
+    assert 0.3 < word["confidence"] <= 1
 
 
 def test_wav2vec2_searches_with_a_language_model_and_whisper_refuses_one(

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from halfstep.data.text.scripts import is_unspaced
+from halfstep.decoding.ctc import peak_probabilities
 from halfstep.decoding.language import NATS, LanguageModel, flashlight
 from halfstep.decoding.words import Word
 
@@ -106,12 +107,11 @@ class BeamSearch:
         """
         blank = self.alphabet.blank
         log_probs = np.nan_to_num(log_probs, nan=_IMPOSSIBLE)
-        greedy = log_probs.argmax(1).tolist()
         if self.alphabet.gap_ends_words:
-            paths = self._distinct_paths(log_probs, greedy, weights)
+            paths = self._distinct_paths(log_probs, log_probs, weights)
             scores = [path.acoustic for path in paths]
         else:
-            paths = self._distinct_paths(_onsets(log_probs, blank), greedy, weights)
+            paths = self._distinct_paths(_onsets(log_probs, blank), log_probs, weights)
             scores = _ctc_likelihoods(log_probs, [_collapse(path, blank) for path in paths], blank)
 
         hypotheses = []
@@ -137,19 +137,21 @@ class BeamSearch:
         trie.smear(self._flashlight.SmearingMode.MAX)
         return trie
 
-    def _distinct_paths(
-        self, log_probs: Frames, greedy: list[int], weights: Weights
-    ) -> list[_Path]:
-        """Search, and keep the first path of each transcript."""
+    def _distinct_paths(self, searched: Frames, log_probs: Frames, weights: Weights) -> list[_Path]:
+        """Search, and keep the first path of each transcript. ``log_probs`` are the true frames."""
+        greedy = log_probs.argmax(1).tolist()
+        # As the decoder's frames do, these have one more frame and one more class.
+        padded = np.pad(log_probs, ((0, 1), (0, 1)))
         paths: dict[tuple[str, ...], _Path] = {}
-        for result in self._run_decoder(log_probs, weights):
+        for result in self._run_decoder(searched, weights):
             labels = result.tokens[1:-1]  # flashlight adds a frame at either end
             word_ends = result.words[1:-1]
-            words = self._timed_words(labels, word_ends, greedy)
+            sentence = tuple(self._word_of_number[number] for number in word_ends if number >= 0)
+            if sentence in paths:
+                continue
+            words = self._timed_words(labels, word_ends, greedy, peak_probabilities(padded, labels))
             non_acoustic = weights.lm * NATS * result.lmScore + weights.word_bonus * len(words)
-            sentence = tuple(word.text for word in words)
-            if sentence not in paths:
-                paths[sentence] = _Path(labels, word_ends, words, result.score - non_acoustic)
+            paths[sentence] = _Path(labels, word_ends, words, result.score - non_acoustic)
         return list(paths.values())
 
     def _run_decoder(self, log_probs: Frames, weights: Weights) -> Any:
@@ -180,7 +182,7 @@ class BeamSearch:
         return decoder.decode(scores.ctypes.data, *scores.shape)
 
     def _timed_words(
-        self, labels: list[int], word_ends: list[int], greedy: list[int]
+        self, labels: list[int], word_ends: list[int], greedy: list[int], peaks: list[float]
     ) -> tuple[Word, ...]:
         """Return the words of a path. ``greedy`` is the likeliest class of each frame."""
         blank = self.alphabet.blank
@@ -203,7 +205,8 @@ class BeamSearch:
                     end += 1
             text = self._word_of_number[word_number]
             is_joined = bool(words) and not has_gap and self._may_join(words[-1].text, text)
-            words.append(Word(text, frames[0] * frame_seconds, end * frame_seconds, is_joined))
+            times = (frames[0] * frame_seconds, end * frame_seconds)
+            words.append(Word(text, *times, is_joined, confidence=min(peaks[at] for at in frames)))
             has_gap = False
             speech_frames = []
         return tuple(words)

@@ -1,20 +1,41 @@
 """CTC's alignment rules."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from halfstep.decoding.words import Word, from_tokens
 
 
-def words(path: Iterable[int], spellings: Sequence[str], frame_seconds: float) -> list[Word]:
-    """Return the timed words of a path of per-frame classes. The blank's spelling is empty."""
+def words(
+    log_probs: NDArray[np.float32], spellings: Sequence[str], frame_seconds: float
+) -> list[Word]:
+    """Decode ``(frames, classes)`` greedily into timed words. The blank's spelling is empty."""
+    path = log_probs.argmax(-1).tolist()
+    peaks = peak_probabilities(log_probs, path)
     tokens = []
     start = 0
     for label, run in itertools.groupby(path):
         end = start + len(list(run))
-        tokens.append(Word(spellings[label], start=start * frame_seconds, end=end * frame_seconds))
+        times = (start * frame_seconds, end * frame_seconds)
+        if spellings[label]:
+            tokens.append(Word(spellings[label], *times, confidence=peaks[start]))
         start = end
     return from_tokens(tokens)
+
+
+def peak_probabilities(log_probs: NDArray[np.float32], path: Sequence[int]) -> list[float]:
+    """Give for each frame of a path the highest probability that its class has while it lasts.
+
+    A token's other frames are uncertain only about where it begins and ends.
+    """
+    classes = np.asarray(path, np.intp)
+    probabilities = np.exp(log_probs[np.arange(len(path)), classes])
+    starts = np.flatnonzero(np.diff(classes, prepend=-1))
+    peaks = np.maximum.reduceat(probabilities, starts)
+    return list(np.repeat(peaks, np.diff(starts, append=len(path))).tolist())
 
 
 def frames_needed(labels: Sequence[object]) -> int:

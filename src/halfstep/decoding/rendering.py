@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from halfstep.decoding import subtitles
-from halfstep.decoding.words import NBestEntry, Word, text_of
+from halfstep.decoding.words import NBestEntry, Word, confidence_of, text_of
 
 
 def render(name: str, words: Sequence[Word], form: str) -> str:
@@ -32,8 +32,21 @@ def render_nbest(name: str, guesses: Sequence[NBestEntry], form: str) -> str:
 
 
 def _as_json(name: str, words: Sequence[Word]) -> dict[str, object]:
-    timed = [{"word": w.text, "start": round(w.start, 3), "end": round(w.end, 3)} for w in words]
-    return {"path": name, "text": text_of(words), "words": timed}
+    return {
+        "path": name,
+        "text": text_of(words),
+        "words": [{"word": word.text, **_span([word])} for word in words],
+        "segments": [{"text": text_of(cue), **_span(cue)} for cue in subtitles.cues(words)],
+        "confidence": round(confidence_of(words), 3),
+    }
+
+
+def _span(words: Sequence[Word]) -> dict[str, float]:
+    return {
+        "start": round(words[0].start, 3),
+        "end": round(words[-1].end, 3),
+        "confidence": round(confidence_of(words), 3),
+    }
 
 
 def _json_line(value: dict[str, object]) -> str:

@@ -19,7 +19,7 @@ _SENTENCE_ENDS = ".?!।؟。\uff01\uff1f"
 def vtt(words: Sequence[Word]) -> str:
     """Give the content of a ``.vtt`` file."""
     blocks = ["WEBVTT\n\n"]
-    for cue in _cues(words):
+    for cue in cues(words):
         text = html.escape(_cue_text(cue), quote=False)
         blocks.append(f"{_cue_times(cue)}\n{text}\n\n")
     return "".join(blocks)
@@ -28,14 +28,14 @@ def vtt(words: Sequence[Word]) -> str:
 def srt(words: Sequence[Word]) -> str:
     """Give the content of a ``.srt`` file."""
     blocks = []
-    for number, cue in enumerate(_cues(words), 1):
+    for number, cue in enumerate(cues(words), 1):
         times = _cue_times(cue).replace(".", ",")
         text = _cue_text(cue).replace("-->", "->")  # which would read as a line of times
         blocks.append(f"{number}\n{times}\n{text}\n\n")
     return "".join(blocks)
 
 
-def _cues(words: Sequence[Word]) -> Iterator[list[Word]]:
+def cues(words: Sequence[Word]) -> Iterator[list[Word]]:
     """Group words into subtitles."""
     cue: list[Word] = []
     for word in words:

@@ -1,8 +1,9 @@
 """Words with their times."""
 
 import itertools
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from halfstep.data.text import scripts
 
@@ -17,6 +18,8 @@ class Word:
     """In seconds, as ``start`` is."""
     is_joined: bool = False
     """Whether it follows the word before without a space, as words do in Chinese or Thai."""
+    confidence: float = 1.0
+    """The model's probability of its least certain token."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,14 @@ def text_of(words: Iterable[Word]) -> str:
     return "".join(spaced).removeprefix(" ")
 
 
+def confidence_of(words: Sequence[Word]) -> float:
+    """Give the mean confidence of some words, or 0 if there are none."""
+    return statistics.fmean(word.confidence for word in words) if words else 0.0
+
+
 def from_tokens(tokens: Iterable[Word]) -> list[Word]:
     """Join timed tokens into words, which white space separates, or else a dictionary does."""
-    characters = [
-        Word(character, token.start, token.end) for token in tokens for character in token.text
-    ]
+    characters = [replace(token, text=character) for token in tokens for character in token.text]
     words: list[Word] = []
     for is_space, group in itertools.groupby(characters, lambda timed: timed.text.isspace()):
         if not is_space:
@@ -48,6 +54,7 @@ def from_tokens(tokens: Iterable[Word]) -> list[Word]:
 def _words_of_run(characters: Sequence[Word]) -> Iterator[Word]:
     first = 0
     for text in scripts.split_words("".join(character.text for character in characters)):
-        last = first + len(text) - 1
-        yield Word(text, characters[first].start, characters[last].end, is_joined=first > 0)
-        first = last + 1
+        own = characters[first : first + len(text)]
+        confidence = min(character.confidence for character in own)
+        yield Word(text, own[0].start, own[-1].end, is_joined=first > 0, confidence=confidence)
+        first += len(text)

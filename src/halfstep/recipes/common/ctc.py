@@ -130,8 +130,7 @@ class CtcRecogniser(TimedRecogniser):
     def _decode(self, log_probs: Floats) -> list[NBestEntry]:
         """Give at least one hypothesis for ``(time, classes)`` log-probabilities, best first."""
         if self.search is None:
-            best_path = log_probs.argmax(-1).tolist()
-            words = ctc.words(best_path, self.class_texts, self.alphabet.frame_seconds)
+            words = ctc.words(log_probs, self.class_texts, self.alphabet.frame_seconds)
             return [NBestEntry(tuple(words), score=0.0)]
         hypotheses = self.search(log_probs, self.search_weights)
         if not hypotheses:

@@ -129,10 +129,12 @@ class WhisperRecogniser(PretrainedRecogniser):
             input_features=mels,
             attention_mask=is_speech[None].to(mels.device),
             return_token_timestamps=True,
+            return_dict_in_generate=True,
+            output_scores=True,
         )
         [tokens] = output["sequences"].tolist()
         [end_times] = output["token_timestamps"].tolist()
-        return self._timed_words(tokens, end_times)
+        return self._timed_words(tokens, end_times, _probabilities(tokens, output["scores"]))
 
     def _mels(self, clips: Sequence[Clip]) -> Tensor:
         """Give ``(batch, bands, frames)`` of whole windows, on the model's device."""
@@ -188,7 +190,9 @@ class WhisperRecogniser(PretrainedRecogniser):
         heads = range(config.decoder_attention_heads)
         generation_config.alignment_heads = [[layer, head] for layer in layers for head in heads]
 
-    def _timed_words(self, tokens: list[int], end_times: list[float]) -> list[Word]:
+    def _timed_words(
+        self, tokens: list[int], end_times: list[float], probabilities: list[float]
+    ) -> list[Word]:
         """Join tokens into words. Each token starts when the one before it ends."""
         fragments = []
         first = 1
@@ -198,6 +202,15 @@ class WhisperRecogniser(PretrainedRecogniser):
             if text.endswith(_INCOMPLETE_CHARACTER) and last < len(tokens) - 1:
                 continue
             start = end_times[first - 1]
-            fragments.append(Word(text, start=start, end=max(end_times[last], start)))
+            confidence = min(probabilities[first : last + 1])
+            fragments.append(Word(text, start, max(end_times[last], start), confidence=confidence))
             first = last + 1
         return from_tokens(fragments)
+
+
+def _probabilities(tokens: list[int], scores: Sequence[Tensor]) -> list[float]:
+    """Give each token's probability, from each step's ``(1, vocabulary)``. The prompt's are 1."""
+    prompt_length = len(tokens) - len(scores)
+    steps = zip(scores, tokens[prompt_length:], strict=True)
+    generated = torch.stack([logits[0].float().softmax(0)[token] for logits, token in steps])
+    return [1.0] * prompt_length + list(generated.tolist())
