@@ -11,6 +11,7 @@ from halfstep import UsageError
 from halfstep.data.corpus.layouts.detect import read_corpus
 from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.text import arpa, lexicon, pronouncing
+from halfstep.data.text.normaliser import Normaliser
 from halfstep.data.text.textfile import decode, read_lines
 
 FRENCH = ["très bien, à demain", "le café est fermé"]
@@ -158,7 +159,7 @@ def test_the_flag_reaches_every_layout(tmp_path, capsys, source, files):
 def test_the_flag_reaches_lexicons(tmp_path):
     path = tmp_path / "lexicon.txt"
     path.write_bytes(f"{GREEK} k a\n".encode("cp737"))
-    assert lexicon.read(path, "lower", "cp737") == {GREEK: [("k", "a")]}
+    assert lexicon.read(path, Normaliser(), "cp737") == {GREEK: [("k", "a")]}
     assert pronouncing.read_dictionary(path, "cp737") == {GREEK: "k a"}
 
 
@@ -167,7 +168,7 @@ def test_the_flag_reaches_arpa_files(tmp_path, pack):
     text = f"\\data\\\nngram 1=1\n\\1-grams:\n-1 {GREEK}\n\\end\\\n"
     path = tmp_path / "lm.arpa"
     path.write_bytes(pack(text.encode("cp737")))
-    assert arpa.vocabulary(path, "cp737") == [GREEK]
+    assert arpa.vocabulary(path, "cp737") == [GREEK, "<s>", "</s>"]
     assert not arpa.is_in_utf8(path)
 
 
