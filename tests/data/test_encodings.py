@@ -160,7 +160,7 @@ def test_the_flag_reaches_lexicons(tmp_path):
     path = tmp_path / "lexicon.txt"
     path.write_bytes(f"{GREEK} k a\n".encode("cp737"))
     assert lexicon.read(path, Normaliser(), "cp737") == {GREEK: [("k", "a")]}
-    assert pronouncing.read_dictionary(path, "cp737") == {GREEK: "k a"}
+    assert pronouncing.read_dictionary(path, Normaliser(), "cp737") == {GREEK: "k a"}
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["read whole", "streamed"])
