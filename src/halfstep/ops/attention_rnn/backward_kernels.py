@@ -249,13 +249,15 @@ def attention_cell_backward(
     grad_hidden += tl.dot(grad_query, weight, input_precision=PRECISION)
 
     if IS_LSTM:
-        grads = lstm_backward(
+        grad0, grad1, grad2, grad3, grad_previous = lstm_backward(
             grad_hidden * mask, grad_carry, first, second, third, fourth, previous
         )
     else:
-        grads = gru_backward(grad_hidden + grad_carry, first, second, third, fourth, previous)
-    store_gates(grad_gates + in_gates, grads[0], grads[1], grads[2], grads[3], is_inside, HIDDEN)
-    tl.store(slots + step % 2 * HIDDEN, grads[4], mask=is_inside)
+        grad0, grad1, grad2, grad3, grad_previous = gru_backward(
+            grad_hidden + grad_carry, first, second, third, fourth, previous
+        )
+    store_gates(grad_gates + in_gates, grad0, grad1, grad2, grad3, is_inside, HIDDEN)
+    tl.store(slots + step % 2 * HIDDEN, grad_previous, mask=is_inside)
 
 
 @triton.jit(do_not_specialize=["time", "rows", "symbols"])

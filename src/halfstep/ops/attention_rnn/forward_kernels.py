@@ -14,8 +14,11 @@ from halfstep.ops.recurrent.cell_kernels import gru_forward, lstm_forward, tanh
 def follow_earlier_kernel(OVERLAPS: tl.constexpr):
     """Wait for the kernel before this one, and let the next one start."""
     if OVERLAPS:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+        # Triton 3.2 has no functions for these, and looks names up in untaken branches too.
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
+        tl.inline_asm_elementwise(
+            "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
+        )
 
 
 @triton.jit
@@ -112,11 +115,11 @@ def attention_cell_forward(
     previous = load_fp32(carried + in_hidden, is_inside)
     first, second, third, fourth = load_gates(projected + in_gates, is_inside, HIDDEN)
     follow_earlier_kernel(OVERLAPS)
-    recurrent = load_gates(from_state + row * (4 * HIDDEN) + unit[None, :], is_inside, HIDDEN)
-    first += recurrent[0]
-    second += recurrent[1]
-    third += recurrent[2]
-    fourth += recurrent[3]
+    recurrent = from_state + row * (4 * HIDDEN) + unit[None, :]
+    first += load_fp32(recurrent, is_inside)
+    second += load_fp32(recurrent + HIDDEN, is_inside)
+    third += load_fp32(recurrent + 2 * HIDDEN, is_inside)
+    fourth += load_fp32(recurrent + 3 * HIDDEN, is_inside)
 
     if IS_LSTM:
         hidden, to_carry = lstm_forward(first, second, third, fourth, previous)
