@@ -10,8 +10,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from halfstep.ops.multi_head import without_cudnn
 from halfstep.precision.formats import FP32, HALF_DTYPES, Numerics
 from halfstep.runtime import distributed, trees
 from halfstep.runtime.cuda import graphs
@@ -29,9 +29,6 @@ _RETRIED_ERRORS = (RuntimeError, TypeError, ValueError)
 
 _HALVINGS_BEFORE_DROPPING_GRAPHS = 3
 """Recording a run's CUDA graphs again takes seconds, and so more than smaller batches lose."""
-
-# cuDNN's attention takes seconds to plan each new shape, and a decoder has one for each token.
-_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _Watch:
@@ -105,7 +102,7 @@ def _attempt(
         with numerics.kernels(model, device), ExitStack() as stack:
             if is_half:
                 stack.enter_context(numerics.forward(device))
-                stack.enter_context(sdpa_kernel(_ATTENTION_BACKENDS))
+                stack.enter_context(without_cudnn())
                 stack.enter_context(_watching(model, watch))
             result = job()
         if is_half and not is_finite(result):
