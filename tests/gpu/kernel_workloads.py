@@ -13,20 +13,26 @@ import torch
 
 from halfstep.models import conformer
 from halfstep.models.subsampling import Subsampling
-from halfstep.ops import multi_head
+from halfstep.models.tacotron.attention import Attention
+from halfstep.models.tacotron.layouts import PaddedSteps
+from halfstep.ops import fusion, multi_head
 from halfstep.ops.cross_entropy import summed_cross_entropy
 from halfstep.ops.ctc import ctc_losses
 from halfstep.ops.depthwise import DepthwiseConv
 from halfstep.ops.dropout import Dropout
 from halfstep.ops.layerdrop import run_layers
+from halfstep.ops.masked_batch_norm import masked_batch_norm
 from halfstep.ops.mmi import Graphs, mmi_losses
 from halfstep.ops.norm import add_norm, layer_norm
 from halfstep.ops.packing import Packing
+from halfstep.ops.recurrent import padded
+from halfstep.ops.recurrent.cells import StateNoise
+from halfstep.ops.recurrent.layer import Weights
 from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda import kernels
 
 WORKLOADS: dict[str, Callable[[], None]] = {}
-NEED_TENSOR_CORES = {"attention", "conformer_matmuls"}
+NEED_TENSOR_CORES = {"attention", "conformer_matmuls", "recurrent_layers", "tacotron", "tacotron2"}
 """The workloads whose kernels are never launched on a GPU that is older than Ampere."""
 
 
@@ -112,26 +118,50 @@ def mmi():
     mmi_losses(log_probs, frames, graphs, torch.empty(classes, classes)).sum().backward()
 
 
-@workload
-def tacotron2():
-    """Its attention's recurrence and a batch norm, at the base size in fp16."""
-    from halfstep.models.tacotron.attention import Attention
-    from halfstep.models.tacotron.layouts import PaddedSteps
-    from halfstep.ops.masked_batch_norm import masked_batch_norm
-    from halfstep.ops.recurrent.cells import StateNoise
-    from halfstep.ops.recurrent.layer import Weights
-
+def attend(attention, cell, noise):
+    """Run two steps of a Tacotron's attention in fp16, and give the contexts and their layout."""
     lengths = torch.ones(48, dtype=torch.long)
     steps = PaddedSteps(lengths, time=2)
-    attention = Attention(query_width=1024, memory_width=512, width=128, filters=32, taps=31)
     attention.query.half()
-    cell = Weights.of(torch.nn.LSTMCell(256 + 512, 1024).half())
-    memory = attention.make_memory(torch.ones(48, 200, 512), lengths)
-    noise = StateNoise(torch.ones(steps.frames, 1024))
-    inputs = torch.ones(steps.frames, 256).half()
-    with mock.patch("torch.autocast"), mock.patch("torch.is_autocast_enabled", lambda _: False):
-        attended = attention.unroll(cell, inputs, memory, steps, noise, context_first=False)
-    masked_batch_norm(torch.nn.BatchNorm1d(512), attended.contexts, steps.is_real).sum().backward()
+    memory = attention.make_memory(torch.ones(48, 200, attention.key.in_features), lengths)
+    inputs = torch.ones(steps.frames, cell.input_size - attention.key.in_features).half()
+    with mock.patch("torch.autocast"):
+        attended = attention.unroll(Weights.of(cell.half()), inputs, memory, steps, noise, False)
+    return attended.contexts, steps
+
+
+@workload
+def tacotron2():
+    attention = Attention(query_width=1024, memory_width=512, width=128, filters=32, taps=31)
+    noise = StateNoise(torch.ones(2 * 48, 1024))
+    contexts, steps = attend(attention, torch.nn.LSTMCell(256 + 512, 1024), noise)
+    masked_batch_norm(torch.nn.BatchNorm1d(512), contexts, steps.is_real).sum().backward()
+
+
+@workload
+def tacotron():
+    attention = Attention(256, memory_width=256, width=256, filters=32, taps=31, sigmoid=True)
+    contexts, _ = attend(attention, torch.nn.GRUCell(128 + 256, 256), noise=None)
+    contexts.sum().backward()
+
+
+@workload
+def recurrent_layers():
+    x = torch.empty(2, 48, 80, dtype=torch.float16)
+    gru = torch.nn.GRU(80, 512, bidirectional=True).half()
+    lstm = Weights.of(torch.nn.LSTMCell(80, 1024).half())
+    zoneout = StateNoise(torch.empty(2, 48, 1024), is_zoneout=True)
+    with mock.patch("torch.autocast"):
+        padded.run_rnn(gru, x, torch.empty(48, dtype=torch.long)).sum().backward()
+        padded.unroll(lstm, lstm.project(x), noise=zoneout).sum().backward()
+
+
+@workload
+def recurrent_models_without_tensor_cores():
+    with mock.patch.object(fusion, "has_tensor_cores", lambda _: False):
+        tacotron2()
+        tacotron()
+        recurrent_layers()
 
 
 @workload

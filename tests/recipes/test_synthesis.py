@@ -307,8 +307,8 @@ def test_a_folder_prepared_by_sv2tts_trains_with_its_own_embeddings(trained, tmp
 def test_flat_attention_raises_an_alarm_while_the_loss_falls(cli, voices, tmp_path, monkeypatch):
     real_weights = Attention.weights
 
-    def flat_weights(attention, energies, mask):
-        return real_weights(attention, 0 * energies, mask)
+    def flat_weights(attention, energies, *masks, **named_masks):
+        return real_weights(attention, 0 * energies, *masks, **named_masks)
 
     monkeypatch.setattr(Attention, "weights", flat_weights)
     run = tmp_path / "run"

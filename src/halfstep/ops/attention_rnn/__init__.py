@@ -12,7 +12,7 @@ The loop holds only what depends on the step before. Each step computes::
 The input's matmul comes before the loop, and the large weights' gradients are single matmuls after
 it. The attention is in fp32 in every precision.
 
-``packed`` is that loop with its backward pass written out, and ``graphed`` is the same as CUDA
-graphs. Both take what ``operands`` defines. The reference implementation is a Tacotron's ``step``,
+``packed`` is that loop with its backward pass written out, and ``fused`` is the same in Triton
+kernels. Both take what ``operands`` defines. The reference implementation is a Tacotron's ``step``,
 which calls PyTorch's modules once for each step.
 """

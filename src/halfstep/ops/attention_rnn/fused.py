@@ -49,6 +49,10 @@ class Tiling(NamedTuple):
 
 
 TILING = Tiling()
+TILING_WITHOUT_TENSOR_CORES = Tiling(
+    cell_weights=4096, symbols=16, score_columns=32, sum_columns=32
+)
+"""A plain matmul holds far more of its operands in each thread's registers."""
 
 
 def attend(operands: Operands, settings: Settings) -> Attended:
@@ -202,15 +206,17 @@ class _Launches:
         _, self.symbols, self.memory = saved.values.shape
         self.hidden = saved.carried.shape[2]
         self.taps = saved.location_kernel.shape[1]
+        has_tensor_cores = fusion.has_tensor_cores(saved.gates)
         # TF32 holds both half precisions' numbers exactly.
-        self.precision = "tf32" if fusion.has_tensor_cores(saved.gates) else "ieee"
+        self.precision = "tf32" if has_tensor_cores else "ieee"
+        self.tiling = TILING if has_tensor_cores else TILING_WITHOUT_TENSOR_CORES
 
-        self.overlap: dict[str, Any] = {"OVERLAPS": TILING.overlaps}
-        if TILING.overlaps:
+        self.overlap: dict[str, Any] = {"OVERLAPS": self.tiling.overlaps}
+        if self.tiling.overlaps:
             self.overlap["launch_pdl"] = True
 
         width_block = _block(self.width)
-        unit_block = min(_block(TILING.cell_weights // width_block), _block(self.hidden), 64)
+        unit_block = min(_block(self.tiling.cell_weights // width_block), _block(self.hidden), 64)
         self.cell_grid = (cdiv(self.rows, _LEAST_BLOCK), cdiv(self.hidden, unit_block))
         self.cell: dict[str, Any] = {
             "HIDDEN": self.hidden,
@@ -221,19 +227,19 @@ class _Launches:
             "ROW_BLOCK": _LEAST_BLOCK,
             "UNIT_BLOCK": unit_block,
             "WIDTH_BLOCK": width_block,
-            "num_warps": TILING.cell_warps,
+            "num_warps": self.tiling.cell_warps,
             **self.overlap,
         }
-        self.scores_grid = (self.rows, cdiv(self.symbols, TILING.symbols))
+        self.scores_grid = (self.rows, cdiv(self.symbols, self.tiling.symbols))
         self.scores: dict[str, Any] = {
             "WIDTH": self.width,
             "TAPS": self.taps,
             "SIGMOID": settings.sigmoid,
             "PRECISION": self.precision,
-            "SYMBOL_BLOCK": TILING.symbols,
-            "WIDTH_BLOCK": min(width_block, TILING.score_columns),
+            "SYMBOL_BLOCK": self.tiling.symbols,
+            "WIDTH_BLOCK": min(width_block, self.tiling.score_columns),
             "TAP_BLOCK": _block(self.taps),
-            "num_warps": TILING.score_warps,
+            "num_warps": self.tiling.score_warps,
             **self.overlap,
         }
 
@@ -257,7 +263,7 @@ def _run_forward(projected: Tensor, saved: _Saved, sizes: _Launches) -> None:
     query_parts = saved.keys.new_empty(sizes.rows, parts, sizes.width)
     transposed_weight = saved.state_weight.T
     scoring_operands = _scoring_operands(saved)
-    context_grid = (sizes.rows, cdiv(sizes.memory, TILING.context_columns) + 1)
+    context_grid = (sizes.rows, cdiv(sizes.memory, sizes.tiling.context_columns) + 1)
     part_block = next_power_of_2(parts)
 
     for step, state in enumerate(saved.states[:-1].unbind()):
@@ -304,9 +310,9 @@ def _run_forward(projected: Tensor, saved: _Saved, sizes: _Launches) -> None:
             sizes.symbols,
             HIDDEN=sizes.hidden,
             MEMORY=sizes.memory,
-            SYMBOL_BLOCK=TILING.context_symbols,
-            MEMORY_BLOCK=TILING.context_columns,
-            num_warps=TILING.context_warps,
+            SYMBOL_BLOCK=sizes.tiling.context_symbols,
+            MEMORY_BLOCK=sizes.tiling.context_columns,
+            num_warps=sizes.tiling.context_warps,
             **sizes.overlap,
         )
 
@@ -324,7 +330,7 @@ def _run_backward(grad_outputs: Attended, saved: _Saved, sizes: _Launches) -> _S
     """Go back through all steps."""
     rows = sizes.rows
     parts = sizes.scores_grid[1]
-    splits = TILING.splits
+    splits = sizes.tiling.splits
     gradients = _StepGradients(
         gates=torch.empty_like(saved.gates),
         queries=saved.gates.new_empty(sizes.time, rows, sizes.width),
@@ -343,7 +349,7 @@ def _run_backward(grad_outputs: Attended, saved: _Saved, sizes: _Launches) -> _S
     split_gates = gradients.gates.view(sizes.time, rows, splits, -1).transpose(1, 2).unbind()
     split_weight = saved.state_weight.view(splits, -1, sizes.memory + sizes.hidden)
     scoring_operands = _scoring_operands(saved)
-    context_grid = (rows, cdiv(sizes.symbols, TILING.gather_symbols))
+    context_grid = (rows, cdiv(sizes.symbols, sizes.tiling.gather_symbols))
     memory_block = _block(sizes.memory)
     tap_block = _block(sizes.taps)
 
@@ -366,10 +372,10 @@ def _run_backward(grad_outputs: Attended, saved: _Saved, sizes: _Launches) -> _S
             MEMORY=sizes.memory,
             TAPS=sizes.taps,
             SPLITS=splits,
-            SYMBOL_BLOCK=TILING.gather_symbols,
+            SYMBOL_BLOCK=sizes.tiling.gather_symbols,
             MEMORY_BLOCK=memory_block,
             TAP_BLOCK=tap_block,
-            num_warps=TILING.gather_warps,
+            num_warps=sizes.tiling.gather_warps,
             **sizes.overlap,
         )
         kernels.launch(
@@ -414,8 +420,8 @@ def _run_backward(grad_outputs: Attended, saved: _Saved, sizes: _Launches) -> _S
 
 def _sum_over_steps(by_step: _StepGradients, saved: _Saved, sizes: _Launches) -> _Inputs:
     """Compute each input's gradient, once the loop is over. All sums are in fp32."""
-    turns = TILING.sum_turns
-    width_block = min(_block(sizes.width), TILING.sum_columns)
+    turns = sizes.tiling.sum_turns
+    width_block = min(_block(sizes.width), sizes.tiling.sum_columns)
     grid = (turns * sizes.rows, cdiv(sizes.symbols, 32), cdiv(sizes.width, width_block))
     parts = grid[0] * grid[1]
     grad_keys = saved.keys.new_zeros(turns, *saved.keys.shape)

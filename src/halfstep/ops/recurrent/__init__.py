@@ -5,4 +5,5 @@ reference implementations are PyTorch's own modules, whose parameters these laye
 
 - ``layer`` runs whole layers on frames packed by ``steps``, with the cells of ``lstm`` and
   ``gru``. Those two modules give the equations, and ``cells`` is what they share.
+- ``padded`` runs them in fixed shapes, for a CUDA graph, by the Triton kernels of ``loop``.
 """

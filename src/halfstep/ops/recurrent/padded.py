@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep.ops.fusion import can_fuse
 from halfstep.ops.recurrent.cells import StateNoise
 from halfstep.ops.recurrent.layer import Weights
 from halfstep.ops.recurrent.steps import PackedSteps
 from halfstep.runtime.autocast import to_autocast_dtype
-from halfstep.runtime.cuda.kernels import TRITON
 from halfstep.runtime.patching import is_intercepted
 from halfstep.runtime.trees import widen
 
@@ -25,7 +25,7 @@ def run_rnn(module: nn.RNNBase, x: Tensor, lengths: Tensor | None = None) -> Ten
 
     Without ``lengths (rows,)``, every row has all steps.
     """
-    if not module.bidirectional and not uses_kernels(x, module):
+    if not module.bidirectional and not can_fuse(x, module):
         return _zero_padding(module(x)[0], lengths)  # the padding follows all that counts
     if is_intercepted(module):  # it may be pinned to fp32, but cannot take the lengths
         with torch.autocast(x.device.type, enabled=False):
@@ -57,11 +57,6 @@ def unroll(
     return _unroll([weights], projected, lengths, noise)
 
 
-def uses_kernels(x: Tensor, *modules: nn.Module) -> bool:
-    """Return whether Triton's kernels run on this input, in the place of these modules."""
-    return x.dtype != torch.float64 and not any(map(is_intercepted, modules)) and TRITON.is_on
-
-
 def _concatenate(tensors: list[Tensor]) -> Tensor:
     """Join the directions' parameters. One is not copied, so it can be a half-precision copy."""
     return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
@@ -74,7 +69,7 @@ def _unroll(
     noise: StateNoise | None,
 ) -> Tensor:
     """Map ``(time, rows, directions * gates * width)`` to ``(time, rows, directions * width)``."""
-    if not uses_kernels(projected):
+    if not can_fuse(projected):
         return _unroll_without_triton(directions, projected, lengths, noise)
     from halfstep.ops.recurrent.loop import Recurrence
 
