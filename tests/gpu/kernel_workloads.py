@@ -32,7 +32,7 @@ from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda import kernels
 
 WORKLOADS: dict[str, Callable[[], None]] = {}
-NEED_TENSOR_CORES = {"attention", "conformer_matmuls", "recurrent_layers", "tacotron", "tacotron2"}
+NEED_TENSOR_CORES = {"attention", "conformer_matmuls", "tacotron", "tacotron2"}
 """The workloads whose kernels are never launched on a GPU that is older than Ampere."""
 
 
@@ -157,11 +157,10 @@ def recurrent_layers():
 
 
 @workload
-def recurrent_models_without_tensor_cores():
+def tacotrons_without_tensor_cores():
     with mock.patch.object(fusion, "has_tensor_cores", lambda _: False):
         tacotron2()
         tacotron()
-        recurrent_layers()
 
 
 @workload

@@ -6,31 +6,20 @@ from support import needs_triton
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from halfstep.ops.recurrent import padded, tiling
+from halfstep.ops.recurrent import padded
 from halfstep.ops.recurrent.cells import StateNoise
 from halfstep.ops.recurrent.layer import Weights
-from halfstep.ops.recurrent.tiling import Tiling
 from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda.kernels import TRITON
 
-WIDTH = 20
-"""More than one tile of 16, and no multiple of it."""
-
-TILINGS = {
-    "cuBLAS's matmul": Tiling(rows=2, units=32),
-    "a launch a step": Tiling(rows=16, units=16, depth=16),
-    "split": Tiling(rows=16, units=16, depth=16, splits=4),
-    "one launch": Tiling(rows=16, units=32, depth=128),
-}
+WIDTH = 90
+"""Three rows of it take more than one of the kernels' blocks."""
 
 
-@pytest.fixture(params=["no Triton", *(pytest.param(name, marks=needs_triton) for name in TILINGS)])
-def _each_implementation(request, monkeypatch):
-    if request.param == "no Triton":
-        yield
-        return
-    monkeypatch.setattr(tiling, "choose", lambda *_: TILINGS[request.param])
-    with fast_paths.enabled(frozenset({TRITON.name})):
+@pytest.fixture(params=["no Triton", pytest.param("Triton", marks=needs_triton)])
+def _each_implementation(request):
+    paths = {TRITON.name} if request.param == "Triton" else set()
+    with fast_paths.enabled(frozenset(paths)):
         yield
 
 

@@ -62,9 +62,9 @@ def test_each_variant_of_the_attention(variant):
 
 @pytest.mark.slow
 def test_attention_over_several_blocks_and_over_a_row_of_filler(monkeypatch):
-    from halfstep.ops.attention_rnn import fused
+    from halfstep.ops.attention_rnn import launches
 
-    smallest = fused.Tiling(
+    smallest = launches.Tiling(
         cell_weights=1,
         symbols=16,
         score_columns=16,
@@ -73,7 +73,7 @@ def test_attention_over_several_blocks_and_over_a_row_of_filler(monkeypatch):
         sum_columns=16,
         sum_turns=2,
     )
-    monkeypatch.setattr(fused, "TILING", smallest)
+    monkeypatch.setattr(launches, "TILING", smallest)
     assert_the_kernels_attend_right("Tacotron 2's", time=3, width=18, text_lengths=[35, 0, 16])
 
 

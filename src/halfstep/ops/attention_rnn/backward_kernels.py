@@ -1,7 +1,7 @@
 """The Triton kernels of a step backwards, and the one that sums over the steps after the loop.
 
-``packed`` has the equations, and ``fused`` the tensors' shapes. The activations, by far the largest
-tensor, are never stored: each kernel that needs them makes them again.
+``packed`` has the equations, and ``launches`` the tensors' shapes. The activations, by far the
+largest tensor, are never stored: each kernel that needs them makes them again.
 
 No program reads what a program of the same launch stores. So what a kernel hands to its own next
 launch has two slots, which the steps take in turns.
@@ -12,15 +12,17 @@ import triton.language as tl
 
 from halfstep.ops.attention_rnn.forward_kernels import (
     activate,
-    follow_earlier_kernel,
     load_by_symbol,
     load_filters,
+    load_windows,
+)
+from halfstep.ops.recurrent.cell_kernels import (
+    gru_backward,
     load_fp32,
     load_gates,
-    load_windows,
+    lstm_backward,
     store_gates,
 )
-from halfstep.ops.recurrent.cell_kernels import gru_backward, lstm_backward
 
 
 @triton.jit
@@ -51,7 +53,6 @@ def attention_context_backward(
     SYMBOL_BLOCK: tl.constexpr,
     MEMORY_BLOCK: tl.constexpr,
     TAP_BLOCK: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ):
     """Gather the gradient of a block of one row's weights. The first also saves the context's."""
     row = tl.program_id(0)
@@ -68,7 +69,6 @@ def attention_context_backward(
     is_column = column < MEMORY
 
     value_block = load_by_symbol(values + row * symbols * MEMORY, symbol, column, length, MEMORY)
-    follow_earlier_kernel(OVERLAPS)
     grad_context = load_fp32(grad_output_contexts + frame * MEMORY + column, is_column)
     from_next_step = grad_state + row * (MEMORY + HIDDEN) + column
     stride = rows * (MEMORY + HIDDEN)
@@ -130,7 +130,6 @@ def attention_scores_backward(
     WIDTH_BLOCK: tl.constexpr,
     TAP_BLOCK: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ):
     """Go back through the softmax and the tanh for a block of one row's symbols."""
     row = tl.program_id(0)
@@ -146,7 +145,6 @@ def attention_scores_backward(
     previous = load_windows(weights + frame * symbols, symbol, tap, length, TAPS)
     summed = load_windows(cumulative + frame * symbols, symbol, tap, length, TAPS)
 
-    follow_earlier_kernel(OVERLAPS)
     own_weights = weights + (frame + rows) * symbols
     own_gradients = grad_weights + row * symbols
     is_scored = symbol < scored_length
@@ -211,7 +209,6 @@ def attention_cell_backward(
     UNIT_BLOCK: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
     PART_BLOCK: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ):
     """Go back through a block of the cell. The first units also save the queries' gradient."""
     row = tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]
@@ -227,7 +224,6 @@ def attention_cell_backward(
     weight = load_fp32(query_weight + column[:, None] * HIDDEN + unit, weight_mask)
     first, second, third, fourth = load_gates(gates + in_gates, is_inside, HIDDEN)
     previous = load_fp32(carried + in_hidden, is_inside)
-    follow_earlier_kernel(OVERLAPS)
     slots = grad_carried + 2 * row * HIDDEN + unit
     grad_carry = load_fp32(slots + (step + 1) % 2 * HIDDEN, is_inside)
     grad_hidden = load_fp32(grad_output_hidden + in_hidden, is_inside)

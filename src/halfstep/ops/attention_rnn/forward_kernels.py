@@ -1,49 +1,20 @@
 """The Triton kernels of a step forwards: the cell, the scores, and the context.
 
-``fused`` gives the tensors' shapes. A kernel takes the tensors of all steps and the step's number,
-so that the loop makes no views. No program reads what a program of the same launch stores.
+``launches`` gives the tensors' shapes. A kernel takes the tensors of all steps and the step's
+number, so that the loop makes no views. No program reads what a program of the same launch stores.
 """
 
 import triton
 import triton.language as tl
 
-from halfstep.ops.recurrent.cell_kernels import gru_forward, lstm_forward, tanh
-
-
-@triton.jit
-def follow_earlier_kernel(OVERLAPS: tl.constexpr):
-    """Wait for the kernel before this one, and let the next one start."""
-    if OVERLAPS:
-        # Triton 3.2 has no functions for these, and looks names up in untaken branches too.
-        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
-        tl.inline_asm_elementwise(
-            "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
-        )
-
-
-@triton.jit
-def load_fp32(pointers, mask):
-    """Load a block and widen it, with zeros where ``mask`` is false."""
-    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def load_gates(pointers, mask, HIDDEN: tl.constexpr):
-    """Load the same block of each of the four gates, given the first gate's pointers."""
-    first = load_fp32(pointers, mask)
-    second = load_fp32(pointers + HIDDEN, mask)
-    third = load_fp32(pointers + 2 * HIDDEN, mask)
-    fourth = load_fp32(pointers + 3 * HIDDEN, mask)
-    return first, second, third, fourth
-
-
-@triton.jit
-def store_gates(pointers, first, second, third, fourth, mask, HIDDEN: tl.constexpr):
-    """Store what ``load_gates`` loads."""
-    tl.store(pointers, first, mask=mask)
-    tl.store(pointers + HIDDEN, second, mask=mask)
-    tl.store(pointers + 2 * HIDDEN, third, mask=mask)
-    tl.store(pointers + 3 * HIDDEN, fourth, mask=mask)
+from halfstep.ops.recurrent.cell_kernels import (
+    gru_forward,
+    load_fp32,
+    load_gates,
+    lstm_forward,
+    store_gates,
+    tanh,
+)
 
 
 @triton.jit
@@ -99,7 +70,6 @@ def attention_cell_forward(
     ROW_BLOCK: tl.constexpr,
     UNIT_BLOCK: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ):
     """Advance a block of the cell's rows and units, and store those units' part of the queries."""
     row = tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]
@@ -114,7 +84,6 @@ def attention_cell_forward(
     weight = load_fp32(query_weight + column * HIDDEN + unit[:, None], weight_mask)
     previous = load_fp32(carried + in_hidden, is_inside)
     first, second, third, fourth = load_gates(projected + in_gates, is_inside, HIDDEN)
-    follow_earlier_kernel(OVERLAPS)
     recurrent = from_state + row * (4 * HIDDEN) + unit[None, :]
     first += load_fp32(recurrent, is_inside)
     second += load_fp32(recurrent + HIDDEN, is_inside)
@@ -164,14 +133,12 @@ def attention_scores_forward(
     WIDTH_BLOCK: tl.constexpr,
     TAP_BLOCK: tl.constexpr,
     PART_BLOCK: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ):
     """Score a block of one row's symbols for the softmax. The first block also saves the query."""
     row = tl.program_id(0)
     start = tl.program_id(1) * SYMBOL_BLOCK
     length = tl.load(attended_lengths + row)
     scored_length = tl.load(scored_lengths + row)
-    follow_earlier_kernel(OVERLAPS)
     if start >= length:
         return
     frame = step.to(tl.int64) * tl.num_programs(0) + row
@@ -217,7 +184,6 @@ def attention_context_forward(
     MEMORY: tl.constexpr,
     SYMBOL_BLOCK: tl.constexpr,
     MEMORY_BLOCK: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ):
     """Take one row's softmax, and compute a block of its context.
 
@@ -230,7 +196,6 @@ def attention_context_forward(
     column = tl.program_id(1) * MEMORY_BLOCK + tl.arange(0, MEMORY_BLOCK)
     scores += frame * symbols
     values += row * symbols * MEMORY
-    follow_earlier_kernel(OVERLAPS)
 
     # The sums are rescaled whenever the peak rises, so one pass over the symbols is enough.
     peak = tl.full((), float("-inf"), tl.float32)

@@ -10,6 +10,31 @@ import triton.language as tl
 
 
 @triton.jit
+def load_fp32(pointers, mask):
+    """Load a block and widen it, with zeros where ``mask`` is false."""
+    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def load_gates(pointers, mask, WIDTH: tl.constexpr):
+    """Load the same block of each of the four gates, given the first gate's pointers."""
+    first = load_fp32(pointers, mask)
+    second = load_fp32(pointers + WIDTH, mask)
+    third = load_fp32(pointers + 2 * WIDTH, mask)
+    fourth = load_fp32(pointers + 3 * WIDTH, mask)
+    return first, second, third, fourth
+
+
+@triton.jit
+def store_gates(pointers, first, second, third, fourth, mask, WIDTH: tl.constexpr):
+    """Store what ``load_gates`` loads."""
+    tl.store(pointers, first, mask=mask)
+    tl.store(pointers + WIDTH, second, mask=mask)
+    tl.store(pointers + 2 * WIDTH, third, mask=mask)
+    tl.store(pointers + 3 * WIDTH, fourth, mask=mask)
+
+
+@triton.jit
 def sigmoid(x):
     """Compute the logistic function. Far below zero, the exponential's overflow gives 0."""
     return 1.0 / (1.0 + tl.exp(-x))
