@@ -19,7 +19,7 @@ from halfstep.recipes.common.options import SearchOptions
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.flags import flag
 from halfstep.runtime.system import files
-from halfstep.runtime.system.console import is_main_process, say
+from halfstep.runtime.system.console import is_main_process, say, warn
 
 if TYPE_CHECKING:
     from halfstep.recipes.capabilities import Recogniser
@@ -139,7 +139,7 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
         print_scores(scores, self.json)
         notice = assessment.spelling_notice()
         if notice:
-            say(notice)
+            warn(notice)
         if self.errors and is_main_process():
             content = assessment.aligned_errors().encode(errors="replace")
             files.write_output(self.errors, content, "--errors")

@@ -188,7 +188,7 @@ class BeamSearch:
         blank = self.alphabet.blank
         gap = self.alphabet.gap
         frame_seconds = self.alphabet.frame_seconds
-        words = []
+        words: list[Word] = []
         speech_frames = []  # of the current word
         has_gap = False  # before it
         for frame, (label, word_number) in enumerate(zip(labels, word_ends, strict=True)):

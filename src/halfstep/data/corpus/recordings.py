@@ -31,6 +31,8 @@ class Recordings:
         for row, text in enumerate(texts or ()):
             if not text:
                 causes[row] = "its transcript is empty"
+                if utterances[row].text.strip():
+                    causes[row] += " but for tags or punctuation"
         for row, cause in features.problems.items():
             causes[row] = f"{utterances[row].audio}: {cause}"
         self.leave_out(causes)

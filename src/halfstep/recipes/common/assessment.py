@@ -28,7 +28,7 @@ from halfstep.recipes.common.recognition import MAX_WHOLE_SECONDS, TimedRecognis
 from halfstep.runtime import distributed
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import hardware
-from halfstep.runtime.system.console import say, track
+from halfstep.runtime.system.console import track, warn
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Assessment:
         if not ours:
             raise UsageError("The two models could score no utterance in common.")
         if len(ours) < len(self.results):
-            say(
+            warn(
                 f"The comparison is on {len(ours):,} of {len(self.results):,} utterances. The "
                 "other model cannot score the rest, or normalises their text otherwise."
             )

@@ -148,7 +148,7 @@ def _write_file(out: Path, chunks: Iterable[bytes]) -> None:
 def _normaliser_for(sample: Sequence[_Line], language: str | None, is_on: bool) -> Normaliser:
     texts = [_without_markers(line.text) for line in sample]
     normaliser = Normaliser(case=usual_case(texts), is_on=is_on)
-    normalising.say_if_case_matters(normaliser, texts)
+    normalising.warn_if_case_matters(normaliser, texts)
     return normalising.with_language(normaliser, language, sample)
 
 

@@ -10,7 +10,7 @@ from halfstep.data.text import languages, tags
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.engine.options import RunOptions
 from halfstep.recipes.common.options import TextOptions
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import say, warn
 
 _SAMPLED_TEXTS = 5000
 _MAX_CODE_LENGTH = 3
@@ -52,7 +52,7 @@ def for_training(
     normaliser = Normaliser(case=stored.case, is_on=stored.is_on and not options.no_normalise)
     normaliser = with_language(normaliser, options.text_language, utterances)
     say_tags(normaliser, texts, fate_of_tags)
-    say_if_case_matters(normaliser, texts)
+    warn_if_case_matters(normaliser, texts)
     return normaliser
 
 
@@ -72,7 +72,7 @@ def with_language(
     """Set the language: that of ``--language``, or the list's most frequent one, or a guess."""
     if flag:
         if len(languages.code(flag) or "") > _MAX_CODE_LENGTH:
-            say(f"The text rules know no language named '{flag}'. They take any code, such as tr.")
+            warn(f"The text rules know no language named '{flag}'. They take any code, such as tr.")
         return replace(normaliser, language=flag, overrides_rows=True)
     language = listed_language(utterances)
     if language is None and normaliser.is_on:
@@ -99,17 +99,17 @@ def say_tags(normaliser: Normaliser, texts: Sequence[str], fate: str) -> None:
     if not counts or not normaliser.is_on:
         return
     if normaliser.version == 1:
-        say(f"Tags count as words, as they did when this model trained: {tags.describe(counts)}.")
+        warn(f"Tags count as words, as they did when this model trained: {tags.describe(counts)}.")
     else:
         say(f"These are taken for tags, and {fate}: {tags.describe(counts)}.")
 
 
-def say_if_case_matters(normaliser: Normaliser, texts: Sequence[str]) -> None:
+def warn_if_case_matters(normaliser: Normaliser, texts: Sequence[str]) -> None:
     """Point to ``--no-normalise`` if the text is written in an alphabet such as Buckwalter's."""
     words = " ".join(texts[:: len(texts) // _SAMPLED_TEXTS + 1]).split()
     mixed = [word for word in words if _CAPITAL_INSIDE_A_WORD.search(word)]
     if normaliser.is_on and len(mixed) > _MAX_SHARE_WITH_INNER_CAPITALS * len(words):
-        say(
+        warn(
             f"Many words have a capital or a sign inside them, such as {mixed[0][:40]}, and "
             "normalising drops case and punctuation. If those are letters here, give "
             "--no-normalise."

@@ -16,7 +16,7 @@ from halfstep.precision import inference
 from halfstep.recipes.common.recognition import ClipSet, TimedRecogniser, Transcript
 from halfstep.recipes.common.validation import batch_factor, map_over_processes
 from halfstep.runtime.system import files
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import warn
 
 _BATCH_SECONDS = 60.0
 _MIN_CLIP_SECONDS = 1.0
@@ -220,7 +220,7 @@ class _Validator:
         is_first = not self._results
         self._results = recognise_all(self._recogniser, self._clips)
         if is_first:  # spelling most inflates a pretrained model's score before training
-            self._say_if_spelling_counts()
+            self._warn_if_spelling_counts()
         by_characters = is_scored_by_characters(self._results)
         scores = error_rates(self._results, by_characters)
         scores["loss"] = mean_loss(self._results)
@@ -229,10 +229,10 @@ class _Validator:
         scores["score"] = error_rate + self._recogniser.loss_weight * scores["loss"]
         return scores
 
-    def _say_if_spelling_counts(self) -> None:
+    def _warn_if_spelling_counts(self) -> None:
         notice = spelling_notice(self._results) if self._recogniser.normaliser.is_on else None
         if notice:
-            say(notice)
+            warn(notice)
 
     def list_worst(self, _model: nn.Module) -> dict[str, bytes]:
         """Give a file with the worst transcripts of the latest validation, for the report."""

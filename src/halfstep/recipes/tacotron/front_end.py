@@ -12,7 +12,7 @@ from halfstep.data.text.symbols import UNKNOWN_LANGUAGE, Symbols
 from halfstep.recipes.common import normalising
 from halfstep.recipes.tacotron.options import SynthesisOptions
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import say, warn
 
 _FEW_WORDS = 20
 _FEW_WORDS_BESIDE_DIGITS = 4  # which a wrong guess would have trained as English words
@@ -37,12 +37,12 @@ def for_new_run(
     texts = [utterance.text for utterance in utterances]
     without_phones = [symbols.without_phones(text) for text in texts]
     normalising.say_tags(symbols.normaliser, without_phones, "are not trained on")
-    normalising.say_if_case_matters(symbols.normaliser, without_phones)
-    say_about_numbers(symbols, map(symbols.spell_numbers, texts))
+    normalising.warn_if_case_matters(symbols.normaliser, without_phones)
+    warn_about_numbers(symbols, map(symbols.spell_numbers, texts))
     return symbols
 
 
-def say_about_numbers(symbols: Symbols, readings: Iterable[spoken.Spoken]) -> None:
+def warn_about_numbers(symbols: Symbols, readings: Iterable[spoken.Spoken]) -> None:
     """Say how doubtful numbers were read, and why digits were not spelled out if some are left."""
     doubts: dict[str, None] = {}
     has_digits = False
@@ -52,14 +52,14 @@ def say_about_numbers(symbols: Symbols, readings: Iterable[spoken.Spoken]) -> No
     if doubts:
         shown = "; ".join(list(doubts)[:_DOUBTS_SHOWN])
         more = f"; and {len(doubts) - _DOUBTS_SHOWN:,} more" if len(doubts) > _DOUBTS_SHOWN else ""
-        say(f"Some numbers have several readings: {shown}{more}. For another, write it in words.")
+        warn(f"Some numbers have several readings: {shown}{more}. For another, write it in words.")
 
     if not has_digits or symbols.espeak or not symbols.normalise:
         return
     if symbols.language == UNKNOWN_LANGUAGE:
-        say("The language is not known, so digits are not spelled out. Give --language.")
+        warn("The language is not known, so digits are not spelled out. Give --language.")
     elif not spoken.has_number_words(symbols.language):
-        say(
+        warn(
             f"halfstep has no number words for {languages.describe(symbols.language)}, so digits "
             "are not spelled out. Write numbers in words."
         )

@@ -48,7 +48,7 @@ def split_text(text: str, description: Description) -> list[Sentence]:
     symbols = description.symbols
     normalising.say_tags(symbols.normaliser, [symbols.without_phones(text)], "are not spoken")
     readings = [symbols.spell_numbers(paragraph) for paragraph in _paragraphs(text)]
-    front_end.say_about_numbers(symbols, readings)
+    front_end.warn_about_numbers(symbols, readings)
     cleaned: list[str] = []
     for reading in readings:
         cleaned += sentences(symbols.clean(reading.text), description.most_characters)

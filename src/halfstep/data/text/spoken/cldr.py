@@ -48,7 +48,7 @@ class NumberWords:
 
         ``rules`` is the end of a CLDR rule set's name: ``ordinal``, ``numbering-year`` and so on.
         """
-        if self.language in _SAY_DECIMALS_AS_FRACTIONS and abs(number) > 2 and number % 1:
+        if self.language in _SAY_DECIMALS_AS_FRACTIONS and not -2 < number < 2 and number % 1:
             return self._spell_with_fraction(Decimal(number))
         return self._spell(number, rules or _CARDINAL_RULES.get(self.language))
 
@@ -72,7 +72,7 @@ class NumberWords:
     def counted(self, number: Number, unit: str) -> str:
         """Spell a number with its unit, such as ``currency/EUR`` or ``unit/kilometer``."""
         skeleton = f"{unit} unit-width-full-name group-off {_ALL_DECIMALS}"
-        phrase = self._format(f"number, ::{skeleton}", abs(number))
+        phrase = self._format(f"number, ::{skeleton}", Decimal(number).copy_abs())
         # Before a noun, German says "ein" for "eins", and Spanish "un" for "uno".
         has_gender = number == int(number) and self.language not in _CARDINAL_RULES
         words = self.spell(number, "cardinal-masculine" if has_gender else None)

@@ -23,7 +23,7 @@ def has_digits(text: str) -> bool:
 
 
 def in_ascii(text: str, decimal_separator: str) -> str:
-    """Write a text's numerals with ASCII digits and signs, and without spaces inside them."""
+    """Write a text's numerals with ASCII digits and signs, no spaces inside, and one between."""
     text = _OTHER_DIGIT.sub(lambda match: str(unicodedata.digit(match[0])), text)
     text = _OTHER_FORM.sub(lambda match: _plain_form(match[0]), text)
     arabic_separators = {"\u066b": decimal_separator, "\u066c": ""}
@@ -34,7 +34,7 @@ def in_ascii(text: str, decimal_separator: str) -> str:
         are_several = decimal_separator == "." and re.search(" [1-9]", match[0])
         return match[0] if are_several and " 0" not in match[0] else re.sub(r"\D", "", match[0])
 
-    return _SPACED_GROUPS.sub(joined, text)
+    return re.sub(r"\s+", " ", _SPACED_GROUPS.sub(joined, text))
 
 
 def _plain_form(character: str) -> str:

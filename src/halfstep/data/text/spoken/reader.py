@@ -26,7 +26,7 @@ _FIRST_GREGORIAN_YEAR = 1583  # ICU gives earlier dates in the Julian calendar
 _MONTHS_IN_A_YEAR = 12
 _DENOMINATORS = (2, 3, 4, 5, 6, 8, 10, 16, 32, 64, 100)
 """With another, a slash is more likely part of a date or a name, as in 9/11 and 24/7."""
-_ATTACHED_SCALES = {"k": 10**3, "m": 10**6, "mn": 10**6, "bn": 10**9}
+_SHORT_SCALES = {"k": 10**3, "m": 10**6, "mn": 10**6, "bn": 10**9}
 
 
 def any_of(words: Iterable[str]) -> str:
@@ -92,21 +92,23 @@ class Reader:
 
     def amount_rules(self) -> list[Rule]:
         """Money, measures, ordinals, fractions, and last any other number."""
+        starts_word = r"(?!(?<=[A-Za-z])[A-Za-z])"  # BAUD is no AUD
         currency = rf"(?P<currency>{any_of(self._currencies)})"
         numeral = rf"(?P<numeral>{NUMERAL})"
-        # "$5m" is money, but "$5 m" need not be. "5 M€" is.
-        scale_words = any_of(word for word in self.scales() if word not in _ATTACHED_SCALES)
-        last_scale = rf"(?P<scale>(?i: ?(?:{scale_words})|{any_of(_ATTACHED_SCALES)}){WORD_END})?"
-        scale = rf"(?P<scale> ?(?i:{any_of(self.scales())}))?"
-        fraction = rf"(\d{{1,3}})([/{FRACTION_SLASH}])(\d{{1,3}})"
+        scale = rf"(?:[ -]?(?P<scale>(?i:{any_of(self.scales())})))?"
+        last_scale = rf"(?:[ -]?(?P<scale>(?i:{any_of(self.scales())})){WORD_END})?"
+        after_sign = rf"(?P<gap> ?)(?P<late_minus>-)?{numeral}{last_scale}"
+        slash = rf"(?P<slash>[/{FRACTION_SLASH}])"
+        fraction = rf"(?P<numerator>\d{{1,3}}){slash}(?P<denominator>[1-9]\d{{0,2}})"
         between_numbers = rf"(?:{DASH}|[:/{FRACTION_SLASH}]| (?=\d{{3}}\b))(?=\d)"
         endings = any_of(conventions.ORDINAL_ENDINGS.get(self._language, ())) or "(?!)"
         return [
-            (rf"{MINUS}{currency} ?(?P<late_minus>-)?{numeral}{last_scale}", self._money),
-            (rf"{MINUS}{numeral}{scale}\s?{currency}{WORD_END}", self._money),
-            (rf"{ALONE}(?:(\d{{1,9}}) {{1,2}})?{fraction}{LAST}", self._fraction),
+            (r"(?<![\d.,])(\d+)€(\d\d)(?!\d)", self._euros_and_cents),
+            (rf"{MINUS}{starts_word}{currency}{after_sign}", self._money_after_sign),
+            (rf"{MINUS}{numeral}{scale} ?{currency}{WORD_END}", self._money),
+            (rf"{MINUS}{ALONE}(?:(?P<whole>\d{{1,3}}) )?{fraction}{LAST}", self._fraction),
             (rf"({NUMERAL})({between_numbers})?", self._first_of_several),
-            (rf"{MINUS}{numeral}\s?(?P<unit>{any_of(conventions.UNITS)}){WORD_END}", self._measure),
+            (rf"{MINUS}{numeral} ?(?P<unit>{any_of(conventions.UNITS)}){WORD_END}", self._measure),
             (rf"{MINUS}(?P<unit>[%\u066a]){numeral}", self._measure),  # as in Turkish
             (rf"{numeral}(?P<ending>(?i:{endings})){WORD_END}", self._ordinal),
             (rf"{MINUS}{numeral}", self._number),
@@ -115,8 +117,10 @@ class Reader:
     def scales(self) -> dict[str, int]:
         """Give the value of each word that may follow an amount of money, such as "million"."""
         words = self.words.scales.items()
+        # A letter means different things: Turkish's B is a thousand.
         named = {word: value for word, value in words if len(word) > 1 or not word.isascii()}
-        return named | _ATTACHED_SCALES
+        without_stops = {word.rstrip("."): value for word, value in named.items()}
+        return _SHORT_SCALES | without_stops | named
 
     def number(self, number: Decimal) -> str:
         """Say a number that passes ``can_spell``."""
@@ -205,20 +209,33 @@ class Reader:
             return f"{said}, {self.words.counted(int(match['second']), 'unit/second')}"
         return said
 
+    def _euros_and_cents(self, match: Match) -> str:
+        """Turn ``5€50`` into ``5,50 €``."""
+        return f"{match[1]}{self.words.decimal_separator}{match[2]} €"
+
+    def _money_after_sign(self, match: Match) -> str | None:
+        """In ``5 € 10 Leute``, the sign belongs to the number before it."""
+        before = match.string[max(match.start() - 2, 0) : match.start()].rstrip()
+        return None if match["gap"] and before[-1:].isdigit() else self._money(match)
+
     def _money(self, match: Match) -> str | None:
         amount = self._value(match)
-        scale = self.scales().get(match["scale"].strip().lower()) if match["scale"] else 1
+        scale = self.scales().get(match["scale"].lower()) if match["scale"] else 1
         if amount is None or scale is None:
             return None
         return self.money(amount, scale, self._currencies[match["currency"]])
 
     def _fraction(self, match: Match) -> str | None:
-        numerator = int(match[2])
-        denominator = int(match[4])
-        is_usual = denominator in _DENOMINATORS or match[3] == FRACTION_SLASH
-        if not (is_usual and 0 < numerator < denominator) or match[4].startswith("0"):
+        numerator = int(match["numerator"])
+        denominator = int(match["denominator"])
+        is_usual = denominator in _DENOMINATORS or match["slash"] == FRACTION_SLASH
+        if not (is_usual and 0 < numerator < denominator):
             return None
-        return self.fraction(int(match[1] or 0), numerator, denominator)
+        words = self.fraction(int(match["whole"] or 0), numerator, denominator)
+        return self._negative(words) if words and match["minus"] else words
+
+    def _negative(self, words: str) -> str:
+        return self.words.spell(-2).replace(self.words.spell(2), words)
 
     def _first_of_several(self, match: Match) -> str | None:
         """Put a pause between numbers, or ``20-5`` would sound like 25."""
