@@ -181,6 +181,16 @@ def test_a_voice_says_numbers_in_its_language_or_says_why_not(
         assert notice in printed if notice else "digits" not in printed
 
 
+def test_check_lists_tags_and_names_a_transcript_that_has_nothing_else(cli, tones, tmp_path):
+    texts = iter(["[noise]", *["do <unk>"] * 39])
+    data = rewritten(tones, tmp_path / "list.csv", lambda _: next(texts))
+    summary = json.loads(succeed(cli, "check", data, "--json")[0])
+    assert summary["tags"] == {"<unk>": 39}
+    assert [each["cause"] for each in summary["problems"]] == [
+        "its transcript is empty but for tags"
+    ]
+
+
 def test_the_manual_shows_what_happens():
     page = (ROOT / "docs/text.md").read_text(encoding="utf-8")
     numbers = re.findall(r"^\| `(\w+)` \| `(.+)` \| (.+) \|$", page, re.MULTILINE)

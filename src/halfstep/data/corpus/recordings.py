@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from halfstep.data.corpus.records import Problem, Utterance
 from halfstep.data.features.cache import Features
+from halfstep.data.text import tags
 
 
 class Recordings:
@@ -31,8 +32,8 @@ class Recordings:
         for row, text in enumerate(texts or ()):
             if not text:
                 causes[row] = "its transcript is empty"
-                if utterances[row].text.strip():
-                    causes[row] += " but for tags or punctuation"
+                if tags.count([utterances[row].text]):
+                    causes[row] += " but for tags"
         for row, cause in features.problems.items():
             causes[row] = f"{utterances[row].audio}: {cause}"
         self.leave_out(causes)
