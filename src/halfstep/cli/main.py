@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from halfstep.cli.completion import Completion
 from halfstep.cli.parsing import parse
+from halfstep.commands.align import Align
 from halfstep.commands.average import Average
 from halfstep.commands.check import Check
 from halfstep.commands.demo import Demo
@@ -35,6 +36,7 @@ from halfstep.runtime.version import VERSION
 _IN_ORDER: tuple[type[Command], ...] = (
     Demo,
     Check,
+    Align,
     Train,
     Doctor,
     Study,

@@ -1,21 +1,33 @@
 """Cutting a long recording into windows, where nobody speaks."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.data.audio import Floats
+from halfstep.data.audio import Floats, loudness
 
 _PAUSE_SECONDS = 0.3
 _STEP_SECONDS = 0.01
+_LONG_PAUSE_SECONDS = 0.8
+_MARGIN_SECONDS = 0.25
+_MIN_SOUND_SECONDS = 0.15
+
+
+class Sound(NamedTuple):
+    """A stretch between two long pauses, with a margin of each. All is counted in samples."""
+
+    start: int
+    end: int
+    loud_samples: int
 
 
 def windows(
-    blocks: Iterable[Floats], rate: int, max_seconds: float
+    blocks: Iterable[Floats], rate: int, max_seconds: float, multiple: int = 1
 ) -> Iterator[tuple[float, Floats]]:
     """Yield each window's start in seconds, and its samples.
 
-    A window ends at the quietest place of its second half.
+    A window ends at the quietest place of its second half, after a ``multiple`` of samples.
     """
     max_samples = int(max_seconds * rate)
     half = max_samples // 2
@@ -25,10 +37,30 @@ def windows(
         pending = np.concatenate([pending, block])
         while len(pending) > max_samples:
             length = half + _quietest_sample(pending[half:max_samples], rate)
+            length -= length % multiple
             yield start / rate, pending[:length]
             pending = pending[length:]
             start += length
     yield start / rate, pending
+
+
+def sounds(samples: Floats, rate: int) -> Iterator[Sound]:
+    """Split a window at its long pauses. Silence, steady noise and clicks give nothing."""
+    steps = int(len(samples) / rate / _STEP_SECONDS)
+    if not steps:
+        return
+    step_samples = len(samples) / steps
+    is_loud = loudness.is_loud(loudness.levels(samples, steps), _STEP_SECONDS)
+    loud_steps = np.flatnonzero(is_loud)
+    after_pauses = np.flatnonzero(np.diff(loud_steps) > _LONG_PAUSE_SECONDS / _STEP_SECONDS) + 1
+    margin = round(_MARGIN_SECONDS * rate)
+    for group in np.split(loud_steps, after_pauses):
+        if len(group) >= _MIN_SOUND_SECONDS / _STEP_SECONDS:
+            yield Sound(
+                start=max(round(group[0] * step_samples) - margin, 0),
+                end=min(round((group[-1] + 1) * step_samples) + margin, len(samples)),
+                loud_samples=round(len(group) * step_samples),
+            )
 
 
 def _quietest_sample(samples: Floats, sample_rate: int) -> int:

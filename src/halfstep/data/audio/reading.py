@@ -14,7 +14,14 @@ import soxr
 from halfstep.data.audio import commands, decoders, headers, levels
 from halfstep.data.audio.decoders import Decoder
 from halfstep.data.audio.levels import Mixer, Repair
-from halfstep.data.audio.source import SLACK_SECONDS, BadAudio, Floats, Source, cut_short
+from halfstep.data.audio.source import (
+    CUTTING_ADVICE,
+    SLACK_SECONDS,
+    BadAudio,
+    Floats,
+    Source,
+    cut_short,
+)
 from halfstep.runtime.errors import first_line
 from halfstep.runtime.system.console import warn
 
@@ -65,12 +72,13 @@ def read(source: Source | Path, max_seconds: float) -> tuple[Floats, int]:
     return clip.samples, clip.sample_rate
 
 
-def stream(path: Path, rate: int, max_seconds: float) -> Iterator[Floats]:
+def stream(source: Source | Path, rate: int, max_seconds: float) -> Iterator[Floats]:
     """Yield mono samples at ``rate``, a block at a time, so that length costs no memory.
 
     At the end it says what was repaired, and whether all of the recording was silent.
     """
-    source = Source(path)
+    if not isinstance(source, Source):
+        source = Source(source)
     mixer = Mixer()
     with _decoder(source) as decoder:
         blocks = map(mixer.to_mono, _blocks(decoder, source, max_seconds, _STREAM_BLOCK_FRAMES))
@@ -79,6 +87,12 @@ def stream(path: Path, rate: int, max_seconds: float) -> Iterator[Floats]:
         levels.say_repaired(repair, [source])
     if levels.is_silent(mixer.amplitude):
         warn(f"{source}: {levels.silence(mixer.amplitude)}.")
+
+
+def declared_seconds(path: Path) -> float | None:
+    """Give a file's length if its header has it, or raise ``BadAudio``."""
+    with _decoder(Source(path)) as decoder:
+        return decoder.frames / decoder.sample_rate if decoder.frames else None
 
 
 def reaches(path: Path, seconds: float) -> bool:
@@ -184,7 +198,7 @@ def _check_file_length(frames: int, decoder: Decoder, source: Source, end: int |
 
 def _require_within(frames: int, max_seconds: float, sample_rate: int) -> None:
     if frames > max_seconds * sample_rate:
-        raise BadAudio(f"it lasts over the limit of {max_seconds:g} s; cut it into shorter clips")
+        raise BadAudio(f"it lasts over the limit of {max_seconds:g} s; {CUTTING_ADVICE}")
 
 
 def _pick_channel(block: Floats, channel: int | None) -> Floats:

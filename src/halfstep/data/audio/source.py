@@ -11,6 +11,8 @@ Floats = NDArray[np.float32]
 SLACK_SECONDS = 0.15
 """How far a length may be from the declared one. Codecs pad, and manifests round."""
 
+CUTTING_ADVICE = "'halfstep align' cuts a long recording and its text into segments"
+
 
 class BadAudio(Exception):
     """The audio cannot be used. The message is the cause."""

@@ -35,6 +35,11 @@ def remove(text: str, gap: str = " ") -> str:
     return _TAG.sub(gap, text) if _OPENING_MARK.search(text) else text
 
 
+def blank_out(text: str) -> str:
+    """Put a space in the place of each character of a tag, so that the rest keeps its places."""
+    return _TAG.sub(lambda tag: " " * len(tag[0]), text)
+
+
 def count(texts: Iterable[str]) -> Counter[str]:
     """Count each tag of the texts."""
     marked = filter(_OPENING_MARK.search, texts)

@@ -78,6 +78,15 @@ class CtcRecogniser(TimedRecogniser):
         """Whether most of its classes are of a script without spaces, so that words need none."""
         return scripts.is_mostly_unspaced(self.class_texts)
 
+    @property
+    def silent_classes(self) -> tuple[int, ...]:
+        """The blank, and the classes that only part words."""
+        silent = {number for number, text in enumerate(self.class_texts) if not text.strip()}
+        silent.add(self.alphabet.blank)
+        if self.alphabet.gap is not None:
+            silent.add(self.alphabet.gap)
+        return tuple(sorted(silent))
+
     @abstractmethod
     def spell(self, word: str) -> Spelling:
         """Spell a language model's word, after ``normaliser.lower``, in the model's classes."""

@@ -38,7 +38,7 @@ class TextOptions(RunOptions):
         help="The transcripts' language, such as tr, which decides their case and how numbers are "
         "said. By default the list's column, or else guessed.",
         on_resume="fixed",
-        also_for=("check", "evaluate"),
+        also_for=("align", "check", "evaluate"),
     )
     no_normalise: bool = flag(
         False,

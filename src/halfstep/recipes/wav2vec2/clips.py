@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halfstep.data.audio import Floats
+from halfstep.data.audio.source import CUTTING_ADVICE
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.batching.shaped_plan import DrawnLengths, Integers
 from halfstep.data.corpus.records import Utterance
@@ -206,7 +207,9 @@ class Clips(ClipSet):
             sample_count = self.frames(row)
             needed = frames_needed(self.vocabulary.split(self.texts[row]))
             if self.seconds_of(row) > MAX_SECONDS:
-                causes[row] = f"it lasts over wav2vec2's limit of {MAX_SECONDS:g} s; split it"
+                causes[row] = (
+                    f"it lasts over wav2vec2's limit of {MAX_SECONDS:g} s; {CUTTING_ADVICE}"
+                )
             elif sample_count < self.input_format.samples_for(needed):
                 causes[row] = (
                     f"its text needs {needed} frames, but {self.seconds_of(row):.2f} s of audio "

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
+from halfstep.data.audio.source import CUTTING_ADVICE
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.batching.shaped_plan import DrawnLengths
 from halfstep.data.corpus.records import Utterance
@@ -165,7 +166,7 @@ class Clips(ClipSet):
             if self.frames(row) > extractor.n_samples:
                 causes[row] = (
                     f"it lasts {self.seconds_of(row):.1f} s, and Whisper's window is "
-                    f"{extractor.chunk_length} s; split the audio and its text"
+                    f"{extractor.chunk_length} s; {CUTTING_ADVICE}"
                 )
                 continue
             token_count = MAX_PROMPT_TOKENS + len(self.input_format.encode(self.texts[row]))

@@ -16,7 +16,7 @@ class WhisperOptions(TextOptions, LoraOptions):
         help="The spoken language's code or name, such as de. By default the model's, or else "
         "detected.",
         on_resume="fixed",
-        also_for=("evaluate", "transcribe"),
+        also_for=("align", "evaluate", "transcribe"),
     )
     task: Literal["transcribe", "translate"] | None = flag(
         None,
