@@ -103,7 +103,7 @@ class TimedRecogniser(Recogniser):
         """Transcribe a recording, given as consecutive blocks of samples at ``sample_rate``."""
         for start, samples in self._windows(blocks):
             seconds = len(samples) / self.sample_rate
-            yield from _in_recording_time(self.words(samples, timed), start, seconds)
+            yield from in_recording_time(self.words(samples, timed), start, seconds)
 
     def stream_n_best(self, blocks: Iterable[Floats], count: int) -> list[NBestEntry]:
         """Give a recording's ``count`` best hypotheses, joined from those of its windows."""
@@ -113,7 +113,7 @@ class TimedRecogniser(Recogniser):
             pairs = itertools.product(best, self.n_best(samples)[:count])
             best = []
             for earlier, new in heapq.nlargest(count, pairs, key=_total_score):
-                words = earlier.words + _in_recording_time(new.words, start, seconds)
+                words = earlier.words + in_recording_time(new.words, start, seconds)
                 best.append(NBestEntry(words, earlier.score + new.score))
         return best
 
@@ -145,7 +145,7 @@ def _total_score(pair: tuple[NBestEntry, NBestEntry]) -> float:
     return pair[0].score + pair[1].score
 
 
-def _in_recording_time(words: Iterable[Word], start: float, seconds: float) -> tuple[Word, ...]:
+def in_recording_time(words: Iterable[Word], start: float, seconds: float) -> tuple[Word, ...]:
     """Shift the times of a window's words by its ``start``, and keep them within the window."""
     return tuple(
         replace(word, start=start + min(word.start, seconds), end=start + min(word.end, seconds))

@@ -66,6 +66,8 @@ class Clip:
     seconds: float
     perturbation: Perturbation | None = None
     """Augmentation that is left to the device."""
+    language_token: int | None = None
+    """Its own, which takes the place of the prompt's."""
 
     @property
     def length(self) -> int:
@@ -85,6 +87,8 @@ class Batch:
     ids: list[str]
     seconds: list[float]
     waves: Waves | None = None
+    language_tokens: list[int] | None = None
+    """Each clip's own, in a run on several languages."""
 
     @property
     def audio(self) -> Tensor | Waves:
@@ -116,6 +120,7 @@ def collate(
         waves = Waves(samples, perturbations, log_mel, frames)
     else:
         mels = torch.from_numpy(np.stack([log_mel.of_clip(clip.samples, frames) for clip in clips]))
+    language_tokens = [clip.language_token for clip in clips if clip.language_token is not None]
     return Batch(
         mels=mels,
         labels=pad_and_stack([clip.labels for clip in clips], torch.long),
@@ -123,6 +128,7 @@ def collate(
         ids=[clip.id for clip in clips],
         seconds=[clip.seconds for clip in clips],
         waves=waves,
+        language_tokens=language_tokens or None,
     )
 
 
@@ -143,6 +149,8 @@ class Clips(ClipSet):
         self.augments = False
         self.augments_on_device = False
         """Only draw the augmentation. ``collate`` must then leave the log-mels to the device."""
+        self.language_tokens: dict[str | None, int] = {}
+        """By an utterance's ``language``. One that is missing here gets the prompt's."""
         is_upper = usual_case(utterance.text for utterance in utterances) == "upper"
         self.is_lowered = is_upper and normaliser.is_on
         texts = [self._text_of(utterance, normaliser) for utterance in utterances]
@@ -156,6 +164,11 @@ class Clips(ClipSet):
             return ""
         text = " ".join(utterance.text.split())
         return normaliser.for_row(utterance.language).lower(text) if self.is_lowered else text
+
+    @property
+    def languages(self) -> list[str | None]:
+        """The language of each clip, as its corpus spells it."""
+        return [self.utterances[row].language for row in self.rows]
 
     def too_long(self) -> dict[int, str]:
         """Find the rows whose audio or text is more than Whisper takes, with the causes."""
@@ -207,4 +220,5 @@ class Clips(ClipSet):
             labels=self.input_format.encode(self.texts[row]),
             seconds=length / extractor.sampling_rate,
             perturbation=perturbation,
+            language_token=self.language_tokens.get(self.utterances[row].language),
         )

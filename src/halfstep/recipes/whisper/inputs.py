@@ -12,6 +12,7 @@ from torch import Tensor
 from halfstep.models.whisper import Draws, Whisper
 from halfstep.recipes.whisper.clips import Batch
 from halfstep.recipes.whisper.features import SILENT_FRAMES, Waves
+from halfstep.recipes.whisper.prompt import LANGUAGE_POSITION
 from halfstep.runtime import trees
 from halfstep.runtime.cuda.fixed_shapes import FixedBatch, pad_to
 from halfstep.runtime.cuda.shapes import fixed_count, fixed_length, fixed_rows, round_up
@@ -28,7 +29,7 @@ class Inputs:
 
     audio: Tensor | Waves
     prompt: Tensor
-    """``(tokens,)``"""
+    """``(tokens,)``, or ``(rows, tokens)`` if the rows have languages of their own."""
     labels: Tensor
     """``(rows, tokens)``"""
     scored: Tensor
@@ -44,10 +45,10 @@ class Inputs:
 
 def exact_inputs(model: Whisper, batch: Batch, prompt: Sequence[int]) -> Inputs:
     """Make a batch's inputs without padding them, on its device."""
-    scored = np.flatnonzero(_is_scored(batch.label_lengths, batch.labels.shape[1], len(prompt)))
+    scored = np.flatnonzero(_is_scored(batch, *batch.labels.shape, len(prompt)))
     inputs = Inputs(
         audio=batch.audio,
-        prompt=torch.tensor(prompt),
+        prompt=_prompts(batch, len(batch.labels), prompt),
         labels=batch.labels,
         scored=torch.from_numpy(scored),
         is_filler=torch.zeros(len(scored), dtype=torch.bool),
@@ -66,13 +67,13 @@ def fixed_shapes(model: Whisper, batch: Batch, prompt: Sequence[int]) -> FixedBa
     most_tokens = model.config.max_target_positions - len(prompt) + 1
     tokens = min(fixed_count(batch.labels.shape[1], usual_tokens), most_tokens)
 
-    label_lengths = batch.label_lengths + [0] * (rows - len(batch.label_lengths))
-    is_unscored = ~_is_scored(label_lengths, tokens, len(prompt)).ravel()
-    scored = np.argsort(is_unscored, kind="stable")[: rows * tokens]
+    is_unscored = ~_is_scored(batch, rows, tokens, len(prompt)).ravel()
+    scored_per_row = tokens + 1 if batch.language_tokens else tokens
+    scored = np.argsort(is_unscored, kind="stable")[: rows * scored_per_row]
     draws, unused = model.fixed_draws(own_frames, frames)
     inputs = Inputs(
         audio=_padded(batch.audio, rows, frames),
-        prompt=torch.from_numpy(np.array(prompt)),
+        prompt=_prompts(batch, rows, prompt),
         labels=pad_to(batch.labels, rows, tokens),
         scored=torch.from_numpy(scored),
         is_filler=torch.from_numpy(is_unscored[scored]),
@@ -81,11 +82,27 @@ def fixed_shapes(model: Whisper, batch: Batch, prompt: Sequence[int]) -> FixedBa
     return FixedBatch(inputs, unused)
 
 
-def _is_scored(label_lengths: Sequence[int], tokens: int, prompt_length: int) -> NDArray[np.bool_]:
-    """Tell which of the decoder's ``(rows, positions)`` predict a real label."""
+def _prompts(batch: Batch, rows: int, prompt: Sequence[int]) -> Tensor:
+    if not batch.language_tokens:
+        return torch.from_numpy(np.array(prompt))
+    prompts = np.tile(prompt, (rows, 1))
+    prompts[: len(batch.language_tokens), LANGUAGE_POSITION] = batch.language_tokens
+    return torch.from_numpy(prompts)
+
+
+def _is_scored(batch: Batch, rows: int, tokens: int, prompt_length: int) -> NDArray[np.bool_]:
+    """Tell which of the decoder's ``(rows, positions)`` predict a real label.
+
+    A row's own language is one too, since the model will have to detect it.
+    """
+    label_lengths = batch.label_lengths + [0] * (rows - len(batch.label_lengths))
     # Each position predicts the next token, so the prompt's last predicts the label at index 0.
     label_indices = np.arange(1 - prompt_length, tokens)
-    return (label_indices >= 0) & (label_indices < np.array(label_lengths)[:, None])
+    is_scored: NDArray[np.bool_] = label_indices < np.array(label_lengths)[:, None]
+    is_scored &= label_indices >= 0
+    if batch.language_tokens:
+        is_scored[: len(batch.language_tokens), LANGUAGE_POSITION - 1] = True
+    return is_scored
 
 
 def _frames_of(audio: Tensor | Waves) -> int:

@@ -13,8 +13,8 @@ class WhisperOptions(TextOptions, LoraOptions):
 
     language: str | None = flag(
         None,
-        help="The spoken language's code or name, such as de. By default the model's, or else "
-        "detected.",
+        help="The spoken language's code or name, such as de. By default the list's, or the "
+        "model's, or else detected.",
         on_resume="fixed",
         also_for=("align", "evaluate", "transcribe"),
     )
@@ -28,6 +28,12 @@ class WhisperOptions(TextOptions, LoraOptions):
         False,
         help="Compute all of the silence that pads a clip to 30 s, not a sample of it.",
         on_resume="guarded",
+    )
+    no_vad: bool = flag(
+        False,
+        help="Also transcribe sounds in which no voice is detected, such as singing.",
+        on_resume="unsaved",
+        also_for=("evaluate", "transcribe"),
     )
 
     @property

@@ -2,16 +2,19 @@
 
 import importlib
 
+from halfstep.data.text import languages
 from halfstep.recipes.common.hugging_face import HfModel, HfTokenizer
 from halfstep.runtime.errors import UsageError, unknown_name_error
 
 MAX_PROMPT_TOKENS = 4
 """Start, language, task and no-timestamps."""
 
-_ENGLISH_ONLY_PROMPT_TOKENS = 2
+LANGUAGE_POSITION = 1
+
 _MULTILINGUAL_VOCABULARY_SIZE = 51865
 _NO_TIMESTAMPS = "<|notimestamps|>"
 _TASKS = ("transcribe", "translate")
+_WHISPERS_CODES = {"nb": "no", "fil": "tl", "jv": "jw"}
 
 
 class Prompt:
@@ -44,9 +47,9 @@ class Prompt:
         return bool(self.language_tokens) and not self._config.language
 
     @property
-    def length(self) -> int:
-        """The number of tokens, which is known before the language is."""
-        return MAX_PROMPT_TOKENS if self.language_tokens else _ENGLISH_ONLY_PROMPT_TOKENS
+    def language(self) -> str | None:
+        """The code of the language that is chosen, if one is."""
+        return self._config.language if self.language_tokens else "en"
 
     def choose(self, language: str | None, task: str | None) -> None:
         """Set the language, by code or name, and the task. ``None`` keeps the model's own."""
@@ -61,25 +64,32 @@ class Prompt:
         self._config.language = code or None
         self._config.task = task or getattr(self._config, "task", None) or "transcribe"
 
-    def use_detected(self, code: str) -> None:
-        """Set the language to a key of ``language_tokens``."""
-        self._config.language = code
+    def use(self, code: str | None) -> None:
+        """Set the language to a key of ``language_tokens``, or leave it to be detected."""
+        if self.language_tokens:
+            self._config.language = code
 
-    def tokens(self) -> list[int]:
-        """Give the prompt's tokens. A multilingual model must have its language by then."""
+    def code_of(self, language: str | None) -> str | None:
+        """Give Whisper's code for a language as a corpus spells it, if the model has one."""
+        code = self._language_code(language or "")
+        return code if code in (self.language_tokens or ["en"]) else None
+
+    def tokens(self, language: str | None = None) -> list[int]:
+        """Give the prompt's tokens, for a language's code or else for the one that is chosen."""
         tokens = [self._config.decoder_start_token_id]
         if self.language_tokens:
-            tokens.append(self.language_tokens[self._config.language])
+            tokens.append(self.language_tokens[language or self._config.language])
             tokens.append(self._config.task_to_id[self._config.task])
         tokens.append(self._tokenizer.convert_tokens_to_ids(_NO_TIMESTAMPS))
         return tokens
 
     def _language_code(self, language: str) -> str:
-        """Turn ``German``, ``de_AT`` or ``<|de|>`` into ``de``."""
-        language = language.strip("<|>").lower()
+        """Turn ``German``, ``de_AT``, ``deu`` or ``<|de|>`` into ``de``."""
+        language = language.strip("<|> ").lower()
         if language in self._codes_by_name:
             return self._codes_by_name[language]
-        return language.replace("_", "-").partition("-")[0]
+        code = languages.code(language) or ""
+        return _WHISPERS_CODES.get(code, self._codes_by_name.get(code, code))
 
     def _complete_config(self, vocabulary_size: int) -> None:
         """Fill in the prompt's tokens, which older checkpoints list only in their tokenizers."""

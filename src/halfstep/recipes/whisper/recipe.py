@@ -22,6 +22,7 @@ from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.whisper.clips import Batch, Clips, collate
 from halfstep.recipes.whisper.inputs import Inputs, exact_inputs, fixed_shapes
+from halfstep.recipes.whisper.languages import ListedLanguages
 from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.recipes.whisper.processor import load_input_format
 from halfstep.recipes.whisper.recogniser import NAME, WhisperRecogniser
@@ -66,8 +67,9 @@ def build(options: WhisperOptions) -> Recipe:
     recogniser = WhisperRecogniser(origin, options)
     recogniser.normaliser = _normaliser(origin, options, corpus.utterances)
 
-    train = recogniser.clips(corpus.utterances, options)
-    valid = recogniser.clips(dev.utterances, options)
+    cache = corpora.cache(options)
+    train = Clips(corpus.utterances, cache, recogniser.input_format, recogniser.normaliser)
+    valid = Clips(dev.utterances, cache, recogniser.input_format, recogniser.normaliser)
     train.leave_out(train.too_long())
     valid.leave_out(valid.too_long())
     left_out = corpora.report_left_out((corpus, dev), train, valid, options)
@@ -78,8 +80,8 @@ def build(options: WhisperOptions) -> Recipe:
         recogniser.hf_model.to(options.device)
         recogniser.lora_rank = fine_tuning.lora_rank(options)
         recogniser.sinks = find_sinks(recogniser.hf_model)
-    if recogniser.prompt.lacks_language:
-        _detect_language(recogniser, train)
+    _choose_languages(recogniser, train, valid, origin.is_resumed)
+    recogniser.allow_tokens_of(train.texts_in_use)
     train.augments = not options.no_augment  # only here, so that detection gets clean audio
     on_device = batch_waveform.suits(options.device)
     train.augments_on_device = on_device
@@ -93,14 +95,18 @@ def build(options: WhisperOptions) -> Recipe:
     run_size = fine_tuning.default_run_size(
         sum(train.seconds), options.device, cpu_hours=0.8, gpu_hours=15, batch_seconds_at_an_hour=24
     )
-    prompt = recogniser.prompt.tokens()
+    prompt = recogniser.training_prompt()
     collate_clips = partial(collate, input_format=recogniser.input_format, on_device=on_device)
+    examples = train.as_examples(collate_clips)
+    if train.language_tokens:
+        tokens = [train.language_tokens[language] for language in train.languages]
+        examples.identity += str(tokens)
     return Recipe(
         model=recogniser.model.train(),
         optimizer=fine_tuning.make_optimizer(recogniser.model, options.lr or default_lr),
         loss=partial(loss, prompt=prompt),
         fixed_shapes=partial(fixed_shapes, prompt=prompt),
-        data=train.as_examples(collate_clips),
+        data=examples,
         evaluate=validation.evaluate,
         illustrate=validation.illustrate,
         objective=validation.objective,
@@ -127,7 +133,7 @@ def for_replay(run: Path, device: torch.device) -> ReplayParts:
     recogniser = WhisperRecogniser.create(run, WhisperOptions(device=str(device)))
     if RunConfig.read(run).options_as(WhisperOptions).whole_window:
         recogniser.model.silence_samples = None
-    return ReplayParts(recogniser.model.train(), partial(loss, prompt=recogniser.prompt.tokens()))
+    return ReplayParts(recogniser.model.train(), partial(loss, prompt=recogniser.training_prompt()))
 
 
 def _normaliser(
@@ -140,12 +146,47 @@ def _normaliser(
     )
 
 
+def _choose_languages(
+    recogniser: WhisperRecogniser, train: Clips, valid: Clips, is_resumed: bool
+) -> None:
+    """Set the run's one language, or else give each training clip its own."""
+    prompt = recogniser.prompt
+    listed = ListedLanguages.of(train.languages, prompt)
+    codes = [code for code, _ in listed.known.most_common()]
+    earlier_languages = recogniser.languages
+    recogniser.languages = []
+    if recogniser.is_language_given:
+        listed.warn_if_overridden(str(prompt.language), by="--language")
+        return
+
+    if len(codes) > 1:
+        listed.say_used()
+        prompt.use(None)
+        recogniser.languages = codes
+        for language in set(train.languages):
+            code = prompt.code_of(language) or codes[0]
+            train.language_tokens[language] = prompt.language_tokens[code]
+    elif is_resumed and prompt.language:
+        listed.warn_if_overridden(prompt.language, by="this run, as it began,")
+        if codes and codes != [prompt.language]:
+            return
+    elif codes:
+        listed.say_used()
+        prompt.use(codes[0])
+    elif is_resumed:  # on other data than its several languages, with no weights yet to detect by
+        prompt.use(earlier_languages[0])
+    elif prompt.lacks_language:
+        _detect_language(recogniser, train)
+    listed.warn_of_the_rest(f"they are trained as '{prompt.language or codes[0]}'")
+    recogniser.use_listed_languages(valid)
+
+
 def _detect_language(recogniser: WhisperRecogniser, train: Clips) -> None:
     """Set the prompt's language from a few clips that are spread over the training set."""
     indices = np.unique(np.linspace(0, len(train) - 1, _LANGUAGE_DETECTION_CLIPS).astype(int))
-    language = recogniser.detect_language([train[index] for index in indices])
-    recogniser.prompt.use_detected(language)
-    say(f"The language sounds like '{language}'. If not, give --language.")
+    clips = (train[index].samples for index in indices)
+    language = recogniser.detect_language((len(clip), recogniser.encode([clip])) for clip in clips)
+    recogniser.prompt.use(language)
 
 
 SPEC = RecipeSpec(

@@ -1,8 +1,10 @@
 """A Whisper model with its tokenizer and prompt, from a run, a folder or the hub."""
 
+import importlib
+import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,26 +14,30 @@ from torch import Tensor, nn
 
 from halfstep.data.audio import Floats
 from halfstep.data.corpus.records import Utterance
-from halfstep.decoding.words import Word, from_tokens
+from halfstep.decoding.words import Word, text_of
 from halfstep.engine.options import RunOptions
 from halfstep.models.whisper import Whisper
 from halfstep.ops.multi_head import without_cudnn
 from halfstep.recipes.common import corpora, hugging_face, validation
 from halfstep.recipes.common.pretrained import Origin, PretrainedRecogniser
-from halfstep.recipes.common.recognition import Transcript
+from halfstep.recipes.common.recognition import Transcript, in_recording_time
 from halfstep.recipes.store import description
+from halfstep.recipes.whisper import alignment
 from halfstep.recipes.whisper.clips import Clip, Clips
+from halfstep.recipes.whisper.languages import ListedLanguages
 from halfstep.recipes.whisper.options import WhisperOptions
+from halfstep.recipes.whisper.phrases import Phrase, phrases
 from halfstep.recipes.whisper.processor import load_input_format
 from halfstep.recipes.whisper.prompt import MAX_PROMPT_TOKENS, Prompt
+from halfstep.runtime.system.console import say, warn
 
 NAME = "whisper"
 
 _WINDOWS_AT_ONCE = 8
 _MAX_TOKENS_A_SECOND = 40
 """Enough for scripts that take three tokens a letter. Beyond it the decoder is in a loop."""
-_MIN_ALIGNED_FRAMES = 16
-_INCOMPLETE_CHARACTER = "\ufffd"
+_PHRASES_FOR_DETECTION = 5
+_NO_SPEECH_TOKENS = ("<|nospeech|>", "<|nocaptions|>")
 
 
 class WhisperRecogniser(PretrainedRecogniser):
@@ -58,6 +64,19 @@ class WhisperRecogniser(PretrainedRecogniser):
         self.window_seconds = self.extractor.chunk_length
         self.prompt = Prompt(self.hf_model, self.tokenizer)
         self.prompt.choose(options.language, options.task)
+        self.is_language_given = bool(options.language)
+        self.languages: list[str] = []
+        """Those of a model that was trained on several, the commonest first."""
+        if origin.run:
+            stored = description.read(origin.run, dict)
+            self.languages = stored.get("languages", [])
+            if not stored.get("writes_its_texts") and not origin.is_resumed:
+                # An earlier release left its texts' tokens forbidden, and kept no list of them.
+                self._allow(range(self.tokenizer.eos_token_id))
+
+        # A vocabulary without this token is not from OpenAI, and may be for sounds of any kind.
+        is_for_speech = any(name in self.tokenizer.get_added_vocab() for name in _NO_SPEECH_TOKENS)
+        self._wants_voices_only = is_for_speech and not options.no_vad
 
     def trainable_model(self) -> nn.Module:
         """Freeze the encoder's position embeddings, which are fixed sinusoids."""
@@ -70,27 +89,74 @@ class WhisperRecogniser(PretrainedRecogniser):
             self.hf_model.config, self.hf_model.generation_config, self.extractor, self.tokenizer
         )
         return hf_files | description.file(
-            lora_rank=self.lora_rank, sinks=self.sinks, text=self.normaliser.to_json()
+            lora_rank=self.lora_rank,
+            sinks=self.sinks,
+            text=self.normaliser.to_json(),
+            languages=self.languages,
+            writes_its_texts=True,
         )
 
     def processor(self) -> Any:
         """Make the processor that is exported with the model."""
         return hugging_face.import_transformers().WhisperProcessor(self.extractor, self.tokenizer)
 
+    def training_prompt(self) -> list[int]:
+        """Give the prompt's tokens. Among several languages, a batch has its rows' own."""
+        return self.prompt.tokens(self.prompt.language or self.languages[0])
+
+    def allow_tokens_of(self, texts: Iterable[str]) -> None:
+        """Let decoding write these texts. OpenAI's models forbid quotes, brackets and more."""
+        if not self.hf_model.generation_config.suppress_tokens:
+            return
+        tokens: set[int] = set()
+        for text in texts:
+            tokens.update(self.input_format.encode(text))
+        self._allow(tokens)
+
     def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
-        """Make clips, including those that are too long to train on."""
-        return Clips(utterances, corpora.cache(options), self.input_format, self.normaliser)
+        """Make clips to score, including those that are too long to train on."""
+        clips = Clips(utterances, corpora.cache(options), self.input_format, self.normaliser)
+        listed = ListedLanguages.of(clips.languages, self.prompt)
+        language = self.prompt.language
+        if self.is_language_given:
+            listed.warn_if_overridden(str(language), by="--language")
+            return clips
+        if listed.known:
+            listed.say_used()
+        elif language is None:
+            say("The language is detected in each utterance. If it is known, give --language.")
+        listed.warn_of_the_rest(
+            f"they are taken for '{language}'" if language else "it is detected"
+        )
+        self.use_listed_languages(clips)
+        return clips
+
+    def use_listed_languages(self, clips: Clips) -> None:
+        """Give each clip the token of the language that its corpus names, if the model has one."""
+        tokens = self.prompt.language_tokens
+        for language in set(clips.languages):
+            code = self.prompt.code_of(language)
+            if code in tokens:
+                clips.language_tokens[language] = tokens[code]
 
     @torch.no_grad()
     @without_cudnn()
-    def detect_language(self, clips: Sequence[Clip]) -> str:
-        """Give the code of the language that the model finds in the most audio."""
-        codes = {token: code for code, token in self.prompt.language_tokens.items()}
+    def encode(self, clips: Sequence[Floats]) -> Tensor:
+        """Run the encoder on whole windows, and give ``(batch, positions, width)``."""
+        log_mel = self.input_format.log_mel
+        mels = np.stack([log_mel.of_clip(samples, log_mel.window_frames) for samples in clips])
+        encoded: Tensor = self.hf_model.model.encoder(
+            torch.from_numpy(mels).to(self.hf_model.device)
+        )[0]
+        return encoded
+
+    def detect_language(self, clips: Iterable[tuple[int, Tensor]]) -> str:
+        """Print and give the language of most of the audio, from clips' lengths and encodings."""
         samples_by_language: Counter[str] = Counter()
-        for clip in clips:
-            token = int(self.hf_model.detect_language(self._mels([clip])))
-            samples_by_language[codes[token]] += len(clip.samples)
+        for length, encoded in clips:
+            samples_by_language[self._likeliest_language(encoded)] += length
         [(language, _)] = samples_by_language.most_common(1)
+        say(f"The language sounds like '{language}'. If not, give --language.")
         return language
 
     @torch.no_grad()
@@ -103,7 +169,8 @@ class WhisperRecogniser(PretrainedRecogniser):
             if len(clip.samples) <= self.extractor.n_samples:
                 fitting.append(index)
             else:
-                transcripts[index] = self.recognise_long(clip.samples)
+                words = self.stream_words([clip.samples], False, self._language_of(clip))
+                transcripts[index] = Transcript(text_of(words))
         at_once = _WINDOWS_AT_ONCE * validation.batch_factor(self.model)
         for start in range(0, len(fitting), at_once):
             indices = fitting[start : start + at_once]
@@ -111,62 +178,97 @@ class WhisperRecogniser(PretrainedRecogniser):
             transcripts.update(zip(indices, decoded, strict=True))
         return [transcripts[index] for index in range(len(clips))]
 
+    def words(self, samples: Floats, timed: bool) -> list[Word]:
+        """Transcribe one window."""
+        return list(self.stream_words([samples], timed))
+
+    def stream_words(
+        self, blocks: Iterable[Floats], timed: bool, language: str | None = None
+    ) -> Iterator[Word]:
+        """Transcribe the speech in a recording, phrase by phrase and all in one language."""
+        found = phrases(self._windows(blocks), self.sample_rate, self._wants_voices_only)
+        encodings = ((phrase, self.encode([phrase.samples])) for phrase in found)
+        language = language or self.prompt.language
+        opening = []
+        if language is None:
+            opening = list(itertools.islice(encodings, _PHRASES_FOR_DETECTION))
+            if not opening:
+                return
+            language = self.detect_language((len(p.samples), encoded) for p, encoded in opening)
+        for phrase, encoded in itertools.chain(opening, encodings):
+            words = self._words_of(phrase, encoded, language, timed)
+            seconds = len(phrase.samples) / self.sample_rate
+            yield from in_recording_time(words, phrase.start, seconds)
+
     @torch.no_grad()
     @without_cudnn()
-    def words(self, samples: Floats, timed: bool) -> list[Word]:
-        """Transcribe one window. With ``timed``, the times come from the cross-attention."""
-        clips = [Clip(id="", samples=samples, labels=[], seconds=0)]
-        mels = self._mels(clips)
-        if not timed:
-            [tokens] = self._generate(clips, input_features=mels).tolist()
-            return [Word(text) for text in self._text_of(tokens).split()]
+    def _words_of(self, phrase: Phrase, encoded: Tensor, language: str, timed: bool) -> list[Word]:
+        [text] = self._generate(encoded, [language], len(phrase.samples))
+        if len(text) >= self._most_tokens(len(phrase.samples)):
+            warn(f"Whisper failed to stop in the speech from {phrase.start:.0f} s on. Check it.")
+        if not timed or not text:
+            return [Word(word) for word in self._text_of(text).split()]
+        prompt = self.prompt.tokens(language)
+        frames = len(phrase.is_speech)
+        tokens = alignment.timed_tokens(self.hf_model, encoded, prompt, text, frames)
+        words = alignment.as_words(tokens, self._text_of)
+        return alignment.fitted_to_speech(words, phrase.is_speech)
 
-        self._choose_alignment_heads()
-        speech_frames = max(len(samples) // self.extractor.hop_length, _MIN_ALIGNED_FRAMES)
-        is_speech = torch.arange(mels.shape[2]) < speech_frames
-        output = self._generate(
-            clips,
-            input_features=mels,
-            attention_mask=is_speech[None].to(mels.device),
-            return_token_timestamps=True,
-            return_dict_in_generate=True,
-            output_scores=True,
-        )
-        [tokens] = output["sequences"].tolist()
-        [end_times] = output["token_timestamps"].tolist()
-        return self._timed_words(tokens, end_times, _probabilities(tokens, output["scores"]))
+    def _allow(self, tokens: Container[int]) -> None:
+        # Older converters read the list from the model's own config.
+        for config in (self.hf_model.generation_config, self.hf_model.config):
+            suppressed = getattr(config, "suppress_tokens", None)
+            if suppressed:
+                config.suppress_tokens = [token for token in suppressed if token not in tokens]
 
-    def _mels(self, clips: Sequence[Clip]) -> Tensor:
-        """Give ``(batch, bands, frames)`` of whole windows, on the model's device."""
-        log_mel = self.input_format.log_mel
-        mels = [log_mel.of_clip(clip.samples, log_mel.window_frames) for clip in clips]
-        return torch.from_numpy(np.stack(mels)).to(self.hf_model.device)
+    def _language_of(self, clip: Clip) -> str | None:
+        """Give the clip's own language, or else the model's, if either is known."""
+        codes = {token: code for code, token in self.prompt.language_tokens.items()}
+        return self.prompt.language if clip.language_token is None else codes[clip.language_token]
 
-    def _generate(self, clips: Sequence[Clip], **inputs: Any) -> Any:
-        longest_seconds = max(len(clip.samples) for clip in clips) / self.sample_rate
-        max_new_tokens = min(
-            int(_MAX_TOKENS_A_SECOND * (longest_seconds + 1)),
-            self.input_format.max_tokens - MAX_PROMPT_TOKENS,
+    @torch.no_grad()
+    @without_cudnn()
+    def _likeliest_language(self, encoded: Tensor) -> str:
+        """Detect the language of ``(1, positions, width)``, among those that it was trained on."""
+        tokens = self.prompt.language_tokens
+        start = torch.tensor([[self.hf_model.generation_config.decoder_start_token_id]])
+        output = self.hf_model(
+            encoder_outputs=(encoded,), decoder_input_ids=start.to(encoded.device)
         )
-        return self.hf_model.generate(
-            max_new_tokens=max_new_tokens, force_unique_generate_call=True, **inputs
+        codes = self.languages or list(tokens)
+        return codes[int(output.logits[0, 0, [tokens[code] for code in codes]].argmax())]
+
+    def _most_tokens(self, samples: int) -> int:
+        by_length = int(_MAX_TOKENS_A_SECOND * (samples / self.sample_rate + 1))
+        return min(by_length, self.input_format.max_tokens - MAX_PROMPT_TOKENS)
+
+    def _generate(self, encoded: Tensor, languages: list[str], longest: int) -> list[list[int]]:
+        """Give each row's tokens of text. ``longest`` is the most samples that a row has."""
+        outputs = importlib.import_module("transformers.modeling_outputs")
+        sequences = self.hf_model.generate(
+            encoder_outputs=outputs.BaseModelOutput(last_hidden_state=encoded),
+            language=[f"<|{code}|>" for code in languages] if self.prompt.language_tokens else None,
+            max_new_tokens=self._most_tokens(longest),
+            force_unique_generate_call=True,
         )
+        first_special = self.tokenizer.eos_token_id
+        return [[token for token in row if token < first_special] for row in sequences.tolist()]
 
     def _text_of(self, tokens: Sequence[int]) -> str:
-        """Decode tokens without the special ones, of which the end token is the first."""
-        text_tokens = [token for token in tokens if token < self.tokenizer.eos_token_id]
-        return str(self.tokenizer.decode(text_tokens, clean_up_tokenization_spaces=False))
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def _recognise_windows(self, clips: Sequence[Clip]) -> list[Transcript]:
-        encoder_outputs = self.hf_model.model.encoder(self._mels(clips))
-        sequences = self._generate(clips, encoder_outputs=encoder_outputs).tolist()
-        prompt_length = self.prompt.length
+        encodings = self.encode([clip.samples for clip in clips])
+        rows = encodings.split(1)
+        languages = [
+            self._language_of(clip) or self._likeliest_language(encoded)
+            for clip, encoded in zip(clips, rows, strict=True)
+        ]
+        texts = self._generate(encodings, languages, max(len(clip.samples) for clip in clips))
         transcripts = []
-        for row, (clip, tokens) in enumerate(zip(clips, sequences, strict=True)):
-            encoded = encoder_outputs[0][row : row + 1]
-            # The prompt is the decoded one, since that may have a detected language.
-            loss = self._teacher_forced_loss(encoded, tokens[:prompt_length], clip.labels)
-            transcripts.append(Transcript(self._text_of(tokens), loss, len(clip.labels)))
+        for clip, encoded, language, text in zip(clips, rows, languages, texts, strict=True):
+            loss = self._teacher_forced_loss(encoded, self.prompt.tokens(language), clip.labels)
+            transcripts.append(Transcript(self._text_of(text), loss, len(clip.labels)))
         return transcripts
 
     def _teacher_forced_loss(
@@ -179,38 +281,3 @@ class WhisperRecogniser(PretrainedRecogniser):
         output = self.hf_model(encoder_outputs=(encoded,), decoder_input_ids=tokens[None, :-1])
         logits = output.logits[0, len(prompt) - 1 :]
         return F.cross_entropy(logits, tokens[len(prompt) :], reduction="sum").item()
-
-    def _choose_alignment_heads(self) -> None:
-        """Time words by all heads of the decoder's upper half, unless the checkpoint names some."""
-        generation_config = self.hf_model.generation_config
-        if getattr(generation_config, "alignment_heads", None):
-            return
-        config = self.hf_model.config
-        layers = range(config.decoder_layers // 2, config.decoder_layers)
-        heads = range(config.decoder_attention_heads)
-        generation_config.alignment_heads = [[layer, head] for layer in layers for head in heads]
-
-    def _timed_words(
-        self, tokens: list[int], end_times: list[float], probabilities: list[float]
-    ) -> list[Word]:
-        """Join tokens into words. Each token starts when the one before it ends."""
-        fragments = []
-        first = 1
-        for last in range(1, len(tokens)):
-            text = self._text_of(tokens[first : last + 1])
-            # A token may hold part of a character, which then waits for the rest.
-            if text.endswith(_INCOMPLETE_CHARACTER) and last < len(tokens) - 1:
-                continue
-            start = end_times[first - 1]
-            confidence = min(probabilities[first : last + 1])
-            fragments.append(Word(text, start, max(end_times[last], start), confidence=confidence))
-            first = last + 1
-        return from_tokens(fragments)
-
-
-def _probabilities(tokens: list[int], scores: Sequence[Tensor]) -> list[float]:
-    """Give each token's probability, from each step's ``(1, vocabulary)``. The prompt's are 1."""
-    prompt_length = len(tokens) - len(scores)
-    steps = zip(scores, tokens[prompt_length:], strict=True)
-    generated = torch.stack([logits[0].float().softmax(0)[token] for logits, token in steps])
-    return [1.0] * prompt_length + list(generated.tolist())
