@@ -18,6 +18,9 @@ from halfstep.logs.journal import EVENTS
 from halfstep.runtime.system import console
 from halfstep.runtime.system.console import Notice
 
+_ONCE_A_RUN = ("spelling",)
+"""The kinds that each start of a run says again, with other figures."""
+
 
 class NoticeLog:
     """Logs each notice once in a run, however often it is printed and the run is resumed."""
@@ -29,7 +32,7 @@ class NoticeLog:
         """These are no events, since the logs must not depend on a timing."""
         self._run: Run | None = None
         self._waiting: list[Notice] = []
-        self._logged_messages: set[str] = set()
+        self._logged: set[str] = set()
         self._takes_notes = False
         self._process_id = os.getpid()
 
@@ -62,7 +65,7 @@ class NoticeLog:
     def open(self, run: Run, folder: Path) -> None:
         """Log what was heard before the run had its logs, and from now on each notice at once."""
         self._run = run
-        self._logged_messages = _messages_in(folder / EVENTS)
+        self._logged = _identities_in(folder / EVENTS)
         for notice in self._waiting:
             self._log(run, notice)
         self._waiting.clear()
@@ -79,18 +82,24 @@ class NoticeLog:
             self._log(self._run, notice)
 
     def _log(self, run: Run, notice: Notice) -> None:
-        if notice.message in self._logged_messages:
+        identity = _identity(notice.kind, notice.message)
+        if identity in self._logged:
             return
-        self._logged_messages.add(notice.message)
+        self._logged.add(identity)
         self.count += 1
         event = PendingEvent(notice.kind, notice.message, notice.details)
         run.log_event(run.state.step, event, quietly=True)
 
 
-def _messages_in(path: Path) -> set[str]:
-    messages = set()
+def _identity(kind: str, message: str) -> str:
+    return kind if kind in _ONCE_A_RUN else message
+
+
+def _identities_in(path: Path) -> set[str]:
+    identities = set()
     with suppress(OSError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError, KeyError):
-                messages.add(json.loads(line)["message"])
-    return messages
+                event = json.loads(line)
+                identities.add(_identity(event["kind"], event["message"]))
+    return identities

@@ -232,7 +232,7 @@ class _Validator:
     def _warn_if_spelling_counts(self) -> None:
         notice = spelling_notice(self._results) if self._recogniser.normaliser.is_on else None
         if notice:
-            warn(notice)
+            warn(notice, "spelling")
 
     def list_worst(self, _model: nn.Module) -> dict[str, bytes]:
         """Give a file with the worst transcripts of the latest validation, for the report."""

@@ -30,6 +30,7 @@ _STYLES = {
     "memory": EventStyle(symbol="▲", tone="warn", label="out of memory"),
     "precision": EventStyle(symbol="◆", tone="warn", label="moved to fp32"),
     "checkpoint": EventStyle(symbol="□", tone="warn", label="checkpoint"),
+    "spelling": EventStyle(symbol="≈", tone="warn", label="spelling"),
     "headroom": EventStyle(symbol="△", tone="calm", label="close to overflow"),
     "underflow": EventStyle(symbol="▽", tone="calm", label="underflow"),
     "overflow": EventStyle(symbol="▼", tone="calm", label="overflow"),
