@@ -61,7 +61,7 @@ def launches_of(name):
     with (
         mock.patch.object(kernels, "launch", record),
         mock.patch.object(torch, "is_autocast_enabled", lambda *_: False),  # meta would raise
-        fast_paths.enabled(frozenset({kernels.TRITON.name})),
+        fast_paths.enabled(kernels.KERNEL_PATHS),
         torch.device("meta"),
     ):
         WORKLOADS[name]()

@@ -12,10 +12,9 @@ from support import needs_triton
 from workloads import build_recipe, recipe_stepper
 
 from halfstep.data.features import batch_waveform
-from halfstep.ops import fusion, multi_head
 from halfstep.runtime import seeding
 from halfstep.runtime.cuda.graphs import GRAPHS
-from halfstep.runtime.cuda.kernels import TRITON
+from halfstep.runtime.cuda.kernels import KERNEL_PATHS, TRITON
 
 MODELS = ["wav2vec2", "wav2vec2 LoRA", "hubert", "wavlm", "whisper", "whisper LoRA"]
 STEPS = [[0, 1], [2], [1, 0], [2]]
@@ -53,8 +52,8 @@ def trained(recipe, precision, paths):
         return state_of(stepper)
 
 
-def assert_graphs_change_no_bit(model, precision, corpus, folder):
-    paths = {*ALL_PATHS, TRITON.name}
+def assert_graphs_change_no_bit(model, precision, corpus, folder, kernel_paths):
+    paths = {*ALL_PATHS, *kernel_paths}
     graphed = trained(recipe_of(model, corpus, folder), precision, paths)
     eager = trained(recipe_of(model, corpus, folder), precision, paths - {GRAPHS.name})
     assert_same_state(graphed, eager)
@@ -66,14 +65,10 @@ def assert_graphs_change_no_bit(model, precision, corpus, folder):
     ("model", "precision"),
     [("wav2vec2 LoRA", "bf16"), ("wavlm", "bf16"), ("whisper", "tf32"), ("whisper LoRA", "bf16")],
 )
-def test_graphs_change_no_bit_on_the_fake_gpu(
-    fake_gpu, model, precision, voices, tmp_path, monkeypatch
-):
+def test_graphs_change_no_bit_on_the_fake_gpu(fake_gpu, model, precision, voices, tmp_path):
     batch_waveform._resampler.cache_clear()  # as after a resume, where no trial has filled it
     # The interpreter is slow, and of the kernels a graph needs only CTC's.
-    monkeypatch.setattr(fusion, "_KERNEL_DTYPES", ())
-    monkeypatch.setattr(multi_head, "_KERNEL_HEAD_SIZES", ())
-    assert_graphs_change_no_bit(model, precision, voices, tmp_path)
+    assert_graphs_change_no_bit(model, precision, voices, tmp_path, {TRITON.name})
 
 
 @pytest.mark.gpu
@@ -82,4 +77,4 @@ def test_graphs_change_no_bit_on_the_fake_gpu(
 def test_graphs_change_no_bit(model, precision, voices, tmp_path):
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    assert_graphs_change_no_bit(model, precision, voices, tmp_path)
+    assert_graphs_change_no_bit(model, precision, voices, tmp_path, KERNEL_PATHS)

@@ -11,11 +11,11 @@ from torch import nn
 from halfstep.ops.cross_entropy import IGNORED, summed_cross_entropy
 from halfstep.ops.layerdrop import run_layers
 from halfstep.runtime import fast_paths
-from halfstep.runtime.cuda.kernels import TRITON
+from halfstep.runtime.cuda.kernels import KERNEL_PATHS
 
 pytestmark = needs_triton
 
-WITH_KERNELS = frozenset({TRITON.name})
+WITH_KERNELS = KERNEL_PATHS
 
 
 class Residual(nn.Linear):

@@ -27,7 +27,7 @@ from halfstep.recipes.whisper import clips as whisper_clips
 from halfstep.recipes.whisper import recipe as whisper
 from halfstep.recipes.whisper.processor import load_input_format
 from halfstep.runtime import fast_paths, seeding, trees
-from halfstep.runtime.cuda.kernels import TRITON
+from halfstep.runtime.cuda.kernels import KERNEL_PATHS
 
 PROMPT = [257, 258, 262, 264]
 ROWS_WITH_FILLER = 17
@@ -262,7 +262,7 @@ def test_the_fused_kernels_drop_the_same_layers(parts):
     seeding.reseed(seed)
     assert len(fixed_shapes(model, batch).unused) == 1
     total, _, expected = loss_and_gradient(model, loss, batch, seed)
-    with fast_paths.enabled(frozenset({TRITON.name})):
+    with fast_paths.enabled(KERNEL_PATHS):
         fused_total, _, actual = loss_and_gradient(model, loss, batch, seed, fixed_shapes)
     assert fused_total == pytest.approx(total, rel=1e-5)
     assert relative_error(actual, expected) < 1e-4

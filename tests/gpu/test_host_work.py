@@ -25,7 +25,7 @@ from halfstep.runtime import checked, fast_paths, trees
 from halfstep.runtime.cuda import graphs, kernels
 from halfstep.runtime.timers import PhaseTimer
 
-ALL_GRAPHS = frozenset({graphs.GRAPHS.name, kernels.TRITON.name})
+ALL_GRAPHS = frozenset({graphs.GRAPHS.name, *kernels.KERNEL_PATHS})
 
 LAUNCH_BUDGETS = {
     "conformer": 1200,

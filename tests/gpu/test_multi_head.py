@@ -9,7 +9,7 @@ from support import needs_triton
 from halfstep.ops import multi_head
 from halfstep.ops.packing import Packing
 from halfstep.runtime import fast_paths
-from halfstep.runtime.cuda.kernels import TRITON
+from halfstep.runtime.cuda.kernels import KERNEL_PATHS
 
 pytestmark = needs_triton
 
@@ -18,7 +18,7 @@ WIDTH = 32
 
 
 def with_kernels():
-    return fast_paths.enabled(frozenset({TRITON.name}))
+    return fast_paths.enabled(KERNEL_PATHS)
 
 
 def results(function, projections, dtype):

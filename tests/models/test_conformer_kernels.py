@@ -36,7 +36,7 @@ CPU = torch.device("cpu")
 
 
 def in_triton():
-    return fast_paths.enabled(frozenset({kernels.TRITON.name}))
+    return fast_paths.enabled(kernels.KERNEL_PATHS)
 
 
 @pytest.fixture(autouse=True)

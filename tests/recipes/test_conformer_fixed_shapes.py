@@ -10,6 +10,10 @@ from support import needs_triton
 
 from halfstep import Stepper
 from halfstep.data.features.augment import Augment
+from halfstep.engine.autotune import path_agreement
+from halfstep.engine.step.micro_batches import MicroBatch
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.runner import Runner
 from halfstep.models.conformer import FUSED, Conformer
 from halfstep.ops.packing import Packing
 from halfstep.precision.formats import Numerics
@@ -21,6 +25,7 @@ from halfstep.runtime import fast_paths, trees
 from halfstep.runtime.cuda import kernels
 from halfstep.runtime.cuda.capture import Recorder
 from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES
+from halfstep.runtime.cuda.graphs import GRAPHS
 
 CONFIG = replace(PRESETS["tiny"].config, dropout=0.0)
 
@@ -81,7 +86,7 @@ def test_a_graph_replays_another_batch_as_the_eager_pass_runs_it(fake_gpu):
     results = {}
 
     def run(inputs):
-        with fast_paths.enabled(frozenset({kernels.TRITON.name})), Numerics("fp16").forward(GPU):
+        with fast_paths.enabled(kernels.KERNEL_PATHS), Numerics("fp16").forward(GPU):
             total, _ = loss(model, inputs)
         results["gradients"] = torch.autograd.grad(total, list(model.parameters()))
 
@@ -94,6 +99,29 @@ def test_a_graph_replays_another_batch_as_the_eager_pass_runs_it(fake_gpu):
     torch.manual_seed(1)
     replay()
     torch.testing.assert_close([gradient.cpu() for gradient in results["gradients"]], expected)
+
+
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("path", "kernel"),
+    [
+        (kernels.FUSED_LAYERS, "packing_kernels.gather_rows"),
+        (kernels.TRITON_ATTENTION, "relative_attention_kernels.attention_forward"),
+    ],
+)
+def test_a_broken_optional_kernel_costs_only_its_own_path(fake_gpu, monkeypatch, path, kernel):
+    monkeypatch.setattr(kernels, "unavailable_reason", lambda _: None)
+    monkeypatch.setattr(f"halfstep.ops.{kernel}", None)
+    np.random.seed(0)
+    model = Conformer(replace(CONFIG, layers=1, heads=1), classes=5).to(GPU)
+    runner = Runner(model, torch.optim.SGD(model.parameters()), loss, fixed_shapes=fixed_shapes)
+    micro_batch = MicroBatch(batch_of([20], augments=False), (0,))
+    config = PassConfig(Numerics("tf32"))
+    with runner.transaction(0):
+        paths = set(path_agreement.runnable(runner, [micro_batch], config, banned=()))
+    assert path.name not in paths
+    assert paths >= {GRAPHS.name, *kernels.KERNEL_PATHS} - {path.name}
 
 
 @pytest.fixture

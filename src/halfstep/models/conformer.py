@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from halfstep.models.subsampling import Subsampling, subsampled_length
 from halfstep.ops.depthwise import DepthwiseConv
 from halfstep.ops.dropout import Dropout
-from halfstep.ops.fusion import can_fuse, has_tensor_cores
+from halfstep.ops.fusion import can_fuse, can_launch, has_tensor_cores
 from halfstep.ops.linear import linear
 from halfstep.ops.norm import Normed, add_norm, layer_norm
 from halfstep.ops.packing import Packing
 from halfstep.runtime.autocast import softmax, to_autocast_dtype
+from halfstep.runtime.cuda.kernels import TRITON_ATTENTION
 from halfstep.runtime.fast_paths import FastPath, compilable
 from halfstep.runtime.trees import widen
 
@@ -111,7 +112,7 @@ class Attention(nn.Module):
         qkv = linear(x, self.qkv).view(-1, 3, self.heads, self.head_size)
         position_keys = self.position(positions).view(-1, self.heads, self.head_size)
         fits_kernel = self.head_size <= _LARGEST_KERNEL_HEAD and qkv.dtype == position_keys.dtype
-        if can_fuse(qkv) and has_tensor_cores(qkv) and fits_kernel:
+        if can_launch(qkv) and has_tensor_cores(qkv) and fits_kernel and TRITON_ATTENTION.is_on:
             from halfstep.ops.relative_attention_kernels import RelativeAttention
 
             biases = (self.content_bias, self.position_bias)

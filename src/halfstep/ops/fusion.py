@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.runtime import tf32
-from halfstep.runtime.cuda.kernels import TRITON
+from halfstep.runtime.cuda.kernels import FUSED_LAYERS, TRITON
 from halfstep.runtime.patching import is_intercepted
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _AMPERE = (8, 0)
 
 
-def can_fuse(x: Tensor, *layers: nn.Module | None) -> bool:
+def can_launch(x: Tensor, *layers: nn.Module | None) -> bool:
     """Return whether a kernel may read ``x`` and do the work of these layers without calling them.
 
     It may not if a layer is pinned or has hooks, or under ``torch.compile``, which fuses by itself.
@@ -21,6 +21,11 @@ def can_fuse(x: Tensor, *layers: nn.Module | None) -> bool:
     if x.dtype not in _KERNEL_DTYPES or x.numel() == 0:
         return False
     return not any(is_intercepted(layer) for layer in layers if layer is not None)
+
+
+def can_fuse(x: Tensor, *layers: nn.Module | None) -> bool:
+    """Do as ``can_launch`` does, for a kernel that no CUDA graph needs."""
+    return can_launch(x, *layers) and FUSED_LAYERS.is_on
 
 
 def has_tensor_cores(x: Tensor) -> bool:

@@ -87,6 +87,7 @@ def has_kernel(projections: Projections, heads: int) -> bool:
         and first.dtype in HALF_TYPES
         and all(part.dtype == first.dtype for part in projections)
         and _width(projections) // heads in _KERNEL_HEAD_SIZES
+        and kernels.TRITON_ATTENTION.is_on
     )
 
 

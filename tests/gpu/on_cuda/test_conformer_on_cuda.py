@@ -19,7 +19,7 @@ from halfstep.runtime import fast_paths, trees
 from halfstep.runtime.cuda import kernels
 from halfstep.runtime.cuda.graphs import GRAPHS
 
-TRITON = frozenset({kernels.TRITON.name})
+KERNELS = kernels.KERNEL_PATHS
 REFERENCE = frozenset()
 
 
@@ -67,10 +67,10 @@ def test_the_kernels_are_as_exact_as_pytorchs_and_repeat(device, record_finding,
     with without_dropout(model):
         exact = run("fp32", REFERENCE)
         allowed = errors(run(precision, REFERENCE), exact)
-        found = errors(run(precision, TRITON), exact)
+        found = errors(run(precision, KERNELS), exact)
     record_finding(f"largest error {found.max():.2%}, and {allowed.max():.2%} without kernels")
     assert (found < 2 * allowed + 0.005).all()
-    assert all(map(torch.equal, run(precision, TRITON), run(precision, TRITON)))
+    assert all(map(torch.equal, run(precision, KERNELS), run(precision, KERNELS)))
 
 
 @pytest.mark.parametrize(("width", "post_norm"), [(768, True), (1280, False)])
@@ -85,7 +85,7 @@ def test_wide_norms(device, width, post_norm):
         )
         return normed.residual + normed.output
 
-    found = output_and_gradients(model, compute, "fp16", TRITON, device)
+    found = output_and_gradients(model, compute, "fp16", KERNELS, device)
     assert (
         errors(found, output_and_gradients(model, compute, "fp32", REFERENCE, device)).max() < 1e-3
     )
@@ -93,7 +93,7 @@ def test_wide_norms(device, width, post_norm):
 
 def test_dropout_drops_its_share_and_the_same_elements_both_ways(device):
     x = torch.ones(1 << 22, device=device, requires_grad=True)
-    with fast_paths.enabled(TRITON):
+    with fast_paths.enabled(KERNELS):
         output = Dropout(0.1).after_activation("gelu", x)
     output.sum().backward()
     assert (output == 0).float().mean().item() == pytest.approx(0.1, abs=1e-3)

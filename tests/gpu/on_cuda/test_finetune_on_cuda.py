@@ -12,7 +12,7 @@ from halfstep.ops.packing import Packing
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.runtime import fast_paths, trees
 from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES
-from halfstep.runtime.cuda.kernels import TRITON
+from halfstep.runtime.cuda.kernels import KERNEL_PATHS
 
 HEADS = 12
 WIDTH = 768
@@ -47,7 +47,7 @@ def test_attention_with_a_key_bias_agrees(device, dtype, record_finding):
     def attend(projections):
         return multi_head.attend(projections, HEADS, key_bias=key_bias)
 
-    actual = output_and_gradients(attend, [query, keys_and_values], dtype, TRITON.name)
+    actual = output_and_gradients(attend, [query, keys_and_values], dtype, *KERNEL_PATHS)
     expected = output_and_gradients(attend, [query, keys_and_values], torch.float32)
     errors = [relative_error([a], [b]) for a, b in zip(actual, expected, strict=True)]
     record_finding(f"largest error {max(errors):.2%}")
@@ -78,7 +78,7 @@ def test_packed_attention_with_dropout_repeats_and_its_gradient_is_its_own(devic
 def test_the_pass_in_fixed_shapes_agrees(rig, name, record_finding):
     recipe = rig.recipe(name)
     [batch] = recipe.data.load([np.arange(3)], seed=0, epoch=0)
-    paths = [FIXED_SHAPES.name, TRITON.name] if rig.is_gpu else [FIXED_SHAPES.name]
+    paths = [FIXED_SHAPES.name, *KERNEL_PATHS] if rig.is_gpu else [FIXED_SHAPES.name]
     with without_dropout(recipe.model):
         expected = fp32_gradient(recipe.model, recipe.loss, batch)
         actual = fp32_gradient(

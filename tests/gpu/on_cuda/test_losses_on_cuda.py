@@ -16,7 +16,7 @@ from halfstep.ops.ctc import ctc_losses
 from halfstep.ops.mmi import Graphs, mmi_losses
 from halfstep.precision.agreement import relative_error, without_dropout
 from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES, pad_to
-from halfstep.runtime.cuda.kernels import TRITON
+from halfstep.runtime.cuda.kernels import KERNEL_PATHS
 
 pytestmark = needs_triton
 
@@ -120,7 +120,7 @@ def test_the_mmi_recipe_equals_its_reference_in_fixed_shapes(rig, record_finding
         "conformer-mmi", data=(rig.corpus(),), device=rig.device_type, preset="tiny"
     )
     [batch] = recipe.data.load([np.arange(3)], seed=0, epoch=0)
-    paths = (FIXED_SHAPES.name, TRITON.name)
+    paths = (FIXED_SHAPES.name, *KERNEL_PATHS)
     with without_dropout(recipe.model):
         expected = fp32_gradient(recipe.model, recipe.loss, batch)
         actual = fp32_gradient(

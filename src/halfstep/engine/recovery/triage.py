@@ -29,6 +29,7 @@ from halfstep.runtime import trees
 from halfstep.runtime.cuda import graphs
 from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES
 from halfstep.runtime.cuda.graphs import GRAPHS
+from halfstep.runtime.cuda.kernels import OPTIONAL_PATHS, TRITON
 from halfstep.runtime.errors import first_line
 
 _SIZE_AFTER_OUT_OF_MEMORY = 0.75
@@ -167,6 +168,8 @@ class Triage:
         events = []
         for name in path_rules.in_order(sorted(config.paths)):
             if name == GRAPHS.name and FIXED_SHAPES.name in config.paths - set(kept):
+                continue
+            if name in OPTIONAL_PATHS and TRITON.name not in kept:
                 continue
             candidate = config.with_paths(*kept, name)
             if candidate.paths == config.paths:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from halfstep.models.wavernn import outputs
 from halfstep.ops.conditioned_linear import conditioned_linear
 from halfstep.ops.dtypes import at_least_fp32
-from halfstep.ops.fusion import can_fuse
+from halfstep.ops.fusion import can_launch
 from halfstep.ops.recurrent import padded
 from halfstep.ops.recurrent.layer import Weights
 from halfstep.ops.recurrent.steps import PackedSteps
@@ -170,7 +170,7 @@ class WaveRnn(nn.Module):
         inputs = torch.cat([samples, upsampled.view(time, batch, -1)], 2)
         inputs = self._append_features(inputs, embed_aux)
         x = self.embed(inputs)
-        uses_kernels = fixed_shapes and can_fuse(x, self.rnn1, self.rnn2)
+        uses_kernels = fixed_shapes and can_launch(x, self.rnn1, self.rnn2)
         if self.use_reference or not (x.is_cpu or uses_kernels):  # a GPU has cuDNN
             x = x + _run_pytorch_gru(self.rnn1, x, batch).to(x.dtype)
             x = x + _run_pytorch_gru(self.rnn2, self._append_features(x, rnn2_aux), batch).to(

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.ops.fusion import can_fuse
+from halfstep.ops.fusion import can_launch
 from halfstep.ops.recurrent.cells import StateNoise
 from halfstep.ops.recurrent.layer import Weights
 from halfstep.ops.recurrent.steps import PackedSteps
@@ -25,7 +25,7 @@ def run_rnn(module: nn.RNNBase, x: Tensor, lengths: Tensor | None = None) -> Ten
 
     Without ``lengths (rows,)``, every row has all steps.
     """
-    if not module.bidirectional and not can_fuse(x, module):
+    if not module.bidirectional and not can_launch(x, module):
         return _zero_padding(module(x)[0], lengths)  # the padding follows all that counts
     if is_intercepted(module):  # it may be pinned to fp32, but cannot take the lengths
         with torch.autocast(x.device.type, enabled=False):
@@ -69,7 +69,7 @@ def _unroll(
     noise: StateNoise | None,
 ) -> Tensor:
     """Map ``(time, rows, directions * gates * width)`` to ``(time, rows, directions * width)``."""
-    if not can_fuse(projected):
+    if not can_launch(projected):
         return _unroll_without_triton(directions, projected, lengths, noise)
     from halfstep.ops.recurrent.loop import Recurrence
 

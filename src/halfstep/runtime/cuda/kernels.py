@@ -15,6 +15,13 @@ from halfstep.runtime.errors import first_line
 from halfstep.runtime.fast_paths import FastPath
 
 TRITON = FastPath("Triton kernels")
+"""The kernels that a CUDA graph may need, since they take lengths on the device."""
+FUSED_LAYERS = FastPath("fused layers")
+TRITON_ATTENTION = FastPath("Triton attention")
+
+OPTIONAL_PATHS = (FUSED_LAYERS.name, TRITON_ATTENTION.name)
+"""These only save time, so each can be dropped alone. They count only while ``TRITON`` is on."""
+KERNEL_PATHS = frozenset({TRITON.name, *OPTIONAL_PATHS})
 
 _OLDEST_CAPABILITY = (7, 0)
 
