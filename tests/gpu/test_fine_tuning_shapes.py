@@ -315,5 +315,5 @@ def test_a_few_compiled_graphs_serve_every_layer_and_shape(parts, monkeypatch):
         with fast_paths.enabled(frozenset({fast_paths.COMPILED.name})):
             _, _, actual = loss_and_gradient(model, loss, batch, 0, fixed_shapes)
         assert relative_error(actual, expected) < 1e-4
-    # Forward and backward, for each kind of layer and for the first, whose input is frozen.
-    assert 0 < len(graphs) <= 6
+    # Forward and backward, for each kind of layer and for its first, whose input is frozen.
+    assert 0 < len(graphs) <= 8
