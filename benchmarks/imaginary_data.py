@@ -123,7 +123,7 @@ def pretrained(recipe_name: str, folder: Path) -> Iterator[Path]:
             model = model_class(config)
         if model.can_generate():
             model.generation_config = transformers.GenerationConfig.from_pretrained(name)
-        return model, {"missing_keys": []}
+        return model, {"missing_keys": [], "mismatched_keys": []}
 
     model_class = transformers.PreTrainedModel
     with mock.patch.object(model_class, "from_pretrained", classmethod(from_pretrained)):
