@@ -121,8 +121,9 @@ def _run_backward(grad_outputs: Attended, saved: Saved, sizes: Launches) -> _Ste
 def _sum_over_steps(by_step: _StepGradients, saved: Saved, sizes: Launches) -> Inputs:
     """Compute each input's gradient, once the loop is over. All sums are in fp32."""
     turns = sizes.tiling.sum_turns
+    symbol_block = sizes.tiling.sum_symbols
     width_block = min(block_for(sizes.width), sizes.tiling.sum_columns)
-    grid = (turns * sizes.rows, cdiv(sizes.symbols, 32), cdiv(sizes.width, width_block))
+    grid = (turns * sizes.rows, cdiv(sizes.symbols, symbol_block), cdiv(sizes.width, width_block))
     parts = grid[0] * grid[1]
     grad_keys = saved.keys.new_zeros(turns, *saved.keys.shape)
     grad_location_kernel = saved.keys.new_zeros(parts, *saved.location_kernel.shape)
@@ -142,7 +143,7 @@ def _sum_over_steps(by_step: _StepGradients, saved: Saved, sizes: Launches) -> I
         WIDTH=sizes.width,
         TAPS=sizes.taps,
         PRECISION=sizes.precision,
-        SYMBOL_BLOCK=32,
+        SYMBOL_BLOCK=symbol_block,
         WIDTH_BLOCK=width_block,
         TAP_BLOCK=block_for(sizes.taps),
     )

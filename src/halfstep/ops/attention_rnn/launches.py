@@ -21,7 +21,7 @@ class Tiling(NamedTuple):
     cell_warps: int = 8
     symbols: int = 64
     """Of a program that scores, forwards or backwards."""
-    score_columns: int = 64
+    score_columns: int = 32
     score_warps: int = 4
     context_symbols: int = 128
     context_columns: int = 64
@@ -31,15 +31,15 @@ class Tiling(NamedTuple):
     gather_warps: int = 4
     splits: int = 4
     """The backward matmul has few outputs and a long sum, so that sum is split to fill the GPU."""
-    sum_columns: int = 64
+    sum_symbols: int = 32
+    """Of a program that sums over the steps after the loop."""
+    sum_columns: int = 32
     sum_turns: int = 4
     """The programs that share a row's steps after the loop."""
 
 
 TILING = Tiling()
-TILING_WITHOUT_TENSOR_CORES = Tiling(
-    cell_weights=2048, symbols=16, score_columns=32, sum_columns=16
-)
+TILING_WITHOUT_TENSOR_CORES = Tiling(cell_weights=2048, symbols=16, sum_columns=16)
 """A plain matmul holds far more of its operands in each thread's registers."""
 
 
