@@ -1,5 +1,6 @@
 """Loading planned steps, in this process or in workers, with the same result either way."""
 
+import gc
 import hashlib
 import pickle
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -155,6 +156,9 @@ def load_steps(
         pin_memory=pin_memory,
         generator=torch.Generator(),  # or starting the loader would advance the global one
     )
+    if workers and pin_memory:
+        # A forked worker cannot call CUDA, as it would to free a tensor in inherited garbage.
+        gc.collect()
     iterator = iter(loader)
     try:
         for fetched in iterator:
