@@ -191,7 +191,8 @@ def test_evaluate_decodes_each_row_in_its_own_language(cli, source, tmp_path, pr
     model = shutil.copytree(source, tmp_path / "model")
     edit_json(model / "generation_config.json", language="en")
     data = corpus(tmp_path, ("a", "de"), ("b", "de"), ("c", None))
-    succeed(cli, "evaluate", model, data)
+    _, messages = succeed(cli, "evaluate", model, data)
+    assert "The model is set to 'en'" in messages
     assert sorted(prompted_languages) == ["<|de|>", "<|de|>", "<|en|>"]
     prompted_languages.clear()
     succeed(cli, "evaluate", model, data, "--language=en")
@@ -310,3 +311,19 @@ def test_the_alignment_heads_weights_are_those_of_transformers(source):
         encoder_outputs=(encoded,), decoder_input_ids=torch.tensor([tokens]), output_attentions=True
     )
     torch.testing.assert_close(scores.softmax(-1), output.cross_attentions[1][0])
+
+
+def test_a_model_for_english_alone_times_its_words_in_half_precision(cli, source, tmp_path):
+    model = shutil.copytree(source, tmp_path / "model")
+    edit_json(model / "generation_config.json", is_multilingual=False, without=["lang_to_id"])
+    data = corpus(tmp_path, ("a", "en"), ("b", "de"))
+    flags = ["--format=json", "--precision=bf16"]
+
+    out, messages = succeed(cli, "transcribe", model, tmp_path / "0.wav", *flags)
+
+    assert "The language" not in messages
+    assert all(word["start"] < word["end"] for word in json.loads(out)["words"])
+    assert (
+        "no token for the language of 1 utterance(s) in 'de'"
+        in succeed(cli, "evaluate", model, data)[1]
+    )

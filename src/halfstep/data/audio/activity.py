@@ -75,8 +75,7 @@ def voice(samples: Floats, sample_rate: int) -> Mask:
 
 def widened(mask: Mask, frames: int) -> Mask:
     """Extend each run by this many frames at both ends."""
-    wider: Mask = _around(mask, frames).any(-1)
-    return wider
+    return np.asarray(_around(mask, frames).any(-1))
 
 
 def bridged(mask: Mask, frames: int) -> Mask:

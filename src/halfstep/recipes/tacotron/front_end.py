@@ -12,7 +12,7 @@ from halfstep.data.text.symbols import UNKNOWN_LANGUAGE, Symbols
 from halfstep.recipes.common import normalising
 from halfstep.recipes.tacotron.options import SynthesisOptions
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say, warn
+from halfstep.runtime.system.console import warn
 
 _FEW_WORDS = 20
 _FEW_WORDS_BESIDE_DIGITS = 4  # which a wrong guess would have trained as English words
@@ -84,7 +84,7 @@ def _language(start: Symbols, utterances: Sequence[Utterance], options: Synthesi
         raise UsageError(
             "The text is not English. Give espeak-ng its language, as in --language de."
         )
-    say("The text is not English, it seems. Give its --language to have numbers spelled out.")
+    warn("The text is not English, it seems. Give its --language to have numbers spelled out.")
     return UNKNOWN_LANGUAGE
 
 

@@ -45,10 +45,11 @@ class Inputs:
 
 def exact_inputs(model: Whisper, batch: Batch, prompt: Sequence[int]) -> Inputs:
     """Make a batch's inputs without padding them, on its device."""
-    scored = np.flatnonzero(_is_scored(batch, *batch.labels.shape, len(prompt)))
+    rows, tokens = batch.labels.shape
+    scored = np.flatnonzero(_is_scored(batch, rows, tokens, len(prompt)))
     inputs = Inputs(
         audio=batch.audio,
-        prompt=_prompts(batch, len(batch.labels), prompt),
+        prompt=_prompts(batch, rows, prompt),
         labels=batch.labels,
         scored=torch.from_numpy(scored),
         is_filler=torch.zeros(len(scored), dtype=torch.bool),

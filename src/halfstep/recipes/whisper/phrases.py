@@ -12,7 +12,8 @@ from halfstep.runtime.system.extras import install_command
 _MARGIN_FRAMES = 50
 """Kept on both sides of speech. So it takes a pause of twice this to end a phrase."""
 _VOICE_SLACK_FRAMES = 5
-_MIN_SKIPPED_SECONDS = 0.5
+_MIN_SKIPPED_SECONDS = 1.0
+"""Less, beside speech, is the usual clicks and breaths."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ def phrases(
 
     hop = sample_rate // FRAMES_PER_SECOND
     skipped_frames = 0
+    has_speech = False
     for window_start, samples in windows:
         is_sound = activity.sound(samples, sample_rate)
         is_voice = activity.voice(samples, sample_rate) if voices_only else is_sound
@@ -49,6 +51,7 @@ def phrases(
         is_kept = activity.widened(is_voice, _MARGIN_FRAMES)
         skipped_frames += int((is_sound & ~is_kept).sum())
         for start, end in activity.runs(is_kept):
+            has_speech = True
             yield Phrase(
                 start=window_start + start / FRAMES_PER_SECOND,
                 samples=samples[start * hop : end * hop],
@@ -56,7 +59,7 @@ def phrases(
             )
 
     skipped_seconds = skipped_frames / FRAMES_PER_SECOND
-    if skipped_seconds >= _MIN_SKIPPED_SECONDS:
+    if skipped_seconds >= _MIN_SKIPPED_SECONDS or (skipped_frames and not has_speech):
         warn(
             f"No speech was heard in {skipped_seconds:.1f} s of sound, which is skipped. If that "
             "is singing or an unusual voice, give --no-vad."

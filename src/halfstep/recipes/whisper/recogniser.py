@@ -123,6 +123,10 @@ class WhisperRecogniser(PretrainedRecogniser):
             return clips
         if listed.known:
             listed.say_used()
+            if language and set(listed.known) != {language}:
+                warn(
+                    f"The model is set to '{language}'. To score it so, give --language {language}."
+                )
         elif language is None:
             say("The language is detected in each utterance. If it is known, give --language.")
         listed.warn_of_the_rest(

@@ -235,7 +235,7 @@ def _about_word_errors(scores: dict[str, float]) -> str:
     unit = "character" if "characters" in scores else "word"  # each of which counts as a word
     text = f"It made {phrases.listed(errors) or 'no error'} in {counted(words, unit)}."
     if words < _FEW_WORDS:
-        text += f" On a set this small, one error is worth {100 / words:.2g} points."
+        text += f" On a set this small, one error is worth {number(round(100 / words, 2))} points."
     return text
 
 
