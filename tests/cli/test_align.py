@@ -204,6 +204,7 @@ def test_after_a_kill_only_the_rest_is_computed(cli, model, monkeypatch, has_tex
     [
         ("Совсем другой язык.", "cannot spell 100% of its words"),
         ("Room for a firm idea. Some dream of fame.\n" * 10, "does not match its text"),
+        ("Dóm, mír, řád a sad.", "cannot spell 60% of its words"),
         ("[music]", "has no words"),
     ],
 )

@@ -49,6 +49,9 @@ def record(path, script, error_share=0.0, lag=1):
                 frames[lag] = rng.integers(1, 27) if is_error else LETTERS.index(letter) + 1
                 best += frames
             words.append(Word(word, start, len(best) * FRAME_SECONDS))
+        if isinstance(part, str):  # the last sound is drawn out, and fades into the noise
+            best += [0] * 4
+            words[-1] = Word(words[-1].text, words[-1].start, len(best) * FRAME_SECONDS + 0.03)
         loud += [True] * (len(best) - len(loud))
         pause = round((0.5 if isinstance(part, str) else part) / FRAME_SECONDS)
         best += [0] * pause

@@ -34,7 +34,12 @@ class Letters:
         ("Café", {"cafe"}),
         ("Mr.", {"mr", "mister"}),
         ("42", {"fortytwo", "fourtwo"}),
-        ("1984.", {"nineteeneightyfour", "onenineeightfour", "onethousandninehundredeightyfour"}),
+        ("105", {"onehundredfive", "onehundredandfive", "oneohfive", "onezerofive"}),
+        ("1400,", {"fourteenhundred", "onethousandfourhundred", "onefourzerozero"}),
+        (
+            "2019",
+            {"twentynineteen", "twothousandnineteen", "twothousandandnineteen", "twozeroonenine"},
+        ),
         ("слово", set()),
         ("a" * 1000, set()),
     ],

@@ -47,7 +47,7 @@ class Align(Command):
     max_seconds: float = flag(15.0, help="The longest segment.", at_least=2, at_most=300)
     min_confidence: float | None = flag(
         None,
-        help="Leave out segments below this. By default 0.05, and 0.6 for model-labelled ones.",
+        help="Leave out segments below this. By default 0.05, and 0.75 for model-labelled ones.",
         at_least=0,
         at_most=1,
     )

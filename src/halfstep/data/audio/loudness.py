@@ -12,7 +12,7 @@ _FLOOR_PERCENTILE = 5
 _PEAK_PERCENTILE = 98
 _MAX_RANGE_DB = 50
 """An edit's digital silence is far below the room's noise, which is a pause too."""
-_THRESHOLD_SHARE = 0.25
+_THRESHOLD_SHARE = 0.2
 _MIN_MARGIN_DB = 6
 _SMOOTHING_SECONDS = 0.02
 

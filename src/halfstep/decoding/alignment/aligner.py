@@ -27,7 +27,7 @@ _SKIPPED_UNIT = 1.3
 _PAUSE_INSIDE_WORD_PER_SECOND = 14.0
 _EDGE_IN_SPEECH = 12.0
 """A passage seldom starts or ends without a pause."""
-_EDGE_BY_BREAK = {Break.NONE: 13.0, Break.CLAUSE: 7.0, Break.SENTENCE: 2.0, Break.CUE: 2.0}
+_EDGE_BY_BREAK = {Break.NONE: 10.0, Break.CLAUSE: 7.0, Break.SENTENCE: 2.0, Break.CUE: 2.0}
 _FULL_PAUSE_SECONDS = 0.6
 
 

@@ -51,6 +51,11 @@ class Frames:
     def __len__(self) -> int:
         return self.path.stat().st_size // record_type(self.classes).itemsize
 
+    @property
+    def seconds(self) -> float:
+        """The recording's length, without the last frame, which it may not fill."""
+        return (len(self) - 1) * self.frame_seconds
+
     def frames_in(self, seconds: float) -> int:
         """Count the frames of a duration."""
         return round(seconds / self.frame_seconds)

@@ -10,20 +10,20 @@ from halfstep.data.text.written import Break, WrittenWord
 from halfstep.decoding.alignment.outcome import Segment
 from halfstep.decoding.words import Word
 
-MARGIN_SECONDS = 0.2
+_MARGIN_SECONDS = 0.2
 """The most of a pause that a segment keeps on each side."""
 
 _MIN_SECONDS = 1.0
 _GOOD_PAUSE_SECONDS = 0.3
-_LONG_PAUSE_SECONDS = 1.0
+_LONG_PAUSE_SECONDS = 0.5
 _MIN_EDGE_PAUSE_SECONDS = 0.1
-_MAX_EDGE_UNIT_COST = 1.5
+_MAX_EDGE_UNIT_COST = 2.2
 
 # A cut whose cost is below zero is made even if the segment could be longer.
 _CUT_BY_BREAK = {Break.NONE: 3.0, Break.CLAUSE: 1.5, Break.SENTENCE: -3.0, Break.CUE: -100.0}
 _CUT_WITHOUT_PAUSE = 6.0
-_CUT_IN_LONG_PAUSE_PER_SECOND = -4.0
-_CUT_PER_UNIT_COST = 3.0
+_CUT_IN_LONG_PAUSE_PER_SECOND = -8.0
+_CUT_PER_UNIT_COST = 5.0
 _TOO_SHORT = 4.0
 
 
@@ -69,12 +69,12 @@ def cut(passage: Sequence[AlignedWord], max_seconds: float) -> list[Sequence[Ali
     return [words[first:end] for first, end in itertools.pairwise(reversed(cuts))]
 
 
-def segment_of(words: Sequence[AlignedWord]) -> Segment:
+def segment_of(words: Sequence[AlignedWord], recording_seconds: float) -> Segment:
     """Make a segment. Its confidence is a unit's mean likelihood, against the model's own text."""
     cost = sum(word.cost for word in words) + sum(word.cost_after for word in words[:-1])
     return Segment(
         start=max(_start_of(words[0]), 0.0),
-        end=_end_of(words[-1]),
+        end=min(_end_of(words[-1]), recording_seconds),
         text=written.text_of(word.written for word in words),
         confidence=math.exp(-max(cost, 0) / sum(word.units for word in words)),
         words=tuple(Word(word.written.bare, word.start, word.end) for word in words),
@@ -83,11 +83,11 @@ def segment_of(words: Sequence[AlignedWord]) -> Segment:
 
 
 def _start_of(word: AlignedWord) -> float:
-    return word.start - min(MARGIN_SECONDS, word.pause_before / 2)
+    return word.start - min(_MARGIN_SECONDS, word.pause_before / 2)
 
 
 def _end_of(word: AlignedWord) -> float:
-    return word.end + min(MARGIN_SECONDS, word.pause_after / 2)
+    return word.end + min(_MARGIN_SECONDS, word.pause_after / 2)
 
 
 def _cut_cost(neighbours: Sequence[AlignedWord]) -> float:
@@ -117,7 +117,8 @@ def _trimmed(passage: Sequence[AlignedWord]) -> Sequence[AlignedWord]:
 
 
 def _is_clear_edge(word: AlignedWord, text_break: Break, pause: float) -> bool:
-    """An edge needs a pause. Inside a sentence it needs a longer one, and a word that is heard."""
+    """An edge needs a pause, and inside a sentence also a word that the model hears well."""
     if text_break >= Break.SENTENCE:
         return pause >= _MIN_EDGE_PAUSE_SECONDS
-    return pause >= _GOOD_PAUSE_SECONDS and word.cost <= _MAX_EDGE_UNIT_COST * word.units
+    needed = _GOOD_PAUSE_SECONDS if text_break == Break.NONE else _MIN_EDGE_PAUSE_SECONDS
+    return pause >= needed and word.cost <= _MAX_EDGE_UNIT_COST * word.units

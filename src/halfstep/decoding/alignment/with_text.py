@@ -38,7 +38,8 @@ def align(
         for passage in doubts.without_doubtful_words(passages)
         for part in segments.cut(passage, max_seconds)
     ]
-    candidates = [(part, segments.segment_of(part)) for part in parts]
+    seconds = frames.seconds
+    candidates = [(part, segments.segment_of(part, seconds)) for part in parts]
     sure = [(part, segment) for part, segment in candidates if segment.confidence >= min_confidence]
 
     written_units = sum(len(spelling[0]) for spelling in spellings if spelling)

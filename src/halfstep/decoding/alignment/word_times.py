@@ -23,13 +23,15 @@ _MAX_LEAD_SECONDS = 0.25
 _MAX_TAIL_SECONDS = 0.4
 _MAX_OVERLAP_SECONDS = 0.1
 """How far into a pause a unit may be emitted."""
-_USUAL_LEAD_SECONDS = 0.04
-_USUAL_TAIL_SECONDS = 0.08
+_USUAL_LEAD_SECONDS = 0.03
+_USUAL_TAIL_SECONDS = 0.12
 _MIN_MEASURED_EDGES = 10
 _MAX_FLUENT_GAP_SECONDS = 0.35
 """Two words whose units are further apart have a pause between them, even if it is not quiet."""
-_START_WEIGHT = 0.75
-"""Between two fluent words, the share that the second one's first unit has in the boundary."""
+_LENGTHENING_SECONDS = 0.11
+"""How much longer a word's last sound is before a pause, which is where tails are measured."""
+_FADE_SECONDS = 0.03
+"""A word goes on for so long under the noise."""
 
 
 class WordTimes(NamedTuple):
@@ -69,8 +71,8 @@ def locate(
     previous_ends, starts = gaps.edges(before * seconds, first_frames * seconds)
     ends, next_starts = gaps.edges(end_frames * seconds, after * seconds)
     return WordTimes(
-        starts=np.clip(np.minimum(starts, ends), 0, total * seconds),
-        ends=np.clip(ends, 0, total * seconds),
+        starts=np.clip(np.minimum(starts, ends), 0, frames.seconds),
+        ends=np.clip(ends, 0, frames.seconds),
         pauses_before=starts - previous_ends,
         pauses_after=next_starts - ends,
     )
@@ -105,14 +107,14 @@ class _Gaps:
         stops = np.where(np.isnan(stops), lefts + self._tail, stops)
         restarts = np.where(np.isnan(restarts), rights - self._lead, restarts)
         is_fluent |= stops > restarts
-        boundaries = _START_WEIGHT * restarts + (1 - _START_WEIGHT) * stops
+        boundaries = (stops - _LENGTHENING_SECONDS + restarts) / 2
         return np.where(is_fluent, boundaries, stops), np.where(is_fluent, boundaries, restarts)
 
     def _measured(self, lefts: Seconds, rights: Seconds) -> tuple[Seconds, Seconds]:
         """Give the start of each gap's first quiet stretch and the end of its last, or else NaN."""
         first = np.searchsorted(self._quiet_ends, lefts + MIN_PAUSE_SECONDS / 2)
         last = np.searchsorted(self._quiet_starts, rights - MIN_PAUSE_SECONDS / 2) - 1
-        stops = np.maximum(self._quiet_starts[first], lefts - _MAX_OVERLAP_SECONDS)
+        stops = np.maximum(self._quiet_starts[first] + _FADE_SECONDS, lefts - _MAX_OVERLAP_SECONDS)
         restarts = np.minimum(self._quiet_ends[last], rights + _MAX_OVERLAP_SECONDS)
         has_quiet = first <= last
         return (

@@ -15,7 +15,7 @@ from halfstep.recipes.common.ctc import CtcRecogniser
 
 MIN_ALIGNED_CONFIDENCE = 0.05
 """It is low, since a model that is poor on a speaker still places that speaker's words well."""
-MIN_WRITTEN_CONFIDENCE = 0.6
+MIN_WRITTEN_CONFIDENCE = 0.75
 
 _MAX_UNSPELLED_SHARE = 0.3
 _WORDS_SHOWN = 3
@@ -44,14 +44,16 @@ def spell(words: Sequence[WrittenWord], listener: Listener) -> list[Spellings]:
     recogniser = listener.recogniser
     assert isinstance(recogniser, CtcRecogniser)
     language = listener.language or recogniser.normaliser.language
-    speller = Speller(recogniser, language or languages.guess([word.bare for word in words]))
-    spellings = [speller(word.bare) for word in words]
+    language = language or languages.guess([word.bare for word in words])
 
-    unspelled = [word.bare for word, found in zip(words, spellings, strict=True) if not found]
+    # A loanword can do without its accents, but a whole language cannot.
+    exact_speller = Speller(recogniser, language, drops_accents=False)
+    unspelled = [word.bare for word in words if not exact_speller(word.bare)]
     if len(unspelled) > _MAX_UNSPELLED_SHARE * len(words):
         examples = ", ".join(f"'{word}'" for word in unspelled[:_WORDS_SHOWN])
         raise NoMatch(
             f"the model cannot spell {len(unspelled) / len(words):.0%} of its words, such as "
             f"{examples}. Give --model a CTC model of their language"
         )
-    return spellings
+    speller = Speller(recogniser, language)
+    return [exact_speller(word.bare) or speller(word.bare) for word in words]

@@ -38,7 +38,13 @@ def run(
     text_paths = [recording.text_path for recording in found if recording.text_path]
     folder = text_paths[0].parent if text_paths else Path()
     texts = TranscriptFiles(text_paths, folder, settings.encoding)
-    failures = []
+    failures: list[str] = []
+
+    def fail(name: str, cause: Exception) -> None:
+        failures.append(f"Cannot align {name}: {str(cause).rstrip('.')}.")
+        if len(found) > 1:  # or else it may become the command's one message
+            say(failures[-1])
+
     with Progress() as progress:
         listener = replace(listener, on_progress=progress.reach)
         for number, recording in enumerate(found, 1):
@@ -47,22 +53,32 @@ def run(
                 name = f"{number}/{len(found)} {name}"
             try:
                 progress.begin(name, declared_seconds(recording.path))
-                for track in recordings.tracks(recording, texts, settings.tier):
+                tracks = recordings.tracks(recording, texts, settings.tier)
+            except (BadAudio, UsageError) as cause:
+                fail(str(recording.path), cause)
+                continue
+            for track in tracks:
+                channel = track.source.channel
+                side = f", channel {channel + 1}" if len(tracks) > 1 and channel is not None else ""
+                try:
                     outcome = cutting.cut(
                         track, listener, settings.max_seconds, settings.min_confidence
                     )
-                    outputs.add(recording, track, outcome)
-                    say(f"{name}: {_summary(recording, track, outcome)}")
-            except (BadAudio, NoMatch, UsageError) as cause:
-                failures.append(f"Cannot align {recording.path}: {str(cause).rstrip('.')}.")
-                if len(found) == 1:
-                    raise UsageError(failures[0]) from None
-                say(failures[-1])
+                except (BadAudio, NoMatch) as cause:
+                    fail(f"{recording.path}{side}", cause)
+                    continue
+                outputs.add(recording, track, outcome)
+                say(f"{name}{side}: {_summary(recording, track, outcome)}")
 
+    if len(found) == 1 and not outputs.rows:
+        raise UsageError(" ".join(failures))
     if not outputs.rows:
         raise UsageError(
             f"None of the {len(found)} recordings gave a segment, so there is no list."
         )
+    if len(found) == 1:
+        for failure in failures:
+            say(failure)
     parts = list(outputs.left_out)
     outputs.left_out[:0] = failures
     outputs.write()

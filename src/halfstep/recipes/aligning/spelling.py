@@ -11,15 +11,20 @@ _MAX_SPELLINGS = 8
 _MAX_CLASSES = 200
 """No word has more. It would be a web address, or data that has strayed into the text."""
 _MAX_DIGITS_READ_SINGLY = 12
+_YEAR = re.compile(r"(?<![\d,.])[1-9]\d{2,3}(?![,.]?\d)")
+_BEFORE_TENS = re.compile(r"\b(hundred|thousand),? (?=[a-z-]+(?: [a-z]+)?\W*$)(?!\w+ hundred)")
 
 
 class Speller:
     """Spells words for a model, and remembers them."""
 
-    def __init__(self, recogniser: CtcRecogniser, language: str | None) -> None:
+    def __init__(
+        self, recogniser: CtcRecogniser, language: str | None, drops_accents: bool = True
+    ) -> None:
         self._recogniser = recogniser
         self._silent_classes = recogniser.silent_classes
         self._language = language
+        self._drops_accents = drops_accents
         self._known: dict[str, Spellings] = {}
 
     def __call__(self, word: str) -> Spellings:
@@ -32,15 +37,16 @@ class Speller:
 
     def _readings(self, word: str) -> list[str]:
         """Give the word, and what it may stand for if it is a number or an abbreviation."""
-        readings = [spoken.spell_numbers(word, self._language).text]
-        digits = re.sub(r"\D", "", word)
-        if digits and len(digits) <= _MAX_DIGITS_READ_SINGLY:
-            singly = re.sub(r"\d", r" \g<0> ", word)
-            with_commas = word.replace(digits, f"{int(digits):,}")  # so that it is not a year
-            readings.append(spoken.spell_numbers(singly, self._language).text)
-            if languages.code(self._language) == "en":
-                readings.append(spoken.spell_numbers(with_commas, self._language).text)
-        if languages.code(self._language) == "en":
+        forms = [word]
+        is_english = languages.code(self._language) == "en"
+        if is_english:
+            forms.append(_YEAR.sub(_in_pairs, word))
+            forms.append(_YEAR.sub(lambda year: f"{int(year[0]):,}", word))
+        if len(re.findall(r"\d", word)) <= _MAX_DIGITS_READ_SINGLY:
+            forms.append(re.sub(r"\d", r" \g<0> ", word))
+        readings = [spoken.spell_numbers(form, self._language).text for form in forms]
+        if is_english:
+            readings += [_BEFORE_TENS.sub(r"\1 and ", reading) for reading in readings]
             readings.append(english.spell_abbreviations(readings[0].lower()))
         return list(dict.fromkeys([*readings, word]))
 
@@ -63,7 +69,15 @@ class Speller:
             word.replace("-", " "),
             word.replace("'", ""),
             " ".join(scripts.tokens(word)),
-            english.in_ascii(word),
+            english.in_ascii(word) if self._drops_accents else word,
         ]
         simpler = next((form for form in simpler_forms if form != word), None)
         return self._spell(simpler) if simpler else []
+
+
+def _in_pairs(year: re.Match[str]) -> str:
+    """Write a number as years and rooms are read: 14 55, 19 oh 5, 18 hundred."""
+    hundreds, rest = divmod(int(year[0]), 100)
+    if not rest:
+        return f"{hundreds} hundred"
+    return f"{hundreds} oh {rest}" if rest < 10 else f"{hundreds} {rest}"
