@@ -19,10 +19,9 @@ PADDING = b"\0\x1a"
 
 # Hardly anyone has these, and a short list in Windows-1252 would be taken for them.
 _RARE_LATIN = ("iso8859-3", "iso8859-4", "iso8859-10", "iso8859-14", "iso8859-16")
-_ISO_2022_SHIFT = "\x1b$"
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
-# 64 bytes from the middle of a long run of ASCII. A multiple of 4 keeps UTF-16 and UTF-32 aligned.
+# Left out of what chardet sees: it scores 16 KB, and a list's first accent may come later.
 _ASCII_FILLER = re.compile(rb"(?<=[\0-\x7f]{32})[\0-\x7f]{64}(?=[\0-\x7f]{32})")
 _WORD = re.compile(r'[^\s,;|"\0]{1,30}')
 
@@ -53,10 +52,10 @@ def choose_encoding(raw: bytes, name: Path | str, encoding: str | None = None) -
         return _detect(raw[:4])
     if encoding is not None:
         return encoding
-    evidence = _evidence(raw)
-    guess = _detect(evidence)
+    sample = _ASCII_FILLER.sub(b"", raw.rstrip(PADDING))
+    guess = _detect(sample)
     if guess not in ("ascii", "utf-8"):
-        _announce_guess(evidence, name, guess)
+        _announce_guess(sample, name, guess)
     return guess
 
 
@@ -69,13 +68,12 @@ def is_utf8(raw: bytes) -> bool:
     """Tell whether ``raw`` is UTF-8, perhaps with a few stray bytes.
 
     chardet cannot be asked this: it rules UTF-8 out for one stray byte, and every accent of the
-    file would then be misread. UTF-16 and ISO-2022 are often valid UTF-8, so their NULs and
-    shifts count as stray.
+    file would then be misread. UTF-16 is often valid UTF-8, so its NULs count as stray.
     """
     raw = raw.rstrip(PADDING)
     text = raw.decode("utf-8", errors="replace")
     invalid = text.count(UNDECODABLE) - raw.count(UNDECODABLE.encode())
-    stray = invalid + text.count("\0") + text.count(_ISO_2022_SHIFT)
+    stray = invalid + text.count("\0")
     if not stray:
         return True
     non_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
@@ -85,8 +83,8 @@ def is_utf8(raw: bytes) -> bool:
 def say_undecodable(name: Path | str, line_number: int, codec: str) -> None:
     """Name the first line of a file that has bytes which ``codec`` cannot decode."""
     warn(
-        f"{name} has bytes that are not text in {_usual_name(codec)}, first in line "
-        f"{line_number}. Fix them, or name the file's encoding with --encoding."
+        f"{name} has bytes that are not text in {codec.upper().removesuffix('-SIG')}, first in "
+        f"line {line_number}. Fix them, or name the file's encoding with --encoding."
     )
 
 
@@ -96,31 +94,17 @@ def _detect(raw: bytes) -> str:
 
     rare = chardet.EncodingEra.MAINFRAME | chardet.EncodingEra.LEGACY_REGIONAL
     result = chardet.detect(
-        raw,
-        encoding_era=~rare,
-        exclude_encodings=_RARE_LATIN,
-        prefer_superset=True,
-        compat_names=False,
+        raw, encoding_era=~rare, exclude_encodings=_RARE_LATIN, prefer_superset=True
     )
     return result["encoding"] or "utf-8"
 
 
-def _usual_name(codec: str) -> str:
-    """Return a name that users know and ``--encoding`` takes: ``Windows-1252`` for ``cp1252``."""
-    return re.sub("^CP(?=125)", "Windows-", codec.upper().removesuffix("-SIG"))
-
-
-def _evidence(raw: bytes) -> bytes:
-    """Shorten the runs of ASCII. chardet scores 16 KB, and a list's first accent may come later."""
-    return _ASCII_FILLER.sub(b"", raw.rstrip(PADDING))
-
-
-def _announce_guess(evidence: bytes, name: Path | str, codec: str) -> None:
+def _announce_guess(raw: bytes, name: Path | str, codec: str) -> None:
     """Print the guess, with the word in which a wrong guess would show most."""
-    text = evidence[: 1 << 16].decode(codec, errors="ignore")
+    text = raw[: 1 << 16].decode(codec, errors="ignore")
     words = _WORD.findall(text)
     sample = max(words, key=lambda word: len({c for c in word if not c.isascii()}), default="")
     warn(
-        f"{name} is not UTF-8; reading it as {_usual_name(codec)}. Check that '{sample}' is "
+        f"{name} is not UTF-8; reading it as {codec}. Check that '{sample}' is "
         "right, and if it is not, name the encoding with --encoding."
     )

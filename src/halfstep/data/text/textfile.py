@@ -1,6 +1,7 @@
 """Reading text files as people save them: with any line ending, in any encoding, or gzipped."""
 
 import gzip
+import re
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,30 +23,26 @@ MAX_BYTES = 2 << 30
 _CHUNK_BYTES = 1 << 24
 _MAX_POOLED_BYTES = 1 << 20
 _MAX_TRANSCRIPT_BYTES = 1 << 20
+_TIMED_LABEL = re.compile(r"\d[\d.]*\s+\d[\d.]*\s+[^\d\s]")  # as Audacity and HTK write them
+_TIMIT_SAMPLES = re.compile(r"\A0 \d{4,} (?=\D)")  # a clip's first and last
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:
     """Return the lines of a file, without their endings. See ``decode`` for ``encoding``."""
-    raw = _read_bytes(path)
-    codec = choose_encoding(raw, path, encoding)
-    text, bad_line = _decode_as(raw, codec)
-    del raw  # a list may take gigabytes
-    lines = _split_lines(text, path)  # first, so that binary data gets its refusal alone
-    if bad_line is not None:
-        say_undecodable(path, bad_line, codec)
-    return lines
+    # Not splitlines(), which also breaks at characters that may occur inside a transcript.
+    return decode(_read_bytes(path), path, encoding).split("\n")
 
 
 def decode(raw: bytes, path: Path | str, encoding: str | None = None) -> str:
-    """Turn the bytes of the file ``path`` into text.
+    """Turn the bytes of the file ``path`` into text with Unix line endings.
 
     ``encoding`` replaces the guess for a file that is not UTF-8 and has no byte-order mark. Bytes
     that cannot be decoded become ``UNDECODABLE``, and the first line that has some is named.
     """
     codec = choose_encoding(raw, path, encoding)
-    text, bad_line = _decode_as(raw, codec)
-    if bad_line is not None:
-        say_undecodable(path, bad_line, codec)
+    text = _as_text(raw, codec, path)
+    if UNDECODABLE in text:
+        say_undecodable(path, text.count("\n", 0, text.index(UNDECODABLE)) + 1, codec)
     return text
 
 
@@ -60,33 +57,34 @@ class TranscriptFiles:
         self._paths = paths
         self._folder = folder
         self._encoding = encoding
-        self._has_named_bad_bytes = False
 
     def read_lines(self, path: Path) -> list[str]:
         """Return the lines of one of the files, as the function ``read_lines`` does."""
         raw = _read_bytes(path)
-        codec = choose_encoding(raw, path) if is_unicode(raw) else self._legacy_codec
-        text, bad_line = _decode_as(raw, codec)
-        lines = _split_lines(text, path)
-        if bad_line is not None and not self._has_named_bad_bytes:
-            say_undecodable(path, bad_line, codec)
-            self._has_named_bad_bytes = True
-        return lines
+        return decode(raw, path, self._codec_for(raw)).split("\n")
 
     def read_transcript(self, path: Path) -> str:
         """Return one of the files as a single line, or raise ``UsageError``."""
         if path.is_file() and path.stat().st_size > _MAX_TRANSCRIPT_BYTES:
             raise UsageError(f"{path} is over the limit of 1 MiB for a transcript.")
-        text = " ".join(line.strip() for line in self.read_lines(path) if line.strip())
+        raw = _read_bytes(path)
+        text = _as_text(raw, choose_encoding(raw, path, self._codec_for(raw)), path)
         if UNDECODABLE in text:
             raise UsageError(f"{path} has bytes that are not text in its encoding.")
-        return text
+        lines = [line.strip() for line in text.split("\n") if line.strip()]
+        if len(lines) > 1 and all(map(_TIMED_LABEL.match, lines)):
+            raise UsageError(
+                f"{path} holds labels with times, not a transcript. Give a list with the columns "
+                "path, start, end and text."
+            )
+        return _TIMIT_SAMPLES.sub("", " ".join(lines))
+
+    def _codec_for(self, raw: bytes) -> str | None:
+        return None if is_unicode(raw) else self._legacy_codec
 
     @cached_property
     def _legacy_codec(self) -> str:
         """The codec of the files that are not Unicode, guessed from their pooled content."""
-        if self._encoding is not None:
-            return self._encoding
         pool = bytearray()
         for path in self._paths:
             with suppress(UsageError):  # it is named when its own turn comes
@@ -95,7 +93,7 @@ class TranscriptFiles:
                     pool += raw
             if len(pool) > _MAX_POOLED_BYTES:
                 break
-        return choose_encoding(bytes(pool), f"The text in {self._folder}")
+        return choose_encoding(bytes(pool), f"The text in {self._folder}", self._encoding)
 
 
 def require_size(path: Path, size: int) -> None:
@@ -126,25 +124,10 @@ def _read_gzip(path: Path) -> bytes:
     return bytes(content)
 
 
-def _decode_as(raw: bytes, codec: str) -> tuple[str, int | None]:
-    """Return the text, and the number of the first line with undecodable bytes if there is one."""
-    try:
-        return raw.decode(codec), None
-    except UnicodeDecodeError:
-        text = raw.decode(codec, errors="replace")
-        before = _with_unix_newlines(text.partition(UNDECODABLE)[0])
-        return text, before.count("\n") + 1
-
-
-def _split_lines(text: str, path: Path) -> list[str]:
-    text = text.rstrip(PADDING.decode())
+def _as_text(raw: bytes, codec: str, path: Path | str) -> str:
+    text = raw.decode(codec, errors="replace").rstrip(PADDING.decode())
     tolerated_nuls = max(len(text) // 1000, 2)
     if text.count("\0") > tolerated_nuls:
-        raise UsageError(f"{path} is not a text file. Save the list as CSV, in UTF-8.")
+        raise UsageError(f"{path} is not a text file. Save it as plain text or CSV, in UTF-8.")
     text = text.replace("\ufeff", "").replace("\0", UNDECODABLE)
-    # Not splitlines(), which also breaks at characters that may occur inside a transcript.
-    return _with_unix_newlines(text).split("\n")
-
-
-def _with_unix_newlines(text: str) -> str:
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub("\r\r?\n|\r", "\n", text)
