@@ -1,6 +1,8 @@
 """One decision for a list about what its columns are: made, printed, overridden or refused."""
 
+import csv
 import datetime
+import io
 import json
 
 import numpy as np
@@ -114,6 +116,11 @@ def test_columns_are_decided_for_the_whole_list(read, content, choice, unused):
         (f"a.wav|0.5|1.5|{GATE}", "start=none", "start=none", GATE),
         (f"path,from,to,text\na,0,1,{GATE}\na,1,2,x", "start=from", "start=from,end=to", GATE),
         (f"call.wav|A|{GATE}\ncall.wav|B|{KETTLE}", "may be the channel", "channel=2", GATE),
+        ("a|привет|Hello there.\nb|спасибо|Thank you.", "could be the text", "text=2", "привет"),
+        (f"path,start,text\na,1,{GATE}\na,2,x", "none is named as their end", "end=none", GATE),
+        (f"path,time,text\na,0-1,{GATE}\na,1-2.5,x", "times of segments", "start=none", GATE),
+        ("path,text\na.wav,t/a.json", "names files", "text=text", "t/a.json"),
+        (f"wav,text,source_lang,target_lang\na,{GATE},de,en", "translations", "text=text", GATE),
         (f"where,what\nx,{GATE}", "not a list", "path=where,text=what", GATE),
     ],
 )
@@ -263,3 +270,93 @@ def test_a_line_of_stray_quotes_keeps_them_all(piece):
     line = piece * 100_000  # minutes of work if each field is compared with the rest of the line
     assert ",".join(split_fields(line, ",")).count("a") == line.count("a")
     assert len(split_fields(line, ",")) > 50_000
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("order", [("path", "text"), ("text", "path"), ("path", "text", "speaker")])
+@pytest.mark.parametrize("has_header", [False, True])
+def test_a_quoted_cell_may_have_line_breaks(read, delimiter, order, has_header):
+    said = [GATE, "The kettle\nis on.", "Bring a torch."]
+    content = io.StringIO()
+    writer = csv.DictWriter(content, order, extrasaction="ignore", delimiter=delimiter)
+    if has_header:
+        writer.writeheader()
+    for name, text in zip("abc", said, strict=True):
+        writer.writerow({"path": f"{name}.wav", "text": text, "speaker": "mira"})
+    corpus = read(content.getvalue())
+    assert texts(corpus) == said
+    assert not corpus.problems
+
+
+@pytest.mark.parametrize("delimiter", "\t|")
+def test_a_quotation_over_two_rows_does_not_join_them(read, delimiter):
+    said = ['"Shut the gate,', 'and bring a torch."']
+    assert texts(read(f"a{delimiter}{said[0]}\nb{delimiter}{said[1]}")) == said
+
+
+@pytest.mark.parametrize(
+    ("names", "first", "second", "columns"),
+    [
+        ("startTime,stopTime", "0.5,1", "1.5,2.5", None),
+        ("start,dur", "0.5,0.5", "1.5,1", None),
+        ("offset_ms,duration_ms", "500,500", "1500,1000", None),
+        ("onset,offset", "0.5,1", "1.5,2.5", "end=offset"),
+        ("start,length", "0.5,0.5", "1.5,1", "duration=length"),
+        ("start,end", "4000,8000", "12000,20000", "start_sample=start,end_sample=end"),
+    ],
+)
+def test_a_segment_never_loses_its_end(read, names, first, second, columns):
+    content = f"path,{names},text\na.wav,{first},{GATE}\na.wav,{second},{KETTLE}"
+    if columns:
+        with pytest.raises(UsageError, match=f"--columns {columns}"):
+            read(content)
+    sources = [utterance.audio for utterance in read(content, columns=columns).utterances]
+    assert [(source.start, source.end) for source in sources] == [(0.5, 1), (1.5, 2.5)]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"a.wav": GATE, "b.wav": KETTLE},
+        {"path": ["a.wav", "b.wav"], "text": [GATE, KETTLE]},
+        {"path": {"0": "a.wav", "7": "b.wav"}, "text": {"7": KETTLE, "0": GATE}},
+    ],
+    ids=["by audio", "columns", "pandas"],
+)
+def test_one_json_object_may_hold_the_whole_list(read, document):
+    corpus = read(json.dumps(document), "list.json")
+    assert [(u.id, u.text) for u in corpus.utterances] == [("a", GATE), ("b", KETTLE)]
+
+
+def test_a_manifest_of_one_line_is_one_utterance(read):
+    entry = {"source": {"path": "a.wav", "text": GATE}, "target": {"text": "Tor zu."}}
+    assert texts(read(json_lines(entry), "list.json", columns="text=source.text")) == [GATE]
+
+
+def test_many_different_labels_are_words_and_no_classes(read):
+    words = [f"{first}{second}t" for first in "bchms" for second in "aeiou"]
+    assert texts(read("path,label\n" + "".join(f"a.wav,{word}\n" for word in words))) == words
+
+
+def test_emotions_are_not_speakers(read):
+    corpus = read(f"a|{GATE}|sad|mira\nb|{KETTLE}|happy|mira\nc|Bring a torch.|sad|mira")
+    assert corpus.readings[0].choice == "path=1, text=2, speaker=4"
+
+
+def test_the_times_in_a_transcript_file_are_never_its_text(tmp_path):
+    files = {
+        "timit.txt": f"0 8000 {GATE}",
+        "digits.txt": "0 4 7\n1 2 3",
+        "audacity.txt": f"0.000000\t0.500000\t{GATE}\n0.500000\t1.000000\t{KETTLE}",
+        "htk.lab": "0 2500000 sil\n2500000 5000000 a",
+    }
+    clips = {f"{name[:-4]}.wav": 1 for name in files}
+    corpus = read_corpus(write(tmp_path, files | clips))
+    assert texts(corpus) == ["0 4 7 1 2 3", GATE]
+    assert [problem.id for problem in corpus.problems] == ["audacity", "htk"]
+
+
+def test_fairseq_transcripts_that_lack_one_line_are_refused(read, folder):
+    write(folder, {"list.wrd": f"{KETTLE}\n"})
+    with pytest.raises(UsageError, match="1 lines for the 2 audio files"):
+        read(".\na.wav\t24000\nb.wav\t24000\n", "list.tsv")

@@ -7,7 +7,8 @@ from halfstep.runtime.errors import UsageError
 
 ROLES = (
     *("path", "text", "speaker", "language", "id", "split"),
-    *("start", "end", "duration", "start_ms", "end_ms", "start_sample", "end_sample"),
+    *("start", "end", "duration", "start_ms", "end_ms", "duration_ms"),
+    *("start_sample", "end_sample"),
     *("channel", "channel_from_0", "channel_from_1"),
 )
 """What a column of a list can be used as."""

@@ -214,9 +214,9 @@ class _Detector:
         if lhotse.is_manifest(first):
             # Cuts are often kept both before and after trimming.
             corpus.utterances = lhotse.without_repeats(corpus.utterances)
-        elif _is_hugging_face_metadata(first):
+        elif corpus.readings and _is_hugging_face_metadata(first, corpus.readings[0]):
             corpus.utterances = _with_splits_from_folders(corpus.utterances, folder)
-            corpus = corpus.read_as(corpus.readings[0]) if corpus.readings else corpus
+            corpus = corpus.read_as(corpus.readings[0])
         return corpus
 
 
@@ -225,11 +225,8 @@ def _is_split_folder(path: Path) -> bool:
     return split_kind(path.name) is not None and not (path / "phones.txt").exists()
 
 
-def _is_hugging_face_metadata(path: Path) -> bool:
-    if folders.stem_of(path) != "metadata":
-        return False
-    with path.open("rb") as file:
-        return b"file_name" in file.read(4096).replace(b"\0", b"")  # UTF-16 has NULs
+def _is_hugging_face_metadata(path: Path, reading: Reading) -> bool:
+    return folders.stem_of(path) == "metadata" and "file_name" in reading.columns.get("path", "")
 
 
 def _with_splits_from_folders(utterances: list[Utterance], root: Path) -> list[Utterance]:

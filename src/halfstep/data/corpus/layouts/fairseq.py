@@ -65,6 +65,8 @@ def _transcripts(manifest: Path, count: int, options: ReadOptions) -> list[str]:
             f"transcripts beside it as {manifest.stem}.wrd, with a line for each audio file."
         )
     lines = read_lines(path, options.encoding)
+    if not lines[-1]:  # what follows the last line break is no line
+        lines.pop()
     while len(lines) > count and not lines[-1].strip():
         lines.pop()
     if len(lines) != count:

@@ -1,7 +1,6 @@
 """Folders of audio files, each with its transcript or its subtitles in a file of the same name."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -176,8 +175,4 @@ def _find_transcript(clip: Path, texts: _TextsByStem, stems_are_unique: bool) ->
 def _read_transcript(clip: Path, path: Path | None, files: TranscriptFiles) -> str:
     if path is None:
         raise UsageError(f"{clip} has no transcript {clip.stem}.txt")
-    text = files.read_transcript(path)
-    is_timit = any(clip.with_suffix(ending).exists() for ending in (".PHN", ".phn"))
-    if is_timit:
-        return re.sub(r"^\d+ \d+ ", "", text)  # its first and last sample
-    return text
+    return files.read_transcript(path)

@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+PUNCTUATION = ",;"
+"""The delimiters that sentences have too."""
+
 _MAX_LINES_IN_FIELD = 20
 _LOOKS_LIKE_PATH = re.compile(r"\S\.\w{2,4}\W*+$|/")
 _OPEN_QUOTE = re.compile(r' *+"(?:[^"]++|"")*+\Z')
@@ -47,14 +50,14 @@ def _read_record(
     fields, has_open_quote = _scan(lines[index], delimiter)
     if not has_open_quote:
         return fields, 1
-    # A spreadsheet cell may hold line breaks. But a line that is a row by itself is no part of
-    # one: then the quote was a stray.
+    # A spreadsheet cell may hold line breaks. But if this line and a later one are rows by
+    # themselves, the quote was a stray.
     for last in range(index + 1, min(index + _MAX_LINES_IN_FIELD, len(lines))):
-        if _is_whole_row(lines[last], delimiter, width):
+        if len(fields) >= width and _is_whole_row(lines[last], delimiter, width):
             break
         joined, has_open_quote = _scan("\n".join(lines[index : last + 1]), delimiter)
         if not has_open_quote:
-            if len(joined) == width:
+            if len(joined) >= width:
                 return joined, last + 1 - index
             break
     return fields, 1
@@ -90,4 +93,6 @@ def _quoted_field(delimiter: str) -> re.Pattern[str]:
 
 def _is_whole_row(line: str, delimiter: str, width: int) -> bool:
     fields = line.split(delimiter)
-    return len(fields) >= width and any(_LOOKS_LIKE_PATH.search(field) for field in fields)
+    if len(fields) < width:
+        return False
+    return delimiter not in PUNCTUATION or any(map(_LOOKS_LIKE_PATH.search, fields))

@@ -4,15 +4,12 @@ A column is taken only if the values leave no doubt. Otherwise the list is refus
 ``--columns`` that settles it.
 """
 
-import itertools
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from halfstep.data.corpus.lists.table import Roles, Table, spread
-from halfstep.data.corpus.lists.times import parse_seconds
 from halfstep.data.corpus.lists.values import Column
-from halfstep.data.corpus.locate import AudioFinder, has_audio_extension, has_channel
+from halfstep.data.corpus.locate import AudioFinder, has_audio_extension
 from halfstep.data.corpus.reading import quote
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.runtime.errors import UsageError
@@ -24,9 +21,10 @@ _LANGUAGE_CODE = re.compile(
     "(?:[-_][a-z]{2,4})?",
     re.IGNORECASE,
 )
-_NOT_SPEAKERS = ("m", "f", "male", "female", "other", "true", "false", "_", "-")
-_SIDES = ("a", "b", "l", "r", "left", "right", "0", "1", "2")
-_SPEAKER_NUMBER = re.compile(r"0\d+|\d{1,4}")
+_NOT_SPEAKERS = (
+    *("m", "f", "male", "female", "other", "true", "false", "yes", "no", "_", "-"),
+    *("neutral", "happy", "sad", "angry", "fear", "disgust", "surprise", "calm"),
+)
 _ROWS_TO_SHOW_REPEATS = 4
 """In a shorter list, it means nothing that no value comes twice."""
 
@@ -68,7 +66,7 @@ def text_roles(table: Table, columns: Sequence[Column]) -> Roles:
         if fullest.is_dense or len(versions) == 1:
             texts[fullest] = group
     # Digits may be what is said, so whole numbers and codes count against a column of single words.
-    others = [column for column in columns if column.is_dense and _may_be_label(column)]
+    others = [column for column in columns if column.is_dense and column.may_be_labels]
     rivals = [*texts, *(column for column in others if not column.has_words)]
 
     files = [column for column in columns if column.has_transcript_files]
@@ -108,32 +106,15 @@ def label_roles(columns: Sequence[Column], path: int) -> Roles:
     return {role: found[0] for role, found in candidates.items() if len(found) == 1}
 
 
-def refuse_unnamed_times(table: Table, columns: Sequence[Column], path: Column) -> None:
-    """Refuse a list that seems to give segments: each row would get its whole recording."""
-    numeric = [column for column in columns if column.has_numbers and column.is_dense]
-    for first, second in itertools.pairwise(numeric):
-        has_fractions = min(first.share(str.isdecimal), second.share(str.isdecimal)) < 0.5
-        # A speaker's number before a duration is no start.
-        starts_are_labels = _may_be_label(first) and first.repeats
-        are_rising = has_fractions and not starts_are_labels and _is_below(first, second)
-        if are_rising or path.repeats:
-            raise UsageError(
-                f"Columns {first.label} and {second.label} of {table.name} may be the times of "
-                f"segments ({quote(first.example)}, {quote(second.example)}). Give --columns "
-                f"start={first.label},end={second.label} if so (or duration={second.label}), and "
-                "--columns start=none if not."
-            )
-
-
-def refuse_unnamed_channels(table: Table, columns: Sequence[Column], example: Path) -> None:
-    """Refuse a list that seems to name each side of a call, of which ``example`` is one."""
-    for column in columns:
-        if column.distinct > 1 and column.holds_only(_SIDES) and has_channel(example, 1):
-            raise UsageError(
-                f"Column {column.label} of {table.name} may be the channel "
-                f"({quote(column.example)}). Give --columns channel={column.label} if so, and "
-                "--columns channel=none if not."
-            )
+def refuse_other_files(table: Table, text: Column) -> None:
+    """Refuse as text the names of files that are not read as transcripts, such as ``a.json``."""
+    has_spaces = text.share(lambda value: " " in value) > 0.5
+    if text.has_files and not has_spaces and not text.has_transcript_files:
+        raise NoTextColumn(
+            f"Column {text.label} of {table.name} names files, such as {quote(text.example)}, and "
+            "only .txt and .lab files are read as transcripts. Put the text in the list, or give "
+            f"--columns text={text.label} if that is what is said."
+        )
 
 
 def no_text_error(table: Table, columns: Sequence[Column]) -> NoTextColumn:
@@ -190,9 +171,10 @@ def _outweighs(text: Column, rival: Column) -> bool:
         return False
     if not rival.repeats:
         is_short_list = rival.filled < _ROWS_TO_SHOW_REPEATS
-        has_case = rival.example.lower() != rival.example.upper()
+        # In another script than Latin, a word beside a sentence is as often what that translates.
+        is_latin = rival.share(str.isascii) > 0.5
         is_wordier = text.has_phrases and not rival.has_any_phrase
-        return is_short_list and has_case and is_wordier and text.distinct >= rival.distinct
+        return is_short_list and is_latin and is_wordier and text.distinct >= rival.distinct
     if rival.distinct > 1 and len(text.pairs_with(rival)) == text.distinct == rival.distinct:
         return False  # one may translate the other
     if text.has_sentences and not rival.has_any_phrase:
@@ -211,32 +193,13 @@ def _refuse_classes(table: Table, column: Column) -> None:
         )
 
 
-def _may_be_label(column: Column) -> bool:
-    """Tell whether a column holds words, codes or small whole numbers, not files or measures."""
-    if column.has_numbers:
-        return column.share(_SPEAKER_NUMBER.fullmatch) > 0.5
-    return not column.has_files
-
-
 def _may_be_speakers(column: Column, path: int) -> bool:
-    if not _may_be_label(column) or not column.may_be_names:
+    if not column.may_be_labels or not column.may_be_names:
         return False
     if column.repeats:
         return True
     is_row_id = column.index < path
     return column.filled < _ROWS_TO_SHOW_REPEATS and not column.has_phrases and not is_row_id
-
-
-def _is_below(first: Column, second: Column) -> bool:
-    below = 0
-    pairs = first.pairs_with(second)
-    for start, end in pairs:
-        try:
-            if parse_seconds(start) < parse_seconds(end):
-                below += 1
-        except ValueError:
-            continue
-    return below > len(pairs) / 2
 
 
 def _has_digit(value: str) -> bool:

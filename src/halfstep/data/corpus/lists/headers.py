@@ -20,15 +20,17 @@ _NAMES = {
     "id": "id uttid utteranceid utt key",
     "speaker": "speaker speakerid spk spkid speakername clientid",
     "language": "language lang locale languageid languagecode langcode sourcelang srclang",
+    "target_language": "targetlang tgtlang",
     "channel": "channel channelid channelselector",
     "split": "split subset set partition",
-    "start": "start starttime startseconds startsec starts begin begintime offset",
-    "end": "end endtime endseconds endsec ends stop",
-    "start_ms": "startms starttimems beginms",
+    "start": "start starttime startseconds startsec starts begin begintime onset offset",
+    "end": "end endtime endseconds endsec ends stop stoptime",
+    "start_ms": "startms starttimems beginms offsetms",
     "end_ms": "endms endtimems",
     "start_sample": "startsample",
     "end_sample": "endsample",
-    "duration": "duration",
+    "duration": "duration dur durationseconds durationsec",
+    "duration_ms": "durationms",
 }
 _MAX_NAME_CHARACTERS = 100
 
@@ -36,8 +38,8 @@ _MAX_NAME_CHARACTERS = 100
 def columns_named(role: str, names: Sequence[str]) -> list[int]:
     """Return the columns that have one of a role's usual names, the preferred name first.
 
-    Beside the roles of ``--columns`` there are two kinds of name for text: ``normalised``, and
-    ``label`` for those that are just as often something else.
+    Beside the roles of ``--columns`` there are ``target_language`` and two kinds of name for text:
+    ``normalised``, and ``label`` for those that are just as often something else.
     """
     known = _NAMES.get(role, "").split()
     plain_names = [plain(name) for name in names[:MAX_COLUMNS]]

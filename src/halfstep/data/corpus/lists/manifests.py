@@ -4,13 +4,14 @@ import gzip
 import json
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from halfstep.data.corpus.lists import headers
 from halfstep.data.corpus.lists.table import MAX_COLUMNS, Row, Table
-from halfstep.data.corpus.locate import manifest_folders
+from halfstep.data.corpus.locate import has_audio_extension, manifest_folders
 from halfstep.data.corpus.records import Problem
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".manifest")
@@ -103,7 +104,7 @@ def _members(content: JsonObject) -> Iterator[tuple[str, object]]:
 def _values(lines: Sequence[str], path: Path) -> Iterator[tuple[str, object]]:
     """Yield each value that should be an utterance's object, with its place in the file."""
     whole = _parse("\n".join(lines))
-    if isinstance(whole, dict) and not headers.columns_named("path", list(whole)):
+    if isinstance(whole, dict):
         whole = _unwrapped(whole)
     if isinstance(whole, list):
         for number, value in enumerate(whole, 1):
@@ -119,14 +120,35 @@ def _values(lines: Sequence[str], path: Path) -> Iterator[tuple[str, object]]:
 
 
 def _unwrapped(whole: JsonObject) -> object:
-    """Return the entries of a mapping by id, or of an object that holds their one list."""
+    """Return the entries that a file's one object holds, or that object if it is itself an entry.
+
+    They may be a mapping by id or by the audio's name, a list under some key, or columns.
+    """
+    keys = list(whole)
+    if any(headers.columns_named(role, keys) for role in ("path", "label")):
+        return _rows_of_columns(whole) or whole
     if all(isinstance(value, dict) for value in whole.values()):
         return [{"id": key} | value for key, value in whole.items()]
+    if all(map(has_audio_extension, keys)):
+        return [{"path": key, "text": value} for key, value in whole.items()]
     lists = [value for value in whole.values() if isinstance(value, list) and value]
     if len(lists) == 1 and isinstance(lists[0][0], dict):
         has_audio = headers.columns_named("path", list(lists[0][0]))
         return lists[0] if has_audio else whole
     return whole
+
+
+def _rows_of_columns(whole: JsonObject) -> list[JsonObject]:
+    """Return the rows if each value is a column: a list, or pandas' mapping by row number."""
+    rows: dict[str, JsonObject] = defaultdict(dict)
+    for name, column in whole.items():
+        if isinstance(column, list):
+            column = {str(number): cell for number, cell in enumerate(column)}
+        if not isinstance(column, dict) or not all(map(str.isdecimal, column)):
+            return []
+        for number, cell in column.items():
+            rows[number][name] = cell
+    return list(rows.values())
 
 
 def _parse(text: str) -> object:

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 
-from halfstep.data.corpus.lists import guesses, headers
+from halfstep.data.corpus.lists import guesses, headers, unnamed_parts
 from halfstep.data.corpus.lists.table import Roles, Table
 from halfstep.data.corpus.lists.values import Column
 from halfstep.data.corpus.locate import AudioFinder
 from halfstep.data.corpus.read_options import NO_COLUMN, ROLES, ReadOptions, plain_role
+from halfstep.data.corpus.reading import quote
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.runtime.errors import UsageError
 
 _NEMO_PATH = "audio_filepath"
+_MOST_CLASSES = 20
+"""In a list so short that few of them come twice."""
 
 
 def decide(table: Table, options: ReadOptions, finder: AudioFinder) -> Roles:
@@ -87,16 +90,25 @@ class _Decision:
             self.roles["text"] = raw
         else:
             raise guesses.no_text_error(self.table, self._free_columns())
+        if self.options.needs_text:
+            text = Column(self.table, self.roles["text"])
+            guesses.refuse_other_files(self.table, text)
+            self._refuse_translations(text)
 
     def refuse_unused_parts(self, finder: AudioFinder) -> None:
         """Refuse columns that seem to choose a segment or a channel, but are not named so."""
         path = Column(self.table, self.roles["path"])
-        lacks_times = self.is_open("start") and self.is_open("end")
-        if lacks_times and (path.repeats or not self.has_known_names):
-            guesses.refuse_unnamed_times(self.table, self._free_columns(), path)
+        free = self._free_columns()
+        starts = [index for role, index in self.roles.items() if plain_role(role) == "start"]
+        if self.is_open("start") and self.is_open("end"):
+            if path.repeats or not self.has_known_names:
+                unnamed_parts.refuse_times(self.table, free, path)
+            if path.repeats:
+                unnamed_parts.refuse_time_ranges(self.table, free)
+        elif starts and self.is_open("end") and self.is_open("duration"):
+            unnamed_parts.refuse_open_ends(self.table, free, Column(self.table, starts[0]), path)
         if self.is_open("channel") and path.repeats:
-            example = finder.locate(path.example)
-            guesses.refuse_unnamed_channels(self.table, self._free_columns(), example)
+            unnamed_parts.refuse_channels(self.table, free, finder.locate(path.example))
 
     def find_labels(self) -> None:
         """Find the speakers and whatever else has no usual name."""
@@ -123,12 +135,26 @@ class _Decision:
         candidates = [column for column in candidates if column.filled] or candidates[:1]
         if not candidates:
             labels = [Column(self.table, index) for index in self._named("label")]
-            candidates = [column for column in labels if column.has_prose]
+            candidates = [column for column in labels if _is_said(column)]
         if not candidates:
             return None
         if not all(candidates[0].has_same_text(other) for other in candidates[1:]):
             raise guesses.several_error(self.table, "text", candidates)
         return candidates[0].index
+
+    def _refuse_translations(self, text: Column) -> None:
+        """Refuse a manifest for speech translation, unless its text is named as the source's."""
+        targets = self._named("target_language")
+        if not targets or "language" not in self.roles or headers.plain(text.label) == "srctext":
+            return
+        languages = Column(self.table, self.roles["language"])
+        for source, target in sorted(languages.pairs_with(Column(self.table, targets[0]))):
+            if source != target:
+                raise guesses.NoTextColumn(
+                    f"{self.table.name} has rows from {quote(source)} to {quote(target)}, so "
+                    f"column {text.label} may hold translations. Take those rows out, or choose "
+                    f"the column of what is said, as in --columns text={text.label}."
+                )
 
     def _take_label_as_speaker(self) -> None:
         """NeMo's manifests call the speaker ``label``. Elsewhere that may be any class."""
@@ -156,6 +182,12 @@ class _Decision:
 
     def _is_filled(self, column: int) -> bool:
         return len(self.table.values(column)) == len(self.table.rows)
+
+
+def _is_said(labels: Column) -> bool:
+    """Tell whether a column of labels holds prose, or more different words than classes have."""
+    is_word_list = labels.has_words and labels.distinct > _MOST_CLASSES and not labels.repeats
+    return labels.has_prose or is_word_list
 
 
 def _chosen_roles(table: Table, chosen: Mapping[str, str]) -> Roles:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfstep.data.corpus.lists import headers, spaced
-from halfstep.data.corpus.lists.delimited import Record, records, split_fields
+from halfstep.data.corpus.lists.delimited import PUNCTUATION, Record, records, split_fields
 from halfstep.data.corpus.lists.table import MAX_COLUMNS, Row, Table
 from halfstep.data.corpus.locate import AudioFinder, list_folders
 from halfstep.data.corpus.read_options import ReadOptions
@@ -20,8 +20,8 @@ PLAIN_SUFFIXES = (".txt", ".list", ".lst")
 _DELIMITERS = "\t|;,"
 _SPACE = " "
 """Stands for any white space."""
-_PUNCTUATION = ",;"
-_ESCAPED_QUOTE = re.compile(r'\|"[^"|]*+""[^|]')  # as a CSV writer leaves one
+# A cell that a CSV writer has quoted, since it has a doubled quote or a line break.
+_ESCAPED_CELL = re.compile(r'\|"[^"|]*+""[^|\n]|(?:^|\|)"[^"|\n]*+\n[^"|]*+"(?:\||$)', re.MULTILINE)
 
 
 class NotAList(UsageError):
@@ -126,7 +126,7 @@ def _records_without_header(lines: Sequence[str], first: _Start) -> list[Record]
     """Split the lines of a list that has no header. Titles above it are dropped."""
     delimiter = first.delimiter
     has_quoted_name = first.fields[0] != lines[first.index].split(delimiter)[0]
-    is_quoted = has_quoted_name or any(map(_ESCAPED_QUOTE.search, lines))
+    is_quoted = has_quoted_name or _ESCAPED_CELL.search("\n".join(lines))
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip("| \t")]
     if delimiter == _SPACE:
         count = spaced.fields_up_to_audio(lines[first.index])
@@ -141,7 +141,7 @@ def _records_without_header(lines: Sequence[str], first: _Start) -> list[Record]
     found = [
         row for row in found if row.line_number > first.index or headers.filled(row.fields) > 1
     ]
-    if delimiter not in _PUNCTUATION or _has_padded_columns(first, found):
+    if delimiter not in PUNCTUATION or _has_padded_columns(first, found):
         return found
     return [Record(number, _with_clauses_joined(fields, delimiter)) for number, fields in found]
 

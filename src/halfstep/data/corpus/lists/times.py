@@ -19,13 +19,14 @@ from halfstep.data.corpus.locate import AudioFinder, sample_rate
 from halfstep.data.corpus.read_options import plain_role
 from halfstep.data.corpus.reading import quote
 from halfstep.data.corpus.records import BadRow
+from halfstep.runtime.errors import UsageError
 
 _SEGMENT_ROLES = ("start", "end")
 _TIME_WITH_UNIT = re.compile(r"(?P<number>[\d.:]+(?:e[-+]?\d+)?) ?(?P<unit>ms|s|sec|secs|seconds)?")
 _DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{2,4}\b")
 _MAX_SECONDS = 1e12
-_SHORTEST_IN_SAMPLES = 1000
-"""No utterance is that many seconds long."""
+_TOO_MANY_SECONDS = 600
+"""A list whose usual segment is that long counts in another unit."""
 
 
 def parse_seconds(value: object) -> float:
@@ -57,11 +58,12 @@ def settle(
             notes.append("Its files are cut to its times already, so they are taken whole.")
             roles = {role: at for role, at in roles.items() if not _gives_segment(role)}
     plain_roles = set(map(plain_role, roles))
-    # Only a program's manifest is held to the length that it gives for a whole file.
     gives_end = "start" in plain_roles and "end" not in plain_roles
-    gives_length = table.is_json and "end" not in plain_roles
-    if not (gives_end or gives_length or "duration" in chosen):
-        roles = {role: at for role, at in roles.items() if role != "duration"}
+    # Only a program's manifest, with NeMo's key, is held to the length that it gives for a file.
+    is_nemos = "duration" in roles and headers.plain(table.label(roles["duration"])) == "duration"
+    gives_length = table.is_json and is_nemos and "end" not in plain_roles
+    if not (gives_end or gives_length or "duration" in map(plain_role, chosen)):
+        roles = {role: at for role, at in roles.items() if plain_role(role) != "duration"}
     return roles, notes
 
 
@@ -69,7 +71,7 @@ def segment(path: Path, row: Row, roles: Roles) -> Source:
     """Return the part of ``path`` that a row's times give, or raise ``BadRow``."""
     times = {}
     for role, column in roles.items():
-        if (_gives_segment(role) or role == "duration") and row.cell(column) != "":
+        if plain_role(role) in (*_SEGMENT_ROLES, "duration") and row.cell(column) != "":
             times[plain_role(role)] = _seconds(row.cell(column), role, path)
     duration = times.get("duration")
     if "start" not in times and "end" not in times:
@@ -128,14 +130,26 @@ def _with_unit(table: Table, roles: Roles) -> Roles:
 
     rate = statistics.median(units_per_second or [1])
     is_speechbrain = headers.plain(table.label(roles["end"])) == "stop"
-    are_too_long = statistics.median(lengths or [0]) >= _SHORTEST_IN_SAMPLES
+    are_too_long = statistics.median(lengths or [0]) >= _TOO_MANY_SECONDS
     if math.isclose(rate, 1000, rel_tol=0.1):
         unit = "_ms"
     elif rate > 1000 or (is_speechbrain and are_too_long and not units_per_second):
         unit = "_sample"
+    elif are_too_long and not units_per_second:
+        raise _unknown_unit_error(table, roles)
     else:
         return roles
     return {role + unit if role in _SEGMENT_ROLES else role: at for role, at in roles.items()}
+
+
+def _unknown_unit_error(table: Table, roles: Roles) -> UsageError:
+    start = table.label(roles["start"])
+    end = table.label(roles["end"])
+    return UsageError(
+        f"Columns {start} and {end} of {table.name} are too far apart to count seconds. Give "
+        f"--columns start_ms={start},end_ms={end} or --columns start_sample={start},"
+        f"end_sample={end}."
+    )
 
 
 def _are_cut_already(table: Table, roles: Roles, finder: AudioFinder) -> bool:

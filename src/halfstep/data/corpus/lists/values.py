@@ -11,7 +11,8 @@ from halfstep.data.corpus.locate import TRANSCRIPT_EXTENSIONS
 
 # ruff: noqa: RUF001  # punctuation of many scripts
 _NUMBER = re.compile(r"[-+]?\d[\d.,:]*+(?:[eE][-+]?\d+|\s?m?s)?(?<![.,])")
-_CODE = re.compile(r"[-\w./\\:#]++(?<!\.)", re.ASCII)
+_LABEL_NUMBER = re.compile(r"0\d+|\d{1,4}")
+_CODE = re.compile(r"[-\w./\\:#?=&%]++(?<![.?])", re.ASCII)
 _FILE = re.compile(r"\S\.[a-z][a-z\d]{1,3}\Z|\.(?:TXT|LAB|TextGrid)\Z")
 _SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\b[JS]r)[.?!…。？！।॥؟۔።][\"'”’»」)]?\Z")
 _UNSPACED_PHRASE = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u9fff]{5}")
@@ -100,6 +101,13 @@ class Column:
     def may_be_names(self) -> bool:
         """Whether, but for stray ones, its values are short and end as no sentence does."""
         return self.share(_is_no_name) <= _STRAY_SHARE
+
+    @property
+    def may_be_labels(self) -> bool:
+        """Whether it holds words, codes or small whole numbers, not files or measures."""
+        if self.has_numbers:
+            return self.share(_LABEL_NUMBER.fullmatch) > 0.5
+        return not self.has_files
 
     def pairs_with(self, other: "Column") -> list[tuple[str, str]]:
         """Return the different pairs of values in the rows that fill both columns."""
