@@ -68,6 +68,23 @@ def value_of(words):
         ("25/12/2005", "December twenty-fifth, two thousand five"),
         ("the 3rd of May 1905", "the third of May nineteen oh five"),
         ("the 1960s, 1914-1918", "the nineteen sixties, nineteen fourteen to nineteen eighteen"),
+        ("$5 hundred thousand", "five hundred thousand dollars"),
+        ("$1.5 mln, $1.2T", "one point five million dollars, one point two trillion dollars"),
+        ("₹2 crores", "twenty million Indian rupees"),
+        ("₹5 lakh crore", "five lakh crore Indian rupees"),
+        ("$5 K-Mart", "five dollars K-Mart"),
+        ("$900k-$1m", "nine hundred thousand dollars to one million dollars"),
+        ("5°-10°, -10--5", "five degrees to ten degrees, minus ten to minus five"),
+        ("500-1000", "five hundred to one thousand"),
+        ("in May 15% or May 5 million", "in May fifteen percent or May five million"),
+        ("1-1/2, -05, 1_000", "one and one half, minus zero five, one thousand"),
+        ("1e-5, 10⁶", "one times ten to the power of minus five, ten to the power of six"),
+        (
+            "5 - 3 = 2, ~5, 5'11\"",
+            "five minus three equals two, about five, five feet eleven inches",
+        ),
+        ("(555) 123-4567", "five five five, one two three, four five six seven"),
+        ("+44 20 7946 0958", "plus four four, two zero, seven nine four six, zero nine five eight"),
         ("in 1250, 1250 men", "in twelve fifty, one thousand two hundred fifty men"),
     ],
 )
@@ -97,6 +114,20 @@ def test_english(written, spoken):
         ("fa", "۱۲", "دوازده"),
         ("zh-CN", "温度-5度，¥5万，0.05%", "温度负五度，五万人民币，百分之零点零五"),
         ("ja", "10:05に0.5", "十時五分に零点五"),
+        ("de", "5 €-10 €, 5,- €, 3-5", "fünf Euro bis zehn Euro, fünf Euro, drei bis fünf"),
+        ("de", "-0,1234567", "minus null Komma eins zwei drei vier fünf sechs sieben"),
+        ("pl", "2,0000001", "dwa przecinek zero zero zero zero zero zero jeden"),
+        ("cs", "5. 3. 2020", "pět března dvě tisíce dvacet"),
+        ("es", "2 billones €", "dos billones euros"),
+        ("ru", "5-й в 2020 году", "пятый в две тысячи двадцатом году"),
+        ("ru", "$5 миллионами", "пять миллионов долларов США"),
+        ("sw", "$2 million", "dola za Marekani milioni mbili"),
+        ("tr", "₺5", "beş Türk lirası"),
+        ("ja", "¥1億2000万、5円-10円、3〜5人", "一億二千万円、五円から十円、三から五人"),
+        ("zh", "$3百万，3月5日-3月8日，1/3", "三百万美元，三月五日到三月八日，三分之一"),
+        ("zh", "ni3 hao3 #1 lu:4", "ni3 hao3 #1 lu:4"),
+        ("yue", "m4 goi1", "m4 goi1"),
+        ("ko", "$5만, 5%는", "오만 미국 달러, 오 퍼센트는"),
         ("en-GB", "25/12/2020", "the twenty-fifth of December twenty twenty"),
     ],
 )
@@ -113,7 +144,13 @@ def test_other_languages(language, written, spoken):
         ("en", "1.2.3", "1.2.3 is read as separate numbers"),
         ("de", "1/3", "1/3 is read as separate numbers"),
         ("de", "$1,250", "the comma of 1,250 is read as a decimal comma"),
-        ("pl", "0,000000000001", "0,000000000001 is read as separate numbers"),
+        ("fr", "3.141", "the point of 3.141 is read as one between thousands"),
+        ("de", "am 3.5. um", "3.5. is read as a decimal, and not as a date"),
+        ("fa", "۳/۵", "3/5 is read as separate numbers"),
+        ("en", "555-1234", "555-1234 is read as a telephone number"),
+        ("en", "5551234567", "5551234567 is read as an amount, and not digit by digit"),
+        ("en", "$20 grand prize", "$20 grand is read as twenty thousand dollars"),
+        ("tr", "$5B", "$5B is read as beş bin ABD doları"),
     ],
 )
 def test_a_guess_is_named(language, written, doubt):
@@ -154,10 +191,28 @@ def test_decimals_sound_the_same_after_any_whole_number(language):
         assert not has_digits(spoken)
 
 
+@pytest.mark.parametrize("language", languages.NAMES)
+def test_a_minus_is_always_heard_and_a_range_has_none(language):
+    for form in ["{} €", "${}", "{}%", "{}°C", "{} km", "{}万"]:
+        for count in (1, 2):
+            assert said("-" + form.format(count), language) != said(form.format(count), language)
+        both = said(f"{form.format(3)}-{form.format(7)}", language)
+        assert said("-" + form.format(7), language) not in both
+
+
+@pytest.mark.parametrize("language", sorted({*languages.NAMES} - {"en", "ja", "ko", "yue", "zh"}))
+def test_money_sounds_the_same_with_a_scale_word_as_with_zeros(language):
+    scales = {"million": 10**6} | number_words(language).scales
+    for word, scale in scales.items():
+        if scale <= 10**9:
+            assert said(f"€7 {word}", language) == said(f"€{7 * scale}", language)
+
+
 @pytest.mark.parametrize("language", ["en", "de", "pl", "ru", "tr", "zh", "ko", "th", "ar"])
 def test_any_mix_of_digits_and_signs_becomes_words(language):
     rng = random.Random(0)
     pieces = [*"0011259.,:/- $€%°½²٣", "00", "2024", "999999", " million", "m", "th", " May ", "pm"]
+    pieces += [*"+~=^()万e", "k", "⁶"]
     for _ in range(300):
         text = "".join(rng.choices(pieces, k=rng.randint(1, 12)))
         assert not has_digits(said(text, language)), text

@@ -18,11 +18,19 @@ _MAX_DIGITS = 15
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u061c"))
 _SCRIPT_OR_REGION = re.compile(r"[a-z]{4}|[a-z]{2}|\d{3}", re.IGNORECASE)
 _NUMERAL = re.compile(r"\d+(?:[.,]\d+)?")
+_BESIDE_A_NAME = re.compile(r"^₺| \(.*\)$")  # what ICU writes with a currency, but nobody says
 _ALL_DECIMALS = "." + "#" * _MAX_DECIMALS
 # The default rules of these languages give a number as it is written, not as it is said.
 _CARDINAL_RULES = {"zh": "cardinal", "ko": "cardinal-sinokorean"}
-_SAID_IN_JAPANESE = str.maketrans("・\u3007", "点零")
-_SAY_DECIMALS_AS_FRACTIONS = ("kk", "ky", "lt", "pl", "ru")
+_SAID_IN_CHINESE_SCRIPT = str.maketrans("・\u3007", "点零")
+_SAY_DECIMALS_AS_FRACTIONS = {
+    "kk": " үтір ",
+    "ky": " үтүр ",
+    "lt": " kablelis ",
+    "pl": " przecinek ",
+    "ru": " запятая ",
+}
+"""With each language's word for the decimal comma."""
 _HALF = Decimal("0.5")
 _SCALES = (3, 4, 5, 6, 7, 8, 9, 12)  # powers of ten; Chinese and Hindi name others than English
 _COUNTS_OF_EACH_PLURAL = (1, 2, 5, Decimal("1.5"))
@@ -67,15 +75,22 @@ class NumberWords:
 
     def _spell(self, number: Number, rules: str | None) -> str:
         words = self._format(f"spellout,%spellout-{rules}" if rules else "spellout", number)
-        return words.translate(_SAID_IN_JAPANESE) if self.language == "ja" else words
+        return words.translate(_SAID_IN_CHINESE_SCRIPT)
 
     def counted(self, number: Number, unit: str) -> str:
         """Spell a number with its unit, such as ``currency/EUR`` or ``unit/kilometer``."""
-        skeleton = f"{unit} unit-width-full-name group-off {_ALL_DECIMALS}"
-        phrase = self._format(f"number, ::{skeleton}", Decimal(number).copy_abs())
         # Before a noun, German says "ein" for "eins", and Spanish "un" for "uno".
         has_gender = number == int(number) and self.language not in _CARDINAL_RULES
         words = self.spell(number, "cardinal-masculine" if has_gender else None)
+        return self.with_unit(words, number, unit)
+
+    def with_unit(self, words: str, number: Number, unit: str) -> str:
+        """Put a unit beside an amount's words, in the form that it has with ``number``."""
+        skeleton = f"{unit} unit-width-full-name group-off {_ALL_DECIMALS}"
+        phrase = self._format(f"number, ::{skeleton}", Decimal(number).copy_abs())
+        phrase = _BESIDE_A_NAME.sub("", phrase)
+        if not _NUMERAL.search(phrase):  # Arabic and Hebrew have forms that mean one and two
+            return phrase if number > 0 else f"{words} {phrase}"
         return _NUMERAL.sub(lambda _: words, phrase, count=1)
 
     def long_date(self, date: datetime.date) -> str:
@@ -98,6 +113,19 @@ class NumberWords:
     def decimal_separator(self) -> str:
         """A point or a comma."""
         return self._format("number", Decimal("1.5"))[1]
+
+    @functools.cached_property
+    def groups_with_points(self) -> bool:
+        """Whether a million is written ``1.000.000``."""
+        return "." in self._format("number", 10**6)
+
+    @functools.cached_property
+    def point(self) -> str:
+        """What is said before decimals that are read one by one, with the spaces around it."""
+        if self.language in _SAY_DECIMALS_AS_FRACTIONS:
+            return _SAY_DECIMALS_AS_FRACTIONS[self.language]
+        said = self.spell(Decimal("7.5"))
+        return said.removeprefix(self.spell(7)).removesuffix(self.spell(5))
 
     @functools.cached_property
     def scales(self) -> dict[str, int]:

@@ -9,6 +9,7 @@ CURRENCIES = {
     "CA$": "CAD",
     "HK$": "HKD",
     "MX$": "MXN",
+    "NT$": "TWD",
     "NZ$": "NZD",
     "R$": "BRL",
     "€": "EUR",
@@ -38,6 +39,54 @@ LOCAL_CURRENCIES = {
     "TW": {"$": "TWD"},
 }
 """What a sign means in a language or a region, where that is another currency."""
+
+SCALES = {
+    **dict.fromkeys(["thousand", "k"], 10**3),
+    **dict.fromkeys(["million", "mln", "mn", "m"], 10**6),
+    **dict.fromkeys(["billion", "bln", "bn", "b"], 10**9),
+    "trillion": 10**12,
+}
+"""English's, which texts in any language quote. ICU gives each language's own, and those win."""
+LOCAL_SCALES = {
+    "en": {
+        "hundred": 100,
+        "grand": 10**3,
+        **dict.fromkeys(["lakh", "lakhs", "lac", "lacs"], 10**5),
+        **dict.fromkeys(["mil", "mm"], 10**6),
+        **dict.fromkeys(["crore", "cr"], 10**7),
+        "bil": 10**9,
+        **dict.fromkeys(["trn", "tn"], 10**12),
+    },
+    "hi": {"सौ": 100, "हजार": 10**3},
+    "vi": {"ngàn": 10**3, "tỉ": 10**9},
+}
+MYRIADS = "十百千万萬亿億兆백천만억조"
+"""Chinese, Japanese and Korean write these among digits, as in 1億2000万."""
+
+RANGES = {
+    **dict.fromkeys(["es", "it", "pt"], " a "),
+    **dict.fromkeys(["da", "nb"], " til "),
+    **dict.fromkeys(["af", "nl"], " tot "),
+    **dict.fromkeys(["yue", "zh"], "到"),
+    "de": " bis ",
+    "en": " to ",
+    "fr": " à ",
+    "hi": " से ",
+    "id": " sampai ",
+    "ja": "から",
+    "ko": "에서 ",
+    "sv": " till ",
+    "sw": " hadi ",
+    "th": "ถึง",
+    "tr": " ila ",
+    "vi": " đến ",
+}
+"""What is said for the dash of 5-10. Other languages get a pause."""
+FRACTIONS = {
+    **dict.fromkeys(["yue", "zh"], "{denominator}分之{numerator}"),
+    "ja": "{denominator}分の{numerator}",
+    "ko": "{denominator}분의 {numerator}",
+}
 
 UNITS = {
     "%": "percent",
@@ -93,6 +142,14 @@ ORDINAL_ENDINGS = {
         **dict.fromkeys(["re", "ère"], "ordinal-feminine"),
     },
     "nl": dict.fromkeys(["e", "de", "ste"], "ordinal"),
+    "ru": {
+        "-й": "ordinal-masculine",
+        "-я": "ordinal-feminine",
+        "-ю": "ordinal-feminine-accusative",
+        "-го": "ordinal-masculine-genitive",  # noqa: RUF001
+        "-му": "ordinal-masculine-dative",
+        "-м": "ordinal-masculine-prepositional",
+    },
     **{
         language: {
             **dict.fromkeys(["º", ".º"], "ordinal-masculine"),
@@ -108,6 +165,13 @@ ORDINALS_AFTER = {
     },
 }
 """The words after which a number's full stop makes it an ordinal, and does not end a sentence."""
+YEARS_BEFORE = {
+    **{language: {"年": "numbering-year"} for language in ("yue", "zh")},
+    "ru": {" году": "ordinal-masculine-prepositional", " года": "ordinal-masculine-genitive"},
+}
+"""The words before which four digits are a year."""
+SPACED_DATES = ("cs", "de", "hr", "hu", "ko", "sk", "sr")
+"""These languages may write a date as 5. 3. 2020."""
 DAY_RULES = {
     "da": "ordinal-common",
     "de": "ordinal-r",
