@@ -26,6 +26,7 @@ WORDS = {
 }
 TAGS = ["[noise]", "[NOISE]", "<unk>", "<COMMA>", "!SIL", "++BREATH++", "{COUGH}", "[door slams]"]
 TAGS += ["(Laughter)", "*coughs*", "%HESITATION", "[SPK/]", "<i>"]
+TAGS += ["[ __ ]", "[soft music in the next room]", "(Rires)", "（笑）", "#noise#", "{\\an8}"]
 AROUND = [
     ("", ""),
     ("", ","),
@@ -76,6 +77,10 @@ def test_normalising_twice_changes_nothing_more(language):
         ("[T]he cat, a < b and c > d", "the cat a b and c d"),
         ("[this is too long for a tag]", "this is too long for a tag"),
         ("... [noise] ♪", ""),
+        ("[laughter-yes] <<mon ami>>", "yes mon ami"),
+        ("b/ 그래서 n/ and/ or", "그래서 and or"),
+        ("သူ၏ စာ။ ၎င်း", "သူ၏ စာ ၎င်း"),
+        (".5 (-5) $-3 ٥٪", ".5 -5 $-3 ٥٪"),
     ],
 )
 def test_normalising_keeps_only_the_marks_of_words_and_numbers(text, expected):

@@ -60,6 +60,28 @@ def test_a_transcript_is_cleaned_in_its_own_language(language, written, cleaned)
     assert Symbols(language=language).clean(written) == cleaned
 
 
+def test_a_tag_with_numbers_is_not_spoken():
+    symbols = Symbols()
+    assert symbols.clean(symbols.spell_numbers("a [at 00:01:23] b").text) == "a b"
+
+
+@pytest.mark.parametrize(
+    ("dictionary", "text", "expected"),
+    [
+        ({"किताब": "k i t a b", "क": "k"}, "किताब।", "@k @i @t @a @b ।"),
+        ({"col·legi": "k O", "col": "x"}, "(col·legi)", "( @k @O )"),
+        ({"it's": "I t s", "a": "@"}, "'it's-a-b'", "' @I @t @s - @@ - b '"),
+        (
+            {"银行": "yin2 hang2", "行": "xing2", "不": "bu4"},
+            "银行不行",
+            "@yin2 @hang2 @bu4 @xing2",
+        ),
+    ],
+)
+def test_a_dictionary_finds_the_words_of_any_script(dictionary, text, expected):
+    assert Symbols(language="other", dictionary=dictionary).spell([text]) == [expected.split()]
+
+
 def test_without_normalising_every_character_is_a_symbol():
     symbols = Symbols(language="ar", normalise=False)
     text = "Hal~ {ibn sA}il_ 3"

@@ -6,15 +6,19 @@ import csv
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from support import ROOT
 
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.data.text.spoken import spell_numbers
+from halfstep.data.text.symbols import Symbols
 from halfstep.recipes.common.ctc import CtcRecogniser
 from halfstep.recipes.common.recognition import Transcript
+from halfstep.recipes.tacotron import front_end
 from halfstep.recipes.tacotron.description import Description
+from halfstep.recipes.tacotron.options import SynthesisOptions
 from halfstep.recipes.tacotron.speaking import split_text
 
 QUICK = ["--preset=tiny", "--precision=fp32", "--workers=0"]
@@ -179,6 +183,14 @@ def test_a_voice_says_numbers_in_its_language_or_says_why_not(
     _, speaking = succeed(cli, "speak", run, "Watoto 3", "--out", tmp_path / "a.wav")
     for printed in (messages, speaking):
         assert notice in printed if notice else "digits" not in printed
+
+
+@pytest.mark.parametrize(("language", "is_warned"), [("en", True), ("zh", False)])
+def test_a_voice_keeps_digits_that_are_tones_or_says_how(language, is_warned, capsys):
+    utterance = SimpleNamespace(text="ni3 hao3 ma5", language=language)
+    symbols = front_end.for_new_run(Symbols(), [utterance], SynthesisOptions())
+    assert (symbols.clean(utterance.text) == utterance.text) != is_warned
+    assert ("give --no-normalise" in capsys.readouterr().err) == is_warned
 
 
 def test_check_lists_tags_and_names_a_transcript_that_has_nothing_else(cli, tones, tmp_path):

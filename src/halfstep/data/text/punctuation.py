@@ -1,13 +1,14 @@
 """Dropping punctuation, except for the marks that words and numbers are spelled with."""
 
+import itertools
 import re
 import unicodedata
 
 from halfstep.data.text import scripts
 
 APOSTROPHES = "'\u2018`\u00b4"
-SPOKEN_MARKS = "%&@#‰"
-"""Unicode calls these punctuation, but they stand for words."""
+SPOKEN_MARKS = "%&@#‰\u066a\u104c\u104d\u104e\u104f"
+"""Unicode calls these punctuation, but they stand for words. The last four are Burmese."""
 
 _INSIDE_WORDS = (
     f"{APOSTROPHES}-"
@@ -57,6 +58,20 @@ def drop(text: str, language: str | None) -> str:
     return _GAPS_IN_UNSPACED_TEXT.sub("", text).replace(_GAP, " ")
 
 
+def split_off(word: str) -> list[str]:
+    """Split a word from the punctuation before and after it. The three parts may be empty."""
+    inside = [index for index, character in enumerate(word) if _is_in_word(character)]
+    if not inside:
+        return [word]
+    return [word[: inside[0]], word[inside[0] : inside[-1] + 1], word[inside[-1] + 1 :]]
+
+
+def split_at_marks(text: str) -> list[str]:
+    """Split a text into runs of letters and runs of other characters. An apostrophe parts none."""
+    runs = itertools.groupby(text, lambda character: character == "'" or _is_in_word(character))
+    return ["".join(run) for _, run in runs]
+
+
 def _neighbours(match: re.Match[str]) -> tuple[str, str]:
     text = match.string
     before = text[match.start() - 1] if match.start() else " "
@@ -72,8 +87,8 @@ def _is_in_word(character: str) -> bool:
 def _is_in_number(before: str, mark: str, after: str) -> bool:
     if not after.isdigit():
         return False
-    is_minus = mark == "-" and before.isspace()
-    return is_minus or (mark in _INSIDE_NUMBERS and before.isdigit())
+    starts_number = mark in "-." and (before.isspace() or before in "($£€")
+    return starts_number or (mark in _INSIDE_NUMBERS and before.isdigit())
 
 
 def _is_hebrew_abbreviation(before: str, mark: str, after: str) -> bool:

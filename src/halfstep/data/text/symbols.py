@@ -8,9 +8,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
-from halfstep.data.text import english, espeak, languages, spoken, tags, version_1
+from halfstep.data.text import (
+    english,
+    espeak,
+    languages,
+    punctuation,
+    scripts,
+    spoken,
+    tags,
+    version_1,
+)
 from halfstep.data.text.normaliser import VERSION, Normaliser, require_version
-from halfstep.data.text.punctuation import SPOKEN_MARKS
 
 PAD = "_"
 END = "~"
@@ -30,7 +38,7 @@ PUBLISHED = {
 """The symbol tables of published Tacotrons, by their size."""
 
 _BRACES = re.compile(r"\{([^{}]*)\}")
-_WORDS = re.compile(r"(\w+(?:'\w+)*)")
+_WORDS_OF_VERSION_1 = re.compile(r"(\w+(?:'\w+)*)")
 # Where these are letters, as in Buckwalter's Arabic, they need symbols of their own.
 _ESCAPED = {PAD: f"\\{PAD}", END: f"\\{END}"}
 
@@ -77,7 +85,7 @@ class Symbols:
             return text
         if self.version == 1:
             return version_1.clean_for_voice(text, self.language)
-        text = spoken.spell_numbers(tags.remove(text), self.language).text
+        text = self._spell_numbers_of(text).text
         if languages.code(self.language) == "en":
             return english.spell_abbreviations(english.in_ascii(text))
         return self.normaliser.lower(text)
@@ -97,10 +105,19 @@ class Symbols:
         parts = []
         doubts = []
         for part, is_in_braces in self._split_at_braces(text):
-            said = spoken.spell_numbers(part, None if is_in_braces else self.language)
-            parts.append("{" + part + "}" if is_in_braces else said.text)
+            said = (
+                spoken.Spoken("{" + part + "}", [])
+                if is_in_braces
+                else self._spell_numbers_of(part)
+            )
+            parts.append(said.text)
             doubts += said.doubts
         return spoken.Spoken("".join(parts), doubts)
+
+    def _spell_numbers_of(self, words: str) -> spoken.Spoken:
+        """Tags go first, since "[inaudible 00:01:23]" would be too long for one in words."""
+        without_tags = words if self.version == 1 else tags.remove(words)
+        return spoken.spell_numbers(without_tags, self.language)
 
     @cached_property
     def _has_learnt_digits(self) -> bool:
@@ -123,7 +140,7 @@ class Symbols:
             if is_in_braces:
                 symbols += _phone_symbols(part)
                 continue
-            for token in _WORDS.split(part):  # the words, and what lies between them
+            for token in self._tokens(part):
                 phones = self.dictionary.get(token)
                 if phones:
                     symbols += _phone_symbols(phones)
@@ -132,6 +149,26 @@ class Symbols:
                 else:
                     symbols += [_ESCAPED.get(character, character) for character in token]
         return symbols
+
+    def _tokens(self, text: str) -> list[str]:
+        """Split a text into the words to look up in the dictionary, and what lies between them."""
+        if self.version == 1 or not self.dictionary:
+            return _WORDS_OF_VERSION_1.split(text)
+        tokens = []
+        for run in re.split(r"(\s+)", text):
+            for word in punctuation.split_off(run):
+                tokens += self._known_parts(word)
+        return tokens
+
+    def _known_parts(self, word: str) -> list[str]:
+        """Split a word that the dictionary lacks: at its marks, or else as its script allows."""
+        if word in self.dictionary:
+            return [word]
+        for split in (punctuation.split_at_marks, scripts.split_words, scripts.tokens):
+            parts = split(word)
+            if len(parts) > 1:
+                return [known for part in parts for known in self._known_parts(part)]
+        return [word]
 
     def missing(self, spelled: Iterable[Iterable[str]]) -> list[str]:
         """List the symbols of these texts that the table lacks."""
@@ -157,4 +194,6 @@ def _phone_symbols(phones: str) -> list[str]:
 def is_spoken(symbol: str) -> bool:
     """Tell whether leaving the symbol out would change what is said."""
     is_phone = len(symbol) > 1
-    return is_phone or symbol in SPOKEN_MARKS or unicodedata.category(symbol)[0] in "LNMS"
+    return (
+        is_phone or symbol in punctuation.SPOKEN_MARKS or unicodedata.category(symbol)[0] in "LNMS"
+    )

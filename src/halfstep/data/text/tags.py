@@ -6,33 +6,41 @@ from collections.abc import Iterable
 
 _NAME = r"[^\s\[\]<>{}【】]{1,40}"
 _FEW_WORDS = rf"{_NAME}(?: {_NAME}){{0,2}}"
-# Parentheses and asterisks mostly hold spoken words, so in those only the usual names are tags.
-_EVENT = (
-    "(?i:applause|breath(?:ing)?|cough(?:s|ing)?|crosstalk|inaudible|laugh(?:s|ing|ter)?|music"
-    "|noise|sighs?|silence|unintelligible)"
-)
+_EVENTS = """
+    applause breath breathing cough coughs coughing crosstalk inaudible laugh laughs laughing
+    laughter music noise sigh sighs silence unintelligible
+    applaus beifall gelächter lachen musik  applaudissements musique rires  aplausos música risas
+    risos  applausi musica risate  gelach muziek  alk\u0131ş gülüşmeler müzik
+    аплодисменты музыка смех  笑 笑い 拍手 音楽  笑声 掌声 音乐 笑聲 掌聲 音樂  박수 웃음 음악
+"""
+"""Parentheses and asterisks mostly hold spoken words, so in those only these names are tags."""
+_EVENT = f"(?i:{'|'.join(_EVENTS.split())})"
 _TAG = re.compile(
     "|".join(
         [
+            r"\[laughter-(?=[a-z'-]{1,40}\])",  # Switchboard's, around a word said with a laugh
             # A letter or two inside a word, as in "th[e]" and "[T]he", are part of that word.
-            rf"(?!(?<=[a-zA-Z])\[[a-zA-Z]{{1,2}}\]|\[[a-zA-Z]{{1,2}}\][a-z])\[{_FEW_WORDS}\]",
-            rf"<{_FEW_WORDS}>",
+            rf"(?!(?<=[a-zA-Z])\[[a-zA-Z]{{1,2}}\]|\[[a-zA-Z]{{1,2}}\][a-z])\[ ?{_FEW_WORDS} ?\]",
+            rf"\[(?=[^\[\]]{{0,60}}\b{_EVENT}\b)[^\[\]]{{1,60}}\]",  # a caption's description
+            rf"(?!(?<=<)<{_FEW_WORDS}>>)<{_FEW_WORDS}>",  # two of each are quotation marks
             rf"【{_NAME}】",
             r"(?<!\S)\{[A-Za-z_-]{2,40}\}(?!\w)",  # TED-LIUM
-            rf"\(\(?{_EVENT}\)\)?|\*{_EVENT}\*",
+            rf"\{{\\{_NAME}\}}",  # a subtitle's position or style
+            rf"\(\(?{_EVENT}\)\)?|\uff08{_EVENT}\uff09|\*{_EVENT}\*|#{_EVENT}#",
             r"(?<!\S)%HESITATION\b",  # NIST
-            r"\+\+\w{1,40}\+\+",  # Sphinx
+            r"\+\+\w{1,40}\+\+|(?<!\S)\+[A-Z]{2,40}\+(?!\S)",  # Sphinx
             r"(?<!\S)!(?:SIL|sil)\b",  # Kaldi
+            r"(?<!\S)[blnou]/(?!\S)",  # KsponSpeech
         ]
     )
 )
-_OPENING_MARK = re.compile(r"[\[<{【!+(*%]")
+_MARK_OF_A_TAG = re.compile(r"[\[<{【!+(\uff08*#%/]")
 _TAGS_SHOWN = 10
 
 
 def remove(text: str, gap: str = " ") -> str:
     """Put ``gap`` in the place of each tag."""
-    return _TAG.sub(gap, text) if _OPENING_MARK.search(text) else text
+    return _TAG.sub(gap, text) if _MARK_OF_A_TAG.search(text) else text
 
 
 def blank_out(text: str) -> str:
@@ -42,7 +50,7 @@ def blank_out(text: str) -> str:
 
 def count(texts: Iterable[str]) -> Counter[str]:
     """Count each tag of the texts."""
-    marked = filter(_OPENING_MARK.search, texts)
+    marked = filter(_MARK_OF_A_TAG.search, texts)
     return Counter(tag for text in marked for tag in _TAG.findall(text))
 
 

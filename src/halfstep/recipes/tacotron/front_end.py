@@ -17,6 +17,8 @@ from halfstep.runtime.system.console import warn
 _FEW_WORDS = 20
 _FEW_WORDS_BESIDE_DIGITS = 4  # which a wrong guess would have trained as English words
 _DOUBTS_SHOWN = 5
+_WORD_WITH_A_DIGIT = re.compile(r"[^\W\d]{1,20}\d")
+_MAX_SHARE_WITH_A_DIGIT = 0.2
 
 
 def for_new_run(
@@ -38,6 +40,7 @@ def for_new_run(
     without_phones = [symbols.without_phones(text) for text in texts]
     normalising.say_tags(symbols.normaliser, without_phones, "are not trained on")
     normalising.warn_if_case_matters(symbols.normaliser, without_phones)
+    _warn_if_digits_are_tones(symbols, without_phones)
     warn_about_numbers(symbols, map(symbols.spell_numbers, texts))
     return symbols
 
@@ -62,6 +65,20 @@ def warn_about_numbers(symbols: Symbols, readings: Iterable[spoken.Spoken]) -> N
         warn(
             f"halfstep has no number words for {languages.describe(symbols.language)}, so digits "
             "are not spelled out. Write numbers in words."
+        )
+
+
+def _warn_if_digits_are_tones(symbols: Symbols, texts: Sequence[str]) -> None:
+    """Point to ``--no-normalise`` if the digits of words such as "AH0" would become numbers."""
+    words = [word for text in texts for word in text.split()]
+    numbered = [word for word in words if _WORD_WITH_A_DIGIT.fullmatch(word)]
+    if len(numbered) <= _MAX_SHARE_WITH_A_DIGIT * len(words):
+        return
+    said = symbols.spell_numbers(numbered[0]).text
+    if not spoken.has_digits(said):
+        warn(
+            f"Many words end in a digit, which is read as a number: {numbered[0]} becomes "
+            f"'{said}'. If the digits are tones or stresses, give --no-normalise."
         )
 
 
