@@ -8,6 +8,7 @@ from pathlib import Path
 
 import engine_cost
 import growth
+import mismatches
 import synthesis
 import torch
 from race import Setup, run_race
@@ -29,6 +30,7 @@ MEASURES = {
     "largest_batch": engine_cost.largest_batch,
     "two_processes": engine_cost.two_processes,
     "planning": engine_cost.planning,
+    "mismatches": mismatches.swapped_transcripts,
     "start_up": growth.start_up,
     "growth": growth.growth,
     "flat_memory": growth.flat_memory,
@@ -62,7 +64,7 @@ def parse_arguments() -> argparse.Namespace:
         names += list(ENTRIES) if name == "peers" else [name]
     arguments.only = names
 
-    needs_an4 = any(name in ENTRIES or name == "start_up" for name in names)
+    needs_an4 = any(name in ENTRIES or name in ("start_up", "mismatches") for name in names)
     if needs_an4 and not arguments.an4.is_dir():
         parser.error(f"{arguments.an4} does not exist. Give AN4's folder with --an4.")
     return arguments
@@ -80,6 +82,8 @@ def measure(name: str, arguments: argparse.Namespace) -> list[Row]:
         return run_race(entry, setup).rows()
     if name == "operator_calls":
         return MEASURES[name](arguments.peers_python)
+    if name == "mismatches":
+        return MEASURES[name](arguments.an4.parent)
     if name == "start_up":
         return MEASURES[name](arguments.an4)
     return MEASURES[name]()

@@ -82,6 +82,37 @@ def test_transcribe_goes_on_past_a_bad_file_and_windows_a_long_one(cli, trained,
     assert len(texts[str(long)].split()) == pytest.approx(125, abs=10)
 
 
+def test_check_with_a_model_names_texts_that_do_not_match(cli, trained, tones, tmp_path):
+    data = shutil.copytree(tones.parent, tmp_path / "data") / "list.csv"
+    lines = data.read_text().splitlines()[1:]
+    paths, texts = zip(*(line.split(",")[:2] for line in lines), strict=True)
+
+    def check(new_texts, *flags):
+        data.write_text(
+            "\n".join(["path,text", *map(",".join, zip(paths, new_texts, strict=True))])
+        )
+        status, out, messages = cli("check", data, "--model", trained, *flags)
+        assert status == 0, messages
+        return out
+
+    assert check(texts).endswith(" 0 problems\n")
+
+    longest = max(range(len(texts)), key=lambda row: len(texts[row]))
+    wrong = [*texts[:longest], "so", *texts[longest + 1 :]]
+    summary = json.loads(check(wrong, "--json", "--recipe=conformer"))
+    [problem] = summary["problems"]
+    assert problem["id"] == f"clip{longest}"
+    assert "does not match its audio" in problem["cause"]
+    assert summary["utterances"] == len(texts) - 1
+
+    assert "the texts are shifted up by one row. Look" in check([*texts[1:], texts[0]])
+
+
+def test_check_refuses_a_models_flags_without_one(cli, tones):
+    assert "--precision needs --model" in cli("check", tones, "--precision=fp32")[2]
+    assert "--language needs --recipe" in cli("check", tones, "--language=en")[2]
+
+
 def test_average_writes_the_mean_of_the_last_checkpoints(cli, trained, tones, tmp_path):
     assert cli("average", trained, "--last", 2, "--out", tmp_path / "mean")[0] == 0
     a, b = map(load_file, sorted(trained.glob("checkpoints/*/model.safetensors"))[-2:])

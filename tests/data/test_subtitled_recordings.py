@@ -82,6 +82,7 @@ def test_columns_chooses_a_tier(tmp_path):
         ({}, "", "no transcripts"),
         ({}, "a.wav", "without a transcript"),
         ({"a.txt": "words"}, "a.wav", "has no times"),
+        ({"a.txt": "It was a fine day.\nWe went out."}, "a.txt", "is not a list"),
         ({"a.txt": "words " * 4000}, "", "over the limit"),
     ],
 )

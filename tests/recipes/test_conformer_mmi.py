@@ -87,6 +87,17 @@ def test_a_run_gives_words_with_no_flag_wherever_it_is_moved(cli, mmi_run, corpu
     assert "those tuned for other weights" in messages
 
 
+def test_check_finds_a_wrong_text_with_a_model_of_phones(cli, mmi_run, corpus, tmp_path):
+    rows = read_rows(corpus)
+    wrong = next(row for row in rows if row["text"].lower().split().count("mi") == 0)
+    wrong["text"] = "mi mi mi"
+    data = tmp_path / "list.csv"
+    data.write_text("path,text\n" + "".join(f"{row['path']},{row['text']}\n" for row in rows))
+    out, _ = succeed(cli, "check", data, "--model", mmi_run, "--json")
+    [problem] = json.loads(out)["problems"]
+    assert "'mi mi mi' does not match its audio" in problem["cause"]
+
+
 def test_n_best_lists_are_ranked_and_hold_the_homophone(cli, mmi_run, corpus):
     clip = next(row["path"] for row in read_rows(corpus) if row["text"] == "do")
 

@@ -354,6 +354,14 @@ def test_another_kind_of_transformers_model_is_refused_with_the_kinds_that_work(
     assert "Whisper" in messages
 
 
+@pytest.mark.parametrize("recipe", ["wav2vec2", "whisper"])
+def test_check_blames_no_row_for_a_model_that_has_learnt_nothing(cli, pretrained, tmp_path, recipe):
+    texts = ["do re mi", "so fa re", "mi mi do", "fa so do", "re do so", "so mi fa", "do fa re"]
+    data = noise_corpus(tmp_path, *((f"n{at}", 1, text) for at, text in enumerate(texts)))
+    out, _ = succeed(cli, "check", data, "--model", pretrained[recipe], "--language=en", "--json")
+    assert [problem["id"] for problem in json.loads(out)["problems"]] == ["the whole corpus"]
+
+
 @pytest.mark.corpora
 @pytest.mark.parametrize("name", ["facebook/wav2vec2-base-960h", "openai/whisper-tiny"])
 def test_a_name_on_the_hub_transcribes_and_times_real_speech(cli, shared, name):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from halfstep.commands.shared.command import Command, Invocation, JsonFlag, require
@@ -13,8 +14,12 @@ from halfstep.runtime.system.console import printable
 
 if TYPE_CHECKING:
     from halfstep.data.corpus.check import Checked
+    from halfstep.recipes.common.verification import Verifier
 
 _CORPUS_FLAGS = ("data", "columns", "encoding", "allow_commands", "cache_size")
+_MODEL_FLAGS = ("device", "precision")
+_TEXT_FLAGS = ("language", "no_normalise")
+"""These hold for a recipe and for a model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,13 +27,19 @@ class Check(JsonFlag, Command):
     """Say what a corpus holds, and name each file or line that cannot be used."""
 
     name = "check"
-    run_flags = (*_CORPUS_FLAGS, "start_from")
+    run_flags = (*_CORPUS_FLAGS, *_MODEL_FLAGS, "start_from")
     builds_recipe = True
 
     recipe: str | None = flag(
         None,
         help="Apply this recipe's own limits too, such as its longest clip. Its flags then apply.",
         suggestions=tuple(registry.BUILT_IN),
+    )
+    model: Path | None = flag(
+        None,
+        help="A recogniser, to name the transcripts that do not match their audio: a run, a model "
+        "folder, or a name on the hub such as facebook/wav2vec2-base-960h.",
+        metavar="MODEL",
     )
     list: bool = flag(False, help="Print a JSON line for each usable utterance.")
 
@@ -40,15 +51,21 @@ class Check(JsonFlag, Command):
 
         options = invocation.run_options()
         require(options.data, "the data to check: a corpus folder, or a list")
+        self._refuse_idle_flags(invocation)
+        # First, so that a wrong name does not wait for all of the audio to be read.
+        verifier = _open_verifier(self.model, invocation) if self.model else None
         if self.recipe:
             checked = _check_for_recipe(self.recipe, invocation.options_for(self.recipe))
         else:
-            self._refuse_recipe_flags(invocation)
             checked = check(options.data, corpora.reader(options))
+        if verifier and checked.usable:
+            checked = verifier.verify(checked)
 
         if self.list:
             say_readings(checked.readings)
             say_problems(checked.problems, "Without --list, all are named.")
+            if checked.verification:
+                checked.verification.say()
             for utterance in checked.listing():
                 print(json.dumps(utterance))
         elif self.json:
@@ -56,10 +73,22 @@ class Check(JsonFlag, Command):
         else:
             print("\n".join(map(printable, checked.lines())))
 
-    def _refuse_recipe_flags(self, invocation: Invocation) -> None:
+    def _refuse_idle_flags(self, invocation: Invocation) -> None:
         for name, declaration in self.recipe_flags(None).items():
-            if name in invocation.values and name not in _CORPUS_FLAGS:
+            if name not in invocation.values or name in _CORPUS_FLAGS:
+                continue
+            if name in _MODEL_FLAGS:
+                if not self.model:
+                    raise UsageError(f"{declaration.spelling} needs --model too.")
+            elif not self.recipe and not (self.model and name in _TEXT_FLAGS):
                 raise UsageError(f"{declaration.spelling} needs --recipe too.")
+
+
+def _open_verifier(model: Path, invocation: Invocation) -> "Verifier":
+    from halfstep.recipes.common.verification import Verifier
+
+    names = (*_CORPUS_FLAGS, *_MODEL_FLAGS, *_TEXT_FLAGS)
+    return Verifier.open(model, {k: value for k, value in invocation.values.items() if k in names})
 
 
 def _check_for_recipe(recipe: str, options: RunOptions) -> "Checked":

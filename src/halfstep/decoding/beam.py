@@ -112,7 +112,7 @@ class BeamSearch:
             scores = [path.acoustic for path in paths]
         else:
             paths = self._distinct_paths(_onsets(log_probs, blank), log_probs, weights)
-            scores = _ctc_likelihoods(log_probs, [_collapse(path, blank) for path in paths], blank)
+            scores = ctc_likelihoods(log_probs, [_collapse(path, blank) for path in paths], blank)
 
         hypotheses = []
         for path, score in zip(paths, scores, strict=True):
@@ -241,7 +241,7 @@ def _collapse(path: _Path, blank: int) -> list[int]:
     return target
 
 
-def _ctc_likelihoods(log_probs: Frames, targets: list[list[int]], blank: int) -> list[float]:
+def ctc_likelihoods(log_probs: Frames, targets: list[list[int]], blank: int) -> list[float]:
     """Return each target's log-likelihood, summed over all of its alignments."""
     if not targets:
         return []

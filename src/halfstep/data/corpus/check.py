@@ -19,6 +19,7 @@ from halfstep.data.features.cache import FeatureCache
 from halfstep.data.features.waveform import Waveform
 from halfstep.data.text import tags
 from halfstep.data.text.normaliser import Normaliser
+from halfstep.runtime.system.console import say
 
 Measured = Sequence[tuple[Utterance, float]]
 """Utterances, each with the seconds of audio that it really holds."""
@@ -31,12 +32,31 @@ _MAX_CHARACTERS_SHOWN = 300
 
 
 @dataclass(frozen=True)
+class Verification:
+    """What ``--model`` found, beside the problems with single utterances."""
+
+    notes: list[str]
+    unjudged: list[str]
+    """The ids of the utterances that the model is too weak for."""
+    corpus_problem: Problem | None = None
+    """One that is no utterance's own, and so leaves none out."""
+
+    def say(self) -> None:
+        """Print what concerns several utterances."""
+        for note in self.notes:
+            say(note)
+        if self.corpus_problem:
+            say(f"{self.corpus_problem.id}: {self.corpus_problem.cause}.")
+
+
+@dataclass(frozen=True)
 class Checked:
     """The result of checking a corpus, in the three forms that the command prints."""
 
     usable: Measured
     problems: list[Problem]
     readings: list[Reading]
+    verification: Verification | None = None
 
     @classmethod
     def of(cls, corpus: Corpus, recordings: Recordings) -> "Checked":
@@ -59,6 +79,9 @@ class Checked:
             for first, second in itertools.combinations(splits, 2)
             if split_kind(first) != split_kind(second)
         ]
+        verified = {}
+        if self.verification:
+            verified = {"notes": self.verification.notes, "unjudged": self.verification.unjudged}
         return {
             **_totals(self.usable),
             "lengths": _length_percentiles(self.usable),
@@ -67,7 +90,10 @@ class Checked:
             "splits": {name: _totals(part) for name, part in splits.items()},
             "overlap": overlaps,
             "readings": [asdict(reading) for reading in self.readings],
-            "problems": [{"id": problem.id, "cause": problem.cause} for problem in self.problems],
+            "problems": [
+                {"id": problem.id, "cause": problem.cause} for problem in self._all_problems
+            ],
+            **verified,
         }
 
     def lines(self) -> Iterator[str]:
@@ -75,7 +101,7 @@ class Checked:
         summary = self.summary()
         for reading in self.readings:
             yield reading.line()
-        for problem in self.problems:
+        for problem in self._all_problems:
             yield f"{problem.id}: {problem.cause}"
         if self.usable:
             for name, totals in summary["splits"].items():
@@ -91,7 +117,13 @@ class Checked:
                 "{splits[1]} shares with {splits[0]}: {recordings} recordings, {speakers} "
                 "speakers, {texts} texts"
             ).format(**shared)
-        yield f"{_describe_totals(summary)}, {len(self.problems)} problems"
+        yield from summary.get("notes", ())
+        yield f"{_describe_totals(summary)}, {len(self._all_problems)} problems"
+
+    @property
+    def _all_problems(self) -> list[Problem]:
+        of_corpus = self.verification.corpus_problem if self.verification else None
+        return [*self.problems, of_corpus] if of_corpus else self.problems
 
 
 def check(sources: Sequence[Path], reader: CorpusReader) -> Checked:

@@ -14,6 +14,7 @@ from halfstep.data.audio import Floats
 from halfstep.data.text import scripts
 from halfstep.decoding import ctc
 from halfstep.decoding.beam import Alphabet, BeamSearch, Weights
+from halfstep.decoding.mismatches import fits
 from halfstep.decoding.words import NBestEntry, Word, text_of
 from halfstep.precision import inference
 from halfstep.recipes.common.recognition import AnyClip, TimedRecogniser, Transcript
@@ -126,6 +127,11 @@ class CtcRecogniser(TimedRecogniser):
             )
             transcripts.append(transcript)
         return transcripts
+
+    def likelihood_fit(self, clip: AnyClip, decoys: Sequence[Sequence[int]]) -> float:
+        """Compare the likelihood of the clip's labels with those of the decoys."""
+        [emission] = self.emissions([clip])
+        return fits.ctc_fit(clip.labels, emission.log_probs, self.alphabet.blank, decoys)
 
     def n_best(self, samples: Floats) -> list[NBestEntry]:
         """Give the hypotheses for one window, best first."""

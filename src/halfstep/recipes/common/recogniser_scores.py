@@ -97,7 +97,9 @@ def scoring_batches(clips: ClipSet, model: nn.Module) -> list[Indices]:
     return batcher(np.arange(len(clips)), seconds)
 
 
-def recognise_all(recogniser: TimedRecogniser, clips: ClipSet) -> list[Result]:
+def recognise_all(
+    recogniser: TimedRecogniser, clips: ClipSet, progress: str | None = None
+) -> list[Result]:
     """Transcribe every clip, and give the results in the clips' order, on every process.
 
     The processes share the batches, which are the same for any number of processes.
@@ -120,7 +122,7 @@ def recognise_all(recogniser: TimedRecogniser, clips: ClipSet) -> list[Result]:
     results_by_row = {}
     with inference.casting_weights_once():
         batches = scoring_batches(clips, recogniser.model)
-        for results in map_over_processes(recognise_batch, batches):
+        for results in map_over_processes(recognise_batch, batches, progress):
             results_by_row.update(results)
     return [results_by_row[row] for row in clips.rows]
 

@@ -86,6 +86,13 @@ class TimedRecogniser(Recogniser):
     def words(self, samples: Floats, timed: bool) -> list[Word]:
         """Transcribe one window at ``sample_rate``. Without ``timed``, times may be left out."""
 
+    @abstractmethod
+    def likelihood_fit(self, clip: AnyClip, decoys: Sequence[Sequence[int]]) -> float:
+        """Tell how much likelier a window makes its own labels than chance does, up to 1.
+
+        ``decoys`` are other clips' labels, about as many. ``decoding/mismatches`` has the scale.
+        """
+
     def n_best(self, samples: Floats) -> list[NBestEntry]:
         """Give the hypotheses for one window, best first. Without a search there is only one."""
         return [NBestEntry(tuple(self.words(samples, timed=True)), score=0.0)]

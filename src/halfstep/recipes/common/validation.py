@@ -8,6 +8,7 @@ from torch import nn
 
 from halfstep.precision import inference
 from halfstep.runtime import distributed
+from halfstep.runtime.system.console import track
 
 BatchT = TypeVar("BatchT")
 ResultT = TypeVar("ResultT")
@@ -28,19 +29,22 @@ def batch_factor(model: nn.Module) -> int:
 
 
 def map_over_processes(
-    function: Callable[[BatchT], ResultT], batches: Sequence[BatchT]
+    function: Callable[[BatchT], ResultT], batches: Sequence[BatchT], progress: str | None = None
 ) -> list[ResultT]:
     """Apply a function to each batch on one of the processes, and give all results, in order.
 
     Every process calls this with the same batches. They must not depend on the number of
     processes, or the scores would too. One that does not fit in a GPU's memory is split, and has
-    a result for each part.
+    a result for each part. ``progress`` is the title of a progress bar.
     """
     world = distributed.current()
     own_batches = batches[world.rank :: world.size]
-    results_by_rank = inference.gather(
-        lambda: [inference.in_parts_that_fit(function, batch) for batch in own_batches]
-    )
+
+    def run_own_batches() -> list[list[ResultT]]:
+        batches = track(own_batches, len(own_batches), progress) if progress else own_batches
+        return [inference.in_parts_that_fit(function, batch) for batch in batches]
+
+    results_by_rank = inference.gather(run_own_batches)
     results = []
     for index in range(len(batches)):
         position, rank = divmod(index, world.size)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from halfstep.data.audio import Floats
 from halfstep.data.corpus.records import Utterance
+from halfstep.decoding.mismatches import fits
 from halfstep.decoding.words import Word, text_of
 from halfstep.engine.options import RunOptions
 from halfstep.models.whisper import Whisper
@@ -181,6 +182,18 @@ class WhisperRecogniser(PretrainedRecogniser):
             decoded = self._recognise_windows([clips[index] for index in indices])
             transcripts.update(zip(indices, decoded, strict=True))
         return [transcripts[index] for index in range(len(clips))]
+
+    @torch.no_grad()
+    @without_cudnn()
+    def likelihood_fit(self, clip: Clip, decoys: Sequence[Sequence[int]]) -> float:
+        """Compare the labels' loss with their loss after silence.
+
+        Decoys would tell little, since the decoder finds some texts likelier with any audio.
+        """
+        heard, silence = self.encode([clip.samples, np.zeros_like(clip.samples)]).split(1)
+        prompt = self.prompt.tokens(self._language_of(clip) or self._likeliest_language(heard))
+        loss = self._teacher_forced_loss(heard, prompt, clip.labels)
+        return fits.fit(loss, [self._teacher_forced_loss(silence, prompt, clip.labels)])
 
     def words(self, samples: Floats, timed: bool) -> list[Word]:
         """Transcribe one window."""

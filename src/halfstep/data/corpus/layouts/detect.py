@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfstep.data import audio
+from halfstep.data.audio.source import CUTTING_ADVICE
 from halfstep.data.corpus.layouts import (
     by_id,
     fairseq,
@@ -85,10 +86,8 @@ def _reason_to_leave_out(utterance: Utterance, allow_commands: bool) -> str | No
     if command and not allow_commands:
         return f"its audio comes from the command '{command}', run only with --allow-commands"
     if len(utterance.text) > MAX_TEXT_CHARACTERS:
-        return (
-            f"its transcript is over the limit of {MAX_TEXT_CHARACTERS:,} characters; "
-            "'halfstep align' cuts such a recording into segments"
-        )
+        limit = f"the limit of {MAX_TEXT_CHARACTERS:,} characters"
+        return f"its transcript is over {limit}; {CUTTING_ADVICE}"
     return None
 
 
@@ -132,7 +131,13 @@ class _Detector:
             return rows.read(manifests.as_table(path, entries), self.options, "a JSON manifest")
         if fairseq.recognises(path, lines):
             return fairseq.read(path, lines, self.options)
-        return rows.read(text_lists.parse(path, lines, self.options), self.options)
+        try:
+            return rows.read(text_lists.parse(path, lines, self.options), self.options)
+        except text_lists.NotAList as error:
+            if not any(path.with_suffix(ending).exists() for ending in audio.EXTENSIONS):
+                raise
+            advice = f"If it is the transcript of the recording beside it: {CUTTING_ADVICE}."
+            raise text_lists.NotAList(f"{error} {advice}") from None
 
     def read_folder(self, folder: Path, depth: int = 0) -> Corpus:
         """Read a folder that lies ``depth`` levels below the one that the user named."""

@@ -1,6 +1,6 @@
 """SRT and WebVTT, which share one reader since files often mix the two.
 
-The libraries for them take a malformed time line for text of the cue before it, or give up.
+A malformed time line is named. pysubs2 would take it for text of the cue before it.
 """
 
 import itertools

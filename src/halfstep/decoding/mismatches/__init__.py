@@ -1,0 +1,1 @@
+"""Finding the transcripts of a list that do not match their audio."""
