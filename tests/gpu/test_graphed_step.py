@@ -124,6 +124,24 @@ def test_a_changed_attribute_or_a_thawed_weight_gets_its_own_graph():
     assert_same_state(*map(state_of, steppers))
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*:FutureWarning")
+def test_a_weight_norm_that_has_run_eagerly_is_recorded(captures):
+    def normalised():
+        model = Tagger()
+        nn.utils.weight_norm(model.first)
+        return model
+
+    steppers = []
+    for paths in (EAGER, GRAPHED):
+        steppers.append(make_stepper(EAGER, model=normalised))
+        train(steppers[-1], steps=1)
+        steppers[-1]._run.state.paths = sorted(paths)
+        assert not messages(train(steppers[-1]))
+    assert captures
+    assert steppers[-1]._run.runner.model.first.weight.grad_fn is None
+    assert_same_state(*map(state_of, steppers))
+
+
 class Annealed:
     weight = 1.0
 

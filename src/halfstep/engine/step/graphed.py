@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfstep.engine.step import graph_checks
 from halfstep.engine.step.forward_backward import EagerForwardBackward, LossSums
@@ -136,11 +136,25 @@ class _Pass:
         earlier = {parameter: parameter.grad for parameter in parameters}
         for parameter in earlier:
             parameter.grad = None
+        _detach_kept_results(self.eager.model)
         try:
             yield
         finally:
+            _detach_kept_results(self.eager.model)
             for parameter, gradient in earlier.items():
                 parameter.grad = gradient
+
+
+def _detach_kept_results(model: nn.Module) -> None:
+    """Cut the history of results that modules keep, as ``nn.utils.weight_norm`` does its weight.
+
+    It would hold the parameters' gradients to the stream of that pass, which a capture cannot use.
+    """
+    for module in model.modules():
+        attributes = vars(module)
+        for name, value in attributes.items():
+            if isinstance(value, Tensor) and value.grad_fn is not None:
+                attributes[name] = value.detach().requires_grad_()
 
 
 @dataclass(frozen=True)
