@@ -71,7 +71,9 @@ def padded(model, batch):
 def make_stepper(paths, precision="fp32", model=None, loss_fn=tagging_loss, **options):
     """Make a stepper on the GPU that uses these paths without a trial."""
     torch.manual_seed(0)
-    model = (model or Tagger)().to("cuda")
+    model = (model or Tagger)()
+    if not next(model.parameters()).is_cuda:
+        model.to("cuda")
     make_optimizer = options.pop("optimizer", None)
     if make_optimizer:
         optimizer = make_optimizer(model)

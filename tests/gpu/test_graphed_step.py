@@ -127,7 +127,7 @@ def test_a_changed_attribute_or_a_thawed_weight_gets_its_own_graph():
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*:FutureWarning")
 def test_a_weight_norm_that_has_run_eagerly_is_recorded(captures):
     def normalised():
-        model = Tagger()
+        model = Tagger().to("cuda")
         nn.utils.weight_norm(model.first)
         return model
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from halfstep.data.corpus import check
+from halfstep.data.corpus import check, digests
 from halfstep.data.corpus.holdout import hold_out
 from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.corpus.recordings import Recordings
@@ -146,7 +146,13 @@ def report_left_out(
 
     lines = [json.dumps(dataclasses.asdict(problem)) + "\n" for problem in problems]
     record = DataRecord(
-        training=SetRecord.of(train, train_corpus.readings, reads_audio=False),
-        validation=SetRecord.of(valid, dev_corpus.readings, reads_audio=True),
+        training=_record_of(train, train_corpus, reads_audio=False),
+        validation=_record_of(valid, dev_corpus, reads_audio=True),
     )
     return {LEFT_OUT: "".join(lines).encode()} | record.as_files()
+
+
+def _record_of(recordings: Recordings, corpus: Corpus, *, reads_audio: bool) -> SetRecord:
+    """Record the utterances that are in use. ``reads_audio`` also hashes their files."""
+    by_field = digests.of_fields(recordings, reads_audio=reads_audio)
+    return SetRecord(utterances=len(recordings), digests=by_field, readings=corpus.readings)

@@ -6,9 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from halfstep.data.corpus import digests
 from halfstep.data.corpus.reading import Reading
-from halfstep.data.corpus.recordings import Recordings
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import content, files
 
@@ -24,12 +22,6 @@ class SetRecord:
     digests: dict[str, str] = field(default_factory=dict)
     """By field, such as ``transcripts``."""
     readings: list[Reading] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, recordings: Recordings, readings: list[Reading], *, reads_audio: bool) -> Self:
-        """Record the utterances that are in use. ``reads_audio`` also hashes their files."""
-        by_field = digests.of_fields(recordings, reads_audio=reads_audio)
-        return cls(utterances=len(recordings), digests=by_field, readings=readings)
 
     @classmethod
     def of_paths(cls, paths: Sequence[Path]) -> Self:
