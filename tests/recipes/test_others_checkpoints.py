@@ -223,6 +223,24 @@ def test_tokens_of_several_letters_are_not_spelled_by_letter(
     assert labels_of(build(tmp_path / "exported", data)) == expected
 
 
+def test_a_latin_head_without_a_class_between_words_has_phones(tmp_path, clip):
+    source = save_head(tmp_path / "source", ["<pad>", "<unk>", *"aiohknsyN", "sh", "ky"])
+    assert labels_of(build(source, list_of(tmp_path, clip, "ky o N sh i"))) == [
+        "ky",
+        "o",
+        "N",
+        "sh",
+        "i",
+    ]
+
+
+def test_an_interrupted_trainers_output_names_its_checkpoint(cli, tmp_path, clip):
+    model = save_ctc(tmp_path / "model")
+    checkpoint = as_trainer_saves(model)
+    shutil.copy(checkpoint / "config.json", model)  # as scripts do before they train
+    assert f"the newest: {checkpoint}" in refusal(cli, "transcribe", model, clip)
+
+
 def test_phones_are_written_apart_and_words_are_refused_for_them(cli, tmp_path, clip):
     source = save_head(tmp_path / "source", ["<pad>", "<unk>", "|", *PHONES])
     out, _ = succeed(cli, "transcribe", source, clip)

@@ -32,7 +32,7 @@ class Adapter:
             if config_path is None:
                 return None
             base = json.loads(Path(config_path).read_bytes()).get(_BASE_FIELD)
-        if any(any(Path(name).glob(pattern)) for pattern in _WHOLE_WEIGHTS):
+        if has_whole_weights(Path(name)):
             raise UsageError(
                 f"{name} holds both a whole model and a PEFT adapter, which may or may not be "
                 "merged into it already. Give each its own folder."
@@ -68,6 +68,11 @@ class Adapter:
                 f"The PEFT adapter {self.name} does not fit its base model {self.base}: only one "
                 f"of them has a place for '{misfits[0]}'. Check {_BASE_FIELD} in its {CONFIG_FILE}."
             )
+
+
+def has_whole_weights(folder: Path) -> bool:
+    """Tell whether a folder has the weights of a whole model, as transformers saves them."""
+    return any(any(folder.glob(pattern)) for pattern in _WHOLE_WEIGHTS)
 
 
 def _locate_base(adapter: str, base: object) -> str:

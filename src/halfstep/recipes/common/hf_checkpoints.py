@@ -32,6 +32,8 @@ def is_transformers_model(model: Path) -> bool:
         return not any(model.parent.glob("*/metrics.jsonl"))
     if (model / adapters.CONFIG_FILE).is_file():
         return True
+    if _newest_of_unfinished(model):
+        return False
     try:
         return "model_type" in json.loads((model / CONFIG_FILE).read_bytes())
     except (OSError, ValueError, TypeError):
@@ -52,10 +54,8 @@ def refuse_lookalike(model: Path) -> None:
             f"{model} is a CTranslate2 model, as faster-whisper uses. Give the transformers model "
             "that it was converted from."
         )
-    checkpoints = {_step_of(folder): folder for folder in model.glob("checkpoint-*")}
-    checkpoints.pop(None, None)
-    if checkpoints and not (model / CONFIG_FILE).exists():
-        newest = checkpoints[max(step or 0 for step in checkpoints)]
+    newest = _newest_of_unfinished(model)
+    if newest:
         raise UsageError(
             f"{model} is a Trainer's output without a final model. Give one of its checkpoints, "
             f"such as the newest: {newest}"
@@ -128,6 +128,14 @@ def find_extractor(name: str, extractor_class: type[T]) -> T | None:
         return extractor
 
     return find_part(name, "feature extractor", load)
+
+
+def _newest_of_unfinished(output: Path) -> Path | None:
+    """Find the newest checkpoint of a Trainer's output, if that has no weights of its own yet."""
+    checkpoints = list(filter(_step_of, output.glob("checkpoint-*")))
+    if not checkpoints or adapters.has_whole_weights(output):
+        return None
+    return max(checkpoints, key=lambda folder: _step_of(folder) or 0)
 
 
 def _step_of(folder: Path) -> int | None:

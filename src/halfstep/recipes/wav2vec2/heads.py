@@ -130,8 +130,12 @@ def _units_of(vocabulary: Vocabulary, name: str) -> Units:
         return "phones"
     unspellable = [token for token in long_tokens if not set(token) <= set(tokens)]
     is_alphabet = len(unspellable) < _PHONE_SHARE * len(tokens)
+    has_spaces = vocabulary.space in vocabulary.tokens
+    is_latin = "".join(tokens).isascii()
+    if long_tokens and is_latin and not has_spaces:  # Latin text would need a class between words
+        return "phones"
     # IPA is written as words. ARPAbet cannot be: "sh" would be one phone or two.
-    is_ipa_with_spaces = vocabulary.space in vocabulary.tokens and not "".join(tokens).isascii()
+    is_ipa_with_spaces = has_spaces and not is_latin
     if is_alphabet or is_ipa_with_spaces:
         return "digraphs" if long_tokens else "characters"
     return "phones"
