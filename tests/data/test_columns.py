@@ -73,6 +73,8 @@ def speakers(corpus):
         ),
         (f"Datei;Satz\na.wav;{GATE}", "path=Datei, text=Satz", ()),
         (f"path,label,utterance\na.wav,happy,{GATE}", "path=path, text=utterance", ("label",)),
+        (f"path,text,text_normalized\na,{GATE},true", "path=path, text=text", ("text_normalized",)),
+        (f"path,words,sentence\na,3,{GATE}", "path=path, text=sentence", ("words",)),
         (f"path,label\na.wav,{GATE}", "path=path, text=label", ()),
         (f"path,translation,text\na.wav,Tor zu.,{GATE}", "path=path, text=text", ("translation",)),
         (
@@ -121,6 +123,10 @@ def test_columns_are_decided_for_the_whole_list(read, content, choice, unused):
         (f"path,time,text\na,0-1,{GATE}\na,1-2.5,x", "times of segments", "start=none", GATE),
         ("path,text\na.wav,t/a.json", "names files", "text=text", "t/a.json"),
         (f"wav,text,source_lang,target_lang\na,{GATE},de,en", "translations", "text=text", GATE),
+        (f"path,sentence,prompt\na,17,{GATE}", "could be the text", "text=prompt", GATE),
+        (f"a|Tor zu.|{GATE}\nb||{KETTLE}\nc||Yes.", "could be the text", "text=2", "Tor zu."),
+        ("a|Det er kaldt i dag.|Det er koldt i dag.", "the text", "text=2", "Det er kaldt i dag."),
+        (f"file,clip,text\nc.wav,a.wav,{GATE}\nc.wav,b.wav,x", "the path", "path=clip", GATE),
         (f"where,what\nx,{GATE}", "not a list", "path=where,text=what", GATE),
     ],
 )
@@ -326,6 +332,19 @@ def test_a_segment_never_loses_its_end(read, names, first, second, columns):
 def test_one_json_object_may_hold_the_whole_list(read, document):
     corpus = read(json.dumps(document), "list.json")
     assert [(u.id, u.text) for u in corpus.utterances] == [("a", GATE), ("b", KETTLE)]
+
+
+def test_concatenated_manifests_may_differ_in_their_keys(read):
+    entries = [{"wav": "a.wav", "sentence": GATE}, {"audio_filepath": "b.wav", "text": KETTLE}]
+    corpus = read(json_lines(*entries))
+    assert [(u.id, u.text) for u in corpus.utterances] == [("a", GATE), ("b", KETTLE)]
+
+
+@pytest.mark.parametrize("value", ["nan", "['shut', 'it']", "{'en': 'shut it'}", "b'shut it'"])
+def test_pythons_spelling_of_a_value_is_not_text(read, value):
+    corpus = read(f"path\ttext\na\t{value}\nb\t[noise] nan [noise]")
+    assert texts(corpus) == ["[noise] nan [noise]"]
+    assert "Python's spelling" in corpus.problems[0].cause
 
 
 def test_a_manifest_of_one_line_is_one_utterance(read):

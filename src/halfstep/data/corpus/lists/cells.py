@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import re
 import unicodedata
 
 from halfstep.data.corpus.reading import quote
@@ -12,11 +13,15 @@ from halfstep.data.text.encodings import UNDECODABLE
 _SPREADSHEET_ERRORS = frozenset(
     ("#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
 )
+# What a script leaves in a CSV file for a missing value, a list, a dict or bytes.
+_PYTHON_VALUE = re.compile(r"nan|NaN|<NA>|\[['\"].*['\"]\]|\{['\"].*\}|b'.*'", re.DOTALL)
 
 
 def transcript(cell: object, audio_name: str) -> str:
     """Return a cell that is a string of decodable text."""
     text = _string(cell, f"the text of {audio_name}")
+    if _PYTHON_VALUE.fullmatch(text):
+        raise BadRow(f"the text of {audio_name} is Python's spelling of a value, {quote(text)}")
     if UNDECODABLE in text:
         raise BadRow(f"the text of {audio_name} has bytes that are not text in its encoding")
     return text

@@ -60,10 +60,13 @@ def path_column(table: Table, columns: Sequence[Column], finder: AudioFinder) ->
 def text_roles(table: Table, columns: Sequence[Column]) -> Roles:
     """Return the column of the transcripts, and that of their raw form if there are both."""
     versions = _versions_of_texts([column for column in columns if column.has_words])
+    last_dense = max((column.index for column in columns if column.is_dense), default=0)
     texts = {}
     for group in versions:
         fullest = max(group, key=lambda column: column.filled)
-        if fullest.is_dense or len(versions) == 1:
+        # Only at the end of the rows is a sparse column likely to come of stray delimiters.
+        has_gaps = fullest.has_prose and fullest.index < last_dense
+        if fullest.is_dense or has_gaps or len(versions) == 1:
             texts[fullest] = group
     # Digits may be what is said, so whole numbers and codes count against a column of single words.
     others = [column for column in columns if column.is_dense and column.may_be_labels]
@@ -106,8 +109,11 @@ def label_roles(columns: Sequence[Column], path: int) -> Roles:
     return {role: found[0] for role, found in candidates.items() if len(found) == 1}
 
 
-def refuse_other_files(table: Table, text: Column) -> None:
-    """Refuse as text the names of files that are not read as transcripts, such as ``a.json``."""
+def refuse_misnamed_text(table: Table, text: Column, others: Sequence[Column]) -> None:
+    """Refuse a column that is named as the text, but holds counts, ids or files such as a.json."""
+    prose = [column for column in others if column.is_dense and column.has_prose]
+    if prose and not text.has_words and not text.has_files:
+        raise several_error(table, "text", [text, *prose])
     has_spaces = text.share(lambda value: " " in value) > 0.5
     if text.has_files and not has_spaces and not text.has_transcript_files:
         raise NoTextColumn(

@@ -6,6 +6,7 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,7 +76,7 @@ def as_table(path: Path, entries: Sequence[Entry]) -> Table:
                 column_of[key] = len(cells)
                 cells.append(value)
         rows.append(Row(where, cells))
-    return Table(
+    table = Table(
         name=str(path),
         header=list(column_of),
         rows=rows,
@@ -83,6 +84,25 @@ def as_table(path: Path, entries: Sequence[Entry]) -> Table:
         is_json=True,
         problems=problems,
     )
+    return _with_synonyms_merged(_with_synonyms_merged(table, "path"), "text")
+
+
+def _with_synonyms_merged(table: Table, role: str) -> Table:
+    """Make one column of a role's keys if no entry has two, as when manifests were concatenated."""
+    columns = headers.columns_named(role, table.header or [])
+    if len(columns) < 2:
+        return table
+    rows = []
+    for row in table.rows:
+        filled = [column for column in columns if row.cell(column) != ""]
+        if len(filled) > 1:
+            return table
+        cells = [row.cell(column) for column in range(table.width)]
+        for column in filled:
+            cells[column] = ""
+            cells[columns[0]] = row.cell(column)
+        rows.append(Row(row.where, cells))
+    return replace(table, rows=rows)
 
 
 def _members(content: JsonObject) -> Iterator[tuple[str, object]]:

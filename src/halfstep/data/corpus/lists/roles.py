@@ -12,6 +12,7 @@ from halfstep.data.corpus.split_names import split_kind
 from halfstep.runtime.errors import UsageError
 
 _NEMO_PATH = "audio_filepath"
+_FLAGS = ("true", "false", "0", "1")
 _MOST_CLASSES = 20
 """In a list so short that few of them come twice."""
 
@@ -80,19 +81,10 @@ class _Decision:
             if self.options.needs_text or Column(self.table, found["text"]).has_prose:
                 self.roles |= found
             return
-        raw = self._named_text()
-        normalised = self._named("normalised")
-        if normalised and self.table.values(normalised[0]):
-            self.roles["text"] = normalised[0]
-            if raw is not None and not self._is_filled(normalised[0]):
-                self.roles["raw_text"] = raw
-        elif raw is not None:
-            self.roles["text"] = raw
-        else:
-            raise guesses.no_text_error(self.table, self._free_columns())
+        self.roles |= self._named_text_roles()
         if self.options.needs_text:
             text = Column(self.table, self.roles["text"])
-            guesses.refuse_other_files(self.table, text)
+            guesses.refuse_misnamed_text(self.table, text, self._free_columns())
             self._refuse_translations(text)
 
     def refuse_unused_parts(self, finder: AudioFinder) -> None:
@@ -105,6 +97,8 @@ class _Decision:
                 unnamed_parts.refuse_times(self.table, free, path)
             if path.repeats:
                 unnamed_parts.refuse_time_ranges(self.table, free)
+            if path.repeats and "path" not in self.options.columns:
+                unnamed_parts.refuse_clips(self.table, free, path)
         elif starts and self.is_open("end") and self.is_open("duration"):
             unnamed_parts.refuse_open_ends(self.table, free, Column(self.table, starts[0]), path)
         if self.is_open("channel") and path.repeats:
@@ -123,6 +117,20 @@ class _Decision:
             if self.is_open(role):
                 self.roles[role] = column
 
+    def _named_text_roles(self) -> Roles:
+        """Return the column of the normalised text, with the raw one for its gaps, or the raw."""
+        raw = self._named_text()
+        for index in self._named("normalised"):
+            normalised = Column(self.table, index)
+            if not normalised.filled or normalised.holds_only(_FLAGS):
+                continue
+            if raw is None or normalised.filled == len(self.table.rows):
+                return {"text": index}
+            return {"text": index, "raw_text": raw}
+        if raw is None:
+            raise guesses.no_text_error(self.table, self._free_columns())
+        return {"text": raw}
+
     def _named_text(self) -> int | None:
         """Return the column named ``text``, or else the only one with another name for that."""
         named = self._named("text")
@@ -132,7 +140,8 @@ class _Decision:
         if len(named) == 1:
             return named[0]
         candidates = [Column(self.table, index) for index in named]
-        candidates = [column for column in candidates if column.filled] or candidates[:1]
+        with_words = [column for column in candidates if column.filled and column.has_words]
+        candidates = with_words or candidates[:1]
         if not candidates:
             labels = [Column(self.table, index) for index in self._named("label")]
             candidates = [column for column in labels if _is_said(column)]
@@ -179,9 +188,6 @@ class _Decision:
     def _free_columns(self) -> list[Column]:
         free = [index for index in range(self.table.width) if index not in self.roles.values()]
         return [Column(self.table, index) for index in free]
-
-    def _is_filled(self, column: int) -> bool:
-        return len(self.table.values(column)) == len(self.table.rows)
 
 
 def _is_said(labels: Column) -> bool:

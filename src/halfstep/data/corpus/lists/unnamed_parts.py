@@ -8,10 +8,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from halfstep.data.corpus.lists.guesses import several_error
 from halfstep.data.corpus.lists.table import Table
 from halfstep.data.corpus.lists.times import parse_seconds
 from halfstep.data.corpus.lists.values import Column
-from halfstep.data.corpus.locate import has_channel
+from halfstep.data.corpus.locate import has_audio_extension, has_channel
 from halfstep.data.corpus.reading import quote
 from halfstep.runtime.errors import UsageError
 
@@ -60,6 +61,13 @@ def refuse_open_ends(table: Table, columns: Sequence[Column], start: Column, pat
             "give --columns end=none if each runs to its file's end, and --columns start=none if "
             "the files are cut already."
         )
+
+
+def refuse_clips(table: Table, columns: Sequence[Column], path: Column) -> None:
+    """Refuse a list that seems to name both each clip and the recording that it was cut from."""
+    for column in columns:
+        if column.distinct > path.distinct and column.share(has_audio_extension) > 0.5:
+            raise several_error(table, "path", [path, column])
 
 
 def refuse_channels(table: Table, columns: Sequence[Column], example: Path) -> None:

@@ -16,6 +16,7 @@ _CODE = re.compile(r"[-\w./\\:#?=&%]++(?<![.?])", re.ASCII)
 _FILE = re.compile(r"\S\.[a-z][a-z\d]{1,3}\Z|\.(?:TXT|LAB|TextGrid)\Z")
 _SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\b[JS]r)[.?!…。？！।॥؟۔።][\"'”’»」)]?\Z")
 _UNSPACED_PHRASE = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u9fff]{5}")
+_TO_SPELL_OUT = re.compile(r"[\d$€£%&§°+\[(<]|\w\.\s*\w")  # numbers, signs, tags, abbreviations
 _LETTERS = re.compile(r"[^\W\d_]+")
 
 _MAX_WORDS_IN_NAME = 4
@@ -118,13 +119,14 @@ class Column:
         """Tell whether two columns differ only as a text does from its normalised form."""
         if not 0.5 <= self.distinct / max(other.distinct, 1) <= 2:
             return False
-        shared = 0
-        total = 0
-        for first, second in self.pairs_with(other):
-            if first == second:
-                shared += len(first)
-                total += len(first)
-                continue
+        pairs = self.pairs_with(other)
+        differing = [(first, second) for first, second in pairs if first != second]
+        reworded = [pair for pair in differing if _is_reworded(*pair)]
+        if len(reworded) > _TELLING_SHARE * len(pairs):
+            return False
+        shared = sum(len(first) for first, second in pairs if first == second)
+        total = shared
+        for first, second in differing:
             shorter, longer = sorted((_trigrams(first), _trigrams(second)), key=len)
             shared += len(shorter & longer)
             total += len(shorter)
@@ -147,10 +149,22 @@ def _is_phrase(value: str) -> bool:
     return not is_capitalised or len(words) > _MAX_WORDS_IN_NAME
 
 
+def _is_reworded(first: str, second: str) -> bool:
+    """Tell whether two texts differ in letters, although neither has anything to spell out."""
+    if _TO_SPELL_OUT.search(first) or _TO_SPELL_OUT.search(second):
+        return False
+    shorter, longer = sorted((_letters(first), _letters(second)), key=len)
+    return shorter not in longer
+
+
 def _trigrams(text: str) -> set[str]:
     """Return the runs of three letters, across spaces and punctuation but not across numbers."""
     trigrams: set[str] = set()
-    for part in re.split(r"\d+", unicodedata.normalize("NFKD", text).casefold()):
-        letters = "".join(_LETTERS.findall(part))
+    for letters in map(_letters, re.split(r"\d+", text)):
         trigrams.update(letters[start : start + 3] for start in range(len(letters) - 2))
     return trigrams
+
+
+def _letters(text: str) -> str:
+    """Return a text's letters, without their case or accents."""
+    return "".join(_LETTERS.findall(unicodedata.normalize("NFKD", text).casefold()))
