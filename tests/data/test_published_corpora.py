@@ -208,3 +208,14 @@ def test_a_supervision_in_two_cuts_is_read_once_on_the_cuts_channel(tmp_path):
     [utterance] = read_corpus(tmp_path / "cuts.jsonl").utterances
     assert utterance.audio.start == pytest.approx(2.3)
     assert (utterance.audio.channel, utterance.language) == (1, "English")
+
+
+def test_one_split_of_aishell_finds_the_transcripts_above_it(tmp_path):
+    files = {
+        "transcript/aishell_transcript_v0.8.txt": "BAC009S0002W01 你 好\nBAC009S0724W01 再 见",
+        "wav/train/S0002/BAC009S0002W01.wav": 1,
+        "wav/dev/S0724/BAC009S0724W01.wav": 1,
+    }
+    corpus = read_corpus(write(tmp_path, files) / "wav/dev")
+    assert [(u.text, u.speaker) for u in corpus.utterances] == [("再 见", "S0724")]
+    assert not corpus.problems

@@ -40,6 +40,14 @@ def transcripts_in(folder: Path) -> Path | None:
     return None
 
 
+def transcripts_of_split(folder: Path) -> Path | None:
+    """Find AISHELL's transcripts, if ``folder`` is the audio of one split, as ``wav/dev`` is."""
+    folder = folder.resolve()
+    transcripts = folder.parent.parent / "transcript" / _AISHELL_1
+    is_split = folder.parent.name == "wav" and split_kind(folder.name)
+    return transcripts if is_split and transcripts.is_file() else None
+
+
 def read(transcripts: Path, encoding: str | None = None) -> Corpus:
     """Pair each audio file with its line. Its folders give its speaker, and perhaps its split."""
     layout, audio_folder = _LAYOUTS[transcripts.name]

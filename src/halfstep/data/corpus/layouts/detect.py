@@ -152,6 +152,9 @@ class _Detector:
         transcripts = by_id.transcripts_in(folder)
         if transcripts:
             return by_id.read(transcripts, self.options.encoding)
+        transcripts = by_id.transcripts_of_split(folder)
+        if transcripts:
+            return by_id.read(transcripts, self.options.encoding).select(folder.resolve().name)
         # Excel keeps a lock file, ~$NAME, beside an open workbook.
         children = [p for p in sorted(folder.glob("[!.]*")) if not p.name.startswith("~$")]
         lists = folders.choose_lists(folder, [path for path in children if path.is_file()])
