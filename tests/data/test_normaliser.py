@@ -78,6 +78,8 @@ def test_normalising_twice_changes_nothing_more(language):
         ("[this is too long for a tag]", "this is too long for a tag"),
         ("... [noise] ♪", ""),
         ("[laughter-yes] <<mon ami>>", "yes mon ami"),
+        ("卡尔·马克思说‘你好’吗-零下-5度", "卡尔马克思说你好吗零下-5度"),
+        ("\u2f08民 น\u0e4d\u0e49\u0e32", "人民 น้ำ"),
         ("b/ 그래서 n/ and/ or", "그래서 and or"),
         ("သူ၏ စာ။ ၎င်း", "သူ၏ စာ ၎င်း"),
         (".5 (-5) $-3 ٥٪", ".5 -5 $-3 ٥٪"),
@@ -130,7 +132,9 @@ def test_case_follows_the_corpus():
     assert usual_case(["你好"]) == "lower"
 
 
-@pytest.mark.parametrize("name", ["zh", "ZH", "zh-CN", "zh_Hant", "zho", "cmn", "Chinese (Taiwan)"])
+@pytest.mark.parametrize(
+    "name", ["zh", "ZH", "zh-CN", "zh_Hant", "zho", "chi", "cmn", "Chinese (Taiwan)"]
+)
 def test_a_language_has_many_names(name):
     assert languages.code(name) == "zh"
 

@@ -11,9 +11,10 @@ import sys
 
 import pytest
 
+from halfstep import UsageError
 from halfstep.data.text import languages
 from halfstep.data.text.spoken import has_digits, spell_numbers
-from halfstep.data.text.spoken.cldr import number_words
+from halfstep.data.text.spoken.cldr import NumberWords, number_words
 
 SMALL = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen
     fifteen sixteen seventeen eighteen nineteen"""
@@ -75,6 +76,10 @@ def value_of(words):
         ("$5 K-Mart", "five dollars K-Mart"),
         ("$900k-$1m", "nine hundred thousand dollars to one million dollars"),
         ("5°-10°, -10--5", "five degrees to ten degrees, minus ten to minus five"),
+        ("5:30-6, 9-5pm", "five thirty to six, nine to five p m"),
+        ("20 5, ‑5, 2/3rds", "twenty, five, minus five, two thirds"),
+        ("₹1.5-2.5 lakh", "one point five to two point five lakh Indian rupees"),
+        ("0.0000001%", "zero point zero zero zero zero zero zero one percent"),
         ("500-1000", "five hundred to one thousand"),
         ("in May 15% or May 5 million", "in May fifteen percent or May five million"),
         ("1-1/2, -05, 1_000", "one and one half, minus zero five, one thousand"),
@@ -115,6 +120,8 @@ def test_english(written, spoken):
         ("zh-CN", "温度-5度，¥5万，0.05%", "温度负五度，五万人民币，百分之零点零五"),
         ("ja", "10:05に0.5", "十時五分に零点五"),
         ("de", "5 €-10 €, 5,- €, 3-5", "fünf Euro bis zehn Euro, fünf Euro, drei bis fünf"),
+        ("de", "1,5-2,5 Millionen €", "eins Komma fünf bis zwei Komma fünf Millionen Euro"),
+        ("zh", "1000年前，-5%", "一千年前，负百分之五"),
         ("de", "-0,1234567", "minus null Komma eins zwei drei vier fünf sechs sieben"),
         ("pl", "2,0000001", "dwa przecinek zero zero zero zero zero zero jeden"),
         ("cs", "5. 3. 2020", "pět března dvě tisíce dvacet"),
@@ -145,7 +152,10 @@ def test_other_languages(language, written, spoken):
         ("de", "1/3", "1/3 is read as separate numbers"),
         ("de", "$1,250", "the comma of 1,250 is read as a decimal comma"),
         ("fr", "3.141", "the point of 3.141 is read as one between thousands"),
-        ("de", "am 3.5. um", "3.5. is read as a decimal, and not as a date"),
+        ("de", "am 3.5. um", "3.5 is read as a decimal, and not as a date or a time"),
+        ("tr", "12.30", "12.30 is read as a decimal, and not as a date or a time"),
+        ("en", "2024-03", "2024-03 is read as separate numbers"),
+        ("en", "$1.5 or $2 billion", "in $1.5 or $2, the scale word counts for both amounts"),
         ("fa", "۳/۵", "3/5 is read as separate numbers"),
         ("en", "555-1234", "555-1234 is read as a telephone number"),
         ("en", "5551234567", "5551234567 is read as an amount, and not digit by digit"),
@@ -235,3 +245,9 @@ def test_the_system_has_no_say_in_the_language_or_the_date():
     env = os.environ | {"LC_ALL": "de_DE.UTF-8", "TZ": "Pacific/Kiritimati"}
     output = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, check=True)
     assert output.stdout.decode().strip() == "January first, twenty twenty 2020-01-01"
+
+
+def test_without_icu_a_message_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "icu4py.messageformat", None)
+    with pytest.raises(UsageError, match="install icu4py"):
+        NumberWords("en").spell(5)

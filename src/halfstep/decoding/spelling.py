@@ -27,7 +27,18 @@ _AND_IN_A_NUMBER = re.compile(
 )
 # Hebrew's and Arabic's vowel points, and the stroke that stretches an Arabic word.
 _OPTIONAL_MARKS = re.compile("[\u0591-\u05bd\u05c1\u05c2\u0640\u064b-\u0652]")
-_SAME_LETTERS = str.maketrans("ё\u3007-", "\u0435零 ")
+_SAME_LETTERS = str.maketrans(
+    {
+        "ё": "\u0435",
+        "\u3007": "零",
+        "ş": "ș",  # Romanian's, as older keyboards have them
+        "ţ": "ț",
+        "\u064a": "\u06cc",  # Persian's yeh and kaf, as Arabic keyboards have them
+        "\u0643": "\u06a9",
+        "\u200c": " ",
+        "-": " ",
+    }
+)
 
 
 def respell(reference: str, hypothesis: str, language: str | None) -> tuple[str, str]:
@@ -59,6 +70,7 @@ def _plain(text: str, language: str | None) -> str:
     if languages.code(language) == "en":
         words = english.in_ascii(text).split()
         text = " ".join(_ENGLISH_SHORT_FORMS.get(word, word) for word in words)
+        text = re.sub(r"\ba (?=(?:hundred|thousand|million|billion)\b)", "one ", text)
         text = _AND_IN_A_NUMBER.sub(r"\1 ", text)
         for british, american in _BRITISH_ENDINGS:
             text = british.sub(american, text)

@@ -6,6 +6,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
+from halfstep.data.text.icu import icu
+
 _CODES_AND_NAMES = """
     af Afrikaans  am Amharic  ar Arabic  az Azerbaijani  be Belarusian  bg Bulgarian  bs Bosnian
     ca Catalan  cs Czech  cy Welsh  da Danish  de German  el Greek  en English  eo Esperanto
@@ -20,14 +22,14 @@ _CODES_AND_NAMES = """
 NAMES: dict[str, str] = dict(re.findall(r"(\w+) (\w+)", _CODES_AND_NAMES))
 """The languages whose numbers ICU spells out, by code. For any other it would use English."""
 
-_ALIASES = {
-    **{name.lower(): language for language, name in NAMES.items()},
-    **dict.fromkeys(["cmn", "mandarin"], "zh"),
-    **dict.fromkeys(["tl", "tagalog"], "fil"),
-    "no": "nb",
-    "iw": "he",
-    "jp": "ja",
-}
+_OTHER_NAMES = """
+    arb ar  azj az  cmn zh  ekk et  lvs lv  npi ne  pes fa  swh sw  zsm ms
+    chi zh  cze cs  dut nl  fre fr  ger de  gre el  per fa
+    farsi fa  iw he  jp ja  mandarin zh  no nb  tagalog fil  tl fil
+"""
+"""ISO 639-3's codes for standard varieties, the libraries' own codes, and others in use."""
+_ALIASES = {name.lower(): language for language, name in NAMES.items()}
+_ALIASES |= dict(re.findall(r"(\w+) (\w+)", _OTHER_NAMES))
 _LANGUAGE_OF_SCRIPT = {
     "ARMENIAN": "hy",
     "CJK": "zh",
@@ -59,11 +61,9 @@ def code(language: str | None) -> str | None:
     """Turn ``de-AT``, ``DE``, ``deu`` or ``German`` into ``de``. An unknown name is kept."""
     if not language:
         return None
-    first = re.split(r"[-_ ]", language.strip().lower())[0]
+    first = re.split(r"[-_ ]", language.strip().lower().replace("zh-yue", "yue"))[0]
     if re.fullmatch("[a-z]{3}", first) and first not in NAMES:
-        from icu4py.locale import Locale
-
-        first = Locale(first).language
+        first = icu("locale").Locale(first).language
     return _ALIASES.get(first, first)
 
 

@@ -23,12 +23,15 @@ _VARIANTS = str.maketrans(
         "\ufe0f": "",  # asks for a symbol in colour
     }
 )
-_OTHER_WIDTH = re.compile("[\uff00-\uffef\ufb00-\ufb06]+")  # and ligatures, such as that of fi
+# Other widths, ligatures such as that of fi, and the radicals that look like Chinese characters.
+_OTHER_FORM = re.compile("[\uff00-\uffef\ufb00-\ufb06\u2f00-\u2fd5]+")
+_THAI_AM_IN_PARTS = re.compile("\u0e4d([\u0e48-\u0e4b]?)\u0e32")  # around its tone mark
 _SAME_WHEN_SCORED = str.maketrans(
     {
         **dict.fromkeys(f"{punctuation.APOSTROPHES}\u02bb\u02bc\u05f3", "'"),
         "\u05f4": '"',
         "\u05be": "-",
+        punctuation.TIBETAN_DOT: " ",
     }
 )
 _EDGE_APOSTROPHE = re.compile(r"(?<!\S)'|'(?!\S)")
@@ -65,7 +68,8 @@ class Normaliser:
             return version_1.normalise(text, self.case)
         text = unicodedata.normalize("NFC", text)
         if self.is_on and not (text.isascii() and text.replace(" ", "").isalnum()):
-            text = _OTHER_WIDTH.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
+            text = _OTHER_FORM.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
+            text = _THAI_AM_IN_PARTS.sub("\\1\u0e33", text)
             # Punctuation, unlike a space, leaves no trace in a script without spaces.
             text = tags.remove(text.translate(_VARIANTS), gap=";")
             text = punctuation.drop(text, languages.code(self.language))

@@ -15,8 +15,9 @@ _INSIDE_WORDS = (
     "·‧"  # Catalan's middle dot
     "\u05be\u05f3\u05f4"  # Hebrew's hyphen, geresh and gershayim
     "\u058a"  # Armenian's hyphen
-    "\u0f0b"  # Tibetan's dot between syllables
 )
+TIBETAN_DOT = "\u0f0b"
+"""It stands between syllables, and is the only mark that a script without spaces keeps."""
 _INSIDE_WORDS_OF = {"fi": ":", "sv": ":"}  # as in "EU:n"
 _HEBREW_LETTER = re.compile("[\u05d0-\u05ea]")
 _GERESH = "\u05f3"
@@ -44,13 +45,15 @@ def drop(text: str, language: str | None) -> str:
         mark = match[0]
         before, after = _neighbours(match)
         is_inside = _is_in_word(before) and _is_in_word(after)
+        if _is_in_number(before, mark, after) or (is_inside and mark == TIBETAN_DOT):
+            return mark
+        if scripts.has_unspaced(before + after):
+            return _outside_words(mark)
         if is_inside and mark in inside_words:
             return mark
         if is_inside and mark in "[]":  # an editor's, as in "[T]he"
             return ""
-        if match.start() in kept_at_edges or _is_in_number(before, mark, after):
-            return mark
-        if _is_hebrew_abbreviation(before, mark, after):
+        if match.start() in kept_at_edges or _is_hebrew_abbreviation(before, mark, after):
             return mark
         return _outside_words(mark)
 
@@ -87,8 +90,11 @@ def _is_in_word(character: str) -> bool:
 def _is_in_number(before: str, mark: str, after: str) -> bool:
     if not after.isdigit():
         return False
-    starts_number = mark in "-." and (before.isspace() or before in "($£€")
-    return starts_number or (mark in _INSIDE_NUMBERS and before.isdigit())
+    if before.isspace() or before in "($£€":
+        return mark in "-."
+    if scripts.is_unspaced(before):
+        return mark == "-"
+    return mark in _INSIDE_NUMBERS and before.isdigit()
 
 
 def _is_hebrew_abbreviation(before: str, mark: str, after: str) -> bool:

@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+from halfstep.data.text.icu import icu
+
 CHINESE_AND_JAPANESE = (
     "\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff"  # kana, and marks that stand for a character
     "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
@@ -67,13 +69,12 @@ def split_words(run: str) -> list[str]:
     """
     if not has_unspaced(run):
         return [run]
-    from icu4py.breakers import WordBreaker
 
     words: list[str] = []
     is_open = False
     start = 0
     # ICU takes no lone surrogate, which is what a command line makes of a stray byte.
-    for encodable in WordBreaker(run.encode(errors="replace").decode(), "und"):
+    for encodable in icu("breakers").WordBreaker(run.encode(errors="replace").decode(), "und"):
         part = run[start : start + len(encodable)]
         start += len(part)
         opens = unicodedata.category(part[0]) in _OPENING_CATEGORIES

@@ -62,4 +62,4 @@ def _is_pinyin(text: str) -> bool:
     """Tell whether Chinese is in pinyin or Jyutping, with digits for its tones."""
     if scripts.has_unspaced(text) or _DIGIT_THAT_IS_NO_TONE.search(text.lower()):
         return False
-    return _SYLLABLE_WITH_TONE.search(text.lower()) is not None
+    return _SYLLABLE_WITH_TONE.search(text) is not None

@@ -17,12 +17,15 @@ from halfstep.data.text.spoken.rules import (
     Rule,
     any_of,
     is_negative,
+    text_before,
 )
 from halfstep.data.text.spoken.scales import Scales, is_also_a_word
 
 _DENOMINATORS = (2, 3, 4, 5, 6, 8, 10, 16, 32, 64, 100)
 """With another, a slash is more likely part of a date or a name, as in 9/11 and 24/7."""
 _MANY = 10**6
+"""Gives a unit its plural, beside an amount that ICU is not asked to say."""
+_HALF_DAY = r"(?i:[ap]m\b|[ap]\.m\.)"
 _NUMERAL = rf"(?P<numeral>{NUMERAL})"
 _UNIT = rf"(?P<unit>{any_of(conventions.UNITS)})"
 
@@ -41,17 +44,21 @@ class Amounts:
         for place in (self._language, *self.words.subtags):
             self._currencies |= conventions.LOCAL_CURRENCIES.get(place, {})
         self._currency = any_of(self._currencies)
+        self._range_word = conventions.RANGES.get(self._language, ", ")
 
     def dash_rules(self) -> list[Rule]:
         """Find the dashes of ranges such as ``5 €-10 €``, before they are taken for a minus."""
         unit = rf" ?(?:{self._currency}|{_UNIT})|[{scripts.UNSPACED}]"
         second = rf"(?=(?:{self._currency})?\d)"
         word = r"(?P<word> ?[^\W\d]{1,9})"
+        clock = r"\d\d?:\d\d"
         patterns = [
-            rf"(?P<first>{NUMERAL}(?:{unit})){DASH}{second}",
-            rf"(?P<first>{NUMERAL}{word}){DASH}(?={NUMERAL}(?P=word)|[$£€]\d)",
-            rf"(?P<first>{NUMERAL}:\d\d) ?{DASH} ?(?=\d\d?:\d\d)",
-            rf"(?P<first>{NUMERAL}){DASH}(?=-\d)",
+            rf"(?P<first>{NUMERAL}(?:{unit})){DASH}{second}",  # 5°-10°
+            rf"(?P<first>{NUMERAL}{word}){DASH}(?={NUMERAL}(?P=word)|[$£€]\d)",  # 5k-10k
+            rf"(?P<first>{ALONE}{clock})(?: ?{DASH} ?(?={clock})|{DASH}(?=\d))",  # 5:30-6
+            rf"(?P<first>{ALONE}\d\d?){DASH}(?={clock}|\d\d? ?{_HALF_DAY})",  # 9-5pm
+            rf"(?P<first>{NUMERAL}(?: ?{_HALF_DAY}|st|nd|rd)){DASH}(?=\d)",  # 3rd-4th
+            rf"(?P<first>{NUMERAL}){DASH}(?=-\d)",  # -10--5
         ]
         return [(pattern, self._start_of_range) for pattern in patterns]
 
@@ -62,15 +69,15 @@ class Amounts:
         second = rf"(?P<second_sign>{sign})?(?P<second>{NUMERAL}){LAST}"
         slash = rf"(?P<slash>[/{FRACTION_SLASH}])"
         fraction = rf"(?P<numerator>\d{{1,3}}){slash}(?P<denominator>[1-9]\d{{0,2}})"
-        between_numbers = rf"(?:{DASH}|[:/{FRACTION_SLASH}]| (?=\d{{3}}\b))(?=\d)"
+        between_numbers = rf"(?P<mark>{DASH}|[ :/{FRACTION_SLASH}])(?=(?P<thousands>\d{{3}}\b)|\d)"
         endings = any_of(conventions.ORDINAL_ENDINGS.get(self._language, ()))
         return [
             (rf"{first}{DASH}{second}", self._range),
             *self._money_rules(),
             (rf"{MINUS}{ALONE}(?:(?P<whole>\d{{1,3}})[ -])?{fraction}{LAST}", self._fraction),
-            (rf"({NUMERAL})({between_numbers})?", self._first_of_several),
+            (rf"({NUMERAL})(?:{between_numbers})?", self._first_of_several),
             (rf"{MINUS}{_NUMERAL} ?{_UNIT}{WORD_END}", self._measure),
-            (rf"{MINUS}(?P<unit>[%\u066a]){_NUMERAL}", self._measure),  # as in Turkish
+            (rf"{MINUS}(?P<unit>[%\u066a])(?P<late_minus>-)?{_NUMERAL}", self._measure),  # Turkish
             (rf"{MINUS}{_NUMERAL}(?P<ending>(?i:{endings})){WORD_END}", self._ordinal),
         ]
 
@@ -104,7 +111,7 @@ class Amounts:
         return self.numbers.spell(number) if cldr.can_spell(number) else None
 
     def _start_of_range(self, match: Match) -> str:
-        return match["first"] + conventions.RANGES.get(self._language, ", ")
+        return match["first"] + self._range_word
 
     def _range(self, match: Match) -> str | None:
         """Turn ``$5-10`` into ``5 to $10``, so that "million" and the currency end the range."""
@@ -115,8 +122,7 @@ class Amounts:
         has_other_sign = match["second_sign"] and match["sign"] != match["second_sign"]
         if has_other_sign or self._language not in conventions.RANGES:
             return None
-        word = conventions.RANGES[self._language]
-        return f"{match['first']}{word}{match['sign'] or ''}{match['second']}"
+        return f"{match['first']}{self._range_word}{match['sign'] or ''}{match['second']}"
 
     def _euros_and_cents(self, match: Match) -> str:
         """Turn ``5€50`` into ``5,50 €``."""
@@ -130,7 +136,7 @@ class Amounts:
 
     def _money_after_sign(self, match: Match) -> str | None:
         """In ``5 € 10 Leute``, the sign belongs to the number before it."""
-        before = match.string[max(match.start() - 2, 0) : match.start()].rstrip()
+        before = text_before(match, 2).rstrip()
         return None if match["gap"] and before[-1:].isdigit() else self._money(match)
 
     def _money(self, match: Match) -> str:
@@ -138,12 +144,19 @@ class Amounts:
         scale = self._scales.value(match["scale"])
         currency = self._currencies[match["currency"]]
         said = None if amount is None else self.money(amount, scale, currency)
-        if said is None:
+        if amount is None or said is None:
+            return self._money_as_written(match)
+        # In "1,5 bis 2,5 Mio. €", the first number shares a scale, which must stay a word.
+        if scale > 1 and self._ends_a_range(match) and self.numbers.spell(amount) not in said:
             return self._money_as_written(match)
         may_be_a_word = match.end("scale") == match.end() and is_also_a_word(match["scale"])
         if may_be_a_word or self._scales.differs_from_english(match["scale"]):
             self.numbers.doubts.append(f"{match[0]} is read as {said}")
         return said
+
+    def _ends_a_range(self, match: Match) -> bool:
+        before = text_before(match, len(self._range_word) + 1)
+        return before[:1].isdigit() and before[1:] == self._range_word
 
     def _fraction(self, match: Match) -> str | None:
         numerator = int(match["numerator"])
@@ -157,20 +170,25 @@ class Amounts:
         return self.numbers.negative(words) if words and match["minus"] else words
 
     def _first_of_several(self, match: Match) -> str | None:
-        """Put a pause between numbers, or ``20-5`` would sound like 25."""
-        if not match[2]:
+        """Put a pause between numbers, or ``20 5`` would sound like 25."""
+        if not match["mark"]:
             return None
-        self.numbers.doubt_parts(match)
+        if match["mark"] != " " or match["thousands"]:
+            self.numbers.doubt_parts(match)
         return f"{match[1]}, "
 
-    def _measure(self, match: Match) -> str | None:
+    def _measure(self, match: Match) -> str:
         number = self.numbers.value(match)
-        if number is None or not cldr.can_spell(number):
-            return None
         unit = conventions.UNITS[match["unit"]]
-        if unit == "percent" and self._language in conventions.PERCENT:
-            return conventions.PERCENT[self._language].format(self.numbers.spell(number))
-        return self.words.counted(number, f"unit/{unit}")
+        has_own_phrase = unit == "percent" and self._language in conventions.PERCENT
+        if number is not None and cldr.can_spell(number) and not has_own_phrase:
+            return self.words.counted(number, f"unit/{unit}")
+        # Later rules read the digits.
+        if has_own_phrase:
+            said = conventions.PERCENT[self._language].format(match["numeral"])
+        else:
+            said = self.words.with_unit(match["numeral"], _MANY, f"unit/{unit}")
+        return self.numbers.negative(said) if is_negative(match) else said
 
     def _ordinal(self, match: Match) -> str | None:
         number = self.numbers.value(match)

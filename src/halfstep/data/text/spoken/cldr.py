@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from halfstep.data.text import languages
+from halfstep.data.text.icu import icu
 
 Number = int | Decimal
 
@@ -142,10 +143,9 @@ class NumberWords:
         return scales
 
     def _format(self, style: str, value: Number | datetime.datetime) -> str:
-        from icu4py.messageformat import MessageFormat
-
         if style not in self._formats:
-            self._formats[style] = MessageFormat(f"{{value, {style}}}", self._locale)
+            pattern = f"{{value, {style}}}"
+            self._formats[style] = icu("messageformat").MessageFormat(pattern, self._locale)
         written = self._formats[style].format({"value": value})
         return " ".join(written.translate(_INVISIBLE).split())
 

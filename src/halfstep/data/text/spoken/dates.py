@@ -34,7 +34,7 @@ class Dates:
         articles = any_of(conventions.ORDINALS_AFTER.get(self._language, ()))
         year_words = any_of(conventions.YEARS_BEFORE.get(self._language, ()))
         return [
-            (rf"{ALONE}[12]\d{{3}}(?=({year_words}))", self._year_before_its_word),
+            (rf"{ALONE}[12]\d{{3}}(?<!1000)(?=({year_words}))", self._year_before_its_word),
             (rf"\b((?i:{articles})) (\d{{1,3}})\.(?= \w)", self._article_and_ordinal),
             (rf"{ALONE}([0-3]?\d)\.?(?= (?i:{months})\b)", self._day),
             (rf"\b((?i:{months})) ([12]\d{{3}}){LAST}", self._year_of_month),

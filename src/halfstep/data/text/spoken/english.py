@@ -4,12 +4,12 @@ import re
 import unicodedata
 from decimal import Decimal
 
-from halfstep.data.text.spoken import conventions
+from halfstep.data.text.spoken import conventions, numerals
 from halfstep.data.text.spoken.amounts import Amounts
 from halfstep.data.text.spoken.dates import Dates
 from halfstep.data.text.spoken.numbers import Numbers
 from halfstep.data.text.spoken.numerals import NUMERAL
-from halfstep.data.text.spoken.rules import ALONE, DASH, LAST, Match, Rule, any_of
+from halfstep.data.text.spoken.rules import ALONE, DASH, LAST, Match, Rule, any_of, text_before
 
 _SCALE_NAMES = {10**3: "thousand", 10**6: "million", 10**9: "billion", 10**12: "trillion"}
 _COINS = {
@@ -79,10 +79,9 @@ class EnglishNumbers(Numbers):
     def _lone_year(self, match: Match) -> str | None:
         """Take four digits for a year if most of the signs say so."""
         year = int(match[0])
-        text_before = match.string[max(match.start() - 10, 0) : match.start()]
         signs_of_a_year = [
             year >= _FIRST_USUAL_YEAR,
-            _BEFORE_A_YEAR.search(text_before) is not None,
+            _BEFORE_A_YEAR.search(text_before(match, 10)) is not None,
             _COUNTED_THING.match(match.string, match.end()) is None,
         ]
         return self.year(year) if signs_of_a_year.count(True) >= 2 else None
@@ -146,7 +145,8 @@ class EnglishDates(Dates):
         return re.sub("y$", "ie", self.numbers.year(int(match[1]))) + "s"
 
     def _years(self, match: Match) -> str | None:
-        if _COUNTED_THING.match(match.string, match.end()):
+        goes_forward = match[2] > match[1][-len(match[2]) :]  # unlike the month 2024-03
+        if not goes_forward or _COUNTED_THING.match(match.string, match.end()):
             return None
         return f"{self.numbers.year(int(match[1]))} to {self.numbers.year(int(match[2]))}"
 
@@ -161,10 +161,13 @@ class EnglishAmounts(Amounts):
 
     def rules(self) -> list[Rule]:
         """Cents, powers and signs, beside the amounts of every language."""
+        pair = rf"([$£€])({NUMERAL}) (to|and|or) \1?({NUMERAL})"
         power = r"(?<=\d)(?:\^-?\d+|⁻?[⁰¹²³⁴-⁹]+)"
         sign = rf"(?<=\d) ?{_SIGN} ?(?=[-$£€]?\d)|(?<![\w=<>+-]){_SIGN}(?= ?[$£€]?\d)"
         return [
+            (rf"{pair}(?= (?:{any_of(_SCALE_NAMES.values())})\b)", self._shared_scale),
             (rf"({NUMERAL})¢", self._cents),
+            (r"(\d/\d\d?)(?:rd|th)s?\b", lambda match: match[1]),
             (r"(?:\bNo\. ?|(?<!\w)#)(?=\d)", lambda _: "number "),
             (rf"(?<!\w)({NUMERAL})(?:e|E(?=[-+]))\+?(-?\d+)\b", self._scientific),
             (power, self._power),
@@ -206,6 +209,14 @@ class EnglishAmounts(Amounts):
 
     def _count(self, count: int, singular: str, plural: str) -> str:
         return f"{self.words.spell(count)} {singular if count == 1 else plural}"
+
+    def _shared_scale(self, match: Match) -> str | None:
+        """Turn ``$1.5 and $2 billion`` into ``1.5 and $2 billion``."""
+        sign, first, word, second = match.groups()
+        if (numerals.value(first, ".") or 0) >= (numerals.value(second, ".") or 0):
+            return None
+        self.numbers.doubts.append(f"in {match[0]}, the scale word counts for both amounts")
+        return f"{first} {word} {sign}{second}"
 
     def _cents(self, match: Match) -> str:
         return "one cent" if match[1] == "1" else f"{match[1]} cents"

@@ -17,7 +17,7 @@ from halfstep.data.text.spoken.rules import (
 )
 
 _GROUPED_OR_DECIMAL = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
-_DAY_AND_MONTH = re.compile(r"[1-3]?\d\.[01]?\d\.")
+_DATE_OR_TIME = re.compile(r"(?:[1-9]|[1-3]\d)\.(?:\d\.(?!\d)|[0-5]\d(?![.,]?\d))")
 _MAYBE_A_TELEPHONE = re.compile(r"\d{10,11}(?<!0000)")
 _PADDED = re.compile(r"0\d+")
 
@@ -93,8 +93,8 @@ class Numbers:
             self.doubts.append(f"the comma of {numeral} is read as a decimal comma")
         elif either and not self.words.groups_with_points:
             self.doubts.append(f"the point of {numeral} is read as one between thousands")
-        elif "." in numeral and _DAY_AND_MONTH.match(match.string, match.start("numeral")):
-            self.doubts.append(f"{numeral}. is read as a decimal, and not as a date")
+        elif _DATE_OR_TIME.match(match.string, match.start("numeral")):
+            self.doubts.append(f"{numeral} is read as a decimal, and not as a date or a time")
 
     def _telephone(self, match: Match) -> str:
         groups = ", ".join(map(self.digits, re.findall(r"\d+", match[0])))

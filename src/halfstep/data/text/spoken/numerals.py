@@ -12,6 +12,7 @@ _DIGIT = re.compile(r"[\d¼-¾⅐-⅞]")
 _OTHER_DIGIT = re.compile(r"[^\D0-9]")
 _OTHER_FORM = re.compile("[¼-¾⅐-⅞℃℉\uff04\uff05\uffe1\uffe5]|(?<=\\d)[\uff0e\uff1a](?=\\d)")
 _NOT_SAID = re.compile(r"(?<=\d)(?:_(?=\d{3}\b)|[.,][-\u2013](?= ?(?:€|EUR|CHF)))")  # 1_000; 5,- €
+_DASHES = dict.fromkeys("\u2010\u2011\u2012\u2212\uff0d", "-") | dict.fromkeys("\u301c\uff5e", "~")
 _GROUPED_BY_COMMAS = r"[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}"  # or in pairs, as in India
 _GROUPED_BY_POINTS = r"[1-9]\d{0,2}(?:\.\d{3})+"
 _THIN_SPACES = "\u00a0\u2009\u202f'\u2019"  # Switzerland groups with apostrophes
@@ -28,8 +29,7 @@ def in_ascii(text: str, decimal_separator: str) -> str:
     text = _OTHER_DIGIT.sub(lambda match: str(unicodedata.digit(match[0])), text)
     text = _OTHER_FORM.sub(lambda match: _plain_form(match[0]), text)
     arabic_separators = {"\u066b": decimal_separator, "\u066c": ""}
-    dashes = {"\u2212": "-", "\u301c": "~", "\uff5e": "~"}
-    text = text.translate(str.maketrans(dashes | arabic_separators))
+    text = text.translate(str.maketrans(_DASHES | arabic_separators))
     text = _NOT_SAID.sub("", text)
 
     def joined(match: re.Match[str]) -> str:

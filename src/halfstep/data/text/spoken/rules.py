@@ -35,7 +35,7 @@ def apply_rule(rule: Rule, text: str) -> str:
         words = say(match)
         if words is None:
             return match[0]
-        before = text[max(match.start() - 1, 0) : match.start()]
+        before = text_before(match, 1)
         after = text[match.end() : match.end() + 1]
         return f"{_gap(before, words[0])}{words}{_gap(after, words[-1])}"
 
@@ -52,8 +52,13 @@ def is_negative(match: Match) -> bool:
     return bool(match["minus"] or match.groupdict().get("late_minus"))
 
 
+def text_before(match: Match, length: int) -> str:
+    """Give up to ``length`` characters before a match."""
+    return match.string[max(match.start() - length, 0) : match.start()]
+
+
 def word_around(match: Match) -> str:
     """Quote a match with the digits and marks that touch it, up to a few of them."""
-    before = re.split(r"[^\d.,:/-]", match.string[max(match.start() - 20, 0) : match.start()])[-1]
+    before = re.split(r"[^\d.,:/-]", text_before(match, 20))[-1]
     after = re.split(r"[^\d.,:/-]", match.string[match.end() : match.end() + 20])[0]
     return f"{before}{match[0][:40]}{after}".strip(".,:/")
