@@ -10,7 +10,7 @@ gradient is read back by offset. Nothing is computed for padding.
 The reference implementation is the Conformer's ``Attention``.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -24,10 +24,21 @@ from halfstep.runtime.cuda.shapes import round_up
 
 _TILE = 64
 """The queries, keys or offsets that a program owns."""
-_STEP_BYTES = 128
-"""Over the size of an element: how many of the others it takes in each turn of its loop."""
 _UTTERANCE_GROUPS = 16
-_LAUNCH = {"num_warps": 4, "num_stages": 2}
+_WARPS = 4
+
+
+class _Loop(NamedTuple):
+    """How a program goes through the queries, keys or offsets that it does not own."""
+
+    step_bytes: int
+    """Over the size of an element: how many it takes in each turn."""
+    stages: int
+
+
+_LOOP = _Loop(step_bytes=128, stages=2)
+_KEYS_LOOP = _Loop(step_bytes=64, stages=1)
+"""That kernel holds two gradients. With more it would spill registers on Ampere."""
 
 
 class RelativeAttention(torch.autograd.Function):
@@ -76,7 +87,8 @@ class RelativeAttention(torch.autograd.Function):
 
         grad_scores = torch.empty_like(position_scores)
         inputs = (qkv, queries, position_scores, log_sums, means, grad_context)
-        _launch(attention_keys_backward, grid, qkv, packing, *inputs, grad_scores, grad_qkv)
+        outputs = (grad_scores, grad_qkv)
+        _launch(attention_keys_backward, grid, qkv, packing, *inputs, *outputs, loop=_KEYS_LOOP)
 
         bias_sums = log_sums.new_empty(packing.batch * grid[0], 2, heads, size)
         tensors = (qkv, position_keys, grad_scores, grad_qkv, bias_sums)
@@ -96,7 +108,12 @@ def _grid(packing: Packing, heads: int) -> tuple[int, int, int]:
 
 
 def _launch(
-    kernel: Any, grid: tuple[int, ...], qkv: Tensor, packing: Packing, *arguments: Any
+    kernel: Any,
+    grid: tuple[int, ...],
+    qkv: Tensor,
+    packing: Packing,
+    *arguments: Any,
+    loop: _Loop = _LOOP,
 ) -> None:
     """Launch a kernel with its own arguments, followed by those that all of them take."""
     _, _, heads, size = qkv.shape
@@ -111,8 +128,9 @@ def _launch(
         SIZE=size,
         COLUMNS=max(triton.next_power_of_2(size), 16),
         TILE=_TILE,
-        STEP=_STEP_BYTES // qkv.element_size(),
-        **_LAUNCH,
+        STEP=loop.step_bytes // qkv.element_size(),
+        num_warps=_WARPS,
+        num_stages=loop.stages,
     )
 
 
@@ -272,6 +290,8 @@ def attention_keys_backward(
     grad_qkv += start * 3 * WIDTH + head
     queries += start * 2 * WIDTH + head
     grad_context += start * WIDTH + head
+    log_sums += start * HEADS + tl.program_id(1)
+    means += start * HEADS + tl.program_id(1)
     dtype = qkv.dtype.element_ty
     j = tl.program_id(0) * TILE + tl.arange(0, TILE)
     is_key = j < length
@@ -285,9 +305,8 @@ def attention_keys_backward(
         is_query = i < length
         query = _load(queries, i, is_query, 2 * WIDTH, SIZE, COLUMNS)
         grad = _load(grad_context, i, is_query, WIDTH, SIZE, COLUMNS)
-        query_at = (start + i) * HEADS + tl.program_id(1)
-        log_sum = tl.load(log_sums + query_at, is_query, float("inf"))
-        mean = tl.load(means + query_at, is_query, 0.0)
+        log_sum = tl.load(log_sums + i * HEADS, is_query, float("inf"))
+        mean = tl.load(means + i * HEADS, is_query, 0.0)
         score_rows = _score_rows(position_scores, start, i[None, :], time, HEADS, TILE)
         scores = tl.load(score_rows + j[:, None], is_query[None, :], 0.0).to(tl.float32)
         scores += tl.dot(key, tl.trans(query))
