@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from halfstep import UsageError
-from halfstep.data.text import espeak, pronouncing
+from halfstep.data.text import espeak, lexicon, pronouncing
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.data.text.sentences import sentences
 from halfstep.data.text.symbols import Symbols
@@ -58,6 +58,14 @@ def test_a_voice_of_version_1_speaks_new_text_with_the_right_amounts():
 )
 def test_a_transcript_is_cleaned_in_its_own_language(language, written, cleaned):
     assert Symbols(language=language).clean(written) == cleaned
+
+
+def test_the_second_word_of_an_entry_is_no_phone(tmp_path):
+    path = tmp_path / "lexicon.txt"
+    path.write_text("new\tn u\nNew York\tn u j O k\ncat\tk { t\ndog\td O g\nno n o\n")
+    entries = lexicon.read(path, Normaliser())
+    assert (entries["new"], entries["no"]) == ([("n", "u")], [("n", "o")])
+    assert lexicon.read(path, Normaliser(version=1))["new"][1][0] == "York"
 
 
 def test_a_tag_with_numbers_is_not_spoken():

@@ -51,8 +51,10 @@ def read(path: Path, normaliser: Normaliser, encoding: str | None = None) -> Ent
         raise UsageError(f"The lexicon {path} is not a file. Give --lexicon one, or 'letters'.")
     pronunciations: dict[str, list[tuple[str, ...]]] = {}
     for written, phones in entries(path, encoding):
-        if normaliser.version == 1:  # its models were trained without the phones that are digits
-            phones = tuple(phone for phone in phones if not phone.isdecimal())
+        if normaliser.version == 1:
+            # Its models took the York of "New York" for a phone, and no phone that is a digit.
+            written, *fields = *written.split(), *phones
+            phones = tuple(phone for phone in fields if not phone.isdecimal())
         if not phones or _MARKER.fullmatch(written):
             continue
         word = normaliser(written)

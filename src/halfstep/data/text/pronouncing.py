@@ -9,7 +9,8 @@ from halfstep.data.text.textfile import read_lines
 from halfstep.runtime.errors import UsageError
 
 _QUOTED_CELL = re.compile(r'(^|\t)"([^\t]*)"(?=\t|$)')  # as a spreadsheet saves some
-_TRAILING_COMMENT = re.compile(r"\s#.*")
+_COMMENT = re.compile(r"(?:^;;;|^#|\s#).*")
+_WORD_AND_TAB = re.compile(r"\S+\t")
 _DECIMAL = re.compile(r"\d*\.\d+(?:[eE][-+]?\d+)?|\d+\.|\d+[eE]-\d+")
 _SYLLABLE_BREAK = "."
 _VARIANT_NUMBER = re.compile(r"\(\d+\)$")
@@ -27,11 +28,16 @@ def entries(path: Path, encoding: str | None = None) -> Iterator[tuple[str, tupl
 
 def _rows(path: Path, encoding: str | None) -> Iterator[tuple[str, list[str]]]:
     """Yield each word with the fields that follow it."""
-    for raw_line in read_lines(path, encoding):
-        line = _TRAILING_COMMENT.sub("", _QUOTED_CELL.sub(r"\1\2", raw_line))
-        fields = line.split()
-        if len(fields) >= 2 and not line.startswith((";;;", "#")):
-            yield _VARIANT_NUMBER.sub("", fields[0]), fields[1:]
+    lines = [_QUOTED_CELL.sub(r"\1\2", line) for line in read_lines(path, encoding)]
+    lines = [_COMMENT.sub("", line).strip() for line in lines]
+    lines = [line for line in lines if line]
+    # Where a tab ends the words, one such as "New York" may have spaces.
+    has_tabs = any(map(_WORD_AND_TAB.match, lines))
+    for line in lines:
+        word, *rest = line.split("\t" if has_tabs and "\t" in line else None)
+        fields = " ".join(rest).split()
+        if fields:
+            yield _VARIANT_NUMBER.sub("", word.strip()), fields
 
 
 def _leading_probabilities(fields: Sequence[str]) -> int:
