@@ -19,8 +19,8 @@ _BLOCK = 4096
 
 def run_layer(layer: Callable[[Tensor], Tensor], is_kept: Tensor, x: Tensor) -> Tensor:
     """Give ``layer(x)`` or ``x``. The result's gradient is overwritten: nothing may share it."""
-    layer_input, bypass = _Fork.apply(x.contiguous(), is_kept)  # type: ignore[no-untyped-call]
-    output: Tensor = _Join.apply(layer(layer_input).contiguous(), bypass, is_kept)  # type: ignore[no-untyped-call]
+    layer_input, bypass = _Fork.apply(x.contiguous(), is_kept)
+    output: Tensor = _Join.apply(layer(layer_input).contiguous(), bypass, is_kept)
     return output
 
 

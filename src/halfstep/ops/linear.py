@@ -72,7 +72,7 @@ def _affine(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.linear(rows, weight, bias)
     from halfstep.ops.linear_kernels import Linear
 
-    output: Tensor = Linear.apply(rows, weight, bias)
+    output: Tensor = Linear.apply(rows, weight, bias)  # type: ignore[no-untyped-call]
     return output
 
 
