@@ -16,7 +16,7 @@ _BLOCK_WORDS = 10
 _CONTEXT_WORDS = 20
 """On each side. Speakers and rooms change within a recording."""
 _MIN_COST = 7.0
-_MIN_UNIT_COST = 2.5
+_MIN_UNIT_COST = 3.5
 _USUAL_COST_FACTOR = 5.0
 _USUAL_PERCENTILE = 83
 

@@ -38,51 +38,43 @@ def run(
     text_paths = [recording.text_path for recording in found if recording.text_path]
     folder = text_paths[0].parent if text_paths else Path()
     texts = TranscriptFiles(text_paths, folder, settings.encoding)
-    failures: list[str] = []
-
-    def fail(name: str, cause: Exception) -> None:
-        failures.append(f"Cannot align {name}: {str(cause).rstrip('.')}.")
-        if len(found) > 1:  # or else it may become the command's one message
-            say(failures[-1])
-
+    failures = []
     with Progress() as progress:
         listener = replace(listener, on_progress=progress.reach)
         for number, recording in enumerate(found, 1):
-            name = str(recording.path)
-            if len(found) > 1:
-                name = f"{number}/{len(found)} {name}"
+            count = f"{number}/{len(found)} " if len(found) > 1 else ""
             try:
-                progress.begin(name, declared_seconds(recording.path))
+                progress.begin(f"{count}{recording.path}", declared_seconds(recording.path))
                 tracks = recordings.tracks(recording, texts, settings.tier)
             except (BadAudio, UsageError) as cause:
-                fail(str(recording.path), cause)
+                failures.append(_failure(str(recording.path), cause))
                 continue
             for track in tracks:
-                channel = track.source.channel
-                side = f", channel {channel + 1}" if len(tracks) > 1 and channel is not None else ""
+                name = str(recording.path)
+                if len(tracks) > 1 and track.source.channel is not None:
+                    name += f", channel {track.source.channel + 1}"
                 try:
                     outcome = cutting.cut(
                         track, listener, settings.max_seconds, settings.min_confidence
                     )
                 except (BadAudio, NoMatch) as cause:
-                    fail(f"{recording.path}{side}", cause)
+                    failures.append(_failure(name, cause))
                     continue
                 outputs.add(recording, track, outcome)
-                say(f"{name}{side}: {_summary(recording, track, outcome)}")
+                say(f"{count}{name}: {_summary(recording, track, outcome)}")
 
-    if len(found) == 1 and not outputs.rows:
-        raise UsageError(" ".join(failures))
     if not outputs.rows:
-        raise UsageError(
-            f"None of the {len(found)} recordings gave a segment, so there is no list."
-        )
-    if len(found) == 1:
-        for failure in failures:
+        for failure in failures[:-1]:
             say(failure)
+        raise UsageError(failures[-1])
     parts = list(outputs.left_out)
     outputs.left_out[:0] = failures
     outputs.write()
-    _say_left_out(parts, len(failures), outputs.log_path)
+    _say_left_out(parts, failures, outputs.log_path)
+
+
+def _failure(name: str, cause: Exception) -> str:
+    return f"Cannot align {name}: {str(cause).rstrip('.')}."
 
 
 def _summary(recording: Recording, track: Track, outcome: Outcome) -> str:
@@ -96,10 +88,12 @@ def _summary(recording: Recording, track: Track, outcome: Outcome) -> str:
     )
 
 
-def _say_left_out(parts: Sequence[str], failures: int, log: Path) -> None:
+def _say_left_out(parts: Sequence[str], failures: Sequence[str], log: Path) -> None:
     for part in parts[:_PARTS_SHOWN]:
         say(f"Left out {part}")
-    counts = [counted(failures, "recording")] if failures else []
+    for failure in failures:
+        say(failure)
+    counts = [counted(len(failures), "recording")] if failures else []
     if parts:
         counts.append(counted(len(parts), "part"))
     if counts:
