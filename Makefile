@@ -39,7 +39,7 @@ package-check:
 # PyPI's torchaudio is built against CUDA. Its models are plain Python, and import without that part.
 .venv-peers/stamp: constraints.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip $(PIP) torch torchaudio speechbrain
+	.venv-peers/bin/pip $(PIP) torch torchaudio speechbrain ctc-segmentation
 	rm -f .venv-peers/lib/python*/site-packages/torchaudio/lib/*.so
 	touch $@
 

@@ -6,11 +6,13 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import alignment
 import engine_cost
 import growth
 import mismatches
 import synthesis
 import torch
+import word_boundaries
 from race import Setup, run_race
 from race_entries import ENTRIES
 from timing import Row
@@ -34,6 +36,9 @@ MEASURES = {
     "start_up": growth.start_up,
     "growth": growth.growth,
     "flat_memory": growth.flat_memory,
+    "aligned_segments": alignment.segments,
+    "aligned_hours": alignment.hours,
+    "word_boundaries": word_boundaries.errors,
 }
 """The benchmarks other than the races against peers, by their names for ``--only``."""
 
@@ -51,9 +56,24 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--an4", type=Path, default=shared / "data/an4", help="AN4's folder")
     parser.add_argument(
+        "--corpora",
+        type=Path,
+        default=shared / "data",
+        help="the folder with kathleen and speechocean",
+    )
+    parser.add_argument(
+        "--festvox-ru",
+        type=Path,
+        default=word_boundaries.INSTALLED,
+        help="the voice's folder in Debian's package festvox-ru",
+    )
+    parser.add_argument(
+        "--russian-run", type=Path, help="a model of that voice, or where to train one"
+    )
+    parser.add_argument(
         "--peers-python",
         default=".venv-peers/bin/python",
-        help="the Python that has torchaudio and SpeechBrain",
+        help="the Python that has torchaudio, SpeechBrain and ctc-segmentation",
     )
     parser.add_argument("--batches", type=int, help="in an epoch of a race; by default a few")
     parser.add_argument("--rounds", type=int, default=3, help="timed epochs in a race")
@@ -67,6 +87,9 @@ def parse_arguments() -> argparse.Namespace:
     needs_an4 = any(name in ENTRIES or name in ("start_up", "mismatches") for name in names)
     if needs_an4 and not arguments.an4.is_dir():
         parser.error(f"{arguments.an4} does not exist. Give AN4's folder with --an4.")
+    needs_corpora = any(name.startswith("aligned_") for name in names)
+    if needs_corpora and not (arguments.corpora / "kathleen").is_dir():
+        parser.error(f"{arguments.corpora} lacks kathleen. Give its folder with --corpora.")
     return arguments
 
 
@@ -86,6 +109,12 @@ def measure(name: str, arguments: argparse.Namespace) -> list[Row]:
         return MEASURES[name](arguments.an4.parent)
     if name == "start_up":
         return MEASURES[name](arguments.an4)
+    if name == "aligned_segments":
+        return MEASURES[name](arguments.corpora, arguments.peers_python)
+    if name == "aligned_hours":
+        return MEASURES[name](arguments.corpora)
+    if name == "word_boundaries":
+        return MEASURES[name](arguments.festvox_ru, arguments.russian_run)
     return MEASURES[name]()
 
 
