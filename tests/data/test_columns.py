@@ -379,3 +379,22 @@ def test_fairseq_transcripts_that_lack_one_line_are_refused(read, folder):
     write(folder, {"list.wrd": f"{KETTLE}\n"})
     with pytest.raises(UsageError, match="1 lines for the 2 audio files"):
         read(".\na.wav\t24000\nb.wav\t24000\n", "list.tsv")
+
+
+def test_a_word_between_spaces_that_may_be_the_speaker_is_asked_about(folder, read):
+    clips = {"ann/1.wav": KETTLE, "ann/2.wav": GATE, "bo/1.wav": "Yes, right now."}
+    write(folder, dict.fromkeys(clips, 3))
+    content = "\n".join(f"{path} {path.split('/')[0]} {text}" for path, text in clips.items())
+    with pytest.raises(UsageError, match="If it is a speaker, give --columns text=3"):
+        read(content)
+    assert texts(read(content, columns={"text": "2"}))[0] == f"ann {KETTLE}"
+    corpus = read(content, columns={"text": "3"})
+    assert texts(corpus) == list(clips.values())
+    assert speakers(corpus) == ["ann", "ann", "bo"]
+
+
+def test_a_path_that_is_named_by_its_text_takes_no_word_of_it(folder, read):
+    clips = {f"turn_{what}.wav": f"turn {what} now" for what in ("left", "right", "back")}
+    write(folder, dict.fromkeys(clips, 3))
+    corpus = read("\n".join(f"{path} {text}" for path, text in clips.items()))
+    assert texts(corpus) == list(clips.values())

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 
 from halfstep.data.corpus.locate import has_audio_extension
+from halfstep.data.corpus.reading import quote
+from halfstep.runtime.errors import UsageError
 
 _FESTIVAL_PROMPT = re.compile(r'\( *(\S+) +"(.*)" *\)')
 _DECIMAL = re.compile(r"\d+\.\d+")
@@ -39,3 +41,21 @@ def fields_before_text(lines: Sequence[str], up_to_audio: int) -> int:
             break
         count += 1
     return count
+
+
+def refuse_names_before_text(lines: Sequence[str], up_to_audio: int, count: int) -> None:
+    """Raise ``UsageError`` if each text's first word is in its audio's path, as a speaker's is."""
+    rows = [line.split(maxsplit=count + 2) for line in lines]
+    rows = [row for row in rows if len(row) > count + 1]
+    if len(rows) < _ROWS_TO_SHOW_A_COLUMN:
+        return
+    for row in rows:
+        in_path = re.split(r"[\W_]+", row[up_to_audio - 1].casefold())
+        is_named_by_its_text = row[count + 1].casefold() in in_path
+        if row[count].casefold() not in in_path or is_named_by_its_text:
+            return
+    raise UsageError(
+        f"In each row the word before the rest, such as {quote(rows[0][count])}, is in the audio's "
+        f"path too. If it is a speaker, give --columns text={count + 2}. If it is spoken, give "
+        f"--columns text={count + 1}."
+    )

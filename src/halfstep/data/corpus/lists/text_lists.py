@@ -54,7 +54,7 @@ def parse(path: Path, lines: Sequence[str], options: ReadOptions) -> Table:
     elif first:
         names = headers.of_well_known_list(first.fields)
         delimiter = first.delimiter
-        found = _records_without_header(lines, first)
+        found = _records_without_header(lines, first, options)
     else:
         line = next((line for line in lines if line.strip()), None)
         cause = f"no row names an audio file that exists. Its first line is {quote(line)}"
@@ -122,15 +122,27 @@ def _header_above(
     return None if index is None else above[index]
 
 
-def _records_without_header(lines: Sequence[str], first: _Start) -> list[Record]:
+def _spaced_fields(lines: Sequence[str], first_line: str, options: ReadOptions) -> int:
+    """Count the fields before the text, in a list that has only spaces between them."""
+    up_to_audio = spaced.fields_up_to_audio(first_line)
+    chosen = options.columns.get("text", "")
+    if chosen.isdecimal() and int(chosen) > up_to_audio:
+        return int(chosen) - 1
+    count = spaced.fields_before_text(lines, up_to_audio)
+    spaced.refuse_names_before_text(lines, up_to_audio, count)
+    return count
+
+
+def _records_without_header(
+    lines: Sequence[str], first: _Start, options: ReadOptions
+) -> list[Record]:
     """Split the lines of a list that has no header. Titles above it are dropped."""
     delimiter = first.delimiter
     has_quoted_name = first.fields[0] != lines[first.index].split(delimiter)[0]
     is_quoted = has_quoted_name or _ESCAPED_CELL.search("\n".join(lines))
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip("| \t")]
     if delimiter == _SPACE:
-        count = spaced.fields_up_to_audio(lines[first.index])
-        count = spaced.fields_before_text([line for _, line in numbered], count)
+        count = _spaced_fields([line for _, line in numbered], lines[first.index], options)
         found = [Record(number, spaced.split(line, count)) for number, line in numbered]
     elif delimiter == "|" and not is_quoted:  # LJSpeech's quotes are text
         found = [Record(number, line.split("|")) for number, line in numbered]
