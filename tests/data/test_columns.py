@@ -387,8 +387,8 @@ def test_a_word_between_spaces_that_may_be_the_speaker_is_asked_about(folder, re
     content = "\n".join(f"{path} {path.split('/')[0]} {text}" for path, text in clips.items())
     with pytest.raises(UsageError, match="If it is a speaker, give --columns text=3"):
         read(content)
-    assert texts(read(content, columns={"text": "2"}))[0] == f"ann {KETTLE}"
-    corpus = read(content, columns={"text": "3"})
+    assert texts(read(content, columns="text=2"))[0] == f"ann {KETTLE}"
+    corpus = read(content, columns="text=3")
     assert texts(corpus) == list(clips.values())
     assert speakers(corpus) == ["ann", "ann", "bo"]
 
