@@ -5,27 +5,24 @@ is recorded, replayed or run eagerly. A run therefore does not depend on which g
 of them can be dropped at any time.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from halfstep.engine.step import graph_checks
+from halfstep.engine.step.fixed_pass import FixedPass, Results, SumsOnDevice
 from halfstep.engine.step.forward_backward import EagerForwardBackward, LossSums
 from halfstep.engine.step.graph_checks import NotRecordable
-from halfstep.engine.step.half_weights import HalfWeights
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.trainable import Trainable
-from halfstep.runtime import fast_paths, seeding, torch_compat
+from halfstep.runtime import fast_paths, torch_compat
 from halfstep.runtime.cuda import graphs
 from halfstep.runtime.cuda.capture import Recorder
 from halfstep.runtime.cuda.graph_inputs import Arena, GraphInputs, signature
 from halfstep.runtime.cuda.graphs import GRAPHS
-from halfstep.runtime.cuda.transfer import copy_together
 from halfstep.runtime.system import memory
 from halfstep.runtime.system.console import warn
 from halfstep.runtime.timers import GRAPH_PHASE, PhaseTimer
@@ -40,128 +37,11 @@ _CAPTURE_OWN_BYTES = 1024
 """What PyTorch may allocate for the random generator in a capture."""
 
 
-class _SumsOnDevice(LossSums):
-    """``LossSums`` for a graph: it reads its settings from a tensor, and adds to one in place."""
-
-    def __init__(self, settings: Tensor, sums: Tensor) -> None:
-        """Take the tensor that ``settings_of`` makes, and one of total, count and divisor."""
-        self.loss_scale, self._micro_batch_count, self._is_started = settings.unbind()
-        self._sums = sums
-
-    @staticmethod
-    def settings_of(sums: LossSums) -> Tensor:
-        """Return what a graph must know of the accumulation, as one of its inputs."""
-        settings = [sums.loss_scale, sums.micro_batch_count, sums.is_started]
-        return torch.tensor(settings, dtype=torch.float32, device="cpu")
-
-    def divisor_for(self, count: Tensor) -> Tensor:
-        """Return the divisor that the first micro-batch has fixed, or fix it."""
-        own_divisor = torch.where(count > 0, count, 1) * self._micro_batch_count
-        zero = torch.zeros_like(count)
-        at_the_start = torch.stack([zero, zero, own_divisor])
-        self._sums.copy_(torch.where(self._is_started > 0, self._sums, at_the_start))
-        return self._sums[2].to(count.dtype, copy=True)
-
-    def add(self, total: Tensor, count: Tensor) -> None:
-        """Add one micro-batch's loss and count."""
-        self._sums[:2].add_(torch.stack([total.detach(), count]))
-
-
-class _Results:
-    """The memory in which all graphs leave their results."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.sums = torch.zeros(3, dtype=torch.float32, device=device)
-        self.gradients: dict[Tensor, Tensor] = {}
-
-    def make_room_for(self, parameters: list[Tensor]) -> None:
-        """Allocate a gradient buffer for each trained parameter that has none."""
-        for parameter in parameters:
-            if parameter.requires_grad and parameter not in self.gradients:
-                self.gradients[parameter] = torch.zeros_like(parameter)
-
-
-@dataclass
-class _Pass:
-    """One shape's pass, from fixed input buffers to the fixed buffers of the results."""
-
-    eager: EagerForwardBackward
-    parameters: list[Tensor]
-    config: PassConfig
-    inputs: GraphInputs
-    half_weights: HalfWeights | None
-    results: _Results
-    accumulates: bool
-    """Whether it adds to the gradient buffers, as one of several micro-batches must."""
-    with_gradient: list[Tensor] = field(default_factory=list)
-    """The parameters that it gives a gradient, once it has run."""
-
-    def warm_up(self) -> None:
-        """Run the same kernels, and leave no trace."""
-        with self.eager.undone(), self._without_gradients():
-            self._compute(self.results.sums.clone(), gradient_buffers={})
-
-    def run(self) -> None:
-        """Run forward and backward, and store the results."""
-        buffers = self.results.gradients
-        with self._without_gradients():
-            self._compute(self.results.sums, {} if self.accumulates else buffers)
-            gradients = {p: p.grad for p in self.parameters if p.grad is not None}
-        if any(gradient.is_sparse for gradient in gradients.values()):
-            raise NotRecordable("the model has sparse gradients")
-        self.with_gradient = list(gradients)
-
-        if self.accumulates and gradients:
-            torch_compat.foreach_add_([buffers[p] for p in gradients], list(gradients.values()))
-            return
-        # Those of the half-precision weights have been widened straight into their buffers.
-        elsewhere = [p for p, gradient in gradients.items() if not gradient.is_set_to(buffers[p])]
-        copy_together([buffers[p] for p in elsewhere], [gradients[p] for p in elsewhere])
-
-    def _compute(self, sums: Tensor, gradient_buffers: dict[Tensor, Tensor]) -> None:
-        batch, settings = self.inputs.tree
-        self.eager.compute(
-            batch,
-            self.config,
-            _SumsOnDevice(settings, sums),
-            PhaseTimer(seeding.CPU),  # which puts no events into the graph
-            self.half_weights,
-            gradient_buffers,
-        )
-
-    @contextmanager
-    def _without_gradients(self) -> Iterator[None]:
-        """Set the gradients of earlier micro-batches aside, so that autograd starts afresh."""
-        parameters = [*self.parameters, *self.eager.model.parameters()]
-        earlier = {parameter: parameter.grad for parameter in parameters}
-        for parameter in earlier:
-            parameter.grad = None
-        _detach_kept_results(self.eager.model)
-        try:
-            yield
-        finally:
-            _detach_kept_results(self.eager.model)
-            for parameter, gradient in earlier.items():
-                parameter.grad = gradient
-
-
-def _detach_kept_results(model: nn.Module) -> None:
-    """Cut the history of results that modules keep, as ``nn.utils.weight_norm`` does its weight.
-
-    It would hold the parameters' gradients to the stream of that pass, which a capture cannot use.
-    """
-    for module in model.modules():
-        attributes = vars(module)
-        for name, value in attributes.items():
-            if isinstance(value, Tensor) and value.grad_fn is not None:
-                attributes[name] = value.detach().requires_grad_()
-
-
 @dataclass(frozen=True)
 class _Graph:
     """A pass, and the call that launches all of its kernels."""
 
-    work: _Pass
+    work: FixedPass
     replay: Callable[[], object]
 
 
@@ -170,7 +50,7 @@ class _Recordings:
 
     def __init__(self, device: torch.device) -> None:
         self.arena = Arena(device)
-        self.results = _Results(device)
+        self.results = Results(device)
         self.graphs: dict[Hashable, _Graph] = {}
 
 
@@ -210,7 +90,7 @@ class GraphedForwardBackward:
         with timer.device("transfer"):
             prepared = self._eager.prepare(batch)
         with timer.device(GRAPH_PHASE):
-            inputs = (prepared.inputs, _SumsOnDevice.settings_of(sums))
+            inputs = (prepared.inputs, SumsOnDevice.settings_of(sums))
             graph = self._graph_for(inputs, config, sums)
             results = graph.work.results
             if graph.work.accumulates and not sums.is_started and results.gradients:
@@ -261,14 +141,14 @@ class GraphedForwardBackward:
 
     def _make_pass(
         self, inputs: Any, config: PassConfig, accumulates: bool, recordings: _Recordings
-    ) -> _Pass:
+    ) -> FixedPass:
         parameters = self._trainable.parameters()
         recordings.results.make_room_for(parameters)
         buffers = GraphInputs(inputs, recordings.arena, self._device)
         buffers.fill(inputs)
         batch, _ = buffers.tree
         half_weights = self._eager.half_weights_for(batch, config)
-        return _Pass(
+        return FixedPass(
             self._eager, parameters, config, buffers, half_weights, recordings.results, accumulates
         )
 
@@ -283,7 +163,7 @@ class GraphedForwardBackward:
             )
         return self._has_stopped_recording
 
-    def _record(self, work: _Pass, recordings: _Recordings) -> _Graph:
+    def _record(self, work: FixedPass, recordings: _Recordings) -> _Graph:
         """Warm a pass up and capture it. That changes neither the model nor the generators."""
         self._recording_count += 1
         with graph_checks.refusing_host_randomness(self._device):
@@ -300,7 +180,7 @@ class GraphedForwardBackward:
             )
         return _Graph(work, replay)
 
-    def _warm_up(self, work: _Pass, recordings: _Recordings) -> bool:
+    def _warm_up(self, work: FixedPass, recordings: _Recordings) -> bool:
         """Run the pass eagerly, and return whether there was room for that beside the graphs."""
         # Compiled code would not run under the check. It is tried after the same pass without it.
         is_compiled = fast_paths.COMPILED.name in work.config.paths
@@ -317,7 +197,7 @@ class GraphedForwardBackward:
         self._checked_configs.add(work.config)
         return True
 
-    def _run_and_keep_nothing(self, work: _Pass) -> None:
+    def _run_and_keep_nothing(self, work: FixedPass) -> None:
         """Run a pass that has had no warm-up to fill its caches.
 
         A tensor that it left behind would lie in the pool, where the other graphs overwrite it.
