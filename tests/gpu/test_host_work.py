@@ -1,142 +1,44 @@
-"""What a step asks of the host: how often it waits for the device, and how much it launches."""
+"""What spares the host work on a GPU, beside a step's graph, which ``test_gpu_plan.py`` counts."""
 
 import itertools
-from contextlib import suppress
 from dataclasses import dataclass
 
-import meta_gpu
 import numpy as np
-import pytest
 import torch
-from checkpoints import save_ctc, save_whisper
-from meta_gpu import DEVICE, HostWatch
+from fake_gpu import GPU
 from models.tiny_models import synthesizer, vocoder
-from support import needs_triton
-from workloads import RECIPE_NAMES, build_recipe
 
-from halfstep import Stepper
 from halfstep.data.features.augment import Augment
 from halfstep.models import conformer
 from halfstep.models.wavernn import generation
-from halfstep.ops import ctc, packing
+from halfstep.ops import packing
 from halfstep.ops.recurrent import steps
 from halfstep.recipes.conformer.clips import Clip, collate
 from halfstep.runtime import checked, fast_paths, trees
-from halfstep.runtime.cuda import graphs, kernels
+from halfstep.runtime.cuda import graphs, transfer
 from halfstep.runtime.timers import PhaseTimer
-
-ALL_GRAPHS = frozenset({graphs.GRAPHS.name, *kernels.KERNEL_PATHS})
-
-LAUNCH_BUDGETS = {
-    "conformer": 1200,
-    "conformer-mmi": 2150,
-    "wav2vec2": 950,
-    "whisper": 1000,
-    "tacotron2": 5200,
-    "tacotron": 7200,
-    "wavernn": 570,
-    "speaker-encoder": 460,
-}
-"""For two micro-batches and the update without a whole-pass graph, with about a fifth to spare."""
-
-WAYS_TO_WAIT = {
-    "item": lambda x: x.sum().item(),
-    "tolist": lambda x: x.tolist(),
-    "condition": lambda x: bool(x[0]),
-    "blocking copy": lambda x: torch.ones(3).to(DEVICE),
-    "blocking copy into": lambda x: x.copy_(torch.ones(3)),
-    "literal": lambda x: torch.tensor([1.0], device=DEVICE),
-    "host's indices": lambda x: x[torch.tensor([0, 1])],
-    "mask": lambda x: x[x > 0],
-    "PyTorch's CTC": lambda x: ctc.ctc_losses(x.expand(1, 4, 3), [4], x[None, :1].long(), [1]),
-}
-
-
-@pytest.fixture
-def on_meta_gpu(monkeypatch):
-    meta_gpu.install(monkeypatch)
-    yield
-    graphs.release()
-
-
-@pytest.mark.parametrize("way", WAYS_TO_WAIT)
-def test_the_watch_notices_a_wait(way):
-    with HostWatch() as watch, suppress(NotImplementedError, RuntimeError):
-        WAYS_TO_WAIT[way](torch.ones(3, device=DEVICE))
-    assert len(watch.waits) == 1
-
-
-def test_the_watch_notices_a_tensor_left_on_the_host():
-    with HostWatch() as watch, suppress(RuntimeError):
-        torch.ones(3).to(DEVICE, non_blocking=True) + torch.ones(3)
-    assert len(watch.device_mixups) == 1
-    assert not watch.waits
-
-
-def tiny_recipe(name, corpus, folder):
-    """Build a recipe on the CPU, at its ``tiny`` preset or from a tiny pretrained model."""
-    if name == "wav2vec2":
-        options = {"start_from": save_ctc(folder)}
-    elif name == "whisper":
-        options = {"start_from": save_whisper(folder, seconds=3)}
-    else:
-        options = {"preset": "tiny"}
-    return build_recipe(name, data=(corpus,), device="cpu", **options)
-
-
-def move_to_meta_gpu(recipe):
-    """Move the model, and point the optimizer at the new parameters that the move makes."""
-    names = {parameter: name for name, parameter in recipe.model.named_parameters()}
-    moved = dict(recipe.model.to(DEVICE).named_parameters(remove_duplicate=False))
-    for group in recipe.optimizer.param_groups:
-        group["params"] = [moved[names[parameter]] for parameter in group["params"]]
-
-
-@pytest.mark.parametrize("name", RECIPE_NAMES)
-@needs_triton
-def test_a_healthy_step_waits_once_and_keeps_to_its_budget(name, voices, tmp_path, monkeypatch):
-    recipe = tiny_recipe(name, voices, tmp_path / name)
-    assert all(group["fused"] for group in recipe.optimizer.param_groups)
-    micro_batches = recipe.data.load([np.arange(2), np.arange(2, 5)], seed=0, epoch=0)
-    meta_gpu.install(monkeypatch)
-    move_to_meta_gpu(recipe)
-    stepper = Stepper(
-        recipe.model, recipe.optimizer, recipe.loss, "fp32", clip_norm=recipe.clip_norm
-    )
-    stepper._run.state.paths = sorted(ALL_GRAPHS)
-
-    for _ in range(2):  # the first step also records the graphs
-        with HostWatch() as watch:
-            report = stepper.step(*micro_batches)
-        assert report.applied
-        assert not report.events
-        assert watch.waits == ["_to_copy in wait"]
-        assert not watch.device_mixups
-    assert watch.launches <= LAUNCH_BUDGETS[name]
 
 
 def test_generation_in_graphs_launches_under_2_operators_a_sample_and_never_waits(
-    on_meta_gpu, monkeypatch
+    fake_gpu, monkeypatch
 ):
     samples_per_frame = 12
-    model = vocoder("mol").eval().to(DEVICE)
-    monkeypatch.setattr(fast_paths, "TRIED_ON", {DEVICE.type})
+    model = vocoder("mol").float().eval().to(GPU)
     already_accepted = checked.CheckedFastPath(graphs.GRAPHS, tolerance=0, is_on=True)
     monkeypatch.setitem(generation._checks, model, already_accepted)
 
-    def watch_generation(frames):
-        mels = torch.ones(frames, 7, dtype=torch.float64, device=DEVICE)
-        with HostWatch() as watch:
+    def count_generation(frames):
+        mels = torch.ones(frames, 7, device=GPU)
+        with fake_gpu.counting() as counts:
             generation.generate(model, mels, target=10_000, overlap=12, generator=torch.Generator())
-        assert not watch.device_mixups
-        return watch
+        return counts
 
-    watch_generation(frames=16)  # which records the graph
-    short = watch_generation(frames=16)
-    long = watch_generation(frames=48)
-    added_samples = (48 - 16) * samples_per_frame
+    count_generation(frames=4)  # which records the graph
+    short = count_generation(frames=4)
+    long = count_generation(frames=20)
+    added_samples = (20 - 4) * samples_per_frame
     assert long.waits == short.waits
-    assert 0 < (long.launches - short.launches) / added_samples < 2
+    assert 0 < (len(long.host_calls) - len(short.host_calls)) / added_samples < 2
 
 
 def test_the_timer_leaves_unfinished_work_for_the_next_step(monkeypatch):
@@ -170,8 +72,8 @@ def test_the_timer_leaves_unfinished_work_for_the_next_step(monkeypatch):
 
 def test_a_gpus_strips_come_in_four_sizes_an_octave():
     def strip_size(frames):
-        packed = torch.ones(frames, 1, device=DEVICE)
-        return len(steps.PackedSteps([frames], DEVICE).to_strip(packed))
+        packed = torch.ones(frames, 1, device="meta")
+        return len(steps.PackedSteps([frames], packed.device).to_strip(packed))
 
     assert len({strip_size(frames) for frames in range(8200, 16_300, 100)}) == 4
 
@@ -207,7 +109,7 @@ def test_the_conformer_is_the_same_with_rounded_lengths_and_fused_attention(monk
     torch.testing.assert_close(actual, expected)
 
 
-def test_augmenting_a_batch_on_the_device_is_augmenting_each_clip_in_the_loader():
+def test_augmenting_a_batch_on_the_device_is_augmenting_each_clip_in_the_loader(fake_gpu):
     lengths = [300, 4, 90, 1]
     np.random.seed(0)
     augmented_clips = []
@@ -225,8 +127,7 @@ def test_augmenting_a_batch_on_the_device_is_augmenting_each_clip_in_the_loader(
     torch.testing.assert_close(deferred.augmented, in_loader.augmented)
     torch.testing.assert_close(trees.take_rows(deferred, [2]).augmented, in_loader.features[2:3])
 
-    with HostWatch() as watch:
-        on_device = trees.map_tensors(lambda x: x.to(DEVICE, non_blocking=True), deferred)
-        assert on_device.augmented.is_meta
-    assert not watch.waits
-    assert not watch.device_mixups
+    with fake_gpu.counting() as counts:
+        on_device = transfer.send_batch(deferred, GPU).augmented
+    assert not counts.waits
+    torch.testing.assert_close(on_device.cpu(), in_loader.augmented)
