@@ -65,7 +65,12 @@ def installed(computes: bool = True) -> Iterator[FakeGpu]:
         dispatcher.launch(kernel.fn.__name__, interpret, both, changed=tensors)
 
     def stop_allocating(_device: int, pool: object) -> None:
-        timeline.pools_in_capture.discard(pool)
+        if pool not in timeline.pools_in_capture:
+            raise RuntimeError("no capture is allocating to this pool")
+        timeline.pools_in_capture.remove(pool)
+
+    def release_pool(_device: int, pool: object) -> None:
+        timeline.pool_users[pool] -= 1
 
     with ExitStack() as stack:
 
@@ -78,6 +83,7 @@ def installed(computes: bool = True) -> Iterator[FakeGpu]:
             patch(torch.cuda, name, replacement)
         for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
             patch(torch._C, name, stop_allocating)
+        patch(torch._C, "_cuda_releasePool", release_pool)
         patch(kernels, "launch", launch)
         patch(torch.backends.cudnn, "is_acceptable", lambda _tensor: False)
         patch(torch.utils._python_dispatch, "_disable_current_modes", _keeping(dispatcher))

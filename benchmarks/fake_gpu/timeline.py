@@ -6,6 +6,7 @@ whatever order it makes its calls, as long as that order is correct.
 """
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -140,6 +141,7 @@ class Graph:
         self.own_blocks: set[Block] = set()
         """Those that were allocated during the capture, which its pool keeps."""
         self.is_rejected = False
+        self._is_recorded = False
         self._borrowed_blocks: dict[Block, tuple[int, Call]] = {}
 
     def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
@@ -154,6 +156,7 @@ class Graph:
         self.error_mode = capture_error_mode
         timeline.open_capture = self
         timeline.pools_in_capture.add(self.memory_pool)
+        timeline.pool_users[self.memory_pool] += 1
         timeline.generator_is_in_capture = True
 
     def capture_end(self) -> None:
@@ -167,9 +170,13 @@ class Graph:
         timeline.pools_in_capture.discard(self.memory_pool)
         timeline.generator_is_in_capture = False
         timeline.captures += 1
+        self._is_recorded = True
 
     def reset(self) -> None:
         """As ``torch.cuda.CUDAGraph``'s."""
+        if self._is_recorded:  # so a rejected capture stays a user of its pool
+            self._timeline.pool_users[self.memory_pool] -= 1
+        self._is_recorded = False
         self.work = []
         self._borrowed_blocks.clear()
 
@@ -203,6 +210,8 @@ class Timeline:
         """How many graphs have been recorded."""
         self.open_capture: Graph | None = None
         self.pools_in_capture: set[object] = set()
+        self.pool_users: Counter[object] = Counter()
+        """A pool's memory can be freed only once it has none."""
         self.generator_is_in_capture = False
         self._launched: Clock = {}
         self._after_kernels: list[tuple[Kernel, Callable[[], None]]] = []

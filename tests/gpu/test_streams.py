@@ -73,6 +73,19 @@ def test_a_failed_recording_leaves_the_gpu_usable(fake_gpu, fault):
     recorder.record(outputs.zero_)
 
 
+def test_a_rejected_capture_does_not_keep_the_graphs_memory_for_ever(fake_gpu, graphs):
+    x = torch.ones(2, device=GPU)
+    recorder = Recorder(GPU)
+    recorder.record(x.sum)
+    with pytest.raises(RuntimeError, match="during capture"):
+        recorder.capture(x.tolist)
+
+    pool = graphs[0].memory_pool
+    assert fake_gpu.timeline.pool_users[pool] == 1
+    recorder.release()
+    assert fake_gpu.timeline.pool_users[pool] == 0
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_batch_arrives_before_it_is_read_without_a_host_wait(fake_gpu, dtype):
     with fake_gpu.counting() as counts:

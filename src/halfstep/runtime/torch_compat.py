@@ -13,7 +13,7 @@ Every look-up goes through ``getattr``, which lets the tests hide each name in t
 import functools
 import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
@@ -526,14 +526,25 @@ def mps_generator() -> RandomGenerator:
     return generator
 
 
-def stop_allocating_to_graph_pool(pool: object) -> None:
-    """Tell CUDA's caching allocator that the graph capture into ``pool`` is over."""
+def abandon_capture(pool: object) -> None:
+    """Tell CUDA's caching allocator that a rejected capture has stopped using ``pool``.
+
+    It counts a pool's users, and frees none of its memory while one is left.
+    """
     # The function's name depends on PyTorch's version.
-    for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
-        stop_allocating = _find(f"torch:_C.{name}")
-        if stop_allocating is not None:
-            with suppress(RuntimeError):  # it knows already
-                stop_allocating(torch.cuda.current_device(), pool)
+    stop_allocating = _find("torch:_C._cuda_endAllocateToPool") or _find(
+        "torch:_C._cuda_endAllocateCurrentStreamToPool"
+    )
+    if stop_allocating is None:
+        return
+    device_index = torch.cuda.current_device()
+    try:
+        stop_allocating(device_index, pool)
+    except RuntimeError:
+        return  # this PyTorch has cleaned up by itself, and must not count the user off twice
+    release_pool = _find("torch:_C._cuda_releasePool")
+    if release_pool is not None:
+        release_pool(device_index, pool)
 
 
 # Processes

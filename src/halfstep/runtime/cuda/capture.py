@@ -91,7 +91,8 @@ class Recorder:
         After CUDA has rejected one they believe that it goes on, and the reference implementation
         could then not draw a dropout mask.
         """
-        torch_compat.stop_allocating_to_graph_pool(self._pool)
+        torch_compat.abandon_capture(self._pool)
+        self._pool = torch.cuda.graph_pool_handle()  # no capture may join a pool without users
         with suppress(RuntimeError):  # the generator is reset by a capture that ends well
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(capture_error_mode="thread_local")
