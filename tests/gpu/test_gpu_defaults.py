@@ -13,10 +13,10 @@ from support import one_example_recipe, read_jsonl
 from halfstep import Examples
 from halfstep.engine import fit
 from halfstep.engine.options import RunOptions
-from halfstep.recipes import gpu_defaults, registry
+from halfstep.recipes import building, gpu_defaults, registry
 from halfstep.recipes.conformer.options import ConformerOptions
 from halfstep.recipes.conformer.presets import PRESETS
-from halfstep.recipes.spec import GpuDefaults
+from halfstep.recipes.spec import GpuDefaults, RecipeSpec
 from halfstep.runtime.system import hardware
 
 TONES_HOURS = 40 * 1.1 / 3600
@@ -40,6 +40,23 @@ def test_a_synthesizer_that_gets_base_is_told_of_its_mel_settings(tones, capsys)
     options = registry.options_for("tacotron2", {"data": (tones,)})
     gpu_defaults.with_preset(GpuDefaults(base_from_hours=0), options, needs_text=True)
     assert "--features MODEL" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_cublas_is_made_deterministic_before_a_recipe_can_run_its_model(
+    fake_gpu, monkeypatch, deterministic
+):
+    monkeypatch.setattr(os, "environ", {})
+    was_set = []
+
+    def build(_options):
+        was_set.append("CUBLAS_WORKSPACE_CONFIG" in os.environ)
+        return one_example_recipe()
+
+    spec = RecipeSpec(options=RunOptions, build=build)
+    monkeypatch.setattr(registry, "spec", lambda _name: spec)
+    building.build("whisper", RunOptions(device="cuda", deterministic=deterministic))
+    assert was_set == [deterministic]
 
 
 def recipe_for(hours, preset="base"):

@@ -7,6 +7,7 @@ from typing import Any
 from halfstep.checkpoint.store import CheckpointStore
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
+from halfstep.engine.step import environment
 from halfstep.recipes import registry
 from halfstep.recipes.function_options import Options
 from halfstep.recipes.store import saved
@@ -59,6 +60,8 @@ def build(name: str, options: RunOptions) -> Recipe:
     seed = options.seed or 0
     options = with_preset_for_the_device(name, options)
     options = replace(with_defaults(name, options), device=str(device), seed=seed)
+    if options.deterministic and device.type == "cuda":
+        environment.make_cublas_deterministic()  # a recipe may run its model while it is built
 
     # Rank 0 goes first, so that it alone downloads models and fills the feature cache.
     world = distributed.join(device)

@@ -21,10 +21,15 @@ from halfstep.runtime.system import memory
 def configure_cuda(device: torch.device, memory_limit: int | None, deterministic: bool) -> None:
     """Make the settings that CUDA takes for the whole process, and not for one pass."""
     if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        make_cublas_deterministic()
     if memory_limit:
         total_bytes = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(memory_limit / total_bytes, 1.0), device)
+
+
+def make_cublas_deterministic() -> None:
+    """Set cuBLAS's workspace. PyTorch reads that only once, at the process's first GPU matmul."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
 @contextmanager
