@@ -1,5 +1,7 @@
 """Recording graphs and copying batches on side streams, under CUDA's rules."""
 
+import itertools
+
 import pytest
 import torch
 from fake_gpu import GPU
@@ -50,6 +52,18 @@ def test_a_recorders_graphs_share_one_pool_and_let_other_threads_call_cuda(graph
     first, second = graphs
     assert first.memory_pool is second.memory_pool
     assert first.error_mode == "thread_local"  # a loader's thread pins memory at any time
+
+
+def test_a_recorder_keeps_its_stream_to_itself_while_others_come_and_go(graphs, monkeypatch):
+    streams = itertools.cycle([torch.cuda.Stream() for _ in range(3)])
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _device: next(streams))
+    x = torch.ones(2, device=GPU)
+    lasting = Recorder(GPU)
+    lasting.record(x.sum)
+    for _ in range(4):
+        Recorder(GPU).record(x.sum)
+    first, *others = graphs
+    assert first.stream not in [graph.stream for graph in others]
 
 
 @pytest.mark.parametrize("fault", ["waits for the device", "raises in Python"])

@@ -3,10 +3,16 @@
 import gc
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
+from weakref import WeakKeyDictionary
 
 import torch
 
 from halfstep.runtime import tf32, torch_compat
+
+_STREAMS_OF_A_DEVICE = 32
+"""``torch.cuda.Stream`` hands out this many in turn."""
+
+_streams_in_use: "WeakKeyDictionary[Recorder, torch.cuda.Stream]" = WeakKeyDictionary()
 
 
 class Recorder:
@@ -20,7 +26,8 @@ class Recorder:
         self._device = device
         self._graphs: list[torch.cuda.CUDAGraph] = []
         if device.type == "cuda":
-            self._stream = torch.cuda.Stream(device)
+            self._stream = _unused_stream(device)
+            _streams_in_use[self] = self._stream
             self._pool = torch.cuda.graph_pool_handle()
 
     def release(self) -> None:
@@ -100,6 +107,15 @@ class Recorder:
                 torch.zeros(1, device=self._device)
             finally:
                 graph.capture_end()
+
+
+def _unused_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return a stream that no recorder has, if any is left: cuBLAS has a workspace for each."""
+    for _ in range(_STREAMS_OF_A_DEVICE):
+        stream = torch.cuda.Stream(device)
+        if stream not in _streams_in_use.values():
+            break
+    return stream
 
 
 @contextmanager
