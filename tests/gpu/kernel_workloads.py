@@ -32,7 +32,13 @@ from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda import kernels
 
 WORKLOADS: dict[str, Callable[[], None]] = {}
-NEED_TENSOR_CORES = {"attention", "conformer_matmuls", "tacotron", "tacotron2"}
+NEED_TENSOR_CORES = {
+    "attention",
+    "conformer_matmuls",
+    "subsampling_in_tf32",
+    "tacotron",
+    "tacotron2",
+}
 """The workloads whose kernels are never launched on a GPU that is older than Ampere."""
 
 
@@ -104,6 +110,14 @@ def conformer_matmuls():
     x = conformer.FeedForward(config).bfloat16()(x)
     positions = conformer.relative_positions(packing.time, config.width, x.device).bfloat16()
     conformer.Attention(config).bfloat16()(x, positions, packing, fused=False).sum().backward()
+
+
+@workload
+def subsampling_in_tf32():
+    config = conformer.ConformerConfig()
+    packing = Packing.of([256] * 48, torch.device("meta"))
+    subsampling = Subsampling(config.bands, config.front_channels, config.width)
+    subsampling(torch.empty(48, 1027, config.bands), packing).sum().backward()
 
 
 @workload

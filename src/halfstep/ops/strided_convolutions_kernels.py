@@ -17,6 +17,8 @@ from halfstep.runtime.cuda import kernels
 _TAPS = 9
 _FORWARD = {"ROWS": 64, "CHANNELS": 256, "num_warps": 8}
 _BACKWARD = {"ROWS": 64, "CHANNELS": 128, "num_warps": 4, "num_stages": 3}
+_BACKWARD_IN_FP32 = _BACKWARD | {"ROWS": 32}
+"""Tiles of as many bytes. Larger ones may not fit in a consumer GPU's shared memory."""
 _BACKWARD_PROGRAMS = 1024
 
 
@@ -46,11 +48,12 @@ class FirstConvolution(torch.autograd.Function):
         """Return the weight's gradient."""
         by_frame, weight = ctx.saved_tensors
         rows = len(grad_hidden) * _TAPS
-        programs = min(triton.cdiv(rows, _BACKWARD["ROWS"]), _BACKWARD_PROGRAMS)
+        tile = _BACKWARD_IN_FP32 if grad_hidden.dtype == torch.float32 else _BACKWARD
+        programs = min(triton.cdiv(rows, tile["ROWS"]), _BACKWARD_PROGRAMS)
         sums = weight.new_empty((programs, *weight.shape), dtype=torch.float32)
-        grid = (programs, triton.cdiv(weight.shape[1], _BACKWARD["CHANNELS"]))
+        grid = (programs, triton.cdiv(weight.shape[1], tile["CHANNELS"]))
         arguments = (by_frame, weight, grad_hidden.contiguous(), sums, rows)
-        kernels.launch(first_convolution_backward, grid, *arguments, **ctx.sizes, **_BACKWARD)
+        kernels.launch(first_convolution_backward, grid, *arguments, **ctx.sizes, **tile)
         return None, sum_rows(sums, weight.dtype), None
 
 
