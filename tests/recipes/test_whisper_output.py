@@ -218,6 +218,21 @@ def test_a_file_has_one_language_and_words_only_near_its_sounds(
         assert any(start - 0.1 < word["start"] < word["end"] < end + 0.1 for start, end in spans)
 
 
+def test_align_keeps_to_one_language_in_a_recording(
+    cli, source, tmp_path, monkeypatch, prompted_languages
+):
+    guesses = iter(["en", "de", "de"])
+    monkeypatch.setattr(WhisperRecogniser, "_likeliest_language", lambda *_: next(guesses))
+    monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path / "cache"))
+    samples, _ = recording(1.5, ["do"], 11, ["mi", "so"], 5.5, ["re", "fa"], 6)
+    soundfile.write(tmp_path / "talk.flac", samples, RATE)
+
+    _, _, messages = cli("align", tmp_path, "--model", source, "--out", tmp_path / "list.tsv")
+
+    assert prompted_languages == ["<|de|>"] * 3
+    assert messages.count("The language sounds like") == 1
+
+
 # Where there is speech
 
 

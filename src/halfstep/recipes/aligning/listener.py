@@ -75,13 +75,15 @@ class Listener:
         path.touch()
         whole_lines, newline, _ = path.read_bytes().rpartition(b"\n")
         stored = iter(whole_lines.splitlines())
+        transcriber = None
         with path.open("r+b") as file:
             file.seek(len(whole_lines + newline))
             for first, samples in self._windows(source, max_seconds):
                 for sound in pauses.sounds(samples, rate):
                     line = next(stored, None)
                     if line is None:
-                        line = self._words_as_json(samples[sound.start : sound.end])
+                        transcriber = transcriber or self._transcriber_for(source)
+                        line = _as_json(self._run(transcriber, samples[sound.start : sound.end]))
                         file.write(line + b"\n")
                         file.flush()
                     start = (first + sound.start) / rate
@@ -89,9 +91,11 @@ class Listener:
                     words = [_shifted(Word(**each), start, end) for each in json.loads(line)]
                     yield Heard(start, end, sound.loud_samples / rate, words)
 
-    def _words_as_json(self, samples: Floats) -> bytes:
-        words = self._run(partial(self.recogniser.words, samples, timed=True))
-        return json.dumps([dataclasses.asdict(word) for word in words]).encode()
+    def _transcriber_for(self, source: Source) -> Callable[[Floats], list[Word]]:
+        return self._run(lambda: self.recogniser.transcriber_for(self._blocks(source)))
+
+    def _blocks(self, source: Source) -> Iterator[Floats]:
+        return audio.stream(source, self.recogniser.sample_rate, MAX_STREAMED_SECONDS)
 
     def _write_frames(self, source: Source, path: Path, hop: int) -> None:
         """Compute the windows that an earlier attempt has not stored whole."""
@@ -114,21 +118,20 @@ class Listener:
         recogniser = self.recogniser
         assert isinstance(recogniser, CtcRecogniser)
         samples = np.pad(samples, (0, max(recogniser.sample_rate // 2 - len(samples), 0)))
-        [emission] = self._run(partial(recogniser.emissions, [recogniser.unlabelled_clip(samples)]))
+        [emission] = self._run(recogniser.emissions, [recogniser.unlabelled_clip(samples)])
         return emission.log_probs
 
     @torch.no_grad()
     @inference.casting_weights_once()
-    def _run(self, job: Callable[[], T]) -> T:
-        return inference.run(job, self.recogniser.model, self.numerics)
+    def _run(self, job: Callable[..., T], *arguments: object) -> T:
+        return inference.run(partial(job, *arguments), self.recogniser.model, self.numerics)
 
     def _windows(
         self, source: Source, max_seconds: float, multiple: int = 1
     ) -> Iterator[tuple[int, Floats]]:
         """Split a recording in its pauses, and yield each window's first sample and its samples."""
         rate = self.recogniser.sample_rate
-        blocks = audio.stream(source, rate, MAX_STREAMED_SECONDS)
-        for start, samples in pauses.windows(blocks, rate, max_seconds, multiple):
+        for start, samples in pauses.windows(self._blocks(source), rate, max_seconds, multiple):
             yield round(start * rate), samples
             self.on_progress(start + len(samples) / rate)
 
@@ -145,6 +148,10 @@ class Listener:
     @cached_property
     def _classes(self) -> int:
         return int(self._log_probs(np.zeros(0, np.float32)).shape[1])
+
+
+def _as_json(words: list[Word]) -> bytes:
+    return json.dumps([dataclasses.asdict(word) for word in words]).encode()
 
 
 def _shifted(word: Word, start: float, end: float) -> Word:

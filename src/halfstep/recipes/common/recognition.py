@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -111,6 +112,13 @@ class TimedRecogniser(Recogniser):
         for start, samples in self._windows(blocks):
             seconds = len(samples) / self.sample_rate
             yield from in_recording_time(self.words(samples, timed), start, seconds)
+
+    def transcriber_for(self, blocks: Iterable[Floats]) -> Callable[[Floats], list[Word]]:
+        """Give a function from a window of this recording to its timed words.
+
+        What holds for the whole recording, such as its language, is decided here.
+        """
+        return partial(self.words, timed=True)
 
     def stream_n_best(self, blocks: Iterable[Floats], count: int) -> list[NBestEntry]:
         """Give a recording's ``count`` best hypotheses, joined from those of its windows."""

@@ -4,7 +4,7 @@ import importlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -203,8 +203,7 @@ class WhisperRecogniser(PretrainedRecogniser):
         self, blocks: Iterable[Floats], timed: bool, language: str | None = None
     ) -> Iterator[Word]:
         """Transcribe the speech in a recording, phrase by phrase and all in one language."""
-        found = phrases(self._windows(blocks), self.sample_rate, self._wants_voices_only)
-        encodings = ((phrase, self.encode([phrase.samples])) for phrase in found)
+        encodings = self._encoded_phrases(blocks)
         language = language or self.prompt.language
         opening = []
         if language is None:
@@ -216,6 +215,19 @@ class WhisperRecogniser(PretrainedRecogniser):
             words = self._words_of(phrase, encoded, language, timed)
             seconds = len(phrase.samples) / self.sample_rate
             yield from in_recording_time(words, phrase.start, seconds)
+
+    def transcriber_for(self, blocks: Iterable[Floats]) -> Callable[[Floats], list[Word]]:
+        """Keep to the language of the recording's first phrases, unless one is set."""
+        language = self.prompt.language
+        if language is None:
+            opening = list(itertools.islice(self._encoded_phrases(blocks), _PHRASES_FOR_DETECTION))
+            if opening:
+                language = self.detect_language((len(p.samples), encoded) for p, encoded in opening)
+        return lambda samples: list(self.stream_words([samples], timed=True, language=language))
+
+    def _encoded_phrases(self, blocks: Iterable[Floats]) -> Iterator[tuple[Phrase, Tensor]]:
+        for phrase in phrases(self._windows(blocks), self.sample_rate, self._wants_voices_only):
+            yield phrase, self.encode([phrase.samples])
 
     @torch.no_grad()
     @without_cudnn()
