@@ -28,8 +28,9 @@ def trim(budget_bytes: int) -> None:
         statuses = {path: path.stat() for path in _folder().iterdir()}
         used_bytes = 0
         for path in sorted(statuses, key=lambda path: statuses[path].st_mtime, reverse=True):
-            used_bytes += statuses[path].st_size
-            if used_bytes > budget_bytes:
+            size = statuses[path].st_size
+            used_bytes += size
+            if size and used_bytes > budget_bytes:  # an empty file is a list's receipt
                 path.unlink()
 
 

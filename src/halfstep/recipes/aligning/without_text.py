@@ -1,5 +1,6 @@
 """Segments whose text a recogniser has written, less what it has made up."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from halfstep.data.text import scripts, tags
@@ -15,6 +16,8 @@ _MIN_LOOP_REPEATS = 3
 _MIN_LOOP_WORDS = 8
 """People say "no, no, no" too."""
 _MAX_LOOP_PERIOD = 20
+_LOOP_IN_A_WORD = re.compile(r"([^\W\d]{1,4})\1{4}")
+"""A CTC model writes "bobobobobo" for music, and is sure of it."""
 _MIN_KEPT_SHARE = 0.1
 
 
@@ -53,7 +56,7 @@ def _doubt(text: str, sound_seconds: float) -> str | None:
     letters = sum(_letters(character) for word in words for character in word)
     if is_description or not letters:
         return "the model describes a sound"
-    if _has_loop(words):
+    if _has_loop(words) or any(map(_LOOP_IN_A_WORD.search, words)):
         return "the model repeats itself"
     if letters > _MAX_LETTERS_A_SECOND * sound_seconds:
         return "the model writes more than can be said in the time"
