@@ -103,6 +103,15 @@ def test_a_loose_transcript_becomes_a_list_that_train_reads(cli, model):
     assert status == 0 and "Left out" not in messages
 
 
+def test_an_interviews_names_become_the_speakers(cli, model):
+    said = record("talk.wav", count=4)
+    turns = [f"[00:{each.start:05.2f}] {'QA'[n % 2]}: {each.text}" for n, each in enumerate(said)]
+    Path("talk.txt").write_text("\n".join(turns))
+    assert cli("align", "talk.wav", "--out=list.tsv", "--model", model)[0] == 0
+    assert_cut_as_said(rows_of(), said)
+    assert [row["speaker"] for row in rows_of()] == list("QAQA")
+
+
 def test_a_model_of_phones_aligns_too(cli, tones):
     run = train("conformer-mmi", tones, Path("run"), "--lexicon=letters")
     said = record("talk.wav")

@@ -9,7 +9,7 @@ from halfstep.data.audio import pauses
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding.alignment.outcome import NoMatch
 from halfstep.decoding.words import Word
-from halfstep.recipes.aligning import store, without_text
+from halfstep.recipes.aligning import recordings, store, without_text
 from halfstep.recipes.aligning.listener import Heard
 from halfstep.recipes.aligning.spelling import Speller
 from halfstep.recipes.common.ctc import Spelling
@@ -62,6 +62,7 @@ def heard(text, seconds=3.0, confidence=0.9):
         (heard("So I said: " + "thank you, Thank you. " * 2), "repeats itself"),
         (heard("go " * 9), "repeats itself"),
         (heard("谢谢观看" * 3), "repeats itself"),
+        (heard("BOBOBOBOBOB PRINTING IS AN ART"), "repeats itself"),
         (heard("[Music]"), "describes a sound"),
         (heard("(wind blowing through trees)"), "describes a sound"),
         (
@@ -102,5 +103,29 @@ def test_the_store_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
     for age, path in enumerate(paths):
         path.write_bytes(bytes(100))
         os.utime(path, (1000 - age, 1000 - age))
+    receipt = store.path_for(".written")
+    receipt.touch()
+    os.utime(receipt, (1, 1))
     store.trim(250)
+    assert receipt.exists()
     assert [path.exists() for path in paths] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_named"),
+    [
+        ("talk1.en.txt", True),
+        ("Talk1 - transcript.txt", True),
+        ("talk1.docx", True),
+        ("talk10.txt", False),
+        ("talk1_2.txt", False),
+        ("talk1.jpg", False),
+        ("talk1 encore.txt", False),
+    ],
+)
+def test_a_text_that_seems_meant_for_a_recording_is_named(tmp_path, capsys, name, is_named):
+    for each in ("talk1.mp3", "talk1 encore.mp3", name):
+        (tmp_path / each).touch()
+    [recording] = recordings.find([tmp_path / "talk1.mp3"], text=None)
+    assert recording.text_path is None
+    assert (f"{name} is not read" in capsys.readouterr().err) == is_named

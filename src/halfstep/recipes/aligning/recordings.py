@@ -1,6 +1,8 @@
 """Finding the recordings that ``align`` is given, and reading the text that each comes with."""
 
+import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,16 +12,23 @@ from halfstep.data import audio
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.records import say_problems
 from halfstep.data.corpus.subtitles import files as subtitle_files
+from halfstep.data.corpus.subtitles import transcript
 from halfstep.data.corpus.subtitles.cues import Cue
 from halfstep.data.text import written
 from halfstep.data.text.textfile import TranscriptFiles
-from halfstep.data.text.written import WrittenWord
+from halfstep.data.text.written import Break, WrittenWord
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import say
+from halfstep.runtime.system.console import say, warn
 
 Origin = Literal["transcript", "subtitles", "model-labelled"]
 
 _TRANSCRIPT_SUFFIX = ".txt"
+_TEXT_SUFFIXES = (
+    *subtitle_files.SUFFIXES,
+    *(".ass", ".eaf", ".sbv", ".ssa", ".sub", ".trs", ".ttml"),
+    *(".doc", ".docx", ".epub", ".lab", ".md", ".odt", ".pdf", ".rtf", ".txt"),
+)
+"""Of the files that people keep a recording's text in, whether or not they can be read."""
 
 
 class Recording(NamedTuple):
@@ -37,7 +46,7 @@ class Track:
     origin: Origin
     words: Sequence[WrittenWord] = ()
     speakers: dict[int, str | None] = field(default_factory=dict)
-    """By the line of their cue."""
+    """By the line of the text."""
 
 
 def find(inputs: Sequence[Path], text: Path | None) -> list[Recording]:
@@ -62,8 +71,7 @@ def tracks(recording: Recording, texts: TranscriptFiles, tier: str | None) -> li
     if path is None:
         return [Track(Source(recording.path), "model-labelled")]
     if not subtitle_files.is_subtitles(path):
-        words = written.of_transcript(texts.read_lines(path))
-        return [Track(Source(recording.path), "transcript", words)]
+        return [_of_transcript(recording.path, texts.read_lines(path))]
 
     subtitles = subtitle_files.read(path, recording.path, texts, tier)
     for note in subtitles.notes:
@@ -81,6 +89,18 @@ def tracks(recording: Recording, texts: TranscriptFiles, tier: str | None) -> li
         )
         for channel, cues in (by_channel or {None: []}).items()
     ]
+
+
+def _of_transcript(path: Path, lines: Sequence[str]) -> Track:
+    """Read a plain text. A speaker's turn ends a segment, as a cue does."""
+    text = transcript.parse(lines)
+    for note in text.notes:
+        say(note)
+    words = written.of_transcript(text.lines)
+    for word, following in itertools.pairwise(words):
+        if text.speakers.get(word.line) != text.speakers.get(following.line):
+            word.break_after = Break.CUE
+    return Track(Source(path), "transcript", words, text.speakers)
 
 
 def _of_file(path: Path, text: Path | None) -> Recording:
@@ -118,8 +138,27 @@ class _TextFinder:
         self._transcripts = {
             path.stem: path for path in paths if path.suffix.lower() == _TRANSCRIPT_SUFFIX
         }
+        self._texts = [path for path in paths if path.suffix.lower() in _TEXT_SUFFIXES]
+        self._recorded = {path.stem for path in paths if path.suffix.lower() in audio.EXTENSIONS}
 
     def find(self, recording: Path) -> Path | None:
-        """Give the file of a recording's text, as talk.srt, talk.txt or talk.mp3.txt."""
-        transcript = self._transcripts.get(recording.stem) or self._transcripts.get(recording.name)
-        return self._subtitles.find(recording) or transcript
+        """Give the file of a recording's text, as talk.srt, talk.txt or talk.mp3.txt.
+
+        If there is none, a file that looks as if it was meant for one is named.
+        """
+        plain = self._transcripts.get(recording.stem) or self._transcripts.get(recording.name)
+        found = self._subtitles.find(recording) or plain
+        if found is None:
+            self._name_unused_text(recording)
+        return found
+
+    def _name_unused_text(self, recording: Path) -> None:
+        like_its_name = re.compile(rf"{re.escape(recording.stem)}[\W_]+[^\W\d_]", re.IGNORECASE)
+        for path in self._texts:
+            is_anothers = path.stem != recording.stem and path.stem in self._recorded
+            if not is_anothers and like_its_name.match(path.name):
+                warn(
+                    f"{path} is not read, so the model writes a text for {recording.name}. If it "
+                    f"is the transcript, save it as plain text in {recording.stem}.txt."
+                )
+                return

@@ -54,9 +54,11 @@ def voices(lines: Sequence[str]) -> list[str]:
     return [_unescape(name).strip() for name in _VOICE.findall(" ".join(lines))]
 
 
-def starts_with_name(line: str) -> bool:
-    """Tell whether a plain line could begin with its speaker's name, as ``Ann Lee: Yes`` does."""
-    return _NAME.match(_NEW_TURN.sub("", line)) is not None
+def split_name(line: str) -> tuple[str | None, str]:
+    """Split a plain line into what could be its speaker's name, and the rest: ``Ann Lee: Yes``."""
+    turn = _NEW_TURN.sub("", line)
+    match = _NAME.match(turn)
+    return (match["bracketed"] or match["plain"], turn[match.end() :]) if match else (None, line)
 
 
 def speech(lines: Sequence[str], tagged: Sequence[str], names_are_usual: bool) -> Speech:

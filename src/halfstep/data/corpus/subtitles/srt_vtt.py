@@ -47,7 +47,7 @@ def parse(path: Path, lines: Sequence[str]) -> Subtitles:
     if _is_rolling(texts):
         texts = _without_repeated_lines(texts)
         subtitles.notes.append("Lines that roll on into the next cue are taken once.")
-    names_are_usual = _is_habit([markup.starts_with_name(text[0]) for text in texts if text])
+    names_are_usual = _is_habit([bool(markup.split_name(text[0])[0]) for text in texts if text])
     if names_are_usual:
         subtitles.notes.append("What comes before a cue's colon is taken as its speaker.")
 
