@@ -86,7 +86,7 @@ def test_a_recipe_races_its_peer_and_its_other_precision():
 
 
 def test_when_time_runs_out_the_table_names_every_check_that_is_left():
-    words = ["engine_deterministic_resume", "out_of_memory_splits", "half_conformer", "sv2tts"]
+    words = ["engine_deterministic_resume", "out_of_memory_splits", "half_conformer", "half_sv"]
     process = run_python(gpu_check.__file__, "--device=cpu", "--minutes=1e-4", "--only", *words)
     assert process.returncode == 1
     rows = table_rows(process.stdout)

@@ -200,7 +200,8 @@ def test_the_speaker_encoder_computes_what_its_original_did(golden, shared):
 def test_text_gets_the_symbol_ids_that_the_originals_gave_it(shared, table_size):
     path = shared / f"reference/golden/text/symbols_{table_size}.json"
     recorded = json.loads(path.read_text())
-    table = symbols.Symbols(symbols.PUBLISHED[table_size])
+    # Later versions of the rules do not read "$2.5" as two dollars and five cents.
+    table = symbols.Symbols(symbols.PUBLISHED[table_size], version=1)
     assert list(table.table) == recorded["symbols"]
     for case in recorded["cases"]:
         # The originals read "£20" as "pstwenty", and keep a line's end as a space. The "x" keeps
