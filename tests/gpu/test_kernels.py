@@ -18,8 +18,11 @@ import halfstep
 from halfstep.runtime.cuda import kernels
 
 CUDA = torch.device("cuda", 0)
-TURING_SHARED_BYTES = 64 * 1024
-"""The most shared memory that a program can have on all of the GPUs."""
+
+
+def shared_bytes_allowed(capability):
+    """Give a program's most shared memory on Turing, or on the smallest GPUs from Ampere on."""
+    return (64 if capability < 80 else 99) * 1024
 
 
 def compiled_usages(workload, capabilities):
@@ -41,7 +44,8 @@ def test_kernels_compile_for_every_gpu_without_spills(workload):
     usages = compiled_usages(workload, capabilities)
     assert {usage.capability for usage in usages} == set(capabilities)
     assert [usage for usage in usages if usage.spilled_bytes] == []
-    assert [usage for usage in usages if usage.shared_bytes > TURING_SHARED_BYTES] == []
+    for usage in usages:
+        assert usage.shared_bytes <= shared_bytes_allowed(usage.capability), usage
 
 
 @needs_triton
