@@ -1,6 +1,6 @@
 """From a model's frames and a text to segments, with an account of all that is left out."""
 
-import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -101,11 +101,11 @@ def _left_out(
     heard_times: NDArray[np.float64],
 ) -> Iterator[LeftOut]:
     """Describe the text and the speech between each two segments, and beyond the outer ones."""
-    word_edges = [0, *(edge for kept in kept_words for edge in (kept.start, kept.stop)), len(words)]
-    time_edges = [0.0, *(edge for each in outcome.segments for edge in (each.start, each.end))]
-    time_edges.append(float("inf"))
-    gaps = zip(itertools.pairwise(word_edges), itertools.pairwise(time_edges), strict=True)
-    for (first, end), times in itertools.islice(gaps, 0, None, 2):
+    firsts = [0, *(kept.stop for kept in kept_words)]
+    ends = [*(kept.start for kept in kept_words), len(words)]
+    start_times = [0.0, *(segment.end for segment in outcome.segments)]
+    end_times = [*(segment.start for segment in outcome.segments), math.inf]
+    for first, end, *times in zip(firsts, ends, start_times, end_times, strict=True):
         heard = heard_times[slice(*np.searchsorted(heard_times, times))].tolist()
         has_speech = len(heard) >= _MIN_REPORTED_UNITS
         if first == end:
