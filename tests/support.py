@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 import time
@@ -23,7 +24,19 @@ from halfstep.precision.formats import Numerics
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parent.parent
 
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+def _can_run_kernels():
+    if not importlib.util.find_spec("triton"):
+        return False
+    import triton
+
+    # PyTorch 2.6's Triton compiles the kernels, but its interpreter fails on their loops and masks.
+    return "TRITON_INTERPRET" not in os.environ or not triton.__version__.startswith("3.2.")
+
+
+needs_triton = pytest.mark.skipif(
+    not _can_run_kernels(), reason="needs Triton, and for its interpreter a newer one than 3.2"
+)
 
 
 # A small regression problem

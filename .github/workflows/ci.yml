@@ -49,9 +49,9 @@ jobs:
           python-version: ${{ matrix.python }}
       - name: Install the programs that some tests skip without
         run: sudo apt-get update && sudo apt-get install --yes espeak-ng fish zsh
-      - name: Choose another torch
+      - name: Choose another torch, which brings its own Triton
         if: matrix.torch != 'pinned'
-        run: sed -i 's/^torch==.*/torch${{ matrix.torch }}/' constraints.txt
+        run: sed -i -e 's/^torch==.*/torch${{ matrix.torch }}/' -e '/^triton==/d' constraints.txt
       - run: make ${{ matrix.target }}
 
   package:
