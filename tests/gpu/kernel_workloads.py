@@ -35,7 +35,7 @@ WORKLOADS: dict[str, Callable[[], None]] = {}
 NEED_TENSOR_CORES = {
     "attention",
     "conformer_matmuls",
-    "subsampling_in_tf32",
+    "conformer_matmuls_in_tf32",
     "tacotron",
     "tacotron2",
 }
@@ -113,11 +113,12 @@ def conformer_matmuls():
 
 
 @workload
-def subsampling_in_tf32():
+def conformer_matmuls_in_tf32():
     config = conformer.ConformerConfig()
     packing = Packing.of([256] * 48, torch.device("meta"))
     subsampling = Subsampling(config.bands, config.front_channels, config.width)
-    subsampling(torch.empty(48, 1027, config.bands), packing).sum().backward()
+    x = subsampling(torch.empty(48, 1027, config.bands), packing)
+    conformer.FeedForward(config)(x).sum().backward()
 
 
 @workload

@@ -27,7 +27,11 @@ pytest.importorskip("triton")
 LAYERDROP = 0.5
 RECORDING_SEED = 0
 REPLAY_SEED = 3
-FEW_STEPS = {"tacotron": {"hop": 800}, "tacotron2": {"hop": 800}, "wavernn": {"hop": 16}}
+FEW_STEPS = {
+    "tacotron": {"hop": 800},
+    "tacotron2": {"hop": 800},
+    "wavernn": {"hop": 16, "bands": 4},
+}
 """Triton's interpreter takes a tenth of a second for each step of a recurrence."""
 
 
@@ -106,7 +110,7 @@ def two_batches_of_one_shape(recipe):
         return batch, signature(fixed_inputs(recipe, batch))
 
     for rows in (3, 4):
-        for start in range(len(shortest_first) - 8):
+        for start in range(min(len(shortest_first) - 8, 32)):
             recorded, recorded_shape = load(shortest_first[start + 4 : start + 8])
             other, other_shape = load(shortest_first[start : start + rows])
             if recorded_shape == other_shape:

@@ -18,8 +18,9 @@ from halfstep.ops.dropout_kernels import Mask, activate, mask_at
 from halfstep.ops.linear_kernels import sum_rows
 from halfstep.runtime.cuda import kernels
 
-_FORWARD = {"ROWS": 64, "COLUMNS": 128, "num_warps": 4, "num_stages": 2}
-_BACKWARD = {"ROWS": 64, "COLUMNS": 128, "num_warps": 4, "num_stages": 2}
+_TILE_ROWS = 64
+_TILE_ROW_BYTES = 256
+"""A wider tile spills registers on some GPUs."""
 _STEP_BYTES = 128
 
 
@@ -35,7 +36,7 @@ class FusedFeedForward(torch.autograd.Function):
         hidden = x.new_empty(len(x), len(up))
         slopes = torch.empty_like(hidden)
         arguments = (x, up.contiguous(), bias, hidden, slopes, *mask, len(x))
-        kernels.launch(widen_forward, _grid(hidden, _FORWARD), *arguments, **_sizes(up), **_FORWARD)
+        kernels.launch(widen_forward, _grid(hidden), *arguments, **_constants(up))
         ctx.save_for_backward(x, up, down, hidden, slopes)
         return F.linear(hidden, down, down_bias)
 
@@ -46,22 +47,30 @@ class FusedFeedForward(torch.autograd.Function):
         grad_output = grad_output.contiguous()
         grad_down = grad_output.T @ hidden
         grad = torch.empty_like(hidden)
-        grid = _grid(hidden, _BACKWARD)
-        sums = x.new_empty((triton.cdiv(len(x), _BACKWARD["ROWS"]), len(up)), dtype=torch.float32)
+        sums = x.new_empty((triton.cdiv(len(x), _TILE_ROWS), len(up)), dtype=torch.float32)
         arguments = (grad_output, down.contiguous(), slopes, grad, sums, len(x))
-        kernels.launch(widen_backward, grid, *arguments, **_sizes(up), **_BACKWARD)
+        kernels.launch(widen_backward, _grid(hidden), *arguments, **_constants(up))
         grad_bias = sum_rows(sums, up.dtype)
         return grad @ up, grad.T @ x, grad_bias, grad_down, sum_rows(grad_output), None
 
 
-def _grid(hidden: Tensor, tile: dict[str, int]) -> tuple[int]:
+def _grid(hidden: Tensor) -> tuple[int]:
     rows, columns = hidden.shape
-    return (triton.cdiv(rows, tile["ROWS"]) * triton.cdiv(columns, tile["COLUMNS"]),)
+    tile_columns = _TILE_ROW_BYTES // hidden.element_size()
+    return (triton.cdiv(rows, _TILE_ROWS) * triton.cdiv(columns, tile_columns),)
 
 
-def _sizes(up: Tensor) -> dict[str, int]:
+def _constants(up: Tensor) -> dict[str, int]:
     hidden, width = up.shape
-    return {"WIDTH": width, "HIDDEN": hidden, "STEP": _STEP_BYTES // up.element_size()}
+    return {
+        "WIDTH": width,
+        "HIDDEN": hidden,
+        "STEP": _STEP_BYTES // up.element_size(),
+        "ROWS": _TILE_ROWS,
+        "COLUMNS": _TILE_ROW_BYTES // up.element_size(),
+        "num_warps": 4,
+        "num_stages": 2,
+    }
 
 
 @triton.jit
