@@ -21,7 +21,7 @@ import numpy as np
 from long_recordings import Clip, Line
 from timing import Row
 
-from halfstep.commands.align import DEFAULT_MODEL, Align
+from halfstep.commands.align import Align
 from halfstep.data.audio.source import Source
 from halfstep.data.text import written
 from halfstep.decoding.alignment import viterbi, with_text
@@ -32,6 +32,7 @@ from halfstep.recipes import loading
 from halfstep.recipes.aligning import cutting
 from halfstep.recipes.aligning.listener import Listener
 from halfstep.recipes.capabilities import Recogniser
+from halfstep.recipes.common.options import DEFAULT_RECOGNISER
 
 TEXTS = 5
 """How many loose transcripts each recording is aligned with."""
@@ -101,7 +102,7 @@ class Truth:
 def segments(corpora: Path, peers_python: str) -> list[Row]:
     """Align recordings joined from each corpus with loose transcripts, and do so with the peer."""
     rows = []
-    listener = listener_of(DEFAULT_MODEL)
+    listener = listener_of(DEFAULT_RECOGNISER)
     for corpus in ("kathleen", "speechocean"):
         clips, frames = _recording(corpora, corpus)
         truth = Truth(clips, frames, listener)
@@ -168,7 +169,7 @@ def _recording(corpora: Path, corpus: str) -> tuple[list[Clip], Frames]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "joined.wav")
         clips = long_recordings.join(clips, path)
-        return clips, listener_of(DEFAULT_MODEL).frames(Source(path))
+        return clips, listener_of(DEFAULT_RECOGNISER).frames(Source(path))
 
 
 def _tally(
@@ -233,7 +234,7 @@ def _run_peer(python: str, lines: Sequence[Line], frames: Frames, listener: List
 
 def _measure_hours(length: float, clips: list[Clip], others: list[Clip], frames: Frames) -> str:
     """Repeat a recording's outputs up to a length, with a text that is loose in new ways."""
-    listener = listener_of(DEFAULT_MODEL)
+    listener = listener_of(DEFAULT_RECOGNISER)
     repeats = round(length * 3600 / (len(frames) * frames.frame_seconds))
     lines = long_recordings.loosen(clips * repeats, others, seed=0)
     with tempfile.TemporaryDirectory() as folder:

@@ -18,7 +18,7 @@ import halfstep
 from halfstep.cli import main
 from halfstep.cli.parsing import parse
 from halfstep.recipes import registry
-from halfstep.recipes.common.synthesis import DEFAULT_RECOGNISER
+from halfstep.recipes.common.options import DEFAULT_RECOGNISER
 from halfstep.recipes.registry import BUILT_IN
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from halfstep.commands.shared.command import Command, Invocation, require
 from halfstep.recipes import registry
+from halfstep.recipes.common.options import DEFAULT_RECOGNISER
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.flags import argument, flag
 from halfstep.runtime.system.console import printable
@@ -13,8 +14,6 @@ from halfstep.runtime.system.console import printable
 if TYPE_CHECKING:
     from halfstep.recipes.aligning.listener import Listener
     from halfstep.recipes.aligning.recordings import Recording
-
-DEFAULT_MODEL = Path("facebook/wav2vec2-base-960h")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +35,7 @@ class Align(Command):
         help="The list to write, such as list.tsv. A page for listening goes beside it."
     )
     model: Path = flag(
-        DEFAULT_MODEL,
+        DEFAULT_RECOGNISER,
         help="A CTC model of the language: a run, a model folder, or a name on the hub. For "
         "recordings without a text, any recogniser.",
     )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from halfstep.commands.shared.command import Command, Invocation, JsonFlag, require
 from halfstep.engine.options import RunOptions
 from halfstep.recipes import registry
+from halfstep.recipes.common.options import DEFAULT_RECOGNISER
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.flags import flag
 from halfstep.runtime.system.console import printable
@@ -38,7 +39,7 @@ class Check(JsonFlag, Command):
     model: Path | None = flag(
         None,
         help="A recogniser, to name the transcripts that do not match their audio: a run, a model "
-        "folder, or a name on the hub such as facebook/wav2vec2-base-960h.",
+        f"folder, or a name on the hub such as {DEFAULT_RECOGNISER}.",
         metavar="MODEL",
     )
     list: bool = flag(False, help="Print a JSON line for each usable utterance.")

@@ -177,7 +177,7 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
         """Open the recogniser that transcribes a synthesizer's speech, if there can be one."""
         from halfstep.data.text import languages
         from halfstep.recipes import loading
-        from halfstep.recipes.common.synthesis import DEFAULT_RECOGNISER
+        from halfstep.recipes.common.options import DEFAULT_RECOGNISER
 
         if self.recogniser == "none":
             return None

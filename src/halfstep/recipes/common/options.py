@@ -11,6 +11,9 @@ from halfstep.runtime.flags import Flags, flag
 
 PresetName = Literal["tiny", "small", "base"]
 
+DEFAULT_RECOGNISER = Path("facebook/wav2vec2-base-960h")
+"""For English. It aligns texts, and scores a synthesizer's speech."""
+
 DEFAULT_BEAM = 100
 MAX_BEAM = 10_000
 _MAX_SEARCH_WEIGHT = 1e6
