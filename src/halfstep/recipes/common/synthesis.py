@@ -17,8 +17,6 @@ MAX_TEXT_CHARACTERS = 1_000_000
 MAX_RECORDING_SECONDS = 3600
 """The longest recording that is vocoded or embedded, or that a voice is taken from."""
 
-"""Transcribes a synthesizer's speech for ``evaluate``."""
-
 _PAUSE_SECONDS = 0.25
 
 
