@@ -14,6 +14,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+from made_up_speech import WHISPER_SMALL, WHISPER_TOKENS
 
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.layouts.splits import CorpusReader
@@ -30,16 +31,6 @@ _SPEAKING_RATE_DEVIATION = 0.12
 _SPEAKERS = 256
 _VALIDATION_CLIPS = 8
 _VOCABULARY_WORDS = 300
-_WHISPER_SMALL = {
-    "vocab_size": 51865,
-    "d_model": 768,
-    "encoder_layers": 12,
-    "encoder_attention_heads": 12,
-    "encoder_ffn_dim": 3072,
-    "decoder_layers": 12,
-    "decoder_attention_heads": 12,
-    "decoder_ffn_dim": 3072,
-}
 
 
 @contextmanager
@@ -115,7 +106,7 @@ def pretrained(recipe_name: str, folder: Path) -> Iterator[Path]:
     else:
         save_whisper(folder)
         config = transformers.WhisperConfig.from_pretrained(folder)
-        config.update(_WHISPER_SMALL)
+        config.update(WHISPER_SMALL | {"vocab_size": WHISPER_TOKENS})
         config.save_pretrained(folder)
 
     def from_pretrained(model_class: Any, name: str, *, config: Any, **_options: object) -> Any:

@@ -21,8 +21,8 @@ _WORD_LETTERS = (2, 8)
 """The range of a word's length. With its space, that makes 15 characters a second."""
 _VOCABULARY_WORDS = 2000
 
-_WHISPER_TOKENS = 51865
-_WHISPER_SMALL = {
+WHISPER_TOKENS = 51865
+WHISPER_SMALL = {
     "d_model": 768,
     "encoder_layers": 12,
     "encoder_attention_heads": 12,
@@ -77,7 +77,7 @@ def save_pretrained(recipe_name: str, folder: Path, full_size: bool) -> Path:
         return save_ctc(folder, base if full_size else None)
     if not full_size:
         return save_whisper(folder)
-    return save_whisper(folder, merges=_merges(), tokens=_WHISPER_TOKENS, **_WHISPER_SMALL)
+    return save_whisper(folder, merges=_merges(), tokens=WHISPER_TOKENS, **WHISPER_SMALL)
 
 
 def _merges() -> list[tuple[str, str]]:

@@ -112,6 +112,22 @@ def test_an_interviews_names_become_the_speakers(cli, model):
     assert [row["speaker"] for row in rows_of()] == list("QAQA")
 
 
+def test_what_is_taken_off_a_transcript_is_said_and_verbatim_keeps_it(cli, model):
+    write_transcript("talk.txt", record("talk.wav"))
+    text = Path("talk.txt")
+    text.write_text(text.read_text().rstrip() + " [2]\n")
+    command = ("align", "talk.wav", "--model", model, "--out", "list.tsv")
+    status, _, said = cli(*command)
+    assert status == 0
+    assert "times in brackets are taken off in 1 line(s)" in " ".join(said.split())
+    assert "[2]" not in Path("list.tsv").read_text() + Path("list.left_out.log").read_text()
+
+    status, _, said = cli(*command, "--verbatim")
+    assert status == 0
+    assert "taken off" not in said
+    assert "[2]" in Path("list.tsv").read_text() + Path("list.left_out.log").read_text()
+
+
 def test_a_model_of_phones_aligns_too(cli, tones):
     run = train("conformer-mmi", tones, Path("run"), "--lexicon=letters")
     said = record("talk.wav")

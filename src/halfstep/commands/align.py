@@ -42,6 +42,9 @@ class Align(Command):
     text: Path | None = flag(
         None, help="The transcript or subtitles of one recording, if they are not beside it."
     )
+    verbatim: bool = flag(
+        False, help="Take no times, speakers' names, footnote marks or hyphens off a transcript."
+    )
     words: Path | None = flag(None, help="A list to write with the start and end of each word.")
     max_seconds: float = flag(15.0, help="The longest segment.", at_least=2, at_most=300)
     min_confidence: float | None = flag(
@@ -67,6 +70,7 @@ class Align(Command):
             min_confidence=self.min_confidence,
             encoding=options.encoding,
             tier=parse_columns(options.columns).get("text"),
+            verbatim=self.verbatim,
         )
         found = recordings.find(self.audio, self.text)
         outputs = Outputs(self.out, self.words)

@@ -1,6 +1,6 @@
 """The best path of some words through some frames, which may leave out parts of both.
 
-The path is in the text, where it follows CTC's rules, or in a *mismatch*, where it passes over any
+The path is in the text, where it follows CTC's rules, or in a *mismatch*, where it skips any
 words and any speech. Costs are in nats, relative to each frame's likeliest class.
 
 The recursion goes state by state, and not frame by frame. Staying in a state is then a cumulative
@@ -37,7 +37,7 @@ class TextCosts(NamedTuple):
 
     spellings: Sequence[Spellings]
     skip: Sequence[float]
-    """To pass over each word, within a mismatch."""
+    """To skip each word, within a mismatch."""
     edge: Sequence[float]
     """To start or end a mismatch before each word, and after the last."""
 

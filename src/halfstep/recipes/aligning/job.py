@@ -29,6 +29,8 @@ class Settings:
     encoding: str | None
     tier: str | None
     """The tier of a TextGrid that has the text."""
+    verbatim: bool = False
+    """Whether a transcript keeps its times, names and footnote marks."""
 
 
 def run(
@@ -45,7 +47,9 @@ def run(
             count = f"{number}/{len(found)} " if len(found) > 1 else ""
             try:
                 progress.begin(f"{count}{recording.path}", declared_seconds(recording.path))
-                tracks = recordings.tracks(recording, texts, settings.tier)
+                tracks = recordings.tracks(
+                    recording, texts, settings.tier, verbatim=settings.verbatim
+                )
             except (BadAudio, UsageError) as cause:
                 failures.append(_failure(str(recording.path), cause))
                 continue

@@ -65,13 +65,15 @@ def find(inputs: Sequence[Path], text: Path | None) -> list[Recording]:
     return list(found.values())
 
 
-def tracks(recording: Recording, texts: TranscriptFiles, tier: str | None) -> list[Track]:
+def tracks(
+    recording: Recording, texts: TranscriptFiles, tier: str | None, *, verbatim: bool
+) -> list[Track]:
     """Read a recording's text. Subtitles that name channels give a track for each."""
     path = recording.text_path
     if path is None:
         return [Track(Source(recording.path), "model-labelled")]
     if not subtitle_files.is_subtitles(path):
-        return [_of_transcript(recording.path, texts.read_lines(path))]
+        return [_of_transcript(recording.path, texts.read_lines(path), verbatim)]
 
     subtitles = subtitle_files.read(path, recording.path, texts, tier)
     for note in subtitles.notes:
@@ -91,11 +93,11 @@ def tracks(recording: Recording, texts: TranscriptFiles, tier: str | None) -> li
     ]
 
 
-def _of_transcript(path: Path, lines: Sequence[str]) -> Track:
+def _of_transcript(path: Path, lines: Sequence[str], verbatim: bool) -> Track:
     """Read a plain text. A speaker's turn ends a segment, as a cue does."""
-    text = transcript.parse(lines)
-    for note in text.notes:
-        say(note)
+    text = transcript.Transcript(list(lines)) if verbatim else transcript.parse(lines)
+    if text.notes:
+        say(f"The text of {path}: {' '.join(text.notes)} --verbatim keeps it as it is.")
     words = written.of_transcript(text.lines)
     for word, following in itertools.pairwise(words):
         if text.speakers.get(word.line) != text.speakers.get(following.line):

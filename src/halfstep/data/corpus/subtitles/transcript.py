@@ -34,19 +34,24 @@ class Transcript:
     notes: list[str] = field(default_factory=list)
     """Sentences on what was decided."""
 
+    def rewrite(self, lines: list[str], change: str) -> None:
+        """Replace the lines, with a note that names the change and where it is."""
+        pairs = enumerate(zip(self.lines, lines, strict=True), 1)
+        altered = [number for number, (old, new) in pairs if old != new]
+        if altered:
+            self.notes.append(f"{change} in {len(altered)} line(s), first in line {altered[0]}.")
+        self.lines = lines
+
 
 def parse(lines: Sequence[str]) -> Transcript:
     """Read a transcript. Times and names that begin lines are taken off only if that is a habit."""
-    transcript = Transcript([_without_marks(line) for line in lines])
+    transcript = Transcript([" ".join(line.split()) for line in lines])
+    unmarked = [" ".join(_UNREAD_MARK.sub("", line).split()) for line in transcript.lines]
+    transcript.rewrite(unmarked, "Footnote marks and times in brackets are taken off")
     _take_off_times(transcript)
     _take_off_names(transcript)
-    transcript.lines = _with_whole_words(transcript.lines)
+    transcript.rewrite(_with_whole_words(transcript.lines), "Words broken by a hyphen are joined")
     return transcript
-
-
-def _without_marks(line: str) -> str:
-    """Remove footnote marks, and times in brackets."""
-    return " ".join(_UNREAD_MARK.sub("", " ".join(line.split())).split())
 
 
 def _take_off_times(transcript: Transcript) -> None:
@@ -54,7 +59,8 @@ def _take_off_times(transcript: Transcript) -> None:
     for pattern, replacement in ((_LEADING_TIME, ""), (_NAME_AND_TIME, r"\g<name>:")):
         lines = transcript.lines
         if _is_habit(sum(bool(pattern.match(line)) for line in lines), lines):
-            transcript.lines = [pattern.sub(replacement, line) for line in lines]
+            untimed = [pattern.sub(replacement, line) for line in lines]
+            transcript.rewrite(untimed, "Times are taken off")
 
 
 def _take_off_names(transcript: Transcript) -> None:
