@@ -24,6 +24,12 @@ class WhisperOptions(TextOptions, LoraOptions):
         on_resume="fixed",
         also_for=("evaluate", "transcribe"),
     )
+    narrow: bool = flag(
+        False,
+        help="Learn the data alone, and let the model forget other speech, long recordings, "
+        "timestamps and silence.",
+        on_resume="guarded",
+    )
     whole_window: bool = flag(
         False,
         help="Compute all of the silence that pads a clip to 30 s, not a sample of it.",
