@@ -13,8 +13,10 @@ install: .venv/all.stamp
 	$(BIN)/pip $(PIP) --editable ".[demo,tensorboard]"
 	touch $@
 
+# Where torchaudio's compiled part does not load, it is removed, or transformers would fail with it.
 .venv/all.stamp: .venv/demo.stamp
-	$(BIN)/pip $(PIP) --editable ".[demo,tensorboard,pretrained,stoi,examples,dev]"
+	$(BIN)/pip $(PIP) --editable ".[demo,tensorboard,pretrained,stoi,examples,dev,toolkits]"
+	$(BIN)/python -c "import torchaudio" 2>/dev/null || rm -f .venv/lib/python*/site-packages/torchaudio/lib/*.so
 	touch $@
 
 demo: .venv/demo.stamp
