@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import random
 import shutil
 import subprocess
@@ -12,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from halfstep.data.audio import Floats, resample
+from halfstep.data.audio import Floats, piper, resample
 from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.system.console import say, track
 from halfstep.runtime.system.extras import install_command
@@ -33,8 +32,6 @@ PHONEMES = {
 }
 SAMPLE_RATE = 16000
 
-_PIPER_REPOSITORY = "rhasspy/piper-voices"
-_PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _PIPER_NOISE_SCALE = 0.667
 _PIPER_DURATION_NOISE = 0.6
 _PEAK = 0.5
@@ -43,31 +40,19 @@ Voice = Callable[[Sequence[str], random.Random], tuple[Floats, int]]
 """Speaks some words with a random variation, and returns the samples and their rate."""
 
 
-def piper_voice(file: str = _PIPER_VOICE) -> Voice:
+def piper_voice(file: str = piper.LJSPEECH) -> Voice:
     """Load one of Piper's voices from the model hub. Ten words need no phonemizer."""
-    import onnxruntime
-    from huggingface_hub import hf_hub_download
-
-    config = json.loads(Path(hf_hub_download(_PIPER_REPOSITORY, file + ".json")).read_bytes())
-    onnxruntime.set_seed(0)
-    session = onnxruntime.InferenceSession(
-        hf_hub_download(_PIPER_REPOSITORY, file), providers=["CPUExecutionProvider"]
-    )
+    voice = piper.PiperVoice(file)
 
     def speak(words: Sequence[str], rng: random.Random) -> tuple[Floats, int]:
-        # Piper wants start and end marks, and its padding symbol after each phoneme.
         phonemes = " ".join(PHONEMES[word] for word in words)
-        symbols = "_".join(f"^{phonemes}.$")
-        ids = [number for symbol in symbols for number in config["phoneme_id_map"][symbol]]
-        length_scale = rng.uniform(0.9, 1.2)
-        scales = [_PIPER_NOISE_SCALE, length_scale, _PIPER_DURATION_NOISE]
-        inputs = {
-            "input": np.array([ids], np.int64),
-            "input_lengths": np.array([len(ids)], np.int64),
-            "scales": np.array(scales, np.float32),
-        }
-        samples = session.run(None, inputs)[0].reshape(-1)
-        return samples, config["audio"]["sample_rate"]
+        samples = voice.speak(
+            f"{phonemes}.",
+            noise_scale=_PIPER_NOISE_SCALE,
+            length_scale=rng.uniform(0.9, 1.2),
+            duration_noise=_PIPER_DURATION_NOISE,
+        )
+        return samples, voice.sample_rate
 
     return speak
 

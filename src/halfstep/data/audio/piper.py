@@ -1,0 +1,48 @@
+"""Speaking phonemes with one of Piper's voices from the model hub."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from halfstep.data.audio.source import Floats
+
+LJSPEECH = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+JOHN = "en/en_US/john/medium/en_US-john-medium.onnx"
+
+_REPOSITORY = "rhasspy/piper-voices"
+
+
+class PiperVoice:
+    """A voice in ONNX Runtime. Loading raises whatever the hub or a missing package does."""
+
+    def __init__(self, file: str) -> None:
+        import onnxruntime
+        from huggingface_hub import hf_hub_download
+
+        config = json.loads(Path(hf_hub_download(_REPOSITORY, file + ".json")).read_bytes())
+        self.sample_rate: int = config["audio"]["sample_rate"]
+        self._phoneme_ids: dict[str, list[int]] = config["phoneme_id_map"]
+        onnxruntime.set_seed(0)
+        self._session = onnxruntime.InferenceSession(
+            hf_hub_download(_REPOSITORY, file), providers=["CPUExecutionProvider"]
+        )
+
+    def speak(
+        self,
+        phonemes: str,
+        noise_scale: float = 0.0,
+        length_scale: float = 1.0,
+        duration_noise: float = 0.0,
+    ) -> Floats:
+        """Speak espeak-ng's IPA. Without the two kinds of noise, it always sounds the same."""
+        # Piper wants start and end marks, and its padding symbol after each phoneme.
+        symbols = "_".join(f"^{phonemes}$")
+        ids = [number for symbol in symbols for number in self._phoneme_ids[symbol]]
+        inputs = {
+            "input": np.array([ids], np.int64),
+            "input_lengths": np.array([len(ids)], np.int64),
+            "scales": np.array([noise_scale, length_scale, duration_noise], np.float32),
+        }
+        samples: Floats = self._session.run(None, inputs)[0].reshape(-1)
+        return samples
