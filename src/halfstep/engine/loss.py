@@ -1,6 +1,6 @@
 """What a loss function returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,5 +17,18 @@ class Loss(NamedTuple):
     count: Tensor | float  # type: ignore[assignment]  # shadows tuple.count on purpose
 
 
-LossFunction = Callable[[Any, Any], Tensor | Loss]
+NamedTerms = Mapping[str, Tensor | Loss | float]
+"""Figures to report beside a loss. They do not affect training.
+
+A ``Loss`` has its own count. Anything else is a mean, and is weighted by the count of the loss.
+"""
+
+LossFunction = Callable[[Any, Any], Tensor | Loss | tuple[Tensor | Loss, NamedTerms]]
 """``loss_fn(model, batch)``. A bare tensor is taken for a mean, so its batch is never split."""
+
+
+def loss_and_terms(result: Any) -> tuple[Any, NamedTerms]:
+    """Separate what a loss function returned into its loss and its named terms, if it has any."""
+    if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping):
+        return result[0], result[1]
+    return result, {}

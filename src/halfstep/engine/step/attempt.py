@@ -1,13 +1,15 @@
 """The result of one forward and backward pass, whether it worked or not."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from halfstep.engine.step.micro_batches import MicroBatch
+from halfstep.engine.step.terms import DeviceTerms, TermSum, sums_on_host
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,13 +23,23 @@ class DeviceResults:
     loss_scale: float
     norm: Tensor
     newly_bad_buffers: Tensor | None
+    terms: Sequence[DeviceTerms] = ()
+    """The loss's named terms. They are only reported, so one that is not finite fails nothing."""
 
     @cached_property
     def stacked(self) -> Tensor:
-        """All of the tensors as one, in this order, for a single copy to the host."""
+        """The scalars as one tensor, in this order."""
         scalars = [self.total, self.count, self.divisor, self.norm, self.newly_bad_buffers]
         device = self.norm.device
         return torch.stack([scalar.to(device) for scalar in scalars if scalar is not None])
+
+    @property
+    def for_host(self) -> Tensor:
+        """The scalars and then the terms, for a single copy to the host."""
+        if not self.terms:
+            return self.stacked
+        device = self.stacked.device
+        return torch.cat([self.stacked, *(terms.numbers.to(device) for terms in self.terms)])
 
 
 @dataclass
@@ -52,11 +64,16 @@ class Attempt:
     """The micro-batch that ran out of memory."""
     peak_bytes: int = 0
     """The most memory in use at once, if that was measured."""
+    terms: dict[str, TermSum] = field(default_factory=dict)
+    """The loss's named terms, summed over the micro-batches."""
 
-    def fill_in(self, numbers: list[float], loss_scale: float) -> None:
-        """Take the values of ``DeviceResults.stacked``."""
-        self.total, self.count, divisor, self.norm, *newly_bad_buffers = numbers
-        self.factor = loss_scale / divisor
+    def fill_in(self, numbers: list[float], results: DeviceResults) -> None:
+        """Take the values of ``results.for_host``."""
+        scalar_count = len(results.stacked)
+        self.total, self.count, divisor, self.norm, *newly_bad_buffers = numbers[:scalar_count]
+        if results.terms:
+            self.terms = sums_on_host(results.terms, numbers[scalar_count:])
+        self.factor = results.loss_scale / divisor
         self.buffers_finite = sum(newly_bad_buffers) <= 0
 
     @property

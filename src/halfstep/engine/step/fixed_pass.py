@@ -11,10 +11,13 @@ from halfstep.engine.step.forward_backward import EagerForwardBackward, LossSums
 from halfstep.engine.step.graph_checks import NotRecordable
 from halfstep.engine.step.half_weights import HalfWeights
 from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.terms import DeviceTerms
 from halfstep.runtime import seeding, torch_compat
 from halfstep.runtime.cuda.graph_inputs import GraphInputs
 from halfstep.runtime.cuda.transfer import copy_together
 from halfstep.runtime.timers import PhaseTimer
+
+_MAX_TERMS = 256
 
 
 class SumsOnDevice(LossSums):
@@ -24,6 +27,7 @@ class SumsOnDevice(LossSums):
         """Take the tensor that ``settings_of`` makes, and one of total, count and divisor."""
         self.loss_scale, self._micro_batch_count, self._is_started = settings.unbind()
         self._sums = sums
+        self.terms = []
 
     @staticmethod
     def settings_of(sums: LossSums) -> Tensor:
@@ -49,6 +53,7 @@ class Results:
 
     def __init__(self, device: torch.device) -> None:
         self.sums = torch.zeros(3, dtype=torch.float32, device=device)
+        self.terms = torch.zeros(2 * _MAX_TERMS, dtype=torch.float32, device=device)
         self.gradients: dict[Tensor, Tensor] = {}
 
     def make_room_for(self, parameters: list[Tensor]) -> None:
@@ -72,6 +77,8 @@ class FixedPass:
     """Whether it adds to the gradient buffers, as one of several micro-batches must."""
     with_gradient: list[Tensor] = field(default_factory=list)
     """The parameters that it gives a gradient, once it has run."""
+    terms: DeviceTerms | None = None
+    """Where it leaves the loss's named terms, once it has run. The next pass overwrites them."""
 
     def warm_up(self) -> None:
         """Run the same kernels, and leave no trace."""
@@ -82,11 +89,13 @@ class FixedPass:
         """Run forward and backward, and store the results."""
         buffers = self.results.gradients
         with self._without_gradients():
-            self._compute(self.results.sums, {} if self.accumulates else buffers)
+            terms = self._compute(self.results.sums, {} if self.accumulates else buffers)
             gradients = {p: p.grad for p in self.parameters if p.grad is not None}
         if any(gradient.is_sparse for gradient in gradients.values()):
             raise NotRecordable("the model has sparse gradients")
         self.with_gradient = list(gradients)
+        if terms:
+            self._store(terms)
 
         if self.accumulates and gradients:
             torch_compat.foreach_add_([buffers[p] for p in gradients], list(gradients.values()))
@@ -95,16 +104,24 @@ class FixedPass:
         elsewhere = [p for p, gradient in gradients.items() if not gradient.is_set_to(buffers[p])]
         copy_together([buffers[p] for p in elsewhere], [gradients[p] for p in elsewhere])
 
-    def _compute(self, sums: Tensor, gradient_buffers: dict[Tensor, Tensor]) -> None:
+    def _store(self, terms: DeviceTerms) -> None:
+        if len(terms.is_mean) > _MAX_TERMS:
+            raise NotRecordable(f"the loss has more than {_MAX_TERMS} named terms")
+        buffer = self.results.terms[: len(terms.numbers)]
+        self.terms = terms._replace(numbers=buffer.copy_(terms.numbers))
+
+    def _compute(self, sums: Tensor, gradient_buffers: dict[Tensor, Tensor]) -> DeviceTerms | None:
         batch, settings = self.inputs.tree
+        on_device = SumsOnDevice(settings, sums)
         self.eager.compute(
             batch,
             self.config,
-            SumsOnDevice(settings, sums),
+            on_device,
             PhaseTimer(seeding.CPU),  # which puts no events into the graph
             self.half_weights,
             gradient_buffers,
         )
+        return next(iter(on_device.terms), None)
 
     @contextmanager
     def _without_gradients(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """The forward and backward pass of one micro-batch, as a call that can be replaced."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -8,10 +8,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from halfstep.engine.loss import Loss, LossFunction
+from halfstep.engine.loss import Loss, LossFunction, NamedTerms, loss_and_terms
 from halfstep.engine.step.buffers import BufferSnapshot
 from halfstep.engine.step.half_weights import HALF_WEIGHTS, HalfWeights
 from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.terms import DeviceTerms
 from halfstep.precision.formats import HALF_DTYPES
 from halfstep.runtime import fast_paths, seeding, trees
 from halfstep.runtime.cuda import transfer
@@ -33,6 +34,7 @@ class LossSums:
         self.loss_scale: float | Tensor = loss_scale
         self.micro_batch_count = micro_batch_count
         self.is_started = False
+        self.terms: list[DeviceTerms] = []
 
     def divisor_for(self, count: Tensor) -> Tensor:
         """Return the divisor, which the first micro-batch's count fixes for the whole pass.
@@ -87,6 +89,7 @@ class EagerForwardBackward:
         self.device = device
         self.fixed_shapes = fixed_shapes
         self.returns_sums: bool | None = None
+        self.backward: Callable[[Tensor], None] = torch.autograd.backward
         self._half_weights: dict[Hashable, HalfWeights] = {}
 
     def __call__(self, batch: Any, config: PassConfig, sums: LossSums, timer: PhaseTimer) -> None:
@@ -130,12 +133,14 @@ class EagerForwardBackward:
                     stack.enter_context(
                         half_weights.in_place_of_the_weights(gradient_buffers or {})
                     )
-                total, count = self._forward(inputs, config)
+                total, count, terms = self._forward(inputs, config)
             with timer.device("backward"):
                 divisor = sums.divisor_for(count)
                 if total.requires_grad:
-                    (total / divisor * sums.loss_scale).backward()
+                    self.backward(total / divisor * sums.loss_scale)
                 sums.add(total, count)
+                if terms:
+                    sums.terms.append(DeviceTerms.of(terms, count))
 
     def half_weights_for(self, inputs: Any, config: PassConfig) -> HalfWeights | None:
         """Return the weights that this pass can copy, or ``None`` if it is to copy none."""
@@ -167,9 +172,10 @@ class EagerForwardBackward:
         finally:
             snapshot.restore()
 
-    def _forward(self, inputs: Any, config: PassConfig) -> tuple[Tensor, Tensor]:
+    def _forward(self, inputs: Any, config: PassConfig) -> tuple[Tensor, Tensor, NamedTerms]:
         with config.numerics.forward(self.device):
-            return self._total_and_count(self.loss_fn(self.model, inputs))
+            loss, terms = loss_and_terms(self.loss_fn(self.model, inputs))
+            return *self._total_and_count(loss), terms
 
     def _total_and_count(self, result: object) -> tuple[Tensor, Tensor]:
         """Turn what the loss function returned into two scalars of at least fp32."""
@@ -179,6 +185,7 @@ class EagerForwardBackward:
             given = f"shape {tuple(total.shape)}" if isinstance(total, Tensor) else type(total)
             raise UsageError(
                 f"The loss function must return a scalar tensor or Loss(total, count), not {given}."
+                " Named terms go beside it, as in (loss, {'ctc': ctc})."
             )
         total = trees.widen(total).reshape(())
         if isinstance(count, Tensor):

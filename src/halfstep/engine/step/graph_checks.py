@@ -71,7 +71,8 @@ def _variables(function: Callable[..., object]) -> list[object]:
     if isinstance(function, MethodType):
         return [*_variables(function.__func__), function.__self__]
     if not isinstance(function, FunctionType):
-        return [function]
+        wrapped = getattr(function, "__wrapped__", None)
+        return [function] if wrapped is None else _variables(wrapped)
     variables = [function.__globals__.get(name) for name in function.__code__.co_names]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # it has not been assigned yet

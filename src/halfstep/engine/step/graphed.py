@@ -101,6 +101,10 @@ class GraphedForwardBackward:
         # The device is busy from here on, so the host's time costs nothing.
         sums.total, sums.count, sums.divisor = results.sums.unbind()
         sums.is_started = True
+        terms = graph.work.terms
+        if terms:
+            numbers = terms.numbers.clone() if graph.work.accumulates else terms.numbers
+            sums.terms.append(terms._replace(numbers=numbers))
         unused = prepared.unused_parameters()
         for parameter in graph.work.with_gradient:
             if parameter not in unused:

@@ -58,6 +58,7 @@ class Runner:
         self.trainable = Trainable(model, optimizer)
         self.device = self.trainable.device
         eager = EagerForwardBackward(model, loss_fn, self.device, fixed_shapes)
+        self.eager = eager
         self.forward_backward: ForwardBackward = eager
         if fixed_shapes is not None:
             self.forward_backward = GraphedForwardBackward(eager, self.trainable)
@@ -140,11 +141,11 @@ class Runner:
             self.trainable.require_room(self.memory_limit)
 
         if results is not None:
-            fetch = transfer.Fetch(results.stacked)
+            fetch = transfer.Fetch(results.for_host)
             if before_waiting:
                 before_waiting(results)
             try:
-                attempt.fill_in(fetch.wait(), results.loss_scale)  # the one wait for the device
+                attempt.fill_in(fetch.wait(), results)  # the one wait for the device
             except RuntimeError as error:  # of a kernel, which surfaces only now
                 self.crash_watch.raise_if_fatal(error)
                 _note_failure(attempt, error, micro_batches[-1])
@@ -183,6 +184,7 @@ class Runner:
                 total=sums.total,
                 count=sums.count,
                 divisor=sums.divisor,
+                terms=sums.terms,
                 loss_scale=loss_scale,
                 norm=self.trainable.gradient_norm(),
                 newly_bad_buffers=self._snapshot.count_newly_non_finite(),
