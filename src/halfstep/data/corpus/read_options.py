@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from halfstep.runtime.errors import UsageError
 
 ROLES = (
-    *("path", "text", "speaker", "language", "id", "split"),
+    *("path", "text", "speaker", "language", "id", "split", "task"),
     *("start", "end", "duration", "start_ms", "end_ms", "duration_ms"),
     *("start_sample", "end_sample"),
     *("channel", "channel_from_0", "channel_from_1"),

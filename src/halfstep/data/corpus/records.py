@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from halfstep.data.audio.source import Source
 from halfstep.data.corpus.reading import Reading
 from halfstep.data.corpus.split_names import split_kind
+from halfstep.data.corpus.utterance import Utterance as Utterance
 from halfstep.runtime.system.console import say, warn
 
 _PROBLEMS_SHOWN = 20
@@ -14,21 +14,6 @@ _PROBLEMS_SHOWN = 20
 
 class BadRow(Exception):
     """A row of a list gives no utterance. The message is the cause."""
-
-
-@dataclass(frozen=True, slots=True)
-class Utterance:
-    """A stretch of audio with its transcript."""
-
-    id: str
-    audio: Source
-    text: str
-    """As written in the corpus."""
-    speaker: str | None = None
-    split: str | None = None
-    """As the corpus names it, such as ``test-other``."""
-    language: str | None = None
-    """As the corpus names it, such as ``en``, ``zh-CN``, ``ZH`` or ``English``."""
 
 
 @dataclass(frozen=True)
@@ -133,5 +118,6 @@ def _sample(utterance: Utterance) -> dict[str, str]:
         "text": utterance.text,
         "speaker": utterance.speaker,
         "language": utterance.language,
+        "task": utterance.task,
     }
     return {name: value for name, value in fields.items() if value}

@@ -23,6 +23,7 @@ _NAMES = {
     "target_language": "targetlang tgtlang",
     "channel": "channel channelid channelselector",
     "split": "split subset set partition",
+    "task": "task",
     "start": "start starttime startseconds startsec starts begin begintime onset offset",
     "end": "end endtime endseconds endsec ends stop stoptime",
     "start_ms": "startms starttimems beginms offsetms",

@@ -1,6 +1,6 @@
 """Deciding what each column of a list is: by ``--columns``, by its name, or by its values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from halfstep.data.corpus.lists import guesses, headers, unnamed_parts
 from halfstep.data.corpus.lists.table import Roles, Table
@@ -13,6 +13,11 @@ from halfstep.runtime.errors import UsageError
 
 _NEMO_PATH = "audio_filepath"
 _FLAGS = ("true", "false", "0", "1")
+_TELLING_VALUES: dict[str, Callable[[str], object]] = {
+    "split": split_kind,
+    "task": lambda value: value.lower() in ("transcribe", "translate"),
+}
+"""These names are as often another column's, so some value must bear them out."""
 _MOST_CLASSES = 20
 """In a list so short that few of them come twice."""
 
@@ -46,7 +51,9 @@ class _Decision:
         self.roles = _chosen_roles(table, options.columns)
         self.names = table.header or []
         # A header in another language says no more than none.
-        self.has_known_names = any(headers.columns_named(role, self.names) for role in ROLES)
+        self.has_known_names = any(
+            headers.columns_named(role, self.names) for role in ROLES if role != "task"
+        )
 
     def is_open(self, role: str) -> bool:
         """Tell whether neither the user nor an earlier step has settled a role, in any unit."""
@@ -61,7 +68,8 @@ class _Decision:
                 continue
             if role == "path":
                 self._refuse_namesakes(role, named)
-            if role != "split" or Column(self.table, named[0]).share(split_kind):
+            is_telling = _TELLING_VALUES.get(role)
+            if is_telling is None or Column(self.table, named[0]).share(is_telling):
                 self.roles[role] = named[0]
 
     def find_path(self, finder: AudioFinder) -> None:

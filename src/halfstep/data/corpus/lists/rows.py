@@ -94,6 +94,7 @@ class _RowReader:
             speaker=self._label(row, "speaker") or None,
             split=split or None,
             language=self._label(row, "language") or None,
+            task=self._label(row, "task") or None,
         )
 
     def _check_width(self, row: Row) -> None:
