@@ -128,7 +128,7 @@ def _decode_with_attention(
     The alignment heads' scores are computed from their queries and keys, since fused attention
     kernels keep no weights.
     """
-    heads = _alignment_heads(hf_model)
+    heads = alignment_heads(hf_model)
     attentions = [layer.encoder_attn for layer in hf_model.model.decoder.layers]
     projected: dict[nn.Module, Tensor] = {}
 
@@ -151,7 +151,7 @@ def _decode_with_attention(
     return output.logits[0], torch.stack(scores).cpu()
 
 
-def _alignment_heads(hf_model: HfModel) -> list[tuple[int, int]]:
+def alignment_heads(hf_model: HfModel) -> list[tuple[int, int]]:
     """Give the layer and head of those that the checkpoint names, or else of the upper half."""
     config = hf_model.config
     named = getattr(hf_model.generation_config, "alignment_heads", None) or ()

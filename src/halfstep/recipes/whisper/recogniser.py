@@ -199,6 +199,15 @@ class WhisperRecogniser(PretrainedRecogniser):
         """Transcribe one window."""
         return list(self.stream_words([samples], timed))
 
+    @torch.no_grad()
+    @without_cudnn()
+    def transcribe_window(self, samples: Floats) -> str:
+        """Transcribe all of one window, without first finding the speech in it."""
+        encoded = self.encode([samples])
+        language = self.prompt.language or self._likeliest_language(encoded)
+        [tokens] = self._generate(encoded, [language], len(samples))
+        return self._text_of(tokens)
+
     def stream_words(
         self, blocks: Iterable[Floats], timed: bool, language: str | None = None
     ) -> Iterator[Word]:
@@ -233,7 +242,7 @@ class WhisperRecogniser(PretrainedRecogniser):
     @without_cudnn()
     def _words_of(self, phrase: Phrase, encoded: Tensor, language: str, timed: bool) -> list[Word]:
         [text] = self._generate(encoded, [language], len(phrase.samples))
-        if len(text) >= self._most_tokens(len(phrase.samples)):
+        if len(text) >= self.most_tokens(len(phrase.samples)):
             warn(f"Whisper failed to stop in the speech from {phrase.start:.0f} s on. Check it.")
         if not timed or not text:
             return [Word(word) for word in self._text_of(text).split()]
@@ -267,7 +276,8 @@ class WhisperRecogniser(PretrainedRecogniser):
         codes = self.languages or list(tokens)
         return codes[int(output.logits[0, 0, [tokens[code] for code in codes]].argmax())]
 
-    def _most_tokens(self, samples: int) -> int:
+    def most_tokens(self, samples: int) -> int:
+        """Give the number of tokens at which decoding that much audio is cut off."""
         by_length = int(_MAX_TOKENS_A_SECOND * (samples / self.sample_rate + 1))
         return min(by_length, self.input_format.max_tokens - MAX_PROMPT_TOKENS)
 
@@ -277,7 +287,7 @@ class WhisperRecogniser(PretrainedRecogniser):
         sequences = self.hf_model.generate(
             encoder_outputs=outputs.BaseModelOutput(last_hidden_state=encoded),
             language=[f"<|{code}|>" for code in languages] if self.prompt.language_tokens else None,
-            max_new_tokens=self._most_tokens(longest),
+            max_new_tokens=self.most_tokens(longest),
             force_unique_generate_call=True,
         )
         first_special = self.tokenizer.eos_token_id
