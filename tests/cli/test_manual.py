@@ -30,11 +30,11 @@ GIVEN = {"report.md": ["run", "other"]}
 class Block(NamedTuple):
     code: str
     is_run: bool
-    """False after the comment ``<!-- not run -->``."""
+    """False after the comment ``<!-- not run -->``, and for those of ``test_programs.py``."""
 
 
 def blocks(page, language):
-    pattern = rf"(<!-- not run -->\n)?```{language}\n(.*?)```"
+    pattern = rf"(<!-- (?:not run|program) -->\n)?```{language}\n(.*?)```"
     matches = re.findall(pattern, page.read_text(), re.DOTALL)
     return [Block(code, is_run=not comment) for comment, code in matches]
 

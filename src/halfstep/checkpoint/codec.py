@@ -4,6 +4,7 @@ A value that JSON lacks becomes an object with a tag, such as ``{"$tuple": [1, 2
 ``{"$tensor": name}`` for a tensor that is stored beside the JSON under that name.
 """
 
+import base64
 import collections
 import dataclasses
 import math
@@ -52,6 +53,12 @@ def encode(value: Any, tensors: Tensors, path: str, lossy: bool = False) -> Any:
         return value
     if isinstance(value, torch.dtype):
         return {"$dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, torch.device):
+        return {"$device": str(value)}
+    if isinstance(value, bytes):
+        return {"$bytes": base64.b64encode(value).decode()}
+    if isinstance(value, set | frozenset):
+        return {"$set": encode(sorted(value, key=repr), tensors, path, lossy)}
     if isinstance(value, collections.deque):
         return {"$deque": encode(list(value), tensors, path, lossy), "maxlen": value.maxlen}
     if isinstance(value, os.PathLike):
@@ -60,7 +67,7 @@ def encode(value: Any, tensors: Tensors, path: str, lossy: bool = False) -> Any:
         return {"$tensor": _add_tensor(value, tensors, path)}
     if isinstance(value, np.ndarray):
         if value.dtype.kind in _NUMERIC_KINDS:
-            return {"$array": _add_tensor(torch.tensor(value), tensors, path)}
+            return {"$array": _add_tensor(torch.from_numpy(value.copy()), tensors, path)}
         return encode(value.tolist(), tensors, path, lossy)
     return _encode_container(value, tensors, path, lossy)
 
@@ -109,6 +116,12 @@ def decode(value: Any, tensors: Tensors) -> Any:
             return tensors[name].numpy()
         case {"$dtype": name} if isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
+        case {"$device": name}:
+            return torch.device(name)
+        case {"$bytes": text}:
+            return base64.b64decode(text)
+        case {"$set": parts}:
+            return set(decode(parts, tensors))
         case {"$deque": parts, "maxlen": maxlen}:
             return collections.deque(decode(parts, tensors), maxlen)
         case {"$tuple": parts}:

@@ -1,5 +1,6 @@
 """``Stepper``, the engine's public face. The step itself is in ``step/transaction.py``."""
 
+import copy
 import math
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -10,15 +11,17 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from halfstep.checkpoint.objects import Stateful
 from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.plan import steps_per_epoch
 from halfstep.engine.autotune.tuner import Tuner
 from halfstep.engine.events import PendingEvent
 from halfstep.engine.loss import LossFunction
 from halfstep.engine.recovery.divergence import DivergenceGuard
-from halfstep.engine.run import resume
+from halfstep.engine.run import resume, state_dicts
 from halfstep.engine.run.batch_loop import BatchLoop, LoopSettings
 from halfstep.engine.run.context import Run
+from halfstep.engine.run.kept import Kept
 from halfstep.engine.run.planned_batches import PlannedBatches
 from halfstep.engine.run.state import State
 from halfstep.engine.step.gradient_sync import SyncAfterVote
@@ -74,6 +77,8 @@ class Stepper:
         fixed_shapes: ``fixed_shapes(model, batch)`` pads a batch to one of a few shapes, without
             changing its loss. On a GPU, each shape's forward and backward pass is then one CUDA
             graph, so the loss must depend on nothing but the model's and the result's tensors.
+        keep: Objects with ``state_dict`` and ``load_state_dict``, by name, such as an EMA copy or a
+            scheduler that you step yourself. They are saved, restored and rolled back with the run.
     """
 
     @memory.explaining_shortage("at the start of the run")
@@ -96,6 +101,7 @@ class Stepper:
         deterministic: bool = False,
         accept_changes: bool = False,
         fixed_shapes: FixShapes | None = None,
+        keep: Mapping[str, Stateful] | None = None,
     ) -> None:
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise UsageError("Pass the model without its wrapper: Stepper shares gradients itself.")
@@ -121,7 +127,8 @@ class Stepper:
             memory_limit=limit_bytes,
             recompute=activation_checkpointing,
         )
-        run = Run(runner, world, PhaseTimer(runner.device), requested)
+        self._requested = copy.deepcopy(requested)
+        run = Run(runner, world, PhaseTimer(runner.device), requested, Kept(keep, runner.device))
         is_resumed = run_dir is not None and resume.open_folder(
             run,
             Path(run_dir),
@@ -135,6 +142,8 @@ class Stepper:
 
         guard = DivergenceGuard(run, max_rollbacks=rollbacks)
         self._run = run
+        self._scheduler = scheduler
+        self._seed_is_given = seed is not None
         self._accept_changes = accept_changes
         self._loop = BatchLoop(run, guard)
         self._transaction = Transaction(
@@ -280,6 +289,26 @@ class Stepper:
             self._run.state.scores = [*earlier, (self.steps, comparable)]
         with self._run.timer.host("saving"):
             self._run.save(wait)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Copy the Stepper's own state, for a framework that writes its own checkpoints.
+
+        It holds the step count, the precision and loss scale, the scheduler, what is kept, and the
+        position of ``over``. Save the model and the optimizer beside it. One process may call it.
+        """
+        return state_dicts.export(self._run, self._scheduler)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a result of ``state_dict``. With several processes, all must call it."""
+        state_dicts.load(
+            self._run,
+            state,
+            self._scheduler,
+            requested=self._requested,
+            seed_is_given=self._seed_is_given,
+            accept_changes=self._accept_changes,
+        )
+        self._transaction.guard.anchor = None  # it vouched for other weights
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add a line for the current step to ``metrics.jsonl``."""

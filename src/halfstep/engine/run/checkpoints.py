@@ -9,6 +9,7 @@ from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.staging import Staging
 from halfstep.checkpoint.store import KEEP_LAST, CheckpointStore
 from halfstep.engine.run.changes import Change
+from halfstep.engine.run.kept import Kept
 from halfstep.engine.run.state import State, best_scored_step
 from halfstep.engine.run.training_state import TrainingState
 from halfstep.engine.step.trainable import Trainable
@@ -45,12 +46,14 @@ class CheckpointManager:
         scheduler: Scheduler,
         journal: Journal,
         world: World,
+        kept: Kept,
     ) -> None:
         self.folder = folder
         self.store = CheckpointStore(folder)
         # A function of the step number has no state.
         self.training = TrainingState(trainable, None if callable(scheduler) else scheduler)
         self.saved_step: int | None = None  # None if nothing is saved, or the last save failed
+        self._kept = kept
         self._model = trainable.model
         self._staging = Staging(trainable.device)
         self._journal = journal
@@ -76,7 +79,7 @@ class CheckpointManager:
         self._world.barrier()
         return StartingPoint(
             state=_state_of(checkpoint),
-            changes=[change] if change else [],
+            changes=([change] if change else []) + self._kept.changes(checkpoint.state.get("kept")),
             log_sizes=checkpoint.state["logs"],
             damaged=damaged,
         )
@@ -139,6 +142,7 @@ class CheckpointManager:
     def save(self, state: State) -> None:
         """Take a copy of the state, which is all that training waits for, and write it later."""
         self.finish()
+        self._kept.before_save()  # COLLECTIVE
         self.saved_step = state.step
         self._step_being_written = state.step
         if not state.losses.streak and state.step not in state.calm_saves:
@@ -151,6 +155,7 @@ class CheckpointManager:
         content = {
             "run": codec.encode(state.to_json(), {}, "run"),
             "training": self.training.encode(optimizer_tensors),
+            "kept": self._kept.encode(optimizer_tensors),
             "logs": self._journal.sizes(),
         }
         tensors = {"model": weights.state_tensors(self._model), "optimizer": optimizer_tensors}
@@ -199,6 +204,7 @@ class CheckpointManager:
         self.saved_step = _state_of(checkpoint).step
         self._model.load_state_dict(model_tensors | saved["extra_state"])
         self.training.load(saved, self.saved_step)
+        self._kept.load(checkpoint.state.get("kept"), checkpoint.tensors["optimizer"])
         return self.training.first_change(saved)
 
     def _steps_on_disk(self) -> list[int]:

@@ -10,6 +10,7 @@ from halfstep.engine.events import PendingEvent
 from halfstep.engine.recovery import bad_batches
 from halfstep.engine.recovery.bad_batches import SavedBatch
 from halfstep.engine.run.checkpoints import CheckpointManager
+from halfstep.engine.run.kept import Kept
 from halfstep.engine.run.state import State
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.runner import Runner
@@ -29,6 +30,7 @@ class Run:
     timer: PhaseTimer
     state: State
     """A resume or a rollback replaces it, so hold no reference to it across either."""
+    kept: Kept = field(default_factory=Kept)
     journal: Journal = field(default_factory=lambda: Journal(None))
     checkpoints: CheckpointManager | None = None
     """``None`` if there is no run folder."""
@@ -64,6 +66,7 @@ class Run:
         """Raise if the optimizer or the model holds state that a checkpoint cannot store."""
         if self.checkpoints:
             self.checkpoints.training.encode(codec.Uncopied())
+            self.kept.encode(codec.Uncopied())
 
     def save(self, wait: bool, only_if_new: bool = False) -> None:
         """Save a checkpoint, if there is a run folder. All processes must call it alike.

@@ -24,12 +24,14 @@ def open_folder(
     """
     requested = run.state
     run.journal = Journal(folder if run.world.is_main else None)
-    checkpoints = CheckpointManager(folder, run.runner.trainable, scheduler, run.journal, run.world)
+    checkpoints = CheckpointManager(
+        folder, run.runner.trainable, scheduler, run.journal, run.world, run.kept
+    )
     run.checkpoints = checkpoints
     try:
         resumed = checkpoints.resume()
         start = resumed or StartingPoint(requested)
-        changes = start.changes + _reconcile(start.state, requested, seed_is_given)
+        changes = start.changes + reconcile(start.state, requested, seed_is_given)
         if changes and not accept_changes:
             raise changed_settings_error(changes[0].description)
     except BaseException:
@@ -37,7 +39,7 @@ def open_folder(
         raise
 
     run.state = start.state
-    if not _can_keep_paths(run):
+    if not can_keep_paths(run):
         run.state.paths = None
     checkpoints.tidy(start)
     _watch_for_crashes(run, folder / crashes.FOLDER)
@@ -66,7 +68,7 @@ def _watch_for_crashes(run: Run, folder: Path) -> None:
         run.runner.crash_watch.keep_notes(folder, run.world.rank, earlier)
 
 
-def _can_keep_paths(run: Run) -> bool:
+def can_keep_paths(run: Run) -> bool:
     """Return whether the saved fast paths can still run. If not, they are tried anew."""
     device = run.runner.device
     if not fast_paths.are_allowed(device):
@@ -76,7 +78,7 @@ def _can_keep_paths(run: Run) -> bool:
     return not any(run.world.all_gather(kernels.unavailable_reason(device)))  # COLLECTIVE
 
 
-def _reconcile(saved: State, requested: State, seed_is_given: bool) -> list[Change]:
+def reconcile(saved: State, requested: State, seed_is_given: bool) -> list[Change]:
     """Apply what is requested to ``saved``, and list the changes that need the user's consent."""
     device_before = saved.device
     precision_before = saved.precision
