@@ -23,7 +23,7 @@ from halfstep.logs.board import Board
 from halfstep.logs.journal import VALIDATION_DATA, scores_before_training
 from halfstep.logs.progress import Progress
 from halfstep.precision import formats
-from halfstep.report.analysis import quality
+from halfstep.report.analysis import forgetting, phrases, quality
 from halfstep.report.live import LiveReport
 from halfstep.report.summary import Summary
 from halfstep.runtime import distributed
@@ -112,10 +112,12 @@ def fit(
             validator = Validator(
                 recipe, stepper, board, page, plan.total_steps, options.valid_precision
             )
+            logged = scores_before_training(run_dir, lasting=forgetting.MEASURES)
             # COLLECTIVE always. Only rank 0 is sure to see the log.
-            before = distributed.current().all_gather(scores_before_training(run_dir))[0]
+            before = distributed.current().all_gather(logged)[0]
             if recipe.scores_first and stepper.steps == 0 and not before:
                 before = validator.validate_and_log()
+            validator = replace(validator, before=before)
 
             with (
                 closing(board),
@@ -129,8 +131,9 @@ def fit(
                 say(f"Stopped early at step {stepper.steps}: validation has stopped improving.")
 
             with page.validating():
-                after = keep_best(recipe, run_dir, stepper.scores, validator.numerics)
+                after = keep_best(recipe, run_dir, stepper.scores, validator.numerics, before)
             _warn_if_worse(recipe.objective, before, after)
+            _warn_if_forgotten(recipe.protected, before, after)
             page.finish(after, early=stops_early())
 
     return after | {f"{name}_before": value for name, value in before.items()}
@@ -146,6 +149,20 @@ def _warn_if_worse(objective: str, before: dict[str, float], after: dict[str, fl
             score=regression.key,
             before=regression.before,
             after=regression.after,
+        )
+
+
+def _warn_if_forgotten(
+    protected: Sequence[str], before: dict[str, float], after: dict[str, float]
+) -> None:
+    losses = [loss for loss in forgetting.losses(before, after) if loss.key in protected]
+    if losses:
+        changes = phrases.listed([str(loss) for loss in losses])
+        warn(
+            f"The model has forgotten some of what it could do: {changes}. A lower --lr or "
+            "fewer --epochs keep more. If only this data matters, give --narrow.",
+            "forgetting",
+            scores=[loss.key for loss in losses],
         )
 
 

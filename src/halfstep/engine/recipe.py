@@ -1,6 +1,6 @@
 """What a recipe hands to the training loop."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,8 @@ class Recipe:
         evaluate: ``evaluate(model)`` gives scores on the validation data. It is called in
             evaluation mode without gradients, by every process.
         objective: The score that picks the best model and stops early. Lower is better.
+        protected: Scores of the check for forgetting, such as ``general_wer``. What they lose
+            from before the first step is added to the objective.
         schedule: ``schedule(step, total_steps)`` gives a factor on the learning rates.
         batch_seconds: The default audio in one update.
         epochs: The default length of the run.
@@ -67,6 +69,7 @@ class Recipe:
     data: Examples
     evaluate: Callable[[Any], Mapping[str, float]] | None = None
     objective: str = "loss"
+    protected: Sequence[str] = ()
     schedule: Callable[[int, int], float] = warm_hold_decay
     batch_seconds: float = 60.0
     epochs: int = 10

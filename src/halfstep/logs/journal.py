@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -50,21 +51,24 @@ def json_safe(value: Any) -> Any:
     return value
 
 
-def scores_before_training(folder: Path) -> dict[str, float]:
-    """Return the validation scores at step 0, or nothing if the run has none on its data.
+def scores_before_training(folder: Path, lasting: Container[str] = ()) -> dict[str, float]:
+    """Return the validation scores at step 0, or nothing if the run has none.
 
-    If there was such a validation, it is the first line of the metrics.
+    If there was such a validation, it is the first line of the metrics. Once the validation data
+    has changed, only the ``lasting`` scores are returned, which do not depend on it.
     """
     try:
         with (folder / METRICS).open("rb") as file:
             line = json.loads(file.readline())
     except (OSError, ValueError):
         return {}
-    if line.pop("step", None) != 0 or _has_other_validation_data(folder):
+    if line.pop("step", None) != 0:
         return {}
     scores = {}
     for name, value in line.items():
         scores[name.removeprefix(VALID_PREFIX)] = math.nan if value is None else value
+    if _has_other_validation_data(folder):
+        return {name: value for name, value in scores.items() if name in lasting}
     return scores
 
 

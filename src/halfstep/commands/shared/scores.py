@@ -1,6 +1,7 @@
 """Printing a model's scores."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,16 +17,24 @@ _SIGNIFICANCE = 0.05
 def print_scores(scores: Mapping[str, Any], as_json: bool = False) -> None:
     """Print the scores on the first process: a line for each, or one JSON object."""
     from halfstep.logs.journal import json_safe
+    from halfstep.report.analysis import forgetting
 
     if not is_main_process():
         return
     if as_json:
         print(json.dumps(json_safe(dict(scores))))
         return
-    hidden = _ABOUT_WORDS if _is_by_characters(scores) else ()
+    hidden = [*forgetting.MEASURES, forgetting.PENALTY]
+    if _is_by_characters(scores):
+        hidden += _ABOUT_WORDS
     for name, value in scores.items():
         if not name.endswith("_before") and name not in hidden:
             print(_described(name, value, before=scores.get(f"{name}_before")))
+
+    before = {key: scores.get(f"{key}_before", math.nan) for key in forgetting.MEASURES}
+    for row in forgetting.comparisons(before, scores):
+        verdict = ": worse" if row.loss else ""
+        print(f"{row.label} {row.after_text} ({row.before_text} before training){verdict}")
 
 
 def _is_by_characters(scores: Mapping[str, Any]) -> bool:

@@ -17,6 +17,7 @@ from halfstep.engine.recipe import Recipe
 from halfstep.engine.run.state import best_scored_step
 from halfstep.precision import inference
 from halfstep.precision.formats import FP32, Numerics
+from halfstep.report.analysis import forgetting
 from halfstep.runtime import distributed, seeding
 from halfstep.runtime.errors import TrainingError, UsageError
 from halfstep.runtime.system.console import say, warn
@@ -92,6 +93,17 @@ def validate(recipe: Recipe, numerics: Numerics = FP32) -> dict[str, float]:
     return distributed.current().all_gather(scores)[0]  # COLLECTIVE if the recipe validates.
 
 
+def with_penalty(
+    recipe: Recipe, scores: dict[str, float], before: Mapping[str, float]
+) -> dict[str, float]:
+    """Add what the model has forgotten since ``before`` to the objective, and give that apart."""
+    if not any(key in scores for key in recipe.protected):
+        return scores
+    penalty = forgetting.penalty(before, scores, recipe.protected)
+    objective = scores[recipe.objective] + penalty
+    return scores | {recipe.objective: objective, forgetting.PENALTY: penalty}
+
+
 def has_stalled(scores: ScoreHistory, total_steps: int) -> bool:
     """Return whether no score was better for a third of the planned run and for 8 validations.
 
@@ -123,20 +135,28 @@ def selection_bias(scores: ScoreHistory) -> float:
 
 
 def keep_best(
-    recipe: Recipe, run_dir: Path, history: ScoreHistory, numerics: Numerics = FP32
+    recipe: Recipe,
+    run_dir: Path,
+    history: ScoreHistory,
+    numerics: Numerics,
+    before: Mapping[str, float],
 ) -> dict[str, float]:
     """Score the best checkpoint and averages of the last ones, and save the winner in ``best``.
 
     The model is left with the winner's weights, and its scores are returned.
     Only validated checkpoints take part, since those saved by the clock differ from run to run.
+    ``before`` has the starting model's scores, which tell what a candidate has forgotten.
     """
     store = CheckpointStore(run_dir)
     winner = None
     winner_rank = (math.inf, math.inf)
     winner_scores: dict[str, float] = {}
+    penalised: list[dict[str, float]] = []
     for candidate in _candidates(store, history):
         recipe.model.load_state_dict(candidate.weights, strict=False)
-        scores = validate(recipe, numerics)
+        scores = with_penalty(recipe, validate(recipe, numerics), before)
+        if scores.get(forgetting.PENALTY):
+            penalised.append(scores)
         rank = _rank(scores[recipe.objective], len(candidate.steps), history)
         if rank < winner_rank:
             winner = candidate
@@ -153,7 +173,24 @@ def keep_best(
         say(f"The best model is the average of steps {steps}.")
     else:
         say(f"The best checkpoint is step {steps}.")
+    _say_what_forgetting_decided(recipe.objective, winner_scores, penalised)
     return winner_scores
+
+
+def _say_what_forgetting_decided(
+    objective: str, winner: Mapping[str, float], penalised: Sequence[Mapping[str, float]]
+) -> None:
+    def without_penalty(scores: Mapping[str, float]) -> float:
+        return scores[objective] - scores.get(forgetting.PENALTY, 0.0)
+
+    for scores in penalised:
+        has_forgotten_more = scores[forgetting.PENALTY] > winner[forgetting.PENALTY]
+        if has_forgotten_more and without_penalty(scores) < without_penalty(winner):
+            say(
+                "Other weights do better on the validation data, but have forgotten more. A run "
+                "with --narrow goes by the validation data alone."
+            )
+            return
 
 
 def _rank(score: float, checkpoint_count: int, history: ScoreHistory) -> tuple[float, float]:

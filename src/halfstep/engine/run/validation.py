@@ -1,10 +1,10 @@
 """Validating while a run goes on: logging the scores, showing the samples, raising alarms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from halfstep.engine.events import PendingEvent
 from halfstep.engine.recipe import Recipe
-from halfstep.engine.run.selection import illustrate, validate
+from halfstep.engine.run.selection import illustrate, validate, with_penalty
 from halfstep.engine.stepper import Stepper
 from halfstep.logs.board import Board
 from halfstep.logs.journal import VALID_PREFIX
@@ -25,6 +25,8 @@ class Validator:
     total_steps: int
     precision: str | None = None
     """``--valid-precision``. Runs that store none validate in fp32."""
+    before: dict[str, float] = field(default_factory=dict)
+    """The scores of the starting model, if it has been validated."""
 
     @property
     def numerics(self) -> Numerics:
@@ -42,7 +44,7 @@ class Validator:
         recipe = self.recipe
         step = self.stepper.steps
         with self.page.validating():
-            scores = validate(recipe, self.numerics)
+            scores = with_penalty(recipe, validate(recipe, self.numerics), self.before)
             if scores:
                 self.stepper.log({VALID_PREFIX + name: value for name, value in scores.items()})
                 self.board.add_scalars(step, "valid", scores)

@@ -80,6 +80,37 @@ class LoraOptions(RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ForgettingOptions(RunOptions):
+    """For a pretrained recogniser, whose run measures what fine-tuning makes it forget."""
+
+    general: tuple[Path, ...] = flag(
+        (),
+        help="General speech with transcripts, which the model must go on recognising. Up to 10 "
+        "minutes are scored, and none is trained on. By default synthetic English.",
+        on_resume="fixed",
+        metavar="DATA...",
+        group="data",
+    )
+    general_columns: str | None = flag(
+        None,
+        help="As --columns, for the lists of --general.",
+        on_resume="fixed",
+        metavar="ROLE=COLUMN,...",
+        group="data",
+    )
+    no_forgetting_check: bool = flag(
+        False,
+        help="Score only the validation data, and not what the starting model could do.",
+        on_resume="guarded",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.general_columns and not self.general:
+            raise UsageError("--general-columns describes --general, which is not given.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class MelOptions(PresetOptions):
     """For a synthesizer or a vocoder, which has mel spectrogram settings."""
 

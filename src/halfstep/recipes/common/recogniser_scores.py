@@ -199,6 +199,7 @@ class Validation:
     evaluate: Callable[[nn.Module], Mapping[str, float]] | None = None
     illustrate: Callable[[nn.Module], Mapping[str, bytes]] | None = None
     objective: str = "score"
+    protected: Sequence[str] = ()
 
 
 def validation(recogniser: TimedRecogniser, clips: ClipSet) -> Validation:

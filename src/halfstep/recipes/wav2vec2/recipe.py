@@ -24,11 +24,13 @@ from halfstep.recipes.common import (
     normalising,
     recogniser_scores,
 )
+from halfstep.recipes.common.forgetting.check import with_forgetting_check
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.wav2vec2 import heads
 from halfstep.recipes.wav2vec2.clips import Batch, Clips, InputFormat, collate
+from halfstep.recipes.wav2vec2.examiner import Wav2Vec2Examiner
 from halfstep.recipes.wav2vec2.fixed_shapes import PaddedBatch, fixed_shapes
 from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
 from halfstep.recipes.wav2vec2.recogniser import NAME, Wav2Vec2Recogniser, load_extractor
@@ -100,7 +102,14 @@ def build(options: Wav2Vec2Options) -> Recipe:
     left_out = corpora.report_left_out((corpus, dev), train, valid, options)
 
     recogniser.build_model(options.device)
-    validation = recogniser_scores.validation(recogniser, valid)
+    validation = with_forgetting_check(
+        recogniser_scores.validation(recogniser, valid),
+        Wav2Vec2Examiner(recogniser),
+        valid,
+        options,
+        is_resumed=origin.is_resumed,
+        is_narrow=options.narrow,
+    )
     run_size = fine_tuning.default_run_size(
         sum(train.seconds),
         options.device,
@@ -118,6 +127,7 @@ def build(options: Wav2Vec2Options) -> Recipe:
         evaluate=validation.evaluate,
         illustrate=validation.illustrate,
         objective=validation.objective,
+        protected=validation.protected,
         batch_seconds=run_size.batch_seconds,
         epochs=run_size.epochs,
         clip_norm=1.0,

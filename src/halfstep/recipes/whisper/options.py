@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from halfstep.recipes.common.options import LoraOptions, TextOptions
+from halfstep.recipes.common.options import ForgettingOptions, LoraOptions, TextOptions
 from halfstep.runtime.flags import flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class WhisperOptions(TextOptions, LoraOptions):
+class WhisperOptions(TextOptions, LoraOptions, ForgettingOptions):
     """The settings of a Whisper fine-tuning run."""
 
     language: str | None = flag(

@@ -16,11 +16,13 @@ from halfstep.engine.recipe import Recipe
 from halfstep.models.whisper import Whisper, find_sinks
 from halfstep.ops.cross_entropy import IGNORED, summed_cross_entropy
 from halfstep.recipes.common import corpora, fine_tuning, normalising, recogniser_scores
+from halfstep.recipes.common.forgetting.check import with_forgetting_check
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.whisper.clips import Batch, Clips, collate
+from halfstep.recipes.whisper.examiner import WhisperExaminer
 from halfstep.recipes.whisper.inputs import Inputs, exact_inputs, fixed_shapes
 from halfstep.recipes.whisper.languages import ListedLanguages
 from halfstep.recipes.whisper.options import WhisperOptions
@@ -91,7 +93,14 @@ def build(options: WhisperOptions) -> Recipe:
         recogniser.model.silence_samples = None
     width = recogniser.hf_model.config.d_model
     default_lr = _LORA_LR if recogniser.lora_rank else _LR_TIMES_WIDTH / width
-    validation = recogniser_scores.validation(recogniser, valid)
+    validation = with_forgetting_check(
+        recogniser_scores.validation(recogniser, valid),
+        WhisperExaminer(recogniser),
+        valid,
+        options,
+        is_resumed=origin.is_resumed,
+        is_narrow=options.narrow,
+    )
     run_size = fine_tuning.default_run_size(
         sum(train.seconds), options.device, cpu_hours=0.8, gpu_hours=15, batch_seconds_at_an_hour=24
     )
@@ -110,6 +119,7 @@ def build(options: WhisperOptions) -> Recipe:
         evaluate=validation.evaluate,
         illustrate=validation.illustrate,
         objective=validation.objective,
+        protected=validation.protected,
         batch_seconds=run_size.batch_seconds,
         epochs=run_size.epochs,
         clip_norm=1.0,

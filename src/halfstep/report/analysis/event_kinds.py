@@ -24,6 +24,7 @@ _STYLES = {
     "divergence": EventStyle(symbol="✕", tone="bad", label="divergence"),
     "alarm": EventStyle(symbol="!", tone="bad", label="alarm"),
     "worse": EventStyle(symbol="▾", tone="bad", label="worse than before"),
+    "forgetting": EventStyle(symbol="↘", tone="bad", label="forgetting"),
     "warning": EventStyle(symbol="⚠", tone="warn", label="warning"),
     "left_out": EventStyle(symbol="◌", tone="warn", label="left out"),
     "data": EventStyle(symbol="●", tone="warn", label="bad data"),

@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Sequence
 
+from halfstep.report.analysis import forgetting
+
 ERROR_RATES = ("wer", "cer", "eer")
 """The validation scores that are error rates, in percent."""
 
@@ -14,6 +16,7 @@ _SCORE_NAMES = {
     "loss": "validation loss",
     "alignment": "attention alignment",
     "separation": "speaker separation",
+    **{key: measure.label for key, measure in forgetting.MEASURES.items()},
 }
 
 

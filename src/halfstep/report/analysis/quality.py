@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from halfstep.logs.journal import VALIDATION_DATA
-from halfstep.report.analysis import phrases
+from halfstep.report.analysis import forgetting, phrases
 from halfstep.report.analysis.phrases import ERROR_RATES, counted, number
 from halfstep.report.analysis.record import Record
 
@@ -86,6 +86,22 @@ def regression_of(run: Record) -> Regression | None:
     return regression(_objective(run), run.metrics.validations.get(0, {}), result.scores)
 
 
+def forgetting_of(run: Record) -> list[forgetting.Comparison]:
+    """Return the scores of the check for forgetting, in the run's result and before training."""
+    result = result_of(run)
+    if result is None or result.steps == [0]:
+        return []
+    return forgetting.comparisons(run.metrics.validations.get(0, {}), result.scores)
+
+
+def score_before_training(run: Record, result: Result) -> float | None:
+    """Return the starting model's value of the result's score, if the two can be compared."""
+    if result.steps == [0] or _has_other_validation_data(run):
+        return None
+    before = run.metrics.validations.get(0, {}).get(result.key, math.nan)
+    return before if math.isfinite(before) else None
+
+
 def result_of(run: Record) -> Result | None:
     """Return the validation of ``best`` if it is known, or the best so far, or else the newest."""
     validations = run.metrics.validations
@@ -124,7 +140,10 @@ def headline(run: Record) -> str:
     if worse and worse.key == result.key:
         return f"Training has made the model worse: {worse}."
     if result.key in ERROR_RATES:
-        return _error_rate_headline(result)
+        headline = _error_rate_headline(result)
+        if any(row.loss for row in forgetting_of(run)):
+            return f"{headline.removesuffix('.')}, and has forgotten some of what it could do."
+        return headline
     alignment = result.scores.get("alignment", math.nan)
     if math.isfinite(alignment):
         return f"The attention {_how_aligned(alignment)}, and the {name} is {result}."
@@ -240,8 +259,8 @@ def _about_word_errors(scores: dict[str, float]) -> str:
 
 
 def _about_the_start(run: Record, result: Result) -> str:
-    before = run.metrics.validations.get(0, {}).get(result.key, math.nan)
-    if not math.isfinite(before) or result.steps == [0] or _has_other_validation_data(run):
+    before = score_before_training(run, result)
+    if before is None:
         return ""
     name = phrases.score_name(result.key)
     text = f"Before training, the {name} was {phrases.score(result.key, before)}."

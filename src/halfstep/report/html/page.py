@@ -9,6 +9,7 @@ from halfstep.report.html.sections import (
     comparison,
     curves,
     events,
+    forgetting,
     precision,
     samples,
     setup,
@@ -31,6 +32,7 @@ def of_run(run: Record, reloads: bool = False) -> bytes:
     """Return the page about one run. With ``reloads``, a browser picks up its next version."""
     header = Section(run.name, "run/header.html", verdict.header(run))
     sections = [
+        Section("Gained and lost", "run/forgetting.html", forgetting.view(run)),
         Section("Curves", "charts.html", curves.view(run)),
         Section("Events", "run/events.html", events.view(run)),
         Section("Precision", "run/precision.html", precision.view(run)),

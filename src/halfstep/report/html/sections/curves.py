@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from halfstep.logs.journal import VALID_PREFIX
-from halfstep.report.analysis import phrases, ranking
+from halfstep.report.analysis import forgetting, phrases, ranking
 from halfstep.report.analysis.record import Record
 from halfstep.report.html import axes
 from halfstep.report.html.chart import Chart, Curve, chart
@@ -23,10 +23,12 @@ _SUPPORTING_SCORES = (
     "trials",
     "r",
     "score",
+    forgetting.PENALTY,
 )
 """Beside a main score, these are the counts behind it and the blend that picks the best model."""
-_RISING_SCORES = ("alignment", "separation")
+_LINEAR_SCORES = ("alignment", "separation", *forgetting.MEASURES)
 """They start near zero, which a logarithmic axis would magnify."""
+_PERCENTAGES = (*phrases.ERROR_RATES, *forgetting.OF_GENERAL_SPEECH, forgetting.LONG_WER)
 _UNSMOOTHED = ("lr", "loss_scale", "headroom")
 _MAX_CHARTS = 24
 """Of validation scores, and again of a user's own numbers."""
@@ -121,8 +123,8 @@ def _score_chart(
         curves,
         x_max=x_max,
         x_name=x_name,
-        y_axis=axes.linear if key in _RISING_SCORES else axes.fitting,
-        unit="%" if key in phrases.ERROR_RATES else "",
+        y_axis=axes.linear if key in _LINEAR_SCORES else axes.fitting,
+        unit="%" if key in _PERCENTAGES else "",
         marks=marks,
     )
 

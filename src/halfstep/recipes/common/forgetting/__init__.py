@@ -1,0 +1,1 @@
+"""Measuring, at each validation, what a pretrained recogniser has lost by fine-tuning."""
