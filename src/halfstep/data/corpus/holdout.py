@@ -1,9 +1,12 @@
 """Holding out a development set from a corpus that has none."""
 
 import hashlib
+import heapq
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
+from halfstep.data.corpus.columns import values_of, where
 from halfstep.data.corpus.records import Utterance
 
 _ONE_IN = 20
@@ -12,7 +15,7 @@ _MIN_SPEAKERS = 20
 """With fewer, holding out whole speakers would cost too much of the training set's variety."""
 
 
-def hold_out(utterances: Sequence[Utterance]) -> tuple[list[Utterance], list[Utterance]]:
+def hold_out(utterances: Sequence[Utterance]) -> tuple[Sequence[Utterance], list[Utterance]]:
     """Split utterances into a training and a development set.
 
     5% are held out, at most 1,000, and by speaker if there are many. The choice rests on hashes,
@@ -22,20 +25,28 @@ def hold_out(utterances: Sequence[Utterance]) -> tuple[list[Utterance], list[Utt
     if len(utterances) > 1:
         target = max(target, 1)
 
-    speakers = _speakers_to_hold_out(utterances, target)
+    speaker_of_row = values_of(utterances, "speaker")
+    speakers = _speakers_to_hold_out(speaker_of_row, target)
     if speakers:
-        held_out = {row for row, u in enumerate(utterances) if u.speaker in speakers}
+        is_held_out = [speaker in speakers for speaker in speaker_of_row]
     else:
-        rows = sorted(range(len(utterances)), key=lambda row: _hash(utterances[row].id))
-        held_out = set(rows[:target])
-    train = [u for row, u in enumerate(utterances) if row not in held_out]
-    dev = [u for row, u in enumerate(utterances) if row in held_out]
-    return train, dev
+        is_held_out = choose_by_hash(utterances, target)
+    train = where(utterances, [not is_held for is_held in is_held_out])
+    return train, list(where(utterances, is_held_out))
 
 
-def _speakers_to_hold_out(utterances: Sequence[Utterance], target: int) -> set[str]:
+def choose_by_hash(utterances: Sequence[Utterance], count: int) -> list[bool]:
+    """Tell of each utterance whether it is among the ``count`` whose ids have the least hashes."""
+    hashes = map(_hash, values_of(utterances, "id"))
+    is_chosen = [False] * len(utterances)
+    for _, row in heapq.nsmallest(count, zip(hashes, itertools.count())):
+        is_chosen[row] = True
+    return is_chosen
+
+
+def _speakers_to_hold_out(speaker_of_row: Sequence[str | None], target: int) -> set[str]:
     """Choose speakers with 0.5 to 1.5 times ``target`` utterances in all, or else none."""
-    sizes = Counter(u.speaker for u in utterances if u.speaker)
+    sizes = Counter(filter(None, speaker_of_row))
     if len(sizes) < _MIN_SPEAKERS:
         return set()
     speakers = set()

@@ -5,12 +5,13 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from halfstep.data import audio
 from halfstep.data.audio import EXTENSIONS
 from halfstep.data.audio.source import Source
+from halfstep.data.corpus import listings
 from halfstep.runtime.errors import UsageError
 
 TRANSCRIPT_EXTENSIONS = (".txt", ".lab")
@@ -30,6 +31,8 @@ class AudioFinder:
     def __init__(self, folders: Sequence[Path]) -> None:
         self._folders = folders
         self._searches_by_name = False
+        self.found_none = False
+        """Whether none of the paths that were given to ``settle`` leads to a file."""
 
     def names_audio(self, cell: str) -> bool:
         """Tell whether a cell has an audio file's extension, or names such a file that exists."""
@@ -55,12 +58,32 @@ class AudioFinder:
         for folder in self._folders:
             if folder.name in _AUDIO_FOLDERS:
                 refuse_archives(folder)
+        self.found_none = True
         return []
 
     def locate(self, name: str) -> Path:
         """Return an audio file. One that is nowhere gives the plainest path, for the message."""
         found = self._by_name(name) if self._searches_by_name else None
         return found or locate(name, self._folders)
+
+    def locate_all(self, names: Iterable[str]) -> list[str]:
+        """Return the audio file of each of many names. A missing one is put where the others are.
+
+        That is where it would be restored to, so that an index of these paths stays true.
+        """
+        folders = [_as_prefix(folder) for folder in self._folders]
+        known = listings.current()
+        example = ("", folders[0])
+        paths = []
+        for name in names:
+            path = self._by_name(name) if self._searches_by_name else None
+            found = str(path) if path else _find(name, folders, _TRIED_EXTENSIONS, known)
+            if found is None:
+                found = _by_analogy(name, *example)
+            elif found != name or not folders[0]:  # an absolute path shows no folder
+                example = (name, found)
+            paths.append(found)
+        return paths
 
     def locate_other(self, name: str) -> Path:
         """Return a file that is not audio, such as a transcript."""
@@ -146,33 +169,70 @@ def locate(
     The name may have Windows slashes, lack its extension, start with a placeholder, or differ in
     Unicode form as macOS's do. A file that is nowhere gives the plainest reading, for the message.
     """
-    name = name.strip().replace("\\", "/")
-    if name.startswith("~/"):
-        name = str(Path.home() / name[2:])
-    plainest = folders[0] / name
-    if is_file(plainest):
+    found = _find(name, [_as_prefix(folder) for folder in folders], extensions, listings.current())
+    return Path(found) if found else folders[0] / _with_slashes(name)
+
+
+def _find(
+    name: str, folders: Sequence[str], extensions: Sequence[str], known: listings.Listings
+) -> str | None:
+    """Do the work of ``locate`` on strings, which are many times faster than paths."""
+    name = _with_slashes(name)
+    plainest = _joined(folders[0], name)
+    if known.is_file(plainest):
         return plainest
 
     if placeholder_in(name):
-        folders = [*folders, *folders[0].absolute().parents]
+        folders = [*folders, *map(_as_prefix, Path(folders[0]).absolute().parents)]
     spellings = _spellings(name, folders[0])
-    paths = [folder / spelling for spelling in spellings for folder in folders]
-    stems = [str(path) for path in paths if os.path.isdir(path.parent)]  # noqa: PTH112
-    for extension in extensions:
+    paths = dict.fromkeys(_joined(folder, each) for each in spellings for folder in folders)
+    stems = list(filter(known.may_have, paths))
+    for extension in extensions if stems else ():
         for stem in stems:
-            if is_file(stem + extension):
-                return Path(stem + extension)
-    return plainest
+            if known.is_file(stem + extension):
+                return stem + extension
+    return None
 
 
-def _spellings(name: str, list_folder: Path) -> list[str]:
+def _by_analogy(name: str, other_name: str, other_path: str) -> str:
+    """Return where a file would be if it lay as another one does."""
+    name = _with_slashes(name)
+    other_name = _with_slashes(other_name)
+    stem, dot, extension = other_path.rpartition(".")
+    if other_name and stem.endswith(other_name):
+        ending = "" if has_audio_extension(name) else dot + extension
+        return _joined(stem.removesuffix(other_name), name) + ending
+    if other_path.endswith(other_name):
+        return _joined(other_path.removesuffix(other_name), name)
+    return _joined(other_path.rpartition("/")[0] + "/", name)
+
+
+def _with_slashes(name: str) -> str:
+    """Return a list's path as this machine spells it, but with forward slashes."""
+    name = name.strip().replace("\\", "/")
+    return (Path.home() / name[2:]).as_posix() if name.startswith("~/") else name
+
+
+def _as_prefix(folder: Path) -> str:
+    """Return what stands before the name of a file in ``folder``."""
+    return "" if folder == Path() else folder.as_posix().removesuffix("/") + "/"
+
+
+def _joined(prefix: str, name: str) -> str:
+    is_absolute = name.startswith("/") or (name[1:2] == ":" and Path(name).is_absolute())
+    return name if is_absolute else prefix + name
+
+
+def _spellings(name: str, list_folder: str) -> list[str]:
     """Return ``name`` and the other paths that it may mean, the likeliest first."""
     names = [name]
     parts = name.split("/")
     if placeholder_in(name) or _OTHER_MACHINES_DRIVE.match(name):
         names += ["/".join(parts[first:]) for first in range(1, len(parts) - 1)]
         # The bare name could be another speaker's file, unless its folder is this one.
-        if parts[-2] in (placeholder_in(name), list_folder.absolute().name):
+        if parts[-2] in (placeholder_in(name), Path(list_folder).absolute().name):
             names.append(parts[-1])
+    elif name.isascii():
+        return names
     forms = [unicodedata.normalize(form, each) for each in names for form in ("NFC", "NFD")]
     return list(dict.fromkeys([name, *forms]))

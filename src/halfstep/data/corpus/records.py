@@ -1,9 +1,11 @@
 """What every layout is read into: a corpus of utterances, and the problems met on the way."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from halfstep.data.corpus import columns
+from halfstep.data.corpus.columns import UtteranceColumns
 from halfstep.data.corpus.reading import Reading
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.corpus.utterance import Utterance as Utterance
@@ -29,19 +31,29 @@ class Problem:
 class Corpus:
     """The usable utterances of some data, and the problems with the rest."""
 
-    utterances: list[Utterance] = field(default_factory=list)
+    utterances: Sequence[Utterance] = field(default_factory=list)
+    """A list, or ``UtteranceColumns`` if there are many."""
     problems: list[Problem] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
 
     def add(self, other: "Corpus") -> None:
         """Append the utterances, problems and readings of another corpus."""
-        self.utterances += other.utterances
+        if isinstance(self.utterances, list) and isinstance(other.utterances, list):
+            self.utterances += other.utterances
+        else:
+            self.utterances = columns.joined(self.utterances, other.utterances)
         self.problems += other.problems
         self.readings += [reading for reading in other.readings if reading not in self.readings]
 
+    def append(self, utterance: Utterance) -> None:
+        """Add one utterance."""
+        if not isinstance(self.utterances, list):
+            self.utterances = list(self.utterances)
+        self.utterances.append(utterance)
+
     def read_as(self, reading: Reading) -> "Corpus":
         """Return a copy with that one reading, to which it adds its splits and a sample."""
-        splits = tuple(dict.fromkeys(u.split for u in self.utterances)) or (None,)
+        splits = tuple(dict.fromkeys(columns.values_of(self.utterances, "split"))) or (None,)
         sample = _sample(self.utterances[0]) if self.utterances else {}
         return replace(self, readings=[replace(reading, splits=splits, sample=sample)])
 
@@ -52,14 +64,20 @@ class Corpus:
     def add_result(self, where: str, result: Utterance | str) -> None:
         """Add an utterance, or the reason why the line at ``where`` gives none."""
         if isinstance(result, Utterance):
-            self.utterances.append(result)
+            self.append(result)
         else:
             self.add_problem(where, result)
 
     def as_split(self, split: str | None) -> "Corpus":
         """Return a copy in which whatever has no split of its own belongs to ``split``."""
+        utterances: Sequence[Utterance]
+        if isinstance(self.utterances, UtteranceColumns):
+            splits = [own or split for own in columns.values_of(self.utterances, "split")]
+            utterances = UtteranceColumns({**self.utterances.columns, "split": splits})
+        else:
+            utterances = [u if u.split else replace(u, split=split) for u in self.utterances]
         return Corpus(
-            [u if u.split else replace(u, split=split) for u in self.utterances],
+            utterances,
             [p if p.split else replace(p, split=split) for p in self.problems],
             [replace(r, splits=tuple(own or split for own in r.splits)) for r in self.readings],
         )
@@ -67,7 +85,7 @@ class Corpus:
     @property
     def splits(self) -> list[str]:
         """The sorted names of the splits that have utterances."""
-        return sorted({u.split for u in self.utterances if u.split})
+        return sorted(filter(None, set(columns.values_of(self.utterances, "split"))))
 
     def select(self, split: str | None) -> "Corpus":
         """Return a split by its name, or all of a kind: ``test`` takes ``test-clean`` too.
@@ -78,8 +96,10 @@ class Corpus:
         def is_selected(name: str | None) -> bool:
             return name == split or (split is not None and split_kind(name) == split)
 
+        splits = columns.values_of(self.utterances, "split")
+        selected = set(filter(is_selected, set(splits)))
         return Corpus(
-            [u for u in self.utterances if is_selected(u.split)],
+            columns.where(self.utterances, [name in selected for name in splits]),
             [p for p in self.problems if is_selected(p.split)],
             [r for r in self.readings if any(map(is_selected, r.splits))],
         )

@@ -17,6 +17,7 @@ from halfstep.data.text.encodings import (
     say_undecodable,
 )
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import witnesses
 
 MAX_BYTES = 2 << 30
 
@@ -106,6 +107,7 @@ def require_size(path: Path, size: int) -> None:
 
 
 def _read_bytes(path: Path) -> bytes:
+    witnesses.note(path, "content")
     try:
         require_size(path, path.stat().st_size)
         return _read_gzip(path) if path.suffix == ".gz" else path.read_bytes()
@@ -130,4 +132,4 @@ def _as_text(raw: bytes, codec: str, path: Path | str) -> str:
     if text.count("\0") > tolerated_nuls:
         raise UsageError(f"{path} is not a text file. Save it as plain text or CSV, in UTF-8.")
     text = text.replace("\ufeff", "").replace("\0", UNDECODABLE)
-    return re.sub("\r\r?\n|\r", "\n", text)
+    return re.sub("\r\r?\n|\r", "\n", text) if "\r" in text else text

@@ -27,7 +27,7 @@ from halfstep.runtime.system.console import say, warn
 
 LEFT_OUT = "left_out.jsonl"
 
-HoldOut = Callable[[Sequence[Utterance]], tuple[list[Utterance], list[Utterance]]]
+HoldOut = Callable[[Sequence[Utterance]], tuple[Sequence[Utterance], Sequence[Utterance]]]
 """Divides utterances into a training set and a development set."""
 
 

@@ -56,6 +56,7 @@ def hold_out(utterances: Sequence[Utterance]) -> tuple[list[Utterance], list[Utt
 
     A tenth of the speakers are held out if there are many, and otherwise some utterances of each.
     """
+    utterances = list(utterances)  # columns would give new objects at each look
     counts = Counter(utterance.speaker for utterance in utterances if utterance.speaker)
     speakers = sorted((speaker for speaker in counts if counts[speaker] > 1), key=_shuffle_key)
     if len(speakers) >= _MIN_SPEAKERS:

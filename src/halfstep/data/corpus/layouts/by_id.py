@@ -72,7 +72,7 @@ def read(transcripts: Path, encoding: str | None = None) -> Corpus:
         if transcripts.name == _AISHELL_3:  # each character is followed by its sound
             text = _PINYIN.sub("", text)
         speaker = folders[0] if folders else None
-        corpus.utterances.append(Utterance(clip.stem, Source(clip), text, speaker, split))
+        corpus.append(Utterance(clip.stem, Source(clip), text, speaker, split))
     for name in texts:
         corpus.add_problem(name, f"it has no audio file below {root}")
     return corpus.read_as(Reading(source=str(transcripts), layout=f"{layout}'s transcripts"))

@@ -1,13 +1,18 @@
 """Telling a corpus's layout from its files, and handing it to that layout's reader."""
 
 import dataclasses
+import gc
 import os
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from halfstep.data import audio
 from halfstep.data.audio.source import CUTTING_ADVICE
+from halfstep.data.corpus import listings
+from halfstep.data.corpus.columns import values_of, where
 from halfstep.data.corpus.layouts import (
     by_id,
     fairseq,
@@ -29,6 +34,7 @@ from halfstep.data.corpus.subtitles.files import is_subtitles
 from halfstep.data.text.encodings import require_text_encoding
 from halfstep.data.text.textfile import read_lines
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import witnesses
 
 MAX_TEXT_CHARACTERS = 20_000
 
@@ -54,7 +60,8 @@ def read_corpus(
     if not source.exists():
         raise UsageError(f"{source} does not exist. {_EXPECTED}")
     detector = _Detector(options)
-    listed = detector.read_folder(source) if source.is_dir() else detector.read_file(source)
+    with listings.shared(), _without_garbage_collection():
+        listed = detector.read_folder(source) if source.is_dir() else detector.read_file(source)
     # A list whose rows are all bad is not refused, so that each gets named.
     is_list = any(reading.columns for reading in listed.readings)
     if not listed.utterances and not is_list:
@@ -66,13 +73,26 @@ def read_corpus(
     corpus = Corpus(problems=listed.problems, readings=listed.readings)
     if columns and not is_list:
         corpus.readings = [_noting_unused_columns(reading) for reading in corpus.readings]
-    for utterance in listed.utterances:
-        cause = _reason_to_leave_out(utterance, allow_commands)
-        if cause:
-            corpus.add_problem(utterance.id, cause, utterance.split)
-        else:
-            corpus.utterances.append(utterance)
+    texts = values_of(listed.utterances, "text")
+    commands = values_of(listed.utterances, "command")
+    causes = list(map(partial(_reason_to_leave_out, allow_commands), texts, commands))
+    left_out = where(listed.utterances, list(map(bool, causes)))
+    for utterance, cause in zip(left_out, filter(None, causes), strict=True):
+        corpus.add_problem(utterance.id, cause, utterance.split)
+    corpus.utterances = where(listed.utterances, [not cause for cause in causes])
     return corpus
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The collector would go through a long list's rows again and again, and find no cycle."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _noting_unused_columns(reading: Reading) -> Reading:
@@ -81,11 +101,10 @@ def _noting_unused_columns(reading: Reading) -> Reading:
     return dataclasses.replace(reading, notes=("It has no columns, so --columns does not apply.",))
 
 
-def _reason_to_leave_out(utterance: Utterance, allow_commands: bool) -> str | None:
-    command = utterance.audio.command
+def _reason_to_leave_out(allow_commands: bool, text: str, command: str | None) -> str | None:
     if command and not allow_commands:
         return f"its audio comes from the command '{command}', run only with --allow-commands"
-    if len(utterance.text) > MAX_TEXT_CHARACTERS:
+    if len(text) > MAX_TEXT_CHARACTERS:
         limit = f"the limit of {MAX_TEXT_CHARACTERS:,} characters"
         return f"its transcript is over {limit}; {CUTTING_ADVICE}"
     return None
@@ -141,6 +160,7 @@ class _Detector:
 
     def read_folder(self, folder: Path, depth: int = 0) -> Corpus:
         """Read a folder that lies ``depth`` levels below the one that the user named."""
+        witnesses.note(folder)
         sphinx_lists = sphinx.lists_in(folder)
         if sphinx_lists:
             return concatenate(
@@ -237,7 +257,7 @@ def _is_hugging_face_metadata(path: Path, reading: Reading) -> bool:
     return folders.stem_of(path) == "metadata" and "file_name" in reading.columns.get("path", "")
 
 
-def _with_splits_from_folders(utterances: list[Utterance], root: Path) -> list[Utterance]:
+def _with_splits_from_folders(utterances: Sequence[Utterance], root: Path) -> Sequence[Utterance]:
     """Tell splits by the audio's folders, as Hugging Face does, if one of them is for training."""
     splits = [_split_folder_name(u.audio.path, root) for u in utterances]
     if "train" not in map(split_kind, splits):

@@ -59,7 +59,7 @@ def read(folder: Path, needs_text: bool = True, encoding: str | None = None) -> 
             corpus.add_problem(key, f"its line in {list_file} {audio}")
         else:
             utterance = Utterance(key, audio, text, speakers.get(key), language=languages.get(key))
-            corpus.utterances.append(utterance)
+            corpus.append(utterance)
     for key in texts:
         if key not in listed:
             corpus.add_problem(key, f"it has no line in {list_file}")

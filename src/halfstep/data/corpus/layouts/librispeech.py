@@ -32,7 +32,7 @@ def read(lists: Sequence[Path], root: Path, encoding: str | None = None) -> Corp
             name, *words = line.split()
             audio = Source(locate(name, [path.parent]))
             speaker = name.partition("-")[0]
-            corpus.utterances.append(Utterance(name, audio, " ".join(words), speaker, split))
+            corpus.append(Utterance(name, audio, " ".join(words), speaker, split))
     return corpus.read_as(Reading(source=str(root), layout="LibriSpeech"))
 
 

@@ -61,7 +61,7 @@ def read(folder: Path, options: ReadOptions) -> Corpus:
         name = clip.stem if stems_are_unique else relative.with_suffix("").as_posix()
         speaker = _libritts_speaker(clip) or _speaker(relative.parts[:-1])
         if not options.needs_text:
-            corpus.utterances.append(Utterance(name, Source(clip), "", speaker))
+            corpus.append(Utterance(name, Source(clip), "", speaker))
             continue
         try:
             subtitles = _subtitles_to_read(clip, transcript, finder, stems_are_unique)
@@ -69,7 +69,7 @@ def read(folder: Path, options: ReadOptions) -> Corpus:
                 with_subtitles.append(subtitled.Recording(name, clip, subtitles, speaker))
             else:
                 text = _read_transcript(clip, transcript, files)
-                corpus.utterances.append(Utterance(name, Source(clip), text, speaker))
+                corpus.append(Utterance(name, Source(clip), text, speaker))
         except UsageError as error:
             corpus.add_problem(name, str(error).rstrip("."))
 

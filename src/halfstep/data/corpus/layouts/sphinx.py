@@ -41,7 +41,7 @@ def read(fileids: Path, split: str | None, encoding: str | None = None) -> Corpu
         if texts:
             audio = Source(locate(str(entry), [root / "wav", root]))
             speaker = entry.parent.name or None
-            corpus.utterances.append(Utterance(entry.name, audio, texts.pop(0), speaker, split))
+            corpus.append(Utterance(entry.name, audio, texts.pop(0), speaker, split))
         else:
             corpus.add_problem(entry.name, f"it has no line in {transcription}", split)
 

@@ -37,6 +37,6 @@ def read(paths: Sequence[Path], root: Path, encoding: str | None = None) -> Corp
         for segment in stm.segments(files.read_lines(path), subtitles):
             cue = segment.cue
             audio = Source(locate(segment.recording, folders), cue.start, cue.end, cue.channel)
-            corpus.utterances.append(Utterance(segment.id, audio, cue.text, cue.speaker))
+            corpus.append(Utterance(segment.id, audio, cue.text, cue.speaker))
         corpus.problems += subtitles.problems
     return corpus.read_as(Reading(source=str(root), layout="STM transcripts"))

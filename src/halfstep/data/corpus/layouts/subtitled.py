@@ -50,7 +50,7 @@ def read(recordings: Sequence[Recording], source: Path, options: ReadOptions) ->
             continue
         if not subtitles.cues and not subtitles.problems:
             corpus.add_problem(recording.name, f"{recording.subtitles} has no cue with words")
-        corpus.utterances += [_utterance(recording, cue) for cue in subtitles.cues]
+        corpus.add(Corpus([_utterance(recording, cue) for cue in subtitles.cues]))
         corpus.problems += subtitles.problems
         notes += subtitles.notes
         overlapping += _count_overlaps(subtitles.cues)

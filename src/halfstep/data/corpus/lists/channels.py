@@ -55,13 +55,18 @@ def channel_of(row: Row, roles: Roles) -> int | None:
     role = next((role for role in _FIRST_NUMBER if role in roles), None)
     if role is None:
         return None
-    value = _plain(row.cell(roles[role]))
+    return channel_in(row.cell(roles[role]), role)
+
+
+def channel_in(cell: object, role: str) -> int | None:
+    """Return the channel in a cell of the column that has ``role``, as ``channel_of`` does."""
+    value = _plain(cell)
     if value in _ALL:
         return None
     if value in _BY_NAME:
         return _BY_NAME[value]
     if not _is_number(value) or int(value) < _FIRST_NUMBER[role]:
-        raise BadRow(f"its channel, {quote(row.cell(roles[role]))}, is not a channel")
+        raise BadRow(f"its channel, {quote(cell)}, is not a channel")
     return int(value) - _FIRST_NUMBER[role]
 
 

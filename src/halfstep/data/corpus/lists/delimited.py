@@ -38,7 +38,7 @@ def records(lines: Sequence[str], first: int, delimiter: str, width: int) -> Ite
     index = first
     while index < len(lines):
         fields, line_count = _read_record(lines, index, delimiter, width)
-        if any(field.strip() for field in fields):
+        if any(map(str.strip, fields)):
             yield Record(index + 1, fields)
         index += line_count
 

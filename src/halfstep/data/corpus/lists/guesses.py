@@ -39,7 +39,7 @@ class NoTextColumn(UsageError):
 
 def path_column(table: Table, columns: Sequence[Column], finder: AudioFinder) -> int:
     """Return the column whose values end as audio files do, or else name files that exist."""
-    candidates = [column for column in columns if column.share(has_audio_extension) > 0.5]
+    candidates = [column for column in columns if column.mostly(has_audio_extension)]
     if len(candidates) > 1:
         raise several_error(table, "path", candidates)
     if candidates:
@@ -114,7 +114,7 @@ def refuse_misnamed_text(table: Table, text: Column, others: Sequence[Column]) -
     prose = [column for column in others if column.is_dense and column.has_prose]
     if prose and not text.has_words and not text.has_files:
         raise several_error(table, "text", [text, *prose])
-    has_spaces = text.share(lambda value: " " in value) > 0.5
+    has_spaces = text.mostly(lambda value: " " in value)
     if text.has_files and not has_spaces and not text.has_transcript_files:
         raise NoTextColumn(
             f"Column {text.label} of {table.name} names files, such as {quote(text.example)}, and "
@@ -178,7 +178,7 @@ def _outweighs(text: Column, rival: Column) -> bool:
     if not rival.repeats:
         is_short_list = rival.filled < _ROWS_TO_SHOW_REPEATS
         # In another script than Latin, a word beside a sentence is as often what that translates.
-        is_latin = rival.share(str.isascii) > 0.5
+        is_latin = rival.mostly(str.isascii)
         is_wordier = text.has_phrases and not rival.has_any_phrase
         return is_short_list and is_latin and is_wordier and text.distinct >= rival.distinct
     if rival.distinct > 1 and len(text.pairs_with(rival)) == text.distinct == rival.distinct:

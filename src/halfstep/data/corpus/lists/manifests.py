@@ -18,6 +18,7 @@ from halfstep.data.corpus.records import Problem
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".manifest")
 
 _START = re.compile(r'\s*\{\s*"')
+_DECODER = json.JSONDecoder(strict=False)
 
 JsonObject = dict[str, Any]
 
@@ -62,11 +63,15 @@ def leading_keys(path: Path) -> list[str]:
 def as_table(path: Path, entries: Sequence[Entry]) -> Table:
     """Make a table with a column for each key. A nested object's keys give ``wav.file``."""
     column_of: dict[str, int] = {}
+    keys: tuple[str, ...] = ()
     rows = []
     problems = []
     for where, content in entries:
         if isinstance(content, str):
             problems.append(Problem(where, content))
+            continue
+        if tuple(content) == keys and dict not in map(type, content.values()):  # as most are
+            rows.append(Row(where, tuple(content.values())))
             continue
         cells: list[object] = [None] * len(column_of)
         for key, value in _members(content):
@@ -76,6 +81,7 @@ def as_table(path: Path, entries: Sequence[Entry]) -> Table:
                 column_of[key] = len(cells)
                 cells.append(value)
         rows.append(Row(where, cells))
+        keys = tuple(column_of)
     table = Table(
         name=str(path),
         header=list(column_of),
@@ -174,7 +180,7 @@ def _rows_of_columns(whole: JsonObject) -> list[JsonObject]:
 def _parse(text: str) -> object:
     """Return the JSON value, or the exception that says why there is none."""
     try:
-        return json.loads(text, strict=False)
+        return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         return ValueError(f"{error.msg.lower()} at column {error.colno}")
     except (ValueError, RecursionError) as error:

@@ -1,7 +1,9 @@
 """A list as its file has it, before anything is decided about its columns."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,8 +48,10 @@ class Table:
     is_json: bool = False
     problems: list[Problem] = field(default_factory=list)
     """The lines that hold no row."""
+    _cells: dict[int, list[object]] = field(default_factory=dict, init=False, repr=False)
+    _counts: dict[int, Counter[str]] = field(default_factory=dict, init=False, repr=False)
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The number of columns: the header's, or else that of the widest row."""
         if self.header is not None:
@@ -63,8 +67,19 @@ class Table:
 
     def values(self, column: int) -> list[str]:
         """Return the cells of a column that are not empty, spelled as strings to be judged by."""
-        cells = (row.cell(column) for row in self.rows)
-        return [str(cell) for cell in cells if cell != ""]
+        return [str(cell) for cell in self.cells(column) if cell != ""]
+
+    def cells(self, column: int) -> list[object]:
+        """Return a column's cell of each row, as ``Row.cell`` gives it."""
+        if column not in self._cells:
+            self._cells[column] = [row.cell(column) for row in self.rows]
+        return self._cells[column]
+
+    def counts(self, column: int) -> Counter[str]:
+        """Count how often a column has each of its ``values``."""
+        if column not in self._counts:
+            self._counts[column] = Counter(self.values(column))
+        return self._counts[column]
 
 
 def spread(rows: Sequence[Row], count: int = 20) -> Sequence[Row]:

@@ -7,7 +7,6 @@ import statistics
 import unicodedata
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from halfstep.data import audio
@@ -23,6 +22,7 @@ from halfstep.runtime.errors import UsageError
 
 _SEGMENT_ROLES = ("start", "end")
 _TIME_WITH_UNIT = re.compile(r"(?P<number>[\d.:]+(?:e[-+]?\d+)?) ?(?P<unit>ms|s|sec|secs|seconds)?")
+_PLAIN_SECONDS = re.compile(r"[0-9]{1,12}(?:\.[0-9]*)?")
 _DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{2,4}\b")
 _MAX_SECONDS = 1e12
 _TOO_MANY_SECONDS = 600
@@ -31,6 +31,10 @@ _TOO_MANY_SECONDS = 600
 
 def parse_seconds(value: object) -> float:
     """Parse ``1.5``, ``1,5``, ``1.5s``, ``1500ms`` or ``00:01:02.5``, or raise ``ValueError``."""
+    if isinstance(value, float) and 0 < value <= _MAX_SECONDS:
+        return value
+    if isinstance(value, str) and _PLAIN_SECONDS.fullmatch(value):
+        return float(value)
     if isinstance(value, datetime.timedelta):
         value = value.total_seconds()
     plain = unicodedata.normalize("NFKC", str(value)).replace(",", ".").lower()
@@ -69,23 +73,42 @@ def settle(
 
 def segment(path: Path, row: Row, roles: Roles) -> Source:
     """Return the part of ``path`` that a row's times give, or raise ``BadRow``."""
-    times = {}
+    times: dict[str, float] = {}
     for role, column in roles.items():
         if plain_role(role) in (*_SEGMENT_ROLES, "duration") and row.cell(column) != "":
             times[plain_role(role)] = _seconds(row.cell(column), role, path)
-    duration = times.get("duration")
-    if "start" not in times and "end" not in times:
-        return Source(path, declared_seconds=duration)
-    if "start" not in times and "start" in map(plain_role, roles):
-        raise BadRow("its start is empty")
+    needs_start = "start" in map(plain_role, roles)
+    start, end, declared_seconds = bounds(
+        times.get("start"), times.get("end"), times.get("duration"), needs_start
+    )
+    return Source(path, start=start, end=end, declared_seconds=declared_seconds)
 
-    whole = Source(path, start=times.get("start", 0.0))
-    end = times.get("end")
+
+def bounds(
+    start: float | None, end: float | None, duration: float | None, needs_start: bool
+) -> tuple[float, float | None, float | None]:
+    """Turn a row's times into a source's ``start``, ``end`` and ``declared_seconds``."""
+    if start is None and end is None:
+        return 0.0, None, duration
+    if start is None and needs_start:
+        raise BadRow("its start is empty")
+    start = start or 0.0
     if end is None and duration is not None:
-        end = whole.start + duration
-    if end is not None and end <= whole.start:
-        raise BadRow(f"it ends at {end:g} s, which is not after its start at {whole.start:g} s")
-    return replace(whole, end=end)
+        end = start + duration
+    if end is not None and end <= start:
+        raise BadRow(f"it ends at {end:g} s, which is not after its start at {start:g} s")
+    return start, end, None
+
+
+def seconds_in(cell: object, role: str) -> float:
+    """Return the seconds in a cell that counts no samples, or raise ``BadRow``."""
+    try:
+        number = parse_seconds(cell)
+    except ValueError:
+        raise BadRow(f"its {plain_role(role)}, {quote(cell)}, is not a time") from None
+    if role.endswith("_ms") and not str(cell).endswith("s"):
+        return number / 1000
+    return number
 
 
 def _gives_segment(role: str) -> bool:
@@ -93,12 +116,7 @@ def _gives_segment(role: str) -> bool:
 
 
 def _seconds(cell: object, role: str, path: Path) -> float:
-    try:
-        number = parse_seconds(cell)
-    except ValueError:
-        raise BadRow(f"its {plain_role(role)}, {quote(cell)}, is not a time") from None
-    if role.endswith("_ms") and not str(cell).endswith("s"):
-        return number / 1000
+    number = seconds_in(cell, role)
     if not role.endswith("_sample"):
         return number
     try:
@@ -112,8 +130,12 @@ def _without_dates(table: Table, roles: Roles) -> Roles:
     return {
         role: at
         for role, at in roles.items()
-        if not _gives_segment(role) or Column(table, at).share(_DATE.match) < 1
+        if not _gives_segment(role) or not _holds_dates(Column(table, at))
     }
+
+
+def _holds_dates(column: Column) -> bool:
+    return _DATE.match(column.example) is not None and column.share(_DATE.match) == 1
 
 
 def _with_unit(table: Table, roles: Roles) -> Roles:
@@ -159,8 +181,8 @@ def _are_cut_already(table: Table, roles: Roles, finder: AudioFinder) -> bool:
     """
     if not any(map(_gives_segment, roles)):
         return False
-    names = table.values(roles["path"])
-    if len(set(names)) < len(names):
+    names = table.counts(roles["path"])
+    if len(names) < names.total():
         return False
     verdicts = []
     for row in spread(table.rows):

@@ -40,7 +40,7 @@ def refuse_times(table: Table, columns: Sequence[Column], path: Column) -> None:
 def refuse_time_ranges(table: Table, columns: Sequence[Column]) -> None:
     """Refuse a list that seems to give each segment in one cell, such as ``1.5-3.0``."""
     for column in columns:
-        if column.share(_TIME_RANGE.fullmatch) > 0.5 and not column.repeats:
+        if column.mostly(_TIME_RANGE.fullmatch) and not column.repeats:
             raise UsageError(
                 f"Column {column.label} of {table.name} may be the times of segments "
                 f"({quote(column.example)}). Write them as two columns, start and end, if so, and "
@@ -66,7 +66,7 @@ def refuse_open_ends(table: Table, columns: Sequence[Column], start: Column, pat
 def refuse_clips(table: Table, columns: Sequence[Column], path: Column) -> None:
     """Refuse a list that seems to name both each clip and the recording that it was cut from."""
     for column in columns:
-        if column.distinct > path.distinct and column.share(has_audio_extension) > 0.5:
+        if column.distinct > path.distinct and column.mostly(has_audio_extension):
             raise several_error(table, "path", [path, column])
 
 

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Collection
 from functools import cached_property
 
@@ -34,7 +33,7 @@ class Column:
         self.index = index
         self.label = table.label(index)
         self._table = table
-        self._counts = Counter(table.values(index))
+        self._counts = table.counts(index)
         self.filled = self._counts.total()
         self.distinct = len(self._counts)
         self.example = next(iter(self._counts), "")
@@ -44,9 +43,23 @@ class Column:
         passed = sum(count for value, count in self._counts.items() if test(value))
         return passed / max(self.filled, 1)
 
+    def mostly(self, test: Callable[[str], object]) -> bool:
+        """Tell whether over half of the values pass a test. It stops as soon as that is sure."""
+        half = self.filled / 2
+        passed = 0
+        failed = 0
+        for value, count in self._counts.items():
+            if test(value):
+                passed += count
+            else:
+                failed += count
+            if passed > half or failed >= half:
+                break
+        return passed > half
+
     def holds_only(self, words: Collection[str]) -> bool:
         """Tell whether every value is one of these lower-case words."""
-        return self.share(lambda value: value.lower() in words) == 1
+        return bool(self.filled) and all(value.lower() in words for value in self._counts)
 
     @property
     def is_dense(self) -> bool:
@@ -61,22 +74,22 @@ class Column:
     @cached_property
     def has_numbers(self) -> bool:
         """Whether it holds counts, durations or times."""
-        return self.share(_NUMBER.fullmatch) > 0.5
+        return self.mostly(_NUMBER.fullmatch)
 
     @cached_property
     def has_files(self) -> bool:
         """Whether it holds the names of files."""
-        return not self.has_numbers and self.share(_FILE.search) > 0.5
+        return not self.has_numbers and self.mostly(_FILE.search)
 
     @cached_property
     def has_transcript_files(self) -> bool:
         """Whether it holds the names of text files."""
-        return self.share(lambda value: value.lower().endswith(TRANSCRIPT_EXTENSIONS)) > 0.5
+        return self.mostly(lambda value: value.lower().endswith(TRANSCRIPT_EXTENSIONS))
 
     @cached_property
     def has_words(self) -> bool:
         """Whether it holds words, and not numbers, files or codes such as ``p225``."""
-        return not (self.has_numbers or self.has_files or self.share(_is_code) > 0.5)
+        return not (self.has_numbers or self.has_files or self.mostly(_is_code))
 
     @cached_property
     def has_sentences(self) -> bool:
@@ -107,7 +120,7 @@ class Column:
     def may_be_labels(self) -> bool:
         """Whether it holds words, codes or small whole numbers, not files or measures."""
         if self.has_numbers:
-            return self.share(_LABEL_NUMBER.fullmatch) > 0.5
+            return self.mostly(_LABEL_NUMBER.fullmatch)
         return not self.has_files
 
     def pairs_with(self, other: "Column") -> list[tuple[str, str]]:

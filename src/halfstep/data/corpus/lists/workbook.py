@@ -17,6 +17,7 @@ from halfstep.data.corpus.records import Corpus
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.text.textfile import require_size
 from halfstep.runtime.errors import UsageError, first_line
+from halfstep.runtime.system import witnesses
 
 SUFFIXES = (".xlsx", ".xlsm")
 UNREADABLE = (".xls", ".ods", ".numbers", ".parquet")
@@ -55,6 +56,7 @@ def _sheets(path: Path) -> dict[str, list[Row]]:
     """Return the rows of each visible sheet, by its title."""
     import openpyxl
 
+    witnesses.note(path, "content")
     try:
         with zipfile.ZipFile(path) as archive:
             require_size(path, sum(member.file_size for member in archive.infolist()))
