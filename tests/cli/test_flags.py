@@ -124,6 +124,17 @@ def test_a_damaged_config_is_called_so(cli, tmp_path, damage):
     assert "config.json is damaged" in messages
 
 
+@pytest.mark.parametrize("added", [{"warp_drive": 3}, {"precision": "fp8"}])
+def test_a_run_with_an_unknown_option_is_said_to_be_from_a_newer_release(cli, tmp_path, added):
+    run = shutil.copytree(ROOT / "tests/formats/1/run", tmp_path / "run")
+    config = json.loads((run / "config.json").read_text())
+    config["options"] |= added
+    (run / "config.json").write_text(json.dumps(config))
+    status, _, messages = cli("train", "conformer", "a.csv", "--out", run)
+    assert status == 2
+    assert "is from a newer halfstep" in messages and "damaged" not in messages
+
+
 def test_another_recipes_flag_may_be_empty_and_words_after_two_dashes_are_no_flags():
     options = options_of("conformer", "--language", "", "--upsampling", "--steps=2", "--", "--lora")
     assert flags.changed(options) == {"data": (Path("--lora"),), "steps": 2}

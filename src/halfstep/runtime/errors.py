@@ -52,6 +52,14 @@ def changed_settings_error(what: str) -> UsageError:
     )
 
 
+def newer_release_error(source: object, unknown: str) -> UsageError:
+    """Make the error for something stored that has a setting which this release lacks."""
+    return UsageError(
+        f"{source} is from a newer halfstep: it has {unknown}, which this one does not know. "
+        "Upgrade halfstep to open it."
+    )
+
+
 def unknown_name_error(what: str, given: str, known: Iterable[str]) -> UsageError:
     """Make the error for a name that is not among ``known``. It suggests the nearest, if any."""
     names = list(known)

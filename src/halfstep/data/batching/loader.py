@@ -2,8 +2,10 @@
 
 import gc
 import hashlib
+import itertools
 import pickle
 from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -13,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from halfstep.data.batching.plan import EpochPlan, Indices, Plan, Seconds
+from halfstep.data.batching.workers import WorkerDied, WorkerWatch
 from halfstep.runtime import torch_compat, trees
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.seeding import derive, preserved, reseed
@@ -145,7 +148,31 @@ def _start_worker(_: int) -> None:
 def load_steps(
     examples: Examples, orders: Iterable[StepRequest], seed: int, workers: int, pin_memory: bool
 ) -> Generator[tuple[Any, ...], None, None]:
-    """Yield each order's micro-batches, in order. Close the generator to end the workers."""
+    """Yield each order's micro-batches, in order. Close the generator to end the workers.
+
+    If a worker is killed, new ones go on from the first order that has not been yielded.
+    """
+    watch = WorkerWatch()
+    while True:
+        ahead, orders = itertools.tee(orders)
+        try:
+            with closing(_load(examples, ahead, seed, workers, pin_memory, watch)) as steps:
+                for step in steps:
+                    next(orders)
+                    yield step
+            return
+        except WorkerDied as death:
+            watch.allow_restart(death)
+
+
+def _load(
+    examples: Examples,
+    orders: Iterable[StepRequest],
+    seed: int,
+    workers: int,
+    pin_memory: bool,
+    watch: WorkerWatch,
+) -> Generator[tuple[Any, ...], None, None]:
     loader = DataLoader(
         _Fetcher(examples, seed, may_pickle=workers > 0 and not pin_memory),
         sampler=orders,
@@ -159,12 +186,20 @@ def load_steps(
     if workers and pin_memory:
         # A forked worker cannot call CUDA, as it would to free a tensor in inherited garbage.
         gc.collect()
-    iterator = iter(loader)
+    with watch.adopting():
+        iterator = iter(loader)
     try:
-        for fetched in iterator:
+        while True:
+            try:
+                fetched = watch.fetch(iterator)
+            except StopIteration:
+                return
             if isinstance(fetched, UsageError):
                 raise fetched
             yield pickle.loads(fetched) if isinstance(fetched, bytes) else fetched.batches
+    except WorkerDied:
+        torch_compat.abandon_loader_workers(iterator)
+        raise
     finally:
         if workers:
             torch_compat.kill_loader_workers(iterator)

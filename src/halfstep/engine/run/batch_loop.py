@@ -13,7 +13,7 @@ from halfstep.engine.recovery.divergence import DivergenceGuard
 from halfstep.engine.run.batch_source import BatchSource, LoadedStep
 from halfstep.engine.run.context import Run
 from halfstep.runtime import seeding
-from halfstep.runtime.errors import Interrupted
+from halfstep.runtime.errors import Interrupted, TrainingError, first_line
 from halfstep.runtime.system.console import say
 from halfstep.runtime.system.signals import StopRequest
 
@@ -63,8 +63,7 @@ class BatchLoop:
         # COLLECTIVE if the state has no micro-batch size or no precision yet.
         with closing(source.steps_from(state.position)) as steps:
             while run.state is state and not self._is_done(settings):
-                with run.timer.host("data"):
-                    loaded = next(steps)
+                loaded = self._next_step(steps)
                 # What the user's loop draws is then the same after a resume.
                 seed = seeding.derive(state.seed, "loop", *loaded.next_position, run.world.rank)
                 seeding.reseed(seed, run.runner.device)
@@ -74,7 +73,20 @@ class BatchLoop:
                 state.position = loaded.next_position  # also if the user's loop skipped the batch
 
                 with run.timer.host("saving"):
-                    self._save_or_stop_if_due(settings, stop)
+                    self.save_or_stop_if_due(settings, stop)
+
+    def _next_step(self, steps: Iterator[LoadedStep]) -> LoadedStep:
+        failure = None
+        try:
+            with self._run.timer.host("data"):
+                loaded = next(steps)
+        except Exception as error:
+            failure = error
+        # COLLECTIVE always.
+        [failures] = self._run.world.all_reduce_sum([failure is not None])
+        if failures:
+            self.save_and_raise(failure)  # COLLECTIVE
+        return loaded
 
     def _is_done(self, settings: LoopSettings) -> bool:
         state = self._run.state
@@ -88,7 +100,23 @@ class BatchLoop:
         [votes] = self._run.world.all_reduce_sum([settings.until()])
         return bool(votes)
 
-    def _save_or_stop_if_due(self, settings: LoopSettings, stop: StopRequest) -> None:
+    def save_and_raise(self, error: Exception | None) -> NoReturn:
+        """End the run because loading has failed, on this process if ``error`` is given.
+
+        All processes must call it. The steps so far are saved first.
+        """
+        run = self._run
+        causes = run.world.all_gather(None if error is None else first_line(error))  # COLLECTIVE
+        if run.checkpoints and run.state.step:
+            run.save(wait=True, only_if_new=True)  # COLLECTIVE
+            say(f"The next batch could not be loaded. The run is saved at step {run.state.step}.")
+        if error is not None:
+            raise error
+        rank = next(rank for rank, cause in enumerate(causes) if cause is not None)
+        raise TrainingError(f"Rank {rank} could not load its next batch: {causes[rank]}.")
+
+    def save_or_stop_if_due(self, settings: LoopSettings, stop: StopRequest) -> None:
+        """Obey a stop signal, or start a save that is due. All processes must call it."""
         run = self._run
         is_overdue = False
         if settings.save_every_seconds:

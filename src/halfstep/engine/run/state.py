@@ -2,13 +2,14 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.precision import scaling
 from halfstep.precision.formats import Numerics
 from halfstep.runtime.cuda.graphs import GRAPHS
+from halfstep.runtime.errors import newer_release_error
 from halfstep.runtime.seeding import derive
 
 EXPLOSION_FACTOR = 10
@@ -170,12 +171,20 @@ class State:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "State":
         """Rebuild a state from ``to_json``'s result."""
+        _require_known(saved, cls)
+        _require_known(saved["losses"], LossHistory)
         state = cls(**saved)
         state.losses = LossHistory(**saved["losses"])
         if saved.get("paths_edition") != _PATHS_EDITION:
             state.paths = None
             state.paths_edition = _PATHS_EDITION
         return state
+
+
+def _require_known(saved: dict[str, Any], record: type[Any]) -> None:
+    unknown = saved.keys() - {known.name for known in fields(record)}
+    if unknown:
+        raise newer_release_error("The checkpoint", f"the field '{min(unknown)}'")
 
 
 def best_scored_step(scores: Sequence[tuple[int, float]]) -> int:

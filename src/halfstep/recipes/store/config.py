@@ -1,5 +1,6 @@
 """A run's ``config.json``: what it was started with, and whether a command means the same run."""
 
+import difflib
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from halfstep.recipes import registry
 from halfstep.recipes.function_options import Options
 from halfstep.recipes.store import data_record
 from halfstep.runtime import flags
-from halfstep.runtime.errors import UsageError, changed_settings_error
+from halfstep.runtime.errors import UsageError, changed_settings_error, newer_release_error
 from halfstep.runtime.flags import Flag
 from halfstep.runtime.system import content, files
 
@@ -21,6 +22,7 @@ OptionsT = TypeVar("OptionsT", bound=RunOptions)
 
 _KEEPS_SAVED_VALUE = ("fixed", "guarded", "remembered")
 _RUN_LENGTH = {"steps", "epochs"}
+_MISSPELLING_SIMILARITY = 0.8
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class RunConfig:
         return run_config
 
     def _check_keys(self) -> None:
-        """Raise ``KeyError`` for an option that every run has and this lacks, or a misspelt one."""
+        """Raise ``KeyError`` for an option that every run has, and refuse one that is unknown."""
         for name in ("data", "valid"):
             if name not in self.values:
                 raise KeyError(name)
@@ -84,7 +86,16 @@ class RunConfig:
             known = flags.declared(Options) | registry.own_flags(self.recipe)
             for name in self.values:
                 if name not in known:
-                    raise KeyError(name)
+                    raise _unknown_option(self.folder, name, known)
+            for name, flag in registry.own_flags(self.recipe).items():
+                self._check_choice(name, flag)
+            for name, flag in flags.declared(RunOptions).items():
+                self._check_choice(name, flag)
+
+    def _check_choice(self, name: str, flag: Flag) -> None:
+        value = self.values.get(name)
+        if flag.choices and isinstance(value, str) and value not in flag.choices:
+            raise newer_release_error(self.folder / FILE, f"{flag.spelling} {value}")
 
     def write(self) -> None:
         """Write the file, whole or not at all."""
@@ -215,6 +226,16 @@ def _shown(value: object) -> str:
     if isinstance(value, tuple):
         return " ".join(str(part) for part in value)
     return str(value)
+
+
+def _unknown_option(folder: Path, name: str, known: Collection[str]) -> UsageError:
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=_MISSPELLING_SIMILARITY)
+    if nearest and abs(len(nearest[0]) - len(name)) <= 1:
+        return UsageError(
+            f"{folder / FILE} is damaged, if its '{name}' should be '{nearest[0]}'. Otherwise it "
+            "is from a newer halfstep: upgrade halfstep to open it."
+        )
+    return newer_release_error(folder / FILE, f"the option '{name}'")
 
 
 def _damaged(folder: Path, error: Exception) -> UsageError:

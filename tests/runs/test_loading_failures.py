@@ -1,0 +1,75 @@
+"""A loader worker that is killed, and audio that vanishes, under ``batches`` and ``over``."""
+
+import multiprocessing
+import os
+import signal
+import time
+
+import pytest
+import torch
+from support import flat_parameters, sgd
+
+from halfstep import Examples, TrainingError
+
+
+class Clips:
+    """Examples that are larger than a pipe, so a waiting worker is half-way through a message."""
+
+    def __init__(self, missing=None, deadly=None):
+        self.missing = missing
+        self.deadly = deadly
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        if index == self.missing:
+            raise FileNotFoundError(f"clip{index}.wav")
+        if index == self.deadly:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {"x": torch.randn(4) + index, "text": "a" * 100_000}
+
+
+def planned(stepper, clips, workers):
+    examples = Examples(clips, [1.0] * len(clips))
+    return stepper.batches(examples, batch_seconds=2, epochs=1, workers=workers)
+
+
+@pytest.fixture(params=[planned])
+def train(request):
+    def train(clips, workers=0, kill_at=None, **options):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 1)
+
+        def loss_fn(model, batch):
+            if stepper.steps == kill_at and victims:
+                time.sleep(0.1)
+                os.kill(victims.pop().pid, signal.SIGKILL)
+                time.sleep(0.1)  # the news arrives in the middle of the step
+            return model(batch["x"]).square().mean()
+
+        others = set(multiprocessing.active_children())
+        with sgd(model, loss_fn, lr=0.001, **options) as stepper:
+            for micro_batches in request.param(stepper, clips, workers):
+                victims = list(set(multiprocessing.active_children()) - others)
+                assert stepper.step(*micro_batches).applied
+        return flat_parameters(model).tolist()
+
+    return train
+
+
+def test_a_killed_worker_starts_again_and_changes_nothing(train, capsys):
+    assert train(Clips(), workers=1, kill_at=2) == train(Clips())
+    assert "workers start again" in capsys.readouterr().err
+
+
+def test_workers_that_keep_dying_end_the_run(train):
+    with pytest.raises(TrainingError, match="keep dying"):
+        train(Clips(deadly=7), workers=1)
+
+
+def test_the_run_is_saved_before_missing_audio_ends_it(train, tmp_path, capsys):
+    with pytest.raises(FileNotFoundError, match="clip7"):
+        train(Clips(missing=7), run_dir=tmp_path)
+    assert train(Clips(), run_dir=tmp_path) == train(Clips())
+    assert "Resuming" in capsys.readouterr().err
