@@ -76,11 +76,14 @@ def has_whole_weights(folder: Path) -> bool:
 
 
 def _locate_base(adapter: str, base: object) -> str:
-    """Find the base model. A relative path is from where training ran, so from some parent."""
+    """Find the base model. A relative path is from where training ran, so from some parent.
+
+    An adapter that halfstep exported may have it inside.
+    """
     if not base or not isinstance(base, str):
         problem = "it does not name its base model"
     else:
-        for folder in (Path(), *Path(adapter).absolute().parents):
+        for folder in (Path(), Path(adapter), *Path(adapter).absolute().parents):
             if (folder / base / "config.json").is_file():
                 return (folder / base).as_posix()
         if hugging_face.HUB_NAME.fullmatch(base):

@@ -70,11 +70,14 @@ def run_files(*parts: Any) -> dict[str, bytes]:
         return {f"{saved.PRETRAINED}/{path.name}": path.read_bytes() for path in paths}
 
 
+def lora_config(rank: int, targets: Sequence[str]) -> Any:
+    """Give peft's description of the adapters that halfstep trains."""
+    return import_peft().LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(targets))
+
+
 def add_lora(model: HfModel, rank: int, targets: Sequence[str]) -> Any:
     """Put LoRA adapters into the model and freeze the rest. The result can merge them."""
-    peft = import_peft()
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(targets))
-    lora_model = peft.LoraModel(model, config, "default")
+    lora_model = import_peft().LoraModel(model, lora_config(rank, targets), "default")
     forget_adapters(model)
     return lora_model
 

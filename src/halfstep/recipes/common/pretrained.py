@@ -18,6 +18,7 @@ from halfstep.recipes.common import hf_checkpoints, hugging_face
 from halfstep.recipes.common.adapters import Adapter
 from halfstep.recipes.common.hugging_face import HfConfig, HfExtractor, HfModel
 from halfstep.recipes.common.recognition import TimedRecogniser
+from halfstep.recipes.exporting import transformers_files
 from halfstep.recipes.store import description, saved
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
@@ -152,12 +153,8 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
 
     def export(self, folder: Path) -> None:
         """Write a folder that transformers loads."""
-        for part in (self.hf_model, self.extractor, self.processor()):
-            part.save_pretrained(folder)
-
-    def export_hint(self, folder: Path) -> str:
-        """Say how transformers loads the folder."""
-        return f"pipeline('automatic-speech-recognition', model={str(folder)!r}) loads it."
+        transformers_files.write_model(self.hf_model, folder)
+        transformers_files.write_processor(self.processor(), folder)
 
     def require_weights(self, origin: Origin, optional: Sequence[str]) -> None:
         """Refuse a checkpoint that lacks a weight, unless its name contains one of ``optional``."""
@@ -183,6 +180,9 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
         say(f"{origin.name} is a PEFT adapter, which is merged into {adapter.base}.")
         has_head = adapter.head_classes() is not None
         model, missing = self._load_weights(adapter.base, config, has_other_head=has_head)
+        if model.can_generate() and hf_checkpoints.has_file(origin.name, "generation_config.json"):
+            with hugging_face.loading(origin.name) as transformers:
+                model.generation_config = transformers.GenerationConfig.from_pretrained(origin.name)
         return adapter.merged_into(model), missing
 
     def _load_weights(

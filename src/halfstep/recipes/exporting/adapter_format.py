@@ -1,0 +1,145 @@
+"""``--adapter``: a run's LoRA adapters alone, as peft saves them."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from halfstep.recipes.common import hf_checkpoints, hugging_face
+from halfstep.recipes.common.adapters import Adapter
+from halfstep.recipes.common.hugging_face import HfModel
+from halfstep.recipes.common.pretrained import PretrainedRecogniser
+from halfstep.recipes.exporting import transformers_files
+from halfstep.recipes.exporting.format import Usage, literal
+from halfstep.recipes.exporting.transformers_format import TASK, TransformersFormat
+from halfstep.recipes.store import description, saved
+from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import warn
+
+_OWN_BASE = "adapter_base"
+"""The folder inside the export that holds the base model, if that is nowhere else."""
+_HEAD = "lm_head"
+_PEFT_PREFIX = "base_model.model."
+
+
+def require_lora(source: Path) -> None:
+    """Refuse a model that has no adapters."""
+    is_run = not hf_checkpoints.is_transformers_model(source)
+    if is_run and description.read(saved.folder_of(source), dict).get("lora_rank"):
+        return
+    raise UsageError(
+        f"{source} is not a run with --lora, so it has no adapter. Leave out --adapter."
+    )
+
+
+class AdapterFormat(TransformersFormat):
+    """The adapters and any CTC head, with the tokenizer and the decoding settings of the run."""
+
+    library = "peft"
+
+    def __init__(self, loaded: PretrainedRecogniser, source: Path) -> None:
+        super().__init__(loaded, source)
+        stored = saved.read_model(source)
+        self._rank = description.read(stored.folder, lambda fields: fields["lora_rank"])
+        self._adapters: dict[str, Tensor] = {}
+        self._frozen: dict[str, Tensor] = {}
+        for key, weight in stored.weights.items():
+            if ".lora_" in key or key.startswith(f"{_HEAD}."):
+                self._adapters[_PEFT_PREFIX + key.replace(".default.", ".")] = weight
+            else:
+                self._frozen[key.replace(".base_layer.", ".")] = weight
+        self._has_head = hasattr(loaded.hf_model, _HEAD)
+
+        started_from = str(stored.config.values["start_from"])
+        self._base = started_from if self._is_base(started_from) else None
+        if self._base is None:
+            warn(
+                f"The adapter's base model is written into its folder '{_OWN_BASE}', since "
+                f"transformers cannot load those weights from {started_from}."
+            )
+
+    def write(self, folder: Path) -> None:
+        """Write the adapter, and the base model only if it cannot be had otherwise."""
+        config = hugging_face.lora_config(self._rank, self.loaded.lora_targets)
+        config.base_model_name_or_path = self._base or _OWN_BASE
+        config.modules_to_save = [_HEAD] if self._has_head else None
+        config.inference_mode = True
+        config.save_pretrained(folder)
+        save_file(self._adapters, folder / "adapter_model.safetensors", {"format": "pt"})
+        transformers_files.write_processor(self.loaded.processor(), folder)
+        if self.loaded.hf_model.can_generate():
+            self.loaded.hf_model.generation_config.save_pretrained(folder)
+        if self._base is None:
+            base = self._auto_class().from_config(self.loaded.hf_model.config)
+            base.load_state_dict(self.loaded.hf_model.state_dict() | self._frozen)
+            transformers_files.write_model(base, folder / _OWN_BASE)
+
+    def usage(self, folder: Path) -> list[Usage]:
+        """Give the lines for ``PeftModel``."""
+        path = literal(folder)
+        arguments = [repr(self._base) if self._base else literal(folder / _OWN_BASE)]
+        arguments += [f"{name}={value}" for name, value in self._head_settings().items()]
+        lines = [
+            "import peft, transformers",
+            f"base = transformers.{self.loaded.auto_class}.from_pretrained({', '.join(arguments)})",
+        ]
+        if self.loaded.hf_model.can_generate():
+            config = f"transformers.GenerationConfig.from_pretrained({path})"
+            lines.append(f"base.generation_config = {config}")
+        parts = f"tokenizer={path}, feature_extractor={path}"
+        lines += [
+            f"model = peft.PeftModel.from_pretrained(base, {path}).merge_and_unload()",
+            f"recognise = transformers.pipeline({TASK!r}, model=model, {parts})",
+            self._transcribing_line(),
+        ]
+        return [Usage("peft", lines)]
+
+    def _pipeline(self, folder: Path) -> Any:
+        transformers = hugging_face.import_transformers()
+        path = str(folder)
+        base = self._load_base(self._base or str(folder / _OWN_BASE))
+        if base.can_generate():
+            base.generation_config = transformers.GenerationConfig.from_pretrained(path)
+        model = hugging_face.import_peft().PeftModel.from_pretrained(base, path).merge_and_unload()
+        return transformers.pipeline(
+            TASK, model=model, tokenizer=path, feature_extractor=path, device="cpu"
+        )
+
+    def _auto_class(self) -> Any:
+        return getattr(hugging_face.import_transformers(), self.loaded.auto_class)
+
+    def _head_settings(self) -> dict[str, Any]:
+        """Give the arguments that make room in the base model for a head that is new or grown."""
+        if not self._has_head:
+            return {}
+        config = self.loaded.hf_model.config
+        return {
+            "vocab_size": config.vocab_size,
+            "pad_token_id": config.pad_token_id,
+            "ignore_mismatched_sizes": True,
+        }
+
+    def _load_base(self, name: str) -> HfModel:
+        with hugging_face.loading(name):
+            return self._auto_class().from_pretrained(
+                name, dtype=torch.float32, trust_remote_code=False, **self._head_settings()
+            )
+
+    def _is_base(self, name: str) -> bool:
+        """Tell whether transformers finds the run's frozen weights under a name."""
+        try:
+            if not hf_checkpoints.is_transformers_model(Path(name)) or Adapter.find(name):
+                return False
+            weights = self._load_base(name).state_dict()
+        except UsageError:
+            # A hub that cannot be reached now is no reason to doubt it.
+            return not Path(name).is_absolute()
+        # Neither changes a transcript, and halfstep may have zeroed both.
+        unused = ("k_proj.bias", "masked_spec_embed")
+        return all(
+            key in weights and torch.equal(weights[key], weight)
+            for key, weight in self._frozen.items()
+            if not key.endswith(unused)
+        )

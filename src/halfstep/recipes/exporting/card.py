@@ -1,0 +1,183 @@
+"""The model card: a ``README.md`` as the Hugging Face hub shows it."""
+
+import json
+import math
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path, PurePath
+
+from halfstep.checkpoint.store import BEST
+from halfstep.logs import journal
+from halfstep.recipes.capabilities import Recogniser
+from halfstep.recipes.common import hf_checkpoints
+from halfstep.recipes.exporting.comparison import Comparison
+from halfstep.recipes.exporting.format import Format
+from halfstep.recipes.store import saved
+from halfstep.recipes.store.config import RunConfig
+from halfstep.recipes.whisper.recogniser import WhisperRecogniser
+from halfstep.report.summary import Summary
+from halfstep.runtime.system import shell
+from halfstep.runtime.system.console import printable, table
+from halfstep.runtime.version import VERSION
+
+FILE = "README.md"
+
+_SCORES = {
+    "wer": "WER (%)",
+    "cer": "CER (%)",
+    "eer": "EER (%)",
+    "loss": "Loss",
+    "general_wer": "WER on general speech (%)",
+    "general_punctuated": "General speech with punctuation (%)",
+    "long_wer": "WER on a long recording (%)",
+    "timestamp_error": "Error of timestamps (s)",
+    "silence_words": "Words written for silence and noise",
+}
+_CHECKPOINT = re.compile(r"step-(\d+)")
+_ENDED = ("finished", "stopped early")
+
+
+def text(
+    export: Format, name: str, arguments: Sequence[str], comparisons: Sequence[Comparison]
+) -> str:
+    """Write the card of an export whose folder has that name, and which those arguments made."""
+    source = export.source
+    is_run = not hf_checkpoints.is_transformers_model(source)
+    config = RunConfig.read(saved.folder_of(source)) if is_run else None
+    summary = Summary.read(config.folder) if config else Summary()
+    base = config.values.get("start_from") if config else source.as_posix()
+
+    parts = [_metadata(export, base), f"# {_code(name)}"]
+    origin = f"Trained with the recipe {_code(config.recipe)}" if config else "Converted"
+    origin += f" from {_code(_without_folders(str(base)))}" if base else ""
+    parts.append(f"{origin}, and exported by halfstep {VERSION}.")
+
+    parts.append("## Use")
+    for usage in export.usage(Path(name)):
+        lines = [_without_quoted_folders(line) for line in usage.lines]
+        parts += [f"In {usage.program}:", _block(lines, usage.language)]
+    parts += export.notes()
+    if config:
+        parts += ["## Data", _data(config, summary), "## Scores", _scores(source, summary)]
+    commands = [*_training_commands(config, summary), ["halfstep", *arguments]]
+    lines = [shell.command(*map(_without_folders, words)) for words in commands]
+    parts += ["## Commands", _block(lines, "sh"), "## Comparison with halfstep"]
+    parts.append("\n".join(f"- {comparison.summary}" for comparison in comparisons))
+    return "\n\n".join(parts) + "\n"
+
+
+def _metadata(export: Format, base: str | None) -> str:
+    """Give the YAML at the top. Its values are JSON, which no text can break out of."""
+    loaded = export.loaded
+    is_recogniser = isinstance(loaded, Recogniser)
+    fields: dict[str, object] = {
+        "library_name": export.library,
+        "pipeline_tag": "automatic-speech-recognition" if is_recogniser else "feature-extraction",
+        "tags": ["halfstep"],
+    }
+    if base and not PurePath(base).is_absolute() and not Path(base).exists():
+        fields["base_model"] = base
+    if isinstance(loaded, WhisperRecogniser):
+        languages = loaded.languages or [loaded.prompt.language]
+    else:
+        languages = [loaded.normaliser.language] if hasattr(loaded, "normaliser") else []
+    if any(languages):
+        fields["language"] = languages
+    lines = [f"{key}: {json.dumps(value)}" for key, value in fields.items()]
+    return "\n".join(["---", *lines, "---"])
+
+
+def _data(config: RunConfig, summary: Summary) -> str:
+    def names(flag: str) -> str:
+        return ", ".join(_code(_without_folders(str(path))) for path in config.values[flag])
+
+    if not config.values["data"]:
+        return "The model's folder does not say what it was trained on."
+    training = f"- Training: {names('data')}"
+    if summary.utterances:
+        training += f" ({summary.utterances:,} utterances, {summary.audio_seconds / 3600:.2f} h)"
+    validation = names("valid") or "its development split, or else a part that was held out"
+    return f"{training}\n- Validation: {validation}"
+
+
+def _scores(source: Path, summary: Summary) -> str:
+    after = _scores_of(source, summary)
+    before = journal.scores_before_training(saved.folder_of(source))
+    rows = [
+        [label, _number(before.get(name)), _number(after[name])]
+        for name, label in _SCORES.items()
+        if name in after
+    ]
+    if not rows:
+        return "The run has no scores of these very weights. `halfstep evaluate` gives some."
+    caution = "These are on the validation data, which also chose the weights. They are no test."
+    return f"{table([['Score', 'Before training', 'This model'], *rows])}\n\n{caution}"
+
+
+def _scores_of(source: Path, summary: Summary) -> Mapping[str, float | None]:
+    """Give the validation scores of exactly the weights at ``source``, if the run has those."""
+    run = saved.folder_of(source).resolve()
+    weights = (source.parent if source.is_file() else source).resolve()
+    if weights in (run, run / BEST):
+        return summary.scores if summary.state in _ENDED else {}
+    checkpoint = _CHECKPOINT.fullmatch(weights.name)
+    scores = {}
+    with suppress(OSError, ValueError), (run / journal.METRICS).open("rb") as file:
+        for line in map(json.loads, file):
+            if checkpoint and line.get("step") == int(checkpoint[1]):
+                scores |= {
+                    name.removeprefix(journal.VALID_PREFIX): value
+                    for name, value in line.items()
+                    if name.startswith(journal.VALID_PREFIX)
+                }
+    return scores
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None or math.isnan(value) else f"{value:.2f}"
+
+
+def _training_commands(config: RunConfig | None, summary: Summary) -> list[list[str]]:
+    """Give the commands that the run has recorded, or else the gist of its config."""
+    with suppress(ValueError, AttributeError):
+        commands = [shlex.split(command) for command in summary.commands]
+        if commands:
+            return commands
+    if config is None or not config.values["data"]:
+        return []
+    words = ["halfstep", "train", config.recipe, *config.values["data"]]
+    if config.values.get("start_from"):
+        words += ["--from", config.values["start_from"]]
+    return [[*words, "--out", config.folder.resolve().name]]
+
+
+def _without_folders(word: str) -> str:
+    """Cut an absolute path down to its name, since its folders tell of the user's machine."""
+    flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+    path = PurePath(value)
+    return flag + equals + path.name if path.is_absolute() else word
+
+
+def _without_quoted_folders(line: str) -> str:
+    """Do the same to the strings in a line of Python."""
+    return re.sub(r"""(?<=[(= ]['"])(?:[A-Za-z]:)?/[^'"]*/""", "", line)
+
+
+def _code(text: str) -> str:
+    """Make a user's text into Markdown that shows just that text."""
+    ticks = _backticks_beyond(text, at_least=1)
+    space = " " if "`" in text else ""
+    return f"{ticks}{space}{printable(text)}{space}{ticks}"
+
+
+def _block(lines: Sequence[str], language: str) -> str:
+    code = "\n".join(map(printable, lines))
+    fence = _backticks_beyond(code, at_least=3)
+    return f"{fence}{language}\n{code}\n{fence}"
+
+
+def _backticks_beyond(text: str, at_least: int) -> str:
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * max(longest + 1, at_least)
