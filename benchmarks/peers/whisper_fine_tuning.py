@@ -28,7 +28,7 @@ MICRO_BATCH_CLIPS = 2
 def read_examples(corpus: Path, processor) -> list[dict]:
     """Give the features and labels of the training split."""
     examples = []
-    for utterance in CorpusReader().split([corpus], "train").utterances:
+    for utterance in CorpusReader().split([corpus], "train", or_all=False).utterances:
         samples = audio.resample(*audio.read(utterance.audio.path, 30), SAMPLE_RATE)
         features = processor.feature_extractor(samples, sampling_rate=SAMPLE_RATE)
         tokens = processor.tokenizer(utterance.text.lower()).input_ids
