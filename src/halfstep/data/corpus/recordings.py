@@ -16,11 +16,15 @@ class Recordings:
         features: Their cached features, by row.
         texts: The transcripts as the model takes them. Give ``None`` if it takes none.
         rows: The utterances that are in use.
-        problems: Why the others are left out.
+        problems: Why the others are left out. An empty text is a cause, unless ``keeps_empty``.
     """
 
     def __init__(
-        self, utterances: Sequence[Utterance], features: Features, texts: Sequence[str] | None
+        self,
+        utterances: Sequence[Utterance],
+        features: Features,
+        texts: Sequence[str] | None,
+        keeps_empty: bool = False,
     ) -> None:
         self.utterances = utterances
         self.features = features
@@ -30,7 +34,7 @@ class Recordings:
 
         causes = {}
         for row, text in enumerate(texts or ()):
-            if not text:
+            if not text and not keeps_empty:
                 causes[row] = "its transcript is empty"
                 if tags.count([utterances[row].text]):
                     causes[row] += " but for tags"
