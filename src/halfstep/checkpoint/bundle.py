@@ -2,16 +2,21 @@
 
 Checkpoints, the best weights and saved bad batches are all bundles. ``state.json`` holds the
 SHA-256 of each tensor file, and of itself.
+
+A sharded run saves a tensor file in parts, one for each rank, and ``read`` joins them. A tensor
+that is in several parts has some of its rows in each.
 """
 
 import errno
 import hashlib
 import json
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
@@ -25,6 +30,8 @@ STATE_FILE = "state.json"
 # The suffixes of the hidden folders beside a bundle.
 _PARTIAL = ".partial"  # is being written or removed
 _REPLACED = ".old"  # holds the previous bundle until the new one has taken its name
+
+_PART_STEM = re.compile(r"(?P<stem>.+)\.rank-(?P<rank>\d+)")
 
 _READ_AND_WRITE_BITS = 0o666
 
@@ -48,36 +55,62 @@ def write(folder: Path, bundle: Bundle) -> None:
 
     On failure it raises ``OSError``, and leaves what was there before and nothing else.
     """
-    partial = _hidden_sibling(folder, _PARTIAL)
-    replaced = _hidden_sibling(folder, _REPLACED)
+    discard_partial(folder)
+    partial = partial_folder(folder)
     try:
-        shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-        _write_files(partial, bundle)
-        for path in (*partial.iterdir(), partial):
-            sync(path)
+        commit(folder, bundle.state, write_tensor_files(partial, bundle.tensors))
+    finally:
+        discard_partial(folder)
+
+
+def partial_folder(folder: Path) -> Path:
+    """Return the hidden folder in which a bundle's files are written."""
+    return _hidden_sibling(folder, _PARTIAL)
+
+
+def discard_partial(folder: Path) -> None:
+    """Delete what has been written of a bundle that was never committed."""
+    shutil.rmtree(partial_folder(folder), ignore_errors=True)
+
+
+def part_stem(stem: str, rank: int) -> str:
+    """Return the stem of one rank's part of a tensor file."""
+    return f"{stem}.rank-{rank}"
+
+
+def write_tensor_files(partial: Path, tensors: dict[str, Tensors]) -> dict[str, str]:
+    """Write and flush tensor files by their stems, and return their checksums by name."""
+    checksums = {}
+    for stem, content in tensors.items():
+        path = partial / f"{stem}.safetensors"
+        try:
+            save_file(content, path)
+        except SafetensorError as error:
+            raise OSError(first_line(error)) from None
+        path.chmod(partial.stat().st_mode & _READ_AND_WRITE_BITS)  # safetensors ignores the umask
+        checksums[path.name] = _file_checksum(path)
+        sync(path)
+    return checksums
+
+
+def commit(folder: Path, state: dict[str, Any], checksums: dict[str, str]) -> None:
+    """Add ``state.json`` to the tensor files in the partial folder, and give that its name."""
+    partial = partial_folder(folder)
+    replaced = _hidden_sibling(folder, _REPLACED)
+    document = {"format": FORMAT, "files": checksums, "state": state}
+    document["sha256"] = _document_checksum(document)
+    try:
+        (partial / STATE_FILE).write_bytes(json_bytes(document))
+        sync(partial / STATE_FILE)
+        sync(partial)
         if folder.exists():
             shutil.rmtree(replaced, ignore_errors=True)
             rename(folder, replaced)
         rename(partial, folder)
         sync(folder.parent)
-    except SafetensorError as error:
-        raise OSError(first_line(error)) from None
     finally:
-        _clean_up(partial)
         _clean_up(replaced)
-
-
-def _write_files(folder: Path, bundle: Bundle) -> None:
-    checksums = {}
-    for stem, tensors in bundle.tensors.items():
-        path = folder / f"{stem}.safetensors"
-        save_file(tensors, path)
-        path.chmod(folder.stat().st_mode & _READ_AND_WRITE_BITS)  # safetensors ignores the umask
-        checksums[path.name] = _file_checksum(path)
-    document = {"format": FORMAT, "files": checksums, "state": bundle.state}
-    document["sha256"] = _document_checksum(document)
-    (folder / STATE_FILE).write_bytes(json_bytes(document))
 
 
 def remove(folder: Path) -> None:
@@ -113,11 +146,15 @@ def read(folder: Path, only: tuple[str, ...] | None = None) -> Bundle:
     """
     try:
         document = _read_state_file(folder)
-        tensors = {}
+        parts: dict[str, dict[int, Tensors]] = {}
         for name, checksum in document["files"].items():
             path = folder / Path(name).name  # never outside the folder
-            if only is None or path.stem in only:
-                tensors[path.stem] = _read_tensor_file(path, checksum)
+            match = _PART_STEM.fullmatch(path.stem)
+            stem = match["stem"] if match else path.stem
+            if only is None or stem in only:
+                rank = int(match["rank"]) if match else 0
+                parts.setdefault(stem, {})[rank] = _map_tensor_file(path, checksum)
+        tensors = {stem: _joined(by_rank) for stem, by_rank in parts.items()}
     except OSError as error:
         if error.errno == errno.EIO:
             raise DamagedError("the disk cannot read it") from None
@@ -142,13 +179,21 @@ def _read_state_file(folder: Path) -> dict[str, Any]:
     return document
 
 
-def _read_tensor_file(path: Path, checksum: str) -> Tensors:
+def _map_tensor_file(path: Path, checksum: str) -> Tensors:
     if not path.is_file():
         raise DamagedError(f"{path.name} is missing")
     if _file_checksum(path) != checksum:
         raise DamagedError(f"{path.name} fails its checksum")
-    # Copies, because the loaded tensors map a file that is due to be pruned.
-    return {key: tensor.clone() for key, tensor in load_file(path).items()}
+    return load_file(path)
+
+
+def _joined(parts: dict[int, Tensors]) -> Tensors:
+    """Join each tensor's rows, by rank. It copies, as the files may be pruned while in use."""
+    rows: dict[str, list[torch.Tensor]] = {}
+    for rank in sorted(parts):
+        for key, tensor in parts[rank].items():
+            rows.setdefault(key, []).append(tensor)
+    return {key: torch.cat(own) if len(own) > 1 else own[0].clone() for key, own in rows.items()}
 
 
 def _file_checksum(path: Path) -> str:

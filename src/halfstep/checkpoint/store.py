@@ -84,12 +84,17 @@ class CheckpointStore:
         def write_and_prune() -> None:
             before_writing()
             bundle.write(self.path(step), content)
-            self._prune(keep)
+            self.prune(keep)
 
+        self.start(write_and_prune)
+
+    def start(self, write: Callable[[], None]) -> None:
+        """Call ``write`` in the background thread. ``finish`` takes its outcome."""
         assert self._pending is None, "call finish() first"
-        self._pending = self._writer.submit(write_and_prune)
+        self._pending = self._writer.submit(write)
 
-    def _prune(self, keep: Collection[int]) -> None:
+    def prune(self, keep: Collection[int]) -> None:
+        """Remove the checkpoints that are neither among the last nor in ``keep``."""
         for step in self.steps()[:-KEEP_LAST]:
             if step not in keep:
                 # On Windows, one that a program has open stays until a later save.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from halfstep.runtime import torch_compat
+from halfstep.runtime import row_shards, torch_compat
 
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 _NEWTON_SCHULZ_ITERATIONS = 5
@@ -67,7 +67,9 @@ class Muon(torch.optim.Optimizer):
                 parameters = [p for p in group["params"] if p.grad is not None]
                 if not parameters:
                     continue
-                if group["orthogonal"]:
+                if group["orthogonal"] and row_shards.is_sharded(parameters[0]):
+                    self._sharded_muon_step(parameters, group)
+                elif group["orthogonal"]:
                     self._muon_step(parameters, group)
                 else:
                     self._adamw_step(parameters, group)
@@ -115,12 +117,30 @@ class Muon(torch.optim.Optimizer):
                 torch_compat.foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
                 nesterov = torch.stack(gradients).lerp_(torch.stack(momenta), _MOMENTUM)
                 nesterov = nesterov.flatten(2)  # a convolution's taps count as inputs
-                # An orthogonal matrix's RMS is 1 / sqrt(its longer side).
-                step_size = group["lr"] * _ADAM_UPDATE_RMS * math.sqrt(max(nesterov.shape[1:]))
+                step_size = _step_size(group["lr"], *nesterov.shape[1:])
                 torch_compat.foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
                 torch_compat.foreach_add_(
                     matrices, list(orthogonalise(nesterov).reshape(-1, *shape)), alpha=-step_size
                 )
+
+    def _sharded_muon_step(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        """Update this process's rows of each matrix. All processes orthogonalise the whole."""
+        momenta = map(row_shards.local, self._states(parameters, "momentum"))
+        for matrix, momentum in zip(parameters, momenta, strict=True):
+            gradient = row_shards.local(matrix.grad)
+            momentum.lerp_(gradient, 1 - _MOMENTUM)
+            own_nesterov = row_shards.from_rows(gradient.lerp(momentum, _MOMENTUM), matrix)
+            nesterov = row_shards.whole(own_nesterov).flatten(1)  # COLLECTIVE
+            update = orthogonalise(nesterov[None]).reshape(matrix.shape)
+            rows = row_shards.local(matrix)
+            rows.mul_(1 - group["lr"] * group["weight_decay"])
+            step_size = _step_size(group["lr"], *nesterov.shape)
+            rows.add_(row_shards.own_rows(update, matrix), alpha=-step_size)
+
+
+def _step_size(lr: float, rows: int, columns: int) -> float:
+    """An orthogonal matrix's RMS is 1 / sqrt(its longer side)."""
+    return lr * _ADAM_UPDATE_RMS * math.sqrt(max(rows, columns))
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -30,9 +30,17 @@ _ROLL_CALL_POLL_SECONDS = 0.25
 _RENDEZVOUS_POLL_SECONDS = 0.02
 
 
-def _timeout() -> datetime.timedelta:
+def timeout() -> datetime.timedelta:
+    """Return how long a rank may be silent before the others give it up."""
     seconds = float(os.environ.get("HALFSTEP_TIMEOUT_SECONDS", _DEFAULT_TIMEOUT_SECONDS))
     return datetime.timedelta(seconds=seconds)
+
+
+class Server(Protocol):
+    """Something that other ranks may need of this one, as a sharded model's weights."""
+
+    def serve(self) -> None:
+        """Answer their requests, until all ranks have come here."""
 
 
 class World:
@@ -52,6 +60,8 @@ class World:
         """Both groups use gloo. They differ in their time-outs."""
         self.rank = rank
         self.size = size
+        self.server: Server | None = None
+        """It serves before each collective, so that no rank waits for one that is waiting too."""
         self._host_group = host_group
         self._long_wait_group = long_wait_group
 
@@ -65,7 +75,7 @@ class World:
         if self.size == 1:
             return list(values)
         sums = torch.tensor(values, dtype=torch.float64)
-        with self._reporting_lost_ranks():
+        with self.reporting_lost_ranks():
             dist.all_reduce(sums, group=self._host_group)
         return sums.tolist()
 
@@ -73,7 +83,7 @@ class World:
         """Return every rank's value, in rank order, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            with self._reporting_lost_ranks():
+            with self.reporting_lost_ranks():
                 dist.all_gather_object(values, value, group=self._host_group)
         return values
 
@@ -92,23 +102,23 @@ class World:
 
     def _long_barrier(self) -> None:
         """A barrier without the usual time-out, since filling a cache may take hours."""
-        with self._reporting_lost_ranks():
+        with self.reporting_lost_ranks():
             dist.all_reduce(torch.zeros(1), group=self._long_wait_group)
 
     def all_reduce_sum_tensors(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over the ranks."""
         self._in_buckets(tensors, dist.all_reduce)
 
-    def broadcast(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each tensor by rank 0's."""
-        self._in_buckets(tensors, partial(dist.broadcast, src=0))
+    def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
+        """Replace each tensor by that of the rank ``source``."""
+        self._in_buckets(tensors, partial(dist.broadcast, src=source))
 
     @torch.no_grad()
     def _in_buckets(self, tensors: Sequence[Tensor], collective: Callable[..., Any]) -> None:
         """Run the collective on a few large buckets, packing each while earlier ones travel."""
         if self.size == 1:
             return
-        with self._reporting_lost_ranks():
+        with self.reporting_lost_ranks():
             in_flight: deque[_BucketInFlight] = deque()
             for bucket in _buckets(tensors):
                 flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
@@ -141,8 +151,10 @@ class World:
         backends.clear()
 
     @contextmanager
-    def _reporting_lost_ranks(self) -> Iterator[None]:
+    def reporting_lost_ranks(self) -> Iterator[None]:
         """Turn the failure of a collective into a ``TrainingError`` that names the lost ranks."""
+        if self.server:
+            self.server.serve()
         try:
             yield
         except torch.OutOfMemoryError:
@@ -150,7 +162,7 @@ class World:
         except RuntimeError as error:
             lost = ", ".join(f"rank {rank}" for rank in self._absent_ranks()) or "another process"
             raise TrainingError(
-                f"Lost {lost}: it died, or was silent for {_timeout().total_seconds():g} s "
+                f"Lost {lost}: it died, or was silent for {timeout().total_seconds():g} s "
                 f"(HALFSTEP_TIMEOUT_SECONDS). Run the same command to resume from the last "
                 f"checkpoint. Rank {self.rank} saw: {first_line(error)}."
             ) from None
@@ -223,7 +235,7 @@ def join(device: torch.device) -> World:
         world = World(
             rank=dist.get_rank(),
             size=dist.get_world_size(),
-            host_group=dist.new_group(backend="gloo", timeout=_timeout()),
+            host_group=dist.new_group(backend="gloo", timeout=timeout()),
             long_wait_group=dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT),
         )
         _worlds[dist.group.WORLD] = world
@@ -252,11 +264,11 @@ def _init_default_group(device: torch.device) -> None:
 
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    store, rank, size = next(rendezvous("env://", timeout=_timeout()))
+    store, rank, size = next(rendezvous("env://", timeout=timeout()))
     prefix = _agree_on_prefix(store, rank, size)
     dist.init_process_group(
         backend="nccl" if device.type == "cuda" else "gloo",
-        timeout=_timeout(),
+        timeout=timeout(),
         world_size=size,
         rank=rank,
         store=dist.PrefixStore(prefix, store),  # type: ignore[attr-defined]
@@ -277,7 +289,7 @@ def _agree_on_prefix(store: torch_compat.KeyValueStore, rank: int, size: int) ->
         store.add(f"{prefix}/arrived", 1)
         return prefix
 
-    deadline = time.monotonic() + _timeout().total_seconds()
+    deadline = time.monotonic() + timeout().total_seconds()
     while store.add(f"{token}/arrived", 0) < size - 1:
         if time.monotonic() > deadline:
             raise TrainingError(f"Not all of the {size} processes have started. See their logs.")

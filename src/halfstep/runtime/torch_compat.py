@@ -316,6 +316,65 @@ def onednn_pack(weight: Tensor, rows: int) -> Tensor:
     return packed
 
 
+# Lending gathered weights to a sharded model
+
+_TOP_SAVED_TENSOR_HOOKS = "torch:_C._autograd._top_saved_tensors_default_hooks"
+
+MODEL_SHARDING = Feature(
+    "sharding a model",
+    (
+        "torch.distributed.fsdp:FSDPModule.set_unshard_in_backward",
+        "torch:Tensor._version",
+        "torch:Tensor._base",
+    ),
+)
+
+
+class _InterceptedParameters(dict[str, Any]):
+    """A module's table of parameters, from which each is read through a function."""
+
+    intercept: Callable[[Tensor], Tensor]
+
+    def __getitem__(self, name: str) -> Any:
+        parameter = super().__getitem__(name)
+        return None if parameter is None else self.intercept(parameter)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if name not in self:
+            return default
+        return self[name]
+
+    def values(self) -> Any:
+        return [self[name] for name in self]
+
+    def items(self) -> Any:
+        return [(name, self[name]) for name in self]
+
+
+def intercept_parameters(module: nn.Module, intercept: Callable[[Tensor], Tensor]) -> None:
+    """Have whoever reads one of the module's own parameters get ``intercept(parameter)``."""
+    table = _InterceptedParameters(module._parameters)
+    table.intercept = intercept
+    vars(module)["_parameters"] = table
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return how often the tensor has been changed in place. Needs ``MODEL_SHARDING``."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor that this is a view of, or else itself. Needs ``MODEL_SHARDING``."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def current_pack_hook() -> Callable[[Tensor], object] | None:
+    """Return the first function of the ``saved_tensors_hooks`` in force, if that can be told."""
+    top_hooks = _find(_TOP_SAVED_TENSOR_HOOKS)
+    hooks = top_hooks and top_hooks(True)
+    return hooks[0] if hooks else None
+
+
 # Hooks that see every operator, below autograd
 
 _DISPATCH_MODE = "torch.utils._python_dispatch:TorchDispatchMode"

@@ -1,6 +1,7 @@
 """A run folder on behalf of a ``Stepper``: its lock, and its state in checkpoints."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from halfstep.engine.run.changes import Change
 from halfstep.engine.run.kept import Kept
 from halfstep.engine.run.state import State, best_scored_step
 from halfstep.engine.run.training_state import TrainingState
+from halfstep.engine.sharding import saving
 from halfstep.engine.step.trainable import Trainable
 from halfstep.engine.step.update import Scheduler
 from halfstep.logs.journal import EVENTS, METRICS, Event, Journal
@@ -36,7 +38,8 @@ class StartingPoint:
 class CheckpointManager:
     """Saves and loads a run's checkpoints, and holds the lock on its folder.
 
-    Rank 0 writes. Every rank reads, so the folder must be one that all hosts share.
+    Rank 0 writes, or in a sharded run each rank its part. Every rank reads, so the folder must be
+    one that all hosts share.
     """
 
     def __init__(
@@ -59,10 +62,14 @@ class CheckpointManager:
         self._journal = journal
         self._world = world
         self._step_being_written = 0
+        is_sharded = trainable.sharding.name != "none"
+        self._parts = saving.PartWriter(self.store, world) if is_sharded else None
         self._lock = FolderLock(folder) if world.is_main else None
 
     def resume(self) -> StartingPoint | None:
         """Load the newest sound checkpoint, if there is any. All processes must call it."""
+        if self._parts:
+            saving.require_shared_folder(self.folder, self._world)  # COLLECTIVE
         with self._world.main_process_first():
             if self._world.is_main:
                 bundle.recover(self.store.folder)
@@ -149,7 +156,7 @@ class CheckpointManager:
             on_disk = self._steps_on_disk()
             earlier = [step for step in state.calm_saves if step in on_disk]
             state.calm_saves = [*earlier[-1:], state.step]
-        if not self._world.is_main:
+        if not self._world.is_main and not self._parts:
             return
         optimizer_tensors = codec.Uncopied()
         content = {
@@ -159,19 +166,29 @@ class CheckpointManager:
             "logs": self._journal.sizes(),
         }
         tensors = {"model": weights.state_tensors(self._model), "optimizer": optimizer_tensors}
-        copies = self._staging.copy(tensors, may_use_gpu_memory=state.memory_limit is None)
+        own = Bundle(content, tensors)
+        if self._parts:
+            own = self._parts.own_part(state.step, own)  # COLLECTIVE
+        copies = self._staging.copy(own.tensors, may_use_gpu_memory=state.memory_limit is None)
 
         def before_writing() -> None:
             copies.wait()
             self._journal.sync()
 
-        checkpoint = Bundle(content, copies.tensors)
-        self.store.save(state.step, checkpoint, _steps_to_keep(state), before_writing)
+        checkpoint = Bundle(own.state, copies.tensors)
+        writer = self._parts or self.store
+        writer.save(state.step, checkpoint, _steps_to_keep(state), before_writing)
 
     def finish(self, wait: bool = True, required: bool = False) -> None:
-        """Take the outcome of the save in progress. Training outlives one that is not required."""
+        """Take the outcome of the save in progress. All processes must call it alike."""
+        with self._reporting_failure(required):
+            (self._parts or self.store).finish(wait)  # COLLECTIVE if sharded, and if it waits.
+
+    @contextmanager
+    def _reporting_failure(self, required: bool) -> Iterator[None]:
+        """Training outlives the failure of a save that is not required."""
         try:
-            self.store.finish(wait)
+            yield
         except OSError as error:
             self.saved_step = None
             cause = str(error.strerror or error)
@@ -187,7 +204,11 @@ class CheckpointManager:
 
     def close(self) -> None:
         """Wait for the save in progress, and release the folder."""
-        self.finish()
+        with self._reporting_failure(required=False):
+            if self._parts:
+                self._parts.close()
+            else:
+                self.store.finish()
         if self._lock:
             self._lock.release()
 

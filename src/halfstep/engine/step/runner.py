@@ -108,6 +108,7 @@ class Runner:
         self._last_pass = None
         if self._has_uncommitted_pass:
             self._snapshot.restore()
+        self.trainable.sharding.drop_gradients()
         for parameter in self.trainable.parameters():
             parameter.grad = None
         for parameter in torch_compat.own_parameters(self._modules):
@@ -133,7 +134,9 @@ class Runner:
         self.crash_watch.begin_pass(config.paths)
         attempt, results = queue()
         # Graphs of other shapes may have taken the room, and they must not decide what fits.
-        if attempt.out_of_memory_on and self._free_memory():
+        # A sharded model has no graphs, and its gradient is no longer this process's to drop.
+        may_repeat = not self.trainable.sharding.reduces_in_the_pass
+        if attempt.out_of_memory_on and self._free_memory() and may_repeat:
             attempt, results = queue()
             if attempt.out_of_memory_on:
                 self._free_memory()
@@ -177,7 +180,8 @@ class Runner:
             ):
                 for current in micro_batches:
                     seeding.reseed(seeding.derive(self._seed, *current.key), self.device)
-                    self.forward_backward(current.batch, config, sums, timer)
+                    with self.trainable.sharding.micro_batch(sums):
+                        self.forward_backward(current.batch, config, sums, timer)
             if not micro_batches:
                 return attempt, None
             return attempt, DeviceResults(
@@ -216,8 +220,8 @@ class Runner:
         """Copy the gradient of the last attempt's mean loss, for each parameter."""
         divisor = attempt.factor * (attempt.count or 1)
         return [
-            None if parameter.grad is None else parameter.grad / divisor
-            for parameter in self.trainable.parameters()
+            None if gradient is None else gradient / divisor
+            for gradient in self.trainable.own_gradients()
         ]
 
     @property

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from halfstep.runtime import torch_compat, trees
+from halfstep.engine.sharding.base import Sharding
+from halfstep.runtime import row_shards, torch_compat, trees
 from halfstep.runtime.errors import DoesNotFit
 from halfstep.runtime.system import memory
 
@@ -19,6 +20,7 @@ class Trainable:
 
     model: nn.Module
     optimizer: torch.optim.Optimizer
+    sharding: Sharding = field(default_factory=Sharding)
 
     @cached_property
     def device(self) -> torch.device:
@@ -53,54 +55,65 @@ class Trainable:
             if gradient.is_sparse:
                 parameter.grad = gradient.coalesce()
                 gradient = parameter.grad.values()
-            gradients.append(gradient)
+            gradients.append(row_shards.local(gradient))
         return gradients
+
+    def own_gradients(self) -> list[Tensor | None]:
+        """Return each parameter's whole gradient, after a pass that only measures."""
+        return self.sharding.own_gradients(self.parameters())
 
     @torch.no_grad()
     def gradient_norm(self) -> Tensor:
-        """Return the L2 norm of all gradients together, as a scalar on the device."""
-        return _total_norm(self.gradients(), self.device)
+        """Return the L2 norm of this process's gradients together, as a scalar on the device."""
+        if not self.sharding.reduces_in_the_pass:
+            return _total_norm(self.gradients(), self.device)
+        unsharded = [p for p in self.parameters() if not row_shards.is_sharded(p)]
+        gradients = [parameter.grad for parameter in unsharded if parameter.grad is not None]
+        return _total_norm([*gradients, *self.sharding.gradient_norms()], self.device)
+
+    def synced_gradient_norm(self) -> float:
+        """Return the norm of the gradient once it is synced. All processes must call it."""
+        norm = self.sharding.synced_norm(self.parameters())
+        return self.gradient_norm().item() if norm is None else norm
 
     def weights_are_finite(self) -> bool:
-        """Check that no parameter holds NaN or plus infinity.
-
-        Minus infinity passes, since a parameter may hold it on purpose, as a CRF's do.
-        """
-        return all(
-            parameter.detach().max().item() < math.inf
-            for parameter in self.parameters()
-            if parameter.is_floating_point() and parameter.numel()
-        )
+        """Check that no parameter holds NaN or plus infinity."""
+        unsharded = [p for p in self.parameters() if not row_shards.is_sharded(p)]
+        return self.sharding.shards_are_finite() and are_finite(unsharded)
 
     def resident_bytes(self) -> int:
         """Count the bytes of weights, buffers and optimizer state, as after the first update."""
         optimizer_state = trees.tensors(list(self.optimizer.state.values()))
         existing = [*self.model.parameters(), *self.model.buffers(), *optimizer_state]
-        return memory.storage_bytes(existing) + self.future_state_bytes()
+        existing_bytes = memory.storage_bytes(map(row_shards.local, existing))
+        needed = existing_bytes + self.future_state_bytes() + self.sharding.working_bytes
+        if self.sharding.reduces_in_the_pass:  # where no memory counter sees them
+            needed += self._trained_bytes()
+        return needed
 
     def require_room(self, limit: int | None) -> None:
         """Raise if the device cannot hold what training needs whatever the batch."""
-        needed = self.resident_bytes() + self._trained_bytes()
+        needed = self.resident_bytes()
+        if not self.sharding.reduces_in_the_pass:
+            needed += self._trained_bytes()
         capacity = memory.capacity(self.device, limit)
         if needed > capacity:
             room = "the memory limit is" if capacity == limit else "the device has room for"
             raise DoesNotFit(
                 "The weights, their gradients and the optimizer's state need "
                 f"{memory.format_bytes(needed)}, and {room} {memory.format_bytes(capacity)}.",
-                remedy="Train fewer parameters, as LoRA does, or use more memory.",
+                remedy="Train fewer parameters, as LoRA does, divide them among several devices "
+                "with shard=, or use more memory.",
             )
 
     def future_state_bytes(self) -> int:
         """Estimate the bytes of optimizer state that the first update has yet to allocate."""
         if self.optimizer.state:
             return 0
-        if not isinstance(self.optimizer, torch.optim.SGD):
-            copies = 2  # as in Adam
-        elif self.optimizer.defaults["momentum"]:
-            copies = 1
-        else:
-            copies = 0
-        return copies * self._trained_bytes()
+        state_bytes = state_copies(self.optimizer) * self._trained_bytes()
+        if self.sharding.name == "optimizer":
+            return state_bytes // self.sharding.ranks
+        return state_bytes
 
     def update_would_fit(self) -> bool:
         """Return whether the update has room beside all that is on the device now.
@@ -118,7 +131,26 @@ class Trainable:
         return True
 
     def _trained_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.parameters() if parameter.requires_grad)
+        return sum(row_shards.local(p).nbytes for p in self.parameters() if p.requires_grad)
+
+
+def state_copies(optimizer: torch.optim.Optimizer) -> int:
+    """Estimate how many tensors of a parameter's size the optimizer keeps for each."""
+    if not isinstance(optimizer, torch.optim.SGD):
+        return 2  # as in Adam
+    return 1 if optimizer.defaults["momentum"] else 0
+
+
+def are_finite(weights: Sequence[Tensor]) -> bool:
+    """Check that no tensor holds NaN or plus infinity.
+
+    Minus infinity passes, since a parameter may hold it on purpose, as a CRF's do.
+    """
+    return all(
+        weight.detach().max().item() < math.inf
+        for weight in weights
+        if weight.is_floating_point() and weight.numel()
+    )
 
 
 def is_expanded(tensor: Tensor) -> bool:

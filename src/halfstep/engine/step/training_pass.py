@@ -60,11 +60,14 @@ def run_training_pass(
 
     ranges = RangeTracer() if trace_ranges else None
     # In recovery, this process may just have run this very pass, or may not have failed at all.
-    attempt = None if trace_ranges else runner.reusable_attempt(fitting, config)
+    sharding = runner.trainable.sharding
+    must_run = trace_ranges or sharding.reduces_in_the_pass
+    attempt = None if must_run else runner.reusable_attempt(fitting, config)
     if attempt is None:
-        attempt = runner.attempt(
-            fitting, config, tracer=ranges, timer=timer, before_waiting=queue_update
-        )
+        with sharding.training_pass():  # COLLECTIVE if the model is sharded.
+            attempt = runner.attempt(
+                fitting, config, tracer=ranges, timer=timer, before_waiting=queue_update
+            )
 
     hidden_overflow = False
     if ranges is not None and not allow_hidden_overflow:

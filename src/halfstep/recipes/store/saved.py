@@ -172,7 +172,7 @@ def read_model(path: Path, *recipes: str) -> SavedModel:
     if recipes and run_config.recipe not in recipes:
         wanted = " or ".join(recipes)
         raise UsageError(f"{path} is a model of {run_config.recipe}, not of {wanted}.")
-    if not (path / WEIGHTS).exists():
+    if not (path / WEIGHTS).exists() and not (path / bundle.STATE_FILE).exists():
         return SavedModel(folder, run_config, _best_weights(folder))
     try:
         return SavedModel(folder, run_config, bundle.read(path, _ONLY_MODEL).tensors["model"])

@@ -1,0 +1,1 @@
+"""Dividing the optimizer's state, or the whole model, among the processes (``--shard``)."""

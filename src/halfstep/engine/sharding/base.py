@@ -1,0 +1,69 @@
+"""What the step asks of a sharding. These defaults are those of a run without one."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from halfstep.engine.step.forward_backward import LossSums
+
+Shard = Literal["none", "optimizer", "model"]
+
+
+class Sharding:
+    """How the processes divide the state of training. Here each of them holds all of it."""
+
+    name: Shard = "none"
+    ranks = 1
+    """Among how many processes the optimizer's state is divided."""
+    unusable_paths: frozenset[str] = frozenset()
+    """The fast paths that must stay off."""
+    reduces_in_the_pass = False
+    """Whether the gradient that a training pass leaves is that of all processes already."""
+    working_bytes = 0
+    """The memory that communicating needs beside a pass's own tensors."""
+
+    def updating(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[None]:
+        """Return the context of ``optimizer.step()``. All processes must enter it."""
+        return nullcontext()
+
+    def training_pass(self) -> AbstractContextManager[None]:
+        """Return the context of a pass that is meant for the update. All must enter it."""
+        return nullcontext()
+
+    def micro_batch(self, sums: "LossSums") -> AbstractContextManager[None]:
+        """Return the context of one micro-batch's forward and backward pass."""
+        return nullcontext()
+
+    def whole_on_host(self) -> AbstractContextManager[None]:
+        """Return a context in which the model's state dict has whole tensors."""
+        return nullcontext()
+
+    def editing(self) -> AbstractContextManager[None]:
+        """Return a context in which the model's weights are whole, to read and to change."""
+        return nullcontext()
+
+    def drop_gradients(self) -> None:
+        """Forget whatever is kept of a pass's gradient outside of ``.grad``."""
+
+    def own_gradients(self, parameters: Sequence[Tensor]) -> list[Tensor | None]:
+        """Return this process's whole gradient for each parameter, after a measuring pass."""
+        return [parameter.grad for parameter in parameters]
+
+    def gradient_norms(self) -> list[Tensor]:
+        """Return the norms of this process's gradients for sharded parameters."""
+        return []
+
+    def synced_norm(self, parameters: Sequence[Tensor]) -> float | None:
+        """Return the norm of a synced gradient, if this process has only a part. All must ask."""
+        return None
+
+    def shards_are_finite(self) -> bool:
+        """Check the sharded weights, on all processes. One process may ask alone."""
+        return True
+
+    def close(self) -> None:
+        """End this process's part in the run."""

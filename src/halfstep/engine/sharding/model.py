@@ -1,0 +1,308 @@
+"""``--shard model``: the weights, their gradients and the optimizer's state, divided by rows.
+
+``units.py`` has FSDP2 do the sharding and the collectives, ``turns.py`` lets the ranks agree on
+each of those, and ``lending.py`` hands the gathered weights to the model. This joins the three.
+"""
+
+import math
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.engine.sharding import conversion, row_updates
+from halfstep.engine.sharding.base import Sharding
+from halfstep.engine.sharding.gradients import PassGradients, synced_norm
+from halfstep.engine.sharding.lending import Address, KeptLoans, Loans, TrainingLoans
+from halfstep.engine.sharding.turns import Action, Request, Turns
+from halfstep.engine.step.activation_checkpointing import find_blocks
+from halfstep.engine.step.forward_backward import LossSums
+from halfstep.engine.step.half_weights import HALF_WEIGHTS
+from halfstep.engine.step.trainable import are_finite
+from halfstep.runtime import fast_paths, row_shards, torch_compat
+from halfstep.runtime.cuda import graphs
+from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES
+from halfstep.runtime.distributed import World
+from halfstep.runtime.errors import TrainingError, UsageError
+from halfstep.runtime.system import memory
+
+_COPIES_IN_A_TURN = 2
+"""A turn allocates at most this many times its unit: FSDP2's flat buffer, and the tensors."""
+_SHARE_OF_SPARE_MEMORY = 0.5
+"""How much of the memory that is left may go to keeping whole weights."""
+
+_by_model: weakref.WeakKeyDictionary[nn.Module, weakref.ref["ShardedModel"]]
+_by_model = weakref.WeakKeyDictionary()
+
+
+def evaluating(model: nn.Module) -> AbstractContextManager[None]:
+    """Return a context in which any code can read the model's weights, if they are sharded."""
+    reference = _by_model.get(model)
+    sharded = reference and reference()
+    return sharded.evaluating() if sharded else nullcontext()
+
+
+class ShardedModel(Sharding):
+    """Shards a model and its optimizer in place, and makes the model usable on any one process."""
+
+    name = "model"
+    reduces_in_the_pass = True
+    unusable_paths = frozenset(
+        path.name for path in (graphs.GRAPHS, FIXED_SHAPES, HALF_WEIGHTS, fast_paths.COMPILED)
+    )
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        world: World,
+        device: torch.device,
+        memory_limit: int | None,
+    ) -> None:
+        """All processes must call it."""
+        self.ranks = world.size
+        self._world = world
+        self._device = device
+        self._memory_limit = memory_limit
+        self._units, self._parameters = conversion.shard_model(model, optimizer, world, device)
+        self._addresses: dict[Tensor, Address] = {
+            parameter: Address(unit, number)
+            for unit, parameters in enumerate(self._parameters)
+            for number, parameter in enumerate(parameters)
+        }
+        largest_bytes = max(unit.whole_bytes for unit in self._units.values())
+        self.working_bytes = _COPIES_IN_A_TURN * largest_bytes
+        self.gradients = PassGradients()
+        self._turns = Turns.of(world)
+        self._number = self._turns.register(self._perform)
+        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        self._has_updated = False
+        self._is_closed = False
+        self._loans: Loans | None = None
+        self._calls: list[ExitStack] = []
+
+        for module in model.modules():
+            torch_compat.intercept_parameters(module, self._lend)
+        self._lend_when_called(model)
+        _by_model[model] = weakref.ref(self)
+
+    # What the step calls
+
+    def updating(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[None]:
+        """Have the optimizer update this process's rows."""
+        self._has_updated = True
+        return row_updates.on_own_rows(optimizer)
+
+    @contextmanager
+    def training_pass(self) -> Iterator[None]:
+        """Add the gradients of all processes' passes into the shards' ``.grad``."""
+        self._turns.serve()  # COLLECTIVE. A measuring pass must not outlast it, and drop its work.
+        self.gradients.is_for_update = True
+        try:
+            yield
+        finally:
+            self.gradients.is_for_update = False
+        self._turns.serve()  # COLLECTIVE
+
+    @contextmanager
+    def micro_batch(self, sums: LossSums) -> Iterator[None]:
+        """Lend the weights to one forward and backward pass, and take their gradients."""
+        self.gradients.begin_micro_batch(sums)
+        loans = TrainingLoans(
+            self._fetch,
+            self._addresses,
+            self._spare_bytes(),
+            on_return=None if self._has_updated else self._refuse_changes,
+            parameters=self._parameters,
+            on_gradients=self._take_gradients,
+        )
+        with self._lending(loans), loans.saving_notes():
+            if self._parameters[0]:
+                loans.keep(0)
+            yield
+
+    def whole_on_host(self) -> AbstractContextManager[None]:
+        """Lend copies on the host. One process may do so alone."""
+        return self._lending(Loans(self._fetch_to_host, self._addresses, spare_bytes=0))
+
+    def editing(self) -> AbstractContextManager[None]:
+        """Lend whole weights as they are read, and in the end keep this process's rows of them."""
+        return self._lending(KeptLoans(self._fetch, self._addresses, 0, self._keep_changes))
+
+    def drop_gradients(self) -> None:
+        """Forget the last pass."""
+        self.gradients.drop()
+
+    def own_gradients(self, parameters: Sequence[Tensor]) -> list[Tensor | None]:
+        """Return the gradients that the last measuring pass has left on the host."""
+        return [
+            self.gradients.on_host.get(p) if p in self._addresses else p.grad for p in parameters
+        ]
+
+    def gradient_norms(self) -> list[Tensor]:
+        """Return the norms of the last pass's gradients, from before they were reduced."""
+        return self.gradients.norms
+
+    def synced_norm(self, parameters: Sequence[Tensor]) -> float:
+        """Return the norm of the whole gradient."""
+        return synced_norm(parameters, self._world)
+
+    def shards_are_finite(self) -> bool:
+        """Have every process check its rows."""
+        return bool(self._turns.ask(Request(Action.CHECK_WEIGHTS, self._number), place=0))
+
+    def close(self) -> None:
+        """Serve the processes that still use the model, unless this one is failing."""
+        if not self._is_closed and sys.exception() is None:
+            with suppress(TrainingError):  # they have ended without closing
+                self._turns.serve()
+        self._is_closed = True
+
+    # Using the model outside of a step
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Lend weights without gradients. If they all fit, they are gathered only once."""
+        if self._loans is not None:
+            yield
+            return
+        spare_bytes = self._spare_bytes()
+        loans = Loans(self._fetch, self._addresses, spare_bytes)
+        fits = sum(unit.whole_bytes for unit in self._units.values()) <= spare_bytes
+        try:
+            with self._lending(loans):
+                for unit in self._units:
+                    if fits or unit == 0:
+                        loans.keep(unit)
+                yield
+        finally:
+            graphs.release()  # any that decoding has recorded would read the freed copies
+
+    def _lend_when_called(self, model: nn.Module) -> None:
+        """Let the user's own code call the model, a block, or any module outside of the blocks."""
+
+        def before(*_: Any) -> None:
+            self._calls.append(ExitStack())
+            self._calls[-1].enter_context(self.evaluating())
+
+        def after(*_: Any) -> None:
+            if self._calls:
+                self._calls.pop().close()
+
+        blocks = find_blocks(model)
+        inner = {module for block in blocks for module in block.modules()} - set(blocks)
+        for module in model.modules():
+            if module not in inner and next(module.parameters(), None) is not None:
+                module.register_forward_pre_hook(before, prepend=True)
+                module.register_forward_hook(after, always_call=True)
+
+    # Lending
+
+    @contextmanager
+    def _lending(self, loans: Loans) -> Iterator[None]:
+        outer = self._loans
+        self._loans = loans
+        try:
+            yield
+            loans.give_up_all()
+        finally:
+            self._loans = outer
+            loans.clear()
+
+    def _lend(self, parameter: Tensor) -> Tensor:
+        return parameter if self._loans is None else self._loans.lend(parameter)
+
+    @torch.no_grad()
+    def _refuse_changes(self, unit: int, weights: list[Tensor]) -> None:
+        """What a pass writes to a lent copy would be lost. The first step looks for that."""
+        for parameter, weight in zip(self._parameters[unit], weights, strict=True):
+            with torch_compat.without_operator_hooks():
+                rows = row_shards.own_rows(weight, parameter)
+                is_same = torch.allclose(rows, row_shards.local(parameter), 0, 0, equal_nan=True)
+            if not is_same:
+                raise UsageError(
+                    "--shard model cannot be used: the forward pass changes the parameter "
+                    f"'{self._names[parameter]}'. Do that in after_update, or use --shard "
+                    "optimizer."
+                )
+
+    @torch.no_grad()
+    def _keep_changes(self, unit: int, weights: list[Tensor]) -> None:
+        for parameter, weight in zip(self._parameters[unit], weights, strict=True):
+            row_shards.local(parameter).copy_(row_shards.own_rows(weight, parameter))
+
+    def _spare_bytes(self) -> float:
+        capacity = memory.capacity(self._device, self._memory_limit)
+        if math.isinf(capacity):
+            return capacity
+        own_bytes = sum(row_shards.local(parameter).nbytes for parameter in self._addresses)
+        taken = 4 * own_bytes + self.working_bytes  # with gradients, and Adam's two moments
+        return _SHARE_OF_SPARE_MEMORY * max(capacity - taken, 0)
+
+    def _fetch(self, unit: int, device: torch.device | None = None) -> list[Tensor]:
+        weights = self._ask(Request(Action.GATHER, self._number, unit))
+        try:
+            with torch.no_grad():
+                return [weight.to(device or self._device, copy=True) for weight in weights]
+        finally:
+            self._units[unit].release()
+
+    def _fetch_to_host(self, unit: int) -> list[Tensor]:
+        return self._fetch(unit, torch.device("cpu"))
+
+    def _take_gradients(self, by_address: dict[Address, Tensor]) -> None:
+        unit = next(iter(by_address)).unit
+        parameters = self._parameters[unit]
+        gradients = [by_address.get(Address(unit, number)) for number in range(len(parameters))]
+        to_send = self.gradients.take(parameters, gradients)
+        if to_send is not None:
+            self._ask(Request(Action.REDUCE, self._number, unit), to_send)
+
+    # Turns
+
+    def _ask(self, request: Request, payload: Any = True) -> Any:
+        if self._device.type == "cuda":
+            # If there is no room, this rank's pass fails here, where that strands nobody.
+            torch.empty(self.working_bytes, dtype=torch.uint8, device=self._device)
+        return self._turns.ask(request, self._place_of(request), payload)
+
+    def _place_of(self, request: Request) -> int:
+        """Number the requests of a pass, as if it ran the units in order and then in reverse."""
+        if not isinstance(self._loans, TrainingLoans):
+            return 0
+        count = len(self._parameters)
+        within = request.unit
+        if self._loans.is_in_backward:
+            within = count + 2 * (count - request.unit) + int(request.action == Action.REDUCE)
+        return 4 * count * self.gradients.micro_batch_count + within
+
+    def _perform(self, request: Request, payload: Any) -> Any:
+        """Make a turn's collective calls, for this process's request or for another's."""
+        if request.action == Action.CHECK_WEIGHTS:
+            own_rows = [row_shards.local(parameter) for parameter in self._addresses]
+            [failures] = self._world.all_reduce_sum([not are_finite(own_rows)])  # COLLECTIVE
+            return not failures
+
+        unit = self._units[request.unit]
+        if request.action == Action.GATHER:
+            with self._world.reporting_lost_ranks():
+                weights = unit.gather()  # COLLECTIVE
+            if payload is None:
+                unit.release()
+            return weights
+
+        parameters = self._parameters[request.unit]
+        gradients = payload or [None] * len(parameters)
+        users = self._world.all_reduce_sum([g is not None for g in gradients])  # COLLECTIVE
+        with self._world.reporting_lost_ranks():
+            reduced = unit.reduce(gradients, [count > 0 for count in users])  # COLLECTIVE
+        for parameter, rows in zip(parameters, reduced, strict=True):
+            if rows is not None and parameter.grad is None:
+                parameter.grad = row_shards.from_rows(rows, parameter)
+            elif rows is not None:
+                row_shards.local(parameter.grad).add_(rows)
+        return None
