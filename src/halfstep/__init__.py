@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from halfstep.engine.recipe import Recipe
     from halfstep.engine.recovery.bad_batches import replay
     from halfstep.engine.step.report import StepReport
+    from halfstep.engine.step.sharing import shared
     from halfstep.engine.stepper import Stepper
     from halfstep.logs.journal import Event
     from halfstep.recipes.capabilities import Embedder, Exporter, Recogniser, Synthesizer, Vocoder
@@ -48,6 +49,7 @@ __all__ = [
     "doctor",
     "flag",
     "replay",
+    "shared",
 ]
 
 # Imported on first use, so that the command can answer --help without importing torch.
@@ -69,6 +71,7 @@ _HOMES = {
     "doctor": "engine.autotune.doctor",
     "flag": "runtime.flags",
     "replay": "engine.recovery.bad_batches",
+    "shared": "engine.step.sharing",
 }
 
 

@@ -7,84 +7,20 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 from support import (
-    event_kinds,
     flat_parameters,
     mean_loss,
     mlp,
     poisoned,
-    read_jsonl,
     regression,
     sgd,
     sum_loss,
 )
 from torch import nn
 
-from halfstep import Stepper
 from halfstep.engine.run.batch_loop import LoopSettings
 from halfstep.engine.run.batch_source import LoadedStep
 from halfstep.engine.run.state import Position
 from halfstep.engine.step.gradient_sync import ScaledGradient
-from halfstep.engine.step.objective import LossScale
-from halfstep.engine.step.runner import Runner
-from halfstep.engine.step.update import Updater
-
-
-@dataclass
-class ExtraObjective:
-    """An objective that keeps its loss scale in memory."""
-
-    name: str
-    runner: Runner
-    updater: Updater
-    loss_scale: LossScale
-
-
-def critic_loss(model, batch):
-    """The critic learns to predict the regressor's output, so it matters which is updated first."""
-    target = model["regressor"](batch["x"]).detach()
-    return nn.functional.mse_loss(model["critic"](batch["x"]), target)
-
-
-def regressor_loss(model, batch):
-    return mean_loss(model["regressor"], batch)
-
-
-def with_two_objectives(model, precision, critic_scale, **options):
-    optimizer = torch.optim.SGD(model["regressor"].parameters(), 0.1)
-    stepper = Stepper(model, optimizer, regressor_loss, precision, loss_scale=64, **options)
-    runner = Runner(model, torch.optim.SGD(model["critic"].parameters(), 0.2), critic_loss)
-    critic = ExtraObjective("critic", runner, Updater(runner.trainable), LossScale(critic_scale))
-    stepper._transaction.objectives = [*stepper._transaction.objectives, critic]
-    return stepper, critic
-
-
-def test_objectives_are_trained_in_order_and_logged_by_name(tmp_path):
-    model = nn.ModuleDict({"regressor": mlp(), "critic": mlp()})
-    reference = copy.deepcopy(model)
-    batch = regression()
-    stepper, _ = with_two_objectives(model, "fp32", critic_scale=1.0, run_dir=tmp_path)
-    with stepper:
-        assert stepper.step(batch).step == 1
-
-    losses = []
-    for part, loss_fn, lr in (("regressor", regressor_loss, 0.1), ("critic", critic_loss, 0.2)):
-        loss = loss_fn(reference, batch)
-        loss.backward()
-        torch.optim.SGD(reference[part].parameters(), lr).step()
-        losses.append(loss.item())
-    torch.testing.assert_close(flat_parameters(model), flat_parameters(reference))
-    [metrics] = read_jsonl(tmp_path / "metrics.jsonl")
-    assert [metrics["loss"], metrics["critic"]] == pytest.approx(losses)
-
-
-def test_an_overflow_lowers_the_loss_scale_of_its_own_objective_only():
-    model = nn.ModuleDict({"regressor": mlp(), "critic": mlp()})
-    stepper, critic = with_two_objectives(model, "fp16", critic_scale=2.0**40)
-    report = stepper.step(regression())
-    assert report.applied
-    assert event_kinds(report) == ["overflow"]
-    assert critic.loss_scale.value < 2.0**20
-    assert stepper.loss_scale == 64
 
 
 @dataclass

@@ -16,21 +16,20 @@ from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.plan import steps_per_epoch
 from halfstep.engine.autotune.tuner import Tuner
 from halfstep.engine.events import PendingEvent
-from halfstep.engine.loss import LossFunction
 from halfstep.engine.recovery.divergence import DivergenceGuard
-from halfstep.engine.run import resume, state_dicts
+from halfstep.engine.run import folder_users, resume, state_dicts
 from halfstep.engine.run.batch_loop import BatchLoop, LoopSettings
 from halfstep.engine.run.context import Run
 from halfstep.engine.run.kept import Kept
 from halfstep.engine.run.planned_batches import PlannedBatches
-from halfstep.engine.run.state import State
+from halfstep.engine.run.state import LossHistory, State
 from halfstep.engine.step.gradient_sync import SyncAfterVote
 from halfstep.engine.step.micro_batches import MicroBatch, SplitRule
-from halfstep.engine.step.objective import MainObjective
+from halfstep.engine.step.objective import ClipNorms, Objective, Schedulers, make_updaters
+from halfstep.engine.step.optimizers import SOLE_NAME, OneOrNamed
 from halfstep.engine.step.report import StepReport, StepReporter
-from halfstep.engine.step.runner import Runner
+from halfstep.engine.step.runners import Losses, make_runners
 from halfstep.engine.step.transaction import Transaction
-from halfstep.engine.step.update import Scheduler, Updater
 from halfstep.precision import formats, scaling
 from halfstep.runtime import distributed
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
@@ -56,13 +55,16 @@ class Stepper:
 
     Args:
         model: On its device, and in the mode (train or eval) that it should run in.
-        optimizer: Any that needs no closure.
+        optimizer: Any that needs no closure. Or several by name, like ``{"d": opt_d, "g": opt_g}``,
+            which a step updates in that order, all or none.
         loss_fn: ``loss_fn(model, batch)`` gives a scalar tensor or a ``Loss``. It may be called
-            several times for one batch, which arrives on the model's device.
+            several times for one batch, which arrives on the model's device. It may give named
+            terms too, as in ``(loss, {"ctc": ctc})``. With several optimizers, one for each name.
         precision: ``auto``, ``fp32``, ``tf32``, ``bf16`` or ``fp16``.
         scheduler: A PyTorch scheduler, stepped after each applied update, or a function from the
-            number of updates so far to a factor on the optimizer's learning rates.
-        clip_norm: The largest norm of the whole gradient.
+            number of updates so far to a factor on the optimizer's learning rates. With several
+            optimizers, one function for all, or a dict by name.
+        clip_norm: The largest norm of an optimizer's whole gradient. It too may be a dict by name.
         run_dir: A folder for logs and checkpoints. If it holds a checkpoint, that is loaded.
         split: How to split a batch whose loss is a ``Loss``: ``"rows"`` along the first dimension,
             a function from a batch to smaller batches, or ``None`` for never.
@@ -85,11 +87,11 @@ class Stepper:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        loss_fn: LossFunction,
+        optimizer: OneOrNamed,
+        loss_fn: Losses,
         precision: str = "auto",
-        scheduler: Scheduler = None,
-        clip_norm: float | None = None,
+        scheduler: Schedulers = None,
+        clip_norm: ClipNorms = None,
         run_dir: str | os.PathLike[str] | None = None,
         *,
         split: SplitRule = "rows",
@@ -110,11 +112,14 @@ class Stepper:
         if rollbacks and run_dir is None:
             raise UsageError("Rolling back needs checkpoints, so give a run_dir too.")
         limit_bytes = None if memory_limit is None else memory.parse_bytes(memory_limit)
-        runner = Runner(model, optimizer, loss_fn, split, limit_bytes, deterministic, fixed_shapes)
+        runners = make_runners(
+            model, optimizer, loss_fn, split, limit_bytes, deterministic, fixed_shapes
+        )
+        runner = runners.joint
         formats.require(precision, runner.device)
         world = distributed.join(runner.device)
-        updater = Updater(runner.trainable, scheduler, clip_norm)
-        widened_count = formats.to_master_weights(model, optimizer)
+        updaters = make_updaters(runners, scheduler, clip_norm)
+        widened_count = formats.to_master_weights(model, runner.trainable.optimizer)
 
         seeds = world.all_gather(torch.initial_seed() if seed is None else seed)
         device_names = world.all_gather(hardware.device_name(runner.device))
@@ -124,6 +129,8 @@ class Stepper:
             asked_precision=precision,
             device=", ".join(sorted(set(device_names))),
             scale=float(loss_scale),
+            scales={name: (float(loss_scale), 0) for name in updaters if name != SOLE_NAME},
+            losses=LossHistory(adversarial=len(updaters) > 1),
             memory_limit=limit_bytes,
             recompute=activation_checkpointing,
         )
@@ -148,7 +155,11 @@ class Stepper:
         self._loop = BatchLoop(run, guard)
         self._transaction = Transaction(
             run=run,
-            objectives=[MainObjective(run, runner, updater)],
+            objectives=[
+                Objective(run, name, runners.by_name[name], updater)
+                for name, updater in updaters.items()
+            ],
+            shared_results=runners.shared_results,
             gradient_sync=SyncAfterVote(world),
             tuner=Tuner(run, has_reported_costs=is_resumed),
             guard=guard,
@@ -182,7 +193,10 @@ class Stepper:
 
     @property
     def loss_scale(self) -> float:
-        """The current loss scale, which is 1 in a precision that needs none."""
+        """The current loss scale, which is 1 in a precision that needs none.
+
+        Several optimizers have one each, and this is the lowest.
+        """
         return self._run.loss_scale
 
     @property
@@ -323,6 +337,7 @@ class Stepper:
         self._run.runner.crash_watch.close()
         self._transaction.reporter.review_speed()
         if self._run.checkpoints:
+            folder_users.leave(self._run.checkpoints)
             self._run.checkpoints.close()
 
     @contextmanager

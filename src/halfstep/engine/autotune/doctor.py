@@ -15,11 +15,12 @@ from halfstep.engine.autotune import gradient_check, precision_trial
 from halfstep.engine.autotune.path_agreement import AgreementCheck
 from halfstep.engine.autotune.throughput import padding_share
 from halfstep.engine.autotune.timing import Stopwatch
-from halfstep.engine.loss import LossFunction
 from halfstep.engine.recovery.pinning import PinSearch
+from halfstep.engine.step import checks, optimizers
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
+from halfstep.engine.step.runners import Losses, make_runners
 from halfstep.precision import formats
 from halfstep.precision.tracing import FP16_MAX, RangeTracer
 from halfstep.report.analysis.diagnosis import Diagnosis, PrecisionMeasurement
@@ -44,8 +45,8 @@ class _Prepared(NamedTuple):
 
 def doctor(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    loss_fn: LossFunction,
+    optimizer: optimizers.OneOrNamed,
+    loss_fn: Losses,
     batches: Iterable[Any],
     *,
     fixed_shapes: FixShapes | None = None,
@@ -53,12 +54,17 @@ def doctor(
     """Measure each precision on a few batches. The model and the optimizer are left as they were.
 
     Print the result, or take its ``to_json()``. The share of padding is known if a batch has a
-    field ``lengths`` or ``attention_mask``. ``fixed_shapes`` is as for ``Stepper``.
+    field ``lengths`` or ``attention_mask``. ``fixed_shapes`` is as for ``Stepper``, and so are
+    several optimizers and losses: the times are then of all, and the gradient error is the worst.
     """
+    checks.require_matching(model, optimizer, loss_fn)
     if any(parameter.dtype in trees.HALF_TYPES for parameter in model.parameters()):
-        model, optimizer = deepcopy((model, optimizer))
-        formats.to_master_weights(model, optimizer)
-    runner = Runner(model, optimizer, loss_fn, fixed_shapes=fixed_shapes)
+        memo: dict[int, Any] = {}
+        model = deepcopy(model, memo)
+        copied = optimizers.copy_of(optimizers.as_one(optimizer), memo)
+        formats.to_master_weights(model, copied)
+        optimizer = copied.members if isinstance(copied, optimizers.Optimizers) else copied
+    runner = make_runners(model, optimizer, loss_fn, fixed_shapes=fixed_shapes).joint
     loaded, wait_seconds = _load(batches)
 
     with runner.transaction(0):
@@ -174,13 +180,14 @@ def _time_phases(runner: Runner, sample: list[MicroBatch], config: PassConfig) -
         runner.attempt(sample, config)  # not timed, since it records the graph
     runner.attempt(sample, config, timer=timer)
     graphs.release()
-    optimizer = deepcopy(runner.trainable.optimizer)
-    copies = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    optimizer = optimizers.copy_of(runner.trainable.optimizer, memo={})
+    copies = optimizers.parameters_of(optimizer)
     for copy, parameter in zip(copies, runner.trainable.parameters(), strict=True):
         copy.grad = parameter.grad
-    optimizer.step()  # not timed, since the first one also makes the state
-    with timer.device("update"):
-        optimizer.step()
+    for member in optimizers.by_name(optimizer).values():
+        member.step()  # not timed, since the first one also makes the state
+        with timer.device("update"):
+            member.step()
     return {phase: seconds for phase, seconds in timer.collect().items() if phase != "saving"}
 
 

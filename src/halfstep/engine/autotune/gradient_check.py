@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from halfstep.engine.step import optimizers
 from halfstep.engine.step.attempt import Attempt
 from halfstep.engine.step.micro_batches import MicroBatch, split
 from halfstep.engine.step.pass_config import PassConfig
@@ -26,9 +27,16 @@ class Reference(NamedTuple):
     """It is on the host, so that a comparison needs no more of a GPU's memory than a step."""
 
     def error_of(self, runner: Runner, attempt: Attempt) -> float:
-        """Return the relative error of the gradient that the runner's last attempt has left."""
+        """Return the relative error of the gradient that the runner's last attempt has left.
+
+        Of several optimizers the worst counts, as a small gradient's error would vanish in a sum.
+        """
         gradient = [parameter.grad for parameter in runner.trainable.parameters()]
-        return agreement.relative_error(gradient, self.gradient, _mean_divisor(attempt))
+        divisor = _mean_divisor(attempt)
+        return max(
+            agreement.relative_error(gradient[own], self.gradient[own], divisor)
+            for own in optimizers.spans(runner.trainable.optimizer)
+        )
 
 
 class GradientErrors(NamedTuple):

@@ -1,7 +1,7 @@
 """Batches that could not be trained on: saving them, and seeing them fail again."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,8 +30,10 @@ class SavedBatch(NamedTuple):
     """The shell command or Python call that reproduces its failure."""
 
 
-def save(path: Path, model: nn.Module, micro_batches: Sequence[MicroBatch], seed: int) -> bool:
-    """Save micro-batches with the weights and the seed that they failed on.
+def save(
+    path: Path, model: nn.Module, micro_batches: Sequence[MicroBatch], seed: int, loss: str = ""
+) -> bool:
+    """Save micro-batches with the weights, the seed and the name of the loss that they failed on.
 
     Returns false if ``MAX_KEPT`` are saved already, or if the disk refuses.
     """
@@ -41,6 +43,7 @@ def save(path: Path, model: nn.Module, micro_batches: Sequence[MicroBatch], seed
     tensors: codec.Tensors = {}
     state = {
         "seed": seed,
+        "loss": loss,
         "keys": [micro_batch.key for micro_batch in micro_batches],
         "batches": [
             codec.encode(micro_batch.batch, tensors, "batch", lossy=True)
@@ -57,7 +60,7 @@ def save(path: Path, model: nn.Module, micro_batches: Sequence[MicroBatch], seed
 def replay(
     failure: str | os.PathLike[str],
     model: nn.Module,
-    loss_fn: LossFunction,
+    loss_fn: LossFunction | Mapping[str, LossFunction],
     split: SplitRule = "rows",
 ) -> str | None:
     """Run a saved bad batch again, in fp32, and say where it fails. ``None`` if it does not.
@@ -66,9 +69,15 @@ def replay(
 
     Args:
         failure: A folder in a run's ``failures``.
+        loss_fn: As for ``Stepper``. Of several, the one that failed is run.
         split: As for ``Stepper``.
     """
-    micro_batches, seed = _load(failure, model)
+    micro_batches, seed, loss_name = _load(failure, model)
+    if isinstance(loss_fn, Mapping):
+        if loss_name not in loss_fn:
+            which = f"the loss '{loss_name}'" if loss_name else "a run with one loss"
+            raise UsageError(f"{failure} is from {which}, and these are {list(loss_fn)}.")
+        loss_fn = loss_fn[loss_name]
     runner = Runner(model, torch.optim.SGD(model.parameters()), loss_fn, split)
     tracer = FaultTracer()
     with runner.transaction(seed):
@@ -82,8 +91,8 @@ def replay(
     return f"The {what} is not finite in fp32, because of {list_names(bad)}; {_origin(tracer)}."
 
 
-def _load(failure: str | os.PathLike[str], model: nn.Module) -> tuple[list[MicroBatch], int]:
-    """Load the saved weights into the model, and return the saved micro-batches and seed."""
+def _load(failure: str | os.PathLike[str], model: nn.Module) -> tuple[list[MicroBatch], int, str]:
+    """Load the saved weights into the model, and return the micro-batches, seed and loss's name."""
     try:
         saved = bundle.read(Path(failure))
         batches = codec.decode(saved.state["batches"], saved.tensors["batch"])
@@ -99,7 +108,7 @@ def _load(failure: str | os.PathLike[str], model: nn.Module) -> tuple[list[Micro
     micro_batches = [
         MicroBatch(batch, tuple(key)) for batch, key in zip(batches, keys, strict=True)
     ]
-    return micro_batches, saved.state["seed"]
+    return micro_batches, saved.state["seed"], saved.state.get("loss", "")
 
 
 def _bad_examples(runner: Runner, micro_batches: list[MicroBatch]) -> list[MicroBatch]:

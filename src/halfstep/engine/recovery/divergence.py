@@ -1,5 +1,6 @@
 """Noticing that a run has gone bad over many steps, and then rolling back or stopping."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -7,7 +8,6 @@ from typing import NoReturn
 from halfstep.engine.events import Details, DivergenceFound, PendingEvent
 from halfstep.engine.recovery.fp32_checks import Anchor, check_weights
 from halfstep.engine.run.context import Run
-from halfstep.engine.run.state import LossHistory
 from halfstep.engine.step.training_pass import TrainingPass
 from halfstep.logs.journal import Event
 from halfstep.runtime.errors import Diverged, TrainingError
@@ -53,16 +53,24 @@ class DivergenceGuard:
                 reason = f"the loss has stayed exploded for {streak} steps"
                 raise DivergenceFound(reason, exploded_steps=streak)
             # The weights are sound, so the data has got harder.
-            state.losses = LossHistory(healthy_step=state.step, shuffled=state.losses.shuffled)
+            state.losses = state.losses.begun_again_at(state.step)
 
     def record_update(
         self, loss: float, training_pass: TrainingPass, events: list[PendingEvent]
     ) -> None:
         """Take note of an applied step, given its loss and the events of its recovery."""
+        self.record_updates([loss], [training_pass], events)
+
+    def record_updates(
+        self, losses: Sequence[float], passes: Sequence[TrainingPass], events: list[PendingEvent]
+    ) -> None:
+        """Take note of an applied step, given the loss and the pass of each objective."""
         state = self.run.state
-        state.losses.add(state.step, loss)
-        if not state.losses.streak and training_pass.attempt.count:
-            self.anchor = Anchor(training_pass.micro_batches, training_pass.attempt.loss)
+        history = state.losses
+        history.add(state.step, history.combined(losses))
+        own_losses = [each.attempt.loss for each in passes if each.attempt.count]
+        if not history.streak and own_losses:
+            self.anchor = Anchor(passes[-1].micro_batches, history.combined(own_losses))
 
         self._skip_reason = None
         for event in events:

@@ -1,6 +1,7 @@
 """Warnings about fp16's range, from a traced step now and then."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from halfstep.engine.events import PendingEvent
@@ -64,6 +65,23 @@ def review(tracer: RangeTracer, objective: Objective, state: State, world: World
     if underflow_share > MAX_UNDERFLOW_SHARE and _UNDERFLOW_MARK not in state.warned:
         warnings.append(_counter_underflow(underflow_share, objective, state))
     return RangeReview(warnings, {"headroom": peak.headroom, "underflow_share": underflow_share})
+
+
+def review_all(
+    traced: Sequence[tuple[RangeTracer, Objective]], state: State, world: World
+) -> RangeReview:
+    """Review each objective of a traced step. The worst figures count."""
+    reviews = []
+    next_watches = []
+    for tracer, objective in traced:
+        reviews.append(review(tracer, objective, state, world))  # COLLECTIVE
+        next_watches.append(state.next_watch)
+    state.next_watch = min(next_watches)
+    metrics = {
+        "headroom": min(each.metrics["headroom"] for each in reviews),
+        "underflow_share": max(each.metrics["underflow_share"] for each in reviews),
+    }
+    return RangeReview([warning for each in reviews for warning in each.warnings], metrics)
 
 
 def _highest_peak(peaks_by_rank: list[dict[str, float]]) -> _Peak:

@@ -1,8 +1,10 @@
 """Replaying a failed step until every process has a finite gradient, or nothing to train on."""
 
 import math
+from collections.abc import Callable
 
 from halfstep.engine.events import PendingEvent
+from halfstep.engine.recovery.bad_batches import SavedBatch
 from halfstep.engine.recovery.fp32_checks import Anchor
 from halfstep.engine.recovery.triage import Triage
 from halfstep.engine.recovery.verdict import Verdict, merge_configs
@@ -24,13 +26,15 @@ def recover(
     first_pass: TrainingPass,
     micro_batches: list[MicroBatch],
     anchor: Anchor | None,
+    save_bad_batch: Callable[[list[MicroBatch]], SavedBatch | None] | None = None,
 ) -> tuple[TrainingPass, list[PendingEvent]]:
     """Return a pass that all processes have voted for, and what had to be done to get it.
 
     All processes call this after a failed vote. In each round, those that failed find the cause
     alone, and then all adopt the merged proposals, replay, and vote again. So they leave together.
     """
-    triage = Triage(runner, run.state.losses, anchor, micro_batches, run.save_bad_batch)
+    save_bad_batch = save_bad_batch or run.save_bad_batch
+    triage = Triage(runner, run.state.losses, anchor, micro_batches, save_bad_batch)
     events: list[PendingEvent] = []
     training_pass = first_pass
     for _ in range(MAX_REPLAYS):

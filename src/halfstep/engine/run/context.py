@@ -1,5 +1,6 @@
 """What the parts of a ``Stepper`` share: its state, its logs and its run folder."""
 
+import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,9 +17,16 @@ from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.runner import Runner
 from halfstep.logs.journal import Event, Journal
 from halfstep.runtime.distributed import World
+from halfstep.runtime.errors import TrainingError
 from halfstep.runtime.system import shell
 from halfstep.runtime.system.console import warn
 from halfstep.runtime.timers import PhaseTimer
+
+TORN = (
+    "The optimizer was stopped half-way through an update, so some weights may have changed and "
+    "others not. This Stepper will neither train nor save them. Make a new one, which goes on from "
+    "the last checkpoint in its run_dir."
+)
 
 
 @dataclass
@@ -35,6 +43,13 @@ class Run:
     checkpoints: CheckpointManager | None = None
     """``None`` if there is no run folder."""
     last_save_time: float = field(default_factory=time.monotonic)
+    is_torn: bool = False
+    """Whether an update has been left half done."""
+
+    def require_whole(self) -> None:
+        """Refuse to go on from an update that was left half done."""
+        if self.is_torn:
+            raise TrainingError(TORN)
 
     @property
     def loss_scale(self) -> float:
@@ -75,6 +90,7 @@ class Run:
             wait: Return only once it is on the disk, and raise if it could not be written.
             only_if_new: Do nothing if this step has been saved already.
         """
+        self.require_whole()
         self.last_save_time = time.monotonic()
         checkpoints = self.checkpoints
         if checkpoints is None:
@@ -93,8 +109,13 @@ class Run:
             checkpoints.finish(required=True)
             self.world.barrier()  # COLLECTIVE
 
-    def save_bad_batch(self, micro_batches: Sequence[MicroBatch]) -> SavedBatch | None:
-        """Save a batch of this process in the run's ``failures``, if there is a folder and room."""
+    def save_bad_batch(
+        self, micro_batches: Sequence[MicroBatch], seed: int | None = None, loss: str = ""
+    ) -> SavedBatch | None:
+        """Save a batch of this process in the run's ``failures``, if there is a folder and room.
+
+        With several losses, give the seed and the name of the one that failed.
+        """
         if self.checkpoints is None:
             return None
         name = f"step-{self.state.step + 1:08d}"
@@ -102,8 +123,11 @@ class Run:
             name += f"-{sum(self.state.skips)}"
         if self.world.size > 1:
             name += f"-rank-{self.world.rank}"
+        if loss:
+            name += "-" + re.sub(r"\W", "_", loss)
         folder = self.checkpoints.folder / "failures" / name
-        if not bad_batches.save(folder, self.runner.model, micro_batches, self.state.step_seed):
+        seed = self.state.step_seed if seed is None else seed
+        if not bad_batches.save(folder, self.runner.model, micro_batches, seed, loss):
             return None
         was_started_by_the_command = (self.checkpoints.folder / "config.json").exists()
         if was_started_by_the_command:

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
+from halfstep.engine.run import folder_users
 from halfstep.engine.run.changes import Change
 from halfstep.engine.run.checkpoints import CheckpointManager, StartingPoint
 from halfstep.engine.run.context import Run
 from halfstep.engine.run.state import State
 from halfstep.engine.step import crashes
-from halfstep.engine.step.update import Scheduler
+from halfstep.engine.step.objective import Schedulers
 from halfstep.logs.journal import Journal
 from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda import kernels
@@ -16,7 +17,7 @@ from halfstep.runtime.system.console import say
 
 
 def open_folder(
-    run: Run, folder: Path, scheduler: Scheduler, *, seed_is_given: bool, accept_changes: bool
+    run: Run, folder: Path, scheduler: Schedulers, *, seed_is_given: bool, accept_changes: bool
 ) -> bool:
     """Give the run its folder, and resume what is saved there. Return whether there was anything.
 
@@ -30,11 +31,13 @@ def open_folder(
     run.checkpoints = checkpoints
     try:
         resumed = checkpoints.resume()
+        folder_users.enter(checkpoints, run.runner.trainable)
         start = resumed or StartingPoint(requested)
         changes = start.changes + reconcile(start.state, requested, seed_is_given)
         if changes and not accept_changes:
             raise changed_settings_error(changes[0].description)
     except BaseException:
+        folder_users.leave(checkpoints)
         checkpoints.close()  # or the folder would stay locked
         raise
 

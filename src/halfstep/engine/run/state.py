@@ -15,6 +15,10 @@ from halfstep.runtime.seeding import derive
 EXPLOSION_FACTOR = 10
 _RECENT_LOSSES = 50
 
+_ADVERSARIAL_EXPLOSION_FACTOR = 100
+_ADVERSARIAL_CEILING = 1e6
+"""Times the untrained losses. It catches a growth so slow that the usual loss keeps up."""
+
 _PATHS_EDITION = 2
 """Raised when a fast path is added or changes its meaning, so that stored runs try theirs anew."""
 
@@ -41,6 +45,20 @@ class LossHistory:
     """The last step whose loss had not exploded."""
     shuffled: bool = False
     """The batches are known to be alike, so a slow rise cannot be put down to the data."""
+    adversarial: bool = False
+    """There are several losses, which work against each other.
+
+    Those swing, change sign, and come back from near zero. So neither a rise nor a ratio to a small
+    value says anything, and only their size is judged, against a floor of 1.
+    """
+
+    def combined(self, losses: Sequence[float]) -> float:
+        """Return the one number that stands for the losses of a step."""
+        return sum(abs(loss) for loss in losses) if self.adversarial else losses[0]
+
+    def begun_again_at(self, step: int) -> "LossHistory":
+        """Return a history of the same kind that knows no losses."""
+        return LossHistory(healthy_step=step, shuffled=self.shuffled, adversarial=self.adversarial)
 
     def exploded(self, loss: float, before: float | None = None) -> bool:
         """Return whether the loss rose by many times both the usual and the untrained model's.
@@ -49,6 +67,11 @@ class LossHistory:
         """
         if self.first is None:
             return False
+        if self.adversarial:
+            untrained = max(self.first, 1.0)
+            usual = max(untrained, statistics.median(self.recent), before or 0.0)
+            limit = min(_ADVERSARIAL_EXPLOSION_FACTOR * usual, _ADVERSARIAL_CEILING * untrained)
+            return not abs(loss) <= limit
         if self.shuffled and loss - self.first > EXPLOSION_FACTOR * max(abs(self.first), 1):
             return True
         usual = statistics.median(self.recent)
@@ -89,9 +112,11 @@ class State:
     pins: list[str] = field(default_factory=list)
     """The modules that are held in fp32."""
     scale: float = scaling.INITIAL
-    """The loss scale."""
+    """The loss scale. With named optimizers, the lowest of ``scales``."""
     clean_steps: int = 0
     """The updates since the loss scale last overflowed or was doubled."""
+    scales: dict[str, tuple[float, int]] = field(default_factory=dict)
+    """The same two numbers for each named optimizer."""
     memory_limit: int | None = None
     recompute: bool = False
     """Whether activation checkpointing is on."""

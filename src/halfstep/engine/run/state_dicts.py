@@ -16,6 +16,7 @@ _FORMAT = 1
 
 def export(run: Run, schedulers: object) -> dict[str, Any]:
     """Copy the state into text and tensors, which ``torch.load`` reads with ``weights_only``."""
+    run.require_whole()
     tensors: codec.Tensors = {}
     states = {name: objects.state_of(one) for name, one in _by_name(schedulers).items()}
     try:
@@ -52,6 +53,7 @@ def load(
         if name in states:
             objects.load_into(scheduler, states[name], run.runner.device)
     run.state = state
+    run.is_torn = False  # the framework has loaded the weights beside it
     if not resume.can_keep_paths(run):
         state.paths = None
     run.log_events(state.step, [change.event() for change in changes])

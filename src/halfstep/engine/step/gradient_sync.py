@@ -78,7 +78,8 @@ class SyncAfterVote:
             elif parameter.grad is not None and parameter.grad.is_sparse:
                 raise UsageError("Sparse gradients work on one process only. Use sparse=False.")
         self.world.all_reduce_sum_tensors(trainable.gradients())  # COLLECTIVE
-        self.world.broadcast(trainable.stateful_buffers())  # COLLECTIVE
+        # Through ``.data``, as a graph that is kept for a later loss holds batch norms' statistics.
+        self.world.broadcast([buffer.data for buffer in trainable.stateful_buffers()])  # COLLECTIVE
         norm = trainable.gradient_norm().item()
         if not math.isfinite(norm):
             raise DivergenceFound("the sum of the processes' gradients is not finite")

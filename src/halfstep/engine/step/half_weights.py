@@ -120,6 +120,11 @@ class _CastAll(torch.autograd.Function):
         return None, None, *gradients
 
 
+def weights_cast_by(node: Any) -> Sequence[Tensor]:
+    """Return the weights, in the order of their copies, if this autograd node has made those."""
+    return node.weights if type(node).__name__ == f"{_CastAll.__name__}Backward" else ()
+
+
 def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 

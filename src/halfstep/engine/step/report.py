@@ -2,12 +2,14 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from halfstep.engine.autotune.throughput import StepTiming, ThroughputMonitor, padding_share
 from halfstep.engine.run.context import Run
 from halfstep.engine.step.micro_batches import MicroBatch
+from halfstep.engine.step.optimizers import SOLE_NAME
 from halfstep.logs.journal import Event
 from halfstep.runtime import trees
 from halfstep.runtime.system.console import warn
@@ -22,14 +24,21 @@ class StepReport:
     applied: bool
     events: list[Event]
     loss: float = math.nan
+    """With several optimizers, the sum of their losses."""
     grad_norm: float = math.nan
-    """Before clipping."""
+    """Of all gradients together, before clipping."""
     lr: float = math.nan
+    """Of the first optimizer's first group."""
     audio_seconds: float = 0.0
     step_seconds: float = 0.0
     phase_seconds: dict[str, float] = field(default_factory=dict)
     padding_share: float | None = None
     """Of this process's batches, if they have ``lengths``, ``seconds`` or an ``attention_mask``."""
+    parts: dict[str, float] = field(default_factory=dict)
+    """The loss of each named optimizer, and the mean of each named term.
+
+    A name that two losses give to a term is told apart as in ``"d/real"`` and ``"g/real"``.
+    """
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,25 @@ class Update:
     grad_norm: float
     lr: float
     audio_seconds: float
+    terms: Mapping[str, float]
+
+
+def _parts(updates: Mapping[str, Update]) -> dict[str, float]:
+    parts = {name: update.loss for name, update in updates.items() if name != SOLE_NAME}
+    uses = Counter([*parts, *(term for update in updates.values() for term in update.terms)])
+    for name, update in updates.items():
+        for term, mean in update.terms.items():
+            parts[term if uses[term] == 1 else f"{name}/{term}"] = mean
+    return parts
+
+
+def _as_one(updates: Mapping[str, Update]) -> Update:
+    first, *others = updates.values()
+    if not others:
+        return first
+    loss = sum(update.loss for update in updates.values())
+    grad_norm = math.hypot(*(update.grad_norm for update in updates.values()))
+    return Update(loss, grad_norm, first.lr, first.audio_seconds, terms={})
 
 
 def audio_seconds(micro_batches: Sequence[MicroBatch], planned: float) -> float:
@@ -71,17 +99,15 @@ class StepReporter:
         range_metrics: Mapping[str, float],
         start_time: float,
     ) -> StepReport:
-        """Write the step's line of metrics, and return its report.
-
-        Every objective's loss is logged under its name. The other figures are the first one's.
-        """
+        """Write the step's line of metrics, and return its report."""
         run = self._run
-        update = next(iter(updates.values()))
+        update = _as_one(updates)
+        parts = _parts(updates) if update.terms or SOLE_NAME not in updates else {}
         phases = run.timer.collect(wait=False)
         # Loading and saving happen between steps, and count towards the next one.
         step_seconds = time.perf_counter() - start_time + phases["data"] + phases["saving"]
 
-        metrics = {name: objective_update.loss for name, objective_update in updates.items()}
+        metrics: dict[str, object] = {"loss": update.loss}
         metrics["grad_norm"] = update.grad_norm
         metrics["lr"] = update.lr
         metrics["audio_seconds"] = update.audio_seconds
@@ -90,6 +116,10 @@ class StepReporter:
         loss_scale = run.loss_scale
         if loss_scale != 1:
             metrics["loss_scale"] = loss_scale
+        if parts:
+            metrics["parts"] = parts
+        if SOLE_NAME not in updates:
+            metrics["optimizers"] = self._by_optimizer(updates)
         if run.world.size > 1:
             metrics["processes"] = run.world.size
         for phase, seconds in phases.items():
@@ -118,7 +148,18 @@ class StepReporter:
             step_seconds=step_seconds,
             phase_seconds=phases,
             padding_share=timing.padding_share,
+            parts=parts,
         )
+
+    def _by_optimizer(self, updates: Mapping[str, Update]) -> dict[str, dict[str, float]]:
+        state = self._run.state
+        is_scaled = self._run.runner.loss_scale(state.pass_config) is not None
+        figures = {}
+        for name, update in updates.items():
+            figures[name] = {"grad_norm": update.grad_norm, "lr": update.lr}
+            if is_scaled:
+                figures[name]["loss_scale"], _ = state.scales[name]
+        return figures
 
     def review_speed(self) -> None:
         """Print what slows the run. It is not logged, as the logs must not depend on a timing."""

@@ -2,7 +2,8 @@
 
 A step is a transaction: it depends only on the saved state and its own number, and it commits whole
 or changes nothing. ``Transaction._train`` is its core: forward and backward, vote, recover if
-needed, sync gradients, update. ``Transaction.step`` is what happens before and after.
+needed, sync gradients, update. It runs once for each objective, of which a GAN has two.
+``Transaction.step`` is what happens before and after.
 
 With several processes, all of them must make the same collective calls in the same order, or they
 wait for each other for ever. So every line here that leads to one is marked COLLECTIVE, with the
@@ -22,8 +23,10 @@ that meets it at once, and the others then end with a message that names the los
 """
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from halfstep.engine.autotune.tuner import Tuner
@@ -33,30 +36,33 @@ from halfstep.engine.recovery.divergence import DivergenceGuard
 from halfstep.engine.recovery.retry import recover
 from halfstep.engine.run.batch_source import LoadedStep
 from halfstep.engine.run.context import Run
+from halfstep.engine.step import terms
 from halfstep.engine.step.device_update import DeviceUpdate
 from halfstep.engine.step.gradient_sync import GradientSync, ScaledGradient
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.objective import Objective
 from halfstep.engine.step.report import StepReport, StepReporter, Update, audio_seconds
+from halfstep.engine.step.sequence import StartAgain, StepPlan, in_turn
+from halfstep.engine.step.sharing import SharedResults
 from halfstep.engine.step.training_pass import TrainingPass, run_training_pass
+from halfstep.logs.journal import Event
+from halfstep.runtime import seeding
 from halfstep.runtime.errors import Diverged, UsageError
 
 _EMPTY_BATCH = PendingEvent("data", "The batch's count is 0, so it was skipped.", {"count": 0})
 _NO_GRADIENT = (
-    "The loss has no gradient for any of the optimizer's parameters. Check that the "
+    "The loss{of} has no gradient for any of the optimizer's parameters. Check that the "
     "loss function does not detach it, and that the optimizer is this model's."
 )
 
 
 class _Outcome(NamedTuple):
-    """What became of one objective in a step."""
+    """An objective that was updated in a step."""
 
+    objective: Objective
     training_pass: TrainingPass
     """The pass that all processes voted for."""
-    events: list[PendingEvent]
-    """What recovery did, on any process."""
-    update: Update | None
-    """``None`` if no process had anything left to train on."""
+    update: Update
 
 
 @dataclass
@@ -65,16 +71,17 @@ class Transaction:
 
     run: Run
     objectives: Sequence[Objective]
-    """The first is the one that is autotuned and watched for divergence.
-
-    An update is never undone, so a step is all-or-nothing only if there is a single objective.
-    """
     gradient_sync: GradientSync
     tuner: Tuner
     guard: DivergenceGuard
     reporter: StepReporter
     announcements: list[PendingEvent] = field(default_factory=list)
     """Events to log with the next step."""
+    shared_results: SharedResults | None = None
+    before_update: Callable[[], object] | None = None
+    """Called before each optimizer's update, with its true, unclipped gradient in place."""
+    after_update: Callable[[], object] | None = None
+    """Called once after an applied step."""
 
     def step(self, micro_batches: list[MicroBatch], loaded: LoadedStep | None) -> StepReport:
         """Train on this process's micro-batches, which may be none.
@@ -83,7 +90,7 @@ class Transaction:
         """
         run = self.run
         state = run.state
-        planned_seconds = loaded.planned_seconds if loaded else 0.0
+        run.require_whole()
 
         # COLLECTIVE if the state says that a trial or a periodic recheck is due.
         events = self.tuner.before_step(micro_batches)
@@ -91,24 +98,20 @@ class Transaction:
         self.announcements = []
 
         start_time = time.perf_counter()
-        outcomes: list[_Outcome] = []
-        updates: dict[str, Update] = {}
+        plan = StepPlan(micro_batches, state.pass_config, loaded.planned_seconds if loaded else 0.0)
         try:
             # COLLECTIVE if the state shows an exploded loss or too many skips, or lacks the
             # checkpoint that a rollback would need.
             self.guard.before_step()
-            for objective in self.objectives:
-                # COLLECTIVE always.
-                outcome = self._train(objective, micro_batches, planned_seconds)
-                if outcome.update is None:
-                    reasons = outcome.events or [_EMPTY_BATCH]
-                    events += run.log_events(state.step + 1, reasons)
-                    # COLLECTIVE if the state counts too many skips, which ends the run.
-                    self.guard.record_skip(reasons[-1])
-                    self._move_past(loaded)
-                    return StepReport(state.step, applied=False, events=events)
-                outcomes.append(outcome)
-                updates[objective.name] = outcome.update
+            # COLLECTIVE always.
+            outcomes = in_turn(run, self.objectives, plan, self._train, self.shared_results)
+            if not outcomes:
+                reasons = plan.events or [_EMPTY_BATCH]
+                events += run.log_events(state.step + 1, reasons)
+                # COLLECTIVE if the state counts too many skips, which ends the run.
+                self.guard.record_skip(reasons[-1])
+                self._move_past(loaded)
+                return StepReport(state.step, applied=False, events=events)
         except Diverged as divergence:
             # COLLECTIVE. Divergence is concluded from what all share, so all are here or none.
             events.append(self.guard.roll_back_or_raise(divergence))
@@ -116,50 +119,48 @@ class Transaction:
 
         state.step += 1
         self._move_past(loaded)
+        # The step counts from here on. So a scheduler that raises finds the run in a whole state,
+        # and does not hold the other schedulers back.
+        with ExitStack() as on_leaving:
+            for objective in reversed(self.objectives):
+                on_leaving.callback(objective.updater.step_scheduler)
+            # COLLECTIVE if the step was traced, which the state decided.
+            range_metrics = self._record(outcomes, plan, events)
+            updates = {outcome.objective.name: outcome.update for outcome in outcomes}
+            report = self.reporter.report_applied(
+                updates, micro_batches, events, range_metrics, start_time
+            )
+        if self.after_update:
+            self._call_hook(self.after_update, "after_update")
         if state.step == 1:
             run.check_saveable()  # state that cannot be saved should fail now, not hours later
-        first_loss = updates[self.objectives[0].name].loss
-        self.guard.record_update(first_loss, outcomes[0].training_pass, outcomes[0].events)
+        return report
 
-        range_metrics: dict[str, float] = {}
-        for objective, outcome in zip(self.objectives, outcomes, strict=True):
-            events += run.log_events(state.step, outcome.events)
-            ranges = outcome.training_pass.ranges
-            if ranges is not None:
-                # COLLECTIVE if the step was traced, which the state decided.
-                review = fp16_range.review(ranges, objective, state, run.world)
-                events += run.log_events(state.step, review.warnings)
-                range_metrics = review.metrics
-        return self.reporter.report_applied(
-            updates, micro_batches, events, range_metrics, start_time
-        )
-
-    def _train(
-        self, objective: Objective, micro_batches: list[MicroBatch], planned_seconds: float
-    ) -> _Outcome:
-        """Make one objective's update from the micro-batches of all processes."""
+    def _train(self, objective: Objective, plan: StepPlan) -> _Outcome | None:
+        """Make one objective's update from the micro-batches of all processes, if they count."""
         state = self.run.state
         world = self.run.world
         timer = self.run.timer
         runner = objective.runner
         trainable = runner.trainable
-        config = replace(state.pass_config, scale=objective.loss_scale.value)
+        updater = objective.updater
 
         # Leaving this block before ``commit``, by any route, undoes what the passes did.
-        with runner.transaction(state.step_seed):
+        with runner.transaction(objective.seed):
             # 1. Forward and backward. ``Runner.attempt`` accumulates the micro-batches' gradients.
             # It returns a failure instead of raising it, so this process still comes to the vote.
             # A lone GPU has no vote to wait for, so the update is queued behind the pass at once.
             # The device skips it if the pass fails.
             self.gradient_sync.begin(trainable)
-            device_update = DeviceUpdate(objective.updater, state.step, state.lr_factor, timer)
+            device_update = DeviceUpdate(updater, state.step, state.lr_factor, timer)
+            can_queue = world.size == 1 and len(self.objectives) == 1 and not self.before_update
             training_pass = run_training_pass(
                 runner,
-                micro_batches,
-                config,
+                plan.micro_batches,
+                plan.config_for(objective),
                 timer,
                 trace_ranges=fp16_range.is_due(state),
-                device_update=device_update if world.size == 1 else None,
+                device_update=device_update if can_queue else None,
             )
 
             # 2. Vote. No gradient counts until every process is known to have a good one.
@@ -170,46 +171,90 @@ class Transaction:
             events: list[PendingEvent] = []
             if objections:
                 self.gradient_sync.abort()
+                save = partial(self.run.save_bad_batch, seed=objective.seed, loss=objective.name)
                 # COLLECTIVE if the vote failed. Those that did not fail take part too.
                 training_pass, events = recover(
-                    self.run, runner, training_pass, micro_batches, self.guard.anchor
+                    self.run, runner, training_pass, plan.micro_batches, self.guard.anchor, save
                 )
-                config = training_pass.config
-                state.adopt_memory_settings(config)  # these hold even if the batch is skipped
+                # These hold even if the batch is skipped.
+                state.adopt_memory_settings(training_pass.config)
+            try:
+                # COLLECTIVE if this is not the first objective.
+                plan.follow(objective, training_pass, events, world)
+            except StartAgain:
+                self.gradient_sync.abort()
+                raise
             attempt = training_pass.attempt
-            own_seconds = audio_seconds(training_pass.micro_batches, planned_seconds)
+            own_seconds = audio_seconds(training_pass.micro_batches, plan.planned_seconds)
 
             with timer.device("update"):
                 # 4. Sync gradients. The loss is a mean over the counts of all processes. Which
                 # parameters have a gradient differs among them, as it does under layerdrop.
                 has_gradient = [parameter.grad is not None for parameter in trainable.parameters()]
-                own_sums = [attempt.total, attempt.count, own_seconds, *has_gradient]
+                own_sums = [attempt.total, attempt.count, own_seconds, len(attempt.terms)]
                 # COLLECTIVE always.
-                total, count, seconds, *ranks_using = world.all_reduce_sum(own_sums)
+                sums = world.all_reduce_sum([*own_sums, *has_gradient])
+                total, count, seconds, term_count, *ranks_using = sums
                 if not count > 0:
                     self.gradient_sync.abort()
-                    return _Outcome(training_pass, events, update=None)
+                    return None
                 is_used = [ranks > 0 for ranks in ranks_using]
                 if not any(is_used):
-                    raise UsageError(_NO_GRADIENT)
+                    of = f" '{objective.name}'" if objective.name else ""
+                    raise UsageError(_NO_GRADIENT.format(of=of))
                 to_mean = 1 / (attempt.factor * count)
                 local = ScaledGradient(factor=to_mean, norm=attempt.norm * to_mean)
                 # COLLECTIVE if the summed count is positive.
                 gradient = self.gradient_sync.finish(trainable, local, is_used)
+                # COLLECTIVE if the loss has named terms on any process.
+                term_means = terms.means(world.all_gather(attempt.terms)) if term_count else {}
 
                 # 5. Update. Every process makes the same one, so the weights stay the same.
                 lr = None if objections else device_update.lr
                 if lr is None:  # the device has not made it already
-                    objective.updater.unscale_and_clip(gradient)
-                    lr = objective.updater.step_optimizer(state.step, state.lr_factor)
+                    hook = self.before_update
+                    seeded_hook = partial(self._call_hook, hook, "before_update") if hook else None
+                    updater.unscale_and_clip(gradient, seeded_hook)
+                    lr = updater.step_optimizer(state.step, state.lr_factor)
                 runner.commit()
-                objective.updater.step_scheduler()
+                updater.drop_gradients()
 
-        # Only a step that was applied may change the precision, the pins and the loss scale.
-        state.adopt_numerics(config)
-        objective.loss_scale = objective.loss_scale.after_update(config.scale)
-        update = Update(loss=total / count, grad_norm=gradient.norm, lr=lr, audio_seconds=seconds)
-        return _Outcome(training_pass, events, update)
+        update = Update(total / count, gradient.norm, lr, seconds, term_means)
+        return _Outcome(objective, training_pass, update)
+
+    def _record(
+        self, outcomes: list[_Outcome], plan: StepPlan, events: list[Event]
+    ) -> dict[str, float]:
+        """Bring an applied step into the state, add to its events, and return its range metrics."""
+        run = self.run
+        state = run.state
+        # Only a step that was applied may change the precision, the pins and the loss scales.
+        state.adopt_numerics(plan.config)
+        for objective, training_pass, _ in outcomes:
+            objective.loss_scale = objective.loss_scale.after_update(training_pass.config.scale)
+        self.guard.record_updates(
+            [outcome.update.loss for outcome in outcomes],
+            [outcome.training_pass for outcome in outcomes],
+            plan.events,
+        )
+        events += run.log_events(state.step, plan.events)
+
+        traced = [
+            (training_pass.ranges, objective)
+            for objective, training_pass, _ in outcomes
+            if training_pass.ranges is not None
+        ]
+        if not traced:
+            return {}
+        review = fp16_range.review_all(traced, state, run.world)  # COLLECTIVE
+        events += run.log_events(state.step, review.warnings)
+        return review.metrics
+
+    def _call_hook(self, hook: Callable[[], object], name: str) -> None:
+        """Call a hook so that it draws the same numbers on every process, and after a resume."""
+        seed = seeding.derive(self.run.state.step_seed, name)
+        with seeding.seeded(seed, self.run.runner.device):
+            hook()
 
     def _move_past(self, loaded: LoadedStep | None) -> None:
         """Record that the batch source's step is used up, so that a save resumes after it."""

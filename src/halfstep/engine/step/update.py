@@ -1,12 +1,16 @@
 """From a synced gradient to new weights: unscale, clip, and step the optimizer and scheduler."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from halfstep.engine.step.gradient_sync import ScaledGradient
 from halfstep.engine.step.trainable import Trainable
+from halfstep.engine.step.undo import OptimizerSnapshot
 from halfstep.runtime import torch_compat
 from halfstep.runtime.errors import UsageError
 
@@ -16,54 +20,117 @@ Scheduler = LRScheduler | Callable[[int], float] | None
 CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 _NEGLIGIBLE_RESCALING = 1e-9
 
+_PROVEN_PACKAGES = ("torch.optim.", "halfstep.optim.")
+"""Once one of their optimizers has made an update, it is trusted to finish the later ones."""
+_MAX_PRECAUTION_BYTES = 256_000_000
+"""The most that is copied only in case an optimizer fails. A larger model needs its memory."""
 
-@dataclass(frozen=True)
+
+@dataclass
 class Updater:
     """An optimizer with its schedule and its gradient clipping. It makes no collective call."""
 
     trainable: Trainable
     scheduler: Scheduler = None
     clip_norm: float | None = None
+    is_undoable: bool = False
+    """Whether every update is preceded by a snapshot, as a later objective may yet fail."""
+    is_torn: bool = False
+    """Whether the optimizer has failed half-way through an update that could not be undone."""
+    _snapshot: OptimizerSnapshot = field(init=False)
+    _has_stepped: bool = False
 
     def __post_init__(self) -> None:
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            raise UsageError(
-                "ReduceLROnPlateau needs a validation score, so step it yourself after validating, "
-                "and pass scheduler=None."
-            )
         if self.clip_norm is not None and not self.clip_norm > 0:
             raise UsageError(f"clip_norm must be positive or None, not {self.clip_norm}.")
+        self._snapshot = OptimizerSnapshot(self.trainable.optimizer)
 
-    def unscale_and_clip(self, gradient: ScaledGradient) -> None:
-        """Turn ``.grad`` into the true, clipped gradient, with one multiplication."""
+    def unscale_and_clip(
+        self, gradient: ScaledGradient, before_clipping: Callable[[], object] | None = None
+    ) -> None:
+        """Turn ``.grad`` into the true, clipped gradient.
+
+        That takes one multiplication, unless ``before_clipping`` is to see the true gradient.
+        """
+        if before_clipping:
+            self._multiply_gradients(gradient.factor)
+            before_clipping()
+            gradient = ScaledGradient(factor=1.0, norm=self.trainable.gradient_norm().item())
+            if not math.isfinite(gradient.norm):
+                raise UsageError("before_update has left a gradient that is not finite.")
         factor = gradient.factor
         if self.clip_norm is not None:
             factor *= min(self.clip_norm / (gradient.norm + CLIP_EPSILON), 1.0)
+        self._multiply_gradients(factor)
+
+    def _multiply_gradients(self, factor: float) -> None:
         if abs(factor - 1) > _NEGLIGIBLE_RESCALING:
-            torch_compat.foreach_mul_(self.trainable.gradients(), factor)
+            gradients = self.trainable.gradients()
+            if gradients:
+                torch_compat.foreach_mul_(gradients, factor)
 
     def step_optimizer(self, step: int, lr_factor: float) -> float:
         """Update the weights, and return the learning rate that the first group used.
 
-        The learning rates are scaled for this update only, so that any scheduler keeps its own
-        books.
+        If the optimizer raises, the weights and its state are as before, or else ``is_torn``.
         """
-        optimizer = self.trainable.optimizer
         if callable(self.scheduler):
             lr_factor = lr_factor * self.scheduler(step)
-        scaled_groups = []
-        if lr_factor != 1:
-            scaled_groups = [group for group in optimizer.param_groups if "lr" in group]
-        original_lrs = [group["lr"] for group in scaled_groups]
-        for group in scaled_groups:
-            group["lr"] = group["lr"] * lr_factor
-        used_lr = float(optimizer.param_groups[0].get("lr") or 0)
+        optimizer = self.trainable.optimizer
+        has_snapshot = self._take_snapshot_if_needed()
         try:
-            optimizer.step()
-        finally:
-            for group, lr in zip(scaled_groups, original_lrs, strict=True):
-                group["lr"] = lr
+            with self._scaled_learning_rates(lr_factor):
+                used_lr = float(optimizer.param_groups[0].get("lr") or 0)
+                optimizer.step()
+        except BaseException:
+            self.is_torn = True
+            if has_snapshot:
+                self.undo()
+                self.is_torn = False
+            raise
+        if not self._has_stepped and not self.is_undoable:
+            self._snapshot.release()
+        self._has_stepped = True
         return used_lr
+
+    def drop_gradients(self) -> None:
+        """Clear the applied gradients, so that a framework's ``optimizer.step()`` does nothing."""
+        for parameter in self.trainable.parameters():
+            parameter.grad = None
+
+    def undo(self) -> None:
+        """Take back the last update of an undoable updater. Its scheduler must not have stepped."""
+        self._snapshot.restore()
+
+    def _take_snapshot_if_needed(self) -> bool:
+        if self.is_undoable:
+            return self._snapshot.take()
+        optimizer = self.trainable.optimizer
+        # A first update allocates the state, and meets whatever the optimizer does not support.
+        is_first = not self._has_stepped and not optimizer.state
+        is_proven = type(optimizer).__module__.startswith(_PROVEN_PACKAGES)
+        if is_proven and not is_first and not torch_compat.runs_other_code_in_its_step(optimizer):
+            return False
+        try:
+            return self._snapshot.take(_MAX_PRECAUTION_BYTES, on_host=is_first)
+        except torch.OutOfMemoryError:
+            self._snapshot.release()
+            return False
+
+    @contextmanager
+    def _scaled_learning_rates(self, factor: float) -> Iterator[None]:
+        """Scale the learning rates for one update only, so that any scheduler keeps its books."""
+        groups = []
+        if factor != 1:
+            groups = [group for group in self.trainable.optimizer.param_groups if "lr" in group]
+        original_lrs = [group["lr"] for group in groups]
+        for group in groups:
+            group["lr"] = group["lr"] * factor
+        try:
+            yield
+        finally:
+            for group, lr in zip(groups, original_lrs, strict=True):
+                group["lr"] = lr
 
     def step_scheduler(self) -> None:
         """Advance a PyTorch scheduler. A function of the step number has nothing to advance."""

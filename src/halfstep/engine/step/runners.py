@@ -1,0 +1,166 @@
+"""A runner for each loss of a step, and one that runs them all to measure them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep.engine.loss import LossFunction
+from halfstep.engine.step import checks
+from halfstep.engine.step.autograd_graph import leaves_of
+from halfstep.engine.step.forward_backward import ForwardBackward, LossSums
+from halfstep.engine.step.half_weights import HALF_WEIGHTS
+from halfstep.engine.step.optimizers import SOLE_NAME, OneOrNamed, as_one, by_name, parameters_of
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.runner import Runner
+from halfstep.engine.step.sharing import SharedResults
+from halfstep.runtime.timers import PhaseTimer
+
+Losses = LossFunction | Mapping[str, LossFunction]
+
+
+class Runners(NamedTuple):
+    """The runners of a step. With one loss, ``joint`` is that loss's own."""
+
+    joint: Runner
+    """It has all the parameters, and runs every loss without updating in between."""
+    by_name: dict[str, Runner]
+    shared_results: SharedResults | None = None
+
+
+def make_runners(
+    model: nn.Module, optimizer: OneOrNamed, loss_fn: Losses, *settings: Any, **options: Any
+) -> Runners:
+    """Make the runners for one loss or for named ones. The further arguments are ``Runner``'s."""
+    checks.require_matching(model, optimizer, loss_fn)
+    if not isinstance(loss_fn, Mapping):
+        runner = Runner(model, as_one(optimizer), loss_fn, *settings, **options)
+        return Runners(runner, {SOLE_NAME: runner})
+
+    optimizers = by_name(optimizer)
+    joint = Runner(model, as_one(optimizer), next(iter(loss_fn.values())), *settings, **options)
+    shared_results = SharedResults(list(optimizers.values()), joint.device)
+    passes = _JointPass(list(optimizers.values()), shared_results)
+    joint.forward_backward = passes
+    runners = {}
+    for place, (name, member) in enumerate(optimizers.items()):
+        loss = _SharingLoss(loss_fn[name], shared_results)
+        runner = Runner(model, member, loss, *settings, **options)
+        runner.crash_watch = joint.crash_watch
+        runner.eager.backward = _OwnGradients(member)
+        passes.members.append(runner.forward_backward)
+        runner.forward_backward = _ObjectivePass(passes, place)
+        runners[name] = runner
+    return Runners(joint, runners, shared_results)
+
+
+class _SharingLoss:
+    """A loss function whose calls of ``shared`` functions are served from the step's results."""
+
+    def __init__(self, loss_fn: LossFunction, shared_results: SharedResults) -> None:
+        self.__wrapped__ = loss_fn
+        self._call = partial(shared_results.call_loss, loss_fn)
+
+    def __call__(self, model: nn.Module, batch: Any) -> Any:
+        return self._call(model, batch)
+
+
+class _OwnGradients:
+    """A backward pass that computes the gradients of one optimizer's parameters and no others."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._can_choose: bool | None = None
+
+    def __call__(self, loss: Tensor) -> None:
+        if self._can_choose is None:
+            self._can_choose = leaves_of([loss]) is not None
+        trained = [weight for weight in parameters_of(self._optimizer) if weight.requires_grad]
+        if trained:
+            # Reentrant checkpointing takes no ``inputs``. The next pass drops the other gradients.
+            torch.autograd.backward(loss, inputs=trained if self._can_choose else None)
+
+
+class _JointPass:
+    """Runs each loss in turn on a micro-batch, leaving each optimizer its own loss's gradient.
+
+    Its loss is the sum of the magnitudes of the mean losses, by which divergence is judged.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer], shared_results: SharedResults) -> None:
+        self.members: list[ForwardBackward] = []
+        self.shared_results = shared_results
+        self._optimizers = optimizers
+        self._sums: list[LossSums] = []
+
+    @property
+    def returns_sums(self) -> bool | None:
+        """All losses train on the same micro-batches, so one that is a mean forbids a split."""
+        answers = [member.returns_sums for member in self.members]
+        if False in answers:
+            return False
+        return None if None in answers else True
+
+    def __call__(self, batch: Any, config: PassConfig, sums: LossSums, timer: PhaseTimer) -> None:
+        if not sums.is_started:
+            scale = float(sums.loss_scale)
+            self._sums = [LossSums(sums.micro_batch_count, scale) for _ in self.members]
+        try:
+            for place, own_sums in enumerate(self._sums):
+                self.shared_results.begin_pass(place)
+                self.shared_results.begin_turn(place, batch, config, may_keep_graph=True)
+                self.run_member(place, batch, config, own_sums, timer)
+        finally:
+            self.shared_results.clear()
+
+        means = [own.total / torch.where(own.count > 0, own.count, 1) for own in self._sums]
+        sums.total = torch.stack(means).abs().sum()
+        sums.count = torch.ones_like(sums.total)
+        sums.divisor = sums.count
+        sums.is_started = True
+
+    def run_member(
+        self, place: int, batch: Any, config: PassConfig, sums: LossSums, timer: PhaseTimer
+    ) -> None:
+        """Run one loss's forward and backward pass."""
+        # Half-precision copies are made by one operation, so autograd would compute the gradients
+        # of all of them or of none.
+        finished = self._optimizers[:place] if HALF_WEIGHTS.name in config.paths else []
+        with _frozen([weight for optimizer in finished for weight in parameters_of(optimizer)]):
+            self.members[place](batch, config, sums, timer)
+
+
+class _ObjectivePass(NamedTuple):
+    """Runs one of the losses, in its turn of a real step."""
+
+    joint: _JointPass
+    place: int
+
+    @property
+    def returns_sums(self) -> bool | None:
+        """Whether all of the step's losses are a ``Loss``."""
+        return self.joint.returns_sums
+
+    def __call__(self, batch: Any, config: PassConfig, sums: LossSums, timer: PhaseTimer) -> None:
+        shared_results = self.joint.shared_results
+        if not sums.is_started:
+            shared_results.begin_pass(self.place)
+        is_alone = sums.micro_batch_count == 1
+        shared_results.begin_turn(self.place, batch, config, may_keep_graph=is_alone)
+        self.joint.run_member(self.place, batch, config, sums, timer)
+
+
+@contextmanager
+def _frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in trained:
+        parameter.requires_grad = False
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad = True

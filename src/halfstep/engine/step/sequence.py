@@ -1,0 +1,158 @@
+"""The objectives of a step, one after another, as one transaction.
+
+Each is trained on the weights that the one before has left. If a later one fails, the earlier
+updates are undone. If its recovery changes what the step trains on, or in which precision, the step
+starts again, so that it ends as a healthy step with those settings would have.
+
+Collective calls are marked as in ``transaction.py``.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from halfstep.engine.events import PendingEvent
+from halfstep.engine.run.context import TORN, Run
+from halfstep.engine.step.buffers import BufferSnapshot
+from halfstep.engine.step.micro_batches import MicroBatch
+from halfstep.engine.step.objective import Objective
+from halfstep.engine.step.optimizers import SOLE_NAME
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.sharing import SharedResults
+from halfstep.engine.step.training_pass import TrainingPass
+from halfstep.runtime import torch_compat
+from halfstep.runtime.distributed import World
+from halfstep.runtime.errors import TrainingError
+
+T = TypeVar("T")
+
+MAX_STARTS = 64
+
+
+class StartAgain(Exception):
+    """A later objective has changed the plan that the earlier ones were trained by."""
+
+
+@dataclass
+class StepPlan:
+    """What the step in progress trains on, and how, with all that recovery has learnt so far."""
+
+    micro_batches: list[MicroBatch]
+    config: PassConfig
+    planned_seconds: float
+    events: list[PendingEvent] = field(default_factory=list)
+    """What recovery did, on any process."""
+    _scales: dict[str, float] = field(default_factory=dict)
+    _followed_count: int = 0
+    _could_split: bool = False
+
+    def __post_init__(self) -> None:
+        self._given = self.micro_batches
+
+    def start(self, can_split: bool) -> None:
+        """Begin, or begin again, with the first objective."""
+        self._followed_count = 0
+        self._could_split = can_split
+
+    def config_for(self, objective: Objective) -> PassConfig:
+        """Return the config with the objective's own loss scale."""
+        scale = self._scales.get(objective.name, objective.loss_scale.value)
+        return replace(self.config, scale=scale)
+
+    def follow(
+        self,
+        objective: Objective,
+        training_pass: TrainingPass,
+        events: list[PendingEvent],
+        world: World,
+    ) -> None:
+        """Adopt the micro-batches and the config of a pass that all processes have voted for.
+
+        Raises:
+            StartAgain: On all processes, if an earlier objective was trained otherwise on any.
+        """
+        has_other_examples = training_pass.micro_batches != self.micro_batches
+        has_other_numerics = training_pass.config.numerics != self.config.numerics
+        was_split = self._could_split and self.micro_batches != self._given
+        self.micro_batches = training_pass.micro_batches
+        self.config = training_pass.config
+        self._scales[objective.name] = training_pass.config.scale
+        self.events += [_about(objective.name, event) for event in events]
+        self._followed_count += 1
+        if self._followed_count == 1:
+            return
+
+        # This loss may only now have shown itself to be a mean, which forbids a split.
+        is_wrongly_split = was_split and objective.runner.split_rule is None
+        votes = [has_other_examples or has_other_numerics, is_wrongly_split]
+        changes, wrong_splits = world.all_reduce_sum(votes)  # COLLECTIVE
+        if wrong_splits:
+            self.micro_batches = self._given
+            self.events = [event for event in self.events if event.kind not in ("data", "memory")]
+        if changes or wrong_splits:
+            raise StartAgain
+
+
+def in_turn(
+    run: Run,
+    objectives: Sequence[Objective],
+    plan: StepPlan,
+    train: Callable[[Objective, StepPlan], T | None],
+    shared_results: SharedResults | None,
+) -> list[T]:
+    """Call ``train`` for each objective, and return its results for those that it has updated.
+
+    If it raises, the model and the optimizers are as they were, or else the run is marked as torn.
+    """
+    for _ in range(MAX_STARTS):
+        plan.start(can_split=run.runner.split_rule is not None)
+        try:
+            return _all_or_none(run, objectives, plan, train)  # COLLECTIVE
+        except StartAgain:
+            continue
+        except BaseException as error:
+            for objective in objectives:
+                objective.updater.drop_gradients()
+                if objective.updater.is_torn:
+                    objective.updater.is_torn = False  # the run knows it from here on
+                    run.is_torn = True
+                    error.add_note(TORN)
+            raise
+        finally:
+            if shared_results:
+                shared_results.clear()
+    raise TrainingError(
+        f"The step was started {MAX_STARTS} times, and a later loss failed each time. Check that "
+        "the losses depend only on the model and the batch."
+    )
+
+
+def _all_or_none(
+    run: Run,
+    objectives: Sequence[Objective],
+    plan: StepPlan,
+    train: Callable[[Objective, StepPlan], T | None],
+) -> list[T]:
+    results = []
+    with ExitStack() as undoing:
+        if len(objectives) > 1:
+            undoing.callback(BufferSnapshot(torch_compat.all_modules(run.runner.model)).restore)
+        for objective in objectives:
+            result = train(objective, plan)  # COLLECTIVE
+            if result is None:
+                continue
+            results.append(result)
+            if objective.updater.is_undoable:
+                undoing.callback(objective.updater.undo)
+        undoing.pop_all()
+    for objective in objectives[:-1]:
+        objective.updater.drop_gradients()  # which a later loss may have had to compute
+    return results
+
+
+def _about(name: str, event: PendingEvent) -> PendingEvent:
+    """Say in an event which objective it is about."""
+    if name == SOLE_NAME:
+        return event
+    return PendingEvent(event.kind, f"[{name}] {event.message}", event.details | {"loss": name})

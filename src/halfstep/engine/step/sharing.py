@@ -1,0 +1,230 @@
+"""``shared``: one forward pass, such as a generator's, for all the losses of a step.
+
+The first loss that asks computes the result. A later loss that trains none of the weights behind it
+gets its values. One that does gets the result with its graph, if that could be kept. If not, the
+result is computed again from the same random numbers and buffers, and leaves no trace that time.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep.engine.step.autograd_graph import leaves_of
+from halfstep.engine.step.graph_checks import NotRecordable
+from halfstep.engine.step.optimizers import parameters_of
+from halfstep.engine.step.pass_config import PassConfig
+from halfstep.runtime import seeding, torch_compat, trees
+from halfstep.runtime.cuda.graphs import GRAPHS
+from halfstep.runtime.errors import UsageError
+
+T = TypeVar("T")
+_Function = Callable[[Any, Any], Any]
+_Buffers = list[tuple[nn.Module, str, Tensor]]
+
+
+def shared(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
+    """Decorate ``function(model, batch)`` so that the losses of one step share one result of it.
+
+    This is how a GAN runs its generator once for both the discriminator's loss and its own. Each
+    loss calls the function with the model and the batch that it was given. With one optimizer, or
+    outside a step, it is an ordinary function.
+
+    With several micro-batches, or in a replay, it is run again for the loss that needs its
+    gradient, with the same random numbers. Buffers such as a batch norm's still move only once.
+    """
+
+    @functools.wraps(function)
+    def call(model: Any, batch: Any) -> T:
+        loss_call = _LOSS_CALL.get()
+        if loss_call is None:
+            return function(model, batch)
+        result: T = loss_call.result_of(function, model, batch)
+        return result
+
+    return call
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One objective's pass over one micro-batch."""
+
+    place: int
+    """Of the objective, in the step's order."""
+    batch_key: Hashable
+    config: PassConfig
+    may_keep_graph: bool
+    """False beside other micro-batches, whose purpose is to hold one's activations at a time."""
+
+
+@dataclass
+class _Result:
+    """What a shared function returned for one micro-batch, and what it started from."""
+
+    turn: Turn
+    values: Any
+    with_graph: Any | None
+    leaves: set[Tensor] | None
+    """The tensors that it has a gradient for, or ``None`` if that may be any."""
+    random_state: seeding.RandomState
+    buffers: _Buffers
+
+    def depends_on(self, optimizers: Sequence[Optimizer]) -> bool:
+        """Return whether the result may have a gradient for one of the optimizers."""
+        if self.leaves is None:
+            return bool(optimizers)
+        return any(not self.leaves.isdisjoint(parameters_of(each)) for each in optimizers)
+
+
+class SharedResults:
+    """Holds what the shared functions have returned in the step in progress."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], device: torch.device) -> None:
+        self._optimizers = optimizers
+        self._device = device
+        self._results: dict[Hashable, _Result] = {}
+        self._batches: dict[int, Any] = {}  # held, so that no other object gets their ids
+        self._occurrences: Counter[int] = Counter()
+        self._turn: Turn | None = None
+
+    def clear(self) -> None:
+        """Let go of all results, as the weights that gave them are about to be others."""
+        self._results.clear()
+        self._batches.clear()
+
+    def begin_pass(self, place: int) -> None:
+        """Get ready for an objective's pass. What its failed passes computed is of no use."""
+        self._occurrences.clear()
+        results = self._results.items()
+        self._results = {key: result for key, result in results if result.turn.place < place}
+
+    def begin_turn(self, place: int, batch: Any, config: PassConfig, may_keep_graph: bool) -> None:
+        """Note which micro-batch the next calls of a loss are for."""
+        self._batches[id(batch)] = batch
+        self._occurrences[id(batch)] += 1
+        batch_key = (id(batch), self._occurrences[id(batch)])
+        self._turn = Turn(place, batch_key, config, may_keep_graph)
+
+    def call_loss(self, loss_fn: _Function, model: nn.Module, batch: Any) -> Any:
+        """Call a loss function, and serve the shared functions that it calls."""
+        assert self._turn is not None
+        with _serving(_LossCall(self, self._turn, model, batch)):
+            return loss_fn(model, batch)
+
+    def result_for(self, turn: Turn, function: _Function, model: nn.Module, batch: Any) -> Any:
+        """Return the function's result, with a graph if the turn's objective needs one."""
+        key = (function, turn.batch_key)
+        own = self._optimizers[turn.place : turn.place + 1]
+        result = self._results.get(key)
+        if result is None or result.turn.place >= turn.place:
+            result = self._results[key] = self._compute(turn, function, model, batch)
+            with_graph = result.with_graph
+            is_needed_now = result.depends_on(own)
+            if is_needed_now or not turn.may_keep_graph:
+                result.with_graph = None
+            return with_graph if is_needed_now else result.values
+
+        if result.turn.config.numerics == turn.config.numerics:
+            if not result.depends_on(own):
+                return result.values
+            with_graph = result.with_graph
+            result.with_graph = None  # a backward pass uses it up
+            has_old_weights = result.depends_on(self._optimizers[result.turn.place : turn.place])
+            is_alike = replace(result.turn.config, scale=turn.config.scale) == turn.config
+            if with_graph is not None and is_alike and not has_old_weights:
+                return with_graph
+        with seeding.preserved(self._device), _on_copies_of(result.buffers, model):
+            result.random_state.restore()
+            return function(model, batch)
+
+    def _compute(self, turn: Turn, function: _Function, model: nn.Module, batch: Any) -> _Result:
+        random_state = seeding.RandomState(self._device)
+        buffers = [(module, name, buffer.clone()) for module, name, buffer in _buffers_of(model)]
+        with_graph = function(model, batch)
+        values = trees.map_tensors(torch.Tensor.detach, with_graph)
+        # A tensor in an object that cannot be looked into, such as a distribution, has a graph too.
+        leaves = leaves_of(trees.tensors(with_graph)) if _is_transparent(with_graph) else None
+        return _Result(turn, values, with_graph, leaves, random_state, buffers)
+
+
+@dataclass
+class _LossCall:
+    """One call of a loss function, within which a shared function has one result."""
+
+    results: SharedResults
+    turn: Turn
+    model: nn.Module
+    batch: Any
+    known: dict[_Function, Any] = field(default_factory=dict)
+
+    def result_of(self, function: _Function, model: Any, batch: Any) -> Any:
+        """Return what ``function(model, batch)`` gives in this step."""
+        if model is not self.model or batch is not self.batch:
+            name = getattr(function, "__name__", "function")
+            raise UsageError(
+                f"The shared function {name} must be called with the very model and batch that the "
+                "loss function was given. Take their parts inside it."
+            )
+        if GRAPHS.is_on:
+            raise NotRecordable("the losses share a forward pass, which would span two graphs")
+        if function not in self.known:
+            # Another loss may need the graph, even if this one asks under ``no_grad``.
+            with _serving(None), torch.enable_grad():
+                self.known[function] = self.results.result_for(self.turn, function, model, batch)
+        if not torch.is_grad_enabled():
+            return trees.map_tensors(torch.Tensor.detach, self.known[function])
+        return self.known[function]
+
+
+_LOSS_CALL: ContextVar[_LossCall | None] = ContextVar("loss call", default=None)
+
+
+@contextmanager
+def _serving(loss_call: _LossCall | None) -> Iterator[None]:
+    token = _LOSS_CALL.set(loss_call)
+    try:
+        yield
+    finally:
+        _LOSS_CALL.reset(token)
+
+
+def _is_transparent(node: Any) -> bool:
+    children = None if isinstance(node, Tensor) else trees.children(node)
+    if children is None:
+        return isinstance(node, Tensor | int | float | str | None)
+    return all(_is_transparent(child) for child in children.values())
+
+
+def _buffers_of(model: nn.Module) -> _Buffers:
+    return [
+        (module, name, buffer)
+        for module in torch_compat.modules_with_buffers(torch_compat.all_modules(model))
+        for name, buffer in torch_compat.own_buffers(module).items()
+        if buffer is not None and not nn.parameter.is_lazy(buffer)
+    ]
+
+
+@contextmanager
+def _on_copies_of(buffers: _Buffers, model: nn.Module) -> Iterator[None]:
+    """Let the model compute on copies of these buffers, and undo what it assigns meanwhile.
+
+    Nothing is written in place, since the graph of the loss so far may hold the present buffers.
+    """
+    present = _buffers_of(model)
+    attributes = [(vars(module), dict(vars(module))) for module in torch_compat.all_modules(model)]
+    try:
+        for module, name, buffer in buffers:
+            torch_compat.set_buffer(module, name, buffer.clone())
+        yield
+    finally:
+        for module, name, buffer in present:
+            torch_compat.set_buffer(module, name, buffer)
+        for current, before in attributes:
+            current.update(before)
