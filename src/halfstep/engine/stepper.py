@@ -23,12 +23,15 @@ from halfstep.engine.run.context import Run
 from halfstep.engine.run.kept import Kept
 from halfstep.engine.run.planned_batches import PlannedBatches
 from halfstep.engine.run.state import LossHistory, State
+from halfstep.engine.sharding import choice
+from halfstep.engine.step import checks
 from halfstep.engine.step.gradient_sync import SyncAfterVote
 from halfstep.engine.step.micro_batches import MicroBatch, SplitRule
 from halfstep.engine.step.objective import ClipNorms, Objective, Schedulers, make_updaters
-from halfstep.engine.step.optimizers import SOLE_NAME, OneOrNamed
+from halfstep.engine.step.optimizers import SOLE_NAME, OneOrNamed, as_one
 from halfstep.engine.step.report import StepReport, StepReporter
 from halfstep.engine.step.runners import Losses, make_runners
+from halfstep.engine.step.trainable import Trainable
 from halfstep.engine.step.transaction import Transaction
 from halfstep.precision import formats, scaling
 from halfstep.runtime import distributed
@@ -81,6 +84,10 @@ class Stepper:
             graph, so the loss must depend on nothing but the model's and the result's tensors.
         keep: Objects with ``state_dict`` and ``load_state_dict``, by name, such as an EMA copy or a
             scheduler that you step yourself. They are saved, restored and rolled back with the run.
+        shard: What several processes divide among them: ``"none"``, the state of the
+            ``"optimizer"``, or the whole ``"model"``, whose parameters then become ``DTensor``s.
+            ``"auto"`` takes the least that fits.
+        device: Where to train a model that is still on the host, as it may fit only in shards.
     """
 
     @memory.explaining_shortage("at the start of the run")
@@ -104,6 +111,8 @@ class Stepper:
         accept_changes: bool = False,
         fixed_shapes: FixShapes | None = None,
         keep: Mapping[str, Stateful] | None = None,
+        shard: str = "auto",
+        device: str | torch.device | None = None,
     ) -> None:
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise UsageError("Pass the model without its wrapper: Stepper shares gradients itself.")
@@ -112,14 +121,20 @@ class Stepper:
         if rollbacks and run_dir is None:
             raise UsageError("Rolling back needs checkpoints, so give a run_dir too.")
         limit_bytes = None if memory_limit is None else memory.parse_bytes(memory_limit)
+        checks.require_matching(model, optimizer, loss_fn)
+        given = Trainable(model, as_one(optimizer))
+        device = given.device if device is None else hardware.pick_device(str(device))
+        formats.require(precision, device)
+        world = distributed.join(device)
+        widened_count = formats.to_master_weights(model, given.optimizer)
+        sharding = choice.apply(shard, given, world, device, limit_bytes)
         runners = make_runners(
             model, optimizer, loss_fn, split, limit_bytes, deterministic, fixed_shapes
         )
         runner = runners.joint
-        formats.require(precision, runner.device)
-        world = distributed.join(runner.device)
+        for each in (runner, *runners.by_name.values()):
+            each.trainable.sharding = sharding
         updaters = make_updaters(runners, scheduler, clip_norm)
-        widened_count = formats.to_master_weights(model, runner.trainable.optimizer)
 
         seeds = world.all_gather(torch.initial_seed() if seed is None else seed)
         device_names = world.all_gather(hardware.device_name(runner.device))
@@ -160,7 +175,7 @@ class Stepper:
                 for name, updater in updaters.items()
             ],
             shared_results=runners.shared_results,
-            gradient_sync=SyncAfterVote(world),
+            gradient_sync=sharding.gradient_sync or SyncAfterVote(world),
             tuner=Tuner(run, has_reported_costs=is_resumed),
             guard=guard,
             reporter=StepReporter(run),
@@ -335,6 +350,7 @@ class Stepper:
     def close(self) -> None:
         """Wait for a save in progress, and let other processes use the run folder."""
         self._run.runner.crash_watch.close()
+        self._run.runner.trainable.sharding.close()
         self._transaction.reporter.review_speed()
         if self._run.checkpoints:
             folder_users.leave(self._run.checkpoints)

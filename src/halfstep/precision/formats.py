@@ -16,6 +16,7 @@ from halfstep.precision.rehearsal import cuda_rules
 from halfstep.runtime import torch_compat, trees
 from halfstep.runtime.errors import UsageError, unknown_name_error
 from halfstep.runtime.patching import callable_children, wrapping_forwards
+from halfstep.runtime.row_shards import is_sharded
 from halfstep.runtime.system.hardware import processor
 from halfstep.runtime.tf32 import cpu_may_round, cuda_tf32
 
@@ -161,5 +162,5 @@ def flatten_recurrent_weights(model: nn.Module) -> None:
     After a copy or a change of dtype, cuDNN would otherwise gather them at each call, and warn.
     """
     for module in model.modules():
-        if isinstance(module, nn.RNNBase):
+        if isinstance(module, nn.RNNBase) and not any(map(is_sharded, module.parameters())):
             module.flatten_parameters()

@@ -31,7 +31,7 @@ class Reference(NamedTuple):
 
         Of several optimizers the worst counts, as a small gradient's error would vanish in a sum.
         """
-        gradient = [parameter.grad for parameter in runner.trainable.parameters()]
+        gradient = runner.trainable.own_gradients()
         divisor = _mean_divisor(attempt)
         return max(
             agreement.relative_error(gradient[own], self.gradient[own], divisor)
@@ -53,8 +53,8 @@ def mean_gradient_on_host(runner: Runner, attempt: Attempt) -> agreement.Gradien
     """Copy the gradient of the last attempt's mean loss to the host, for each parameter."""
     divisor = _mean_divisor(attempt)
     return [
-        None if parameter.grad is None else parameter.grad.cpu() / divisor
-        for parameter in runner.trainable.parameters()
+        None if gradient is None else gradient.cpu() / divisor
+        for gradient in runner.trainable.own_gradients()
     ]
 
 

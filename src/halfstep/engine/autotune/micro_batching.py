@@ -146,6 +146,5 @@ class MicroBatchPlanner:
         # Half precision offers the most paths.
         precision = next((name for name in precisions if name in HALF_DTYPES), precisions[-1])
         config = state.pass_config.with_precision(precision)
-        return path_agreement.runnable(
-            runner, [MicroBatch(batch, (0,))], config, state.banned_paths
-        )
+        banned = runner.trainable.sharding.unusable_paths.union(state.banned_paths)
+        return path_agreement.runnable(runner, [MicroBatch(batch, (0,))], config, banned)

@@ -109,7 +109,7 @@ class Tuner:
 
     def _new_setting(self) -> Setting:
         runner = self.run.runner
-        banned = frozenset(self.run.state.banned_paths)
+        banned = runner.trainable.sharding.unusable_paths.union(self.run.state.banned_paths)
         return Setting(runner, timing.Stopwatch(runner), self.steps_left, banned)
 
     def _are_paths_due(self) -> bool:

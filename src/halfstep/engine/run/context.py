@@ -127,8 +127,9 @@ class Run:
             name += "-" + re.sub(r"\W", "_", loss)
         folder = self.checkpoints.folder / "failures" / name
         seed = self.state.step_seed if seed is None else seed
-        if not bad_batches.save(folder, self.runner.model, micro_batches, seed, loss):
-            return None
+        with self.runner.trainable.sharding.whole_on_host():
+            if not bad_batches.save(folder, self.runner.model, micro_batches, seed, loss):
+                return None
         was_started_by_the_command = (self.checkpoints.folder / "config.json").exists()
         if was_started_by_the_command:
             return SavedBatch(folder, shell.command("halfstep", "replay", folder))

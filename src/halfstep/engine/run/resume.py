@@ -13,6 +13,7 @@ from halfstep.logs.journal import Journal
 from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda import kernels
 from halfstep.runtime.errors import changed_settings_error
+from halfstep.runtime.row_shards import is_sharded
 from halfstep.runtime.system.console import say
 
 
@@ -57,7 +58,7 @@ def share_initial_weights(run: Run) -> None:
     trainable = run.runner.trainable
     run.world.broadcast(
         [
-            *trainable.model.parameters(),
+            *(p for p in trainable.model.parameters() if not is_sharded(p)),  # which are already
             *trainable.parameters_outside_model(),
             *trainable.stateful_buffers(),
         ]
@@ -75,6 +76,8 @@ def can_keep_paths(run: Run) -> bool:
     """Return whether the saved fast paths can still run. If not, they are tried anew."""
     device = run.runner.device
     if not fast_paths.are_allowed(device):
+        return False
+    if run.runner.trainable.sharding.unusable_paths.intersection(run.state.paths or ()):
         return False
     if kernels.TRITON.name not in (run.state.paths or ()):
         return True

@@ -9,6 +9,7 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from halfstep.engine.step.forward_backward import LossSums
+    from halfstep.engine.step.gradient_sync import GradientSync
 
 Shard = Literal["none", "optimizer", "model"]
 
@@ -23,6 +24,8 @@ class Sharding:
     """The fast paths that must stay off."""
     reduces_in_the_pass = False
     """Whether the gradient that a training pass leaves is that of all processes already."""
+    gradient_sync: "GradientSync | None" = None
+    """What finishes such a gradient."""
     working_bytes = 0
     """The memory that communicating needs beside a pass's own tensors."""
 

@@ -13,7 +13,8 @@ from halfstep.engine.sharding.base import Shard, Sharding
 from halfstep.engine.sharding.model import ShardedModel
 from halfstep.engine.sharding.optimizer import ShardedOptimizers, has_partial_state
 from halfstep.engine.sharding.units import plan_units
-from halfstep.engine.step.trainable import state_copies
+from halfstep.engine.step.optimizers import by_name, parameters_of
+from halfstep.engine.step.trainable import Trainable, state_copies
 from halfstep.runtime import row_shards
 from halfstep.runtime.distributed import World
 from halfstep.runtime.errors import UsageError, unknown_name_error
@@ -47,8 +48,7 @@ class Footprint:
         gradients = 0
         optimizer_state = 0
         for optimizer in optimizers:
-            parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            trained_bytes = sum(p.nbytes for p in parameters if p.requires_grad)
+            trained_bytes = sum(p.nbytes for p in parameters_of(optimizer) if p.requires_grad)
             gradients += trained_bytes
             optimizer_state += state_copies(optimizer) * trained_bytes
         rest, *blocks = (sum(p.nbytes for p in unit) for unit in plan_units(model))
@@ -70,15 +70,11 @@ class Footprint:
 
 
 def apply(
-    shard: str,
-    model: nn.Module,
-    optimizers: Optimizers,
-    *,
-    world: World,
-    device: torch.device,
-    memory_limit: int | None,
+    shard: str, given: Trainable, world: World, device: torch.device, memory_limit: int | None
 ) -> Sharding:
     """Shard as asked, or by the estimate, and put the model on the device. All must call it."""
+    model = given.model
+    optimizers = list(by_name(given.optimizer).values())
     if shard not in ("auto", *get_args(Shard)):
         raise unknown_name_error("sharding", shard, ("auto", *get_args(Shard)))
     if any(map(row_shards.is_sharded, model.parameters())):
@@ -101,7 +97,7 @@ def apply(
     if shard == "model":
         return ShardedModel(model, optimizers[0], world, device, memory_limit)
     sharding = ShardedOptimizers(optimizers, world) if shard == "optimizer" else Sharding()
-    if next(model.parameters(), torch.empty(0, device=device)).device != device:
+    if given.device != device:
         model.to(device)
         for optimizer in optimizers:
             if optimizer.state:  # loading puts the state on its parameters' device

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from halfstep.engine.sharding import conversion, row_updates
 from halfstep.engine.sharding.base import Sharding
-from halfstep.engine.sharding.gradients import PassGradients, synced_norm
+from halfstep.engine.sharding.gradients import PassGradients, ShardedSync, synced_norm
 from halfstep.engine.sharding.lending import Address, KeptLoans, Loans, TrainingLoans
 from halfstep.engine.sharding.turns import Action, Request, Turns
 from halfstep.engine.step.activation_checkpointing import find_blocks
@@ -77,6 +77,7 @@ class ShardedModel(Sharding):
         largest_bytes = max(unit.whole_bytes for unit in self._units.values())
         self.working_bytes = _COPIES_IN_A_TURN * largest_bytes
         self.gradients = PassGradients()
+        self.gradient_sync = ShardedSync(world, self.gradients)
         self._turns = Turns.of(world)
         self._number = self._turns.register(self._perform)
         self._names = {parameter: name for name, parameter in model.named_parameters()}

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from halfstep.engine.sharding.base import Sharding
+from halfstep.engine.step.optimizers import parameters_of
 from halfstep.runtime.distributed import World
 
 _divided: WeakSet[torch.optim.Optimizer] = WeakSet()
@@ -85,11 +86,6 @@ class ShardedOptimizers(Sharding):
             key: value for key, value in saved["state"].items() if self._is_own(parameters.get(key))
         }
         return {**saved, "state": state}
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """Return an optimizer's parameters, in its order."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def saved_parameters(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[Any, Tensor]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from halfstep.engine.step.optimizers import parameters_of
 from halfstep.optim.muon import Muon
 from halfstep.runtime import seeding
 
@@ -94,7 +95,7 @@ def _agrees(optimizer: optim.Optimizer, share: _Share) -> bool | None:
 def _trial(optimizer: optim.Optimizer, share: _Share) -> dict[int, Tensor]:
     """Step a copy of the optimizer on a share of the stand-ins, and return how far each moved."""
     generator = torch.Generator().manual_seed(0)
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     stand_ins: dict[int, Any] = {}  # by the identity of a parameter, as ``deepcopy`` wants them
     starts: dict[int, Tensor] = {}
     slopes: dict[int, Tensor] = {}

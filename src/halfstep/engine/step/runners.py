@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.engine.loss import LossFunction
-from halfstep.engine.step import checks
 from halfstep.engine.step.autograd_graph import leaves_of
 from halfstep.engine.step.forward_backward import ForwardBackward, LossSums
 from halfstep.engine.step.half_weights import HALF_WEIGHTS
@@ -36,7 +35,6 @@ def make_runners(
     model: nn.Module, optimizer: OneOrNamed, loss_fn: Losses, *settings: Any, **options: Any
 ) -> Runners:
     """Make the runners for one loss or for named ones. The further arguments are ``Runner``'s."""
-    checks.require_matching(model, optimizer, loss_fn)
     if not isinstance(loss_fn, Mapping):
         runner = Runner(model, as_one(optimizer), loss_fn, *settings, **options)
         return Runners(runner, {SOLE_NAME: runner})

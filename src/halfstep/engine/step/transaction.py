@@ -131,7 +131,8 @@ class Transaction:
                 updates, micro_batches, events, range_metrics, start_time
             )
         if self.after_update:
-            self._call_hook(self.after_update, "after_update")
+            with run.runner.trainable.sharding.editing():
+                self._call_hook(self.after_update, "after_update")
         if state.step == 1:
             run.check_saveable()  # state that cannot be saved should fail now, not hours later
         return report
@@ -214,6 +215,7 @@ class Transaction:
                 if lr is None:  # the device has not made it already
                     hook = self.before_update
                     seeded_hook = partial(self._call_hook, hook, "before_update") if hook else None
+                    # COLLECTIVE if the run is sharded, both of them.
                     updater.unscale_and_clip(gradient, seeded_hook)
                     lr = updater.step_optimizer(state.step, state.lr_factor)
                 runner.commit()

@@ -28,7 +28,10 @@ _MAX_PRECAUTION_BYTES = 256_000_000
 
 @dataclass
 class Updater:
-    """An optimizer with its schedule and its gradient clipping. It makes no collective call."""
+    """An optimizer with its schedule and its gradient clipping.
+
+    It makes collective calls only if it is sharded, and then all processes must use it alike.
+    """
 
     trainable: Trainable
     scheduler: Scheduler = None
@@ -55,7 +58,7 @@ class Updater:
         if before_clipping:
             self._multiply_gradients(gradient.factor)
             before_clipping()
-            gradient = ScaledGradient(factor=1.0, norm=self.trainable.gradient_norm().item())
+            gradient = ScaledGradient(factor=1.0, norm=self.trainable.synced_gradient_norm())
             if not math.isfinite(gradient.norm):
                 raise UsageError("before_update has left a gradient that is not finite.")
         factor = gradient.factor
@@ -81,7 +84,8 @@ class Updater:
         try:
             with self._scaled_learning_rates(lr_factor):
                 used_lr = float(optimizer.param_groups[0].get("lr") or 0)
-                optimizer.step()
+                with self.trainable.sharding.updating(optimizer):
+                    optimizer.step()
         except BaseException:
             self.is_torn = True
             if has_snapshot:
