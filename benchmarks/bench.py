@@ -10,6 +10,7 @@ import alignment
 import engine_cost
 import growth
 import mismatches
+import sharded_memory
 import synthesis
 import torch
 import word_boundaries
@@ -31,6 +32,7 @@ MEASURES = {
     "rehearsal": engine_cost.rehearsal,
     "largest_batch": engine_cost.largest_batch,
     "two_processes": engine_cost.two_processes,
+    "sharded_memory": sharded_memory.measure,
     "planning": engine_cost.planning,
     "mismatches": mismatches.swapped_transcripts,
     "start_up": growth.start_up,

@@ -15,6 +15,7 @@ from halfstep.checkpoint.codec import Tensors
 from halfstep.checkpoint.store import BEST, KEEP_LAST, CheckpointStore
 from halfstep.engine.recipe import Recipe
 from halfstep.engine.run.state import best_scored_step
+from halfstep.engine.sharding.model import lending_weights
 from halfstep.precision import inference
 from halfstep.precision.formats import FP32, Numerics
 from halfstep.report.analysis import forgetting
@@ -48,7 +49,7 @@ def _evaluating(recipe: Recipe) -> Iterator[None]:
     was_training = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad(), seeding.seeded(0, recipe.device):
+        with torch.no_grad(), seeding.seeded(0, recipe.device), lending_weights(model):
             yield
     finally:
         for module, training in was_training:

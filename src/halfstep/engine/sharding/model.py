@@ -39,7 +39,7 @@ _by_model: weakref.WeakKeyDictionary[nn.Module, weakref.ref["ShardedModel"]]
 _by_model = weakref.WeakKeyDictionary()
 
 
-def evaluating(model: nn.Module) -> AbstractContextManager[None]:
+def lending_weights(model: nn.Module) -> AbstractContextManager[None]:
     """Return a context in which any code can read the model's weights, if they are sharded."""
     reference = _by_model.get(model)
     sharded = reference and reference()
@@ -67,6 +67,7 @@ class ShardedModel(Sharding):
         self.ranks = world.size
         self._world = world
         self._device = device
+        self._optimizer = optimizer
         self._memory_limit = memory_limit
         self._units, self._parameters = conversion.shard_model(model, optimizer, world, device)
         self._addresses: dict[Tensor, Address] = {
@@ -132,7 +133,7 @@ class ShardedModel(Sharding):
 
     def editing(self) -> AbstractContextManager[None]:
         """Lend whole weights as they are read, and in the end keep this process's rows of them."""
-        return self._lending(KeptLoans(self._fetch, self._addresses, 0, self._keep_changes))
+        return self._lending(KeptLoans(self._fetch_to_edit, self._addresses, 0, self._keep_changes))
 
     def drop_gradients(self) -> None:
         """Forget the last pass."""
@@ -233,8 +234,13 @@ class ShardedModel(Sharding):
 
     @torch.no_grad()
     def _keep_changes(self, unit: int, weights: list[Tensor]) -> None:
-        for parameter, weight in zip(self._parameters[unit], weights, strict=True):
+        """Keep what was done to lent copies: new values, freezing, or joining the optimizer."""
+        by_copy = dict(zip(weights, self._parameters[unit], strict=True))
+        for weight, parameter in by_copy.items():
             row_shards.local(parameter).copy_(row_shards.own_rows(weight, parameter))
+            parameter.requires_grad_(weight.requires_grad)
+        for group in self._optimizer.param_groups:
+            group["params"] = [by_copy.get(member, member) for member in group["params"]]
 
     def _spare_bytes(self) -> float:
         capacity = memory.capacity(self._device, self._memory_limit)
@@ -254,6 +260,10 @@ class ShardedModel(Sharding):
 
     def _fetch_to_host(self, unit: int) -> list[Tensor]:
         return self._fetch(unit, torch.device("cpu"))
+
+    def _fetch_to_edit(self, unit: int) -> list[Tensor]:
+        pairs = zip(self._fetch(unit), self._parameters[unit], strict=True)
+        return [nn.Parameter(weight, parameter.requires_grad) for weight, parameter in pairs]
 
     def _take_gradients(self, by_address: dict[Address, Tensor]) -> None:
         unit = next(iter(by_address)).unit

@@ -20,6 +20,7 @@ from halfstep.recipes.common.hugging_face import HfConfig, HfExtractor, HfModel
 from halfstep.recipes.common.recognition import TimedRecogniser
 from halfstep.recipes.exporting import transformers_files
 from halfstep.recipes.store import description, saved
+from halfstep.runtime import placement
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 
@@ -140,7 +141,7 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
         """Make ``model`` on a device, in evaluation mode, with LoRA if ``lora_rank`` is set."""
         if self.lora_rank:
             hugging_face.add_lora(self.hf_model, self.lora_rank, self.lora_targets)
-        self.hf_model.to(device)
+        placement.place(self.hf_model, device)
         self.model = self.trainable_model().eval()
 
     @abstractmethod

@@ -28,6 +28,7 @@ from halfstep.recipes.whisper.languages import ListedLanguages
 from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.recipes.whisper.processor import load_input_format
 from halfstep.recipes.whisper.recogniser import NAME, WhisperRecogniser
+from halfstep.runtime import placement
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say
 
@@ -79,7 +80,7 @@ def build(options: WhisperOptions) -> Recipe:
         say("The transcripts are all in capitals, which Whisper never writes, so they are lowered.")
 
     if not origin.is_resumed:
-        recogniser.hf_model.to(options.device)
+        placement.place(recogniser.hf_model, options.device)
         recogniser.lora_rank = fine_tuning.lora_rank(options)
         recogniser.sinks = find_sinks(recogniser.hf_model)
     _choose_languages(recogniser, train, valid, origin.is_resumed)
