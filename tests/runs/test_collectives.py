@@ -18,7 +18,7 @@ from halfstep import Examples, Loss, TrainingError
 
 # A call is recorded as its name and the number of elements sent. The model has 6 parameter tensors.
 VOTE = "all_reduce 1"
-LOSS_SUMS = "all_reduce 9"  # total, count, seconds, and who has a gradient for each parameter
+LOSS_SUMS = "all_reduce 10"  # total, count, seconds, terms, and who has each gradient
 GRADIENTS = "all_reduce 193"
 BUFFERS = ["broadcast 32", "broadcast 1"]  # batch norm's statistics, and its integer counter
 GATHER = "all_gather_object"

@@ -1,6 +1,7 @@
 """Widening a run's checkpoints to a model that has gained output classes or input symbols."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -10,10 +11,14 @@ from halfstep.checkpoint import bundle, weights
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.store import BEST, CheckpointStore
 
-_OPTIMIZER_TENSOR = re.compile(r"optimizer\W+state\W+(?P<parameter>\d+)\W")
+_OPTIMIZER_TENSOR = re.compile(
+    r"(?:objectives\W(?P<name>.+)\W)?optimizer\W+state\W+(?P<parameter>\d+)\W"
+)
+
+_Optimizers = torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer]
 
 
-def grow_checkpoints(run_dir: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+def grow_checkpoints(run_dir: Path, model: nn.Module, optimizer: _Optimizers) -> None:
     """Add the model's new rows to every saved set of weights, and to the optimizer's moments.
 
     All of them are written again, since any may yet be rolled back to, averaged or chosen.
@@ -33,7 +38,7 @@ def grow_checkpoints(run_dir: Path, model: nn.Module, optimizer: torch.optim.Opt
             bundle.write(folder, saved)
 
 
-def _grow(saved: Bundle, model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
+def _grow(saved: Bundle, model: nn.Module, optimizer: _Optimizers) -> bool:
     """Widen a bundle in memory, and tell whether it needed that and now fits the model."""
     stored = saved.tensors["model"]
     if not weights.mismatch(model, stored):
@@ -45,11 +50,17 @@ def _grow(saved: Bundle, model: nn.Module, optimizer: torch.optim.Optimizer) -> 
         if key in stored and stored[key].shape != buffer.shape:  # a table of pairs of classes
             stored[key] = buffer.cpu().clone()
 
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    named = optimizer.items() if isinstance(optimizer, Mapping) else [(None, optimizer)]
+    parameters = {
+        name: [parameter for group in one.param_groups for parameter in group["params"]]
+        for name, one in named
+    }
     moments = saved.tensors.get("optimizer", {})
     for key, moment in moments.items():
         match = _OPTIMIZER_TENSOR.match(key)
-        parameter = parameters[int(match["parameter"])] if match else moment
+        if match is None or match["name"] not in parameters:
+            continue
+        parameter = parameters[match["name"]][int(match["parameter"])]
         if _lacks_rows(moment, parameter):
             # With zeros, Adam's first steps on those rows would be many times too large.
             new_rows = moment.mean(0, keepdim=True).expand_as(parameter)[len(moment) :]

@@ -50,7 +50,7 @@ def _first_micro_batches(recipe: "Recipe", options: RunOptions) -> Iterator[obje
     from halfstep.data.batching.plan import EpochPlan, MicroBatcher
     from halfstep.engine.autotune.batch_size import CPU_MAX_DURATION, find_max_duration
     from halfstep.engine.step.pass_config import PassConfig
-    from halfstep.engine.step.runner import Runner
+    from halfstep.engine.step.runners import make_runners
 
     seed = 0
     epoch = 0
@@ -59,7 +59,7 @@ def _first_micro_batches(recipe: "Recipe", options: RunOptions) -> Iterator[obje
     plan = EpochPlan(lengths, batch_seconds, seed, epoch)
     max_duration = options.max_duration
     if max_duration is None:
-        runner = Runner(recipe.model, recipe.optimizer, recipe.loss)
+        runner = make_runners(recipe.model, recipe.optimizer, recipe.loss).joint
         wanted = min(batch_seconds, CPU_MAX_DURATION)
         with runner.transaction(seed):
             max_duration = find_max_duration(runner, recipe.data, PassConfig(), wanted, seed)

@@ -3,7 +3,7 @@
 import math
 import multiprocessing
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
@@ -13,11 +13,12 @@ import torch
 from halfstep.data.batching.plan import steps_per_epoch
 from halfstep.engine.events import PendingEvent
 from halfstep.engine.options import RunOptions
-from halfstep.engine.recipe import Recipe
+from halfstep.engine.recipe import Recipe, Schedule
 from halfstep.engine.run.changes import Change
 from halfstep.engine.run.notices import NoticeLog
 from halfstep.engine.run.selection import has_stalled, keep_best
 from halfstep.engine.run.validation import Validator
+from halfstep.engine.step.objective import Schedulers
 from halfstep.engine.stepper import Stepper
 from halfstep.logs.board import Board
 from halfstep.logs.journal import VALIDATION_DATA, scores_before_training
@@ -191,6 +192,7 @@ def _train(
         if report.applied:
             figures = {"loss": report.loss, "lr": report.lr, "grad_norm": report.grad_norm}
             validator.board.add_scalars(report.step, "train", figures)
+            validator.board.add_scalars(report.step, "parts", report.parts)
             progress.update(
                 report.step,
                 report.loss,
@@ -198,6 +200,7 @@ def _train(
                 report.step_seconds,
                 report.phase_seconds,
                 report.padding_share,
+                report.parts,
             )
             if report.step % plan.validate_every_steps == 0 or report.step == plan.total_steps:
                 validator.validate_and_save()
@@ -254,7 +257,7 @@ def _make_stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Step
         recipe.optimizer,
         recipe.loss,
         precision=options.precision or "auto",
-        scheduler=lambda step: recipe.schedule(step, total_steps),
+        scheduler=_schedulers(recipe, total_steps),
         clip_norm=recipe.clip_norm,
         run_dir=options.out,
         split=recipe.split,
@@ -266,6 +269,15 @@ def _make_stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Step
         accept_changes=options.accept_changes,
         fixed_shapes=recipe.fixed_shapes,
     )
+
+
+def _schedulers(recipe: Recipe, total_steps: int) -> Schedulers:
+    def of_the_step(schedule: Schedule) -> Callable[[int], float]:
+        return lambda step: schedule(step, total_steps)
+
+    if isinstance(recipe.schedule, Mapping):
+        return {name: of_the_step(schedule) for name, schedule in recipe.schedule.items()}
+    return of_the_step(recipe.schedule)
 
 
 def _summary(recipe: Recipe, total_steps: int, notices: NoticeLog) -> Summary:

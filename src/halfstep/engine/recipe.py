@@ -10,14 +10,18 @@ from numpy.typing import NDArray
 from torch import nn
 
 from halfstep.data.batching.loader import Examples
-from halfstep.engine.loss import LossFunction
 from halfstep.engine.step.micro_batches import SplitRule
+from halfstep.engine.step.objective import ClipNorms
+from halfstep.engine.step.optimizers import OneOrNamed
+from halfstep.engine.step.runners import Losses
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
 
 _WARM_UP_SHARE = 0.08
 _MAX_WARM_UP_STEPS = 5000
 _DECAY_SHARE = 0.6
 _FINAL_LR_FACTOR = 0.02
+
+Schedule = Callable[[int, int], float]
 
 
 def warm_hold_decay(step: int, total: int) -> float:
@@ -38,15 +42,17 @@ class Recipe:
 
     Attributes:
         model: On ``options.device``.
-        optimizer: With its peak learning rates, from ``options.lr`` if that is set.
-        loss: ``loss(model, batch)``, as for ``Stepper``.
+        optimizer: With its peak learning rates, from ``options.lr`` if that is set. Or several by
+            name, as for ``Stepper``.
+        loss: ``loss(model, batch)``, as for ``Stepper``: one for each optimizer.
         data: The training examples.
         evaluate: ``evaluate(model)`` gives scores on the validation data. It is called in
             evaluation mode without gradients, by every process.
         objective: The score that picks the best model and stops early. Lower is better.
         protected: Scores of the check for forgetting, such as ``general_wer``. What they lose
             from before the first step is added to the objective.
-        schedule: ``schedule(step, total_steps)`` gives a factor on the learning rates.
+        schedule: ``schedule(step, total_steps)`` gives a factor on the learning rates. With several
+            optimizers, it and ``clip_norm`` may each be a dict by name.
         batch_seconds: The default audio in one update.
         epochs: The default length of the run.
         clip_norm: The largest norm of the gradient.
@@ -64,16 +70,16 @@ class Recipe:
     """
 
     model: nn.Module
-    optimizer: torch.optim.Optimizer
-    loss: LossFunction
+    optimizer: OneOrNamed
+    loss: Losses
     data: Examples
     evaluate: Callable[[Any], Mapping[str, float]] | None = None
     objective: str = "loss"
     protected: Sequence[str] = ()
-    schedule: Callable[[int, int], float] = warm_hold_decay
+    schedule: Schedule | Mapping[str, Schedule] = warm_hold_decay
     batch_seconds: float = 60.0
     epochs: int = 10
-    clip_norm: float | None = 5.0
+    clip_norm: ClipNorms = 5.0
     split: SplitRule = "rows"
     fixed_shapes: FixShapes | None = None
     transcribe: Callable[[Any, NDArray[np.float32], int], str] | None = None

@@ -1,6 +1,8 @@
 """The progress bar of a run, and the account of where its time went."""
 
 import datetime
+import math
+import shutil
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -9,12 +11,14 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
-from halfstep.runtime.system.console import is_interactive, say
+from halfstep.runtime.system.console import is_interactive, printable, say
 from halfstep.runtime.timers import GRAPH_PHASE, PHASES
 
 _MAX_SECONDS_LEFT = datetime.timedelta.max.days * 24 * 3600
 _LINE_EVERY_SECONDS = 30
 _LOSS_SMOOTHING_STEPS = 50
+_LEAST_BAR_COLUMNS = 12
+_LOG_LINE_COLUMNS = 200
 
 
 class Progress:
@@ -26,6 +30,7 @@ class Progress:
         self._started_at = 0.0
         self._last_line_at = 0.0
         self._smoothed_loss = 0.0
+        self._smoothed_parts: dict[str, float] = {}
 
         # Sums over the steps that this process has taken.
         self._steps = 0
@@ -62,6 +67,7 @@ class Progress:
         seconds: float,
         phase_seconds: Mapping[str, float],
         padding_share: float | None,
+        parts: Mapping[str, float],
     ) -> None:
         """Count a step that took ``seconds``, divided as in ``phase_seconds``, and show it."""
         now = time.monotonic()
@@ -75,6 +81,10 @@ class Progress:
         self._phase_seconds.update(phase_seconds)
         window = min(self._steps, _LOSS_SMOOTHING_STEPS)
         self._smoothed_loss += (loss - self._smoothed_loss) / window
+        for name, value in parts.items():
+            if math.isfinite(value):
+                smoothed = self._smoothed_parts.get(name, value)
+                self._smoothed_parts[name] = smoothed + (value - smoothed) / window
 
         line = self._status_line(step, now)
         self._bar.update(self._task, completed=step, description=line)
@@ -102,8 +112,23 @@ class Progress:
         # By the clock, so that the estimate includes validation.
         seconds_per_step = (now - self._started_at) / self._steps
         seconds_left = min(seconds_per_step * (self._total_steps - step), _MAX_SECONDS_LEFT)
-        return (
-            f"step {step}/{self._total_steps}  loss {self._smoothed_loss:.3f}  "
-            f"{self._audio_seconds / self._seconds:.0f} s of audio/s  "
+        start = f"step {step}/{self._total_steps}  loss {self._smoothed_loss:.3f}"
+        end = (
+            f"  {self._audio_seconds / self._seconds:.0f} s of audio/s  "
             f"{datetime.timedelta(seconds=round(seconds_left))} left"
         )
+        return start + self._parts_within(room_taken=len(start + end)) + end
+
+    def _parts_within(self, room_taken: int) -> str:
+        """List as many of the loss's parts as the line has room for."""
+        if not self._smoothed_parts:
+            return ""
+        columns = _LOG_LINE_COLUMNS
+        if self._draws_bar:
+            columns = shutil.get_terminal_size().columns - _LEAST_BAR_COLUMNS
+        listed = [f"{printable(name)} {value:.3g}" for name, value in self._smoothed_parts.items()]
+        for count in range(len(listed), 0, -1):
+            text = f" ({', '.join(listed[:count])})"
+            if room_taken + len(text) <= columns:
+                return text
+        return ""

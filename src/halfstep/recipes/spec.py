@@ -1,6 +1,6 @@
 """``RecipeSpec``: all that halfstep knows of a recipe."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
@@ -25,7 +25,7 @@ class ReplayParts(NamedTuple):
     """What it takes to run a saved bad batch again. The batch's folder has the weights."""
 
     model: nn.Module
-    loss: LossFunction
+    loss: LossFunction | Mapping[str, LossFunction]
     split: SplitRule = "rows"
 
 

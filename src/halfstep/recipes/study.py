@@ -19,7 +19,7 @@ from halfstep.engine.autotune.batch_size import find_max_duration
 from halfstep.engine.options import Precision, RunOptions
 from halfstep.engine.recipe import Recipe
 from halfstep.engine.step.pass_config import PassConfig
-from halfstep.engine.step.runner import Runner
+from halfstep.engine.step.runners import make_runners
 from halfstep.engine.stepper import Stepper
 from halfstep.logs.journal import EVENTS
 from halfstep.recipes import building, registry
@@ -216,7 +216,9 @@ class Study:
         limit = None
         if self.options.memory_limit:
             limit = memory.parse_bytes(self.options.memory_limit)
-        runner = Runner(recipe.model, recipe.optimizer, recipe.loss, recipe.split, limit)
+        runner = make_runners(
+            recipe.model, recipe.optimizer, recipe.loss, recipe.split, limit
+        ).joint
         if limit is None and recipe.device.type != "cuda":
             # A CPU has no limit to run into, so it gets a little room for activations.
             gradients_and_copies = 2 * sum(p.nbytes for p in recipe.model.parameters())

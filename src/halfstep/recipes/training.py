@@ -10,6 +10,7 @@ from halfstep.engine.fit import fit, with_validation_on_a_gpu
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
 from halfstep.engine.run.notices import NoticeLog
+from halfstep.engine.step import optimizers
 from halfstep.logs import journal
 from halfstep.recipes import building, data_changes, registry, user_recipes
 from halfstep.recipes.common.options import LoraOptions, PresetOptions
@@ -126,7 +127,8 @@ def _train(
     batch_seconds = options.batch_seconds or recipe.batch_seconds
     options = replace(options, seed=options.seed or 0, batch_seconds=batch_seconds)
     if spec.stores_lr:
-        options = replace(options, lr=recipe.optimizer.defaults["lr"])
+        first_optimizer, *_ = optimizers.by_name(recipe.optimizer).values()
+        options = replace(options, lr=first_optimizer.defaults["lr"])
 
     news = data_changes.review(recipe, options, out, is_resumed=earlier is not None)
     if options.start_from and not earlier:

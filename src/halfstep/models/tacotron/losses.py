@@ -21,7 +21,15 @@ _TEXT_REGIONS = 8
 def reconstruction_loss(
     model: Synthesizer, spoken: SynthesizerOutput, mels: Tensor, lengths: Lengths
 ) -> tuple[Tensor, int | Tensor]:
-    """Compute the model's published loss as a sum over frames, and count those frames.
+    """Compute the model's published loss as a sum over frames, and count those frames."""
+    total, count, _ = reconstruction_terms(model, spoken, mels, lengths)
+    return total, count
+
+
+def reconstruction_terms(
+    model: Synthesizer, spoken: SynthesizerOutput, mels: Tensor, lengths: Lengths
+) -> tuple[Tensor, int | Tensor, dict[str, Tensor]]:
+    """Compute ``reconstruction_loss``, and the sums ``mel`` and ``stop`` that it is made of.
 
     ``mels (batch, frames, bands)`` is the target. Unless the model is masked, padding counts as it
     did in the original code.
@@ -31,8 +39,10 @@ def reconstruction_loss(
     positions = torch.arange(frames, device=mels.device)
     ends = _as_column(lengths, mels.device)
     errors = _mel_errors(model, spoken, mels)
+    by_frame = {"mel": errors}
     if spoken.stops is not None:
-        errors = errors + _stop_errors(model, spoken.stops, positions, ends)
+        by_frame["stop"] = _stop_errors(model, spoken.stops, positions, ends)
+        errors = errors + by_frame["stop"]
 
     skips_padding = not model.config.unmasked_loss if isinstance(model, Tacotron2) else model.masked
     computed = model.computed_lengths(lengths)
@@ -40,7 +50,8 @@ def reconstruction_loss(
         ends = _as_column(layouts.as_the_longest(computed), mels.device)
     is_counted = positions < ends
     count = computed.sum() if isinstance(computed, Tensor) else sum(computed)
-    return (errors * is_counted).sum(), count
+    terms = {name: (term.detach() * is_counted).sum() for name, term in by_frame.items()}
+    return (errors * is_counted).sum(), count, terms
 
 
 def _mel_errors(model: Synthesizer, spoken: SynthesizerOutput, mels: Tensor) -> Tensor:

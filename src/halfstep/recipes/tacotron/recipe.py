@@ -8,7 +8,7 @@ import torch
 
 from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.records import Utterance
-from halfstep.engine.loss import Loss
+from halfstep.engine.loss import Loss, NamedTerms
 from halfstep.engine.recipe import Recipe
 from halfstep.models.tacotron import layouts, losses
 from halfstep.models.tacotron.synthesizer import Synthesizer
@@ -30,14 +30,23 @@ _ADAMW_MODULES = ("embedding", "frames", "post_frames")
 
 def loss(model: Synthesizer, batch: Batch | FixedInputs, guided: bool = True) -> Loss:
     """Compute the teacher-forced loss over all frames, with guided attention if ``guided``."""
+    whole, _ = loss_with_terms(model, batch, guided)
+    return whole
+
+
+def loss_with_terms(
+    model: Synthesizer, batch: Batch | FixedInputs, guided: bool = True
+) -> tuple[Loss, NamedTerms]:
+    """Compute ``loss``, and the terms that add up to it."""
     output = teacher_forcing.forward(model, batch)
-    total, frames = losses.reconstruction_loss(model, output, batch.mels, batch.lengths)
+    total, frames, terms = losses.reconstruction_terms(model, output, batch.mels, batch.lengths)
     if guided:
         steps = layouts.divided(batch.lengths, model.r)
         off_diagonal = losses.guided_attention_loss(output.attention, steps, batch.text_lengths)
         # It is summed over decoder steps, each of which is r frames.
-        total = total + _GUIDED_ATTENTION_WEIGHT * model.r * off_diagonal
-    return Loss(total, frames)
+        terms["attention"] = _GUIDED_ATTENTION_WEIGHT * model.r * off_diagonal
+        total = total + terms["attention"]
+    return Loss(total, frames), {name: Loss(term, frames) for name, term in terms.items()}
 
 
 def build(variant: Variant, options: SynthesisOptions) -> Recipe:
@@ -63,7 +72,7 @@ def build(variant: Variant, options: SynthesisOptions) -> Recipe:
     return Recipe(
         model=model,
         optimizer=optimizer,
-        loss=partial(loss, guided=not options.no_guided_attention),
+        loss=partial(loss_with_terms, guided=not options.no_guided_attention),
         fixed_shapes=fix_shapes,
         data=Examples(train, train.seconds, collate_clips, train.identity),
         evaluate=partial(scores.validate, clips=valid) if len(valid) else None,

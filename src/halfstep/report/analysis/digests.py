@@ -11,8 +11,12 @@ import numpy as np
 from halfstep.logs.following import Line
 from halfstep.logs.journal import VALID_PREFIX, Event
 from halfstep.report.analysis import legacy_events
-from halfstep.report.analysis.lenient import as_list, as_number
+from halfstep.report.analysis.lenient import as_dict, as_list, as_number
 from halfstep.report.analysis.series import Floats, Series
+
+PART_PREFIX = "parts/"
+OPTIMIZER_PREFIX = "optimizers/"
+"""A step's nested figures are kept under keys such as ``parts/ctc`` and ``optimizers/g/lr``."""
 
 _KEPT_AT_EACH_END = 20
 _STEP_LIMIT = 2**53
@@ -36,7 +40,7 @@ class Metrics:
         """Take in the log's next lines."""
         # Lines with the same keys are converted together, which matters for a million steps.
         lines_by_keys: dict[tuple[str, ...], list[Line]] = defaultdict(list)
-        for line in filter(_has_valid_step, lines):
+        for line in map(_flattened, filter(_has_valid_step, lines)):
             lines_by_keys[tuple(line)].append(line)
             if "step_seconds" in line:
                 self.last = line
@@ -64,6 +68,18 @@ class Metrics:
             if name.startswith(VALID_PREFIX):
                 scores = self.validations.setdefault(line["step"], {})
                 scores[name.removeprefix(VALID_PREFIX)] = as_number(value)
+
+
+def _flattened(line: Line) -> Line:
+    if "parts" not in line or "step_seconds" not in line:
+        return line
+    flat = dict(line)
+    for name, value in as_dict(flat.pop("parts")).items():
+        flat[PART_PREFIX + name] = value
+    for name, figures in as_dict(flat.pop("optimizers", None)).items():
+        for key, value in as_dict(figures).items():
+            flat[f"{OPTIMIZER_PREFIX}{name}/{key}"] = value
+    return flat
 
 
 @dataclass

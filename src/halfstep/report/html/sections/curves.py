@@ -7,6 +7,7 @@ import numpy as np
 
 from halfstep.logs.journal import VALID_PREFIX
 from halfstep.report.analysis import forgetting, phrases, ranking
+from halfstep.report.analysis.digests import OPTIMIZER_PREFIX, PART_PREFIX
 from halfstep.report.analysis.record import Record
 from halfstep.report.html import axes
 from halfstep.report.html.chart import Chart, Curve, chart
@@ -31,7 +32,7 @@ _LINEAR_SCORES = ("alignment", "separation", *forgetting.MEASURES)
 _PERCENTAGES = (*phrases.ERROR_RATES, *forgetting.OF_GENERAL_SPEECH, forgetting.LONG_WER)
 _UNSMOOTHED = ("lr", "loss_scale", "headroom")
 _MAX_CHARTS = 24
-"""Of validation scores, and again of a user's own numbers."""
+"""Of validation scores, of the loss's parts, and of a user's own numbers."""
 _FAR_APART = 10
 """Runs whose peak learning rates differ by more than this factor may get a logarithmic axis."""
 
@@ -56,13 +57,16 @@ def view(run: Record) -> list[Chart]:
     charts = [_loss_chart(run, marks)]
 
     grave_marks = [mark for mark in marks if mark.style.tone != "calm"]
+    for key in _part_keys(run):
+        charts.append(chart(_part_title(key), curve(run, key), x_max=last_step, marks=grave_marks))
     for key in _scores_worth_drawing(run):
         if key != "loss":  # which is drawn with the training loss
             scores = curve(run, VALID_PREFIX + key, colour=_VALIDATION_COLOUR)
             charts.append(_score_chart(key, scores, x_max=last_step, marks=grave_marks))
 
-    charts.append(chart("Learning rate", curve(run, "lr"), x_max=last_step, y_axis=axes.linear))
-    charts.append(chart(_GRADIENT_NORM, curve(run, "grad_norm"), x_max=last_step))
+    learning_rates = _by_optimizer(run, "lr")
+    charts.append(chart("Learning rate", learning_rates, x_max=last_step, y_axis=axes.linear))
+    charts.append(chart(_GRADIENT_NORM, _by_optimizer(run, "grad_norm"), x_max=last_step))
 
     user_keys = [key for key in run.metrics.logged if not key.startswith(VALID_PREFIX)]
     for key in user_keys[:_MAX_CHARTS]:
@@ -77,6 +81,8 @@ def overlaid_view(runs: Sequence[Record]) -> list[Chart]:
     for run in runs:
         marks += [replace(mark, text=f"{run.name}. {mark.text}") for mark in marks_of(run)]
     charts = [chart("Training loss", _overlaid(runs, "loss"), marks=marks, wide=True)]
+    for key in dict.fromkeys(key for run in runs for key in _part_keys(run)):
+        charts.append(chart(_part_title(key), _overlaid(runs, key)))
 
     ranked = ranking.ranked(runs)
     ranked_by = ranked[0].result.key if ranked else None
@@ -90,6 +96,24 @@ def overlaid_view(runs: Sequence[Record]) -> list[Chart]:
     charts.append(chart(_GRADIENT_NORM, _overlaid(runs, "grad_norm")))
     charts.append(chart("Loss scale", _overlaid(runs, "loss_scale"), y_axis=axes.powers_of_two))
     return list(filter(None, charts))
+
+
+def _part_keys(run: Record) -> list[str]:
+    return [key for key in run.metrics.per_step if key.startswith(PART_PREFIX)][:_MAX_CHARTS]
+
+
+def _part_title(key: str) -> str:
+    return f"Loss: {key.removeprefix(PART_PREFIX)}"
+
+
+def _by_optimizer(run: Record, figure: str) -> list[Curve]:
+    """Return a curve of the figure for each named optimizer, or else the only optimizer's."""
+    curves: list[Curve] = []
+    for key, series in run.metrics.per_step.items():
+        if key.startswith(OPTIMIZER_PREFIX) and key.endswith(f"/{figure}") and series:
+            name = key.removeprefix(OPTIMIZER_PREFIX).removesuffix(f"/{figure}")
+            curves.append(Curve.of(series, name, len(curves), smooth=figure not in _UNSMOOTHED))
+    return curves or curve(run, figure)
 
 
 def _scores_worth_drawing(run: Record) -> list[str]:

@@ -1,0 +1,252 @@
+"""Optimizers and schedulers as other people's code has them, and when they fail."""
+
+import copy
+import threading
+
+import pytest
+import torch
+from gans import LOSSES, adamw, clips, gan, gan_stepper
+from support import flat_parameters, mean_loss, mlp, regression, snapshot
+from torch import nn
+
+import halfstep
+from halfstep import Stepper, TrainingError, UsageError
+from halfstep.checkpoint import growth
+from halfstep.engine.step import update
+
+
+def model_of(seed=0):
+    torch.manual_seed(seed)
+    return mlp()
+
+
+class Homemade(torch.optim.Optimizer):
+    """Keeps a count outside its state dict, and may fail after its first parameter."""
+
+    def __init__(self, parameters, fails_at=None):
+        super().__init__(parameters, {"lr": 0.1})
+        self.count = 0
+        self.fails_at = fails_at
+        self.lock = threading.Lock()
+
+    @torch.no_grad()
+    def step(self):
+        self.count += 1
+        for parameter in self.param_groups[0]["params"]:
+            momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
+            parameter -= momentum.add_(parameter.grad) * self.param_groups[0]["lr"] / self.count
+            if self.count == self.fails_at:
+                raise ValueError("half-way")
+
+
+def test_a_frameworks_own_optimizer_step_afterwards_changes_nothing():
+    model = model_of()
+    optimizer = torch.optim.AdamW(model.parameters())
+    Stepper(model, optimizer, mean_loss, "fp32").step(regression())
+    before = snapshot(model, optimizer)
+    optimizer.step()
+    assert snapshot(model, optimizer) == before
+
+
+@pytest.mark.parametrize("fails_at", [1, 3])
+def test_an_update_that_fails_half_way_is_undone(fails_at):
+    model = nn.Sequential(nn.BatchNorm1d(regression()["x"].shape[1]), model_of())
+    optimizer = Homemade(model.parameters(), fails_at)
+    stepper = Stepper(model, optimizer, mean_loss, "fp32", scheduler=lambda step: 0.5)
+    for _ in range(fails_at - 1):
+        stepper.step(regression())
+    before = snapshot(model, optimizer)
+    with pytest.raises(ValueError, match="half-way"):
+        stepper.step(regression())
+    assert snapshot(model, optimizer) == before
+    assert optimizer.count == stepper.steps == fails_at - 1
+    optimizer.fails_at = None
+    assert stepper.step(regression()).step == fails_at
+
+
+def test_when_the_second_optimizer_fails_half_way_the_first_is_undone_too():
+    model = gan()
+    optimizers = adamw(model) | {"g": Homemade(model["g"].parameters(), fails_at=2)}
+    stepper = gan_stepper(model, optimizers)
+    stepper.step(clips())
+    before = snapshot(model, *optimizers.values())
+    with pytest.raises(ValueError, match="half-way"):
+        stepper.step(clips())
+    assert snapshot(model, *optimizers.values()) == before
+
+
+def test_pytorchs_own_optimizers_are_copied_for_their_first_update_only(monkeypatch):
+    takes = []
+    monkeypatch.setattr(update.OptimizerSnapshot, "take", lambda *_, **__: takes.append(None))
+    model = model_of()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    stepper = Stepper(model, optimizer, mean_loss, "fp32", scheduler)
+    for _ in range(3):
+        stepper.step(regression())
+    assert len(takes) == 1
+
+
+def test_an_update_that_cannot_be_undone_is_neither_trained_on_nor_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(update, "_MAX_PRECAUTION_BYTES", 0)
+    model = model_of()
+    stepper = Stepper(model, Homemade(model.parameters(), 2), mean_loss, "fp32", run_dir=tmp_path)
+    stepper.step(regression())
+    stepper.save()
+    saved = flat_parameters(model)
+    with pytest.raises(ValueError, match="half-way"):
+        stepper.step(regression())
+    for action in (stepper.save, stepper.state_dict, lambda: stepper.step(regression())):
+        with pytest.raises(TrainingError, match="half-way through an update"):
+            action()
+    stepper.close()
+    with Stepper(model, Homemade(model.parameters()), mean_loss, "fp32", run_dir=tmp_path):
+        assert torch.equal(flat_parameters(model), saved)
+
+
+def test_a_scheduler_that_raises_leaves_the_step_counted():
+    class Exhausted:
+        def step(self):
+            raise ValueError("no steps left")
+
+    model = gan()
+    optimizers = adamw(model)
+    schedulers = {"d": Exhausted(), "g": torch.optim.lr_scheduler.StepLR(optimizers["g"], 1)}
+    stepper = gan_stepper(model, optimizers, scheduler=schedulers)
+    with pytest.raises(ValueError, match="no steps left"):
+        stepper.step(clips())
+    assert stepper.steps == schedulers["g"].last_epoch == 1
+
+
+class NeedsAnEpoch:
+    def step(self, epoch):
+        pass
+
+
+class Stateless:
+    def step(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"scheduler": object()}, r"has no step\(\)"),
+        ({"scheduler": NeedsAnEpoch()}, "needs arguments"),
+        ({"scheduler": lambda step, total: 1.0}, "the step number alone"),
+        ({"scheduler": Stateless()}, r"needs state_dict\(\)"),
+        ({"optimizer": torch.optim.LBFGS}, "such as a closure"),
+        ({"optimizer": iter}, "Give a torch.optim.Optimizer"),
+    ],
+)
+def test_what_could_not_make_a_step_is_refused_at_once(options, message, tmp_path):
+    model = model_of()
+    optimizer = options.get("optimizer", torch.optim.SGD)(model.parameters())
+    with pytest.raises(UsageError, match=message):
+        Stepper(model, optimizer, mean_loss, "fp32", options.get("scheduler"), run_dir=tmp_path)
+
+
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_a_folder_is_refused_to_another_optimizer_but_not_to_the_same(has_checkpoint, tmp_path):
+    def stepper_for(name):
+        model = nn.ModuleDict({"a": model_of(), "b": model_of()})
+        optimizer = torch.optim.Adam(model[name].parameters())
+        return Stepper(model, optimizer, lambda m, x: mean_loss(m[name], x), run_dir=tmp_path)
+
+    first = stepper_for("a")
+    if has_checkpoint:
+        first._run.state.precision = "fp32"
+        first.step(regression())
+        first.save()
+        first.close()
+    with pytest.raises(UsageError, match=r"had 'a\.0\.weight' where it now has 'b\.0\.weight'"):
+        stepper_for("b")
+    with first, stepper_for("a") as again:
+        assert again.steps == first.steps
+
+
+def test_a_gans_folder_is_refused_to_one_of_its_optimizers(tmp_path):
+    model = gan()
+    with gan_stepper(model, run_dir=tmp_path) as stepper:
+        stepper.save()
+    with pytest.raises(UsageError, match=r"optimizers \['d', 'g'\], not one optimizer"):
+        Stepper(model, adamw(model)["d"], LOSSES["d"], run_dir=tmp_path)
+
+
+def test_an_optimizers_own_attributes_pass_the_doctor_and_a_resume(tmp_path):
+    def train(folder, steps):
+        model = model_of()
+        optimizer = Homemade(model.parameters())
+        with Stepper(model, optimizer, mean_loss, "fp32", run_dir=tmp_path / folder) as stepper:
+            while stepper.steps < steps:
+                torch.manual_seed(stepper.steps)
+                stepper.step(regression())
+            stepper.save()
+        return model, optimizer
+
+    model, optimizer = train("stopped", 2)
+    hook_calls = []
+    optimizer.register_step_post_hook(lambda *_: hook_calls.append(None))
+    before = snapshot(model, optimizer)
+    halfstep.doctor(model, optimizer, mean_loss, [regression()])
+    assert (snapshot(model, optimizer), optimizer.count, hook_calls) == (before, 2, [])
+    assert snapshot(*train("stopped", 4)) == snapshot(*train("whole", 4))
+
+
+@pytest.mark.parametrize("adds", ["at the step", "from the step on", "before resuming"])
+def test_a_group_that_was_added_in_mid_run_is_resumed(adds, tmp_path):
+    def train(folder, steps, is_resumed=False):
+        model = model_of()
+        body = model[0].requires_grad_(False)
+        optimizer = torch.optim.Adam(model[1:].parameters(), 0.01)
+        has_added = False
+
+        def unfreeze():
+            optimizer.add_param_group({"params": body.requires_grad_().parameters(), "lr": 0.001})
+            return True
+
+        if is_resumed and adds == "before resuming":
+            has_added = unfreeze()
+        with Stepper(model, optimizer, mean_loss, "fp32", run_dir=tmp_path / folder) as stepper:
+            while stepper.steps < steps:
+                is_due = stepper.steps == 1 if adds == "at the step" else stepper.steps >= 1
+                if is_due and not has_added:
+                    has_added = unfreeze()
+                torch.manual_seed(stepper.steps)
+                stepper.step(regression())
+            stepper.save()
+        return snapshot(model, optimizer)
+
+    train("stopped", 3)
+    assert train("stopped", 5, is_resumed=True) == train("whole", 5)
+
+
+def test_a_rollback_to_before_a_group_was_added_goes_on_training_it(tmp_path):
+    model = model_of()
+    optimizer = torch.optim.Adam(model[1:].parameters(), 0.01)
+    with Stepper(model, optimizer, mean_loss, "fp32", run_dir=tmp_path, rollbacks=1) as stepper:
+        stepper.step(regression())
+        optimizer.add_param_group({"params": model[0].parameters()})
+        stepper.step(regression())
+        with torch.no_grad():
+            model[0].weight.fill_(torch.nan)
+        assert stepper.step(regression()).step == 0
+        assert not optimizer.state
+        before = copy.deepcopy(model[0].weight)
+        assert stepper.step(regression()).applied
+    assert not torch.equal(model[0].weight, before)
+
+
+def test_the_moments_of_named_optimizers_grow_with_the_model(tmp_path):
+    def parts(symbols):
+        model = nn.ModuleDict({"d": nn.Embedding(2, 2), "g": nn.Embedding(symbols, 2)})
+        losses = {name: lambda m, x, name=name: m[name](x).sum() for name in "dg"}
+        return model, adamw(model), losses
+
+    with Stepper(*parts(3), "fp32", run_dir=tmp_path) as stepper:
+        stepper.step(torch.arange(2))
+        stepper.save()
+    model, optimizers, losses = parts(5)
+    growth.grow_checkpoints(tmp_path, model, optimizers)
+    with Stepper(model, optimizers, losses, "fp32", run_dir=tmp_path) as stepper:
+        assert stepper.step(torch.arange(2)).step == 2
