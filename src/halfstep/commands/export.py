@@ -22,7 +22,7 @@ class Export(ModelCommand):
     run_flags = ("columns", "encoding", "device")
 
     out: Path = flag(help="A new folder.")
-    format: Literal["transformers", "ctranslate2", "ggml"] | None = flag(
+    format: Literal["transformers", "ctranslate2", "ggml", "onnx"] | None = flag(
         None,
         help="transformers, which is the default for a fine-tuned model; ctranslate2 for "
         "faster-whisper; ggml for whisper.cpp; onnx for ONNX Runtime and sherpa-onnx.",

@@ -68,11 +68,7 @@ class SpeakerEncoder(nn.Module):
         With ``fixed_shapes``, the pass is for a CUDA graph, and takes no ``lengths``.
         """
         batch, frames, _ = mels.shape
-        if self.config.reads == "power":
-            x = mels.exp()
-        else:
-            x = (mels.clamp(min=_LOG_MEL_FLOOR) + _LOG_MEL_OFFSET) / _LOG_MEL_SCALE
-
+        x = self.scaled(mels)
         stacked = self.config.stacked_frames
         time = frames // stacked
         x = x[:, : time * stacked].reshape(batch, time, -1)
@@ -83,6 +79,12 @@ class SpeakerEncoder(nn.Module):
             pooled = self._pool(x, [length // stacked for length in lengths or [frames] * batch])
         embeddings = self.linear(pooled)
         return l2_normalise(widen(embeddings.relu() if self.config.pools == "last" else embeddings))
+
+    def scaled(self, mels: Tensor) -> Tensor:
+        """Turn log-mel powers into what the LSTM reads."""
+        if self.config.reads == "power":
+            return mels.exp()
+        return (mels.clamp(min=_LOG_MEL_FLOOR) + _LOG_MEL_OFFSET) / _LOG_MEL_SCALE
 
     def _pool(self, x: Tensor, step_counts: Sequence[int]) -> Tensor:
         """Run the LSTM on ``(batch, time, inputs)``, and pool its outputs: ``(batch, hidden)``."""

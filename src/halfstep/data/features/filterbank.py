@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from halfstep.data.audio import Floats
 
 _BLOCK_FRAMES = 2048
-_ENERGY_FLOOR = np.float32(2**-23)
+ENERGY_FLOOR = np.float32(2**-23)
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,27 @@ class Filterbank:
             features[block] = self._log_energies(frames[block])
         return features
 
-    def _log_energies(self, frames: Floats) -> Floats:
-        """Turn ``(frames, window_samples)`` into ``(frames, bands)``."""
-        filters = _filters(self)
+    @property
+    def filters(self) -> Floats:
+        """The ``(bins, bands)`` mel filters."""
+        return _filters(self)
+
+    def windowed(self, frames: Floats) -> Floats:
+        """Apply DC removal, pre-emphasis and the window to ``(frames, window_samples)``."""
         frames = frames - frames.mean(axis=1, keepdims=True)
         frames[:, 1:] -= self.preemphasis * frames[:, :-1]  # the window is zero at sample 0
-        spectrum = np.fft.rfft(frames * _povey_window(self.window_samples), n=_fft_size(self))
+        return frames * _povey_window(self.window_samples)
+
+    def _log_energies(self, frames: Floats) -> Floats:
+        """Turn ``(frames, window_samples)`` into ``(frames, bands)``."""
+        filters = self.filters
+        spectrum = np.fft.rfft(self.windowed(frames), n=_fft_size(self))
         power = (spectrum.real**2 + spectrum.imag**2).astype(np.float32)
         # Band by band, since each covers few bins, and BLAS would start threads beside torch's.
         energies = np.empty((len(frames), self.bands), np.float32)
         for band, bins in enumerate(_bins_of_bands(self)):
             energies[:, band] = np.einsum("fb,b->f", power[:, bins], filters[bins, band])
-        logs: Floats = np.log(np.maximum(energies, _ENERGY_FLOOR))
+        logs: Floats = np.log(np.maximum(energies, ENERGY_FLOOR))
         return logs
 
 

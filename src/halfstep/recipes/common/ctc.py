@@ -163,6 +163,11 @@ class PhoneRecogniser(CtcRecogniser):
 
     @property
     @abstractmethod
+    def phones(self) -> Sequence[str]:
+        """The name of each class after the blank."""
+
+    @property
+    @abstractmethod
     def lexicon_words(self) -> Sequence[str]:
         """The words that have a pronunciation. There are none if the phones are letters."""
 

@@ -27,8 +27,8 @@ UNPERTURBED = (1.0,)
 
 _SUBSAMPLING_EDGE_FRAMES = 3  # its convolutions have no padding
 _ORIGINAL_SPEED = 0  # an index into the speeds
-_DYNAMIC_RANGE = 18.0  # nats of power, or 78 dB
-_TYPICAL_DEVIATION = 3.0
+DYNAMIC_RANGE = 18.0  # nats of power, or 78 dB
+TYPICAL_DEVIATION = 3.0
 
 
 @dataclass(frozen=True)
@@ -196,6 +196,6 @@ def _normalise(features: Floats) -> Floats:
     The floor keeps digital silence, which no microphone gives, from dominating that mean.
     """
     if len(features):
-        features = np.maximum(features, features.max() - _DYNAMIC_RANGE)
+        features = np.maximum(features, features.max() - DYNAMIC_RANGE)
         features -= features.mean(axis=0)
-    return features * np.float32(1 / _TYPICAL_DEVIATION)
+    return features * np.float32(1 / TYPICAL_DEVIATION)

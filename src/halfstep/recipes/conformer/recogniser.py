@@ -16,8 +16,10 @@ from halfstep.models.conformer import Conformer
 from halfstep.ops.ctc import ctc_losses
 from halfstep.recipes.common import corpora
 from halfstep.recipes.common.ctc import CtcOutput, CtcRecogniser, Spelling
+from halfstep.recipes.conformer import onnx
 from halfstep.recipes.conformer.backbone import WINDOW_SECONDS, Backbone
 from halfstep.recipes.conformer.clips import Clip, Clips, collate, unlabelled_clip
+from halfstep.recipes.exporting.onnx.capability import OnnxExporter, OnnxModel
 from halfstep.recipes.store import description
 from halfstep.runtime.system.console import warn
 
@@ -48,10 +50,11 @@ class Description:
         )
 
 
-class ConformerRecogniser(CtcRecogniser):
+class ConformerRecogniser(CtcRecogniser, OnnxExporter):
     """A Conformer with a CTC head over characters or subwords."""
 
     window_seconds = WINDOW_SECONDS
+    model: Conformer
 
     def __init__(self, model_description: Description) -> None:
         self.backbone = model_description.backbone
@@ -104,6 +107,10 @@ class ConformerRecogniser(CtcRecogniser):
     def unlabelled_clip(self, samples: Floats) -> Clip:
         """Compute the features of audio at ``sample_rate``."""
         return unlabelled_clip(samples, self.backbone.filterbank)
+
+    def onnx_model(self) -> OnnxModel:
+        """Give the filterbank and the Conformer."""
+        return onnx.onnx_model(self.model, self.backbone.filterbank)
 
     def run_model(self, clips: Sequence[Clip]) -> CtcOutput:
         """Give the clips' log-probabilities and CTC losses."""

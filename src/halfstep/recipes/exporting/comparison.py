@@ -32,6 +32,7 @@ def compare(consumer: Consumer, clips: Clips) -> Comparison:
         warn(f"{summary} {consumer.how_to_install}")
         return Comparison("not tried", summary)
 
+    say(f"Trying the export in {name}.")
     expected = [consumer.reference(samples) for samples in clips.samples]
     try:
         outputs = consumer.run(clips.samples)

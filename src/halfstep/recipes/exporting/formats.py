@@ -11,6 +11,7 @@ from halfstep.recipes.common.synthesis import MelSynthesizer
 from halfstep.recipes.exporting.ctranslate2_format import CTranslate2Format
 from halfstep.recipes.exporting.format import Format
 from halfstep.recipes.exporting.ggml_format import GgmlFormat
+from halfstep.recipes.exporting.onnx.format import OnnxFormat
 from halfstep.recipes.exporting.transformers_format import TransformersFormat
 from halfstep.recipes.store import saved
 from halfstep.runtime.errors import UsageError
@@ -21,6 +22,7 @@ FORMATS: dict[str, type[Format]] = {
     "transformers": TransformersFormat,
     "ctranslate2": CTranslate2Format,
     "ggml": GgmlFormat,
+    "onnx": OnnxFormat,
 }
 
 

@@ -142,6 +142,10 @@ class GgmlFormat(Format):
         command = self._command(folder)
         command += ["--beam-size", "1", "--best-of", "1", "--no-fallback", "--no-timestamps"]
         command += ["--threads", str(torch.get_num_threads()), "--no-prints", "--output-txt"]
+        # Without AVX, flash attention is several times slower. Versions before 1.8 have it off.
+        usage = subprocess.run([_COMMAND, "--help"], capture_output=True, timeout=_PATIENCE_SECONDS)
+        if b"--no-flash-attn" in usage.stdout + usage.stderr:
+            command.append("--no-flash-attn")
         with tempfile.TemporaryDirectory() as work:
             paths = [Path(work, f"{number}.wav") for number in range(len(clips))]
             for path, samples in zip(paths, clips, strict=True):

@@ -19,8 +19,10 @@ from halfstep.models.conformer import Conformer, ConformerConfig
 from halfstep.ops.mmi import mmi_losses
 from halfstep.recipes.common import corpora
 from halfstep.recipes.common.ctc import CtcOutput, PhoneRecogniser, Spelling
+from halfstep.recipes.conformer import onnx
 from halfstep.recipes.conformer.backbone import WINDOW_SECONDS, Backbone
 from halfstep.recipes.conformer.clips import unlabelled_clip
+from halfstep.recipes.exporting.onnx.capability import OnnxExporter, OnnxModel
 from halfstep.recipes.mmi.clips import Batch, Clip, Clips, collate, with_pronunciations
 from halfstep.recipes.mmi.fixed_shapes import PaddedBatch
 from halfstep.recipes.store import description
@@ -88,7 +90,7 @@ class MmiConformer(Conformer):
         return CtcOutput(log_probs, lengths, losses)
 
 
-class MmiRecogniser(PhoneRecogniser):
+class MmiRecogniser(PhoneRecogniser, OnnxExporter):
     """A Conformer over phones, whose words come from a beam search through its lexicon."""
 
     window_seconds = WINDOW_SECONDS
@@ -120,6 +122,11 @@ class MmiRecogniser(PhoneRecogniser):
         )
 
     @property
+    def phones(self) -> Sequence[str]:
+        """The lexicon's phones, with silence and noise."""
+        return self.lexicon.phones
+
+    @property
     def lexicon_words(self) -> Sequence[str]:
         """The words that have a pronunciation."""
         return list(self.lexicon.entries or ())
@@ -147,6 +154,10 @@ class MmiRecogniser(PhoneRecogniser):
     def unlabelled_clip(self, samples: Floats) -> Clip:
         """Compute the features of audio at ``sample_rate``."""
         return with_pronunciations(unlabelled_clip(samples, self.backbone.filterbank), [])
+
+    def onnx_model(self) -> OnnxModel:
+        """Give the filterbank and the Conformer."""
+        return onnx.onnx_model(self.model, self.backbone.filterbank)
 
     def run_model(self, clips: Sequence[Clip]) -> CtcOutput:
         """Give the clips' log-probabilities and MMI losses."""

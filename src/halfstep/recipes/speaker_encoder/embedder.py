@@ -22,6 +22,8 @@ from halfstep.data.features.speaker import VoiceFeatures
 from halfstep.engine.options import RunOptions
 from halfstep.models.ge2e import SpeakerEncoder, SpeakerEncoderConfig, l2_normalise
 from halfstep.recipes.capabilities import Embedder
+from halfstep.recipes.exporting.onnx.capability import OnnxExporter, OnnxModel
+from halfstep.recipes.speaker_encoder import onnx
 from halfstep.recipes.store import description
 from halfstep.recipes.store.config import FILE as RUN_CONFIG_FILE
 from halfstep.runtime.system.console import track
@@ -64,7 +66,7 @@ class _Window(NamedTuple):
 
 
 @dataclass
-class SpeakerEmbedder(Embedder):
+class SpeakerEmbedder(Embedder, OnnxExporter):
     """A speaker encoder that embeds clips of any length."""
 
     model: SpeakerEncoder
@@ -97,6 +99,10 @@ class SpeakerEmbedder(Embedder):
         features = FEATURES(samples).astype(np.float16).astype(np.float32)  # as the cache has them
         embedding: Floats = self.embed_features([features])[0]
         return embedding
+
+    def onnx_model(self) -> OnnxModel:
+        """Give the encoder, with its features and its windows."""
+        return onnx.onnx_model(self.model, _MIN_LAST_WINDOW_SHARE, _SILENT_LOG_MEL)
 
     def embed_all(self, voices: Recordings) -> Floats:
         """Give the ``(rows, embedding)`` embeddings of all usable recordings, showing progress."""

@@ -19,8 +19,9 @@ from halfstep.recipes.common.ctc import CtcOutput, CtcRecogniser, Spelling
 from halfstep.recipes.common.hugging_face import HfConfig, HfExtractor
 from halfstep.recipes.common.pretrained import Origin, PretrainedRecogniser
 from halfstep.recipes.common.recognition import Transcript
+from halfstep.recipes.exporting.onnx.capability import OnnxExporter, OnnxModel
 from halfstep.recipes.store import description
-from halfstep.recipes.wav2vec2 import heads
+from halfstep.recipes.wav2vec2 import heads, onnx
 from halfstep.recipes.wav2vec2.clips import MAX_SECONDS, Clip, Clips, InputFormat, collate
 from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
@@ -44,7 +45,7 @@ def load_extractor(name: str, config: HfConfig) -> HfExtractor:
     return extractor_class(return_attention_mask=has_layer_norms)
 
 
-class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
+class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser, OnnxExporter):
     """wav2vec2 or a relative, with a CTC head over characters or phones."""
 
     recipe_name = NAME
@@ -174,6 +175,10 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser):
     def unlabelled_clip(self, samples: Floats) -> Clip:
         """Normalise audio at ``sample_rate``."""
         return Clip(id="", samples=self.input_format.prepare(samples), labels=[], seconds=0)
+
+    def onnx_model(self) -> OnnxModel:
+        """Give the transformers model, with the normalisation before it."""
+        return onnx.onnx_model(self, self.hf_model, self.input_format)
 
     def run_model(self, clips: Sequence[Clip]) -> CtcOutput:
         """Give the clips' log-probabilities and CTC losses."""

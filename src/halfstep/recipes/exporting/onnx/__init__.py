@@ -1,0 +1,1 @@
+"""``--format onnx``: graphs for ONNX Runtime, and the files beside them that sherpa-onnx reads."""
