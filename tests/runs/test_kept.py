@@ -113,3 +113,27 @@ def test_what_cannot_be_kept_is_refused_at_once():
     ]:
         with pytest.raises(UsageError, match=message):
             Stepper(model, optimizer, lambda model, x: model(x).sum(), keep=keep)
+
+
+def test_the_hooks_see_true_gradients_and_applied_steps_only():
+    model = nn.Linear(4, 1, bias=False)
+    start = model.weight.detach().clone()
+    calls = []
+
+    def before_update():
+        calls.append(model.weight.grad.tolist())
+        model.weight.grad[0, 1:] = 0
+
+    stepper = Stepper(
+        model,
+        torch.optim.SGD(model.parameters(), 1.0),
+        lambda model, x: model(x).mean(),
+        "fp16",
+        clip_norm=1.0,
+        before_update=before_update,
+        after_update=lambda: calls.append(stepper.steps),
+    )
+    assert stepper.step(torch.full((2, 4), 3.0)).applied
+    assert not stepper.step(torch.full((2, 4), torch.nan)).applied
+    assert calls == [[[3.0] * 4], 1]
+    torch.testing.assert_close(start - model.weight, torch.tensor([[1.0, 0, 0, 0]]))

@@ -30,12 +30,30 @@ class Clips:
         return {"x": torch.randn(4) + index, "text": "a" * 100_000}
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, clips):
+        self.clips = clips
+
+    def __iter__(self):
+        return (self.clips[index] for index in range(len(self.clips)))
+
+
 def planned(stepper, clips, workers):
     examples = Examples(clips, [1.0] * len(clips))
     return stepper.batches(examples, batch_seconds=2, epochs=1, workers=workers)
 
 
-@pytest.fixture(params=[planned])
+def own_loader(stepper, clips, workers):
+    loader = torch.utils.data.DataLoader(clips, 2, num_workers=workers)
+    return ((batch,) for batch in stepper.over(loader))
+
+
+def own_stream(stepper, clips, workers):
+    loader = torch.utils.data.DataLoader(Stream(clips), 2, num_workers=workers)
+    return ((batch,) for batch in stepper.over(loader))
+
+
+@pytest.fixture(params=[planned, own_loader, own_stream])
 def train(request):
     def train(clips, workers=0, kill_at=None, **options):
         torch.manual_seed(0)
@@ -59,7 +77,7 @@ def train(request):
 
 
 def test_a_killed_worker_starts_again_and_changes_nothing(train, capsys):
-    assert train(Clips(), workers=1, kill_at=2) == train(Clips())
+    assert train(Clips(), workers=1, kill_at=2) == train(Clips(), workers=1)
     assert "workers start again" in capsys.readouterr().err
 
 

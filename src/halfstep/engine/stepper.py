@@ -3,10 +3,11 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
@@ -21,8 +22,10 @@ from halfstep.engine.run import folder_users, resume, state_dicts
 from halfstep.engine.run.batch_loop import BatchLoop, LoopSettings
 from halfstep.engine.run.context import Run
 from halfstep.engine.run.kept import Kept
+from halfstep.engine.run.over_loop import OverLoop
 from halfstep.engine.run.planned_batches import PlannedBatches
 from halfstep.engine.run.state import LossHistory, State
+from halfstep.engine.run.unkept import UnkeptWatch
 from halfstep.engine.sharding import choice
 from halfstep.engine.step import checks
 from halfstep.engine.step.gradient_sync import SyncAfterVote
@@ -39,6 +42,8 @@ from halfstep.runtime.cuda.fixed_shapes import FixShapes
 from halfstep.runtime.errors import TrainingError, UsageError
 from halfstep.runtime.system import hardware, memory
 from halfstep.runtime.timers import PhaseTimer
+
+BatchT = TypeVar("BatchT")
 
 
 class Stepper:
@@ -84,6 +89,9 @@ class Stepper:
             graph, so the loss must depend on nothing but the model's and the result's tensors.
         keep: Objects with ``state_dict`` and ``load_state_dict``, by name, such as an EMA copy or a
             scheduler that you step yourself. They are saved, restored and rolled back with the run.
+        before_update: Called without arguments before an update is applied. ``.grad`` then holds
+            the true gradient, unscaled and not yet clipped, which it may change.
+        after_update: Called without arguments after each applied step, as to update an EMA copy.
         shard: What several processes divide among them: ``"none"``, the state of the
             ``"optimizer"``, or the whole ``"model"``, whose parameters then become ``DTensor``s.
             ``"auto"`` takes the least that fits.
@@ -111,6 +119,8 @@ class Stepper:
         accept_changes: bool = False,
         fixed_shapes: FixShapes | None = None,
         keep: Mapping[str, Stateful] | None = None,
+        before_update: Callable[[], object] | None = None,
+        after_update: Callable[[], object] | None = None,
         shard: str = "auto",
         device: str | torch.device | None = None,
     ) -> None:
@@ -118,6 +128,8 @@ class Stepper:
             raise UsageError("Pass the model without its wrapper: Stepper shares gradients itself.")
         if not scaling.FLOOR <= loss_scale < 2.0**127:
             raise UsageError(f"loss_scale must be from 1 to 2**126, not {loss_scale}.")
+        if not all(hook is None or callable(hook) for hook in (before_update, after_update)):
+            raise UsageError("before_update and after_update must be functions of no arguments.")
         if rollbacks and run_dir is None:
             raise UsageError("Rolling back needs checkpoints, so give a run_dir too.")
         limit_bytes = None if memory_limit is None else memory.parse_bytes(memory_limit)
@@ -168,6 +180,8 @@ class Stepper:
         self._seed_is_given = seed is not None
         self._accept_changes = accept_changes
         self._loop = BatchLoop(run, guard)
+        self._over = OverLoop(run, guard, self._loop, accept_changes)
+        self._unkept = UnkeptWatch(run, scheduler, is_resumed)
         self._transaction = Transaction(
             run=run,
             objectives=[
@@ -178,6 +192,8 @@ class Stepper:
             gradient_sync=sharding.gradient_sync or SyncAfterVote(world),
             tuner=Tuner(run, has_reported_costs=is_resumed),
             guard=guard,
+            before_update=before_update,
+            after_update=after_update,
             reporter=StepReporter(run),
             announcements=[_master_weights_event(widened_count)] if widened_count else [],
         )
@@ -189,8 +205,8 @@ class Stepper:
 
     @property
     def epoch(self) -> int:
-        """The number of epochs that ``batches`` has completed."""
-        return self._run.state.epoch
+        """The number of epochs that ``batches`` or ``over`` has completed."""
+        return self._over.completed_epochs
 
     @property
     def precision(self) -> str:
@@ -232,13 +248,55 @@ class Stepper:
         world = self._run.world
         if not micro_batches and world.size == 1:
             raise UsageError("step() needs at least one batch.")
+        loaded = self._loop.take_handed_out()
+        self._unkept.before_step(knows_the_position=loaded is not None or self._over.is_in_use)
         # They are numbered across the processes, so that dropout does not depend on how many.
         numbered = [
             MicroBatch(batch, key=(world.rank + world.size * index,))
-            for index, batch in enumerate(micro_batches)
+            for index, batch in enumerate(self._over.before_step(micro_batches))
         ]
         with self._explaining_failures("outside of the passes, as in the optimizer's update"):
-            return self._transaction.step(numbered, self._loop.take_handed_out())
+            report = self._transaction.step(numbered, loaded)
+        self._over.after_step()
+        self._unkept.after_step()
+        return report
+
+    def over(
+        self,
+        loader: Iterable[BatchT],
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        save_every_steps: int | None = None,
+        save_every_seconds: float | None = 600,
+    ) -> Generator[BatchT, None, None]:
+        """Yield the batches of your own loader, from where the run left off.
+
+        With a ``run_dir``, checkpoints are saved between steps and at the end, and a stop signal
+        saves and raises ``Interrupted``. The global generators are seeded for each batch, and
+        ``set_epoch`` is called for you. With several processes, each passes its own loader.
+
+        Args:
+            loader: A ``DataLoader``, or any other iterable of batches.
+            epochs: End after this many epochs in all.
+            steps: End after this many updates in all. With neither, it ends with the epoch.
+            save_every_steps: Save when the step number is a multiple of this.
+            save_every_seconds: Save when this long has passed since the last save.
+        """
+        settings = LoopSettings(
+            steps=steps,
+            epochs=epochs,
+            save_every_steps=save_every_steps,
+            save_every_seconds=save_every_seconds,
+        )
+        call = self._over.call_for(loader, settings)
+        self._transaction.tuner.steps_left = max((steps or 0) - self.steps, 0)
+
+        def iterate() -> Generator[BatchT, None, None]:
+            with self._explaining_failures("between steps"):
+                yield from self._over.iterate(loader, call, settings)
+
+        return iterate()
 
     def batches(
         self,
@@ -271,6 +329,7 @@ class Stepper:
         """
         if not batch_seconds > 0 or not (max_duration is None or max_duration > 0):
             raise UsageError("batch_seconds and max_duration must be positive.")
+        self._over.forget()
         tuner = self._transaction.tuner
         source = PlannedBatches(
             run=self._run,
@@ -312,12 +371,14 @@ class Stepper:
         """
         if self._run.checkpoints is None:
             raise UsageError("save() needs a Stepper that was given a run_dir.")
+        if self._over.is_repeating:  # the checkpoint has seen this call already
+            return
         if score is not None:
             earlier = [(step, value) for step, value in self.scores if step != self.steps]
             comparable = math.inf if math.isnan(score) else float(score)
             self._run.state.scores = [*earlier, (self.steps, comparable)]
         with self._run.timer.host("saving"):
-            self._run.save(wait)
+            self._over.save(wait)
 
     def state_dict(self) -> dict[str, Any]:
         """Copy the Stepper's own state, for a framework that writes its own checkpoints.
@@ -325,6 +386,7 @@ class Stepper:
         It holds the step count, the precision and loss scale, the scheduler, what is kept, and the
         position of ``over``. Save the model and the optimizer beside it. One process may call it.
         """
+        self._over.before_state_dict()
         return state_dicts.export(self._run, self._scheduler)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -337,6 +399,7 @@ class Stepper:
             seed_is_given=self._seed_is_given,
             accept_changes=self._accept_changes,
         )
+        self._over.adopt()
         self._transaction.guard.anchor = None  # it vouched for other weights
 
     def log(self, values: Mapping[str, Any]) -> None:
@@ -348,7 +411,17 @@ class Stepper:
         self._run.warn_once(PendingEvent(kind, message))
 
     def close(self) -> None:
-        """Wait for a save in progress, and let other processes use the run folder."""
+        """Save what ``over`` has trained, end its workers, and let others use the run folder."""
+        is_clean = sys.exception() is None
+        try:
+            if is_clean:
+                self._over.save_at_a_clean_exit()
+        finally:
+            self._over.close()
+            self._unkept.close(is_clean=is_clean)
+            self._release()
+
+    def _release(self) -> None:
         self._run.runner.crash_watch.close()
         self._run.runner.trainable.sharding.close()
         self._transaction.reporter.review_speed()

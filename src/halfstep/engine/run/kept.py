@@ -1,5 +1,6 @@
 """What a checkpoint holds for the user's own loop: ``keep=``, and where ``over`` stands."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,10 +23,20 @@ class Kept:
         self.objects = _checked({} if keep is None else keep)
         self.loop: dict[str, Any] = {}
         """The record of ``Stepper.over``. Loading replaces it."""
-        self.before_save: Callable[[], None] = lambda: None
-        """Brings ``loop`` up to date. All processes call it together."""
+        self._savers: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._device = device
         self.encode(codec.Uncopied())  # state that cannot be saved should fail now
+
+    def call_before_saves(self, method: Callable[[], None]) -> None:
+        """Have ``before_save`` call a method. A weak reference lets a run be freed at once."""
+        self._savers.append(weakref.WeakMethod(method))
+
+    def before_save(self) -> None:
+        """Bring ``loop`` up to date. All processes must call it."""
+        for reference in self._savers:
+            method = reference()
+            if method:
+                method()
 
     def encode(self, tensors: codec.Tensors) -> dict[str, Any]:
         """Return the state as JSON, and add its tensors to ``tensors``."""

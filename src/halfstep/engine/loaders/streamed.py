@@ -1,0 +1,224 @@
+"""Loaders that can only be iterated: each goes on from its own state, or is read again."""
+
+import copy
+import inspect
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, IterDataPipe
+
+from halfstep.checkpoint.objects import is_stateful
+from halfstep.data.batching.workers import WorkerWatch
+from halfstep.engine.loaders import parts
+from halfstep.engine.loaders.indexed import WorkerStart
+from halfstep.engine.loaders.reader import Read, digest_of
+from halfstep.runtime import seeding, torch_compat
+
+
+class StreamedReader:
+    """Reads any iterable. The global generators are seeded before each batch."""
+
+    def __init__(self, loader: Iterable[Any], seed: int, watch: WorkerWatch) -> None:
+        self.generator_roots = {"loader": loader}
+        self._uses_state = _can_go_on_from_its_state(loader)
+        self.reads_what_it_skips = not parts.is_from(loader, "lhotse")  # its cuts are only names
+        self._seed = seed
+        self._watch = watch
+        self._loader: Any = loader
+        self._stream: _SeededStream | None = None
+        self._iterator: Iterator[Any] = iter(())
+        self._epoch = 0
+        self._index = 0
+        self._has_new_iterator = False
+        if has_plain_stream(loader) and self._loader.num_workers:
+            if self._uses_state:
+                self._wrap(_ResumableStream(self._loader.dataset))
+            elif self._loader.persistent_workers:
+                self._wrap(_SeededStream(self._loader.dataset))
+
+    def open(self, epoch: int, skip: int, state: Any) -> int | None:
+        """Start an epoch, from the loader's own state if there is one."""
+        loader = self._loader
+        self._epoch = epoch
+        self._index = 0
+        if state is not None and self._uses_state:
+            loader.load_state_dict(copy.deepcopy(state))
+            self._index = skip
+        elif parts.is_from(loader, "torchdata") and getattr(loader, "next_iter_state", None):
+            loader.load_state_dict({})  # or what ``keep=`` has loaded would be skipped twice
+        if self._stream:
+            self._stream.epoch.fill_(epoch)
+            starts_workers = 0 if loader.persistent_workers else epoch
+            loader.generator.manual_seed(seeding.derive(self._seed, "workers", starts_workers))
+        seeding.reseed(seeding.derive(self._seed, "order", epoch))
+        with self._watch.adopting():
+            self._iterator = iter(loader)
+        self._has_new_iterator = True
+
+        digest = None
+        while self._index < skip:
+            skipped = self.read()
+            if skipped is None:
+                return None
+            digest = skipped.digest
+        return digest
+
+    def read(self) -> Read | None:
+        """Return the next batch, or ``None`` at the end of the epoch."""
+        seeding.reseed(seeding.derive(self._seed, "batch", self._epoch, self._index))
+        try:
+            if self._has_new_iterator:  # a wrapper starts its loader's workers only now
+                self._has_new_iterator = False
+                with self._watch.adopting():
+                    batch = self._watch.fetch(self._iterator)
+            else:
+                batch = self._watch.fetch(self._iterator)
+        except StopIteration:
+            return None
+        self._index += 1
+        return Read(batch, digest_of(batch))
+
+    def state(self) -> Any:
+        """Copy the loader's own record of where it stands, if it can go on from that."""
+        return copy.deepcopy(self._loader.state_dict()) if self._uses_state else None
+
+    def length(self) -> None:
+        """Return nothing: a stream's ``len`` is often an estimate."""
+
+    def close(self, *, after_a_death: bool = False) -> None:
+        """End the workers."""
+        if after_a_death:
+            torch_compat.abandon_loader_workers(self._iterator)
+        torch_compat.kill_loader_workers(self._iterator)
+        for part in parts.parts_of(self._loader).values():
+            torch_compat.forget_persistent_workers(part)
+        self._iterator = iter(())
+
+    def _wrap(self, stream: "_SeededStream") -> None:
+        """Go on with a copy of the loader, whose workers read the stream."""
+        self._stream = stream
+        self._loader = copy.copy(self._loader)
+        start = WorkerStart(stream.dataset, self._loader.worker_init_fn)
+        # A loader refuses to have its data set assigned.
+        vars(self._loader).update(dataset=stream, worker_init_fn=start, generator=torch.Generator())
+        torch_compat.forget_persistent_workers(self._loader)
+
+
+def is_one_shot(loader: object) -> bool:
+    """Return whether it is an iterator that is known never to start again."""
+    home = type(loader).__module__
+    return isinstance(loader, Iterator) and home in (
+        "builtins",
+        "itertools",
+        "torch.utils.data.dataloader",
+    )
+
+
+def has_plain_stream(loader: Any) -> bool:
+    """Return whether it is an ordinary loader of an ``IterableDataset``."""
+    if not torch_compat.iterates_as_a_data_loader(loader):
+        return False
+    return isinstance(loader.dataset, IterableDataset) and not isinstance(
+        loader.dataset, IterDataPipe
+    )
+
+
+def _can_go_on_from_its_state(loader: Any) -> bool:
+    # Lhotse's state only counts batches, and that of Hugging Face's data sets loses the examples
+    # in a shuffle buffer.
+    if not is_stateful(loader) or any(parts.is_from(loader, one) for one in ("lhotse", "datasets")):
+        return False
+    dataset: Any = getattr(loader, "dataset", None)
+    if not has_plain_stream(loader) or is_stateful(dataset):
+        return True
+    if inspect.isgeneratorfunction(type(dataset).__iter__):
+        return False
+    try:
+        with seeding.preserved():
+            return is_stateful(iter(copy.copy(dataset)))
+    except Exception:  # it may work in a worker only, and it can always be read again
+        return False
+
+
+class _SeededStream(IterableDataset[Any]):
+    """Seeds a persistent worker for each epoch, so that no epoch depends on the one before."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        # Drawn once in each worker. Generators that the program has seeded alike in all workers,
+        # to divide one shuffled list among them, thereby stay alike.
+        self._global_origins: list[str] = []
+        self._own_origins: list[tuple[parts.Generator, str]] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._global_origins:
+            own = parts.own_generators({"dataset": self.dataset})
+            self._own_origins = [(one, parts.draw(one)) for one in own.values()]
+        for generator, origin in self._own_origins:
+            parts.reseed(generator, seeding.derive(origin, int(self.epoch)))
+        return self.start()
+
+    def start(self) -> Iterator[Any]:
+        """Begin the data set's epoch in this worker."""
+        if not self._global_origins:
+            torch_origin = parts.draw(torch.default_generator)
+            self._global_origins = [str(random.random()), str(np.random.random()), torch_origin]
+        parts.set_epoch(self.dataset, int(self.epoch))
+        self.seed_globals(0)
+        return iter(self.dataset)
+
+    def seed_globals(self, count: int) -> None:
+        """Seed the global generators for what comes after ``count`` examples of the epoch."""
+        epoch = int(self.epoch)
+        seeds = [seeding.derive(origin, epoch, count) for origin in self._global_origins]
+        random.seed(seeds[0])
+        np.random.seed(seeds[1] % 2**32)
+        torch.default_generator.manual_seed(seeds[2])
+
+
+class _ResumableStream(_SeededStream):
+    """Seeds each example, since torchdata does not restore the generators of its workers."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return _SeededIterator(self, self.start())
+
+    def state_dict(self) -> dict[str, Any]:
+        return _state_of(self.dataset)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        _load_state(self.dataset, state)
+
+
+class _SeededIterator:
+    def __init__(self, stream: _SeededStream, examples: Iterator[Any]) -> None:
+        self._stream = stream
+        self._examples = examples
+        self._count = 0
+
+    def __iter__(self) -> "_SeededIterator":
+        return self
+
+    def __next__(self) -> Any:
+        self._count += 1
+        self._stream.seed_globals(self._count)
+        return next(self._examples)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self._count, **_state_of(self._examples)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._count = state["count"]
+        _load_state(self._examples, state)
+
+
+def _state_of(owner: object) -> dict[str, Any]:
+    return {"state": owner.state_dict() if is_stateful(owner) else None}
+
+
+def _load_state(owner: object, state: dict[str, Any]) -> None:
+    if is_stateful(owner):
+        owner.load_state_dict(state["state"])
