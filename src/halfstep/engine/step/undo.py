@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep.runtime import row_shards
 from halfstep.runtime.cuda.transfer import copy_together
 
 _Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
@@ -83,7 +82,7 @@ def _reachable_from(optimizer: Optimizer) -> tuple[list[_Container], list[Tensor
         if isinstance(node, Tensor):
             is_frozen = isinstance(node, nn.Parameter) and not node.requires_grad
             if not is_frozen and not nn.parameter.is_lazy(node):
-                tensors.append(row_shards.local(node))
+                tensors.append(node)
         elif isinstance(node, dict):
             containers.append(node)
             pending += node.values()

@@ -109,6 +109,8 @@ class Updater:
     def _take_snapshot_if_needed(self) -> bool:
         if self.is_undoable:
             return self._snapshot.take()
+        if self.trainable.sharding.name != "none":
+            return False  # it is short of memory, and goes on from a checkpoint after a failure
         optimizer = self.trainable.optimizer
         # A first update allocates the state, and meets whatever the optimizer does not support.
         is_first = not self._has_stepped and not optimizer.state
