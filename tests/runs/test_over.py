@@ -324,6 +324,17 @@ def test_the_programs_own_code_counts_once(loop, tmp_path):
     assert_resumes(tmp_path, loop, [3, 3, 3, 2, 2, 2, 4, 3], kept=("decay", "ema"))
 
 
+def test_validation_may_share_the_loaders_generator(tmp_path):
+    def validating(program):
+        shared = program.loader.generator
+        for batch in program.over(epochs=3):
+            program.tick()
+            program.stepper.step(batch)
+            list(DataLoader(range(3), shuffle=True, generator=shared))
+
+    assert_resumes(tmp_path, validating, [3], make_loader=LOADERS["own generator"])
+
+
 def test_a_break_is_saved_on_closing_and_its_batch_is_given_again(tmp_path):
     def until_step_three(program):
         for batch in program.stepper.over(program.loader, epochs=3):

@@ -6,6 +6,8 @@ count of epochs or a list of buckets that they shuffle in place.
 
 import copy
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +45,25 @@ class CarriedState:
                     attribute = _Attribute(part, name, copy.deepcopy(value), digest)
                     self._attributes[f"{path}.{name}"] = attribute
         self._origins = {path: _origin(one) for path, one in self._generators().items()}
+        self._torch_generators = [
+            one for one in self._generators().values() if isinstance(one, torch.Generator)
+        ]
+        self._as_left: list[tuple[torch.Generator, int, torch.Tensor]] = []
+
+    @contextmanager
+    def shielded(self) -> Iterator[None]:
+        """Undo what others have drawn from the loader's generators since the last such block.
+
+        Programs give one generator to their training and their validation loader, and a resume
+        does not validate again.
+        """
+        for generator, seed, state in self._as_left:
+            if not torch.equal(generator.get_state(), state) and not _is_reseeded(generator, seed):
+                generator.set_state(state)
+        yield
+        self._as_left = [
+            (one, one.initial_seed(), one.get_state()) for one in self._torch_generators
+        ]
 
     def capture(self) -> Carried:
         """Copy the generators' states, and the attributes that are no longer as at first."""
@@ -75,6 +96,7 @@ class CarriedState:
         return {path: one for path, one in carried.items() if one["origin"] == origins.get(path, 0)}
 
     def _apply(self, carried: Carried) -> None:
+        self._as_left = []
         generators = self._generators()
         for path, saved in carried.items():
             if path in generators:
@@ -92,6 +114,13 @@ def _assign(attribute: _Attribute, value: Any) -> None:
         live[:] = copy.deepcopy(value)  # others may hold the same list
     else:
         vars(attribute.owner)[attribute.name] = copy.deepcopy(value)
+
+
+def _is_reseeded(generator: torch.Generator, earlier_seed: int) -> bool:
+    if generator.initial_seed() != earlier_seed:
+        return True
+    fresh = torch.Generator(generator.device).manual_seed(earlier_seed)
+    return torch.equal(generator.get_state(), fresh.get_state())
 
 
 def _origin(generator: parts.Generator) -> int:

@@ -93,7 +93,8 @@ class Cursor:
         """Return the next batch, or ``None`` if the epoch has no more."""
         while not self._is_exhausted:
             try:
-                return self._take()
+                with self._carried.shielded():
+                    return self._take()
             except WorkerDied as death:
                 self._reader.close(after_a_death=True)
                 self._is_open = False
