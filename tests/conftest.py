@@ -7,6 +7,8 @@ import pytest
 import torch
 from jobs import make_corpus
 
+from halfstep.engine.run import unkept
+
 
 def pytest_configure(config):
     """Have Triton's interpreter run the kernels, unless the session is for the tests on a GPU."""
@@ -14,6 +16,11 @@ def pytest_configure(config):
     names_gpu_tests = "gpu" in markers or all("on_cuda" in path for path in config.args)
     if not (names_gpu_tests and "not gpu" not in markers and torch.cuda.is_available()):
         os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when a kernel is defined
+
+
+def pytest_sessionfinish():
+    """Drop the reminders that tests' unsaved runs would print when the process ends."""
+    unkept._unsaved.clear()
 
 
 @pytest.fixture(autouse=True, scope="session")

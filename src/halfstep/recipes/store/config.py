@@ -82,6 +82,8 @@ class RunConfig:
         for name in ("data", "valid"):
             if name not in self.values:
                 raise KeyError(name)
+        if self.recipe not in registry.BUILT_IN and ":" not in self.recipe:
+            raise newer_release_error(self.folder / FILE, f"the recipe '{self.recipe}'")
         if self.recipe in registry.BUILT_IN:
             known = flags.declared(Options) | registry.own_flags(self.recipe)
             for name in self.values:

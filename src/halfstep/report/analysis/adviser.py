@@ -52,8 +52,8 @@ class _PhaseRemedy(NamedTuple):
 _PHASE_REMEDIES = {
     "data": _PhaseRemedy(
         "Loading limits the speed: {share} of a step is spent waiting for data. Use more workers "
-        "(--workers), raise --cache-size if the feature cache is full, or copy the audio to a "
-        "local disk.",
+        "(--workers, or your loader's num_workers), raise --cache-size if the feature cache is "
+        "full, or copy the audio to a local disk.",
         removable=1.0,
     ),
     "transfer": _PhaseRemedy(
