@@ -74,11 +74,12 @@ def test_when_memory_shrinks_the_step_is_split_and_the_size_is_remembered(tmp_pa
     assert max(loss_fn.rows_seen) <= 5
 
 
-def test_a_batch_whose_loss_is_a_mean_is_never_split():
+def test_a_batch_whose_loss_compares_its_examples_is_never_split():
     def loss_fn(model, batch):
         if len(batch["x"]) > 4:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return mean_loss(model, batch)
+        outputs = model(batch["x"])
+        return nn.functional.cross_entropy(outputs @ outputs.T, torch.arange(len(outputs)))
 
     report = sgd(mlp(), loss_fn).step(regression(8))
     assert not report.applied

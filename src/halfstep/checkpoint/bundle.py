@@ -10,6 +10,7 @@ that is in several parts has some of its rows in each.
 import errno
 import hashlib
 import json
+import os
 import re
 import shutil
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ from halfstep.runtime.system.files import json_bytes, rename, require_format, sy
 
 FORMAT = 1
 STATE_FILE = "state.json"
+FROZEN = "frozen"
+"""A run's bundle of frozen weights, and the key under which another lists those it leaves out."""
 
 # The suffixes of the hidden folders beside a bundle.
 _PARTIAL = ".partial"  # is being written or removed
@@ -159,7 +162,23 @@ def read(folder: Path, only: tuple[str, ...] | None = None) -> Bundle:
         if error.errno == errno.EIO:
             raise DamagedError("the disk cannot read it") from None
         raise UsageError(f"Cannot read {folder}: {error.strerror or error}.") from None
+    if "model" in tensors and FROZEN in document["state"]:
+        tensors["model"] |= _frozen_weights(folder, document["state"][FROZEN])
     return Bundle(document["state"], tensors)
+
+
+def _frozen_weights(folder: Path, hashes: dict[str, str]) -> Tensors:
+    """Read the weights that a bundle, two levels down in a run folder, has left out."""
+    base_folder = Path(os.path.normpath(folder.absolute())).parent.parent / FROZEN
+    try:
+        if FROZEN in _read_state_file(base_folder)["state"]:
+            raise DamagedError("it holds another kind of bundle")
+        base = read(base_folder)
+    except DamagedError as damage:
+        raise DamagedError(f"it needs the frozen weights in {base_folder}, but {damage}") from None
+    if not hashes.items() <= base.state.get("hashes", {}).items():
+        raise DamagedError(f"the frozen weights in {base_folder} are another run's")
+    return {name: base.tensors["model"][name] for name in hashes}
 
 
 def _read_state_file(folder: Path) -> dict[str, Any]:

@@ -90,7 +90,7 @@ def _encode_container(value: Any, tensors: Tensors, path: str, lossy: bool) -> A
     parts = {key: encode(part, tensors, f"{path}.{key}", lossy) for key, part in children.items()}
 
     is_named_tuple = hasattr(value, "_fields")
-    if dataclasses.is_dataclass(value) or is_named_tuple:
+    if dataclasses.is_dataclass(value) or is_named_tuple or trees.is_padded_batch(type(value)):
         return {"$record": f"{type(value).__module__}:{type(value).__qualname__}", "fields": parts}
     if not isinstance(value, Mapping):
         items = list(parts.values())
@@ -145,6 +145,8 @@ def _decode_record(name: str, fields: dict[str, Any]) -> Any:
     cls = _loaded_class(_MOVED_CLASSES.get(name, name))
     if cls is not None and issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return tuple.__new__(cls, fields.values())
+    if cls is not None and trees.is_padded_batch(cls):
+        return trees.new_padded_batch(cls, fields)
     if cls is not None and dataclasses.is_dataclass(cls):
         record = object.__new__(cls)
         for field in dataclasses.fields(cls):

@@ -29,7 +29,7 @@ from halfstep.engine.run.unkept import UnkeptWatch
 from halfstep.engine.sharding import choice
 from halfstep.engine.step import checks
 from halfstep.engine.step.gradient_sync import SyncAfterVote
-from halfstep.engine.step.micro_batches import MicroBatch, SplitRule
+from halfstep.engine.step.micro_batches import SplitRule, number_micro_batches
 from halfstep.engine.step.objective import ClipNorms, Objective, Schedulers, make_updaters
 from halfstep.engine.step.optimizers import SOLE_NAME, OneOrNamed, as_one
 from halfstep.engine.step.report import StepReport, StepReporter
@@ -74,7 +74,7 @@ class Stepper:
             optimizers, one function for all, or a dict by name.
         clip_norm: The largest norm of an optimizer's whole gradient. It too may be a dict by name.
         run_dir: A folder for logs and checkpoints. If it holds a checkpoint, that is loaded.
-        split: How to split a batch whose loss is a ``Loss``: ``"rows"`` along the first dimension,
+        split: How to split a batch: ``"rows"`` by its examples, with their padding trimmed,
             a function from a batch to smaller batches, or ``None`` for never.
         seed: Keys dropout, data order and augmentation. By default torch's initial seed.
         loss_scale: Where fp16's loss scale starts.
@@ -250,11 +250,8 @@ class Stepper:
             raise UsageError("step() needs at least one batch.")
         loaded = self._loop.take_handed_out()
         self._unkept.before_step(knows_the_position=loaded is not None or self._over.is_in_use)
-        # They are numbered across the processes, so that dropout does not depend on how many.
-        numbered = [
-            MicroBatch(batch, key=(world.rank + world.size * index,))
-            for index, batch in enumerate(self._over.before_step(micro_batches))
-        ]
+        batches = self._over.before_step(micro_batches)
+        numbered = number_micro_batches(batches, world.rank, world.size)
         with self._explaining_failures("outside of the passes, as in the optimizer's update"):
             report = self._transaction.step(numbered, loaded)
         self._over.after_step()

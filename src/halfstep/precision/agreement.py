@@ -15,7 +15,15 @@ from halfstep.runtime import torch_compat
 Gradient = Sequence[Tensor | None]
 """One entry for each parameter, which is ``None`` if the parameter has no gradient."""
 
-_DROPOUT_FUNCTIONS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout)
+_DROPOUT_FUNCTIONS = (
+    F.dropout,
+    F.dropout1d,
+    F.dropout2d,
+    F.dropout3d,
+    F.alpha_dropout,
+    F.feature_alpha_dropout,
+    torch.dropout,
+)
 _DROPOUT_POSITION_IN_ATTENTION = 4  # of the argument dropout_p of scaled_dot_product_attention
 _ELEMENTS_AT_ONCE = 2**21
 
@@ -111,7 +119,9 @@ class _NoFunctionalDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _DROPOUT_FUNCTIONS:
-            return args[0] if args else kwargs["input"]
+            x = args[0] if args else kwargs["input"]
+            # The model may go on to write to the result, which must not be its input then.
+            return x if kwargs.get("inplace") else x.clone()
         if func is F.scaled_dot_product_attention:
             if len(args) > _DROPOUT_POSITION_IN_ATTENTION:
                 args = list(args)

@@ -2,6 +2,7 @@
 
 The kernels here are registered with PyTorch's dispatcher, below autograd, for as long as a step
 lasts. They serve the forward and backward pass of any model, and no other operation pays for them.
+They pass other threads' calls on unchanged.
 
 - Half-precision operands are widened, multiplied in fp32 and rounded once, as tensor cores do,
   unless the processor has instructions for the dtype. PyTorch's own fallback is far slower.
@@ -11,6 +12,8 @@ lasts. They serve the forward and backward pass of any model, and no other opera
 - With bf16 instructions, a large layer's bias is added inside its matmul, not in a pass before it.
 """
 
+import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -63,27 +66,45 @@ class _MatmulRules:
     """Whether oneDNN gains enough to pay for copying a transposed operand."""
 
 
-_registered_rules: list[_MatmulRules] = []
-"""At most one entry: inside a ``cpu_matmuls`` that has registered kernels, another does nothing."""
+class _ThreadState(threading.local):
+    rules: _MatmulRules | None = None
+    """Inside a ``cpu_matmuls`` that has set them, another does nothing."""
+
+
+_thread = _ThreadState()
+_registering = threading.Lock()
+_libraries: dict[Operator, torch.library.Library] = {}
+_users: Counter[Operator] = Counter()
+"""How many threads need each operator's kernel."""
 
 
 @contextmanager
 def cpu_matmuls(model: nn.Module, half: torch.dtype | None, tf32: bool) -> Iterator[None]:
     """Compute the matmuls inside the block as the module's docstring says."""
     rules = _choose_rules(model, half, tf32)
-    if not rules.operators or _registered_rules or not torch_compat.CPU_MATMUL_KERNELS.check():
+    if not rules.operators or _thread.rules or not torch_compat.CPU_MATMUL_KERNELS.check():
         yield
         return
-    library = torch.library.Library("aten", "IMPL")
-    _registered_rules.append(rules)
+    _thread.rules = rules
     try:
-        for operator in rules.operators:
-            kernel = partial(_kernel, rules, operator)
-            library.impl(operator, kernel, "BackendSelect", with_keyset=True)
+        _count_users(rules.operators, 1)
         yield
     finally:
-        _registered_rules.pop()
-        torch_compat.unregister_kernels(library)
+        _thread.rules = None
+        _count_users(rules.operators, -1)
+
+
+def _count_users(operators: Sequence[Operator], change: int) -> None:
+    """Register a kernel for its first user, and take it out after its last."""
+    with _registering:
+        for operator in operators:
+            _users[operator] += change
+            if not _users[operator]:
+                torch_compat.unregister_kernels(_libraries.pop(operator))
+            elif operator not in _libraries:
+                library = _libraries[operator] = torch.library.Library("aten", "IMPL")
+                kernel = partial(_kernel, operator)
+                library.impl(operator, kernel, "BackendSelect", with_keyset=True)
 
 
 def _choose_rules(model: nn.Module, half: torch.dtype | None, tf32: bool) -> _MatmulRules:
@@ -121,11 +142,12 @@ def _has_large_weight(model: nn.Module) -> bool:
     )
 
 
-def _kernel(
-    rules: _MatmulRules, operator: Operator, keys: DispatchKeys, *args: Any, **kwargs: Any
-) -> Any:
-    """Run one call of a matmul or attention operator by the rules."""
+def _kernel(operator: Operator, keys: DispatchKeys, *args: Any, **kwargs: Any) -> Any:
+    """Run one call of a matmul or attention operator by this thread's rules."""
     keys = keys & torch_compat.keys_after_backend_select()  # so that it does not come back here
+    rules = _thread.rules
+    if rules is None or operator not in rules.operators:
+        return operator.redispatch(keys, *args, **kwargs)
     if not all(x.is_cpu and x.layout == torch.strided for x in args if isinstance(x, Tensor)):
         return operator.redispatch(keys, *args, **kwargs)
 

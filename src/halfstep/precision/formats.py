@@ -144,9 +144,17 @@ def describe_pin(name: str) -> str:
 def to_master_weights(model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
     """Cast half-precision parameters and buffers to fp32 in place, with their optimizer state.
 
-    Returns how many there were.
+    Frozen parameters stay as they are, and so do the buffers of a module that has no others.
+    Returns how many were cast.
     """
-    tensors = (*model.parameters(), *model.buffers())
+    tensors: dict[torch.Tensor, None] = {}
+    for module in model.modules():
+        own = list(module.parameters(recurse=False))
+        trained = [parameter for parameter in own if parameter.requires_grad]
+        tensors |= dict.fromkeys(trained)
+        is_frozen_half = own and not trained and own[0].dtype in trees.HALF_TYPES
+        if not is_frozen_half:
+            tensors |= dict.fromkeys(module.buffers(recurse=False))
     half_tensors = [tensor for tensor in tensors if tensor.dtype in trees.HALF_TYPES]
     for tensor in half_tensors:
         tensor.grad = None

@@ -4,10 +4,11 @@ CPU autocast already lowers the same matmuls as CUDA's. It differs in leaving so
 and the like in half precision, and recurrent cells in fp32. The missing rules are registered at the
 dispatcher's autocast key, so they also reach operations inside PyTorch's own composite functions,
 and ``torch.autocast("cpu", enabled=False)`` turns them off as it does the others. Outside a
-rehearsal they pass every call through unchanged.
+rehearsal, and in other threads, they pass every call through unchanged.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from halfstep.precision.autocast_for_cuda import cuda_autocast_on_cpu
 from halfstep.runtime import torch_compat
 from halfstep.runtime.torch_compat import DispatchKeys, Operator
 
@@ -46,18 +48,12 @@ def cuda_rules() -> Iterator[None]:
         yield
         return
     _register_rules()
-    _rehearsals.append(_Rehearsal())
-    original_init = torch.autocast.__init__
-
-    def init_for_cpu(self: torch.autocast, device_type: str, *args: Any, **kwargs: Any) -> None:
-        original_init(self, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
-
-    torch.autocast.__init__ = init_for_cpu  # type: ignore[method-assign]
+    _thread.rehearsals.append(_Rehearsal())
     try:
-        yield
+        with cuda_autocast_on_cpu():
+            yield
     finally:
-        torch.autocast.__init__ = original_init  # type: ignore[method-assign]
-        _rehearsals.pop()
+        _thread.rehearsals.pop()
 
 
 class _RoundedWeight(NamedTuple):
@@ -88,8 +84,13 @@ class _Rehearsal:
         return self._rounded_weights[key].rounded
 
 
-_rehearsals: list[_Rehearsal] = []
-"""The rehearsals in progress, innermost last."""
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.rehearsals: list[_Rehearsal] = []
+        """Those in progress, innermost last."""
+
+
+_thread = _ThreadState()
 
 
 @functools.cache
@@ -115,7 +116,7 @@ def _autocast_kernel(
     rule: Rule, operator: Operator, keys: DispatchKeys, *args: Any, **kwargs: Any
 ) -> Any:
     """Run one call under CPU autocast: by the rule in a rehearsal, and unchanged outside one."""
-    if not _rehearsals:
+    if not _thread.rehearsals:
         return operator.redispatch(torch_compat.without_cpu_autocast_key(keys), *args, **kwargs)
     torch.set_autocast_enabled("cpu", False)  # or the rule's own call would come back here
     try:
@@ -144,7 +145,7 @@ def _in_widest(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
 def _as_fused_recurrence(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run as a fused recurrent kernel: half-precision operands and results, fp32 in between."""
     half = torch.get_autocast_dtype("cpu")
-    round_to_half = functools.partial(_rehearsals[-1].round_to, half)
+    round_to_half = functools.partial(_thread.rehearsals[-1].round_to, half)
     result = operator(*_cast_floats(round_to_half, args), **kwargs)
     return _cast_floats(lambda x: x.to(half), result)
 

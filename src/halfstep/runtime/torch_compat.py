@@ -220,6 +220,22 @@ def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
     return module._buffers
 
 
+class ModuleTables(NamedTuple):
+    """The dicts in which a module keeps what is registered with it, by name."""
+
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    children: dict[str, Any]
+
+
+def own_tables(module: nn.Module) -> ModuleTables:
+    """Return the module's own dicts, or copies if PyTorch hides them, which show no assignment."""
+    if all(map(_modules_have, ("_parameters", "_buffers", "_modules"))):
+        return ModuleTables(module._parameters, module._buffers, module._modules)
+    parameters = dict(module.named_parameters(recurse=False))
+    return ModuleTables(parameters, dict(own_buffers(module)), dict(module.named_children()))
+
+
 def set_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
     """Put another tensor under a buffer's name, without running registration hooks."""
     if _modules_have("_buffers"):
@@ -509,6 +525,15 @@ PRIVATE_FP32_OPERATORS = (
     "_upsample_bicubic2d_aa",
 )
 PRIVATE_HALF_OPERATORS = ("_convolution",)
+
+
+CUSTOM_FWD_CAST = "_cast"
+"""The function in ``torch.amp.autocast_mode`` with which ``custom_fwd`` casts its inputs."""
+
+
+def is_autocast_region_enabled(region: torch.autocast) -> bool:
+    """Return whether the region turns autocast on, or whether that cannot be told."""
+    return bool(getattr(region, "_enabled", True))
 
 
 def aten_operator(name: str) -> Operator | None:

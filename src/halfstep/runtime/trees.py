@@ -1,7 +1,11 @@
-"""Batches as trees: any nesting of tensors, lists, tuples, mappings and dataclasses."""
+"""Batches as trees: any nesting of tensors, lists, tuples, mappings and dataclasses.
+
+SpeechBrain's ``PaddedBatch`` is a container too. It is known by its name, and never imported.
+"""
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -10,6 +14,8 @@ import torch
 from torch import Tensor
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
+
+_PADDED_BATCH_PRIVATE = "_PaddedBatch__"
 
 
 def children(node: Any) -> dict[Any, Any] | None:
@@ -21,10 +27,39 @@ def children(node: Any) -> dict[Any, Any] | None:
         return dict(zip(keys, node, strict=True))
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    if is_padded_batch(type(node)):
+        attributes = vars(node).items()
+        return {name: x for name, x in attributes if not name.startswith(_PADDED_BATCH_PRIVATE)}
     return None
 
 
-def _with_children(node: Any, parts: dict[Any, Any]) -> Any:
+@functools.lru_cache
+def is_padded_batch(cls: type) -> bool:
+    """Return whether the class is SpeechBrain's ``PaddedBatch``, or is derived from it."""
+    return any(base.__name__ == "PaddedBatch" for base in cls.__mro__)
+
+
+def new_padded_batch(cls: type, fields: dict[str, Any]) -> Any:
+    """Make a ``PaddedBatch`` of fields that are padded already, which its constructor cannot."""
+    with_tensors = [name for name, value in fields.items() if list(tensors(value))]
+    private = {
+        "keys": list(fields),
+        "padded_keys": [name for name in with_tensors if hasattr(fields[name], "lengths")],
+        "device_prep_keys": with_tensors,
+        "length": row_count(fields),
+    }
+    batch: Any = object.__new__(cls)
+    vars(batch).update(fields)
+    vars(batch).update({_PADDED_BATCH_PRIVATE + name: value for name, value in private.items()})
+    return batch
+
+
+def is_manifest(node: Any) -> bool:
+    """Return whether it is one of Lhotse's cuts or the like: deep, and no input of the model."""
+    return type(node).__module__.startswith("lhotse.")
+
+
+def with_children(node: Any, parts: dict[Any, Any]) -> Any:
     """Return a container like ``node`` that holds ``parts``. A read-only mapping becomes a dict."""
     if isinstance(node, list | tuple):
         from_iterable = getattr(node, "_make", type(node))  # a named tuple has _make
@@ -37,6 +72,9 @@ def _with_children(node: Any, parts: dict[Any, Any]) -> Any:
             clone[key] = part
         else:
             object.__setattr__(clone, key, part)  # a dataclass, which may be frozen
+    length_name = _PADDED_BATCH_PRIVATE + "length"
+    if is_padded_batch(type(clone)) and length_name in vars(clone):
+        setattr(clone, length_name, row_count(parts) or len(node))
     return clone
 
 
@@ -47,13 +85,13 @@ def map_tensors(function: Callable[[Tensor], Tensor], node: Any) -> Any:
     """
     if isinstance(node, Tensor):
         return function(node)
-    parts = children(node)
+    parts = None if is_manifest(node) else children(node)
     if parts is None:
         return node
     mapped = {key: map_tensors(function, part) for key, part in parts.items()}
     if all(mapped[key] is parts[key] for key in parts):
         return node
-    return _with_children(node, mapped)
+    return with_children(node, mapped)
 
 
 def tensors(node: Any) -> Iterator[Tensor]:
@@ -61,7 +99,7 @@ def tensors(node: Any) -> Iterator[Tensor]:
     if isinstance(node, Tensor):
         yield node
         return
-    parts = children(node)
+    parts = None if is_manifest(node) else children(node)
     if parts is not None:
         for part in parts.values():
             yield from tensors(part)
@@ -103,7 +141,7 @@ def take_rows(batch: Any, rows: Sequence[int]) -> Any:
             return node
         if _has_an_entry_per_example(node, batch_size):
             return type(node)(node[row] for row in rows)
-        return _with_children(node, {key: take(part) for key, part in parts.items()})
+        return with_children(node, {key: take(part) for key, part in parts.items()})
 
     return take(batch)
 

@@ -58,7 +58,7 @@ def doctor(
     several optimizers and losses: the times are then of all, and the gradient error is the worst.
     """
     checks.require_matching(model, optimizer, loss_fn)
-    if any(parameter.dtype in trees.HALF_TYPES for parameter in model.parameters()):
+    if any(p.requires_grad and p.dtype in trees.HALF_TYPES for p in model.parameters()):
         memo: dict[int, Any] = {}
         model = deepcopy(model, memo)
         copied = optimizers.copy_of(optimizers.as_one(optimizer), memo)

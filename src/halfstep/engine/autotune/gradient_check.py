@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,6 +26,12 @@ class Reference(NamedTuple):
     micro_batches: Sequence[MicroBatch]
     gradient: agreement.Gradient
     """It is on the host, so that a comparison needs no more of a GPU's memory than a step."""
+    has_dropout: bool = False
+    """Whether dropout was left on, since the model raises without it."""
+
+    def same_dropout(self, runner: Runner) -> AbstractContextManager[None]:
+        """Return the context in which passes can be compared with this one."""
+        return nullcontext() if self.has_dropout else agreement.without_dropout(runner.model)
 
     def error_of(self, runner: Runner, attempt: Attempt) -> float:
         """Return the relative error of the gradient that the runner's last attempt has left.
@@ -91,7 +98,12 @@ def reference_gradient(
             if not micro_batches:
                 return None
             attempt = runner.attempt(micro_batches, config.reference())
-    return Reference(micro_batches, mean_gradient_on_host(runner, attempt)) if attempt.ok else None
+    has_dropout = attempt.error is not None
+    if has_dropout:  # as when the model recomputes a block, where dropout cannot be turned off
+        attempt = runner.attempt(micro_batches, config.reference())
+    if not attempt.ok:
+        return None
+    return Reference(micro_batches, mean_gradient_on_host(runner, attempt), has_dropout)
 
 
 def compare(runner: Runner, reference: Reference, config: PassConfig) -> tuple[Attempt, float]:
@@ -114,7 +126,7 @@ def gradient_errors(
         return None
     errors = {}
     out_of_memory = []
-    with agreement.without_dropout(runner.model):
+    with reference.same_dropout(runner):
         for precision in precisions:
             attempt, error = compare(runner, reference, config.with_precision(precision))
             errors[precision] = error

@@ -150,12 +150,13 @@ def _with_other_values(micro_batch: MicroBatch) -> MicroBatch:
     """Return a micro-batch of the same shape: with its rows reversed, or else its floats halved."""
     row_count = trees.row_count(micro_batch.batch) or 0
     if row_count > 1:
-        return micro_batch.take(range(row_count)[::-1])
+        reversed_rows = trees.take_rows(micro_batch.batch, range(row_count)[::-1])
+        return MicroBatch(reversed_rows, micro_batch.key)
 
     def halve(tensor: Tensor) -> Tensor:
         return tensor / 2 if tensor.is_floating_point() else tensor
 
-    return replace(micro_batch, batch=trees.map_tensors(halve, micro_batch.batch))
+    return MicroBatch(trees.map_tensors(halve, micro_batch.batch), micro_batch.key)
 
 
 def _select(

@@ -154,6 +154,12 @@ def choose(
     return Decision(precision, event, findings)
 
 
+def give_up(device: torch.device) -> Decision:
+    """Decide for fp32, since a trial in every step would cost more than any precision gains."""
+    gflops = matmul_gflops(["fp32"], device)
+    return _Trial(gflops).decide("fp32", device, "; no batch so far could be compared with fp32")
+
+
 def recheck(
     runner: Runner, micro_batches: Sequence[MicroBatch], config: PassConfig
 ) -> Decision | None:

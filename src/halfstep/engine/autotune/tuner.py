@@ -22,6 +22,7 @@ from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say
 
 _MAX_PATH_TRIALS = 10
+_MAX_PRECISION_TRIALS = 10
 
 _HALVINGS_BESIDE_GRAPHS = 2
 """The graphs' pool leaves room for the run's own pass, and the reference in fp32 needs more."""
@@ -37,6 +38,7 @@ class Tuner:
     steps_left: int = 0
     """The steps that the run has ahead of it, or 0 if that is not known."""
     _path_trial_count: int = 0
+    _precision_trial_count: int = 0
 
     def plan_micro_batches(
         self, examples: Examples, batch_seconds: float, max_duration: float | None
@@ -138,6 +140,9 @@ class Tuner:
             with run.runner.transaction(run.state.step_seed):
                 decision = precision_trial.choose(setting, steps, run.state.pass_config)
             hardware.return_freed_memory()
+            self._precision_trial_count += 1
+            if decision is None and self._precision_trial_count >= _MAX_PRECISION_TRIALS:
+                decision = precision_trial.give_up(run.runner.device)
         decision = run.world.all_gather(decision)[0]  # COLLECTIVE
         if decision:
             run.state.precision = decision.precision

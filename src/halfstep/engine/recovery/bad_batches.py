@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from halfstep.checkpoint import bundle, codec, weights
+from halfstep.checkpoint import bundle, codec, frozen, weights
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.engine.loss import LossFunction
 from halfstep.engine.recovery.bisection import find_bad_examples
+from halfstep.engine.step.attempt import Attempt
 from halfstep.engine.step.micro_batches import MicroBatch, SplitRule, list_names
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
@@ -46,12 +47,16 @@ def save(
         "loss": loss,
         "keys": [micro_batch.key for micro_batch in micro_batches],
         "batches": [
-            codec.encode(micro_batch.batch, tensors, "batch", lossy=True)
+            codec.encode(micro_batch.inputs, tensors, "batch", lossy=True)
             for micro_batch in micro_batches
         ],
     }
+    content = Bundle(state, {"model": weights.host_copies(model), "batch": tensors})
+    run_dir = path.parent.parent
     try:
-        bundle.write(path, Bundle(state, {"model": weights.host_copies(model), "batch": tensors}))
+        if (run_dir / bundle.FROZEN).exists():  # only a checkpoint's writer makes it
+            frozen.leave_out_base(run_dir, content, frozen.base_names(model))
+        bundle.write(path, content)
     except OSError:
         return False
     return True
@@ -112,13 +117,13 @@ def _load(failure: str | os.PathLike[str], model: nn.Module) -> tuple[list[Micro
 
 
 def _bad_examples(runner: Runner, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
-    def trains(micro_batch: MicroBatch) -> bool:
-        return runner.attempt([micro_batch], PassConfig()).ok
+    def attempt(micro_batch: MicroBatch) -> Attempt:
+        return runner.attempt([micro_batch], PassConfig())
 
-    failing = [micro_batch for micro_batch in micro_batches if not trains(micro_batch)]
+    failing = [micro_batch for micro_batch in micro_batches if not attempt(micro_batch).ok]
     bad = []
     for micro_batch in failing or micro_batches:  # if none fails alone, their sum overflows
-        bad += find_bad_examples(micro_batch, runner.split_rule, trains).bad
+        bad += find_bad_examples(micro_batch, runner.split, attempt).bad
     return bad
 
 

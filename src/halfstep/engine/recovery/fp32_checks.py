@@ -50,6 +50,7 @@ def check_weights(
     runner: Runner, history: LossHistory, anchor: Anchor | None, config: PassConfig
 ) -> WeightCheck:
     """Find out whether the weights are ruined: not finite, or failing on the anchor in fp32."""
+    runner.undo()  # the failed pass may have written to a parameter
     if not runner.trainable.weights_are_finite():
         return WeightCheck(DivergenceFound("the weights are no longer finite"))
     if anchor is None:

@@ -9,16 +9,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from halfstep.engine.autotune import fast_path_trial, path_rules
-from halfstep.engine.events import Details, PendingEvent
+from halfstep.engine.events import PendingEvent
+from halfstep.engine.recovery import bad_data
 from halfstep.engine.recovery.bad_batches import SavedBatch
-from halfstep.engine.recovery.bisection import Bisection, find_bad_examples
 from halfstep.engine.recovery.fp32_checks import Anchor, attempt_in_fp32, check_weights
 from halfstep.engine.recovery.pinning import PinReason, PinSearch
 from halfstep.engine.recovery.verdict import Verdict
 from halfstep.engine.run.state import LossHistory
 from halfstep.engine.step.activation_checkpointing import find_blocks
 from halfstep.engine.step.attempt import Attempt
-from halfstep.engine.step.micro_batches import MicroBatch, example_names, list_names, split
+from halfstep.engine.step.micro_batches import (
+    MicroBatch,
+    WeightedRows,
+    list_names,
+    rejoin,
+    reweighted,
+    split,
+)
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
 from halfstep.engine.step.training_pass import TrainingPass
@@ -49,13 +56,17 @@ class Triage:
     user_error: Exception | None = None
     """An error of the user's code, to be raised once the other processes have heard of it."""
     has_examined_hidden_overflow: bool = False
+    _too_large: MicroBatch | None = None
+    """The last micro-batch that was split for lack of memory."""
 
     def examine(self, training_pass: TrainingPass) -> Verdict:
         """Propose how to replay the step. A process that did not fail proposes no change."""
         micro_batches = training_pass.micro_batches
         config = training_pass.config
-        # A wrong split needs no change either: the runner has learnt not to split.
-        if training_pass.wrongly_split or not training_pass.needs_recovery:
+        if training_pass.wrongly_split:  # the runner has learnt that the parts need weights
+            weights = self._describe_weights(self._too_large) if self._too_large else ""
+            return Verdict(config, [PendingEvent("split", weights)] if weights else [])
+        if not training_pass.needs_recovery:
             return Verdict(config)
         if training_pass.attempt.ok:
             return self._examine_hidden_overflow(micro_batches, config)
@@ -110,14 +121,18 @@ class Triage:
         """Split the micro-batch, or else turn on activation checkpointing, or else leave it out."""
         runner = self.runner
         if split(too_large, runner.split_rule):
-            elements = trees.element_count(too_large.batch)
+            elements = trees.element_count(too_large.inputs)
             max_elements = max(int(elements * _SIZE_AFTER_OUT_OF_MEMORY), 1)
             message = (
                 "Out of memory, so the step was split and replayed; from now on micro-batches "
                 f"of more than {max_elements:,} elements are split first."
             )
-            event = PendingEvent("memory", message, {"max_elements": max_elements})
-            return Verdict(replace(config, max_elements=max_elements), [event])
+            events = [PendingEvent("memory", message, {"max_elements": max_elements})]
+            self._too_large = too_large
+            weights = self._describe_weights(too_large)
+            if weights:
+                events.append(PendingEvent("split", weights))
+            return Verdict(replace(config, max_elements=max_elements), events)
 
         names = list_names([too_large])
         if runner.can_recompute and not config.recompute and find_blocks(runner.model):
@@ -127,9 +142,39 @@ class Triage:
             return Verdict(replace(config, recompute=True, max_elements=None), [event])
 
         self._leave_out(too_large, micro_batches)
-        remedy = "" if runner.split_rule else "; a batch can be split if the loss is a Loss"
+        obstacle = self._why_not_split(too_large)
+        remedy = f"; {obstacle}" if obstacle else ""
         message = f"Out of memory on {names} alone, which was left out{remedy}."
         return Verdict(config, [PendingEvent("memory", message, {"examples": too_large.names()})])
+
+    def _describe_weights(self, micro_batch: MicroBatch) -> str:
+        """Say what a loss that is a bare tensor was taken for."""
+        rule = self.runner.split_rule
+        weighting = rule.weighting(micro_batch) if isinstance(rule, WeightedRows) else None
+        if weighting is None:
+            return ""
+        if weighting.is_exact:
+            return f"The loss was found to be {weighting.description}, and its parts count so."
+        return (
+            f"The loss is weighted as {weighting.description}, which fits it only roughly. "
+            "Return Loss(total, count) to say how its parts add up."
+        )
+
+    def _why_not_split(self, micro_batch: MicroBatch) -> str | None:
+        """Say what to change so that it can be split. ``None`` if nothing would help."""
+        runner = self.runner
+        if not runner.split or len(micro_batch.original_rows) == 1:
+            return None
+        if micro_batch.parts.refusal:
+            return f"{micro_batch.parts.refusal}. {bad_data.SPLIT_REMEDY}"
+        if runner.split == "rows" and micro_batch.parts.count is None:
+            return f"its tensors do not show which example is which. {bad_data.SPLIT_REMEDY}"
+        if runner.forward_backward.returns_sums is False:
+            return (
+                "the losses of its parts were not found to add up to its own. If its examples are "
+                "independent, a batch can be split if the loss is a Loss(total, count)"
+            )
+        return None
 
     def _lower_loss_scale(
         self, micro_batches: list[MicroBatch], config: PassConfig
@@ -237,10 +282,35 @@ class Triage:
             names = raised_on.names()
             message = f'{names[0]} cannot train alone ("{cause}"), so it was left out too.'
             details = {"examples": names, "error": cause}
-            return Verdict(config, [PendingEvent("data", message, details)])
+            return Verdict(config, [PendingEvent("split", message, details)])
+        if raised_on and raised_on.rows:
+            return self._give_up_splitting(raised_on, cause, micro_batches, config)
 
+        if raised_on and len(raised_on.key) > 1:
+            error.add_note("It was raised on a part that the function given as split= had made.")
         self.user_error = error
         return Verdict(config, error=f"{type(error).__name__}: {cause}")
+
+    def _give_up_splitting(
+        self, part: MicroBatch, cause: str, micro_batches: list[MicroBatch], config: PassConfig
+    ) -> Verdict:
+        """Go back to the whole batch, which shows whether the error is the user's after all."""
+        part.parts.refusal = f'a part of it raises "{cause}"'
+        siblings = [other for other in micro_batches if other.parts is part.parts]
+        self.micro_batches = [other for other in micro_batches if other not in siblings]
+        rejoined = rejoin(siblings)
+        if rejoined.rows is None:
+            self.micro_batches.append(rejoined)
+            self.micro_batches.sort(key=lambda micro_batch: micro_batch.key)
+            outcome = "it was replayed whole"
+            config = replace(config, max_elements=None)
+        else:
+            outcome = "its sound examples were left out too"
+        message = (
+            f"The batch cannot be split, since {part.parts.refusal}, so {outcome}. "
+            f"{bad_data.SPLIT_REMEDY}."
+        )
+        return Verdict(config, [PendingEvent("split", message, {"error": cause})])
 
     def _blame_weights_or_data(
         self, micro_batches: list[MicroBatch], config: PassConfig
@@ -257,51 +327,11 @@ class Triage:
             )
             return Verdict(config, [PendingEvent("divergence", message, {"fatal": False})])
 
-        self.micro_batches, bad = self._separate_bad_examples(micro_batches, config)
-        return Verdict(config, [self._report_bad_data(bad, micro_batches)])
-
-    def _separate_bad_examples(
-        self, micro_batches: list[MicroBatch], config: PassConfig
-    ) -> Bisection:
-        def trains(micro_batch: MicroBatch) -> bool:
-            return self.runner.attempt([micro_batch], config.with_precision("fp32")).ok
-
-        good = []
-        bad = []
-        for micro_batch in micro_batches:
-            if len(micro_batches) > 1 and trains(micro_batch):
-                good.append(micro_batch)
-            else:
-                parts = find_bad_examples(micro_batch, self.runner.split_rule, trains)
-                good += parts.good
-                bad += parts.bad
-        if not bad:  # only their sum overflows
-            return Bisection(good=[], bad=micro_batches)
-        return Bisection(good, bad)
-
-    def _report_bad_data(
-        self, bad: list[MicroBatch], whole_batch: list[MicroBatch]
-    ) -> PendingEvent:
-        """Save the batch for ``halfstep replay``, and describe what was wrong with it."""
-        in_input = any(_holds_nan_or_infinity(micro_batch) for micro_batch in bad)
-        if in_input:
-            cause = "input holds NaN or infinite values"
-        else:
-            cause = "loss or gradient is not finite even in fp32"
-        outcome = "the rest of the batch was trained on" if self.micro_batches else "it was skipped"
-        message = f"Bad data in {list_names(bad)}: the {cause}; {outcome}."
-        details: Details = {
-            "examples": example_names(bad),
-            "share": _count_examples(bad) / _count_examples(whole_batch),
-            "in_input": in_input,
-        }
-
+        found = bad_data.separate(self.runner, micro_batches, config)
+        self.micro_batches = found.good
         self.runner.undo()  # the weights are saved with the buffers that the step began with
-        saved = self.save_bad_batch(whole_batch)
-        if saved:
-            message += f" To reproduce it: {saved.command}"
-            details["saved_batch"] = str(saved.folder)
-        return PendingEvent("data", message, details)
+        saved = self.save_bad_batch(micro_batches)
+        return Verdict(config, [bad_data.event(found, micro_batches, saved)])
 
     def _pin_modules(self, micro_batches: list[MicroBatch], config: PassConfig) -> Verdict:
         """Hold the modules at fault in fp32, or the whole model if no pin helps."""
@@ -320,7 +350,8 @@ class Triage:
         return _with_pins(config, pins)
 
     def _leave_out(self, unwanted: MicroBatch, micro_batches: list[MicroBatch]) -> None:
-        self.micro_batches = [other for other in micro_batches if other is not unwanted]
+        rest = [other for other in micro_batches if other is not unwanted]
+        self.micro_batches = reweighted(rest)
 
 
 def _with_pins(config: PassConfig, pins: Mapping[str, PinReason]) -> Verdict:
@@ -331,13 +362,3 @@ def _with_pins(config: PassConfig, pins: Mapping[str, PinReason]) -> Verdict:
 def _with_paths_of(config: PassConfig, verdict: Verdict) -> Verdict:
     """Turn the fast paths back on in a verdict that was reached without them."""
     return replace(verdict, config=verdict.config.with_paths(*config.paths))
-
-
-def _count_examples(micro_batches: list[MicroBatch]) -> int:
-    return sum(trees.row_count(micro_batch.batch) or 1 for micro_batch in micro_batches)
-
-
-def _holds_nan_or_infinity(micro_batch: MicroBatch) -> bool:
-    """Minus infinity does not count, since a mask may hold it on purpose."""
-    floats = (tensor for tensor in trees.tensors(micro_batch.batch) if tensor.is_floating_point())
-    return any(tensor.isnan().any() or tensor.isposinf().any() for tensor in floats)

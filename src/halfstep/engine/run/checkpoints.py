@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from halfstep.checkpoint import bundle, codec, weights
+from halfstep.checkpoint import bundle, codec, frozen, weights
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.staging import Staging
 from halfstep.checkpoint.store import KEEP_LAST, CheckpointStore
@@ -171,11 +171,15 @@ class CheckpointManager:
             own = self._parts.own_part(state.step, own)  # COLLECTIVE
         copies = self._staging.copy(own.tensors, may_use_gpu_memory=state.memory_limit is None)
 
+        checkpoint = Bundle(own.state, copies.tensors)
+        base_names = [] if self._parts else frozen.base_names(self._model)
+
         def before_writing() -> None:
             copies.wait()
             self._journal.sync()
+            if base_names:
+                frozen.leave_out_base(self.folder, checkpoint, base_names)
 
-        checkpoint = Bundle(own.state, copies.tensors)
         writer = self._parts or self.store
         writer.save(state.step, checkpoint, _steps_to_keep(state), before_writing)
 
@@ -223,6 +227,7 @@ class CheckpointManager:
                 "Put it back as it was, or use a new run folder."
             )
         self.saved_step = _state_of(checkpoint).step
+        frozen.widen_for(self._model, model_tensors)
         self._model.load_state_dict(model_tensors | saved["extra_state"])
         self.training.load(saved, self.saved_step)
         self._kept.load(checkpoint.state.get("kept"), checkpoint.tensors["optimizer"])

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from halfstep.checkpoint import codec, weights
+from halfstep.engine.run import saved_attributes
 from halfstep.engine.run.changes import Change
 from halfstep.engine.run.optimizer_state import OptimizerState
+from halfstep.engine.step.forward_state import ForwardState
 from halfstep.engine.step.optimizers import SOLE_NAME, by_name
 from halfstep.engine.step.trainable import Trainable
 from halfstep.runtime.errors import UsageError
@@ -20,6 +22,7 @@ class TrainingState:
     def __init__(self, trainable: Trainable, scheduler: Any) -> None:
         """``scheduler`` is as for ``Stepper``: one, or several by name."""
         self._trainable = trainable
+        self._forward_state = ForwardState.of(trainable.model)
         self._optimizers = {}
         for name, optimizer in by_name(trainable.optimizer).items():
             own = scheduler.get(name) if isinstance(scheduler, Mapping) else scheduler
@@ -29,6 +32,9 @@ class TrainingState:
     def encode(self, tensors: codec.Tensors) -> dict[str, Any]:
         """Return the state as JSON, and add its tensors to ``tensors``."""
         parts: dict[str, Any] = {"extra_state": weights.extra_state(self._trainable.model)}
+        attributes = saved_attributes.collect(self._forward_state)
+        if attributes:
+            parts["forward_state"] = attributes
         states = {name: optimizer.state() for name, optimizer in self._optimizers.items()}
         parts |= states.get(SOLE_NAME, {_NAMED: states})
         try:
@@ -54,6 +60,8 @@ class TrainingState:
         """Load the saved state. If settings have changed, the new ones hold from here on."""
         for optimizer, part in self._paired_with(saved):
             optimizer.load(part, step)
+        attributes = saved.get("forward_state", [])
+        saved_attributes.load(self._forward_state, attributes, self._trainable.device)
 
     def _paired_with(self, saved: dict[str, Any]) -> Iterator[tuple[OptimizerState, Any]]:
         for name, optimizer in self._optimizers.items():

@@ -10,11 +10,15 @@ from torch import Tensor, nn
 
 from halfstep.engine.loss import Loss, LossFunction, NamedTerms, loss_and_terms
 from halfstep.engine.step.buffers import BufferSnapshot
+from halfstep.engine.step.forward_state import ForwardState
 from halfstep.engine.step.half_weights import HALF_WEIGHTS, HalfWeights
+from halfstep.engine.step.micro_batches import Share
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.terms import DeviceTerms
-from halfstep.precision.formats import HALF_DTYPES
-from halfstep.runtime import fast_paths, seeding, trees
+from halfstep.precision.agreement import without_dropout
+from halfstep.precision.formats import FP32, HALF_DTYPES
+from halfstep.precision.frozen import FrozenHalves
+from halfstep.runtime import fast_paths, seeding, torch_compat, trees
 from halfstep.runtime.cuda import transfer
 from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES, FixedBatch, FixShapes
 from halfstep.runtime.cuda.graphs import GRAPHS
@@ -35,6 +39,8 @@ class LossSums:
         self.micro_batch_count = micro_batch_count
         self.is_started = False
         self.terms: list[DeviceTerms] = []
+        self.share: Share | None = None
+        """What the next micro-batch counts for, if it is a part of one whose loss is a mean."""
 
     def divisor_for(self, count: Tensor) -> Tensor:
         """Return the divisor, which the first micro-batch's count fixes for the whole pass.
@@ -86,9 +92,13 @@ class EagerForwardBackward:
     ) -> None:
         self.model = model
         self.loss_fn = loss_fn
+        self.plain_loss_fn = loss_fn
+        """The same loss, without sharing any result with the step's other losses."""
         self.device = device
         self.fixed_shapes = fixed_shapes
         self.returns_sums: bool | None = None
+        self.forward_state = ForwardState.of(model)
+        self._frozen = FrozenHalves(model)
         self.backward: Callable[[Tensor], None] = torch.autograd.backward
         self._half_weights: dict[Hashable, HalfWeights] = {}
 
@@ -129,11 +139,15 @@ class EagerForwardBackward:
         """Run forward and backward on inputs that are on the device. A CUDA graph records this."""
         with ExitStack() as stack:
             with timer.device("forward"):
+                stack.enter_context(self._frozen.widened(config.numerics))
                 if half_weights:
                     stack.enter_context(
                         half_weights.in_place_of_the_weights(gradient_buffers or {})
                     )
                 total, count, terms = self._forward(inputs, config)
+                if sums.share:
+                    total = total * sums.share.factor
+                    count = count * sums.share.examples
             with timer.device("backward"):
                 divisor = sums.divisor_for(count)
                 if total.requires_grad:
@@ -157,19 +171,48 @@ class EagerForwardBackward:
         key = (config.numerics, eager_paths, self.model.training, size_class)
         if key not in self._half_weights:
             copies = trees.map_tensors(torch.clone, inputs)  # the loss may write to its batch
-            with fast_paths.enabled(eager_paths), self.undone():
+            with (
+                fast_paths.enabled(eager_paths),
+                self.undone(),
+                self._frozen.widened(config.numerics),
+            ):
                 forward = partial(self._forward, copies, config)
                 self._half_weights[key] = HalfWeights.find(self.model, dtype, forward)
         return self._half_weights[key]
 
+    def steady_loss(self, batch: Any) -> float:
+        """Compute the loss in fp32 and in eval mode, without gradients. It leaves no trace."""
+        modes = [(module, module.training) for module in self.model.modules()]
+        try:
+            for module, _ in modes:
+                module.training = False
+            with (
+                torch.no_grad(),
+                without_dropout(self.model),
+                FP32.kernels(self.model, self.device),
+                self.undone(),
+                self._frozen.widened(FP32),
+            ):
+                seeding.reseed(0, self.device)
+                inputs = transfer.send_batch(batch, self.device)
+                loss, _ = loss_and_terms(self.plain_loss_fn(self.model, inputs))
+                total, _ = self._total_and_count(loss)
+                return total.item()
+        finally:
+            for module, was_training in modes:
+                module.training = was_training
+
     @contextmanager
     def undone(self) -> Iterator[None]:
-        """Put the model's buffers and the random generators back after the block."""
-        snapshot = BufferSnapshot(self.model.modules())
+        """Put the model's state and the random generators back after the block."""
+        modules = torch_compat.all_modules(self.model)
+        snapshot = BufferSnapshot(modules)
+        watch = self.forward_state.watch(modules)
         try:
             with seeding.preserved(self.device):
                 yield
         finally:
+            watch.restore()
             snapshot.restore()
 
     def _forward(self, inputs: Any, config: PassConfig) -> tuple[Tensor, Tensor, NamedTerms]:

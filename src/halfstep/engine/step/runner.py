@@ -1,22 +1,26 @@
 """Forward and backward passes that can be repeated, in any precision, and undone."""
 
+import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from halfstep.engine.loss import LossFunction
+from halfstep.engine.splitting.means import Weighting
+from halfstep.engine.splitting.parts import Refused, until_accepted
 from halfstep.engine.step import environment
 from halfstep.engine.step.attempt import Attempt, DeviceResults
 from halfstep.engine.step.buffers import BufferSnapshot
 from halfstep.engine.step.crashes import CrashWatch
 from halfstep.engine.step.forward_backward import EagerForwardBackward, ForwardBackward, LossSums
+from halfstep.engine.step.forward_state import Watch
 from halfstep.engine.step.graphed import GraphedForwardBackward
-from halfstep.engine.step.micro_batches import MicroBatch, SplitRule
+from halfstep.engine.step.micro_batches import MicroBatch, Rule, Share, SplitRule, WeightedRows
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.trainable import Trainable
 from halfstep.precision import formats
@@ -40,7 +44,7 @@ class _LastPass(NamedTuple):
 class Runner:
     """Runs passes of one loss on this process. It never talks to another process.
 
-    Every ``attempt`` inside a ``transaction`` starts from the same buffers and random seed, so the
+    Every ``attempt`` inside a ``transaction`` starts from the same state and random seed, so the
     same micro-batches can be replayed with other settings.
     """
 
@@ -63,10 +67,13 @@ class Runner:
         if fixed_shapes is not None:
             self.forward_backward = GraphedForwardBackward(eager, self.trainable)
         self.split = split
+        self._weighted_rows = WeightedRows(self._steady_loss)
         self.memory_limit = memory_limit
         self.deterministic = deterministic
         self.crash_watch = CrashWatch(self.device)
         self.can_recompute = True  # until activation checkpointing has failed on this model
+        self.committed: Watch | None = None
+        """What the last transaction has changed beside buffers, should its step be undone."""
         self._loss_name = getattr(loss_fn, "__qualname__", "")
         self._needs_loss_scale: dict[str, bool] = {}
 
@@ -74,6 +81,7 @@ class Runner:
         self._seed = 0
         self._modules: list[nn.Module] = []
         self._snapshot = BufferSnapshot([])
+        self._watch: Watch | None = None
         self._has_uncommitted_pass = False
         self._last_pass: _LastPass | None = None
 
@@ -84,6 +92,7 @@ class Runner:
     def transaction(self, seed: int) -> Iterator[None]:
         """Open a region whose passes leave no trace, unless ``commit`` is called."""
         self._seed = seed
+        self.committed = None
         self._modules = torch_compat.all_modules(
             self.model
         )  # one walk: on a GPU the host sets the pace
@@ -97,16 +106,23 @@ class Runner:
             if self._has_uncommitted_pass:
                 self.undo()
             self._snapshot = BufferSnapshot([])
+            self._watch = None
             self._last_pass = None
 
     def commit(self) -> None:
-        """Keep what the last pass did to the buffers."""
+        """Keep what the last pass did to the buffers and the rest of the model."""
+        if self._watch:
+            self._watch.commit()
+        self.committed = self._watch
         self._has_uncommitted_pass = False
 
     def undo(self) -> None:
-        """Drop all gradients, and put the buffers back as the transaction found them."""
+        """Drop all gradients, and put the model back as the transaction found it."""
         self._last_pass = None
         if self._has_uncommitted_pass:
+            if self._watch:
+                self._watch.restore()
+                self._watch = None
             self._snapshot.restore()
         self.trainable.sharding.drop_gradients()
         for parameter in self.trainable.parameters():
@@ -130,7 +146,8 @@ class Runner:
         whatever ``before_waiting`` raises. That is called when the whole pass has been queued.
         """
         timer = timer or PhaseTimer(seeding.CPU)
-        queue = partial(self._queue, micro_batches, config, tracer, timer, measure_memory)
+        queue_once = partial(self._queue, micro_batches, config, tracer, timer, measure_memory)
+        queue = partial(until_accepted, queue_once, _refused_part)
         self.crash_watch.begin_pass(config.paths)
         attempt, results = queue()
         # Graphs of other shapes may have taken the room, and they must not decide what fits.
@@ -166,7 +183,10 @@ class Runner:
     ) -> tuple[Attempt, DeviceResults | None]:
         """Give the device all of a pass. There are no results if that fails, or has no batch."""
         self.undo()
+        weightings = [self._weighting_of(micro_batch) for micro_batch in micro_batches]
         self._has_uncommitted_pass = True
+        repeats_itself = self.eager.fixed_shapes is not None
+        self._watch = watch = self.eager.forward_state.watch(self._modules, repeats_itself)
         attempt = Attempt()
         current = next(iter(micro_batches), None)
         try:
@@ -178,10 +198,13 @@ class Runner:
                     self.trainable, attempt, limit=self.memory_limit, measure=measure_memory
                 ),
             ):
-                for current in micro_batches:
-                    seeding.reseed(seeding.derive(self._seed, *current.key), self.device)
+                for current, weighting in zip(micro_batches, weightings, strict=True):
+                    inputs = current.inputs
+                    sums.share = self._share_of(current, inputs, weighting)
+                    self.seed_generators(current)
                     with self.trainable.sharding.micro_batch(sums):
-                        self.forward_backward(current.batch, config, sums, timer)
+                        self.forward_backward(inputs, config, sums, timer)
+            watch.finish(is_complete=bool(micro_batches))
             if not micro_batches:
                 return attempt, None
             return attempt, DeviceResults(
@@ -191,7 +214,7 @@ class Runner:
                 terms=sums.terms,
                 loss_scale=loss_scale,
                 norm=self.trainable.gradient_norm(),
-                newly_bad_buffers=self._snapshot.count_newly_non_finite(),
+                newly_bad_buffers=self._count_newly_non_finite(watch),
             )
         except UsageError:
             raise
@@ -199,6 +222,52 @@ class Runner:
             self.crash_watch.raise_if_fatal(error)
             _note_failure(attempt, error, current)
             return attempt, None
+        finally:
+            watch.finish()  # now, since halfstep itself sets attributes between passes
+
+    def seed_generators(self, micro_batch: MicroBatch) -> None:
+        """Seed the global generators for a micro-batch's pass."""
+        seeding.reseed(seeding.derive(self._seed, *micro_batch.key), self.device)
+
+    def _count_newly_non_finite(self, watch: Watch) -> Tensor | None:
+        in_buffers = self._snapshot.count_newly_non_finite()
+        elsewhere = watch.count_newly_non_finite(self.device)
+        if in_buffers is None or elsewhere is None:
+            return elsewhere if in_buffers is None else in_buffers
+        return in_buffers.to(elsewhere.device) + elsewhere
+
+    def _weighting_of(self, part: MicroBatch) -> Weighting | None:
+        """Find this loss's own weights. Another loss of the step may have split the batch."""
+        if part.share_of is None or self.eager.returns_sums:
+            return None
+        return self._weighted_rows.weighting(part.share_of)
+
+    def _share_of(self, part: MicroBatch, inputs: Any, weighting: Weighting | None) -> Share | None:
+        if part.share_of is None or self.eager.returns_sums:
+            return None
+        if weighting is None:
+            raise ValueError("the losses of the parts do not add up to that of the batch")
+        return part.share(inputs, weighting)
+
+    def _steady_loss(self, part: MicroBatch) -> float:
+        """Return a part's loss without randomness or batch statistics, or NaN if that fails."""
+        if self._has_uncommitted_pass:
+            self.undo()
+
+        def score() -> float | Exception:
+            try:
+                return self.eager.steady_loss(part.inputs)
+            except Exception as error:
+                self.crash_watch.raise_if_fatal(error)
+                traceback.clear_frames(error.__traceback__)
+                return error
+
+        def refused(result: float | Exception) -> Refused:
+            is_refusal = isinstance(result, Exception) and not memory.is_out_of_memory(result)
+            return (part.parts, part.original_rows) if is_refusal else None
+
+        loss = until_accepted(score, refused)
+        return math.nan if isinstance(loss, Exception) else loss
 
     def _free_memory(self) -> bool:
         """Give the device's spare memory back, and return whether that included any graphs."""
@@ -225,9 +294,12 @@ class Runner:
         ]
 
     @property
-    def split_rule(self) -> SplitRule:
-        """How a micro-batch may be split. A loss that has turned out to be a mean forbids it."""
-        return None if self.forward_backward.returns_sums is False else self.split
+    def split_rule(self) -> Rule:
+        """How a micro-batch may be split. The parts of a loss that is no ``Loss`` need weights."""
+        if self.forward_backward.returns_sums is not False:
+            return self.split
+        can_weigh = self.split == "rows" and self.eager.fixed_shapes is None
+        return self._weighted_rows if can_weigh else None
 
     def loss_scale(self, config: PassConfig) -> float | None:
         """Return the config's loss scale, or ``None`` if its precision needs none."""
@@ -245,6 +317,11 @@ class Runner:
             for parameter in self.trainable.parameters()
         ]
         return module_classes, parameters, self._loss_name
+
+
+def _refused_part(result: tuple[Attempt, DeviceResults | None]) -> Refused:
+    part = result[0].raised_on
+    return (part.parts, part.rows) if part and part.rows else None
 
 
 def _note_failure(attempt: Attempt, error: Exception, micro_batch: MicroBatch | None) -> None:

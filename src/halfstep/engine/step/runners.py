@@ -49,6 +49,7 @@ def make_runners(
         loss = _SharingLoss(loss_fn[name], shared_results)
         runner = Runner(model, member, loss, *settings, **options)
         runner.crash_watch = joint.crash_watch
+        runner.eager.plain_loss_fn = loss_fn[name]
         runner.eager.backward = _OwnGradients(member)
         passes.members.append(runner.forward_backward)
         runner.forward_backward = _ObjectivePass(passes, place)
@@ -97,7 +98,7 @@ class _JointPass:
 
     @property
     def returns_sums(self) -> bool | None:
-        """All losses train on the same micro-batches, so one that is a mean forbids a split."""
+        """All losses train on the same micro-batches, so one that is a mean needs weights."""
         answers = [member.returns_sums for member in self.members]
         if False in answers:
             return False

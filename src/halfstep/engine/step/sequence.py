@@ -19,6 +19,7 @@ from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.objective import Objective
 from halfstep.engine.step.optimizers import SOLE_NAME
 from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.runner import Runner
 from halfstep.engine.step.sharing import SharedResults
 from halfstep.engine.step.training_pass import TrainingPass
 from halfstep.runtime import torch_compat
@@ -83,8 +84,8 @@ class StepPlan:
         if self._followed_count == 1:
             return
 
-        # This loss may only now have shown itself to be a mean, which forbids a split.
-        is_wrongly_split = was_split and objective.runner.split_rule is None
+        # This loss may only now have shown itself to be a mean, whose parts need weights.
+        is_wrongly_split = was_split and not _splits_freely(objective.runner)
         votes = [has_other_examples or has_other_numerics, is_wrongly_split]
         changes, wrong_splits = world.all_reduce_sum(votes)  # COLLECTIVE
         if wrong_splits:
@@ -106,7 +107,7 @@ def in_turn(
     If it raises, the model and the optimizers are as they were, or else the run is marked as torn.
     """
     for _ in range(MAX_STARTS):
-        plan.start(can_split=run.runner.split_rule is not None)
+        plan.start(can_split=_splits_freely(run.runner))
         try:
             return _all_or_none(run, objectives, plan, train)  # COLLECTIVE
         except StartAgain:
@@ -143,12 +144,19 @@ def _all_or_none(
             if result is None:
                 continue
             results.append(result)
+            if len(objectives) > 1 and objective.runner.committed:
+                undoing.callback(objective.runner.committed.restore)
             if objective.updater.is_undoable:
                 undoing.callback(objective.updater.undo)
         undoing.pop_all()
     for objective in objectives[:-1]:
         objective.updater.drop_gradients()  # which a later loss may have had to compute
     return results
+
+
+def _splits_freely(runner: Runner) -> bool:
+    """Return whether batches are split without weights, as when no loss is known to be a mean."""
+    return bool(runner.split) and runner.forward_backward.returns_sums is not False
 
 
 def _about(name: str, event: PendingEvent) -> PendingEvent:

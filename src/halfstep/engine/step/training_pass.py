@@ -23,7 +23,7 @@ class TrainingPass:
     ranges: RangeTracer | None
     """How much of fp16's range was used, if this pass was traced."""
     wrongly_split: bool
-    """Whether a batch was split before the loss had shown itself to be a mean, which forbids it."""
+    """Whether a batch was split before the loss had shown itself to need weights for that."""
     hidden_overflow: bool
     """Whether the tracer saw an infinity. A tanh, a clamp or a norm can turn one into a finite and
     wrong result."""
