@@ -83,7 +83,7 @@ def _whisper_frames(batch: Any, inputs: Any) -> Frames:
     """The silence after each clip is part of the model's input, whatever the batch."""
     real = sum(round(seconds * _WHISPER_FRAMES_PER_SECOND) for seconds in batch.seconds)
     silent = SILENT_FRAMES * len(batch.seconds)
-    return Frames(real + silent, len(inputs.labels) * inputs.audio.frames)
+    return Frames(real + silent, len(inputs.audio.samples) * inputs.audio.frames)
 
 
 def _tacotron_frames(batch: Any, inputs: Any) -> Frames:
@@ -107,6 +107,9 @@ CASES = {
     "whisper": Case("whisper", 5, _whisper_frames, _ENGLISH, _WHISPER_TOKENS_PER_SECOND),
     "whisper --lora": Case(
         "whisper", 5, _whisper_frames, _ENGLISH | {"lora": _LORA_RANK}, _WHISPER_TOKENS_PER_SECOND
+    ),
+    "whisper --narrow": Case(
+        "whisper", 5, _whisper_frames, _ENGLISH | {"narrow": True}, _WHISPER_TOKENS_PER_SECOND
     ),
     "tacotron2": Case("tacotron2", 20, _tacotron_frames, _BASE),
     "tacotron": Case("tacotron", 20, _tacotron_frames, _BASE),

@@ -98,7 +98,7 @@ CONTESTS = {
                 variants=(WHOLE_WINDOW,),
                 clips=16,
                 batches=8,
-                options={"language": "en"},
+                options={"language": "en", "narrow": True},
             ),
             over_peers=2.5,
             half_over_tf32=_HALF_IN_A_RECOGNISER,

@@ -14,12 +14,15 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import safetensors.numpy
 from made_up_speech import WHISPER_SMALL, WHISPER_TOKENS
 
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.corpus.records import Corpus, Utterance
 from halfstep.data.features.cache import FeatureCache, Features
+from halfstep.recipes.whisper.keeping import synthetic, teacher
+from halfstep.recipes.whisper.keeping.styling import Lacks
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for its checkpoints.py
 
@@ -29,6 +32,7 @@ CHARACTERS_PER_SECOND = 15.0
 
 _SPEAKING_RATE_DEVIATION = 0.12
 _SPEAKERS = 256
+_REPLAYED_SENTENCES = 300
 _VALIDATION_CLIPS = 8
 _VOCABULARY_WORDS = 300
 
@@ -117,5 +121,17 @@ def pretrained(recipe_name: str, folder: Path) -> Iterator[Path]:
         return model, {"missing_keys": [], "mismatched_keys": []}
 
     model_class = transformers.PreTrainedModel
-    with mock.patch.object(model_class, "from_pretrained", classmethod(from_pretrained)):
+    with (
+        mock.patch.object(model_class, "from_pretrained", classmethod(from_pretrained)),
+        # These would read the weights' values, or download voices.
+        mock.patch.object(teacher, "weights_file", lambda _model: b""),
+        mock.patch.object(Lacks, "of", lambda _texts: Lacks(case=False, punctuation=False)),
+        mock.patch.object(synthetic, "speech_file", _silent_sentences),
+    ):
         yield folder
+
+
+def _silent_sentences(_seconds: float, sample_rate: int) -> bytes:
+    """Stand in for the speech that Whisper replays, with sentences of 2 to 6 s."""
+    lengths = np.linspace(2 * sample_rate, 6 * sample_rate, _REPLAYED_SENTENCES).astype(int)
+    return safetensors.numpy.save({str(size): np.zeros(size, np.int16) for size in lengths})

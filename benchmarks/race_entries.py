@@ -61,7 +61,7 @@ ENTRIES = {
         peers=("Trainer", "Trainer/defaults"),
         clips=8,
         batches=2,
-        options={"start_from": str(DEFAULT_WHISPERS["cpu"]), "language": "en"},
+        options={"start_from": str(DEFAULT_WHISPERS["cpu"]), "language": "en", "narrow": True},
     ),
     "tacotron2": Entry(
         recipe="tacotron2",

@@ -59,18 +59,24 @@ def save_ctc(folder, config=None, head=True):
     return folder
 
 
-def save_whisper(folder, seconds=30, merges=(), tokens=0, **sizes):
+def save_whisper(folder, seconds=30, merges=(), tokens=0, timed=False, **sizes):
     """Save a Whisper with a window of ``seconds``, a token for each byte, and two languages.
 
     It also has a token for each of BPE's ``merges``, and unused ones up to ``tokens`` in all.
+    With ``timed`` it has the tokens for no speech and for timestamps, as OpenAI's have.
     """
     torch.manual_seed(0)
     added = [left + right for left, right in merges]
     added += [f"unused{number}" for number in range(tokens - len(added) - len(WHISPER_TOKENS))]
-    names = [*sorted(ByteLevel.alphabet()), *added, *WHISPER_SPECIAL_TOKENS]
+    special = list(WHISPER_SPECIAL_TOKENS)
+    timestamps = []
+    if timed:
+        special.insert(-1, "<|nospeech|>")
+        timestamps = [f"<|{step / 50:.2f}|>" for step in range(50 * seconds + 1)]
+    names = [*sorted(ByteLevel.alphabet()), *added, *special, *timestamps]
     vocabulary = {token: number for number, token in enumerate(names)}
     tokenizer = transformers.WhisperTokenizer(vocab=vocabulary, merges=list(merges))
-    tokenizer.add_special_tokens({"additional_special_tokens": WHISPER_SPECIAL_TOKENS[1:]})
+    tokenizer.add_special_tokens({"additional_special_tokens": special[1:]})
 
     end = vocabulary["<|endoftext|>"]
     space = vocabulary["Ġ"]

@@ -20,8 +20,8 @@ IGNORED_LABEL = -100
 SAMPLE_RATE = 16000
 LEARNING_RATE = 3.75e-5
 """A fortieth of what the tiny model was pretrained with."""
-EPOCHS = 2
-BATCH_CLIPS = 16
+EPOCHS = 1
+BATCH_CLIPS = 8
 MICRO_BATCH_CLIPS = 2
 
 

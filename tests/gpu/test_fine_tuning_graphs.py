@@ -17,6 +17,7 @@ from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.cuda.kernels import KERNEL_PATHS, TRITON
 
 MODELS = ["wav2vec2", "wav2vec2 LoRA", "hubert", "wavlm", "whisper", "whisper LoRA"]
+MODELS += ["whisper timed", "whisper timed LoRA"]
 STEPS = [[0, 1], [2], [1, 0], [2]]
 """The clips of each step. A batch in another order has the same shapes, and other values."""
 
@@ -25,8 +26,9 @@ def recipe_of(model, corpus, folder):
     kind = model.split()[0]
     if kind == "whisper":
         name = "whisper"
-        save_whisper(folder, seconds=12, dropout=0.1, encoder_layerdrop=0.3)
-        options = {"language": "en"}
+        is_timed = "timed" in model  # which gives it windows and a teacher
+        save_whisper(folder, seconds=12, timed=is_timed, dropout=0.1, encoder_layerdrop=0.3)
+        options = {"language": "de" if is_timed else "en"}  # English would download voices
     else:
         name = "wav2vec2"
         save_ctc(folder, ctc_config(kind, stable=kind == "wavlm", layerdrop=0.3))
@@ -63,7 +65,13 @@ def assert_graphs_change_no_bit(model, precision, corpus, folder, kernel_paths):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "precision"),
-    [("wav2vec2 LoRA", "bf16"), ("wavlm", "bf16"), ("whisper", "tf32"), ("whisper LoRA", "bf16")],
+    [
+        ("wav2vec2 LoRA", "bf16"),
+        ("wavlm", "bf16"),
+        ("whisper", "tf32"),
+        ("whisper LoRA", "bf16"),
+        ("whisper timed", "bf16"),
+    ],
 )
 def test_graphs_change_no_bit_on_the_fake_gpu(fake_gpu, model, precision, voices, tmp_path):
     batch_waveform._resampler.cache_clear()  # as after a resume, where no trial has filled it

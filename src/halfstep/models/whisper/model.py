@@ -39,6 +39,10 @@ class Draws:
     encoder_layers: KeptLayers
     decoder_layers: KeptLayers
 
+    def key_bias_like(self, x: Tensor) -> Tensor | None:
+        """Give ``key_bias`` in the dtype of the residual stream."""
+        return None if self.key_bias is None else self.key_bias.to(x.dtype)
+
 
 class Whisper(nn.Module):
     """The forward pass for training, on the parts of a transformers model.
@@ -93,19 +97,23 @@ class Whisper(nn.Module):
         ``scored`` holds indices into the flattened tokens. ``mels (batch, bands, frames)`` is the
         whole window, or its start with at least 8 silent frames at the end.
         """
+        return self.decode(self.encode(mels, draws), tokens, scored, draws)
+
+    def encode(self, mels: Tensor, draws: Draws) -> Tensor:
+        """Run the encoder on the drawn positions: ``(batch, positions, width)``."""
         encoder = self.model.encoder
-        decoder = self.model.decoder
         stem = F.gelu(encoder.conv2(F.gelu(encoder.conv1(mels)))).mT
         x = stem.index_select(1, draws.stem_rows) + encoder.embed_positions.weight[draws.positions]
         x = F.dropout(x, self.config.dropout, self.training)
-        key_bias = draws.key_bias
-        if key_bias is not None:
-            key_bias = key_bias.to(x.dtype)
-        x = layerdrop.run_layers(encoder.layers, draws.encoder_layers, x, key_bias)
-        memory = layer_norm(encoder.layer_norm, x, reader=decoder.layers)
+        x = layerdrop.run_layers(encoder.layers, draws.encoder_layers, x, draws.key_bias_like(x))
+        return layer_norm(encoder.layer_norm, x, reader=self.model.decoder.layers)
 
+    def decode(self, memory: Tensor, tokens: Tensor, scored: Tensor, draws: Draws) -> Tensor:
+        """Give the logits as ``forward`` does, from what ``encode`` gave for the same draws."""
+        decoder = self.model.decoder
         x = decoder.embed_tokens(tokens) + decoder.embed_positions.weight[: tokens.shape[1]]
         x = F.dropout(x, self.config.dropout, self.training)
+        key_bias = draws.key_bias_like(x)
         x = layerdrop.run_layers(decoder.layers, draws.decoder_layers, x, memory, key_bias)
         return self._logits(decoder.layer_norm(x.flatten(0, 1).index_select(0, scored)))
 

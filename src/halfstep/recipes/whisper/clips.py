@@ -21,6 +21,8 @@ from halfstep.recipes.common.recognition import ClipSet
 from halfstep.recipes.whisper.features import LogMel, Waves
 from halfstep.recipes.whisper.prompt import MAX_PROMPT_TOKENS
 
+_TIMESTAMPS_PER_SECOND = 50
+
 
 @dataclass(frozen=True)
 class InputFormat:
@@ -30,6 +32,10 @@ class InputFormat:
     tokenizer: HfTokenizer
     max_tokens: int
     """The most that the decoder takes, with the prompt."""
+    timestamps: range = range(0)
+    """Their tokens. A vocabulary that is not OpenAI's may lack them, and the next two."""
+    no_speech_token: int | None = None
+    previous_text_token: int | None = None
 
     @property
     def log_mel(self) -> LogMel:
@@ -44,16 +50,33 @@ class InputFormat:
 
     def encode(self, text: str) -> list[int]:
         """Tokenize a text as Whisper writes it: after a space, and with the end token."""
-        tokens = self._tokenize(f" {text}")
+        if not text:
+            # Decoding forbids the end token at the start too, but not a timestamp.
+            return [*self.timestamps[:1], self.tokenizer.eos_token_id]
+        tokens = self.tokenize(f" {text}")
         if self.tokenizer.decode(tokens[:1]) == " ":  # decoding forbids a bare space at the start
-            tokens = self._tokenize(text)
+            tokens = self.tokenize(text)
         return [*tokens, self.tokenizer.eos_token_id]
 
-    def _tokenize(self, text: str) -> list[int]:
+    def holds(self, text: str) -> bool:
+        """Tell whether the decoder has room for a text after the prompt."""
+        return MAX_PROMPT_TOKENS + len(self.encode(text)) <= self.max_tokens
+
+    def tokenize(self, text: str) -> list[int]:
+        """Tokenize a text as it is."""
         tokens: list[int] = self.tokenizer.encode(
             text, add_special_tokens=False, split_special_tokens=True
         )
         return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Invert ``tokenize``."""
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def timestamp(self, seconds: float) -> int:
+        """Give the token of a time, which is kept within the window."""
+        seconds = min(seconds, self.extractor.chunk_length)
+        return self.timestamps[round(seconds * _TIMESTAMPS_PER_SECOND)]
 
 
 @dataclass(frozen=True)
@@ -68,6 +91,8 @@ class Clip:
     """Augmentation that is left to the device."""
     language_token: int | None = None
     """Its own, which takes the place of the prompt's."""
+    task_token: int | None = None
+    """Likewise."""
 
     @property
     def length(self) -> int:
@@ -89,6 +114,8 @@ class Batch:
     waves: Waves | None = None
     language_tokens: list[int] | None = None
     """Each clip's own, in a run on several languages."""
+    task_tokens: list[int] | None = None
+    """Each clip's own, in a run on both tasks."""
 
     @property
     def audio(self) -> Tensor | Waves:
@@ -104,32 +131,51 @@ def collate(
     whole_window: bool = False,
     on_device: bool = False,
 ) -> Batch:
+    """Pad clips into a batch. The flags are those of ``collate_audio``."""
+    audio = collate_audio(clips, input_format, whole_window, on_device)
+    language_tokens = [clip.language_token for clip in clips if clip.language_token is not None]
+    task_tokens = [clip.task_token for clip in clips if clip.task_token is not None]
+    return Batch(
+        mels=audio if isinstance(audio, Tensor) else None,
+        labels=pad_and_stack([clip.labels for clip in clips], torch.long),
+        label_lengths=[len(clip.labels) for clip in clips],
+        ids=[clip.id for clip in clips],
+        seconds=[clip.seconds for clip in clips],
+        waves=audio if isinstance(audio, Waves) else None,
+        language_tokens=language_tokens or None,
+        task_tokens=task_tokens or None,
+    )
+
+
+def collate_audio(
+    clips: Sequence[Clip],
+    input_format: InputFormat,
+    whole_window: bool = False,
+    on_device: bool = False,
+) -> Tensor | Waves:
     """Compute the clips' log-mels, and pad them to about the longest, or to the whole window.
 
-    With ``on_device``, the batch holds waveforms, and the loss function computes the log-mels.
+    With ``on_device``, this gives waveforms, and the loss function computes the log-mels.
     """
     log_mel = input_format.log_mel
     frames = log_mel.window_frames
     if not whole_window:
         frames = log_mel.batch_frames(max(clip.length for clip in clips))
-    mels = None
-    waves = None
     if on_device:
         samples = pad_and_stack([clip.samples for clip in clips])
         perturbations = batch_waveform.collate([clip.perturbation for clip in clips])
-        waves = Waves(samples, perturbations, log_mel, frames)
-    else:
-        mels = torch.from_numpy(np.stack([log_mel.of_clip(clip.samples, frames) for clip in clips]))
-    language_tokens = [clip.language_token for clip in clips if clip.language_token is not None]
-    return Batch(
-        mels=mels,
-        labels=pad_and_stack([clip.labels for clip in clips], torch.long),
-        label_lengths=[len(clip.labels) for clip in clips],
-        ids=[clip.id for clip in clips],
-        seconds=[clip.seconds for clip in clips],
-        waves=waves,
-        language_tokens=language_tokens or None,
-    )
+        return Waves(samples, perturbations, log_mel, frames)
+    return torch.from_numpy(np.stack([log_mel.of_clip(clip.samples, frames) for clip in clips]))
+
+
+def augmented(
+    samples: Floats, input_format: InputFormat, speed_index: int | None, on_device: bool
+) -> tuple[Floats, Perturbation | None]:
+    """Augment samples so that they still fit the window, or only draw what the device is to do."""
+    most_samples = input_format.extractor.n_samples
+    if on_device:
+        return samples, batch_waveform.draw(len(samples), 0, most_samples, speed_index)
+    return waveform.augmented(samples, 0, most_samples, speed_index), None
 
 
 class Clips(ClipSet):
@@ -144,6 +190,7 @@ class Clips(ClipSet):
         cache: FeatureCache,
         input_format: InputFormat,
         normaliser: Normaliser,
+        keeps_empty: bool = False,
     ) -> None:
         self.input_format = input_format
         self.augments = False
@@ -151,24 +198,38 @@ class Clips(ClipSet):
         """Only draw the augmentation. ``collate`` must then leave the log-mels to the device."""
         self.language_tokens: dict[str | None, int] = {}
         """By an utterance's ``language``. One that is missing here gets the prompt's."""
+        self.task_tokens: dict[str | None, int] = {}
+        """Likewise by its ``task``."""
         is_upper = usual_case(utterance.text for utterance in utterances) == "upper"
         self.is_lowered = is_upper and normaliser.is_on
         texts = [self._text_of(utterance, normaliser) for utterance in utterances]
         sources = [utterance.audio for utterance in utterances]
         waveforms = cache.features(sources, waveform.Waveform(input_format.extractor.sampling_rate))
-        super().__init__(utterances, waveforms, texts)
+        super().__init__(utterances, waveforms, texts, keeps_empty=keeps_empty)
 
     def _text_of(self, utterance: Utterance, normaliser: Normaliser) -> str:
         """Put single spaces between words. A text of punctuation and tags alone counts as empty."""
         if not normaliser(utterance.text):
             return ""
         text = " ".join(utterance.text.split())
-        return normaliser.for_row(utterance.language).lower(text) if self.is_lowered else text
+        if self.is_lowered:
+            return normaliser.for_row(self.text_language(utterance)).lower(text)
+        return text
+
+    @staticmethod
+    def text_language(utterance: Utterance) -> str | None:
+        """Give the language of an utterance's text, which for a translation is English."""
+        return "en" if "translate" in (utterance.task or "").lower() else utterance.language
 
     @property
     def languages(self) -> list[str | None]:
         """The language of each clip, as its corpus spells it."""
         return [self.utterances[row].language for row in self.rows]
+
+    @property
+    def tasks(self) -> list[str | None]:
+        """The task of each clip, as its corpus spells it."""
+        return [self.utterances[row].task for row in self.rows]
 
     def too_long(self) -> dict[int, str]:
         """Find the rows whose audio or text is more than Whisper takes, with the causes."""
@@ -209,10 +270,10 @@ class Clips(ClipSet):
         extractor = self.input_format.extractor
         samples = waveform.samples_of(self.features.get(row))
         perturbation = None
-        if self.augments and self.augments_on_device:
-            perturbation = batch_waveform.draw(len(samples), 0, extractor.n_samples, choice)
-        elif self.augments:
-            samples = waveform.augmented(samples, 0, extractor.n_samples, choice)  # it must fit
+        if self.augments:
+            samples, perturbation = augmented(
+                samples, self.input_format, choice, self.augments_on_device
+            )
         length = perturbation.length if perturbation else len(samples)
         return Clip(
             id=self.utterances[row].id,
@@ -221,4 +282,5 @@ class Clips(ClipSet):
             seconds=length / extractor.sampling_rate,
             perturbation=perturbation,
             language_token=self.language_tokens.get(self.utterances[row].language),
+            task_token=self.task_tokens.get(self.utterances[row].task),
         )

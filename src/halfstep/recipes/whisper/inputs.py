@@ -12,7 +12,7 @@ from torch import Tensor
 from halfstep.models.whisper import Draws, Whisper
 from halfstep.recipes.whisper.clips import Batch
 from halfstep.recipes.whisper.features import SILENT_FRAMES, Waves
-from halfstep.recipes.whisper.prompt import LANGUAGE_POSITION
+from halfstep.recipes.whisper.prompt import LANGUAGE_POSITION, TASK_POSITION
 from halfstep.runtime import trees
 from halfstep.runtime.cuda.fixed_shapes import FixedBatch, pad_to
 from halfstep.runtime.cuda.shapes import fixed_count, fixed_length, fixed_rows, round_up
@@ -29,7 +29,7 @@ class Inputs:
 
     audio: Tensor | Waves
     prompt: Tensor
-    """``(tokens,)``, or ``(rows, tokens)`` if the rows have languages of their own."""
+    """``(tokens,)``, or ``(rows, tokens)`` if the rows have languages or tasks of their own."""
     labels: Tensor
     """``(rows, tokens)``"""
     scored: Tensor
@@ -53,7 +53,7 @@ def exact_inputs(model: Whisper, batch: Batch, prompt: Sequence[int]) -> Inputs:
         labels=batch.labels,
         scored=torch.from_numpy(scored),
         is_filler=torch.zeros(len(scored), dtype=torch.bool),
-        draws=model.draw(_frames_of(batch.audio)),
+        draws=model.draw(frames_of(batch.audio)),
     )
     on_device: Inputs = trees.map_tensors(lambda x: send(x, batch.labels.device), inputs)
     return on_device
@@ -62,18 +62,17 @@ def exact_inputs(model: Whisper, batch: Batch, prompt: Sequence[int]) -> Inputs:
 def fixed_shapes(model: Whisper, batch: Batch, prompt: Sequence[int]) -> FixedBatch:
     """Make a batch's inputs in fixed shapes, which mostly follow from its rows and frames."""
     rows = fixed_rows(len(batch.label_lengths))
-    own_frames = _frames_of(batch.audio)
-    frames = min(fixed_length(own_frames - SILENT_FRAMES, 2) + SILENT_FRAMES, model.window_frames)
-    usual_tokens = round_up(frames // _FRAMES_PER_TOKEN + _SPARE_TOKENS, _SPARE_TOKENS)
+    own_frames = frames_of(batch.audio)
+    frames = fixed_frames(model, own_frames)
     most_tokens = model.config.max_target_positions - len(prompt) + 1
-    tokens = min(fixed_count(batch.labels.shape[1], usual_tokens), most_tokens)
+    tokens = min(fixed_count(batch.labels.shape[1], usual_tokens(frames)), most_tokens)
 
     is_unscored = ~_is_scored(batch, rows, tokens, len(prompt)).ravel()
     scored_per_row = tokens + 1 if batch.language_tokens else tokens
     scored = np.argsort(is_unscored, kind="stable")[: rows * scored_per_row]
     draws, unused = model.fixed_draws(own_frames, frames)
     inputs = Inputs(
-        audio=_padded(batch.audio, rows, frames),
+        audio=padded(batch.audio, rows, frames),
         prompt=_prompts(batch, rows, prompt),
         labels=pad_to(batch.labels, rows, tokens),
         scored=torch.from_numpy(scored),
@@ -83,11 +82,24 @@ def fixed_shapes(model: Whisper, batch: Batch, prompt: Sequence[int]) -> FixedBa
     return FixedBatch(inputs, unused)
 
 
+def fixed_frames(model: Whisper, frames: int) -> int:
+    """Round a batch's frames up to one of few sizes."""
+    return min(fixed_length(frames - SILENT_FRAMES, 2) + SILENT_FRAMES, model.window_frames)
+
+
+def usual_tokens(frames: int) -> int:
+    """Give a number of tokens that holds the text of most clips of this many frames."""
+    return round_up(frames // _FRAMES_PER_TOKEN + _SPARE_TOKENS, _SPARE_TOKENS)
+
+
 def _prompts(batch: Batch, rows: int, prompt: Sequence[int]) -> Tensor:
-    if not batch.language_tokens:
+    if not batch.language_tokens and not batch.task_tokens:
         return torch.from_numpy(np.array(prompt))
     prompts = np.tile(prompt, (rows, 1))
-    prompts[: len(batch.language_tokens), LANGUAGE_POSITION] = batch.language_tokens
+    if batch.language_tokens:
+        prompts[: len(batch.language_tokens), LANGUAGE_POSITION] = batch.language_tokens
+    if batch.task_tokens:
+        prompts[: len(batch.task_tokens), TASK_POSITION] = batch.task_tokens
     return torch.from_numpy(prompts)
 
 
@@ -106,11 +118,13 @@ def _is_scored(batch: Batch, rows: int, tokens: int, prompt_length: int) -> NDAr
     return is_scored
 
 
-def _frames_of(audio: Tensor | Waves) -> int:
+def frames_of(audio: Tensor | Waves) -> int:
+    """Count the frames of a batch's log-mels."""
     return audio.shape[2] if isinstance(audio, Tensor) else audio.frames
 
 
-def _padded(audio: Tensor | Waves, rows: int, frames: int) -> Tensor | Waves:
+def padded(audio: Tensor | Waves, rows: int, frames: int) -> Tensor | Waves:
+    """Add rows, and frames of silence."""
     if isinstance(audio, Waves):
         return audio.padded(rows, frames)
     with_more_silence = F.pad(audio, (0, frames - audio.shape[2]), mode="replicate")

@@ -1,10 +1,11 @@
-"""Choosing the language token of each utterance: by ``--language``, its list, or the model."""
+"""Choosing the language and the task of each utterance: by a flag, its list, or the model."""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from halfstep.recipes.whisper.prompt import Prompt
+from halfstep.recipes.whisper.prompt import TASKS, Prompt
+from halfstep.runtime.errors import UsageError, unknown_name_error
 from halfstep.runtime.system.console import say, warn
 
 
@@ -46,6 +47,22 @@ class ListedLanguages(NamedTuple):
     def say_used(self) -> None:
         """Say that each utterance gets its own language."""
         say(f"The languages are the data's: {_listed(self.known)}. --language overrides them.")
+
+
+def listed_tasks(tasks: Sequence[str | None], prompt: Prompt) -> dict[str | None, str]:
+    """Give Whisper's name for each task that a corpus spells. One that it lacks is refused."""
+    names: dict[str | None, str] = {}
+    for spelled in sorted(set(filter(None, tasks))):
+        name = spelled.strip("<|> ").lower()
+        if name not in TASKS:
+            raise unknown_name_error("task of Whisper's named", spelled, TASKS)
+        if name == "translate" and not prompt.language_tokens:
+            raise UsageError(
+                "The data has rows to translate, and this Whisper only transcribes English. Take "
+                "one without '.en'."
+            )
+        names[spelled] = name
+    return names
 
 
 def _listed(counts: Counter[str]) -> str:

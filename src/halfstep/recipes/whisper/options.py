@@ -1,6 +1,7 @@
 """The flags of ``whisper``."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from halfstep.recipes.common.options import ForgettingOptions, LoraOptions, TextOptions
@@ -20,7 +21,8 @@ class WhisperOptions(TextOptions, LoraOptions, ForgettingOptions):
     )
     task: Literal["transcribe", "translate"] | None = flag(
         None,
-        help="translate if the texts are English translations of the speech.",
+        help="translate if the texts are English translations of the speech. By default the "
+        "list's, or the model's.",
         on_resume="fixed",
         also_for=("evaluate", "transcribe"),
     )
@@ -28,7 +30,20 @@ class WhisperOptions(TextOptions, LoraOptions, ForgettingOptions):
         False,
         help="Learn the data alone, and let the model forget other speech, long recordings, "
         "timestamps and silence.",
+        on_resume="fixed",
+    )
+    replay: tuple[Path, ...] = flag(
+        (),
+        help="Transcribed speech of the kinds that the model must not forget, to mix in. By "
+        "default some synthetic English.",
+        on_resume="remembered",  # it may move; the run checks its content
+        metavar="DATA...",
+    )
+    keep_empty: bool = flag(
+        False,
+        help="Take an empty transcript to mean that nobody speaks, and do not leave its clip out.",
         on_resume="guarded",
+        also_for=("evaluate",),
     )
     whole_window: bool = flag(
         False,

@@ -18,7 +18,20 @@ def load_input_format(name: str) -> InputFormat:
     """Load the feature extractor and tokenizer of a transformers folder or a model on the hub."""
     config = hf_checkpoints.load_config(name)
     extractor = _load_extractor(name, config)
-    return InputFormat(extractor, _load_tokenizer(name, config), config.max_target_positions)
+    tokenizer = _load_tokenizer(name, config)
+    added_tokens = tokenizer.get_added_vocab()
+    # Older tokenizers do not list the timestamps, which always follow this token.
+    first_timestamp = added_tokens.get("<|notimestamps|>", config.vocab_size) + 1
+    timestamps = range(first_timestamp, config.vocab_size)
+    spans_the_window = len(timestamps) > config.max_source_positions
+    return InputFormat(
+        extractor,
+        tokenizer,
+        max_tokens=config.max_target_positions,
+        timestamps=timestamps if spans_the_window else range(0),
+        no_speech_token=added_tokens.get("<|nospeech|>", added_tokens.get("<|nocaptions|>")),
+        previous_text_token=added_tokens.get("<|startofprev|>"),
+    )
 
 
 def _load_extractor(name: str, config: HfConfig) -> HfExtractor:

@@ -1,6 +1,8 @@
 """The tokens that Whisper's decoder starts from, which tell it the language and the task."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from halfstep.data.text import languages
 from halfstep.recipes.common.hugging_face import HfModel, HfTokenizer
@@ -10,10 +12,11 @@ MAX_PROMPT_TOKENS = 4
 """Start, language, task and no-timestamps."""
 
 LANGUAGE_POSITION = 1
+TASK_POSITION = 2
 
 _MULTILINGUAL_VOCABULARY_SIZE = 51865
 _NO_TIMESTAMPS = "<|notimestamps|>"
-_TASKS = ("transcribe", "translate")
+TASKS = ("transcribe", "translate")
 _WHISPERS_CODES = {"nb": "no", "fil": "tl", "jv": "jw"}
 
 
@@ -42,6 +45,11 @@ class Prompt:
         return {name.strip("<|>"): token for name, token in tokens.items()}
 
     @property
+    def task_tokens(self) -> dict[str, int]:
+        """The token of each task. A model for English alone has none."""
+        return dict(self._config.task_to_id) if self.language_tokens else {}
+
+    @property
     def lacks_language(self) -> bool:
         """Whether the model takes a language and none is chosen, so that it must be detected."""
         return bool(self.language_tokens) and not self._config.language
@@ -50,6 +58,11 @@ class Prompt:
     def language(self) -> str | None:
         """The code of the language that is chosen, if one is."""
         return self._config.language if self.language_tokens else "en"
+
+    @property
+    def task(self) -> str:
+        """The task that is chosen."""
+        return str(self._config.task) if self.language_tokens else "transcribe"
 
     def choose(self, language: str | None, task: str | None) -> None:
         """Set the language, by code or name, and the task. ``None`` keeps the model's own."""
@@ -69,17 +82,32 @@ class Prompt:
         if self.language_tokens:
             self._config.language = code
 
+    def use_task(self, task: str) -> None:
+        """Set the task, to one that the model has."""
+        if self.language_tokens:
+            self._config.task = task
+
+    @contextmanager
+    def doing(self, task: str) -> Iterator[None]:
+        """Decode with this task within the block."""
+        chosen = self.task
+        self.use_task(task)
+        try:
+            yield
+        finally:
+            self.use_task(chosen)
+
     def code_of(self, language: str | None) -> str | None:
         """Give Whisper's code for a language as a corpus spells it, if the model has one."""
         code = self._language_code(language or "")
         return code if code in (self.language_tokens or ["en"]) else None
 
-    def tokens(self, language: str | None = None) -> list[int]:
-        """Give the prompt's tokens, for a language's code or else for the one that is chosen."""
+    def tokens(self, language: str | None = None, task: str | None = None) -> list[int]:
+        """Give the prompt's tokens, for a language's code and a task, or else the chosen ones."""
         tokens = [self._config.decoder_start_token_id]
         if self.language_tokens:
             tokens.append(self.language_tokens[language or self._config.language])
-            tokens.append(self._config.task_to_id[self._config.task])
+            tokens.append(self._config.task_to_id[task or self._config.task])
         tokens.append(self._tokenizer.convert_tokens_to_ids(_NO_TIMESTAMPS))
         return tokens
 
@@ -104,7 +132,7 @@ class Prompt:
             fallbacks["lang_to_id"] = {
                 name: added_tokens[name] for name in names if name in added_tokens
             }
-            fallbacks["task_to_id"] = {task: added_tokens.get(f"<|{task}|>") for task in _TASKS}
+            fallbacks["task_to_id"] = {task: added_tokens.get(f"<|{task}|>") for task in TASKS}
         for name, value in fallbacks.items():
             if getattr(self._config, name, None) is None:
                 vars(self._config)[name] = value

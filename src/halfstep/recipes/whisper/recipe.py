@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
+from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features import batch_waveform
 from halfstep.data.text.normaliser import Normaliser
-from halfstep.engine.loss import Loss
+from halfstep.engine.loss import Loss, LossFunction
 from halfstep.engine.recipe import Recipe
 from halfstep.models.whisper import Whisper, find_sinks
 from halfstep.ops.cross_entropy import IGNORED, summed_cross_entropy
@@ -24,11 +25,16 @@ from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.whisper.clips import Batch, Clips, collate
 from halfstep.recipes.whisper.examiner import WhisperExaminer
 from halfstep.recipes.whisper.inputs import Inputs, exact_inputs, fixed_shapes
+from halfstep.recipes.whisper.keeping import distillation, teacher
+from halfstep.recipes.whisper.keeping.mixture import Mixture
+from halfstep.recipes.whisper.keeping.store import TeacherFolder
 from halfstep.recipes.whisper.languages import ListedLanguages
 from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.recipes.whisper.processor import load_input_format
 from halfstep.recipes.whisper.recogniser import NAME, WhisperRecogniser
 from halfstep.runtime import placement
+from halfstep.runtime.cuda.fixed_shapes import FixShapes
+from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say
 
@@ -36,7 +42,18 @@ DEFAULT_MODELS = {"cpu": Path("openai/whisper-tiny"), "cuda": Path("openai/whisp
 
 _LR_TIMES_WIDTH = 0.024
 _LORA_LR = 1e-3
-_LANGUAGE_DETECTION_CLIPS = 12
+_DECODER_LR_FACTOR = 0.3
+_CPU_HOURS = 0.8
+_NARROW_CPU_HOURS = 0.8
+
+
+class _Training(NamedTuple):
+    """The fields of a ``Recipe`` that ``--narrow`` decides."""
+
+    examples: Examples
+    loss: LossFunction
+    fixed_shapes: FixShapes
+    files: dict[str, bytes]
 
 
 def defaults(options: WhisperOptions) -> WhisperOptions:
@@ -65,16 +82,16 @@ def loss(model: Whisper, batch: Batch | Inputs, prompt: Sequence[int]) -> Loss:
 
 def build(options: WhisperOptions) -> Recipe:
     """Make all that a run trains with, from the model in ``--from`` or the run's own."""
+    if options.narrow and options.replay:
+        raise UsageError("--narrow trains on the data alone, so leave out either it or --replay.")
     corpus, dev = corpora.for_training(options)
     origin = Origin.for_training(options, NAME)
     recogniser = WhisperRecogniser(origin, options)
     recogniser.normaliser = _normaliser(origin, options, corpus.utterances)
+    is_narrow = _is_narrow(recogniser, options, origin.is_resumed)
 
-    cache = corpora.cache(options)
-    train = Clips(corpus.utterances, cache, recogniser.input_format, recogniser.normaliser)
-    valid = Clips(dev.utterances, cache, recogniser.input_format, recogniser.normaliser)
-    train.leave_out(train.too_long())
-    valid.leave_out(valid.too_long())
+    train = recogniser.training_clips(corpus.utterances, options)
+    valid = recogniser.training_clips(dev.utterances, options)
     left_out = corpora.report_left_out((corpus, dev), train, valid, options)
     if train.is_lowered:
         say("The transcripts are all in capitals, which Whisper never writes, so they are lowered.")
@@ -84,39 +101,41 @@ def build(options: WhisperOptions) -> Recipe:
         recogniser.lora_rank = fine_tuning.lora_rank(options)
         recogniser.sinks = find_sinks(recogniser.hf_model)
     _choose_languages(recogniser, train, valid, origin.is_resumed)
+    _choose_tasks(recogniser, train, valid, origin.is_resumed)
     recogniser.allow_tokens_of(train.texts_in_use)
-    train.augments = not options.no_augment  # only here, so that detection gets clean audio
-    on_device = batch_waveform.suits(options.device)
-    train.augments_on_device = on_device
+    if options.keep_empty:
+        recogniser.allow_no_text()
 
-    recogniser.build_model(options.device)
+    run_size = fine_tuning.default_run_size(
+        sum(train.seconds),
+        options.device,
+        cpu_hours=_NARROW_CPU_HOURS if is_narrow else _CPU_HOURS,
+        gpu_hours=15,
+        batch_seconds_at_an_hour=24,
+    )
+    if is_narrow:
+        recogniser.build_model(options.device)
+        training = _on_clips(recogniser, train, options)
+    else:
+        training = _on_windows(
+            recogniser, train, options, origin, options.epochs or run_size.epochs
+        )
     if options.whole_window:
         recogniser.model.silence_samples = None
-    width = recogniser.hf_model.config.d_model
-    default_lr = _LORA_LR if recogniser.lora_rank else _LR_TIMES_WIDTH / width
     validation = with_forgetting_check(
         recogniser_scores.validation(recogniser, valid),
         WhisperExaminer(recogniser),
         valid,
         options,
         is_resumed=origin.is_resumed,
-        is_narrow=options.narrow,
+        is_narrow=is_narrow,
     )
-    run_size = fine_tuning.default_run_size(
-        sum(train.seconds), options.device, cpu_hours=0.8, gpu_hours=15, batch_seconds_at_an_hour=24
-    )
-    prompt = recogniser.training_prompt()
-    collate_clips = partial(collate, input_format=recogniser.input_format, on_device=on_device)
-    examples = train.as_examples(collate_clips)
-    if train.language_tokens:
-        tokens = [train.language_tokens[language] for language in train.languages]
-        examples.identity += str(tokens)
     return Recipe(
         model=recogniser.model.train(),
-        optimizer=fine_tuning.make_optimizer(recogniser.model, options.lr or default_lr),
-        loss=partial(loss, prompt=prompt),
-        fixed_shapes=partial(fixed_shapes, prompt=prompt),
-        data=examples,
+        optimizer=_optimizer(recogniser, options, is_narrow),
+        loss=training.loss,
+        fixed_shapes=training.fixed_shapes,
+        data=training.examples,
         evaluate=validation.evaluate,
         illustrate=validation.illustrate,
         objective=validation.objective,
@@ -125,8 +144,72 @@ def build(options: WhisperOptions) -> Recipe:
         epochs=run_size.epochs,
         clip_norm=1.0,
         scores_first=True,
-        files=recogniser.files() | left_out,
+        files=training.files | recogniser.files() | left_out,
     )
+
+
+def _is_narrow(recogniser: WhisperRecogniser, options: WhisperOptions, is_resumed: bool) -> bool:
+    """Tell whether the run trains on its clips alone, as every run of halfstep 0.1.0 did."""
+    if is_resumed:
+        if options.replay and not recogniser.teacher_digests:
+            raise UsageError(
+                "This run trains on its data alone, and cannot take --replay now. Start a new one."
+            )
+        return not recogniser.teacher_digests
+    if options.narrow or options.replay or recogniser.input_format.timestamps:
+        return options.narrow
+    say(
+        "This model has no timestamp tokens, so it does not come from OpenAI's, and is trained on "
+        "the clips alone. --replay mixes in what it should not forget."
+    )
+    return True
+
+
+def _on_clips(recogniser: WhisperRecogniser, train: Clips, options: WhisperOptions) -> _Training:
+    """Train on each clip alone, with its transcript as it is."""
+    on_device = batch_waveform.suits(options.device)
+    train.augments = not options.no_augment
+    train.augments_on_device = on_device
+    collate_clips = partial(collate, input_format=recogniser.input_format, on_device=on_device)
+    examples = train.as_examples(collate_clips)
+    if train.language_tokens:
+        examples.identity += str([train.language_tokens[language] for language in train.languages])
+    if train.task_tokens:
+        examples.identity += str([train.task_tokens[task] for task in train.tasks])
+    prompt = recogniser.training_prompt()
+    return _Training(
+        examples, partial(loss, prompt=prompt), partial(fixed_shapes, prompt=prompt), {}
+    )
+
+
+def _on_windows(
+    recogniser: WhisperRecogniser,
+    train: Clips,
+    options: WhisperOptions,
+    origin: Origin,
+    epochs: int,
+) -> _Training:
+    """Build the model beside its teacher, and train it so that it keeps what it could do."""
+    folder = TeacherFolder(origin.run if origin.is_resumed else None, recogniser.teacher_digests)
+    its_teacher = teacher.build_with_model(recogniser, folder, options.device)
+    mixture = Mixture(recogniser, its_teacher.model, folder, options, origin.is_resumed)
+    return _Training(
+        examples=mixture.examples(train, epochs),
+        loss=partial(distillation.loss, teacher=its_teacher),
+        fixed_shapes=distillation.fixed_shapes,
+        files=folder.new_files,
+    )
+
+
+def _optimizer(
+    recogniser: WhisperRecogniser, options: WhisperOptions, is_narrow: bool
+) -> torch.optim.Optimizer:
+    width = recogniser.hf_model.config.d_model
+    lr = options.lr or (_LORA_LR if recogniser.lora_rank else _LR_TIMES_WIDTH / width)
+    if is_narrow:
+        return fine_tuning.make_optimizer(recogniser.model, lr)
+    decoder = [p for p in recogniser.model.model.decoder.parameters() if p.requires_grad]
+    return fine_tuning.make_optimizer(recogniser.model, lr, decoder, _DECODER_LR_FACTOR * lr)
 
 
 def check(utterances: Sequence[Utterance], options: WhisperOptions) -> Clips:
@@ -134,17 +217,25 @@ def check(utterances: Sequence[Utterance], options: WhisperOptions) -> Clips:
     assert options.start_from is not None
     origin = Origin.of(options.start_from, NAME)
     normaliser = _normaliser(origin, options, utterances)
-    clips = Clips(utterances, corpora.cache(options), load_input_format(origin.name), normaliser)
+    input_format = load_input_format(origin.name)
+    clips = Clips(utterances, corpora.cache(options), input_format, normaliser, options.keep_empty)
     clips.leave_out(clips.too_long())
     return clips
 
 
 def for_replay(run: Path, device: torch.device) -> ReplayParts:
     """Make a run's model and loss without its corpus."""
-    recogniser = WhisperRecogniser.create(run, WhisperOptions(device=str(device)))
+    recogniser = WhisperRecogniser(Origin.of_run(run), WhisperOptions(device=str(device)))
+    loss_function: LossFunction = partial(loss, prompt=recogniser.training_prompt())
+    if recogniser.teacher_digests:
+        folder = TeacherFolder(run, recogniser.teacher_digests)
+        its_teacher = teacher.build_with_model(recogniser, folder, str(device))
+        loss_function = partial(distillation.loss, teacher=its_teacher)
+    else:
+        recogniser.build_model(str(device))
     if RunConfig.read(run).options_as(WhisperOptions).whole_window:
         recogniser.model.silence_samples = None
-    return ReplayParts(recogniser.model.train(), partial(loss, prompt=recogniser.training_prompt()))
+    return ReplayParts(recogniser.model.train(), loss_function)
 
 
 def _normaliser(
@@ -187,17 +278,21 @@ def _choose_languages(
     elif is_resumed:  # on other data than its several languages, with no weights yet to detect by
         prompt.use(earlier_languages[0])
     elif prompt.lacks_language:
-        _detect_language(recogniser, train)
+        prompt.use(recogniser.language_of_clips(train, range(len(train))))
+        say(f"The language sounds like '{prompt.language}'. If not, give --language.")
     listed.warn_of_the_rest(f"they are trained as '{prompt.language or codes[0]}'")
     recogniser.use_listed_languages(valid)
 
 
-def _detect_language(recogniser: WhisperRecogniser, train: Clips) -> None:
-    """Set the prompt's language from a few clips that are spread over the training set."""
-    indices = np.unique(np.linspace(0, len(train) - 1, _LANGUAGE_DETECTION_CLIPS).astype(int))
-    clips = (train[index].samples for index in indices)
-    language = recogniser.detect_language((len(clip), recogniser.encode([clip])) for clip in clips)
-    recogniser.prompt.use(language)
+def _choose_tasks(
+    recogniser: WhisperRecogniser, train: Clips, valid: Clips, is_resumed: bool
+) -> None:
+    """Give the clips their list's tasks. The commonest is the one that the model is saved with."""
+    counts = recogniser.use_listed_tasks(train)
+    recogniser.use_listed_tasks(valid)
+    if not is_resumed:
+        [(commonest, _)] = counts.most_common(1)
+        recogniser.prompt.use_task(commonest)
 
 
 SPEC = RecipeSpec(

@@ -25,11 +25,16 @@ from halfstep.recipes.common.recognition import Transcript, in_recording_time
 from halfstep.recipes.store import description
 from halfstep.recipes.whisper import alignment
 from halfstep.recipes.whisper.clips import Clip, Clips
-from halfstep.recipes.whisper.languages import ListedLanguages
+from halfstep.recipes.whisper.languages import ListedLanguages, listed_tasks
 from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.recipes.whisper.phrases import Phrase, phrases
 from halfstep.recipes.whisper.processor import load_input_format
-from halfstep.recipes.whisper.prompt import MAX_PROMPT_TOKENS, Prompt
+from halfstep.recipes.whisper.prompt import (
+    LANGUAGE_POSITION,
+    MAX_PROMPT_TOKENS,
+    TASK_POSITION,
+    Prompt,
+)
 from halfstep.runtime.system.console import say, warn
 
 NAME = "whisper"
@@ -38,7 +43,7 @@ _WINDOWS_AT_ONCE = 8
 _MAX_TOKENS_A_SECOND = 40
 """Enough for scripts that take three tokens a letter. Beyond it the decoder is in a loop."""
 _PHRASES_FOR_DETECTION = 5
-_NO_SPEECH_TOKENS = ("<|nospeech|>", "<|nocaptions|>")
+_CLIPS_FOR_DETECTION = 12
 
 
 class WhisperRecogniser(PretrainedRecogniser):
@@ -66,17 +71,23 @@ class WhisperRecogniser(PretrainedRecogniser):
         self.prompt = Prompt(self.hf_model, self.tokenizer)
         self.prompt.choose(options.language, options.task)
         self.is_language_given = bool(options.language)
+        self._keeps_empty = options.keep_empty
+        self.is_task_given = bool(options.task)
+        self.teacher_digests: dict[str, str] = {}
+        """Those of the files in the run's ``teacher`` folder. A narrow run has none."""
         self.languages: list[str] = []
         """Those of a model that was trained on several, the commonest first."""
         if origin.run:
             stored = description.read(origin.run, dict)
             self.languages = stored.get("languages", [])
+            if origin.is_resumed:
+                self.teacher_digests = stored.get("teacher", {})
             if not stored.get("writes_its_texts") and not origin.is_resumed:
                 # An earlier release left its texts' tokens forbidden, and kept no list of them.
                 self._allow(range(self.tokenizer.eos_token_id))
 
         # A vocabulary without this token is not from OpenAI, and may be for sounds of any kind.
-        is_for_speech = any(name in self.tokenizer.get_added_vocab() for name in _NO_SPEECH_TOKENS)
+        is_for_speech = self.input_format.no_speech_token is not None
         self._wants_voices_only = is_for_speech and not options.no_vad
 
     def trainable_model(self) -> nn.Module:
@@ -95,6 +106,7 @@ class WhisperRecogniser(PretrainedRecogniser):
             text=self.normaliser.to_json(),
             languages=self.languages,
             writes_its_texts=True,
+            teacher=self.teacher_digests,
         )
 
     def processor(self) -> Any:
@@ -105,6 +117,20 @@ class WhisperRecogniser(PretrainedRecogniser):
         """Give the prompt's tokens. Among several languages, a batch has its rows' own."""
         return self.prompt.tokens(self.prompt.language or self.languages[0])
 
+    def prompts_of(self, train: Clips) -> list[tuple[int, ...]]:
+        """Give each training clip's prompt, with any language and task of its own."""
+        usual = self.training_prompt()
+        prompts = {}
+        pairs = list(zip(train.languages, train.tasks, strict=True))
+        for language, task in set(pairs):
+            prompt = list(usual)
+            if train.language_tokens:
+                prompt[LANGUAGE_POSITION] = train.language_tokens[language]
+            if train.task_tokens:
+                prompt[TASK_POSITION] = train.task_tokens[task]
+            prompts[language, task] = tuple(prompt)
+        return [prompts[pair] for pair in pairs]
+
     def allow_tokens_of(self, texts: Iterable[str]) -> None:
         """Let decoding write these texts. OpenAI's models forbid quotes, brackets and more."""
         if not self.hf_model.generation_config.suppress_tokens:
@@ -114,9 +140,24 @@ class WhisperRecogniser(PretrainedRecogniser):
             tokens.update(self.input_format.encode(text))
         self._allow(tokens)
 
+    def allow_no_text(self) -> None:
+        """Let decoding end before it has written anything."""
+        config = self.hf_model.generation_config
+        end = self.tokenizer.eos_token_id
+        config.begin_suppress_tokens = [t for t in config.begin_suppress_tokens or () if t != end]
+
+    def training_clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
+        """Make clips, and leave out those that are too long to train on."""
+        cache = corpora.cache(options)
+        clips = Clips(utterances, cache, self.input_format, self.normaliser, self._keeps_empty)
+        clips.leave_out(clips.too_long())
+        return clips
+
     def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
         """Make clips to score, including those that are too long to train on."""
-        clips = Clips(utterances, corpora.cache(options), self.input_format, self.normaliser)
+        cache = corpora.cache(options)
+        clips = Clips(utterances, cache, self.input_format, self.normaliser, self._keeps_empty)
+        self.use_listed_tasks(clips)
         listed = ListedLanguages.of(clips.languages, self.prompt)
         language = self.prompt.language
         if self.is_language_given:
@@ -144,6 +185,24 @@ class WhisperRecogniser(PretrainedRecogniser):
             if code in tokens:
                 clips.language_tokens[language] = tokens[code]
 
+    def use_listed_tasks(self, clips: Clips) -> Counter[str]:
+        """Give each clip the task that its corpus names, unless ``--task`` is given. Count them."""
+        tasks = clips.tasks
+        names = listed_tasks(tasks, self.prompt)
+        chosen = self.prompt.task
+        counts = Counter(names.get(task, chosen) for task in tasks)
+        others = counts.total() - counts[chosen]
+        if not others:
+            return counts
+        if self.is_task_given:
+            warn(f"{others:,} utterance(s) are listed with another task, but --task is {chosen}.")
+            return Counter({chosen: counts.total()})
+        listed = ", ".join(f"{count:,} to {task}" for task, count in counts.most_common())
+        say(f"The tasks are the data's: {listed}. --task overrides them.")
+        for task in set(tasks):
+            clips.task_tokens[task] = self.prompt.task_tokens[names.get(task, chosen)]
+        return counts
+
     @torch.no_grad()
     @without_cudnn()
     def encode(self, clips: Sequence[Floats]) -> Tensor:
@@ -157,11 +216,22 @@ class WhisperRecogniser(PretrainedRecogniser):
 
     def detect_language(self, clips: Iterable[tuple[int, Tensor]]) -> str:
         """Print and give the language of most of the audio, from clips' lengths and encodings."""
+        language = self._commonest_language(clips, self.languages)
+        say(f"The language sounds like '{language}'. If not, give --language.")
+        return language
+
+    def language_of_clips(self, clips: Clips, indices: Sequence[int]) -> str:
+        """Detect the language, among all, from a few clips that are spread over these."""
+        places = np.unique(np.linspace(0, len(indices) - 1, _CLIPS_FOR_DETECTION).astype(int))
+        waveforms = (clips[indices[place]].samples for place in places)
+        encodings = ((len(samples), self.encode([samples])) for samples in waveforms)
+        return self._commonest_language(encodings, among=())
+
+    def _commonest_language(self, clips: Iterable[tuple[int, Tensor]], among: Sequence[str]) -> str:
         samples_by_language: Counter[str] = Counter()
         for length, encoded in clips:
-            samples_by_language[self._likeliest_language(encoded)] += length
+            samples_by_language[self._likeliest_language(encoded, among)] += length
         [(language, _)] = samples_by_language.most_common(1)
-        say(f"The language sounds like '{language}'. If not, give --language.")
         return language
 
     @torch.no_grad()
@@ -169,18 +239,21 @@ class WhisperRecogniser(PretrainedRecogniser):
     def recognise(self, clips: Sequence[Clip]) -> list[Transcript]:
         """Transcribe clips by greedy decoding of whole windows. Longer ones are split at pauses."""
         transcripts = {}
-        fitting = []
+        fitting: dict[str, list[int]] = {}
         for index, clip in enumerate(clips):
             if len(clip.samples) <= self.extractor.n_samples:
-                fitting.append(index)
+                fitting.setdefault(self._task_of(clip), []).append(index)
             else:
-                words = self.stream_words([clip.samples], False, self._language_of(clip))
-                transcripts[index] = Transcript(text_of(words))
+                with self.prompt.doing(self._task_of(clip)):
+                    words = self.stream_words([clip.samples], False, self._language_of(clip))
+                    transcripts[index] = Transcript(text_of(words))
         at_once = _WINDOWS_AT_ONCE * validation.batch_factor(self.model)
-        for start in range(0, len(fitting), at_once):
-            indices = fitting[start : start + at_once]
-            decoded = self._recognise_windows([clips[index] for index in indices])
-            transcripts.update(zip(indices, decoded, strict=True))
+        for task, with_task in fitting.items():
+            for start in range(0, len(with_task), at_once):
+                indices = with_task[start : start + at_once]
+                with self.prompt.doing(task):
+                    decoded = self._recognise_windows([clips[index] for index in indices])
+                transcripts.update(zip(indices, decoded, strict=True))
         return [transcripts[index] for index in range(len(clips))]
 
     @torch.no_grad()
@@ -191,7 +264,8 @@ class WhisperRecogniser(PretrainedRecogniser):
         Decoys would tell little, since the decoder finds some texts likelier with any audio.
         """
         heard, silence = self.encode([clip.samples, np.zeros_like(clip.samples)]).split(1)
-        prompt = self.prompt.tokens(self._language_of(clip) or self._likeliest_language(heard))
+        language = self._language_of(clip) or self._likeliest_language(heard)
+        prompt = self.prompt.tokens(language, self._task_of(clip))
         loss = self._teacher_forced_loss(heard, prompt, clip.labels)
         return fits.fit(loss, [self._teacher_forced_loss(silence, prompt, clip.labels)])
 
@@ -264,16 +338,21 @@ class WhisperRecogniser(PretrainedRecogniser):
         codes = {token: code for code, token in self.prompt.language_tokens.items()}
         return self.prompt.language if clip.language_token is None else codes[clip.language_token]
 
+    def _task_of(self, clip: Clip) -> str:
+        """Give the clip's own task, or else the model's."""
+        tasks = {token: task for task, token in self.prompt.task_tokens.items()}
+        return self.prompt.task if clip.task_token is None else tasks[clip.task_token]
+
     @torch.no_grad()
     @without_cudnn()
-    def _likeliest_language(self, encoded: Tensor) -> str:
-        """Detect the language of ``(1, positions, width)``, among those that it was trained on."""
+    def _likeliest_language(self, encoded: Tensor, among: Sequence[str] | None = None) -> str:
+        """Detect the language of ``(1, positions, width)``, by default among those trained on."""
         tokens = self.prompt.language_tokens
         start = torch.tensor([[self.hf_model.generation_config.decoder_start_token_id]])
         output = self.hf_model(
             encoder_outputs=(encoded,), decoder_input_ids=start.to(encoded.device)
         )
-        codes = self.languages or list(tokens)
+        codes = (self.languages if among is None else among) or list(tokens)
         return codes[int(output.logits[0, 0, [tokens[code] for code in codes]].argmax())]
 
     def most_tokens(self, samples: int) -> int:
@@ -294,7 +373,7 @@ class WhisperRecogniser(PretrainedRecogniser):
         return [[token for token in row if token < first_special] for row in sequences.tolist()]
 
     def _text_of(self, tokens: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+        return self.input_format.decode(tokens)
 
     def _recognise_windows(self, clips: Sequence[Clip]) -> list[Transcript]:
         encodings = self.encode([clip.samples for clip in clips])

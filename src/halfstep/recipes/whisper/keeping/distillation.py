@@ -1,0 +1,119 @@
+"""The loss on windows: cross-entropy with the labels, and divergence from the teacher."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halfstep.engine.loss import Loss
+from halfstep.models.whisper import Draws, Whisper
+from halfstep.recipes.whisper import inputs as plain
+from halfstep.recipes.whisper.features import Waves
+from halfstep.recipes.whisper.keeping.teacher import Teacher
+from halfstep.recipes.whisper.keeping.windows import WindowBatch, most_previous_tokens
+from halfstep.runtime import trees
+from halfstep.runtime.cuda.fixed_shapes import FixedBatch, pad_to
+from halfstep.runtime.cuda.shapes import fixed_count, fixed_rows, round_up
+from halfstep.runtime.cuda.transfer import send
+
+_FRAMES_PER_SECOND = 100
+_PROMPT_AND_TIMESTAMPS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowInputs:
+    """A batch's tensors, with its random draws."""
+
+    audio: Tensor | Waves
+    zeros_from: Tensor
+    tokens: Tensor
+    targets: Tensor
+    weights: Tensor
+    scored: Tensor
+    """``(scored,)``: the decoder's flattened positions that have targets, and any that fill up."""
+    count: Tensor
+    """How many have targets."""
+    draws: Draws
+
+    def log_mels(self) -> Tensor:
+        """Give ``(rows, bands, frames)``."""
+        mels = self.audio if isinstance(self.audio, Tensor) else self.audio.log_mels()
+        frames = torch.arange(mels.shape[2], device=mels.device)
+        return mels.masked_fill(frames >= self.zeros_from[:, None, None], 0)
+
+
+def loss(model: Whisper, batch: WindowBatch | WindowInputs, teacher: Teacher) -> Loss:
+    """Sum each token's weighted cross-entropy, and its weighted KL divergence from the teacher."""
+    inputs = batch if isinstance(batch, WindowInputs) else _exact_inputs(model, batch)
+    mels = inputs.log_mels()
+    taught = _log_probabilities(teacher.logits(mels, inputs.tokens, inputs.scored, inputs.draws))
+    predicted = _log_probabilities(model(mels, inputs.tokens, inputs.scored, inputs.draws))
+
+    classes = min(taught.shape[1], predicted.shape[1])  # either may have added impossible ones
+    divergence = F.kl_div(
+        predicted[:, :classes], taught[:, :classes], reduction="none", log_target=True
+    ).sum(1)
+    targets = inputs.targets.flatten()[inputs.scored]
+    cross_entropy = -predicted.gather(1, targets[:, None])[:, 0]
+    label_weights, teacher_weights = inputs.weights.flatten(0, 1)[inputs.scored].unbind(1)
+    total = (label_weights * cross_entropy + teacher_weights * divergence).sum()
+    return Loss(total, count=inputs.count)
+
+
+def fixed_shapes(model: Whisper, batch: WindowBatch) -> FixedBatch:
+    """Make a batch's inputs in fixed shapes, which mostly follow from its rows and frames."""
+    rows = fixed_rows(len(batch.lengths))
+    own_frames = plain.frames_of(batch.audio)
+    frames = plain.fixed_frames(model, own_frames)
+    usual_targets = plain.usual_tokens(frames) + _PROMPT_AND_TIMESTAMPS
+    usual = round_up(usual_targets + most_previous_tokens(frames / _FRAMES_PER_SECOND), 8)
+    positions = min(fixed_count(batch.tokens.shape[1], usual), model.config.max_target_positions)
+
+    is_scored = _is_scored(batch, rows, positions).ravel()
+    count = int(is_scored.sum())
+    # The other positions have no weight.
+    scored = np.argsort(~is_scored, kind="stable")[: fixed_count(count, rows * usual_targets)]
+    draws, unused = model.fixed_draws(own_frames, frames)
+    inputs = WindowInputs(
+        audio=plain.padded(batch.audio, rows, frames),
+        zeros_from=pad_to(batch.zeros_from, rows),
+        tokens=pad_to(batch.tokens, rows, positions),
+        targets=pad_to(batch.targets, rows, positions),
+        weights=pad_to(batch.weights, rows, positions),
+        scored=torch.from_numpy(scored),
+        count=torch.from_numpy(np.array(count)),
+        draws=draws,
+    )
+    return FixedBatch(inputs, unused)
+
+
+def _exact_inputs(model: Whisper, batch: WindowBatch) -> WindowInputs:
+    """Make a batch's inputs without padding them, on its device."""
+    scored = np.flatnonzero(_is_scored(batch, *batch.tokens.shape))
+    inputs = WindowInputs(
+        audio=batch.audio,
+        zeros_from=batch.zeros_from,
+        tokens=batch.tokens,
+        targets=batch.targets,
+        weights=batch.weights,
+        scored=torch.from_numpy(scored),
+        count=torch.from_numpy(np.array(len(scored))),
+        draws=model.draw(plain.frames_of(batch.audio)),
+    )
+    on_device: WindowInputs = trees.map_tensors(lambda x: send(x, batch.tokens.device), inputs)
+    return on_device
+
+
+def _is_scored(batch: WindowBatch, rows: int, positions: int) -> NDArray[np.bool_]:
+    is_scored = np.zeros((rows, positions), bool)
+    for row, (first, length) in enumerate(zip(batch.first_scored, batch.lengths, strict=True)):
+        is_scored[row, first:length] = True
+    return is_scored
+
+
+def _log_probabilities(logits: Tensor) -> Tensor:
+    widened: Tensor = trees.widen(logits)
+    return widened.log_softmax(-1)

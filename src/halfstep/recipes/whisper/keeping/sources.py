@@ -1,0 +1,98 @@
+"""The speech that windows are made of: the user's clips, and what is replayed beside them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from halfstep.data.audio import Floats
+from halfstep.data.features import waveform
+from halfstep.recipes.whisper.clips import Clips, InputFormat
+from halfstep.recipes.whisper.keeping import sounds
+from halfstep.recipes.whisper.keeping.joining import Segment
+from halfstep.recipes.whisper.keeping.synthetic import Sentence
+
+
+@dataclass(kw_only=True)
+class Speech(ABC):
+    """Clips with their texts, by index."""
+
+    input_format: InputFormat
+    texts: Sequence[str]
+    prompts: Sequence[tuple[int, ...]]
+    """Each ends with the token for no timestamps."""
+    teacher_share: float
+    """How much of the loss on its words is for agreeing with the teacher, and not the text."""
+    teaches_language: bool = False
+    """Whether the model learns to detect the prompts' languages, or detects as the teacher does."""
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """Name a clip, for messages."""
+
+    @abstractmethod
+    def samples(self, index: int) -> Floats:
+        """Read a clip. This may draw from NumPy's generator."""
+
+    @abstractmethod
+    def segments(self) -> list[Segment]:
+        """Describe all the clips, for planning."""
+
+    def tokens(self, index: int) -> list[int]:
+        """Give a text's tokens, without the end token."""
+        text = self.texts[index]
+        return self.input_format.encode(text)[:-1] if text else []
+
+
+@dataclass(kw_only=True)
+class Recorded(Speech):
+    """The clips of a corpus."""
+
+    clips: Clips
+
+    def name(self, index: int) -> str:
+        """Give the utterance's id."""
+        return self.clips.utterances[self.clips.rows[index]].id
+
+    def samples(self, index: int) -> Floats:
+        """Read a clip from the feature cache."""
+        return waveform.samples_of(self.clips.features.get(self.clips.rows[index]))
+
+    def segments(self) -> list[Segment]:
+        """Describe the clips. Parts of a recording, as ``align`` lists them, have their times."""
+        sample_rate = self.input_format.extractor.sampling_rate
+        recordings: dict[object, str] = {}
+        segments = []
+        for index, row in enumerate(self.clips.rows):
+            segment = Segment(self.clips.frames(row), len(self.tokens(index)), self.prompts[index])
+            source = self.clips.utterances[row].audio
+            if source.is_part:
+                # By number, so that the plan is the same when the corpus has moved.
+                whole = (source.path, source.command, source.channel)
+                recording = recordings.setdefault(whole, str(len(recordings)))
+                start = round(source.start * sample_rate)
+                segment = segment._replace(recording=recording, start=start)
+            segments.append(segment)
+        return segments
+
+
+@dataclass(kw_only=True)
+class Synthetic(Speech):
+    """Synthesised sentences."""
+
+    sentences: Sequence[Sentence]
+
+    def name(self, index: int) -> str:
+        """Number the sentence."""
+        return f"synthetic sentence {index + 1}"
+
+    def samples(self, index: int) -> Floats:
+        """Play it in another room each time, so that it stands for more than two voices."""
+        sample_rate = self.input_format.extractor.sampling_rate
+        return sounds.in_a_room(self.sentences[index].samples, sample_rate)
+
+    def segments(self) -> list[Segment]:
+        """Describe the sentences."""
+        return [
+            Segment(len(sentence.pcm), len(self.tokens(index)), self.prompts[index])
+            for index, sentence in enumerate(self.sentences)
+        ]

@@ -1,0 +1,243 @@
+"""The data set of a run that keeps what the model could do, and its batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halfstep.data.audio import Floats
+from halfstep.data.batching.padding import pad_and_stack
+from halfstep.data.batching.shaped_plan import DrawnLengths
+from halfstep.data.features import waveform
+from halfstep.data.features.augment import SPEEDS
+from halfstep.recipes.whisper.clips import Clip, InputFormat, augmented, collate_audio
+from halfstep.recipes.whisper.features import Waves
+from halfstep.recipes.whisper.keeping import sounds, targets
+from halfstep.recipes.whisper.keeping.joining import Window
+from halfstep.recipes.whisper.keeping.sources import Speech
+from halfstep.recipes.whisper.keeping.targets import Decoding, Spoken
+from halfstep.recipes.whisper.prompt import LANGUAGE_POSITION
+
+_TIMED_SHARE = 0.4
+_CUT_OFF_SHARE = 0.6
+"""How often a full window ends within a clip. Otherwise it ends before that clip."""
+_PREVIOUS_TEXT_SHARE = 0.3
+_ZERO_FILLED_SHARE = 0.25
+_OTHER_LANGUAGE_SHARE = 0.5
+"""Of non-speech, since a program that detects the language may find any in it."""
+_OWN_SPEED = SPEEDS.index(1.0)
+_PREVIOUS_TOKENS_PER_SECOND = 6
+_LEAST_PREVIOUS_TOKENS = 16
+
+
+class Slot(NamedTuple):
+    """An example of each epoch: one of some windows of similar lengths, or else non-speech."""
+
+    length: int
+    """The most samples that it has at its own speed."""
+    speech: Speech | None = None
+    windows: Sequence[Window] = ()
+
+
+class Example(NamedTuple):
+    """A window's audio and what is to be made of it."""
+
+    clip: Clip
+    decoding: Decoding
+    zeros_from: int
+    """The frame from which the log-mels are zero, as OpenAI's code and faster-whisper pad them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowBatch:
+    """Padded examples. The tokens, targets and weights are ``(batch, positions, ...)``."""
+
+    audio: Tensor | Waves
+    zeros_from: Tensor
+    tokens: Tensor
+    targets: Tensor
+    weights: Tensor
+    """Those of the label and of the teacher, along the last axis."""
+    first_scored: list[int]
+    lengths: list[int]
+    ids: list[str]
+    seconds: list[float]
+
+
+@dataclass(kw_only=True)
+class Windows:
+    """Makes examples of slots. All but their lengths is drawn anew in each epoch."""
+
+    slots: Sequence[Slot]
+    own: Speech
+    """The training data, which lends non-speech its prompts and its previous texts."""
+    language_tokens: Sequence[int]
+    input_format: InputFormat
+    augments: bool
+    augments_on_device: bool
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def __getitem__(self, index: int) -> Example:
+        which = np.random.randint(max(len(self.slots[index].windows), 1))
+        return self.example(index, (which, np.random.randint(len(SPEEDS))))
+
+    @property
+    def seconds(self) -> list[float]:
+        """The length of each slot."""
+        return [slot.length / self._sample_rate for slot in self.slots]
+
+    def draw_lengths(self, rng: np.random.Generator) -> DrawnLengths:
+        """Draw each slot's window and speed, for an epoch's plan."""
+        extractor = self.input_format.extractor
+        which = rng.integers([max(len(slot.windows), 1) for slot in self.slots])
+        samples = np.array([slot.length for slot in self.slots])
+        speeds = np.full_like(samples, _OWN_SPEED)
+        if self.augments:
+            speeds, changed = waveform.draw_speeds(rng, samples, 0, extractor.n_samples)
+            is_full = samples == extractor.n_samples
+            samples = np.where(is_full, samples, changed)
+        return DrawnLengths(
+            frames=samples // extractor.hop_length,
+            frames_per_second=extractor.sampling_rate / extractor.hop_length,
+            choices=np.stack([which, speeds], axis=1),
+        )
+
+    def example(self, index: int, choice: Any) -> Example:
+        """Make a slot's example, given which of its windows it is and the index of its speed."""
+        slot = self.slots[index]
+        which, speed = map(int, choice)
+        is_timed = bool(self.input_format.timestamps) and np.random.random() < _TIMED_SHARE
+        if slot.speech is None:
+            return self._non_speech(slot.length, speed, is_timed)
+        return self._speech(slot.speech, slot.windows[which], speed, is_timed)
+
+    @property
+    def _sample_rate(self) -> int:
+        return int(self.input_format.extractor.sampling_rate)
+
+    def _speech(self, speech: Speech, window: Window, speed: int, is_timed: bool) -> Example:
+        is_cut_off = window.is_cut_off and bool(self.input_format.timestamps)
+        is_cut_off = is_cut_off and np.random.random() < _CUT_OFF_SHARE
+        indices = window.clips[:-1] if window.is_cut_off and not is_cut_off else window.clips
+        parts = [speech.samples(index) for index in indices]
+        samples = _joined(parts, window)
+        name = " + ".join(map(speech.name, indices))
+        clip = self._clip(name, samples, _OWN_SPEED if is_cut_off else speed)
+
+        prompt = speech.prompts[indices[0]]
+        texts = [speech.tokens(index) for index in indices]
+        if not texts[0]:
+            return self._finish(clip, targets.of_non_speech(self.input_format, prompt, is_timed))
+
+        # Only timestamps can say where decoding is to go on.
+        timed_tokens = len(prompt) + sum(len(text) + 2 for text in texts)
+        is_timed = is_cut_off or (is_timed and timed_tokens <= self.input_format.max_tokens)
+        stretch = clip.length / len(samples)
+        spoken = []
+        for text, part, start in zip(texts, parts, window.starts, strict=False):
+            span = targets.speech_span(part, self._sample_rate) if is_timed else (0.0, 0.0)
+            first, last = ((start / self._sample_rate + time) * stretch for time in span)
+            spoken.append(Spoken(text, first, last))
+        if is_cut_off and spoken[-1].start >= clip.seconds:  # only its leading silence is heard
+            del spoken[-1]
+        elif is_cut_off and (spoken[-1].end or 0) > clip.seconds:
+            spoken[-1] = spoken[-1]._replace(end=None)
+        decoding = targets.of_speech(
+            self.input_format,
+            prompt,
+            spoken,
+            is_timed=is_timed,
+            teacher_share=speech.teacher_share,
+            teaches_language=speech.teaches_language,
+        )
+        previous = self._previous_text(speech, window.previous, clip, is_timed)
+        return self._finish(clip, decoding.after(previous, self.input_format))
+
+    def _non_speech(self, length: int, speed: int, is_timed: bool) -> Example:
+        samples = sounds.non_speech(length, self._sample_rate)
+        clip = self._clip("generated non-speech", samples, speed)
+        lenders = np.random.randint(len(self.own.texts), size=8).tolist()
+        prompt = list(self.own.prompts[lenders[0]])
+        if self.language_tokens and np.random.random() < _OTHER_LANGUAGE_SHARE:
+            prompt[LANGUAGE_POSITION] = int(np.random.choice(self.language_tokens))
+        decoding = targets.of_non_speech(self.input_format, prompt, is_timed)
+        previous = self._previous_text(self.own, lenders, clip, is_timed)
+        return self._finish(clip, decoding.after(previous, self.input_format))
+
+    def _clip(self, name: str, samples: Floats, speed: int) -> Clip:
+        perturbation = None
+        if self.augments:
+            samples, perturbation = augmented(
+                samples, self.input_format, speed, self.augments_on_device
+            )
+        length = perturbation.length if perturbation else len(samples)
+        return Clip(name, samples, (), length / self._sample_rate, perturbation)
+
+    def _previous_text(
+        self, speech: Speech, indices: Sequence[int], clip: Clip, is_timed: bool
+    ) -> list[int]:
+        """Now and then give the text before a window. It is only read, so its times are rough."""
+        if np.random.random() >= _PREVIOUS_TEXT_SHARE:
+            return []
+        tokens: list[int] = []
+        time = 0.0
+        for text in map(speech.tokens, indices):
+            seconds = len(text) / 3
+            if time + seconds > self.input_format.extractor.chunk_length:
+                time = 0.0
+            if is_timed:
+                timestamp = self.input_format.timestamp
+                text = [timestamp(time), *text, timestamp(time + seconds)]
+            tokens += text
+            time += seconds
+        return tokens[-most_previous_tokens(clip.seconds) :]
+
+    def _finish(self, clip: Clip, decoding: Decoding) -> Example:
+        log_mel = self.input_format.log_mel
+        is_zero_filled = np.random.random() < _ZERO_FILLED_SHARE
+        zeros_from = clip.length // log_mel.hop if is_zero_filled else log_mel.window_frames
+        return Example(clip, decoding, zeros_from)
+
+
+def most_previous_tokens(seconds: float) -> int:
+    """Bound the previous text by a window's length, so that a batch's shapes follow from that."""
+    return _LEAST_PREVIOUS_TOKENS + int(_PREVIOUS_TOKENS_PER_SECOND * seconds)
+
+
+def collate(examples: Sequence[Example], input_format: InputFormat, on_device: bool) -> WindowBatch:
+    """Pad examples into a batch. With ``on_device``, the loss function computes the log-mels."""
+    clips = [example.clip for example in examples]
+    decodings = [example.decoding for example in examples]
+    first_scored = [len(tokens) - len(wanted) for tokens, wanted in decodings]
+    rows = [
+        np.pad(np.array(decoding.targets, np.float32), ((first, 0), (0, 0)))
+        for first, decoding in zip(first_scored, decodings, strict=True)
+    ]
+    padded = pad_and_stack(rows)  # fp32 holds every token's number exactly
+    return WindowBatch(
+        audio=collate_audio(clips, input_format, on_device=on_device),
+        zeros_from=torch.tensor([example.zeros_from for example in examples]),
+        tokens=pad_and_stack([decoding.tokens for decoding in decodings], torch.long),
+        targets=padded[:, :, 0].long(),
+        weights=padded[:, :, 1:].contiguous(),
+        first_scored=first_scored,
+        lengths=[len(decoding.tokens) for decoding in decodings],
+        ids=[clip.id for clip in clips],
+        seconds=[clip.seconds for clip in clips],
+    )
+
+
+def _joined(parts: Sequence[Floats], window: Window) -> Floats:
+    """Put clips at their starts. The gaps are silent, since a recording's may hold other words."""
+    if len(parts) == 1:
+        return parts[0]
+    samples = np.zeros(window.starts[len(parts) - 1] + len(parts[-1]), np.float32)
+    for part, start in zip(parts, window.starts, strict=False):
+        place = samples[start : start + len(part)]
+        place += part[: len(place)]
+    return samples[: window.length] if window.is_cut_off else samples
