@@ -403,12 +403,13 @@ def test_a_run_resumes_exactly_without_its_source_the_cache_or_the_voices(
 
 
 @pytest.mark.slow
-def test_two_processes_train_as_one_does(cli, source, tones, tmp_path):
+@pytest.mark.parametrize("shard", ["none", "model"])
+def test_two_processes_train_as_one_does(cli, source, tones, tmp_path, shard):
     train = ["train", "whisper", tones, *FAST, "--from", source, "--language=de", "--steps=4"]
     train += ["--replay", tones, "--whole-window"]
     succeed(cli, *train, "--out", tmp_path / "one")
     command = [sys.executable, "-m", "halfstep", *train, "--devices=2", "--out", tmp_path / "two"]
-    subprocess.run(command, check=True, capture_output=True)
+    subprocess.run([*command, f"--shard={shard}"], check=True, capture_output=True)
 
     def losses(run):
         lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())

@@ -36,6 +36,10 @@ class WindowInputs:
     """``(scored,)``: the decoder's flattened positions that have targets, and any that fill up."""
     count: Tensor
     """How many have targets."""
+    taught_rows: Tensor | None
+    """The rows that the teacher is run on. ``None`` is all of them."""
+    taught: Tensor
+    """The flattened positions, within those rows, that ``scored`` begins with."""
     draws: Draws
 
     def log_mels(self) -> Tensor:
@@ -49,18 +53,20 @@ def loss(model: Whisper, batch: WindowBatch | WindowInputs, teacher: Teacher) ->
     """Sum each token's weighted cross-entropy, and its weighted KL divergence from the teacher."""
     inputs = batch if isinstance(batch, WindowInputs) else _exact_inputs(model, batch)
     mels = inputs.log_mels()
-    taught = _log_probabilities(teacher.logits(mels, inputs.tokens, inputs.scored, inputs.draws))
     predicted = _log_probabilities(model(mels, inputs.tokens, inputs.scored, inputs.draws))
-
-    classes = min(taught.shape[1], predicted.shape[1])  # either may have added impossible ones
-    divergence = F.kl_div(
-        predicted[:, :classes], taught[:, :classes], reduction="none", log_target=True
-    ).sum(1)
     targets = inputs.targets.flatten()[inputs.scored]
-    cross_entropy = -predicted.gather(1, targets[:, None])[:, 0]
     label_weights, teacher_weights = inputs.weights.flatten(0, 1)[inputs.scored].unbind(1)
-    total = (label_weights * cross_entropy + teacher_weights * divergence).sum()
-    return Loss(total, count=inputs.count)
+    total = (label_weights * F.nll_loss(predicted, targets, reduction="none")).sum()
+    if not len(inputs.taught):
+        return Loss(total, count=inputs.count)
+
+    rows = slice(None) if inputs.taught_rows is None else inputs.taught_rows
+    logits = teacher.logits(mels[rows], inputs.tokens[rows], inputs.taught, inputs.draws)
+    count = len(logits)
+    classes = min(logits.shape[1], predicted.shape[1])  # either may have added impossible ones
+    wanted = _log_probabilities(logits)[:, :classes]
+    terms = F.kl_div(predicted[:count, :classes], wanted, reduction="none", log_target=True)
+    return Loss(total + (teacher_weights[:count] * terms.sum(1)).sum(), count=inputs.count)
 
 
 def fixed_shapes(model: Whisper, batch: WindowBatch) -> FixedBatch:
@@ -85,6 +91,8 @@ def fixed_shapes(model: Whisper, batch: WindowBatch) -> FixedBatch:
         weights=pad_to(batch.weights, rows, positions),
         scored=torch.from_numpy(scored),
         count=torch.from_numpy(np.array(count)),
+        taught_rows=None,
+        taught=torch.from_numpy(scored),
         draws=draws,
     )
     return FixedBatch(inputs, unused)
@@ -92,7 +100,10 @@ def fixed_shapes(model: Whisper, batch: WindowBatch) -> FixedBatch:
 
 def _exact_inputs(model: Whisper, batch: WindowBatch) -> WindowInputs:
     """Make a batch's inputs without padding them, on its device."""
-    scored = np.flatnonzero(_is_scored(batch, *batch.tokens.shape))
+    is_scored = _is_scored(batch, *batch.tokens.shape)
+    needs_teacher = np.array(batch.needs_teacher)
+    is_taught = is_scored & needs_teacher[:, None]
+    scored = np.concatenate([np.flatnonzero(is_taught), np.flatnonzero(is_scored & ~is_taught)])
     inputs = WindowInputs(
         audio=batch.audio,
         zeros_from=batch.zeros_from,
@@ -101,6 +112,8 @@ def _exact_inputs(model: Whisper, batch: WindowBatch) -> WindowInputs:
         weights=batch.weights,
         scored=torch.from_numpy(scored),
         count=torch.from_numpy(np.array(len(scored))),
+        taught_rows=torch.from_numpy(np.flatnonzero(needs_teacher)),
+        taught=torch.from_numpy(np.flatnonzero(is_scored[needs_teacher])),
         draws=model.draw(plain.frames_of(batch.audio)),
     )
     on_device: WindowInputs = trees.map_tensors(lambda x: send(x, batch.tokens.device), inputs)

@@ -18,6 +18,7 @@ from halfstep.recipes.whisper.keeping import joining, store, synthetic
 from halfstep.recipes.whisper.keeping.sources import Recorded, Speech, Synthetic
 from halfstep.recipes.whisper.keeping.store import TeacherFolder
 from halfstep.recipes.whisper.keeping.styling import Habits, Lacks, Styler, Unstyled
+from halfstep.recipes.whisper.keeping.targets import Teaching
 from halfstep.recipes.whisper.keeping.windows import Slot, Windows, collate
 from halfstep.recipes.whisper.languages import ListedLanguages, listed_tasks
 from halfstep.recipes.whisper.options import WhisperOptions
@@ -30,9 +31,10 @@ from halfstep.runtime.system.console import say, track
 _REPLAY_SHARE = 0.35
 _NON_SPEECH_SHARE = 0.06
 
-_OWN_TEACHER_SHARE = 0.0
-_REPLAY_TEACHER_SHARE = 0.5
-"""For ``--replay``. Synthetic speech is only for agreeing with the teacher."""
+_TEACHING_OF_DATA = Teaching(words=0.0, times=0.0, language=0.0)
+_TEACHING_WITHOUT_REPLAY = Teaching(words=0.0, times=0.5, language=0.5)
+_TEACHING_OF_REPLAY = Teaching(words=0.5, times=0.5, language=0.5)
+_TEACHING_OF_SYNTHETIC = Teaching(words=1.0, times=1.0, language=1.0)
 
 _FULL_NON_SPEECH_EVERY = 6
 _SHORT_NON_SPEECH = (0.02, 0.2)
@@ -54,8 +56,6 @@ class Mixture:
         input_format = self.recogniser.input_format
         rng = np.random.default_rng(seeding.derive(self.options.seed or 0, "windows"))
         own = self._recorded(train, self.recogniser.prompts_of(train), store.TEXTS)
-        own.teacher_share = _OWN_TEACHER_SHARE
-        own.teaches_language = bool(train.language_tokens)
         own_slots = [Slot(window.length, own, [window]) for window in self._plan(own, rng)]
         own_samples = sum(slot.length for slot in own_slots)
         sample_rate = input_format.extractor.sampling_rate
@@ -68,6 +68,9 @@ class Mixture:
         if replayed:
             pool = self._plan(replayed, rng)
             replay_slots = _share_of(replayed, pool, _REPLAY_SHARE * own_samples)
+        own.teaching = _TEACHING_OF_DATA if replayed else _TEACHING_WITHOUT_REPLAY
+        if train.language_tokens:  # which the model is to tell apart
+            own.teaching = own.teaching._replace(language=0.0)
         non_speech_slots = self._non_speech(_NON_SPEECH_SHARE * own_samples, rng)
 
         def minutes(slots: list[Slot]) -> str:
@@ -105,7 +108,7 @@ class Mixture:
             input_format=clips.input_format,
             texts=clips.texts_in_use,
             prompts=prompts,
-            teacher_share=_REPLAY_TEACHER_SHARE,
+            teaching=_TEACHING_OF_REPLAY,
         )
         lacks = Lacks.of(speech.texts)
         if not any(lacks) or not self.recogniser.normaliser.is_on:
@@ -210,7 +213,7 @@ class Mixture:
             input_format=input_format,
             texts=[sentence.text for sentence in sentences],
             prompts=[english] * len(sentences),
-            teacher_share=1.0,
+            teaching=_TEACHING_OF_SYNTHETIC,
         )
 
     def _non_speech(self, samples: float, rng: np.random.Generator) -> list[Slot]:

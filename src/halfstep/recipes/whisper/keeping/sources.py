@@ -10,6 +10,7 @@ from halfstep.recipes.whisper.clips import Clips, InputFormat
 from halfstep.recipes.whisper.keeping import sounds
 from halfstep.recipes.whisper.keeping.joining import Segment
 from halfstep.recipes.whisper.keeping.synthetic import Sentence
+from halfstep.recipes.whisper.keeping.targets import Teaching
 
 
 @dataclass(kw_only=True)
@@ -20,10 +21,7 @@ class Speech(ABC):
     texts: Sequence[str]
     prompts: Sequence[tuple[int, ...]]
     """Each ends with the token for no timestamps."""
-    teacher_share: float
-    """How much of the loss on its words is for agreeing with the teacher, and not the text."""
-    teaches_language: bool = False
-    """Whether the model learns to detect the prompts' languages, or detects as the teacher does."""
+    teaching: Teaching
 
     @abstractmethod
     def name(self, index: int) -> str:

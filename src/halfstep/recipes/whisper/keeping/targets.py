@@ -12,7 +12,8 @@ import numpy as np
 from halfstep.data.audio import Floats, activity
 from halfstep.recipes.whisper.clips import InputFormat
 
-_TIMESTAMP_TEACHER_SHARE = 0.5
+_TIMESTAMP_WEIGHT = 0.5
+"""No model can tell a time to 20 ms, so much of that gradient is noise."""
 _NON_SPEECH_WEIGHT = 2.0
 """It has two or three tokens, where speech as long has up to a hundred."""
 _TEACHER_WEIGHT = 1.0
@@ -29,10 +30,13 @@ class Target(NamedTuple):
     label_weight: float
     teacher_weight: float
 
-    @classmethod
-    def shared(cls, token: int, teacher_share: float) -> "Target":
-        """Divide the weight between the two."""
-        return cls(token, 1 - teacher_share, _TEACHER_WEIGHT * teacher_share)
+
+class Teaching(NamedTuple):
+    """For each kind of token, the share of the loss that is for agreeing with the teacher."""
+
+    words: float
+    times: float
+    language: float
 
 
 class Spoken(NamedTuple):
@@ -65,25 +69,26 @@ def of_speech(
     spoken: Sequence[Spoken],
     *,
     is_timed: bool,
-    teacher_share: float,
-    teaches_language: bool,
+    teaching: Teaching,
 ) -> Decoding:
     """Lay out a window's texts. Of one that is cut off there is only its start, to go on from."""
     start, *rest = prompt[:-1] if is_timed else prompt
-    # The user chooses the task and the timestamps, so there the model only stays as it was.
-    targets = [Target.shared(token, teacher_share=1.0) for token in rest]
-    if teaches_language:
-        targets[0] = Target.shared(rest[0], teacher_share=0.0)
+    targets = [Target(token, 0.0, 0.0) for token in rest]  # the user chooses the task and timing
+    if rest:  # a model for English alone has no language, but must still tell that there is speech
+        targets[0] = _shared(rest[0], teaching.language)
 
-    time_share = max(teacher_share, _TIMESTAMP_TEACHER_SHARE)
+    def timestamp(seconds: float) -> Target:
+        target = _shared(input_format.timestamp(seconds), teaching.times)
+        return target._replace(label_weight=_TIMESTAMP_WEIGHT * target.label_weight)
+
     for text in spoken:
         if is_timed:
-            targets.append(Target.shared(input_format.timestamp(text.start), time_share))
+            targets.append(timestamp(text.start))
         if text.end is not None:
-            targets += [Target.shared(token, teacher_share) for token in text.tokens]
+            targets += [_shared(token, teaching.words) for token in text.tokens]
             if is_timed:
-                targets.append(Target.shared(input_format.timestamp(text.end), time_share))
-    targets.append(Target.shared(input_format.tokenizer.eos_token_id, teacher_share))
+                targets.append(timestamp(text.end))
+    targets.append(_shared(input_format.tokenizer.eos_token_id, teaching.words))
     return Decoding([start, *(target.token for target in targets[:-1])], targets)
 
 
@@ -108,3 +113,7 @@ def speech_span(samples: Floats, sample_rate: int) -> tuple[float, float]:
         return 0.0, len(samples) / sample_rate
     end = min(runs[-1][1] * hop, len(samples))
     return runs[0][0] * hop / sample_rate, end / sample_rate
+
+
+def _shared(token: int, teacher_share: float) -> Target:
+    return Target(token, 1 - teacher_share, _TEACHER_WEIGHT * teacher_share)

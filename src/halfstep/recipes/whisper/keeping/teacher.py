@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from halfstep.models.whisper import Draws, Whisper
 from halfstep.recipes.whisper.keeping import store
 from halfstep.recipes.whisper.recogniser import WhisperRecogniser
+from halfstep.runtime import placement
 from halfstep.runtime.autocast import autocast_dtype
 
 
@@ -23,6 +24,8 @@ class Teacher:
     @torch.no_grad()
     def logits(self, mels: Tensor, tokens: Tensor, scored: Tensor, draws: Draws) -> Tensor:
         """Run the model's forward pass on its student's sample of the silence, with all layers."""
+        if self.model.proj_out.weight.device != mels.device:  # it has waited beside a large model
+            self.model.to(mels.device)
         config = self.model.config
         draws = replace(
             draws,
@@ -54,7 +57,8 @@ def build_with_model(
 
     Weights that are not trained are shared, so with LoRA the teacher takes no memory.
     """
-    hf_model = recogniser.hf_model.to(device)
+    hf_model = recogniser.hf_model
+    placement.place(hf_model, device)
     stored = folder.read(store.WEIGHTS)
     if stored is None:
         folder.add(store.WEIGHTS, weights_file(hf_model))

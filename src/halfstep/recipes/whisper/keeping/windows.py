@@ -63,6 +63,7 @@ class WindowBatch:
     """Those of the label and of the teacher, along the last axis."""
     first_scored: list[int]
     lengths: list[int]
+    needs_teacher: list[bool]
     ids: list[str]
     seconds: list[float]
 
@@ -152,8 +153,7 @@ class Windows:
             prompt,
             spoken,
             is_timed=is_timed,
-            teacher_share=speech.teacher_share,
-            teaches_language=speech.teaches_language,
+            teaching=speech.teaching,
         )
         previous = self._previous_text(speech, window.previous, clip, is_timed)
         return self._finish(clip, decoding.after(previous, self.input_format))
@@ -227,6 +227,7 @@ def collate(examples: Sequence[Example], input_format: InputFormat, on_device: b
         weights=padded[:, :, 1:].contiguous(),
         first_scored=first_scored,
         lengths=[len(decoding.tokens) for decoding in decodings],
+        needs_teacher=[any(t.teacher_weight for t in decoding.targets) for decoding in decodings],
         ids=[clip.id for clip in clips],
         seconds=[clip.seconds for clip in clips],
     )
