@@ -55,10 +55,11 @@ def test_augmentation_depends_on_epoch_and_example_alone():
     examples = Examples(Noise(), [1.0] * 4)
     state = torch.get_rng_state()
     two_epochs = [(epoch, [np.arange(4)], slice(None)) for epoch in (0, 1)]
-    [first], [second] = load_steps(examples, two_epochs, seed=7, workers=0, pin_memory=False)
+    steps = load_steps(examples, two_epochs, seed=7, workers=0, pin_memory=False)
+    [first], [second] = (step.micro_batches for step in steps)
     backwards = [(0, [np.array([3, 2]), np.array([1, 0])], slice(None))]
-    [micro_batches] = load_steps(examples, backwards, seed=7, workers=2, pin_memory=False)
-    assert torch.equal(torch.cat(micro_batches).flip(0), first)
+    [step] = load_steps(examples, backwards, seed=7, workers=2, pin_memory=False)
+    assert torch.equal(torch.cat(step.micro_batches).flip(0), first)
     assert len(torch.cat([first, second])[:, 1:].unique()) == 24
     assert torch.equal(torch.get_rng_state(), state)
 

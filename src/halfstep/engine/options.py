@@ -69,9 +69,16 @@ class RunOptions(Flags):
         at_most=1024,
         group="data",
     )
+    durations: Literal["trust", "scan"] | None = flag(
+        None,
+        help="Trust the durations that the corpus lists and check each clip as it is read, or scan "
+        "all audio before training. By default they are trusted from 50,000 utterances on.",
+        on_resume="remembered",
+        group="data",
+    )
     cache_size: str = flag(
         "20GB",
-        help="The disk budget of the feature cache.",
+        help="The disk budget of the feature cache. A larger one holds for later commands too.",
         on_resume="free",
         metavar="SIZE",
         group="data",

@@ -60,10 +60,12 @@ def _estimate_hours(options: RunOptions, needs_text: bool) -> float:
     """Estimate the training set's length from a fixed sample of it. 0 if none of that is usable."""
     try:
         with redirect_stderr(io.StringIO()):  # the recipe reads it again, and says all this then
-            corpus, _ = corpora.reader(options, needs_text).training(options.data)
+            sets = corpora.read_training_sets(options, needs_text)
     except UsageError:
         return 0.0
-    utterances = corpus.utterances
+    utterances = sets.train.utterances
+    if sets.is_held_out and isinstance(utterances, list):  # of many, those few do not count
+        utterances = [*utterances, *sets.dev.utterances]
     sample = np.random.default_rng(0).permutation(len(utterances))[:_MEASURED_UTTERANCES]
     seconds = _usable_seconds([utterances[index] for index in sample])
     return seconds / max(len(sample), 1) * len(utterances) / 3600

@@ -62,6 +62,10 @@ class World:
         self.size = size
         self.server: Server | None = None
         """It serves before each collective, so that no rank waits for one that is waiting too."""
+        self.block_id = b""
+        """Inside ``main_process_first``, a random name that all ranks share."""
+        self.has_waiting_ranks = False
+        """Whether this is rank 0 inside ``main_process_first``."""
         self._host_group = host_group
         self._long_wait_group = long_wait_group
 
@@ -93,12 +97,56 @@ class World:
 
     @contextmanager
     def main_process_first(self) -> Iterator[None]:
-        """Run the block on rank 0 before the other ranks, to fill a cache that they will read."""
-        if not self.is_main:
+        """Run the block on rank 0 before the other ranks, to fill a cache that they will read.
+
+        While they wait, rank 0 can give them work with ``with_waiting_ranks``. All leave together,
+        and none times out, since each host may have a cache of its own to fill.
+        """
+        if self.size == 1 or self.block_id:
+            yield
+            return
+        self.block_id = self._from_main(uuid.uuid4().bytes)
+        try:
+            if not self.is_main:
+                self._work_for_main()
+            self.has_waiting_ranks = self.is_main
+            yield
+            if self.is_main:
+                self._from_main(None)
             self._long_barrier()
-        yield
-        if self.is_main and self.size > 1:
-            self._long_barrier()
+        finally:
+            self.has_waiting_ranks = False
+            self.block_id = b""
+
+    def with_waiting_ranks(self, work: Callable[[], T]) -> list[T]:
+        """Call ``work`` on every rank, and give the results in rank order.
+
+        Only a rank that ``has_waiting_ranks`` may call this. ``work`` travels as a pickle.
+        """
+        self._from_main(work)
+        return self._to_main(work())
+
+    def _work_for_main(self) -> None:
+        while True:
+            work: Callable[[], object] | None = self._from_main(None)
+            if work is None:
+                return
+            self._to_main(work())
+
+    def _from_main(self, value: T) -> T:
+        """Give rank 0's value, however long that takes."""
+        values = [value]
+        with self.reporting_lost_ranks():
+            dist.broadcast_object_list(values, src=0, group=self._long_wait_group)
+        return values[0]
+
+    def _to_main(self, value: T) -> list[T]:
+        """Give rank 0 every rank's value, however long that takes."""
+        values = [value] * self.size
+        with self.reporting_lost_ranks():
+            gathered = values if self.is_main else None
+            dist.gather_object(value, gathered, dst=0, group=self._long_wait_group)
+        return values
 
     def _long_barrier(self) -> None:
         """A barrier without the usual time-out, since filling a cache may take hours."""

@@ -4,17 +4,18 @@ import gc
 import hashlib
 import itertools
 import pickle
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate
 
 from halfstep.data.batching.plan import EpochPlan, Indices, Plan, Seconds
+from halfstep.data.batching.unusable import Unusable
 from halfstep.data.batching.workers import WorkerDied, WorkerWatch
 from halfstep.runtime import torch_compat, trees
 from halfstep.runtime.errors import UsageError
@@ -23,6 +24,7 @@ from halfstep.runtime.system.memory import storage_bytes
 from halfstep.runtime.system.signals import die_with_parent, ignore_stop_signals
 
 _MAX_PICKLED_BYTES = 1 << 20
+_MAX_STAND_INS = 1000
 
 
 class Indexable(Protocol):
@@ -67,7 +69,14 @@ class Examples:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the lengths and the identity, by which a resume notices changed data."""
-        return hashlib.sha256(self.lengths.tobytes() + self.identity.encode()).hexdigest()[:16]
+        digest = hashlib.sha256(np.ascontiguousarray(self.lengths).data)
+        digest.update(self.identity.encode())
+        return digest.hexdigest()[:16]
+
+    @property
+    def checks_on_read(self) -> bool:
+        """Whether the data set says that it may raise ``Unusable`` for an example."""
+        return not self.coupled and getattr(self.dataset, "checks_on_read", False) is True
 
     def plan(self, batch_seconds: float, seed: int, epoch: int) -> Plan:
         """Divide an epoch into steps."""
@@ -76,14 +85,14 @@ class Examples:
     def load(
         self, micro_batches: Sequence[Indices], seed: int, epoch: int, share: slice = slice(None)
     ) -> tuple[Any, ...]:
-        """Load and collate a ``share`` of one step's micro-batches."""
+        """Load and collate a ``share`` of one step's micro-batches.
+
+        An unusable example is replaced by one of about its length, which suits a measurement.
+        Training calls ``load_usable``.
+        """
 
         def examples_of(indices: Indices) -> list[Any]:
-            examples = []
-            for index in indices.tolist():
-                reseed(derive(seed, "example", epoch, index))
-                examples.append(self._example(index, seed, epoch))
-            return examples
+            return [self._example_or_stand_in(index, seed, epoch) for index in indices.tolist()]
 
         with preserved():
             if not self.coupled:
@@ -95,12 +104,63 @@ class Examples:
                 whole_step += examples_of(indices)
             return tuple(self.collate(whole_step, own) for own in positions[share])
 
+    def load_usable(
+        self, micro_batches: Sequence[Indices], seed: int, epoch: int, share: slice
+    ) -> "FetchedStep":
+        """Do as ``load``, but leave out unusable examples, and a micro-batch that has no other."""
+        if not self.checks_on_read:
+            return FetchedStep(self.load(micro_batches, seed, epoch, share))
+        batches = []
+        left_out = {}
+        with preserved():
+            for indices in micro_batches[share]:
+                examples = []
+                for index in indices.tolist():
+                    try:
+                        examples.append(self._seeded_example(index, seed, epoch))
+                    except Unusable as error:
+                        left_out[index] = error
+                if examples:
+                    batches.append(self.collate(examples))
+        return FetchedStep(tuple(batches), left_out)
+
+    def _example_or_stand_in(self, index: int, seed: int, epoch: int) -> Any:
+        try:
+            return self._seeded_example(index, seed, epoch)
+        except Unusable:
+            distances = np.abs(self.lengths - self.lengths[index])
+            for other in np.argsort(distances, kind="stable")[:_MAX_STAND_INS].tolist():
+                with suppress(Unusable):
+                    return self._seeded_example(other, seed, epoch)
+            raise
+
+    def _seeded_example(self, index: int, seed: int, epoch: int) -> Any:
+        reseed(derive(seed, "example", epoch, index))
+        return self._example(index, seed, epoch)
+
     def _example(self, index: int, seed: int, epoch: int) -> Any:
         return self.dataset[index]
 
 
 StepRequest = tuple[int, list[Indices], slice]
 """An epoch, the micro-batches of one of its steps, and this process's share of them."""
+
+
+@dataclass(frozen=True)
+class FetchedStep:
+    """One process's micro-batches of a step."""
+
+    micro_batches: tuple[Any, ...]
+    left_out: Mapping[int, Unusable] = field(default_factory=dict)
+    """By their indices, the examples that were planned and are not in them."""
+
+    def pin_memory(self) -> Self:
+        """Copy the CPU tensors to pinned memory, for the ``DataLoader``.
+
+        PyTorch's own pinning does not look inside dataclasses.
+        """
+        pinned = trees.map_tensors(lambda x: x.pin_memory() if x.is_cpu else x, self.micro_batches)
+        return replace(self, micro_batches=pinned)
 
 
 @dataclass
@@ -112,28 +172,19 @@ class _Fetcher(torch.utils.data.Dataset[Any]):
     may_pickle: bool
     """Whether small batches may travel as bytes, and not through shared memory."""
 
-    def __getitem__(self, order: StepRequest) -> "_Pinnable | bytes | UsageError":
+    def __getitem__(self, order: StepRequest) -> FetchedStep | bytes | UsageError:
         epoch, micro_batches, share = order
         try:
-            batches = self.examples.load(micro_batches, seed=self.seed, epoch=epoch, share=share)
+            step = self.examples.load_usable(micro_batches, self.seed, epoch, share)
         except UsageError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
         # Shared memory costs the trainer a handshake for each tensor, which is slower than a copy.
-        if self.may_pickle and storage_bytes(trees.tensors(batches)) < _MAX_PICKLED_BYTES:
-            return pickle.dumps(batches)
-        return _Pinnable(batches)
-
-
-class _Pinnable:
-    """Batches that pin themselves, as PyTorch's own pinning does not look inside dataclasses."""
-
-    def __init__(self, batches: tuple[Any, ...]) -> None:
-        self.batches = batches
-
-    def pin_memory(self) -> "_Pinnable":
-        """Copy the CPU tensors to pinned memory. The ``DataLoader`` calls this."""
-        pinned = trees.map_tensors(lambda x: x.pin_memory() if x.is_cpu else x, self.batches)
-        return _Pinnable(pinned)
+        if (
+            self.may_pickle
+            and storage_bytes(trees.tensors(step.micro_batches)) < _MAX_PICKLED_BYTES
+        ):
+            return pickle.dumps(step)
+        return step
 
 
 def _unchanged(value: Any) -> Any:
@@ -147,7 +198,7 @@ def _start_worker(_: int) -> None:
 
 def load_steps(
     examples: Examples, orders: Iterable[StepRequest], seed: int, workers: int, pin_memory: bool
-) -> Generator[tuple[Any, ...], None, None]:
+) -> Generator[FetchedStep, None, None]:
     """Yield each order's micro-batches, in order. Close the generator to end the workers.
 
     If a worker is killed, new ones go on from the first order that has not been yielded.
@@ -172,7 +223,7 @@ def _load(
     workers: int,
     pin_memory: bool,
     watch: WorkerWatch,
-) -> Generator[tuple[Any, ...], None, None]:
+) -> Generator[FetchedStep, None, None]:
     loader = DataLoader(
         _Fetcher(examples, seed, may_pickle=workers > 0 and not pin_memory),
         sampler=orders,
@@ -196,7 +247,7 @@ def _load(
                 return
             if isinstance(fetched, UsageError):
                 raise fetched
-            yield pickle.loads(fetched) if isinstance(fetched, bytes) else fetched.batches
+            yield pickle.loads(fetched) if isinstance(fetched, bytes) else fetched
     except WorkerDied:
         torch_compat.abandon_loader_workers(iterator)
         raise

@@ -7,6 +7,7 @@ integers.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,7 @@ BUCKET_RATIO = 1.25
 """The longest example of a bucket is at most this many times its shortest."""
 
 _BISECTIONS = 12
+_BLOCK_EXAMPLES = 1 << 16
 
 
 def steps_per_epoch(seconds: Seconds, batch_seconds: float) -> int:
@@ -57,28 +59,52 @@ class EpochPlan(Plan):
     def __init__(self, seconds: Seconds, batch_seconds: float, seed: int, epoch: int) -> None:
         rng = np.random.default_rng(derive(seed, "plan", epoch))
         # The buckets' edges move from epoch to epoch, so that examples meet new neighbours.
-        buckets = np.floor(np.log(seconds) / math.log(BUCKET_RATIO) + rng.random())
-        shuffled = rng.permutation(len(seconds))
-        order = shuffled[np.argsort(buckets[shuffled].astype(np.int16), kind="stable")]
+        buckets = _buckets(seconds, shift=rng.random())
+        order = shuffled_within(buckets, rng)
 
         step_count = steps_per_epoch(seconds, batch_seconds)
         super().__init__(
             seconds=seconds,
             order=order,
-            boundaries=_step_boundaries(seconds[order], step_count),
+            boundaries=_step_boundaries(seconds, order, step_count),
             step_order=rng.permutation(step_count),
         )
 
 
-def _step_boundaries(lengths: Seconds, step_count: int) -> Indices:
-    """Return ``step_count + 1`` indices that divide ``lengths`` into steps of even duration."""
+# These work in place, since each array of millions of examples costs every rank tens of megabytes.
+
+
+def _buckets(seconds: Seconds, shift: float) -> NDArray[np.int16]:
+    places = np.log(seconds)
+    places /= math.log(BUCKET_RATIO)
+    places += shift
+    return np.floor(places, out=places).astype(np.int16)
+
+
+def shuffled_within(buckets: NDArray[np.signedinteger[Any]], rng: np.random.Generator) -> Indices:
+    """Order the examples by their buckets, and at random within each."""
+    shuffled = rng.permutation(len(buckets))
+    order: Indices = np.argsort(buckets[shuffled], kind="stable")
+    for start in range(0, len(order), _BLOCK_EXAMPLES):
+        block = order[start : start + _BLOCK_EXAMPLES]
+        block[:] = shuffled[block]
+    return order
+
+
+def _step_boundaries(seconds: Seconds, order: Indices, step_count: int) -> Indices:
+    """Return ``step_count + 1`` indices that divide ``order`` into steps of even duration."""
     steps = np.arange(step_count + 1)
-    middles = np.cumsum(lengths) - lengths / 2
-    boundaries = np.searchsorted(middles, steps * (lengths.sum() / step_count))
+    lengths = seconds[order]
+    step_seconds = lengths.sum() / step_count
+    middles = np.cumsum(lengths, out=lengths)
+    for start in range(0, len(order), _BLOCK_EXAMPLES):
+        block = slice(start, start + _BLOCK_EXAMPLES)
+        middles[block] -= seconds[order[block]] / 2
+    boundaries = np.searchsorted(middles, steps * step_seconds)
     # An example longer than a step must not leave the next step empty. So each step gets one
     # example, and the number of further examples before a boundary never falls.
     further = np.maximum.accumulate(boundaries - steps)
-    return np.minimum(further, len(lengths) - step_count) + steps
+    return np.minimum(further, len(order) - step_count) + steps
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfstep.data.batching.loader import Examples
-from halfstep.data.batching.plan import Plan, steps_per_epoch
+from halfstep.data.batching.plan import Plan, shuffled_within, steps_per_epoch
 from halfstep.runtime.cuda.shapes import fixed_length, fixed_rows
 from halfstep.runtime.seeding import derive
 
-Integers = NDArray[np.int64]
+Integers = NDArray[np.signedinteger[Any]]
 
 _BISECTIONS = 40
 _MIXING_RANGE = 0.002
@@ -52,13 +52,16 @@ class ShapedPlan(Plan):
 
     def __init__(self, drawn: DrawnLengths, step_count: int, seed: int, epoch: int) -> None:
         rng = np.random.default_rng(derive(seed, "plan", epoch))
-        distinct, places = np.unique(drawn.frames, return_inverse=True)
-        padded = np.array([fixed_length(max(frames, 1)) for frames in distinct.tolist()])[places]
+        frames = np.maximum(drawn.frames, 1)
+        distinct = np.unique(frames)
+        padded_of_frames = np.zeros(distinct[-1] + 1, np.int32)
+        padded_of_frames[distinct] = [fixed_length(length) for length in distinct.tolist()]
+        padded = padded_of_frames[frames]
 
-        shuffled = rng.permutation(len(padded))
+        order = shuffled_within(-padded, rng)
         super().__init__(
             seconds=padded / drawn.frames_per_second,
-            order=shuffled[np.argsort(-padded[shuffled], kind="stable")],
+            order=order,
             boundaries=np.cumsum([0, *_step_rows(padded, step_count)]),
             step_order=rng.permutation(step_count),
         )

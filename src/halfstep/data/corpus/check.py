@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.corpus.reading import Reading
@@ -140,7 +141,36 @@ def measured(recordings: Recordings) -> Measured:
     return [(recordings.utterances[row], recordings.seconds_of(row)) for row in recordings.rows]
 
 
-def overlap(first: Measured, second: Measured) -> dict[str, int]:
+def shared_recordings(train: Recordings, valid: Recordings) -> int:
+    """Count the recordings of ``valid`` that are in ``train`` too, as ``overlap`` does."""
+    of_valid = measured(valid)
+    if not train.checks_on_read:
+        return overlap(measured(train), of_valid)["recordings"]
+
+    def among_candidates() -> int:
+        seconds = np.asarray(train.seconds)
+        lengths_vary = _lengths_vary(seconds)
+        is_suspect = np.isin(seconds, valid.seconds if lengths_vary else [])
+        # One row stands for all that have the same audio, of which there may be very many.
+        wanted = {
+            (str(u.audio.path), u.audio.start, u.audio.end, u.audio.channel) for u, _ in of_valid
+        }
+        parts = zip(*map(train.column, ("path", "start", "end", "channel")), strict=True)
+        index_of_part = {part: index for index, part in enumerate(parts) if part in wanted}
+        is_suspect[list(index_of_part.values())] = True
+        rows = train.row_array[is_suspect].tolist()
+        suspects = [(train.utterances[row], train.seconds_of(row)) for row in rows]
+        return overlap(suspects, of_valid, lengths_vary)["recordings"]
+
+    return train.remembered("overlap", of_valid, among_candidates)
+
+
+def _lengths_vary(seconds: Sequence[float] | NDArray[np.float64]) -> bool:
+    """Recorders that stop at round lengths make equal lengths common, and so no evidence."""
+    return len(np.unique(seconds)) > len(seconds) / 2
+
+
+def overlap(first: Measured, second: Measured, lengths_vary: bool | None = None) -> dict[str, int]:
     """Count the recordings, speakers and texts of ``second`` that are in ``first`` too.
 
     A copy under another name counts as the same recording: it has the same text and length.
@@ -150,8 +180,8 @@ def overlap(first: Measured, second: Measured) -> dict[str, int]:
     for utterance, seconds in first:
         lengths_by_text[_normalise(utterance.text)].add(seconds)
     lengths_by_text.pop("", None)
-    # Recorders that stop at round lengths make equal lengths common, and so no evidence.
-    lengths_vary = len({seconds for _, seconds in first}) > len(first) / 2
+    if lengths_vary is None:
+        lengths_vary = _lengths_vary([seconds for _, seconds in first])
 
     recordings = 0
     texts = 0

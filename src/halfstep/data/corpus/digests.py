@@ -1,10 +1,9 @@
 """Short hashes of a set of utterances, one for each field, by which a resume says what changed."""
 
-import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from halfstep.data.corpus.recordings import Recordings
+from halfstep.data.corpus.recordings import Recordings, digest_of_lines
 from halfstep.runtime.system import content
 
 _AUDIO_BLOCKS = 4
@@ -15,21 +14,29 @@ def of_fields(recordings: Recordings, *, reads_audio: bool) -> dict[str, str]:
 
     ``reads_audio`` adds a few blocks of each file, which is too slow for a large training set.
     """
-    rows = sorted(recordings.rows, key=lambda row: recordings.utterances[row].id)
-    utterances = [recordings.utterances[row] for row in rows]
-    digests = {
-        "utterances": _digest(u.id for u in utterances),
-        "transcripts": _digest(recordings.texts[row] for row in rows),
-        "speakers": _digest(u.speaker for u in utterances),
-        "languages": _digest(u.language for u in utterances),
-        "channels": _digest(u.audio.channel for u in utterances),
-        "starts": _digest(float(u.audio.start) for u in utterances),
-        "lengths": _digest(map(recordings.frames, rows)),
-    }
+    digests = recordings.remembered("digests", (), lambda: _of_columns(recordings))
     if reads_audio:
+        utterances = sorted(recordings.in_use(recordings.utterances), key=lambda u: u.id)
         files = dict.fromkeys(u.audio.path for u in utterances if not u.audio.command)
         digests["audio files"] = _digest(map(_of_audio, files))
     return digests
+
+
+def _of_columns(recordings: Recordings) -> dict[str, str]:
+    columns: dict[str, Iterable[object]] = {
+        "utterances": recordings.column("id"),
+        "transcripts": recordings.in_use(recordings.texts),
+        "speakers": recordings.column("speaker"),
+        "languages": recordings.column("language"),
+        "channels": recordings.column("channel"),
+        "starts": map(float, recordings.column("start")),
+        "lengths": recordings.features.frames[recordings.row_array, 0].tolist(),
+    }
+    if recordings.trusts_durations:  # where sorting would delay the first step by many seconds
+        return {name: _digest(values) for name, values in columns.items()}
+    ids = list(recordings.column("id"))
+    order = sorted(range(len(ids)), key=ids.__getitem__)
+    return {name: _digest(map(list(values).__getitem__, order)) for name, values in columns.items()}
 
 
 def _of_audio(path: Path) -> str:
@@ -37,5 +44,4 @@ def _of_audio(path: Path) -> str:
 
 
 def _digest(values: Iterable[object]) -> str:
-    listed = "\n".join(map(str, values))
-    return hashlib.sha256(listed.encode(errors="replace")).hexdigest()[:16]
+    return digest_of_lines(map(str, values))[:16]

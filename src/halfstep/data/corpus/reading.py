@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 _MAX_CHARACTERS = 60
 _MAX_UNUSED_SHOWN = 20
@@ -24,6 +25,15 @@ class Reading:
     """The first utterance, by field."""
     splits: tuple[str | None, ...] = ()
     """Those that its utterances belong to."""
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        """Invert ``asdict``, after JSON has made lists of its tuples."""
+        values: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in fields.items()
+        }
+        return cls(**values)
 
     @property
     def choice(self) -> str:

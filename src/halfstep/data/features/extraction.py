@@ -44,6 +44,15 @@ class Extracted(NamedTuple):
     versions: list[StoredFrames]
     repairs: Repair
 
+    @property
+    def has_frames(self) -> bool:
+        """Whether the values are there, and not only their lengths."""
+        return bool(self.versions[0].shape[1])
+
+    def lengths_only(self) -> "Extracted":
+        """Give a copy whose frames have no bands, and so cost nothing to send."""
+        return Extracted([version[:, :0].copy() for version in self.versions], self.repairs)
+
 
 def extract(source: Source, extractor: Extractor, speeds: Sequence[float]) -> Extracted:
     """Compute the features of ``source`` at each speed, or raise ``BadAudio``."""

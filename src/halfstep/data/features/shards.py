@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from halfstep.data.features.extraction import StoredFrames
 from halfstep.runtime.system.console import warn
@@ -24,6 +25,8 @@ NOT_STORED = -1
 UNCHECKED = -1
 """The repairs of features from halfstep's first release, which decoded some audio wrongly."""
 INDEX_ROW = np.dtype([("key", "V16"), ("frames", "i8"), ("offset", "i8"), ("repairs", "i1")])
+Index = NDArray[np.void]
+"""Rows of ``INDEX_ROW``."""
 
 _ORPHAN_SECONDS = 24 * 3600
 
@@ -39,7 +42,7 @@ class IndexRow(NamedTuple):
 
 
 class ShardWriter:
-    """Appends features to a new shard, and writes its index when closed."""
+    """Appends features to a new shard, and writes its index when asked to."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -63,13 +66,22 @@ class ShardWriter:
         self._rows.append(IndexRow(key, len(frames), offset, repairs))
         return offset
 
-    def close(self) -> None:
-        """Sync the frames to disk, and then publish the index."""
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def publish(self) -> None:
+        """Sync the frames to disk, and then publish the index, so that a kill loses neither."""
         with suppress(OSError):
             if self._file:
-                with self._file:
-                    os.fsync(self._file.fileno())
+                os.fsync(self._file.fileno())
             write_index(self.path, self._rows)
+
+    def close(self) -> None:
+        """Publish the index for the last time."""
+        self.publish()
+        with suppress(OSError):
+            if self._file:
+                self._file.close()
 
     def _write(self, frames: StoredFrames) -> int:
         if self._file is None:
@@ -87,7 +99,7 @@ def find(folder: Path, prefix: str) -> list[Path]:
     return [index.with_suffix(".f16") for index in sorted(folder.glob(f"{prefix}-*.npy"))]
 
 
-def read_index(shard: Path, bands: int) -> list[IndexRow]:
+def read_index(shard: Path, bands: int) -> Index:
     """Read a shard's index. A damaged one is empty, and rows past the shard's end are unstored."""
     try:
         stored = np.load(_index_of(shard), allow_pickle=False)
@@ -96,13 +108,13 @@ def read_index(shard: Path, bands: int) -> list[IndexRow]:
             index[name] = stored[name]
         index["repairs"] = stored["repairs"] if "repairs" in stored.dtype.names else UNCHECKED
     except (OSError, ValueError, TypeError, IndexError, EOFError):
-        return []
+        return np.empty(0, INDEX_ROW)
     ends = index["offset"] + index["frames"] * bands * BYTES_PER_VALUE
     index["offset"][ends > size_of(shard)] = NOT_STORED
-    return [IndexRow(*row) for row in index.tolist()]
+    return index
 
 
-def write_index(shard: Path, rows: Sequence[IndexRow]) -> None:
+def write_index(shard: Path, rows: Sequence[IndexRow] | Index) -> None:
     """Publish a shard's index, or replace it. A cache that cannot be written is done without."""
     index = io.BytesIO()
     np.save(index, np.array(rows, INDEX_ROW))
@@ -113,7 +125,7 @@ def write_index(shard: Path, rows: Sequence[IndexRow]) -> None:
 def mark_used(shard: Path) -> None:
     """Make ``shard`` the last to be evicted."""
     with suppress(OSError):
-        _index_of(shard).touch()
+        os.utime(_index_of(shard))
 
 
 def evict(folder: Path, in_use: set[Path], budget_bytes: int, wanted_bytes: int) -> None:

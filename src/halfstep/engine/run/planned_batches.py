@@ -12,9 +12,11 @@ from halfstep.engine.autotune.tuner import Tuner
 from halfstep.engine.run.batch_source import LoadedStep
 from halfstep.engine.run.changes import Change
 from halfstep.engine.run.context import Run
+from halfstep.engine.run.left_out import LeftOutLog
 from halfstep.engine.run.state import Position
 from halfstep.runtime import fast_paths
 from halfstep.runtime.errors import UsageError, changed_settings_error
+from halfstep.runtime.system import hardware
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,9 +93,16 @@ class PlannedBatches:
         orders = (order for order, _ in for_loader)
         pin_memory = self.run.runner.device.type == "cuda"
         loader = load_steps(examples, orders, self.run.state.seed, self.workers, pin_memory)
+        log = LeftOutLog(self.run) if examples.checks_on_read else None
         with closing(loader):
-            for micro_batches, (order, next_position) in zip(loader, for_training, strict=True):
-                yield LoadedStep(micro_batches, self._seconds_in(order), next_position)
+            for step, (order, next_position) in zip(loader, for_training, strict=True):
+                _, planned, _ = order
+                # COLLECTIVE if the data set checks its examples as it reads them.
+                if log and not log.review(list(step.left_out.values()), sum(map(len, planned))):
+                    continue
+                lost_seconds = float(examples.lengths[list(step.left_out)].sum())
+                seconds = self._seconds_in(order) - lost_seconds
+                yield LoadedStep(step.micro_batches, seconds, next_position)
 
     def _plan(
         self, examples: Examples, start: Position, batcher: MicroBatcher
@@ -104,6 +113,8 @@ class PlannedBatches:
         first_index = start.index
         for epoch in itertools.count(start.epoch):
             plan = examples.plan(self.batch_seconds, self.run.state.seed, epoch)
+            if examples.checks_on_read:  # as a large corpus does, whose planning takes much room
+                hardware.return_freed_memory()
             for index in range(first_index, len(plan)):
                 order = (epoch, batcher(plan[index], plan.seconds), own_share)
                 if index + 1 < len(plan):

@@ -7,7 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from halfstep.data.corpus import check, digests
+from halfstep.data.corpus.columns import MANY_UTTERANCES
 from halfstep.data.corpus.holdout import hold_out
+from halfstep.data.corpus.index import training_sets
+from halfstep.data.corpus.index.training_sets import TrainingSets
 from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.records import (
@@ -19,13 +22,16 @@ from halfstep.data.corpus.records import (
     say_readings,
 )
 from halfstep.data.features.cache import FeatureCache
+from halfstep.data.features.folder import default_folder, remember_budget, usual_budget
 from halfstep.engine.options import RunOptions
+from halfstep.engine.run import left_out
+from halfstep.recipes.common import large_corpora
 from halfstep.recipes.store.data_record import DataRecord, SetRecord
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files, memory
 from halfstep.runtime.system.console import say, warn
 
-LEFT_OUT = "left_out.jsonl"
+LEFT_OUT = left_out.FILE
 
 HoldOut = Callable[[Sequence[Utterance]], tuple[Sequence[Utterance], Sequence[Utterance]]]
 """Divides utterances into a training set and a development set."""
@@ -39,7 +45,11 @@ def cache(options: RunOptions) -> FeatureCache:
 @functools.lru_cache(maxsize=1)
 def _shared_cache(options: RunOptions, _folder: Path) -> FeatureCache:
     """Make one cache for all sets of a run, or the validation set would evict the training set."""
-    return FeatureCache(memory.parse_bytes(options.cache_size))
+    budget_bytes = memory.parse_bytes(options.cache_size)
+    if options.cache_size == RunOptions().cache_size:
+        return FeatureCache(usual_budget(default_folder(), budget_bytes))
+    remember_budget(default_folder(), budget_bytes)
+    return FeatureCache(budget_bytes)
 
 
 def reader(options: RunOptions, needs_text: bool = True) -> CorpusReader:
@@ -57,6 +67,7 @@ def for_training(
     needs_text: bool = True,
     hold_out: HoldOut = hold_out,
     quietly: bool = False,
+    may_trust: bool = False,
 ) -> tuple[Corpus, Corpus]:
     """Read the training set and the validation set.
 
@@ -68,21 +79,47 @@ def for_training(
         hold_out: Divides utterances into training and validation ones. The default holds out whole
             speakers if there are many, which does not suit a classifier of speakers.
         quietly: Do not say how the data is read, or that utterances are held out.
+        may_trust: Whether the recipe can do with listed durations, as ``features_of`` gives them.
     """
     if not options.data:
         raise UsageError("Give the data to train on: a corpus folder, or a list.")
-    corpus_reader = reader(options, needs_text)
-    train, dev = corpus_reader.training(options.data)
-    if options.valid:
-        dev = corpus_reader.split(options.valid, "dev", "test", or_all=True)
-    if not quietly:
-        say_readings(concatenate([train, dev]).readings)
-    if not options.valid and not dev.utterances:
-        train.utterances, dev.utterances = hold_out(train.utterances)
-        dev.readings = train.readings
-        if not quietly:
-            say(f"There is no development set, so {len(dev.utterances)} utterance(s) are held out.")
+    if options.durations == "trust" and not may_trust and not quietly:
+        raise UsageError("This recipe needs the clips' exact lengths. Leave out --durations trust.")
+    wants_trust = may_trust and large_corpora.wants_trust(options)
+    sets = read_training_sets(options, needs_text, hold_out, is_indexed=bool(wants_trust))
+    lines = large_corpora.settle(sets, options, wants_trust)
+    train, dev, is_held_out = sets
+    dev.utterances = list(dev.utterances)
+    if quietly:
+        return train, dev
+
+    say_readings(concatenate(Corpus(readings=part.readings) for part in (train, dev)).readings)
+    if is_held_out:
+        say(f"There is no development set, so {len(dev.utterances)} utterance(s) are held out.")
+    for line in lines:
+        say(line)
     return train, dev
+
+
+def read_training_sets(
+    options: RunOptions, needs_text: bool, hold_out: HoldOut = hold_out, is_indexed: bool = False
+) -> TrainingSets:
+    """Read a run's data, by its index if it is large or if it ``is_indexed`` at any size."""
+    corpus_reader = reader(options, needs_text)
+
+    def read() -> TrainingSets:
+        train, dev = corpus_reader.training(options.data)
+        if options.valid:
+            dev = corpus_reader.split(options.valid, "dev", "test", or_all=True)
+        is_held_out = not options.valid and not dev.utterances
+        if is_held_out:
+            train.utterances, dev.utterances = hold_out(train.utterances)
+            dev.readings = train.readings
+        return TrainingSets(train, dev, is_held_out)
+
+    least = 1 if is_indexed else MANY_UTTERANCES
+    settings = (corpus_reader, len(options.data), hold_out.__module__, hold_out.__qualname__)
+    return training_sets.fetch([*options.data, *options.valid], settings, read, least)
 
 
 def for_scoring(options: RunOptions, split: str | None, needs_text: bool = True) -> Corpus:
@@ -136,7 +173,7 @@ def report_left_out(
         raise UsageError("No utterance of --valid is usable. Fix the problems named above.")
     if not len(valid):
         warn("No usable utterance is held out, so the run will have no scores. Give --valid some.")
-    in_both = check.overlap(check.measured(train), check.measured(valid))["recordings"]
+    in_both = check.shared_recordings(train, valid)
     if in_both:
         warn(
             f"{in_both} of the validation recordings are trained on too, which flatters its "
@@ -145,6 +182,8 @@ def report_left_out(
         )
 
     lines = [json.dumps(dataclasses.asdict(problem)) + "\n" for problem in problems]
+    if train.checks_on_read and options.out:
+        lines += left_out.found_in_training(options.out)
     record = DataRecord(
         training=_record_of(train, train_corpus, reads_audio=False),
         validation=_record_of(valid, dev_corpus, reads_audio=True),
@@ -155,4 +194,9 @@ def report_left_out(
 def _record_of(recordings: Recordings, corpus: Corpus, *, reads_audio: bool) -> SetRecord:
     """Record the utterances that are in use. ``reads_audio`` also hashes their files."""
     by_field = digests.of_fields(recordings, reads_audio=reads_audio)
-    return SetRecord(utterances=len(recordings), digests=by_field, readings=corpus.readings)
+    return SetRecord(
+        utterances=len(recordings),
+        digests=by_field,
+        readings=corpus.readings,
+        trusts_durations=recordings.trusts_durations,
+    )

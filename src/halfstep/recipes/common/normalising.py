@@ -1,13 +1,16 @@
 """Choosing the normaliser of a run or of a command, and saying what it does to the user's text."""
 
+import functools
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any, Protocol
 
+from halfstep.data.corpus.columns import UtteranceColumns, values_of
+from halfstep.data.corpus.index.memory import remembered, remembered_strings
 from halfstep.data.text import languages, tags
-from halfstep.data.text.normaliser import Normaliser
+from halfstep.data.text.normaliser import Case, Normaliser, usual_case
 from halfstep.engine.options import RunOptions
 from halfstep.recipes.common.options import TextOptions
 from halfstep.runtime.system.console import say, warn
@@ -48,12 +51,49 @@ def for_training(
     """
     if is_resumed:
         return replace(stored, overrides_rows=options.text_language is not None)
-    texts = [utterance.text for utterance in utterances]
-    normaliser = Normaliser(case=stored.case, is_on=stored.is_on and not options.no_normalise)
-    normaliser = with_language(normaliser, options.text_language, utterances)
-    say_tags(normaliser, texts, fate_of_tags)
-    warn_if_case_matters(normaliser, texts)
-    return normaliser
+    start = Normaliser(case=stored.case, is_on=stored.is_on and not options.no_normalise)
+
+    def choose() -> dict[str, Any]:
+        texts = _column(utterances, "text")
+        normaliser = with_language(start, options.text_language, utterances)
+        say_tags(normaliser, texts, fate_of_tags)
+        warn_if_case_matters(normaliser, texts)
+        return asdict(normaliser)
+
+    settings = (start, options.text_language, fate_of_tags)
+    return Normaliser(**remembered(utterances, "normaliser", settings, choose))
+
+
+def case_of(utterances: Sequence[Row]) -> Case:
+    """Give the case that a new model's texts are normalised to."""
+    return remembered(utterances, "case", (), lambda: usual_case(_column(utterances, "text")))
+
+
+def normalised_texts(
+    utterances: Sequence[Row],
+    normaliser: Normaliser,
+    normalise: Callable[[str, Normaliser], str] | None = None,
+    settings: object = (),
+) -> Sequence[str]:
+    """Normalise each text by the rules of its language.
+
+    ``normalise`` does that instead of the normaliser alone, and depends on ``settings``.
+    """
+
+    def compute() -> Iterator[str]:
+        texts = _column(utterances, "text")
+        normalisers = map(functools.cache(normaliser.for_row), _column(utterances, "language"))
+        if normalise:
+            return map(normalise, texts, normalisers)
+        return map(Normaliser.__call__, normalisers, texts)
+
+    return remembered_strings(utterances, "texts", (normaliser, settings), compute)
+
+
+def _column(utterances: Sequence[Row], name: str) -> Sequence[Any]:
+    if isinstance(utterances, UtteranceColumns):
+        return values_of(utterances, name)
+    return [getattr(utterance, name) for utterance in utterances]
 
 
 def for_scoring(options: RunOptions, utterances: Sequence[Row], stored: Normaliser) -> Normaliser:
@@ -76,7 +116,7 @@ def with_language(
         return replace(normaliser, language=flag, overrides_rows=True)
     language = listed_language(utterances)
     if language is None and normaliser.is_on:
-        language = languages.guess([utterance.text for utterance in utterances])
+        language = languages.guess(_column(utterances, "text"))
         if language:
             say_guess(language)
     return replace(normaliser, language=language)
@@ -84,7 +124,7 @@ def with_language(
 
 def listed_language(utterances: Sequence[Row]) -> str | None:
     """Give the language that most rows name, if any does."""
-    counts = Counter(utterance.language for utterance in utterances if utterance.language)
+    counts = Counter(filter(None, _column(utterances, "language")))
     return max(counts, key=counts.__getitem__, default=None)
 
 

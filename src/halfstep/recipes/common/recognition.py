@@ -44,7 +44,7 @@ class ClipSet(Recordings, ABC):
     @property
     def texts_in_use(self) -> list[str]:
         """The transcript of each clip."""
-        return [self.texts[row] for row in self.rows]
+        return list(self.in_use(self.texts))
 
     def as_examples(self, collate: Callable[[Any], Any]) -> Examples:
         """Give the clips as the ``data`` of a ``Recipe``."""

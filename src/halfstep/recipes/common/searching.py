@@ -224,9 +224,9 @@ def _development_set(home: Path | None, search: SearchOptions, options: RunOptio
     if home:
         # The run's data is read in the run's encoding, but only this command can allow commands.
         run_options = RunConfig.read(home).options_as(RunOptions)
-        run_options = replace(run_options, allow_commands=options.allow_commands)
+        run_options = replace(run_options, allow_commands=options.allow_commands, out=home)
         try:
-            _, dev = corpora.for_training(run_options, quietly=True)
+            _, dev = corpora.for_training(run_options, quietly=True, may_trust=True)
         except UsageError as error:
             warn(f"The run's development set is out of reach: {first_line(error)}.")
         else:

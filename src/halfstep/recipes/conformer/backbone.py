@@ -92,7 +92,7 @@ def make_recipe(
         source.warm_start(model, optimizer)
 
     validation = recogniser_scores.validation(recogniser, valid)
-    corpus_seconds = sum(train.seconds)
+    corpus_seconds = train.total_seconds
     return Recipe(
         model=model,
         optimizer=optimizer,

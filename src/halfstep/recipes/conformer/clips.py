@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.batching.shaped_plan import DrawnLengths, Integers
+from halfstep.data.batching.unusable import Unusable
+from halfstep.data.corpus.index.features import features_of
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features.augment import Augment, Changes
 from halfstep.data.features.batch_augment import BatchChanges
@@ -18,6 +23,7 @@ from halfstep.data.features.filterbank import Filterbank
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding.ctc import frames_needed
 from halfstep.models.subsampling import MIN_FRAMES, subsampled_length
+from halfstep.recipes.common import normalising
 from halfstep.recipes.common.recognition import ClipSet
 
 SUBSAMPLING = 4
@@ -29,6 +35,8 @@ _SUBSAMPLING_EDGE_FRAMES = 3  # its convolutions have no padding
 _ORIGINAL_SPEED = 0  # an index into the speeds
 DYNAMIC_RANGE = 18.0  # nats of power, or 78 dB
 TYPICAL_DEVIATION = 3.0
+
+CountT = TypeVar("CountT", int, NDArray[np.int32])
 
 
 @dataclass(frozen=True)
@@ -105,47 +113,77 @@ class Clips(ClipSet):
         filterbank: Filterbank,
         speeds: Sequence[float] = UNPERTURBED,
     ) -> None:
-        features = cache.features([utterance.audio for utterance in utterances], filterbank, speeds)
-        texts = [normaliser.for_row(utterance.language)(utterance.text) for utterance in utterances]
-        super().__init__(utterances, features, texts)
+        features = features_of(utterances, cache, filterbank, speeds)
+        super().__init__(utterances, features, normalising.normalised_texts(utterances, normaliser))
         self.augment: Augment | None = None
         self.augments_on_device = False
         """Leave the arithmetic to ``Batch.augmented``, which the loss function must then read."""
-        self._labels: dict[int, list[int]] = {}
-        self._frames_needed: dict[int, int] = {}
+        self._encode: Callable[[str], list[int]] | None = None
+        self._encoding: object = None
 
-    def label(self, encode: Callable[[str], list[int]]) -> None:
-        """Turn each normalised text into labels."""
-        self._labels = {row: encode(self.texts[row]) for row in self.rows}
-        self._frames_needed = {row: frames_needed(labels) for row, labels in self._labels.items()}
+    def label(self, encode: Callable[[str], list[int]], encoding: object = None) -> None:
+        """Say how a normalised text becomes labels. ``encoding`` is all that this depends on."""
+        self._encode = encode
+        self._encoding = encoding
+        vars(self).pop("_frames_needed", None)
 
-    def unalignable(self) -> dict[int, str]:
-        """Find the rows whose audio is too short for CTC to align their labels, with the causes."""
-        causes = {}
-        for row in self.rows:
-            if not self._can_align(row, _ORIGINAL_SPEED):
-                causes[row] = (
-                    f"its text needs {self._frames_needed[row]} frames, but "
-                    f"{self.seconds_of(row):.2f} s of audio give "
-                    f"{self._output_frames(row, _ORIGINAL_SPEED)}"
-                )
-        return causes
+    def _labels(self, row: int) -> list[int]:
+        assert self._encode is not None
+        return self._encode(self.texts[row])
+
+    @cached_property
+    def _frames_needed(self) -> NDArray[np.int32]:
+        """The output frames that each row's labels need. Under trust, ``example`` sees to that."""
+        if self.trusts_durations:
+            return np.broadcast_to(np.int32(1), len(self.utterances))
+
+        def compute() -> NDArray[np.int32]:
+            needed = np.zeros(len(self.utterances), np.int32)
+            needed[self.row_array] = [frames_needed(self._labels(row)) for row in self.rows]
+            return needed
+
+        if self._encoding is None:
+            return compute()
+        return self.remembered("frames-needed", self._encoding, compute)
+
+    def leave_out_unalignable(self) -> None:
+        """Leave out the rows whose audio is too short for CTC to align their labels."""
+        if self.trusts_durations:
+            return
+        rows = self.row_array
+        frames = self.features.frames[rows, _ORIGINAL_SPEED]
+        too_short = rows[frames < _min_frames(self._frames_needed[rows])].tolist()
+        causes = {
+            row: self._shortage(self._frames_needed[row], self.frames(row)) for row in too_short
+        }
+        self.leave_out({row: cause for row, cause in causes.items() if self._frames_needed[row]})
+
+    def _shortage(self, needed: int, frames: int) -> str:
+        seconds = frames / self.features.settings.frames_per_second
+        given = subsampled_length(frames)
+        return f"its text needs {needed} frames, but {seconds:.2f} s of audio give {given}"
 
     def draw_lengths(self, rng: np.random.Generator) -> DrawnLengths:
         """Draw each clip's speed and its frames after the change of tempo, for an epoch's plan."""
-        rows = np.array(self.rows)
-        needed = np.array([self._frames_needed[row] for row in self.rows])
-        min_frames = SUBSAMPLING * needed + _SUBSAMPLING_EDGE_FRAMES
+        rows = self.row_array
+        min_frames = _min_frames(self._frames_needed[rows])
         speeds = rng.integers(len(self.features.speeds), size=len(rows))
         speeds[self.features.frames[rows, speeds] < min_frames] = _ORIGINAL_SPEED
-        frames = self.features.frames[rows, speeds].astype(np.int64)
+        frames = self.features.frames[rows, speeds]
+        choices = np.empty((len(rows), 2), np.int32)
+        choices[:, 0] = speeds
+        del speeds  # each loader's worker draws these too, for what may be millions of clips
         if self.augment:
-            stretched = frames * (1 + self.augment.stretch * rng.uniform(-1, 1, len(rows)))
-            frames = np.maximum(np.rint(stretched).astype(np.int64), min_frames)
+            stretched = rng.uniform(-1, 1, len(rows))
+            stretched *= self.augment.stretch
+            stretched += 1
+            stretched *= frames
+            frames = np.maximum(np.rint(stretched, out=stretched).astype(np.int32), min_frames)
+        choices[:, 1] = frames
         return DrawnLengths(
             frames=(frames - _SUBSAMPLING_EDGE_FRAMES) // SUBSAMPLING,
             frames_per_second=self.features.settings.frames_per_second / SUBSAMPLING,
-            choices=np.stack([speeds, frames], axis=1),
+            choices=choices,
         )
 
     def __getitem__(self, index: int) -> Clip:
@@ -154,11 +192,16 @@ class Clips(ClipSet):
     def example(self, index: int, choice: Integers | None) -> Clip:
         """Make a clip, with the speed and the frames that ``draw_lengths`` chose, if it did."""
         row = self.rows[index]
-        speed, new_frames = (self._draw_speed(row), None) if choice is None else choice.tolist()
-        features = _normalise(self.features.get(row, speed))
+        labels = self._labels(row)
+        needed = frames_needed(labels)
+        speed, new_frames = (
+            (self._draw_speed(row, needed), None) if choice is None else choice.tolist()
+        )
+        features = _normalise(self._features_to_align(row, speed, needed))
         changes = None
         if self.augment:
-            min_frames = SUBSAMPLING * self._frames_needed[row] + _SUBSAMPLING_EDGE_FRAMES
+            min_frames = _min_frames(needed)
+            new_frames = new_frames and max(new_frames, min_frames)
             changes = self.augment.draw(features.shape, min_frames, new_frames)
             if not self.augments_on_device:
                 features = changes.apply(features)
@@ -166,24 +209,37 @@ class Clips(ClipSet):
         return Clip(
             id=self.utterances[row].id,
             features=features,
-            labels=self._labels[row],
+            labels=labels,
             seconds=_augmented_length(features, changes) / self.features.settings.frames_per_second,
             changes=changes,
         )
 
-    def _draw_speed(self, row: int) -> int:
+    def _draw_speed(self, row: int, needed: int) -> int:
         """Pick one of the cached speeds, unless it leaves too few frames for the labels."""
         speed_count = len(self.features.speeds)
         if speed_count == 1:
             return _ORIGINAL_SPEED
         speed = np.random.randint(speed_count)
-        return speed if self._can_align(row, speed) else _ORIGINAL_SPEED
+        return speed if subsampled_length(self.frames(row, speed)) >= needed else _ORIGINAL_SPEED
 
-    def _output_frames(self, row: int, speed: int) -> int:
-        return subsampled_length(self.frames(row, speed))
+    def _features_to_align(self, row: int, speed: int, needed: int) -> Floats:
+        """Give a row's features. Those of an index were not known to be long enough until now."""
+        features = self.features.get(row, speed)
+        if not self.checks_on_read:
+            return features
+        # The original speed decides, so that a clip is left out in all epochs or in none.
+        spread = max(self.features.speeds) / min(self.features.speeds)
+        if speed != _ORIGINAL_SPEED and len(features) < spread * _min_frames(needed):
+            original = self._features_to_align(row, _ORIGINAL_SPEED, needed)
+            return features if len(features) >= _min_frames(needed) else original
+        if len(features) < _min_frames(needed):
+            raise Unusable(self.utterances[row].id, self._shortage(needed, len(features)))
+        return features
 
-    def _can_align(self, row: int, speed: int) -> bool:
-        return self._output_frames(row, speed) >= self._frames_needed[row]
+
+def _min_frames(output_frames: CountT) -> CountT:
+    """Give the fewest feature frames that make so many output frames."""
+    return SUBSAMPLING * output_frames + _SUBSAMPLING_EDGE_FRAMES
 
 
 def _augmented_length(features: Floats, changes: Changes | None) -> int:

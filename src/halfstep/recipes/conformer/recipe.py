@@ -1,12 +1,15 @@
 """The ``conformer`` recipe: from a corpus to a ``Recipe``."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from halfstep.data.corpus.records import Utterance
-from halfstep.data.text.normaliser import Normaliser, usual_case
+from halfstep.data.text.normaliser import Case, Normaliser
+from halfstep.data.text.units import Units
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.models.conformer import Conformer
@@ -24,6 +27,8 @@ from halfstep.runtime.system.console import say
 
 NAME = "conformer"
 
+_SAMPLED_TEXTS = 100_000
+
 
 def loss(model: Conformer, batch: Batch | PaddedBatch) -> Loss:
     """Give the CTC loss, summed over the batch, with the number of labels."""
@@ -36,7 +41,7 @@ def build(options: ConformerOptions) -> Recipe:
     """Make all that a run trains with: a new model, that of ``--from``, or the run's own."""
     folder, source = saved.starting_point(options, NAME)
     stored = Description.read(folder) if folder else None
-    corpus, dev = corpora.for_training(options)
+    corpus, dev = corpora.for_training(options, may_trust=True)
     train, description = _training_clips(
         corpus.utterances,
         options,
@@ -98,17 +103,28 @@ def _training_clips(
         start = stored.normaliser
     else:
         backbone = Backbone.of_preset(options)
-        start = Normaliser(case=usual_case(utterance.text for utterance in utterances))
+        start = Normaliser(case=normalising.case_of(utterances))
     normaliser = normalising.for_training(options, utterances, start, is_resumed)
     clips = Clips(utterances, normaliser, corpora.cache(options), backbone.filterbank, speeds)
-    texts = clips.texts_in_use
-    if not texts:
+    if not len(clips):
         return clips, None
 
-    units = stored.units.extended(texts) if stored else make_units(texts, start.case, options.units)
-    clips.label(units.encode)
-    clips.leave_out(clips.unalignable())
+    units = stored.units if stored else _new_units(clips, start.case, options.units)
+    units = units.extended([clips.characters])
+    clips.label(units.encode, units)
+    clips.leave_out_unalignable()
     return clips, Description(backbone, units, normaliser)
+
+
+def _new_units(clips: Clips, case: Case, units_flag: str | None) -> Units:
+    """Make units of all texts, or of a sample if the run is not to wait for a scan either."""
+
+    def learn() -> dict[str, Any]:
+        stride = len(clips) // _SAMPLED_TEXTS + 1 if clips.trusts_durations else 1
+        texts = list(itertools.islice(clips.in_use(clips.texts), 0, None, stride))
+        return make_units(texts, case, units_flag).to_json()
+
+    return Units.from_json(clips.remembered("units", (case, units_flag), learn))
 
 
 SPEC = RecipeSpec(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from halfstep.data.batching.shaped_plan import Integers
 from halfstep.data.text.lexicon import Lexicon
@@ -40,6 +41,10 @@ def collate(clips: Sequence[Clip]) -> Batch:
     return Batch(**vars(conformer.collate(clips)), graphs=numerators)
 
 
+def _shortest_pronunciation(lexicon: Lexicon, text: str) -> list[int]:
+    return graphs.shortest_pronunciation(lexicon.pronounce(text))
+
+
 class Clips(conformer.Clips):
     """The data set for LF-MMI. Call ``pronounce`` before taking clips from it."""
 
@@ -49,7 +54,7 @@ class Clips(conformer.Clips):
         """Label each clip with its shortest pronunciation, which decides whether it can align."""
         self.lexicon = lexicon
         self.texts = [lexicon.segment(text) for text in self.texts]
-        self.label(lambda text: graphs.shortest_pronunciation(lexicon.pronounce(text)))
+        self.label(partial(_shortest_pronunciation, lexicon))
 
     def word_counts(self) -> Counter[str]:
         """Count the words of the transcripts."""

@@ -148,7 +148,7 @@ def _training_clips(
         say(f"The {len(lexicon.phones)} phones come from {origin}.")
 
     clips.pronounce(lexicon)
-    clips.leave_out(clips.unalignable())
+    clips.leave_out_unalignable()
     clips.say_unknown_words(f"which are trained as noise (a run lists them in {UNKNOWN_WORDS})")
     if clips.unknown_word_counts().total() > clips.word_counts().total() / 2:
         raise UsageError(

@@ -22,6 +22,8 @@ class SetRecord:
     digests: dict[str, str] = field(default_factory=dict)
     """By field, such as ``transcripts``."""
     readings: list[Reading] = field(default_factory=list)
+    trusts_durations: bool = False
+    """Whether its lengths are those that its corpus lists, and not those of a scan."""
 
     @classmethod
     def of_paths(cls, paths: Sequence[Path]) -> Self:
@@ -32,8 +34,12 @@ class SetRecord:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         """Invert ``asdict``."""
         readings = [Reading(**reading) for reading in fields["readings"]]
-        digests = dict(fields["digests"])
-        return cls(utterances=fields["utterances"], digests=digests, readings=readings)
+        return cls(
+            utterances=fields["utterances"],
+            digests=dict(fields["digests"]),
+            readings=readings,
+            trusts_durations=bool(fields.get("trusts_durations")),
+        )
 
     @property
     def choices(self) -> str:
@@ -42,6 +48,8 @@ class SetRecord:
 
     def difference_from(self, saved: "SetRecord") -> str | None:
         """Say what has changed since ``saved``, if anything has."""
+        if self.trusts_durations != saved.trusts_durations:
+            return f"it was read with --durations {'trust' if saved.trusts_durations else 'scan'}"
         fields = [name for name, own in self.digests.items() if saved.digests.get(name, own) != own]
         if not fields:
             return None

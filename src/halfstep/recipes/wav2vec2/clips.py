@@ -15,6 +15,8 @@ from halfstep.data.audio import Floats
 from halfstep.data.audio.source import CUTTING_ADVICE
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.batching.shaped_plan import DrawnLengths, Integers
+from halfstep.data.batching.unusable import Unusable
+from halfstep.data.corpus.index.features import features_of
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features import batch_waveform, waveform
 from halfstep.data.features.batch_waveform import Perturbation
@@ -22,6 +24,7 @@ from halfstep.data.features.cache import FeatureCache
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding.ctc import frames_needed
 from halfstep.models.wav2vec2.front_end import receptive_field_and_hop
+from halfstep.recipes.common import normalising
 from halfstep.recipes.common.hugging_face import HfConfig, HfExtractor
 from halfstep.recipes.common.recognition import ClipSet
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
@@ -187,12 +190,10 @@ class Clips(ClipSet):
         vocabulary: Vocabulary,
         normaliser: Normaliser,
     ) -> None:
-        sources = [utterance.audio for utterance in utterances]
-        waveforms = cache.features(sources, waveform.Waveform(input_format.sample_rate))
-        texts = [
-            vocabulary.normalise(utterance.text, normaliser.for_row(utterance.language))
-            for utterance in utterances
-        ]
+        waveforms = features_of(utterances, cache, waveform.Waveform(input_format.sample_rate))
+        texts = normalising.normalised_texts(
+            utterances, normaliser, vocabulary.normalise, vocabulary.rules
+        )
         super().__init__(utterances, waveforms, texts)
         self.input_format = input_format
         self.vocabulary = vocabulary
@@ -200,40 +201,55 @@ class Clips(ClipSet):
         self.augments_on_device = False
         """Only draw the changes of speed and the noise, for the loss function to apply."""
 
-    def untrainable(self) -> dict[int, str]:
-        """Find the rows that are too long, or too short for their text, with the causes."""
-        causes = {}
-        for row in self.rows:
-            sample_count = self.frames(row)
-            needed = frames_needed(self.vocabulary.split(self.texts[row]))
-            if self.seconds_of(row) > MAX_SECONDS:
-                causes[row] = (
-                    f"it lasts over wav2vec2's limit of {MAX_SECONDS:g} s; {CUTTING_ADVICE}"
-                )
-            elif sample_count < self.input_format.samples_for(needed):
-                causes[row] = (
-                    f"its text needs {needed} frames, but {self.seconds_of(row):.2f} s of audio "
-                    f"give {self.input_format.output_frames(sample_count)}"
-                )
+    def leave_out_untrainable(self) -> None:
+        """Leave out the rows that are too long, or too short for their text."""
+        settings = (self.input_format, self.vocabulary.rules)
+        self.leave_out_by(self._untrainable, "untrainable", settings)
+
+    def _untrainable(self) -> dict[int, str]:
+        is_long = np.asarray(self.seconds) > MAX_SECONDS
+        cause = f"it lasts over wav2vec2's limit of {MAX_SECONDS:g} s; {CUTTING_ADVICE}"
+        causes = dict.fromkeys(self.row_array[is_long].tolist(), cause)
+        if self.trusts_durations:  # each text is then held against its audio when that is read
+            return causes
+        for row, text in zip(self.rows, self.in_use(self.texts), strict=True):
+            needed = frames_needed(self.vocabulary.split(text))
+            if self.frames(row) < self.input_format.samples_for(needed):
+                causes.setdefault(row, self._shortage(needed, self.frames(row)))
         return causes
+
+    def _shortage(self, needed: int, sample_count: int) -> str:
+        seconds = sample_count / self.input_format.sample_rate
+        given = self.input_format.output_frames(sample_count)
+        return f"its text needs {needed} frames, but {seconds:.2f} s of audio give {given}"
+
+    @property
+    def spelling(self) -> Sequence[str]:
+        """Texts that have every token of those in use: as few as will do."""
+        return [self.characters] if self.vocabulary.units == "characters" else self.texts_in_use
 
     def draw_lengths(self, rng: np.random.Generator) -> DrawnLengths:
         """Draw each clip's speed, for an epoch's plan."""
         input_format = self.input_format
-        samples = self.features.frames[self.rows, 0].astype(np.int64)
+        samples = self.features.frames[self.row_array, 0].astype(np.int64)
         speeds = np.zeros_like(samples)
         if self.augments:
             speeds, samples = waveform.draw_speeds(rng, samples, self._min_samples, np.inf)
         return DrawnLengths(
-            frames=np.array([input_format.encoder_frames(count) for count in samples.tolist()]),
+            frames=np.maximum(samples - input_format.receptive_field, 0) // input_format.hop + 1,
             frames_per_second=input_format.sample_rate / input_format.hop,
             choices=speeds,
         )
 
     @cached_property
-    def _min_samples(self) -> Integers:
-        needed = [frames_needed(self.vocabulary.encode(text)) for text in self.texts_in_use]
-        return np.array([self.input_format.samples_for(frames) for frames in needed])
+    def _min_samples(self) -> Integers | int:
+        def compute() -> Integers:
+            needed = [frames_needed(self.vocabulary.encode(text)) for text in self.texts_in_use]
+            return np.array([self.input_format.samples_for(frames) for frames in needed])
+
+        if self.trusts_durations:  # a speed that leaves too few is refused as the clip is made
+            return 0
+        return self.remembered("min-samples", (self.input_format, self.vocabulary), compute)
 
     def __getitem__(self, index: int) -> Clip:
         return self.example(index, None)
@@ -243,9 +259,12 @@ class Clips(ClipSet):
         row = self.rows[index]
         samples = waveform.samples_of(self.features.get(row))
         labels = self.vocabulary.encode(self.texts[row])
+        needed = frames_needed(labels)
+        min_samples = self.input_format.samples_for(needed)
+        if self.checks_on_read and len(samples) < min_samples:
+            raise Unusable(self.utterances[row].id, self._shortage(needed, len(samples)))
         perturbation = None
         if self.augments:
-            min_samples = self.input_format.samples_for(frames_needed(labels))
             if self.augments_on_device:
                 perturbation = batch_waveform.draw(len(samples), min_samples, np.inf, choice)
             else:

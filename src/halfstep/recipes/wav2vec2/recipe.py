@@ -75,7 +75,7 @@ def loss(model: nn.Module, batch: Batch | PaddedBatch, blank: int, normalise: bo
 
 def build(options: Wav2Vec2Options) -> Recipe:
     """Make all that a run trains with, from the model in ``--from`` or the run's own."""
-    corpus, dev = corpora.for_training(options)
+    corpus, dev = corpora.for_training(options, may_trust=True)
     origin = Origin.for_training(options, NAME)
     recogniser = Wav2Vec2Recogniser(origin, options)
     recogniser.normaliser = normalising.for_training(
@@ -92,9 +92,9 @@ def build(options: Wav2Vec2Options) -> Recipe:
     )
     train.augments = not options.no_augment
     train.augments_on_device = batch_waveform.suits(options.device)
-    train.leave_out(train.untrainable())
+    train.leave_out_untrainable()
     corpora.require_usable(train, corpus)
-    recogniser.extend_head(train.texts_in_use)
+    recogniser.extend_head(train.spelling)
     train.vocabulary = recogniser.vocabulary
     if not origin.is_resumed:
         recogniser.lora_rank = fine_tuning.lora_rank(options)
@@ -111,7 +111,7 @@ def build(options: Wav2Vec2Options) -> Recipe:
         is_narrow=options.narrow,
     )
     run_size = fine_tuning.default_run_size(
-        sum(train.seconds),
+        train.total_seconds,
         options.device,
         # A new head emits blanks for hundreds of steps.
         cpu_hours=0.8 if recogniser.came_with_head else 8,
@@ -150,7 +150,7 @@ def check(utterances: Sequence[Utterance], options: Wav2Vec2Options) -> Clips:
     clips = Clips(
         utterances, corpora.cache(options), input_format, vocabulary or Vocabulary(), normaliser
     )
-    clips.leave_out(clips.untrainable())
+    clips.leave_out_untrainable()
     return clips
 
 

@@ -83,6 +83,12 @@ class Vocabulary:
         """What each class writes. The blank and other special tokens write nothing."""
         return [self._text_of(token) for token in self.tokens]
 
+    @property
+    def rules(self) -> tuple[object, ...]:
+        """All that ``normalise`` and ``split`` depend on, which a new character does not change."""
+        tokens = () if self.units == "characters" else self.tokens
+        return (self.units, self.case, self.space, self.tokens[self.blank], tokens)
+
     def normalise(self, text: str, normaliser: Normaliser) -> str:
         """Drop a text's punctuation, and put it in the vocabulary's case. Phones keep theirs."""
         if self.has_phones:

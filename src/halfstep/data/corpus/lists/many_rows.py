@@ -129,7 +129,8 @@ class _Converter:
             return {"declared_seconds": seconds["duration"]} if seconds else {}
         given = [seconds.get(name, itertools.repeat(None)) for name in ("start", "end", "duration")]
         needs_start = itertools.repeat("start" in seconds)
-        bounds = self._each(times.bounds, *given, needs_start, stand_in=(0.0, None, None))
+        whole = times.bounds(None, None, None, needs_start=False)
+        bounds = self._each(times.bounds, *given, needs_start, stand_in=whole)
         names = ("start", "end", "declared_seconds")
         return {name: [row[place] for row in bounds] for place, name in enumerate(names)}
 

@@ -1,0 +1,80 @@
+"""Naming the examples that turn out to be unusable while a run trains, whichever rank read them."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from halfstep.data.batching.unusable import Unusable
+from halfstep.engine.run.context import Run
+from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import warn
+
+FILE = "left_out.jsonl"
+
+_EXAMPLES_SHOWN = 20
+_MOST_IN_A_ROW = 50
+
+
+def found_in_training(folder: Path) -> list[str]:
+    """Give the lines of a run's file that were added as it trained. They have a ``step``."""
+    try:
+        lines = (folder / FILE).read_text(errors="replace").splitlines()
+    except OSError:
+        return []
+    found = []
+    for line in lines:
+        with suppress(ValueError, TypeError):  # a kill may have cut the last one short
+            if "step" in json.loads(line):
+                found.append(line + "\n")
+    return found
+
+
+class LeftOutLog:
+    """Gathers each step's unusable examples from all ranks, and names each once in a run."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._folder = run.checkpoints.folder if run.checkpoints and run.world.is_main else None
+        earlier = map(json.loads, found_in_training(self._folder) if self._folder else ())
+        self._named = {(fields.get("id"), fields.get("cause")) for fields in earlier}
+        self._in_a_row = 0
+
+    def review(self, own: Sequence[Unusable], example_count: int) -> bool:
+        """Tell whether any example of a step is left to train on. All processes must call it.
+
+        Raises:
+            UsageError: Whole steps keep being unusable, as when a disk has gone.
+        """
+        world = self._run.world
+        [count] = world.all_reduce_sum([len(own)])  # COLLECTIVE
+        if count:
+            found = [error for of_rank in world.all_gather(own) for error in of_rank]  # COLLECTIVE
+            self._in_a_row += len(found)
+            if len(found) == example_count and self._in_a_row >= _MOST_IN_A_ROW:
+                raise UsageError(
+                    f"{self._in_a_row} clips in a row cannot be used. {found[0]} Restore the "
+                    "audio, and run the same command again."
+                )
+            self._name(found)
+        if count < example_count:
+            self._in_a_row = 0
+        return count < example_count
+
+    def _name(self, found: Sequence[Unusable]) -> None:
+        lines = []
+        for name, cause in sorted({(e.example_id, e.cause) for e in found} - self._named):
+            self._named.add((name, cause))
+            fields = {"id": name, "cause": cause, "split": None, "step": self._run.state.step + 1}
+            lines.append(json.dumps(fields) + "\n")
+            count = len(self._named)
+            if count <= _EXAMPLES_SHOWN:
+                warn(f"Left out {name}: {cause}.", "left_out", examples=[name])
+            elif count == _EXAMPLES_SHOWN + 1 or str(count).rstrip("0") == "1":  # 100, 1000, ...
+                message = (
+                    f"Left out {count:,} so far as they were read. The run's {FILE} lists all."
+                )
+                warn(message, "left_out", count=count)
+        if self._folder and lines:
+            with suppress(OSError), (self._folder / FILE).open("a") as file:
+                file.writelines(lines)
