@@ -140,6 +140,8 @@ class Stepper:
         world = distributed.join(device)
         widened_count = formats.to_master_weights(model, given.optimizer)
         sharding = choice.apply(shard, given, world, device, limit_bytes)
+        if shard == "auto" and run_dir is None:
+            sharding.warn_of_own_checkpoints()
         runners = make_runners(
             model, optimizer, loss_fn, split, limit_bytes, deterministic, fixed_shapes
         )
@@ -384,6 +386,7 @@ class Stepper:
         position of ``over``. Save the model and the optimizer beside it. One process may call it.
         """
         self._over.before_state_dict()
+        self._run.runner.trainable.sharding.warn_of_own_checkpoints()
         return state_dicts.export(self._run, self._scheduler)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torch import Tensor
 
+from halfstep.runtime.system.console import warn
+
 if TYPE_CHECKING:
     from halfstep.engine.step.forward_backward import LossSums
     from halfstep.engine.step.gradient_sync import GradientSync
@@ -28,6 +30,16 @@ class Sharding:
     """What finishes such a gradient."""
     working_bytes = 0
     """The memory that communicating needs beside a pass's own tensors."""
+
+    def warn_of_own_checkpoints(self) -> None:
+        """Tell a user who may save the optimizer or the model that each process has a part only."""
+        if self.name != "none":
+            owners = "optimizer's" if self.name == "optimizer" else "model's and the optimizer's"
+            warn(
+                f"With shard='{self.name}', the {owners} state_dict() holds only this process's "
+                "part. Give the Stepper a run_dir, whose checkpoints have all of them, or pass "
+                "shard='none'."
+            )
 
     def updating(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[None]:
         """Return the context of ``optimizer.step()``. All processes must enter it."""
