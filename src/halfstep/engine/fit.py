@@ -268,6 +268,8 @@ def _make_stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Step
         deterministic=options.deterministic,
         accept_changes=options.accept_changes,
         fixed_shapes=recipe.fixed_shapes,
+        shard=options.shard or "auto",
+        device=recipe.destination,
     )
 
 

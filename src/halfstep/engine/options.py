@@ -174,6 +174,13 @@ class RunOptions(Flags):
         metavar="SIZE",
         group="hardware",
     )
+    shard: Literal["auto", "none", "optimizer", "model"] | None = flag(
+        None,
+        help="What several devices divide among them: nothing, the optimizer's state, or the whole "
+        "model (FSDP2). auto, the default, takes the least that fits.",
+        on_resume="remembered",
+        group="hardware",
+    )
     activation_checkpointing: bool = flag(
         False,
         help="Recompute activations to save memory (gradient checkpointing). It turns itself on "

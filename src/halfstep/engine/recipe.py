@@ -41,7 +41,7 @@ class Recipe:
     """All that ``fit`` needs to train a model. A recipe function builds one from ``Options``.
 
     Attributes:
-        model: On ``options.device``.
+        model: On ``options.device``, or on the host if it may be too large for that.
         optimizer: With its peak learning rates, from ``options.lr`` if that is set. Or several by
             name, as for ``Stepper``.
         loss: ``loss(model, batch)``, as for ``Stepper``: one for each optimizer.
@@ -89,8 +89,10 @@ class Recipe:
     prepare: Callable[[Any, int, int], None] | None = None
     illustrate: Callable[[Any], Mapping[str, bytes]] | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)
+    destination: torch.device | None = field(default=None, init=False)
+    """The device of a model that waits on the host, since it fits there only in shards."""
 
     @property
     def device(self) -> torch.device:
-        """The device that the model is on."""
-        return next(self.model.parameters()).device
+        """The device that the model is trained on."""
+        return self.destination or next(self.model.parameters()).device

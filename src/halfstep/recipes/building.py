@@ -12,7 +12,7 @@ from halfstep.recipes import registry
 from halfstep.recipes.function_options import Options
 from halfstep.recipes.store import saved
 from halfstep.recipes.store.config import RunConfig
-from halfstep.runtime import distributed, flags, seeding
+from halfstep.runtime import distributed, flags, placement, seeding
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say
@@ -71,7 +71,9 @@ def build(name: str, options: RunOptions) -> Recipe:
         raise UsageError(f"{name} must return a halfstep.Recipe, not {type(recipe).__name__}.")
     if next(recipe.model.parameters(), None) is None:
         raise UsageError(f"The model of {name} has no parameters.")
-    recipe.model.to(device)
+    placement.place(recipe.model, device)
+    if recipe.device.type != device.type:
+        recipe.destination = device
     if device.type == "cuda" and spec.on_gpus.busy_seconds and not options.batch_seconds:
         from halfstep.recipes import gpu_defaults
 

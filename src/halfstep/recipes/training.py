@@ -19,7 +19,7 @@ from halfstep.recipes.store import config, saved, tunings
 from halfstep.recipes.store.config import RunConfig
 from halfstep.report import live, summary
 from halfstep.report.html import page
-from halfstep.runtime import flags
+from halfstep.runtime import flags, placement
 from halfstep.runtime.errors import DoesNotFit, UsageError
 from halfstep.runtime.system import files, hardware, memory
 from halfstep.runtime.system.console import is_main_process, say
@@ -81,6 +81,10 @@ def _naming_flags_that_save_memory(options: RunOptions) -> Iterator[None]:
         else:
             remedies.append("choose a smaller model")
         more = "Raise --memory-limit" if options.memory_limit else "Use a device with more memory"
+        if options.shard != "model":
+            more += ", divide the training state among several devices with --shard"
+        else:
+            more += ", give --shard more devices"
         remedy = f"{more}, or in a new run {' or '.join(remedies)}."
         raise DoesNotFit(shortage.cause, remedy) from shortage
 
@@ -116,7 +120,7 @@ def _train(
     name: str, options: RunOptions, out: Path, earlier: RunConfig | None, notices: NoticeLog
 ) -> dict[str, float]:
     spec = registry.spec(name)
-    with notices.taking_notes():
+    with notices.taking_notes(), placement.for_training():
         recipe = building.build(name, options)
     if is_main_process() and not (out / config.FILE).exists():
         _refuse_to_replace(out, [*recipe.files, *_WRITTEN_BY_A_RUN])
