@@ -61,7 +61,7 @@ def poisoned(batch, *rows):
 
 
 def mean_loss(model, batch):
-    """Return the squared error as a mean, so that the batch cannot be split."""
+    """Return the squared error as a mean, so that a batch with a bad row is skipped."""
     return nn.functional.mse_loss(model(batch["x"]), batch["y"])
 
 

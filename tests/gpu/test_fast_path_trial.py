@@ -102,8 +102,13 @@ class Fork(nn.Module):
         super().__init__()
         self.path = path
         self.fast = fast
-        self.history = []
+        history = []
+        self._get_history = lambda: history  # an attribute would be undone with each pass
+
+    @property
+    def history(self):
         """For each pass, whether it took the fast path."""
+        return self._get_history()
 
     @property
     def took_the_path(self):

@@ -24,7 +24,7 @@ A ``Loss`` has its own count. Anything else is a mean, and is weighted by the co
 """
 
 LossFunction = Callable[[Any, Any], Tensor | Loss | tuple[Tensor | Loss, NamedTerms]]
-"""``loss_fn(model, batch)``. A bare tensor is taken for a mean, so its batch is never split."""
+"""``loss_fn(model, batch)``. How a bare tensor's parts add up is found when a batch is split."""
 
 
 def loss_and_terms(result: Any) -> tuple[Any, NamedTerms]:

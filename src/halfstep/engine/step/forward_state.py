@@ -17,7 +17,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from halfstep.engine.step.held_state import Container, HeldTensor, Inventory, Slot, Table
+from halfstep.engine.step.containers import Contents, are_same, drop_last
+from halfstep.engine.step.held_state import HeldTensor, Inventory, Slot, Table
 from halfstep.runtime import torch_compat
 from halfstep.runtime.system.console import warn
 
@@ -27,6 +28,7 @@ _EVERY_PASS_TENSORS = 16
 
 _states_by_model: "WeakValueDictionary[int, ForwardState]" = WeakValueDictionary()
 
+_NOTHING = Inventory(nn.Module(), known_to_change=())
 _MISSING = object()
 _SCALARS = (bool, int, float, str, type(None))
 
@@ -71,6 +73,8 @@ class ForwardState:
 
     def watch(self, modules: Sequence[nn.Module], repeats_itself: bool = False) -> "Watch":
         """Start to watch a pass. One that ``repeats_itself`` changes only what the first did."""
+        if repeats_itself and self.has_seen_a_pass and not self.changing:
+            return Watch(self, _NOTHING, values=[], extra=set())
         inventory = self._current_inventory(modules)
         if not self.has_seen_a_pass:
             extra = _smallest(inventory.tensors, _FIRST_PASS_BYTES)
@@ -80,7 +84,7 @@ class ForwardState:
 
     def _current_inventory(self, modules: Sequence[nn.Module]) -> Inventory:
         inventory = self.inventory
-        if inventory and _are_same(modules, self._modules):
+        if inventory and are_same(modules, self._modules):
             values = _values_in(inventory)
             differences = itertools.compress(values, map(operator.is_not, values, self._values))
             only_scalars_differ = all(isinstance(value, _SCALARS) for value in differences)
@@ -108,7 +112,7 @@ class Watch:
         self._table_sizes = _sizes_in(inventory)
         self._is_first = not state.has_seen_a_pass
         containers = inventory.containers + (inventory.long_containers if self._is_first else [])
-        self._contents = [(slot, box, _entries(box)) for slot, box in containers]
+        self._contents = Contents(containers)
         self._long_sizes = [len(box) for _, box in inventory.long_containers]
 
         self._copies: list[_Copy] = []
@@ -200,10 +204,9 @@ class Watch:
                 yield Change(Slot(module_name, name), partial(_remove, table, name))
 
     def _changed_containers(self) -> Iterable[Change]:
-        for slot, box, entries in self._contents:
-            if not _are_same(_entries(box), entries):
-                self._state.inventory = None  # it may hold other tensors now
-                yield Change(slot, partial(_refill, box, entries))
+        for slot, undo in self._contents.changes():
+            self._state.inventory = None  # the container may hold other tensors now
+            yield Change(slot, undo)
         if self._is_first:
             return
         for (slot, box), size in zip(
@@ -212,7 +215,7 @@ class Watch:
             if len(box) != size:
                 self._state.inventory = None
                 grown_by = len(box) - size
-                yield Change(slot, partial(_drop_last, box, grown_by))
+                yield Change(slot, partial(drop_last, box, grown_by))
 
     def _written_tensors(self) -> Iterable[Change]:
         for copy, version in zip(self._copies, self._copied_versions, strict=True):
@@ -241,10 +244,6 @@ def _versions(tensors: Iterable[HeldTensor]) -> list[int | None]:
     return [torch_compat.tensor_version(held.tensor) for held in tensors]
 
 
-def _are_same(objects: Sequence[Any], others: Sequence[Any]) -> bool:
-    return len(objects) == len(others) and all(map(operator.is_, objects, others))
-
-
 def _smallest(tensors: list[HeldTensor], max_bytes: int, max_count: int | None = None) -> set[int]:
     """Return the ids of as many as fit: the likeliest to be state first, then the smallest."""
     ordered = sorted(tensors, key=lambda held: (not held.is_likely_state, held.tensor.nbytes))
@@ -254,30 +253,6 @@ def _smallest(tensors: list[HeldTensor], max_bytes: int, max_count: int | None =
             chosen.add(id(held.tensor))
             max_bytes -= held.tensor.nbytes
     return chosen
-
-
-def _entries(box: Container) -> list[Any]:
-    return [*box, *box.values()] if isinstance(box, dict) else list(box)
-
-
-def _refill(box: Container, entries: list[Any]) -> None:
-    box.clear()
-    if isinstance(box, dict):
-        count = len(entries) // 2
-        for key, value in zip(entries[:count], entries[count:], strict=True):
-            box[key] = value
-    elif isinstance(box, set):
-        box.update(entries)
-    else:
-        box.extend(entries)
-
-
-def _drop_last(box: Container, count: int) -> None:
-    for _ in range(count):
-        if isinstance(box, dict):
-            box.popitem()
-        elif not isinstance(box, set):
-            box.pop()
 
 
 def _remove(table: Table, name: str) -> None:
