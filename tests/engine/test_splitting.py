@@ -265,7 +265,8 @@ class Augmented:
         return example | {"mel": example["mel"] * random.random()}
 
 
-def test_examples_are_collated_again_with_the_same_augmentation():
+@pytest.mark.parametrize("has_a_loader", [False, True])
+def test_examples_are_collated_again_with_the_same_augmentation(has_a_loader):
     def collate(examples):  # nothing in it shows which frames are whose
         examples = sorted(examples, key=lambda example: len(example["text"]))
         frames = torch.cat([example["mel"] for example in examples])
@@ -276,7 +277,13 @@ def test_examples_are_collated_again_with_the_same_augmentation():
 
     def train(model, max_rows):
         stepper = sgd(model, limited(loss_fn, max_rows, lambda batch: len(batch["ids"])), seed=0)
-        for batch in stepper.over(DataLoader(Augmented(), 8, collate_fn=collate), steps=2):
+        if has_a_loader:
+            batches = stepper.over(DataLoader(Augmented(), 8, collate_fn=collate), steps=2)
+        else:
+            examples = Examples(Augmented(), [1.0] * 8, collate)
+            steps = stepper.batches(examples, batch_seconds=8, max_duration=8, steps=2)
+            batches = (batch for [batch] in steps)
+        for batch in batches:
             assert stepper.step(batch).applied
         return flat_parameters(model)
 

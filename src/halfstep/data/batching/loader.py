@@ -124,6 +124,11 @@ class Examples:
                     batches.append(self.collate(examples))
         return FetchedStep(tuple(batches), left_out)
 
+    def load_again(self, indices: Sequence[int], seed: int, epoch: int) -> list[Any]:
+        """Load examples as that epoch has augmented them, without collating them."""
+        with preserved():
+            return [self._seeded_example(index, seed, epoch) for index in indices]
+
     def _example_or_stand_in(self, index: int, seed: int, epoch: int) -> Any:
         try:
             return self._seeded_example(index, seed, epoch)

@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
-from halfstep.data.batching.loader import Examples, StepRequest, load_steps
+from halfstep.data.batching import collated
+from halfstep.data.batching.loader import Examples, FetchedStep, StepRequest, load_steps
 from halfstep.data.batching.plan import MicroBatcher
 from halfstep.data.batching.shaped_plan import DrawsLengths, ShapedExamples
 from halfstep.engine.autotune.tuner import Tuner
@@ -102,7 +104,22 @@ class PlannedBatches:
                     continue
                 lost_seconds = float(examples.lengths[list(step.left_out)].sum())
                 seconds = self._seconds_in(order) - lost_seconds
+                self._remember_examples(examples, order, step)
                 yield LoadedStep(step.micro_batches, seconds, next_position)
+
+    def _remember_examples(self, examples: Examples, order: StepRequest, step: FetchedStep) -> None:
+        """Let a micro-batch that has to be split be collated again."""
+        collated.forget()
+        if examples.coupled:
+            return
+        epoch, planned, own_share = order
+        usable = [
+            [index for index in indices.tolist() if index not in step.left_out]
+            for indices in planned[own_share]
+        ]
+        for batch, indices in zip(step.micro_batches, filter(None, usable), strict=False):
+            load = partial(examples.load_again, indices, self.run.state.seed, epoch)
+            collated.remember(batch, load, examples.collate)
 
     def _plan(
         self, examples: Examples, start: Position, batcher: MicroBatcher
