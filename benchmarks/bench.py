@@ -8,6 +8,7 @@ from pathlib import Path
 
 import alignment
 import engine_cost
+import framework_cost
 import growth
 import mismatches
 import sharded_memory
@@ -28,6 +29,7 @@ MEASURES = {
     "largest_batches": synthesis.largest_batches,
     "vocoding": synthesis.vocoding,
     "overhead": engine_cost.overhead,
+    "integrations": framework_cost.overhead,
     "mmi_share": engine_cost.mmi_share,
     "rehearsal": engine_cost.rehearsal,
     "largest_batch": engine_cost.largest_batch,

@@ -6,7 +6,13 @@ from halfstep.engine.events import Details, PendingEvent
 from halfstep.engine.recovery.bad_batches import SavedBatch
 from halfstep.engine.recovery.bisection import find_bad_examples, holds_nan_or_infinity
 from halfstep.engine.step.attempt import Attempt
-from halfstep.engine.step.micro_batches import MicroBatch, example_names, list_names, reweighted
+from halfstep.engine.step.micro_batches import (
+    MicroBatch,
+    WeightedRows,
+    example_names,
+    list_names,
+    reweighted,
+)
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
 
@@ -46,6 +52,8 @@ def separate(runner: Runner, micro_batches: list[MicroBatch], config: PassConfig
         bad += found.bad
         if _may_lose_examples(runner, micro_batch):
             good += found.good
+        elif found.good and not runner.can_declare_sums:
+            advice = "The other examples' losses were not found to be independent of it."
         elif found.good:
             advice = "To train on the other examples, return Loss(total, count), not a mean."
     if not bad and not unresolved:  # only their sum overflows
@@ -85,13 +93,20 @@ def _may_lose_examples(runner: Runner, micro_batch: MicroBatch) -> bool:
     """Return whether the batch is still a valid one without some of its examples.
 
     A ``Loss`` says so. Otherwise the batch must show it, as one of padded utterances does. Rows of
-    one size may be pairs or groups, which a missing row would shift.
+    one size may be pairs or groups, which a missing row would shift. Where no ``Loss`` can be
+    returned, it is enough that single rows' losses add up to theirs together.
     """
     if runner.forward_backward.returns_sums is not False or micro_batch.share_of:
         return True
     parts = micro_batch.parts
     has_sequences = bool(parts.padded_axes or (parts.rows and parts.rows.owners))
-    return runner.split == "rows" and has_sequences
+    if runner.split == "rows" and has_sequences:
+        return True
+    rule = runner.split_rule
+    if runner.can_declare_sums or not isinstance(rule, WeightedRows):
+        return False
+    weighting = rule.weighting(micro_batch)
+    return weighting is not None and weighting.is_exact
 
 
 def _count_examples(micro_batches: list[MicroBatch]) -> int:

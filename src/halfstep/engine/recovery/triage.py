@@ -155,10 +155,10 @@ class Triage:
             return ""
         if weighting.is_exact:
             return f"The loss was found to be {weighting.description}, and its parts count so."
-        return (
-            f"The loss is weighted as {weighting.description}, which fits it only roughly. "
-            "Return Loss(total, count) to say how its parts add up."
-        )
+        message = f"The loss is weighted as {weighting.description}, which fits it only roughly."
+        if self.runner.can_declare_sums:
+            message += " Return Loss(total, count) to say how its parts add up."
+        return message
 
     def _why_not_split(self, micro_batch: MicroBatch) -> str | None:
         """Say what to change so that it can be split. ``None`` if nothing would help."""
@@ -170,9 +170,12 @@ class Triage:
         if runner.split == "rows" and micro_batch.parts.count is None:
             return f"its tensors do not show which example is which. {bad_data.SPLIT_REMEDY}"
         if runner.forward_backward.returns_sums is False:
+            cause = "the losses of its parts were not found to add up to its own"
+            if not runner.can_declare_sums:
+                return f"{cause}. Use a smaller batch size"
             return (
-                "the losses of its parts were not found to add up to its own. If its examples are "
-                "independent, a batch can be split if the loss is a Loss(total, count)"
+                f"{cause}. If its examples are independent, a batch can be split if the loss is a "
+                "Loss(total, count)"
             )
         return None
 

@@ -23,6 +23,7 @@ from halfstep.runtime.cuda import transfer
 from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES, FixedBatch, FixShapes
 from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import memory
 from halfstep.runtime.timers import PhaseTimer
 
 
@@ -119,9 +120,13 @@ class EagerForwardBackward:
         """Whether the pass in progress pads its batches to fixed shapes."""
         return self.fixed_shapes is not None and FIXED_SHAPES.is_on
 
+    def copy_for_pass(self, batch: Any) -> Any:
+        """Return a copy of the batch on the device, which the loss function may write to."""
+        return transfer.send_batch(batch, self.device)
+
     def prepare(self, batch: Any) -> FixedBatch:
         """Send the batch to the device, and bring it to a fixed shape if that is on."""
-        inputs = transfer.send_batch(batch, self.device)
+        inputs = self.copy_for_pass(batch)
         if self.fixed_shapes is not None and FIXED_SHAPES.is_on:
             with torch.no_grad():
                 inputs = self.fixed_shapes(self.model, inputs)
@@ -181,8 +186,21 @@ class EagerForwardBackward:
         return self._half_weights[key]
 
     def steady_loss(self, batch: Any) -> float:
-        """Compute the loss in fp32 and in eval mode, without gradients. It leaves no trace."""
-        modes = [(module, module.training) for module in self.model.modules()]
+        """Compute the loss in fp32, without gradients, and if possible in eval mode.
+
+        It leaves no trace.
+        """
+        try:
+            return self._loss_without_gradients(batch, in_eval_mode=True)
+        except Exception as error:
+            if memory.is_out_of_memory(error):
+                raise
+        # A normaliser that has seen no batch yet may have no statistics for eval mode.
+        return self._loss_without_gradients(batch, in_eval_mode=False)
+
+    def _loss_without_gradients(self, batch: Any, in_eval_mode: bool) -> float:
+        modules = self.model.modules() if in_eval_mode else ()
+        modes = [(module, module.training) for module in modules]
         try:
             for module, _ in modes:
                 module.training = False
@@ -194,7 +212,7 @@ class EagerForwardBackward:
                 self._frozen.widened(FP32),
             ):
                 seeding.reseed(0, self.device)
-                inputs = transfer.send_batch(batch, self.device)
+                inputs = self.copy_for_pass(batch)
                 loss, _ = loss_and_terms(self.plain_loss_fn(self.model, inputs))
                 total, _ = self._total_and_count(loss)
                 return total.item()

@@ -48,6 +48,9 @@ class Runner:
     same micro-batches can be replayed with other settings.
     """
 
+    can_declare_sums = True
+    """Whether the user could return a ``Loss``. Inside a framework the loss is a bare tensor."""
+
     def __init__(
         self,
         model: nn.Module,
