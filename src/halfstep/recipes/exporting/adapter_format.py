@@ -88,9 +88,10 @@ class AdapterFormat(TransformersFormat):
         if self.loaded.hf_model.can_generate():
             config = f"transformers.GenerationConfig.from_pretrained({path})"
             lines.append(f"base.generation_config = {config}")
-        parts = f"tokenizer={path}, feature_extractor={path}"
+        parts = "tokenizer=processor.tokenizer, feature_extractor=processor.feature_extractor"
         lines += [
             f"model = peft.PeftModel.from_pretrained(base, {path}).merge_and_unload()",
+            f"processor = transformers.AutoProcessor.from_pretrained({path})",
             f"recognise = transformers.pipeline({TASK!r}, model=model, {parts})",
             self._transcribing_line(),
         ]
@@ -103,8 +104,13 @@ class AdapterFormat(TransformersFormat):
         if base.can_generate():
             base.generation_config = transformers.GenerationConfig.from_pretrained(path)
         model = hugging_face.import_peft().PeftModel.from_pretrained(base, path).merge_and_unload()
+        processor = transformers.AutoProcessor.from_pretrained(path)
         return transformers.pipeline(
-            TASK, model=model, tokenizer=path, feature_extractor=path, device="cpu"
+            TASK,
+            model=model,
+            tokenizer=processor.tokenizer,
+            feature_extractor=processor.feature_extractor,
+            device="cpu",
         )
 
     def _auto_class(self) -> Any:

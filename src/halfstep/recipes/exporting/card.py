@@ -17,6 +17,7 @@ from halfstep.recipes.exporting.format import Format
 from halfstep.recipes.store import saved
 from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.whisper.recogniser import WhisperRecogniser
+from halfstep.report.analysis import forgetting
 from halfstep.report.summary import Summary
 from halfstep.runtime.system import shell
 from halfstep.runtime.system.console import printable, table
@@ -29,11 +30,6 @@ _SCORES = {
     "cer": "CER (%)",
     "eer": "EER (%)",
     "loss": "Loss",
-    "general_wer": "WER on general speech (%)",
-    "general_punctuated": "General speech with punctuation (%)",
-    "long_wer": "WER on a long recording (%)",
-    "timestamp_error": "Error of timestamps (s)",
-    "silence_words": "Words written for silence and noise",
 }
 _CHECKPOINT = re.compile(r"step-(\d+)")
 _ENDED = ("finished", "stopped early")
@@ -110,13 +106,17 @@ def _scores(source: Path, summary: Summary) -> str:
         for name, label in _SCORES.items()
         if name in after
     ]
+    rows += [
+        [row.label[:1].upper() + row.label[1:], row.before_text, row.after_text]
+        for row in forgetting.comparisons(before, after)
+    ]
     if not rows:
         return "The run has no scores of these very weights. `halfstep evaluate` gives some."
-    caution = "These are on the validation data, which also chose the weights. They are no test."
+    caution = "These validation scores also chose the weights, so they are no test."
     return f"{table([['Score', 'Before training', 'This model'], *rows])}\n\n{caution}"
 
 
-def _scores_of(source: Path, summary: Summary) -> Mapping[str, float | None]:
+def _scores_of(source: Path, summary: Summary) -> Mapping[str, float]:
     """Give the validation scores of exactly the weights at ``source``, if the run has those."""
     run = saved.folder_of(source).resolve()
     weights = (source.parent if source.is_file() else source).resolve()
@@ -130,7 +130,7 @@ def _scores_of(source: Path, summary: Summary) -> Mapping[str, float | None]:
                 scores |= {
                     name.removeprefix(journal.VALID_PREFIX): value
                     for name, value in line.items()
-                    if name.startswith(journal.VALID_PREFIX)
+                    if name.startswith(journal.VALID_PREFIX) and value is not None
                 }
     return scores
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from halfstep.runtime.system.console import say
 _CLIPS = 3
 _MOST_TRIED = 30
 _MAX_SECONDS = 15
-"""Less than any recogniser's window, so that no program cuts a clip in its own way."""
+"""Less than a usual recogniser's window, so that no program cuts a clip in its own way."""
 _SENTENCES = (
     "Please call me in the morning.",
     "The train to the city leaves at seven, and it is never late.",
@@ -40,6 +41,10 @@ class Clips:
     origin: str
     """Follows "3 clips" in a sentence."""
     is_speech: bool = True
+
+    def cut_to(self, length: int) -> Self:
+        """Keep at most that many samples of each."""
+        return replace(self, samples=[samples[:length] for samples in self.samples])
 
 
 def given(paths: Sequence[Path], options: RunOptions, rate: int) -> Clips:

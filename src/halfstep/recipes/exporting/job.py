@@ -11,6 +11,7 @@ import torch
 from halfstep.engine.options import RunOptions
 from halfstep.recipes import loading
 from halfstep.recipes.capabilities import LoadedModel, Recogniser
+from halfstep.recipes.common.recognition import TimedRecogniser
 from halfstep.recipes.exporting import card, clips
 from halfstep.recipes.exporting.comparison import Comparison, compare
 from halfstep.recipes.exporting.format import Format, Usage
@@ -37,10 +38,7 @@ class Job:
         for package in self.format.packages:
             extras.require(package, "This format", package)
         export = self.format(self._load(), self.model)
-        if self.compare_on:
-            some_clips = clips.given(self.compare_on, self.options, export.sample_rate)
-        else:
-            some_clips = clips.found(self.model, export.sample_rate)
+        some_clips = self._clips_for(export)
 
         in_fp32 = loading.in_fp32(export.loaded.model)
         with files.new_folder(self.out) as folder, torch.no_grad(), in_fp32:
@@ -53,6 +51,16 @@ class Job:
         for note in export.notes():
             say(note)
         return export.usage(self.out), comparisons
+
+    def _clips_for(self, export: Format) -> clips.Clips:
+        rate = export.sample_rate
+        if self.compare_on:
+            chosen = clips.given(self.compare_on, self.options, rate)
+        else:
+            chosen = clips.found(self.model, rate)
+        if isinstance(export.loaded, TimedRecogniser):
+            return chosen.cut_to(int(export.loaded.window_seconds * rate))
+        return chosen
 
     def _load(self) -> LoadedModel:
         """Open a recogniser as ``transcribe`` does, with the search that it comes with."""

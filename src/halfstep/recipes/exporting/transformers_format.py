@@ -45,10 +45,14 @@ class TransformersFormat(Format):
         """Give the transformers that halfstep itself uses."""
         if isinstance(self.loaded, WhisperRecogniser):
             reference = self.loaded.transcribe_window
+            difference = ""
         else:
             reference = partial(self.loaded.transcribe, sample_rate=self.sample_rate)
+            difference = "It writes tokens such as <unk>, which halfstep leaves out."
         run = partial(self._transcribe, folder)
-        return [Consumer(name=self.library, run=run, reference=reference)]
+        return [
+            Consumer(name=self.library, run=run, reference=reference, known_difference=difference)
+        ]
 
     def _transcribing_line(self) -> str:
         """Give the call of the pipeline that takes a recording of any length."""
