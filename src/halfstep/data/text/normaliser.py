@@ -34,6 +34,12 @@ _SAME_WHEN_SCORED = str.maketrans(
         punctuation.TIBETAN_DOT: " ",
     }
 )
+_LETTERS = "A-Za-zÀ-ÖØ-öø-\u024f\u0391-\u03a1\u03a3-\u03ce\u0400-\u0481"  # Latin, Greek, Cyrillic
+_CLAUSE_MARK = re.compile("[,.?!;:]")
+_INNER_MARK = f"(?<=[{_LETTERS}])['-](?=[{_LETTERS}])"
+_PLAIN_PROSE = re.compile(
+    rf"(?:[{_LETTERS}0-9 ]++|{_CLAUSE_MARK.pattern}++(?= |\Z)|{_INNER_MARK})*+"
+)
 _EDGE_APOSTROPHE = re.compile(r"(?<!\S)'|'(?!\S)")
 
 
@@ -67,7 +73,9 @@ class Normaliser:
         if self.version == 1 and self.is_on:
             return version_1.normalise(text, self.case)
         text = unicodedata.normalize("NFC", text)
-        if self.is_on and not (text.isascii() and text.replace(" ", "").isalnum()):
+        if self.is_on and _PLAIN_PROSE.fullmatch(text):
+            text = _CLAUSE_MARK.sub(" ", text)  # as the rules below would, in a tenth of the time
+        elif self.is_on:
             text = _OTHER_FORM.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
             text = _THAI_AM_IN_PARTS.sub("\\1\u0e33", text)
             # Punctuation, unlike a space, leaves no trace in a script without spaces.

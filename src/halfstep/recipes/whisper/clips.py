@@ -1,7 +1,8 @@
 """Utterances as Whisper takes them: log-mels, and tokens after a prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -11,11 +12,16 @@ from halfstep.data.audio import Floats
 from halfstep.data.audio.source import CUTTING_ADVICE
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.batching.shaped_plan import DrawnLengths
+from halfstep.data.batching.unusable import Unusable
+from halfstep.data.corpus.columns import values_of
+from halfstep.data.corpus.index.features import features_of
+from halfstep.data.corpus.index.memory import remembered_strings
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features import batch_waveform, waveform
 from halfstep.data.features.batch_waveform import Perturbation
 from halfstep.data.features.cache import FeatureCache
-from halfstep.data.text.normaliser import Normaliser, usual_case
+from halfstep.data.text.normaliser import Normaliser
+from halfstep.recipes.common import normalising
 from halfstep.recipes.common.hugging_face import HfExtractor, HfTokenizer
 from halfstep.recipes.common.recognition import ClipSet
 from halfstep.recipes.whisper.features import LogMel, Waves
@@ -178,6 +184,10 @@ def augmented(
     return waveform.augmented(samples, 0, most_samples, speed_index), None
 
 
+def _text_language(language: str | None, task: str | None) -> str | None:
+    return "en" if "translate" in (task or "").lower() else language
+
+
 class Clips(ClipSet):
     """Whisper's data set. Its cached features are waveforms, so ``frames`` counts samples.
 
@@ -200,58 +210,95 @@ class Clips(ClipSet):
         """By an utterance's ``language``. One that is missing here gets the prompt's."""
         self.task_tokens: dict[str | None, int] = {}
         """Likewise by its ``task``."""
-        is_upper = usual_case(utterance.text for utterance in utterances) == "upper"
-        self.is_lowered = is_upper and normaliser.is_on
-        texts = [self._text_of(utterance, normaliser) for utterance in utterances]
-        sources = [utterance.audio for utterance in utterances]
-        waveforms = cache.features(sources, waveform.Waveform(input_format.extractor.sampling_rate))
-        super().__init__(utterances, waveforms, texts, keeps_empty=keeps_empty)
+        self.is_lowered = normalising.case_of(utterances) == "upper" and normaliser.is_on
 
-    def _text_of(self, utterance: Utterance, normaliser: Normaliser) -> str:
+        def all_texts() -> Iterator[str]:
+            columns = [values_of(utterances, name) for name in ("text", "language", "task")]
+            return map(partial(self._text_of, normaliser), *columns)
+
+        texts = remembered_strings(utterances, "written", normaliser, all_texts)
+        settings = waveform.Waveform(input_format.extractor.sampling_rate)
+        super().__init__(utterances, features_of(utterances, cache, settings), texts, keeps_empty)
+
+    def _text_of(
+        self, normaliser: Normaliser, text: str, language: str | None, task: str | None
+    ) -> str:
         """Put single spaces between words. A text of punctuation and tags alone counts as empty."""
-        if not normaliser(utterance.text):
+        if not normaliser(text):
             return ""
-        text = " ".join(utterance.text.split())
+        text = " ".join(text.split())
         if self.is_lowered:
-            return normaliser.for_row(self.text_language(utterance)).lower(text)
+            return normaliser.for_row(_text_language(language, task)).lower(text)
         return text
 
     @staticmethod
     def text_language(utterance: Utterance) -> str | None:
         """Give the language of an utterance's text, which for a translation is English."""
-        return "en" if "translate" in (utterance.task or "").lower() else utterance.language
+        return _text_language(utterance.language, utterance.task)
 
     @property
     def languages(self) -> list[str | None]:
         """The language of each clip, as its corpus spells it."""
-        return [self.utterances[row].language for row in self.rows]
+        return list(self.column("language"))
 
     @property
     def tasks(self) -> list[str | None]:
         """The task of each clip, as its corpus spells it."""
-        return [self.utterances[row].task for row in self.rows]
+        return list(self.column("task"))
 
-    def too_long(self) -> dict[int, str]:
-        """Find the rows whose audio or text is more than Whisper takes, with the causes."""
-        extractor = self.input_format.extractor
+    def leave_out_too_long(self) -> None:
+        """Leave out the rows whose audio or text is more than Whisper takes."""
+        self.leave_out_by(self._too_long, "too-long", self._format_key)
+
+    def _too_long(self) -> dict[int, str]:
         max_tokens = self.input_format.max_tokens
+        # A token has at least one byte, and the space before a text and the end are two more.
+        fitting_bytes = max_tokens - MAX_PROMPT_TOKENS - 2
         causes = {}
-        for row in self.rows:
-            if self.frames(row) > extractor.n_samples:
-                causes[row] = (
-                    f"it lasts {self.seconds_of(row):.1f} s, and Whisper's window is "
-                    f"{extractor.chunk_length} s; {CUTTING_ADVICE}"
-                )
+        for row, text in zip(self.rows, self.in_use(self.texts), strict=True):
+            if len(text.encode(errors="replace")) <= fitting_bytes:
                 continue
-            token_count = MAX_PROMPT_TOKENS + len(self.input_format.encode(self.texts[row]))
+            token_count = MAX_PROMPT_TOKENS + len(self.input_format.encode(text))
             if token_count > max_tokens:
                 causes[row] = f"its text has {token_count} tokens, and Whisper takes {max_tokens}"
+        rows = self.row_array
+        for row in rows[self.features.frames[rows, 0] > self.input_format.extractor.n_samples]:
+            causes[int(row)] = self._over_the_window(self.frames(row))
         return causes
+
+    def _over_the_window(self, sample_count: int) -> str:
+        extractor = self.input_format.extractor
+        return (
+            f"it lasts {sample_count / extractor.sampling_rate:.1f} s, and Whisper's window is "
+            f"{extractor.chunk_length} s; {CUTTING_ADVICE}"
+        )
+
+    @cached_property
+    def _format_key(self) -> object:
+        """What an index knows the input format by. Without one, that is not worth working out."""
+        if not self.checks_on_read:
+            return None
+        input_format = self.input_format
+        vocabulary = sorted(input_format.tokenizer.get_vocab().items())
+        return (input_format.extractor.n_samples, input_format.max_tokens, vocabulary)
+
+    def used_tokens(self) -> list[int]:
+        """List the tokens that the texts in use are written with."""
+
+        def compute() -> list[int]:
+            texts: Iterable[str] = self.in_use(self.texts)
+            if self.trusts_durations:  # which is to start soon. No token spans two words.
+                words = {word for text in texts for word in text.split()}
+                first_words = {text.partition(" ")[0] for text in self.in_use(self.texts)}
+                texts = [*first_words, *(f"a {word}" for word in words)]
+            return sorted({token for text in texts for token in self.input_format.encode(text)})
+
+        return self.remembered("tokens", self._format_key, compute)
 
     def draw_lengths(self, rng: np.random.Generator) -> DrawnLengths:
         """Draw each clip's speed, for an epoch's plan."""
         extractor = self.input_format.extractor
-        samples = self.features.frames[self.rows, 0].astype(np.int64)
+        samples = self.features.frames[self.row_array, 0].astype(np.int64)
         speeds = np.zeros_like(samples)
         if self.augments:
             speeds, samples = waveform.draw_speeds(rng, samples, 0, extractor.n_samples)
@@ -269,6 +316,8 @@ class Clips(ClipSet):
         row = self.rows[index]
         extractor = self.input_format.extractor
         samples = waveform.samples_of(self.features.get(row))
+        if self.checks_on_read and len(samples) > extractor.n_samples:
+            raise Unusable(self.utterances[row].id, self._over_the_window(len(samples)))
         perturbation = None
         if self.augments:
             samples, perturbation = augmented(

@@ -84,7 +84,7 @@ def build(options: WhisperOptions) -> Recipe:
     """Make all that a run trains with, from the model in ``--from`` or the run's own."""
     if options.narrow and options.replay:
         raise UsageError("--narrow trains on the data alone, so leave out either it or --replay.")
-    corpus, dev = corpora.for_training(options)
+    corpus, dev = corpora.for_training(options, may_trust=options.narrow)
     origin = Origin.for_training(options, NAME)
     recogniser = WhisperRecogniser(origin, options)
     recogniser.normaliser = _normaliser(origin, options, corpus.utterances)
@@ -102,12 +102,12 @@ def build(options: WhisperOptions) -> Recipe:
         recogniser.sinks = find_sinks(recogniser.hf_model)
     _choose_languages(recogniser, train, valid, origin.is_resumed)
     _choose_tasks(recogniser, train, valid, origin.is_resumed)
-    recogniser.allow_tokens_of(train.texts_in_use)
+    recogniser.allow_tokens_of(train)
     if options.keep_empty:
         recogniser.allow_no_text()
 
     run_size = fine_tuning.default_run_size(
-        sum(train.seconds),
+        train.total_seconds,
         options.device,
         cpu_hours=_NARROW_CPU_HOURS if is_narrow else _CPU_HOURS,
         gpu_hours=15,
@@ -219,7 +219,7 @@ def check(utterances: Sequence[Utterance], options: WhisperOptions) -> Clips:
     normaliser = _normaliser(origin, options, utterances)
     input_format = load_input_format(origin.name)
     clips = Clips(utterances, corpora.cache(options), input_format, normaliser, options.keep_empty)
-    clips.leave_out(clips.too_long())
+    clips.leave_out_too_long()
     return clips
 
 

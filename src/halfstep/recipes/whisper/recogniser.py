@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.data.audio import Floats
+from halfstep.data.batching.unusable import Unusable
 from halfstep.data.corpus.records import Utterance
 from halfstep.decoding.mismatches import fits
 from halfstep.decoding.words import Word, text_of
@@ -131,14 +133,10 @@ class WhisperRecogniser(PretrainedRecogniser):
             prompts[language, task] = tuple(prompt)
         return [prompts[pair] for pair in pairs]
 
-    def allow_tokens_of(self, texts: Iterable[str]) -> None:
-        """Let decoding write these texts. OpenAI's models forbid quotes, brackets and more."""
-        if not self.hf_model.generation_config.suppress_tokens:
-            return
-        tokens: set[int] = set()
-        for text in texts:
-            tokens.update(self.input_format.encode(text))
-        self._allow(tokens)
+    def allow_tokens_of(self, clips: Clips) -> None:
+        """Let decoding write their texts. OpenAI's models forbid quotes, brackets and more."""
+        if self.hf_model.generation_config.suppress_tokens:
+            self._allow(set(clips.used_tokens()))
 
     def allow_no_text(self) -> None:
         """Let decoding end before it has written anything."""
@@ -150,7 +148,7 @@ class WhisperRecogniser(PretrainedRecogniser):
         """Make clips, and leave out those that are too long to train on."""
         cache = corpora.cache(options)
         clips = Clips(utterances, cache, self.input_format, self.normaliser, self._keeps_empty)
-        clips.leave_out(clips.too_long())
+        clips.leave_out_too_long()
         return clips
 
     def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
@@ -223,7 +221,10 @@ class WhisperRecogniser(PretrainedRecogniser):
     def language_of_clips(self, clips: Clips, indices: Sequence[int]) -> str:
         """Detect the language, among all, from a few clips that are spread over these."""
         places = np.unique(np.linspace(0, len(indices) - 1, _CLIPS_FOR_DETECTION).astype(int))
-        waveforms = (clips[indices[place]].samples for place in places)
+        waveforms = []
+        for place in places:
+            with suppress(Unusable):  # which is named when training comes to it
+                waveforms.append(clips[indices[place]].samples)
         encodings = ((len(samples), self.encode([samples])) for samples in waveforms)
         return self._commonest_language(encodings, among=())
 

@@ -114,7 +114,8 @@ class Mixture:
         if not any(lacks) or not self.recogniser.normaliser.is_on:
             return speech
 
-        key = _digest([self.folder.digests[store.WEIGHTS], clips.identity, clips.seconds, prompts])
+        seconds = np.asarray(clips.seconds).tolist()
+        key = _digest([self.folder.digests[store.WEIGHTS], clips.identity, seconds, prompts])
         content = self.folder.read(file)
         if content is None or json.loads(content)["key"] != key:
             content = store.read_cached(key)
@@ -164,7 +165,7 @@ class Mixture:
         corpora.say_readings(corpus.readings)
         clips = recogniser.training_clips(corpus.utterances, options)
         corpora.report_unusable(clips, corpus, "replay")
-        recogniser.allow_tokens_of(clips.texts_in_use)
+        recogniser.allow_tokens_of(clips)
 
         prompt = recogniser.prompt
         codes = [prompt.code_of(language) for language in clips.languages]
