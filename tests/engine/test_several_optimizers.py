@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -135,6 +136,43 @@ def test_both_losses_see_the_same_random_result_also_in_a_replay(micro_batch_cou
     assert model["g"][1].num_batches_tracked == micro_batch_count
     scales = stepper._run.state.scales
     assert scales["d"][0] == 256 > scales["g"][0] == stepper.loss_scale
+
+
+def test_the_parts_of_a_split_batch_share_their_results_too():
+    @shared
+    def noisy(model, batch):
+        return model["g"](batch["mel"] + torch.randn_like(batch["mel"]))
+
+    seen = {"d": [], "g": []}
+
+    def loss_for_4_rows(name, loss_of, model, batch):
+        if name == "g" and len(batch["mel"]) > 4:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        seen[name].append(noisy(model, batch))
+        return loss_of(model, batch, seen[name][-1])
+
+    pairs = {"d": critic_loss, "g": generator_loss}
+    losses = {name: partial(loss_for_4_rows, name, loss_of) for name, loss_of in pairs.items()}
+    model = gan()
+    stepper = gan_stepper(model, losses=losses)
+    for step in (1, 2):
+        stepper.step(clips(step) | {"lengths": torch.tensor([8, 8, 8, 8, 7, 6, 5, 4])})
+        torch.testing.assert_close(seen["g"][-2:], seen["d"][-2:], **EXACTLY)
+        assert model["g"][1].num_batches_tracked == 2 * step
+
+
+def test_a_tensor_carried_between_the_losses_by_hand_gets_a_remedy_when_it_is_used_twice():
+    carried = {}
+
+    def d_loss(model, batch):
+        carried["fake"] = model["g"](batch["mel"])
+        return critic_loss(model, batch, carried["fake"])
+
+    losses = {"d": d_loss, "g": lambda model, batch: generator_loss(model, batch, carried["fake"])}
+    stepper = gan_stepper(gan(), losses=losses)
+    assert stepper.step(clips()).applied
+    with pytest.raises(RuntimeError, match=r"halfstep\.shared"):
+        stepper.step(clips(), clips())
 
 
 def test_a_shared_function_refuses_other_arguments_and_is_plain_outside_a_step():

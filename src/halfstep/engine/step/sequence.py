@@ -30,6 +30,11 @@ T = TypeVar("T")
 
 MAX_STARTS = 64
 
+_CARRIED_OVER = (
+    "A loss may be run again, so it cannot take a tensor from another loss's call. Compute that "
+    "tensor in a function of the model and the batch, and decorate it with halfstep.shared."
+)
+
 
 class StartAgain(Exception):
     """A later objective has changed the plan that the earlier ones were trained by."""
@@ -113,6 +118,8 @@ def in_turn(
         except StartAgain:
             continue
         except BaseException as error:
+            if len(objectives) > 1 and "through the graph a second time" in str(error):
+                error.add_note(_CARRIED_OVER)
             for objective in objectives:
                 objective.updater.drop_gradients()
                 if objective.updater.is_torn:
