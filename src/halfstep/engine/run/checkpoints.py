@@ -15,7 +15,6 @@ from halfstep.engine.run.state import State, best_scored_step
 from halfstep.engine.run.training_state import TrainingState
 from halfstep.engine.sharding import saving
 from halfstep.engine.step.trainable import Trainable
-from halfstep.engine.step.update import Scheduler
 from halfstep.logs.journal import EVENTS, METRICS, Event, Journal
 from halfstep.runtime.distributed import World
 from halfstep.runtime.errors import TrainingError, UsageError
@@ -46,15 +45,14 @@ class CheckpointManager:
         self,
         folder: Path,
         trainable: Trainable,
-        scheduler: Scheduler,
+        scheduler: object,
         journal: Journal,
         world: World,
         kept: Kept,
     ) -> None:
         self.folder = folder
         self.store = CheckpointStore(folder)
-        # A function of the step number has no state.
-        self.training = TrainingState(trainable, None if callable(scheduler) else scheduler)
+        self.training = TrainingState(trainable, scheduler)
         self.saved_step: int | None = None  # None if nothing is saved, or the last save failed
         self._kept = kept
         self._model = trainable.model

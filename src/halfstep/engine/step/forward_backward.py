@@ -12,7 +12,7 @@ from halfstep.engine.loss import Loss, LossFunction, NamedTerms, loss_and_terms
 from halfstep.engine.step.buffers import BufferSnapshot
 from halfstep.engine.step.forward_state import ForwardState
 from halfstep.engine.step.half_weights import HALF_WEIGHTS, HalfWeights
-from halfstep.engine.step.micro_batches import Share
+from halfstep.engine.step.micro_batches import MicroBatch, Share
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.terms import DeviceTerms
 from halfstep.precision.agreement import without_dropout
@@ -40,6 +40,8 @@ class LossSums:
         self.micro_batch_count = micro_batch_count
         self.is_started = False
         self.terms: list[DeviceTerms] = []
+        self.micro_batch: MicroBatch | None = None
+        """The one that is added next."""
         self.share: Share | None = None
         """What the next micro-batch counts for, if it is a part of one whose loss is a mean."""
 

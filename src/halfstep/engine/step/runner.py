@@ -203,6 +203,7 @@ class Runner:
             ):
                 for current, weighting in zip(micro_batches, weightings, strict=True):
                     inputs = current.inputs
+                    sums.micro_batch = current
                     sums.share = self._share_of(current, inputs, weighting)
                     self.seed_generators(current)
                     with self.trainable.sharding.micro_batch(sums):

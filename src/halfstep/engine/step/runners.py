@@ -111,7 +111,7 @@ class _JointPass:
         try:
             for place, own_sums in enumerate(self._sums):
                 self.shared_results.begin_pass(place)
-                self.shared_results.begin_turn(place, batch, config, may_keep_graph=True)
+                self.shared_results.begin_turn(place, sums.micro_batch, config, may_keep_graph=True)
                 self.run_member(place, batch, config, own_sums, timer)
         finally:
             self.shared_results.clear()
@@ -149,7 +149,7 @@ class _ObjectivePass(NamedTuple):
         if not sums.is_started:
             shared_results.begin_pass(self.place)
         is_alone = sums.micro_batch_count == 1
-        shared_results.begin_turn(self.place, batch, config, may_keep_graph=is_alone)
+        shared_results.begin_turn(self.place, sums.micro_batch, config, may_keep_graph=is_alone)
         self.joint.run_member(self.place, batch, config, sums, timer)
 
 

@@ -6,7 +6,6 @@ result is computed again from the same random numbers and buffers, and leaves no
 """
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,6 +18,7 @@ from torch.optim import Optimizer
 
 from halfstep.engine.step.autograd_graph import leaves_of
 from halfstep.engine.step.graph_checks import NotRecordable
+from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.optimizers import parameters_of
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.runtime import seeding, torch_compat, trees
@@ -90,26 +90,25 @@ class SharedResults:
         self._optimizers = optimizers
         self._device = device
         self._results: dict[Hashable, _Result] = {}
-        self._batches: dict[int, Any] = {}  # held, so that no other object gets their ids
-        self._occurrences: Counter[int] = Counter()
         self._turn: Turn | None = None
 
     def clear(self) -> None:
         """Let go of all results, as the weights that gave them are about to be others."""
         self._results.clear()
-        self._batches.clear()
 
     def begin_pass(self, place: int) -> None:
         """Get ready for an objective's pass. What its failed passes computed is of no use."""
-        self._occurrences.clear()
         results = self._results.items()
         self._results = {key: result for key, result in results if result.turn.place < place}
 
-    def begin_turn(self, place: int, batch: Any, config: PassConfig, may_keep_graph: bool) -> None:
+    def begin_turn(
+        self, place: int, micro_batch: MicroBatch | None, config: PassConfig, may_keep_graph: bool
+    ) -> None:
         """Note which micro-batch the next calls of a loss are for."""
-        self._batches[id(batch)] = batch
-        self._occurrences[id(batch)] += 1
-        batch_key = (id(batch), self._occurrences[id(batch)])
+        assert micro_batch is not None
+        # A part that the model has refused is made again in another way, and may have other shapes.
+        method = None if micro_batch.rows is None else micro_batch.parts.method_number
+        batch_key = (micro_batch, method)
         self._turn = Turn(place, batch_key, config, may_keep_graph)
 
     def call_loss(self, loss_fn: _Function, model: nn.Module, batch: Any) -> Any:
