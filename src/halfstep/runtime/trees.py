@@ -5,7 +5,6 @@ SpeechBrain's ``PaddedBatch`` is a container too. It is known by its name, and n
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -33,10 +32,9 @@ def children(node: Any) -> dict[Any, Any] | None:
     return None
 
 
-@functools.lru_cache
 def is_padded_batch(cls: type) -> bool:
     """Return whether the class is SpeechBrain's ``PaddedBatch``, or is derived from it."""
-    return any(base.__name__ == "PaddedBatch" for base in cls.__mro__)
+    return hasattr(cls, "at_position") and "PaddedBatch" in [base.__name__ for base in cls.__mro__]
 
 
 def new_padded_batch(cls: type, fields: dict[str, Any]) -> Any:

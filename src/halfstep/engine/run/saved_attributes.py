@@ -70,7 +70,7 @@ def _assign(module: nn.Module, entry: dict[str, Any], device: torch.device) -> N
     on_host = iter(entry["on_host"])
     value = trees.map_tensors(lambda x: x if next(on_host) else x.to(device), entry["value"])
     name = entry["name"]
-    current = getattr(module, name, None)
+    current: Any = getattr(module, name, None)
     if entry["is_object"]:
         if current is not None:
             vars(current).update(value)

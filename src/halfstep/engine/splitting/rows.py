@@ -25,7 +25,7 @@ def flatten(node: Any, path: Path = ()) -> Fields:
     children = None if is_list_of_values or trees.is_manifest(node) else trees.children(node)
     if children is None:
         return {path: node}
-    fields = {}
+    fields: Fields = {}
     for key, child in children.items():
         fields |= flatten(child, (*path, key))
     return fields

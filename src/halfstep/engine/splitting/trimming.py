@@ -74,7 +74,7 @@ class Trimmer:
     def take(self, rows: Sequence[int], plan: Plan) -> Fields:
         """Return the fields of a batch of these rows."""
         fields = self.rows.take(rows)
-        widths = {}  # the new ones, by the old
+        widths: dict[int, int] = {}  # the new ones, by the old
         for axis, trim in zip(self.axes, plan, strict=True):
             if trim is None or not (axis.members or trim.includes_suspects):
                 continue

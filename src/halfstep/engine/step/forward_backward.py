@@ -34,6 +34,8 @@ class LossSums:
     count: Tensor
     divisor: Tensor
     """What each micro-batch's loss is divided by for its backward pass."""
+    share: Share | None = None
+    """What the next micro-batch counts for, if it is a part of one whose loss is a mean."""
 
     def __init__(self, micro_batch_count: int, loss_scale: float) -> None:
         self.loss_scale: float | Tensor = loss_scale
@@ -42,8 +44,6 @@ class LossSums:
         self.terms: list[DeviceTerms] = []
         self.micro_batch: MicroBatch | None = None
         """The one that is added next."""
-        self.share: Share | None = None
-        """What the next micro-batch counts for, if it is a part of one whose loss is a mean."""
 
     def divisor_for(self, count: Tensor) -> Tensor:
         """Return the divisor, which the first micro-batch's count fixes for the whole pass.
