@@ -23,6 +23,8 @@ MAX_TIMESTAMP_ERROR = 5.0
 """In seconds. It is also the score of a transcript that has no right word to time."""
 
 _NON_SPEECH_CLIP_SECONDS = 15
+_NON_SPEECH_TOKEN_LIMIT = 32
+"""For each clip. A loop of invented words would only cost time."""
 _MAINS_HZ = 50
 _MARKS_INSIDE_WORDS = "'-\N{RIGHT SINGLE QUOTATION MARK}"
 
@@ -93,6 +95,7 @@ class WhisperExaminer(Examiner):
             windows,
             [decoding] * len(windows),
             timestamps=long_form.has_timestamps(recogniser),
+            token_limit=_NON_SPEECH_TOKEN_LIMIT,
         )
         texts = [long_form.text_of(recogniser, tokens) for tokens in written]
         return float(len(_words(" ".join(texts), decoding.language)))

@@ -44,6 +44,7 @@ def generate(
     *,
     timestamps: bool = False,
     previous: Sequence[int] = (),
+    token_limit: int | None = None,
 ) -> list[list[int]]:
     """Decode windows greedily, all with one task, and give the tokens of text and time of each."""
     hf_model = recogniser.hf_model
@@ -62,7 +63,7 @@ def generate(
     sequences = hf_model.generate(
         encoder_outputs=outputs.BaseModelOutput(last_hidden_state=recogniser.encode(windows)),
         return_timestamps=timestamps,
-        max_new_tokens=most_tokens,
+        max_new_tokens=min(token_limit or most_tokens, most_tokens),
         force_unique_generate_call=True,
         **arguments,
     )

@@ -22,7 +22,9 @@ MAX_CLIP_SECONDS = 30
 
 _VOICES = (piper.LJSPEECH, piper.JOHN)
 _SENTENCES = "sentences.tsv"
-"""Each line has a sentence that was written for halfstep, and espeak-ng's phonemes for it."""
+"""Each line has a sentence that was written for halfstep, and its phonemes by espeak-ng's voice
+``en``, which these voices were trained with.
+"""
 _SENTENCES_IN_A_CLIP = 2
 _PAUSE_BETWEEN_SENTENCES = 0.3
 _PEAK = 0.5
