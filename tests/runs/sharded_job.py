@@ -232,6 +232,48 @@ def hooks(shard):
     return {"weights": weights_of(model) + weights_of(average), "output": output}
 
 
+def frozen_base(shard, base_dtype):
+    """Train half of the blocks in bf16, with a penalty on a reference to a weight."""
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(12)]
+    model = nn.Sequential(nn.Linear(8, 64), *blocks, nn.Linear(64, 1))
+    for block in blocks[:6]:
+        block.requires_grad_(False).to(base_dtype)
+    weight = model[0].weight
+    saved_sizes = []
+
+    def loss_fn(model, batch):
+        total, count = sum_loss(model, batch)
+        return Loss(total + count * weight.square().sum(), count)
+
+    def note_size(tensor):
+        saved_sizes.append(tensor.numel())
+        return tensor.detach()
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    stepper = Stepper(model, optimizer, loss_fn, "bf16", shard=shard)
+    stepper.step(*own_batches(2))
+    with torch.autograd.graph.saved_tensors_hooks(note_size, lambda tensor: tensor):
+        report = stepper.step(*own_batches(0))
+    return {"figures": [report.loss, report.grad_norm], "saves_weights": 64 * 64 in saved_sizes}
+
+
+def restarted_pass(shard):
+    """Rank 1 alone starts its pass again, after the first gradients have been reduced."""
+    _, _, stepper = make(shard)
+    runner = stepper._run.runner
+    queue = runner._queue
+
+    def queue_twice(*arguments):
+        del runner._queue
+        queue(*arguments)
+        return queue(*arguments)
+
+    if distributed.current().rank == 1:
+        runner._queue = queue_twice
+    return train(stepper, until=4)
+
+
 def two_optimizers(shard):
     torch.manual_seed(0)
     model = nn.ModuleDict({"d": Awkward(), "g": Awkward()})
@@ -269,12 +311,6 @@ def full_disk(folder):
 
 
 def refusals(folder):
-    def stale_reference():
-        model = Awkward()
-        weight = model.embed.weight
-        stepper = Stepper(model, adamw(model), lambda *_: weight.sum(), "fp32", shard="model")
-        stepper.step(regression())
-
     def clamping_loss(model, batch):
         model.embed.weight.data.zero_()
         return sum_loss(model, batch)
@@ -288,7 +324,6 @@ def refusals(folder):
         "per parameter": lambda: make("optimizer", lambda model: Normalised(model.parameters())),
         "all parameters": lambda: make("optimizer", lambda model: Global(model.parameters())),
         "two optimizers": lambda: two_optimizers("model"),
-        "stale reference": stale_reference,
         "changed in the pass": lambda: make("model", loss_fn=clamping_loss)[2].step(regression()),
         "own folders": own_folders,
     }
@@ -322,6 +357,9 @@ def run_all(folder, shardings):
         results[shard] = {name: healthy(shard, name) for name in OPTIMIZERS}
         results[shard] |= faults(shard, folder)
         results[shard] |= {"pins": pins(shard), "hooks": hooks(shard)}
+        results[shard]["restarted"] = restarted_pass(shard)
+        for dtype in (torch.float32, torch.bfloat16):
+            results[shard][str(dtype)] = frozen_base(shard, dtype)
     results["two optimizers"] = two_optimizers(shardings[0])
     return results
 

@@ -103,6 +103,19 @@ def test_one_rank_can_call_the_model_alone(by_rank, alone, shard):
     assert by_rank[0][shard]["hooks"]["output"] == close_to(alone["hooks"]["output"], 1e-3)
 
 
+@each_sharding
+def test_a_pass_that_one_rank_starts_again_counts_once(by_rank, unbroken, shard):
+    assert by_rank[0][shard]["restarted"] == close_to(unbroken[:12])
+
+
+@each_sharding
+@pytest.mark.parametrize("dtype", ["torch.float32", "torch.bfloat16"])
+def test_a_frozen_base_and_an_old_reference_to_a_weight_work(by_rank, alone, shard, dtype):
+    results = by_rank[0][shard][dtype]
+    assert results["figures"] == close_to(alone[dtype]["figures"], 1e-3)
+    assert results["saves_weights"] == (shard != "model")
+
+
 def test_several_optimizers_can_be_sharded(by_rank, alone):
     assert by_rank[1]["two optimizers"] == close_to(alone["two optimizers"], 1e-3)
 
@@ -158,7 +171,6 @@ def test_the_default_is_the_least_sharding_that_fits(by_rank, folder):
         ("per parameter", "accepted"),
         ("all parameters", "Global's update of one parameter depends on the others"),
         ("two optimizers", "one optimizer only"),
-        ("stale reference", "reference that was taken before"),
         ("changed in the pass", "changes the parameter 'embed.weight'"),
         ("own folders", "Rank 1 does not see the files of rank 0"),
     ],

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from halfstep.checkpoint import bundle
 from halfstep.checkpoint.bundle import FROZEN, Bundle
 from halfstep.runtime import trees
+from halfstep.runtime.row_shards import is_sharded
 
 _MIN_BYTES = 1 << 20
 
@@ -57,7 +58,7 @@ def widen_for(model: nn.Module, weights: dict[str, Tensor]) -> None:
     """
     for name, parameter in model.named_parameters():
         saved = weights.get(name)
-        if saved is None or parameter.dtype not in trees.HALF_TYPES:
+        if saved is None or parameter.dtype not in trees.HALF_TYPES or is_sharded(parameter):
             continue
         if not torch.equal(saved.to(parameter.dtype).to(saved.dtype), saved):
             parameter.data = parameter.data.float()

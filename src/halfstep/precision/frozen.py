@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from halfstep.precision.formats import HALF_DTYPES, TOP_LEVEL, Numerics
-from halfstep.runtime import trees
+from halfstep.runtime import row_shards, trees
 
 _MATMUL_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 _MAX_ELEMENTS_WRITTEN_BACK = 2**22
@@ -27,7 +27,8 @@ class FrozenHalves:
         halves: dict[Tensor, _Half] = {}
         for name, module in model.named_modules():
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-                if tensor.dtype not in trees.HALF_TYPES:
+                # A sharded weight is widened as it is lent.
+                if tensor.dtype not in trees.HALF_TYPES or row_shards.is_sharded(tensor):
                     continue
                 half = _Half(tensor, name, isinstance(module, _MATMUL_LAYERS))
                 if tensor not in halves or not half.is_matmul_operand:  # it may be tied

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.runtime import distributed
+
 
 def is_sharded(value: object) -> bool:
     """Return whether the value is a ``DTensor``, without importing that slow module."""
@@ -25,7 +27,8 @@ def local(tensor: Any) -> Tensor:
 
 def whole(tensor: Any) -> Tensor:
     """Join a sharded tensor's rows. All processes must call it."""
-    joined: Tensor = tensor.full_tensor()
+    with distributed.current().reporting_lost_ranks():
+        joined: Tensor = tensor.full_tensor()
     return joined
 
 

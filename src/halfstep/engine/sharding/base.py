@@ -1,8 +1,8 @@
 """What the step asks of a sharding. These defaults are those of a run without one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from halfstep.runtime.system.console import warn
 if TYPE_CHECKING:
     from halfstep.engine.step.forward_backward import LossSums
     from halfstep.engine.step.gradient_sync import GradientSync
+
+T = TypeVar("T")
 
 Shard = Literal["none", "optimizer", "model"]
 
@@ -45,12 +47,16 @@ class Sharding:
         """Return the context of ``optimizer.step()``. All processes must enter it."""
         return nullcontext()
 
-    def training_pass(self) -> AbstractContextManager[None]:
-        """Return the context of a pass that is meant for the update. All must enter it."""
-        return nullcontext()
+    def train(self, run_pass: Callable[[], T]) -> T:
+        """Run a pass that is meant for the update. All processes must call it."""
+        return run_pass()
 
     def micro_batch(self, sums: "LossSums") -> AbstractContextManager[None]:
         """Return the context of one micro-batch's forward and backward pass."""
+        return nullcontext()
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Return a context in which the model can be run without gradients."""
         return nullcontext()
 
     def whole_on_host(self) -> AbstractContextManager[None]:

@@ -1,13 +1,15 @@
 """Turning a whole model into a sharded one, a unit at a time, as it may not fit the device."""
 
-from typing import Any, NoReturn
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from halfstep.engine.sharding import row_updates
 from halfstep.engine.sharding.units import Unit, can_shard, plan_units
-from halfstep.runtime import row_shards, torch_compat
+from halfstep.runtime import row_shards, torch_compat, trees
 from halfstep.runtime.distributed import World
 from halfstep.runtime.errors import UsageError, first_line
 
@@ -34,11 +36,16 @@ def obstacle_in(model: nn.Module) -> str | None:
 
 
 def shard_model(
-    model: nn.Module, optimizer: torch.optim.Optimizer, world: World, device: torch.device
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    world: World,
+    device: torch.device,
+    lend: Callable[[Tensor], Tensor],
 ) -> tuple[dict[int, Unit], list[list[nn.Parameter]]]:
     """Shard rank 0's weights, in place. Return the units, and the model's new parameters by unit.
 
-    Unit 0, which has all that is outside of the blocks, may be missing. All processes must call it.
+    Unit 0, which has all that is outside of the blocks, may be missing. ``lend`` gives what
+    stands for a new parameter at the moment. All processes must call this.
     """
     from torch.distributed.device_mesh import init_device_mesh
 
@@ -55,7 +62,7 @@ def shard_model(
         units[number] = Unit(values, trained_dtype, mesh, device)  # COLLECTIVE
         for parameter, shard in zip(group, units[number].shards, strict=True):
             sharded[parameter] = nn.Parameter(shard.detach(), parameter.requires_grad)
-            _retire(parameter)
+            _replace(parameter, partial(lend, sharded[parameter]))
     _check_reduction(min(units.values(), key=lambda unit: unit.whole_bytes), world)
 
     for module in model.modules():
@@ -77,21 +84,30 @@ def _trained_dtypes(model: nn.Module) -> set[torch.dtype]:
     return {p.dtype for p in model.parameters() if p.requires_grad and can_shard(p)}
 
 
-class _Retired(nn.Parameter):
-    """A parameter that a sharded one has replaced. Any code that still uses it is told so."""
+class _Replaced(nn.Parameter):
+    """A parameter whose place a sharded one has taken, for any code that still refers to it.
+
+    A teacher may share it, or an average of the weights. It stands for the new one in every call.
+    """
+
+    current: Callable[[], Tensor]
 
     @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise UsageError(
-            "A parameter was used through a reference that was taken before --shard model replaced "
-            "it. Read it from the model each time, as in module.weight, or use --shard optimizer."
-        )
+    def __torch_function__(
+        cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        def resolve(tensor: Tensor) -> Tensor:
+            return tensor.current() if isinstance(tensor, _Replaced) else tensor
+
+        args, kwargs = trees.map_tensors(resolve, (args, kwargs or {}))
+        return function(*args, **kwargs)
 
 
-def _retire(parameter: nn.Parameter) -> None:
+def _replace(parameter: nn.Parameter, current: Callable[[], Tensor]) -> None:
     parameter.grad = None
     parameter.data = parameter.new_empty(0)
-    parameter.__class__ = _Retired
+    vars(parameter)["current"] = current
+    parameter.__class__ = _Replaced
 
 
 def _check_reduction(unit: Unit, world: World) -> None:

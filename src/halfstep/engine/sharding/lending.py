@@ -7,7 +7,7 @@ which they are gathered again.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -15,7 +15,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from halfstep.runtime import torch_compat
+from halfstep.runtime import torch_compat, trees
+from halfstep.runtime.autocast import autocast_dtype
+from halfstep.runtime.errors import UsageError
 
 _RECENT_UNITS = 2
 _GATHERS_BEFORE_KEEPING = 4
@@ -158,6 +160,7 @@ class TrainingLoans(Loans):
         on_return: Callable[[int, list[Tensor]], None] | None,
         *,
         parameters: Sequence[Sequence[Tensor]],
+        linear_weights: Container[Tensor],
         on_gradients: Callable[[dict[Address, Tensor]], None],
     ) -> None:
         """``parameters`` are by unit. ``on_gradients`` gets a unit's gradients when all are in."""
@@ -165,8 +168,35 @@ class TrainingLoans(Loans):
         self.is_in_backward = False
         self._fetch_values = fetch
         self._parameters = parameters
+        self._linear_weights = linear_weights
         self._on_gradients = on_gradients
-        self._by_storage: WeakKeyDictionary[torch.UntypedStorage, Address] = WeakKeyDictionary()
+        self._by_storage: WeakKeyDictionary[torch.UntypedStorage, tuple[Address, torch.dtype]]
+        self._by_storage = WeakKeyDictionary()
+
+    def lend(self, parameter: Tensor) -> Tensor:
+        """Return the whole weight, and a frozen one in the dtype in which it is to be used.
+
+        Autocast's own copy of a frozen weight could not be told from an activation, and would be
+        kept for the backward pass.
+        """
+        weight = super().lend(parameter)
+        if weight is parameter:
+            return weight
+        is_half = weight.dtype in trees.HALF_TYPES
+        if parameter.requires_grad:
+            if is_half:
+                raise UsageError(
+                    "--shard model cannot train a half-precision weight that was frozen at the "
+                    "start. Cast it to fp32 before the Stepper is made."
+                )
+            return weight
+
+        dtype = torch.float32 if is_half else weight.dtype
+        if dtype == torch.float32 and parameter in self._linear_weights:
+            dtype = autocast_dtype(weight.device) or dtype
+        cast = weight.to(dtype)
+        self._by_storage[cast.untyped_storage()] = (self._addresses[parameter], dtype)
+        return cast
 
     @contextmanager
     def saving_notes(self) -> Iterator[None]:
@@ -189,7 +219,7 @@ class TrainingLoans(Loans):
         weights = self._fetch_values(unit)
         trained = {}
         for number, weight in enumerate(weights):
-            self._by_storage[weight.untyped_storage()] = Address(unit, number)
+            self._by_storage[weight.untyped_storage()] = (Address(unit, number), weight.dtype)
             if self._parameters[unit][number].requires_grad:
                 trained[Address(unit, number)] = weight
         if trained:
@@ -210,10 +240,9 @@ class TrainingLoans(Loans):
         """Find the weight that a tensor is a view of, or of whose cast by autocast it is one."""
         if type(tensor) is not Tensor or tensor.layout != torch.strided:
             return None
-        address = self._by_storage.get(tensor.untyped_storage())
-        if address is not None:
-            weight_dtype = self._parameters[address.unit][address.number].dtype
-            return address if tensor.dtype == weight_dtype else None
+        if tensor.untyped_storage() in self._by_storage:
+            address, dtype = self._by_storage[tensor.untyped_storage()]
+            return address if tensor.dtype == dtype else None
 
         cast = torch_compat.base_of(tensor)
         node = cast.grad_fn

@@ -7,9 +7,9 @@ each of those, and ``lending.py`` hands the gathered weights to the model. This 
 import math
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,9 @@ from halfstep.runtime.distributed import World
 from halfstep.runtime.errors import TrainingError, UsageError
 from halfstep.runtime.system import memory
 
+T = TypeVar("T")
+
+_MAX_STARTS = 8
 _COPIES_IN_A_TURN = 2
 """A turn allocates at most this many times its unit: FSDP2's flat buffer, and the tensors."""
 _SHARE_OF_SPARE_MEMORY = 0.5
@@ -69,7 +72,11 @@ class ShardedModel(Sharding):
         self._device = device
         self._optimizer = optimizer
         self._memory_limit = memory_limit
-        self._units, self._parameters = conversion.shard_model(model, optimizer, world, device)
+        self._loans: Loans | None = None
+        self._units, self._parameters = conversion.shard_model(
+            model, optimizer, world, device, self._lend
+        )
+        self._linear_weights = _linear_weights(model)
         self._addresses: dict[Tensor, Address] = {
             parameter: Address(unit, number)
             for unit, parameters in enumerate(self._parameters)
@@ -83,8 +90,9 @@ class ShardedModel(Sharding):
         self._number = self._turns.register(self._perform)
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._has_updated = False
+        self._has_reduced = False
+        self._has_dropped_a_sum = False
         self._is_closed = False
-        self._loans: Loans | None = None
         self._calls: list[ExitStack] = []
 
         for module in model.modules():
@@ -99,16 +107,26 @@ class ShardedModel(Sharding):
         self._has_updated = True
         return row_updates.on_own_rows(optimizer)
 
-    @contextmanager
-    def training_pass(self) -> Iterator[None]:
-        """Add the gradients of all processes' passes into the shards' ``.grad``."""
-        self._turns.serve()  # COLLECTIVE. A measuring pass must not outlast it, and drop its work.
-        self.gradients.is_for_update = True
-        try:
-            yield
-        finally:
-            self.gradients.is_for_update = False
-        self._turns.serve()  # COLLECTIVE
+    def train(self, run_pass: Callable[[], T]) -> T:
+        """Add the gradients of all processes' passes into the shards' ``.grad``.
+
+        A process that starts its pass again drops the others' work too, so then all start again.
+        """
+        self._turns.serve()  # COLLECTIVE. No measuring pass may go on beside this one.
+        for _ in range(_MAX_STARTS):
+            self._has_reduced = False
+            self._has_dropped_a_sum = False
+            self.gradients.is_for_update = True
+            try:
+                result = run_pass()
+            finally:
+                self.gradients.is_for_update = False
+            [restarts] = self._world.all_reduce_sum([self._has_dropped_a_sum])  # COLLECTIVE
+            if not restarts:
+                return result
+        raise TrainingError(
+            f"The pass had to start again {_MAX_STARTS} times. Use --shard optimizer."
+        )
 
     @contextmanager
     def micro_batch(self, sums: LossSums) -> Iterator[None]:
@@ -120,6 +138,7 @@ class ShardedModel(Sharding):
             self._spare_bytes(),
             on_return=None if self._has_updated else self._refuse_changes,
             parameters=self._parameters,
+            linear_weights=self._linear_weights,
             on_gradients=self._take_gradients,
         )
         with self._lending(loans), loans.saving_notes():
@@ -138,6 +157,7 @@ class ShardedModel(Sharding):
     def drop_gradients(self) -> None:
         """Forget the last pass."""
         self.gradients.drop()
+        self._has_dropped_a_sum |= self._has_reduced
 
     def own_gradients(self, parameters: Sequence[Tensor]) -> list[Tensor | None]:
         """Return the gradients that the last measuring pass has left on the host."""
@@ -307,6 +327,7 @@ class ShardedModel(Sharding):
             return weights
 
         parameters = self._parameters[request.unit]
+        self._has_reduced = True
         gradients = payload or [None] * len(parameters)
         users = self._world.all_reduce_sum([g is not None for g in gradients])  # COLLECTIVE
         with self._world.reporting_lost_ranks():
@@ -317,3 +338,16 @@ class ShardedModel(Sharding):
             elif rows is not None:
                 row_shards.local(parameter.grad).add_(rows)
         return None
+
+
+def _linear_weights(model: nn.Module) -> set[Tensor]:
+    """Find the weights that only linear layers hold, and that autocast would therefore cast."""
+    linear = {
+        weight
+        for module in model.modules()
+        if isinstance(module, nn.Linear)
+        for weight in torch_compat.own_parameters([module])
+        if weight.ndim == 2
+    }
+    others = (module for module in model.modules() if not isinstance(module, nn.Linear))
+    return linear - set(torch_compat.own_parameters(others))

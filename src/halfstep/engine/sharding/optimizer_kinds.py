@@ -4,15 +4,15 @@ PyTorch's own are known. Any other is tried: a copy of it takes a few steps on t
 the parameters, once on all of them and once on a share, and the results must agree.
 """
 
-import copy
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
-from halfstep.engine.step.optimizers import parameters_of
+from halfstep.engine.step.optimizers import copy_of, parameters_of
 from halfstep.optim.muon import Muon
 from halfstep.runtime import seeding
 
@@ -122,14 +122,7 @@ def _trial(optimizer: optim.Optimizer, share: _Share) -> dict[int, Tensor]:
 
 def _copy_for(optimizer: optim.Optimizer, stand_ins: dict[int, Any]) -> optim.Optimizer:
     """Copy an optimizer without its state and hooks, for other parameters or ``None``."""
-    twin = object.__new__(type(optimizer))
-    memo = {**stand_ins, id(optimizer): twin}
-    blank = vars(optim.Optimizer([nn.Parameter(torch.zeros(1))], {}))
-    for name, value in vars(optimizer).items():
-        if name == "step":  # a scheduler's wrapper, which would step the original
-            continue
-        is_plumbing = name in blank and name not in ("defaults", "param_groups")
-        vars(twin)[name] = blank[name] if is_plumbing else copy.deepcopy(value, memo)
+    twin = copy_of(optimizer, {**stand_ins, id(optimizer.state): defaultdict(dict)})
     for group in twin.param_groups:
         group["params"] = [stand_in for stand_in in group["params"] if stand_in is not None]
         if group.get("lr") == 0:

@@ -154,9 +154,7 @@ class Runner:
         self.crash_watch.begin_pass(config.paths)
         attempt, results = queue()
         # Graphs of other shapes may have taken the room, and they must not decide what fits.
-        # A sharded model has no graphs, and its gradient is no longer this process's to drop.
-        may_repeat = not self.trainable.sharding.reduces_in_the_pass
-        if attempt.out_of_memory_on and self._free_memory() and may_repeat:
+        if attempt.out_of_memory_on and self._free_memory():
             attempt, results = queue()
             if attempt.out_of_memory_on:
                 self._free_memory()
@@ -260,7 +258,8 @@ class Runner:
 
         def score() -> float | Exception:
             try:
-                return self.eager.steady_loss(part.inputs)
+                with self.trainable.sharding.evaluating():
+                    return self.eager.steady_loss(part.inputs)
             except Exception as error:
                 self.crash_watch.raise_if_fatal(error)
                 traceback.clear_frames(error.__traceback__)

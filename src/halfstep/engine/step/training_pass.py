@@ -64,10 +64,12 @@ def run_training_pass(
     must_run = trace_ranges or sharding.reduces_in_the_pass
     attempt = None if must_run else runner.reusable_attempt(fitting, config)
     if attempt is None:
-        with sharding.training_pass():  # COLLECTIVE if the model is sharded.
-            attempt = runner.attempt(
+        # COLLECTIVE if the model is sharded.
+        attempt = sharding.train(
+            lambda: runner.attempt(
                 fitting, config, tracer=ranges, timer=timer, before_waiting=queue_update
             )
+        )
 
     hidden_overflow = False
     if ranges is not None and not allow_hidden_overflow:

@@ -24,7 +24,7 @@ class Teacher:
     @torch.no_grad()
     def logits(self, mels: Tensor, tokens: Tensor, scored: Tensor, draws: Draws) -> Tensor:
         """Run the model's forward pass on its student's sample of the silence, with all layers."""
-        if self.model.proj_out.weight.device != mels.device:  # it has waited beside a large model
+        if self.model.model.encoder.conv1.weight.device != mels.device:  # as beside a large model
             self.model.to(mels.device)
         config = self.model.config
         draws = replace(
@@ -46,6 +46,7 @@ class Teacher:
                 for prefix, layer in self.model.model.named_modules(prefix="model")
                 if isinstance(layer, nn.Linear)
                 for name, weight in layer.named_parameters(prefix)
+                if type(weight) is nn.Parameter  # not one that the student has sharded
             }
         return self._half_weights[dtype]
 
