@@ -14,6 +14,7 @@ from jobs import speak, step_lines
 from safetensors.torch import load_file
 
 from halfstep import Options
+from halfstep.checkpoint import bundle
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.recipes import building
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
@@ -51,7 +52,7 @@ def noise_corpus(folder, *rows):
 
 
 def last_weights(run):
-    return load_file(max(run.glob("checkpoints/*")) / "model.safetensors")
+    return bundle.read(max(run.glob("checkpoints/*"))).tensors["model"]
 
 
 def read_json_lines(path):

@@ -54,7 +54,8 @@ class Inventory:
         self._known_to_change = known_to_change
         self._seen: set[int] = set()
         for name, module in model.named_modules():
-            if not isinstance(module, nn.modules.lazy.LazyModuleMixin):
+            # A lazy module's first pass must stand, and a scripted one keeps its state in C++.
+            if not isinstance(module, nn.modules.lazy.LazyModuleMixin | torch.jit.ScriptModule):
                 self._add_module(name, module)
         self.names = [slot.name for slot in self.slots]
 
