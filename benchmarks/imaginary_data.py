@@ -21,6 +21,7 @@ from halfstep.data.audio.source import Source
 from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.corpus.records import Corpus, Utterance
 from halfstep.data.features.cache import FeatureCache, Features
+from halfstep.recipes.common import corpora
 from halfstep.recipes.whisper.keeping import synthetic, teacher
 from halfstep.recipes.whisper.keeping.styling import Lacks
 
@@ -48,6 +49,7 @@ def corpus(hours: float, characters_per_second: float = CHARACTERS_PER_SECOND) -
     with (
         mock.patch.object(CorpusReader, "training", lambda *_: splits),
         mock.patch.object(FeatureCache, "features", _NoiseFeatures.of),
+        mock.patch.object(corpora, "MANY_UTTERANCES", math.inf),  # no index, which needs files
     ):
         yield
 

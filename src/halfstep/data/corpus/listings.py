@@ -40,6 +40,12 @@ class Listings:
         self._questions: Counter[str] = Counter()
         self._listings: dict[str, _Listing | None] = {}
 
+    def is_listed(self, path: str) -> bool:
+        """Tell whether a listing that is at hand already has ``path``."""
+        folder, slash, name = path.rpartition("/")
+        listing = self._listings.get(folder + slash)
+        return listing is not None and name in listing.names
+
     def is_file(self, path: str) -> bool:
         """Tell whether ``path``, which has a forward slash before its name, is a file."""
         folder, slash, name = path.rpartition("/")

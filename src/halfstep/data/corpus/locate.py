@@ -76,6 +76,11 @@ class AudioFinder:
         example = ("", folders[0])
         paths = []
         for name in names:
+            plainest = name if name[:1] == "/" else folders[0] + name
+            if not self._searches_by_name and known.is_listed(plainest):
+                paths.append(plainest)
+                example = ("", folders[0])
+                continue
             path = self._by_name(name) if self._searches_by_name else None
             found = str(path) if path else _find(name, folders, _TRIED_EXTENSIONS, known)
             if found is None:

@@ -71,6 +71,8 @@ def is_utf8(raw: bytes) -> bool:
     file would then be misread. UTF-16 is often valid UTF-8, so its NULs count as stray.
     """
     raw = raw.rstrip(PADDING)
+    if raw.isascii():
+        return b"\0" not in raw
     text = raw.decode("utf-8", errors="replace")
     invalid = text.count(UNDECODABLE) - raw.count(UNDECODABLE.encode())
     stray = invalid + text.count("\0")

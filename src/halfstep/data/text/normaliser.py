@@ -35,11 +35,9 @@ _SAME_WHEN_SCORED = str.maketrans(
     }
 )
 _LETTERS = "A-Za-zÀ-ÖØ-öø-\u024f\u0391-\u03a1\u03a3-\u03ce\u0400-\u0481"  # Latin, Greek, Cyrillic
-_CLAUSE_MARK = re.compile("[,.?!;:]")
+_CLAUSE_MARKS = ",.?!;:"
 _INNER_MARK = f"(?<=[{_LETTERS}])['-](?=[{_LETTERS}])"
-_PLAIN_PROSE = re.compile(
-    rf"(?:[{_LETTERS}0-9 ]++|{_CLAUSE_MARK.pattern}++(?= |\Z)|{_INNER_MARK})*+"
-)
+_PLAIN_PROSE = re.compile(rf"(?:[{_LETTERS}0-9 ]++|[{_CLAUSE_MARKS}]++(?= |\Z)|{_INNER_MARK})*+")
 _EDGE_APOSTROPHE = re.compile(r"(?<!\S)'|'(?!\S)")
 
 
@@ -74,8 +72,12 @@ class Normaliser:
             return version_1.normalise(text, self.case)
         text = unicodedata.normalize("NFC", text)
         if self.is_on and _PLAIN_PROSE.fullmatch(text):
-            text = _CLAUSE_MARK.sub(" ", text)  # as the rules below would, in a tenth of the time
-        elif self.is_on:
+            for mark in _CLAUSE_MARKS:  # as the rules below would, in a tenth of the time
+                if mark in text:
+                    text = text.replace(mark, "")
+            text = self.upper(text) if self.case == "upper" else self.lower(text)
+            return " ".join(text.split()) if "  " in text else text.strip()
+        if self.is_on:
             text = _OTHER_FORM.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
             text = _THAI_AM_IN_PARTS.sub("\\1\u0e33", text)
             # Punctuation, unlike a space, leaves no trace in a script without spaces.

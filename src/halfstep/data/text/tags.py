@@ -1,5 +1,6 @@
 """Tags: what a transcript notes beside its words, such as ``[noise]``, ``<unk>`` and ``!SIL``."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -34,7 +35,9 @@ _TAG = re.compile(
         ]
     )
 )
-_MARK_OF_A_TAG = re.compile(r"[\[<{【!+(\uff08*#%/]")
+_MARKS = "[<{【!+(\uff08*#%/"
+_MARK_OF_A_TAG = re.compile(f"[{re.escape(_MARKS)}]")
+_TEXTS_AT_ONCE = 256
 _TAGS_SHOWN = 10
 
 
@@ -50,8 +53,14 @@ def blank_out(text: str) -> str:
 
 def count(texts: Iterable[str]) -> Counter[str]:
     """Count each tag of the texts."""
-    marked = filter(_MARK_OF_A_TAG.search, texts)
-    return Counter(tag for text in marked for tag in _TAG.findall(text))
+    counts: Counter[str] = Counter()
+    remaining = iter(texts)
+    while block := list(itertools.islice(remaining, _TEXTS_AT_ONCE)):
+        joined = "".join(block)
+        if any(mark in joined for mark in _MARKS):  # which is far faster than any pattern
+            marked = filter(_MARK_OF_A_TAG.search, block)
+            counts.update(tag for text in marked for tag in _TAG.findall(text))
+    return counts
 
 
 def describe(counts: Counter[str]) -> str:

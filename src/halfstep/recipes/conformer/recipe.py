@@ -27,7 +27,7 @@ from halfstep.runtime.system.console import say
 
 NAME = "conformer"
 
-_SAMPLED_TEXTS = 100_000
+_SAMPLED_TEXTS = 30_000
 
 
 def loss(model: Conformer, batch: Batch | PaddedBatch) -> Loss:

@@ -84,6 +84,9 @@ def _read_and_index(
         for corpus in parts.values():
             corpus.utterances = columns.as_columns(corpus.utterances)
             _note_audio(corpus, sources)
+        for source in sources:
+            if str(source) not in provenance.seen.get("content", ()):
+                witnesses.note(source)
         _require_some_audio(sets.train.utterances)
 
     fields: dict[str, Any] = {"is_held_out": sets.is_held_out, "count": len(sets.train.utterances)}

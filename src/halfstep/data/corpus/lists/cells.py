@@ -1,9 +1,11 @@
 """Taking a cell as what its column needs. Anything else raises ``BadRow``, and is never text."""
 
 import datetime
+import itertools
 import math
 import re
 import unicodedata
+from typing import Any, TypeGuard
 
 from halfstep.data.corpus.reading import quote
 from halfstep.data.corpus.records import BadRow
@@ -15,6 +17,7 @@ _SPREADSHEET_ERRORS = frozenset(
 )
 # What a script leaves in a CSV file for a missing value, a list, a dict or bytes.
 _PYTHON_VALUE = re.compile(r"nan|NaN|<NA>|\[['\"].*['\"]\]|\{['\"].*\}|b'.*'", re.DOTALL)
+_NO_TEXT = re.compile(f"[{UNDECODABLE}\ud800-\udfff]")
 
 
 def transcript(cell: object, audio_name: str) -> str:
@@ -25,6 +28,16 @@ def transcript(cell: object, audio_name: str) -> str:
     if UNDECODABLE in text:
         raise BadRow(f"the text of {audio_name} has bytes that are not text in its encoding")
     return text
+
+
+def are_plain(column: list[Any]) -> TypeGuard[list[str]]:
+    """Tell whether ``transcript`` would return each cell as it is, and so ``label`` of a name."""
+    if set(map(type, column)) != {str} or not _SPREADSHEET_ERRORS.isdisjoint(column):
+        return False
+    not_ascii = itertools.filterfalse(str.isascii, column)
+    return not any(map(_PYTHON_VALUE.fullmatch, column)) and not any(
+        map(_NO_TEXT.search, not_ascii)
+    )
 
 
 def label(cell: object, role: str) -> str:

@@ -5,7 +5,7 @@ import json
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from halfstep.data.corpus.records import Problem
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".manifest")
 
 _START = re.compile(r'\s*\{\s*"')
+_LINES_AT_ONCE = 256
 _DECODER = json.JSONDecoder(strict=False)
 
 JsonObject = dict[str, Any]
@@ -139,10 +140,21 @@ def _values(lines: Sequence[str], path: Path) -> Iterator[tuple[str, object]]:
         yield str(path), whole
     else:
         # JSON lines, or a damaged list whose objects have a line each.
-        for number, line in enumerate(lines, 1):
-            text = line.strip().rstrip(",")
-            if text.strip("[]"):
-                yield f"{path} line {number}", _parse(text)
+        place = f"{path} line "
+        for first in range(0, len(lines), _LINES_AT_ONCE):
+            block = lines[first : first + _LINES_AT_ONCE]
+            for number, value in _parse_lines(block, first + 1):
+                yield f"{place}{number}", value
+
+
+def _parse_lines(lines: Sequence[str], first_number: int) -> Iterable[tuple[int, object]]:
+    """Give the number and the value of each line that has any: in one call, if all are sound."""
+    if all(line[:1] == "{" and line[-1] == "}" for line in lines):
+        values = _parse(f"[{','.join(lines)}]")
+        if isinstance(values, list) and len(values) == len(lines):
+            return enumerate(values, first_number)
+    texts = enumerate((line.strip().rstrip(",") for line in lines), first_number)
+    return [(number, _parse(text)) for number, text in texts if text.strip("[]")]
 
 
 def _unwrapped(whole: JsonObject) -> object:

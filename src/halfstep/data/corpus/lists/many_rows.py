@@ -65,10 +65,9 @@ class _Converter:
         names = self._labels("path")
         self._mark(not name for name in names)
         paths = self._reader.finder.locate_all(names)
-        self._mark(  # a placeholder's row is named at once if its file is missing
-            locate.placeholder_in(name) is not None and not locate.is_file(path)
-            for name, path in zip(names, paths, strict=True)
-        )
+        for number in itertools.compress(itertools.count(), map(locate.placeholder_in, names)):
+            if not locate.is_file(paths[number]):  # which is then named at once
+                self.unusual.add(number)
 
         values = {"path": paths, "text": self._texts(), **self._times()}
         for role, column in self._column_of.items():
@@ -108,6 +107,8 @@ class _Converter:
 
     def _labels(self, role: str) -> list[str]:
         found = self._table.cells(self._column_of[role])
+        if cells.are_plain(found):
+            return list(found)
         return self._each(cells.label, found, itertools.repeat(role), stand_in="")
 
     def _texts(self) -> list[str]:
@@ -117,6 +118,8 @@ class _Converter:
         if "raw_text" in self._column_of:
             pairs = zip(found, self._table.cells(self._column_of["raw_text"]), strict=True)
             found = [raw if cell == "" else cell for cell, raw in pairs]
+        if cells.are_plain(found):
+            return list(found)
         return self._each(cells.transcript, found, itertools.repeat(""), stand_in="")
 
     def _times(self) -> dict[str, list[Any]]:

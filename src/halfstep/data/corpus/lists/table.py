@@ -72,7 +72,10 @@ class Table:
     def cells(self, column: int) -> list[object]:
         """Return a column's cell of each row, as ``Row.cell`` gives it."""
         if column not in self._cells:
-            self._cells[column] = [row.cell(column) for row in self.rows]
+            try:  # every row has a string there, as a rule
+                self._cells[column] = [str.strip(cells[column]) for _, cells in self.rows]  # type: ignore[arg-type]
+            except (IndexError, TypeError):
+                self._cells[column] = [row.cell(column) for row in self.rows]
         return self._cells[column]
 
     def counts(self, column: int) -> Counter[str]:

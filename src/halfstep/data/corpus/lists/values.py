@@ -13,6 +13,7 @@ _NUMBER = re.compile(r"[-+]?\d[\d.,:]*+(?:[eE][-+]?\d+|\s?m?s)?(?<![.,])")
 _LABEL_NUMBER = re.compile(r"0\d+|\d{1,4}")
 _CODE = re.compile(r"[-\w./\\:#?=&%]++(?<![.?])", re.ASCII)
 _FILE = re.compile(r"\S\.[a-z][a-z\d]{1,3}\Z|\.(?:TXT|LAB|TextGrid)\Z")
+_LONGEST_ENDING = len(".TextGrid")
 _SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\b[JS]r)[.?!…。？！।॥؟۔።][\"'”’»」)]?\Z")
 _UNSPACED_PHRASE = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u9fff]{5}")
 _TO_SPELL_OUT = re.compile(r"[\d$€£%&§°+\[(<]|\w\.\s*\w")  # numbers, signs, tags, abbreviations
@@ -79,12 +80,14 @@ class Column:
     @cached_property
     def has_files(self) -> bool:
         """Whether it holds the names of files."""
-        return not self.has_numbers and self.mostly(_FILE.search)
+        return not self.has_numbers and self.mostly(_is_file_name)
 
     @cached_property
     def has_transcript_files(self) -> bool:
         """Whether it holds the names of text files."""
-        return self.mostly(lambda value: value.lower().endswith(TRANSCRIPT_EXTENSIONS))
+        return self.mostly(
+            lambda value: value[-_LONGEST_ENDING:].lower().endswith(TRANSCRIPT_EXTENSIONS)
+        )
 
     @cached_property
     def has_words(self) -> bool:
@@ -144,6 +147,11 @@ class Column:
             shared += len(shorter & longer)
             total += len(shorter)
         return total > 0 and shared >= _SAME_TEXT_SHARE * total
+
+
+def _is_file_name(value: str) -> bool:
+    ending = value[-_LONGEST_ENDING:]
+    return "." in ending and _FILE.search(ending) is not None
 
 
 def _is_code(value: str) -> bool:
