@@ -10,6 +10,7 @@ import alignment
 import engine_cost
 import framework_cost
 import growth
+import large_corpus
 import mismatches
 import sharded_memory
 import synthesis
@@ -40,6 +41,7 @@ MEASURES = {
     "start_up": growth.start_up,
     "growth": growth.growth,
     "flat_memory": growth.flat_memory,
+    "large_corpus": large_corpus.large_corpus,
     "aligned_segments": alignment.segments,
     "aligned_hours": alignment.hours,
     "word_boundaries": word_boundaries.errors,
