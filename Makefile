@@ -25,7 +25,13 @@ demo: .venv/demo.stamp
 test: install
 	$(PYTEST) -m "not slow and not corpora and not gpu"
 
-test-all: install
+# Exports are tested in the earlier major version too. It is on the path of those tests only.
+.venv/transformers-4/stamp: .venv/all.stamp
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) "transformers==4.57.*" \
+		"tokenizers==0.22.*" "huggingface_hub==0.36.*" requests urllib3 charset-normalizer
+	touch $@
+
+test-all: install .venv/transformers-4/stamp
 	$(PYTEST) $(ARGS)
 
 lint: install
