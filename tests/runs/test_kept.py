@@ -3,6 +3,7 @@
 import io
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -19,6 +20,7 @@ class Warmup:
         self.after = lr_scheduler.StepLR(optimizer, 1, 0.7)
         self.is_over = lambda count: count > 1
         self.counts = set()
+        self.numpy_state = np.random.RandomState(0).get_state()
 
     def step(self):
         self.counts.add(len(self.counts))

@@ -249,6 +249,18 @@ def test_a_slow_or_inexact_resume_is_said_once(tmp_path, capsys):
     assert said.count("read again") == said.count("not exact") == 1
 
 
+def test_a_state_that_lags_by_a_batch_is_noticed(tmp_path, capsys):
+    class Lagging(ResumableStream):
+        def __iter__(self):
+            for index in range(self.done, CLIPS):
+                yield torch.full((2, 4), index / CLIPS)
+                self.done += 1
+
+    for steps in (2, 4):
+        Program(Lagging, run_dir=tmp_path).run(lambda p, steps=steps: p.train(steps=steps))
+    assert "gives its last batch again" in capsys.readouterr().err
+
+
 def test_a_generator_goes_on_in_the_next_call_and_after_a_resume(tmp_path):
     def make_loader():
         return (augmented(index)[None] for index in range(6))

@@ -127,9 +127,12 @@ class Cursor:
         self._is_where_it_stopped = False
 
     def _take(self) -> Read | None:
+        is_from_its_state = not self._is_open and self.bookmark.state is not None
         if not self._is_open:
             self._open()
         read = self._reader.read()
+        if is_from_its_state and read is not None and read.digest == self.bookmark.digest:
+            self.warnings.append(_STATE_LAGS)
         if read is None:
             self._is_exhausted = True
             return None
@@ -212,6 +215,11 @@ def _inexact_warning(count: int) -> PendingEvent:
     return PendingEvent("inexact_resume", message, {"batches": count})
 
 
+_STATE_LAGS = PendingEvent(
+    "inexact_resume",
+    "The resume is not exact: from its own state, the loader gives its last batch again. Its "
+    "state_dict should count a batch before it is yielded.",
+)
 _UNSEEDED_WORKERS = PendingEvent(
     "inexact_resume",
     "The resume may not be exact: the loader goes on from its own state, which lacks the global "

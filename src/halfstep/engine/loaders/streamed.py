@@ -44,6 +44,8 @@ class StreamedReader:
         loader = self._loader
         self._epoch = epoch
         self._index = 0
+        if self._stream and not skip and not loader.persistent_workers:
+            state = None  # that of workers which ended with the last epoch
         if state is not None and self._uses_state:
             loader.load_state_dict(copy.deepcopy(state))
             self._index = skip
@@ -83,7 +85,14 @@ class StreamedReader:
 
     def state(self) -> Any:
         """Copy the loader's own record of where it stands, if it can go on from that."""
-        return copy.deepcopy(self._loader.state_dict()) if self._uses_state else None
+        if not self._uses_state:
+            return None
+        try:
+            return copy.deepcopy(self._loader.state_dict())
+        except (AttributeError, NotImplementedError, TypeError):
+            # A wrapper, such as Accelerate's, has the method even if its loader has no state.
+            self._uses_state = False
+            return None
 
     def length(self) -> None:
         """Return nothing: a stream's ``len`` is often an estimate."""
