@@ -54,8 +54,11 @@ class WorkerWatch:
                 _watches.add(self)
                 _take_over_sigchld()
 
-    def fetch(self, iterator: Iterator[T]) -> T:
-        """Return ``next(iterator)``, or raise ``WorkerDied``."""
+    def fetch(self, iterator: Iterator[T], *, is_new: bool = True) -> T:
+        """Return ``next(iterator)``, or raise ``WorkerDied``.
+
+        Only a batch that ``is_new``, and not read again, shows that a restart has helped.
+        """
         try:
             self._is_waiting = True
             if self._death:  # it may have left half a message, whose rest would never come
@@ -68,7 +71,8 @@ class WorkerWatch:
             raise
         finally:
             self._is_waiting = False
-        self._restarts_in_a_row = 0
+        if is_new:
+            self._restarts_in_a_row = 0
         return item
 
     def allow_restart(self, death: WorkerDied) -> None:

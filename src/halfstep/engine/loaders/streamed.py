@@ -32,6 +32,7 @@ class StreamedReader:
         self._iterator: Iterator[Any] = iter(())
         self._epoch = 0
         self._index = 0
+        self._skip = 0
         self._has_new_iterator = False
         if has_plain_stream(loader) and self._loader.num_workers:
             if self._uses_state:
@@ -44,6 +45,7 @@ class StreamedReader:
         loader = self._loader
         self._epoch = epoch
         self._index = 0
+        self._skip = skip
         if self._stream and not skip and not loader.persistent_workers:
             state = None  # that of workers which ended with the last epoch
         if state is not None and self._uses_state:
@@ -71,13 +73,14 @@ class StreamedReader:
     def read(self) -> Read | None:
         """Return the next batch, or ``None`` at the end of the epoch."""
         seeding.reseed(seeding.derive(self._seed, "batch", self._epoch, self._index))
+        is_new = self._index >= self._skip
         try:
             if self._has_new_iterator:  # a wrapper starts its loader's workers only now
                 self._has_new_iterator = False
                 with self._watch.adopting():
-                    batch = self._watch.fetch(self._iterator)
+                    batch = self._watch.fetch(self._iterator, is_new=is_new)
             else:
-                batch = self._watch.fetch(self._iterator)
+                batch = self._watch.fetch(self._iterator, is_new=is_new)
         except StopIteration:
             return None
         self._index += 1
