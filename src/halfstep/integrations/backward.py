@@ -180,6 +180,7 @@ class GuardedBackward:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a result of ``state_dict``. With several processes, all must call it."""
+        event_count = len(self._journal.events)
         state_dicts.load(
             self._run,
             state,
@@ -188,7 +189,8 @@ class GuardedBackward:
             seed_is_given=False,
             accept_changes=True,  # as the frameworks do
         )
-        self._journal.events[:0] = [Event(**event) for event in state.get("events", ())]
+        # Those of the run that is given up go, and those about changed settings stay.
+        self._journal.events[:event_count] = [Event(**event) for event in state.get("events", ())]
         self._tuner.has_reported_costs = True
         self._divergence.anchor = None
 

@@ -63,8 +63,8 @@ def require_supported(trainer: Any, module: Any) -> None:
         refuse(
             "manual optimization as a callback",
             "such a training_step makes updates, so it cannot be replayed",
-            "Take the callback out, and call a Stepper in training_step, as in "
-            'Stepper(self, {"d": opt_d, "g": opt_g}, {"d": d_loss, "g": g_loss}).step(batch).',
+            "Take the callback out, and call a Stepper with your optimizers in training_step. "
+            "docs/frameworks.md has such a GAN.",
         )
     if "dataloader_iter" in inspect.signature(module.training_step).parameters:
         reason = "a replay would read other batches"

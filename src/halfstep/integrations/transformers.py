@@ -8,6 +8,7 @@ import inspect
 import json
 import math
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -114,6 +115,10 @@ class Trainer(transformers.Trainer):
         # For evaluation it places and compiles a model, but does not wrap it.
         accelerator.prepare_model = partial(accelerator.prepare_model, evaluation_mode=True)
         accelerator.backward = _refuse_unguarded_backward
+
+    def autocast_smart_context_manager(self, *_: Any, **__: Any) -> AbstractContextManager[None]:
+        """Do nothing. Some versions turn autocast on here, which would undo a replay in fp32."""
+        return nullcontext()
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         """Make a new model with ``model_init``, and give it fp32 master weights."""
