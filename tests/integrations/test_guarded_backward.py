@@ -69,6 +69,17 @@ def test_a_mean_over_rows_of_one_size_loses_only_its_bad_row():
     assert distance(gradient(model), gradient(plain)) < 1e-6
 
 
+def test_the_trial_compares_the_gradients_behind_a_frozen_base(monkeypatch):
+    trial = "halfstep.engine.autotune.precision_trial"
+    monkeypatch.setattr(f"{trial}.candidates", lambda device: ["fp32", "bf16"])
+    monkeypatch.setattr(f"{trial}.matmul_gflops", lambda *_: {"fp32": 1.0, "bf16": 2.0})
+    model = mlp()
+    model[0].requires_grad_(False)
+    guard = GuardedBackward(model, torch.optim.SGD(model[-1].parameters()))
+    guard.backward(mean_loss, regression())
+    assert guard.events[0].details["gradient_errors"]["bf16"] > 1e-4
+
+
 def test_an_error_of_the_loss_reaches_the_user_and_changes_nothing():
     model = mlp(nn.BatchNorm1d(16))
     guard = guarded(model)

@@ -77,9 +77,12 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def spans(optimizer: Optimizer) -> list[slice]:
-    """Return where each member's parameters lie among all of them."""
+    """Return where each member's parameters lie among all of them.
+
+    The last has no end, since inside a framework a pass also covers parameters of no optimizer.
+    """
     counts = [len(parameters_of(member)) for member in by_name(optimizer).values()]
-    edges = itertools.accumulate(counts, initial=0)
+    edges = [*itertools.accumulate(counts[:-1], initial=0), None]
     return [slice(start, end) for start, end in itertools.pairwise(edges)]
 
 
