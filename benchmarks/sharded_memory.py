@@ -19,7 +19,7 @@ from halfstep.runtime import distributed, row_shards
 from halfstep.runtime.system import memory
 
 RANKS = 4
-_STEPS = 3
+_STEPS = 2
 
 
 def measure() -> list[Row]:

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 
+import job
 import pytest
 import sharded_job
 from sharded_job import OPTIMIZERS, SHARDINGS, Awkward, make, train
@@ -156,6 +157,18 @@ def test_a_part_that_cannot_be_written_leaves_no_checkpoint(folder):
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-00000002"]
     [event] = read_jsonl(run / "events.jsonl")
     assert event["error"] == "rank 2: No space left on device"
+
+
+def test_a_run_goes_on_from_its_last_complete_checkpoint_when_a_rank_is_killed(tmp_path):
+    def losses(run):
+        return [line["loss"] for line in read_jsonl(run / "metrics.jsonl")]
+
+    settings = {"steps": 6, "loop": {"max_duration": 4}}
+    job.train(tmp_path / "alone", **settings)
+    settings |= {"shard": "model", "faults": {"1/6": "SIGKILL"}}
+    launched = torchrun(2, job.__file__, tmp_path / "run", json.dumps(settings), restarts=1)
+    assert "from step 3" in finish(launched)
+    assert losses(tmp_path / "run") == close_to(losses(tmp_path / "alone"))
 
 
 def test_the_default_is_the_least_sharding_that_fits(by_rank, folder):

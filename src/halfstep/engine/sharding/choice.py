@@ -76,7 +76,7 @@ def apply(
     model = given.model
     optimizers = list(by_name(given.optimizer).values())
     if shard not in ("auto", *get_args(Shard)):
-        raise unknown_name_error("sharding", shard, ("auto", *get_args(Shard)))
+        raise unknown_name_error("sharding", str(shard), ("auto", *get_args(Shard)))
     if any(map(row_shards.is_sharded, model.parameters())):
         raise UsageError(
             "The model is sharded already, by FSDP or by another Stepper. Pass a whole model, "

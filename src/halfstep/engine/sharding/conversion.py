@@ -75,7 +75,7 @@ def shard_model(
             if buffer is not None:
                 torch_compat.set_buffer(module, name, buffer.to(device))
         if torch_compat.own_parameters([module]):
-            module.register_load_state_dict_pre_hook(_shard_saved_weights)  # type: ignore[no-untyped-call]
+            module.register_load_state_dict_pre_hook(_shard_saved_weights)
     row_updates.adopt(optimizer, sharded)
     return units, [[sharded[parameter] for parameter in group] for group in groups]
 

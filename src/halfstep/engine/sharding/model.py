@@ -1,7 +1,7 @@
 """``--shard model``: the weights, their gradients and the optimizer's state, divided by rows.
 
-``units.py`` has FSDP2 do the sharding and the collectives, ``turns.py`` lets the ranks agree on
-each of those, and ``lending.py`` hands the gathered weights to the model. This joins the three.
+``exchange.py`` moves whole weights and gradients between the processes, and ``lending.py`` hands
+the weights to the model. This file says when.
 """
 
 import math
@@ -16,13 +16,12 @@ from torch import Tensor, nn
 
 from halfstep.engine.sharding import conversion, row_updates
 from halfstep.engine.sharding.base import Sharding
+from halfstep.engine.sharding.exchange import Exchange
 from halfstep.engine.sharding.gradients import PassGradients, ShardedSync, synced_norm
 from halfstep.engine.sharding.lending import Address, KeptLoans, Loans, TrainingLoans
-from halfstep.engine.sharding.turns import Action, Request, Turns
 from halfstep.engine.step.activation_checkpointing import find_blocks
 from halfstep.engine.step.forward_backward import LossSums
 from halfstep.engine.step.half_weights import HALF_WEIGHTS
-from halfstep.engine.step.trainable import are_finite
 from halfstep.runtime import fast_paths, row_shards, torch_compat
 from halfstep.runtime.cuda import graphs
 from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES
@@ -33,8 +32,6 @@ from halfstep.runtime.system import memory
 T = TypeVar("T")
 
 _MAX_STARTS = 8
-_COPIES_IN_A_TURN = 2
-"""A turn allocates at most this many times its unit: FSDP2's flat buffer, and the tensors."""
 _SHARE_OF_SPARE_MEMORY = 0.5
 """How much of the memory that is left may go to keeping whole weights."""
 
@@ -73,7 +70,7 @@ class ShardedModel(Sharding):
         self._optimizer = optimizer
         self._memory_limit = memory_limit
         self._loans: Loans | None = None
-        self._units, self._parameters = conversion.shard_model(
+        units, self._parameters = conversion.shard_model(
             model, optimizer, world, device, self._lend
         )
         self._linear_weights = _linear_weights(model)
@@ -82,16 +79,14 @@ class ShardedModel(Sharding):
             for unit, parameters in enumerate(self._parameters)
             for number, parameter in enumerate(parameters)
         }
-        largest_bytes = max(unit.whole_bytes for unit in self._units.values())
-        self.working_bytes = _COPIES_IN_A_TURN * largest_bytes
+        self._unit_bytes = {number: unit.whole_bytes for number, unit in units.items()}
+        self._exchange = Exchange(units, self._parameters, world, device)
+        self.working_bytes = self._exchange.working_bytes
         self.gradients = PassGradients()
         self.gradient_sync = ShardedSync(world, self.gradients)
-        self._turns = Turns.of(world)
-        self._number = self._turns.register(self._perform)
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._has_updated = False
-        self._has_reduced = False
-        self._has_dropped_a_sum = False
+        self._reductions_at_last_drop = 0
         self._is_closed = False
         self._calls: list[ExitStack] = []
 
@@ -112,16 +107,16 @@ class ShardedModel(Sharding):
 
         A process that starts its pass again drops the others' work too, so then all start again.
         """
-        self._turns.serve()  # COLLECTIVE. No measuring pass may go on beside this one.
+        self._exchange.serve()  # COLLECTIVE. No measuring pass may go on beside this one.
         for _ in range(_MAX_STARTS):
-            self._has_reduced = False
-            self._has_dropped_a_sum = False
+            reductions_before = self._exchange.reductions
             self.gradients.is_for_update = True
             try:
                 result = run_pass()
             finally:
                 self.gradients.is_for_update = False
-            [restarts] = self._world.all_reduce_sum([self._has_dropped_a_sum])  # COLLECTIVE
+            has_dropped_a_sum = self._reductions_at_last_drop > reductions_before
+            [restarts] = self._world.all_reduce_sum([has_dropped_a_sum])  # COLLECTIVE
             if not restarts:
                 return result
         raise TrainingError(
@@ -157,7 +152,7 @@ class ShardedModel(Sharding):
     def drop_gradients(self) -> None:
         """Forget the last pass."""
         self.gradients.drop()
-        self._has_dropped_a_sum |= self._has_reduced
+        self._reductions_at_last_drop = self._exchange.reductions
 
     def own_gradients(self, parameters: Sequence[Tensor]) -> list[Tensor | None]:
         """Return the gradients that the last measuring pass has left on the host."""
@@ -175,13 +170,13 @@ class ShardedModel(Sharding):
 
     def shards_are_finite(self) -> bool:
         """Have every process check its rows."""
-        return bool(self._turns.ask(Request(Action.CHECK_WEIGHTS, self._number), place=0))
+        return self._exchange.weights_are_finite()
 
     def close(self) -> None:
         """Serve the processes that still use the model, unless this one is failing."""
         if not self._is_closed and sys.exception() is None:
             with suppress(TrainingError):  # they have ended without closing
-                self._turns.serve()
+                self._exchange.serve()
         self._is_closed = True
 
     # Using the model outside of a step
@@ -194,10 +189,10 @@ class ShardedModel(Sharding):
             return
         spare_bytes = self._spare_bytes()
         loans = Loans(self._fetch, self._addresses, spare_bytes)
-        fits = sum(unit.whole_bytes for unit in self._units.values()) <= spare_bytes
+        fits = sum(self._unit_bytes.values()) <= spare_bytes
         try:
             with self._lending(loans):
-                for unit in self._units:
+                for unit in self._unit_bytes:
                     if fits or unit == 0:
                         loans.keep(unit)
                 yield
@@ -270,16 +265,11 @@ class ShardedModel(Sharding):
         taken = 4 * own_bytes + self.working_bytes  # with gradients, and Adam's two moments
         return _SHARE_OF_SPARE_MEMORY * max(capacity - taken, 0)
 
-    def _fetch(self, unit: int, device: torch.device | None = None) -> list[Tensor]:
-        weights = self._ask(Request(Action.GATHER, self._number, unit))
-        try:
-            with torch.no_grad():
-                return [weight.to(device or self._device, copy=True) for weight in weights]
-        finally:
-            self._units[unit].release()
+    def _fetch(self, unit: int) -> list[Tensor]:
+        return self._exchange.gather(unit, self._place_of(unit), self._device)
 
     def _fetch_to_host(self, unit: int) -> list[Tensor]:
-        return self._fetch(unit, torch.device("cpu"))
+        return self._exchange.gather(unit, place=0, device=torch.device("cpu"))
 
     def _fetch_to_edit(self, unit: int) -> list[Tensor]:
         pairs = zip(self._fetch(unit), self._parameters[unit], strict=True)
@@ -291,58 +281,23 @@ class ShardedModel(Sharding):
         gradients = [by_address.get(Address(unit, number)) for number in range(len(parameters))]
         to_send = self.gradients.take(parameters, gradients)
         if to_send is not None:
-            self._ask(Request(Action.REDUCE, self._number, unit), to_send)
+            self._exchange.reduce(unit, self._place_of(unit) + 1, to_send)
 
-    # Turns
+    def _place_of(self, unit: int) -> int:
+        """Number a pass's gathers, as if it ran the units in order and then in reverse.
 
-    def _ask(self, request: Request, payload: Any = True) -> Any:
-        if self._device.type == "cuda":
-            # If there is no room, this rank's pass fails here, where that strands nobody.
-            torch.empty(self.working_bytes, dtype=torch.uint8, device=self._device)
-        return self._turns.ask(request, self._place_of(request), payload)
-
-    def _place_of(self, request: Request) -> int:
-        """Number the requests of a pass, as if it ran the units in order and then in reverse."""
+        In the backward pass, each leaves the next number free for its unit's reduction.
+        """
         if not isinstance(self._loans, TrainingLoans):
             return 0
         count = len(self._parameters)
-        within = request.unit
-        if self._loans.is_in_backward:
-            within = count + 2 * (count - request.unit) + int(request.action == Action.REDUCE)
+        within = count + 2 * (count - unit) if self._loans.is_in_backward else unit
         return 4 * count * self.gradients.micro_batch_count + within
-
-    def _perform(self, request: Request, payload: Any) -> Any:
-        """Make a turn's collective calls, for this process's request or for another's."""
-        if request.action == Action.CHECK_WEIGHTS:
-            own_rows = [row_shards.local(parameter) for parameter in self._addresses]
-            [failures] = self._world.all_reduce_sum([not are_finite(own_rows)])  # COLLECTIVE
-            return not failures
-
-        unit = self._units[request.unit]
-        if request.action == Action.GATHER:
-            with self._world.reporting_lost_ranks():
-                weights = unit.gather()  # COLLECTIVE
-            if payload is None:
-                unit.release()
-            return weights
-
-        parameters = self._parameters[request.unit]
-        self._has_reduced = True
-        gradients = payload or [None] * len(parameters)
-        users = self._world.all_reduce_sum([g is not None for g in gradients])  # COLLECTIVE
-        with self._world.reporting_lost_ranks():
-            reduced = unit.reduce(gradients, [count > 0 for count in users])  # COLLECTIVE
-        for parameter, rows in zip(parameters, reduced, strict=True):
-            if rows is not None and parameter.grad is None:
-                parameter.grad = row_shards.from_rows(rows, parameter)
-            elif rows is not None:
-                row_shards.local(parameter.grad).add_(rows)
-        return None
 
 
 def _linear_weights(model: nn.Module) -> set[Tensor]:
     """Find the weights that only linear layers hold, and that autocast would therefore cast."""
-    linear = {
+    linear: set[Tensor] = {
         weight
         for module in model.modules()
         if isinstance(module, nn.Linear)

@@ -64,10 +64,11 @@ class Unit:
         from torch.distributed.fsdp import fully_shard
 
         self.whole_bytes = sum(value.nbytes for value in values)
-        self._holder: Any = _Holder(
+        holder = _Holder(
             [nn.Parameter(value, requires_grad=value.dtype == trained_dtype) for value in values]
         )
-        fully_shard(self._holder, mesh=mesh)
+        fully_shard(holder, mesh=mesh)
+        self._holder: Any = holder  # whose class has gained FSDP2's methods
         self._holder.set_unshard_in_backward(False)
         with torch.enable_grad():
             self._output = self._holder(torch.zeros((), device=device, requires_grad=True))
