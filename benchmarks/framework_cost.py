@@ -102,7 +102,7 @@ def train_with_lightning(model: nn.Module, examples: list, guarded: bool, tick: 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), lr=5e-5)
 
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=1,
@@ -163,7 +163,7 @@ def time_run(train: Callable, initial: nn.Module, examples: list, guarded: bool)
     return min(end - start for start, end in itertools.pairwise(ticks)), model.state_dict()
 
 
-def overhead(rounds: int = 7) -> list[Row]:
+def overhead(rounds: int = 5) -> list[Row]:
     """Time each framework's step with halfstep against its own, in alternating runs."""
     torch.manual_seed(0)
     initial = make_model()

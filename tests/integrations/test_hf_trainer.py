@@ -47,8 +47,8 @@ class OwnLoss:
 
 class OwnStep:
     def training_step(self, model, inputs, num_items_in_batch=None):
-        loss = self.compute_loss(model, self._prepare_inputs(inputs)) / 3
-        self.accelerator.backward(loss)
+        loss = self.compute_loss(model, self._prepare_inputs(inputs))
+        self.accelerator.backward(loss / 3)
         return loss.detach()
 
 

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +56,18 @@ class _Group:
     """Whether any process left out examples."""
     lost_items: int = 0
     """The labels of the examples that this process left out."""
+
+
+class _Losses(NamedTuple):
+    """The results of one call of ``training_step``, which need not be scaled alike."""
+
+    differentiated: Tensor
+    logged: Tensor
+
+    def as_logged(self, differentiated: float) -> float:
+        """Scale another loss for the log as this one was."""
+        own = self.differentiated.item()
+        return differentiated * self.logged.item() / own if own else differentiated
 
 
 class Trainer(transformers.Trainer):
@@ -141,7 +153,8 @@ class Trainer(transformers.Trainer):
         """Train as the Trainer does. A checkpoint need not have halfstep's state."""
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
-            checkpoint = transformers.trainer_utils.get_last_checkpoint(self.args.output_dir)
+            find_last: Any = transformers.trainer_utils.get_last_checkpoint  # which has no types
+            checkpoint = find_last(self.args.output_dir)
         self._saved_state = _read_state(Path(checkpoint) / STATE_FILE) if checkpoint else None
         self.halfstep = None
         self._group = _Group()
@@ -183,9 +196,10 @@ class Trainer(transformers.Trainer):
     def _guard(self) -> GuardedBackward:
         """Return the guard, which is made at the first step: only then is there an optimizer."""
         if self.halfstep is None or self.halfstep.model is not self.model:
+            optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)  # unwrapped
             self.halfstep = GuardedBackward(
                 self._plain_model,
-                getattr(self.optimizer, "optimizer", self.optimizer),
+                optimizer,
                 self._asked_precision,
                 data_parallel=self.args.world_size > 1,
                 **self._guard_options,
@@ -204,10 +218,12 @@ class Trainer(transformers.Trainer):
     ) -> Tensor:
         guard = self._guard()
         name_rows = self._finder.namer(inputs) if self._finder else None
-        loss_for = partial(self._loss_function, training_step, model)
+        calls: list[_Losses] = []
+        loss_for = partial(self._loss_function, training_step, model, calls)
         model.train()
         outcome = guard.compute(loss_for(num_items_in_batch), inputs, name_rows)
         accumulate(outcome.gradients)
+        last_call = calls[-1] if outcome.parts else None
 
         loss = outcome.loss
         group = self._group
@@ -222,10 +238,15 @@ class Trainer(transformers.Trainer):
                 loss += self._recount_items(guard, loss_for, num_items_in_batch)
             guard.finish()
             self._group = _Group()
-        return torch.full((), loss, device=self.args.device)
+
+        if last_call is None:
+            return torch.full((), math.nan, device=self.args.device)  # which the logs filter out
+        if len(outcome.parts) == 1 and not group.has_left_out:
+            return last_call.logged
+        return torch.full((), last_call.as_logged(loss), device=self.args.device)
 
     def _loss_function(
-        self, training_step: TrainingStep, model: nn.Module, num_items: Any
+        self, training_step: TrainingStep, model: nn.Module, calls: list[_Losses], num_items: Any
     ) -> Callable[[nn.Module, Any], Tensor]:
         """Make a loss function of ``training_step``: it returns what that would differentiate."""
         takes_items = num_items is not None or len(inspect.signature(training_step).parameters) > 2
@@ -237,13 +258,14 @@ class Trainer(transformers.Trainer):
                 shadowed(self.accelerator, backward=lambda loss, **_: losses.append(loss)),
                 shadowed(model, train=partial(_keep_mode_once, model)),
             ):
-                training_step(model, batch, *arguments)
+                logged = training_step(model, batch, *arguments)
             if len(losses) != 1:
                 raise UsageError(
                     "halfstep needs training_step to call self.accelerator.backward(loss) once, "
                     f"and it did so {len(losses)} times. Put your loss in compute_loss instead."
                 )
             loss: Tensor = losses[0] / self.accelerator.gradient_accumulation_steps
+            calls.append(_Losses(loss.detach(), logged.detach()))
             return loss
 
         return loss_fn
