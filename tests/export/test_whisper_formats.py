@@ -17,9 +17,11 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from halfstep.data import audio
 from halfstep.decoding.scoring import word_errors
+from halfstep.recipes import loading
+from halfstep.recipes.capabilities import Recogniser
 
 RATE = 16000
-TEXTS = [' "Grüße"', " do (re)"]
+TEXTS = ['"Grüße"', "do (re)"]
 """OpenAI's models may not write these marks, and the letters are split over tokens."""
 HEADS = [[0, 1]]
 
@@ -45,7 +47,8 @@ print(json.dumps(outputs))
 
 def tokenizer_of_openais_shape():
     """A multilingual tokenizer with every special token in its place, and bytes for text."""
-    text = [*sorted(ByteLevel.alphabet()), *(f"unused{number}" for number in range(256, 50257))]
+    text = [*sorted(ByteLevel.alphabet()), *(f"unused{number}" for number in range(256, 50256))]
+    text.append("")  # by which CTranslate2 tells a multilingual model
     names = ["endoftext", "startoftranscript", *list(LANGUAGES)[:99], "translate", "transcribe"]
     names += ["startoflm", "startofprev", "nocaptions", "notimestamps"]
     special = [f"<|{name}|>" for name in names]
@@ -79,7 +82,7 @@ def taught(tmp_path_factory):
     tokenizer.set_prefix_tokens(language="de", task="translate")
     labels = tokenizer(TEXTS, padding=True, return_tensors="pt").input_ids[:, 1:]
     optimizer = torch.optim.Adam(model.parameters(), 0.01, betas=(0.8, 0.9))
-    for _ in range(60):
+    for _ in range(45):
         optimizer.zero_grad()
         model(features, labels=labels).loss.backward()
         optimizer.step()
@@ -100,8 +103,8 @@ def taught(tmp_path_factory):
 @pytest.mark.slow
 def test_faster_whisper_gets_the_language_task_tokens_and_heads(cli, taught, tmp_path):
     model, clips = taught
-    out, _ = succeed(cli, "transcribe", model, *clips, "--no-vad")
-    assert [line.split("\t")[1] for line in out.splitlines()] == [text.strip() for text in TEXTS]
+    whisper = loading.load(model, Recogniser)
+    assert [whisper.transcribe_window(audio.read(clip, 30)[0]) for clip in clips] == TEXTS
 
     flags = ["--format=ctranslate2", "--compare-on", *clips]
     _, said = succeed(cli, "export", model, "--out", tmp_path, *flags)
