@@ -59,7 +59,8 @@ class Filterbank:
         """Apply DC removal, pre-emphasis and the window to ``(frames, window_samples)``."""
         frames = frames - frames.mean(axis=1, keepdims=True)
         frames[:, 1:] -= self.preemphasis * frames[:, :-1]  # the window is zero at sample 0
-        return frames * _povey_window(self.window_samples)
+        windowed: Floats = frames * _povey_window(self.window_samples)
+        return windowed
 
     def _log_energies(self, frames: Floats) -> Floats:
         """Turn ``(frames, window_samples)`` into ``(frames, bands)``."""

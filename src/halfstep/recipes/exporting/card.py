@@ -75,6 +75,7 @@ def _metadata(export: Format, base: str | None) -> str:
     }
     if base and not PurePath(base).is_absolute() and not Path(base).exists():
         fields["base_model"] = base
+    languages: Sequence[str | None]
     if isinstance(loaded, WhisperRecogniser):
         languages = loaded.languages or [loaded.prompt.language]
     else:
@@ -123,7 +124,7 @@ def _scores_of(source: Path, summary: Summary) -> Mapping[str, float]:
     if weights in (run, run / BEST):
         return summary.scores if summary.state in _ENDED else {}
     checkpoint = _CHECKPOINT.fullmatch(weights.name)
-    scores = {}
+    scores: dict[str, float] = {}
     with suppress(OSError, ValueError), (run / journal.METRICS).open("rb") as file:
         for line in map(json.loads, file):
             if checkpoint and line.get("step") == int(checkpoint[1]):

@@ -63,7 +63,7 @@ class _PlainCtcModel(nn.Module):
     def forward(self, samples: Tensor) -> Tensor:
         if self.input_format.normalises:
             samples = samples - samples.mean()
-            samples = samples / (samples.square().mean() + VARIANCE_EPSILON).sqrt()
+            samples = samples / (samples.square().mean() + float(VARIANCE_EPSILON)).sqrt()
         samples = at_least(samples, self.input_format.receptive_field)
         log_probs = self.hf_model(samples[None]).logits[0].log_softmax(1)
         return with_blank_for_unwritten(log_probs, self.recogniser)
