@@ -4,11 +4,14 @@ import json
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from halfstep.data.audio.source import Floats
 
 LJSPEECH = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 JOHN = "en/en_US/john/medium/en_US-john-medium.onnx"
+KRISTIN = "en/en_US/kristin/medium/en_US-kristin-medium.onnx"
+NORMAN = "en/en_US/norman/medium/en_US-norman-medium.onnx"
 
 _REPOSITORY = "rhasspy/piper-voices"
 
@@ -24,8 +27,10 @@ class PiperVoice:
         self.sample_rate: int = config["audio"]["sample_rate"]
         self._phoneme_ids: dict[str, list[int]] = config["phoneme_id_map"]
         onnxruntime.set_seed(0)
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = torch.get_num_threads()
         self._session = onnxruntime.InferenceSession(
-            hf_hub_download(_REPOSITORY, file), providers=["CPUExecutionProvider"]
+            hf_hub_download(_REPOSITORY, file), settings, providers=["CPUExecutionProvider"]
         )
 
     def speak(

@@ -20,7 +20,8 @@ from halfstep.runtime.system import files
 
 MAX_CLIP_SECONDS = 30
 
-_VOICES = (piper.LJSPEECH, piper.JOHN)
+_VOICES = (piper.KRISTIN, piper.NORMAN)
+"""Not those that Whisper's training replays, which would flatter the score."""
 _SENTENCES = "sentences.tsv"
 """Each line has a sentence that was written for halfstep, and its phonemes by espeak-ng's voice
 ``en``, which these voices were trained with.
