@@ -192,6 +192,7 @@ def test_a_late_segment_decodes_little_and_its_file_is_scanned_once(tmp_path, mo
     monkeypatch.setattr(seeking, "scan", lambda stream: scans.append(stream) or scan(stream))
     monkeypatch.setattr(ffmpeg.Track, "_blocks", recording_blocks)
     for start in (6, 4, 5):
+        ffmpeg._scan.cache_clear()  # as in another process
         audio.read(Source(path, start, start + 0.5), 99)
     assert len(scans) == 1
     assert len(starts) == 3

@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -140,6 +141,24 @@ def test_a_stale_or_damaged_index_is_made_again(corpus, monkeypatch, change):
     plain = clips_of(corpus)
     assert list(indexed.utterances) == plain.utterances
     assert indexed.identity == plain.identity
+
+
+@pytest.mark.corpora
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("an4", "speechocean", "ljspeech", "librispeech", "common_voice/en", "kaldi/piped"),
+        *("kaldi/segmented", "lhotse/ami_cuts.jsonl.gz"),
+    ],
+)
+def test_each_layout_comes_back_from_its_index_as_it_was_read(shared, monkeypatch, name):
+    plain = read(shared / "data" / name)
+    monkeypatch.setattr(corpora, "MANY_UTTERANCES", 1)
+    read(shared / "data" / name)
+    readings = count_calls(monkeypatch, splits, "read_corpus")
+    indexed = read(shared / "data" / name)
+    assert not readings
+    assert [replace(part, utterances=list(part.utterances)) for part in indexed] == list(plain)
 
 
 def test_other_flags_have_an_index_of_their_own(corpus):

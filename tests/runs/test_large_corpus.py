@@ -86,7 +86,7 @@ def test_bad_clips_are_named_as_they_are_read_and_a_resume_is_exact(
     assert_same_weights(last_weights(tmp_path / "resumed"), last_weights(tmp_path / "whole"))
     assert_names_the_spoilt(tmp_path / "resumed")
 
-    monkeypatch.setattr(left_out, "_MOST_IN_A_ROW", 10)
+    monkeypatch.setattr(left_out, "_MOST_LOST_STEPS", 2)
     for path in manifest.glob("clip[1-9]*.wav"):
         path.write_bytes(b"")
     status, _, said = cli(*train, tmp_path / "whole", "--steps=40")

@@ -1,18 +1,24 @@
 """Decoding a file's audio track with FFmpeg's libraries. Importing this imports PyAV."""
 
 import functools
+import hashlib
+import io
 import itertools
 import threading
+import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import av
+import numpy as np
 
 from halfstep.data.audio import seeking
 from halfstep.data.audio.source import SLACK_SECONDS, BadAudio, Floats, cut_short, damaged
 from halfstep.runtime.errors import first_line
+from halfstep.runtime.system import files
+from halfstep.runtime.version import VERSION
 
 # No other format is opened, so that a playlist named like audio cannot lead to other files.
 _FORMATS = (
@@ -159,7 +165,7 @@ def _require_few_lost(lost: int, packets: int) -> None:
 
 
 def _index_of(path: Path) -> seeking.Index | None:
-    """Give a file's index, which is made once for each process."""
+    """Give a file's index, which is made once and kept in the cache folder."""
     status = path.stat()
     stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     # Threads that read segments of the same recording wait for one scan, and share it.
@@ -167,7 +173,22 @@ def _index_of(path: Path) -> seeking.Index | None:
         return _scan(path, stamp)
 
 
-@functools.lru_cache(maxsize=2048)  # an index takes 60 kB for an hour
-def _scan(path: Path, _stamp: tuple[int, ...]) -> seeking.Index | None:
+@functools.lru_cache(maxsize=256)  # an index takes 60 kB for an hour
+def _scan(path: Path, stamp: tuple[int, ...]) -> seeking.Index | None:
+    """A loader reads segments in any order, so without the file each would scan its recording."""
+    key = ascii((str(path.absolute()), stamp, VERSION, av.__version__))
+    kept = files.cache_dir() / "seeking" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
+    with (
+        suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
+        np.load(kept) as arrays,
+    ):
+        return seeking.Index(arrays["addresses"], arrays["frames"], int(arrays["total"]))
+
     with open_track(path) as track:
-        return seeking.scan(track.stream)
+        index = seeking.scan(track.stream)
+    if index is not None:
+        content = io.BytesIO()
+        np.savez(content, addresses=index.addresses, frames=index.frames, total=index.total)
+        with suppress(OSError):
+            files.write_atomically(kept, content.getvalue())
+    return index

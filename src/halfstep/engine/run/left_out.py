@@ -1,5 +1,6 @@
 """Naming the examples that turn out to be unusable while a run trains, whichever rank read them."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +14,8 @@ from halfstep.runtime.system.console import warn
 FILE = "left_out.jsonl"
 
 _EXAMPLES_SHOWN = 20
-_MOST_IN_A_ROW = 50
+_MOST_LOST_STEPS = 10
+"""In a row. One step is no evidence, since its clips are of one length and junk is often short."""
 
 
 def found_in_training(folder: Path) -> list[str]:
@@ -38,7 +40,9 @@ class LeftOutLog:
         self._folder = run.checkpoints.folder if run.checkpoints and run.world.is_main else None
         earlier = map(json.loads, found_in_training(self._folder) if self._folder else ())
         self._named = {(fields.get("id"), fields.get("cause")) for fields in earlier}
-        self._in_a_row = 0
+        self._lost_steps = 0
+        self._unnamed: list[Unusable] = []
+        """Those of lost steps wait, since the run may stop and read them again."""
 
     def review(self, own: Sequence[Unusable], example_count: int) -> bool:
         """Tell whether any example of a step is left to train on. All processes must call it.
@@ -49,17 +53,19 @@ class LeftOutLog:
         world = self._run.world
         [count] = world.all_reduce_sum([len(own)])  # COLLECTIVE
         if count:
-            found = [error for of_rank in world.all_gather(own) for error in of_rank]  # COLLECTIVE
-            self._in_a_row += len(found)
-            if len(found) == example_count and self._in_a_row >= _MOST_IN_A_ROW:
-                raise UsageError(
-                    f"{self._in_a_row} clips in a row cannot be used. {found[0]} Restore the "
-                    "audio, and run the same command again."
-                )
-            self._name(found)
+            self._unnamed += itertools.chain(*world.all_gather(own))  # COLLECTIVE
         if count < example_count:
-            self._in_a_row = 0
-        return count < example_count
+            self._name(self._unnamed)
+            self._unnamed = []
+            self._lost_steps = 0
+            return True
+        self._lost_steps += 1
+        if self._lost_steps >= _MOST_LOST_STEPS:
+            raise UsageError(
+                f"{len(self._unnamed):,} clips in a row cannot be used. {self._unnamed[-1]} "
+                "Restore the audio, and run the same command again."
+            )
+        return False
 
     def _name(self, found: Sequence[Unusable]) -> None:
         lines = []

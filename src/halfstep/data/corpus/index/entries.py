@@ -144,15 +144,16 @@ def save(path: Path, content: Content, provenance: Provenance) -> Entry:
         with partial.open("wb") as file:
             digest = _write(file, content, provenance)
         files.rename(partial, path)  # unsynced, since the checksum tells of a power cut
-        return Entry.reopened(path, digest)
+        with suppress(UsageError):  # without locks, another process may have replaced it by now
+            return Entry.reopened(path, digest)
     except OSError as error:
         _say_unwritable(path.parent.parent, error.strerror)
-        in_memory = io.BytesIO()
-        _write(in_memory, content, provenance)
-        return Entry.of_bytes(in_memory.getvalue())
     finally:
         with suppress(OSError):
             partial.unlink()
+    in_memory = io.BytesIO()
+    _write(in_memory, content, provenance)
+    return Entry.of_bytes(in_memory.getvalue())
 
 
 @contextmanager
