@@ -115,11 +115,11 @@ def test_each_clip_is_whole_in_one_window_with_clips_of_its_own_prompt():
         assert window.length == min(ends[-1], 3000)
         assert window.is_cut_off == (ends[-1] > 3000)
     assert any(window.is_cut_off for window in windows)
-    assert 0.4 < sum(len(window.clips) == 1 for window in windows) / 600 < 0.7
+    assert 0.7 < sum(len(window.clips) == 1 for window in windows) / 600 < 0.9
 
 
 def test_timestamps_are_those_of_the_sound_at_any_speed_and_not_of_the_clips(source, tmp_path):
-    recipe = build(source, write_list(tmp_path / "list.csv", "path,text", ["Do."] * 30))
+    recipe = build(source, write_list(tmp_path / "list.csv", "path,text", ["Do."] * 60))
     timed = [e for e in examples_of(recipe, 4) if is_users(e) and times_of(recipe, e)]
 
     assert any(len(times_of(recipe, example)) > 4 for example in timed)
@@ -266,7 +266,6 @@ def test_whisper_tiny_restores_capitals_and_marks_to_real_speech(shared, tmp_pat
 
 def test_the_loss_is_that_of_transformers_model_and_is_the_same_in_fixed_shapes(source, tones):
     recipe = build(source, tones, whole_window=True)
-    recipe.loss.keywords["teacher"].model.silence_samples = None
     with torch.no_grad():
         for parameter in recipe.model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter) * parameter.requires_grad)
@@ -278,14 +277,21 @@ def test_the_loss_is_that_of_transformers_model_and_is_the_same_in_fixed_shapes(
     mels = F.pad(batch.audio, (0, 100 * WINDOW_SECONDS - batch.audio.shape[2]), mode="replicate")
     for row, first in enumerate(batch.zeros_from):
         mels[row, :, first:] = 0
-    wanted = teacher(mels, decoder_input_ids=batch.tokens).logits.log_softmax(-1)
-    found = student(mels, decoder_input_ids=batch.tokens).logits.log_softmax(-1)
+    teachers = teacher(mels, decoder_input_ids=batch.tokens)
+    its = student(mels, decoder_input_ids=batch.tokens)
+    wanted = (teachers.logits / 1.5).log_softmax(-1)
+    found = (its.logits / 1.5).log_softmax(-1)
     divergence = (wanted.exp() * (wanted - found)).sum(-1)
-    cross_entropy = F.nll_loss(found.mT, batch.targets, reduction="none")
-    parts = (torch.stack([cross_entropy, divergence], -1) * batch.weights).sum((0, 1))
+    cross_entropy = F.cross_entropy(its.logits.mT, batch.targets, reduction="none")
+    parts = (torch.stack([cross_entropy, 1.5 * divergence], -1) * batch.weights).sum((0, 1))
+    for row, heard in enumerate(batch.heard_positions):
+        start, now = (output.encoder_last_hidden_state[row, :heard] for output in (teachers, its))
+        distance = ((now - start).norm(dim=1) / start.norm(dim=1)).square().sum()
+        parts = torch.cat([parts, 3 * distance[None]]) if heard else parts
 
     exact = recipe.loss(recipe.model, batch)
     fixed = recipe.loss(recipe.model, recipe.fixed_shapes(recipe.model, batch).inputs)
+    assert len(parts) > 2
     assert parts.min() > 0.1
     assert exact.total.item() == pytest.approx(parts.sum().item(), rel=1e-5)
     assert fixed.total.item() == pytest.approx(exact.total.item(), rel=1e-5)
@@ -403,13 +409,12 @@ def test_a_run_resumes_exactly_without_its_source_the_cache_or_the_voices(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shard", ["none", "model"])
-def test_two_processes_train_as_one_does(cli, source, tones, tmp_path, shard):
+def test_two_processes_train_as_one_does(cli, source, tones, tmp_path):
     train = ["train", "whisper", tones, *FAST, "--from", source, "--language=de", "--steps=4"]
     train += ["--replay", tones, "--whole-window"]
     succeed(cli, *train, "--out", tmp_path / "one")
     command = [sys.executable, "-m", "halfstep", *train, "--devices=2", "--out", tmp_path / "two"]
-    subprocess.run([*command, f"--shard={shard}"], check=True, capture_output=True)
+    subprocess.run(command, check=True, capture_output=True)
 
     def losses(run):
         lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())

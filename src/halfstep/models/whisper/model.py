@@ -91,13 +91,18 @@ class Whisper(nn.Module):
         )
         return draws, unused
 
-    def forward(self, mels: Tensor, tokens: Tensor, scored: Tensor, draws: Draws) -> Tensor:
+    def forward(
+        self, mels: Tensor, tokens: Tensor, scored: Tensor, draws: Draws, with_memory: bool = False
+    ) -> Any:
         """Compute the logits after some of the ``tokens (batch, length)``: ``(scored, classes)``.
 
         ``scored`` holds indices into the flattened tokens. ``mels (batch, bands, frames)`` is the
-        whole window, or its start with at least 8 silent frames at the end.
+        whole window, or its start with at least 8 silent frames at the end. ``with_memory`` gives
+        the logits and the encoder's output.
         """
-        return self.decode(self.encode(mels, draws), tokens, scored, draws)
+        memory = self.encode(mels, draws)
+        logits = self.decode(memory, tokens, scored, draws)
+        return (logits, memory) if with_memory else logits
 
     def encode(self, mels: Tensor, draws: Draws) -> Tensor:
         """Run the encoder on the drawn positions: ``(batch, positions, width)``."""

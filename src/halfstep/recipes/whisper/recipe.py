@@ -40,10 +40,10 @@ from halfstep.runtime.system.console import say
 
 DEFAULT_MODELS = {"cpu": Path("openai/whisper-tiny"), "cuda": Path("openai/whisper-small")}
 
-_LR_TIMES_WIDTH = 0.024
+_LR_TIMES_WIDTH = 0.018
+_NARROW_LR_TIMES_WIDTH = 0.024
 _LORA_LR = 1e-3
-_DECODER_LR_FACTOR = 0.3
-_CPU_HOURS = 0.8
+_CPU_HOURS = 1.6
 _NARROW_CPU_HOURS = 0.8
 
 
@@ -130,9 +130,10 @@ def build(options: WhisperOptions) -> Recipe:
         is_resumed=origin.is_resumed,
         is_narrow=is_narrow,
     )
+    lr = options.lr or _default_lr(recogniser, is_narrow)
     return Recipe(
         model=recogniser.model.train(),
-        optimizer=_optimizer(recogniser, options, is_narrow),
+        optimizer=fine_tuning.make_optimizer(recogniser.model, lr),
         loss=training.loss,
         fixed_shapes=training.fixed_shapes,
         data=training.examples,
@@ -201,15 +202,11 @@ def _on_windows(
     )
 
 
-def _optimizer(
-    recogniser: WhisperRecogniser, options: WhisperOptions, is_narrow: bool
-) -> torch.optim.Optimizer:
-    width = recogniser.hf_model.config.d_model
-    lr = options.lr or (_LORA_LR if recogniser.lora_rank else _LR_TIMES_WIDTH / width)
-    if is_narrow:
-        return fine_tuning.make_optimizer(recogniser.model, lr)
-    decoder = [p for p in recogniser.model.model.decoder.parameters() if p.requires_grad]
-    return fine_tuning.make_optimizer(recogniser.model, lr, decoder, _DECODER_LR_FACTOR * lr)
+def _default_lr(recogniser: WhisperRecogniser, is_narrow: bool) -> float:
+    if recogniser.lora_rank:
+        return _LORA_LR
+    times_width = _NARROW_LR_TIMES_WIDTH if is_narrow else _LR_TIMES_WIDTH
+    return float(times_width / recogniser.hf_model.config.d_model)
 
 
 def check(utterances: Sequence[Utterance], options: WhisperOptions) -> Clips:

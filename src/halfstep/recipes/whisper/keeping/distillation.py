@@ -19,6 +19,10 @@ from halfstep.runtime.cuda.fixed_shapes import FixedBatch, pad_to
 from halfstep.runtime.cuda.shapes import fixed_count, fixed_rows, round_up
 from halfstep.runtime.cuda.transfer import send
 
+_TEMPERATURE = 1.5
+_ENCODER_WEIGHT = 3.0
+"""For each position, of which there are about 12 to a token."""
+
 _FRAMES_PER_SECOND = 100
 _PROMPT_AND_TIMESTAMPS = 8
 
@@ -29,6 +33,7 @@ class WindowInputs:
 
     audio: Tensor | Waves
     zeros_from: Tensor
+    heard_positions: Tensor
     tokens: Tensor
     targets: Tensor
     weights: Tensor
@@ -53,20 +58,24 @@ def loss(model: Whisper, batch: WindowBatch | WindowInputs, teacher: Teacher) ->
     """Sum each token's weighted cross-entropy, and its weighted KL divergence from the teacher."""
     inputs = batch if isinstance(batch, WindowInputs) else _exact_inputs(model, batch)
     mels = inputs.log_mels()
-    predicted = _log_probabilities(model(mels, inputs.tokens, inputs.scored, inputs.draws))
+    logits, memory = model(mels, inputs.tokens, inputs.scored, inputs.draws, with_memory=True)
+    logits = trees.widen(logits)
     targets = inputs.targets.flatten()[inputs.scored]
     label_weights, teacher_weights = inputs.weights.flatten(0, 1)[inputs.scored].unbind(1)
-    total = (label_weights * F.nll_loss(predicted, targets, reduction="none")).sum()
+    total = (label_weights * F.cross_entropy(logits, targets, reduction="none")).sum()
     if not len(inputs.taught):
         return Loss(total, count=inputs.count)
 
     rows = slice(None) if inputs.taught_rows is None else inputs.taught_rows
-    logits = teacher.logits(mels[rows], inputs.tokens[rows], inputs.taught, inputs.draws)
-    count = len(logits)
-    classes = min(logits.shape[1], predicted.shape[1])  # either may have added impossible ones
-    wanted = _log_probabilities(logits)[:, :classes]
-    terms = F.kl_div(predicted[:count, :classes], wanted, reduction="none", log_target=True)
-    return Loss(total + (teacher_weights[:count] * terms.sum(1)).sum(), count=inputs.count)
+    outputs = teacher.outputs(mels[rows], inputs.tokens[rows], inputs.taught, inputs.draws)
+    its_logits, its_memory = trees.widen(outputs)
+    count = len(its_logits)
+    total = total + (teacher_weights[:count] * _divergence(logits[:count], its_logits)).sum()
+
+    is_heard = inputs.draws.positions < inputs.heard_positions[rows, None]
+    distances = _relative_distance(trees.widen(memory[rows]), its_memory)
+    total = total + _ENCODER_WEIGHT * (distances * is_heard).sum()
+    return Loss(total, count=inputs.count)
 
 
 def fixed_shapes(model: Whisper, batch: WindowBatch) -> FixedBatch:
@@ -86,6 +95,7 @@ def fixed_shapes(model: Whisper, batch: WindowBatch) -> FixedBatch:
     inputs = WindowInputs(
         audio=plain.padded(batch.audio, rows, frames),
         zeros_from=pad_to(batch.zeros_from, rows),
+        heard_positions=pad_to(batch.heard_positions, rows),
         tokens=pad_to(batch.tokens, rows, positions),
         targets=pad_to(batch.targets, rows, positions),
         weights=pad_to(batch.weights, rows, positions),
@@ -107,6 +117,7 @@ def _exact_inputs(model: Whisper, batch: WindowBatch) -> WindowInputs:
     inputs = WindowInputs(
         audio=batch.audio,
         zeros_from=batch.zeros_from,
+        heard_positions=batch.heard_positions,
         tokens=batch.tokens,
         targets=batch.targets,
         weights=batch.weights,
@@ -127,6 +138,13 @@ def _is_scored(batch: WindowBatch, rows: int, positions: int) -> NDArray[np.bool
     return is_scored
 
 
-def _log_probabilities(logits: Tensor) -> Tensor:
-    widened: Tensor = trees.widen(logits)
-    return widened.log_softmax(-1)
+def _divergence(logits: Tensor, wanted: Tensor) -> Tensor:
+    """Give each row's KL divergence, at a temperature that lets the runners-up count."""
+    classes = min(logits.shape[1], wanted.shape[1])  # either may have added impossible ones
+    found, wanted = ((x[:, :classes] / _TEMPERATURE).log_softmax(1) for x in (logits, wanted))
+    return _TEMPERATURE * F.kl_div(found, wanted, reduction="none", log_target=True).sum(1)
+
+
+def _relative_distance(found: Tensor, wanted: Tensor) -> Tensor:
+    """Give the squared distances along the last axis, over the squared norms of ``wanted``."""
+    return (found - wanted).square().sum(-1) / wanted.square().sum(-1).clamp(min=1e-6)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_SINGLE_SHARE = 0.5
+_SINGLE_SHARE = 0.75
 """Of the audio, which stays in clips of its own, as a voice detector would give them."""
 _FULL_SHARE = 0.5
 """Of the joined windows. The others end earlier, as a recording's last one does."""

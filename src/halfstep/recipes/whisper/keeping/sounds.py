@@ -6,6 +6,7 @@ from halfstep.data.audio import Floats
 from halfstep.data.features.waveform import coloured
 
 _LEVELS_DB = (-75.0, -8.0)
+_BACKGROUND_DB = (-55.0, -20.0)
 _MOST_PARTS = 3
 _REVERBERATION_SECONDS = 0.25
 _EQUALISER_BANDS = 8
@@ -27,8 +28,15 @@ def non_speech(length: int, sample_rate: int) -> Floats:
     return samples.clip(-1, 1)
 
 
+def as_recorded(samples: Floats) -> Floats:
+    """Give synthetic speech a random level, and the faint noise of a microphone."""
+    noise = _noise(samples)
+    noise *= samples.std() / noise.std() * 10 ** (np.random.uniform(*_BACKGROUND_DB) / 20)
+    return np.asarray((samples + noise) * 10 ** (np.random.uniform(-18, 0) / 20), np.float32)
+
+
 def in_a_room(samples: Floats, sample_rate: int) -> Floats:
-    """Give speech the echo of a random room, the colour of a random microphone, and a level."""
+    """Give speech the echo of a random room, and the colour of a random microphone."""
     times = np.arange(int(_REVERBERATION_SECONDS * sample_rate)) / sample_rate
     response = np.random.normal(size=len(times)) * np.exp(-times / np.random.uniform(0.01, 0.06))
     response *= 10 ** (np.random.uniform(-30, -5) / 20) / np.linalg.norm(response)
@@ -40,7 +48,7 @@ def in_a_room(samples: Floats, sample_rate: int) -> Floats:
     places = np.sqrt(np.linspace(0, 1, len(spectrum))) * (_EQUALISER_BANDS - 1)
     spectrum *= 10 ** (np.interp(places, np.arange(_EQUALISER_BANDS), decibels) / 20)
     heard = np.fft.irfft(spectrum)[: len(samples)]
-    peak = 10 ** (np.random.uniform(-24, -1) / 20)
+    peak = np.abs(samples).max()
     return np.asarray(heard * (peak / (np.abs(heard).max() + 1e-9)), np.float32)
 
 

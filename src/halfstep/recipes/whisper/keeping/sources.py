@@ -84,9 +84,8 @@ class Synthetic(Speech):
         return f"synthetic sentence {index + 1}"
 
     def samples(self, index: int) -> Floats:
-        """Play it in another room each time, so that it stands for more than two voices."""
-        sample_rate = self.input_format.extractor.sampling_rate
-        return sounds.in_a_room(self.sentences[index].samples, sample_rate)
+        """Give it another level and background each time, as a recording would have."""
+        return sounds.as_recorded(self.sentences[index].samples)
 
     def segments(self) -> list[Segment]:
         """Describe the sentences."""

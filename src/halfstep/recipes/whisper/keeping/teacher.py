@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.models.whisper import Draws, Whisper
+from halfstep.recipes.common.hugging_face import HfModel
 from halfstep.recipes.whisper.keeping import store
 from halfstep.recipes.whisper.recogniser import WhisperRecogniser
 from halfstep.runtime import placement
@@ -22,9 +23,11 @@ class Teacher:
         self._half_weights: dict[torch.dtype, dict[str, Tensor]] = {}
 
     @torch.no_grad()
-    def logits(self, mels: Tensor, tokens: Tensor, scored: Tensor, draws: Draws) -> Tensor:
-        """Run the model's forward pass on its student's sample of the silence, with all layers."""
-        if self.model.model.encoder.conv1.weight.device != mels.device:  # as beside a large model
+    def outputs(
+        self, mels: Tensor, tokens: Tensor, scored: Tensor, draws: Draws
+    ) -> tuple[Tensor, Tensor]:
+        """Give the logits and the encoder's output, for its student's sample of the silence."""
+        if self.model.model.decoder.layer_norm.weight.device != mels.device:  # it has waited
             self.model.to(mels.device)
         config = self.model.config
         draws = replace(
@@ -34,9 +37,9 @@ class Teacher:
         )
         dtype = autocast_dtype(mels.device)
         weights = self._weights_in(dtype) if dtype and mels.is_cuda else {}
-        arguments = (mels, tokens, scored, draws)
-        logits: Tensor = torch.func.functional_call(self.model, weights, arguments)
-        return logits
+        arguments = (mels, tokens, scored, draws, True)
+        logits, memory = torch.func.functional_call(self.model, weights, arguments)
+        return logits, memory
 
     def _weights_in(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """Cast the layers' weights once, where autocast would launch a kernel for each use."""
@@ -66,8 +69,7 @@ def build_with_model(
     else:
         load_weights(hf_model, stored)  # the engine later loads the checkpoint over them
 
-    # The tokens' embeddings are also the output layer, where Adam would push all unseen words down.
-    hf_model.model.decoder.embed_tokens.requires_grad_(False)
+    _freeze(hf_model)
     if recogniser.lora_rank:
         hf_model.requires_grad_(False)
     model = Whisper(hf_model, recogniser.sinks)
@@ -75,6 +77,16 @@ def build_with_model(
     teacher = Teacher(copy.deepcopy(model, shared))
     recogniser.build_model(device)
     return teacher
+
+
+def _freeze(hf_model: HfModel) -> None:
+    """Freeze the parts whose training loses more on other speech than it gains on the data."""
+    encoder = hf_model.model.encoder
+    lower_layers = encoder.layers[: len(encoder.layers) // 2]
+    # The tokens' embeddings are also the output layer, where Adam would push all unseen words down.
+    for part in (encoder.conv1, encoder.conv2, *lower_layers, hf_model.model.decoder.embed_tokens):
+        part.requires_grad_(False)
+    encoder.embed_positions.requires_grad_(False)
 
 
 def weights_file(model: nn.Module) -> bytes:

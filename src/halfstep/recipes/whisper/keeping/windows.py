@@ -28,6 +28,9 @@ _PREVIOUS_TEXT_SHARE = 0.3
 _ZERO_FILLED_SHARE = 0.25
 _OTHER_LANGUAGE_SHARE = 0.5
 """Of non-speech, since a program that detects the language may find any in it."""
+_POSITIONS_PER_SECOND = 50
+_IN_A_ROOM_SHARE = 0.4
+"""Of all speech alike, or the model would tell replayed speech by that, and keep to it alone."""
 _OWN_SPEED = SPEEDS.index(1.0)
 _PREVIOUS_TOKENS_PER_SECOND = 6
 _LEAST_PREVIOUS_TOKENS = 16
@@ -49,6 +52,8 @@ class Example(NamedTuple):
     decoding: Decoding
     zeros_from: int
     """The frame from which the log-mels are zero, as OpenAI's code and faster-whisper pad them."""
+    heard_positions: int = 0
+    """At how many of its first positions the encoder's output is to stay the teacher's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +62,7 @@ class WindowBatch:
 
     audio: Tensor | Waves
     zeros_from: Tensor
+    heard_positions: Tensor
     tokens: Tensor
     targets: Tensor
     weights: Tensor
@@ -126,7 +132,7 @@ class Windows:
         is_cut_off = is_cut_off and np.random.random() < _CUT_OFF_SHARE
         indices = window.clips[:-1] if window.is_cut_off and not is_cut_off else window.clips
         parts = [speech.samples(index) for index in indices]
-        samples = _joined(parts, window)
+        samples = _joined([self._anywhere(part) for part in parts], window)
         name = " + ".join(map(speech.name, indices))
         clip = self._clip(name, samples, _OWN_SPEED if is_cut_off else speed)
 
@@ -156,7 +162,10 @@ class Windows:
             teaching=speech.teaching,
         )
         previous = self._previous_text(speech, window.previous, clip, is_timed)
-        return self._finish(clip, decoding.after(previous, self.input_format))
+        example = self._finish(clip, decoding.after(previous, self.input_format))
+        if not speech.teaching.words:
+            return example
+        return example._replace(heard_positions=int(clip.seconds * _POSITIONS_PER_SECOND))
 
     def _non_speech(self, length: int, speed: int, is_timed: bool) -> Example:
         samples = sounds.non_speech(length, self._sample_rate)
@@ -168,6 +177,11 @@ class Windows:
         decoding = targets.of_non_speech(self.input_format, prompt, is_timed)
         previous = self._previous_text(self.own, lenders, clip, is_timed)
         return self._finish(clip, decoding.after(previous, self.input_format))
+
+    def _anywhere(self, samples: Floats) -> Floats:
+        if self.augments and np.random.random() < _IN_A_ROOM_SHARE:
+            return sounds.in_a_room(samples, self._sample_rate)
+        return samples
 
     def _clip(self, name: str, samples: Floats, speed: int) -> Clip:
         perturbation = None
@@ -222,6 +236,7 @@ def collate(examples: Sequence[Example], input_format: InputFormat, on_device: b
     return WindowBatch(
         audio=collate_audio(clips, input_format, on_device=on_device),
         zeros_from=torch.tensor([example.zeros_from for example in examples]),
+        heard_positions=torch.tensor([example.heard_positions for example in examples]),
         tokens=pad_and_stack([decoding.tokens for decoding in decodings], torch.long),
         targets=padded[:, :, 0].long(),
         weights=padded[:, :, 1:].contiguous(),
