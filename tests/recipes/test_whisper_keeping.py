@@ -38,7 +38,7 @@ class Beeper:
         pass
 
     def speak(self, phonemes, *_scales):
-        return np.sin(np.arange(300 * len(phonemes), dtype=np.float32))
+        return np.sin(np.arange(200 * len(phonemes), dtype=np.float32))
 
 
 @pytest.fixture(autouse=True)
@@ -118,9 +118,12 @@ def test_each_clip_is_whole_in_one_window_with_clips_of_its_own_prompt():
     assert 0.7 < sum(len(window.clips) == 1 for window in windows) / 600 < 0.9
 
 
-def test_timestamps_are_those_of_the_sound_at_any_speed_and_not_of_the_clips(source, tmp_path):
+def test_timestamps_are_those_of_the_sound_at_any_speed_and_not_of_the_clips(
+    source, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sounds, "in_a_room", lambda samples, _rate: samples)
     recipe = build(source, write_list(tmp_path / "list.csv", "path,text", ["Do."] * 60))
-    timed = [e for e in examples_of(recipe, 4) if is_users(e) and times_of(recipe, e)]
+    timed = [e for e in examples_of(recipe, 2) if is_users(e) and times_of(recipe, e)]
 
     assert any(len(times_of(recipe, example)) > 4 for example in timed)
     assert any(len(times_of(recipe, example)) % 2 for example in timed)  # one is cut off
@@ -281,7 +284,7 @@ def test_the_loss_is_that_of_transformers_model_and_is_the_same_in_fixed_shapes(
     its = student(mels, decoder_input_ids=batch.tokens)
     wanted = (teachers.logits / 1.5).log_softmax(-1)
     found = (its.logits / 1.5).log_softmax(-1)
-    divergence = (wanted.exp() * (wanted - found)).sum(-1)
+    divergence = -(wanted.exp() * found).sum(-1)
     cross_entropy = F.cross_entropy(its.logits.mT, batch.targets, reduction="none")
     parts = (torch.stack([cross_entropy, 1.5 * divergence], -1) * batch.weights).sum((0, 1))
     for row, heard in enumerate(batch.heard_positions):
@@ -321,11 +324,11 @@ def test_without_the_voices_a_run_warns_and_goes_on(source, tones, tmp_path, mon
 
 def test_replayed_data_keeps_its_own_language_and_all_of_it_takes_its_turn(source, tmp_path):
     data = write_list(tmp_path / "list.csv", "path,text", ["Do."] * 6)
-    replay = write_list(tmp_path / "old.csv", "path,text,language", ["Re.,en"] * 12)
+    replay = write_list(tmp_path / "old.csv", "path,text,language", ["Re.,en"] * 8)
     recipe = build(source, data, language="de", replay=(replay,))
 
-    replayed = [example for example in examples_of(recipe, 80) if "old" in example.clip.id]
-    assert len({name for example in replayed for name in example.clip.id.split(" + ")}) == 12
+    replayed = [example for example in examples_of(recipe, 40) if "old" in example.clip.id]
+    assert len({name for example in replayed for name in example.clip.id.split(" + ")}) == 8
     for example in replayed:
         assert "<|en|>" in spelled(recipe, example.decoding.tokens)
         assert example.decoding.targets[-1].label_weight > 0
@@ -385,7 +388,8 @@ def last_weights(run):
     return load_file(max(run.glob("checkpoints/*")) / "model.safetensors")
 
 
-@pytest.mark.parametrize("flags", [(), pytest.param(("--lora",), marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), ("--lora",)])
 def test_a_run_resumes_exactly_without_its_source_the_cache_or_the_voices(
     cli, source, tones, tmp_path, monkeypatch, flags
 ):

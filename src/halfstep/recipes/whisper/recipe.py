@@ -43,8 +43,6 @@ DEFAULT_MODELS = {"cpu": Path("openai/whisper-tiny"), "cuda": Path("openai/whisp
 _LR_TIMES_WIDTH = 0.018
 _NARROW_LR_TIMES_WIDTH = 0.024
 _LORA_LR = 1e-3
-_CPU_HOURS = 1.6
-_NARROW_CPU_HOURS = 0.8
 
 
 class _Training(NamedTuple):
@@ -109,9 +107,9 @@ def build(options: WhisperOptions) -> Recipe:
     run_size = fine_tuning.default_run_size(
         train.total_seconds,
         options.device,
-        cpu_hours=_NARROW_CPU_HOURS if is_narrow else _CPU_HOURS,
+        cpu_hours=0.8 if is_narrow else 1.6,
         gpu_hours=15,
-        batch_seconds_at_an_hour=24,
+        batch_seconds_at_an_hour=24 if is_narrow else 18,
     )
     if is_narrow:
         recogniser.build_model(options.device)
