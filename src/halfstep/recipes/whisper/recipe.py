@@ -43,6 +43,8 @@ DEFAULT_MODELS = {"cpu": Path("openai/whisper-tiny"), "cuda": Path("openai/whisp
 _LR_TIMES_WIDTH = 0.018
 _NARROW_LR_TIMES_WIDTH = 0.024
 _LORA_LR = 1e-3
+_DECODER_LR_FACTOR = 0.5
+"""The decoder is a language model too, which would soon know only the data's words."""
 
 
 class _Training(NamedTuple):
@@ -128,10 +130,9 @@ def build(options: WhisperOptions) -> Recipe:
         is_resumed=origin.is_resumed,
         is_narrow=is_narrow,
     )
-    lr = options.lr or _default_lr(recogniser, is_narrow)
     return Recipe(
         model=recogniser.model.train(),
-        optimizer=fine_tuning.make_optimizer(recogniser.model, lr),
+        optimizer=_optimizer(recogniser, options, is_narrow),
         loss=training.loss,
         fixed_shapes=training.fixed_shapes,
         data=training.examples,
@@ -200,11 +201,16 @@ def _on_windows(
     )
 
 
-def _default_lr(recogniser: WhisperRecogniser, is_narrow: bool) -> float:
-    if recogniser.lora_rank:
-        return _LORA_LR
+def _optimizer(
+    recogniser: WhisperRecogniser, options: WhisperOptions, is_narrow: bool
+) -> torch.optim.Optimizer:
+    model = recogniser.model
     times_width = _NARROW_LR_TIMES_WIDTH if is_narrow else _LR_TIMES_WIDTH
-    return float(times_width / recogniser.hf_model.config.d_model)
+    lr = options.lr or (_LORA_LR if recogniser.lora_rank else times_width / model.config.d_model)
+    if is_narrow:
+        return fine_tuning.make_optimizer(model, lr)
+    decoder = [weight for weight in model.model.decoder.parameters() if weight.requires_grad]
+    return fine_tuning.make_optimizer(model, lr, head=decoder, head_lr=_DECODER_LR_FACTOR * lr)
 
 
 def check(utterances: Sequence[Utterance], options: WhisperOptions) -> Clips:

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from halfstep.data.batching.loader import Examples
+from halfstep.data.batching.unusable import Unusable
 from halfstep.data.features import batch_waveform
 from halfstep.models.whisper import Whisper
 from halfstep.ops.multi_head import without_cudnn
@@ -28,7 +30,7 @@ from halfstep.runtime import seeding
 from halfstep.runtime.system.console import say, track
 
 # Both are shares of the training data's length, and come on top of it.
-_REPLAY_SHARE = 0.35
+_REPLAY_SHARE = 0.4
 _NON_SPEECH_SHARE = 0.06
 
 _TEACHING_OF_DATA = Teaching(words=0.0, times=0.0, language=0.0)
@@ -142,11 +144,14 @@ class Mixture:
         with seeding.preserved(), without_cudnn():
             seeding.reseed(0)  # of the silence's sample, since runs of any seed share the cache
             for indices in track(batches, len(batches), f"Choosing {lacks}"):
-                batch = [
-                    Unstyled(speech.samples(i), texts[i], speech.prompts[i], uppers[i])
-                    for i in indices.tolist()
-                ]
-                for index, text in zip(indices.tolist(), styler.styled(batch), strict=True):
+                batch = {}
+                for i in indices.tolist():
+                    with suppress(Unusable):  # which is named when training comes to it
+                        batch[i] = Unstyled(
+                            speech.samples(i), texts[i], speech.prompts[i], uppers[i]
+                        )
+                styled = styler.styled(list(batch.values())) if batch else []
+                for index, text in zip(batch, styled, strict=True):
                     texts[index] = text
 
         habits = Habits.of(texts, lacks)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from halfstep.data.audio import Floats
-from halfstep.data.features import waveform
 from halfstep.recipes.whisper.clips import Clips, InputFormat
 from halfstep.recipes.whisper.keeping import sounds
 from halfstep.recipes.whisper.keeping.joining import Segment
@@ -52,8 +51,8 @@ class Recorded(Speech):
         return self.clips.utterances[self.clips.rows[index]].id
 
     def samples(self, index: int) -> Floats:
-        """Read a clip from the feature cache."""
-        return waveform.samples_of(self.clips.features.get(self.clips.rows[index]))
+        """Read a clip. One of an indexed corpus may only now be found ``Unusable``."""
+        return self.clips[index].samples
 
     def segments(self) -> list[Segment]:
         """Describe the clips. Parts of a recording, as ``align`` lists them, have their times."""

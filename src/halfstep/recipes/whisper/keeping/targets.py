@@ -16,7 +16,7 @@ _TIMESTAMP_WEIGHT = 0.5
 """No model can tell a time to 20 ms, so much of that gradient is noise."""
 _NON_SPEECH_WEIGHT = 2.0
 """It has two or three tokens, where speech as long has up to a hundred."""
-_TEACHER_WEIGHT = 2.0
+_TEACHER_WEIGHT = 3.0
 
 _LEAST_SOUND_FRAMES = 4
 _BELOW_THE_LOUDEST = 1e-3

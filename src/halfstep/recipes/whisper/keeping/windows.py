@@ -128,11 +128,17 @@ class Windows:
         return int(self.input_format.extractor.sampling_rate)
 
     def _speech(self, speech: Speech, window: Window, speed: int, is_timed: bool) -> Example:
-        is_cut_off = window.is_cut_off and bool(self.input_format.timestamps)
-        is_cut_off = is_cut_off and np.random.random() < _CUT_OFF_SHARE
-        indices = window.clips[:-1] if window.is_cut_off and not is_cut_off else window.clips
-        parts = [speech.samples(index) for index in indices]
-        samples = _joined([self._anywhere(part) for part in parts], window)
+        most_samples = self.input_format.extractor.n_samples
+        parts = [speech.samples(index) for index in window.clips]
+        starts = _placed(parts, window, most_samples)
+        del parts[len(starts) :]
+        is_cut_off = starts[-1] + len(parts[-1]) > most_samples
+        may_cut_off = bool(self.input_format.timestamps) and np.random.random() < _CUT_OFF_SHARE
+        if is_cut_off and not may_cut_off:
+            del parts[-1], starts[-1]
+            is_cut_off = False
+        indices = window.clips[: len(parts)]
+        samples = _joined([self._anywhere(part) for part in parts], starts)[:most_samples]
         name = " + ".join(map(speech.name, indices))
         clip = self._clip(name, samples, _OWN_SPEED if is_cut_off else speed)
 
@@ -146,7 +152,7 @@ class Windows:
         is_timed = is_cut_off or (is_timed and timed_tokens <= self.input_format.max_tokens)
         stretch = clip.length / len(samples)
         spoken = []
-        for text, part, start in zip(texts, parts, window.starts, strict=False):
+        for text, part, start in zip(texts, parts, starts, strict=True):
             span = targets.speech_span(part, self._sample_rate) if is_timed else (0.0, 0.0)
             first, last = ((start / self._sample_rate + time) * stretch for time in span)
             spoken.append(Spoken(text, first, last))
@@ -248,12 +254,25 @@ def collate(examples: Sequence[Example], input_format: InputFormat, on_device: b
     )
 
 
-def _joined(parts: Sequence[Floats], window: Window) -> Floats:
+def _placed(parts: Sequence[Floats], window: Window, most_samples: int) -> list[int]:
+    """Give the starts of the clips that begin in the window. Only the last may end after it.
+
+    They are the plan's, unless that was made from estimated lengths and a clip is longer.
+    """
+    starts = []
+    end = 0
+    for part, planned in zip(parts, window.starts, strict=False):
+        start = max(planned, end)
+        if start >= most_samples:
+            break
+        starts.append(start)
+        end = start + len(part)
+    return starts
+
+
+def _joined(parts: Sequence[Floats], starts: Sequence[int]) -> Floats:
     """Put clips at their starts. The gaps are silent, since a recording's may hold other words."""
-    if len(parts) == 1:
-        return parts[0]
-    samples = np.zeros(window.starts[len(parts) - 1] + len(parts[-1]), np.float32)
-    for part, start in zip(parts, window.starts, strict=False):
-        place = samples[start : start + len(part)]
-        place += part[: len(place)]
-    return samples[: window.length] if window.is_cut_off else samples
+    samples = np.zeros(starts[-1] + len(parts[-1]), np.float32)
+    for part, start in zip(parts, starts, strict=True):
+        samples[start : start + len(part)] = part
+    return samples
