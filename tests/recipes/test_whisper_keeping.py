@@ -192,7 +192,7 @@ def test_empty_transcripts_are_left_out_unless_they_are_meant(source, tmp_path, 
     if narrow:
         labels = batch.labels[row, : batch.label_lengths[row]]
     else:
-        labels = batch.targets[row, : batch.lengths[row]][-2:]
+        labels = batch.targets[row, : batch.token_counts[row]][-2:]
     assert spelled(recipe, labels.tolist()) == "<|0.00|><|endoftext|>"
 
 
@@ -298,7 +298,7 @@ def test_the_loss_is_that_of_transformers_model_and_is_the_same_in_fixed_shapes(
     assert parts.min() > 0.1
     assert exact.total.item() == pytest.approx(parts.sum().item(), rel=1e-5)
     assert fixed.total.item() == pytest.approx(exact.total.item(), rel=1e-5)
-    assert fixed.count == exact.count == sum(batch.lengths) - sum(batch.first_scored)
+    assert fixed.count == exact.count == sum(batch.token_counts) - sum(batch.first_scored)
 
 
 def test_synthetic_english_is_replayed_only_beside_english(source, tones, capsys):

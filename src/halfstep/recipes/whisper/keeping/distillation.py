@@ -81,7 +81,7 @@ def loss(model: Whisper, batch: WindowBatch | WindowInputs, teacher: Teacher) ->
 
 def fixed_shapes(model: Whisper, batch: WindowBatch) -> FixedBatch:
     """Make a batch's inputs in fixed shapes, which mostly follow from its rows and frames."""
-    rows = fixed_rows(len(batch.lengths))
+    rows = fixed_rows(len(batch.token_counts))
     own_frames = plain.frames_of(batch.audio)
     frames = plain.fixed_frames(model, own_frames)
     usual_targets = plain.usual_tokens(frames) + _PROMPT_AND_TIMESTAMPS
@@ -134,7 +134,7 @@ def _exact_inputs(model: Whisper, batch: WindowBatch) -> WindowInputs:
 
 def _is_scored(batch: WindowBatch, rows: int, positions: int) -> NDArray[np.bool_]:
     is_scored = np.zeros((rows, positions), bool)
-    for row, (first, length) in enumerate(zip(batch.first_scored, batch.lengths, strict=True)):
+    for row, (first, length) in enumerate(zip(batch.first_scored, batch.token_counts, strict=True)):
         is_scored[row, first:length] = True
     return is_scored
 

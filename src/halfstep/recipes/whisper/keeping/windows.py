@@ -68,7 +68,7 @@ class WindowBatch:
     weights: Tensor
     """Those of the label and of the teacher, along the last axis."""
     first_scored: list[int]
-    lengths: list[int]
+    token_counts: list[int]
     needs_teacher: list[bool]
     ids: list[str]
     seconds: list[float]
@@ -247,7 +247,7 @@ def collate(examples: Sequence[Example], input_format: InputFormat, on_device: b
         targets=padded[:, :, 0].long(),
         weights=padded[:, :, 1:].contiguous(),
         first_scored=first_scored,
-        lengths=[len(decoding.tokens) for decoding in decodings],
+        token_counts=[len(decoding.tokens) for decoding in decodings],
         needs_teacher=[any(t.teacher_weight for t in decoding.targets) for decoding in decodings],
         ids=[clip.id for clip in clips],
         seconds=[clip.seconds for clip in clips],
