@@ -8,6 +8,7 @@ from pathlib import Path
 
 import alignment
 import engine_cost
+import forgetting
 import framework_cost
 import growth
 import large_corpus
@@ -38,6 +39,7 @@ MEASURES = {
     "sharded_memory": sharded_memory.measure,
     "planning": engine_cost.planning,
     "mismatches": mismatches.swapped_transcripts,
+    "forgetting": forgetting.gains_and_losses,
     "start_up": growth.start_up,
     "growth": growth.growth,
     "flat_memory": growth.flat_memory,
@@ -77,6 +79,9 @@ def parse_arguments() -> argparse.Namespace:
         "--russian-run", type=Path, help="a model of that voice, or where to train one"
     )
     parser.add_argument(
+        "--forgetting-runs", type=Path, help="where to keep that benchmark's models and figures"
+    )
+    parser.add_argument(
         "--peers-python",
         default=".venv-peers/bin/python",
         help="the Python that has torchaudio, SpeechBrain and ctc-segmentation",
@@ -93,7 +98,7 @@ def parse_arguments() -> argparse.Namespace:
     needs_an4 = any(name in ENTRIES or name in ("start_up", "mismatches") for name in names)
     if needs_an4 and not arguments.an4.is_dir():
         parser.error(f"{arguments.an4} does not exist. Give AN4's folder with --an4.")
-    needs_corpora = any(name.startswith("aligned_") for name in names)
+    needs_corpora = any(name.startswith(("aligned_", "forgetting")) for name in names)
     if needs_corpora and not (arguments.corpora / "kathleen").is_dir():
         parser.error(f"{arguments.corpora} lacks kathleen. Give its folder with --corpora.")
     return arguments
@@ -117,6 +122,8 @@ def measure(name: str, arguments: argparse.Namespace) -> list[Row]:
         return MEASURES[name](arguments.an4)
     if name == "aligned_segments":
         return MEASURES[name](arguments.corpora, arguments.peers_python)
+    if name == "forgetting":
+        return MEASURES[name](arguments.corpora, arguments.forgetting_runs)
     if name == "aligned_hours":
         return MEASURES[name](arguments.corpora)
     if name == "word_boundaries":
