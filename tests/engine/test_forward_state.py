@@ -181,8 +181,12 @@ def test_a_frozen_base_is_saved_once(tmp_path):
     torch.testing.assert_close(train(steps=0)[0], saved, rtol=0, atol=0)
 
     (tmp_path / "frozen/model.safetensors").unlink()
-    with pytest.raises(halfstep.UsageError, match="needs the frozen weights in"):
-        train(steps=0)
+    other = Adapted()
+    other.base[2].weight += 1
+    with pytest.raises(halfstep.UsageError, match=r"needs the frozen weights in .* copy the run"):
+        sgd(other, sum_loss, run_dir=tmp_path)
+    # A program that has loaded the same base has all that it takes.
+    torch.testing.assert_close(train(steps=0)[0], saved, rtol=0, atol=0)
 
 
 def test_a_base_that_is_unfrozen_gets_master_weights(tmp_path):

@@ -1,6 +1,7 @@
 """Optimizers and schedulers as other people's code has them, and when they fail."""
 
 import copy
+import signal
 import threading
 
 import pytest
@@ -13,6 +14,7 @@ import halfstep
 from halfstep import Stepper, TrainingError, UsageError
 from halfstep.checkpoint import growth
 from halfstep.engine.step import update
+from halfstep.optim import muon
 
 
 def model_of(seed=0):
@@ -75,16 +77,64 @@ def test_when_the_second_optimizer_fails_half_way_the_first_is_undone_too():
     assert snapshot(model, *optimizers.values()) == before
 
 
-def test_pytorchs_own_optimizers_are_copied_for_their_first_update_only(monkeypatch):
+@pytest.mark.parametrize("kind", ["AdamW", "Muon", "too large"])
+def test_known_or_large_optimizers_cost_nothing_after_their_first_update(kind, monkeypatch):
     takes = []
-    monkeypatch.setattr(update.OptimizerSnapshot, "take", lambda *_, **__: takes.append(None))
+
+    def take(*_, **__):
+        takes.append(None)
+        return kind != "too large"
+
+    monkeypatch.setattr(update.OptimizerSnapshot, "take", take)
     model = model_of()
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = {
+        "AdamW": torch.optim.AdamW(model.parameters()),
+        "Muon": muon.for_model(model, 0.01, orthogonal=True, ends=()),
+        "too large": Homemade(model.parameters()),
+    }[kind]
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     stepper = Stepper(model, optimizer, mean_loss, "fp32", scheduler)
     for _ in range(3):
         stepper.step(regression())
     assert len(takes) == 1
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_one_ctrl_c_waits_for_the_update_so_that_the_run_can_be_saved(
+    presses, tmp_path, monkeypatch
+):
+    def start(**options):
+        model = model_of()
+        ema = torch.optim.swa_utils.AveragedModel(model)
+        optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+        options |= {"keep": {"ema": ema}, "after_update": lambda: ema.update_parameters(model)}
+        return Stepper(model, optimizer, mean_loss, "fp32", **options), (model, optimizer, ema)
+
+    def sqrt_with_ctrl_c(tensor):  # which Adam calls half-way through its first parameter
+        monkeypatch.undo()
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        return tensor.sqrt()
+
+    batch = regression()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    stepper, _ = start(run_dir=tmp_path)
+    stepper.step(batch)
+    monkeypatch.setattr(torch.Tensor, "sqrt", sqrt_with_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        stepper.step(batch)
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    if presses == 2:
+        with pytest.raises(TrainingError, match="half-way through an update"):
+            stepper.save()
+        return
+    stepper.save()
+
+    undisturbed, expected = start()
+    undisturbed.step(batch)
+    undisturbed.step(batch)
+    resumed, actual = start(run_dir=tmp_path)
+    assert (resumed.steps, snapshot(*actual)) == (2, snapshot(*expected))
 
 
 def test_an_update_that_cannot_be_undone_is_neither_trained_on_nor_saved(tmp_path, monkeypatch):

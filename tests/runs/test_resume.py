@@ -246,8 +246,8 @@ def test_a_second_run_on_one_folder_is_refused(tmp_path):
 def test_a_newer_format_is_refused_by_name(tmp_path):
     job.train(tmp_path, steps=6)
     path = tmp_path / "checkpoints/step-00000006/state.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
-    with pytest.raises(UsageError, match="format 2, and this halfstep reads up to format 1"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
+    with pytest.raises(UsageError, match="format 3, and this halfstep reads up to format 2"):
         job.train(tmp_path)
     assert steps_saved(tmp_path) == [3, 6]
 

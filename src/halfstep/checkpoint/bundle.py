@@ -25,7 +25,9 @@ from halfstep.checkpoint.codec import Tensors
 from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.system.files import json_bytes, rename, require_format, sync
 
-FORMAT = 1
+FORMAT = 2
+_PLAIN_FORMAT = 1
+"""That of a bundle which is whole in itself and not in parts, so that every release reads it."""
 STATE_FILE = "state.json"
 FROZEN = "frozen"
 """A run's bundle of frozen weights, and the key under which another lists those it leaves out."""
@@ -41,6 +43,20 @@ _READ_AND_WRITE_BITS = 0o666
 
 class DamagedError(Exception):
     """A file of the bundle is missing, or is not as it was written."""
+
+
+class MissingBase(UsageError):
+    """The frozen weights that a bundle has left out are missing or damaged.
+
+    It is no ``DamagedError``, since the bundle itself is sound, and an earlier one is no better.
+    """
+
+    def __init__(self, folder: Path, base_folder: Path, cause: str, hashes: dict[str, str]) -> None:
+        super().__init__(
+            f"{folder} needs the frozen weights in {base_folder}, but {cause}. They are saved once "
+            f"for the whole run: copy the run's '{FROZEN}' folder there."
+        )
+        self.hashes = hashes
 
 
 @dataclass
@@ -101,7 +117,9 @@ def commit(folder: Path, state: dict[str, Any], checksums: dict[str, str]) -> No
     """Add ``state.json`` to the tensor files in the partial folder, and give that its name."""
     partial = partial_folder(folder)
     replaced = _hidden_sibling(folder, _REPLACED)
-    document = {"format": FORMAT, "files": checksums, "state": state}
+    is_in_parts = any(_PART_STEM.fullmatch(Path(name).stem) for name in checksums)
+    file_format = FORMAT if is_in_parts or FROZEN in state else _PLAIN_FORMAT
+    document = {"format": file_format, "files": checksums, "state": state}
     document["sha256"] = _document_checksum(document)
     try:
         (partial / STATE_FILE).write_bytes(json_bytes(document))
@@ -145,7 +163,8 @@ def _clean_up(hidden: Path) -> None:
 def read(folder: Path, only: tuple[str, ...] | None = None) -> Bundle:
     """Read the bundle, with all of its tensor files or ``only`` those with the given stems.
 
-    It raises ``DamagedError`` if something that it reads is missing or fails its checksum.
+    It raises ``DamagedError`` if something that it reads is missing or fails its checksum, and
+    ``MissingBase`` if that is the run's frozen weights.
     """
     try:
         document = _read_state_file(folder)
@@ -163,22 +182,36 @@ def read(folder: Path, only: tuple[str, ...] | None = None) -> Bundle:
             raise DamagedError("the disk cannot read it") from None
         raise UsageError(f"Cannot read {folder}: {error.strerror or error}.") from None
     if "model" in tensors and FROZEN in document["state"]:
-        tensors["model"] |= _frozen_weights(folder, document["state"][FROZEN])
+        tensors["model"] |= _frozen_weights(folder, document["state"].pop(FROZEN))
     return Bundle(document["state"], tensors)
 
 
 def _frozen_weights(folder: Path, hashes: dict[str, str]) -> Tensors:
-    """Read the weights that a bundle, two levels down in a run folder, has left out."""
-    base_folder = Path(os.path.normpath(folder.absolute())).parent.parent / FROZEN
+    """Read the weights that a bundle has left out."""
+    base_folder = _base_folder_of(folder)
+    if not base_folder.exists():
+        raise MissingBase(folder, base_folder, "that folder is missing", hashes)
     try:
         if FROZEN in _read_state_file(base_folder)["state"]:
             raise DamagedError("it holds another kind of bundle")
         base = read(base_folder)
     except DamagedError as damage:
-        raise DamagedError(f"it needs the frozen weights in {base_folder}, but {damage}") from None
+        raise MissingBase(folder, base_folder, str(damage), hashes) from None
     if not hashes.items() <= base.state.get("hashes", {}).items():
         raise DamagedError(f"the frozen weights in {base_folder} are another run's")
     return {name: base.tensors["model"][name] for name in hashes}
+
+
+def _base_folder_of(folder: Path) -> Path:
+    """Find the frozen weights of a bundle, which is two levels down in a run folder.
+
+    A link such as ``latest`` may lead to the bundle, and ``checkpoints`` may be a link itself.
+    """
+    spellings = (Path(os.path.normpath(folder.absolute())), folder.resolve())
+    candidates = [spelling.parent.parent / FROZEN for spelling in spellings]
+    if folder.is_symlink():
+        candidates.reverse()
+    return next((candidate for candidate in candidates if candidate.exists()), candidates[0])
 
 
 def _read_state_file(folder: Path) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from halfstep.checkpoint import bundle
 from halfstep.checkpoint.bundle import FROZEN, Bundle
+from halfstep.checkpoint.weights import state_tensors
 from halfstep.runtime import trees
 from halfstep.runtime.row_shards import is_sharded
 
@@ -40,8 +41,7 @@ def leave_out_base(run_dir: Path, content: Bundle, names: Collection[str]) -> No
         return
     folder = run_dir / FROZEN
     if not folder.exists():
-        base = {name: weights[name] for name in hashes}
-        bundle.write(folder, Bundle({"hashes": hashes}, {"model": base}))
+        _write_base(run_dir, weights, hashes)
     stored: dict[str, str] = {}
     with suppress(bundle.DamagedError):  # then this bundle holds everything itself
         stored = bundle.read(folder, only=()).state["hashes"]
@@ -49,6 +49,24 @@ def leave_out_base(run_dir: Path, content: Bundle, names: Collection[str]) -> No
     if same:
         content.state[FROZEN] = same
         content.tensors["model"] = {name: x for name, x in weights.items() if name not in same}
+
+
+def restore_base(run_dir: Path, model: nn.Module, hashes: dict[str, str]) -> bool:
+    """Write a lost base again if the model has those very weights, and return whether it has."""
+    tensors = state_tensors(model)
+    weights = {name: tensors[name].cpu().contiguous().clone() for name in hashes if name in tensors}
+    if {name: _hash(weight) for name, weight in weights.items()} != hashes:
+        return False
+    try:
+        _write_base(run_dir, weights, hashes)
+    except OSError:
+        return False
+    return True
+
+
+def _write_base(run_dir: Path, weights: dict[str, Tensor], hashes: dict[str, str]) -> None:
+    base = {name: weights[name] for name in hashes}
+    bundle.write(run_dir / FROZEN, Bundle({"hashes": hashes}, {"model": base}))
 
 
 def widen_for(model: nn.Module, weights: dict[str, Tensor]) -> None:

@@ -41,6 +41,7 @@ from halfstep.runtime import distributed
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
 from halfstep.runtime.errors import TrainingError, UsageError
 from halfstep.runtime.system import hardware, memory
+from halfstep.runtime.system.signals import HeldSignals
 from halfstep.runtime.timers import PhaseTimer
 
 BatchT = TypeVar("BatchT")
@@ -148,7 +149,8 @@ class Stepper:
         runner = runners.joint
         for each in (runner, *runners.by_name.values()):
             each.trainable.sharding = sharding
-        updaters = make_updaters(runners, scheduler, clip_norm)
+        self._signals = HeldSignals()
+        updaters = make_updaters(runners, scheduler, clip_norm, self._signals)
 
         seeds = world.all_gather(torch.initial_seed() if seed is None else seed)
         device_names = world.all_gather(hardware.device_name(runner.device))
@@ -241,7 +243,8 @@ class Stepper:
         """Make one update from all the micro-batches, weighted by their counts.
 
         Several micro-batches are gradient accumulation. With several processes, all must call it,
-        each with its own micro-batches or with none.
+        each with its own micro-batches or with none. Ctrl-C during the update waits for the
+        step's end.
 
         Raises:
             Diverged: The weights have gone bad, and no rollback is left.
@@ -254,10 +257,11 @@ class Stepper:
         self._unkept.before_step(knows_the_position=loaded is not None or self._over.is_in_use)
         batches = self._over.before_step(micro_batches)
         numbered = number_micro_batches(batches, world.rank, world.size)
-        with self._explaining_failures("outside of the passes, as in the optimizer's update"):
-            report = self._transaction.step(numbered, loaded)
-        self._over.after_step()
-        self._unkept.after_step()
+        with self._signals.until_leaving():
+            with self._explaining_failures("outside of the passes, as in the optimizer's update"):
+                report = self._transaction.step(numbered, loaded)
+            self._over.after_step()
+            self._unkept.after_step()
         return report
 
     def over(

@@ -18,6 +18,7 @@ from halfstep.engine.step.trainable import Trainable
 from halfstep.logs.journal import EVENTS, METRICS, Event, Journal
 from halfstep.runtime.distributed import World
 from halfstep.runtime.errors import TrainingError, UsageError
+from halfstep.runtime.system.console import say
 from halfstep.runtime.system.folder_lock import FolderLock
 
 
@@ -71,7 +72,7 @@ class CheckpointManager:
         with self._world.main_process_first():
             if self._world.is_main:
                 bundle.recover(self.store.folder)
-            checkpoint, damaged = self.store.newest()
+            checkpoint, damaged = self._newest()
         own_step = None if checkpoint is None else _state_of(checkpoint).step
         if len(set(self._world.all_gather(own_step))) > 1:
             raise UsageError(
@@ -88,6 +89,16 @@ class CheckpointManager:
             log_sizes=checkpoint.state["logs"],
             damaged=damaged,
         )
+
+    def _newest(self) -> tuple[Bundle | None, dict[int, str]]:
+        try:
+            return self.store.newest()
+        except bundle.MissingBase as missing:
+            may_write = self._world.is_main and not self._parts
+            if not (may_write and frozen.restore_base(self.folder, self._model, missing.hashes)):
+                raise
+        say(f"{self.folder / bundle.FROZEN} was lost, and is written again from the model.")
+        return self.store.newest()
 
     def _back_before_explosion(self, checkpoint: Bundle) -> Bundle:
         """Exchange a checkpoint that was saved while the loss had exploded for the last good one.

@@ -88,7 +88,7 @@ def require_scheduler(name: str, scheduler: Any) -> None:
     if isinstance(scheduler, ReduceLROnPlateau):
         raise UsageError(
             "ReduceLROnPlateau needs a validation score, so step it yourself after validating, "
-            "and pass scheduler=None."
+            "and pass it in keep={'plateau': ...}, with scheduler=None."
         )
     step = getattr(scheduler, "step", None)
     if callable(scheduler):

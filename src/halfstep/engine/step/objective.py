@@ -13,6 +13,7 @@ from halfstep.engine.step.update import Scheduler, Updater
 from halfstep.precision import scaling
 from halfstep.runtime import seeding
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.signals import HeldSignals
 
 Schedulers = Scheduler | Mapping[str, Scheduler]
 ClipNorms = float | None | Mapping[str, float | None]
@@ -68,7 +69,7 @@ class Objective:
 
 
 def make_updaters(
-    runners: Runners, scheduler: Schedulers, clip_norm: ClipNorms
+    runners: Runners, scheduler: Schedulers, clip_norm: ClipNorms, signals: HeldSignals
 ) -> dict[str, Updater]:
     """Make each objective's updater. A scheduler or a clip norm may be one for all, or by name."""
     names = list(runners.by_name)
@@ -79,7 +80,11 @@ def make_updaters(
         checks.require_scheduler(name, schedulers[name])
         _require_own_scheduler(name, schedulers[name], runners)
         updaters[name] = Updater(
-            runner.trainable, schedulers[name], clip_norms[name], is_undoable=name != names[-1]
+            runner.trainable,
+            schedulers[name],
+            clip_norms[name],
+            is_undoable=name != names[-1],
+            signals=signals,
         )
     return updaters
 

@@ -13,6 +13,7 @@ from halfstep.engine.step.trainable import Trainable
 from halfstep.engine.step.undo import OptimizerSnapshot
 from halfstep.runtime import torch_compat
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.signals import HeldSignals
 
 Scheduler = LRScheduler | Callable[[int], float] | None
 """A PyTorch scheduler, or a function from the step number to a factor on the learning rates."""
@@ -38,10 +39,13 @@ class Updater:
     clip_norm: float | None = None
     is_undoable: bool = False
     """Whether every update is preceded by a snapshot, as a later objective may yet fail."""
+    signals: HeldSignals = field(default_factory=HeldSignals)
+    """Are held from the start of an update, which is not to be left half done."""
     is_torn: bool = False
     """Whether the optimizer has failed half-way through an update that could not be undone."""
     _snapshot: OptimizerSnapshot = field(init=False)
     _has_stepped: bool = False
+    _is_too_large_to_copy: bool = False
 
     def __post_init__(self) -> None:
         if self.clip_norm is not None and not self.clip_norm > 0:
@@ -80,6 +84,7 @@ class Updater:
         if callable(self.scheduler):
             lr_factor = lr_factor * self.scheduler(step)
         optimizer = self.trainable.optimizer
+        self.signals.hold()
         has_snapshot = self._take_snapshot_if_needed()
         try:
             with self._scaled_learning_rates(lr_factor):
@@ -111,6 +116,8 @@ class Updater:
             return self._snapshot.take()
         if self.trainable.sharding.name != "none":
             return False  # it is short of memory, and goes on from a checkpoint after a failure
+        if self._is_too_large_to_copy:
+            return False
         optimizer = self.trainable.optimizer
         # A first update allocates the state, and meets whatever the optimizer does not support.
         is_first = not self._has_stepped and not optimizer.state
@@ -118,10 +125,12 @@ class Updater:
         if is_proven and not is_first and not torch_compat.runs_other_code_in_its_step(optimizer):
             return False
         try:
-            return self._snapshot.take(_MAX_PRECAUTION_BYTES, on_host=is_first)
+            is_taken = self._snapshot.take(_MAX_PRECAUTION_BYTES, on_host=is_first)
         except torch.OutOfMemoryError:
             self._snapshot.release()
-            return False
+            is_taken = False
+        self._is_too_large_to_copy = not is_taken
+        return is_taken
 
     @contextmanager
     def _scaled_learning_rates(self, factor: float) -> Iterator[None]:

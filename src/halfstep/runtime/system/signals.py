@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
@@ -51,6 +51,50 @@ class StopRequest:
                 # A generator can be closed from any thread, or after a newer one took over.
                 if _on_main_thread() and signal.getsignal(number) == self._on_signal:
                     signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+class HeldSignals:
+    """Keeps the program's signal handlers, such as Ctrl-C's, from running inside an update."""
+
+    def __init__(self) -> None:
+        self._may_hold = False
+        self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
+        self._received: dict[int, FrameType | None] = {}
+
+    @contextmanager
+    def until_leaving(self) -> Iterator[None]:
+        """Allow ``hold`` inside the block, and run the handlers of what was held at its end."""
+        self._may_hold = _on_main_thread()
+        try:
+            yield
+        finally:
+            self._may_hold = False
+            self._release()
+
+    def hold(self) -> None:
+        """Hold back the stop signals that have a handler. The others end the process anyway."""
+        if not self._may_hold or self._handlers:
+            return
+        for number in STOP_SIGNALS:
+            handler = signal.getsignal(number)
+            if callable(handler):
+                self._handlers[number] = handler
+                signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in self._received:
+            raise KeyboardInterrupt  # the second Ctrl-C does not wait
+        self._received[number] = frame
+
+    def _release(self) -> None:
+        handlers = self._handlers
+        self._handlers = {}
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        received = self._received
+        self._received = {}
+        for number, frame in received.items():
+            handlers[number](number, frame)
 
 
 def ignore_stop_signals() -> None:
