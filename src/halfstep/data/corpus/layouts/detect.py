@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -144,14 +145,17 @@ class _Detector:
 
         lines = read_lines(path, self.options.encoding)
         if suffix in manifests.SUFFIXES or manifests.recognises(lines):
-            entries = manifests.parse_entries(path, lines)
-            if lhotse.recognises(entries):
-                return lhotse.read(path, entries, self.options.encoding)
+            ahead, entries = itertools.tee(manifests.parse_entries(path, lines))
+            if lhotse.recognises(ahead):
+                return lhotse.read(path, list(entries), self.options.encoding)
+            del ahead, lines  # which would keep a long manifest in memory twice more
             return rows.read(manifests.as_table(path, entries), self.options, "a JSON manifest")
         if fairseq.recognises(path, lines):
             return fairseq.read(path, lines, self.options)
         try:
-            return rows.read(text_lists.parse(path, lines, self.options), self.options)
+            table = text_lists.parse(path, lines, self.options)
+            del lines
+            return rows.read(table, self.options)
         except text_lists.NotAList as error:
             if not any(path.with_suffix(ending).exists() for ending in audio.EXTENSIONS):
                 raise

@@ -7,7 +7,7 @@ Functions here return a ``str``, the cause, for an entry that cannot be used.
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from halfstep.data.audio.source import Source
@@ -50,7 +50,7 @@ def is_covered(path: Path, others: Sequence[Path]) -> bool:
     return any(_sibling(path, covering) in others for covering in _COVERED_BY[kind[0]])
 
 
-def recognises(entries: Sequence[Entry]) -> bool:
+def recognises(entries: Iterable[Entry]) -> bool:
     """Tell whether the entries of a JSON file are Lhotse's."""
     first = _first_object(entries)
     is_supervision = "recording_id" in first and "start" in first
@@ -107,7 +107,7 @@ def without_repeats(utterances: Sequence[Utterance]) -> list[Utterance]:
     return unique
 
 
-def _first_object(entries: Sequence[Entry]) -> JsonObject:
+def _first_object(entries: Iterable[Entry]) -> JsonObject:
     return next((content for _, content in entries if isinstance(content, dict)), {})
 
 
@@ -121,7 +121,7 @@ def _read_sibling(path: Path, kind: str, encoding: str | None) -> list[Entry]:
         raise UsageError(
             f"{path} needs its {kind} manifest beside it, named alike. Or give a manifest of cuts."
         )
-    return manifests.parse_entries(sibling, read_lines(sibling, encoding))
+    return list(manifests.parse_entries(sibling, read_lines(sibling, encoding)))
 
 
 def _utterances(

@@ -37,17 +37,15 @@ def recognises(lines: Sequence[str]) -> bool:
     return _START.match(first) is not None
 
 
-def parse_entries(path: Path, lines: Sequence[str]) -> list[Entry]:
+def parse_entries(path: Path, lines: Sequence[str]) -> Iterator[Entry]:
     """Parse the objects of a file that has one on each line, or one list, or one mapping by id."""
-    entries = []
     for where, value in _values(lines, path):
         if isinstance(value, dict):
-            entries.append(Entry(where, value))
+            yield Entry(where, value)
         elif isinstance(value, Exception):
-            entries.append(Entry(where, f"it is not JSON ({value})"))
+            yield Entry(where, f"it is not JSON ({value})")
         else:
-            entries.append(Entry(where, "it is not a JSON object"))
-    return entries
+            yield Entry(where, "it is not a JSON object")
 
 
 def leading_keys(path: Path) -> list[str]:
@@ -61,7 +59,7 @@ def leading_keys(path: Path) -> list[str]:
     return re.findall(r'"([^"\\]{1,40})"\s*:', text)
 
 
-def as_table(path: Path, entries: Sequence[Entry]) -> Table:
+def as_table(path: Path, entries: Iterable[Entry]) -> Table:
     """Make a table with a column for each key. A nested object's keys give ``wav.file``."""
     column_of: dict[str, int] = {}
     keys: tuple[str, ...] = ()
@@ -130,7 +128,8 @@ def _members(content: JsonObject) -> Iterator[tuple[str, object]]:
 
 def _values(lines: Sequence[str], path: Path) -> Iterator[tuple[str, object]]:
     """Yield each value that should be an utterance's object, with its place in the file."""
-    whole = _parse("\n".join(lines))
+    has_several = len(lines) > 1 and lines[1].strip() and isinstance(_parse(lines[0]), dict)
+    whole = None if has_several else _parse("\n".join(lines))
     if isinstance(whole, dict):
         whole = _unwrapped(whole)
     if isinstance(whole, list):
