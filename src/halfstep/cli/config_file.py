@@ -8,6 +8,7 @@ from typing import Any
 from halfstep.cli import grammar
 from halfstep.runtime.errors import UsageError, unknown_name_error
 from halfstep.runtime.flags import Flag
+from halfstep.runtime.system import remote
 
 
 def words_from(declarations: Mapping[str, Flag], words: Sequence[str]) -> list[str]:
@@ -49,7 +50,7 @@ def _value_words(flag: Flag, value: object, folder: Path) -> list[str]:
     words = [str(part) for part in parts]
     if flag.value_type is not Path:
         return words
-    paths = [folder / word for word in words]
+    paths = [Path(word) if remote.is_url(word) else folder / word for word in words]
     if flag.may_be_hub_name and not all(path.exists() for path in paths):
         return words
     return [str(path) for path in paths]

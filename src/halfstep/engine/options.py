@@ -24,7 +24,7 @@ class RunOptions(Flags):
     data: tuple[Path, ...] = argument(
         "DATA...",
         default=(),
-        help="Corpus folders or lists.",
+        help="Corpus folders, lists, shards, URLs, or data sets on the Hugging Face hub.",
         on_resume="free",  # it may move; the run checks its content
     )
     out: Path | None = flag(
@@ -38,6 +38,16 @@ class RunOptions(Flags):
         help="Validation data. By default the development split, or a little that is held out.",
         on_resume="guarded",
         metavar="DATA...",
+        group="data",
+    )
+    mix: tuple[float, ...] = flag(
+        (),
+        help="A weight for each DATA, which gives its share of the audio that is trained on. By "
+        "default each has the share that its length gives it.",
+        on_resume="guarded",
+        above=0,
+        at_most=_MAX_COUNT,
+        metavar="WEIGHT...",
         group="data",
     )
     columns: str | None = flag(

@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from halfstep.checkpoint.store import CheckpointStore
+from halfstep.data.batching.loader import Examples
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
 from halfstep.engine.step import environment
 from halfstep.recipes import registry
+from halfstep.recipes.common import ordering
 from halfstep.recipes.function_options import Options
 from halfstep.recipes.store import saved
 from halfstep.recipes.store.config import RunConfig
@@ -67,6 +69,8 @@ def build(name: str, options: RunOptions) -> Recipe:
     world = distributed.join(device)
     with world.main_process_first(), seeding.seeded(seeding.derive(seed), device):
         recipe = spec.build(options)
+        if isinstance(recipe, Recipe) and isinstance(recipe.data, Examples):
+            ordering.arrange(recipe.data, options)
     if not isinstance(recipe, Recipe):
         raise UsageError(f"{name} must return a halfstep.Recipe, not {type(recipe).__name__}.")
     if next(recipe.model.parameters(), None) is None:

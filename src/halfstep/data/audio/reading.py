@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 import soxr
 
-from halfstep.data.audio import commands, decoders, headers, levels
+from halfstep.data.audio import commands, decoders, headers, levels, members
 from halfstep.data.audio.decoders import Decoder
 from halfstep.data.audio.levels import Mixer, Repair
 from halfstep.data.audio.source import (
@@ -129,7 +129,9 @@ def _decoder(source: Source) -> Iterator[Decoder]:
     try:
         with _open(source) as file:
             if not source.command:
-                headers.check(file, source.path.stat().st_size)
+                size = file.seek(0, io.SEEK_END)
+                file.seek(0)
+                headers.check(file, size)
                 file.seek(0)
             with decoders.open_decoder(file) as decoder:
                 if decoder.sample_rate not in _SAMPLE_RATES:
@@ -146,6 +148,10 @@ def _decoder(source: Source) -> Iterator[Decoder]:
 def _open(source: Source) -> BinaryIO:
     if source.command:
         return io.BytesIO(commands.output_of(source.command, source.path))
+    if members.is_elsewhere(source.path.as_posix()):
+        from halfstep.data.shards import clips  # which imports this module
+
+        return clips.open_clip(source.path)
     status = source.path.stat()
     if not stat.S_ISREG(status.st_mode):
         kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a device or a pipe"

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from halfstep.data.audio import members
+
 Floats = NDArray[np.float32]
 
 SLACK_SECONDS = 0.15
@@ -18,9 +20,13 @@ class BadAudio(Exception):
     """The audio cannot be used. The message is the cause."""
 
 
+class BadShard(BadAudio):
+    """A shard is missing, damaged or changed, which concerns many clips."""
+
+
 @dataclass(frozen=True, slots=True)
 class Source:
-    """A file, or a part of one."""
+    """A file, or a part of one. The path may be a URL, or lead into a shard (see ``members``)."""
 
     path: Path
     start: float = 0.0
@@ -39,7 +45,7 @@ class Source:
         return self.start > 0 or self.end is not None
 
     def __str__(self) -> str:
-        whole = f"'{self.command}'" if self.command else str(self.path)
+        whole = f"'{self.command}'" if self.command else members.shown(self.path)
         end = "the end" if self.end is None else f"{self.end:g} s"
         return f"{whole} from {self.start:g} s to {end}" if self.is_part else whole
 

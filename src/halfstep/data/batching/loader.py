@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+from halfstep.data.batching.order import Order, WindowedPlan
 from halfstep.data.batching.plan import EpochPlan, Indices, Plan, Seconds
 from halfstep.data.batching.unusable import Unusable
 from halfstep.data.batching.workers import WorkerDied, WorkerWatch
@@ -22,6 +23,8 @@ from halfstep.runtime.errors import UsageError
 from halfstep.runtime.seeding import derive, preserved, reseed
 from halfstep.runtime.system.memory import storage_bytes
 from halfstep.runtime.system.signals import die_with_parent, ignore_stop_signals
+
+MOST_EPOCHS = 1 << 32
 
 _MAX_PICKLED_BYTES = 1 << 20
 _MAX_STAND_INS = 1000
@@ -53,6 +56,9 @@ class Examples:
     identity: str = ""
     coupled: bool = False
     lengths: Seconds = field(init=False, repr=False)
+    order: Order | None = field(default=None, init=False, repr=False)
+    needs_sequence: bool = field(default=False, init=False, repr=False)
+    """Whether a new run should keep to the order's shards."""
 
     def __post_init__(self) -> None:
         self.lengths = np.asarray(self.seconds, dtype=np.float64)
@@ -80,7 +86,19 @@ class Examples:
 
     def plan(self, batch_seconds: float, seed: int, epoch: int) -> Plan:
         """Divide an epoch into steps."""
-        return EpochPlan(self.lengths, batch_seconds, seed, epoch)
+        if self.order is None:
+            return EpochPlan(self.lengths, batch_seconds, seed, epoch)
+
+        def plan_window(examples: Indices, step_count: int, own_seed: int) -> Plan:
+            seconds = self.lengths[examples]
+            return EpochPlan(seconds, float(seconds.sum()) / step_count, own_seed, epoch)
+
+        return WindowedPlan(self.order, self.lengths, batch_seconds, seed, epoch, plan_window)
+
+    def augmentation_epoch(self, epoch: int, step: int) -> int:
+        """Give the epoch to load a step with. A mix repeats examples, and each must differ."""
+        is_mixed = self.order is not None and self.order.corpora is not None
+        return epoch + step * MOST_EPOCHS if is_mixed else epoch
 
     def load(
         self, micro_batches: Sequence[Indices], seed: int, epoch: int, share: slice = slice(None)

@@ -66,7 +66,7 @@ class EpochPlan(Plan):
         super().__init__(
             seconds=seconds,
             order=order,
-            boundaries=_step_boundaries(seconds, order, step_count),
+            boundaries=step_boundaries(seconds, order, step_count),
             step_order=rng.permutation(step_count),
         )
 
@@ -91,7 +91,7 @@ def shuffled_within(buckets: NDArray[np.signedinteger[Any]], rng: np.random.Gene
     return order
 
 
-def _step_boundaries(seconds: Seconds, order: Indices, step_count: int) -> Indices:
+def step_boundaries(seconds: Seconds, order: Indices, step_count: int) -> Indices:
     """Return ``step_count + 1`` indices that divide ``order`` into steps of even duration."""
     steps = np.arange(step_count + 1)
     lengths = seconds[order]

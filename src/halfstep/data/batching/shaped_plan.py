@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from halfstep.data.batching.loader import Examples
-from halfstep.data.batching.plan import Plan, shuffled_within, steps_per_epoch
+from halfstep.data.batching.loader import MOST_EPOCHS, Examples
+from halfstep.data.batching.order import WindowedPlan
+from halfstep.data.batching.plan import Indices, Plan, shuffled_within, steps_per_epoch
 from halfstep.runtime.cuda.shapes import fixed_length, fixed_rows
 from halfstep.runtime.seeding import derive
 
@@ -52,12 +53,7 @@ class ShapedPlan(Plan):
 
     def __init__(self, drawn: DrawnLengths, step_count: int, seed: int, epoch: int) -> None:
         rng = np.random.default_rng(derive(seed, "plan", epoch))
-        frames = np.maximum(drawn.frames, 1)
-        distinct = np.unique(frames)
-        padded_of_frames = np.zeros(distinct[-1] + 1, np.int32)
-        padded_of_frames[distinct] = [fixed_length(length) for length in distinct.tolist()]
-        padded = padded_of_frames[frames]
-
+        padded = _padded(drawn.frames)
         order = shuffled_within(-padded, rng)
         super().__init__(
             seconds=padded / drawn.frames_per_second,
@@ -76,22 +72,34 @@ class ShapedExamples(Examples):
     @classmethod
     def of(cls, examples: Examples) -> Self:
         """Give the same examples, with the same fingerprint."""
-        return cls(
+        shaped = cls(
             dataset=examples.dataset,
             seconds=examples.seconds,
             collate=examples.collate,
             identity=examples.identity,
             coupled=examples.coupled,
         )
+        shaped.order = examples.order
+        return shaped
 
     def plan(self, batch_seconds: float, seed: int, epoch: int) -> Plan:
         """Plan an epoch, in as many steps as any other plan has."""
-        step_count = steps_per_epoch(self.lengths, batch_seconds)
-        return ShapedPlan(self._drawn(seed, epoch), step_count, seed, epoch)
+        drawn = self._drawn(seed, epoch)
+        if self.order is None:
+            return ShapedPlan(drawn, steps_per_epoch(self.lengths, batch_seconds), seed, epoch)
+
+        def plan_window(examples: Indices, step_count: int, own_seed: int) -> Plan:
+            return ShapedPlan(
+                drawn._replace(frames=drawn.frames[examples]), step_count, own_seed, epoch
+            )
+
+        plan = WindowedPlan(self.order, self.lengths, batch_seconds, seed, epoch, plan_window)
+        plan.seconds = _padded(drawn.frames) / drawn.frames_per_second
+        return plan
 
     def _example(self, index: int, seed: int, epoch: int) -> Any:
         dataset: Any = self.dataset
-        return dataset.example(index, self._drawn(seed, epoch).choices[index])
+        return dataset.example(index, self._drawn(seed, epoch % MOST_EPOCHS).choices[index])
 
     def _drawn(self, seed: int, epoch: int) -> DrawnLengths:
         """Draw an epoch's lengths. Each loader process does, and gets the same."""
@@ -100,6 +108,14 @@ class ShapedExamples(Examples):
             rng = np.random.default_rng(derive(seed, "lengths", epoch))
             self._latest = {(seed, epoch): dataset.draw_lengths(rng)}
         return self._latest[seed, epoch]
+
+
+def _padded(frames: Integers) -> Integers:
+    frames = np.maximum(frames, 1)
+    distinct = np.unique(frames)
+    padded_of_frames = np.zeros(distinct[-1] + 1, np.int32)
+    padded_of_frames[distinct] = [fixed_length(length) for length in distinct.tolist()]
+    return padded_of_frames[frames]
 
 
 def _step_rows(padded: Integers, step_count: int) -> list[int]:

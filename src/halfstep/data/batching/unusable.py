@@ -4,10 +4,14 @@ from halfstep.runtime.errors import UsageError
 
 
 class Unusable(UsageError):
-    """A data set raises this for an example that training should leave out, and name."""
+    """A data set raises this for an example that training should leave out, and name.
 
-    def __init__(self, example_id: str, cause: str) -> None:
-        super().__init__(example_id, cause)
+    ``shard`` names the file that is at fault, if that holds many examples.
+    """
+
+    def __init__(self, example_id: str, cause: str, shard: str | None = None) -> None:
+        super().__init__(example_id, cause, shard)
+        self.shard = shard
         self.example_id = example_id
         self.cause = cause
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from halfstep.data.audio import members
 from halfstep.data.corpus.recordings import Recordings, digest_of_lines
 from halfstep.runtime.system import content
 
@@ -18,6 +19,7 @@ def of_fields(recordings: Recordings, *, reads_audio: bool) -> dict[str, str]:
     if reads_audio:
         utterances = sorted(recordings.in_use(recordings.utterances), key=lambda u: u.id)
         files = dict.fromkeys(u.audio.path for u in utterances if not u.audio.command)
+        files = {path: None for path in files if not members.is_elsewhere(path.as_posix())}
         digests["audio files"] = _digest(map(_of_audio, files))
     return digests
 

@@ -9,10 +9,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from halfstep.data import audio
-from halfstep.data.audio import EXTENSIONS
+from halfstep.data.audio import EXTENSIONS, members
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus import listings
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import remote
 
 TRANSCRIPT_EXTENSIONS = (".txt", ".lab")
 
@@ -23,6 +24,10 @@ _MAX_SEARCH_DEPTH = 4
 _MAX_NAME_CHARACTERS = 1000
 _PLACEHOLDER = re.compile(r"(\$\w+|\$?\{\w+\}|<\w+>|DUMMY\d*)[/\\]")  # SpeechBrain's and NVIDIA's
 _OTHER_MACHINES_DRIVE = re.compile("[A-Za-z]:/")
+
+
+class StillPacked(UsageError):
+    """A corpus's audio is in archives that its lists do not point into."""
 
 
 class AudioFinder:
@@ -76,6 +81,9 @@ class AudioFinder:
         example = ("", folders[0])
         paths = []
         for name in names:
+            if members.is_elsewhere(name):
+                paths.append(name)
+                continue
             plainest = name if name[:1] == "/" else folders[0] + name
             if not self._searches_by_name and known.is_listed(plainest):
                 paths.append(plainest)
@@ -125,7 +133,13 @@ def manifest_folders(manifest: Path) -> list[Path]:
 
 
 def is_file(path: Path | str) -> bool:
-    """Tell whether ``path`` is a file, even if its name is so long that ``Path.is_file`` raises."""
+    """Tell whether ``path`` is a file, even if its name is so long that ``Path.is_file`` raises.
+
+    Audio in a shard or on a server is taken to be there.
+    """
+    text = path.as_posix() if isinstance(path, Path) else path
+    if members.is_elsewhere(text):
+        return members.MARK in text or has_audio_extension(text.partition("?")[0])
     return os.path.isfile(path)  # noqa: PTH113
 
 
@@ -144,7 +158,7 @@ def refuse_archives(folder: Path) -> None:
     """Raise ``UsageError`` if a folder, whose audio was not found, has archives."""
     archives = sorted(path for path in folder.glob("*") if path.name.endswith(_ARCHIVES))
     if archives:
-        raise UsageError(
+        raise StillPacked(
             f"The audio in {folder} is still packed, as in {archives[0].name}. Unpack the archives "
             "where they are."
         )
@@ -182,8 +196,12 @@ def _find(
     name: str, folders: Sequence[str], extensions: Sequence[str], known: listings.Listings
 ) -> str | None:
     """Do the work of ``locate`` on strings, which are many times faster than paths."""
+    if members.is_elsewhere(name):
+        return name
     name = _with_slashes(name)
     plainest = _joined(folders[0], name)
+    if remote.is_url(plainest):
+        return plainest if has_audio_extension(plainest) else None
     if known.is_file(plainest):
         return plainest
 

@@ -82,6 +82,15 @@ class Corpus:
             [replace(r, splits=tuple(own or split for own in r.splits)) for r in self.readings],
         )
 
+    def numbered(self, number: int) -> "Corpus":
+        """Return a copy whose utterances have this ``corpus``."""
+        if isinstance(self.utterances, UtteranceColumns):
+            numbers = {"corpus": [number] * len(self.utterances)}
+            return replace(
+                self, utterances=UtteranceColumns({**self.utterances.columns, **numbers})
+            )
+        return replace(self, utterances=[replace(u, corpus=number) for u in self.utterances])
+
     @property
     def splits(self) -> list[str]:
         """The sorted names of the splits that have utterances."""

@@ -22,3 +22,5 @@ class Utterance:
     """As the corpus names it, such as ``transcribe`` or ``translate``."""
     listed_seconds: float | None = field(default=None, compare=False)
     """Its duration by a list that the audio is not held to, unless a run trusts that list."""
+    corpus: int = field(default=0, compare=False, repr=False)
+    """Its corpus's place among those that ``--mix`` gives weights to."""

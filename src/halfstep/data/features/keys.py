@@ -1,16 +1,20 @@
 """The keys of the feature cache, which change whenever the audio or the settings may have."""
 
+import functools
 import hashlib
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from halfstep.data.audio import members
 from halfstep.data.audio.source import Source
 from halfstep.data.features.extraction import Extractor
 from halfstep.runtime import distributed
+from halfstep.runtime.system import remote
 
 Keys = NDArray[np.bytes_]
 """``(files, speeds)``. NumPy drops a key's trailing zero bytes when one is taken out by itself."""
@@ -43,8 +47,20 @@ def commands_run() -> bytes:
     return distributed.current().block_id or uuid.uuid4().bytes
 
 
+@functools.lru_cache(maxsize=1 << 16)  # a cached clip must not cost a request at each read
+def _remote_stamp(url: Path) -> str:
+    try:
+        return remote.stamp_of(remote.url_of(url))
+    except OSError:
+        return ""
+
+
 def _identity(source: Source, run: bytes) -> bytes:
     """Return bytes that change whenever the source's audio may have changed."""
+    if members.member_at(source.path):  # whose path has its shard's stamp
+        return ascii(source).encode()
+    if remote.is_url(source.path):
+        return ascii((source, _remote_stamp(source.path))).encode()
     try:
         status = source.path.stat()
         absolute = replace(source, path=source.path.absolute())

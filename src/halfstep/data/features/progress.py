@@ -15,18 +15,20 @@ _FIRST_LINE_SECONDS = 5.0
 _MOST_SECONDS_BETWEEN_LINES = 60.0
 
 
-def with_progress(results: Iterable[T], total: int, known: int, ranks: int) -> Iterator[T]:
-    """Iterate over the results of ``total`` clips. ``known`` others need no reading."""
-    if total >= _LONG_SCAN_CLIPS:
+def with_progress(
+    results: Iterable[T], total: int, known: int, ranks: int, noun: str = "clips"
+) -> Iterator[T]:
+    """Iterate over the results of ``total`` clips or shards. ``known`` others need no reading."""
+    if total >= _LONG_SCAN_CLIPS and noun == "clips":
         where = f" on {ranks} processes" if ranks > 1 else ""
         rest = f", and {known:,} are known already" if known else ""
         _print(f"Reading the audio of {total:,} clips{where}{rest}. After a stop, this goes on.")
     if console.is_interactive():
-        return console.track(results, total, "Reading audio")
-    return _with_lines(results, total)
+        return console.track(results, total, "Reading audio" if noun == "clips" else "Listing")
+    return _with_lines(results, total, noun)
 
 
-def _with_lines(results: Iterable[T], total: int) -> Iterator[T]:
+def _with_lines(results: Iterable[T], total: int, noun: str) -> Iterator[T]:
     start = time.monotonic()
     next_line = _FIRST_LINE_SECONDS
     for done, result in enumerate(results, 1):
@@ -34,7 +36,7 @@ def _with_lines(results: Iterable[T], total: int) -> Iterator[T]:
         elapsed = time.monotonic() - start
         if elapsed >= next_line and done < total:
             left = timedelta(seconds=round(elapsed / done * (total - done)))
-            _print(f"Read {done:,} of {total:,} clips ({done / total:.0%}), {left} to go.")
+            _print(f"Read {done:,} of {total:,} {noun} ({done / total:.0%}), {left} to go.")
             next_line = elapsed + min(elapsed, _MOST_SECONDS_BETWEEN_LINES)
 
 

@@ -16,6 +16,8 @@ FILE = "left_out.jsonl"
 _EXAMPLES_SHOWN = 20
 _MOST_LOST_STEPS = 10
 """In a row. One step is no evidence, since its clips are of one length and junk is often short."""
+_MOST_LOST_SHARDS = 2
+"""Shards are read in sequence, so one that has gone may take any number of steps with it."""
 
 
 def found_in_training(folder: Path) -> list[str]:
@@ -40,6 +42,7 @@ class LeftOutLog:
         self._folder = run.checkpoints.folder if run.checkpoints and run.world.is_main else None
         earlier = map(json.loads, found_in_training(self._folder) if self._folder else ())
         self._named = {(fields.get("id"), fields.get("cause")) for fields in earlier}
+        self._named_shards: set[str] = set()
         self._lost_steps = 0
         self._unnamed: list[Unusable] = []
         """Those of lost steps wait, since the run may stop and read them again."""
@@ -60,14 +63,24 @@ class LeftOutLog:
             self._lost_steps = 0
             return True
         self._lost_steps += 1
-        if self._lost_steps >= _MOST_LOST_STEPS:
+        if self._lost_steps >= _MOST_LOST_STEPS and not self._has_lost_only_a_shard():
             raise UsageError(
                 f"{len(self._unnamed):,} clips in a row cannot be used. {self._unnamed[-1]} "
                 "Restore the audio, and run the same command again."
             )
         return False
 
+    def _has_lost_only_a_shard(self) -> bool:
+        shards = {error.shard for error in self._unnamed}
+        is_all_data = len(self._unnamed) >= self._run.state.plan["examples"]
+        return None not in shards and len(shards) <= _MOST_LOST_SHARDS and not is_all_data
+
     def _name(self, found: Sequence[Unusable]) -> None:
+        for error in found:
+            if error.shard and error.shard not in self._named_shards:
+                self._named_shards.add(error.shard)
+                message = f"Training goes on without some or all of {error.shard}, as {error}"
+                warn(message, "left_out", examples=[error.shard])
         lines = []
         for name, cause in sorted({(e.example_id, e.cause) for e in found} - self._named):
             self._named.add((name, cause))

@@ -1,15 +1,18 @@
 """The batch source for ``Examples``: steps that are planned by duration, epoch by epoch."""
 
+import copy
 import itertools
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from halfstep.data.batching import collated
 from halfstep.data.batching.loader import Examples, FetchedStep, StepRequest, load_steps
+from halfstep.data.batching.order import Order
 from halfstep.data.batching.plan import MicroBatcher
 from halfstep.data.batching.shaped_plan import DrawsLengths, ShapedExamples
+from halfstep.data.shards import clips
 from halfstep.engine.autotune.tuner import Tuner
 from halfstep.engine.run.batch_source import LoadedStep
 from halfstep.engine.run.changes import Change
@@ -48,14 +51,20 @@ class PlannedBatches:
             }
             if self._suits_fixed_shapes():
                 state.plan["shaped"] = True
+            order = self._order(in_sequence=self.examples.needs_sequence)
+            if order:
+                state.plan["order"] = order.summary()
             state.index = 0
         if change:
             self.run.log_event(state.step, change.event(restarts_epoch=True))
 
     def steps_from(self, position: Position) -> Generator[LoadedStep, None, None]:
         """Size the micro-batches at once, and return a generator that loads the steps."""
-        examples = self.examples
         # The saved plan decides, so that a run keeps its order on whatever device it goes on.
+        examples = self.examples
+        if examples.order:
+            examples = copy.copy(examples)
+            examples.order = self._saved_order()
         if self.run.state.plan.get("shaped"):
             if not isinstance(examples.dataset, DrawsLengths):
                 raise UsageError(
@@ -63,8 +72,30 @@ class PlannedBatches:
                     f"on with a {type(examples.dataset).__name__}. Start a new run."
                 )
             examples = ShapedExamples.of(examples)
-        batcher = self.tuner.plan_micro_batches(examples, self.batch_seconds, self.max_duration)
+        with clips.keeping():
+            batcher = self.tuner.plan_micro_batches(examples, self.batch_seconds, self.max_duration)
         return self._load(examples, position, batcher)
+
+    def _order(self, in_sequence: bool) -> Order | None:
+        order = self.examples.order
+        if order and not in_sequence:
+            order = replace(order, shards=None)
+        return order if order and order.summary() else None
+
+    def _saved_order(self) -> Order | None:
+        return self._order(in_sequence="shards" in self.run.state.plan.get("order", {}))
+
+    def _change_of_order(self) -> Change | None:
+        saved = self.run.state.plan.get("order", {})
+        order = self._saved_order()
+        now = order.summary() if order else {}
+        if saved.get("mix") != now.get("mix"):
+            shares = [summary.get("mix", "by length") for summary in (saved, now)]
+            return Change.of("the mix", saved=shares[0], requested=shares[1])
+        if saved != now:
+            description = "the training data is divided into other shards or corpora"
+            return Change("training examples", None, None, description)
+        return None
 
     def _suits_fixed_shapes(self) -> bool:
         device = self.run.runner.device
@@ -85,7 +116,7 @@ class PlannedBatches:
                 f"batch_seconds was {saved['batch_seconds']:g}, not {self.batch_seconds:g}"
             )
             return Change("batch_seconds", saved["batch_seconds"], self.batch_seconds, description)
-        return None
+        return self._change_of_order()
 
     def _load(
         self, examples: Examples, position: Position, batcher: MicroBatcher
@@ -98,11 +129,14 @@ class PlannedBatches:
         log = LeftOutLog(self.run) if examples.checks_on_read else None
         with closing(loader):
             for step, (order, next_position) in zip(loader, for_training, strict=True):
-                _, planned, _ = order
+                _, planned, own_share = order
+                own = itertools.chain(*planned[own_share]) if step.left_out else ()
+                lost = [index for index in own if index in step.left_out]  # a mix may repeat one
+                errors = [step.left_out[index] for index in lost]
                 # COLLECTIVE if the data set checks its examples as it reads them.
-                if log and not log.review(list(step.left_out.values()), sum(map(len, planned))):
+                if log and not log.review(errors, sum(map(len, planned))):
                     continue
-                lost_seconds = float(examples.lengths[list(step.left_out)].sum())
+                lost_seconds = float(examples.lengths[lost].sum())
                 seconds = self._seconds_in(order) - lost_seconds
                 self._remember_examples(examples, order, step)
                 yield LoadedStep(step.micro_batches, seconds, next_position)
@@ -133,7 +167,8 @@ class PlannedBatches:
             if examples.checks_on_read:  # as a large corpus does, whose planning takes much room
                 hardware.return_freed_memory()
             for index in range(first_index, len(plan)):
-                order = (epoch, batcher(plan[index], plan.seconds), own_share)
+                micro_batches = batcher(plan[index], plan.seconds)
+                order = (examples.augmentation_epoch(epoch, index), micro_batches, own_share)
                 if index + 1 < len(plan):
                     yield order, Position(epoch, index + 1)
                 else:

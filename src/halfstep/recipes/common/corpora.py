@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from halfstep.checkpoint.store import CheckpointStore
 from halfstep.data.corpus import check, digests
 from halfstep.data.corpus.columns import MANY_UTTERANCES
 from halfstep.data.corpus.holdout import hold_out
@@ -28,7 +29,7 @@ from halfstep.engine.run import left_out
 from halfstep.recipes.common import large_corpora
 from halfstep.recipes.store.data_record import DataRecord, SetRecord
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system import files, memory
+from halfstep.runtime.system import files, memory, witnesses
 from halfstep.runtime.system.console import say, warn
 
 LEFT_OUT = left_out.FILE
@@ -59,6 +60,7 @@ def reader(options: RunOptions, needs_text: bool = True) -> CorpusReader:
         needs_text=needs_text,
         encoding=options.encoding,
         columns=options.columns,
+        numbers_corpora=bool(options.mix),
     )
 
 
@@ -83,6 +85,11 @@ def for_training(
     """
     if not options.data:
         raise UsageError("Give the data to train on: a corpus folder, or a list.")
+    if options.mix and len(options.mix) != len(options.data):
+        raise UsageError(
+            f"--mix has {len(options.mix)} weight(s) for {len(options.data)} DATA. Give one for "
+            "each, in their order, and put a pattern of shards in quotes."
+        )
     if options.durations == "trust" and not may_trust and not quietly:
         raise UsageError("This recipe needs the clips' exact lengths. Leave out --durations trust.")
     wants_trust = may_trust and large_corpora.wants_trust(options)
@@ -119,7 +126,9 @@ def read_training_sets(
 
     least = 1 if is_indexed else MANY_UTTERANCES
     settings = (corpus_reader, len(options.data), hold_out.__module__, hold_out.__qualname__)
-    return training_sets.fetch([*options.data, *options.valid], settings, read, least)
+    is_resumed = options.out is not None and bool(CheckpointStore(options.out).steps())
+    with witnesses.going_on(is_resumed and not options.accept_changes):
+        return training_sets.fetch([*options.data, *options.valid], settings, read, least)
 
 
 def for_scoring(options: RunOptions, split: str | None, needs_text: bool = True) -> Corpus:

@@ -24,7 +24,7 @@ from halfstep.recipes.capabilities import Vocoder
 from halfstep.recipes.common import mels
 from halfstep.recipes.store import description
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system import shell
+from halfstep.runtime.system import remote, shell
 
 _LIST_FILE = "metadata.jsonl"
 _MELS_FOLDER = "mels"
@@ -103,7 +103,7 @@ def _list_line(name: str, utterance: Utterance) -> str:
     audio = utterance.audio
     fields: dict[str, object] = {
         "id": name,
-        "path": str(audio.path.absolute()),
+        "path": remote.url_of(audio.path if remote.is_url(audio.path) else audio.path.absolute()),
         "text": utterance.text,
     }
     if audio.is_part:

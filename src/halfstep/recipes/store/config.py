@@ -13,7 +13,7 @@ from halfstep.recipes.store import data_record
 from halfstep.runtime import flags
 from halfstep.runtime.errors import UsageError, changed_settings_error, newer_release_error
 from halfstep.runtime.flags import Flag
-from halfstep.runtime.system import content, files
+from halfstep.runtime.system import content, files, remote
 
 FORMAT = 1
 FILE = "config.json"
@@ -206,7 +206,7 @@ def _normalised(options: OptionsT) -> OptionsT:
         if flag.normalise:
             values[name] = flag.normalise(value)
         elif flag.value_type is Path and flag.repeats:
-            values[name] = tuple(path.resolve() for path in value)
+            values[name] = tuple(map(remote.resolved, value))
         elif flag.value_type is Path and (value.exists() or not flag.may_be_hub_name):
             values[name] = value.resolve()
     return replace(options, **values)

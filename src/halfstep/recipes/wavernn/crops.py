@@ -11,6 +11,7 @@ from torch import Tensor
 
 from halfstep.data.audio import Floats
 from halfstep.data.audio.source import Source
+from halfstep.data.batching.order import Integers
 from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features import waveform
@@ -174,6 +175,10 @@ class Crops:
 
     def __len__(self) -> int:
         return int(self._offsets[-1])
+
+    def origins(self) -> tuple[Recordings, Integers]:
+        """Give the clips, and the row of each crop."""
+        return self._clips, np.repeat(self._clips.row_array, np.diff(self._offsets))
 
     def __getitem__(self, index: int) -> Crop:
         clip_index = int(np.searchsorted(self._offsets, index, "right")) - 1

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfstep.data import audio
-from halfstep.data.audio.source import SLACK_SECONDS, Source
+from halfstep.data.audio.source import SLACK_SECONDS, BadShard, Source
 from halfstep.data.corpus.columns import values_of
+from halfstep.data.corpus.holdout import in_few_shards
 from halfstep.data.corpus.index.memory import IndexedUtterances, remembered
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features.extraction import MAX_UTTERANCE_SECONDS
@@ -53,6 +54,9 @@ def reason_to_distrust(utterances: IndexedUtterances) -> str | None:
         rows = np.flatnonzero(~np.isnan(seconds))
         if len(rows) < _LEAST_LISTED_SHARE * len(seconds):
             return None
+        is_candidate = np.array(in_few_shards(utterances, least=_SAMPLED_CLIPS))
+        if is_candidate[rows].any():
+            rows = rows[is_candidate[rows]]
         chosen = np.random.default_rng(0).choice(rows, min(_SAMPLED_CLIPS, len(rows)), False)
         return list(zip(chosen.tolist(), seconds[chosen].tolist(), strict=True))
 
@@ -62,20 +66,23 @@ def reason_to_distrust(utterances: IndexedUtterances) -> str | None:
     sources = [utterances[row].audio for row, _ in sampled]
     results = in_threads(_measure, sources)
     faults = []
+    judged = len(sampled)
     for source, (_, listed), found in zip(sources, sampled, results, strict=True):
-        if isinstance(found, str):
+        if isinstance(found, BadShard):  # which says nothing of the other shards' durations
+            judged -= 1
+        elif isinstance(found, audio.BadAudio):
             faults.append(f"{source}: {found}")
         elif not agrees(found, listed):
             faults.append(f"{source} is listed with {listed:g} s, and holds {found:.2f} s")
-    if len(faults) <= _MOST_WRONG_SHARE * len(sampled):
+    if len(faults) <= _MOST_WRONG_SHARE * judged:
         return None
     return f"{len(faults)} of {len(sampled)} sampled clips are not as listed ({faults[0]})"
 
 
-def _measure(source: Source) -> float | str:
+def _measure(source: Source) -> float | audio.BadAudio:
     """Give a clip's seconds, or the reason why it cannot be read."""
     try:
         clip = audio.load(replace(source, declared_seconds=None), MAX_UTTERANCE_SECONDS)
     except audio.BadAudio as cause:
-        return str(cause)
+        return cause
     return len(clip.samples) / clip.sample_rate

@@ -7,7 +7,8 @@ from typing import Any, overload
 import numpy as np
 
 from halfstep.data import audio
-from halfstep.data.audio.source import Source
+from halfstep.data.audio.members import member_at
+from halfstep.data.audio.source import BadShard, Source
 from halfstep.data.batching.unusable import Unusable
 from halfstep.data.corpus.index import durations
 from halfstep.data.corpus.index.entries import Content, Entry
@@ -94,7 +95,9 @@ class IndexedFeatures(Features):
         try:
             [frames] = extract(utterance.audio, self.settings, [self.speeds[speed]]).versions
         except audio.BadAudio as cause:
-            raise Unusable(utterance.id, f"{utterance.audio}: {cause}") from None
+            member = member_at(utterance.audio.path) if isinstance(cause, BadShard) else None
+            shard = member.shard if member else None
+            raise Unusable(utterance.id, f"{utterance.audio}: {cause}", shard) from None
         seconds_per_frame = self.speeds[speed] / self.settings.frames_per_second
         seconds = len(frames) * seconds_per_frame
         expected = int(self.frames[file, speed]) * seconds_per_frame

@@ -1,6 +1,7 @@
 """Reading a run's data once: a large training set is kept in the index, with its other parts."""
 
 import hashlib
+import itertools
 import os
 import shutil
 import time
@@ -10,6 +11,7 @@ from dataclasses import MISSING, asdict, astuple
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from halfstep.data.audio import members
 from halfstep.data.corpus import columns, locate
 from halfstep.data.corpus.columns import UtteranceColumns
 from halfstep.data.corpus.index import entries
@@ -41,6 +43,7 @@ def fetch(
 ) -> TrainingSets:
     """Give what ``read`` gives, from the index if the training set has ``least`` utterances.
 
+    One in shards or on a server is indexed at any size, so that a restart need not go through it.
     ``read`` must depend only on the ``repr`` of ``settings``, on the files that it notes as
     witnesses, and on what the folders among ``sources`` hold.
     """
@@ -48,8 +51,8 @@ def fetch(
     folder = files.cache_dir() / "index" / hashlib.sha256(key.encode()).hexdigest()[:24]
     path = folder / _UTTERANCES
     entry = entries.load(path)
-    if entry is not None and entry.fields["count"] < least:  # another run wanted it indexed
-        return read()
+    if entry is not None and entry.fields["count"] < least and not entry.fields["is_sharded"]:
+        return read()  # another run wanted it indexed
     if entry is None:
         try:
             with entries.locked(path):
@@ -78,18 +81,21 @@ def _read_and_index(
 ) -> TrainingSets | Entry:
     with entries.watching() as provenance:
         sets = read()
-        if len(sets.train.utterances) < least:
+        paths = columns.values_of(sets.train.utterances, "path")
+        is_sharded = any(map(members.is_elsewhere, paths))
+        if len(sets.train.utterances) < least and not is_sharded:
             return sets
         parts = {"train": sets.train, "dev": sets.dev}
         for corpus in parts.values():
             corpus.utterances = columns.as_columns(corpus.utterances)
             _note_audio(corpus, sources)
         for source in sources:
-            if str(source) not in provenance.seen.get("content", ()):
+            if not _is_noted(source, provenance.seen):
                 witnesses.note(source)
         _require_some_audio(sets.train.utterances)
 
     fields: dict[str, Any] = {"is_held_out": sets.is_held_out, "count": len(sets.train.utterances)}
+    fields["is_sharded"] = is_sharded
     arrays: Arrays = {}
     for part, corpus in parts.items():
         kinds, packed = _pack_columns(columns.as_columns(corpus.utterances), part)
@@ -103,13 +109,22 @@ def _read_and_index(
     return entries.save(path, Content(fields, arrays), provenance)
 
 
+def _is_noted(source: Path, seen: witnesses.Witnesses) -> bool:
+    absolute = source.absolute().as_posix()
+    as_shards = any(absolute in seen.get(kind, ()) for kind in ("shard", "names"))
+    return as_shards or str(source) in seen.get("content", ())
+
+
 def _spread(paths: Sequence[str]) -> Sequence[str]:
     return paths[:: len(paths) // _SAMPLED_FILES + 1]
 
 
 def _note_audio(corpus: Corpus, sources: Sequence[Path]) -> None:
     """Note what shows that the audio has moved, or that a folder has gained or lost files."""
-    paths = columns.values_of(corpus.utterances, "path")
+    listed = columns.values_of(corpus.utterances, "path")
+    paths = list(itertools.filterfalse(members.is_elsewhere, listed))
+    if not paths:
+        return
     for path in _spread(paths):
         witnesses.note(path, "presence")
     has_companions = not all(reading.columns for reading in corpus.readings)  # as Kaldi's files

@@ -27,15 +27,17 @@ from halfstep.data.corpus.layouts import (
     subtitled,
 )
 from halfstep.data.corpus.lists import manifests, rows, text_lists, workbook
+from halfstep.data.corpus.locate import StillPacked
 from halfstep.data.corpus.read_options import ReadOptions, parse_columns
 from halfstep.data.corpus.reading import Reading
 from halfstep.data.corpus.records import Corpus, Utterance, concatenate
+from halfstep.data.corpus.sharded import detect as sharded
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.corpus.subtitles.files import is_subtitles
 from halfstep.data.text.encodings import require_text_encoding
 from halfstep.data.text.textfile import read_lines
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system import witnesses
+from halfstep.runtime.system import remote, witnesses
 
 MAX_TEXT_CHARACTERS = 20_000
 
@@ -44,7 +46,8 @@ _MAX_PLAIN_FILES_TRIED = 20
 _EXPECTED = (
     "Give a CSV, TSV or XLSX list with the columns 'path' and 'text', a NeMo or Lhotse manifest, a "
     "folder of audio beside .txt files or subtitles, or a folder in the layout of Kaldi, Common "
-    "Voice, Hugging Face, LJSpeech, LibriSpeech or another well-known corpus."
+    "Voice, Hugging Face, LJSpeech, LibriSpeech or another well-known corpus. Parquet, Arrow and "
+    "tar shards will do too."
 )
 
 
@@ -58,18 +61,15 @@ def read_corpus(
     """Read all splits of a list or a folder in any layout. ``CorpusReader`` has the options."""
     require_text_encoding(encoding)
     options = ReadOptions(needs_text=needs_text, encoding=encoding, columns=parse_columns(columns))
-    if not source.exists():
-        raise UsageError(f"{source} does not exist. {_EXPECTED}")
-    detector = _Detector(options)
     with listings.shared(), _without_garbage_collection():
-        listed = detector.read_folder(source) if source.is_dir() else detector.read_file(source)
+        listed = _read_any(source, options)
     # A list whose rows are all bad is not refused, so that each gets named.
     is_list = any(reading.columns for reading in listed.readings)
     if not listed.utterances and not is_list:
         detail = ""
         if listed.problems:
             detail = f" ({listed.problems[0].id}: {listed.problems[0].cause})"
-        raise UsageError(f"{source} holds no utterances{detail}. {_EXPECTED}")
+        raise UsageError(f"{remote.url_of(source)} holds no utterances{detail}. {_EXPECTED}")
 
     corpus = Corpus(problems=listed.problems, readings=listed.readings)
     if columns and not is_list:
@@ -81,6 +81,29 @@ def read_corpus(
     for utterance, cause in zip(left_out, filter(None, causes), strict=True):
         corpus.add_problem(utterance.id, cause, utterance.split)
     corpus.utterances = where(listed.utterances, [not cause for cause in causes])
+    return corpus
+
+
+def _read_any(source: Path, options: ReadOptions) -> Corpus:
+    """Read a corpus. Shards that lie among other files count only if those make no corpus."""
+    if sharded.recognises(source):
+        return sharded.read(source, options)
+    if not source.exists():
+        raise UsageError(f"{source} does not exist. {_EXPECTED}")
+    detector = _Detector(options)
+    if not source.is_dir():
+        return detector.read_file(source)
+    try:
+        corpus = detector.read_folder(source)
+    except UsageError as error:
+        if isinstance(error, StillPacked) or not sharded.has_shards(source):
+            raise
+        try:
+            return sharded.read(source, options)
+        except UsageError as of_shards:
+            raise UsageError(f"{error} Its shards cannot be read either: {of_shards}") from None
+    if not corpus.utterances and sharded.has_shards(source):
+        return sharded.read(source, options)
     return corpus
 
 
@@ -122,6 +145,8 @@ class _Detector:
         suffix = folders.suffix_of(path)
         if not path.is_file():
             raise UsageError(f"{path} is a device or a pipe. Save the list as a file.")
+        if sharded.recognises_file(path):
+            return sharded.read(path, self.options)
         if suffix in (".fileids", ".transcription"):
             return sphinx.read(
                 path.with_suffix(".fileids"), split=None, encoding=self.options.encoding

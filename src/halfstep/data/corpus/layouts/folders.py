@@ -67,7 +67,7 @@ def has_usual_list(folder: Path) -> bool:
     return any(is_file(folder / name) for name in names)
 
 
-def ambiguity_error(folder: Path, what: str, names: Sequence[str]) -> UsageError:
+def ambiguity_error(folder: Path | str, what: str, names: Sequence[str]) -> UsageError:
     """Make the error for a folder that holds several corpora."""
     listed = ", ".join(names[:_MAX_NAMES_SHOWN])
     if len(names) > _MAX_NAMES_SHOWN:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from halfstep.data.corpus.layouts.detect import read_corpus
 from halfstep.data.corpus.records import Corpus
+from halfstep.data.corpus.sharded.detect import grouped
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import warn
 
@@ -22,13 +23,17 @@ class CorpusReader:
     """Of the text files that are not Unicode. Without one, it is guessed."""
     columns: str | None = None
     """The value of ``--columns``, which holds for every list."""
+    numbers_corpora: bool = False
+    """Whether each training utterance gets the place of its source, for ``--mix``."""
 
     def training(self, sources: Sequence[Path]) -> tuple[Corpus, Corpus]:
         """Read the training and development splits. What belongs to no split is for training."""
         train = Corpus()
         dev = Corpus()
-        for source in sources:
+        for number, source in enumerate(sources if self.numbers_corpora else grouped(sources)):
             corpus = self._read(source)
+            if self.numbers_corpora:
+                corpus = corpus.numbered(number)
             for_training = corpus.select("train")
             for_training.add(corpus.select(None))
             if for_training.utterances or not corpus.utterances:
@@ -51,7 +56,7 @@ class CorpusReader:
         splits is taken whole too, unless it has several others.
         """
         chosen = Corpus()
-        for source in sources:
+        for source in grouped(sources):
             corpus = self._read(source)
             candidates = (corpus.select(split) for split in preferred)
             selected = next((part for part in candidates if part.utterances), None)

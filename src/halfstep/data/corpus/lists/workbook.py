@@ -20,7 +20,7 @@ from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.system import witnesses
 
 SUFFIXES = (".xlsx", ".xlsm")
-UNREADABLE = (".xls", ".ods", ".numbers", ".parquet")
+UNREADABLE = (".xls", ".ods", ".numbers")
 
 _FORMATS_AS_TYPED = ("General", "@", "0")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueError, SyntaxError)

@@ -31,6 +31,8 @@ class Segment(NamedTuple):
     recording: str = ""
     """Names the recording that it is a part of, if it is."""
     start: int = 0
+    group: tuple[int, ...] = ()
+    """Only clips of one group are joined: of one corpus of a mix, and close together in a shard."""
 
 
 class Window(NamedTuple):
@@ -53,7 +55,7 @@ def plan(
     windows = []
     for index in rng.permutation(len(segments)).tolist():
         if segments[index].tokens:
-            by_prompt.setdefault(segments[index].prompt, []).append(index)
+            by_prompt.setdefault(segments[index].prompt + segments[index].group, []).append(index)
         else:
             windows.append(Window((index,), (0,), segments[index].length, False, ()))
 

@@ -14,7 +14,7 @@ from halfstep.data.batching.unusable import Unusable
 from halfstep.data.features import batch_waveform
 from halfstep.models.whisper import Whisper
 from halfstep.ops.multi_head import without_cudnn
-from halfstep.recipes.common import corpora, recogniser_scores
+from halfstep.recipes.common import corpora, ordering, recogniser_scores
 from halfstep.recipes.whisper.clips import Clips
 from halfstep.recipes.whisper.keeping import joining, store, synthetic
 from halfstep.recipes.whisper.keeping.sources import Recorded, Speech, Synthetic
@@ -59,6 +59,8 @@ class Mixture:
         rng = np.random.default_rng(seeding.derive(self.options.seed or 0, "windows"))
         own = self._recorded(train, self.recogniser.prompts_of(train), store.TEXTS)
         own_slots = [Slot(window.length, own, [window]) for window in self._plan(own, rng)]
+        if len(ordering.shard_numbers(train.utterances)):
+            own_slots.sort(key=lambda slot: slot.windows[0].clips[0])  # as their shards have them
         own_samples = sum(slot.length for slot in own_slots)
         sample_rate = input_format.extractor.sampling_rate
 

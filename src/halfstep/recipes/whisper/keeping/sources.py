@@ -5,11 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from halfstep.data.audio import Floats
+from halfstep.data.batching.order import NONE
+from halfstep.recipes.common import ordering
 from halfstep.recipes.whisper.clips import Clips, InputFormat
 from halfstep.recipes.whisper.keeping import sounds
 from halfstep.recipes.whisper.keeping.joining import Segment
 from halfstep.recipes.whisper.keeping.synthetic import Sentence
 from halfstep.recipes.whisper.keeping.targets import Teaching
+
+_NEIGHBOURS = 200
+"""So many clips in a row of a shard are read at about the same time, and so may be joined."""
 
 
 @dataclass(kw_only=True)
@@ -58,9 +63,15 @@ class Recorded(Speech):
         """Describe the clips. Parts of a recording, as ``align`` lists them, have their times."""
         sample_rate = self.input_format.extractor.sampling_rate
         recordings: dict[object, str] = {}
+        corpora = ordering.corpus_numbers(self.clips.utterances)
+        shards = ordering.shard_numbers(self.clips.utterances)
         segments = []
         for index, row in enumerate(self.clips.rows):
             segment = Segment(self.clips.frames(row), len(self.tokens(index)), self.prompts[index])
+            group = [int(corpora[row])]
+            if len(shards) and shards[row] != NONE:
+                group += [int(shards[row]), row // _NEIGHBOURS]
+            segment = segment._replace(group=tuple(group))
             source = self.clips.utterances[row].audio
             if source.is_part:
                 # By number, so that the plan is the same when the corpus has moved.

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
+from halfstep.data.batching.order import NONE, Integers
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.batching.shaped_plan import DrawnLengths
+from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.features import waveform
 from halfstep.data.features.augment import SPEEDS
 from halfstep.recipes.whisper.clips import Clip, InputFormat, augmented, collate_audio
 from halfstep.recipes.whisper.features import Waves
 from halfstep.recipes.whisper.keeping import sounds, targets
 from halfstep.recipes.whisper.keeping.joining import Window
-from halfstep.recipes.whisper.keeping.sources import Speech
+from halfstep.recipes.whisper.keeping.sources import Recorded, Speech
 from halfstep.recipes.whisper.keeping.targets import Decoding, Spoken
 from halfstep.recipes.whisper.prompt import LANGUAGE_POSITION
 
@@ -88,6 +90,17 @@ class Windows:
 
     def __len__(self) -> int:
         return len(self.slots)
+
+    def origins(self) -> tuple[Recordings, Integers] | None:
+        """Give the training data, and the row that each of its windows starts with."""
+        if not isinstance(self.own, Recorded):
+            return None
+        rows = self.own.clips.rows
+        firsts = [
+            rows[slot.windows[0].clips[0]] if slot.speech is self.own else NONE
+            for slot in self.slots
+        ]
+        return self.own.clips, np.array(firsts)
 
     def __getitem__(self, index: int) -> Example:
         which = np.random.randint(max(len(self.slots[index].windows), 1))
