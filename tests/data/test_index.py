@@ -13,6 +13,7 @@ import soundfile
 from halfstep import UsageError
 from halfstep.data import audio
 from halfstep.data.audio.source import Source
+from halfstep.data.batching.shaped_plan import ShapedExamples
 from halfstep.data.batching.unusable import Unusable
 from halfstep.data.corpus import digests
 from halfstep.data.corpus.index import durations, entries
@@ -22,12 +23,13 @@ from halfstep.data.corpus.index.stored_columns import Strings
 from halfstep.data.corpus.layouts import splits
 from halfstep.data.features import folder as cache_folder
 from halfstep.data.features import scanning
+from halfstep.data.features.augment import Augment
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.features.filterbank import Filterbank
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.engine.options import RunOptions
 from halfstep.recipes.common import corpora, large_corpora
-from halfstep.recipes.conformer.clips import Clips
+from halfstep.recipes.conformer.clips import Clips, collate
 
 
 @pytest.fixture
@@ -225,6 +227,21 @@ def test_durations_are_trusted_by_the_rule_unless_they_are_absent_or_wrong(
     assert not trusts_durations(read(with_durations(corpus, factor=2))[0].utterances)
     with pytest.raises(UsageError, match=r"sampled clips are not as listed.*--durations scan"):
         read(corpus, durations="trust")
+
+
+def test_a_gpus_plan_leaves_out_a_trusted_clip_that_is_too_short_for_its_text(corpus):
+    with corpus.open("a") as file:
+        file.write("clip2.wav," + "do " * 99 + "\n")
+    clips = clips_of(with_durations(corpus), durations="trust", valid=(corpus,))
+    clips.label(lambda text: list(map(ord, text[::3])))
+    clips.augment = Augment()
+    examples = ShapedExamples.of(clips.as_examples(collate))
+    plan = examples.plan(batch_seconds=10, seed=0, epoch=0)
+    step = examples.load_usable([plan[index] for index in range(len(plan))], 0, 0, slice(None))
+    assert list(step.left_out) == [40]
+    assert sum(len(batch.ids) for batch in step.micro_batches) == 40
+    [measured] = examples.load([np.array([40])], 0, 0)
+    assert measured.label_count < 10
 
 
 def test_a_trusted_corpus_validates_on_a_part_of_a_large_split(corpus, monkeypatch):
