@@ -208,6 +208,7 @@ def test_a_forced_slower_precision_is_obeyed_and_its_cost_is_said_once(capsys, t
     with sgd(mlp(), mean_loss, "fp16", loss_scale=64, run_dir=tmp_path / "run") as stepper:
         for _ in range(2):
             stepper.step(regression())
+        stepper.save()
     assert stepper.precision == "fp16"
     [line] = capsys.readouterr().err.splitlines()
     assert "2.00 times slower than in fp32" in line
