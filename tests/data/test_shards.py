@@ -73,14 +73,9 @@ def assert_holds(corpus, clips):
         np.testing.assert_allclose(audio.load(utterance.audio, 60).samples, expected, atol=4e-5)
 
 
-def write_arrow(clips, folder, count):
-    as_dataset(clips).save_to_disk(folder, num_shards=count)
-    return folder
-
-
 WRITERS = {
     "Parquet": write_parquet,
-    "Arrow": write_arrow,
+    "Arrow": shard_files.write_arrow,
     "WebDataset": write_webdataset,
     "NeMo's tarred set": write_nemo,
     "Lhotse Shar": write_shar,
@@ -244,7 +239,9 @@ def test_nemo_is_read_by_its_pattern_or_an_old_manifest_and_in_segments(clips, t
     manifest = folder / "tarred_audio_manifest.json"
     both = CorpusReader().split([manifest, folder / "audio_{0..3}.tar"], "all", or_all=True)
     assert len(both.utterances) == len(clips)
-    assert_holds(read_corpus(write_nemo(clips, tmp_path / "old", 2, numbered=False)), clips)
+    old = write_nemo(clips, tmp_path / "old", 2, numbered=False)
+    assert_holds(read_corpus(old), clips)
+    assert_holds(read_corpus((old / manifest.name).rename(old / "manifest.json")), clips)
 
     first = json.loads(manifest.read_text().splitlines()[0]) | {"offset": 0, "duration": 0.1}
     second = first | {"audio_filepath": "_data_v1_0_clip0-sub1.wav", "offset": 0.05}

@@ -3,13 +3,17 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import shard_files
+from checkpoints import save_whisper
 from support import assert_same_weights, finish, last_weights, read_jsonl, start
 
 from halfstep import Examples
 from halfstep.data.audio.members import member_at
 from halfstep.engine.run import left_out
+from halfstep.recipes import building
+from halfstep.recipes.whisper.options import WhisperOptions
 
 TINY = ("--preset=tiny", "--precision=fp32", "--batch-seconds=1.5", "--max-duration=1.5")
 
@@ -149,3 +153,29 @@ def test_other_recipes_take_shards(recipe, cli, voices, tmp_path):
     with shard_files.serving(tmp_path) as server:
         train = ("train", recipe, f"{server.url}/set", "--preset=tiny", "--precision=fp32", *flags)
         succeed(cli, *train, "--steps=1", "--out", tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_whisper_joins_only_neighbours_of_one_corpus_and_keeps_the_mix(tones, clips, tmp_path):
+    folder = shard_files.write_webdataset(clips[:12], tmp_path / "set", 3)
+    save_whisper(tmp_path / "whisper", seconds=4, timed=True)
+    options = WhisperOptions(
+        data=(tones, folder),
+        mix=(1, 1),
+        start_from=tmp_path / "whisper",
+        replay=(tones,),
+        language="en",
+        no_normalise=True,
+        no_forgetting_check=True,
+        out=tmp_path / "run",
+    )
+    examples = building.build("whisper", options).data
+    own = examples.dataset.own
+    seconds = [0.0, 0.0]
+    for index in np.concatenate(list(examples.plan(3, seed=0, epoch=0))):
+        slot = examples.dataset.slots[index]
+        if slot.speech is own:
+            utterances = [own.clips.utterances[own.clips.rows[i]] for i in slot.windows[0].clips]
+            [(corpus, _)] = {(u.corpus, str(u.audio).partition(" in ")[2]) for u in utterances}
+            seconds[corpus] += examples.lengths[index]
+    assert seconds[0] == pytest.approx(seconds[1], rel=0.25)

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from halfstep.data.corpus.columns import MANY_UTTERANCES
-from halfstep.data.corpus.lists.manifests import leading_keys
 from halfstep.data.corpus.read_options import ReadOptions
 from halfstep.data.corpus.records import Corpus
 from halfstep.data.corpus.sharded import finding, manifests, patterns, splitting, webdataset
@@ -60,10 +59,8 @@ def recognises_file(path: Path) -> bool:
         return True
     if SHAR_CUTS.fullmatch(path.name):
         return any(path.parent.glob("recording.*.tar"))
-    if not suffix_of(path.name).startswith(".json") or not path.is_file():
-        return False
-    is_nemos = path.name == NEMO_MANIFEST or "shard_id" in leading_keys(path)
-    return is_nemos and manifests.has_local_tars(path)
+    is_json = suffix_of(path.name).startswith(".json") and path.is_file()
+    return is_json and manifests.is_tarred(path)
 
 
 def has_shards(folder: Path) -> bool:

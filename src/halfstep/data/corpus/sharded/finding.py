@@ -135,8 +135,10 @@ def _on_the_hub(label: str) -> Found:
     revision = unquote(parts["revision"] or "main")
     try:
         commit, names = _listed_on_hub(name, revision)
-    except OSError as error:
+    except (OSError, UsageError) as error:
         here = "" if label.startswith(remote.HUB) else "does not exist here, and "
+        if isinstance(error, UsageError):  # a package is missing
+            raise UsageError(f"{label} {here}cannot be looked up. {error}") from None
         raise UsageError(
             f"{label} {here}cannot be had from the Hugging Face hub ({error}). A private or gated "
             "data set needs HF_TOKEN."

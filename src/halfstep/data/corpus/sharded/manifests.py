@@ -3,6 +3,7 @@
 The tars are not opened here. A clip is looked up in its tar when it is first read.
 """
 
+import json
 import os
 import posixpath
 import re
@@ -17,6 +18,7 @@ from halfstep.data.audio.source import BadShard
 from halfstep.data.corpus.layouts import lhotse
 from halfstep.data.corpus.lists import manifests, rows, text_lists
 from halfstep.data.corpus.lists.manifests import Entry
+from halfstep.data.corpus.locate import AudioFinder, manifest_folders
 from halfstep.data.corpus.read_options import ReadOptions
 from halfstep.data.corpus.reading import Reading, quote
 from halfstep.data.corpus.records import Corpus, concatenate
@@ -34,6 +36,7 @@ SHAR_CUTS = re.compile(r"(?P<folder>.*/|)cuts\.(?P<number>\d+)\.jsonl(?:\.gz)?")
 SHAR_AUDIO = re.compile(r"(?P<folder>.*/|)recording\.(?P<number>\d+)\.tar")
 
 _NEMO_PATH = "audio_filepath"
+_MAX_LINE_BYTES = 1 << 20
 
 
 def read(
@@ -54,9 +57,19 @@ def read(
     )
 
 
-def has_local_tars(manifest: Path) -> bool:
-    """Tell whether there are tars where NeMo puts those of this manifest."""
-    return any(Path(_folder_of_tars(manifest.absolute().as_posix())).glob("*.tar"))
+def is_tarred(manifest: Path) -> bool:
+    """Tell whether a local manifest is NeMo's for the tars beside it, and not for loose files."""
+    keys = manifests.leading_keys(manifest)
+    folder = Path(_folder_of_tars(manifest.absolute().as_posix()))
+    if _NEMO_PATH not in keys or not any(folder.glob("*.tar")):
+        return False
+    if manifest.name == NEMO_MANIFEST or "shard_id" in keys:
+        return True
+    with suppress(OSError, ValueError, KeyError, TypeError), manifest.open("rb") as file:
+        first = str(json.loads(file.readline(_MAX_LINE_BYTES))[_NEMO_PATH])
+        is_loose = AudioFinder(manifest_folders(manifest)).locate(first).is_file()
+        return not is_loose and any(map(patterns.series_of, map(str, folder.glob("*.tar"))))
+    return False
 
 
 def _lines(shard: Shard, encoding: str | None) -> list[str]:
@@ -86,7 +99,8 @@ def _plain_list(shard: Shard, lines: Sequence[str], options: ReadOptions) -> Cor
         table = manifests.as_table(path, entries)
     else:
         table = text_lists.parse(path, lines, options)
-    table = replace(table, name=shard.location, folders=table.folders[:1])
+    if shard.is_remote:
+        table = replace(table, name=shard.location, folders=table.folders[:1])
     return rows.read(table, options, "a JSON manifest" if table.is_json else "a list")
 
 
@@ -122,6 +136,8 @@ def _point_into(tar: Shard, entry: Entry) -> None:
 
 def _is_nemos(manifest: tuple[Shard, Sequence[str]]) -> bool:
     shard, lines = manifest
+    if not shard.is_remote:
+        return is_tarred(Path(shard.location))
     return shard.location.endswith(NEMO_MANIFEST) or any('"shard_id"' in line for line in lines[:9])
 
 

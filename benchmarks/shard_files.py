@@ -55,11 +55,18 @@ def as_dataset(clips, form="bytes", **more):
     )
 
 
-def write_parquet(clips, folder, count, split="train", form="bytes"):
+def write_parquet(clips, folder, count, split="train", form="bytes", group_rows=4):
     folder.mkdir(parents=True, exist_ok=True)
     for number, part in enumerate(in_parts(clips, count)):
         dataset = as_dataset(part, form, duration=[clip.seconds for clip in part])
-        dataset.to_parquet(folder / f"{split}-{number:05}-of-{count:05}.parquet", batch_size=4)
+        path = folder / f"{split}-{number:05}-of-{count:05}.parquet"
+        dataset.to_parquet(path, batch_size=group_rows)
+    return folder
+
+
+def write_arrow(clips, folder, count):
+    dataset = as_dataset(clips, duration=[clip.seconds for clip in clips])
+    dataset.save_to_disk(folder, num_shards=count)
     return folder
 
 
@@ -101,7 +108,7 @@ def write_nemo(clips, folder, count, numbered=True):
     return folder
 
 
-def write_shar(clips, folder, count):
+def write_shar(clips, folder, count, audio_format="flac"):
     import lhotse
 
     cuts = []
@@ -112,7 +119,7 @@ def write_shar(clips, folder, count):
         ]
         cuts.append(cut)
     folder.mkdir(parents=True, exist_ok=True)
-    lhotse.CutSet.from_cuts(cuts).to_shar(folder, {"recording": "flac"}, len(clips) // count)
+    lhotse.CutSet.from_cuts(cuts).to_shar(folder, {"recording": audio_format}, len(clips) // count)
     return folder
 
 
