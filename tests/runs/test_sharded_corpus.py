@@ -70,7 +70,7 @@ def test_a_resume_is_exact_and_asks_for_no_earlier_shard(write, cli, clips, tmp_
 
     monkeypatch.setattr(Examples, "load_usable", noting_shards)
     with shard_files.serving(tmp_path) as server:
-        train = ("train", "conformer", f"{server.url}/set", *TINY[:2], "--durations=trust")
+        train = ("train", "conformer", f"{server.url}/set", *TINY[:2])
         train += ("--batch-seconds=2.5", "--epochs=1", "--save-every-steps=13", "--workers=0")
         train += ("--out",)
         said = succeed(cli, *train, tmp_path / "whole")

@@ -82,7 +82,8 @@ class RunOptions(Flags):
     durations: Literal["trust", "scan"] | None = flag(
         None,
         help="Trust the durations that the corpus lists and check each clip as it is read, or scan "
-        "all audio before training. By default they are trusted from 50,000 utterances on.",
+        "all audio before training. By default they are trusted from 50,000 utterances on, and for "
+        "remote shards.",
         on_resume="remembered",
         group="data",
     )

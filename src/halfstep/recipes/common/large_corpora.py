@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from halfstep.checkpoint.store import CheckpointStore
+from halfstep.data.audio.members import MARK
 from halfstep.data.corpus.holdout import choose_by_hash
 from halfstep.data.corpus.index import durations
 from halfstep.data.corpus.index.memory import IndexedUtterances, remembered
@@ -13,6 +14,7 @@ from halfstep.engine.options import RunOptions
 from halfstep.recipes.store import data_record
 from halfstep.recipes.store.data_record import DataRecord
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import remote
 
 _MOST_VALIDATED = 2000
 """Of a trusted corpus's own development split, since those are scanned before the first step."""
@@ -39,7 +41,8 @@ def settle(sets: TrainingSets, options: RunOptions, wanted: bool | None) -> list
     utterances = sets.train.utterances
     if not isinstance(utterances, IndexedUtterances) or wanted is False:
         return []
-    if wanted is None and len(utterances) < durations.TRUSTED_FROM_UTTERANCES:
+    is_small = len(utterances) < durations.TRUSTED_FROM_UTTERANCES
+    if wanted is None and is_small and not _has_remote_shards(utterances):
         return []
     # A run that has begun so goes on so, even if some of the sampled audio has gone since.
     reason = None if wanted and _has_trusted(options) else durations.reason_to_distrust(utterances)
@@ -56,8 +59,8 @@ def settle(sets: TrainingSets, options: RunOptions, wanted: bool | None) -> list
         corpus.readings = list(map(_using_durations, corpus.readings))
     lines = [
         f"The listed durations of the {len(utterances):,} training utterances are trusted, as by "
-        f"default from {durations.TRUSTED_FROM_UTTERANCES:,} on, so each clip is checked only as "
-        "it is read. --durations scan checks and caches them all first."
+        f"default from {durations.TRUSTED_FROM_UTTERANCES:,} on and for remote shards, so each "
+        "clip is checked only as it is read. --durations scan checks and caches them all first."
     ]
     dev = sets.dev.utterances
     if not options.valid and len(dev) > _MOST_VALIDATED:
@@ -68,6 +71,10 @@ def settle(sets: TrainingSets, options: RunOptions, wanted: bool | None) -> list
             "takes all that it is given."
         )
     return lines
+
+
+def _has_remote_shards(utterances: IndexedUtterances) -> bool:
+    return any(MARK in path and remote.is_url(path) for path in utterances.columns["path"])
 
 
 def _rows_to_validate(sets: TrainingSets) -> list[int]:

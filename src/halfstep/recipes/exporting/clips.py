@@ -19,6 +19,7 @@ from halfstep.recipes.common import corpora, hf_checkpoints
 from halfstep.recipes.store import saved
 from halfstep.recipes.store.config import RunConfig
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import remote
 from halfstep.runtime.system.console import say
 
 _CLIPS = 3
@@ -79,10 +80,12 @@ def found(model: Path, rate: int) -> Clips:
 def _of_run(model: Path, rate: int) -> list[Floats]:
     if hf_checkpoints.is_transformers_model(model):
         return []
-    # A run folder may come from anyone, so it cannot have a list's commands run.
+    # A run folder may come from anyone, so it cannot have commands run, or a server asked.
     options = RunConfig.read(saved.folder_of(model)).options_as(RunOptions)
     reader = corpora.reader(replace(options, allow_commands=False), needs_text=False)
     for paths in filter(None, (options.valid, options.data)):
+        if any(remote.is_url(path) or remote.is_hub_name(path) for path in paths):
+            continue
         with suppress(UsageError, OSError):
             utterances = reader.split(paths, "dev", "test", "train", or_all=True).utterances
             samples = _some_of([utterance.audio for utterance in utterances], rate)
