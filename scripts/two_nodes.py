@@ -1,23 +1,16 @@
 """Train on two nodes, as two torchrun agents on this host. Kill one; the other finishes the run."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from jobs import make_corpus, step_lines, wait_until
+from ranks import free_port
 
 STEPS = 60
 KILL_AT_STEP = 15
-
-
-def free_port() -> int:
-    """Ask the system for a port that is free on this host."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def start_node(corpus: Path, run: Path, port: int, hosts_rendezvous: bool) -> subprocess.Popen:
@@ -33,7 +26,7 @@ def start_node(corpus: Path, run: Path, port: int, hosts_rendezvous: bool) -> su
         f"--rdzv-conf=is_host={hosts_rendezvous},last_call_timeout=8,keep_alive_interval=1",
     ]
     training = ["-m", "halfstep", "train", "conformer", str(corpus), f"--out={run}"]
-    training += ["--preset=tiny", "--device=cpu", f"--steps={STEPS}", "--save-every-steps=5"]
+    training += ["--preset=tiny", "--device=cpu", f"--steps={STEPS}"]
     return subprocess.Popen(
         [sys.executable, "-m", "torch.distributed.run", *torchrun_flags, *training],
         env=os.environ | {"OMP_NUM_THREADS": "1"},
@@ -50,6 +43,7 @@ def main() -> None:
         victim = start_node(corpus, run, port, hosts_rendezvous=False)
         try:
             wait_until(lambda: len(step_lines(run)) >= KILL_AT_STEP, survivor)
+            applied = step_lines(run)[:-1]  # the victim may be a step ahead of the survivor
             victim.kill()
             status = survivor.wait(timeout=200)
         finally:
@@ -60,6 +54,8 @@ def main() -> None:
     step_numbers = [step["step"] for step in steps]
     if status != 0 or step_numbers != list(range(1, STEPS + 1)):
         sys.exit(f"The job ended with status {status} and {len(steps)} steps in its log.")
+    if steps[: len(applied)] != applied:  # which have their timings
+        sys.exit("The job has repeated steps that were applied before the kill.")
     nodes = [step.get("processes", 1) for step in steps]
     if nodes[0] != 2 or nodes[-1] != 1:
         sys.exit(f"The job began on {nodes[0]} node(s) and ended on {nodes[-1]}.")

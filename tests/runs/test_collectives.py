@@ -17,13 +17,15 @@ from torch import nn
 from halfstep import Examples, Loss, TrainingError
 
 # A call is recorded as its name and the number of elements sent. The model has 6 parameter tensors.
-VOTE = "all_reduce 1"
+VOTE = "all_reduce 8"  # a few numbers are padded to this
 LOSS_SUMS = "all_reduce 10"  # total, count, seconds, terms, and who has each gradient
 GRADIENTS = "all_reduce 193"
 BUFFERS = ["broadcast 32", "broadcast 1"]  # batch norm's statistics, and its integer counter
-GATHER = "all_gather_object"
-SYNC = [LOSS_SUMS, GRADIENTS, *BUFFERS]
-REPLAY = [GATHER, VOTE]
+GATHER = [VOTE, "all_gather_object"]
+FIRST_PASS = [GRADIENTS, VOTE]
+REPLAY = [*GATHER, VOTE]
+SYNC = [LOSS_SUMS, *BUFFERS]
+SYNC_AGAIN = [LOSS_SUMS, *GATHER, GRADIENTS, *BUFFERS]  # on the buckets, and then the gradients
 
 
 @pytest.fixture(scope="module")
@@ -40,12 +42,12 @@ def by_rank(tmp_path_factory):
 @pytest.mark.parametrize(
     ("scenario", "events", "calls"),
     [
-        ("healthy", [], [VOTE, *SYNC]),
-        ("no batch", [], [VOTE, *SYNC]),
-        ("bad example", ["data"], [VOTE, *REPLAY, *SYNC]),
-        ("overflow", ["overflow"], [VOTE, *REPLAY, *SYNC]),
-        ("out of memory twice", ["memory"], [VOTE, *REPLAY, *REPLAY, *SYNC]),
-        ("nothing left", ["data"], [VOTE, *REPLAY, LOSS_SUMS]),
+        ("healthy", [], [*FIRST_PASS, *SYNC]),
+        ("no batch", [], [*FIRST_PASS, *SYNC]),
+        ("bad example", ["data"], [*FIRST_PASS, *REPLAY, *SYNC_AGAIN]),
+        ("overflow", ["overflow"], [*FIRST_PASS, *REPLAY, *SYNC_AGAIN]),
+        ("out of memory twice", ["memory"], [*FIRST_PASS, *REPLAY, *REPLAY, *SYNC_AGAIN]),
+        ("nothing left", ["data"], [*FIRST_PASS, *REPLAY, LOSS_SUMS]),
     ],
 )
 def test_a_step_makes_the_same_calls_on_both_ranks(by_rank, scenario, events, calls):
@@ -56,7 +58,7 @@ def test_a_step_makes_the_same_calls_on_both_ranks(by_rank, scenario, events, ca
 @pytest.mark.parametrize("scenario", ["error", "error while the other diverges"])
 def test_an_error_on_one_rank_ends_the_step_on_both_after_the_same_calls(by_rank, scenario):
     first, second = (recorded[scenario] for recorded in by_rank)
-    assert first["calls"] == second["calls"] == [VOTE, GATHER]
+    assert first["calls"] == second["calls"] == [first["calls"][0], VOTE, *GATHER]
     assert first["outcome"] == "TrainingError"
     assert second["outcome"] == "KeyError"
 

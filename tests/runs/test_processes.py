@@ -107,7 +107,8 @@ def test_a_timed_save_is_made_although_one_rank_sleeps_through_it(runs):
 @pytest.mark.slow
 def test_torchrun_restarts_and_resumes_after_a_rank_is_killed(runs, tmp_path):
     settings = json.dumps(FIXED_MICRO_BATCHES | {"faults": {"1/8": "SIGKILL"}})
-    assert "Resuming" in finish(torchrun(2, job.__file__, tmp_path, settings, restarts=2))
+    said = finish(torchrun(2, job.__file__, tmp_path, settings, restarts=2))
+    assert f"Resuming {tmp_path} from step 7." in said  # the last regular save was at step 6
     assert_same_weights(last_weights(tmp_path), last_weights(runs / "plain"))
 
 

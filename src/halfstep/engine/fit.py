@@ -124,7 +124,10 @@ def fit(
                 closing(board),
                 closing(batches),
                 Progress(stepper.steps, plan.total_steps) as progress,
+                stepper._survivor.watching(),  # while ``batches`` still holds off SIGTERM
             ):
+                if not (news and news.changes):
+                    _validate_if_missed(plan, validator)
                 _train(batches, plan, validator, progress)
             progress.print_time_by_phase()
             stepper._transaction.reporter.review_speed()  # of a run too short to have had one
@@ -177,6 +180,14 @@ def _log_data_news(stepper: Stepper, news: DataNews) -> None:
         run.state.scores = []
     if news.changes:
         stepper.save()  # COLLECTIVE. The run's files are about to forget the old data.
+
+
+def _validate_if_missed(plan: _RunPlan, validator: Validator) -> None:
+    """Make up for a validation that was cut short by the loss of a rank."""
+    stepper = validator.stepper
+    is_due = stepper.steps > 0 and stepper.steps % plan.validate_every_steps == 0
+    if is_due and validator.recipe.evaluate and stepper.steps not in dict(stepper.scores):
+        validator.validate_and_save()
 
 
 def _train(

@@ -25,9 +25,11 @@ from halfstep.engine.run.kept import Kept
 from halfstep.engine.run.over_loop import OverLoop
 from halfstep.engine.run.planned_batches import PlannedBatches
 from halfstep.engine.run.state import LossHistory, State
+from halfstep.engine.run.survivors import Survivor
 from halfstep.engine.run.unkept import UnkeptWatch
 from halfstep.engine.sharding import choice
 from halfstep.engine.step import checks
+from halfstep.engine.step.bucketed_sync import BucketedSync
 from halfstep.engine.step.gradient_sync import SyncAfterVote
 from halfstep.engine.step.micro_batches import SplitRule, number_micro_batches
 from halfstep.engine.step.objective import ClipNorms, Objective, Schedulers, make_updaters
@@ -37,7 +39,7 @@ from halfstep.engine.step.runners import Losses, make_runners
 from halfstep.engine.step.trainable import Trainable
 from halfstep.engine.step.transaction import Transaction
 from halfstep.precision import formats, scaling
-from halfstep.runtime import distributed
+from halfstep.runtime import distributed, lone_pass
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
 from halfstep.runtime.errors import TrainingError, UsageError
 from halfstep.runtime.system import hardware, memory
@@ -139,6 +141,8 @@ class Stepper:
         device = given.device if device is None else hardware.pick_device(str(device))
         formats.require(precision, device)
         world = distributed.join(device)
+        if world.size > 1:
+            lone_pass.require_no_wrapper(model)
         widened_count = formats.to_master_weights(model, given.optimizer)
         sharding = choice.apply(shard, given, world, device, limit_bytes)
         if shard == "auto" and run_dir is None:
@@ -149,6 +153,8 @@ class Stepper:
         runner = runners.joint
         for each in (runner, *runners.by_name.values()):
             each.trainable.sharding = sharding
+            if world.size > 1 and not sharding.reduces_in_the_pass:
+                each.eager.forward_guard = lone_pass.refusing_collectives
         self._signals = HeldSignals()
         updaters = make_updaters(runners, scheduler, clip_norm, self._signals)
 
@@ -186,6 +192,8 @@ class Stepper:
         self._loop = BatchLoop(run, guard)
         self._over = OverLoop(run, guard, self._loop, accept_changes)
         self._unkept = UnkeptWatch(run, scheduler, is_resumed)
+        self._survivor = Survivor(run)
+        unsharded_sync = BucketedSync(world) if world.size > 1 else SyncAfterVote(world)
         self._transaction = Transaction(
             run=run,
             objectives=[
@@ -193,7 +201,7 @@ class Stepper:
                 for name, updater in updaters.items()
             ],
             shared_results=runners.shared_results,
-            gradient_sync=sharding.gradient_sync or SyncAfterVote(world),
+            gradient_sync=sharding.gradient_sync or unsharded_sync,
             tuner=Tuner(run, has_reported_costs=is_resumed),
             guard=guard,
             before_update=before_update,
@@ -253,6 +261,8 @@ class Stepper:
         world = self._run.world
         if not micro_batches and world.size == 1:
             raise UsageError("step() needs at least one batch.")
+        self._survivor.obey_sigterm()
+        self._survivor.hold_sigterm()
         loaded = self._loop.take_handed_out()
         self._unkept.before_step(knows_the_position=loaded is not None or self._over.is_in_use)
         batches = self._over.before_step(micro_batches)
@@ -380,7 +390,8 @@ class Stepper:
             earlier = [(step, value) for step, value in self.scores if step != self.steps]
             comparable = math.inf if math.isnan(score) else float(score)
             self._run.state.scores = [*earlier, (self.steps, comparable)]
-        with self._run.timer.host("saving"):
+        with self._run.timer.host("saving"), self._survivor.watching():
+            self._run.world.require_all("save()")
             self._over.save(wait)
 
     def state_dict(self) -> dict[str, Any]:
@@ -416,10 +427,14 @@ class Stepper:
 
     def close(self) -> None:
         """Save what ``over`` has trained, end its workers, and let others use the run folder."""
-        is_clean = sys.exception() is None
+        error = sys.exception() or self._run.world.failure
+        is_clean = error is None
         try:
-            if is_clean:
-                self._over.save_at_a_clean_exit()
+            if error is not None:
+                self._survivor.after(error)
+            else:
+                with self._survivor.watching():
+                    self._over.save_at_a_clean_exit()
         finally:
             self._over.close()
             self._unkept.close(is_clean=is_clean)
@@ -432,12 +447,16 @@ class Stepper:
         if self._run.checkpoints:
             folder_users.leave(self._run.checkpoints)
             self._run.checkpoints.close()
+        self._survivor.close()
 
     @contextmanager
     def _explaining_failures(self, where: str) -> Iterator[None]:
-        """Turn a lost GPU, or a lack of memory that no replay can fix, into one message."""
+        """Turn a lost GPU, or a lack of memory that no replay can fix, into one message.
+
+        If another process is lost, the run is saved first.
+        """
         try:
-            with memory.explaining_shortage(where):
+            with self._survivor.watching(), memory.explaining_shortage(where):
                 yield
         except TrainingError:
             raise  # and do not wait for a device that may be waiting for a lost rank

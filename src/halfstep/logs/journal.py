@@ -3,12 +3,14 @@
 import json
 import math
 import os
-from collections.abc import Container
-from contextlib import suppress
+from collections import deque
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from halfstep.logs.repair import repair
 from halfstep.runtime.system.console import say, warn
 from halfstep.runtime.system.files import sync
 
@@ -22,6 +24,8 @@ VALIDATION_DATA = "validation data"
 """The ``setting`` of the ``change`` event after which earlier scores cannot be compared."""
 
 _LONGEST_LINE_BYTES = 2**20
+_REMEMBERED_LINES = 2000
+"""Rank 0's host may die with its last half minute of lines in a cache."""
 
 
 @dataclass(frozen=True)
@@ -88,8 +92,13 @@ class Journal:
     appears in them once however often the run was killed.
     """
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path | None, stands_by: bool = False) -> None:
+        """One that ``stands_by`` writes nothing, but keeps its last lines for ``standing_in``."""
+        self._folder = None if stands_by else folder
+        self._standby_folder = folder if stands_by else None
+        self._remembered = {
+            name: deque[bytes](maxlen=_REMEMBERED_LINES) for name in (METRICS, EVENTS)
+        }
         # By log, the lines that could not be written yet, as on a full disk.
         self._unwritten = {METRICS: b"", EVENTS: b""}
 
@@ -104,6 +113,21 @@ class Journal:
         line = asdict(event)
         details = line.pop("details")
         self._append(EVENTS, line | details)
+
+    @contextmanager
+    def standing_in(self, step: int) -> Iterator[None]:
+        """Take over the logs of a rank 0 that has ended, and make them end with this step."""
+        folder = self._standby_folder
+        if folder is None:
+            yield
+            return
+        for name, lines in self._remembered.items():
+            repair(folder / name, lines, step)
+        self._folder = folder
+        try:
+            yield
+        finally:
+            self._folder = None
 
     def sizes(self) -> dict[str, int]:
         """Return each log's size in bytes, counting the lines that wait to be written."""
@@ -120,6 +144,8 @@ class Journal:
 
     def truncate(self, sizes: dict[str, int]) -> None:
         """Truncate each named log to its last whole line within the given size."""
+        for name in self._remembered.keys() & sizes:
+            self._remembered[name].clear()
         if self._folder is None:
             return
         for name, size in sizes.items():
@@ -129,12 +155,14 @@ class Journal:
 
     def _append(self, name: str, line: dict[str, Any]) -> None:
         """Write the line, or keep it for the next call if the disk refuses it."""
+        if self._standby_folder is not None:
+            self._remembered[name].append(_encode(line))
         if self._folder is None:
             return
         path = self._folder / name
         has_failed_before = bool(self._unwritten[name])
         size_before = self._size(name)
-        self._unwritten[name] += json.dumps(json_safe(line), default=str).encode() + b"\n"
+        self._unwritten[name] += _encode(line)
         try:
             with path.open("ab") as file:
                 file.write(self._unwritten[name])
@@ -150,6 +178,10 @@ class Journal:
             return 0
         path = self._folder / name
         return path.stat().st_size if path.exists() else 0
+
+
+def _encode(line: dict[str, Any]) -> bytes:
+    return json.dumps(json_safe(line), default=str).encode() + b"\n"
 
 
 def _truncate_to_whole_lines(path: Path, max_bytes: int) -> None:

@@ -2,7 +2,9 @@
 
 import atexit
 import datetime
+import math
 import os
+import sys
 import time
 import uuid
 from collections import deque
@@ -15,19 +17,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep.runtime import torch_compat
-from halfstep.runtime.errors import TrainingError, first_line
+from halfstep.runtime import joining, lost_ranks, torch_compat
+from halfstep.runtime.errors import RankLost, TrainingError, UsageError, first_line
+from halfstep.runtime.system import signals
+from halfstep.runtime.system.console import warn
 
 T = TypeVar("T")
+ErrorT = TypeVar("ErrorT", bound=Exception)
 
 _BUCKET_BYTES = 32 * 2**20
-_MAX_BUCKETS_IN_FLIGHT = 2
+MAX_BUCKETS_IN_FLIGHT = 2
+
+_MOST_RANKS_IN_A_RING = 4
+"""gloo's all-reduce takes 2(n - 1) hops in a row. A gather takes one, and a broadcast log n."""
+_FEW_NUMBERS = 7
+"""Up to this many are padded to one size, so that ranks which are out of step can notice."""
 
 _DEFAULT_TIMEOUT_SECONDS = 1800
 _LONG_TIMEOUT = datetime.timedelta(days=1)
-_ROLL_CALL_SECONDS = 5.0
-_ROLL_CALL_POLL_SECONDS = 0.25
-_RENDEZVOUS_POLL_SECONDS = 0.02
+_WAIT_SLICE = datetime.timedelta(seconds=1)
+_NCCL_POLL_SECONDS = 5e-5
+_JOINT_SECONDS = 5
 
 
 def timeout() -> datetime.timedelta:
@@ -57,7 +67,7 @@ class World:
         host_group: "dist.ProcessGroup | None" = None,
         long_wait_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        """Both groups use gloo. They differ in their time-outs."""
+        """Both groups use gloo. The second has no time-out to speak of."""
         self.rank = rank
         self.size = size
         self.server: Server | None = None
@@ -66,6 +76,12 @@ class World:
         """Inside ``main_process_first``, a random name that all ranks share."""
         self.has_waiting_ranks = False
         """Whether this is rank 0 inside ``main_process_first``."""
+        self.failure: Exception | None = None
+        """What has put the ranks out of step, for good."""
+        self.patience_after_sigterm = math.inf
+        """For how many seconds after SIGTERM a collective is still waited for."""
+        self._has_left_a_note = False
+        self._joint_call = ""
         self._host_group = host_group
         self._long_wait_group = long_wait_group
 
@@ -78,15 +94,50 @@ class World:
         """Sum a few numbers element by element over the ranks, in float64, on the host."""
         if self.size == 1:
             return list(values)
+        if len(values) > _FEW_NUMBERS:
+            return self._sum(values)
+        padding = [0] * (_FEW_NUMBERS - len(values))
+        *sums, callers = self._sum([*values, *padding, bool(self._joint_call)])
+        if 0 < callers < self.size:
+            self._refuse_lone_call()
+        return sums[: len(values)]
+
+    def _sum(self, values: Sequence[float]) -> list[float]:
+        group = self._host_group
         sums = torch.tensor(values, dtype=torch.float64)
         with self.reporting_lost_ranks():
-            dist.all_reduce(sums, group=self._host_group)
+            if self.size <= _MOST_RANKS_IN_A_RING:
+                self._wait(dist.all_reduce(sums, group=group, async_op=True))
+                return sums.tolist()
+            by_rank = sums.new_empty(self.size if self.is_main else 0, len(values))
+            self._wait(dist.gather(sums, list(by_rank) or None, 0, group, async_op=True))
+            sums = by_rank.sum(dim=0)
+            self._wait(dist.broadcast(sums, src=0, group=group, async_op=True))
         return sums.tolist()
+
+    def require_all(self, call: str) -> None:
+        """Raise on all ranks if only some have come to a call, such as ``save()``."""
+        self._joint_call = call
+        try:
+            self.barrier()
+        finally:
+            self._joint_call = ""
+
+    def _refuse_lone_call(self) -> None:
+        calls = [""] * self.size
+        dist.all_gather_object(calls, self._joint_call, group=self._host_group)
+        callers = ", ".join(str(rank) for rank, call in enumerate(calls) if call)
+        message = (
+            f"{max(calls)} was called on rank {callers} only. Every process must call it, at the "
+            "same step: halfstep sees to it that only one writes."
+        )
+        raise self._end_with(UsageError(message))
 
     def all_gather(self, value: T) -> list[T]:
         """Return every rank's value, in rank order, on every rank."""
         values = [value] * self.size
         if self.size > 1:
+            self.barrier()  # which can be interrupted, and finds ranks that are out of step
             with self.reporting_lost_ranks():
                 dist.all_gather_object(values, value, group=self._host_group)
         return values
@@ -157,6 +208,18 @@ class World:
         """Replace each tensor by its sum over the ranks."""
         self._in_buckets(tensors, dist.all_reduce)
 
+    def start_sum(self, flat: Tensor) -> "dist.Work":
+        """Start to sum a tensor over the ranks, in place. Other collectives can overtake it."""
+        group = self._long_wait_group if _goes_over_gloo(flat) else None
+        with self.reporting_lost_ranks():
+            work: dist.Work = dist.all_reduce(flat, group=group, async_op=True)
+        return work
+
+    def finish_sum(self, flat: Tensor, work: "dist.Work") -> None:
+        """Wait for ``start_sum``."""
+        with self.reporting_lost_ranks():
+            self._wait(work, _goes_over_gloo(flat))
+
     def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
         """Replace each tensor by that of the rank ``source``."""
         self._in_buckets(tensors, partial(dist.broadcast, src=source))
@@ -170,14 +233,21 @@ class World:
             in_flight: deque[_BucketInFlight] = deque()
             for bucket in _buckets(tensors):
                 flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-                over_gloo = flat.is_cpu or dist.get_backend() == "gloo"
-                group = self._host_group if over_gloo else None  # None is the default group
+                group = self._host_group if _goes_over_gloo(flat) else None  # the default group
                 work = collective(flat, group=group, async_op=True)
                 in_flight.append(_BucketInFlight(bucket, flat, work))
-                if len(in_flight) > _MAX_BUCKETS_IN_FLIGHT:
-                    in_flight.popleft().wait_and_unpack()
+                if len(in_flight) > MAX_BUCKETS_IN_FLIGHT:
+                    self._unpack(in_flight.popleft())
             for remaining in in_flight:
-                remaining.wait_and_unpack()
+                self._unpack(remaining)
+
+    def _unpack(self, bucket: "_BucketInFlight") -> None:
+        """Wait for the collective, and copy its result back into the tensors."""
+        tensors, flat, work = bucket
+        self._wait(work, _goes_over_gloo(flat))
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        results = [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+        torch_compat.foreach_copy_(tensors, results)
 
     def close(self) -> None:
         """End gloo's threads, which happens when the last reference to their group goes.
@@ -198,39 +268,103 @@ class World:
                 dist.destroy_process_group(groups.pop())
         backends.clear()
 
+    def explain_exit(self, error: BaseException | None) -> None:
+        """Leave word of the error that may end this rank, if any, for the others' messages."""
+        if self.size > 1 and self.failure is None and not self._has_left_a_note:
+            self._has_left_a_note = True
+            note = "has come to the end of its program before the others"
+            if error is not None:
+                note = f"failed with {type(error).__name__}: {first_line(error)}"
+            lost_ranks.leave_note(self.rank, note)
+
     @contextmanager
     def reporting_lost_ranks(self) -> Iterator[None]:
-        """Turn the failure of a collective into a ``TrainingError`` that names the lost ranks."""
+        """Turn the failure of a collective into an error that names its cause.
+
+        The ranks are out of step from then on, so every later collective fails at once.
+        """
+        if self.failure:
+            raise self.failure
+        if self._has_left_a_note:  # the program has caught the error
+            self._has_left_a_note = False
+            lost_ranks.leave_note(self.rank, "")
         if self.server:
             self.server.serve()
         try:
             yield
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            lost = ", ".join(f"rank {rank}" for rank in self._absent_ranks()) or "another process"
-            raise TrainingError(
-                f"Lost {lost}: it died, or was silent for {timeout().total_seconds():g} s "
-                f"(HALFSTEP_TIMEOUT_SECONDS). Run the same command to resume from the last "
-                f"checkpoint. Rank {self.rank} saw: {first_line(error)}."
-            ) from None
+        except Exception as error:
+            if self.failure:
+                raise
+            if lost_ranks.is_broken_connection(error):
+                raise self.give_up(error) from None
+            self.explain_exit(error)
+            cause = f"A collective failed on rank {self.rank}: {first_line(error)}."
+            failure = self._end_with(TrainingError(cause))
+            if isinstance(error, torch.OutOfMemoryError) or not isinstance(error, RuntimeError):
+                raise
+            raise failure from error
 
-    def _absent_ranks(self) -> list[int]:
-        """Sign in at the rendezvous store, and return the ranks that do not do the same."""
-        absent: list[int] = []
-        with suppress(RuntimeError):  # the store may have gone with the lost rank
-            store = torch_compat.rendezvous_store()
-            if store is None:
-                return absent
-            keys = [f"halfstep/present/{rank}" for rank in range(self.size)]
-            store.set(keys[self.rank], "")
-            deadline = time.monotonic() + _ROLL_CALL_SECONDS
-            while time.monotonic() < deadline:
-                time.sleep(_ROLL_CALL_POLL_SECONDS)
-                absent = [rank for rank, key in enumerate(keys) if not store.check([key])]
-                if len(absent) <= 1:
-                    break
-        return absent
+    def give_up(self, seen: BaseException) -> RankLost:
+        """End the job after a broken connection, and return the error that names the lost ranks."""
+        self.hang_up()
+        roll_call = lost_ranks.RollCall.take(self.rank, self.size)
+        lost = ", ".join(f"rank {rank}" for rank in roll_call.absent) or "another process"
+        silent = f"silent for {timeout().total_seconds():g} s (HALFSTEP_TIMEOUT_SECONDS)"
+        saw = f"Rank {self.rank} saw: {lost_ranks.brief(seen)}."
+        if roll_call.notes:
+            rank, note = min(roll_call.notes.items())
+            message = f"Rank {rank} {note}."
+        elif self._joint_call:
+            message = f"Rank {self.rank} waited for {lost}, which has ended or was {silent}. {saw}"
+        else:
+            message = f"Lost {lost}: it died, or was {silent}. {saw}"
+        if self._joint_call:
+            message = f"Not all processes came to {self._joint_call}, as they must. {message}"
+        lost_error = RankLost(message, roll_call.absent)
+        self.failure = lost_error
+        return lost_error
+
+    def hang_up(self) -> None:
+        """Make every collective fail that another rank is waiting in, or will come to."""
+        groups = [self._host_group, self._long_wait_group]
+        if dist.is_initialized() and dist.get_backend() == "gloo":
+            groups.append(dist.group.WORLD)  # for the program's own collectives
+        for group in filter(None, groups):
+            lost_ranks.hang_up(group)
+
+    def _end_with(self, failure: ErrorT) -> ErrorT:
+        self.hang_up()
+        self.failure = failure
+        return failure
+
+    def _wait(self, work: "dist.Work | None", is_over_gloo: bool = True) -> None:
+        """Wait for a collective a little at a time, so that signals are handled."""
+        assert work is not None
+        start = time.monotonic()
+        has_warned = False
+        patience = self.patience_after_sigterm
+        if is_over_gloo and not joining.spans_hosts(self.size):
+            patience = math.inf  # on one host, a rank's death closes its connections
+        while not work.is_completed():
+            if is_over_gloo:
+                with suppress(RuntimeError):  # a true failure is raised below
+                    work.wait(_WAIT_SLICE)
+            else:  # NCCL's ``wait`` would tie the GPU's stream to a rank that may be dead
+                time.sleep(_NCCL_POLL_SECONDS)
+            waited = time.monotonic() - start
+            after_sigterm = min(waited, signals.seconds_since_sigterm())
+            if work.is_completed():
+                break
+            if waited > timeout().total_seconds() or after_sigterm > patience:
+                raise self.give_up(TimeoutError(f"no answer in {waited:.0f} s"))
+            if self._joint_call and self.is_main and waited > _JOINT_SECONDS and not has_warned:
+                has_warned = True
+                warn(f"Rank 0 is waiting in {self._joint_call}, which every process must call.")
+        work.wait()
+
+
+def _goes_over_gloo(tensor: Tensor) -> bool:
+    return tensor.is_cpu or dist.get_backend() == "gloo"
 
 
 class _BucketInFlight(NamedTuple):
@@ -239,13 +373,6 @@ class _BucketInFlight(NamedTuple):
     tensors: list[Tensor]
     flat: Tensor
     work: "dist.Work"
-
-    def wait_and_unpack(self) -> None:
-        """Wait for the collective, and copy its result back into the tensors."""
-        self.work.wait()
-        parts = self.flat.split([tensor.numel() for tensor in self.tensors])
-        results = [part.view_as(tensor) for part, tensor in zip(parts, self.tensors, strict=True)]
-        torch_compat.foreach_copy_(self.tensors, results)
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
@@ -278,8 +405,13 @@ def join(device: torch.device) -> World:
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return World()
-        _init_default_group(device)
+        joining.init_default_group(device, timeout())
+    elif dist.group.WORLD not in _worlds:
+        store = torch_compat.rendezvous_store()
+        joining.choose_gloo_interface(store, dist.get_rank(), dist.get_world_size())
     if dist.group.WORLD not in _worlds:
+        joining.warm_up_nccl(device)
+        joining.warn_of_too_few_cores(device)
         world = World(
             rank=dist.get_rank(),
             size=dist.get_world_size(),
@@ -287,8 +419,16 @@ def join(device: torch.device) -> World:
             long_wait_group=dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT),
         )
         _worlds[dist.group.WORLD] = world
-        atexit.register(world.close)
+        atexit.register(_at_exit, world)
     return _worlds[dist.group.WORLD]
+
+
+def _at_exit(world: World) -> None:
+    """Tell ranks that still wait for this one why it has gone, if the store outlives the ranks."""
+    store_is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if store_is_torchruns and dist.is_initialized():
+        world.explain_exit(getattr(sys, "last_value", None))
+    world.close()
 
 
 def current() -> World:
@@ -304,45 +444,3 @@ def leave() -> None:
         current().close()
         _worlds.clear()
         dist.destroy_process_group()
-
-
-def _init_default_group(device: torch.device) -> None:
-    """Make the default process group from the environment variables that ``torchrun`` sets."""
-    from torch.distributed.rendezvous import rendezvous
-
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    store, rank, size = next(rendezvous("env://", timeout=timeout()))
-    prefix = _agree_on_prefix(store, rank, size)
-    dist.init_process_group(
-        backend="nccl" if device.type == "cuda" else "gloo",
-        timeout=timeout(),
-        world_size=size,
-        rank=rank,
-        store=dist.PrefixStore(prefix, store),  # type: ignore[attr-defined]
-    )
-
-
-def _agree_on_prefix(store: torch_compat.KeyValueStore, rank: int, size: int) -> str:
-    """Return a prefix for the store's keys that no earlier start of the job has used.
-
-    ``torchrun`` keeps its store across restarts, with the dead ranks' addresses in it, and counts
-    restarts differently on each host. So each rank posts a new token, and rank 0 answers tokens,
-    stale or not, until all ranks have picked up its own token, which is the prefix.
-    """
-    token = uuid.uuid4().hex
-    if rank != 0:
-        store.set(f"halfstep/token/{rank}", token)
-        prefix: str = store.get(f"halfstep/answer/{token}").decode()
-        store.add(f"{prefix}/arrived", 1)
-        return prefix
-
-    deadline = time.monotonic() + timeout().total_seconds()
-    while store.add(f"{token}/arrived", 0) < size - 1:
-        if time.monotonic() > deadline:
-            raise TrainingError(f"Not all of the {size} processes have started. See their logs.")
-        for other_rank in range(1, size):
-            other_token = store.get(f"halfstep/token/{other_rank}").decode()
-            store.set(f"halfstep/answer/{other_token}", token)
-        time.sleep(_RENDEZVOUS_POLL_SECONDS)
-    return token

@@ -28,6 +28,15 @@ class Diverged(TrainingError):
     """The weights went bad, and no other precision or batch would help."""
 
 
+class RankLost(TrainingError):
+    """Another process of the job has died, has left, or does not answer."""
+
+    def __init__(self, message: str, absent: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.absent = tuple(absent)
+        """The ranks that have gone, if they are known."""
+
+
 class Interrupted(SystemExit):
     """A signal asked the run to stop, and it has been saved. Uncaught, it exits with 128 + n."""
 

@@ -37,7 +37,7 @@ from halfstep.runtime.cuda import graphs
 from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES
 from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.cuda.kernels import OPTIONAL_PATHS, TRITON
-from halfstep.runtime.errors import first_line
+from halfstep.runtime.errors import UsageError, first_line
 
 _SIZE_AFTER_OUT_OF_MEMORY = 0.75
 """The new limit on micro-batches, as a share of the one that did not fit."""
@@ -61,6 +61,16 @@ class Triage:
 
     def examine(self, training_pass: TrainingPass) -> Verdict:
         """Propose how to replay the step. A process that did not fail proposes no change."""
+        error = training_pass.attempt.error
+        if not isinstance(error, UsageError):
+            try:
+                return self._examine(training_pass)
+            except UsageError as in_a_replay:
+                error = in_a_replay
+        self.user_error = error
+        return Verdict(training_pass.config, error=first_line(error))
+
+    def _examine(self, training_pass: TrainingPass) -> Verdict:
         micro_batches = training_pass.micro_batches
         config = training_pass.config
         if training_pass.wrongly_split:  # the runner has learnt that the parts need weights

@@ -55,6 +55,7 @@ class CheckpointManager:
         self.store = CheckpointStore(folder)
         self.training = TrainingState(trainable, scheduler)
         self.saved_step: int | None = None  # None if nothing is saved, or the last save failed
+        self.is_rolling_back = False  # the weights may then be another step's than the run's state
         self._kept = kept
         self._model = trainable.model
         self._staging = Staging(trainable.device)
@@ -149,10 +150,12 @@ class CheckpointManager:
             checkpoint = bundle.read(self.store.path(step))
         except bundle.DamagedError as damage:
             raise TrainingError(f"Cannot roll back to {self.store.path(step)}: {damage}.") from None
+        self.is_rolling_back = True
         self._journal.truncate({METRICS: checkpoint.state["logs"][METRICS]})
         self._remove_after(step)
         self._load(checkpoint)
         self._world.barrier()  # COLLECTIVE
+        self.is_rolling_back = False
         return _state_of(checkpoint)
 
     def save(self, state: State) -> None:
@@ -165,7 +168,7 @@ class CheckpointManager:
             on_disk = self._steps_on_disk()
             earlier = [step for step in state.calm_saves if step in on_disk]
             state.calm_saves = [*earlier[-1:], state.step]
-        if not self._world.is_main and not self._parts:
+        if not (self._world.is_main or self._parts or self._world.failure):
             return
         optimizer_tensors = codec.Uncopied()
         content = {
@@ -191,6 +194,13 @@ class CheckpointManager:
 
         writer = self._parts or self.store
         writer.save(state.step, checkpoint, _steps_to_keep(state), before_writing)
+
+    def save_alone(self, state: State) -> None:
+        """Write a checkpoint from a survivor of a broken job, which has the folder's lock."""
+        bundle.recover(self.store.folder)
+        with self._journal.standing_in(state.step):
+            self.save(state)
+            self.store.finish()
 
     def finish(self, wait: bool = True, required: bool = False) -> None:
         """Take the outcome of the save in progress. All processes must call it alike."""
@@ -244,6 +254,8 @@ class CheckpointManager:
 
     def _steps_on_disk(self) -> list[int]:
         """Rank 0's view counts, since a shared file system may lag for the others."""
+        if self._world.failure:  # a survivor is saving
+            return self.store.steps()
         return self._world.all_gather(self.store.steps())[0]  # COLLECTIVE
 
     def _remove_after(self, step: int) -> None:

@@ -55,6 +55,8 @@ class Place:
         """Return what a checkpoint must hold. All processes must call it."""
         if self._marked is None:
             return self._loaded
+        if self._run.world.failure:  # a survivor is saving
+            return self.own_record()
         bookmarks = self._run.world.all_gather(self._marked.storable())  # COLLECTIVE
         return self._record_of(dict(enumerate(bookmarks)))
 

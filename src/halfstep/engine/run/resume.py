@@ -25,7 +25,7 @@ def open_folder(
     On entry, ``run.state`` holds what the user asks for. All processes must call it.
     """
     requested = run.state
-    run.journal = Journal(folder if run.world.is_main else None)
+    run.journal = Journal(folder, stands_by=not run.world.is_main)
     checkpoints = CheckpointManager(
         folder, run.runner.trainable, scheduler, run.journal, run.world, run.kept
     )

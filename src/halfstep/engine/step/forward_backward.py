@@ -1,7 +1,7 @@
 """The forward and backward pass of one micro-batch, as a call that can be replaced."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from halfstep.engine.step.buffers import BufferSnapshot
 from halfstep.engine.step.forward_state import ForwardState
 from halfstep.engine.step.half_weights import HALF_WEIGHTS, HalfWeights
 from halfstep.engine.step.micro_batches import MicroBatch, Share
+from halfstep.engine.step.overlap import Overlap
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.terms import DeviceTerms
 from halfstep.precision.agreement import without_dropout
@@ -36,6 +37,8 @@ class LossSums:
     """What each micro-batch's loss is divided by for its backward pass."""
     share: Share | None = None
     """What the next micro-batch counts for, if it is a part of one whose loss is a mean."""
+    overlap: Overlap | None = None
+    """What the next micro-batch sends its gradients through, if it is the last."""
 
     def __init__(self, micro_batch_count: int, loss_scale: float) -> None:
         self.loss_scale: float | Tensor = loss_scale
@@ -58,6 +61,12 @@ class LossSums:
             self.is_started = True
         return self.divisor
 
+    def during_backward(self, loss: Tensor) -> AbstractContextManager[None]:
+        """Return the context of the next micro-batch's backward pass."""
+        if self.overlap is None:
+            return nullcontext()
+        return self.overlap.during_backward(loss, self.divisor, float(self.loss_scale))
+
     def add(self, total: Tensor, count: Tensor) -> None:
         """Add one micro-batch's loss and count, after ``divisor_for``."""
         self.total = self.total + total.detach()
@@ -68,7 +77,7 @@ class ForwardBackward(Protocol):
     """Computes one micro-batch's loss and gradient.
 
     ``Runner`` has seeded the generators and entered the pass's environment. It catches whatever is
-    raised, and may undo the call and repeat it. So a call must not talk to other processes.
+    raised, and may undo the call and repeat it. So a call must not wait for other processes.
     """
 
     @property
@@ -103,6 +112,8 @@ class EagerForwardBackward:
         self.forward_state = ForwardState.of(model)
         self._frozen = FrozenHalves(model)
         self.backward: Callable[[Tensor], None] = torch.autograd.backward
+        self.forward_guard: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Makes the context of each call of the loss function."""
         self._half_weights: dict[Hashable, HalfWeights] = {}
 
     def __call__(self, batch: Any, config: PassConfig, sums: LossSums, timer: PhaseTimer) -> None:
@@ -113,7 +124,9 @@ class EagerForwardBackward:
                 inputs = transfer.send_contiguous(inputs, self.device)
         # Their gradients in this micro-batch are zeros, which are no reason to have one.
         without_gradient = [p for p in prepared.unused_parameters() if p.grad is None]
-        self.compute(inputs, config, sums, timer, self.half_weights_for(inputs, config))
+        sends_early = sums.overlap is not None and sums.overlap.needs_gradients_early
+        half_weights = None if sends_early else self.half_weights_for(inputs, config)
+        self.compute(inputs, config, sums, timer, half_weights)
         for parameter in without_gradient:
             parameter.grad = None
 
@@ -158,7 +171,9 @@ class EagerForwardBackward:
             with timer.device("backward"):
                 divisor = sums.divisor_for(count)
                 if total.requires_grad:
-                    self.backward(total / divisor * sums.loss_scale)
+                    scaled = total / divisor * sums.loss_scale
+                    with sums.during_backward(scaled):
+                        self.backward(scaled)
                 sums.add(total, count)
                 if terms:
                     sums.terms.append(DeviceTerms.of(terms, count))
@@ -236,7 +251,7 @@ class EagerForwardBackward:
             snapshot.restore()
 
     def _forward(self, inputs: Any, config: PassConfig) -> tuple[Tensor, Tensor, NamedTerms]:
-        with config.numerics.forward(self.device):
+        with config.numerics.forward(self.device), self.forward_guard():
             loss, terms = loss_and_terms(self.loss_fn(self.model, inputs))
             return *self._total_and_count(loss), terms
 

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from halfstep.engine.events import DivergenceFound
+from halfstep.engine.step.buckets import require_dense
+from halfstep.engine.step.overlap import Overlap
 from halfstep.engine.step.trainable import Trainable
 from halfstep.runtime import torch_compat
 from halfstep.runtime.distributed import World
-from halfstep.runtime.errors import UsageError
 
 
 class ScaledGradient(NamedTuple):
@@ -21,6 +23,10 @@ class ScaledGradient(NamedTuple):
     """What the parameters' ``.grad`` has yet to be multiplied by."""
     norm: float
     """The norm that it will have then."""
+    to_total: float = 1.0
+    """What would make it the gradient of the summed loss instead."""
+    total_count: float = 1.0
+    """The count of all processes. ``factor`` is ``to_total / total_count``, to rounding."""
 
 
 class GradientSync(Protocol):
@@ -30,8 +36,8 @@ class GradientSync(Protocol):
     and, after the replays, ``finish``. One that is skipped ends with ``abort`` and no ``finish``.
     """
 
-    def begin(self, trainable: Trainable) -> None:
-        """Get ready for the step's first pass."""
+    def begin(self, trainable: Trainable) -> Overlap | None:
+        """Get ready for the step's first pass. Return what that is to send through, if anything."""
 
     def finish(
         self, trainable: Trainable, local: ScaledGradient, is_used: Sequence[bool]
@@ -52,8 +58,7 @@ class GradientSync(Protocol):
 class SyncAfterVote:
     """All-reduces the gradients once every process has a good one.
 
-    Nothing is sent during a pass, so a process that fails there strands no other. The price is that
-    communication does not overlap with the backward pass.
+    It is for a lone process, and for a framework, which does not say which micro-batch is the last.
     """
 
     world: World
@@ -67,23 +72,37 @@ class SyncAfterVote:
         """Sum the gradients, and give every process rank 0's buffers."""
         if self.world.size == 1:
             return local
-        gradients = trainable.gradients()
-        if gradients:
-            torch_compat.foreach_mul_(gradients, local.factor)
-        # All processes must send the same tensors. A parameter that none of them used keeps
-        # ``None``, since a zero gradient would move its weights.
-        for parameter, used in zip(trainable.parameters(), is_used, strict=True):
-            if used and parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            elif parameter.grad is not None and parameter.grad.is_sparse:
-                raise UsageError("Sparse gradients work on one process only. Use sparse=False.")
-        self.world.all_reduce_sum_tensors(trainable.gradients())  # COLLECTIVE
-        # Through ``.data``, as a graph that is kept for a later loss holds batch norms' statistics.
-        self.world.broadcast([buffer.data for buffer in trainable.stateful_buffers()])  # COLLECTIVE
-        norm = trainable.gradient_norm().item()
-        if not math.isfinite(norm):
-            raise DivergenceFound("the sum of the processes' gradients is not finite")
-        return ScaledGradient(factor=1.0, norm=norm)
+        pairs = zip(trainable.parameters(), is_used, strict=True)
+        used = [parameter for parameter, is_in_use in pairs if is_in_use]
+        sum_after_the_pass(self.world, used, local.factor)  # COLLECTIVE
+        return finish_on_all(self.world, trainable, factor=1.0)  # COLLECTIVE
 
     def abort(self) -> None:
         """Do nothing: nothing is under way before ``finish``."""
+
+
+def sum_after_the_pass(world: World, used: Sequence[Tensor], factor: float) -> None:
+    """Sum ``factor`` times the gradients of parameters for which some process has one.
+
+    A parameter that none of them used must keep ``None``, since a zero gradient would move it.
+    """
+    if not used:
+        return
+    gradients = []
+    for parameter in used:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        gradients.append(parameter.grad)
+    require_dense(gradients)
+    torch_compat.foreach_mul_(gradients, factor)
+    world.all_reduce_sum_tensors(gradients)  # COLLECTIVE
+
+
+def finish_on_all(world: World, trainable: Trainable, factor: float) -> ScaledGradient:
+    """Give every process rank 0's buffers, and describe a summed gradient that lacks ``factor``."""
+    # Through ``.data``, as a graph that is kept for a later loss holds batch norms' statistics.
+    world.broadcast([buffer.data for buffer in trainable.stateful_buffers()])  # COLLECTIVE
+    norm = trainable.gradient_norm().item()
+    if not math.isfinite(norm):
+        raise DivergenceFound("the sum of the processes' gradients is not finite")
+    return ScaledGradient(factor=factor, norm=norm * factor)

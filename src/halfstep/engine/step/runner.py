@@ -21,6 +21,7 @@ from halfstep.engine.step.forward_backward import EagerForwardBackward, ForwardB
 from halfstep.engine.step.forward_state import Watch
 from halfstep.engine.step.graphed import GraphedForwardBackward
 from halfstep.engine.step.micro_batches import MicroBatch, Rule, Share, SplitRule, WeightedRows
+from halfstep.engine.step.overlap import Overlap
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.trainable import Trainable
 from halfstep.precision import formats
@@ -42,7 +43,7 @@ class _LastPass(NamedTuple):
 
 
 class Runner:
-    """Runs passes of one loss on this process. It never talks to another process.
+    """Runs passes of one loss on this process. It never waits for another process.
 
     Every ``attempt`` inside a ``transaction`` starts from the same state and random seed, so the
     same micro-batches can be replayed with other settings.
@@ -142,14 +143,18 @@ class Runner:
         timer: PhaseTimer | None = None,
         measure_memory: bool = False,
         before_waiting: Callable[[DeviceResults], None] | None = None,
+        overlap: Overlap | None = None,
     ) -> Attempt:
         """Accumulate the micro-batches' gradients, from the state that the transaction began with.
 
         A failure is returned, not raised. Only a ``UsageError`` and a lost GPU get through, and
         whatever ``before_waiting`` raises. That is called when the whole pass has been queued.
+        With an ``overlap`` that is on, the gradient goes to the other processes as it is made.
         """
         timer = timer or PhaseTimer(seeding.CPU)
-        queue_once = partial(self._queue, micro_batches, config, tracer, timer, measure_memory)
+        queue_once = partial(
+            self._queue, micro_batches, config, tracer, timer, measure_memory, overlap
+        )
         queue = partial(until_accepted, queue_once, _refused_part)
         self.crash_watch.begin_pass(config.paths)
         attempt, results = queue()
@@ -171,7 +176,8 @@ class Runner:
                 self.crash_watch.raise_if_fatal(error)
                 _note_failure(attempt, error, micro_batches[-1])
             self.crash_watch.end_pass()
-        self._last_pass = _LastPass(list(micro_batches), config, attempt)
+        if overlap is None or not overlap.is_on:
+            self._last_pass = _LastPass(list(micro_batches), config, attempt)
         return attempt
 
     def _queue(
@@ -181,6 +187,7 @@ class Runner:
         tracer: Tracer | None,
         timer: PhaseTimer,
         measure_memory: bool,
+        overlap: Overlap | None,
     ) -> tuple[Attempt, DeviceResults | None]:
         """Give the device all of a pass. There are no results if that fails, or has no batch."""
         self.undo()
@@ -188,6 +195,8 @@ class Runner:
         self._has_uncommitted_pass = True
         repeats_itself = self.eager.fixed_shapes is not None
         self._watch = watch = self.eager.forward_state.watch(self._modules, repeats_itself)
+        if overlap:
+            overlap.start_pass()
         attempt = Attempt()
         current = next(iter(micro_batches), None)
         try:
@@ -199,23 +208,28 @@ class Runner:
                     self.trainable, attempt, limit=self.memory_limit, measure=measure_memory
                 ),
             ):
-                for current, weighting in zip(micro_batches, weightings, strict=True):
+                for number, current in enumerate(micro_batches):
                     inputs = current.inputs
                     sums.micro_batch = current
-                    sums.share = self._share_of(current, inputs, weighting)
+                    sums.share = self._share_of(current, inputs, weightings[number])
+                    sums.overlap = overlap if number == len(micro_batches) - 1 else None
                     self.seed_generators(current)
                     with self.trainable.sharding.micro_batch(sums):
                         self.forward_backward(inputs, config, sums, timer)
             watch.finish(is_complete=bool(micro_batches))
             if not micro_batches:
                 return attempt, None
+            if overlap and overlap.is_on:
+                norm = overlap.finish_pass(self.trainable, sums.divisor, loss_scale)
+            else:
+                norm = self.trainable.gradient_norm()
             return attempt, DeviceResults(
                 total=sums.total,
                 count=sums.count,
                 divisor=sums.divisor,
                 terms=sums.terms,
                 loss_scale=loss_scale,
-                norm=self.trainable.gradient_norm(),
+                norm=norm,
                 newly_bad_buffers=self._count_newly_non_finite(watch),
             )
         except UsageError:

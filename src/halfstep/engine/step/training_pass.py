@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from halfstep.engine.step.attempt import Attempt, DeviceResults
 from halfstep.engine.step.device_update import DeviceUpdate
 from halfstep.engine.step.micro_batches import MicroBatch, split_to_fit
+from halfstep.engine.step.overlap import Overlap
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
 from halfstep.precision.tracing import RangeTracer
+from halfstep.runtime.cuda.graphs import GRAPHS
+from halfstep.runtime.errors import UsageError
 from halfstep.runtime.timers import PhaseTimer
 
 
@@ -43,10 +46,12 @@ def run_training_pass(
     trace_ranges: bool,
     allow_hidden_overflow: bool = False,
     device_update: DeviceUpdate | None = None,
+    overlap: Overlap | None = None,
 ) -> TrainingPass:
     """Run forward and backward over the micro-batches, split to the size that is known to fit.
 
     ``device_update`` is queued behind the pass, unless the host may find a reason to object to it.
+    An ``overlap`` has sent all of its buckets or none when this returns, however the pass went.
     """
     rule_before = runner.split_rule
     fitting = split_to_fit(micro_batches, rule_before, config.max_elements)
@@ -59,19 +64,41 @@ def run_training_pass(
             device_update.queue(results)
 
     ranges = RangeTracer() if trace_ranges else None
+    if overlap and not _can_overlap(runner, config, trace_ranges):
+        overlap.turn_off()
+
+    def run() -> Attempt:
+        try:
+            return runner.attempt(
+                fitting,
+                config,
+                tracer=ranges,
+                timer=timer,
+                before_waiting=queue_update,
+                overlap=overlap,
+            )
+        except UsageError as error:
+            return Attempt(error=error)  # it is raised once the other processes have heard of it
+
     # In recovery, this process may just have run this very pass, or may not have failed at all.
     sharding = runner.trainable.sharding
     must_run = trace_ranges or sharding.reduces_in_the_pass
     attempt = None if must_run else runner.reusable_attempt(fitting, config)
     if attempt is None:
-        # COLLECTIVE if the model is sharded.
-        attempt = sharding.train(
-            lambda: runner.attempt(
-                fitting, config, tracer=ranges, timer=timer, before_waiting=queue_update
-            )
-        )
+        attempt = sharding.train(run)  # COLLECTIVE if the model is sharded.
+    if overlap:
+        overlap.send_rest()  # COLLECTIVE if it is on.
 
     hidden_overflow = False
     if ranges is not None and not allow_hidden_overflow:
         hidden_overflow = math.inf in ranges.peaks().values()
     return TrainingPass(attempt, fitting, config, ranges, is_wrongly_split(), hidden_overflow)
+
+
+def _can_overlap(runner: Runner, config: PassConfig, trace_ranges: bool) -> bool:
+    """Decide from what all processes share.
+
+    No hook fires in a CUDA graph. A tracer and a CPU's memory limit follow every tensor of a pass.
+    """
+    counts_memory = runner.memory_limit is not None and runner.device.type != "cuda"
+    return not (GRAPHS.name in config.paths or trace_ranges or counts_memory)

@@ -17,14 +17,11 @@ condition under which it does. A condition may rest only on what is the same on 
 What a process knows alone, such as its batches or how its pass went, never decides whether it makes
 a collective call. It only goes into one. The collectives between steps, for saving and stopping,
 are marked in ``run/batch_loop.py``.
-
-The one exception is a ``UsageError``, such as for a loss of the wrong shape. It ends the process
-that meets it at once, and the others then end with a message that names the lost rank.
 """
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -47,7 +44,7 @@ from halfstep.engine.step.sharing import SharedResults
 from halfstep.engine.step.training_pass import TrainingPass, run_training_pass
 from halfstep.logs.journal import Event
 from halfstep.runtime import seeding
-from halfstep.runtime.errors import Diverged, UsageError
+from halfstep.runtime.errors import Diverged, RankLost, UsageError
 
 _EMPTY_BATCH = PendingEvent("data", "The batch's count is 0, so it was skipped.", {"count": 0})
 _NO_GRADIENT = (
@@ -152,7 +149,9 @@ class Transaction:
             # It returns a failure instead of raising it, so this process still comes to the vote.
             # A lone GPU has no vote to wait for, so the update is queued behind the pass at once.
             # The device skips it if the pass fails.
-            self.gradient_sync.begin(trainable)
+            # With several processes, the gradient is sent while it is made, in the hope that it
+            # will count. COLLECTIVE if an earlier step has left buckets to send it in.
+            overlap = self.gradient_sync.begin(trainable)
             device_update = DeviceUpdate(updater, state.step, state.lr_factor, timer)
             can_queue = world.size == 1 and len(self.objectives) == 1 and not self.before_update
             training_pass = run_training_pass(
@@ -162,11 +161,12 @@ class Transaction:
                 timer,
                 trace_ranges=fp16_range.is_due(state),
                 device_update=device_update if can_queue else None,
+                overlap=overlap,
             )
 
             # 2. Vote. No gradient counts until every process is known to have a good one.
-            # COLLECTIVE always.
-            [objections] = world.all_reduce_sum([training_pass.needs_recovery])
+            objects = training_pass.needs_recovery or (overlap is not None and overlap.is_void)
+            [objections] = world.all_reduce_sum([objects])  # COLLECTIVE always.
 
             # 3. Recover. A healthy step pays nothing for this.
             events: list[PendingEvent] = []
@@ -204,7 +204,7 @@ class Transaction:
                     of = f" '{objective.name}'" if objective.name else ""
                     raise UsageError(_NO_GRADIENT.format(of=of))
                 to_mean = 1 / (attempt.factor * count)
-                local = ScaledGradient(factor=to_mean, norm=attempt.norm * to_mean)
+                local = ScaledGradient(to_mean, attempt.norm * to_mean, 1 / attempt.factor, count)
                 # COLLECTIVE if the summed count is positive.
                 gradient = self.gradient_sync.finish(trainable, local, is_used)
                 # COLLECTIVE if the loss has named terms on any process.
@@ -248,9 +248,11 @@ class Transaction:
         ]
         if not traced:
             return {}
-        review = fp16_range.review_all(traced, state, run.world)  # COLLECTIVE
-        events += run.log_events(state.step, review.warnings)
-        return review.metrics
+        with suppress(RankLost):  # the step is applied and must be logged; the next call raises
+            review = fp16_range.review_all(traced, state, run.world)  # COLLECTIVE
+            events += run.log_events(state.step, review.warnings)
+            return review.metrics
+        return {}
 
     def _call_hook(self, hook: Callable[[], object], name: str) -> None:
         """Call a hook so that it draws the same numbers on every process, and after a resume."""

@@ -61,6 +61,11 @@ class FolderLock:
             ) from None
         _holders.add(self)
 
+    @property
+    def is_held(self) -> bool:
+        """False once it is released, and on a file system without locks."""
+        return self in _holders
+
     def release(self) -> None:
         """Give up this hold. The folder is free once all of the process's holds are given up."""
         if self in _holders:

@@ -20,6 +20,14 @@ STOP_SIGNALS = tuple(
 _PR_SET_PDEATHSIG = 1  # the option of Linux's prctl that sets a signal for the parent's death
 _PARENT_POLL_SECONDS = 0.5
 
+_unanswered_sigterms: list[float] = []
+"""When each came, by ``time.monotonic``."""
+
+
+def seconds_since_sigterm() -> float:
+    """Return how long this process has put off obeying a SIGTERM, or 0."""
+    return time.monotonic() - _unanswered_sigterms[0] if _unanswered_sigterms else 0.0
+
 
 def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
@@ -35,6 +43,8 @@ class StopRequest:
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         if self.number == number == signal.SIGINT:
             raise KeyboardInterrupt  # the second Ctrl-C does not wait
+        if number == signal.SIGTERM:
+            _unanswered_sigterms.append(time.monotonic())
         self.number = number
 
     @contextmanager
@@ -47,6 +57,7 @@ class StopRequest:
         try:
             yield
         finally:
+            _unanswered_sigterms.clear()
             for number, handler in previous.items():
                 # A generator can be closed from any thread, or after a newer one took over.
                 if _on_main_thread() and signal.getsignal(number) == self._on_signal:
@@ -95,6 +106,44 @@ class HeldSignals:
         self._received = {}
         for number, frame in received.items():
             handlers[number](number, frame)
+
+
+class HeldSigterm:
+    """Puts off SIGTERM's default action for some seconds, in which the process can save."""
+
+    def __init__(self, most_seconds: float) -> None:
+        self._most_seconds = most_seconds
+        self._process_id = os.getpid()
+        self._countdown: threading.Timer | None = None
+
+    def hold(self) -> None:
+        """Catch SIGTERM from now on, unless something else does."""
+        if _on_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._on_signal)
+
+    def take(self) -> bool:
+        """Return whether the signal has come. The caller must then end the process."""
+        countdown = self._countdown
+        self._countdown = None
+        if countdown is not None:
+            countdown.cancel()
+            _unanswered_sigterms.clear()
+        return countdown is not None
+
+    def release(self) -> None:
+        """Give SIGTERM its default action again."""
+        if _on_main_thread() and signal.getsignal(signal.SIGTERM) == self._on_signal:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
+        if os.getpid() != self._process_id:  # a forked child has nothing to save
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        elif self._countdown is None:
+            _unanswered_sigterms.append(time.monotonic())
+            self._countdown = threading.Timer(self._most_seconds, os._exit, [128 + number])
+            self._countdown.daemon = True
+            self._countdown.start()
 
 
 def ignore_stop_signals() -> None:
