@@ -7,15 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import alignment
+import collectives
 import engine_cost
 import forgetting
 import framework_cost
 import growth
+import kills
 import large_corpus
 import mismatches
 import sharded_memory
 import synthesis
 import torch
+import two_hosts
 import word_boundaries
 from race import Setup, run_race
 from race_entries import ENTRIES
@@ -36,6 +39,9 @@ MEASURES = {
     "rehearsal": engine_cost.rehearsal,
     "largest_batch": engine_cost.largest_batch,
     "two_processes": engine_cost.two_processes,
+    "two_hosts": two_hosts.measure,
+    "collectives": collectives.measure,
+    "kills": kills.measure,
     "sharded_memory": sharded_memory.measure,
     "planning": engine_cost.planning,
     "mismatches": mismatches.swapped_transcripts,
