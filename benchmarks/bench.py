@@ -11,6 +11,7 @@ import collectives
 import engine_cost
 import forgetting
 import framework_cost
+import from_shards
 import growth
 import kills
 import large_corpus
@@ -50,6 +51,7 @@ MEASURES = {
     "growth": growth.growth,
     "flat_memory": growth.flat_memory,
     "large_corpus": large_corpus.large_corpus,
+    "shards": from_shards.speed,
     "aligned_segments": alignment.segments,
     "aligned_hours": alignment.hours,
     "word_boundaries": word_boundaries.errors,

@@ -231,7 +231,7 @@ class _TarredSet:
 
     def _by_member(self, shards: Sequence[Shard]) -> dict[str, Shard]:
         """Older manifests do not say which tar has a clip."""
-        by_member = {}
+        by_member: dict[str, Shard] = {}
         for shard, contents in self._lister.each(tars.contents_of, shards):
             self._lister.add_problem(shard.location, contents.damage)
             by_member |= dict.fromkeys((item.name for item in contents.items), shard)
