@@ -79,6 +79,27 @@ class ResumableStream(data.IterableDataset):
         self.done = state["done"]
 
 
+class ShuffledStream(ResumableStream):
+    """Its state lacks the order, which it draws from a global generator or from its own."""
+
+    def __init__(self, rng=None):
+        super().__init__()
+        self.rng = rng
+
+    def __iter__(self):
+        order = own_indices()
+        (self.rng or random).shuffle(order)
+        for index in order[self.done :]:
+            self.done += 1
+            yield augmented(index)
+        self.done = 0
+
+
+class ShuffledBatches(ShuffledStream):
+    def __iter__(self):
+        return (row.repeat(2, 1) for row in super().__iter__())
+
+
 class Buckets:
     """A batch sampler whose order depends on all earlier epochs."""
 
@@ -118,6 +139,8 @@ LOADERS = {
     "stream": lambda: DataLoader(Stream(), 2),
     "torchdata": lambda: StatefulDataLoader(Clips(), 2, shuffle=True),
     "torchdata stream": lambda: StatefulDataLoader(ResumableStream(), 2),
+    "torchdata stream that shuffles": lambda: StatefulDataLoader(ShuffledStream(), 2),
+    "with its own generator": lambda: StatefulDataLoader(ShuffledStream(random.Random(0)), 2),
     "torchdata stream without state": lambda: StatefulDataLoader(Stream(), 2),
     "lhotse": lhotse_sampler,
     "lhotse in a loader": lambda: DataLoader(CutFeatures(), None, sampler=lhotse_sampler()),
@@ -129,6 +152,8 @@ WITH_WORKERS = {
     "stream": lambda: DataLoader(Stream(), 2, num_workers=2),
     "persistent stream": lambda: DataLoader(Stream(), 2, **PERSISTENT),
     "torchdata stream": lambda: StatefulDataLoader(ResumableStream(), 2, num_workers=2),
+    "shuffling": lambda: StatefulDataLoader(ShuffledStream(), 2, num_workers=2),
+    "persistent shuffling": lambda: StatefulDataLoader(ShuffledStream(), 2, **PERSISTENT),
     "persistent torchdata": lambda: StatefulDataLoader(ResumableStream(), 2, **PERSISTENT),
     "lhotse": lambda: DataLoader(CutFeatures(), None, sampler=lhotse_sampler(), num_workers=1),
 }
@@ -231,12 +256,20 @@ def test_each_epoch_has_its_own_order_and_augmentation(name):
 
 
 @pytest.mark.parametrize("name", ["shuffled", "torchdata", "torchdata stream"])
-def test_a_resume_reads_no_earlier_example(name, tmp_path, capsys):
+def test_a_resume_does_not_read_the_epoch_again(name, tmp_path, capsys):
     Program(LOADERS[name], run_dir=tmp_path).run(lambda program: program.train(steps=11))
     resumed = Program(LOADERS[name], run_dir=tmp_path)
     resumed.run(three_epochs)
-    assert len(resumed.loader.dataset.read) == 2
+    checked = 2 if name == "torchdata stream" else 0  # it draws random numbers, so it may shuffle
+    assert len(resumed.loader.dataset.read) == checked + 2
     assert "read again" not in capsys.readouterr().err
+
+
+def test_a_stream_whose_state_lacks_its_order_is_read_again_and_named(tmp_path, capsys):
+    assert_resumes(tmp_path, three_epochs, [4, 2, 9], make_loader=ShuffledBatches)
+    said = capsys.readouterr().err
+    assert said.count("the generator by which it shuffles") == 1
+    assert "not exact" not in said
 
 
 def test_a_slow_or_inexact_resume_is_said_once(tmp_path, capsys):

@@ -18,16 +18,21 @@ class Collated(NamedTuple):
     load_examples: Callable[[], Sequence[Any]]
     """Gives its examples again, with the same augmentation. Only a split calls it."""
     collate: Callable[[Any], Any]
+    indices: Sequence[Any] | None = None
+    """Those of the examples in the user's own data set."""
 
 
 _handed_out: deque[Collated] = deque(maxlen=_MAX_REMEMBERED)
 
 
 def remember(
-    batch: Any, load_examples: Callable[[], Sequence[Any]], collate: Callable[[Any], Any]
+    batch: Any,
+    load_examples: Callable[[], Sequence[Any]],
+    collate: Callable[[Any], Any],
+    indices: Sequence[Any] | None = None,
 ) -> None:
     """Note that ``batch`` is ``collate(load_examples())``. That is checked before it is used."""
-    _handed_out.append(Collated(batch, load_examples, collate))
+    _handed_out.append(Collated(batch, load_examples, collate, indices))
 
 
 def find(batch: Any) -> Collated | None:

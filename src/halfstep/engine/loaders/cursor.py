@@ -33,13 +33,15 @@ class Bookmark:
     """The loader's own state after the last batch, if it has one."""
     examples: int | None = None
     batch_size: int | None = None
+    earlier_states: tuple[Any, Any] | None = None
+    """Its states at the epoch's start and before the last batch, if ``state`` needs a check."""
 
     def storable(self) -> dict[str, Any]:
         """Return the fields. A loader's state that only pickle could store is left out."""
         try:
             codec.encode(self.state, codec.Uncopied(), "loader")
         except TypeError:
-            return vars(self) | {"state": None}
+            return vars(self) | {"state": None, "earlier_states": None}
         return dict(vars(self))
 
 
@@ -60,6 +62,7 @@ class Cursor:
         self._is_where_it_stopped = False  # so its own state need not be loaded
         self._was_opened = False
         self._must_rewind = False
+        self._state_at_start: Any = None
 
     @property
     def can_rewind(self) -> bool:
@@ -113,6 +116,7 @@ class Cursor:
             digest=None,
             carried=self._carried.capture(),
             state=self._reader.state(),
+            earlier_states=None,
         )
         self._is_open = False
         self._is_exhausted = False
@@ -130,15 +134,25 @@ class Cursor:
         is_from_its_state = not self._is_open and self.bookmark.state is not None
         if not self._is_open:
             self._open()
+        state_before = self.bookmark.state
         read = self._reader.read()
         if is_from_its_state and read is not None and read.digest == self.bookmark.digest:
             self.warnings.append(_STATE_LAGS)
         if read is None:
             self._is_exhausted = True
             return None
-        taken = self.bookmark.taken + 1
-        state = self._reader.state()
-        self.bookmark = replace(self.bookmark, taken=taken, digest=read.digest, state=state)
+        earlier_states = None
+        if self.bookmark.earlier_states:
+            earlier_states = (self.bookmark.earlier_states[0], state_before)
+        elif not self.bookmark.taken and self._reader.may_shuffle:
+            earlier_states = (self._state_at_start, self._state_at_start)
+        self.bookmark = replace(
+            self.bookmark,
+            taken=self.bookmark.taken + 1,
+            digest=read.digest,
+            state=self._reader.state(),
+            earlier_states=earlier_states,
+        )
         return read
 
     def _open(self) -> None:
@@ -155,7 +169,13 @@ class Cursor:
         if is_replayed and self._reader.reads_what_it_skips:
             self.warnings.append(_slow_warning(self.loader, bookmark.taken))
         parts.set_epoch(self.loader, bookmark.epoch)
-        digest = self._reader.open(bookmark.epoch, bookmark.taken, state)
+        if state is not None and bookmark.earlier_states:
+            is_replayed = True
+            digest = self._open_and_check(bookmark, *bookmark.earlier_states)
+        else:
+            digest = self._reader.open(bookmark.epoch, bookmark.taken, state)
+        if not bookmark.taken:
+            self._state_at_start = self._reader.state()
         self._is_open = True
         self._must_rewind = False
         if is_replayed and bookmark.digest not in (None, digest):
@@ -163,13 +183,30 @@ class Cursor:
         elif state is not None and bookmark.taken and _has_unseeded_workers(self.loader):
             self.warnings.append(_UNSEEDED_WORKERS)
 
+    def _open_and_check(self, bookmark: Bookmark, at_start: Any, before_last: Any) -> int | None:
+        """Go on from the loader's state if that gives the last batch again, or else read it all.
+
+        A stream that shuffles as it starts, and only counts its examples, has another order now.
+        """
+        # A worker's first batch would show nothing, as the state before it is the epoch's start.
+        if bookmark.taken > max(_workers(self.loader), 1):
+            digest = self._reader.open(bookmark.epoch, bookmark.taken, before_last, behind=1)
+            if digest == bookmark.digest:
+                return digest
+            self._reader.close()
+            self.warnings.append(_incomplete_state_warning(bookmark.taken))
+        self._carried.restore(bookmark.carried)
+        parts.set_epoch(self.loader, bookmark.epoch)
+        return self._reader.open(bookmark.epoch, bookmark.taken, at_start, behind=bookmark.taken)
+
 
 def _reader_for(loader: Any, seed: int, rank: int, watch: WorkerWatch) -> Reader:
     if isinstance(loader, Sequence):
         return SequenceReader(loader, seed)
     if torch_compat.iterates_as_a_data_loader(loader):
-        needs_its_state = is_stateful(loader) and is_stateful(loader.dataset)
-        if not isinstance(loader.dataset, IterableDataset) and not needs_its_state:
+        dataset = loader.dataset
+        needs_its_state = is_stateful(loader) and is_stateful(dataset)
+        if not isinstance(dataset, IterableDataset) and not needs_its_state:
             return IndexedReader(loader, seed, rank, watch)
     return StreamedReader(loader, seed, watch)
 
@@ -194,7 +231,12 @@ def _has_unseeded_workers(loader: object) -> bool:
     """Return whether a loader that goes on from its own state has workers that we do not seed."""
     if has_plain_stream(loader):
         return False
-    return any(getattr(part, "num_workers", 0) for part in parts.parts_of(loader).values())
+    return _workers(loader) > 0
+
+
+def _workers(loader: object) -> int:
+    counts = [getattr(part, "num_workers", None) for part in parts.parts_of(loader).values()]
+    return max((count for count in counts if isinstance(count, int)), default=0)
 
 
 def _slow_warning(loader: object, count: int) -> PendingEvent:
@@ -202,6 +244,15 @@ def _slow_warning(loader: object, count: int) -> PendingEvent:
         f"This {type(loader).__name__} cannot skip, so the epoch's first {count:,} batches are "
         "read again to find its place. A map-style data set, or a StatefulDataLoader whose data "
         "set has a state_dict, resumes at once."
+    )
+    return PendingEvent("slow_resume", message, {"batches": count})
+
+
+def _incomplete_state_warning(count: int) -> PendingEvent:
+    message = (
+        "From its own state the loader gives other batches than it did, so the epoch's first "
+        f"{count:,} are read again to find its place. To resume at once, let its state_dict hold "
+        "the seed or the generator by which it shuffles."
     )
     return PendingEvent("slow_resume", message, {"batches": count})
 

@@ -121,6 +121,7 @@ class IndexedReader:
     """Reads a ``DataLoader`` of a map-style data set, by a loader of our own with its settings."""
 
     reads_what_it_skips = False
+    may_shuffle = False
 
     def __init__(self, loader: DataLoader[Any], seed: int, rank: int, watch: WorkerWatch) -> None:
         self._users_loader = loader
@@ -149,7 +150,7 @@ class IndexedReader:
             persistent_workers=loader.persistent_workers,
         )
 
-    def open(self, epoch: int, skip: int, state: Any) -> int | None:
+    def open(self, epoch: int, skip: int, state: Any, behind: int = 0) -> int | None:
         """Start an epoch. Only the sampler goes through the batches that are skipped."""
         requests = self._requests_of(epoch)
         skipped = deque(itertools.islice(requests, skip), maxlen=1)
@@ -169,7 +170,8 @@ class IndexedReader:
         request = self._under_way.popleft()
         if self._users_loader.batch_sampler is not None:
             load_again = partial(self._batches.examples, request)
-            collated.remember(batch, load_again, self._users_loader.collate_fn)
+            indices = request.indices if isinstance(request.indices, list) else None
+            collated.remember(batch, load_again, self._users_loader.collate_fn, indices)
         return Read(batch, digest_of(request.indices))
 
     def state(self) -> None:
@@ -213,6 +215,7 @@ class SequenceReader:
     """Reads a list of batches, or anything else that gives a batch for an index."""
 
     reads_what_it_skips = False
+    may_shuffle = False
 
     def __init__(self, batches: Sequence[Any], seed: int) -> None:
         self.generator_roots: dict[str, Any] = {}
@@ -221,7 +224,7 @@ class SequenceReader:
         self._epoch = 0
         self._index = 0
 
-    def open(self, epoch: int, skip: int, state: Any) -> int | None:
+    def open(self, epoch: int, skip: int, state: Any, behind: int = 0) -> int | None:
         """Start an epoch. A resume looks at one earlier batch, to know the list again."""
         self._epoch = epoch
         self._index = max(skip - 1, 0)

@@ -2,9 +2,10 @@
 
 import inspect
 import itertools
+import json
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -130,6 +131,13 @@ def reseed(generator: Generator, seed: int) -> None:
         bits.state = type(bits)(seed).state
     else:
         generator.seed(seed % 2**32)
+
+
+def fingerprint(generators: Iterable[Generator]) -> int:
+    """Hash the states of these generators and of the global ones, to tell whether any is used."""
+    states = [random.getstate(), np.random.get_state(), torch.get_rng_state()]
+    states += map(get_state, generators)
+    return hash(json.dumps(states, default=lambda array: array.tolist()))
 
 
 def draw(generator: Generator) -> str:

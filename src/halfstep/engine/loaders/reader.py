@@ -30,8 +30,14 @@ class Reader(Protocol):
     """The objects whose own generators decide the order."""
     reads_what_it_skips: bool
 
-    def open(self, epoch: int, skip: int, state: Any) -> int | None:
-        """Start an epoch after ``skip`` batches, or from a result of ``state`` if one is given.
+    @property
+    def may_shuffle(self) -> bool:
+        """Whether its order may rest on random numbers that its ``state`` lacks."""
+
+    def open(self, epoch: int, skip: int, state: Any, behind: int = 0) -> int | None:
+        """Start an epoch after ``skip`` batches.
+
+        If a result of ``state`` is given, only the ``behind`` batches since then are read again.
 
         Returns:
             The digest of the last batch that was skipped, if any was.

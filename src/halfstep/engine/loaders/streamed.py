@@ -2,11 +2,10 @@
 
 import copy
 import inspect
-import random
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe
 
@@ -15,6 +14,7 @@ from halfstep.data.batching.workers import WorkerWatch
 from halfstep.engine.loaders import parts
 from halfstep.engine.loaders.indexed import WorkerStart
 from halfstep.engine.loaders.reader import Read, digest_of
+from halfstep.engine.loaders.worker_streams import Draws, ResumableStream, SeededStream
 from halfstep.runtime import seeding, torch_compat
 
 
@@ -28,29 +28,32 @@ class StreamedReader:
         self._seed = seed
         self._watch = watch
         self._loader: Any = loader
-        self._stream: _SeededStream | None = None
+        self._stream: SeededStream | None = None
         self._iterator: Iterator[Any] = iter(())
         self._epoch = 0
         self._index = 0
         self._skip = 0
         self._has_new_iterator = False
-        if has_plain_stream(loader) and self._loader.num_workers:
-            if self._uses_state:
-                self._wrap(_ResumableStream(self._loader.dataset))
-            elif self._loader.persistent_workers:
-                self._wrap(_SeededStream(self._loader.dataset))
+        self._draws = Draws()
+        if has_plain_stream(loader):
+            self._seed_workers()
 
-    def open(self, epoch: int, skip: int, state: Any) -> int | None:
+    @property
+    def may_shuffle(self) -> bool:
+        """Whether the loader has drawn random numbers for the first batch of an epoch."""
+        return self._draws.are_seen
+
+    def open(self, epoch: int, skip: int, state: Any, behind: int = 0) -> int | None:
         """Start an epoch, from the loader's own state if there is one."""
         loader = self._loader
         self._epoch = epoch
         self._index = 0
         self._skip = skip
-        if self._stream and not skip and not loader.persistent_workers:
+        if self._stream and skip == behind and not loader.persistent_workers:
             state = None  # that of workers which ended with the last epoch
         if state is not None and self._uses_state:
             loader.load_state_dict(copy.deepcopy(state))
-            self._index = skip
+            self._index = skip - behind
         elif parts.is_from(loader, "torchdata") and getattr(loader, "next_iter_state", None):
             loader.load_state_dict({})  # or what ``keep=`` has loaded would be skipped twice
         if self._stream:
@@ -77,7 +80,9 @@ class StreamedReader:
         try:
             if self._has_new_iterator:  # a wrapper starts its loader's workers only now
                 self._has_new_iterator = False
-                with self._watch.adopting():
+                roots = self.generator_roots
+                noticing = self._draws.noticing(roots) if self._uses_state else nullcontext()
+                with self._watch.adopting(), noticing:
                     batch = self._watch.fetch(self._iterator, is_new=is_new)
             else:
                 batch = self._watch.fetch(self._iterator, is_new=is_new)
@@ -109,7 +114,14 @@ class StreamedReader:
             torch_compat.forget_persistent_workers(part)
         self._iterator = iter(())
 
-    def _wrap(self, stream: "_SeededStream") -> None:
+    def _seed_workers(self) -> None:
+        loader = self._loader
+        if loader.num_workers and self._uses_state:
+            self._wrap(ResumableStream(loader.dataset, self._draws))
+        elif loader.persistent_workers:
+            self._wrap(SeededStream(loader.dataset))
+
+    def _wrap(self, stream: SeededStream) -> None:
         """Go on with a copy of the loader, whose workers read the stream."""
         self._stream = stream
         self._loader = copy.copy(self._loader)
@@ -153,84 +165,3 @@ def _can_go_on_from_its_state(loader: Any) -> bool:
             return is_stateful(iter(copy.copy(dataset)))
     except Exception:  # it may work in a worker only, and it can always be read again
         return False
-
-
-class _SeededStream(IterableDataset[Any]):
-    """Seeds a persistent worker for each epoch, so that no epoch depends on the one before."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-        self.epoch = torch.zeros((), dtype=torch.int64).share_memory_()
-        # Drawn once in each worker. Generators that the program has seeded alike in all workers,
-        # to divide one shuffled list among them, thereby stay alike.
-        self._global_origins: list[str] = []
-        self._own_origins: list[tuple[parts.Generator, str]] = []
-
-    def __iter__(self) -> Iterator[Any]:
-        if not self._global_origins:
-            own = parts.own_generators({"dataset": self.dataset})
-            self._own_origins = [(one, parts.draw(one)) for one in own.values()]
-        for generator, origin in self._own_origins:
-            parts.reseed(generator, seeding.derive(origin, int(self.epoch)))
-        return self.start()
-
-    def start(self) -> Iterator[Any]:
-        """Begin the data set's epoch in this worker."""
-        if not self._global_origins:
-            torch_origin = parts.draw(torch.default_generator)
-            self._global_origins = [str(random.random()), str(np.random.random()), torch_origin]
-        parts.set_epoch(self.dataset, int(self.epoch))
-        self.seed_globals(0)
-        return iter(self.dataset)
-
-    def seed_globals(self, count: int) -> None:
-        """Seed the global generators for what comes after ``count`` examples of the epoch."""
-        epoch = int(self.epoch)
-        seeds = [seeding.derive(origin, epoch, count) for origin in self._global_origins]
-        random.seed(seeds[0])
-        np.random.seed(seeds[1] % 2**32)
-        torch.default_generator.manual_seed(seeds[2])
-
-
-class _ResumableStream(_SeededStream):
-    """Seeds each example, since torchdata does not restore the generators of its workers."""
-
-    def __iter__(self) -> Iterator[Any]:
-        return _SeededIterator(self, self.start())
-
-    def state_dict(self) -> dict[str, Any]:
-        return _state_of(self.dataset)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        _load_state(self.dataset, state)
-
-
-class _SeededIterator:
-    def __init__(self, stream: _SeededStream, examples: Iterator[Any]) -> None:
-        self._stream = stream
-        self._examples = examples
-        self._count = 0
-
-    def __iter__(self) -> "_SeededIterator":
-        return self
-
-    def __next__(self) -> Any:
-        self._count += 1
-        self._stream.seed_globals(self._count)
-        return next(self._examples)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"count": self._count, **_state_of(self._examples)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._count = state["count"]
-        _load_state(self._examples, state)
-
-
-def _state_of(owner: object) -> dict[str, Any]:
-    return {"state": owner.state_dict() if is_stateful(owner) else None}
-
-
-def _load_state(owner: object, state: dict[str, Any]) -> None:
-    if is_stateful(owner):
-        owner.load_state_dict(state["state"])

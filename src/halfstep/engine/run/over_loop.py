@@ -98,7 +98,7 @@ class OverLoop:
             raise UsageError(f"over() needs a loader or another iterable, not {loader!r}.")
         for name in ("epochs", "steps", "save_every_steps"):
             value = getattr(settings, name)
-            if value is not None and not (isinstance(value, Real) and value >= 0):
+            if value is not None and not (isinstance(value, Real) and float(value) >= 0):
                 raise UsageError(f"{name} must be a number from 0 up, or None, not {value!r}.")
         epochs = settings.epochs
         if epochs is None and settings.steps is None:
