@@ -243,6 +243,60 @@ def test_an_optimizers_own_attributes_pass_the_doctor_and_a_resume(tmp_path):
     assert snapshot(*train("stopped", 4)) == snapshot(*train("whole", 4))
 
 
+class Noam:
+    """Is no ``Optimizer``, and has a state dict of its own around its inner optimizer's."""
+
+    def __init__(self, parameters):
+        self.optimizer = torch.optim.Adam(parameters)
+        self.count = 0
+
+    @property
+    def param_groups(self):
+        return self.optimizer.param_groups
+
+    def step(self):
+        self.count += 1
+        self.param_groups[0]["lr"] = 0.1 * min(self.count**-0.5, self.count / 3)
+        self.optimizer.step()
+
+    def state_dict(self):
+        return {"count": self.count, "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+class WithoutGroups(Homemade):
+    def state_dict(self):
+        return {"moments": [self.state[one]["momentum"] for one in self.param_groups[0]["params"]]}
+
+    def load_state_dict(self, state):
+        for one, moment in zip(self.param_groups[0]["params"], state["moments"], strict=True):
+            self.state[one]["momentum"] = moment
+
+
+@pytest.mark.parametrize("kind", [Noam, WithoutGroups])
+def test_an_optimizer_with_a_state_dict_of_its_own_trains_and_resumes(kind, tmp_path):
+    batch = regression()
+    expected = model_of()
+    optimizer = kind(expected.parameters())
+    for _ in range(4):
+        expected.zero_grad()
+        mean_loss(expected, batch).backward()
+        optimizer.step()
+
+    for _ in range(2):
+        model = model_of()
+        optimizer = kind(model.parameters())
+        with Stepper(model, optimizer, mean_loss, "fp32", run_dir=tmp_path) as stepper:
+            stepper.step(batch)
+            stepper.step(batch)
+            stepper.save()
+    halfstep.doctor(model, optimizer, mean_loss, [batch])
+    assert snapshot(model) == snapshot(expected)
+
+
 @pytest.mark.parametrize("adds", ["at the step", "from the step on", "before resuming"])
 def test_a_group_that_was_added_in_mid_run_is_resumed(adds, tmp_path):
     def train(folder, steps, is_resumed=False):

@@ -159,7 +159,7 @@ def to_master_weights(model: nn.Module, optimizer: torch.optim.Optimizer) -> int
     for tensor in half_tensors:
         tensor.grad = None
         tensor.data = tensor.data.float()
-        if tensor in optimizer.state:
+        if tensor in getattr(optimizer, "state", ()):
             optimizer.state[tensor] = trees.widen(optimizer.state[tensor])
     return len(half_tensors)
 

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from halfstep.checkpoint import objects
 from halfstep.engine.run import parameter_groups
 from halfstep.engine.run.changes import Change
-from halfstep.engine.step.optimizers import SOLE_NAME, describe, parameters_of
+from halfstep.engine.step.optimizers import SOLE_NAME, describe, parameters_of, state_of
 from halfstep.engine.step.trainable import Trainable
 from halfstep.runtime import trees
 from halfstep.runtime.errors import UsageError
@@ -49,7 +49,7 @@ class OptimizerState:
 
         # What the user set can be read only off objects that have not been stepped yet.
         scheduler_has_stepped = getattr(scheduler, "last_epoch", 0) > 0
-        self._knows_settings = not optimizer.state and not scheduler_has_stepped
+        self._knows_settings = not state_of(optimizer) and not scheduler_has_stepped
         self._settings = dict(self._read_settings()) if self._knows_settings else {}
 
     def state(self) -> dict[str, Any]:
@@ -99,6 +99,8 @@ class OptimizerState:
         return None
 
     def _mismatch_by_shapes(self, saved: dict[str, Any]) -> str | None:
+        if "param_groups" not in saved:
+            return None
         saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
         if saved_sizes != [len(group["params"]) for group in self._optimizer.param_groups]:
             return "the optimizer's parameter groups have other sizes"
@@ -151,10 +153,21 @@ class OptimizerState:
             parameter_groups.ignore_adding_again(optimizer, added)
 
     def _load_optimizer(self, saved: dict[str, Any], has_changed: bool) -> None:
-        groups = saved["param_groups"]
+        if "param_groups" not in saved:  # so its loading may not move the tensors as PyTorch's does
+            device = self._trainable.device
+            saved = trees.map_tensors(lambda x: x.to(device) if x.ndim else x, saved)
+        groups = _groups_in(saved)
+        if groups and len(groups) < len(self._optimizer.param_groups):
+            # After a rollback, later groups stay and start afresh.
+            groups += _groups_in(self._optimizer.state_dict())[len(groups) :]
+        self._renew_settings(groups, has_changed)
+        self._optimizer.load_state_dict(saved)
+        if not groups:
+            self._renew_settings(self._optimizer.param_groups, has_changed)
+
+    def _renew_settings(self, groups: list[dict[str, Any]], has_changed: bool) -> None:
+        """Give saved groups the settings that they lack, and those that are the program's."""
         live_groups = self._optimizer.param_groups
-        if len(groups) < len(live_groups):  # after a rollback, later groups stay and start afresh
-            groups += self._optimizer.state_dict()["param_groups"][len(groups) :]
         for number, group in enumerate(groups):
             is_initial = number < len(self._initial_groups)
             initial = self._initial_groups[number] if is_initial else live_groups[number]
@@ -162,7 +175,6 @@ class OptimizerState:
                 is_renewed = (has_changed and is_initial) or key in _DEVICE_OPTIONS
                 if key != "params" and (is_renewed or key not in group):
                     group[key] = value
-        self._optimizer.load_state_dict(saved)
 
     def _changed_attributes(self) -> dict[str, Any]:
         """Return the attributes in which the optimizer keeps state outside its state dict.
@@ -213,6 +225,15 @@ class OptimizerState:
                     settings[key] = value
             yield from _named_scalars(f"group {number}'s", settings)
         yield from _named_scalars("the scheduler's", self._initial_scheduler_state)
+
+
+def _groups_in(state_dict: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return a state dict's parameter groups. A wrapper may have them in its inner optimizer's."""
+    if "param_groups" in state_dict:
+        groups: list[dict[str, Any]] = state_dict["param_groups"]
+        return groups
+    inner = (_groups_in(part) for part in state_dict.values() if isinstance(part, dict))
+    return next(filter(None, inner), [])
 
 
 def _own_numbers(optimizer: Optimizer) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class _JointState(MutableMapping[Tensor, Any]):
     """A view of the entries that exist in several optimizers' ``state``."""
 
     def __init__(self, optimizers: list[Optimizer]) -> None:
-        self._states = [optimizer.state for optimizer in optimizers]
+        self._states = [state_of(optimizer) for optimizer in optimizers]
 
     def _holder_of(self, parameter: Tensor) -> MutableMapping[Tensor, Any]:
         for state in self._states:
@@ -74,6 +74,15 @@ def by_name(optimizer: OneOrNamed) -> dict[str, Optimizer]:
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """Return the optimizer's parameters, in its order."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def state_of(optimizer: Optimizer) -> MutableMapping[Tensor, Any]:
+    """Return each parameter's state. A wrapper, like ESPnet's ``NoamOpt``, has none of its own."""
+    for owner in (optimizer, *vars(optimizer).values()):
+        if hasattr(owner, "param_groups") and hasattr(owner, "state"):
+            state: MutableMapping[Tensor, Any] = owner.state
+            return state
+    return {}
 
 
 def spans(optimizer: Optimizer) -> list[slice]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.engine.sharding.base import Sharding
+from halfstep.engine.step.optimizers import state_of
 from halfstep.runtime import row_shards, torch_compat, trees
 from halfstep.runtime.errors import DoesNotFit
 from halfstep.runtime.system import memory
@@ -83,7 +84,7 @@ class Trainable:
 
     def resident_bytes(self) -> int:
         """Count the bytes of weights, buffers and optimizer state, as after the first update."""
-        optimizer_state = trees.tensors(list(self.optimizer.state.values()))
+        optimizer_state = trees.tensors(list(state_of(self.optimizer).values()))
         existing = [*self.model.parameters(), *self.model.buffers(), *optimizer_state]
         existing_bytes = memory.storage_bytes(map(row_shards.local, existing))
         needed = existing_bytes + self.future_state_bytes() + self.sharding.working_bytes
@@ -108,7 +109,7 @@ class Trainable:
 
     def future_state_bytes(self) -> int:
         """Estimate the bytes of optimizer state that the first update has yet to allocate."""
-        if self.optimizer.state:
+        if state_of(self.optimizer):
             return 0
         state_bytes = state_copies(self.optimizer) * self._trained_bytes()
         if self.sharding.name == "optimizer":

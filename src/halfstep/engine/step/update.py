@@ -9,6 +9,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from halfstep.engine.step.gradient_sync import ScaledGradient
+from halfstep.engine.step.optimizers import state_of
 from halfstep.engine.step.trainable import Trainable
 from halfstep.engine.step.undo import OptimizerSnapshot
 from halfstep.runtime import torch_compat
@@ -120,7 +121,7 @@ class Updater:
             return False
         optimizer = self.trainable.optimizer
         # A first update allocates the state, and meets whatever the optimizer does not support.
-        is_first = not self._has_stepped and not optimizer.state
+        is_first = not self._has_stepped and not state_of(optimizer)
         is_proven = type(optimizer).__module__.startswith(_PROVEN_PACKAGES)
         if is_proven and not is_first and not torch_compat.runs_other_code_in_its_step(optimizer):
             return False
