@@ -276,6 +276,11 @@ def tensor_version(tensor: Tensor) -> int | None:
     return getattr(tensor, "_version", None)
 
 
+def tensor_versions(tensors: Iterable[Tensor]) -> list[int | None]:
+    """Return ``tensor_version`` of each, without a call for each."""
+    return [getattr(tensor, "_version", None) for tensor in tensors]
+
+
 # Optimizers
 
 

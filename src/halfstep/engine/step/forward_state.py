@@ -49,6 +49,14 @@ class _Copy(NamedTuple):
     values: Tensor
 
 
+class _Division(NamedTuple):
+    """Which tensors are copied before a pass, and what that was decided by."""
+
+    basis: tuple[Inventory, set[int], int]
+    copied: list[HeldTensor]
+    others: list[HeldTensor]
+
+
 class ForwardState:
     """What passes are known to change in one model. Everything that runs the model shares it."""
 
@@ -61,10 +69,13 @@ class ForwardState:
         self.unsaveable: set[Slot] = set()
         self.has_seen_a_pass = False
         self.inventory: Inventory | None = None
+        self.refilled: set[Slot] = set()
+        """The slots that may hold other tensors than the inventory has."""
         self._modules: Sequence[nn.Module] = ()
         self._values: list[Any] = []
         self._table_sizes: list[int] = []
         self._small: set[int] = set()
+        self._division: _Division | None = None
 
     @classmethod
     def of(cls, model: nn.Module) -> "ForwardState":
@@ -82,19 +93,39 @@ class ForwardState:
             extra = set() if repeats_itself else self._small
         return Watch(self, inventory, self._values, extra)
 
+    def divide(
+        self, inventory: Inventory, extra: set[int]
+    ) -> tuple[list[HeldTensor], list[HeldTensor]]:
+        """Return the tensors that change or whose ids are in ``extra``, and the others."""
+        basis = (inventory, extra, len(self.changing))  # which only ever grows
+        if self._division is None or self._division.basis != basis:
+            self._division = _Division(basis, copied=[], others=[])
+            for held in inventory.tensors:
+                is_copied = id(held.tensor) in extra or held.slot in self.changing
+                (self._division.copied if is_copied else self._division.others).append(held)
+        return self._division.copied, self._division.others
+
     def _current_inventory(self, modules: Sequence[nn.Module]) -> Inventory:
-        inventory = self.inventory
-        if inventory and are_same(modules, self._modules):
+        inventory = self.inventory if are_same(modules, self._modules) else None
+        if inventory and _sizes_in(inventory) == self._table_sizes:
             values = _values_in(inventory)
-            differences = itertools.compress(values, map(operator.is_not, values, self._values))
-            only_scalars_differ = all(isinstance(value, _SCALARS) for value in differences)
-            if only_scalars_differ and _sizes_in(inventory) == self._table_sizes:
-                self._values = values
+            differs = map(operator.is_not, values, self._values)
+            for index in itertools.compress(range(len(values)), differs):
+                if not isinstance(values[index], _SCALARS):
+                    self.refilled.add(inventory.slots[index])
+            self._values = values
+            if not self.refilled:
                 return inventory
-        self.inventory = inventory = Inventory(self.model, self.changing)
+            inventory = inventory.renewed(self.refilled)
+        else:
+            inventory = None
+        if inventory is None:
+            inventory = Inventory(self.model, self.changing)
+            self._values = _values_in(inventory)
+            self._table_sizes = _sizes_in(inventory)
+        self.inventory = inventory
+        self.refilled = set()
         self._modules = modules
-        self._values = _values_in(inventory)
-        self._table_sizes = _sizes_in(inventory)
         likely = [held for held in inventory.tensors if held.is_likely_state]
         self._small = _smallest(likely, _EVERY_PASS_BYTES, _EVERY_PASS_TENSORS)
         return inventory
@@ -115,13 +146,9 @@ class Watch:
         self._contents = Contents(containers)
         self._long_sizes = [len(box) for _, box in inventory.long_containers]
 
-        self._copies: list[_Copy] = []
-        self._uncopied: list[HeldTensor] = []
-        for held in inventory.tensors:
-            if id(held.tensor) in extra or held.slot in state.changing:
-                self._copies.append(self._copy(held))
-            elif not held.tensor.requires_grad:
-                self._uncopied.append(held)
+        copied, others = state.divide(inventory, extra)
+        self._copies = [self._copy(held) for held in copied]
+        self._uncopied = [held for held in others if not held.tensor.requires_grad]
         self._versions = _versions(self._uncopied)
         self._copied_versions = _versions(copy.held for copy in self._copies)
         self._changes: list[Change] | None = None
@@ -186,7 +213,7 @@ class Watch:
     def _assignments(self) -> Iterable[Change]:
         inventory = self._inventory
         now = _values_in(inventory)
-        differs = list(map(operator.is_not, now, self._values))
+        differs = map(operator.is_not, now, self._values)
         for index in itertools.compress(range(len(now)), differs):
             slot = inventory.slots[index]
             before = self._values[index]
@@ -199,13 +226,14 @@ class Watch:
 
         if _sizes_in(inventory) == self._table_sizes:
             return
-        for (module_name, table), size in zip(inventory.tables, self._table_sizes, strict=True):
+        tables = zip(inventory.table_owners, inventory.tables, self._table_sizes, strict=True)
+        for module_name, table, size in tables:
             for name in list(table)[size:]:  # a dict keeps the order of insertion
                 yield Change(Slot(module_name, name), partial(_remove, table, name))
 
     def _changed_containers(self) -> Iterable[Change]:
         for slot, undo in self._contents.changes():
-            self._state.inventory = None  # the container may hold other tensors now
+            self._state.refilled.add(slot)
             yield Change(slot, undo)
         if self._is_first:
             return
@@ -213,7 +241,7 @@ class Watch:
             self._inventory.long_containers, self._long_sizes, strict=True
         ):
             if len(box) != size:
-                self._state.inventory = None
+                self._state.refilled.add(slot)
                 grown_by = len(box) - size
                 yield Change(slot, partial(drop_last, box, grown_by))
 
@@ -237,11 +265,11 @@ def _values_in(inventory: Inventory) -> list[Any]:
 
 
 def _sizes_in(inventory: Inventory) -> list[int]:
-    return [len(table) for _, table in inventory.tables]
+    return list(map(len, inventory.tables))
 
 
 def _versions(tensors: Iterable[HeldTensor]) -> list[int | None]:
-    return [torch_compat.tensor_version(held.tensor) for held in tensors]
+    return torch_compat.tensor_versions(held.tensor for held in tensors)
 
 
 def _smallest(tensors: list[HeldTensor], max_bytes: int, max_count: int | None = None) -> set[int]:

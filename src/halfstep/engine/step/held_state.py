@@ -1,5 +1,6 @@
 """Finding what a model holds beside its buffers, and that a forward pass could change."""
 
+import copy
 import dataclasses
 from collections import deque
 from collections.abc import Collection, Iterable
@@ -16,6 +17,8 @@ Table = dict[str, Any]
 Container = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
 
 _NOT_STATE = frozenset(vars(nn.Module())) | {"forward"}
+_STATELESS_PACKAGES = ("torch", "peft")
+"""Their modules' attributes are settings, or are derived from parameters."""
 _MAX_DEPTH = 3
 _MAX_ENTRIES_SEARCHED = 1024
 """A longer container is more likely a vocabulary than state. It is watched once it has changed."""
@@ -41,11 +44,12 @@ class HeldTensor(NamedTuple):
 
 
 class Inventory:
-    """The places in a model where a pass can leave a trace. It is made anew when they change."""
+    """The places in a model where a pass can leave a trace. Once made, it stays as it is."""
 
     def __init__(self, model: nn.Module, known_to_change: Collection[Slot]) -> None:
-        self.tables: list[tuple[str, Table]] = []
-        """The dicts to which a pass may add a name, with their module's."""
+        self.tables: list[Table] = []
+        """The dicts to which a pass may add a name."""
+        self.table_owners: list[str] = []
         self.slots: list[Slot] = []
         self.slot_tables: list[Table] = []
         self.containers: list[tuple[Slot, Container]] = []
@@ -53,15 +57,34 @@ class Inventory:
         self.tensors: list[HeldTensor] = []
         self._known_to_change = known_to_change
         self._seen: set[int] = set()
+        self._searched: dict[Slot, tuple[Table, str]] = {}
+        """The slots that are not parameters, with their table and their module's package."""
         for name, module in model.named_modules():
             # A lazy module's first pass must stand, and a scripted one keeps its state in C++.
             if not isinstance(module, nn.modules.lazy.LazyModuleMixin | torch.jit.ScriptModule):
                 self._add_module(name, module)
         self.names = [slot.name for slot in self.slots]
 
+    def renewed(self, slots: set[Slot]) -> "Inventory | None":
+        """Return a copy that has looked into these slots again, or ``None`` for a parameter's.
+
+        Many models keep their last attention weights, and to search all modules takes long.
+        """
+        if not slots <= self._searched.keys():
+            return None
+        new = copy.copy(self)
+        new.tensors = [held for held in self.tensors if held.slot not in slots]
+        new.containers = [pair for pair in self.containers if pair[0] not in slots]
+        new.long_containers = [pair for pair in self.long_containers if pair[0] not in slots]
+        new._seen = {id(entry[1]) for entry in (*new.tensors, *new.containers)}
+        for slot in sorted(slots):
+            table, package = self._searched[slot]
+            new._search(slot, table.get(slot.name), package, depth=0)
+        return new
+
     def _add_module(self, module_name: str, module: nn.Module) -> None:
         package = type(module).__module__.partition(".")[0]
-        is_stock = package == "torch"
+        is_stock = package in _STATELESS_PACKAGES
         tables = torch_compat.own_tables(module)
         for name, parameter in tables.parameters.items():
             slot = self._add_slot(module_name, tables.parameters, name)
@@ -71,16 +94,21 @@ class Inventory:
         persistent = {id(buffer) for buffer in torch_compat.persistent_buffers(module)}
         for name, buffer in tables.buffers.items():
             if id(buffer) not in persistent:
-                slot = self._add_slot(module_name, tables.buffers, name)
-                self._search(slot, buffer, package, depth=0)
-        if is_stock:  # whose attributes are settings, or are derived from its parameters
+                self._add_and_search(module_name, tables.buffers, name, package)
+        if is_stock:
             return
         attributes = vars(module)
-        self.tables += [(module_name, table) for table in (attributes, *tables)]
-        for name, value in attributes.items():
+        for table in (attributes, *tables):
+            self.tables.append(table)
+            self.table_owners.append(module_name)
+        for name in attributes:
             if name not in _NOT_STATE:
-                slot = self._add_slot(module_name, attributes, name)
-                self._search(slot, value, package, depth=0)
+                self._add_and_search(module_name, attributes, name, package)
+
+    def _add_and_search(self, module_name: str, table: Table, name: str, package: str) -> None:
+        slot = self._add_slot(module_name, table, name)
+        self._searched[slot] = (table, package)
+        self._search(slot, table[name], package, depth=0)
 
     def _add_slot(self, module_name: str, table: Table, name: str) -> Slot:
         self.slots.append(Slot(module_name, name))

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from halfstep.runtime.cuda.transfer import copy_together
 
 _Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
+_Layout = tuple[torch.Size, torch.dtype, torch.device]
 
 
 class OptimizerSnapshot:
@@ -22,30 +23,38 @@ class OptimizerSnapshot:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._contents: list[tuple[_Container, _Container]] = []
-        self._copies: dict[Tensor, Tensor] = {}
+        self._tensors: list[Tensor] = []
+        self._layouts: list[_Layout] = []
+        self._copies: list[Tensor] = []
 
     @torch.no_grad()
     def take(self, max_bytes: int | None = None, on_host: bool = False) -> bool:
         """Copy the present state, unless that is larger than ``max_bytes``. Return which."""
         containers, tensors = _reachable_from(self._optimizer)
-        if max_bytes is not None and sum(_bytes_of(tensor) for tensor in tensors) > max_bytes:
+        layouts = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+        can_reuse = layouts == self._layouts
+        if not can_reuse and max_bytes is not None and sum(map(_bytes_of, tensors)) > max_bytes:
             self.release()
             return False
         self._contents = [(container, container.copy()) for container in containers]
-
-        reusable = self._copies
-        self._copies = {}
-        to_refresh: dict[torch.device, list[Tensor]] = defaultdict(list)
-        for tensor in tensors:
-            copy = reusable.get(tensor)
-            if copy is not None and _are_alike(copy, tensor):
-                to_refresh[tensor.device].append(tensor)
-            else:
-                copy = tensor.to("cpu" if on_host else tensor.device, copy=True)
-            self._copies[tensor] = copy
-        for sources in to_refresh.values():
-            copy_together([self._copies[tensor] for tensor in sources], sources)
+        self._tensors = tensors
+        if can_reuse:
+            self._refresh_copies()
+            return True
+        self._layouts = []
+        self._copies = []  # first, so that their memory is free
+        self._copies = [one.to("cpu" if on_host else one.device, copy=True) for one in tensors]
+        if not on_host and all(tensor.layout == torch.strided for tensor in tensors):
+            self._layouts = layouts
         return True
+
+    def _refresh_copies(self) -> None:
+        places: dict[torch.device, list[int]] = defaultdict(list)
+        for place, (_, _, device) in enumerate(self._layouts):
+            places[device].append(place)
+        for own in places.values():
+            copies = [self._copies[place] for place in own]
+            copy_together(copies, [self._tensors[place] for place in own])
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -56,7 +65,7 @@ class OptimizerSnapshot:
                 container.update(contents)
             else:
                 container.extend(contents)
-        for tensor, copy in self._copies.items():
+        for tensor, copy in zip(self._tensors, self._copies, strict=True):
             if tensor.shape == copy.shape:
                 tensor.copy_(copy)
             else:
@@ -65,7 +74,9 @@ class OptimizerSnapshot:
     def release(self) -> None:
         """Give up the copy and its memory."""
         self._contents = []
-        self._copies = {}
+        self._tensors = []
+        self._layouts = []
+        self._copies = []
 
 
 def _reachable_from(optimizer: Optimizer) -> tuple[list[_Container], list[Tensor]]:
@@ -80,8 +91,7 @@ def _reachable_from(optimizer: Optimizer) -> tuple[list[_Container], list[Tensor
             continue
         seen.add(id(node))
         if isinstance(node, Tensor):
-            is_frozen = isinstance(node, nn.Parameter) and not node.requires_grad
-            if not is_frozen and not nn.parameter.is_lazy(node):
+            if type(node) is Tensor or not _is_frozen_or_lazy(node):  # the first test is far faster
                 tensors.append(node)
         elif isinstance(node, dict):
             containers.append(node)
@@ -96,13 +106,10 @@ def _reachable_from(optimizer: Optimizer) -> tuple[list[_Container], list[Tensor
     return containers, tensors
 
 
+def _is_frozen_or_lazy(tensor: Tensor) -> bool:
+    is_frozen = not tensor.requires_grad and isinstance(tensor, nn.Parameter)
+    return is_frozen or nn.parameter.is_lazy(tensor)
+
+
 def _bytes_of(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
-
-
-def _are_alike(copy: Tensor, tensor: Tensor) -> bool:
-    if tensor.layout != torch.strided:
-        return False
-    return (
-        copy.shape == tensor.shape and copy.dtype == tensor.dtype and copy.device == tensor.device
-    )
