@@ -44,6 +44,31 @@ def test_terms_come_out_of_a_graph_for_each_micro_batch():
     assert_same_state(*map(state_of, steppers))
 
 
+@pytest.mark.parametrize("paths", [EAGER, ALL_PATHS])
+def test_before_update_sees_and_changes_the_true_gradient(paths):
+    norms = []
+
+    def clip():
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
+
+    options = {"precision": "fp16", "loss_scale": 8.0}
+    hooked = make_stepper(paths, clip_norm=None, before_update=clip, **options)
+    model = hooked._run.runner.model
+    plain = make_stepper(paths, clip_norm=0.5, **options)
+    for step in range(4):
+        batch = sequences(step)
+        if step == 2:
+            batch["y"].fill_(torch.nan)
+        expected = plain.step(batch)
+        assert hooked.step(batch).applied == expected.applied == (step != 2)
+        if expected.applied:
+            assert norms.pop() == pytest.approx(expected.grad_norm, rel=1e-2)
+        assert not norms
+    assert hooked._run.state.paths == sorted(paths)
+    weights = [stepper._run.runner.model.state_dict() for stepper in (hooked, plain)]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
+
+
 def gan_on_the_gpu(paths, losses):
     def optimizers(model):
         return {name: torch.optim.AdamW(model[name].parameters(), fused=True) for name in "dg"}

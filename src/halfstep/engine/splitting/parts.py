@@ -52,6 +52,11 @@ class Parts:
             return self.rows.count
         return len(self._recollator.examples) if self._recollator else None
 
+    def index_of(self, row: int) -> Any:
+        """Return the index of a row's example in the user's data set, or ``None`` if unknown."""
+        indices = self._recollator and self._recollator.indices
+        return indices[row] if indices else None
+
     def take(self, rows: Sequence[int]) -> Any:
         """Return a batch of these rows, by the present method."""
         method = self._methods[self.method_number]

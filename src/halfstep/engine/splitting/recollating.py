@@ -18,6 +18,8 @@ class Recollator:
 
     examples: Sequence[Any]
     collate: Callable[[Any], Any]
+    indices: Sequence[Any] | None = None
+    """Those of the examples in the user's data set, if it is known which row is which."""
 
     @classmethod
     def checked(cls, made: Collated, rows: Rows | None) -> Self | None:
@@ -34,12 +36,17 @@ class Recollator:
             alone = [recollator.take([index]) for index in range(count)]
         except Exception:  # of the user's data set or collate function; the batch itself will do
             return None
+        indices = made.indices if made.indices and len(made.indices) == count else None
         if rows is None or rows.count != count:
-            return recollator
+            return replace(recollator, indices=indices)
         order = _order_of_rows(rows, alone)
         if order is None:
             return None
-        return replace(recollator, examples=[recollator.examples[index] for index in order])
+        return replace(
+            recollator,
+            examples=[recollator.examples[place] for place in order],
+            indices=indices and [indices[place] for place in order],
+        )
 
     def take(self, rows: Sequence[int]) -> Any:
         """Collate these examples."""

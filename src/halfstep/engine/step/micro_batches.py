@@ -102,10 +102,14 @@ class MicroBatch:
         number, *part_numbers = self.key
         whole = f"micro-batch {number}"
         if self.rows:
-            return [f"row {row} of {whole}" for row in self.rows]
+            return [f"row {row} of {whole}{self._place_in_data(row)}" for row in self.rows]
         if part_numbers:
             return [f"part {'.'.join(map(str, part_numbers))} of {whole}"]
         return [whole]
+
+    def _place_in_data(self, row: int) -> str:
+        index = self.parts.index_of(row)
+        return "" if index is None else f" (dataset[{index}])"
 
 
 @dataclass(frozen=True, eq=False)

@@ -95,7 +95,7 @@ class StepPlan:
         changes, wrong_splits = world.all_reduce_sum(votes)  # COLLECTIVE
         if wrong_splits:
             self.micro_batches = self._given
-            self.events = [event for event in self.events if event.kind not in ("data", "memory")]
+            self.events = [event for event in self.events if not _left_examples_out(event)]
         if changes or wrong_splits:
             raise StartAgain
 
@@ -164,6 +164,10 @@ def _all_or_none(
 def _splits_freely(runner: Runner) -> bool:
     """Return whether batches are split without weights, as when no loss is known to be a mean."""
     return bool(runner.split) and runner.forward_backward.returns_sums is not False
+
+
+def _left_examples_out(event: PendingEvent) -> bool:
+    return event.kind == "data" or (event.kind == "memory" and "examples" in event.details)
 
 
 def _about(name: str, event: PendingEvent) -> PendingEvent:

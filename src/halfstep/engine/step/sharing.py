@@ -2,7 +2,7 @@
 
 The first loss that asks computes the result. A later loss that trains none of the weights behind it
 gets its values. One that does gets the result with its graph, if that could be kept. If not, the
-result is computed again from the same random numbers and buffers, and leaves no trace that time.
+result is computed again from the same random numbers and state, and leaves no trace that time.
 """
 
 import functools
@@ -21,13 +21,13 @@ from halfstep.engine.step.graph_checks import NotRecordable
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.optimizers import parameters_of
 from halfstep.engine.step.pass_config import PassConfig
-from halfstep.runtime import seeding, torch_compat, trees
+from halfstep.engine.step.rerun import Rerun
+from halfstep.runtime import trees
 from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.errors import UsageError
 
 T = TypeVar("T")
 _Function = Callable[[Any, Any], Any]
-_Buffers = list[tuple[nn.Module, str, Tensor]]
 
 
 def shared(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
@@ -38,7 +38,7 @@ def shared(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
     outside a step, it is an ordinary function.
 
     With several micro-batches, or in a replay, it is run again for the loss that needs its
-    gradient, with the same random numbers. Buffers such as a batch norm's still move only once.
+    gradient, with the same random numbers. State such as a batch norm's still moves only once.
     """
 
     @functools.wraps(function)
@@ -73,8 +73,7 @@ class _Result:
     with_graph: Any | None
     leaves: set[Tensor] | None
     """The tensors that it has a gradient for, or ``None`` if that may be any."""
-    random_state: seeding.RandomState
-    buffers: _Buffers
+    rerun: Rerun
 
     def depends_on(self, optimizers: Sequence[Optimizer]) -> bool:
         """Return whether the result may have a gradient for one of the optimizers."""
@@ -139,18 +138,16 @@ class SharedResults:
             is_alike = replace(result.turn.config, scale=turn.config.scale) == turn.config
             if with_graph is not None and is_alike and not has_old_weights:
                 return with_graph
-        with seeding.preserved(self._device), _on_copies_of(result.buffers, model):
-            result.random_state.restore()
-            return function(model, batch)
+        return result.rerun(functools.partial(function, model, batch))
 
     def _compute(self, turn: Turn, function: _Function, model: nn.Module, batch: Any) -> _Result:
-        random_state = seeding.RandomState(self._device)
-        buffers = [(module, name, buffer.clone()) for module, name, buffer in _buffers_of(model)]
+        rerun = Rerun(model, self._device)
         with_graph = function(model, batch)
+        rerun.end_first_run()
         values = trees.map_tensors(torch.Tensor.detach, with_graph)
         # A tensor in an object that cannot be looked into, such as a distribution, has a graph too.
         leaves = leaves_of(trees.tensors(with_graph)) if _is_transparent(with_graph) else None
-        return _Result(turn, values, with_graph, leaves, random_state, buffers)
+        return _Result(turn, values, with_graph, leaves, rerun)
 
 
 @dataclass
@@ -199,31 +196,3 @@ def _is_transparent(node: Any) -> bool:
     if children is None:
         return isinstance(node, Tensor | int | float | str | None)
     return all(_is_transparent(child) for child in children.values())
-
-
-def _buffers_of(model: nn.Module) -> _Buffers:
-    return [
-        (module, name, buffer)
-        for module in torch_compat.modules_with_buffers(torch_compat.all_modules(model))
-        for name, buffer in torch_compat.own_buffers(module).items()
-        if buffer is not None and not nn.parameter.is_lazy(buffer)
-    ]
-
-
-@contextmanager
-def _on_copies_of(buffers: _Buffers, model: nn.Module) -> Iterator[None]:
-    """Let the model compute on copies of these buffers, and undo what it assigns meanwhile.
-
-    Nothing is written in place, since the graph of the loss so far may hold the present buffers.
-    """
-    present = _buffers_of(model)
-    attributes = [(vars(module), dict(vars(module))) for module in torch_compat.all_modules(model)]
-    try:
-        for module, name, buffer in buffers:
-            torch_compat.set_buffer(module, name, buffer.clone())
-        yield
-    finally:
-        for module, name, buffer in present:
-            torch_compat.set_buffer(module, name, buffer)
-        for current, before in attributes:
-            current.update(before)
