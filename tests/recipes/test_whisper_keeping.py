@@ -284,9 +284,11 @@ def test_the_loss_is_that_of_transformers_model_and_is_the_same_in_fixed_shapes(
     its = student(mels, decoder_input_ids=batch.tokens)
     wanted = (teachers.logits / 1.5).log_softmax(-1)
     found = (its.logits / 1.5).log_softmax(-1)
-    divergence = -(wanted.exp() * found).sum(-1)
+    divergence = (wanted.exp() * (wanted - found)).sum(-1)
     cross_entropy = F.cross_entropy(its.logits.mT, batch.targets, reduction="none")
     parts = (torch.stack([cross_entropy, 1.5 * divergence], -1) * batch.weights).sum((0, 1))
+    its_losses = F.cross_entropy(teachers.logits.mT, batch.targets, reduction="none")
+    parts = torch.cat([parts, its_losses[batch.weights[..., 1] > 0].sum()[None]])
     for row, heard in enumerate(batch.heard_positions):
         start, now = (output.encoder_last_hidden_state[row, :heard] for output in (teachers, its))
         distance = ((now - start).norm(dim=1) / start.norm(dim=1)).square().sum()
@@ -294,7 +296,7 @@ def test_the_loss_is_that_of_transformers_model_and_is_the_same_in_fixed_shapes(
 
     exact = recipe.loss(recipe.model, batch)
     fixed = recipe.loss(recipe.model, recipe.fixed_shapes(recipe.model, batch).inputs)
-    assert len(parts) > 2
+    assert len(parts) > 3
     assert parts.min() > 0.1
     assert exact.total.item() == pytest.approx(parts.sum().item(), rel=1e-5)
     assert fixed.total.item() == pytest.approx(exact.total.item(), rel=1e-5)

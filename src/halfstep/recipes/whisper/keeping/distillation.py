@@ -55,7 +55,7 @@ class WindowInputs:
 
 
 def loss(model: Whisper, batch: WindowBatch | WindowInputs, teacher: Teacher) -> Loss:
-    """Sum the tokens' cross-entropy with labels and teacher, and the two encoders' distance."""
+    """Sum the labels' cross-entropy, the divergence from the teacher and the encoders' distance."""
     inputs = batch if isinstance(batch, WindowInputs) else _exact_inputs(model, batch)
     mels = inputs.log_mels()
     logits, memory = model(mels, inputs.tokens, inputs.scored, inputs.draws, with_memory=True)
@@ -70,8 +70,11 @@ def loss(model: Whisper, batch: WindowBatch | WindowInputs, teacher: Teacher) ->
     outputs = teacher.outputs(mels[rows], inputs.tokens[rows], inputs.taught, inputs.draws)
     its_logits, its_memory = trees.widen(outputs)
     count = len(its_logits)
-    disagreement = _soft_cross_entropy(logits[:count], its_logits)
-    total = total + (teacher_weights[:count] * disagreement).sum()
+    teacher_weights = teacher_weights[:count]
+    total = total + (teacher_weights * _divergence(logits[:count], its_logits)).sum()
+    # This has no gradient. Without it a first step's loss could be 0, and any rise an explosion.
+    its_losses = F.cross_entropy(its_logits, targets[:count], reduction="none")
+    total = total + (its_losses * (teacher_weights > 0)).sum()
 
     is_heard = inputs.draws.positions < inputs.heard_positions[rows, None]
     distances = _relative_distance(trees.widen(memory[rows]), its_memory)
@@ -139,15 +142,12 @@ def _is_scored(batch: WindowBatch, rows: int, positions: int) -> NDArray[np.bool
     return is_scored
 
 
-def _soft_cross_entropy(logits: Tensor, wanted: Tensor) -> Tensor:
-    """Give each row's cross-entropy with the teacher, at a temperature that lets runners-up count.
-
-    The KL divergence has the same gradient, but starts at zero, from where any rise is vast.
-    """
+def _divergence(logits: Tensor, wanted: Tensor) -> Tensor:
+    """Give each row's KL divergence, at a temperature that lets the runners-up count."""
     classes = min(logits.shape[1], wanted.shape[1])  # either may have added impossible ones
-    probabilities = (wanted[:, :classes] / _TEMPERATURE).softmax(1)
-    softened = logits[:, :classes] / _TEMPERATURE
-    return _TEMPERATURE * F.cross_entropy(softened, probabilities, reduction="none")
+    found = (logits[:, :classes] / _TEMPERATURE).log_softmax(1)
+    wanted = (wanted[:, :classes] / _TEMPERATURE).log_softmax(1)
+    return _TEMPERATURE * F.kl_div(found, wanted, reduction="none", log_target=True).sum(1)
 
 
 def _relative_distance(found: Tensor, wanted: Tensor) -> Tensor:

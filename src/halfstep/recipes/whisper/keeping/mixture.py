@@ -130,8 +130,8 @@ class Mixture:
             self.folder.add(file, content)
         speech.texts = json.loads(content)["texts"]
         say(
-            f"The transcripts lack {lacks}, so they get the starting model's, as in "
-            f'"{max(speech.texts[:20], key=len)[:80]}". --no-normalise learns them as written.'
+            f"The transcripts lack {lacks}, so they get the starting model's (as in "
+            f'"{max(speech.texts[:20], key=len)[:80]}"). --no-normalise learns them as written.'
         )
         return speech
 
