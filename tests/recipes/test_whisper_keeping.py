@@ -348,7 +348,7 @@ def test_replay_is_refused_beside_narrow_and_when_it_is_unusable(cli, source, to
 
 @pytest.mark.parametrize("narrow", [False, True])
 def test_each_row_is_trained_and_scored_with_its_own_task(source, tmp_path, monkeypatch, narrow):
-    rows = ["Aa.,de,transcribe", "Bb.,de,Translate", "Cc.,en,"] * 4
+    rows = ["Aa.,de,transcribe", "Bb.,de,Translate", "Cc.,en,"] * 4 + ["Dd.,de,translate"] * 5
     data = write_list(tmp_path / "list.csv", "path,text,language,task", rows)
     recipe = build(source, data, narrow=narrow)
     prompts = {

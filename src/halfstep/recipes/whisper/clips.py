@@ -210,6 +210,8 @@ class Clips(ClipSet):
         """By an utterance's ``language``. One that is missing here gets the prompt's."""
         self.task_tokens: dict[str | None, int] = {}
         """Likewise by its ``task``."""
+        self.label_texts: dict[int, str] = {}
+        """By row, texts that take the transcripts' place in the loss."""
         self.is_lowered = normalising.case_of(utterances) == "upper" and normaliser.is_on
 
         def all_texts() -> Iterator[str]:
@@ -327,7 +329,7 @@ class Clips(ClipSet):
         return Clip(
             id=self.utterances[row].id,
             samples=samples,
-            labels=self.input_format.encode(self.texts[row]),
+            labels=self.input_format.encode(self.label_texts.get(row, self.texts[row])),
             seconds=length / extractor.sampling_rate,
             perturbation=perturbation,
             language_token=self.language_tokens.get(self.utterances[row].language),

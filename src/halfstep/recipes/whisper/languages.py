@@ -49,20 +49,41 @@ class ListedLanguages(NamedTuple):
         say(f"The languages are the data's: {_listed(self.known)}. --language overrides them.")
 
 
-def listed_tasks(tasks: Sequence[str | None], prompt: Prompt) -> dict[str | None, str]:
-    """Give Whisper's name for each task that a corpus spells. One that it lacks is refused."""
-    names: dict[str | None, str] = {}
-    for spelled in sorted(set(filter(None, tasks))):
-        name = spelled.strip("<|> ").lower()
-        if name not in TASKS:
-            raise unknown_name_error("task of Whisper's named", spelled, TASKS)
-        if name == "translate" and not prompt.language_tokens:
-            raise UsageError(
-                "The data has rows to translate, and this Whisper only transcribes English. Take "
-                "one without '.en'."
-            )
-        names[spelled] = name
-    return names
+class ListedTasks(NamedTuple):
+    """The tasks that a corpus gives, if any. A row without one is then to be transcribed."""
+
+    names: dict[str | None, str]
+    """Whisper's name for each task, by the corpus's spelling."""
+    counts: Counter[str]
+    """The number of utterances, by that name."""
+
+    @classmethod
+    def of(cls, tasks: Sequence[str | None], prompt: Prompt) -> "ListedTasks":
+        """Count the utterances' tasks. One that the model lacks is refused."""
+        listed = cls({}, Counter())
+        for spelled, count in Counter(tasks if any(tasks) else ()).items():
+            name = (spelled or "transcribe").strip("<|> ").lower()
+            if name not in TASKS:
+                raise unknown_name_error("task of Whisper's named", name, TASKS)
+            if name == "translate" and not prompt.task_tokens:
+                raise UsageError(
+                    "The data has rows to translate, and this Whisper only transcribes English. "
+                    "Take one without '.en'."
+                )
+            listed.names[spelled] = name
+            listed.counts[name] += count
+        return listed
+
+    def warn_if_overridden(self, task: str) -> None:
+        """Warn if utterances that are listed with another task all get this one."""
+        others = self.counts.total() - self.counts[task]
+        if others:
+            warn(f"{others:,} utterance(s) are listed with another task, but --task is {task}.")
+
+    def say_used(self) -> None:
+        """Say that each utterance gets its own task."""
+        counts = ", ".join(f"{count:,} to {task}" for task, count in self.counts.most_common())
+        say(f"The tasks are the data's: {counts}. --task overrides them.")
 
 
 def _listed(counts: Counter[str]) -> str:

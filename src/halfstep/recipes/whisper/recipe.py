@@ -28,7 +28,7 @@ from halfstep.recipes.whisper.inputs import Inputs, exact_inputs, fixed_shapes
 from halfstep.recipes.whisper.keeping import distillation, teacher
 from halfstep.recipes.whisper.keeping.mixture import Mixture
 from halfstep.recipes.whisper.keeping.store import TeacherFolder
-from halfstep.recipes.whisper.languages import ListedLanguages
+from halfstep.recipes.whisper.languages import ListedLanguages, ListedTasks
 from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.recipes.whisper.processor import load_input_format
 from halfstep.recipes.whisper.recogniser import NAME, WhisperRecogniser
@@ -117,9 +117,8 @@ def build(options: WhisperOptions) -> Recipe:
         recogniser.build_model(options.device)
         training = _on_clips(recogniser, train, options)
     else:
-        training = _on_windows(
-            recogniser, train, options, origin, options.epochs or run_size.epochs
-        )
+        epochs = options.epochs or run_size.epochs
+        training = _on_windows(recogniser, train, valid, options, origin, epochs)
     if options.whole_window:
         recogniser.model.silence_samples = None
     validation = with_forgetting_check(
@@ -185,6 +184,7 @@ def _on_clips(recogniser: WhisperRecogniser, train: Clips, options: WhisperOptio
 def _on_windows(
     recogniser: WhisperRecogniser,
     train: Clips,
+    valid: Clips,
     options: WhisperOptions,
     origin: Origin,
     epochs: int,
@@ -193,8 +193,10 @@ def _on_windows(
     folder = TeacherFolder(origin.run if origin.is_resumed else None, recogniser.teacher_digests)
     its_teacher = teacher.build_with_model(recogniser, folder, options.device)
     mixture = Mixture(recogniser, its_teacher.model, folder, options, origin.is_resumed)
+    examples = mixture.examples(train, epochs)
+    mixture.style_labels(valid)
     return _Training(
-        examples=mixture.examples(train, epochs),
+        examples=examples,
         loss=partial(distillation.loss, teacher=its_teacher),
         fixed_shapes=distillation.fixed_shapes,
         files=folder.new_files,
@@ -289,11 +291,11 @@ def _choose_tasks(
     recogniser: WhisperRecogniser, train: Clips, valid: Clips, is_resumed: bool
 ) -> None:
     """Give the clips their list's tasks. The commonest is the one that the model is saved with."""
-    counts = recogniser.use_listed_tasks(train)
+    counts = ListedTasks.of(train.tasks, recogniser.prompt).counts
+    if counts and not is_resumed and not recogniser.is_task_given:
+        recogniser.prompt.use_task(max(counts, key=counts.__getitem__))
+    recogniser.use_listed_tasks(train)
     recogniser.use_listed_tasks(valid)
-    if not is_resumed:
-        [(commonest, _)] = counts.most_common(1)
-        recogniser.prompt.use_task(commonest)
 
 
 SPEC = RecipeSpec(

@@ -27,7 +27,7 @@ from halfstep.recipes.common.recognition import Transcript, in_recording_time
 from halfstep.recipes.store import description
 from halfstep.recipes.whisper import alignment
 from halfstep.recipes.whisper.clips import Clip, Clips
-from halfstep.recipes.whisper.languages import ListedLanguages, listed_tasks
+from halfstep.recipes.whisper.languages import ListedLanguages, ListedTasks
 from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.recipes.whisper.phrases import Phrase, phrases
 from halfstep.recipes.whisper.processor import load_input_format
@@ -119,17 +119,17 @@ class WhisperRecogniser(PretrainedRecogniser):
         """Give the prompt's tokens. Among several languages, a batch has its rows' own."""
         return self.prompt.tokens(self.prompt.language or self.languages[0])
 
-    def prompts_of(self, train: Clips) -> list[tuple[int, ...]]:
-        """Give each training clip's prompt, with any language and task of its own."""
+    def prompts_of(self, clips: Clips) -> list[tuple[int, ...]]:
+        """Give each clip's prompt for training, with any language and task of its own."""
         usual = self.training_prompt()
         prompts = {}
-        pairs = list(zip(train.languages, train.tasks, strict=True))
+        pairs = list(zip(clips.languages, clips.tasks, strict=True))
         for language, task in set(pairs):
             prompt = list(usual)
-            if train.language_tokens:
-                prompt[LANGUAGE_POSITION] = train.language_tokens[language]
-            if train.task_tokens:
-                prompt[TASK_POSITION] = train.task_tokens[task]
+            if language in clips.language_tokens:
+                prompt[LANGUAGE_POSITION] = clips.language_tokens[language]
+            if task in clips.task_tokens:
+                prompt[TASK_POSITION] = clips.task_tokens[task]
             prompts[language, task] = tuple(prompt)
         return [prompts[pair] for pair in pairs]
 
@@ -183,23 +183,16 @@ class WhisperRecogniser(PretrainedRecogniser):
             if code in tokens:
                 clips.language_tokens[language] = tokens[code]
 
-    def use_listed_tasks(self, clips: Clips) -> Counter[str]:
-        """Give each clip the task that its corpus names, unless ``--task`` is given. Count them."""
-        tasks = clips.tasks
-        names = listed_tasks(tasks, self.prompt)
+    def use_listed_tasks(self, clips: Clips) -> None:
+        """Give each clip the task that its corpus names, unless ``--task`` is given."""
+        listed = ListedTasks.of(clips.tasks, self.prompt)
         chosen = self.prompt.task
-        counts = Counter(names.get(task, chosen) for task in tasks)
-        others = counts.total() - counts[chosen]
-        if not others:
-            return counts
         if self.is_task_given:
-            warn(f"{others:,} utterance(s) are listed with another task, but --task is {chosen}.")
-            return Counter({chosen: counts.total()})
-        listed = ", ".join(f"{count:,} to {task}" for task, count in counts.most_common())
-        say(f"The tasks are the data's: {listed}. --task overrides them.")
-        for task in set(tasks):
-            clips.task_tokens[task] = self.prompt.task_tokens[names.get(task, chosen)]
-        return counts
+            listed.warn_if_overridden(chosen)
+        elif set(listed.counts) - {chosen}:
+            listed.say_used()
+            tokens = self.prompt.task_tokens
+            clips.task_tokens = {spelled: tokens[task] for spelled, task in listed.names.items()}
 
     @torch.no_grad()
     @without_cudnn()

@@ -22,7 +22,7 @@ from halfstep.recipes.whisper.keeping.store import TeacherFolder
 from halfstep.recipes.whisper.keeping.styling import Habits, Lacks, Styler, Unstyled
 from halfstep.recipes.whisper.keeping.targets import Teaching
 from halfstep.recipes.whisper.keeping.windows import Slot, Windows, collate
-from halfstep.recipes.whisper.languages import ListedLanguages, listed_tasks
+from halfstep.recipes.whisper.languages import ListedLanguages, ListedTasks
 from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.recipes.whisper.prompt import MAX_PROMPT_TOKENS
 from halfstep.recipes.whisper.recogniser import WhisperRecogniser
@@ -100,6 +100,12 @@ class Mixture:
         collate_windows = partial(collate, input_format=input_format, on_device=on_device)
         return Examples(windows, windows.seconds, collate_windows, _digest(identity))
 
+    def style_labels(self, valid: Clips) -> None:
+        """Have validation's loss expect case and punctuation, or keeping them would raise it."""
+        prompts = self.recogniser.prompts_of(valid)
+        texts = self._recorded(valid, prompts, store.VALIDATION_TEXTS).texts
+        valid.label_texts = dict(zip(valid.rows, texts, strict=True))
+
     def _plan(self, speech: Speech, rng: np.random.Generator) -> list[joining.Window]:
         input_format = speech.input_format
         most_tokens = input_format.max_tokens - MAX_PROMPT_TOKENS
@@ -129,10 +135,12 @@ class Mixture:
                 store.write_cached(key, content)
             self.folder.add(file, content)
         speech.texts = json.loads(content)["texts"]
-        say(
-            f"The transcripts lack {lacks}, so they get the starting model's (as in "
-            f'"{max(speech.texts[:20], key=len)[:80]}"). --no-normalise learns them as written.'
-        )
+        if file == store.TEXTS:
+            example = max(speech.texts[:20], key=len)[:80]
+            say(
+                f"The transcripts lack {lacks}, so they get the starting model's (as in "
+                f'"{example}"). --no-normalise learns them as written.'
+            )
         return speech
 
     def _styled(self, speech: Recorded, lacks: Lacks) -> list[str]:
@@ -184,7 +192,7 @@ class Mixture:
             ListedLanguages.of(clips.languages, prompt).warn_of_the_rest(
                 f"they are replayed as '{fallback}'"
             )
-        tasks = listed_tasks(clips.tasks, prompt)
+        tasks = ListedTasks.of(clips.tasks, prompt).names
         prompts = [
             tuple(prompt.tokens(code or fallback, tasks.get(task, "transcribe")))
             for code, task in zip(codes, clips.tasks, strict=True)

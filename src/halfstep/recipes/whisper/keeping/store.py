@@ -12,6 +12,7 @@ FOLDER = "teacher"
 WEIGHTS = "weights.safetensors"
 SPEECH = "speech.safetensors"
 TEXTS = "texts.json"
+VALIDATION_TEXTS = "validation_texts.json"
 REPLAY_TEXTS = "replay_texts.json"
 
 _DIGEST_BYTES = 32

@@ -20,6 +20,7 @@ class Teacher:
 
     def __init__(self, model: Whisper) -> None:
         self.model = model.requires_grad_(False).eval()
+        self._own_type = type(model.proj_out.weight)
         self._half_weights: dict[torch.dtype, dict[str, Tensor]] = {}
 
     @torch.no_grad()
@@ -49,7 +50,7 @@ class Teacher:
                 for prefix, layer in self.model.model.named_modules(prefix="model")
                 if isinstance(layer, nn.Linear)
                 for name, weight in layer.named_parameters(prefix)
-                if type(weight) is nn.Parameter  # not one that the student has sharded
+                if type(weight) is self._own_type  # not one that the student has sharded
             }
         return self._half_weights[dtype]
 
