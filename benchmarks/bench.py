@@ -16,6 +16,7 @@ import growth
 import kills
 import large_corpus
 import mismatches
+import sampled_silence
 import sharded_memory
 import synthesis
 import torch
@@ -47,6 +48,7 @@ MEASURES = {
     "planning": engine_cost.planning,
     "mismatches": mismatches.swapped_transcripts,
     "forgetting": forgetting.gains_and_losses,
+    "sampled_silence": sampled_silence.damage,
     "start_up": growth.start_up,
     "growth": growth.growth,
     "flat_memory": growth.flat_memory,
@@ -106,7 +108,7 @@ def parse_arguments() -> argparse.Namespace:
     needs_an4 = any(name in ENTRIES or name in ("start_up", "mismatches") for name in names)
     if needs_an4 and not arguments.an4.is_dir():
         parser.error(f"{arguments.an4} does not exist. Give AN4's folder with --an4.")
-    needs_corpora = any(name.startswith(("aligned_", "forgetting")) for name in names)
+    needs_corpora = any(name.startswith(("aligned_", "forgetting", "sampled_")) for name in names)
     if needs_corpora and not (arguments.corpora / "kathleen").is_dir():
         parser.error(f"{arguments.corpora} lacks kathleen. Give its folder with --corpora.")
     return arguments
@@ -132,7 +134,7 @@ def measure(name: str, arguments: argparse.Namespace) -> list[Row]:
         return MEASURES[name](arguments.corpora, arguments.peers_python)
     if name == "forgetting":
         return MEASURES[name](arguments.corpora, arguments.forgetting_runs)
-    if name == "aligned_hours":
+    if name in ("aligned_hours", "sampled_silence"):
         return MEASURES[name](arguments.corpora)
     if name == "word_boundaries":
         return MEASURES[name](arguments.festvox_ru, arguments.russian_run)
