@@ -162,6 +162,19 @@ def test_the_parts_of_a_recording_keep_their_order_gaps_and_previous_text(source
     assert joined_count and previous_count
 
 
+def test_trusted_durations_may_be_a_little_short_or_name_a_missing_clip(source, tmp_path):
+    data = write_list(tmp_path / "list.csv", "path,text,duration", ["do,1.1"] * 40)
+    (tmp_path / "list7.wav").unlink()
+    recipe = build(source, data, durations="trust", no_augment=True, language="de")
+
+    step = recipe.data.load_usable([np.arange(len(recipe.data.lengths))], 0, 0, slice(None))
+
+    [batch] = step.micro_batches
+    assert [error.example_id for error in step.left_out.values()] == ["list7"]
+    assert any(" + " in name for name in batch.ids)
+    assert max(batch.seconds) <= WINDOW_SECONDS
+
+
 # Non-speech
 
 

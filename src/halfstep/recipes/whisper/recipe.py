@@ -84,7 +84,7 @@ def build(options: WhisperOptions) -> Recipe:
     """Make all that a run trains with, from the model in ``--from`` or the run's own."""
     if options.narrow and options.replay:
         raise UsageError("--narrow trains on the data alone, so leave out either it or --replay.")
-    corpus, dev = corpora.for_training(options, may_trust=options.narrow)
+    corpus, dev = corpora.for_training(options, may_trust=True)
     origin = Origin.for_training(options, NAME)
     recogniser = WhisperRecogniser(origin, options)
     recogniser.normaliser = _normaliser(origin, options, corpus.utterances)

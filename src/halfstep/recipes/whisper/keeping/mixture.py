@@ -10,11 +10,13 @@ from functools import partial
 import numpy as np
 
 from halfstep.data.batching.loader import Examples
+from halfstep.data.batching.plan import Indices, MicroBatcher
 from halfstep.data.batching.unusable import Unusable
+from halfstep.data.corpus.records import say_readings
 from halfstep.data.features import batch_waveform
 from halfstep.models.whisper import Whisper
 from halfstep.ops.multi_head import without_cudnn
-from halfstep.recipes.common import corpora, ordering, recogniser_scores
+from halfstep.recipes.common import corpora, ordering, validation
 from halfstep.recipes.whisper.clips import Clips
 from halfstep.recipes.whisper.keeping import joining, store, synthetic
 from halfstep.recipes.whisper.keeping.sources import Recorded, Speech, Synthetic
@@ -27,7 +29,7 @@ from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.recipes.whisper.prompt import MAX_PROMPT_TOKENS
 from halfstep.recipes.whisper.recogniser import WhisperRecogniser
 from halfstep.runtime import seeding
-from halfstep.runtime.system.console import say, track
+from halfstep.runtime.system.console import say, track, warn
 
 # Both are shares of the training data's length, and come on top of it.
 _REPLAY_SHARE = 0.4
@@ -37,6 +39,10 @@ _TEACHING_OF_DATA = Teaching(words=0.0, times=0.0, language=0.0)
 _TEACHING_WITHOUT_REPLAY = Teaching(words=0.0, times=0.5, language=0.5)
 _TEACHING_OF_REPLAY = Teaching(words=0.5, times=0.5, language=0.5)
 _TEACHING_OF_SYNTHETIC = Teaching(words=1.0, times=1.0, language=1.0)
+
+_STYLING_BATCH_SECONDS = 60.0
+_STYLING_NEIGHBOURS = 2000
+_LONG_STYLING_HOURS = 20
 
 _FULL_NON_SPEECH_EVERY = 6
 _SHORT_NON_SPEECH = (0.02, 0.2)
@@ -119,6 +125,7 @@ class Mixture:
             texts=clips.texts_in_use,
             prompts=prompts,
             teaching=_TEACHING_OF_REPLAY,
+            texts_key=self.folder.digests[store.WEIGHTS],
         )
         lacks = Lacks.of(speech.texts)
         if not any(lacks) or not self.recogniser.normaliser.is_on:
@@ -130,11 +137,12 @@ class Mixture:
         if content is None or json.loads(content)["key"] != key:
             content = store.read_cached(key)
             if content is None:
-                say(f"The starting model is choosing the {lacks} of {len(clips):,} transcript(s).")
+                _say_styling(clips, lacks)
                 content = json.dumps({"key": key, "texts": self._styled(speech, lacks)}).encode()
                 store.write_cached(key, content)
             self.folder.add(file, content)
         speech.texts = json.loads(content)["texts"]
+        speech.texts_key = self.folder.digests[file]
         if file == store.TEXTS:
             example = max(speech.texts[:20], key=len)[:80]
             say(
@@ -150,7 +158,7 @@ class Mixture:
         uppers = [normaliser.for_row(clips.text_language(u)).upper for u in utterances]
         styler = Styler(self.teacher, speech.input_format, lacks)
         texts = list(speech.texts)
-        batches = recogniser_scores.scoring_batches(clips, self.teacher)
+        batches = _styling_batches(clips, self.teacher)
         with seeding.preserved(), without_cudnn():
             seeding.reseed(0)  # of the silence's sample, since runs of any seed share the cache
             for indices in track(batches, len(batches), f"Choosing {lacks}"):
@@ -177,7 +185,7 @@ class Mixture:
         recogniser = self.recogniser
         options = self.options
         corpus, _ = corpora.reader(options).training(options.replay)
-        corpora.say_readings(corpus.readings)
+        say_readings(corpus.readings)
         clips = recogniser.training_clips(corpus.utterances, options)
         corpora.report_unusable(clips, corpus, "replay")
         recogniser.allow_tokens_of(clips)
@@ -242,6 +250,24 @@ class Mixture:
             slots.append(Slot(length))
             samples -= length
         return slots
+
+
+def _say_styling(clips: Clips, lacks: Lacks) -> None:
+    say(f"The starting model is choosing the {lacks} of {len(clips):,} transcript(s).")
+    hours = clips.total_seconds / 3600
+    if hours > _LONG_STYLING_HOURS:
+        warn(
+            f"That reads all {hours:,.0f} h once, on one device, before the first step. To start "
+            f"at once, give transcripts with {lacks}, or --no-normalise or --narrow."
+        )
+
+
+def _styling_batches(clips: Clips, teacher: Whisper) -> list[Indices]:
+    """Batch clips of similar lengths, from among neighbours, so that shards are read in order."""
+    seconds = np.maximum(clips.seconds, 1.0)
+    batcher = MicroBatcher(_STYLING_BATCH_SECONDS * validation.batch_factor(teacher))
+    stretches = np.array_split(np.arange(len(clips)), math.ceil(len(clips) / _STYLING_NEIGHBOURS))
+    return [batch for stretch in stretches for batch in batcher(stretch, seconds)]
 
 
 def _share_of(speech: Speech, windows: list[joining.Window], samples: float) -> list[Slot]:

@@ -50,6 +50,8 @@ class Recorded(Speech):
     """The clips of a corpus."""
 
     clips: Clips
+    texts_key: str = ""
+    """Identifies the model that tokenizes the texts, and that has chosen their style."""
 
     def name(self, index: int) -> str:
         """Give the utterance's id."""
@@ -65,9 +67,10 @@ class Recorded(Speech):
         recordings: dict[object, str] = {}
         corpora = ordering.corpus_numbers(self.clips.utterances)
         shards = ordering.shard_numbers(self.clips.utterances)
+        token_counts = self._token_counts()
         segments = []
         for index, row in enumerate(self.clips.rows):
-            segment = Segment(self.clips.frames(row), len(self.tokens(index)), self.prompts[index])
+            segment = Segment(self.clips.frames(row), token_counts[index], self.prompts[index])
             group = [int(corpora[row])]
             if len(shards) and shards[row] != NONE:
                 group += [int(shards[row]), row // _NEIGHBOURS]
@@ -81,6 +84,14 @@ class Recorded(Speech):
                 segment = segment._replace(recording=recording, start=start)
             segments.append(segment)
         return segments
+
+    def _token_counts(self) -> list[int]:
+        """Count each text's tokens. That is most of planning's work, so an index keeps them."""
+
+        def count() -> list[int]:
+            return [len(self.tokens(index)) for index in range(len(self.texts))]
+
+        return self.clips.remembered("window-tokens", self.texts_key, count)
 
 
 @dataclass(kw_only=True)

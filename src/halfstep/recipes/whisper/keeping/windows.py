@@ -91,6 +91,11 @@ class Windows:
     def __len__(self) -> int:
         return len(self.slots)
 
+    @property
+    def checks_on_read(self) -> bool:
+        """Whether the training data is indexed, so that an example may raise ``Unusable``."""
+        return isinstance(self.own, Recorded) and self.own.clips.checks_on_read
+
     def origins(self) -> tuple[Recordings, Integers] | None:
         """Give the training data, and the row that each of its windows starts with."""
         if not isinstance(self.own, Recorded):
