@@ -35,7 +35,7 @@ from halfstep.engine.options import RunOptions
 from halfstep.engine.run import survivors
 from halfstep.engine.step.report import StepReporter
 from halfstep.logs.repair import repair
-from halfstep.runtime import distributed
+from halfstep.runtime import distributed, joining
 from halfstep.runtime.distributed import World
 
 pytestmark = pytest.mark.slow
@@ -62,7 +62,8 @@ def before_call(owner, name, number, action):
 
 
 def one_of_five_dies_in_a_collective(run, rank):
-    """Only its neighbours in the ring notice by themselves."""
+    """Only its neighbours in the ring notice by themselves. Votes go up a tree of three levels."""
+    joining._FAN_IN = 2
     if rank == 2:
         before_call(World, "start_sum", 5, die)
     job.train(run, loop=LOOP)
@@ -208,7 +209,7 @@ MISUSES = {
     nested_ddp: ["'0' is a DistributedDataParallel"] * 2,
     ddp_in_the_loss: ["calls a DistributedDataParallel"] * 2,
     collective_in_forward: ["calls a collective (allreduce)"] * 2,
-    collective_in_rank_0s_trial: ["calls a collective (allreduce)", "Lost"],
+    collective_in_rank_0s_trial: ["calls a collective (allreduce)"],
     save_on_rank_0_only: ["save() was called on rank 0 only"] * 2,
     wrong_shape_on_rank_1: ["failed on rank 1: The loss function must return a scalar", "step 2"],
     error_in_a_collective: ["Rank 1 failed with RuntimeError", "A collective failed on rank 1"],

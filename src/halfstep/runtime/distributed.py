@@ -29,7 +29,7 @@ _BUCKET_BYTES = 32 * 2**20
 MAX_BUCKETS_IN_FLIGHT = 2
 
 _MOST_RANKS_IN_A_RING = 4
-"""gloo's all-reduce takes 2(n - 1) hops in a row. A gather takes one, and a broadcast log n."""
+"""gloo's all-reduce takes 2(n - 1) hops in a row. More ranks gather up a tree, and broadcast."""
 _FEW_NUMBERS = 7
 """Up to this many are padded to one size, so that ranks which are out of step can notice."""
 
@@ -66,8 +66,9 @@ class World:
         size: int = 1,
         host_group: "dist.ProcessGroup | None" = None,
         long_wait_group: "dist.ProcessGroup | None" = None,
+        branches: Sequence[joining.Branch] = (),
     ) -> None:
-        """Both groups use gloo. The second has no time-out to speak of."""
+        """All groups use gloo. ``long_wait_group`` has no time-out to speak of."""
         self.rank = rank
         self.size = size
         self.server: Server | None = None
@@ -84,6 +85,7 @@ class World:
         self._joint_call = ""
         self._host_group = host_group
         self._long_wait_group = long_wait_group
+        self._branches = branches
 
     @property
     def is_main(self) -> bool:
@@ -109,9 +111,10 @@ class World:
             if self.size <= _MOST_RANKS_IN_A_RING:
                 self._wait(dist.all_reduce(sums, group=group, async_op=True))
                 return sums.tolist()
-            by_rank = sums.new_empty(self.size if self.is_main else 0, len(values))
-            self._wait(dist.gather(sums, list(by_rank) or None, 0, group, async_op=True))
-            sums = by_rank.sum(dim=0)
+            for branch, ranks in self._branches:
+                by_rank = sums.new_empty(len(ranks) if self.rank == ranks[0] else 0, len(values))
+                self._wait(dist.gather(sums, list(by_rank) or None, ranks[0], branch, True))
+                sums = by_rank.sum(dim=0)
             self._wait(dist.broadcast(sums, src=0, group=group, async_op=True))
         return sums.tolist()
 
@@ -249,6 +252,11 @@ class World:
         results = [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
         torch_compat.foreach_copy_(tensors, results)
 
+    def _groups(self) -> list["dist.ProcessGroup"]:
+        branches = [branch.group for branch in self._branches]
+        groups = dict.fromkeys([self._host_group, self._long_wait_group, *branches])
+        return [group for group in groups if group]
+
     def close(self) -> None:
         """End gloo's threads, which happens when the last reference to their group goes.
 
@@ -257,7 +265,8 @@ class World:
         references to the default group, so nothing of ours goes over gloo on that one.
         """
         # The order in which references go matters here, so no variable holds a single group.
-        groups = [group for group in (self._host_group, self._long_wait_group) if group]
+        groups = self._groups()
+        self._branches = ()
         self._host_group = None
         self._long_wait_group = None
         # The backends must go last. They let go of the GIL while they wait for the threads, and in
@@ -326,7 +335,7 @@ class World:
 
     def hang_up(self) -> None:
         """Make every collective fail that another rank is waiting in, or will come to."""
-        groups = [self._host_group, self._long_wait_group]
+        groups: list[dist.ProcessGroup | None] = [*self._groups()]
         if dist.is_initialized() and dist.get_backend() == "gloo":
             groups.append(dist.group.WORLD)  # for the program's own collectives
         for group in filter(None, groups):
@@ -412,11 +421,13 @@ def join(device: torch.device) -> World:
     if dist.group.WORLD not in _worlds:
         joining.warm_up_nccl(device)
         joining.warn_of_too_few_cores(device)
+        host_group = dist.new_group(backend="gloo", timeout=timeout())
         world = World(
             rank=dist.get_rank(),
             size=dist.get_world_size(),
-            host_group=dist.new_group(backend="gloo", timeout=timeout()),
+            host_group=host_group,
             long_wait_group=dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT),
+            branches=joining.make_branches(host_group, timeout()),
         )
         _worlds[dist.group.WORLD] = world
         atexit.register(_at_exit, world)

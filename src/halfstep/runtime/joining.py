@@ -9,6 +9,7 @@ import sys
 import time
 import uuid
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say, warn
 
 _POLL_SECONDS = 0.02
+_FAN_IN = 8
 _NCCL_WARM_UP_ELEMENTS = (1, 2**23)
 """NCCL connects anew for each algorithm, and takes other ones for large messages."""
 
@@ -50,6 +52,32 @@ def init_default_group(device: torch.device, timeout: datetime.timedelta) -> Non
         rank=rank,
         store=store,
     )
+
+
+class Branch(NamedTuple):
+    """A few ranks, the lowest of which gathers the others' numbers."""
+
+    group: "dist.ProcessGroup"
+    ranks: range
+
+
+def make_branches(everyone: "dist.ProcessGroup", timeout: datetime.timedelta) -> list[Branch]:
+    """Return this rank's way up a tree of gloo groups, whose root is rank 0. All must call it."""
+    size = dist.get_world_size()
+    # With a bound device, some versions of PyTorch split NCCL's group for those left out.
+    if size <= _FAN_IN or getattr(dist.group.WORLD, "bound_device_id", None):
+        return [Branch(everyone, range(size))]
+    branches = []
+    level = range(size)
+    while len(level) > 1:
+        for first in range(0, len(level), _FAN_IN):
+            ranks = level[first : first + _FAN_IN]
+            if len(ranks) > 1:
+                group = dist.new_group(list(ranks), timeout, backend="gloo")
+                if dist.get_rank() in ranks:
+                    branches.append(Branch(group, ranks))
+        level = level[::_FAN_IN]
+    return branches
 
 
 def warm_up_nccl(device: torch.device) -> None:
