@@ -6,6 +6,7 @@ import torch
 from checkpoints import save_whisper
 from expect import succeed
 
+from halfstep.engine.loss import loss_and_terms
 from halfstep.recipes import loading, registry
 from halfstep.recipes.store import saved
 
@@ -34,5 +35,6 @@ def test_a_replay_obeys_the_flags_that_change_the_loss(
     totals = []
     for parts in (trained, replayed):
         torch.manual_seed(0)
-        totals.append(parts.loss(parts.model, batch).total.item())
+        loss, _ = loss_and_terms(parts.loss(parts.model, batch))
+        totals.append(loss.total.item())
     assert totals[0] == totals[1]
