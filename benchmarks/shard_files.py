@@ -151,11 +151,11 @@ class _Handler(SimpleHTTPRequestHandler):
         path = Path(self.translate_path(self.path))
         if not path.is_file():
             return as_usual()
-        content = path.read_bytes()
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         is_part = span and server.knows_ranges
-        if is_part:
-            content = content[int(span[1]) : int(span[2]) + 1]
+        with path.open("rb") as file:
+            file.seek(int(span[1]) if is_part else 0)
+            content = file.read(int(span[2]) + 1 - int(span[1]) if is_part else -1)
         size = len(content) if self.command == "GET" else 0
         server.requests.append(
             Request(self.command, path.name, size, self.headers["Authorization"])
