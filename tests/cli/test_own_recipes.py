@@ -269,4 +269,5 @@ def test_a_built_in_recipe_is_one_folder_and_one_line_in_the_registry(cli, tmp_p
 def test_the_commands_name_no_recipe(package):
     names = re.compile("|".join(registry.BUILT_IN), re.IGNORECASE)
     for path in (ROOT / "src/halfstep" / package).rglob("*.py"):
-        assert not names.findall(path.read_text()), path
+        other_programs = r"faster-whisper|whisper\.cpp"
+        assert not names.findall(re.sub(other_programs, "", path.read_text())), path
