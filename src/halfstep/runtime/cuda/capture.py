@@ -1,6 +1,5 @@
 """Recording CUDA graphs. No other file calls CUDA's graph interface."""
 
-import gc
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from weakref import WeakKeyDictionary
@@ -8,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from halfstep.runtime import tf32, torch_compat
+from halfstep.runtime.system import garbage
 
 _STREAMS_OF_A_DEVICE = 32
 """``torch.cuda.Stream`` hands out this many in turn."""
@@ -61,7 +61,8 @@ class Recorder:
         """Do as ``record`` does, without the warm-up. No kernel runs."""
         if self._device.type != "cuda":
             return work
-        with self._on_own_stream(), _without_garbage_collection():
+        # Destroying some forgotten graph would spoil the capture.
+        with self._on_own_stream(), garbage.uncollected():
             return self._capture(work).replay
 
     @contextmanager
@@ -116,18 +117,6 @@ def _unused_stream(device: torch.device) -> torch.cuda.Stream:
         if stream not in _streams_in_use.values():
             break
     return stream
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Keep Python from destroying some forgotten graph, which would spoil a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def kernel_settings() -> Hashable:

@@ -1,11 +1,10 @@
 """Telling a corpus's layout from its files, and handing it to that layout's reader."""
 
 import dataclasses
-import gc
 import itertools
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -37,7 +36,7 @@ from halfstep.data.corpus.subtitles.files import is_subtitles
 from halfstep.data.text.encodings import require_text_encoding
 from halfstep.data.text.textfile import read_lines
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system import remote, witnesses
+from halfstep.runtime.system import garbage, remote, witnesses
 
 MAX_TEXT_CHARACTERS = 20_000
 
@@ -61,7 +60,8 @@ def read_corpus(
     """Read all splits of a list or a folder in any layout. ``CorpusReader`` has the options."""
     require_text_encoding(encoding)
     options = ReadOptions(needs_text=needs_text, encoding=encoding, columns=parse_columns(columns))
-    with listings.shared(), _without_garbage_collection():
+    # The collector would go through a long list's rows again and again, and find no cycle.
+    with listings.shared(), garbage.uncollected():
         listed = _read_any(source, options)
     # A list whose rows are all bad is not refused, so that each gets named.
     is_list = any(reading.columns for reading in listed.readings)
@@ -105,18 +105,6 @@ def _read_any(source: Path, options: ReadOptions) -> Corpus:
     if not corpus.utterances and sharded.has_shards(source):
         return sharded.read(source, options)
     return corpus
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """The collector would go through a long list's rows again and again, and find no cycle."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _noting_unused_columns(reading: Reading) -> Reading:
