@@ -8,7 +8,7 @@ import re
 
 import pytest
 
-from halfstep.data.corpus.columns import UtteranceColumns
+from halfstep.data.corpus.columns import UtteranceColumns, values_of
 from halfstep.data.corpus.layouts.detect import read_corpus
 from halfstep.data.corpus.lists import rows
 from halfstep.data.text import normaliser
@@ -61,6 +61,17 @@ def test_a_list_reads_the_same_by_columns_as_by_rows(tmp_path, monkeypatch, suff
     assert by_columns.readings == by_rows.readings
     expected = list(map(dataclasses.astuple, by_rows.utterances))
     assert list(map(dataclasses.astuple, by_columns.utterances)) == expected
+
+
+def test_a_file_has_one_spelling_however_a_long_list_names_it(tmp_path, monkeypatch):
+    (tmp_path / "clips").mkdir()
+    (tmp_path / "clips/a.wav").touch()
+    names = ["./clips/a.wav", "clips//a.wav", "clips/./a.wav", "clips/a.wav"]
+    path = tmp_path / "list.csv"
+    path.write_text("path,text\n" + "".join(f"{name},we say so\n" for name in names))
+    monkeypatch.setattr(rows, "MANY_UTTERANCES", 1)
+    paths = values_of(read_corpus(path).utterances, "path")
+    assert set(paths) == {(tmp_path / "clips/a.wav").as_posix()}
 
 
 def test_a_wrong_audio_root_is_said_first_and_costs_few_looks(tmp_path, monkeypatch, capsys):

@@ -7,6 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import PurePath
 from typing import Any, TypeVar
 
 from halfstep.data.corpus import columns, locate
@@ -64,7 +65,7 @@ class _Converter:
             self._mark(len(row.cells) != width for row in self._table.rows)
         names = self._labels("path")
         self._mark(not name for name in names)
-        paths = self._reader.finder.locate_all(names)
+        paths = list(map(_as_path_spells_it, self._reader.finder.locate_all(names)))
         for number in itertools.compress(itertools.count(), map(locate.placeholder_in, names)):
             if not locate.is_file(paths[number]):  # which is then named at once
                 self.unusual.add(number)
@@ -150,6 +151,12 @@ class _Converter:
             (rows_per_file[name] > 1 for name in names),
         )
         return [own or made for own, made in itertools.zip_longest(own_ids, ids)]
+
+
+def _as_path_spells_it(path: str) -> str:
+    """Spell ``./a.wav`` as ``a.wav``, since columns are compared with other utterances' paths."""
+    has_spare_parts = "./" in path or "//" in path or path.endswith("/")
+    return PurePath(path).as_posix() if has_spare_parts else path
 
 
 def _optional_label(cell: object, role: str) -> str | None:
