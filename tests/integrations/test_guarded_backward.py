@@ -80,6 +80,29 @@ def test_the_trial_compares_the_gradients_behind_a_frozen_base(monkeypatch):
     assert guard.events[0].details["gradient_errors"]["bf16"] > 1e-4
 
 
+def test_a_precision_that_the_user_did_not_set_is_said_once_with_the_way_to_fp32(
+    monkeypatch, capsys
+):
+    trial = "halfstep.engine.autotune.precision_trial"
+    monkeypatch.setattr(f"{trial}.candidates", lambda device: ["fp32", "bf16"])
+    monkeypatch.setattr(f"{trial}.matmul_gflops", lambda *_: {"fp32": 1.0, "bf16": 2.0})
+    monkeypatch.setattr("halfstep.report.analysis.adviser.fastest_precision", lambda _: "bf16")
+
+    def hints(guard):
+        for _ in range(2):
+            guard.backward(mean_loss, regression())
+            guard.finish()
+        assert guard.precision == "bf16"
+        return capsys.readouterr().err.count('pass precision="fp32"')
+
+    measured = guarded(mlp(), "auto")
+    assert hints(measured) == 1
+    resumed = guarded(mlp(), "auto")
+    resumed.load_state_dict(measured.state_dict())
+    assert hints(resumed) == 1
+    assert hints(guarded(mlp(), "bf16")) == 0
+
+
 def test_an_error_of_the_loss_reaches_the_user_and_changes_nothing():
     model = mlp(nn.BatchNorm1d(16))
     guard = guarded(model)

@@ -120,6 +120,7 @@ class GuardedBackward:
         self._tuner = Tuner(self._run, has_reported_costs=False)
         self._divergence = DivergenceGuard(self._run, max_rollbacks=0)
         self._micro_batch_count = 0  # since the last update
+        self._has_announced_precision = False
         resume.share_initial_weights(self._run)
 
     @property
@@ -211,6 +212,7 @@ class GuardedBackward:
         with self._passes_of(loss_fn), _explaining_divergence():
             if is_first:
                 self._tuner.before_step(micro_batches)  # COLLECTIVE if a trial is due.
+                self._announce_precision()
             self._divergence.before_step()  # COLLECTIVE if the state shows an exploded loss.
             return self._train(micro_batches)
 
@@ -228,6 +230,17 @@ class GuardedBackward:
         state = self._run.state
         is_chosen = state.asked_precision in formats.HALF_DTYPES
         return state.pass_config.numerics if is_chosen else formats.FP32
+
+    def _announce_precision(self) -> None:
+        """Tell a user who set no precision, and so may expect fp32, how to get that."""
+        is_chosen_for_user = self._run.state.asked_precision == "auto"
+        is_lower = self.precision not in ("auto", "fp32")
+        if is_chosen_for_user and is_lower and not self._has_announced_precision:
+            self._has_announced_precision = True
+            say(
+                f"halfstep: Training in {self.precision}, which halfstep chose. For plain fp32, "
+                'pass precision="fp32" to halfstep\'s Trainer, callback or guard.'
+            )
 
     def _train(self, micro_batches: list[MicroBatch]) -> Outcome:
         run = self._run
