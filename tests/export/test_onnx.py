@@ -133,6 +133,34 @@ def test_sherpa_onnx_writes_what_a_trained_conformer_does(cli, tones, tmp_path, 
     assert word_errors(" ".join(words), " ".join(re.findall("|".join(WORDS), heard))) <= 10
 
 
+@pytest.mark.corpora
+@torch.no_grad()
+def test_sherpa_onnx_hears_real_speech_as_a_conformer_does(shared, tmp_path):
+    """A random head whose classes all tie on average has a text that shows wrong features."""
+    paths = sorted((shared / "data/an4/wav/an4test_clstk").rglob("*.flac"))[::26]
+    paths += sorted((shared / "data/librispeech").rglob("*.flac"))[::3]
+    clips = [soundfile.read(path, dtype="float32")[0] for path in paths]
+    recogniser = loading.load(STORED / "1/run", Recogniser)
+    head = recogniser.model.head
+    head.weight.normal_(generator=torch.Generator().manual_seed(0))
+    emissions = recogniser.emissions(list(map(recogniser.unlabelled_clip, clips)))
+    head.bias -= torch.from_numpy(np.concatenate([each.log_probs for each in emissions]).mean(0))
+
+    export = OnnxFormat(recogniser, STORED / "1/run")
+    export.write(tmp_path)
+    _, sherpa = export.consumers(tmp_path)
+
+    def spaced(texts):
+        return " ".join("".join("".join(texts).split()))
+
+    expected = spaced(map(sherpa.reference, clips))
+    characters = len(expected.split())
+    assert characters > 200
+    assert word_errors(expected, spaced(sherpa.run(clips))) <= characters / 100
+    emphasised_twice = [np.append(clip[0], clip[1:] - 0.97 * clip[:-1]) for clip in clips]
+    assert word_errors(expected, spaced(sherpa.run(emphasised_twice))) > characters / 20
+
+
 @pytest.mark.parametrize(
     "config",
     [
