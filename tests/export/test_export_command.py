@@ -6,8 +6,10 @@ import shutil
 import stat
 import sys
 
+import peft
 import pytest
 import soundfile
+import transformers
 import yaml
 from checkpoints import save_ctc, save_whisper
 from expect import refusal, succeed
@@ -61,7 +63,8 @@ def test_peft_loads_an_adapter_with_a_grown_head_also_when_its_base_is_gone(
     assert "The run's data cannot be read here" in said
     assert "base model is written into its folder" in said
     assert recognise_by_printed_lines(out, clip) == expected
-    assert transcripts(cli, tmp_path / "with_base", clip) == [expected]
+    moved = (tmp_path / "with_base").rename(tmp_path / "moved")
+    assert transcripts(cli, moved, clip) == [expected]
 
 
 @pytest.mark.slow
@@ -73,12 +76,25 @@ def test_a_whisper_adapter_brings_its_language(cli, tones, tmp_path):
     _, said = succeed(cli, "export", tmp_path / "run", "--adapter", "--out", adapter)
     assert "peft gives halfstep's transcripts" in said
     assert "base model is written" not in said
+    assert "would take the language and task from the base model" in said
+    assert peft.AutoPeftModel.from_pretrained(adapter).config.model_type == "whisper"
     succeed(cli, "export", adapter, "--out", tmp_path / "merged", "--compare-on", tones)
     assert json.loads((tmp_path / "merged/generation_config.json").read_text())["language"] == "de"
+
+    shutil.rmtree(source)
+    succeed(cli, "export", tmp_path / "run", "--adapter", "--out", tmp_path / "with_base")
+    recognise = transformers.pipeline("automatic-speech-recognition", str(tmp_path / "with_base"))
+    assert recognise.model.peft_config
+    assert recognise.model.generation_config.language == "de"
 
 
 def test_the_card_has_the_data_scores_and_commands_and_no_folders(cli, lora_run, tmp_path):
     out = tmp_path / "a: [b]"
+    config = json.loads((lora_run / "config.json").read_text())
+    url = "https:/me:secret@127.0.0.1/private/dev.tar?signature=secret/1"
+    (lora_run / "config.json").write_text(
+        json.dumps(config).replace('"valid": []', f'"valid": ["{url}"]')
+    )
     succeed(cli, "export", lora_run, f"--out={out}")
     card = (out / "README.md").read_text()
     metadata = yaml.safe_load(card.split("---")[1])
@@ -90,6 +106,8 @@ def test_the_card_has_the_data_scores_and_commands_and_no_folders(cli, lora_run,
     assert row.split("|")[3].strip() == f"{wer:.2f}"
     assert "halfstep export run '--out=a: [b]'" in card
     assert "transformers gives halfstep's transcripts" in card
+    assert "- Validation: `dev.tar`" in card
+    assert "secret" not in card
     assert str(tmp_path) not in card
 
 
@@ -155,6 +173,10 @@ def test_a_wrong_export_is_said_and_a_failed_one_leaves_nothing(cli, tones, tmp_
     status, _, said = cli(*command, tmp_path / "unloadable")
     assert status == 1
     assert "transformers fails on the export" in said
+    plain = str(tmp_path / "plain")
+    out, said = succeed(cli, "export", tmp_path / "model", "--out", plain)
+    assert out == f"pipeline('automatic-speech-recognition', model={plain!r}) loads it.\n"
+    assert "transformers fails on the export" in said
 
     def without_room(hf_model, folder):
         write_model(hf_model, folder)
@@ -162,7 +184,7 @@ def test_a_wrong_export_is_said_and_a_failed_one_leaves_nothing(cli, tones, tmp_
 
     monkeypatch.setattr(transformers_files, "write_model", without_room)
     assert "No space left" in refusal(cli, *command, tmp_path / "full")
-    assert {path.name for path in tmp_path.iterdir()} == {"model", "wrong", "unloadable"}
+    assert {path.name for path in tmp_path.iterdir()} == {"model", "wrong", "unloadable", "plain"}
 
 
 @pytest.mark.parametrize(

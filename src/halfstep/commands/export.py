@@ -1,5 +1,6 @@
 """``halfstep export``."""
 
+import itertools
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from halfstep.recipes import registry
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.flags import flag
 from halfstep.runtime.system import files
-from halfstep.runtime.system.console import printable
+from halfstep.runtime.system.console import printable, say
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,19 +53,22 @@ class Export(ModelCommand):
         recipe = loading.recipe_of(self.model, self.recipe)
         spec = registry.spec(recipe)
         name = self.format or formats.DEFAULT
-        asks_for_a_format = bool(self.format or self.adapter or self.compare_on)
         if self.mels_of:
-            if asks_for_a_format:
+            if self._asks_for_a_format:
                 raise UsageError("With --mels-of, leave out --format, --adapter and --compare-on.")
             if not spec.offers(MelSynthesizer):
                 raise formats.unsuitable_error(self.model, recipe, "with --mels-of")
             self._write_mels(recipe, invocation.options_for(recipe))
         elif name in formats.names_for(recipe):
             self._write_format(name, recipe, invocation)
-        elif spec.offers(Exporter) and not asks_for_a_format:
+        elif spec.offers(Exporter) and not self._asks_for_a_format:
             self._write_as_recipe_says(recipe, invocation.options_for(recipe))
         else:
             raise formats.unsuitable_error(self.model, recipe, f"as {name}")
+
+    @property
+    def _asks_for_a_format(self) -> bool:
+        return bool(self.format or self.adapter or self.compare_on)
 
     def _write_format(self, name: str, recipe: str, invocation: Invocation) -> None:
         from halfstep.recipes.exporting import adapter_format, formats
@@ -85,6 +89,12 @@ class Export(ModelCommand):
         )
         usages, comparisons = job.run()
         blocks = [[f"# In {usage.program}:", *usage.lines] for usage in usages]
+        if not self._asks_for_a_format:
+            # Scripts rely on this one line, and on status 0 once the folder is written.
+            for line in itertools.chain.from_iterable(blocks):
+                say(line)
+            print(f"pipeline('automatic-speech-recognition', model={str(self.out)!r}) loads it.")
+            return
         print("\n\n".join("\n".join(map(printable, lines)) for lines in blocks))
         if any(comparison.outcome == "fails" for comparison in comparisons):
             sys.exit(1)

@@ -11,6 +11,8 @@ from halfstep.recipes.common.hugging_face import HfModel
 from halfstep.runtime.errors import UsageError
 
 CONFIG_FILE = "adapter_config.json"
+OWN_BASE = "adapter_base"
+"""The folder inside an exported adapter that holds its base model, if that is nowhere else."""
 
 _BASE_FIELD = "base_model_name_or_path"
 _WHOLE_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
@@ -78,8 +80,11 @@ def has_whole_weights(folder: Path) -> bool:
 def _locate_base(adapter: str, base: object) -> str:
     """Find the base model. A relative path is from where training ran, so from some parent.
 
-    An adapter that halfstep exported may have it inside.
+    An adapter that halfstep exported may have it inside, wherever that has been moved to.
     """
+    inside = Path(adapter, OWN_BASE)
+    if str(base).endswith(OWN_BASE) and (inside / "config.json").is_file():
+        return inside.as_posix()
     if not base or not isinstance(base, str):
         problem = "it does not name its base model"
     else:

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from halfstep.recipes.common import hf_checkpoints, hugging_face
-from halfstep.recipes.common.adapters import Adapter
+from halfstep.recipes.common.adapters import CONFIG_FILE, OWN_BASE, Adapter
 from halfstep.recipes.common.hugging_face import HfModel
 from halfstep.recipes.common.pretrained import PretrainedRecogniser
 from halfstep.recipes.exporting import transformers_files
@@ -16,10 +16,9 @@ from halfstep.recipes.exporting.format import Usage, literal
 from halfstep.recipes.exporting.transformers_format import TASK, TransformersFormat
 from halfstep.recipes.store import description, saved
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import files
 from halfstep.runtime.system.console import warn
 
-_OWN_BASE = "adapter_base"
-"""The folder inside the export that holds the base model, if that is nowhere else."""
 _HEAD = "lm_head"
 _PEFT_PREFIX = "base_model.model."
 
@@ -56,16 +55,20 @@ class AdapterFormat(TransformersFormat):
         self._base = started_from if self._is_base(started_from) else None
         if self._base is None:
             warn(
-                f"The adapter's base model is written into its folder '{_OWN_BASE}', since "
+                f"The adapter's base model is written into its folder '{OWN_BASE}', since "
                 f"transformers cannot load those weights from {started_from}."
             )
 
     def write(self, folder: Path) -> None:
         """Write the adapter, and the base model only if it cannot be had otherwise."""
         config = hugging_face.lora_config(self._rank, self.loaded.lora_targets)
-        config.base_model_name_or_path = self._base or _OWN_BASE
+        config.base_model_name_or_path = self._base
         config.modules_to_save = [_HEAD] if self._has_head else None
         config.inference_mode = True
+        config.auto_mapping = {  # for AutoPeftModel
+            "base_model_class": self.loaded.auto_class,
+            "parent_library": "transformers",
+        }
         config.save_pretrained(folder)
         save_file(self._adapters, folder / "adapter_model.safetensors", {"format": "pt"})
         transformers_files.write_processor(self.loaded.processor(), folder)
@@ -74,12 +77,33 @@ class AdapterFormat(TransformersFormat):
         if self._base is None:
             base = self._auto_class().from_config(self.loaded.hf_model.config)
             base.load_state_dict(self.loaded.hf_model.state_dict() | self._frozen)
-            transformers_files.write_model(base, folder / _OWN_BASE)
+            if base.can_generate():
+                base.generation_config = self.loaded.hf_model.generation_config
+            # transformers takes all but the adapter's weights from the base's folder.
+            transformers_files.write_model(base, folder / OWN_BASE)
+            transformers_files.write_processor(self.loaded.processor(), folder / OWN_BASE)
+
+    def refer_to(self, folder: Path, destination: Path) -> None:
+        """Name a base inside by its absolute path. Any other would be looked for on the hub."""
+        if self._base is None:
+            base = (destination.resolve() / OWN_BASE).as_posix()
+            config = files.read_json(folder / CONFIG_FILE) | {"base_model_name_or_path": base}
+            (folder / CONFIG_FILE).write_bytes(files.json_bytes(config))
+
+    def notes(self) -> list[str]:
+        """Say why the folder alone is not enough."""
+        if self._has_head:
+            reason = "transformers cannot load a CTC model's adapter by itself"
+        elif self._base:
+            reason = "transformers by itself would take the language and task from the base model"
+        else:
+            return []
+        return [f"Load it with the lines for peft, since {reason}."]
 
     def usage(self, folder: Path) -> list[Usage]:
         """Give the lines for ``PeftModel``."""
         path = literal(folder)
-        arguments = [repr(self._base) if self._base else literal(folder / _OWN_BASE)]
+        arguments = [repr(self._base) if self._base else literal(folder / OWN_BASE)]
         arguments += [f"{name}={value}" for name, value in self._head_settings().items()]
         lines = [
             "import peft, transformers",
@@ -100,7 +124,7 @@ class AdapterFormat(TransformersFormat):
     def _pipeline(self, folder: Path) -> Any:
         transformers = hugging_face.import_transformers()
         path = str(folder)
-        base = self._load_base(self._base or str(folder / _OWN_BASE))
+        base = self._load_base(self._base or str(folder / OWN_BASE))
         if base.can_generate():
             base.generation_config = transformers.GenerationConfig.from_pretrained(path)
         model = hugging_face.import_peft().PeftModel.from_pretrained(base, path).merge_and_unload()

@@ -19,7 +19,7 @@ from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.whisper.recogniser import WhisperRecogniser
 from halfstep.report.analysis import forgetting
 from halfstep.report.summary import Summary
-from halfstep.runtime.system import shell
+from halfstep.runtime.system import remote, shell
 from halfstep.runtime.system.console import printable, table
 from halfstep.runtime.version import VERSION
 
@@ -155,8 +155,14 @@ def _training_commands(config: RunConfig | None, summary: Summary) -> list[list[
 
 
 def _without_folders(word: str) -> str:
-    """Cut an absolute path down to its name, since its folders tell of the user's machine."""
+    """Cut an absolute path or a URL down to its name, since the rest may be private.
+
+    A URL can hold a password or a signature. The hub's data sets keep their owner's name.
+    """
     flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+    if remote.is_url(value) and not remote.url_of(value).startswith(remote.HUB):
+        location = value.partition("?")[0].rpartition("@")[2]
+        return flag + equals + PurePath(location).name
     path = PurePath(value)
     return flag + equals + path.name if path.is_absolute() else word
 

@@ -68,6 +68,9 @@ class Format(ABC):
     def write(self, folder: Path) -> None:
         """Write the model into an empty folder."""
 
+    def refer_to(self, folder: Path, destination: Path) -> None:  # noqa: B027
+        """Tell the files in ``folder`` that need to know it where it is about to be moved."""
+
     @abstractmethod
     def usage(self, folder: Path) -> list[Usage]:
         """Give the lines that load the export, once it is written and has moved to ``folder``."""

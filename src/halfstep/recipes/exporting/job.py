@@ -44,6 +44,7 @@ class Job:
         with files.new_folder(self.out) as folder, torch.no_grad(), in_fp32:
             folder.mkdir(parents=True)
             export.write(folder)
+            export.refer_to(folder, self.out)
             comparisons = [compare(consumer, some_clips) for consumer in export.consumers(folder)]
             text = card.text(export, self.out.resolve().name, self.arguments, comparisons)
             (folder / card.FILE).write_bytes(text.encode(errors="backslashreplace"))
