@@ -282,6 +282,17 @@ def test_the_buffer_stays_within_its_size(clips, tmp_path, server, monkeypatch):
     assert sum(p.stat().st_size for p in (tmp_path / ".cache/shards/data").iterdir()) <= 120_000
 
 
+def test_a_buffer_that_a_power_cut_has_torn_is_filled_again(clips, tmp_path, server):
+    write_parquet(clips, tmp_path / "set", 1)
+    write_nemo(clips, tmp_path / "nemo", 1)
+    corpora = [read_corpus(Path(server.url, name)) for name in ("set", "nemo")]
+    for length in (0, 1000, 0):
+        for corpus in corpora:
+            assert_holds(corpus, clips)
+        for path in (tmp_path / ".cache/shards/data").iterdir():
+            os.truncate(path, length)
+
+
 def test_patterns_and_urls_survive_being_paths():
     assert patterns.expand("a-{08..10}.{x,y}")[::2] == ["a-08.x", "a-09.x", "a-10.x"]
     assert patterns.expand("a__OP_9..10_CL_.tar") == ["a_9.tar", "a_10.tar"]

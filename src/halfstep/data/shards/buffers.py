@@ -16,7 +16,10 @@ from halfstep.runtime.system import files, memory
 
 Write = Callable[[bytes], object]
 
-_VERSION = 1
+SEAL = b"halfstep"
+"""The last bytes of a file without a suffix. One that a power cut has torn lacks them."""
+
+_VERSION = 2
 _CHECKS_PER_BUDGET = 100
 """A process looks for files to evict whenever it has written this fraction of the budget."""
 _FRESH_SECONDS = 1
@@ -25,7 +28,11 @@ _ABANDONED_SECONDS = 3600
 
 
 class Buffer:
-    """Files that one process makes for all, of which the least recently used are deleted."""
+    """Files that one process makes for all, of which the least recently used are deleted.
+
+    A file with a suffix is for programs that open it by name. It is flushed to the disk instead of
+    being sealed, which takes longer.
+    """
 
     def __init__(self, name: str, size: str, variable: str | None = None) -> None:
         """The environment's ``variable`` overrides the ``size``."""
@@ -40,6 +47,9 @@ class Buffer:
         try:
             file = path.open("rb")
         except OSError:
+            return None
+        if not suffix and not _is_sealed(file):
+            file.close()
             return None
         with suppress(OSError):
             os.utime(path)
@@ -72,10 +82,10 @@ class Buffer:
     def remembered(self, key: object, compute: Callable[[], Any]) -> Any:
         """Give what ``compute`` gives, which JSON must keep, and call it only once for a key."""
         for _ in range(2):
-            file = self.open(key, lambda write: write(json.dumps(compute()).encode()))
+            file = self.open(key, lambda write: write(json.dumps(compute()).encode()), ".json")
             with file, suppress(ValueError):
                 return json.load(file)
-            self._path(key, "").unlink(missing_ok=True)
+            self._path(key, ".json").unlink(missing_ok=True)
         return compute()
 
     def _path(self, key: object, suffix: str) -> Path:
@@ -97,8 +107,11 @@ class Buffer:
         try:
             with guarded(partial.open, "wb") as file:
                 make(lambda data: guarded(file.write, data))
+                if not path.suffix:
+                    guarded(file.write, SEAL)
                 guarded(file.flush)
-                guarded(os.fsync, file.fileno())
+                if path.suffix:
+                    guarded(os.fsync, file.fileno())
                 self._make_room(partial, file.tell())
             guarded(files.rename, partial, path)
             opened: BinaryIO = guarded(path.open, "rb")
@@ -127,6 +140,16 @@ class Buffer:
                 with suppress(OSError):
                     Path(path).unlink()
                 excess -= size
+
+
+def _is_sealed(file: BinaryIO) -> bool:
+    try:
+        file.seek(-len(SEAL), os.SEEK_END)
+        is_sealed = file.read() == SEAL
+        file.seek(0)
+    except OSError:
+        return False
+    return is_sealed
 
 
 DATA = Buffer("data", "10GB", "HALFSTEP_SHARD_BUFFER")

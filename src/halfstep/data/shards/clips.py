@@ -44,7 +44,7 @@ def open_clip(path: Path) -> BinaryIO:
             raise BadAudio(str(cause)) from None
     try:
         if _is_keeping.get():
-            return buffers.KEPT.open(member, lambda write: write(_read(member)))
+            return buffers.KEPT.open(member, lambda write: write(_read(member)), ".clip")
         return io.BytesIO(_read(member))
     except BadShard as cause:
         raise BadShard(f"the shard is at fault: {cause}") from None

@@ -68,7 +68,8 @@ class Shard:
                 while block := file.read(BLOCK_BYTES):
                     write(block)
 
-        return buffers.DATA.open((self, "whole"), download, suffix_of(self.location))
+        suffix = suffix_of(self.location) or ".file"
+        return buffers.DATA.open((self, "whole"), download, suffix)
 
     def open_inflated(self) -> BinaryIO:
         """Open what a gzip file holds, as far as it is sound. It cannot be read from its middle."""
@@ -79,7 +80,7 @@ class Shard:
                 while block := inflated.read1(1 << 20):
                     write(block)
 
-        return buffers.DATA.open((self, "inflated"), inflate)
+        return buffers.DATA.open((self, "inflated"), inflate, ".tar")
 
     def require_unchanged(self) -> None:
         """Raise ``BadShard`` unless the offsets that were listed still hold."""
@@ -143,7 +144,7 @@ class _RemoteFile(io.RawIOBase):
             )
         with block:
             block.seek(offset)
-            data = block.read(end - start)
+            data = block.read(min(end - start, BLOCK_BYTES - offset))
         if not data:
             raise BadShard(f"its block in the cache, {block.name}, is damaged")
         return data

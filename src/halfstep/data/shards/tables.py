@@ -174,9 +174,9 @@ def _decode_group(shard: Shard, audio: AudioColumn, number: int, write: Write) -
 
 
 def _row_of_group(file: Any, row: int) -> bytes:
-    file.seek(-_NUMBER.size, io.SEEK_END)
-    [count] = _NUMBER.unpack(file.read())
-    table_start = file.seek(-_NUMBER.size * (count + 2), io.SEEK_END)
+    table_end = file.seek(-_NUMBER.size - len(buffers.SEAL), io.SEEK_END)
+    [count] = _NUMBER.unpack(file.read(_NUMBER.size))
+    table_start = table_end - _NUMBER.size * (count + 1)
     file.seek(table_start + _NUMBER.size * min(row, count))
     start, end = _SPAN.unpack(file.read(_SPAN.size))
     file.seek(start)
