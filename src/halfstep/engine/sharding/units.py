@@ -64,11 +64,11 @@ class Unit:
         from torch.distributed.fsdp import fully_shard
 
         self.whole_bytes = sum(value.nbytes for value in values)
-        holder = _Holder(
+        holder: Any = _Holder(  # whose class is about to gain FSDP2's methods
             [nn.Parameter(value, requires_grad=value.dtype == trained_dtype) for value in values]
         )
         fully_shard(holder, mesh=mesh)
-        self._holder: Any = holder  # whose class has gained FSDP2's methods
+        self._holder = holder
         self._holder.set_unshard_in_backward(False)
         with torch.enable_grad():
             self._output = self._holder(torch.zeros((), device=device, requires_grad=True))

@@ -122,7 +122,7 @@ def timestamp_error(segments: Sequence[TimedText], spans: Sequence[Span], langua
     Only the clips' edges are known, so the words of a clip are taken to be equally long.
     """
     reference_words = []
-    true_times = []
+    true_times: list[tuple[float, float]] = []
     for span in spans:
         words = _words(span.text, language)
         edges = np.linspace(span.voice_start, span.voice_end, len(words) + 1)

@@ -6,7 +6,7 @@ They let the model's timestamp tokens say where the next window starts, and give
 
 import importlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -48,7 +48,7 @@ def generate(
 ) -> list[list[int]]:
     """Decode windows greedily, all with one task, and give the tokens of text and time of each."""
     hf_model = recogniser.hf_model
-    arguments = {}
+    arguments: dict[str, Any] = {}
     if recogniser.prompt.language_tokens:
         arguments["language"] = [f"<|{decoding.language}|>" for decoding in decodings]
         arguments["task"] = decodings[0].task
