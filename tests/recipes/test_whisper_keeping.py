@@ -102,7 +102,7 @@ def test_each_clip_is_whole_in_one_window_with_clips_of_its_own_prompt():
         joining.Segment(int(rng.integers(50, 1000)), int(rng.integers(30)), (number % 3,))
         for number in range(600)
     ]
-    windows = joining.plan(segments, most_samples=3000, most_tokens=80, rng=rng)
+    windows = joining.plan(segments, most_samples=3000, most_tokens=80, single_share=0.75, rng=rng)
 
     whole = [index for w in windows for index in (w.clips[:-1] if w.is_cut_off else w.clips)]
     assert sorted(whole) == list(range(600))
@@ -320,7 +320,7 @@ def test_synthetic_english_is_replayed_only_beside_english(source, tones, capsys
     english = examples_of(build(source, tones, language="en"))
     replayed = [example for example in english if example.clip.id.startswith("synthetic")]
     assert replayed
-    assert not any(target.label_weight for e in replayed for target in e.decoding.targets)
+    assert all(e.decoding.targets[-1].teacher_weight and e.heard_positions for e in replayed)
 
     german = examples_of(build(source, tones, language="de"))
     assert "in English only" in capsys.readouterr().err

@@ -43,7 +43,7 @@ DEFAULT_MODELS = {"cpu": Path("openai/whisper-tiny"), "cuda": Path("openai/whisp
 _LR_TIMES_WIDTH = 0.018
 _NARROW_LR_TIMES_WIDTH = 0.024
 _LORA_LR = 1e-3
-_DECODER_LR_FACTOR = 0.5
+_DECODER_LR_FACTOR = 0.75
 """The decoder is a language model too, which would soon know only the data's words."""
 
 

@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_SINGLE_SHARE = 0.75
-"""Of the audio, which stays in clips of its own, as a voice detector would give them."""
-_FULL_SHARE = 0.5
+_FULL_SHARE = 0.7
 """Of the joined windows. The others end earlier, as a recording's last one does."""
 _LEAST_FILL = 0.3
 _LEAST_CUT_OFF = 0.03
@@ -17,7 +15,7 @@ _LONG_PAUSE = 0.15
 """Both are shares of the window: 0.36 s and 4.5 s of 30."""
 _LONG_PAUSE_SHARE = 0.05
 _TIMESTAMPS_PER_CLIP = 2
-_PREVIOUS_CLIPS = 12
+_PREVIOUS_CLIPS = 16
 
 
 class Segment(NamedTuple):
@@ -48,9 +46,16 @@ class Window(NamedTuple):
 
 
 def plan(
-    segments: Sequence[Segment], most_samples: int, most_tokens: int, rng: np.random.Generator
+    segments: Sequence[Segment],
+    most_samples: int,
+    most_tokens: int,
+    single_share: float,
+    rng: np.random.Generator,
 ) -> list[Window]:
-    """Put each clip whole into one window. A recording's parts keep their order and their gaps."""
+    """Put each clip whole into one window. A recording's parts keep their order and their gaps.
+
+    ``single_share`` of the audio stays in clips of its own, as a voice detector would give them.
+    """
     by_prompt: dict[tuple[int, ...], list[int]] = {}
     windows = []
     for index in rng.permutation(len(segments)).tolist():
@@ -59,7 +64,7 @@ def plan(
         else:
             windows.append(Window((index,), (0,), segments[index].length, False, ()))
 
-    planner = _Planner(segments, most_samples, most_tokens, rng)
+    planner = _Planner(segments, most_samples, most_tokens, single_share, rng)
     for order in by_prompt.values():
         order.sort(key=lambda index: (segments[index].recording, segments[index].start))
         windows += planner.divide(order)
@@ -70,6 +75,7 @@ class _Planner(NamedTuple):
     segments: Sequence[Segment]
     most_samples: int
     most_tokens: int
+    single_share: float
     rng: np.random.Generator
 
     def divide(self, order: list[int]) -> list[Window]:
@@ -79,7 +85,7 @@ class _Planner(NamedTuple):
         all_samples = 0
         place = 0
         while place < len(order):
-            is_single = single_samples <= _SINGLE_SHARE * all_samples
+            is_single = single_samples <= self.single_share * all_samples
             window = self._window_from(order, place, 0 if is_single else self._draw_limit())
             windows.append(window)
             whole_clips = window.clips[:-1] if window.is_cut_off else window.clips

@@ -35,10 +35,14 @@ from halfstep.runtime.system.console import say, track, warn
 _REPLAY_SHARE = 0.4
 _NON_SPEECH_SHARE = 0.06
 
+_SINGLE_SHARE_OF_DATA = 0.75
+_SINGLE_SHARE_OF_REPLAY = 0.35
+
 _TEACHING_OF_DATA = Teaching(words=0.0, times=0.0, language=0.0)
 _TEACHING_WITHOUT_REPLAY = Teaching(words=0.0, times=0.5, language=0.5)
 _TEACHING_OF_REPLAY = Teaching(words=0.5, times=0.5, language=0.5)
-_TEACHING_OF_SYNTHETIC = Teaching(words=1.0, times=1.0, language=1.0)
+_TEACHING_OF_SYNTHETIC = Teaching(words=0.7, times=1.0, language=1.0)
+"""The teacher itself now and then ends a window early, which the true text does not."""
 
 _STYLING_BATCH_SECONDS = 60.0
 _STYLING_NEIGHBOURS = 2000
@@ -64,7 +68,8 @@ class Mixture:
         input_format = self.recogniser.input_format
         rng = np.random.default_rng(seeding.derive(self.options.seed or 0, "windows"))
         own = self._recorded(train, self.recogniser.prompts_of(train), store.TEXTS)
-        own_slots = [Slot(window.length, own, [window]) for window in self._plan(own, rng)]
+        own_windows = self._plan(own, _SINGLE_SHARE_OF_DATA, rng)
+        own_slots = [Slot(window.length, own, [window]) for window in own_windows]
         if len(ordering.shard_numbers(train.utterances)):
             own_slots.sort(key=lambda slot: slot.windows[0].clips[0])  # as their shards have them
         own_samples = sum(slot.length for slot in own_slots)
@@ -76,7 +81,7 @@ class Mixture:
             replayed = self._synthetic(own, _REPLAY_SHARE * epochs * own_samples / sample_rate)
         replay_slots = []
         if replayed:
-            pool = self._plan(replayed, rng)
+            pool = self._plan(replayed, _SINGLE_SHARE_OF_REPLAY, rng)
             replay_slots = _share_of(replayed, pool, _REPLAY_SHARE * own_samples)
         own.teaching = _TEACHING_OF_DATA if replayed else _TEACHING_WITHOUT_REPLAY
         if train.language_tokens:  # which the model is to tell apart
@@ -112,10 +117,13 @@ class Mixture:
         texts = self._recorded(valid, prompts, store.VALIDATION_TEXTS).texts
         valid.label_texts = dict(zip(valid.rows, texts, strict=True))
 
-    def _plan(self, speech: Speech, rng: np.random.Generator) -> list[joining.Window]:
+    def _plan(
+        self, speech: Speech, single_share: float, rng: np.random.Generator
+    ) -> list[joining.Window]:
         input_format = speech.input_format
         most_tokens = input_format.max_tokens - MAX_PROMPT_TOKENS
-        return joining.plan(speech.segments(), input_format.extractor.n_samples, most_tokens, rng)
+        most_samples = input_format.extractor.n_samples
+        return joining.plan(speech.segments(), most_samples, most_tokens, single_share, rng)
 
     def _recorded(self, clips: Clips, prompts: list[tuple[int, ...]], file: str) -> Recorded:
         """Give clips with their texts, in case and punctuation. The run keeps those in ``file``."""

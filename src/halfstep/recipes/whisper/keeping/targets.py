@@ -71,7 +71,7 @@ def of_speech(
     is_timed: bool,
     teaching: Teaching,
 ) -> Decoding:
-    """Lay out a window's texts. Of one that is cut off there is only its start, to go on from."""
+    """Lay out a window's texts. Of one that is cut off there is only its first time or token."""
     start, *rest = prompt[:-1] if is_timed else prompt
     targets = [Target(token, 0.0, 0.0) for token in rest]  # the user chooses the task and timing
     if rest:  # a model for English alone has no language, but must still tell that there is speech
@@ -88,7 +88,10 @@ def of_speech(
             targets += [_shared(token, teaching.words) for token in text.tokens]
             if is_timed:
                 targets.append(timestamp(text.end))
-    targets.append(_shared(input_format.tokenizer.eos_token_id, teaching.words))
+    last = input_format.tokenizer.eos_token_id
+    if not is_timed and spoken[-1].end is None:  # how many of its words are heard is not known
+        last = spoken[-1].tokens[0]
+    targets.append(_shared(last, teaching.words))
     return Decoding([start, *(target.token for target in targets[:-1])], targets)
 
 

@@ -24,9 +24,11 @@ from halfstep.recipes.whisper.keeping.targets import Decoding, Spoken
 from halfstep.recipes.whisper.prompt import LANGUAGE_POSITION
 
 _TIMED_SHARE = 0.4
-_CUT_OFF_SHARE = 0.6
+_CUT_OFF_SHARE = 0.7
 """How often a full window ends within a clip. Otherwise it ends before that clip."""
-_PREVIOUS_TEXT_SHARE = 0.3
+_PREVIOUS_TEXT_SHARE = 0.15
+_LONG_PREVIOUS_TEXT_SHARE = 0.7
+"""For audio that fills most of the window, and so is probably part of a long recording."""
 _ZERO_FILLED_SHARE = 0.25
 _OTHER_LANGUAGE_SHARE = 0.5
 """Of non-speech, since a program that detects the language may find any in it."""
@@ -34,8 +36,9 @@ _POSITIONS_PER_SECOND = 50
 _IN_A_ROOM_SHARE = 0.4
 """Of all speech alike, or the model would tell replayed speech by that, and keep to it alone."""
 _OWN_SPEED = SPEEDS.index(1.0)
-_PREVIOUS_TOKENS_PER_SECOND = 6
+_PREVIOUS_TOKENS_PER_SECOND = 7
 _LEAST_PREVIOUS_TOKENS = 16
+_MOST_UNHEARD_TOKENS = 3
 
 
 class Slot(NamedTuple):
@@ -151,8 +154,7 @@ class Windows:
         starts = _placed(parts, window, most_samples)
         del parts[len(starts) :]
         is_cut_off = starts[-1] + len(parts[-1]) > most_samples
-        may_cut_off = bool(self.input_format.timestamps) and np.random.random() < _CUT_OFF_SHARE
-        if is_cut_off and not may_cut_off:
+        if is_cut_off and np.random.random() >= _CUT_OFF_SHARE:
             del parts[-1], starts[-1]
             is_cut_off = False
         indices = window.clips[: len(parts)]
@@ -165,13 +167,14 @@ class Windows:
         if not texts[0]:
             return self._finish(clip, targets.of_non_speech(self.input_format, prompt, is_timed))
 
-        # Only timestamps can say where decoding is to go on.
         timed_tokens = len(prompt) + sum(len(text) + 2 for text in texts)
-        is_timed = is_cut_off or (is_timed and timed_tokens <= self.input_format.max_tokens)
+        is_timed = is_timed and timed_tokens <= self.input_format.max_tokens
         stretch = clip.length / len(samples)
         spoken = []
         for text, part, start in zip(texts, parts, starts, strict=True):
-            span = targets.speech_span(part, self._sample_rate) if is_timed else (0.0, 0.0)
+            span = (0.0, 0.0)
+            if is_timed or is_cut_off:
+                span = targets.speech_span(part, self._sample_rate)
             first, last = ((start / self._sample_rate + time) * stretch for time in span)
             spoken.append(Spoken(text, first, last))
         if is_cut_off and spoken[-1].start >= clip.seconds:  # only its leading silence is heard
@@ -220,7 +223,8 @@ class Windows:
         self, speech: Speech, indices: Sequence[int], clip: Clip, is_timed: bool
     ) -> list[int]:
         """Now and then give the text before a window. It is only read, so its times are rough."""
-        if np.random.random() >= _PREVIOUS_TEXT_SHARE:
+        is_long = clip.seconds > self.input_format.extractor.chunk_length / 2
+        if np.random.random() >= (_LONG_PREVIOUS_TEXT_SHARE if is_long else _PREVIOUS_TEXT_SHARE):
             return []
         tokens: list[int] = []
         time = 0.0
@@ -233,6 +237,8 @@ class Windows:
                 text = [timestamp(time), *text, timestamp(time + seconds)]
             tokens += text
             time += seconds
+        if not is_timed:  # the last window then ended anywhere, which is no cue to repeat its end
+            del tokens[len(tokens) - np.random.randint(_MOST_UNHEARD_TOKENS + 1) :]
         return tokens[-most_previous_tokens(clip.seconds) :]
 
     def _finish(self, clip: Clip, decoding: Decoding) -> Example:
