@@ -123,7 +123,7 @@ def test_timestamps_are_those_of_the_sound_at_any_speed_and_not_of_the_clips(
 ):
     monkeypatch.setattr(sounds, "in_a_room", lambda samples, _rate: samples)
     recipe = build(source, write_list(tmp_path / "list.csv", "path,text", ["Do."] * 60))
-    timed = [e for e in examples_of(recipe, 2) if is_users(e) and times_of(recipe, e)]
+    timed = [e for e in examples_of(recipe, 5) if is_users(e) and times_of(recipe, e)]
 
     assert any(len(times_of(recipe, example)) > 4 for example in timed)
     assert any(len(times_of(recipe, example)) % 2 for example in timed)  # one is cut off
@@ -142,7 +142,7 @@ def test_the_parts_of_a_recording_keep_their_order_gaps_and_previous_text(source
     lines = []
     for number, start in enumerate(starts):
         samples[round(start * RATE) :][: RATE // 2] = burst(0, 0.5, 0)
-        lines.append(f"long.wav,{start - 0.2:.2f},{start + 0.7:.2f},{chr(65 + number)}o.")
+        lines.append(f"long.wav,{start - 0.2:.2f},{start + 0.7:.2f},{chr(65 + number)}oooo.")
     soundfile.write(tmp_path / "long.wav", samples, RATE)
     (tmp_path / "list.csv").write_text("\n".join(["path,start,end,text", *reversed(lines)]))
     recipe = build(source, tmp_path / "list.csv", no_augment=True)
