@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from halfstep import Options
 from halfstep.data.audio import piper
 from halfstep.recipes import building
-from halfstep.recipes.whisper.keeping import joining, sounds
+from halfstep.recipes.whisper.keeping import joining, mixture, sounds
 from halfstep.recipes.whisper.keeping.styling import Habits, Lacks, Styler, Unstyled
 from halfstep.recipes.whisper.recogniser import WhisperRecogniser
 from halfstep.runtime import seeding
@@ -122,8 +122,9 @@ def test_timestamps_are_those_of_the_sound_at_any_speed_and_not_of_the_clips(
     source, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(sounds, "in_a_room", lambda samples, _rate: samples)
+    monkeypatch.setattr(mixture, "_SINGLE_SHARE_OF_DATA", 0)
     recipe = build(source, write_list(tmp_path / "list.csv", "path,text", ["Do."] * 60))
-    timed = [e for e in examples_of(recipe, 5) if is_users(e) and times_of(recipe, e)]
+    timed = [e for e in examples_of(recipe, 4) if is_users(e) and times_of(recipe, e)]
 
     assert any(len(times_of(recipe, example)) > 4 for example in timed)
     assert any(len(times_of(recipe, example)) % 2 for example in timed)  # one is cut off

@@ -1,9 +1,12 @@
 """Made-up sounds without speech, and made-up rooms. They draw from NumPy's global generator."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from halfstep.data.audio import Floats
 from halfstep.data.features.waveform import coloured
+
+_Times = NDArray[np.float64]
 
 _LEVELS_DB = (-75.0, -8.0)
 _BACKGROUND_DB = (-55.0, -20.0)
@@ -30,7 +33,7 @@ def non_speech(length: int, sample_rate: int) -> Floats:
 
 def as_recorded(samples: Floats) -> Floats:
     """Give synthetic speech a random level, and the faint noise of a microphone."""
-    noise = _noise(samples)
+    noise = _noise(np.zeros(len(samples)))
     noise *= samples.std() / noise.std() * 10 ** (np.random.uniform(*_BACKGROUND_DB) / 20)
     return np.asarray((samples + noise) * 10 ** (np.random.uniform(-18, 0) / 20), np.float32)
 
@@ -52,24 +55,24 @@ def in_a_room(samples: Floats, sample_rate: int) -> Floats:
     return np.asarray(heard * (peak / (np.abs(heard).max() + 1e-9)), np.float32)
 
 
-def _noise(times: Floats) -> Floats:
+def _noise(times: _Times) -> Floats:
     """White, brown or anything between."""
     white = np.random.normal(size=1 << len(times).bit_length())
     return coloured(white, slope=max(np.random.uniform(-0.3, 1.2), 0))[: len(times)]
 
 
-def _swelling_noise(times: Floats) -> Floats:
+def _swelling_noise(times: _Times) -> Floats:
     swell = 1 + np.random.random() * np.sin(2 * np.pi * np.random.uniform(0.1, 3) * times)
     return np.asarray(_noise(times) * swell, np.float32)
 
 
-def _hum(times: Floats) -> Floats:
+def _hum(times: _Times) -> Floats:
     """The mains, a motor or a whistle."""
     hertz = np.random.choice([50, 60, np.random.uniform(70, 1500)])
     return _harmonics(2 * np.pi * hertz * times)
 
 
-def _notes(times: Floats) -> Floats:
+def _notes(times: _Times) -> Floats:
     """Beeps or a tune."""
     beats, within_beat = np.divmod(times * np.random.uniform(0.5, 6), 1)
     hertz = 220 * 2 ** (np.random.randint(-6, 30, int(beats[-1]) + 1) / 12)
@@ -77,7 +80,7 @@ def _notes(times: Floats) -> Floats:
     return np.asarray(tones * np.exp(-np.random.uniform(0, 8) * within_beat), np.float32)
 
 
-def _knocks(times: Floats) -> Floats:
+def _knocks(times: _Times) -> Floats:
     """Clicks, steps or typing, at uneven times."""
     count = 1 + int(times[-1] * np.random.uniform(0.3, 6))
     onsets = np.sort(np.append(np.random.uniform(0, times[-1], count), 0))
@@ -85,7 +88,7 @@ def _knocks(times: Floats) -> Floats:
     return np.asarray(_noise(times) * np.exp(-since / np.random.uniform(0.002, 0.08)), np.float32)
 
 
-def _harmonics(phases: Floats) -> Floats:
+def _harmonics(phases: _Times) -> Floats:
     numbers = range(1, np.random.randint(2, 7))
     waves = [np.sin(number * phases) * np.random.uniform(0.3, 1) / number for number in numbers]
     return np.asarray(np.sum(waves, axis=0), np.float32)
