@@ -72,7 +72,7 @@ def _call(command: str) -> None:
 
 def _shape(bits_per_second: float, host: str | None = None) -> None:
     place = f"-n {host}" if host else ""
-    limits = f"rate {bits_per_second:.0f}bit burst 512kb latency 20ms"
+    limits = f"rate {bits_per_second:.0f}bit burst 512kb latency 50ms"
     _call(f"tc {place} qdisc replace dev {_INTERFACE} root tbf {limits}")
 
 

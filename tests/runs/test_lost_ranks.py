@@ -230,7 +230,7 @@ def run_all(root):
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lost")
-    finish(start(__file__, folder, env={"PYTHONPATH": os.pathsep.join(sys.path)}))
+    finish(start(__file__, folder, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}))
     return folder
 
 

@@ -5,6 +5,7 @@ shows in its bits. One process then trains on all of their batches.
 """
 
 import json
+import os
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -169,8 +170,8 @@ def run_rank(folder, rank):
 @pytest.fixture(scope="module")
 def by_rank(tmp_path_factory):
     folder = tmp_path_factory.mktemp("overlap")
-    paths = ":".join(sys.path)
-    finish(start(__file__, folder, env={"PYTHONPATH": paths, "HALFSTEP_TIMEOUT_SECONDS": "60"}))
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "HALFSTEP_TIMEOUT_SECONDS": "60"}
+    finish(start(__file__, folder, env=os.environ | variables))
     results = [folder / f"{rank}.json" for rank in range(RANKS)]
     assert all(map(Path.exists, results)), [path.read_text() for path in folder.glob("*.txt")]
     return [json.loads(path.read_text()) for path in results]
