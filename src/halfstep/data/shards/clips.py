@@ -1,32 +1,14 @@
 """Opening one clip that is in a shard, or on a server."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
 from halfstep.data.audio.members import Member, member_at
 from halfstep.data.audio.source import BadAudio, BadShard
-from halfstep.data.shards import buffers, tars
+from halfstep.data.shards import buffers, kept_clips, tars
 from halfstep.data.shards.shard import Shard
 from halfstep.runtime.system import extras, remote
-
-_is_keeping: ContextVar[bool] = ContextVar("keeping", default=False)
-
-
-@contextmanager
-def keeping() -> Iterator[None]:
-    """Keep a copy of the clips that are read in the block, so that the next start needs no shard.
-
-    It is for measurements on the longest and the shortest clips, which may lie anywhere.
-    """
-    token = _is_keeping.set(True)
-    try:
-        yield
-    finally:
-        _is_keeping.reset(token)
 
 
 def require_pyarrow() -> None:
@@ -43,7 +25,7 @@ def open_clip(path: Path) -> BinaryIO:
         except BadShard as cause:
             raise BadAudio(str(cause)) from None
     try:
-        if _is_keeping.get():
+        if kept_clips.is_keeping():
             return buffers.KEPT.open(member, lambda write: write(_read(member)), ".clip")
         return io.BytesIO(_read(member))
     except BadShard as cause:

@@ -12,7 +12,7 @@ from halfstep.data.batching.loader import Examples, FetchedStep, StepRequest, lo
 from halfstep.data.batching.order import Order
 from halfstep.data.batching.plan import MicroBatcher
 from halfstep.data.batching.shaped_plan import DrawsLengths, ShapedExamples
-from halfstep.data.shards import clips
+from halfstep.data.shards import kept_clips
 from halfstep.engine.autotune.tuner import Tuner
 from halfstep.engine.run.batch_source import LoadedStep
 from halfstep.engine.run.changes import Change
@@ -72,7 +72,7 @@ class PlannedBatches:
                     f"on with a {type(examples.dataset).__name__}. Start a new run."
                 )
             examples = ShapedExamples.of(examples)
-        with clips.keeping():
+        with kept_clips.keeping():
             batcher = self.tuner.plan_micro_batches(examples, self.batch_seconds, self.max_duration)
         return self._load(examples, position, batcher)
 
