@@ -4,7 +4,9 @@ import atexit
 import gc
 import re
 import sys
+import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +36,7 @@ class UnkeptWatch:
         self._schedulers = schedulers
         self._is_resumed = is_resumed
         self._has_looked = False
-        self._copies: list[tuple[Any, int]] = []
+        self._copies: list[tuple[weakref.ref[Any], int]] = []
         """What may be an average of the model, with its digest before the first step."""
         if run.checkpoints:
             _unsaved.pop(run.checkpoints.folder, None)
@@ -59,7 +61,11 @@ class UnkeptWatch:
 
     def _before_save(self) -> None:
         """Name the copies of the model that have changed since the first step."""
-        changed = [copy for copy, digest in self._copies if weights_digest(copy) != digest]
+        changed = []
+        for reference, digest in self._copies:
+            copy = reference()
+            if copy is not None and weights_digest(copy) != digest:
+                changed.append(copy)
         if changed:
             self._copies = []
             self._warn("unkept_average", changed, "looks like an average of the model (EMA)")
@@ -103,7 +109,8 @@ class UnkeptWatch:
         for one in candidates:
             is_copy = type(one) is type(model) and _shapes(one) == shapes
             if is_copy or _AVERAGE_CLASS.search(type(one).__name__):
-                self._copies.append((one, weights_digest(one)))
+                with suppress(Exception):  # it may be anything, and must not cost the run
+                    self._copies.append((weakref.ref(one), weights_digest(one)))
 
     def _warn(self, kind: str, unkept: list[Any], role: str) -> None:
         names = sorted({type(one).__name__ for one in unkept})

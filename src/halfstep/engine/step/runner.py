@@ -2,6 +2,7 @@
 
 import math
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -71,7 +72,8 @@ class Runner:
         if fixed_shapes is not None:
             self.forward_backward = GraphedForwardBackward(eager, self.trainable)
         self.split = split
-        self._weighted_rows = WeightedRows(self._steady_loss)
+        # A reference cycle would keep the model's memory after its Stepper has gone.
+        self._weighted_rows = WeightedRows(partial(Runner._steady_loss, weakref.proxy(self)))
         self.memory_limit = memory_limit
         self.deterministic = deterministic
         self.crash_watch = CrashWatch(self.device)
