@@ -110,21 +110,21 @@ def _trial(optimizer: optim.Optimizer, share: _Share) -> dict[int, Tensor]:
             slopes[number] = slope
     trained = {number: stand_ins[id(parameters[number])] for number in starts}
 
-    twin = _copy_for(optimizer, stand_ins)
+    trial_copy = _copy_for(optimizer, stand_ins)
     with seeding.seeded(0):
         for step in range(_TRIAL_STEPS):
             for number, stand_in in trained.items():
                 # Mostly one direction, which optimizers that adapt their step size react to.
                 stand_in.grad = slopes[number] + (starts[number] * (step + 1)).sin()
-            twin.step()
+            trial_copy.step()
     return {number: stand_in.detach() - starts[number] for number, stand_in in trained.items()}
 
 
 def _copy_for(optimizer: optim.Optimizer, stand_ins: dict[int, Any]) -> optim.Optimizer:
     """Copy an optimizer without its state and hooks, for other parameters or ``None``."""
-    twin = copy_of(optimizer, {**stand_ins, id(optimizer.state): defaultdict(dict)})
-    for group in twin.param_groups:
+    trial_copy = copy_of(optimizer, {**stand_ins, id(optimizer.state): defaultdict(dict)})
+    for group in trial_copy.param_groups:
         group["params"] = [stand_in for stand_in in group["params"] if stand_in is not None]
         if group.get("lr") == 0:
             group["lr"] = _TRIAL_LR
-    return twin
+    return trial_copy
