@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
+from weakref import WeakSet
 
 import torch
 import torch._dynamo  # which would else be imported, and keep fakes, in the first operator
@@ -17,7 +18,7 @@ from fake_gpu import device, fused
 from fake_gpu.operators import Dispatcher
 from fake_gpu.tensors import GPU
 from fake_gpu.timeline import Counts, Event, Graph, Stream, Timeline
-from halfstep.runtime.cuda import kernels
+from halfstep.runtime.cuda import graphs, kernels
 
 _PROPERTIES = SimpleNamespace(
     name="Fake GPU", major=9, minor=0, total_memory=80 << 30, multi_processor_count=132
@@ -85,6 +86,7 @@ def installed(computes: bool = True) -> Iterator[FakeGpu]:
             patch(torch._C, name, stop_allocating)
         patch(torch._C, "_cuda_releasePool", release_pool)
         patch(kernels, "launch", launch)
+        patch(graphs, "_holders", WeakSet())  # its graphs may outlive it, as garbage
         patch(torch.backends.cudnn, "is_acceptable", lambda _tensor: False)
         patch(torch.utils._python_dispatch, "_disable_current_modes", _keeping(dispatcher))
 
