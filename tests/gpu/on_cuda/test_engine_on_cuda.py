@@ -138,14 +138,22 @@ def test_out_of_memory_splits_the_step(rig, record_finding):
         torch.cuda.empty_cache()
     optimizer = torch.optim.SGD(model.parameters())
     limit = int(0.6 * attempt.peak_bytes)
+    gradient = []
+
+    def keep_gradient():
+        gradient.extend(parameter.grad for parameter in model.parameters())
+
     try:
         with without_dropout(model):
-            report = Stepper(model, optimizer, ctc_loss, "fp32", memory_limit=limit).step(batch)
+            stepper = Stepper(
+                model, optimizer, ctc_loss, "fp32", memory_limit=limit, before_update=keep_gradient
+            )
+            report = stepper.step(batch)
     finally:
         if rig.is_gpu:
             torch.cuda.set_per_process_memory_fraction(1.0)
 
-    error = relative_error([parameter.grad for parameter in model.parameters()], whole_gradient)
+    error = relative_error(gradient, whole_gradient)
     record_finding(f"gradient error {error:.1e} against the whole batch's")
     assert [event.kind for event in report.events] == ["memory"]
     assert error < 1e-3
