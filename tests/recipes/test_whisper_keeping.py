@@ -272,7 +272,8 @@ def test_whisper_tiny_restores_capitals_and_marks_to_real_speech(shared, tmp_pat
 
     texts = build(Path("openai/whisper-tiny"), data, language="en").data.dataset.own.texts
 
-    assert [text.upper().replace(",", "").rstrip(".!?") for text in texts] == bare
+    without_marks = str.maketrans("", "", ",.!?")
+    assert [text.upper().translate(without_marks) for text in texts] == bare
     assert all(text[0].isupper() and text[-1] in ".!?" for text in texts)
     assert "Philip" in texts[0]
     assert "particular case" in texts[1]
