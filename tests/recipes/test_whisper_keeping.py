@@ -263,7 +263,7 @@ def test_the_few_texts_that_the_model_left_bare_begin_and_end_as_the_others_do()
 @pytest.mark.corpora
 @pytest.mark.slow
 def test_whisper_tiny_restores_capitals_and_marks_to_real_speech(shared, tmp_path):
-    lines = (shared / "data/kathleen/train.tsv").read_text().splitlines()[1:7]
+    lines = (shared / "data/kathleen/train.tsv").read_text().splitlines()[1:21]
     rows = [line.split("\t") for line in lines]
     bare = [text.upper().replace(",", "").replace(".", "") for _, text in rows]
     data = tmp_path / "list.tsv"
