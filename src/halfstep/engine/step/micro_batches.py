@@ -26,7 +26,7 @@ class Share(NamedTuple):
     factor: float
     """Its loss is multiplied by this."""
     examples: float
-    """Its share of the examples, which stands for its count."""
+    """Its share of the examples, which is used in place of its count."""
 
 
 @dataclass(frozen=True, eq=False)
