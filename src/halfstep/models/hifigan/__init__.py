@@ -1,0 +1,1 @@
+"""HiFi-GAN (Kong et al., 2020): its generator and discriminators, and a lighter generator."""

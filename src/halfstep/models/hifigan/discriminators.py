@@ -1,0 +1,167 @@
+"""The multi-period and multi-scale discriminators. Their weights have the original's names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from halfstep.models.hifigan.layers import SLOPE, Convolution, Norm, as_image
+
+_PERIOD_KERNEL = 5
+_PERIOD_STRIDE = 3
+_SCORE_KERNEL = 3
+
+FeatureMaps = list[Tensor]
+"""Each layer's ``(batch, channels, rows, time)`` output. The last is the score."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiscriminatorConfig:
+    """The discriminators' sizes. The defaults are HiFi-GAN's."""
+
+    periods: tuple[int, ...] = (2, 3, 5, 7, 11)
+    period_channels: tuple[int, ...] = (32, 128, 512, 1024, 1024)
+    scale_norms: tuple[Norm, ...] = ("spectral", "weight", "weight")
+    """One member for each, at half the sample rate of the one before."""
+    scale_channels: tuple[int, ...] = (128, 128, 256, 512, 1024, 1024, 1024)
+    scale_kernels: tuple[int, ...] = (15, 41, 41, 41, 41, 41, 5)
+    scale_strides: tuple[int, ...] = (1, 2, 2, 4, 4, 1, 1)
+    scale_groups: tuple[int, ...] = (1, 4, 16, 16, 16, 16, 1)
+
+
+VITS = DiscriminatorConfig(
+    scale_norms=("weight",),
+    scale_channels=(16, 64, 256, 1024, 1024, 1024),
+    scale_kernels=(15, 41, 41, 41, 41, 5),
+    scale_strides=(1, 4, 4, 4, 4, 1),
+    scale_groups=(1, 4, 16, 64, 256, 1),
+)
+"""The discriminators of VITS."""
+
+LIGHT = DiscriminatorConfig(
+    period_channels=(16, 32, 64, 128, 128),
+    scale_norms=("spectral",),
+    scale_channels=(16, 32, 64, 128, 128),
+    scale_kernels=(15, 21, 21, 21, 5),
+    scale_strides=(2, 4, 4, 4, 1),
+    scale_groups=(1, 1, 2, 4, 1),
+)
+"""Discriminators for training on a CPU."""
+
+
+class Judgement(NamedTuple):
+    """What one member makes of a recording and of its imitation."""
+
+    real: FeatureMaps
+    fake: FeatureMaps
+
+
+class Member(nn.Module):
+    """A stack of convolutions that ends in a score for each stretch of its input."""
+
+    def __init__(self, convs: Sequence[Convolution], channels: int, norm: Norm) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(convs)
+        self.conv_post = Convolution(channels, 1, _SCORE_KERNEL, norm=norm)
+
+    def arrange(self, samples: Tensor) -> Tensor:
+        """Turn ``(batch, samples)`` into the ``(batch, 1, rows, time)`` that it looks at."""
+        raise NotImplementedError
+
+    def forward(self, samples: Tensor, kernels: Sequence[Tensor] | None = None) -> FeatureMaps:
+        """Judge ``(batch, samples)``, with what ``self.kernels()`` gave if calls share that."""
+        kernels = kernels or self.kernels()
+        x = self.arrange(samples)
+        maps = []
+        for conv, kernel in zip(self.convs, kernels, strict=False):
+            x = F.leaky_relu(conv(x, kernel), SLOPE)
+            maps.append(x)
+        return [*maps, self.conv_post(x, kernels[-1])]
+
+    def kernels(self) -> list[Tensor]:
+        """Compute each layer's kernel."""
+        return [conv.kernel() for conv in self.modules() if isinstance(conv, Convolution)]
+
+
+class PeriodMember(Member):
+    """Looks at every ``period``-th sample, from each possible start."""
+
+    def __init__(self, period: int, channels: tuple[int, ...]) -> None:
+        inputs = (1, *channels[:-1])
+        strides = [_PERIOD_STRIDE] * (len(channels) - 1) + [1]
+        convs = [
+            Convolution(before, after, _PERIOD_KERNEL, stride=stride)
+            for before, after, stride in zip(inputs, channels, strides, strict=True)
+        ]
+        super().__init__(convs, channels[-1], "weight")
+        self.period = period
+
+    def arrange(self, samples: Tensor) -> Tensor:
+        """Fold the samples into ``period`` rows."""
+        missing = -samples.shape[1] % self.period
+        # By hand, since the gradient of PyTorch's reflection padding is not deterministic on CUDA.
+        reflected = samples[:, -1 - missing : -1].flip(1)
+        rows = torch.cat([samples, reflected], 1).unflatten(1, (-1, self.period)).mT
+        return rows.contiguous()[..., None].permute(0, 3, 1, 2)
+
+
+class ScaleMember(Member):
+    """Looks at the samples after their rate has been halved ``halvings`` times."""
+
+    def __init__(self, halvings: int, config: DiscriminatorConfig) -> None:
+        norm = config.scale_norms[halvings]
+        channels = config.scale_channels
+        layers = zip(
+            (1, *channels[:-1]),
+            channels,
+            config.scale_kernels,
+            config.scale_strides,
+            config.scale_groups,
+            strict=True,
+        )
+        convs = [
+            Convolution(before, after, size, stride=stride, groups=groups, norm=norm)
+            for before, after, size, stride, groups in layers
+        ]
+        super().__init__(convs, channels[-1], norm)
+        self.halvings = halvings
+
+    def arrange(self, samples: Tensor) -> Tensor:
+        """Pool the samples."""
+        x = samples[:, None]
+        for _ in range(self.halvings):
+            x = F.avg_pool1d(x, 4, stride=2, padding=2)
+        return as_image(x)
+
+
+class Discriminators(nn.Module):
+    """All members: ``mpd`` has those with a period, and ``msd`` those with a scale."""
+
+    def __init__(self, config: DiscriminatorConfig) -> None:
+        super().__init__()
+        scales = range(len(config.scale_norms))
+        self.msd = nn.ModuleList(ScaleMember(halvings, config) for halvings in scales)
+        self.mpd = nn.ModuleList(
+            PeriodMember(period, config.period_channels) for period in config.periods
+        )
+
+    def members(self) -> list[Member]:
+        """List all members."""
+        return [member for member in self.modules() if isinstance(member, Member)]
+
+    def forward(self, samples: Tensor) -> list[Tensor]:
+        """Give each member's ``(batch, scores)`` for ``(batch, samples)``, to train them."""
+        return [member(samples)[-1].flatten(1) for member in self.members()]
+
+    def compare(self, real: Tensor, fake: Tensor) -> list[Judgement]:
+        """Judge two ``(batch, samples)``, with a gradient for ``fake`` and none for the kernels."""
+        judgements = []
+        for member in self.members():
+            with torch.no_grad():
+                kernels = member.kernels()
+                real_maps = member(real, kernels)
+            judgements.append(Judgement(real_maps, member(fake, kernels)))
+        return judgements
