@@ -23,6 +23,7 @@ from halfstep.ops.dropout import Dropout
 from halfstep.ops.layerdrop import run_layers
 from halfstep.ops.masked_batch_norm import masked_batch_norm
 from halfstep.ops.mmi import Graphs, mmi_losses
+from halfstep.ops.monotonic import best_durations
 from halfstep.ops.norm import add_norm, layer_norm
 from halfstep.ops.packing import Packing
 from halfstep.ops.recurrent import padded
@@ -80,6 +81,12 @@ def ctc():
     lengths = torch.empty(48, dtype=torch.long)
     labels = torch.empty(48, 256, dtype=torch.long)
     ctc_losses(log_probs, lengths, labels, lengths).sum().backward()
+
+
+@workload
+def monotonic_alignment():
+    lengths = torch.empty(48, dtype=torch.long)
+    best_durations(torch.empty(48, 896, 384), lengths, lengths)
 
 
 def half_frames(width):
