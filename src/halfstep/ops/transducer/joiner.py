@@ -28,3 +28,8 @@ class Joiner(NamedTuple):
     def logits(self, encoded: Tensor, predicted: Tensor) -> Tensor:
         """Map two tensors that broadcast to ``(..., width)`` to ``(..., outputs)``."""
         return F.linear(ACTIVATIONS[self.activation](encoded + predicted), self.weight, self.bias)
+
+    def to(self, dtype: torch.dtype) -> "Joiner":
+        """Return the joiner with its weight and its bias in this dtype."""
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return Joiner(self.weight.to(dtype), bias, self.activation)

@@ -35,7 +35,8 @@ def _utterance_loss(logits: Tensor, labels: list[int], topology: Topology) -> Te
     classes = outputs - len(topology.durations)
     token_scores = logits[..., :classes].log_softmax(-1) - topology.sigma
     duration_scores = logits[..., classes:].log_softmax(-1)
-    zero = (logits * 0).sum()  # which gives every input a gradient, and keeps a NaN
+    # Through this every input has a gradient, and a NaN counts even where no path meets it.
+    zero = 0 * (token_scores.exp().sum() + duration_scores.exp().sum())
 
     arriving: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
     arriving[0, 0].append(zero)

@@ -2,6 +2,11 @@
 
 from typing import NamedTuple
 
+# A cell's scores are the log-probabilities of the blank, of the next label, and of each duration.
+BLANK = 0
+LABEL = 1
+FIRST_DURATION = 2
+
 
 class Arc(NamedTuple):
     """One way to leave a cell."""
@@ -12,6 +17,12 @@ class Arc(NamedTuple):
     """1 if it emits the next label, and 0 if it emits the blank."""
     duration: int | None
     """Which of the duration logits it uses."""
+
+    @property
+    def columns(self) -> list[int]:
+        """The scores of a cell whose sum is this arc's."""
+        token = LABEL if self.labels else BLANK
+        return [token] if self.duration is None else [token, FIRST_DURATION + self.duration]
 
 
 class Topology(NamedTuple):
@@ -32,3 +43,8 @@ class Topology(NamedTuple):
         blanks = [Arc(frames, labels=0, duration=index) for index, frames in numbered if frames > 0]
         labels = [Arc(frames, labels=1, duration=index) for index, frames in numbered]
         return (*blanks, *labels)
+
+    @property
+    def columns(self) -> int:
+        """How many scores a cell has."""
+        return FIRST_DURATION + len(self.durations)
