@@ -136,7 +136,7 @@ class _CellScores(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_scores: Tensor) -> tuple[Tensor | None, ...]:
-        """Sum the blocks' gradients in at least fp32. Autograd rounds them to the inputs' dtypes."""
+        """Sum the blocks' gradients in at least fp32. Autograd then rounds the sums."""
         encoded, predicted, weight, bias, tokens = ctx.saved_tensors
         settings = ctx.settings
         joiner = Joiner(weight, bias, settings.activation).to(settings.dtype)

@@ -1,7 +1,7 @@
 """The forward-backward algorithm over a transducer's lattice, on the host and in fp64.
 
 Every arc leads to a later diagonal ``t + u``, so a step takes one diagonal of all utterances. The
-recursions' tensors are ``(diagonals, positions, batch)``, in which a step's operands are contiguous.
+recursions' tensors are ``(diagonals, positions, batch)``, so that a diagonal is contiguous.
 """
 
 import math
@@ -106,10 +106,7 @@ def _arc_scores(scores: Tensor, frames: Tensor, counts: Tensor, topology: Topolo
     batch, time, positions, _ = scores.shape
     laid_out = []
     for arc in topology.arcs:
-        if arc.labels:  # it must land in a real cell, since only a blank ends a path
-            exists = real_cells(frames - arc.frames, counts - 1, time, positions)
-        else:
-            exists = real_cells(frames, counts, time, positions)
+        exists = real_cells(frames - arc.margin, counts - arc.labels, time, positions)
         score = sum(scores[..., column].double() for column in arc.columns) - topology.sigma
         by_diagonal = torch.full(
             (time + positions - 1, positions, batch), -math.inf, dtype=torch.float64

@@ -22,12 +22,14 @@ def rnnt_losses(
     counts: Lengths,
     *,
     blank: int = 0,
+    monotonic: bool = False,
 ) -> Tensor:
     """Compute each utterance's negative log-likelihood under RNN-T, as ``(batch,)`` in fp32.
 
     ``encoded`` is ``(batch, time, width)`` with ``frames`` real frames in each row. ``labels`` is
     ``(batch, units)`` with ``counts`` real units, and ``predicted`` is ``(batch, units + 1,
-    width)``, whose position u has seen u labels. Padding may hold anything.
+    width)``, whose position u has seen u labels. Padding may hold anything. With ``monotonic``
+    each frame emits exactly one label or one blank, which k2 calls the modified transducer.
 
     A padding row, with no frames and no units, has a loss of 0. An utterance that has no path has
     an infinite loss. Both have a gradient of 0. A NaN in an utterance's logits makes its loss NaN.
@@ -35,7 +37,8 @@ def rnnt_losses(
     The joiner's matmuls run in autocast's dtype, or else in the weight's. All sums are in at least
     fp32. Only the Triton kernels can be part of a CUDA graph: without them it waits for the device.
     """
-    return _losses(encoded, predicted, joiner, frames, labels, counts, Topology(blank))
+    topology = Topology(blank, is_monotonic=monotonic)
+    return _losses(encoded, predicted, joiner, frames, labels, counts, topology)
 
 
 def tdt_losses(

@@ -46,7 +46,7 @@ def _utterance_loss(logits: Tensor, labels: list[int], topology: Topology) -> Te
                 continue
             alpha = torch.stack(arriving[t, u]).logsumexp(0)
             for arc in topology.arcs:
-                if arc.labels and (u == len(labels) or t + arc.frames >= frames):
+                if u + arc.labels >= positions or t + arc.margin >= frames:
                     continue
                 score = token_scores[t, u, labels[u] if arc.labels else topology.blank]
                 if arc.duration is not None:

@@ -15,8 +15,10 @@ class Arc(NamedTuple):
     """How many frames it moves on."""
     labels: int
     """1 if it emits the next label, and 0 if it emits the blank."""
-    duration: int | None
+    duration: int | None = None
     """Which of the duration logits it uses."""
+    margin: int = 0
+    """How many of an utterance's last frames it does not leave."""
 
     @property
     def columns(self) -> list[int]:
@@ -26,22 +28,27 @@ class Arc(NamedTuple):
 
 
 class Topology(NamedTuple):
-    """What tells RNN-T from TDT. A path ends with a blank that lands just past the last frame."""
+    """What tells RNN-T from TDT. A path ends just past the last frame, with all labels emitted."""
 
     blank: int
     durations: tuple[int, ...] = ()
     """Empty for RNN-T."""
     sigma: float = 0.0
     """What every arc's log-probability is lowered by, which favours long durations."""
+    is_monotonic: bool = False
+    """For RNN-T: whether a label takes a frame, as the blank does."""
 
     @property
     def arcs(self) -> tuple[Arc, ...]:
         """The arcs that leave every cell, the blank's first."""
         if not self.durations:
-            return (Arc(frames=1, labels=0, duration=None), Arc(frames=0, labels=1, duration=None))
+            return (Arc(frames=1, labels=0), Arc(frames=1 if self.is_monotonic else 0, labels=1))
         numbered = list(enumerate(self.durations))
         blanks = [Arc(frames, labels=0, duration=index) for index, frames in numbered if frames > 0]
-        labels = [Arc(frames, labels=1, duration=index) for index, frames in numbered]
+        # Only a blank ends a path, so a label must land on a frame.
+        labels = [
+            Arc(frames, labels=1, duration=index, margin=frames) for index, frames in numbered
+        ]
         return (*blanks, *labels)
 
     @property
