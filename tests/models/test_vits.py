@@ -3,11 +3,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from halfstep.models.hifigan.generator import GeneratorConfig
 from halfstep.models.vits import TRAINING_ONLY, Vits, VitsConfig, length_mask
 from halfstep.models.vits.splines import BINS, BOUND, Spline
 from halfstep.models.vits.text_encoder import RelativeAttention, one_hot_distances
+from halfstep.ops import dropout
 
 TINY = VitsConfig(
     symbols=12,
@@ -132,18 +134,20 @@ def test_a_clip_in_a_padded_batch_gets_what_it_gets_alone(model, ids, monkeypatc
 
 
 def _training_outputs(model, ids):
-    device = ids.device
-    mask = length_mask(LENGTHS.to(device), 11)
-    speaker = model.speaker_vectors(SPEAKERS.to(device))
+    mask = length_mask(LENGTHS, 11)
+    speaker = model.speaker_vectors(SPEAKERS)
     hidden, prior = model.enc_p(ids, mask)
-    posterior = model.enc_q(torch.rand(3, TINY.spectrum_bins, 11, device=device), mask, speaker)
+    posterior = model.enc_q(torch.rand(3, TINY.spectrum_bins, 11), mask, speaker)
     moved = model.flow(posterior.sample(), mask, speaker)
     return [*prior, *posterior, moved, model.dp(hidden, mask, 300 * mask, speaker)]
 
 
-def test_training_reads_no_value_from_the_device(model, ids):
-    outputs = _training_outputs(model.train().to("meta"), ids.to("meta"))
-    sum(output.sum() for output in outputs).backward()
+def test_training_reads_no_value_from_the_device(monkeypatch):
+    monkeypatch.setattr(dropout, "tape_mask", lambda like, _: torch.ones_like(like))
+    with FakeTensorMode(allow_non_fake_inputs=True):  # whose tensors have no values
+        model = Vits(TINY)
+        outputs = _training_outputs(model, torch.zeros(3, 11, dtype=torch.long))
+        sum(output.sum() for output in outputs).backward()
     assert model.dp.post_flows[1].proj.weight.grad is not None
 
 

@@ -7,13 +7,22 @@ import numpy as np
 import torch
 
 from halfstep.data.audio.source import Floats
+from halfstep.data.text import piper_symbols
 
 LJSPEECH = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 JOHN = "en/en_US/john/medium/en_US-john-medium.onnx"
 KRISTIN = "en/en_US/kristin/medium/en_US-kristin-medium.onnx"
 NORMAN = "en/en_US/norman/medium/en_US-norman-medium.onnx"
 
-_REPOSITORY = "rhasspy/piper-voices"
+REPOSITORY = "rhasspy/piper-voices"
+
+
+def download(file: str) -> Path:
+    """Fetch a voice's ONNX file, and the JSON beside it."""
+    from huggingface_hub import hf_hub_download
+
+    hf_hub_download(REPOSITORY, file + ".json")
+    return Path(hf_hub_download(REPOSITORY, file))
 
 
 class PiperVoice:
@@ -21,16 +30,16 @@ class PiperVoice:
 
     def __init__(self, file: str) -> None:
         import onnxruntime
-        from huggingface_hub import hf_hub_download
 
-        config = json.loads(Path(hf_hub_download(_REPOSITORY, file + ".json")).read_bytes())
+        path = download(file)
+        config = json.loads(path.with_name(path.name + ".json").read_bytes())
         self.sample_rate: int = config["audio"]["sample_rate"]
         self._phoneme_ids: dict[str, list[int]] = config["phoneme_id_map"]
         onnxruntime.set_seed(0)
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads = torch.get_num_threads()
         self._session = onnxruntime.InferenceSession(
-            hf_hub_download(_REPOSITORY, file), settings, providers=["CPUExecutionProvider"]
+            path, settings, providers=["CPUExecutionProvider"]
         )
 
     def speak(
@@ -41,9 +50,7 @@ class PiperVoice:
         duration_noise: float = 0.0,
     ) -> Floats:
         """Speak espeak-ng's IPA. Without the two kinds of noise, it always sounds the same."""
-        # Piper wants start and end marks, and its padding symbol after each phoneme.
-        symbols = "_".join(f"^{phonemes}$")
-        ids = [number for symbol in symbols for number in self._phoneme_ids[symbol]]
+        ids = piper_symbols.encode(phonemes, self._phoneme_ids)
         inputs = {
             "input": np.array([ids], np.int64),
             "input_lengths": np.array([len(ids)], np.int64),

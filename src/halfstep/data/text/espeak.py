@@ -12,7 +12,7 @@ from halfstep.runtime.errors import UsageError
 
 # A mark between digits stays in its number, which espeak-ng reads.
 _PUNCTUATION = re.compile(r"(\s*(?!(?<=\d)[,.:]\d)[,.:;!?¿¡。、()\"]+\s*)")
-_LANGUAGE_SWITCH = re.compile(r"\([\w-]+\)")
+LANGUAGE_SWITCH = re.compile(r"\([\w-]+\)")
 _PHRASES_PER_CALL = 500
 
 
@@ -45,7 +45,7 @@ def _run(program: str, voice: str, phrases: Sequence[str]) -> list[str]:
     )
     if process.returncode:
         raise UsageError(f"espeak-ng has no voice '{voice}'. Give --language one that it has.")
-    output = _LANGUAGE_SWITCH.sub("", process.stdout.decode(errors="replace"))
+    output = LANGUAGE_SWITCH.sub("", process.stdout.decode(errors="replace"))
     if len(phrases) == 1:
         return [" ".join(output.split())]
     lines = [line.strip() for line in output.splitlines()]
