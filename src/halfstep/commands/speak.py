@@ -26,7 +26,8 @@ class Speak(SeedFlag, ModelCommand):
 
     text: str = argument(
         "TEXT",
-        help="What to say, of any length, or - for standard input. Write phones in {braces}.",
+        help="What to say, of any length, or - for standard input. Write phones in {braces}, "
+        "or IPA for vits in [[brackets]].",
     )
     out: Path = flag(help="The WAV file.")
     vocoder: Path | None = flag(
@@ -37,6 +38,24 @@ class Speak(SeedFlag, ModelCommand):
         help="Recordings of the voice to speak in, used with its owner's consent.",
         metavar="AUDIO...",
     )
+    speaker: str | None = flag(
+        None, help="For vits: a speaker's name or number. By default the first.", metavar="NAME"
+    )
+    speed: float | None = flag(
+        None, help="For vits: 1.2 speaks a fifth faster.", at_least=0.2, at_most=5
+    )
+    noise_scale: float | None = flag(
+        None,
+        help="For vits: how much the sound varies. By default the voice's own, such as 0.667.",
+        at_least=0,
+        at_most=2,
+    )
+    duration_noise: float | None = flag(
+        None,
+        help="For vits: how much the rhythm varies. By default the voice's own, such as 0.8.",
+        at_least=0,
+        at_most=2,
+    )
 
     def run(self, invocation: Invocation) -> None:
         """Speak the text, write the file, and print its path and length."""
@@ -45,7 +64,11 @@ class Speak(SeedFlag, ModelCommand):
         from halfstep.data.audio.writing import wav_bytes
         from halfstep.recipes import loading
         from halfstep.recipes.capabilities import Synthesizer
-        from halfstep.recipes.common.synthesis import MelSynthesizer
+        from halfstep.recipes.common.synthesis import (
+            AdjustableSynthesizer,
+            Delivery,
+            MelSynthesizer,
+        )
 
         self._require_usable_output()
         text = self._read_text(invocation.run_options().encoding)
@@ -58,6 +81,19 @@ class Speak(SeedFlag, ModelCommand):
             synthesizer.use_voice(self.voice)
         elif self.vocoder or self.voice:
             raise UsageError(f"{recipe} makes its audio itself. Leave out --vocoder and --voice.")
+        delivery = Delivery(
+            speaker=self.speaker,
+            speed=self.speed,
+            noise_scale=self.noise_scale,
+            duration_noise=self.duration_noise,
+        )
+        if isinstance(synthesizer, AdjustableSynthesizer):
+            synthesizer.adjust(delivery)
+        elif delivery != Delivery():
+            raise UsageError(
+                f"A model of {recipe} takes no --speaker, --speed, --noise-scale or "
+                "--duration-noise. Leave those out."
+            )
 
         with torch.no_grad():
             samples, sample_rate = synthesizer.speak(text, self.seed)

@@ -1,15 +1,20 @@
-"""What the built-in synthesizers share: they predict mels, which a vocoder turns into audio."""
+"""What the built-in synthesizers share, whether they predict mels or samples."""
 
+import itertools
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from halfstep.data.audio import Floats
 from halfstep.data.features.mel_settings import MelSettings
+from halfstep.data.text.symbols import is_spoken
 from halfstep.engine.options import RunOptions
 from halfstep.recipes.capabilities import Synthesizer, Vocoder
+from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import warn
 
 MAX_TEXT_CHARACTERS = 1_000_000
 """The longest text that is spoken."""
@@ -18,6 +23,41 @@ MAX_RECORDING_SECONDS = 3600
 """The longest recording that is vocoded or embedded, or that a voice is taken from."""
 
 _PAUSE_SECONDS = 0.25
+_MAX_SYMBOLS_SHOWN = 40
+
+
+def paragraphs(text: str) -> list[str]:
+    """Give each run of lines between blank lines as one line. Too long a text is refused."""
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise UsageError(f"The text is over the limit of {MAX_TEXT_CHARACTERS:,} characters.")
+    runs = itertools.groupby(text.splitlines(), lambda line: not line.strip())
+    return ["".join(f" {line}" for line in lines) for is_blank, lines in runs if not is_blank]
+
+
+def warn_about_missing(symbols: Sequence[str]) -> None:
+    """Name the symbols of a text that a model lacks, unless they are silent anyway."""
+    unspoken = [symbol for symbol in symbols if is_spoken(symbol)]
+    if unspoken:
+        shown = " ".join(unspoken[:_MAX_SYMBOLS_SHOWN])
+        warn(f"The model has no symbol for {shown}, so those are not spoken.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delivery:
+    """Who speaks, and how. Where a field is ``None``, the model's own default holds."""
+
+    speaker: str | None = None
+    speed: float | None = None
+    noise_scale: float | None = None
+    duration_noise: float | None = None
+
+
+class AdjustableSynthesizer(Synthesizer):
+    """A synthesizer that takes ``--speaker``, ``--speed`` and the two scales of noise."""
+
+    @abstractmethod
+    def adjust(self, delivery: Delivery) -> None:
+        """Speak in this way from now on."""
 
 
 class MelSynthesizer(Synthesizer):

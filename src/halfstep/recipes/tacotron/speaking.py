@@ -1,7 +1,6 @@
 """Speaking freely: splitting a text into sentences, and generating the mels of one."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,14 +9,10 @@ from halfstep.data.audio import Floats
 from halfstep.data.text.sentences import sentences
 from halfstep.data.text.symbols import is_spoken
 from halfstep.models.tacotron.synthesizer import Synthesizer
-from halfstep.recipes.common import normalising
-from halfstep.recipes.common.synthesis import MAX_TEXT_CHARACTERS
+from halfstep.recipes.common import normalising, synthesis
 from halfstep.recipes.tacotron import front_end
 from halfstep.recipes.tacotron.description import Description
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import warn
-
-_MAX_SYMBOLS_SHOWN = 40
 
 
 class Sentence(NamedTuple):
@@ -43,11 +38,10 @@ def split_text(text: str, description: Description) -> list[Sentence]:
 
     A blank line ends a sentence too, and one that is too long for the model is split further.
     """
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise UsageError(f"The text is over the limit of {MAX_TEXT_CHARACTERS:,} characters.")
+    paragraphs = synthesis.paragraphs(text)
     symbols = description.symbols
     normalising.say_tags(symbols.normaliser, [symbols.without_phones(text)], "are not spoken")
-    readings = [symbols.spell_numbers(paragraph) for paragraph in _paragraphs(text)]
+    readings = [symbols.spell_numbers(paragraph) for paragraph in paragraphs]
     front_end.warn_about_numbers(symbols, readings)
     cleaned: list[str] = []
     for reading in readings:
@@ -55,10 +49,7 @@ def split_text(text: str, description: Description) -> list[Sentence]:
     spellings = symbols.spell(cleaned)
 
     missing = symbols.missing(spellings)
-    unspoken = [symbol for symbol in missing if is_spoken(symbol)]
-    if unspoken:
-        shown = " ".join(unspoken[:_MAX_SYMBOLS_SHOWN])
-        warn(f"The model has no symbol for {shown}, so those are not spoken.")
+    synthesis.warn_about_missing(missing)
 
     speakable = []
     for sentence, spelling in zip(cleaned, spellings, strict=True):
@@ -68,13 +59,6 @@ def split_text(text: str, description: Description) -> list[Sentence]:
     if not speakable:
         raise UsageError("The text holds nothing that this model can speak.")
     return speakable
-
-
-def _paragraphs(text: str) -> Iterator[str]:
-    """Give each run of lines between blank lines as one line."""
-    for is_blank, lines in itertools.groupby(text.splitlines(), lambda line: not line.strip()):
-        if not is_blank:
-            yield "".join(f" {line}" for line in lines)
 
 
 def generate(
