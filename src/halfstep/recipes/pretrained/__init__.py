@@ -1,0 +1,1 @@
+"""Fine-tuning any recogniser in transformers, on its own processor and forward pass."""

@@ -1,0 +1,12 @@
+"""The kinds of model that the recipe takes."""
+
+from halfstep.recipes.common.hugging_face import HfConfig
+from halfstep.recipes.pretrained.ctc import CtcKind
+from halfstep.recipes.pretrained.kind import Kind
+
+KINDS: tuple[type[Kind], ...] = (CtcKind,)
+
+
+def kind_of(config: HfConfig) -> type[Kind] | None:
+    """Give the first kind that accepts a transformers model."""
+    return next((kind for kind in KINDS if kind.accepts(config)), None)

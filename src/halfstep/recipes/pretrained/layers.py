@@ -1,0 +1,86 @@
+"""Changes to a transformers model's layers: wider heads, and a pass that is the same for any batch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from halfstep.models.replacement import Replacement
+from halfstep.recipes.common.hugging_face import HfModel
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
+_NOT_FOR_LORA = ("relative_k_proj", "linear_pos", "gru_rel_pos_linear", "adapter_layer")
+"""Projections of positions, which hear no audio, and MMS's own adapters."""
+
+
+class FrozenBatchNorm(Replacement):
+    """Batch norm by its stored statistics, also in training. Its gain and bias can still learn.
+
+    A batch's own statistics would include its padding, and change when a step is split.
+    """
+
+    def __init__(self, norm: nn.BatchNorm1d | nn.BatchNorm2d) -> None:
+        super().__init__(norm)
+        self.eps = norm.eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Normalise ``(batch, channels, ...)``."""
+        mean, variance = self.running_mean, self.running_var
+        return F.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
+
+
+def make_rows_independent(model: HfModel) -> None:
+    """Freeze batch norm, and turn off layerdrop and the model's own SpecAugment.
+
+    The loader draws the masks instead, so that they do not depend on how a step is split.
+    """
+    for name, module in list(model.named_modules()):
+        if isinstance(module, _BATCH_NORMS) and module.track_running_stats:
+            model.set_submodule(name, FrozenBatchNorm(module))
+        for holder in (module, getattr(module, "config", None)):
+            if getattr(holder, "layerdrop", 0):
+                setattr(holder, "layerdrop", 0.0)  # noqa: B010
+            if getattr(holder, "apply_spec_augment", False):
+                setattr(holder, "apply_spec_augment", False)  # noqa: B010
+
+
+def linear_layers_of_blocks(model: nn.Module) -> list[str]:
+    """Name the linear layers in a model's stacks of blocks, where LoRA's adapters go."""
+    names = []
+    for name, module in model.named_modules():
+        parts = name.split(".")
+        is_in_block = any(part.isdigit() for part in parts[:-1])
+        if isinstance(module, nn.Linear) and is_in_block and set(parts).isdisjoint(_NOT_FOR_LORA):
+            names.append(name)
+    return names
+
+
+@torch.no_grad()
+def add_rows(layer: nn.Module, count: int, like: list[int], at: int | None = None) -> None:
+    """Give a linear layer, a convolution or an embedding more rows, and keep the old ones.
+
+    Args:
+        layer: It is changed in place.
+        count: The number of new rows.
+        like: The rows whose mean each new one starts as. In a head, an average class never wins,
+            so transcripts start out unchanged.
+        at: The first new row, by default after all the old ones.
+    """
+    for name, old in list(layer.named_parameters(recurse=False)):
+        place = len(old) if at is None else at
+        new_rows = old[like].mean(0).expand(count, *old.shape[1:])
+        setattr(layer, name, nn.Parameter(torch.cat([old[:place], new_rows, old[place:]])))
+    _note_rows(layer)
+
+
+def start_anew(layer: nn.Linear | nn.Conv1d, rows: int) -> None:
+    """Give a head this many rows, with random weights."""
+    for name, old in list(layer.named_parameters(recurse=False)):
+        setattr(layer, name, nn.Parameter(old.new_empty(rows, *old.shape[1:])))
+    _note_rows(layer)
+    layer.reset_parameters()
+
+
+def _note_rows(layer: nn.Module) -> None:
+    for size in ("out_features", "out_channels", "num_embeddings"):
+        if hasattr(layer, size):
+            setattr(layer, size, len(layer.get_parameter("weight")))
