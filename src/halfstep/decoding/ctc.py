@@ -1,7 +1,8 @@
 """CTC's alignment rules."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,17 +14,19 @@ def words(
     log_probs: NDArray[np.float32], spellings: Sequence[str], frame_seconds: float
 ) -> list[Word]:
     """Decode ``(frames, classes)`` greedily into timed words. The blank's spelling is empty."""
+    timed = tokens(log_probs, frame_seconds)
+    return from_tokens(replace(token, text=spellings[label]) for label, token in timed)
+
+
+def tokens(log_probs: NDArray[np.float32], frame_seconds: float) -> Iterator[tuple[int, Word]]:
+    """Give each run of the likeliest path: its class, and its times in a ``Word`` without text."""
     path = log_probs.argmax(-1).tolist()
     peaks = peak_probabilities(log_probs, path)
-    tokens = []
     start = 0
     for label, run in itertools.groupby(path):
         end = start + len(list(run))
-        times = (start * frame_seconds, end * frame_seconds)
-        if spellings[label]:
-            tokens.append(Word(spellings[label], *times, confidence=peaks[start]))
+        yield label, Word("", start * frame_seconds, end * frame_seconds, confidence=peaks[start])
         start = end
-    return from_tokens(tokens)
 
 
 def peak_probabilities(log_probs: NDArray[np.float32], path: Sequence[int]) -> list[float]:

@@ -16,7 +16,7 @@ OWN_BASE = "adapter_base"
 
 _BASE_FIELD = "base_model_name_or_path"
 _WHOLE_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
-_HEAD_WEIGHT = "lm_head.weight"
+_HEAD_WEIGHTS = ("lm_head.weight", "ctc_head.weight")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Adapter:
         with hugging_face.loading(self.name):
             weights = hugging_face.import_peft().load_peft_weights(self.name, device="cpu")
         for key, weight in weights.items():
-            if key.endswith(_HEAD_WEIGHT):
+            if key.endswith(_HEAD_WEIGHTS):
                 return len(weight)
         return None
 

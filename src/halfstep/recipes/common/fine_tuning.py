@@ -7,11 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from halfstep.recipes.common.hugging_face import HfModel
 from halfstep.recipes.common.options import LoraOptions
+from halfstep.runtime import fast_paths
+from halfstep.runtime.cuda.graphs import GRAPHS
+from halfstep.runtime.system.console import warn
 
 _DEFAULT_LORA_RANK = 16
 _BETAS = (0.9, 0.98)
 _WEIGHT_DECAY = 0.01
+_HEAD_LR_FACTOR = 10
+_MAX_HEAD_LR = 2e-3
 
 # The fewest and the most epochs.
 _CPU_EPOCHS = (1, 10)
@@ -28,6 +34,19 @@ def lora_rank(options: LoraOptions) -> int | None:
     if options.lora_rank:
         return options.lora_rank
     return _DEFAULT_LORA_RANK if options.lora else None
+
+
+def head_lr(lr: float) -> float:
+    """Give the learning rate of a CTC head, which learns faster than the rest, and never slower."""
+    return max(min(_HEAD_LR_FACTOR * lr, _MAX_HEAD_LR), lr)
+
+
+def warn_of_no_graphs(hf_model: HfModel) -> None:
+    """Tell a GPU's user that the model gets no CUDA graphs."""
+    if fast_paths.are_allowed(hf_model.device):
+        kind = hf_model.config.model_type
+        reason = f"this {kind} model runs transformers' forward pass, which has no fixed shapes"
+        warn(fast_paths.fallback_message(GRAPHS.name, reason))
 
 
 def make_optimizer(

@@ -46,7 +46,7 @@ def refuse_lookalike(model: Path) -> None:
         raise UsageError(f"{model} is one file of a model. Give its folder: {model.parent}")
     if model.is_file() and model.suffix in _FOREIGN_SUFFIXES:
         raise UsageError(
-            f"{model} is another program's checkpoint. Whisper and wav2vec2 must be in "
+            f"{model} is another program's checkpoint. A pretrained recogniser must be in "
             "transformers' format, and 'halfstep import' converts Tacotron, WaveRNN and GE2E."
         )
     if (model / "model.bin").is_file():
@@ -68,8 +68,9 @@ def load_config(name: str) -> HfConfig:
     source = adapter.base if adapter else name
     with hugging_face.loading(source) as transformers:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    if adapter:
-        config.vocab_size = adapter.head_classes() or config.vocab_size
+    head_classes = adapter.head_classes() if adapter else None
+    if head_classes:
+        config.vocab_size = head_classes
     return config
 
 

@@ -66,8 +66,11 @@ def run_files(*parts: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         for part in parts:
             part.save_pretrained(folder)
-        paths = Path(folder).iterdir()
-        return {f"{saved.PRETRAINED}/{path.name}": path.read_bytes() for path in paths}
+        paths = filter(Path.is_file, Path(folder).rglob("*"))
+        return {
+            f"{saved.PRETRAINED}/{path.relative_to(folder).as_posix()}": path.read_bytes()
+            for path in paths
+        }
 
 
 def lora_config(rank: int, targets: Sequence[str]) -> Any:

@@ -24,6 +24,8 @@ from halfstep.runtime import placement
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 
+_HEAD_WEIGHTS = {"lm_head.weight", "lm_head.bias", "ctc_head.weight", "ctc_head.bias"}
+
 
 def recipe_of(name: str) -> str:
     """Give the built-in recipe that fine-tunes and runs a transformers model."""
@@ -68,11 +70,20 @@ class Origin:
         return cls(name=str(folder / saved.PRETRAINED), run=folder, source=source)
 
     @classmethod
+    def name_of(cls, model: Path) -> str:
+        """Give the ``name`` of a model's origin, without reading its weights."""
+        if hf_checkpoints.is_transformers_model(model):
+            return model.as_posix()
+        return cls.of_run(saved.folder_of(model)).name
+
+    @classmethod
     def of(cls, model: Path, recipe: str) -> Self:
         """Find a model that the user has named, and refuse it if it is another recipe's."""
         if hf_checkpoints.is_transformers_model(model):
             origin = cls(name=model.as_posix())
-            its_recipe = recipe_of(origin.name)
+            config = hf_checkpoints.load_config(origin.name)
+            is_accepted = registry.spec(recipe).accepts_pretrained(config)
+            its_recipe = recipe if is_accepted else recipe_of(origin.name)
         else:
             hf_checkpoints.refuse_lookalike(model)
             source = saved.read_model(model)
@@ -101,9 +112,9 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
     recipe_name: ClassVar[str]
     family: ClassVar[str]
     """The transformers models that it takes, in words, for a message."""
-    auto_class: ClassVar[str]
+    auto_class: str
     """The name of the class in transformers that loads them."""
-    lora_targets: ClassVar[tuple[str, ...]]
+    lora_targets: tuple[str, ...]
     """The names of the linear layers that get adapters."""
 
     hf_model: HfModel
@@ -124,16 +135,21 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
         self.lora_rank = stored_rank if origin.is_resumed else None
 
     @classmethod
+    def of(cls, origin: Origin, options: RunOptions) -> Self:
+        """Load ``hf_model``, as the first of the two steps."""
+        return cls(origin, options)
+
+    @classmethod
     def create(cls, folder: Path, options: RunOptions) -> Self:
         """Make the model that a run folder describes, with its adapters if it has any."""
-        recogniser = cls(Origin.of_run(folder), options)
+        recogniser = cls.of(Origin.of_run(folder), options)
         recogniser.build_model(options.device)
         return recogniser
 
     @classmethod
     def load(cls, path: Path, options: RunOptions) -> Self:
         """Open a run, a transformers folder or a model on the hub, with any adapters merged."""
-        recogniser = cls(Origin.of(path, cls.recipe_name), options)
+        recogniser = cls.of(Origin.of(path, cls.recipe_name), options)
         recogniser.build_model(options.device)
         return recogniser
 
@@ -163,13 +179,17 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
             if not any(part in key for part in optional):
                 raise UsageError(f"{origin.name} is incomplete: it lacks '{key}'.")
 
+    def config_of(self, origin: Origin) -> HfConfig:
+        """Give the config that the model is loaded with."""
+        return hf_checkpoints.load_config(origin.name)
+
     def _make_hf_model(self, origin: Origin) -> tuple[HfModel, set[str]]:
         """Give the model and its missing weights. A run's model has random weights so far."""
-        config = hf_checkpoints.load_config(origin.name)
+        config = self.config_of(origin)
         if origin.run:
             with hugging_face.loading(origin.name) as transformers:
                 auto_class = getattr(transformers, self.auto_class)
-                model = auto_class.from_config(config, dtype=torch.float32)
+                model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
                 if model.can_generate():
                     generation_config = transformers.GenerationConfig.from_pretrained(origin.name)
                     model.generation_config = generation_config
@@ -196,10 +216,11 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
                 config=config,
                 dtype=torch.float32,
                 weights_only=True,
+                trust_remote_code=False,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # transformers' error would not name them
             )
-        replaced = {"lm_head.weight", "lm_head.bias"} if has_other_head else set()
+        replaced = _HEAD_WEIGHTS if has_other_head else set()
         for key, stored, expected in sorted(report["mismatched_keys"]):
             if key not in replaced:
                 raise UsageError(

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -104,12 +105,27 @@ class CtcKind(Kind):
 
         return FrameRate.measure(frames_of, self.sample_rate)
 
+    @property
+    def blank(self) -> int:
+        """The blank's class."""
+        assert self.units.blank is not None
+        return self.units.blank
+
     # Texts
 
     @property
     def has_phones(self) -> bool:
         """Whether transcripts are phones with spaces between them, and not text."""
         return isinstance(self.units, Vocabulary) and self.units.has_phones
+
+    def adjust(self, normaliser: Normaliser) -> Normaliser:
+        """Turn it off for phones, whose case and marks tell them apart."""
+        return replace(normaliser, is_on=False) if self.has_phones else normaliser
+
+    def to_store(self) -> dict[str, Any]:
+        """Add what the classes are, which their tokens only suggest."""
+        units = self.units.units if isinstance(self.units, Vocabulary) else "subwords"
+        return super().to_store() | {"units": units}
 
     def written(self, text: str, normaliser: Normaliser) -> str:
         """Give a transcript in the head's case. A head of characters learns no punctuation."""
@@ -222,7 +238,7 @@ class CtcKind(Kind):
         else:
             layers.start_anew(head, classes)
         model.config.vocab_size = classes
-        setattr(model.config, ctc_checkpoints.blank_field(model.config), self.units.blank)
+        setattr(model.config, ctc_checkpoints.blank_field(model.config), self.blank)
         return True
 
     def head(self, model: HfModel) -> list[nn.Parameter]:
@@ -244,7 +260,7 @@ class CtcKind(Kind):
         """Give the log-probabilities ``(rows, time, classes)``, and each row's frames and loss."""
         log_probs = model(**batch.inputs).logits.log_softmax(-1, dtype=torch.float32)
         frames = self.frame_rate.frames(batch.sample_counts) * (batch.sample_counts > 0)
-        losses = ctc_losses(log_probs, frames, batch.labels, batch.label_lengths, self.units.blank)
+        losses = ctc_losses(log_probs, frames, batch.labels, batch.label_lengths, self.blank)
         return log_probs, frames, losses
 
     def losses(self, model: HfModel, batch: Batch) -> Tensor:
@@ -260,11 +276,11 @@ class CtcKind(Kind):
         log_probs = logits[:frames].double().log_softmax(-1).cpu()
         labels = batch.labels[0].cpu()
         lengths = (torch.tensor(frames), torch.tensor(len(labels)))
-        return float(F.ctc_loss(log_probs, labels, *lengths, self.units.blank, reduction="sum"))
+        return float(F.ctc_loss(log_probs, labels, *lengths, self.blank, reduction="sum"))
 
     def own_loss(self, model: HfModel, batch: Batch) -> Tensor | None:
         """Give the model its labels, padded as its documentation says."""
-        padding = IGNORED if hasattr(model, "lm_head") else self.units.blank
+        padding = IGNORED if hasattr(model, "lm_head") else self.blank
         loss: Tensor | None = model(**batch.inputs, labels=batch.labels_padded_with(padding)).loss
         return loss
 

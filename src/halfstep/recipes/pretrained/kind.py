@@ -64,9 +64,9 @@ class Kind(ABC):
         self.config = config
         """The model is loaded with it, and then it is the model's own."""
         self.stored: dict[str, Any] = {}
-        """What ``to_store`` gave, if the model is a run's."""
+        """The fields of ``model.json``, with those of ``to_store``, if the model is a run's."""
         if origin.run:
-            self.stored = description.read(origin.run, lambda fields: dict(fields["kind"]))
+            self.stored = description.read(origin.run, dict)
         self.came_with_head = True
         """Whether the checkpoint can transcribe as it is."""
         self.processor = self.load_processor(origin, options)
@@ -104,8 +104,12 @@ class Kind(ABC):
         return processor
 
     def to_store(self) -> dict[str, Any]:
-        """Give what a run must keep beside the config and the processor, as JSON."""
+        """Give the fields of ``model.json`` that hold what the config and the processor do not."""
         return {"style": asdict(self.style)}
+
+    def adjust(self, normaliser: Normaliser) -> Normaliser:
+        """Give the normaliser that the model's texts take in place of a checkpoint's or a run's."""
+        return normaliser
 
     @property
     def extractor(self) -> HfExtractor:
@@ -132,6 +136,14 @@ class Kind(ABC):
     def text_rules(self) -> object:
         """All that ``written`` depends on."""
         return self.style
+
+    def describe_texts(self) -> str:
+        """Say what ``written`` does, as in "in lower case, without punctuation"."""
+        return self.style.describe()
+
+    def can_write(self, text: str) -> bool:
+        """Tell whether the checkpoint has a trained class for each character, in its own case."""
+        return self.came_with_head and not self.missing([self.written(text, Normaliser())])
 
     def fit_to(self, clips: Recordings, normaliser: Normaliser) -> None:  # noqa: B027
         """Take from a new run's training set what it decides, such as new tokens or a language."""

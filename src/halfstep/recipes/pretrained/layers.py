@@ -20,6 +20,8 @@ class FrozenBatchNorm(Replacement):
 
     def __init__(self, norm: nn.BatchNorm1d | nn.BatchNorm2d) -> None:
         super().__init__(norm)
+        for name, buffer in norm.named_buffers():
+            self.register_buffer(name, buffer)
         self.eps = norm.eps
 
     def forward(self, x: Tensor) -> Tensor:

@@ -78,17 +78,16 @@ def check(kind: Kind, model: HfModel, clips: Sequence[Clip]) -> None:
         say(f"{checked} The model's own agrees.")
 
 
-def padding_error(kind: Kind, model: HfModel, clips: Sequence[Clip]) -> float | None:
-    """Give the most that padding changes a clip's loss, as a share, if that is not rounding."""
+def padding_changes_loss(kind: Kind, model: HfModel, clips: Sequence[Clip]) -> bool:
+    """Tell whether any clip has another loss in a padded batch than by itself."""
     if len(clips) < 2:
-        return None
+        return False
     with _exactly(model):
         padded = kind.losses(model, _batch(kind, model, clips))
         alone = torch.cat([kind.losses(model, _batch(kind, model, [clip])) for clip in clips])
     # A loss near zero has no relative precision.
     errors = (padded - alone).abs() / alone.clamp(min=1)
-    error = float(errors.nan_to_num(nan=1).max())
-    return error if error > _SAME_MODEL else None
+    return not bool((errors <= _SAME_MODEL).all())
 
 
 @contextmanager

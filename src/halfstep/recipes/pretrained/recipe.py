@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from halfstep.data.corpus.records import Utterance
-from halfstep.data.text.normaliser import Normaliser
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.ops.multi_head import without_cudnn
@@ -61,7 +60,7 @@ def build(options: PretrainedOptions) -> Recipe:
     recogniser = AnyRecogniser.of(origin, options)
     kind = recogniser.kind
     examiner = AnyExaminer(recogniser)
-    train = _training_clips(corpus.utterances, kind, recogniser.normaliser, origin, options)
+    train = _training_clips(corpus.utterances, kind, origin, options)
     recogniser.normaliser = train.normaliser
     corpora.require_usable(train, corpus)
     if not origin.is_resumed:
@@ -117,7 +116,7 @@ def check(utterances: Sequence[Utterance], options: PretrainedOptions) -> Clips:
     assert options.start_from is not None
     origin = Origin.of(options.start_from, NAME)
     kind = make_kind(origin, options)
-    return _training_clips(utterances, kind, origin.normaliser(), origin, options)
+    return _training_clips(utterances, kind, origin, options)
 
 
 def for_replay(run: Path, device: torch.device) -> ReplayParts:
@@ -127,13 +126,10 @@ def for_replay(run: Path, device: torch.device) -> ReplayParts:
 
 
 def _training_clips(
-    utterances: Sequence[Utterance],
-    kind: Kind,
-    stored: Normaliser,
-    origin: Origin,
-    options: PretrainedOptions,
+    utterances: Sequence[Utterance], kind: Kind, origin: Origin, options: PretrainedOptions
 ) -> Clips:
     """Make the clips to train on. In a new run, the kind first takes what they decide."""
+    stored = kind.adjust(origin.normaliser())
     normaliser = normalising.for_training(options, utterances, stored, origin.is_resumed)
     clips = Clips(utterances, corpora.cache(options), kind, normaliser)
     if not origin.is_resumed and len(clips):

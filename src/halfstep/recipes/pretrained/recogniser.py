@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
@@ -62,15 +61,17 @@ class AnyRecogniser(PretrainedRecogniser):
         """Use ``of``, which chooses the class."""
         self.kind = kind
         self.auto_class = kind.auto_class
-        stored = description.read(origin.run, dict) if origin.run else {}
+        stored = kind.stored
         self.lora_targets = tuple(stored.get("lora_targets", ()))
         super().__init__(origin, options)
+        self.normaliser = kind.adjust(self.normaliser)
         kind.config = self.hf_model.config
         self.missing_weights = set(kind.adopt(self.hf_model, self.missing_weights))
         self.require_weights(origin, optional=("num_batches_tracked",))
         layers.make_rows_independent(self.hf_model)
         self.hf_model.eval()
 
+        self.extractor = kind.extractor
         self.sample_rate = kind.sample_rate
         self.window_seconds = min(kind.window_seconds, kind.max_seconds)
         self.method: Method = stored["method"] if origin.is_resumed else "full"
@@ -79,6 +80,7 @@ class AnyRecogniser(PretrainedRecogniser):
         """Whether each clip is a batch by itself. ``None`` until that has been measured."""
         self._language = options.language
         self._wants_voices_only = not options.no_vad
+        self._has_warned_of_times = False
 
     @classmethod
     def of(cls, origin: Origin, options: RunOptions) -> Self:
@@ -109,11 +111,6 @@ class AnyRecogniser(PretrainedRecogniser):
         """Give the kind's, which has filled in what a bare encoder lacks."""
         return self.kind.config
 
-    @property
-    def extractor(self) -> Any:
-        """The processor's feature extractor."""
-        return self.kind.extractor
-
     def trainable_model(self) -> nn.Module:
         """Leave trainable what ``method`` asks for, and in any case the head."""
         if self.method == "adapters":
@@ -137,9 +134,8 @@ class AnyRecogniser(PretrainedRecogniser):
             lora_targets=self.lora_targets,
             has_new_classes=self.has_new_classes,
             runs_alone=self.runs_alone,
-            units=self.kind.units_name,
-            kind=self.kind.to_store(),
             text=self.normaliser.to_json(),
+            **self.kind.to_store(),
         )
 
     def processor(self) -> Any:
@@ -216,16 +212,13 @@ class AnyRecogniser(PretrainedRecogniser):
         if not self.kind.writes_freely:
             yield from super().stream_words(blocks, timed)
             return
-        if timed:
-            self._warned_of_times  # noqa: B018
+        if timed and not self._has_warned_of_times:
+            warn("This model does not time its words, so they are spread over each phrase's speech.")
+            self._has_warned_of_times = True
         for phrase in phrases(self._windows(blocks), self.sample_rate, self._wants_voices_only):
             words = self.decode(self.unlabelled_clip(phrase.samples, language))
             words = word_times.spread_over(words, phrase.is_speech)
             yield from in_recording_time(words, phrase.start, len(phrase.samples) / self.sample_rate)
-
-    @cached_property
-    def _warned_of_times(self) -> None:
-        warn("This model does not time its words, so they are spread over each phrase's speech.")
 
     @torch.no_grad()
     @without_cudnn()
@@ -243,18 +236,13 @@ class AnyCtcRecogniser(CtcRecogniser, AnyRecogniser):
 
     kind: CtcKind
 
-    def __init__(self, origin: Origin, options: PretrainedOptions, kind: Kind) -> None:
-        super().__init__(origin, options, kind)
-        if self.kind.has_phones:  # whose case and marks tell them apart
-            self.normaliser = replace(self.normaliser, is_on=False)
-
     @property
     def alphabet(self) -> Alphabet:
         """Words end with the space's class among characters. A subword has its space within."""
         units = self.kind.units
         space = units.space_class if isinstance(units, Vocabulary) else None
         return Alphabet(
-            blank=units.blank,
+            blank=self.kind.blank,
             gap=space,
             gap_ends_words=space is not None and not self.writes_unspaced_script,
             frame_seconds=self.kind.frame_samples / self.sample_rate,

@@ -21,7 +21,7 @@ class Subwords:
     tokenizer: HfTokenizer
     classes: int
     """The head's. They may be more than the tokens, or fewer."""
-    blank: int
+    blank: int | None
 
     def encode(self, text: str) -> list[int]:
         """Turn a text into classes. It leaves out what ``missing`` names."""
@@ -38,11 +38,12 @@ class Subwords:
             if not character.isspace() and not self._can_write(character)
         )
 
-    def extended(self, characters: Sequence[str]) -> Self:
-        """Give these classes and one more for each character. All the old ones keep their numbers.
+    def extended(self, texts: Iterable[str]) -> Self:
+        """Give these classes and one more for each missing character. The old keep their numbers.
 
         The characters join the tokenizer's own model. As added tokens, each would end its word.
         """
+        characters = self.missing(texts)
         if not characters:
             return self
         with tempfile.TemporaryDirectory() as folder:
@@ -85,11 +86,25 @@ class Subwords:
         return self.tokenizer.backend_tokenizer
 
     @cached_property
-    def _unwritten(self) -> frozenset[int]:
+    def _unwritten(self) -> frozenset[int | None]:
         return frozenset([self.blank, *self.tokenizer.all_special_ids])
 
     def _tokens_of(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+        return list(self._plain.encode(text, add_special_tokens=False).ids)
+
+    @cached_property
+    def _plain(self) -> Any:
+        """The tokenizer without its added tokens, so that a user's ``<blank>`` stays text.
+
+        NVIDIA's digits are added tokens too, beside which a space would be lost or gained.
+        """
+        description = json.loads(self._backend.to_str())
+        model = description["model"]
+        if model["type"] == "BPE":
+            added = {token["content"]: token["id"] for token in description["added_tokens"]}
+            model["vocab"] |= {text: number for text, number in added.items() if len(text) == 1}
+        description |= {"added_tokens": [], "padding": None, "truncation": None}
+        return import_module("tokenizers").Tokenizer.from_str(json.dumps(description))
 
     def _is_written(self, number: int) -> bool:
         return number < self.classes and number not in self._unwritten

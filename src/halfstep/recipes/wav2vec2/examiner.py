@@ -3,10 +3,8 @@
 import string
 from collections.abc import Sequence
 
-from halfstep.data.text import languages
 from halfstep.recipes.common.forgetting.check import Examiner
 from halfstep.recipes.common.forgetting.speech import Span, Speech
-from halfstep.recipes.common.recognition import ClipSet
 from halfstep.recipes.wav2vec2.recogniser import Wav2Vec2Recogniser
 
 
@@ -23,13 +21,6 @@ class Wav2Vec2Examiner(Examiner):
             return False
         letters = {text.lower() for text in vocabulary.class_texts}
         return letters.issuperset(string.ascii_lowercase)
-
-    def trains_on_english(self, valid: ClipSet) -> bool:
-        """Go by the text's language, or by its letters if that is not known."""
-        language = self.recogniser.normaliser.language
-        if language is None:
-            return all(text.isascii() for text in valid.texts_in_use)
-        return languages.code(language) == "en"
 
     def transcribe(self, speech: Speech, spans: Sequence[Span]) -> list[str]:
         """Decode greedily."""

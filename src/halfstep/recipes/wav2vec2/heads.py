@@ -12,6 +12,7 @@ from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.store import description
 from halfstep.recipes.wav2vec2.vocabulary import PHONEME_TOKENIZER, Units, Vocabulary
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import say
 
 _FILE = "vocab.json"
 _NEW_HEAD_ADVICE = "To train another head in its place, give --new-head."
@@ -22,15 +23,21 @@ _MAX_UNNAMED_CLASSES = 2
 """A tokenizer adds <s> and </s>, which scripts count into the head and ``vocab.json`` lacks."""
 _MAX_UNKNOWN_PHONE_SHARE = 0.1
 _UNITS_SHOWN = 8
+_CHARACTERS_SHOWN = 60
 
 
-def read_vocabulary(origin: Origin, config: HfConfig) -> Vocabulary | None:
-    """Read a model's vocabulary, or give ``None`` if none is found. A misfit is refused."""
+def read_vocabulary(
+    origin: Origin, config: HfConfig, language: str | None = None
+) -> Vocabulary | None:
+    """Read a model's vocabulary, or give ``None`` if none is found. A misfit is refused.
+
+    ``language`` is one of MMS's, in place of its default.
+    """
 
     def load(place: str) -> Vocabulary | None:
         if not hf_checkpoints.has_file(place, _FILE):
             return None
-        tokenizer = _load_tokenizer(place)
+        tokenizer = _load_tokenizer(place, language)
         _require_fit(tokenizer, config, place, origin.name)
         return _vocabulary_of(tokenizer, config)
 
@@ -47,8 +54,20 @@ def missing_vocabulary_error(name: str) -> UsageError:
     """Make the error for a trained head of which nothing says what its classes write."""
     return UsageError(
         f"{name} has a trained CTC head, but its {_FILE} is missing. Copy the one that it was "
-        f"trained with into that folder, with any tokenizer_config.json. {_NEW_HEAD_ADVICE}"
+        f"trained with into that folder, with any tokenizer_config.json or tokenizer.json. {_NEW_HEAD_ADVICE}"
     )
+
+
+def say_growth(new_tokens: Sequence[str], is_trained: bool, has_phones: bool = False) -> None:
+    """Name the classes that a trained head gains, or that a new one has."""
+    shown = " ".join(new_tokens[:_CHARACTERS_SHOWN])
+    if len(new_tokens) > _CHARACTERS_SHOWN:
+        shown += " ..."
+    if is_trained:
+        unit = "phone" if has_phones else "character"
+        say(f"The head grows by {len(new_tokens)} {unit}(s) that the checkpoint lacks: {shown}")
+    else:
+        say(f"The model gets a new CTC head, for: {shown}")
 
 
 def require_phones(vocabulary: Vocabulary, texts: Sequence[str]) -> None:
@@ -66,8 +85,10 @@ def require_phones(vocabulary: Vocabulary, texts: Sequence[str]) -> None:
     )
 
 
-def _load_tokenizer(place: str) -> HfTokenizer:
+def _load_tokenizer(place: str, language: str | None) -> HfTokenizer:
     transformers = hugging_face.import_transformers()
+    if language:
+        return transformers.Wav2Vec2CTCTokenizer.from_pretrained(place, target_lang=language)
     settings = transformers.models.auto.tokenization_auto.get_tokenizer_config(place)
     entries = json.loads(Path(transformers.utils.cached_file(place, _FILE)).read_bytes())
     is_nested = any(isinstance(entry, dict) for entry in entries.values())

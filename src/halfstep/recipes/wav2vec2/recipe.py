@@ -35,17 +35,12 @@ from halfstep.recipes.wav2vec2.fixed_shapes import PaddedBatch, fixed_shapes
 from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
 from halfstep.recipes.wav2vec2.recogniser import NAME, Wav2Vec2Recogniser, load_extractor
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
-from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
-from halfstep.runtime.cuda.graphs import GRAPHS
-from halfstep.runtime.system.console import warn
 
 DEFAULT_MODEL = Path("facebook/wav2vec2-base-960h")
 
 _LR = 7e-5
 _LORA_LR = 6e-4
-_HEAD_LR_FACTOR = 10
-_MAX_HEAD_LR = 2e-3
 
 
 def defaults(options: Wav2Vec2Options) -> Wav2Vec2Options:
@@ -164,10 +159,7 @@ def _fixed_shapes_of(recogniser: Wav2Vec2Recogniser) -> FixShapes | None:
     """Give ``fixed_shapes`` if the model takes them. If not, tell a GPU's user what that costs."""
     if isinstance(recogniser.model, PackedCtcModel):
         return fixed_shapes
-    if fast_paths.are_allowed(recogniser.hf_model.device):
-        kind = recogniser.hf_model.config.model_type
-        reason = f"this {kind} model runs transformers' forward pass, which has no fixed shapes"
-        warn(fast_paths.fallback_message(GRAPHS.name, reason))
+    fine_tuning.warn_of_no_graphs(recogniser.hf_model)
     return None
 
 
@@ -182,7 +174,7 @@ def _make_optimizer(
     """Make the optimizer, in which the head learns faster than the rest, and never slower."""
     default_lr = _LORA_LR if recogniser.lora_rank else _LR
     lr = options.lr or default_lr
-    head_lr = max(min(_HEAD_LR_FACTOR * lr, _MAX_HEAD_LR), lr)
+    head_lr = fine_tuning.head_lr(lr)
     head = list(recogniser.hf_model.lm_head.parameters())
     return fine_tuning.make_optimizer(recogniser.model, lr, head=head, head_lr=head_lr)
 

@@ -14,7 +14,7 @@ from halfstep.decoding.beam import Alphabet
 from halfstep.engine.options import RunOptions
 from halfstep.models.wav2vec2.model import wrap_ctc_model
 from halfstep.ops.ctc import ctc_losses
-from halfstep.recipes.common import corpora, hf_checkpoints, hugging_face
+from halfstep.recipes.common import corpora, hf_checkpoints, hugging_face, mms
 from halfstep.recipes.common.ctc import CtcOutput, CtcRecogniser, Spelling
 from halfstep.recipes.common.hugging_face import HfConfig, HfExtractor
 from halfstep.recipes.common.pretrained import Origin, PretrainedRecogniser
@@ -29,8 +29,6 @@ from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say, warn
 
 NAME = "wav2vec2"
-
-_CHARACTERS_SHOWN = 60
 
 
 def load_extractor(name: str, config: HfConfig) -> HfExtractor:
@@ -60,8 +58,11 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser, OnnxExporter):
         if any("masked_spec_embed" in key for key in self.missing_weights):
             nn.init.zeros_(self.hf_model.base_model.masked_spec_embed)
         config = self.hf_model.config
-        if getattr(config, "adapter_attn_dim", None) and not origin.run:
-            warn(f"{origin.name} has an adapter for each language, and its default one is loaded.")
+        if mms.has_adapters(config) and not origin.run:
+            warn(
+                f"{origin.name} has an adapter for each language, and its default one is loaded. "
+                "In the recipe pretrained, --language chooses another."
+            )
 
         self.extractor = load_extractor(origin.name, config)
         self.input_format = InputFormat.of(config, self.extractor)
@@ -107,15 +108,9 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser, OnnxExporter):
         self.hf_model.config.vocab_size = head.out_features
         self.hf_model.config.pad_token_id = self.vocabulary.blank
 
-        shown = " ".join(new_tokens[:_CHARACTERS_SHOWN])
-        if len(new_tokens) > _CHARACTERS_SHOWN:
-            shown += " ..."
+        heads.say_growth(new_tokens, self.came_with_head, old_vocabulary.has_phones)
         if self.came_with_head:
-            unit = "phone" if old_vocabulary.has_phones else "character"
-            say(f"The head grows by {len(new_tokens)} {unit}(s) that the checkpoint lacks: {shown}")
             _copy_into_wider_head(old_head, head, old_vocabulary)
-        else:
-            say(f"The model gets a new CTC head, for: {shown}")
 
     def trainable_model(self) -> nn.Module:
         """Freeze the convolutional feature encoder. The head is trained, even with LoRA."""

@@ -66,8 +66,7 @@ class WhisperExaminer(Examiner):
 
     def style_scores(self, texts: Sequence[str]) -> dict[str, float]:
         """Give the share of the transcripts that have case and punctuation, in percent."""
-        count = sum(1 for text in texts if is_punctuated(text))
-        return {forgetting.PUNCTUATED: 100 * count / len(texts)}
+        return punctuated_share(texts)
 
     def long_form_scores(self, speech: Speech) -> dict[str, float]:
         """Score the recording's words and times, and a minute without speech."""
@@ -107,6 +106,12 @@ class WhisperExaminer(Examiner):
         prompt = self.recogniser.prompt
         language = prompt.code_of(span.language) or prompt.language or self.recogniser.languages[0]
         return Decoding(language, self.task)
+
+
+def punctuated_share(texts: Sequence[str]) -> dict[str, float]:
+    """Give the score of the transcripts that have case and punctuation, in percent."""
+    count = sum(1 for text in texts if is_punctuated(text))
+    return {forgetting.PUNCTUATED: 100 * count / len(texts)}
 
 
 def is_punctuated(text: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import nn
 
 from halfstep.data.corpus.records import Utterance, say_problems, say_readings
-from halfstep.data.text import scripts
+from halfstep.data.text import languages, scripts
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding import scoring, spelling
 from halfstep.precision import inference
@@ -61,9 +61,12 @@ class Examiner(ABC):
         """Tell whether a row is for the run's task."""
         return utterance.task in (None, self.task)
 
-    @abstractmethod
     def trains_on_english(self, valid: ClipSet) -> bool:
-        """Tell whether the run teaches the model to transcribe English."""
+        """Tell whether the run teaches English, by the text's language or else by its letters."""
+        language = self.recogniser.normaliser.language
+        if language is None:
+            return all(text.isascii() for text in valid.texts_in_use)
+        return languages.code(language) == "en"
 
     @abstractmethod
     def transcribe(self, speech: Speech, spans: Sequence[Span]) -> list[str]:
@@ -113,13 +116,13 @@ def with_forgetting_check(
     return replace(validation, evaluate=check.evaluate, protected=() if is_narrow else protected)
 
 
-def error_rate(pairs: Sequence[tuple[str, str]], languages: Sequence[str | None]) -> float:
+def error_rate(pairs: Sequence[tuple[str, str]], spoken: Sequence[str | None]) -> float:
     """Give the WER of (reference, hypothesis) pairs, without differences that are only spelling.
 
     Each character of a script without spaces counts as a word.
     """
     respelled = []
-    for (reference, hypothesis), language in zip(pairs, languages, strict=True):
+    for (reference, hypothesis), language in zip(pairs, spoken, strict=True):
         normalise = Normaliser(language=language).for_scoring
         respelled.append(spelling.respell(normalise(reference), normalise(hypothesis), language))
     by_characters = scripts.is_mostly_unspaced(reference for reference, _ in respelled)
