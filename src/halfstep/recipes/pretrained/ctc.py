@@ -188,7 +188,9 @@ class CtcKind(Kind):
     def fixed_shapes(self, model: HfModel, batch: Batch) -> Batch:
         """Pad Parakeet's batch. All its sizes follow from its rows and its longest clip."""
         rows = fixed_rows(len(batch.ids))
-        frames = fixed_length(round(max(batch.seconds) * self.sample_rate) // self.frame_samples + 1)
+        frames = fixed_length(
+            round(max(batch.seconds) * self.sample_rate) // self.frame_samples + 1
+        )
         input_frames = frames * self.frame_samples // self.extractor.hop_length
         return Batch(
             inputs={name: pad_to(each, rows, input_frames) for name, each in batch.inputs.items()},

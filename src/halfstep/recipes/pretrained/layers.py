@@ -1,4 +1,4 @@
-"""Changes to a transformers model's layers: wider heads, and a pass that is the same for any batch."""
+"""Changes to a transformers model's layers: wider heads, and rows that ignore each other."""
 
 import torch
 import torch.nn.functional as F

@@ -1,7 +1,7 @@
 """Checking on real clips, before training, that the loss is what it should be.
 
-Training follows ``Kind.losses``. That must equal the loss by its definition, for each clip alone and
-in a padded batch. The loss that the model computes itself is then held against it, and never used.
+Training follows ``Kind.losses``. That must equal the loss by its definition, for each clip alone
+and in a padded batch. The model's own loss is then held against it, and is never used.
 """
 
 import math

@@ -213,12 +213,16 @@ class AnyRecogniser(PretrainedRecogniser):
             yield from super().stream_words(blocks, timed)
             return
         if timed and not self._has_warned_of_times:
-            warn("This model does not time its words, so they are spread over each phrase's speech.")
+            warn(
+                "This model does not time its words, so they are spread over each phrase's speech."
+            )
             self._has_warned_of_times = True
         for phrase in phrases(self._windows(blocks), self.sample_rate, self._wants_voices_only):
             words = self.decode(self.unlabelled_clip(phrase.samples, language))
             words = word_times.spread_over(words, phrase.is_speech)
-            yield from in_recording_time(words, phrase.start, len(phrase.samples) / self.sample_rate)
+            yield from in_recording_time(
+                words, phrase.start, len(phrase.samples) / self.sample_rate
+            )
 
     @torch.no_grad()
     @without_cudnn()

@@ -116,7 +116,7 @@ class Subwords:
         return all(map(self._is_written, tokens)) and not is_dropped
 
     def _append(self, model: dict[str, Any], characters: Sequence[str]) -> int:
-        """Add characters to the model in a ``tokenizer.json``, and give the new number of classes."""
+        """Add characters to the model in a ``tokenizer.json``, and count all classes then."""
         by_number = {number: token for token, number in self.tokenizer.get_vocab().items()}
         count = max(self.classes, max(by_number) + 1)
         # Added tokens, such as the blank, would otherwise move behind the new characters.

@@ -54,7 +54,8 @@ def missing_vocabulary_error(name: str) -> UsageError:
     """Make the error for a trained head of which nothing says what its classes write."""
     return UsageError(
         f"{name} has a trained CTC head, but its {_FILE} is missing. Copy the one that it was "
-        f"trained with into that folder, with any tokenizer_config.json or tokenizer.json. {_NEW_HEAD_ADVICE}"
+        f"trained with into that folder, with any tokenizer_config.json, or else its "
+        f"tokenizer.json. {_NEW_HEAD_ADVICE}"
     )
 
 
