@@ -239,6 +239,7 @@ class AnyCtcRecogniser(CtcRecogniser, AnyRecogniser):
     """A CTC model, which also takes a beam search and can align a text."""
 
     kind: CtcKind
+    unlabelled_clip = AnyRecogniser.unlabelled_clip
 
     @property
     def alphabet(self) -> Alphabet:
