@@ -3,6 +3,9 @@
 Each test runs on the fake GPU, and with the marker ``gpu`` on a real one.
 """
 
+import random
+from functools import partial
+
 import pytest
 import torch
 from gans import LOSSES, clips, critic_loss, gan, generator_loss
@@ -16,8 +19,10 @@ from graphed_runs import (
     state_of,
     tagging_loss,
 )
+from torch import nn
 
-from halfstep.engine.step.half_weights import HALF_WEIGHTS
+from halfstep import Loss
+from halfstep.runtime.cuda.graphs import GRAPHS
 
 
 @pytest.fixture(autouse=True, params=["fake", pytest.param("real", marks=pytest.mark.gpu)])
@@ -69,46 +74,158 @@ def test_before_update_sees_and_changes_the_true_gradient(paths):
     torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
 
 
-def gan_on_the_gpu(paths, losses):
+class Vocoder(nn.ModuleDict):
+    """A GAN whose generator draws random numbers, and whose halves both count their passes."""
+
+    def __init__(self, old_weight_norm=False):
+        with torch.no_grad():  # the fake GPU cannot move a weight that weight norm's graph holds
+            halves = gan(batch_norm=False)
+        if not old_weight_norm:
+            halves["g"] = nn.Sequential(
+                nn.Conv1d(4, 8, 3, padding=1),
+                nn.Dropout(0.2),
+                nn.ConvTranspose1d(8, 1, 4, stride=4),
+            )
+        super().__init__(halves)
+        self.is_adversarial = True
+        for half in halves.values():
+            half.register_buffer("passes", torch.zeros(()))
+            half.register_forward_hook(count_pass)
+
+
+def count_pass(half, _inputs, _output):
+    half.passes.add_(1)
+
+
+def tensors_only(model, batch):
+    return {name: batch[name] for name in ("mel", "audio", "weight")}
+
+
+def gan_on_the_gpu(paths, losses=LOSSES, precision="bf16", model=Vocoder, **options):
     def optimizers(model):
         return {name: torch.optim.AdamW(model[name].parameters(), fused=True) for name in "dg"}
 
-    def tensors_only(model, batch):
-        return {name: batch[name] for name in ("mel", "audio", "weight")}
-
-    def model():
-        with torch.no_grad():  # the fake GPU cannot move a weight that weight norm's graph holds
-            return gan(batch_norm=False)
-
-    options = {"optimizer": optimizers, "fixed_shapes": tensors_only}
-    return make_stepper(paths, "bf16", model, losses, **options)
+    options = {"optimizer": optimizers, "fixed_shapes": tensors_only} | options
+    return make_stepper(paths, precision, model, losses, **options)
 
 
-def test_each_loss_of_a_gan_has_its_own_graph():
-    losses = {
-        "d": lambda model, batch: critic_loss(model, batch, model["g"](batch["mel"])),
-        "g": lambda model, batch: generator_loss(model, batch, model["g"](batch["mel"])),
-    }
-    steppers = [gan_on_the_gpu(paths, losses) for paths in (EAGER, ALL_PATHS)]
-    for step in range(3):
-        eager, graphed = (stepper.step(clips(step)) for stepper in steppers)
+def train_both(steps, **options):
+    """Train with graphs and without, assert the same bits, and return the graphed reports."""
+    steppers = [gan_on_the_gpu(paths, **options) for paths in (EAGER, ALL_PATHS)]
+    reports = []
+    for batches in steps:
+        eager, graphed = (stepper.step(*batches) for stepper in steppers)
+        assert graphed.applied == eager.applied
         assert graphed.parts == pytest.approx(eager.parts)
+        assert graphed.grad_norm == pytest.approx(eager.grad_norm, nan_ok=True)
+        reports.append(graphed)
+    assert steppers[1]._run.state.paths == sorted(ALL_PATHS)
+    assert_same_state(*map(state_of, steppers))
+    return reports
+
+
+SEPARATE_LOSSES = {
+    "d": lambda model, batch: critic_loss(model, batch, model["g"](batch["mel"])),
+    "g": lambda model, batch: generator_loss(model, batch, model["g"](batch["mel"])),
+}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"losses": SEPARATE_LOSSES},
+        {"losses": {"g": LOSSES["g"], "d": LOSSES["d"]}},
+        {"model": partial(Vocoder, old_weight_norm=True)},
+        {"before_update": lambda: None},
+    ],
+    ids=["shared", "separate", "generator first", "old weight norm", "hook"],
+)
+def test_graphs_of_several_losses_give_the_eager_bits(options):
+    rows = [8, 8, 4, 8, 4]
+    reports = train_both([[clips(step, count)] for step, count in enumerate(rows)], **options)
+    assert not any(report.events for report in reports)
+
+
+def test_a_gans_step_runs_the_generator_once_and_waits_once(gpu):
+    if gpu is None:
+        pytest.skip("only the fake GPU counts")
+    stepper = gan_on_the_gpu(ALL_PATHS)
+    for step in range(2):
+        stepper.step(clips(step))
+    with gpu.counting() as counts:
+        stepper.step(clips(2))
+    assert len(counts.waits) == 1
+    assert [call.name for call in counts.host_calls].count("CUDAGraph.replay") == 2
+    assert stepper._run.runner.model["g"].passes.item() == 3
+
+
+@pytest.mark.parametrize("field", ["audio", "weight"], ids=["first loss", "second loss"])
+def test_a_bad_clip_is_left_out_of_both_losses_and_the_graphs_stay(field):
+    batches = [clips(step) for step in range(5)]
+    batches[3][field][2] = torch.nan
+    reports = train_both([[batch] for batch in batches])
+    assert reports[3].applied
+    assert "clip2" in reports[3].events[0].message
+    assert not reports[4].events
+
+
+def test_an_overflow_in_the_second_loss_is_healed_as_without_graphs():
+    batches = [clips(step) for step in range(5)]
+    batches[3]["weight"].fill_(1e4)
+    reports = train_both([[batch] for batch in batches], precision="fp16", loss_scale=64.0)
+    assert {event.details["loss"] for event in reports[3].events} == {"g"}
+
+
+def test_gradient_accumulation_of_several_losses_runs_eagerly_between_graphed_steps():
+    counts = [1, 1, 2, 1]
+    train_both([[clips(10 * step + n) for n in range(count)] for step, count in enumerate(counts)])
+
+
+def test_a_discriminator_may_sit_out_and_join_later():
+    def critic_or_nothing(model, batch):
+        if model.is_adversarial:
+            return LOSSES["d"](model, batch)
+        return Loss(batch["mel"].new_zeros(()), 0)
+
+    losses = LOSSES | {"d": critic_or_nothing}
+    steppers = [gan_on_the_gpu(paths, losses) for paths in (EAGER, ALL_PATHS)]
+    for step in range(6):
+        for stepper in steppers:
+            stepper._run.runner.model.is_adversarial = step >= 3
+            assert ("d" in stepper.step(clips(step)).parts) == (step >= 3)
     assert steppers[1]._run.state.paths == sorted(ALL_PATHS)
     assert_same_state(*map(state_of, steppers))
 
 
-def test_a_shared_pass_gives_up_graphs_and_keeps_half_precision_weights():
-    steppers = [gan_on_the_gpu(paths, LOSSES) for paths in (EAGER, ALL_PATHS)]
-    for stepper in steppers:
-        report = stepper.step(clips())
-    assert "share a forward pass" in report.events[0].message
-    steppers[1]._run.state.paths = [*EAGER, HALF_WEIGHTS.name]
-    for stepper in steppers:
-        stepper.step(clips(1))
+def test_a_loss_that_writes_to_its_batch_does_not_change_the_next_losss():
+    def scribbling(model, batch):
+        batch["weight"].zero_()
+        return LOSSES["d"](model, batch)
 
-    passes = []
-    steppers[1]._run.runner.model["g"].register_forward_hook(lambda *_: passes.append(None))
-    for stepper in steppers:
-        assert not stepper.step(clips(2)).events
-    assert len(passes) == 1
-    assert_same_state(*map(state_of, steppers))
+    train_both([[clips(step)] for step in range(3)], losses=LOSSES | {"d": scribbling})
+
+
+def test_fixed_shapes_that_draws_at_random_gives_up_graphs():
+    def noisy(model, batch):
+        return tensors_only(model, batch) | {"weight": batch["weight"] * random.random()}
+
+    stepper = gan_on_the_gpu(ALL_PATHS, fixed_shapes=noisy)
+    report = stepper.step(clips())
+    assert report.applied
+    assert "each loss would get other inputs" in report.events[0].message
+    assert GRAPHS.name not in stepper._run.state.paths
+
+
+def test_graphs_are_given_up_if_a_later_loss_fails_only_in_its_graph():
+    def change_a_setting():
+        model.hook_calls += 1
+
+    stepper = gan_on_the_gpu(ALL_PATHS, before_update=change_a_setting)
+    model = stepper._run.runner.model
+    model.hook_calls = 0
+    report = stepper.step(clips())
+    assert report.applied
+    assert "a later loss failed in its graph" in report.events[0].message
+    assert GRAPHS.name not in stepper._run.state.paths
+    assert model["g"].passes.item() == 1

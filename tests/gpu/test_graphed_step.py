@@ -25,7 +25,7 @@ from support import ROOT
 from torch import nn
 
 from halfstep import Loss, Stepper
-from halfstep.engine.step import graphed
+from halfstep.engine.step import recording
 from halfstep.engine.step.half_weights import HALF_WEIGHTS
 from halfstep.optim import muon
 from halfstep.runtime.cuda import graphs
@@ -315,7 +315,7 @@ def test_what_a_graph_would_bake_in_is_refused_with_its_cause(options, cause):
 
 
 def test_recording_stops_when_every_step_needs_a_new_graph(monkeypatch, captures, capsys):
-    monkeypatch.setattr(graphed, "MAX_RECORDINGS_IN_VAIN", 3)
+    monkeypatch.setattr(recording, "MAX_RECORDINGS_IN_VAIN", 3)
     steppers = [make_stepper(paths) for paths in (EAGER, GRAPHED)]
     for stepper in steppers:
         for step in range(6):

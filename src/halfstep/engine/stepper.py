@@ -200,7 +200,7 @@ class Stepper:
                 Objective(run, name, runners.by_name[name], updater)
                 for name, updater in updaters.items()
             ],
-            shared_results=runners.shared_results,
+            carried=runners.carried,
             gradient_sync=sharding.gradient_sync or unsharded_sync,
             tuner=Tuner(run, has_reported_costs=is_resumed),
             guard=guard,

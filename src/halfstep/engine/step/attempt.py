@@ -26,12 +26,16 @@ class DeviceResults:
     terms: Sequence[DeviceTerms] = ()
     """The loss's named terms. They are only reported, so one that is not finite fails nothing."""
 
+    @property
+    def scalars(self) -> list[Tensor]:
+        """Those of the scalars that the pass has."""
+        scalars = [self.total, self.count, self.divisor, self.norm, self.newly_bad_buffers]
+        return [scalar for scalar in scalars if scalar is not None]
+
     @cached_property
     def stacked(self) -> Tensor:
-        """The scalars as one tensor, in this order."""
-        scalars = [self.total, self.count, self.divisor, self.norm, self.newly_bad_buffers]
-        device = self.norm.device
-        return torch.stack([scalar.to(device) for scalar in scalars if scalar is not None])
+        """The scalars as one tensor."""
+        return torch.stack([scalar.to(self.norm.device) for scalar in self.scalars])
 
     @property
     def for_host(self) -> Tensor:
@@ -69,7 +73,7 @@ class Attempt:
 
     def fill_in(self, numbers: list[float], results: DeviceResults) -> None:
         """Take the values of ``results.for_host``."""
-        scalar_count = len(results.stacked)
+        scalar_count = len(results.scalars)
         self.total, self.count, divisor, self.norm, *newly_bad_buffers = numbers[:scalar_count]
         if results.terms:
             self.terms = sums_on_host(results.terms, numbers[scalar_count:])

@@ -36,21 +36,25 @@ class DeviceUpdate:
     """
 
     @torch.no_grad()
-    def queue(self, results: DeviceResults) -> None:
-        """Queue the optimizer's step behind the pass, if the optimizer can skip by itself."""
-        if not self._is_possible():
+    def queue(self, results: DeviceResults, skip: Tensor | None = None) -> None:
+        """Queue the optimizer's step behind the pass, if the optimizer can skip by itself.
+
+        ``skip`` takes the place of ``must_skip(results)``.
+        """
+        if not self.is_possible():
             return
         # ``GradScaler`` hands these to a fused optimizer in the same way.
         attributes = vars(self.updater.trainable.optimizer)
         with self.timer.device("update"):
-            attributes["found_inf"] = _must_skip(results)
+            attributes["found_inf"] = must_skip(results) if skip is None else skip
             attributes["grad_scale"] = self._gradient_divisor(results)
             try:
                 self.lr = self.updater.step_optimizer(self.step, self.lr_factor)
             finally:
                 del attributes["found_inf"], attributes["grad_scale"]
 
-    def _is_possible(self) -> bool:
+    def is_possible(self) -> bool:
+        """Return whether the device could skip an update from the gradients that are in place."""
         trainable = self.updater.trainable
         optimizer = trainable.optimizer
         if not fast_paths.are_allowed(trainable.device):
@@ -78,7 +82,7 @@ class DeviceUpdate:
         return torch.maximum(to_mean, to_clipped).float()
 
 
-def _must_skip(results: DeviceResults) -> Tensor:
+def must_skip(results: DeviceResults) -> Tensor:
     """Return 1 for a pass that failed or had nothing to count, and otherwise 0."""
     largest = torch.linalg.vector_norm(results.stacked, ord=math.inf)
     is_finite = largest < math.inf  # which NaN is not

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +13,11 @@ from halfstep.engine.step.graph_checks import NotRecordable
 from halfstep.engine.step.half_weights import HalfWeights
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.terms import DeviceTerms
-from halfstep.runtime import seeding, torch_compat
-from halfstep.runtime.cuda.graph_inputs import GraphInputs
+from halfstep.runtime import seeding, torch_compat, trees
 from halfstep.runtime.cuda.transfer import copy_together
 from halfstep.runtime.timers import PhaseTimer
 
-_MAX_TERMS = 256
+MAX_TERMS = 256
 
 
 class SumsOnDevice(LossSums):
@@ -51,10 +51,10 @@ class SumsOnDevice(LossSums):
 class Results:
     """The memory in which all graphs leave their results."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, gradients: dict[Tensor, Tensor]) -> None:
         self.sums = torch.zeros(3, dtype=torch.float32, device=device)
-        self.terms = torch.zeros(2 * _MAX_TERMS, dtype=torch.float32, device=device)
-        self.gradients: dict[Tensor, Tensor] = {}
+        self.terms = torch.zeros(2 * MAX_TERMS, dtype=torch.float32, device=device)
+        self.gradients = gradients
 
     def make_room_for(self, parameters: list[Tensor]) -> None:
         """Allocate a gradient buffer for each trained parameter that has none."""
@@ -63,18 +63,22 @@ class Results:
                 self.gradients[parameter] = torch.zeros_like(parameter)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class FixedPass:
     """One shape's pass, from fixed input buffers to the fixed buffers of the results."""
 
     eager: EagerForwardBackward
     parameters: list[Tensor]
     config: PassConfig
-    inputs: GraphInputs
+    batch: Any
+    settings: Tensor
+    """Holds what ``SumsOnDevice.settings_of`` gives."""
     half_weights: HalfWeights | None
     results: Results
     accumulates: bool
     """Whether it adds to the gradient buffers, as one of several micro-batches must."""
+    shares_batch: bool = False
+    """Whether other passes read the same batch. The loss, which may write to it, gets a copy."""
     with_gradient: list[Tensor] = field(default_factory=list)
     """The parameters that it gives a gradient, once it has run."""
     terms: DeviceTerms | None = None
@@ -82,7 +86,12 @@ class FixedPass:
 
     def warm_up(self) -> None:
         """Run the same kernels, and leave no trace."""
-        with self.eager.undone(), self._without_gradients():
+        with self.eager.undone():
+            self.compute_and_discard()
+
+    def compute_and_discard(self) -> None:
+        """Run forward and backward, and store no result."""
+        with self._without_gradients():
             self._compute(self.results.sums.clone(), gradient_buffers={})
 
     def run(self) -> None:
@@ -104,15 +113,23 @@ class FixedPass:
         elsewhere = [p for p, gradient in gradients.items() if not gradient.is_set_to(buffers[p])]
         copy_together([buffers[p] for p in elsewhere], [gradients[p] for p in elsewhere])
 
+    def hand_over(self, sums: LossSums) -> None:
+        """Give ``sums`` the loss and the terms of the pass that has just been queued."""
+        sums.total, sums.count, sums.divisor = self.results.sums.unbind()
+        sums.is_started = True
+        if self.terms:
+            numbers = self.terms.numbers.clone() if self.accumulates else self.terms.numbers
+            sums.terms.append(self.terms._replace(numbers=numbers))
+
     def _store(self, terms: DeviceTerms) -> None:
-        if len(terms.is_mean) > _MAX_TERMS:
-            raise NotRecordable(f"the loss has more than {_MAX_TERMS} named terms")
+        if len(terms.is_mean) > MAX_TERMS:
+            raise NotRecordable(f"the loss has more than {MAX_TERMS} named terms")
         buffer = self.results.terms[: len(terms.numbers)]
         self.terms = terms._replace(numbers=buffer.copy_(terms.numbers))
 
     def _compute(self, sums: Tensor, gradient_buffers: dict[Tensor, Tensor]) -> DeviceTerms | None:
-        batch, settings = self.inputs.tree
-        on_device = SumsOnDevice(settings, sums)
+        on_device = SumsOnDevice(self.settings, sums)
+        batch = trees.map_tensors(torch.clone, self.batch) if self.shares_batch else self.batch
         self.eager.compute(
             batch,
             self.config,

@@ -92,6 +92,23 @@ def refusing_host_randomness(device: torch.device) -> Iterator[None]:
         )
 
 
+@contextmanager
+def refusing_draws_for_each_loss(device: torch.device) -> Iterator[None]:
+    """Raise ``NotRecordable`` after a ``fixed_shapes`` that has drawn from any generator."""
+
+    def generators() -> list[object]:
+        on_device = [torch.cuda.get_rng_state(device).tolist()] if device.type == "cuda" else []
+        return [*_host_generators(device), *on_device]
+
+    before = generators()
+    yield
+    if generators() != before:
+        raise NotRecordable(
+            "fixed_shapes draws random numbers, so each loss would get other inputs; "
+            "draw them in the loader, or on the GPU in the loss"
+        )
+
+
 def _host_generators(device: torch.device) -> list[object]:
     numpy_state: Any = np.random.get_state(legacy=False)["state"]
     states = [random.getstate(), numpy_state["key"].tobytes(), numpy_state["pos"]]

@@ -47,6 +47,13 @@ class PassConfig:
         """Return a copy that runs the reference implementation of everything."""
         return self.with_paths()
 
+    def as_recorded(self) -> "PassConfig":
+        """Return a copy without what a CUDA graph does not depend on.
+
+        The loss scale is one of its inputs, and how a batch was split shows in the shapes.
+        """
+        return replace(self, scale=1.0, max_elements=None)
+
     def reference(self) -> "PassConfig":
         """Return the copy that others are compared with: in fp32, and without fast paths."""
         return self.without_paths().with_precision("fp32")

@@ -1,7 +1,6 @@
 """A runner for each loss of a step, and one that runs them all to measure them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,8 +10,8 @@ from torch.optim import Optimizer
 
 from halfstep.engine.loss import LossFunction
 from halfstep.engine.step.autograd_graph import leaves_of
-from halfstep.engine.step.forward_backward import ForwardBackward, LossSums
-from halfstep.engine.step.half_weights import HALF_WEIGHTS
+from halfstep.engine.step.forward_backward import EagerForwardBackward, LossSums
+from halfstep.engine.step.linked_graphs import LinkedGraphs, Member
 from halfstep.engine.step.optimizers import SOLE_NAME, OneOrNamed, as_one, by_name, parameters_of
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
@@ -22,13 +21,25 @@ from halfstep.runtime.timers import PhaseTimer
 Losses = LossFunction | Mapping[str, LossFunction]
 
 
+class CarriedOver(NamedTuple):
+    """What one loss of a step leaves for the next."""
+
+    shared_results: SharedResults
+    linked_graphs: LinkedGraphs
+
+    def clear(self) -> None:
+        """Let go of it all, at the end of the losses' turns."""
+        self.shared_results.clear()
+        self.linked_graphs.end_chain()
+
+
 class Runners(NamedTuple):
     """The runners of a step. With one loss, ``joint`` is that loss's own."""
 
     joint: Runner
     """It has all the parameters, and runs every loss without updating in between."""
     by_name: dict[str, Runner]
-    shared_results: SharedResults | None = None
+    carried: CarriedOver | None = None
 
 
 def make_runners(
@@ -42,19 +53,22 @@ def make_runners(
     optimizers = by_name(optimizer)
     joint = Runner(model, as_one(optimizer), next(iter(loss_fn.values())), *settings, **options)
     shared_results = SharedResults(list(optimizers.values()), joint.device)
-    passes = _JointPass(list(optimizers.values()), shared_results)
-    joint.forward_backward = passes
     runners = {}
-    for place, (name, member) in enumerate(optimizers.items()):
+    for name, member in optimizers.items():
         loss = _SharingLoss(loss_fn[name], shared_results)
         runner = Runner(model, member, loss, *settings, **options)
         runner.crash_watch = joint.crash_watch
         runner.eager.plain_loss_fn = loss_fn[name]
         runner.eager.backward = _OwnGradients(member)
-        passes.members.append(runner.forward_backward)
-        runner.forward_backward = _ObjectivePass(passes, place)
         runners[name] = runner
-    return Runners(joint, runners, shared_results)
+
+    members = [Member(runner.eager, runner.trainable) for runner in runners.values()]
+    carried = CarriedOver(shared_results, LinkedGraphs(members, shared_results))
+    passes = _JointPass([member.eager for member in members], carried)
+    joint.forward_backward = passes
+    for place, runner in enumerate(runners.values()):
+        runner.forward_backward = _ObjectivePass(passes, place)
+    return Runners(joint, runners, carried)
 
 
 class _SharingLoss:
@@ -90,10 +104,10 @@ class _JointPass:
     Its loss is the sum of the magnitudes of the mean losses, by which divergence is judged.
     """
 
-    def __init__(self, optimizers: Sequence[Optimizer], shared_results: SharedResults) -> None:
-        self.members: list[ForwardBackward] = []
-        self.shared_results = shared_results
-        self._optimizers = optimizers
+    def __init__(self, members: Sequence[EagerForwardBackward], carried: CarriedOver) -> None:
+        self.members = members
+        self.shared_results = carried.shared_results
+        self._carried = carried
         self._sums: list[LossSums] = []
 
     @property
@@ -114,7 +128,7 @@ class _JointPass:
                 self.shared_results.begin_turn(place, sums.micro_batch, config, may_keep_graph=True)
                 self.run_member(place, batch, config, own_sums, timer)
         finally:
-            self.shared_results.clear()
+            self._carried.clear()
 
         means = [own.total / torch.where(own.count > 0, own.count, 1) for own in self._sums]
         sums.total = torch.stack(means).abs().sum()
@@ -126,10 +140,9 @@ class _JointPass:
         self, place: int, batch: Any, config: PassConfig, sums: LossSums, timer: PhaseTimer
     ) -> None:
         """Run one loss's forward and backward pass."""
-        # Half-precision copies are made by one operation, so autograd would compute the gradients
-        # of all of them or of none.
-        finished = self._optimizers[:place] if HALF_WEIGHTS.name in config.paths else []
-        with _frozen([weight for optimizer in finished for weight in parameters_of(optimizer)]):
+        if self._carried.linked_graphs.run(place, batch, config, sums, timer):
+            return
+        with self.shared_results.earlier_weights_frozen(place, config):
             self.members[place](batch, config, sums, timer)
 
 
@@ -151,15 +164,3 @@ class _ObjectivePass(NamedTuple):
         is_alone = sums.micro_batch_count == 1
         shared_results.begin_turn(self.place, sums.micro_batch, config, may_keep_graph=is_alone)
         self.joint.run_member(self.place, batch, config, sums, timer)
-
-
-@contextmanager
-def _frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in trained:
-        parameter.requires_grad = False
-    try:
-        yield
-    finally:
-        for parameter in trained:
-            parameter.requires_grad = True

@@ -10,8 +10,9 @@ Collective calls are marked as in ``transaction.py``.
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import NamedTuple
 
+from halfstep.engine.autotune import fast_path_trial, path_rules
 from halfstep.engine.events import PendingEvent
 from halfstep.engine.run.context import TORN, Run
 from halfstep.engine.step.buffers import BufferSnapshot
@@ -19,14 +20,16 @@ from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.objective import Objective
 from halfstep.engine.step.optimizers import SOLE_NAME
 from halfstep.engine.step.pass_config import PassConfig
+from halfstep.engine.step.report import Update
 from halfstep.engine.step.runner import Runner
-from halfstep.engine.step.sharing import SharedResults
+from halfstep.engine.step.runners import CarriedOver
 from halfstep.engine.step.training_pass import TrainingPass
 from halfstep.runtime import torch_compat
+from halfstep.runtime.cuda import graphs
+from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES
+from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.distributed import World
 from halfstep.runtime.errors import TrainingError
-
-T = TypeVar("T")
 
 MAX_STARTS = 64
 
@@ -34,6 +37,15 @@ _CARRIED_OVER = (
     "A loss may be run again, so it cannot take a tensor from another loss's call. Compute that "
     "tensor in a function of the model and the batch, and decorate it with halfstep.shared."
 )
+
+
+class Outcome(NamedTuple):
+    """An objective that was updated in a step."""
+
+    objective: Objective
+    training_pass: TrainingPass
+    """The pass that all processes voted for."""
+    update: Update
 
 
 class StartAgain(Exception):
@@ -52,6 +64,8 @@ class StepPlan:
     _scales: dict[str, float] = field(default_factory=dict)
     _followed_count: int = 0
     _could_split: bool = False
+    _has_left_graphs: bool = False
+    _has_failed_without_graphs: bool = False
 
     def __post_init__(self) -> None:
         self._given = self.micro_batches
@@ -65,6 +79,42 @@ class StepPlan:
         """Return the config with the objective's own loss scale."""
         scale = self._scales.get(objective.name, objective.loss_scale.value)
         return replace(self.config, scale=scale)
+
+    def is_wrongly_split(self, objective: Objective) -> bool:
+        """Return whether a later loss has just shown itself to be a mean, of a batch in parts."""
+        was_split = self._could_split and self.micro_batches != self._given
+        return was_split and not _splits_freely(objective.runner)
+
+    def begin_recovery(self, carried: CarriedOver | None, world: World) -> None:
+        """Make sure that the objective whose vote has failed can be replayed.
+
+        Raises:
+            StartAgain: On all processes and without CUDA graphs, if any has run an earlier
+                objective as one. The activations that this left have been used up.
+        """
+        if carried is None or self._followed_count == 0:
+            return
+        if GRAPHS.name not in self.config.paths:
+            self._has_failed_without_graphs = True
+            return
+        [chains] = world.all_reduce_sum([carried.linked_graphs.has_begun])  # COLLECTIVE
+        if chains:
+            self.config = self.config.with_paths(*self.config.paths - {GRAPHS.name})
+            self._has_left_graphs = True
+            raise StartAgain
+
+    def finish(self) -> None:
+        """Take up the CUDA graphs that the step has left, unless they were at fault."""
+        if not self._has_left_graphs:
+            return
+        if not self._has_failed_without_graphs:
+            reason = "a later loss failed in its graph, and not without it"
+            self.events.append(fast_path_trial.refusal_event(GRAPHS.name, reason))
+            kept = path_rules.without(sorted(self.config.paths), GRAPHS.name)
+            self.config = self.config.with_paths(*kept)
+            graphs.release()
+        elif FIXED_SHAPES.name in self.config.paths:
+            self.config = self.config.with_paths(*self.config.paths, GRAPHS.name)
 
     def follow(
         self,
@@ -80,7 +130,7 @@ class StepPlan:
         """
         has_other_examples = training_pass.micro_batches != self.micro_batches
         has_other_numerics = training_pass.config.numerics != self.config.numerics
-        was_split = self._could_split and self.micro_batches != self._given
+        is_wrongly_split = self.is_wrongly_split(objective)
         self.micro_batches = training_pass.micro_batches
         self.config = training_pass.config
         self._scales[objective.name] = training_pass.config.scale
@@ -89,8 +139,6 @@ class StepPlan:
         if self._followed_count == 1:
             return
 
-        # This loss may only now have shown itself to be a mean, whose parts need weights.
-        is_wrongly_split = was_split and not _splits_freely(objective.runner)
         votes = [has_other_examples or has_other_numerics, is_wrongly_split]
         changes, wrong_splits = world.all_reduce_sum(votes)  # COLLECTIVE
         if wrong_splits:
@@ -104,17 +152,23 @@ def in_turn(
     run: Run,
     objectives: Sequence[Objective],
     plan: StepPlan,
-    train: Callable[[Objective, StepPlan], T | None],
-    shared_results: SharedResults | None,
-) -> list[T]:
+    train: Callable[[Objective, StepPlan], Outcome | None],
+    carried: CarriedOver | None,
+    replay: Callable[[], list[Outcome]],
+) -> list[Outcome]:
     """Call ``train`` for each objective, and return its results for those that it has updated.
+
+    ``replay`` is tried first. It trains them all at once, or returns nothing and changes nothing.
 
     If it raises, the model and the optimizers are as they were, or else the run is marked as torn.
     """
-    for _ in range(MAX_STARTS):
+    for start in range(MAX_STARTS):
         plan.start(can_split=_splits_freely(run.runner))
         try:
-            return _all_or_none(run, objectives, plan, train)  # COLLECTIVE
+            outcomes = replay() if start == 0 else []
+            outcomes = outcomes or _all_or_none(run, objectives, plan, train)  # COLLECTIVE
+            plan.finish()
+            return outcomes
         except StartAgain:
             continue
         except BaseException as error:
@@ -128,8 +182,8 @@ def in_turn(
                     error.add_note(TORN)
             raise
         finally:
-            if shared_results:
-                shared_results.clear()
+            if carried:
+                carried.clear()
     raise TrainingError(
         f"The step was started {MAX_STARTS} times, and a later loss failed each time. Check that "
         "the losses depend only on the model and the batch."
@@ -140,8 +194,8 @@ def _all_or_none(
     run: Run,
     objectives: Sequence[Objective],
     plan: StepPlan,
-    train: Callable[[Objective, StepPlan], T | None],
-) -> list[T]:
+    train: Callable[[Objective, StepPlan], Outcome | None],
+) -> list[Outcome]:
     results = []
     with ExitStack() as undoing:
         if len(objectives) > 1:

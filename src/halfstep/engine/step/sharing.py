@@ -18,12 +18,12 @@ from torch.optim import Optimizer
 
 from halfstep.engine.step.autograd_graph import leaves_of
 from halfstep.engine.step.graph_checks import NotRecordable
+from halfstep.engine.step.half_weights import HALF_WEIGHTS
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.optimizers import parameters_of
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.rerun import Rerun
 from halfstep.runtime import trees
-from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.errors import UsageError
 
 T = TypeVar("T")
@@ -62,6 +62,8 @@ class Turn:
     config: PassConfig
     may_keep_graph: bool
     """False beside other micro-batches, whose purpose is to hold one's activations at a time."""
+    is_recorded: bool = False
+    """Whether it is for a CUDA graph, in which no result can be computed a second time."""
 
 
 @dataclass
@@ -73,7 +75,7 @@ class _Result:
     with_graph: Any | None
     leaves: set[Tensor] | None
     """The tensors that it has a gradient for, or ``None`` if that may be any."""
-    rerun: Rerun
+    rerun: Rerun | None
 
     def depends_on(self, optimizers: Sequence[Optimizer]) -> bool:
         """Return whether the result may have a gradient for one of the optimizers."""
@@ -110,6 +112,31 @@ class SharedResults:
         batch_key = (micro_batch, method)
         self._turn = Turn(place, batch_key, config, may_keep_graph)
 
+    @contextmanager
+    def turn(self, place: int, config: PassConfig, is_recorded: bool) -> Iterator[None]:
+        """Give an objective its turn on the batch that CUDA graphs are being made for."""
+        self.begin_pass(place)
+        self._turn = Turn(place, None, config, may_keep_graph=True, is_recorded=is_recorded)
+        with self.earlier_weights_frozen(place, config):
+            yield
+
+    @contextmanager
+    def earlier_weights_frozen(self, place: int, config: PassConfig) -> Iterator[None]:
+        """Spare an objective the gradients of those before it, where autograd would compute them.
+
+        Half-precision copies are made by one operation, so all of them get a gradient or none.
+        """
+        earlier = self._optimizers[:place] if HALF_WEIGHTS.name in config.paths else []
+        weights = [weight for optimizer in earlier for weight in parameters_of(optimizer)]
+        trained = [weight for weight in weights if weight.requires_grad]
+        for weight in trained:
+            weight.requires_grad = False
+        try:
+            yield
+        finally:
+            for weight in trained:
+                weight.requires_grad = True
+
     def call_loss(self, loss_fn: _Function, model: nn.Module, batch: Any) -> Any:
         """Call a loss function, and serve the shared functions that it calls."""
         assert self._turn is not None
@@ -138,12 +165,15 @@ class SharedResults:
             is_alike = replace(result.turn.config, scale=turn.config.scale) == turn.config
             if with_graph is not None and is_alike and not has_old_weights:
                 return with_graph
+        if result.rerun is None:
+            raise NotRecordable("two of the losses train the weights behind a shared function")
         return result.rerun(functools.partial(function, model, batch))
 
     def _compute(self, turn: Turn, function: _Function, model: nn.Module, batch: Any) -> _Result:
-        rerun = Rerun(model, self._device)
+        rerun = None if turn.is_recorded else Rerun(model, self._device)
         with_graph = function(model, batch)
-        rerun.end_first_run()
+        if rerun:
+            rerun.end_first_run()
         values = trees.map_tensors(torch.Tensor.detach, with_graph)
         # A tensor in an object that cannot be looked into, such as a distribution, has a graph too.
         leaves = leaves_of(trees.tensors(with_graph)) if _is_transparent(with_graph) else None
@@ -168,8 +198,6 @@ class _LossCall:
                 f"The shared function {name} must be called with the very model and batch that the "
                 "loss function was given. Take their parts inside it."
             )
-        if GRAPHS.is_on:
-            raise NotRecordable("the losses share a forward pass, which would span two graphs")
         if function not in self.known:
             # Another loss may need the graph, even if this one asks under ``no_grad``.
             with _serving(None), torch.enable_grad():

@@ -67,10 +67,10 @@ class Trainable:
     def gradient_norm(self) -> Tensor:
         """Return the L2 norm of this process's gradients together, as a scalar on the device."""
         if not self.sharding.reduces_in_the_pass:
-            return _total_norm(self.gradients(), self.device)
+            return total_norm(self.gradients(), self.device)
         unsharded = [p for p in self.parameters() if not row_shards.is_sharded(p)]
         gradients = [parameter.grad for parameter in unsharded if parameter.grad is not None]
-        return _total_norm([*gradients, *self.sharding.gradient_norms()], self.device)
+        return total_norm([*gradients, *self.sharding.gradient_norms()], self.device)
 
     def synced_gradient_norm(self) -> float:
         """Return the norm of the gradient once it is synced. All processes must call it."""
@@ -159,7 +159,8 @@ def is_expanded(tensor: Tensor) -> bool:
     return 0 in tensor.stride()
 
 
-def _total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Return the L2 norm of all tensors together, as a scalar on the device."""
     if not tensors:
         return torch.zeros((), device=device)
     norms = torch_compat.foreach_norm(tensors)

@@ -1,10 +1,10 @@
 """A pass whose gradient is meant for the update, unlike those that only diagnose or measure."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from halfstep.engine.step.attempt import Attempt, DeviceResults
-from halfstep.engine.step.device_update import DeviceUpdate
 from halfstep.engine.step.micro_batches import MicroBatch, split_to_fit
 from halfstep.engine.step.overlap import Overlap
 from halfstep.engine.step.pass_config import PassConfig
@@ -45,12 +45,12 @@ def run_training_pass(
     *,
     trace_ranges: bool,
     allow_hidden_overflow: bool = False,
-    device_update: DeviceUpdate | None = None,
+    queue_update: Callable[[DeviceResults], None] | None = None,
     overlap: Overlap | None = None,
 ) -> TrainingPass:
     """Run forward and backward over the micro-batches, split to the size that is known to fit.
 
-    ``device_update`` is queued behind the pass, unless the host may find a reason to object to it.
+    ``queue_update`` is called once the pass is queued, unless the host may find reason to object.
     An ``overlap`` has sent all of its buckets or none when this returns, however the pass went.
     """
     rule_before = runner.split_rule
@@ -59,9 +59,9 @@ def run_training_pass(
     def is_wrongly_split() -> bool:
         return runner.split_rule != rule_before and fitting != micro_batches
 
-    def queue_update(results: DeviceResults) -> None:
-        if device_update and not trace_ranges and not is_wrongly_split():
-            device_update.queue(results)
+    def before_waiting(results: DeviceResults) -> None:
+        if queue_update and not trace_ranges and not is_wrongly_split():
+            queue_update(results)
 
     ranges = RangeTracer() if trace_ranges else None
     if overlap and not _can_overlap(runner, config, trace_ranges):
@@ -74,7 +74,7 @@ def run_training_pass(
                 config,
                 tracer=ranges,
                 timer=timer,
-                before_waiting=queue_update,
+                before_waiting=before_waiting,
                 overlap=overlap,
             )
         except UsageError as error:

@@ -24,7 +24,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 from halfstep.engine.autotune.tuner import Tuner
 from halfstep.engine.events import PendingEvent
@@ -34,14 +33,16 @@ from halfstep.engine.recovery.retry import recover
 from halfstep.engine.run.batch_source import LoadedStep
 from halfstep.engine.run.context import Run
 from halfstep.engine.step import terms
+from halfstep.engine.step.attempt import DeviceResults
 from halfstep.engine.step.device_update import DeviceUpdate
 from halfstep.engine.step.gradient_sync import GradientSync, ScaledGradient
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.objective import Objective
+from halfstep.engine.step.replayed_step import replay_step
 from halfstep.engine.step.report import StepReport, StepReporter, Update, audio_seconds
-from halfstep.engine.step.sequence import StartAgain, StepPlan, in_turn
-from halfstep.engine.step.sharing import SharedResults
-from halfstep.engine.step.training_pass import TrainingPass, run_training_pass
+from halfstep.engine.step.runners import CarriedOver
+from halfstep.engine.step.sequence import Outcome, StartAgain, StepPlan, in_turn
+from halfstep.engine.step.training_pass import run_training_pass
 from halfstep.logs.journal import Event
 from halfstep.runtime import seeding
 from halfstep.runtime.errors import Diverged, RankLost, UsageError
@@ -51,15 +52,6 @@ _NO_GRADIENT = (
     "The loss{of} has no gradient for any of the optimizer's parameters. Check that the "
     "loss function does not detach it, and that the optimizer is this model's."
 )
-
-
-class _Outcome(NamedTuple):
-    """An objective that was updated in a step."""
-
-    objective: Objective
-    training_pass: TrainingPass
-    """The pass that all processes voted for."""
-    update: Update
 
 
 @dataclass
@@ -74,7 +66,7 @@ class Transaction:
     reporter: StepReporter
     announcements: list[PendingEvent] = field(default_factory=list)
     """Events to log with the next step."""
-    shared_results: SharedResults | None = None
+    carried: CarriedOver | None = None
     before_update: Callable[[], object] | None = None
     """Called before each optimizer's update, with its true, unclipped gradient in place."""
     after_update: Callable[[], object] | None = None
@@ -101,7 +93,8 @@ class Transaction:
             # checkpoint that a rollback would need.
             self.guard.before_step()
             # COLLECTIVE always.
-            outcomes = in_turn(run, self.objectives, plan, self._train, self.shared_results)
+            replay = partial(self._replay, plan)
+            outcomes = in_turn(run, self.objectives, plan, self._train, self.carried, replay)
             if not outcomes:
                 reasons = plan.events or [_EMPTY_BATCH]
                 events += run.log_events(state.step + 1, reasons)
@@ -134,7 +127,18 @@ class Transaction:
             run.check_saveable()  # state that cannot be saved should fail now, not hours later
         return report
 
-    def _train(self, objective: Objective, plan: StepPlan) -> _Outcome | None:
+    @property
+    def _can_queue_updates(self) -> bool:
+        """Whether no vote and no hook stands between a pass and its update."""
+        return self.run.world.size == 1 and not self.before_update
+
+    def _replay(self, plan: StepPlan) -> list[Outcome]:
+        """Train several objectives with one wait for the GPU, if their graphs are recorded."""
+        if self.carried is None or not self._can_queue_updates:
+            return []
+        return replay_step(self.run, self.objectives, plan, self.carried.linked_graphs)
+
+    def _train(self, objective: Objective, plan: StepPlan) -> Outcome | None:
         """Make one objective's update from the micro-batches of all processes, if they count."""
         state = self.run.state
         world = self.run.world
@@ -153,14 +157,13 @@ class Transaction:
             # will count. COLLECTIVE if an earlier step has left buckets to send it in.
             overlap = self.gradient_sync.begin(trainable)
             device_update = DeviceUpdate(updater, state.step, state.lr_factor, timer)
-            can_queue = world.size == 1 and len(self.objectives) == 1 and not self.before_update
             training_pass = run_training_pass(
                 runner,
                 plan.micro_batches,
                 plan.config_for(objective),
                 timer,
                 trace_ranges=fp16_range.is_due(state),
-                device_update=device_update if can_queue else None,
+                queue_update=partial(self._queue_update, device_update, objective, plan),
                 overlap=overlap,
             )
 
@@ -172,6 +175,8 @@ class Transaction:
             events: list[PendingEvent] = []
             if objections:
                 self.gradient_sync.abort()
+                # COLLECTIVE if this is not the first objective, and CUDA graphs are on.
+                plan.begin_recovery(self.carried, world)
                 save = partial(self.run.save_bad_batch, seed=objective.seed, loss=objective.name)
                 # COLLECTIVE if the vote failed. Those that did not fail take part too.
                 training_pass, events = recover(
@@ -222,10 +227,16 @@ class Transaction:
                 updater.drop_gradients()
 
         update = Update(total / count, gradient.norm, lr, seconds, term_means)
-        return _Outcome(objective, training_pass, update)
+        return Outcome(objective, training_pass, update)
+
+    def _queue_update(
+        self, update: DeviceUpdate, objective: Objective, plan: StepPlan, results: DeviceResults
+    ) -> None:
+        if self._can_queue_updates and not plan.is_wrongly_split(objective):
+            update.queue(results)
 
     def _record(
-        self, outcomes: list[_Outcome], plan: StepPlan, events: list[Event]
+        self, outcomes: list[Outcome], plan: StepPlan, events: list[Event]
     ) -> dict[str, float]:
         """Bring an applied step into the state, add to its events, and return its range metrics."""
         run = self.run
