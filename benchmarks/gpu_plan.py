@@ -10,7 +10,7 @@ import os
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -129,7 +129,7 @@ class StepPlan:
     kernels: int
     """Operators and Triton kernels that the device runs. A library may make several of one."""
     graphs: int
-    """Those recorded in an epoch of clips of 1 to 20 s."""
+    """Those recorded in an epoch of clips of 1 to 20 s: one for each shape and loss."""
     padding: float
     """The share of that epoch's frames that are padding, within batches or for fixed shapes."""
     kernels_tf32: int
@@ -157,9 +157,9 @@ def full_size(case: Case) -> Iterator[tuple[FakeGpu, Recipe]]:
 
 
 def _healthy_results(tensor: torch.Tensor) -> torch.Tensor:
-    """Give a step's results: a loss, a count, a divisor and a norm of 1, and no bad buffer."""
+    """Give each loss's results: a loss, a count, a divisor and a norm of 1, and no bad buffer."""
     values = torch.zeros_like(tensor)
-    values.view(-1)[:4] = 1
+    torch.atleast_1d(values)[..., :4] = 1
     return values
 
 
@@ -222,7 +222,8 @@ def count_epoch(case: Case, recipe: Recipe) -> tuple[int, float]:
         signatures.add(signature(inputs))
         frames.append(case.frames(batch, inputs))
     real, padded = np.sum(frames, axis=0)
-    return len(signatures), float(1 - real / padded)
+    loss_count = len(recipe.loss) if isinstance(recipe.loss, Mapping) else 1
+    return len(signatures) * loss_count, float(1 - real / padded)
 
 
 def count_ctc(gpu: FakeGpu) -> int:

@@ -19,6 +19,7 @@ from graphed_runs import (
     state_of,
     tagging_loss,
 )
+from support import fake_pass_times
 from torch import nn
 
 from halfstep import Loss
@@ -229,3 +230,13 @@ def test_graphs_are_given_up_if_a_later_loss_fails_only_in_its_graph():
     assert "a later loss failed in its graph" in report.events[0].message
     assert GRAPHS.name not in stepper._run.state.paths
     assert model["g"].passes.item() == 1
+
+
+def test_the_trial_of_fast_paths_finds_that_a_gans_graphs_agree(capsys, monkeypatch):
+    fake_pass_times(monkeypatch, lambda config: 0.5 ** len(config.paths))
+    stepper = gan_on_the_gpu([])
+    stepper._run.state.paths = None
+    assert stepper.step(clips()).applied
+    messages = capsys.readouterr().err
+    assert GRAPHS.name in stepper._run.state.paths, messages
+    assert stepper._run.runner.model["g"].passes.item() == 1

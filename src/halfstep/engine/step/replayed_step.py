@@ -100,22 +100,21 @@ def _all_or_none(
             with run.timer.device(GRAPH_PHASE):
                 results.append(_queue_pass(objective, link, micro_batch, plan))
             if link is chain.links[-1]:
-                fetch = transfer.Fetch(chain.numbers.flatten())
+                fetch = transfer.Fetch(chain.numbers)
             update.queue(results[-1], link.must_skip)
             if objective.updater.is_undoable:
                 undoing.callback(objective.updater.undo)
 
         try:
-            numbers = fetch.wait()  # the one wait for the device
+            rows = fetch.wait()  # the one wait for the device
         except RuntimeError as error:  # of a kernel, which surfaces only now
             runner.crash_watch.raise_if_fatal(error)
             raise
         runner.crash_watch.end_pass()
 
         attempts = [Attempt() for _ in objectives]
-        row_length = chain.numbers.shape[1]
-        for place, attempt in enumerate(attempts):
-            attempt.fill_in(numbers[place * row_length :], results[place])
+        for attempt, numbers, own_results in zip(attempts, rows, results, strict=True):
+            attempt.fill_in(numbers, own_results)
         if not all(attempt.ok and attempt.count > 0 for attempt in attempts):
             return []
         undoing.pop_all()

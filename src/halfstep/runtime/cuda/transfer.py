@@ -75,7 +75,7 @@ class Fetch:
             self._arrival = torch.cuda.Event()
             self._arrival.record(torch.cuda.current_stream(numbers.device))
 
-    def wait(self) -> list[float]:
+    def wait(self) -> list[Any]:
         """Wait for the numbers, and not for the work that was queued after them."""
         if self._arrival is not None:
             self._arrival.synchronize()
