@@ -14,9 +14,10 @@ from halfstep.engine.run.context import Run
 from halfstep.engine.step import environment, terms
 from halfstep.engine.step.attempt import Attempt, DeviceResults
 from halfstep.engine.step.buffers import BufferSnapshot
+from halfstep.engine.step.chain import Chain, Link
 from halfstep.engine.step.device_update import DeviceUpdate
 from halfstep.engine.step.forward_backward import LossSums
-from halfstep.engine.step.linked_graphs import Chain, Link, LinkedGraphs
+from halfstep.engine.step.linked_graphs import LinkedGraphs
 from halfstep.engine.step.micro_batches import MicroBatch, split_to_fit
 from halfstep.engine.step.objective import Objective
 from halfstep.engine.step.report import Update, audio_seconds
