@@ -132,7 +132,12 @@ class DurationPredictor(nn.Module):
         self.post_flows = _flow_layers(config)
 
     def forward(
-        self, hidden: Tensor, mask: Tensor, durations: Tensor, speaker: Tensor | None = None
+        self,
+        hidden: Tensor,
+        mask: Tensor,
+        durations: Tensor,
+        speaker: Tensor | None = None,
+        noise: Tensor | None = None,
     ) -> Tensor:
         """Return an upper bound on each row's negative log-likelihood, summed over its symbols.
 
@@ -141,10 +146,13 @@ class DurationPredictor(nn.Module):
             mask: ``(batch, 1, symbols)``.
             durations: ``(batch, 1, symbols)``, in frames.
             speaker: ``(batch, speaker width, 1)``, which gets no gradient either.
+            noise: ``(batch, 2, symbols)`` of a standard normal. By default it is drawn here.
         """
         context = self._context(hidden, mask, speaker)
         durations = durations.to(mask.dtype) * mask
-        fraction, extra, log_posterior = self._draw_posterior(context, mask, durations)
+        if noise is None:
+            noise = standard_normal(mask.expand(-1, 2, -1))
+        fraction, extra, log_posterior = self._draw_posterior(context, mask, durations, noise)
 
         log_durations = (durations - fraction).clamp(min=_SHORTEST_DURATION).log() * mask
         x = torch.cat([log_durations, extra], dim=1)
@@ -161,8 +169,15 @@ class DurationPredictor(nn.Module):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """Draw the logarithms of the durations, ``(batch, 1, symbols)``."""
+        noise = standard_normal(mask.expand(-1, 2, -1), generator)
+        return self.from_noise(hidden, mask, speaker, noise * noise_scale)
+
+    def from_noise(
+        self, hidden: Tensor, mask: Tensor, speaker: Tensor | None, noise: Tensor
+    ) -> Tensor:
+        """Turn ``(batch, 2, symbols)`` noise into the logarithms of the durations."""
         context = self._context(hidden, mask, speaker)
-        x = standard_normal(mask.expand(-1, 2, -1), generator) * noise_scale * mask
+        x = noise * mask
         affine, *others = self.flows
         # The first coupling changes only the channel that is dropped, so it is not undone.
         for coupling in reversed(others[2::2]):
@@ -178,11 +193,11 @@ class DurationPredictor(nn.Module):
         return context
 
     def _draw_posterior(
-        self, context: Tensor, mask: Tensor, durations: Tensor
+        self, context: Tensor, mask: Tensor, durations: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Draw the fractions and the second channel. Also return each row's log density."""
         encoded = self.post_proj(self.post_convs(self.post_pre(durations), mask)) * mask
-        noise = standard_normal(mask.expand(-1, 2, -1)) * mask
+        noise = noise * mask
         drawn, log_determinant = _apply_flow(self.post_flows, noise, mask, context + encoded)
         logit, extra = drawn.chunk(2, dim=1)
         log_sigmoid_slope = _total(F.logsigmoid(logit) + F.logsigmoid(-logit), mask)
