@@ -35,11 +35,10 @@ def cell_scores(
     labels: Tensor,
     counts: Tensor,
     topology: Topology,
-    dtype: torch.dtype,
 ) -> Tensor:
     """Compute the scores ``(batch, time, units + 1, columns)``, which are 0 in the padding.
 
-    The lengths and the labels are on the host. The matmuls run in ``dtype``.
+    The lengths and the labels are on the host. The matmuls run in the joiner's dtype.
     """
     positions = predicted.shape[1]
     is_real = real_cells(frames, counts, encoded.shape[1], positions)
@@ -53,7 +52,7 @@ def cell_scores(
         joiner.bias,
         tokens.to(encoded.device),
         is_real.to(encoded.device),
-        _Settings(joiner.activation, topology, dtype),
+        _Settings(joiner.activation, topology),
     )
     return scores
 
@@ -61,7 +60,6 @@ def cell_scores(
 class _Settings(NamedTuple):
     activation: str
     topology: Topology
-    dtype: torch.dtype
 
 
 class _Block(NamedTuple):
@@ -118,8 +116,8 @@ class _CellScores(torch.autograd.Function):
         ctx.save_for_backward(encoded, predicted, weight, bias, tokens)
         ctx.settings = settings
         topology = settings.topology
-        joiner = Joiner(weight, bias, settings.activation).to(settings.dtype)
-        wide = at_least_fp32(settings.dtype)
+        joiner = Joiner(weight, bias, settings.activation)
+        wide = at_least_fp32(weight.dtype)
         classes = len(weight) - len(topology.durations)
         tokens = tokens.flatten(0, 1)
 
@@ -139,7 +137,7 @@ class _CellScores(torch.autograd.Function):
         """Sum the blocks' gradients in at least fp32. Autograd then rounds the sums."""
         encoded, predicted, weight, bias, tokens = ctx.saved_tensors
         settings = ctx.settings
-        joiner = Joiner(weight, bias, settings.activation).to(settings.dtype)
+        joiner = Joiner(weight, bias, settings.activation)
         wide = grad_scores.dtype
         needs_weight, needs_bias = ctx.needs_input_grad[2:4]
         grad_encoded = encoded.new_zeros(encoded.shape, dtype=wide)
@@ -159,7 +157,7 @@ class _CellScores(torch.autograd.Function):
                 )
                 if grad_bias is not None:
                     grad_bias += grad_logits.sum(0)
-                grad_logits = grad_logits.to(settings.dtype)
+                grad_logits = grad_logits.to(weight.dtype)
                 if grad_weight is not None:
                     grad_weight += grad_logits.T @ block.hidden
                 grad_hidden = grad_logits @ joiner.weight

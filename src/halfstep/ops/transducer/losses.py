@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from halfstep.ops.lengths import Lengths
-from halfstep.ops.transducer.cells import cell_scores
+from halfstep.ops.lengths import Lengths, lengths_on
+from halfstep.ops.transducer import cells, lattice
 from halfstep.ops.transducer.joiner import ACTIVATIONS, Joiner
-from halfstep.ops.transducer.lattice import lattice_losses
 from halfstep.ops.transducer.topology import Topology
 from halfstep.runtime.autocast import autocast_dtype
+from halfstep.runtime.cuda.kernels import TRITON
+from halfstep.runtime.cuda.transfer import send
 
 
 def rnnt_losses(
@@ -81,18 +82,29 @@ def _losses(
     if not 0 <= topology.blank < classes:
         raise ValueError(f"The blank is {topology.blank}, which is not one of {classes} classes.")
     device = encoded.device
-    dtype = joiner.weight.dtype
-    if dtype != torch.float64:
-        dtype = autocast_dtype(device) or dtype
+    is_double = joiner.weight.dtype == torch.float64
+    if not is_double:
+        joiner = joiner.to(autocast_dtype(device) or joiner.weight.dtype)
 
     with torch.autocast(device.type, enabled=False):
+        if not is_double and encoded.numel() > 0 and TRITON.is_on:
+            from halfstep.ops.transducer import fused_cells, lattice_kernels
+
+            frames = lengths_on(device, frames)
+            counts = lengths_on(device, counts)
+            labels = send(labels, device).contiguous()
+            scores = fused_cells.cell_scores(
+                encoded, predicted, joiner, frames, labels, counts, topology
+            )
+            return lattice_kernels.lattice_losses(scores, frames, counts, topology)
+
         frames = torch.as_tensor(frames).cpu().long()
         counts = torch.as_tensor(counts).cpu().long()
         labels = labels.cpu().long()
         _check_values(frames, labels, counts, encoded.shape[1], classes, topology.blank)
-        scores = cell_scores(encoded, predicted, joiner, frames, labels, counts, topology, dtype)
+        scores = cells.cell_scores(encoded, predicted, joiner, frames, labels, counts, topology)
         # The recursions are many small steps in fp64, which suit the host.
-        return lattice_losses(scores.cpu(), frames, counts, topology).to(device)
+        return lattice.lattice_losses(scores.cpu(), frames, counts, topology).to(device)
 
 
 def _check_shapes(
