@@ -29,6 +29,7 @@ from halfstep.ops.packing import Packing
 from halfstep.ops.recurrent import padded
 from halfstep.ops.recurrent.cells import StateNoise
 from halfstep.ops.recurrent.layer import Weights
+from halfstep.ops.transducer import Joiner, rnnt_losses, tdt_losses
 from halfstep.runtime import fast_paths
 from halfstep.runtime.cuda import kernels
 
@@ -87,6 +88,21 @@ def ctc():
 def monotonic_alignment():
     lengths = torch.empty(48, dtype=torch.long)
     best_durations(torch.empty(48, 896, 384), lengths, lengths)
+
+
+@workload
+def transducers():
+    encoded = torch.empty(2, 375, 640, dtype=torch.float16, requires_grad=True)
+    predicted = torch.empty(2, 61, 640, dtype=torch.float16)
+    weight = torch.empty(1030, 640, dtype=torch.float16)
+    lengths = torch.empty(2, dtype=torch.long)
+    targets = (lengths, torch.empty(2, 60, dtype=torch.long), lengths)
+    with mock.patch("torch.autocast"):
+        rnnt_losses(
+            encoded, predicted, Joiner(weight[:30], None, "tanh"), *targets
+        ).sum().backward()
+        joiner = Joiner(weight, None, "relu")
+        tdt_losses(encoded, predicted, joiner, *targets, durations=range(5)).sum().backward()
 
 
 def half_frames(width):
