@@ -95,8 +95,7 @@ class CtcKind(Kind):
         subsampled = next((getattr(model, name) for name in names if hasattr(model, name)), None)
 
         def frames_of(sample_count: int) -> int:
-            silence = np.zeros(sample_count, np.float32)
-            inputs = super(CtcKind, self).audio_inputs(Clip("", silence, labels=[], seconds=0))
+            inputs = self.extract(np.zeros(sample_count, np.float32))
             if subsampled is None:
                 on_meta = {name: tensor.to("meta") for name, tensor in inputs.items()}
                 return int(model.eval()(**on_meta).logits.shape[1])
@@ -148,9 +147,7 @@ class CtcKind(Kind):
         """Add a class for each character of the texts that the head lacks."""
         if self._languages and not self._language and not self._drops_head:
             ctc_checkpoints.require_default_language(self._languages, normaliser.language)
-        texts = [clips.characters]
-        if isinstance(self.units, Vocabulary) and self.units.units != "characters":
-            texts = list(clips.in_use(clips.texts))
+        texts = list(clips.in_use(clips.texts))
         if isinstance(self.units, Vocabulary) and self.units.has_phones:
             heads.require_phones(self.units, texts)
             say("The head's classes are phones, so the transcripts are read as phones.")

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
+from halfstep.data.audio import Floats
 from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding.words import Word
@@ -171,16 +172,19 @@ class Kind(ABC):
         """Make a batch on the host. Its clips have no labels if only their words are wanted."""
         return Batch.of(clips, batches.stacked([self.audio_inputs(clip) for clip in clips]))
 
-    def audio_inputs(self, clip: Clip) -> dict[str, Tensor]:
-        """Run the feature extractor on one clip, and apply its masks. Each tensor has one row."""
-        inputs = dict(
-            self.extractor(
-                [clip.samples],
-                sampling_rate=self.sample_rate,
-                return_attention_mask=True,
-                return_tensors="pt",
-            )
+    def extract(self, samples: Floats) -> dict[str, Tensor]:
+        """Run the feature extractor on one clip. Each tensor has one row."""
+        inputs = self.extractor(
+            [samples],
+            sampling_rate=self.sample_rate,
+            return_attention_mask=True,
+            return_tensors="pt",
         )
+        return dict(inputs)
+
+    def audio_inputs(self, clip: Clip) -> dict[str, Tensor]:
+        """Give a clip's features, with its masks applied."""
+        inputs = self.extract(clip.samples)
         name = "input_features" if "input_features" in inputs else "input_values"
         features = inputs[name]
         inputs[name] = batches.with_masks(features.squeeze(), clip).reshape(features.shape)

@@ -13,6 +13,8 @@ from halfstep.decoding.words import Word, from_tokens
 from halfstep.recipes.common.hugging_face import HfTokenizer
 from halfstep.runtime.errors import UsageError
 
+_SPACE_MARK = "\u2581"
+
 
 @dataclass(frozen=True)
 class Subwords:
@@ -28,15 +30,9 @@ class Subwords:
         return [number for number in self._tokens_of(text) if self._is_written(number)]
 
     def missing(self, texts: Iterable[str]) -> list[str]:
-        """Give the texts' characters that no class writes, sorted."""
-        normalizer = self._backend.normalizer
-        text = " ".join(set("".join(texts)))
-        characters = set(normalizer.normalize_str(text) if normalizer else text)
-        return sorted(
-            character
-            for character in characters
-            if not character.isspace() and not self._can_write(character)
-        )
+        """Give the characters that no class writes, sorted. A tokenizer of words lacks words."""
+        words = {word for text in texts for word in text.split()}
+        return sorted({unit for word in words for unit in self._missing_in(word)})
 
     def extended(self, texts: Iterable[str]) -> Self:
         """Give these classes and one more for each missing character. The old keep their numbers.
@@ -109,11 +105,25 @@ class Subwords:
     def _is_written(self, number: int) -> bool:
         return number < self.classes and number not in self._unwritten
 
-    def _can_write(self, character: str) -> bool:
+    def _missing_in(self, word: str) -> list[str]:
+        if self._can_write(word):
+            return []
+        if type(self._backend.model).__name__ == "WordLevel":
+            return [word]
+        characters = [each for each in set(self._normalised(word)) if not self._can_write(each)]
+        return characters or ([] if all(map(self._is_written, self._tokens_of(word))) else [word])
+
+    def _can_write(self, text: str) -> bool:
         """A tokenizer without an unknown token drops a character without a trace."""
-        tokens = self._tokens_of(character)
-        is_dropped = not self._backend.decode(tokens).strip() and character != "\u2581"
-        return all(map(self._is_written, tokens)) and not is_dropped
+        tokens = self._tokens_of(text)
+        lost = set(self._normalised(text)) - set(self._plain.decode(tokens))
+        return all(map(self._is_written, tokens)) and not lost
+
+    def _normalised(self, text: str) -> str:
+        """Give the characters that the tokenizer makes of a text, without any spaces."""
+        normalizer = self._backend.normalizer
+        text = normalizer.normalize_str(text) if normalizer else text
+        return "".join(text.replace(_SPACE_MARK, " ").split())
 
     def _append(self, model: dict[str, Any], characters: Sequence[str]) -> int:
         """Add characters to the model in a ``tokenizer.json``, and count all classes then."""
@@ -122,7 +132,7 @@ class Subwords:
         # Added tokens, such as the blank, would otherwise move behind the new characters.
         later = [by_number.get(n, f"<unused{n}>") for n in range(len(model["vocab"]), count)]
         later += characters
-        if model["type"] == "BPE":
+        if model["type"] in ("BPE", "WordLevel"):
             model["vocab"] |= {token: n for n, token in enumerate(later, len(model["vocab"]))}
         elif model["type"] == "Unigram":
             lowest = min(score for _, score in model["vocab"])
