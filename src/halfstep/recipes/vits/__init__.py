@@ -1,0 +1,1 @@
+"""``vits``: a voice that turns text into samples in one model, as Piper's do."""

@@ -1,0 +1,46 @@
+"""Normal noise that is a hash of a clip's seed and of the place in it.
+
+A generator's would depend on the batch's shape. This is the same however a batch is padded or
+split, so a replay, a CUDA graph and a second process all see what a lone clip would.
+"""
+
+import math
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+SEEDS = 1 << 31
+"""A seed is below this."""
+
+_WORD = (1 << 32) - 1
+_MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
+"""Odd, and below 2 ** 31, so that a product with a word fits in 63 bits."""
+_FRACTION_BITS = 23
+_PLACE_BITS = 20
+_CHANNEL_BITS = 10
+
+
+class Stream(IntEnum):
+    """The independent kinds of noise that a clip needs."""
+
+    LATENTS = 0
+    DURATIONS = 1
+    DURATION_POSTERIOR = 2
+
+
+def normal(seeds: Tensor, stream: Stream, channels: int, length: int) -> Tensor:
+    """Give ``(batch, channels, length)`` of a standard normal in fp32, for ``(batch,)`` seeds."""
+    rows = torch.arange(channels, device=seeds.device) + (int(stream) << _CHANNEL_BITS)
+    places = rows[:, None] * (1 << _PLACE_BITS) + torch.arange(length, device=seeds.device)
+    words = _mixed(_mixed(places) ^ seeds[:, None, None])
+    fractions = (words >> (32 - _FRACTION_BITS)).float() + 0.5
+    uniform = fractions * 2 ** (1 - _FRACTION_BITS) - 1  # strictly between -1 and 1
+    return uniform.erfinv() * math.sqrt(2)
+
+
+def _mixed(words: Tensor) -> Tensor:
+    """Permute the 32-bit numbers so that each bit of the result depends on all that went in."""
+    for multiplier in _MULTIPLIERS:
+        words = ((words ^ (words >> 16)) * multiplier) & _WORD
+    return words ^ (words >> 15)

@@ -1,0 +1,211 @@
+"""Preparing a VITS's training clips, and settling the parts of the voice that they decide."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from halfstep.checkpoint.codec import Tensors
+from halfstep.checkpoint.store import CheckpointStore
+from halfstep.data import audio
+from halfstep.data.corpus.records import Utterance
+from halfstep.data.text import languages
+from halfstep.data.text.piper_symbols import PiperSymbols
+from halfstep.data.text.symbols import Symbols
+from halfstep.models.hifigan import discriminators
+from halfstep.recipes.common import corpora, from_scratch, reading_text
+from halfstep.recipes.common.from_scratch import TrainingPlan
+from halfstep.recipes.store import saved
+from halfstep.recipes.vits import presets, speakers, stages
+from halfstep.recipes.vits.clips import Clips
+from halfstep.recipes.vits.description import Description, piper_mels
+from halfstep.recipes.vits.options import VitsOptions
+from halfstep.recipes.vits.piper import sources
+from halfstep.recipes.vits.stages import Stage, Training
+from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import hardware
+from halfstep.runtime.system.console import say, warn
+
+_NAME = "vits"
+_MAX_SYMBOLS_SHOWN = 60
+_CLIPS_FOR_THE_RATE = 8
+_MAX_READ_SECONDS = 300
+
+
+class Source(NamedTuple):
+    """The voice in ``--from``."""
+
+    description: Description
+    weights: Tensors
+    """Only of the parts that it has trained."""
+    training: Training | None
+    """How it was trained, if that was by halfstep."""
+
+    def has(self, part: str) -> bool:
+        """Tell whether it has the weights of a module."""
+        return any(name.startswith(f"{part}.") for name in self.weights)
+
+
+class Prepared(NamedTuple):
+    """What a run's model is made from."""
+
+    clips: Clips
+    """The training clips, which carry the voice's final description."""
+    training: Training
+    source: Source | None
+    """The voice in ``--from``, when the run is new."""
+    speaker_names: list[str]
+    """Those that a new run is for, even if that is only one."""
+
+
+def with_defaults(options: VitsOptions) -> VitsOptions:
+    """Fill in ``--preset``, unless the sizes are those of the voice in ``--from``."""
+    if options.start_from:
+        return options
+    return saved.with_preset(options)
+
+
+def plan_for(options: VitsOptions) -> TrainingPlan:
+    """Give the default length, batch size and learning rate."""
+    if options.start_from:
+        return _fine_tuning(options).plan
+    return presets.PRESETS[from_scratch.preset_name(options)].plan
+
+
+def _fine_tuning(options: VitsOptions) -> presets.FineTuning:
+    is_on_a_gpu = hardware.pick_device(options.device).type == "cuda"
+    return presets.FINE_TUNING_ON_A_GPU if is_on_a_gpu else presets.FINE_TUNING_ON_A_CPU
+
+
+def prepare(utterances: Sequence[Utterance], options: VitsOptions) -> Prepared:
+    """Prepare the clips of a run that is new, starts from another voice, or is resumed."""
+    if options.out and CheckpointStore(options.out).steps():
+        return _resumed(utterances, options, options.out)
+
+    source = None
+    if options.start_from:
+        source = _read_source(options.start_from, options)
+        description, training = _for_fine_tuning(source, options)
+    else:
+        preset = presets.PRESETS[from_scratch.preset_name(options)]
+        description = Description(
+            config=preset.config,
+            front_end=PiperSymbols.of_letters("en"),
+            mels=piper_mels(options.sample_rate or preset.sample_rate, preset.config.hop),
+        )
+        training = preset.training
+    front_end = _front_end(description.front_end, utterances, options)
+    description = replace(description, front_end=front_end)
+    _say_if_resampled(utterances, description.mels.sample_rate)
+
+    clips = Clips(utterances, corpora.cache(options), description, training.slice_frames)
+    spellings = [clips.spellings[row] for row in clips.rows]
+    added = front_end.missing(spellings)
+    if source and added:
+        say(f"The voice gets {len(added)} new symbol(s): {' '.join(added[:_MAX_SYMBOLS_SHOWN])}")
+    names = [] if options.single_speaker else sorted(set(map(clips.speaker_of, clips.rows)) - {""})
+    clips.description = speakers.with_speakers(description.extended(spellings), names)
+    clips.leave_out_unknown_speakers()
+    _say_speakers(description.speakers, names)
+    return Prepared(clips, training, source, names)
+
+
+def _resumed(utterances: Sequence[Utterance], options: VitsOptions, run: Path) -> Prepared:
+    """Changed data may need more symbols. All else stays as the run began with it."""
+    description = Description.read(run)
+    training = Training.read(run)
+    clips = Clips(utterances, corpora.cache(options), description, training.slice_frames)
+    clips.leave_out_unknown_speakers()
+    clips.description = description.extended(clips.spellings[row] for row in clips.rows)
+    return Prepared(clips, training, None, list(description.speakers))
+
+
+def _read_source(path: Path, options: VitsOptions) -> Source:
+    if options.sample_rate:
+        raise UsageError("--from brings its own sample rate. Leave out --sample-rate.")
+    if sources.is_source(path):
+        if options.preset:
+            raise UsageError("--from brings its own size. Leave out --preset.")
+        voice = sources.read(path)
+        return Source(voice.description, voice.weights, None)
+
+    _, stored = saved.starting_point(options, _NAME)
+    assert stored is not None
+    has_training = (stored.folder / stages.FILE).is_file()
+    weights = dict(stored.weights)
+    stage = int(weights.pop("stage", Stage.JOINT))
+    unfinished = {Stage.POSTERIOR: ("enc_q.", "discriminators."), Stage.WARM_UP: ("discriminators.",)}
+    untrained = unfinished.get(Stage(stage), ())
+    return Source(
+        description=Description.read(stored.folder),
+        weights={name: x for name, x in weights.items() if not name.startswith(untrained)},
+        training=Training.read(stored.folder) if has_training else None,
+    )
+
+
+def _for_fine_tuning(source: Source, options: VitsOptions) -> tuple[Description, Training]:
+    """Choose the parts that the voice lacks, and the stages in which they are made up for."""
+    fine_tuning = _fine_tuning(options)
+    description = source.description
+    training = fine_tuning.training
+    if source.has("discriminators"):
+        own = source.training or Training(discriminators=discriminators.VITS)
+        training = replace(own, posterior_steps=training.posterior_steps, warm_up_steps=0)
+    else:
+        say("The voice has no discriminators, so its decoder is frozen until new ones warm up.")
+    if source.has("enc_q"):
+        return description, replace(training, posterior_steps=0)
+
+    say("The voice has no posterior encoder, so one is first fitted to its own speech.")
+    config = replace(
+        description.config,
+        posterior_layers=fine_tuning.posterior_layers,
+        posterior_width=description.config.width,
+        posterior_input="logs",
+    )
+    return replace(description, config=config), training
+
+
+def _front_end(
+    start: PiperSymbols, utterances: Sequence[Utterance], options: VitsOptions
+) -> PiperSymbols:
+    """Settle the language, and whether letters or phonemes are read. Known symbols keep their ids."""
+    espeak = start.espeak or options.phonemes == "espeak"
+    own_language = languages.code(start.language) or start.language
+    rules = Symbols(language=own_language, normalise=start.normalise, espeak=espeak)
+    rules = reading_text.settle(rules, utterances, options)
+    is_own_language = not options.language and rules.language == own_language
+    language = start.language if is_own_language else rules.language
+    if espeak and language == "en":
+        language = "en-us"
+    if espeak:
+        say(f"Reading the phonemes of espeak-ng's voice {language}. --language chooses another.")
+    if espeak and not options.start_from:
+        start = PiperSymbols.of_phonemes(language)
+    return replace(
+        start, language=language, espeak=espeak, normalise=rules.normalise, version=rules.version
+    )
+
+
+def _say_if_resampled(utterances: Sequence[Utterance], sample_rate: int) -> None:
+    """Compare the voice's sample rate with those of a few clips."""
+    rates = set()
+    for utterance in utterances[:: len(utterances) // _CLIPS_FOR_THE_RATE + 1]:
+        with suppress(audio.BadAudio):
+            rates.add(audio.read(utterance.audio, _MAX_READ_SECONDS)[1])
+    if rates and min(rates) < sample_rate:
+        warn(
+            f"The voice speaks at {sample_rate:,} Hz, and the corpus has audio at only "
+            f"{min(rates):,} Hz. It will learn to sound as dull as that."
+        )
+    elif rates - {sample_rate}:
+        say(f"The corpus is resampled from {max(rates):,} Hz to the voice's {sample_rate:,} Hz.")
+
+
+def _say_speakers(old: Sequence[str], names: Sequence[str]) -> None:
+    if len(names) > 1:
+        say(f"The voice gets {len(names):,} speakers. --single-speaker makes one of them all.")
+    dropped = set(old).difference(names)
+    if len(old) > 1 and dropped:
+        say(f"{len(dropped):,} of its {len(old):,} speakers are not in the corpus, and are dropped.")
