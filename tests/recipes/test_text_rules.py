@@ -16,7 +16,7 @@ from halfstep.data.text.spoken import spell_numbers
 from halfstep.data.text.symbols import Symbols
 from halfstep.recipes.common.ctc import CtcRecogniser
 from halfstep.recipes.common.recognition import Transcript
-from halfstep.recipes.tacotron import front_end
+from halfstep.recipes.tacotron import preparation
 from halfstep.recipes.tacotron.description import Description
 from halfstep.recipes.tacotron.options import SynthesisOptions
 from halfstep.recipes.tacotron.speaking import split_text
@@ -188,7 +188,7 @@ def test_a_voice_says_numbers_in_its_language_or_says_why_not(
 @pytest.mark.parametrize(("language", "is_warned"), [("en", True), ("zh", False)])
 def test_a_voice_keeps_digits_that_are_tones_or_says_how(language, is_warned, capsys):
     utterance = SimpleNamespace(text="ni3 hao3 ma5", language=language)
-    symbols = front_end.for_new_run(Symbols(), [utterance], SynthesisOptions())
+    symbols = preparation.symbols_for_new_run(Symbols(), [utterance], SynthesisOptions())
     assert (symbols.clean(utterance.text) == utterance.text) != is_warned
     assert ("give --no-normalise" in capsys.readouterr().err) == is_warned
 

@@ -167,7 +167,7 @@ def for_model(model: nn.Module, lr: float, orthogonal: bool, ends: Collection[st
     adamw_parameters: list[Tensor] = []
     for name, parameter in model.named_parameters():
         module_name, _, _ = name.rpartition(".")
-        if orthogonal and _is_matrix(parameter) and module_name not in ends:
+        if orthogonal and is_matrix(parameter) and module_name not in ends:
             muon_parameters.append(parameter)
         else:
             adamw_parameters.append(parameter)
@@ -178,5 +178,6 @@ def for_model(model: nn.Module, lr: float, orthogonal: bool, ends: Collection[st
     return Muon(groups, lr=lr, weight_decay=0.0)
 
 
-def _is_matrix(parameter: Tensor) -> bool:
+def is_matrix(parameter: Tensor) -> bool:
+    """Tell whether a parameter has rows and columns enough for Muon's update."""
     return parameter.ndim > 1 and min(len(parameter), parameter[0].numel()) >= _MIN_MATRIX_SIDE

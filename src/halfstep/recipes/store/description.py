@@ -23,9 +23,9 @@ def file(**fields: Any) -> dict[str, bytes]:
     return {FILE: files.json_bytes({"format": FORMAT, **fields})}
 
 
-def read(folder: Path, parse: Callable[[dict[str, Any]], T]) -> T:
+def read(folder: Path, parse: Callable[[dict[str, Any]], T], name: str = FILE) -> T:
     """Give what ``parse`` makes of the fields in a folder's file. If it fails, that is damaged."""
-    path = folder / FILE
+    path = folder / name
     fields = files.read_json(path)
     files.require_format(path, fields.pop("format", None), FORMAT)
     try:

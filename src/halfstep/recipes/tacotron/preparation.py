@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.features.mel_settings import PUBLISHED
+from halfstep.data.text import pronouncing
 from halfstep.data.text.symbols import Symbols
-from halfstep.recipes.common import corpora, from_scratch, mels
+from halfstep.recipes.common import corpora, from_scratch, mels, reading_text
 from halfstep.recipes.speaker_encoder.embedder import SpeakerEmbedder
 from halfstep.recipes.store import saved
-from halfstep.recipes.tacotron import front_end, speakers
+from halfstep.recipes.tacotron import speakers
 from halfstep.recipes.tacotron.clips import Clips
 from halfstep.recipes.tacotron.description import Description
 from halfstep.recipes.tacotron.options import SynthesisOptions
@@ -56,12 +58,26 @@ def prepare(
         symbols = description.symbols.extended(clips.spellings[row] for row in clips.rows)
         clips.description = replace(description, symbols=symbols)
     else:
-        symbols = front_end.for_new_run(description.symbols, utterances, options)
+        symbols = symbols_for_new_run(description.symbols, utterances, options)
         description = replace(description, symbols=symbols)
         clips = Clips(utterances, corpora.cache(options), description, embedder)
         if len(clips):
             clips.description = _fitted_description(clips, is_fine_tuned=source is not None)
     return Prepared(clips=clips, preset=preset, embedder=embedder, source=source)
+
+
+def symbols_for_new_run(
+    start: Symbols, utterances: Sequence[Utterance], options: SynthesisOptions
+) -> Symbols:
+    """Give ``start`` the current rules, and apply the flags. Its table stays as it is."""
+    if options.phonemes:
+        start = replace(start, espeak=options.phonemes == "espeak", dictionary={})
+    symbols = reading_text.settle(start, utterances, options)
+    if not options.phonemes or symbols.espeak:
+        return symbols
+    path = Path(options.phonemes)
+    dictionary = pronouncing.read_dictionary(path, symbols.normaliser, options.encoding)
+    return replace(symbols, dictionary=dictionary)
 
 
 def _fitted_description(clips: Clips, is_fine_tuned: bool) -> Description:

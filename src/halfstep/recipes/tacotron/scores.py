@@ -1,7 +1,6 @@
 """Scoring a Tacotron: under teacher forcing while it trains, and speaking freely afterwards."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,13 +9,11 @@ import torch
 
 from halfstep.data.audio import Floats
 from halfstep.data.audio.writing import wav_bytes
-from halfstep.data.text import scripts
-from halfstep.decoding import scoring
 from halfstep.decoding.distances import warped_distance
 from halfstep.models.tacotron import layouts, losses
 from halfstep.models.tacotron.synthesizer import Synthesizer
 from halfstep.recipes.capabilities import Recogniser
-from halfstep.recipes.common import corpora, validation
+from halfstep.recipes.common import corpora, reading_text, validation
 from halfstep.recipes.common.validation import LossSum
 from halfstep.recipes.spec import Evaluation
 from halfstep.recipes.tacotron import speaking, teacher_forcing
@@ -132,32 +129,16 @@ def _score_free_speech(
         recorded = description.from_model_scale(clip.mels)
         distances.append(warped_distance(decibels(speech.mels), decibels(recorded)))
         if recogniser:
-            reference = _comparable(clips.texts[clips.rows[index]], description)
-            hypothesis = _comparable(_transcribe(recogniser, speech.mels, description), description)
-            text_pairs.append((reference, hypothesis))
-    return _error_rates(text_pairs) | {
+            heard = _transcribe(recogniser, speech.mels, description)
+            text_pairs.append((clips.texts[clips.rows[index]], heard))
+    return reading_text.error_rates(text_pairs, description.symbols) | {
         "utterances": len(clips),
         "mel_distance_db": float(np.mean(distances)),
         "failed_stops": 1 - float(np.mean(stopped)),
     }
 
 
-def _error_rates(text_pairs: list[tuple[str, str]]) -> dict[str, float]:
-    if not text_pairs:
-        return {}
-    by_characters = scripts.is_mostly_unspaced(reference for reference, _ in text_pairs)
-    return scoring.error_rates(scoring.count_errors(text_pairs, by_characters), by_characters)
-
-
 @torch.no_grad()
 def _transcribe(recogniser: Recogniser, mels: Floats, description: Description) -> str:
     samples = description.mels.griffin_lim(mels)
     return recogniser.transcribe(samples, description.mels.sample_rate)
-
-
-def _comparable(text: str, description: Description) -> str:
-    """Spell a text out as the synthesizer would, and drop its case and punctuation."""
-    symbols = description.symbols
-    return replace(symbols.normaliser, is_on=True).for_scoring(
-        symbols.clean(text).replace("-", " ")
-    )

@@ -9,8 +9,7 @@ from halfstep.data.audio import Floats
 from halfstep.data.text.sentences import sentences
 from halfstep.data.text.symbols import is_spoken
 from halfstep.models.tacotron.synthesizer import Synthesizer
-from halfstep.recipes.common import normalising, synthesis
-from halfstep.recipes.tacotron import front_end
+from halfstep.recipes.common import normalising, reading_text, synthesis
 from halfstep.recipes.tacotron.description import Description
 from halfstep.runtime.errors import UsageError
 
@@ -42,7 +41,7 @@ def split_text(text: str, description: Description) -> list[Sentence]:
     symbols = description.symbols
     normalising.say_tags(symbols.normaliser, [symbols.without_phones(text)], "are not spoken")
     readings = [symbols.spell_numbers(paragraph) for paragraph in paragraphs]
-    front_end.warn_about_numbers(symbols, readings)
+    reading_text.warn_about_numbers(symbols, readings)
     cleaned: list[str] = []
     for reading in readings:
         cleaned += sentences(symbols.clean(reading.text), description.most_characters)

@@ -16,7 +16,7 @@ from halfstep.runtime.cuda import shapes
 from halfstep.runtime.cuda.fixed_shapes import pad_to
 
 _MARGIN_FRAMES = 2
-"""Of silence after the longest clip, so that no clip's last windows depend on the batch's length."""
+"""Of silence after the longest clip, so that no clip's last windows depend on its batch."""
 _FRAME_MULTIPLE = 64
 _SYMBOLS_PER_FRAME = 0.75
 """With a pad after each, that is 23 letters a second at 16,000 Hz, which is very fast speech."""
@@ -93,7 +93,7 @@ def collate(clips: Sequence[Clip], mels: MelSettings) -> Batch:
 
 
 def fixed_frames(frames: int) -> int:
-    """Give the length that a clip of so many frames is padded to. There are few, of two graphs each."""
+    """Give the length that a clip is padded to. There are few, since each costs two graphs."""
     return shapes.bucketed_size(frames + _MARGIN_FRAMES, _FRAME_MULTIPLE)
 
 

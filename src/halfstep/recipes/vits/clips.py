@@ -1,6 +1,7 @@
 """Utterances as VITS takes them: symbols, samples and a speaker."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -25,6 +26,7 @@ _SILENCE_DB = 35
 """What is this far below a clip's loudest moment is silence."""
 _KEPT_SILENCE_SECONDS = 0.2
 _MAX_NAME_SHOWN = 40
+_RAW_PHONEMES = re.compile(r"(\[\[[^\[\]]*\]\])")
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Clips(Recordings):
         front_end = description.front_end
         texts = [utterance.text for utterance in utterances]
         if front_end.normalise:
-            texts = [tags.remove(text).strip() for text in texts]
+            texts = [_without_tags(text) for text in texts]
         self.spellings = front_end.spell(texts)
         spoken_texts = [
             text if any(map(is_spoken, spelling)) else ""
@@ -155,3 +157,10 @@ class Clips(Recordings):
             elif len(front_end.encode(spelling)) > self.latent_frames(row):
                 causes[row] = f"its {len(spelling)} symbols cannot be spoken in {seconds:.2f} s"
         self.leave_out(causes)
+
+
+def _without_tags(text: str) -> str:
+    """Drop tags such as ``[noise]``, but not the phonemes in ``[[double brackets]]``."""
+    parts = _RAW_PHONEMES.split(text)
+    parts[::2] = map(tags.remove, parts[::2])
+    return "".join(parts).strip()

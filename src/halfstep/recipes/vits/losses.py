@@ -82,7 +82,9 @@ def _duration_loss(
     numbers = numbers_of(batch)
     width = batch.text.shape[1]
     drawn = noise.normal(numbers.seeds, Stream.DURATION_POSTERIOR, 2, width)
-    totals: Tensor = model.dp(hidden, length_mask(numbers.symbols, width), durations, speaker, drawn)
+    totals: Tensor = model.dp(
+        hidden, length_mask(numbers.symbols, width), durations, speaker, drawn
+    )
     return totals / numbers.symbols
 
 

@@ -135,7 +135,10 @@ def _read_source(path: Path, options: VitsOptions) -> Source:
     has_training = (stored.folder / stages.FILE).is_file()
     weights = dict(stored.weights)
     stage = int(weights.pop("stage", Stage.JOINT))
-    unfinished = {Stage.POSTERIOR: ("enc_q.", "discriminators."), Stage.WARM_UP: ("discriminators.",)}
+    unfinished = {
+        Stage.POSTERIOR: ("enc_q.", "discriminators."),
+        Stage.WARM_UP: ("discriminators.",),
+    }
     untrained = unfinished.get(Stage(stage), ())
     return Source(
         description=Description.read(stored.folder),
@@ -170,7 +173,7 @@ def _for_fine_tuning(source: Source, options: VitsOptions) -> tuple[Description,
 def _front_end(
     start: PiperSymbols, utterances: Sequence[Utterance], options: VitsOptions
 ) -> PiperSymbols:
-    """Settle the language, and whether letters or phonemes are read. Known symbols keep their ids."""
+    """Settle the language, and choose letters or phonemes. Known symbols keep their ids."""
     espeak = start.espeak or options.phonemes == "espeak"
     own_language = languages.code(start.language) or start.language
     rules = Symbols(language=own_language, normalise=start.normalise, espeak=espeak)
@@ -208,4 +211,6 @@ def _say_speakers(old: Sequence[str], names: Sequence[str]) -> None:
         say(f"The voice gets {len(names):,} speakers. --single-speaker makes one of them all.")
     dropped = set(old).difference(names)
     if len(old) > 1 and dropped:
-        say(f"{len(dropped):,} of its {len(old):,} speakers are not in the corpus, and are dropped.")
+        say(
+            f"{len(dropped):,} of its {len(old):,} speakers are not in the corpus, and are dropped."
+        )

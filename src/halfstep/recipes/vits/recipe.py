@@ -43,7 +43,9 @@ def build(options: VitsOptions) -> Recipe:
         optimizer=starting.optimizers(model, plan, training, options),
         loss=losses.LOSSES,
         fixed_shapes=fix_shapes,
-        data=Examples(train, train.seconds, partial(collate, mels=description.mels), train.identity),
+        data=Examples(
+            train, train.seconds, partial(collate, mels=description.mels), train.identity
+        ),
         evaluate=partial(scores.validate, clips=valid) if len(valid) else None,
         schedule=training.lr_factor,
         batch_seconds=size.batch_seconds,

@@ -44,9 +44,7 @@ def with_speakers(description: Description, names: Sequence[str]) -> Description
     return replace(description, config=config, speakers=tuple(names))
 
 
-def fitted(
-    weights: Tensors, old: Description, names: Sequence[str], initial: Tensors
-) -> Tensors:
+def fitted(weights: Tensors, old: Description, names: Sequence[str], initial: Tensors) -> Tensors:
     """Change a voice's weights for the speakers ``names``, so that it sounds as it did.
 
     A speaker that it knew keeps its embedding, and a new one starts near the mean of those.
@@ -88,7 +86,10 @@ def _for_one_speaker(weights: Tensors, embedding: Tensor) -> Tensors:
         folded[f"{layer}.bias"] = folded[f"{layer}.bias"] + shift
 
     for condition, layer in _CONDITIONED_LAYERS.items():
-        add(layer, weights[f"{condition}.weight"][:, :, 0] @ embedding + weights[f"{condition}.bias"])
+        add(
+            layer,
+            weights[f"{condition}.weight"][:, :, 0] @ embedding + weights[f"{condition}.bias"],
+        )
     for name in weights:
         if not name.endswith(_WAVENET_CONDITION):
             continue

@@ -42,9 +42,13 @@ def load_source(model: Trainee, prepared: Prepared) -> None:
     initial = model.state_dict()
     weights = speakers.fitted(source.weights, source.description, prepared.speaker_names, initial)
     lacking = [part for part in (*TRAINING_ONLY, "discriminators.") if not _has(weights, part)]
-    weights = {name: x for name, x in initial.items() if name.startswith((*lacking, "stage"))} | weights
+    weights = {
+        name: x for name, x in initial.items() if name.startswith((*lacking, "stage"))
+    } | weights
     if _SYMBOLS in weights:
-        weights[_SYMBOLS] = torch.cat([weights[_SYMBOLS], initial[_SYMBOLS][len(weights[_SYMBOLS]) :]])
+        weights[_SYMBOLS] = torch.cat(
+            [weights[_SYMBOLS], initial[_SYMBOLS][len(weights[_SYMBOLS]) :]]
+        )
     problem = stored_weights.mismatch(model, weights)
     if problem:
         raise UsageError(f"The weights in --from do not fit its own description: {problem}.")
@@ -68,7 +72,9 @@ def _match_level(model: Trainee, clips: Clips) -> None:
         speaker = torch.tensor([clip.speaker])
         text = torch.tensor([clip.symbol_ids])
         noise_scale = clips.description.noise_scale
-        latents = model.latents(text, torch.tensor([text.shape[1]]), speaker, noise_scale=noise_scale)
+        latents = model.latents(
+            text, torch.tensor([text.shape[1]]), speaker, noise_scale=noise_scale
+        )
         [spoken] = model.decode(latents, speaker)
         ratios.append(float(clip.samples.std()) / max(float(spoken.std()), 1e-6))
     model.dec.conv_post.weight.mul_(float(np.median(ratios)))

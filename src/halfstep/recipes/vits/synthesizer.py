@@ -15,9 +15,9 @@ from halfstep.data.text.symbols import is_spoken
 from halfstep.models.vits import TRAINING_ONLY, Vits
 from halfstep.precision.formats import FP32
 from halfstep.recipes.common import normalising, synthesis
+from halfstep.recipes.common.reading_text import warn_about_numbers
 from halfstep.recipes.common.synthesis import AdjustableSynthesizer, Delivery
 from halfstep.recipes.store import saved
-from halfstep.recipes.tacotron.front_end import warn_about_numbers
 from halfstep.recipes.vits.description import Description
 from halfstep.runtime import seeding
 from halfstep.runtime.errors import UsageError, unknown_name_error

@@ -1,16 +1,16 @@
-"""Settling how a voice reads text, and saying where that reading may not be the user's."""
+"""How a voice reads text, where that may not be as the user does, and how well it is understood."""
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from halfstep.data.corpus.records import Utterance
-from halfstep.data.text import languages, pronouncing, spoken
+from halfstep.data.text import languages, scripts, spoken
 from halfstep.data.text.normaliser import VERSION
 from halfstep.data.text.symbols import UNKNOWN_LANGUAGE, Symbols
+from halfstep.decoding import scoring
 from halfstep.recipes.common import normalising
-from halfstep.recipes.tacotron.options import SynthesisOptions
+from halfstep.recipes.common.options import TextOptions
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import warn
 
@@ -21,21 +21,12 @@ _WORD_WITH_A_DIGIT = re.compile(r"[^\W\d]{1,20}\d")
 _MAX_SHARE_WITH_A_DIGIT = 0.2
 
 
-def for_new_run(
-    start: Symbols, utterances: Sequence[Utterance], options: SynthesisOptions
-) -> Symbols:
-    """Give ``start`` the current rules, and apply the flags. Its table stays as it is."""
+def settle(start: Symbols, utterances: Sequence[Utterance], options: TextOptions) -> Symbols:
+    """Give ``start`` the current rules and a language, for a new run. Its table stays as it is."""
     symbols = replace(
         start, version=VERSION, normalise=start.normalise and not options.no_normalise
     )
     symbols = replace(symbols, language=_language(symbols, utterances, options))
-    if options.phonemes == "espeak":
-        symbols = replace(symbols, espeak=True, dictionary={})
-    elif options.phonemes:
-        path = Path(options.phonemes)
-        dictionary = pronouncing.read_dictionary(path, symbols.normaliser, options.encoding)
-        symbols = replace(symbols, espeak=False, dictionary=dictionary)
-
     texts = [utterance.text for utterance in utterances]
     without_phones = [symbols.without_phones(text) for text in texts]
     normalising.say_tags(symbols.normaliser, without_phones, "are not trained on")
@@ -82,7 +73,7 @@ def _warn_if_digits_are_tones(symbols: Symbols, texts: Sequence[str]) -> None:
         )
 
 
-def _language(start: Symbols, utterances: Sequence[Utterance], options: SynthesisOptions) -> str:
+def _language(start: Symbols, utterances: Sequence[Utterance], options: TextOptions) -> str:
     """Give ``--language``, the list's, or the model's unless that is English; or else a guess."""
     given = options.language or normalising.listed_language(utterances)
     if given:
@@ -97,7 +88,7 @@ def _language(start: Symbols, utterances: Sequence[Utterance], options: Synthesi
     if language:
         normalising.say_guess(language)
         return language
-    if options.phonemes == "espeak":
+    if start.espeak:
         raise UsageError(
             "The text is not English. Give espeak-ng its language, as in --language de."
         )
@@ -110,3 +101,20 @@ def _may_be_english(texts: Sequence[str]) -> bool:
     text = " ".join(texts).lower()
     limit = _FEW_WORDS_BESIDE_DIGITS if spoken.has_digits(text) else _FEW_WORDS
     return text.isascii() and len(set(re.findall("[a-z']+", text))) < limit
+
+
+def error_rates(text_pairs: Sequence[tuple[str, str]], symbols: Symbols) -> dict[str, float]:
+    """Score what a recogniser heard of a voice. Each pair is a text and that transcript."""
+    if not text_pairs:
+        return {}
+    pairs = [
+        (_comparable(text, symbols), _comparable(heard, symbols)) for text, heard in text_pairs
+    ]
+    by_characters = scripts.is_mostly_unspaced(reference for reference, _ in pairs)
+    return scoring.error_rates(scoring.count_errors(pairs, by_characters), by_characters)
+
+
+def _comparable(text: str, symbols: Symbols) -> str:
+    """Spell a text out as the synthesizer would, and drop its case and punctuation."""
+    cleaned = symbols.clean(text).replace("-", " ")
+    return replace(symbols.normaliser, is_on=True).for_scoring(cleaned)
