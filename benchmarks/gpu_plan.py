@@ -102,6 +102,7 @@ CASES = {
     # Characters are the most labels that a clip can have.
     "conformer": Case("conformer", 20, _conformer_frames, _BASE | {"units": "chars"}),
     "conformer-mmi": Case("conformer-mmi", 20, _conformer_frames, _BASE),
+    "conformer-rnnt": Case("conformer-rnnt", 20, _conformer_frames, _BASE | {"units": "chars"}),
     "wav2vec2": Case("wav2vec2", 5, _wav2vec2_frames),
     "wav2vec2 --lora": Case("wav2vec2", 5, _wav2vec2_frames, {"lora": _LORA_RANK}),
     "whisper": Case("whisper", 5, _whisper_frames, _ENGLISH, _WHISPER_TOKENS_PER_SECOND),

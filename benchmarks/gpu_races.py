@@ -122,6 +122,11 @@ CONTESTS = {
             gigabytes=22,
         ),
         Contest(
+            entry=Entry(recipe="conformer-rnnt", clips=32, batches=8, options=_BASE),
+            half_over_tf32=_HALF_IN_A_RECOGNISER,
+            gigabytes=24,
+        ),
+        Contest(
             entry=Entry(
                 recipe="tacotron",
                 clips=32,

@@ -68,7 +68,10 @@ def test_a_flags_value_is_not_taken_for_the_recipe():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("train whisper a --preset tiny", "--preset is for conformer, conformer-mmi, tacotron2"),
+        (
+            "train whisper a --preset tiny",
+            "--preset is for conformer, conformer-mmi, conformer-rnnt",
+        ),
         ("train tacotron2 a --encoder b", "--encoder is for tacotron, not tacotron2"),
         ("doctor wavernn a --lora", "--lora is for wav2vec2, whisper, not wavernn"),
         ("check a --recipe conformer --bands 40", "--bands is for tacotron2, tacotron, wavernn"),

@@ -149,7 +149,10 @@ def test_an_embedder_and_an_exporter_get_their_commands(cli, run, tones, tmp_pat
         ("speak {run} hello --out {tmp}/a.wav", "not a kind of synthesizer"),
         ("vocode {run} {clip} --out {tmp}/a.wav", "not a kind of vocoder"),
         ("transcribe {run} {clip} --format srt", "gives text without times"),
-        ("transcribe {run} {clip} --beam 5", "--beam is for conformer, conformer-mmi, wav2vec2"),
+        (
+            "transcribe {run} {clip} --beam 5",
+            "--beam is for conformer, conformer-mmi, conformer-rnnt",
+        ),
         ("transcribe {run} {clip} --language de", "--language is for whisper"),
     ],
 )

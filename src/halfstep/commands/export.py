@@ -78,10 +78,12 @@ class Export(ModelCommand):
             raise UsageError(f"{name} has no place for an adapter. Without --adapter it is merged.")
         if self.adapter:
             adapter_format.require_lora(self.model)
+        writer = adapter_format.AdapterFormat if self.adapter else formats.class_for(name, recipe)
+        assert writer is not None
         job = Job(
             model=self.model,
             recipe=recipe,
-            format=adapter_format.AdapterFormat if self.adapter else formats.FORMATS[name],
+            format=writer,
             out=self.out,
             options=invocation.options_for(recipe),
             compare_on=self.compare_on,

@@ -224,22 +224,35 @@ class Conformer(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.head = nn.Linear(config.width, classes)
 
-    def forward(self, features: Tensor, lengths: Sequence[int] | Packing) -> tuple[Tensor, Any]:
-        """Map ``(batch, time, bands)`` to ``(batch, time / 4, classes)``, with the new lengths.
+    @property
+    def heads(self) -> list[nn.Linear]:
+        """The layers that have an output for each class."""
+        return [self.head]
 
-        For a list of lengths those are a list. In its place may stand the ``Packing`` of the
-        subsampled lengths, and then they are its tensor.
+    def forward(self, features: Tensor, lengths: Sequence[int] | Packing) -> tuple[Tensor, Any]:
+        """Map ``(batch, time, bands)`` to ``(batch, time / 4, classes)``, with the new lengths."""
+        packing, frames = self.packing_of(lengths, features.device)
+        return packing.pad(self.head(self.encode(features, packing)).log_softmax(-1)), frames
+
+    @staticmethod
+    def packing_of(lengths: Sequence[int] | Packing, device: torch.device) -> tuple[Packing, Any]:
+        """Give the packing of the subsampled frames, and their lengths.
+
+        For a list of lengths those are a list. In its place may stand that packing already, and
+        then they are its tensor.
         """
         if isinstance(lengths, Packing):
-            return self._log_probs(features, lengths), lengths.lengths
+            return lengths, lengths.lengths
         lengths = [subsampled_length(length) for length in lengths]
-        return self._log_probs(features, Packing.of(lengths, features.device)), lengths
+        return Packing.of(lengths, device), lengths
 
-    def _log_probs(self, features: Tensor, packing: Packing) -> Tensor:
+    def encode(self, features: Tensor, packing: Packing) -> Tensor:
+        """Map ``(batch, time, bands)`` to packed ``(frames, width)``, which the head takes."""
         width = self.config.width
         x = widen(self.subsampling(features, packing)) * math.sqrt(width)
         x = self.dropout(x)
         positions = relative_positions(packing.time, width, x.device).to(features.dtype)
         for block in self.blocks:
             x = block(x, positions, packing, FUSED.is_on)
-        return packing.pad(self.head(self.dropout(x)).log_softmax(-1))
+        states: Tensor = self.dropout(x)
+        return states

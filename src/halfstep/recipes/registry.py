@@ -32,6 +32,7 @@ class BuiltIn(NamedTuple):
 BUILT_IN = {
     "conformer": BuiltIn("conformer", "ConformerOptions"),
     "conformer-mmi": BuiltIn("mmi", "MmiOptions"),
+    "conformer-rnnt": BuiltIn("rnnt", "RnntOptions"),
     "wav2vec2": BuiltIn("wav2vec2", "Wav2Vec2Options"),
     "whisper": BuiltIn("whisper", "WhisperOptions"),
     "tacotron2": BuiltIn("tacotron2", "Tacotron2Options"),

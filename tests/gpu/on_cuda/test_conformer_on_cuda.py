@@ -100,7 +100,7 @@ def test_dropout_drops_its_share_and_the_same_elements_both_ways(device):
     assert torch.equal(output == 0, x.grad == 0)
 
 
-@pytest.mark.parametrize("name", ["conformer", "conformer-mmi"])
+@pytest.mark.parametrize("name", ["conformer", "conformer-mmi", "conformer-rnnt"])
 def test_a_deterministic_run_keeps_its_graphs_and_repeats(cuda_rig, device, record_finding, name):
     def train():
         torch.manual_seed(0)

@@ -1,8 +1,8 @@
 """What the recognisers with a CTC topology share: from frames to words, greedily or by search."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from halfstep.data.audio import Floats
 from halfstep.data.text import scripts
 from halfstep.decoding import ctc
-from halfstep.decoding.beam import Alphabet, BeamSearch, Weights
+from halfstep.decoding.beam import Alphabet, BeamSearch, Hypothesis, Weights
 from halfstep.decoding.mismatches import fits
 from halfstep.decoding.words import NBestEntry, Word, text_of
 from halfstep.precision import inference
@@ -21,6 +21,9 @@ from halfstep.recipes.common.recognition import AnyClip, TimedRecogniser, Transc
 from halfstep.runtime import trees
 
 BatchT = TypeVar("BatchT")
+
+ClipSearch = Callable[[Weights], list[Hypothesis]]
+"""The search of one clip, which the model has been run on. It gives the best hypothesis first."""
 
 # The alarm for blanks waits for this share of the run, within these bounds on the step.
 _ALARM_RUN_SHARE = 0.4
@@ -116,17 +119,15 @@ class CtcRecogniser(TimedRecogniser):
 
     def recognise(self, clips: Sequence[AnyClip]) -> list[Transcript]:
         """Transcribe a batch of clips, and give the loss of each one's own labels."""
-        transcripts = []
-        for clip, emission in zip(clips, self.emissions(clips), strict=True):
-            texts = [text_of(guess.words) for guess in self._decode(emission.log_probs)]
-            transcript = Transcript(
-                text=texts[0],
-                loss=emission.loss,
-                label_count=len(clip.labels),
-                alternatives=tuple(texts[1:]),
-            )
-            transcripts.append(transcript)
-        return transcripts
+        return [
+            transcript_of(self._decode(emission.log_probs), emission.loss, len(clip.labels))
+            for clip, emission in zip(clips, self.emissions(clips), strict=True)
+        ]
+
+    def searches(self, clips: Sequence[AnyClip]) -> list[ClipSearch]:
+        """Run the model on a batch of clips, and give each one's ``search``, for any weights."""
+        assert self.search is not None
+        return [partial(self.search, emission.log_probs) for emission in self.emissions(clips)]
 
     def likelihood_fit(self, clip: AnyClip, decoys: Sequence[Sequence[int]]) -> float:
         """Compare the likelihood of the clip's labels with those of the decoys."""
@@ -147,7 +148,10 @@ class CtcRecogniser(TimedRecogniser):
         if self.search is None:
             words = ctc.words(log_probs, self.class_texts, self.alphabet.frame_seconds)
             return [NBestEntry(tuple(words), score=0.0)]
-        hypotheses = self.search(log_probs, self.search_weights)
+        return self.entries_of(self.search(log_probs, self.search_weights))
+
+    def entries_of(self, hypotheses: Sequence[Hypothesis]) -> list[NBestEntry]:
+        """Give what a search has found as an n-best list, which is never empty."""
         if not hypotheses:
             return [NBestEntry((), score=0.0)]
         return [NBestEntry(each.words, each.total(self.search_weights)) for each in hypotheses]
@@ -174,6 +178,19 @@ class PhoneRecogniser(CtcRecogniser):
     @abstractmethod
     def use_lexicon(self, path: Path, encoding: str | None) -> None:
         """Replace the pronunciations by those in a file."""
+
+
+class TransducerRecogniser(CtcRecogniser):
+    """A transducer with a CTC head. It has a beam search that needs no language model."""
+
+    beam: int | None = None
+    """How many hypotheses the transducer scores. Without it or a ``search``, it is greedy."""
+
+
+def transcript_of(guesses: Sequence[NBestEntry], loss: float, label_count: int) -> Transcript:
+    """Make a clip's transcript of its n-best list, and of the loss of its own labels."""
+    texts = [text_of(guess.words) for guess in guesses]
+    return Transcript(texts[0], loss, label_count, alternatives=tuple(texts[1:]))
 
 
 def blank_alarm(scores: Mapping[str, float], step: int, total: int) -> str | None:

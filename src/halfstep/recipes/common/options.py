@@ -15,6 +15,7 @@ DEFAULT_RECOGNISER = Path("facebook/wav2vec2-base-960h")
 """For English. It aligns texts, and scores a synthesizer's speech."""
 
 DEFAULT_BEAM = 100
+DEFAULT_TRANSDUCER_BEAM = 10
 MAX_BEAM = 10_000
 _MAX_SEARCH_WEIGHT = 1e6
 
@@ -167,7 +168,7 @@ class LanguageModelOptions(Flags):
 
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions(LanguageModelOptions):
-    """How ``evaluate`` and ``transcribe`` decode with a CTC model."""
+    """How ``evaluate`` and ``transcribe`` decode with a CTC model or a transducer."""
 
     lexicon: Path | None = flag(
         None,
@@ -190,7 +191,8 @@ class SearchOptions(LanguageModelOptions):
     )
     beam: int | None = flag(
         None,
-        help=f"Hypotheses kept at each frame, by default {DEFAULT_BEAM}.",
+        help=f"Hypotheses kept at each frame, by default {DEFAULT_BEAM}. A transducer takes it "
+        "without --lm too, and is greedy without either.",
         group="beam search",
     )
     nbest: int | None = flag(

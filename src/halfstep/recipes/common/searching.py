@@ -15,8 +15,8 @@ from halfstep.precision import inference
 from halfstep.recipes import registry
 from halfstep.recipes.capabilities import LoadedModel, Recogniser
 from halfstep.recipes.common import corpora, hf_checkpoints, language_models
-from halfstep.recipes.common.ctc import CtcRecogniser, PhoneRecogniser
-from halfstep.recipes.common.options import DEFAULT_BEAM, SearchOptions
+from halfstep.recipes.common.ctc import CtcRecogniser, PhoneRecogniser, TransducerRecogniser
+from halfstep.recipes.common.options import DEFAULT_BEAM, DEFAULT_TRANSDUCER_BEAM, SearchOptions
 from halfstep.recipes.common.recogniser_scores import scoring_batches
 from halfstep.recipes.common.recognition import ClipSet
 from halfstep.recipes.store import saved, tunings
@@ -40,6 +40,8 @@ def supported_search_options(
         return SearchOptions()
     if issubclass(loaded, PhoneRecogniser):
         return search
+    if search.lm is None and issubclass(loaded, TransducerRecogniser):
+        return SearchOptions(beam=search.beam, nbest=search.nbest)
     if search.lm is None:
         return SearchOptions()
     return replace(search, lexicon=None)
@@ -72,7 +74,12 @@ def attach_search(
     lm = search.lm
     if lm is None and home and isinstance(recogniser, PhoneRecogniser):
         lm = home / OWN_LM
+    if isinstance(recogniser, TransducerRecogniser):
+        recogniser.beam = _transducer_beam(search)
+        given_flag = replace(search.search_only(), beam=None, nbest=None).first_given()
     if lm is None:
+        if search.lexicon and not isinstance(recogniser, PhoneRecogniser):
+            raise _needless_lexicon_error()
         if given_flag:
             raise UsageError(
                 f"{given_flag} needs a language model. Give --lm too; 'halfstep lm' makes one."
@@ -94,6 +101,14 @@ def attach_search(
     if search.word_bonus is not None:
         weights = replace(weights, word_bonus=search.word_bonus)
     recogniser.search_weights = weights
+
+
+def _transducer_beam(search: SearchOptions) -> int | None:
+    """Give how many hypotheses a transducer scores. With ``--lm``, ``--beam`` is that search's."""
+    if not (search.lm or search.beam or search.nbest):
+        return None
+    own_beam = None if search.lm else search.beam
+    return max(own_beam or DEFAULT_TRANSDUCER_BEAM, search.nbest or 0)
 
 
 def make_search(
@@ -133,12 +148,16 @@ def _lexicon_words(
             recogniser.use_lexicon(lexicon, encoding)
         return recogniser.lexicon_words
     if lexicon:
-        takers = ", ".join(registry.offering(PhoneRecogniser))
-        raise UsageError(
-            f"--lexicon is for {takers}. This model spells the language model's words by itself, "
-            "so leave it out."
-        )
+        raise _needless_lexicon_error()
     return ()
+
+
+def _needless_lexicon_error() -> UsageError:
+    takers = ", ".join(registry.offering(PhoneRecogniser))
+    return UsageError(
+        f"--lexicon is for {takers}. This model spells the words of an --lm by itself, so leave "
+        "it out."
+    )
 
 
 def _needs_tuning(search: SearchOptions) -> bool:
@@ -240,18 +259,16 @@ def _development_set(home: Path | None, search: SearchOptions, options: RunOptio
 @torch.no_grad()
 def _tune_weights(recogniser: CtcRecogniser, clips: ClipSet) -> Weights:
     """Find the weights that give the lowest WER. The model runs once, and the search many times."""
-    search = recogniser.search
-    assert search is not None
     as_scored = recogniser.normaliser.for_scoring
-    emissions = []
+    searches = []
     references = []
     for indices in scoring_batches(clips, recogniser.model):
         batch = [clips[index] for index in indices]
-        for part in inference.in_parts_that_fit(recogniser.emissions, batch):
-            emissions += part
+        for part in inference.in_parts_that_fit(recogniser.searches, batch):
+            searches += part
         references += [as_scored(clips.texts[clips.rows[index]]) for index in indices]
 
     def decode(weights: Weights) -> list[list[Hypothesis]]:
-        return [search(emission.log_probs, weights) for emission in emissions]
+        return [search(weights) for search in searches]
 
     return tune(references, decode, as_scored)

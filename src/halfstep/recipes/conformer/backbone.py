@@ -19,7 +19,7 @@ from halfstep.recipes.common import ctc, recogniser_scores
 from halfstep.recipes.common.options import PresetOptions
 from halfstep.recipes.common.recognition import TimedRecogniser
 from halfstep.recipes.conformer.clips import SUBSAMPLING, UNPERTURBED, Batch, Clips
-from halfstep.recipes.conformer.presets import preset_of
+from halfstep.recipes.conformer.presets import Preset, preset_of
 from halfstep.recipes.store import saved
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
 
@@ -78,9 +78,13 @@ def make_recipe(
     loss: LossFunction,
     files: Mapping[str, bytes],
     fixed_shapes: FixShapes | None = None,
+    preset: Preset | None = None,
 ) -> Recipe:
-    """Set up the training of a recogniser's Conformer, from the weights of ``source`` if any."""
-    preset = preset_of(options)
+    """Set up the training of a recogniser's Conformer, from the weights of ``source`` if any.
+
+    ``preset`` replaces the training settings of the Conformer's own.
+    """
+    preset = preset or preset_of(options)
     model = recogniser.model.to(options.device)
     assert isinstance(model, Conformer)
     train.augment = None if options.no_augment else preset.augment
@@ -116,7 +120,7 @@ def _make_optimizer(model: Conformer, lr: float, uses_muon: bool) -> torch.optim
     hidden_matrices = []
     other_weights = set()
     for layer in model.modules():
-        if isinstance(layer, nn.Linear) and layer.bias is not None and layer is not model.head:
+        if isinstance(layer, nn.Linear) and layer.bias is not None and layer not in model.heads:
             hidden_matrices.append(layer.weight)
         elif isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d):
             other_weights.add(layer.weight)

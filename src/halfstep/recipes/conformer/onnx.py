@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import torch
@@ -45,6 +46,21 @@ _SHERPAS_FILTERBANK = Filterbank(
 
 def onnx_model(conformer: Conformer, filterbank: Filterbank) -> OnnxModel:
     """Give the filterbank as one network, and its normalisation with the Conformer as another."""
+    head = nn.Sequential(conformer.head, nn.LogSoftmax(1))
+    return _model(_PlainConformer(conformer, head), filterbank, "log_probs", "from_zipformer_ctc")
+
+
+def encoder_model(conformer: Conformer, filterbank: Filterbank, projection: nn.Module) -> OnnxModel:
+    """Do as ``onnx_model`` does for a transducer, with ``projection`` in the place of the head."""
+    return _model(_PlainConformer(conformer, projection), filterbank, "encoded", "from_transducer")
+
+
+def _model(
+    network: nn.Module,
+    filterbank: Filterbank,
+    gives: Literal["log_probs", "encoded"],
+    sherpa_loader: str,
+) -> OnnxModel:
     second = round(filterbank.frames_per_second)
     size = int(WINDOW_SECONDS * second)
     context = CONTEXT_SECONDS * second
@@ -60,13 +76,13 @@ def onnx_model(conformer: Conformer, filterbank: Filterbank) -> OnnxModel:
             windows=Windows(stride=hop, size=size * hop, context=context * hop),
         ),
         network=Network(
-            module=_PlainConformer(conformer),
+            module=network,
             example=torch.zeros(second, filterbank.bands),
             takes="features",
-            gives="log_probs",
+            gives=gives,
             windows=Windows(stride=SUBSAMPLING, size=size, context=context),
         ),
-        sherpa_loader="from_zipformer_ctc" if is_sherpas else None,
+        sherpa_loader=sherpa_loader if is_sherpas else None,
         sherpa_settings={"feature_dim": filterbank.bands},
         why_not_sherpa=None if is_sherpas else "it computes another filterbank",
     )
@@ -94,10 +110,11 @@ class _Filterbank(nn.Module):
 
 
 class _PlainConformer(nn.Module):
-    """Normalises ``(frames, bands)`` as a clip is, and computes what ``Conformer`` does."""
+    """Normalises ``(frames, bands)`` as a clip is, encodes it, and applies ``head``."""
 
-    def __init__(self, conformer: Conformer) -> None:
+    def __init__(self, conformer: Conformer, head: nn.Module) -> None:
         super().__init__()
+        self.head = head
         self.conformer = conformer
 
     def forward(self, features: Tensor) -> Tensor:
@@ -119,8 +136,8 @@ class _PlainConformer(nn.Module):
             x = x + _attention(block.attention, x, positions, distance_rows)
             x = x + _convolution(block.convolution, x)
             x = block.norm(x + 0.5 * _feed_forward(block.feed_forward_out, x))
-        log_probs: Tensor = self.conformer.head(x).log_softmax(1)
-        return log_probs
+        output: Tensor = self.head(x)
+        return output
 
 
 def _feed_forward(module: FeedForward, x: Tensor) -> Tensor:

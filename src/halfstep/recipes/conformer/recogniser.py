@@ -33,21 +33,32 @@ class Description:
     normaliser: Normaliser
 
     @classmethod
-    def read(cls, folder: Path) -> "Description":
+    def read(cls, folder: Path) -> Self:
         """Read the description in a run or model folder."""
+        return description.read(folder, cls.from_json)
 
-        def parse(fields: dict[str, Any]) -> Description:
-            units = Units.from_json(fields["units"])
-            normaliser = Normaliser.from_json(fields.get("text"), units.case)
-            return cls(Backbone.from_json(fields), units, normaliser)
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        """Read the fields of ``model.json``."""
+        units = Units.from_json(fields["units"])
+        normaliser = Normaliser.from_json(fields.get("text"), units.case)
+        return cls(Backbone.from_json(fields), units, normaliser)
 
-        return description.read(folder, parse)
+    def to_json(self) -> dict[str, Any]:
+        """Give the fields of ``model.json``."""
+        return {
+            **self.backbone.to_json(),
+            "units": self.units.to_json(),
+            "text": self.normaliser.to_json(),
+        }
 
     def files(self) -> dict[str, bytes]:
         """Give the description as entries of ``Recipe.files``."""
-        return description.file(
-            **self.backbone.to_json(), units=self.units.to_json(), text=self.normaliser.to_json()
-        )
+        return description.file(**self.to_json())
+
+    def make_model(self) -> Conformer:
+        """Make the model, with initial weights."""
+        return Conformer(self.backbone.config, self.units.classes)
 
 
 class ConformerRecogniser(CtcRecogniser, OnnxExporter):
@@ -57,11 +68,12 @@ class ConformerRecogniser(CtcRecogniser, OnnxExporter):
     model: Conformer
 
     def __init__(self, model_description: Description) -> None:
+        self.description = model_description
         self.backbone = model_description.backbone
         self.units = model_description.units
         self.normaliser = model_description.normaliser
         self.sample_rate = self.backbone.filterbank.sample_rate
-        self.model = Conformer(self.backbone.config, self.units.classes)
+        self.model = model_description.make_model()
 
     @classmethod
     def create(cls, folder: Path, options: RunOptions) -> Self:

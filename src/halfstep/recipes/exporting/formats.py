@@ -12,24 +12,31 @@ from halfstep.recipes.exporting.ctranslate2_format import CTranslate2Format
 from halfstep.recipes.exporting.format import Format
 from halfstep.recipes.exporting.ggml_format import GgmlFormat
 from halfstep.recipes.exporting.onnx.format import OnnxFormat
+from halfstep.recipes.exporting.onnx.transducer import OnnxTransducerFormat
 from halfstep.recipes.exporting.transformers_format import TransformersFormat
 from halfstep.recipes.store import saved
 from halfstep.runtime.errors import UsageError
 
 DEFAULT = "transformers"
 
-FORMATS: dict[str, type[Format]] = {
-    "transformers": TransformersFormat,
-    "ctranslate2": CTranslate2Format,
-    "ggml": GgmlFormat,
-    "onnx": OnnxFormat,
+FORMATS: dict[str, list[type[Format]]] = {
+    "transformers": [TransformersFormat],
+    "ctranslate2": [CTranslate2Format],
+    "ggml": [GgmlFormat],
+    "onnx": [OnnxTransducerFormat, OnnxFormat],
 }
+"""The classes that write each format. A model gets the first that takes it."""
+
+
+def class_for(name: str, recipe: str) -> type[Format] | None:
+    """Give the class that writes a recipe's models in a format, if one does."""
+    spec = registry.spec(recipe)
+    return next((each for each in FORMATS[name] if spec.offers(each.capability)), None)
 
 
 def names_for(recipe: str) -> list[str]:
     """Give the formats that take a recipe's models."""
-    spec = registry.spec(recipe)
-    return [name for name, each in FORMATS.items() if spec.offers(each.capability)]
+    return [name for name in FORMATS if class_for(name, recipe)]
 
 
 def unsuitable_error(model: Path, recipe: str, asked: str) -> UsageError:

@@ -136,13 +136,13 @@ def with_preset(options: PresetOptionsT) -> PresetOptionsT:
     return replace(options, preset=preset or "small")
 
 
-def starting_point(options: RunOptions, recipe: str) -> StartingPoint:
+def starting_point(options: RunOptions, *recipes: str) -> StartingPoint:
     """Find what describes a run's model. Flags that ``--from`` would override are refused."""
     if options.out and CheckpointStore(options.out).steps():
         return StartingPoint(options.out, source=None)
     if not options.start_from:
         return StartingPoint(folder=None, source=None)
-    source = read_model(options.start_from, recipe)
+    source = read_model(options.start_from, *recipes)
     source_preset = source.config.values.get("preset")
     for name, value in flags.changed(options).items():
         flag = flags.declared(type(options))[name]

@@ -8,7 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from halfstep.recipes.capabilities import LoadedModel
+from halfstep.models.transducer import Decoder
+from halfstep.recipes.capabilities import Floats, LoadedModel
 from halfstep.recipes.common.ctc import CtcRecogniser
 
 CONTEXT_SECONDS = 2
@@ -38,7 +39,7 @@ class Network:
     example: Tensor
     """An input: ``(samples,)`` or ``(frames, bands)``."""
     takes: Literal["samples", "features"]
-    gives: Literal["features", "log_probs", "embeddings"]
+    gives: Literal["features", "log_probs", "encoded", "embeddings"]
     windows: Windows | None
     """Without them, it gets the whole recording and gives one frame."""
 
@@ -60,11 +61,24 @@ class OnnxModel:
 
 
 class OnnxExporter(LoadedModel):
-    """A CTC recogniser or an embedder that ``export --format onnx`` takes. It is not public."""
+    """A recogniser or an embedder that ``export --format onnx`` takes. It is not public."""
 
     @abstractmethod
     def onnx_model(self) -> OnnxModel:
         """Give its networks, which share the model's weights."""
+
+
+class TransducerExporter(OnnxExporter):
+    """A transducer, whose ``onnx_model`` ends at the joiner's input."""
+
+    @property
+    @abstractmethod
+    def decoder(self) -> Decoder:
+        """The predictor and the joiner."""
+
+    @abstractmethod
+    def encode(self, samples: Floats) -> Tensor:
+        """Give the joiner's ``(time, width)`` input for one window."""
 
 
 def with_blank_for_unwritten(log_probs: Tensor, recogniser: CtcRecogniser) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -27,9 +28,12 @@ _PROGRAM = "ONNX Runtime"
 class OnnxFormat(Format):
     """``model.onnx``, after ``features.onnx`` unless it takes the waveform itself."""
 
-    capability = OnnxExporter
+    capability: ClassVar[type[OnnxExporter]] = OnnxExporter
     library = "onnx"
     packages = ("onnx",)
+    network_file = sherpa.MODEL
+    sherpa_files: ClassVar[Sequence[tuple[str, str]]] = (("model", sherpa.MODEL),)
+    """The arguments of sherpa-onnx's loader that take a graph, each with its file."""
 
     def __init__(self, loaded: OnnxExporter, source: Path) -> None:
         super().__init__(loaded, source)
@@ -37,7 +41,7 @@ class OnnxFormat(Format):
         self._model = loaded.onnx_model()
         self._sherpa = None
         if isinstance(loaded, CtcRecogniser):
-            self._sherpa = sherpa.SherpaFiles(loaded, self._model, source)
+            self._sherpa = sherpa.SherpaFiles(loaded, self._model, source, dict(self.sherpa_files))
 
     @property
     def sample_rate(self) -> int:
@@ -54,7 +58,7 @@ class OnnxFormat(Format):
         if self._sherpa:
             self._sherpa.write(folder)
             metadata |= self._sherpa.metadata()
-        graph.write(self._model.network, folder / sherpa.MODEL, metadata)
+        graph.write(self._model.network, folder / self.network_file, metadata)
 
     def usage(self, folder: Path) -> list[Usage]:
         """Give the lines for ONNX Runtime, and for sherpa-onnx if that can run the model."""
@@ -68,10 +72,11 @@ class OnnxFormat(Format):
         if self._model.features:
             lines.append(f"features, lengths = {session(literal(folder / _FEATURES))}")
             lines.append("inputs = {'features': features, 'lengths': lengths}")
-        run = session(literal(folder / sherpa.MODEL))
+        run = session(literal(folder / self.network_file))
         if self._sherpa is None:
             return [Usage(_PROGRAM, [*lines, f"[embeddings] = {run}", "print(embeddings[0])"])]
-        lines += [f"log_probs, frames = {run}", *self._greedy_decoding_lines(folder)]
+        lines.append(f"{self._model.network.gives}, frames = {run}")
+        lines += self._greedy_decoding_lines(folder)
         return [Usage(_PROGRAM, lines), *self._sherpa.usage(folder)]
 
     def notes(self) -> list[str]:
@@ -109,17 +114,25 @@ class OnnxFormat(Format):
         return with_blank_for_unwritten(log_probs, self.loaded).exp().numpy()
 
     def _run(self, folder: Path, clips: Sequence[Floats]) -> list[Floats]:
-        """Run the clips as one padded batch."""
-        from onnxruntime import InferenceSession
-
-        lengths = np.array([len(clip) for clip in clips], np.int64)
-        batch = np.stack([np.pad(clip, (0, lengths.max() - len(clip))) for clip in clips])
-        inputs = {"samples": batch, "lengths": lengths}
-        session = partial(InferenceSession, providers=["CPUExecutionProvider"])
-        if self._model.features:
-            features, lengths = session(str(folder / _FEATURES)).run(None, inputs)
-            inputs = {"features": features, "lengths": lengths}
-        outputs = session(str(folder / sherpa.MODEL)).run(None, inputs)
+        """Give what ``_own_output`` does, from the export."""
+        outputs = self._run_networks(folder, clips)
         if self._sherpa is None:
             return list(outputs[0])
         return [np.exp(log_probs[:frames]) for log_probs, frames in zip(*outputs, strict=True)]
+
+    def _run_networks(self, folder: Path, clips: Sequence[Floats]) -> Any:
+        """Run the clips as one padded batch."""
+        lengths = np.array([len(clip) for clip in clips], np.int64)
+        batch = np.stack([np.pad(clip, (0, lengths.max() - len(clip))) for clip in clips])
+        inputs = {"samples": batch, "lengths": lengths}
+        if self._model.features:
+            features, lengths = open_session(folder / _FEATURES).run(None, inputs)
+            inputs = {"features": features, "lengths": lengths}
+        return open_session(folder / self.network_file).run(None, inputs)
+
+
+def open_session(path: Path) -> Any:
+    """Load a graph in ONNX Runtime, on the CPU."""
+    from onnxruntime import InferenceSession
+
+    return InferenceSession(str(path), providers=["CPUExecutionProvider"])

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import onnx
 import torch
+from torch import Tensor, nn
 
 from halfstep.recipes.exporting.onnx.capability import Network, Windows
 
@@ -103,6 +104,31 @@ def write(network: Network, path: Path, metadata: Mapping[str, str]) -> None:
     weight_bytes = sum(weight.nbytes for weight in network.module.parameters())
     is_large = weight_bytes > _LARGEST_FILE_BYTES
     onnx.save(model, path, save_as_external_data=is_large, location=f"{path.name}.data")
+
+
+def write_for_rows(
+    module: nn.Module,
+    *,
+    inputs: Mapping[str, Tensor],
+    output: str,
+    path: Path,
+    metadata: Mapping[str, str],
+) -> None:
+    """Trace a module that treats each row of its inputs by itself, and so needs no loops."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            module.eval(),
+            tuple(inputs.values()),
+            str(path),
+            input_names=list(inputs),
+            output_names=[output],
+            dynamic_axes={name: {0: "batch"} for name in (*inputs, output)},
+            opset_version=_OPSET,
+            dynamo=False,
+        )
+    model = onnx.load(path)
+    onnx.helper.set_model_props(model, dict(metadata))
+    onnx.save(model, path)
 
 
 def _traced(network: Network, folder: Path) -> onnx.GraphProto:

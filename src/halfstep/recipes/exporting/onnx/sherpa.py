@@ -1,6 +1,6 @@
 """What sherpa-onnx needs beside a recogniser's graph, and running the export in it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -25,13 +25,18 @@ _DROPPED = "SIL"
 _MODEL_TYPES = {
     "from_zipformer_ctc": "zipformer2_ctc",
     "from_omnilingual_asr_ctc": "omnilingual-asr",
+    "from_transducer": "conformer",
 }
 
 
 class SherpaFiles:
     """A recogniser's ``tokens.txt``, and for one over phones its words and its decoding graph."""
 
-    def __init__(self, recogniser: CtcRecogniser, model: OnnxModel, source: Path) -> None:
+    def __init__(
+        self, recogniser: CtcRecogniser, model: OnnxModel, source: Path, graphs: Mapping[str, str]
+    ) -> None:
+        """``graphs`` has the name of each ONNX file, by the loader's argument that takes it."""
+        self._graphs = graphs
         self._recogniser = recogniser
         self._loader = model.sherpa_loader
         self._settings = model.sherpa_settings
@@ -103,7 +108,7 @@ class SherpaFiles:
         return self._recogniser.transcribe(samples, self._recogniser.sample_rate)
 
     def _arguments(self, folder: Path) -> dict[str, str | int]:
-        names = {"model": MODEL, "tokens": TOKENS}
+        names = {**self._graphs, "tokens": TOKENS}
         if self._has_phones:
             names["ctc_graph"] = _GRAPH
         paths = {argument: (folder / name).as_posix() for argument, name in names.items()}
