@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,17 @@ from halfstep.runtime.errors import UsageError, first_line
 
 _OWN_KEY = "halfstep"
 """Under it, an exported voice keeps what Piper's keys cannot say."""
+_SCALES = {
+    "noise_scale": "noise_scale",
+    "length_scale": "length_scale",
+    "duration_noise": "noise_w",
+}
+"""Piper's key for each field of a ``Description``."""
 _SAMPLE_RATES = range(4000, 192_001)
+_ASSUMED_VOICE = "en-us"
+_ASSUMED_SAMPLE_RATE = 22_050
+_FEWEST_USUAL_SYMBOLS = 130
+"""Those of Piper's first voices. Later ones have added to the end of the table."""
 
 
 def read(path: Path, config: VitsConfig) -> Description:
@@ -27,21 +38,49 @@ def read(path: Path, config: VitsConfig) -> Description:
         return _parse(fields, config)
     except KeyError as error:
         raise UsageError(f"{path} is not a Piper voice's JSON: it has no {error}.") from None
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UsageError(f"{path} is damaged, or is another voice's: {error}.") from None
+
+
+def assumed(checkpoint: Path, config: VitsConfig) -> Description:
+    """Describe a voice that has no JSON as an American one with Piper's usual phonemes."""
+    usual = PiperSymbols.of_phonemes(_ASSUMED_VOICE).ids
+    ids = {symbol: numbers for symbol, numbers in usual.items() if numbers[0] < config.symbols}
+    if len(ids) < _FEWEST_USUAL_SYMBOLS:
+        raise UsageError(f"{checkpoint} has its own symbols. Put its config.json beside it.")
+    fields = {
+        "audio": {"sample_rate": _ASSUMED_SAMPLE_RATE},
+        "espeak": {"voice": _ASSUMED_VOICE},
+        "phoneme_id_map": ids,
+    }
+    return _parse(fields, config)
+
+
+def trained_mels(usual: MelSettings, hyper_parameters: dict[str, Any]) -> MelSettings:
+    """Give the spectrogram settings that a checkpoint records, and otherwise the usual ones."""
+    sample_rate = _checked_rate(hyper_parameters.get("sample_rate", usual.sample_rate))
+    window = int(hyper_parameters.get("win_length", usual.window))
+    if not 0 < window <= usual.fft:
+        raise ValueError(f"its window is {window}, and its FFT {usual.fft}")
+    return replace(
+        usual,
+        sample_rate=sample_rate,
+        window=window,
+        bands=int(hyper_parameters.get("mel_channels", usual.bands)),
+        low_hz=float(hyper_parameters.get("mel_fmin") or 0),
+        high_hz=float(hyper_parameters.get("mel_fmax") or sample_rate / 2),
+    )
 
 
 def _parse(fields: dict[str, Any], config: VitsConfig) -> Description:
     front_end = _front_end(fields)
     if front_end.size > config.symbols:
         raise ValueError(f"it has ids up to {front_end.size - 1}, for {config.symbols} symbols")
-    stored_scales = fields.get("inference") or {}
-    names = {"noise_scale": "noise_scale", "length_scale": "length_scale"}
-    names["duration_noise"] = "noise_w"
-    scales = {own: float(stored_scales[key]) for own, key in names.items() if key in stored_scales}
+    stored = fields.get("inference") or {}
+    scales = {own: float(stored[key]) for own, key in _SCALES.items() if key in stored}
     is_usable = all(0 <= scale < math.inf for scale in scales.values())
     if not is_usable or scales.get("length_scale") == 0:
-        raise ValueError(f"its scales are {stored_scales}")
+        raise ValueError(f"its scales are {stored}")
     return Description(
         config=config,
         front_end=front_end,
@@ -51,10 +90,14 @@ def _parse(fields: dict[str, Any], config: VitsConfig) -> Description:
     )
 
 
-def _mels(fields: dict[str, Any], config: VitsConfig) -> MelSettings:
-    sample_rate = int(fields["audio"]["sample_rate"])
+def _checked_rate(sample_rate: Any) -> int:
     if sample_rate not in _SAMPLE_RATES:
-        raise ValueError(f"its sample rate is {sample_rate}")
+        raise ValueError(f"its sample rate is {sample_rate!r}")
+    return int(sample_rate)
+
+
+def _mels(fields: dict[str, Any], config: VitsConfig) -> MelSettings:
+    sample_rate = _checked_rate(fields["audio"]["sample_rate"])
     return piper_mels(sample_rate, config.hop, fft=2 * (config.spectrum_bins - 1))
 
 
@@ -118,11 +161,7 @@ def of(description: Description) -> dict[str, Any]:
         "audio": {"sample_rate": description.mels.sample_rate},
         "espeak": {"voice": front_end.language},
         "phoneme_type": "espeak" if front_end.espeak else "text",
-        "inference": {
-            "noise_scale": description.noise_scale,
-            "length_scale": description.length_scale,
-            "noise_w": description.duration_noise,
-        },
+        "inference": {key: getattr(description, own) for own, key in _SCALES.items()},
         "hop_length": config.hop,
         "num_symbols": config.symbols,
         "num_speakers": config.speakers,

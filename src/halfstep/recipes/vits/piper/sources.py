@@ -1,7 +1,7 @@
 """Finding and reading a Piper voice: a file, a folder, or a name on the model hub."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -9,12 +9,13 @@ import torch
 from halfstep.checkpoint.codec import Tensors
 from halfstep.data.audio import piper
 from halfstep.models.vits import TRAINING_ONLY, Vits
-from halfstep.recipes.store import config as run_config
+from halfstep.recipes.store import description as description_file
 from halfstep.recipes.vits.description import Description
-from halfstep.recipes.vits.piper import onnx_weights, settings, shapes
+from halfstep.recipes.vits.piper import checkpoints, onnx_weights, runtime, settings, shapes
 from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.system import extras
 
+_RUN_SETTINGS = "config.json"
 _VOICE_NAME = re.compile(
     rf"(?:{piper.REPOSITORY}/(?:.+/)?)?"
     r"(?P<name>(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<speaker>\w+)"
@@ -38,32 +39,37 @@ class Voice:
 def is_source(path: Path) -> bool:
     """Tell whether a path names a Piper voice or checkpoint, and not a model of halfstep's."""
     if path.is_dir():
-        return not is_model_folder(path) and bool(_files_in(path))
-    if path.suffix in (".onnx", ".ckpt") or path.name.endswith(".onnx.json"):
+        return not (path / description_file.FILE).exists() and bool(_files_in(path))
+    if path.name.endswith((".onnx", ".onnx.json")):
         return True
-    return not path.exists() and bool(_VOICE_NAME.fullmatch(path.as_posix()))
+    if path.exists():
+        return path.is_file() and checkpoints.is_checkpoint(path)
+    return bool(_VOICE_NAME.fullmatch(path.as_posix()))
 
 
-def is_model_folder(path: Path) -> bool:
-    """Tell a run or model folder from Piper's training folder, which has a ``config.json`` too."""
-    return (path / run_config.FILE).exists() and (path / "model.json").exists()
+def read(path: Path, settings_file: Path | None = None) -> Voice:
+    """Read what ``is_source`` takes, with the JSON that is given or lies beside it.
 
-
-def read(path: Path) -> Voice:
-    """Read what ``is_source`` takes. A name is downloaded."""
+    A name is downloaded. An ONNX voice is refused unless it speaks as it does in ONNX Runtime.
+    """
     file = _find(path)
-    return _read_onnx(file)
+    if file.suffix == ".onnx":
+        return _read_onnx(file, settings_file or _settings_beside(file))
+    return _read_checkpoint(file, settings_file or _settings_beside(file) or _run_settings(file))
 
 
 def _files_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.onnx")) or sorted(folder.glob("*.ckpt"))
+    patterns = ("*.onnx", "*.ckpt", "lightning_logs/*/checkpoints/*.ckpt")
+    return sorted(file for pattern in patterns for file in folder.glob(pattern))
 
 
 def _find(path: Path) -> Path:
     if path.is_dir():
         files = _files_in(path)
         if len(files) != 1:
-            raise UsageError(f"{path} holds {len(files)} voices. Give the file of one.")
+            raise UsageError(
+                f"{path} holds {len(files)} voices or checkpoints. Give the file of one."
+            )
         return files[0]
     if path.name.endswith(".onnx.json"):
         path = path.with_suffix("")
@@ -86,18 +92,57 @@ def _download(file: str) -> Path:
         ) from None
 
 
-def _read_onnx(file: Path) -> Voice:
-    beside = [file.with_name(f"{file.name}.json"), file.with_suffix(".json")]
-    settings_file = next((path for path in beside if path.is_file()), None)
+def _settings_beside(file: Path) -> Path | None:
+    paths = [file.with_name(file.name + ".json"), file.with_suffix(".json")]
+    paths += [file.with_suffix(".onnx.json"), file.with_name(_RUN_SETTINGS)]
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _run_settings(checkpoint: Path) -> Path | None:
+    """Find the JSON of a checkpoint in ``RUN/lightning_logs/VERSION/checkpoints``."""
+    for folder in checkpoint.absolute().parents:
+        if folder.name == "lightning_logs" and folder.with_name(_RUN_SETTINGS).is_file():
+            return folder.with_name(_RUN_SETTINGS)
+    return None
+
+
+def _read_onnx(file: Path, settings_file: Path | None) -> Voice:
     if settings_file is None:
-        raise UsageError(f"{file} needs {beside[0].name} beside it, which holds its symbols.")
+        raise UsageError(f"{file} needs {file.name}.json beside it, which holds its symbols.")
     named = onnx_weights.read(file)
     description = settings.read(settings_file, named.config)
     with torch.device("meta"):
         model = Vits(named.config)
     weights = shapes.fitted(file, named.tensors, model, may_lack=TRAINING_ONLY)
-    note = (
+    notes = (
         f"Of its {len(named.tensors)} tensors, {named.from_the_graph} were named by their place in "
-        "the graph."
+        "the graph.",
+        runtime.require_same_speech(file, description, weights),
     )
-    return Voice(description, weights, file, notes=(note,))
+    return Voice(description, weights, file, notes=notes)
+
+
+def _read_checkpoint(file: Path, settings_file: Path | None) -> Voice:
+    checkpoint = checkpoints.read(file)
+    if settings_file:
+        description = settings.read(settings_file, checkpoint.config)
+        note = f"Its symbols and speakers are those in {settings_file}."
+    else:
+        description = settings.assumed(file, checkpoint.config)
+        note = (
+            f"No {_RUN_SETTINGS} lies beside it, so Piper's usual phonemes are assumed, in "
+            f"{description.front_end.language}. For others, give 'import' that file in --symbols."
+        )
+    try:
+        mels = settings.trained_mels(description.mels, checkpoint.hyper_parameters)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{file} has spectrogram settings that cannot be used: {error}.") from None
+    if settings_file and mels.sample_rate != description.mels.sample_rate:
+        raise UsageError(
+            f"{file} was trained at {mels.sample_rate} Hz, and {settings_file} says "
+            f"{description.mels.sample_rate} Hz. Give it its own JSON."
+        )
+    if not settings_file and "sample_rate" not in checkpoint.hyper_parameters:
+        note += f" So is a sample rate of {mels.sample_rate} Hz."
+    notes = (note, *checkpoint.notes)
+    return Voice(replace(description, mels=mels), checkpoint.weights, file, checkpoint.step, notes)
