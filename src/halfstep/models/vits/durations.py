@@ -6,6 +6,7 @@ The splines, logarithms and sums are computed in fp32. Only the convolutions fol
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from halfstep.models.vits.config import VitsConfig
 from halfstep.models.vits.layers import ChannelNorm, Flip, Fp32Conv, standard_normal
 from halfstep.models.vits.splines import BINS, Spline
 from halfstep.ops.dropout import Dropout
+from halfstep.ops.dtypes import at_least_fp32
 
 _KERNEL = 3
 _LAYERS = 3
@@ -39,12 +41,39 @@ class SeparableConvs(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         """Transform ``(batch, width, symbols)``."""
+        if self.training:
+            return self._channels_last(x.mT.contiguous(), mask.mT).mT
         for depthwise, first_norm, pointwise, second_norm in zip(
             self.convs_sep, self.norms_1, self.convs_1x1, self.norms_2, strict=True
         ):
             hidden = F.gelu(first_norm(depthwise(x * mask)))
             x = x + self.dropout(F.gelu(second_norm(pointwise(hidden))))
         return x * mask
+
+    def _channels_last(self, x: Tensor, mask: Tensor) -> Tensor:
+        """Do the same to ``(batch, symbols, width)``, whose backward pass is much faster."""
+        for depthwise, first_norm, pointwise, second_norm in zip(
+            self.convs_sep, self.norms_1, self.convs_1x1, self.norms_2, strict=True
+        ):
+            hidden = F.gelu(_normalised(_three_taps(x * mask, depthwise), first_norm))
+            hidden = F.linear(hidden, pointwise.weight[:, :, 0], pointwise.bias)
+            x = x + self.dropout(F.gelu(_normalised(hidden, second_norm)))
+        return x * mask
+
+
+def _three_taps(x: Tensor, depthwise: Any) -> Tensor:
+    """Apply a depthwise convolution to ``(batch, symbols, width)``, as a sum of shifted copies."""
+    [dilation] = depthwise.dilation
+    padded = F.pad(x, (0, 0, dilation, dilation))
+    before, centre, after = depthwise.weight[:, 0].T.contiguous()
+    total = torch.addcmul(depthwise.bias, x, centre)
+    total = torch.addcmul(total, padded[:, : x.shape[1]], before)
+    return torch.addcmul(total, padded[:, 2 * dilation :], after)
+
+
+def _normalised(x: Tensor, norm: Any) -> Tensor:
+    """Apply a ``ChannelNorm`` along the last axis."""
+    return F.layer_norm(x.to(at_least_fp32(x.dtype)), norm.gamma.shape, norm.gamma, norm.beta)
 
 
 class Affine(nn.Module):

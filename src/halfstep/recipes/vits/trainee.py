@@ -23,6 +23,9 @@ class Trainee(Vits):
         self.discriminators = Discriminators(training.discriminators)
         self.log_mels = LogMels(description.mels, _POWER_FLOOR)
         self.slice_frames = training.slice_frames
+        if training.keeps_text_encoder:
+            self.enc_p.emb.requires_grad_(False)
+            self.enc_p.encoder.requires_grad_(False)
         self.stage = nn.Buffer(torch.tensor(int(Stage.JOINT)))
         self.stage_number = int(Stage.JOINT)
         """A copy of ``stage`` that a GPU need not be asked for."""
