@@ -9,21 +9,26 @@ from halfstep.runtime.flags import argument, flag
 
 @dataclass(frozen=True, kw_only=True)
 class Import(Command):
-    """Convert a checkpoint from NVIDIA's, fatchord's or SV2TTS's code into a model folder.
+    """Convert a Piper voice, or another project's checkpoint, into a model folder.
 
-    Checkpoints record no mel settings, so their projects' defaults are assumed, unless flags say
-    otherwise.
+    NVIDIA's, fatchord's and SV2TTS's checkpoints record no mel settings, so their projects'
+    defaults are assumed, unless flags say otherwise.
     """
 
     name = "import"
     run_flags = ("encoding",)
 
-    file: Path = argument("FILE", help="The checkpoint. Nothing that is pickled in it is run.")
+    file: Path = argument(
+        "FILE",
+        help="The checkpoint. Nothing that is pickled in it is run. Or a Piper voice: its ONNX "
+        "file, or a name such as en_US-ljspeech-medium.",
+    )
     out: Path = flag(help="A new folder for the model.")
     linear: bool = flag(False, help="For a RAW vocoder that was trained without mu-law.")
     symbols: Path | None = flag(
         None,
-        help="A JSON list of a synthesizer's symbols, if its table was changed.",
+        help="A JSON list of a synthesizer's symbols, if its table was changed. For Piper, the "
+        "voice's JSON, if that is not beside it.",
         metavar="FILE",
     )
 

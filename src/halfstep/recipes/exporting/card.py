@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 
 from halfstep.checkpoint.store import BEST
 from halfstep.logs import journal
-from halfstep.recipes.capabilities import Recogniser
+from halfstep.recipes.capabilities import Recogniser, Synthesizer
 from halfstep.recipes.common import hf_checkpoints
 from halfstep.recipes.exporting.comparison import Comparison
 from halfstep.recipes.exporting.format import Format
@@ -31,6 +31,7 @@ _SCORES = {
     "eer": "EER (%)",
     "loss": "Loss",
 }
+_TASKS = {Recogniser: "automatic-speech-recognition", Synthesizer: "text-to-speech"}
 _CHECKPOINT = re.compile(r"step-(\d+)")
 _ENDED = ("finished", "stopped early")
 
@@ -67,10 +68,10 @@ def text(
 def _metadata(export: Format, base: str | None) -> str:
     """Give the YAML at the top. Its values are JSON, which no text can break out of."""
     loaded = export.loaded
-    is_recogniser = isinstance(loaded, Recogniser)
+    tasks = (task for capability, task in _TASKS.items() if isinstance(loaded, capability))
     fields: dict[str, object] = {
         "library_name": export.library,
-        "pipeline_tag": "automatic-speech-recognition" if is_recogniser else "feature-extraction",
+        "pipeline_tag": next(tasks, "feature-extraction"),
         "tags": ["halfstep"],
     }
     if base and not PurePath(base).is_absolute() and not Path(base).exists():

@@ -42,6 +42,8 @@ class Clips:
     origin: str
     """Follows "3 clips" in a sentence."""
     is_speech: bool = True
+    unit: str = "clip"
+    """What one of them is called. A synthesizer gets sentences, each as its symbols' ids."""
 
     def cut_to(self, length: int) -> Self:
         """Keep at most that many samples of each."""

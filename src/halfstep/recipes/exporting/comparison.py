@@ -42,7 +42,7 @@ def compare(consumer: Consumer, clips: Clips) -> Comparison:
 
     pairs = zip(expected, outputs, strict=True)
     differences = list(filter(None, (_difference(ours, theirs, name) for ours, theirs in pairs)))
-    which = f"{len(expected)} clip(s) {clips.origin}"
+    which = f"{len(expected)} {clips.unit}(s) {clips.origin}"
     if differences:
         summary = f"{name} DIFFERS from halfstep on {len(differences)} of {which}."
         warn(f"{summary} {consumer.known_difference}".rstrip())

@@ -13,6 +13,7 @@ from halfstep.recipes.exporting.format import Format
 from halfstep.recipes.exporting.ggml_format import GgmlFormat
 from halfstep.recipes.exporting.onnx.format import OnnxFormat
 from halfstep.recipes.exporting.onnx.transducer import OnnxTransducerFormat
+from halfstep.recipes.exporting.piper_format import PiperFormat
 from halfstep.recipes.exporting.transformers_format import TransformersFormat
 from halfstep.recipes.store import saved
 from halfstep.runtime.errors import UsageError
@@ -24,6 +25,7 @@ FORMATS: dict[str, list[type[Format]]] = {
     "ctranslate2": [CTranslate2Format],
     "ggml": [GgmlFormat],
     "onnx": [OnnxTransducerFormat, OnnxFormat],
+    "piper": [PiperFormat],
 }
 """The classes that write each format. A model gets the first that takes it."""
 

@@ -15,6 +15,7 @@ from halfstep.recipes.common.recognition import TimedRecogniser
 from halfstep.recipes.exporting import card, clips
 from halfstep.recipes.exporting.comparison import Comparison, compare
 from halfstep.recipes.exporting.format import Format, Usage
+from halfstep.recipes.exporting.piper_format import PiperFormat
 from halfstep.recipes.registry import spec
 from halfstep.runtime.system import extras, files
 from halfstep.runtime.system.console import say
@@ -54,6 +55,8 @@ class Job:
         return export.usage(self.out), comparisons
 
     def _clips_for(self, export: Format) -> clips.Clips:
+        if isinstance(export, PiperFormat):
+            return export.sentences_to_try(self.compare_on, self.options)
         rate = export.sample_rate
         if self.compare_on:
             chosen = clips.given(self.compare_on, self.options, rate)

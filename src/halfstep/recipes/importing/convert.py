@@ -18,6 +18,8 @@ from halfstep.recipes.store import saved
 from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.tacotron import speakers
 from halfstep.recipes.tacotron.options import TacotronOptions
+from halfstep.recipes.vits.piper import importing as piper_importing
+from halfstep.recipes.vits.piper import sources as piper_sources
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files
 
@@ -34,6 +36,10 @@ def convert(
         linear: The value of ``--linear``.
         symbols: The value of ``--symbols``.
     """
+    if piper_sources.is_source(path):
+        if linear or any(flag_values.values()):
+            raise UsageError("A Piper voice has its own settings. Give only --out and --symbols.")
+        return piper_importing.convert(path, out, symbols)
     options = TacotronOptions(**flag_values)  # it has all of those flags
     saved.require_new_folder(out)
     checkpoint = reading.read(path)
