@@ -277,7 +277,7 @@ def test_early_stopping_waits_for_a_third_of_the_run():
 
 
 def test_a_run_that_stops_improving_stops_early(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("halfstep.engine.fit._VALIDATION_INTERVAL_LIMITS", (1, 1))
+    monkeypatch.setattr("halfstep.engine.plan._VALIDATION_INTERVAL_LIMITS", (1, 1))
     assert "Stopped early" in train("--lr", 1e-30, "--batch-seconds", 100)
     assert len(step_lines(tmp_path / "run")) == 12
     train("--lr", 1e-30, "--batch-seconds", 100)

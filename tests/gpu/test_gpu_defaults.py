@@ -11,7 +11,7 @@ from fake_gpu import GPU
 from support import one_example_recipe, read_jsonl
 
 from halfstep import Examples
-from halfstep.engine import fit
+from halfstep.engine import fit, plan
 from halfstep.engine.options import RunOptions
 from halfstep.recipes import building, gpu_defaults, registry
 from halfstep.recipes.conformer.options import ConformerOptions
@@ -101,7 +101,7 @@ def test_a_gpu_validates_less_often_the_longer_the_run_and_the_larger_its_checkp
 ):
     model = torch.nn.Linear(int(gigabytes * 1e9 / 12) or 1, 1, bias=False, device="meta")
     recipe = replace(recipe_for(hours=0.1), model=model)
-    options = fit.with_validation_on_a_gpu(recipe, RunOptions(steps=steps))
+    options = plan.with_validation_on_a_gpu(recipe, RunOptions(steps=steps))
     assert options.validate_every_steps == interval
 
 

@@ -31,6 +31,8 @@ _PLAIN_FORMAT = 1
 STATE_FILE = "state.json"
 FROZEN = "frozen"
 """A run's bundle of frozen weights, and the key under which another lists those it leaves out."""
+EMA = "ema"
+"""The stem of a checkpoint's moving average of the trained weights, if its run has one."""
 
 # The suffixes of the hidden folders beside a bundle.
 _PARTIAL = ".partial"  # is being written or removed
@@ -165,7 +167,11 @@ def read(folder: Path, only: tuple[str, ...] | None = None) -> Bundle:
 
     It raises ``DamagedError`` if something that it reads is missing or fails its checksum, and
     ``MissingBase`` if that is the run's frozen weights.
+
+    Whoever reads only ``"model"`` is to use the model and not to resume its training, and gets the
+    moving average of the weights if there is one.
     """
+    is_for_use = only == ("model",)
     try:
         document = _read_state_file(folder)
         parts: dict[str, dict[int, Tensors]] = {}
@@ -173,7 +179,7 @@ def read(folder: Path, only: tuple[str, ...] | None = None) -> Bundle:
             path = folder / Path(name).name  # never outside the folder
             match = _PART_STEM.fullmatch(path.stem)
             stem = match["stem"] if match else path.stem
-            if only is None or stem in only:
+            if only is None or stem in only or (is_for_use and stem == EMA):
                 rank = int(match["rank"]) if match else 0
                 parts.setdefault(stem, {})[rank] = _map_tensor_file(path, checksum)
         tensors = {stem: _joined(by_rank) for stem, by_rank in parts.items()}
@@ -183,6 +189,8 @@ def read(folder: Path, only: tuple[str, ...] | None = None) -> Bundle:
         raise UsageError(f"Cannot read {folder}: {error.strerror or error}.") from None
     if "model" in tensors and FROZEN in document["state"]:
         tensors["model"] |= _frozen_weights(folder, document["state"].pop(FROZEN))
+    if is_for_use and EMA in tensors:
+        tensors["model"] |= tensors.pop(EMA)
     return Bundle(document["state"], tensors)
 
 

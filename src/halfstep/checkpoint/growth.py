@@ -46,6 +46,10 @@ def _grow(saved: Bundle, model: nn.Module, optimizer: _Optimizers) -> bool:
     for key, initial in weights.state_tensors(model).items():
         if key in stored and _lacks_rows(stored[key], initial):
             stored[key] = torch.cat([stored[key], initial[len(stored[key]) :].detach().cpu()])
+    averages = saved.tensors.get(bundle.EMA, {})
+    for key, average in averages.items():
+        if _lacks_rows(average, stored[key]):
+            averages[key] = torch.cat([average, stored[key][len(average) :]])
     for key, buffer in model.named_buffers():
         if key in stored and stored[key].shape != buffer.shape:  # a table of pairs of classes
             stored[key] = buffer.cpu().clone()

@@ -21,12 +21,18 @@ class CheckpointStore:
 
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "checkpoints"
+        self.keep_last = KEEP_LAST
         self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="halfstep-save")
         self._pending: Future[None] | None = None
 
     def path(self, step: int) -> Path:
         """Return the folder of a step's checkpoint."""
         return self.folder / f"step-{step:08d}"
+
+    @property
+    def averaged_count(self) -> int:
+        """How many of the last validated checkpoints are kept to be averaged, if so many may be."""
+        return KEEP_LAST if self.keep_last >= KEEP_LAST else 0
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint, oldest first."""
@@ -95,7 +101,7 @@ class CheckpointStore:
 
     def prune(self, keep: Collection[int]) -> None:
         """Remove the checkpoints that are neither among the last nor in ``keep``."""
-        for step in self.steps()[:-KEEP_LAST]:
+        for step in self.steps()[: -self.keep_last]:
             if step not in keep:
                 # On Windows, one that a program has open stays until a later save.
                 with suppress(PermissionError):

@@ -68,13 +68,47 @@ def scan(declarations: Iterable[Flag], words: Sequence[str]) -> Scan:
             if equals_sign:
                 values[spelling].append(attached)
             open_flag = None if equals_sign else value_takers.get(spelling)
-        elif open_flag:
+        elif open_flag and (open_flag.when_bare is None or _is_number(word)):
             values[open_flag.spelling].append(word)
             if not open_flag.repeats:
                 open_flag = None
         else:
             positionals.append(word)
+            open_flag = None
     return Scan(positionals, values, open_flag)
+
+
+def spelled_out(declarations: Iterable[Flag], words: Sequence[str]) -> list[str]:
+    """Give a bare flag its value, and let a setting that is typed again add to its earlier values.
+
+    The parser takes the last of a flag's occurrences, so that one gets the values of all.
+    """
+    by_spelling = {flag.spelling: flag for flag in declarations}
+    result: list[str] = []
+    for place, word in enumerate(words):
+        if word == "--":
+            return [*result, *words[place:]]
+        spelling, equals_sign, attached = word.partition("=")
+        flag = by_spelling.get(spelling.replace("_", "-"))
+        following = words[place + 1] if place + 1 < len(words) else ""
+        earlier = None
+        if flag and flag.gives_way and flag.repeats:
+            earlier = scan(by_spelling.values(), words[:place]).values.get(flag.spelling)
+        if flag and flag.when_bare and not equals_sign and not _is_number(following):
+            result += [word, flag.when_bare]
+        elif earlier:
+            result += [spelling, *earlier, *([attached] if equals_sign else [])]
+        else:
+            result.append(word)
+    return result
+
+
+def _is_number(word: str) -> bool:
+    try:
+        float(word)
+    except ValueError:
+        return False
+    return True
 
 
 def recipe_in(command: type[Command], words: Sequence[str]) -> str | None:

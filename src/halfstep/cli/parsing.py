@@ -42,6 +42,7 @@ def parse(command: type[Command], words: Sequence[str]) -> tuple[Command, Invoca
         foreign = [flag for name, flag in known.items() if name not in declarations]
         all_words = _without_foreign_flags(command, recipe, foreign, all_words)
 
+    all_words = grammar.spelled_out(declarations.values(), all_words)
     hint = _hint(declarations.values(), all_words)
     try:
         values = _given_values(command, declarations.values(), all_words)

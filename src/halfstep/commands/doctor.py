@@ -26,6 +26,11 @@ class Doctor(JsonFlag, RecipeCommand):
         "batch_seconds",
         "device",
         "max_duration",
+        "optimizer",
+        "dropout",
+        "freeze",
+        "noise",
+        "reverb",
     )
 
     def run(self, invocation: Invocation) -> None:

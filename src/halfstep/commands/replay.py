@@ -22,7 +22,9 @@ class Replay(RunFolderCommand):
     def run(self, invocation: Invocation) -> None:
         """Make the run's model and loss again, and replay the batch with them."""
         from halfstep import replay
+        from halfstep.engine.settings import Settings
         from halfstep.recipes import building, loading
+        from halfstep.recipes.settings import applying
         from halfstep.recipes.spec import ReplayParts
         from halfstep.recipes.store import saved
         from halfstep.recipes.store.config import RunConfig
@@ -32,12 +34,13 @@ class Replay(RunFolderCommand):
         recipe = loading.recipe_of(folder, self.recipe)
         spec = registry.spec(recipe)
         device = invocation.run_options().device
+        options = RunConfig.read(folder).options_as(spec.options)
         if spec.for_replay:
             parts = spec.for_replay(folder, hardware.pick_device(device))
         else:
-            options = RunConfig.read(folder).options_as(spec.options)
-            built = building.build(recipe, replace(options, device=device))
+            built = building.build(recipe, applying.without(replace(options, device=device)))
             parts = ReplayParts(built.model, built.loss, built.split)
+        applying.apply_to_model(parts.model, Settings.of(options))
 
         finding = replay(self.failure, parts.model, parts.loss, parts.split)
         print(printable(finding) if finding else "The batch no longer fails.")

@@ -1,5 +1,6 @@
 """``halfstep train``."""
 
+import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,7 @@ class Train(RecipeCommand):
 
     def train(self, options: RunOptions, arguments: Sequence[str], given: Collection[str]) -> None:
         """Train in this process, or run ``halfstep ARGUMENTS`` in one process for each device."""
+        started = time.monotonic()  # before torch is imported, which --time-limit counts
         from halfstep.commands.shared import launch
         from halfstep.runtime.system.signals import die_with_parent
 
@@ -53,7 +55,7 @@ class Train(RecipeCommand):
         from halfstep.recipes import training
         from halfstep.runtime import distributed
 
-        scores = training.train(self.recipe, options, given)
+        scores = training.train(self.recipe, options, given, started)
         distributed.leave()
         if scores:
             say("On the validation data:")

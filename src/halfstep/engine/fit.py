@@ -1,28 +1,33 @@
 """The training loop of every recipe."""
 
-import math
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 
-from halfstep.data.batching.plan import steps_per_epoch
+from halfstep.checkpoint.bundle import EMA
+from halfstep.checkpoint.store import KEEP_LAST
 from halfstep.engine.events import PendingEvent
 from halfstep.engine.options import RunOptions
+from halfstep.engine.plan import RunPlan, plan_of
 from halfstep.engine.recipe import Recipe, Schedule
 from halfstep.engine.run.changes import Change
 from halfstep.engine.run.notices import NoticeLog
 from halfstep.engine.run.selection import has_stalled, keep_best
 from halfstep.engine.run.validation import Validator
+from halfstep.engine.settings import Settings
+from halfstep.engine.step import optimizers
 from halfstep.engine.step.objective import Schedulers
 from halfstep.engine.stepper import Stepper
 from halfstep.logs.board import Board
 from halfstep.logs.journal import VALIDATION_DATA, scores_before_training
 from halfstep.logs.progress import Progress
+from halfstep.optim.averaging import WeightAverage
 from halfstep.precision import formats
 from halfstep.report.analysis import forgetting, phrases, quality
 from halfstep.report.live import LiveReport
@@ -31,32 +36,10 @@ from halfstep.runtime import distributed
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import is_main_process, say, warn
 
-_VALIDATION_INTERVAL_LIMITS = (50, 2000)
-"""A run validates once an epoch, but with no fewer and no more steps than these in between."""
-
-# On a GPU an epoch may take a second, and validating and saving several.
-_VALIDATIONS_ON_A_GPU = 20
-_MAX_INTERVAL_ON_A_GPU = 10_000
-_STEPS_PER_SAVED_GIGABYTE = 300
-_LEAST_VALIDATIONS = 5
-"""However large the checkpoints are, since the best model is chosen among these."""
-
 _MAX_FORKED_WORKERS = 12
 _MAX_SPAWNED_WORKERS = 4  # each imports torch for itself
 _CORES_BESIDE_WORKERS = 2  # for training, and for pinning its batches
 _SHARED_BYTES_PER_WORKER = 200_000_000  # for the batches that it has ready
-
-OptionsT = TypeVar("OptionsT", bound=RunOptions)
-
-
-class _RunPlan(NamedTuple):
-    """How long a run is, and how often it validates."""
-
-    batch_seconds: float
-    epochs: int | None
-    total_steps: int
-    validate_every_steps: int
-    may_stop_early: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,9 +67,9 @@ def fit(
     run_dir = options.out
     assert run_dir is not None
     notices = notices or NoticeLog()
-    plan = _plan(recipe, options)
+    plan = plan_of(recipe, options)
     formats.require(options.valid_precision or "fp32", recipe.device)
-    stepper = _make_stepper(recipe, options, plan.total_steps)
+    stepper = make_stepper(recipe, options, plan.total_steps)
 
     def stops_early() -> bool:
         return plan.may_stop_early and has_stalled(stepper.scores, plan.total_steps)
@@ -98,7 +81,7 @@ def fit(
             steps=options.steps,
             epochs=plan.epochs,
             max_duration=options.max_duration,
-            workers=_choose_workers(recipe, options),
+            workers=choose_workers(recipe, options),
             save_every_steps=options.save_every_steps,
             save_every_seconds=options.save_every_seconds,
             until=stops_early,
@@ -135,7 +118,9 @@ def fit(
                 say(f"Stopped early at step {stepper.steps}: validation has stopped improving.")
 
             with page.validating():
-                after = keep_best(recipe, run_dir, stepper.scores, validator.numerics, before)
+                after = keep_best(
+                    recipe, run_dir, stepper.scores, validator.numerics, before, _keep_last(options)
+                )
             _warn_if_worse(recipe.objective, before, after)
             _warn_if_forgotten(recipe.protected, before, after)
             page.finish(after, early=stops_early())
@@ -182,7 +167,7 @@ def _log_data_news(stepper: Stepper, news: DataNews) -> None:
         stepper.save()  # COLLECTIVE. The run's files are about to forget the old data.
 
 
-def _validate_if_missed(plan: _RunPlan, validator: Validator) -> None:
+def _validate_if_missed(plan: RunPlan, validator: Validator) -> None:
     """Make up for a validation that was cut short by the loss of a rank."""
     stepper = validator.stepper
     is_due = stepper.steps > 0 and stepper.steps % plan.validate_every_steps == 0
@@ -191,16 +176,19 @@ def _validate_if_missed(plan: _RunPlan, validator: Validator) -> None:
 
 
 def _train(
-    batches: Iterable[tuple[Any, ...]], plan: _RunPlan, validator: Validator, progress: Progress
+    batches: Iterable[tuple[Any, ...]], plan: RunPlan, validator: Validator, progress: Progress
 ) -> None:
     """Step through the batches, validating on the way and at the end."""
     recipe = validator.recipe
     stepper = validator.stepper
+    average = stepper._run.kept.average
     for micro_batches in batches:
         if recipe.prepare:
             recipe.prepare(recipe.model, stepper.steps, plan.total_steps)
         report = stepper.step(*micro_batches)
         if report.applied:
+            if average:
+                average.follow(report.step)
             figures = {"loss": report.loss, "lr": report.lr, "grad_norm": report.grad_norm}
             validator.board.add_scalars(report.step, "train", figures)
             validator.board.add_scalars(report.step, "parts", report.parts)
@@ -222,48 +210,14 @@ def _train(
         validator.validate_and_save(wait=True)
 
 
-def _plan(recipe: Recipe, options: RunOptions) -> _RunPlan:
-    batch_seconds = options.batch_seconds or recipe.batch_seconds
-    epoch_steps = steps_per_epoch(recipe.data.lengths, batch_seconds)
-    length_is_given = bool(options.steps or options.epochs)
-    epochs = options.epochs if length_is_given else recipe.epochs
-
-    step_limits = []
-    if options.steps:
-        step_limits.append(options.steps)
-    if epochs:
-        step_limits.append(epochs * epoch_steps)
-    fewest_steps, most_steps = _VALIDATION_INTERVAL_LIMITS
-    interval = max(epoch_steps, fewest_steps, recipe.validate_every_steps or 0)
-    return _RunPlan(
-        batch_seconds=batch_seconds,
-        epochs=epochs,
-        total_steps=min(step_limits),
-        validate_every_steps=options.validate_every_steps or min(interval, most_steps),
-        may_stop_early=not length_is_given,
-    )
-
-
-def with_validation_on_a_gpu(recipe: Recipe, options: OptionsT) -> OptionsT:
-    """Fill in how often and in which precision a new run on a GPU validates, for it to store."""
-    options = replace(options, valid_precision=options.valid_precision or "auto")
-    if options.validate_every_steps or recipe.evaluate is None:
-        return options
-    plan = _plan(recipe, options)
-    parameters = list(recipe.model.parameters())
-    trained_bytes = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
-    saved_bytes = sum(parameter.nbytes for parameter in parameters) + 2 * trained_bytes  # by Adam
-
-    by_length = min(plan.total_steps / _VALIDATIONS_ON_A_GPU, _MAX_INTERVAL_ON_A_GPU)
-    by_size = _STEPS_PER_SAVED_GIGABYTE * saved_bytes / 1e9
-    by_size = min(by_size, plan.total_steps / _LEAST_VALIDATIONS)
-    interval = math.ceil(max(plan.validate_every_steps, by_length, by_size))
-    say(f"Validating and saving every {interval:,} steps. --validate-every-steps changes that.")
-    return replace(options, validate_every_steps=interval)
-
-
-def _make_stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Stepper:
-    return Stepper(
+def make_stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Stepper:
+    """Make the run's ``Stepper``, which resumes what ``options.out`` holds."""
+    decay = Settings.of(options).ema
+    keep: dict[str, Any] = {}
+    if decay:
+        trained = partial(optimizers.parameters_of, optimizers.as_one(recipe.optimizer))
+        keep[EMA] = WeightAverage(recipe.model, trained, decay)
+    stepper = Stepper(
         recipe.model,
         recipe.optimizer,
         recipe.loss,
@@ -281,7 +235,15 @@ def _make_stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Step
         fixed_shapes=recipe.fixed_shapes,
         shard=options.shard or "auto",
         device=recipe.destination,
+        keep=keep,
     )
+    assert stepper._run.checkpoints is not None
+    stepper._run.checkpoints.store.keep_last = _keep_last(options)
+    return stepper
+
+
+def _keep_last(options: RunOptions) -> int:
+    return Settings.of(options).keep_checkpoints or KEEP_LAST
 
 
 def _schedulers(recipe: Recipe, total_steps: int) -> Schedulers:
@@ -305,7 +267,8 @@ def _summary(recipe: Recipe, total_steps: int, notices: NoticeLog) -> Summary:
     )
 
 
-def _choose_workers(recipe: Recipe, options: RunOptions) -> int:
+def choose_workers(recipe: Recipe, options: RunOptions) -> int:
+    """Give ``--workers``, or its default."""
     if options.workers is not None:
         return options.workers
     workers = default_workers(recipe.device)

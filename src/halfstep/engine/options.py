@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from halfstep.runtime.flags import Flags, argument, flag
+from halfstep.engine.settings import Settings
+from halfstep.runtime.flags import argument, flag
 
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
 _MAX_LR = 1e30
@@ -14,11 +15,14 @@ _MAX_COUNT = 10**18
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(Flags):
+class RunOptions(Settings):
     """The settings of a run that every recipe has, as its ``build`` function receives them.
 
     ``None`` means the recipe's default. To give a recipe flags of its own, make a frozen,
     keyword-only dataclass of this one, and declare each field with ``flag``.
+
+    halfstep itself applies the fields from ``optimizer`` to ``tracker`` to what ``build`` returns,
+    unless a subclass declares them again.
     """
 
     data: tuple[Path, ...] = argument(
@@ -67,7 +71,8 @@ class RunOptions(Flags):
     )
     no_augment: bool = flag(
         False,
-        help="Turn off speed perturbation, noise and masking. Dropout stays on.",
+        help="Turn off speed perturbation, synthetic noise and masking. Dropout, --noise and "
+        "--reverb stay on.",
         on_resume="guarded",
         group="data",
     )

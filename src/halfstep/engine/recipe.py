@@ -14,12 +14,8 @@ from halfstep.engine.step.micro_batches import SplitRule
 from halfstep.engine.step.objective import ClipNorms
 from halfstep.engine.step.optimizers import OneOrNamed
 from halfstep.engine.step.runners import Losses
+from halfstep.optim import schedules
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
-
-_WARM_UP_SHARE = 0.08
-_MAX_WARM_UP_STEPS = 5000
-_DECAY_SHARE = 0.6
-_FINAL_LR_FACTOR = 0.02
 
 Schedule = Callable[[int, int], float]
 
@@ -29,11 +25,7 @@ def warm_hold_decay(step: int, total: int) -> float:
 
     It rises for 8% of the run (at most 5,000 steps), holds, and falls linearly over the last 60%.
     """
-    warm_up_steps = min(_WARM_UP_SHARE * total, _MAX_WARM_UP_STEPS)
-    rising = (step + 1) / warm_up_steps
-    steps_left = max(total - step - 1, 0)
-    falling = steps_left / (_DECAY_SHARE * total) + _FINAL_LR_FACTOR
-    return min(rising, 1.0, falling)
+    return schedules.DEFAULT(step, total)
 
 
 @dataclass(kw_only=True)
@@ -65,6 +57,7 @@ class Recipe:
         scores_first: Validate before the first step too, and report both scores at the end.
         prepare: ``prepare(model, step, total_steps)`` is called before each step, for whatever
             else follows a schedule. What it sets belongs in the model's state dict.
+            ``--time-limit`` calls it for steps from all over the run, to time them.
         illustrate: ``illustrate(model)`` gives PNG and WAV files by name, at each validation.
         files: Written to the run folder, by name: whatever the model needs beside its weights.
     """

@@ -19,6 +19,8 @@ from halfstep.runtime import row_shards, torch_compat
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 _NEWTON_SCHULZ_ITERATIONS = 5
 _MOMENTUM = 0.95
+_ADAM_BETAS = (0.9, 0.98)
+_ADAM_EPSILON = 1e-8
 _ADAM_UPDATE_RMS = 0.2
 """The typical size of AdamW's update. Muon's is scaled to it, so both take one learning rate."""
 _MIN_MATRIX_SIDE = 16
@@ -48,7 +50,11 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """An optimizer that gives Muon to groups with ``orthogonal=True``, and AdamW to the rest."""
+    """An optimizer that gives Muon to groups with ``orthogonal=True``, and AdamW to the rest.
+
+    A group may also have AdamW's ``betas`` and ``eps``, and ``decays_vectors=False``, which spares
+    its biases and gains the weight decay.
+    """
 
     # Scalars on the device, which the caller of ``step`` may set as for PyTorch's fused optimizers.
     grad_scale: Tensor | None = None
@@ -71,8 +77,12 @@ class Muon(torch.optim.Optimizer):
                     self._sharded_muon_step(parameters, group)
                 elif group["orthogonal"]:
                     self._muon_step(parameters, group)
-                else:
+                elif group.get("decays_vectors", True):
                     self._adamw_step(parameters, group)
+                else:
+                    vectors = [p for p in parameters if p.ndim <= 1]
+                    self._adamw_step([p for p in parameters if p.ndim > 1], group)
+                    self._adamw_step(vectors, group | {"weight_decay": 0.0})
 
     def _states(self, parameters: list[Tensor], name: str) -> list[Tensor]:
         """Return each parameter's state of that name, which starts as zeros."""
@@ -84,6 +94,7 @@ class Muon(torch.optim.Optimizer):
         return [self.state[parameter][name] for parameter in parameters]
 
     def _adamw_step(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        beta1, beta2 = group.get("betas", _ADAM_BETAS)
         adamw(
             params=parameters,
             grads=_gradients(parameters),
@@ -95,11 +106,11 @@ class Muon(torch.optim.Optimizer):
             grad_scale=self.grad_scale,
             found_inf=self.found_inf,
             amsgrad=False,
-            beta1=0.9,
-            beta2=0.98,
+            beta1=beta1,
+            beta2=beta2,
             lr=group["lr"],
             weight_decay=group["weight_decay"],
-            eps=1e-8,
+            eps=group.get("eps", _ADAM_EPSILON),
             maximize=False,
         )
 

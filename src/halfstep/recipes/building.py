@@ -8,10 +8,12 @@ from halfstep.checkpoint.store import CheckpointStore
 from halfstep.data.batching.loader import Examples
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
+from halfstep.engine.settings import Settings
 from halfstep.engine.step import environment
 from halfstep.recipes import registry
 from halfstep.recipes.common import ordering
 from halfstep.recipes.function_options import Options
+from halfstep.recipes.settings import acoustics, applying
 from halfstep.recipes.store import saved
 from halfstep.recipes.store.config import RunConfig
 from halfstep.runtime import distributed, flags, placement, seeding
@@ -56,8 +58,10 @@ def with_flags_of_source(name: str, options: RunOptions, given: Collection[str])
 
 
 def build(name: str, options: RunOptions) -> Recipe:
-    """Build a recipe on its device, with the random generators seeded from ``options.seed``."""
+    """Build a recipe on its device, seeded from ``options.seed``, and apply the settings to it."""
     spec = registry.spec(name)
+    Settings.of(options).check()
+    acoustics.refuse_early(name, spec, Settings.of(options))
     device = hardware.pick_device(options.device)
     seed = options.seed or 0
     options = with_preset_for_the_device(name, options)
@@ -75,6 +79,7 @@ def build(name: str, options: RunOptions) -> Recipe:
         raise UsageError(f"{name} must return a halfstep.Recipe, not {type(recipe).__name__}.")
     if next(recipe.model.parameters(), None) is None:
         raise UsageError(f"The model of {name} has no parameters.")
+    applying.apply(recipe, options)
     placement.place(recipe.model, device)
     if recipe.device.type != device.type:
         recipe.destination = device

@@ -18,6 +18,7 @@ from halfstep.recipes import building, registry, user_recipes
 from halfstep.recipes.capabilities import Floats, LoadedModel, Recogniser
 from halfstep.recipes.common import hf_checkpoints, pretrained, searching
 from halfstep.recipes.common.options import SearchOptions
+from halfstep.recipes.settings import applying
 from halfstep.recipes.store import saved
 from halfstep.recipes.store.config import RunConfig
 from halfstep.runtime import flags
@@ -105,6 +106,7 @@ def rebuild(model: Path, recipe: str, **changes: Any) -> Recipe:
     """Call a recipe's ``build`` again with a run's options, and load the model's weights."""
     stored = saved.read_model(model)
     options = stored.config.options_as(registry.options_class(recipe))
+    options = applying.without(options)
     built = building.build(recipe, replace(options, start_from=None, **changes))
     stored.load_into(built.model)
     return built

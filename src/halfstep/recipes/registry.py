@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from halfstep.engine import settings
 from halfstep.engine.options import RunOptions
 from halfstep.recipes.function_options import Options
 from halfstep.runtime import flags
@@ -90,8 +91,9 @@ def _is_plain_function(name: str) -> bool:
 
 def own_flags(name: str) -> dict[str, Flag]:
     """Give the flags that a recipe has beside those of every run, by field name."""
-    common = flags.declared(RunOptions)
-    declarations = flags.declared(options_class(name))
+    declared_in = options_class(name)
+    common = flags.declared(RunOptions).keys() - settings.names_taken_by(declared_in)
+    declarations = flags.declared(declared_in)
     return {field: flag for field, flag in declarations.items() if field not in common}
 
 

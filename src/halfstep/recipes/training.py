@@ -1,41 +1,53 @@
 """From a recipe's name and options to a finished run folder."""
 
+import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from halfstep.checkpoint.store import BEST, CheckpointStore
-from halfstep.engine.fit import fit, with_validation_on_a_gpu
+from halfstep.engine.fit import fit
 from halfstep.engine.options import RunOptions
+from halfstep.engine.plan import plan_of, with_validation_on_a_gpu
 from halfstep.engine.recipe import Recipe
 from halfstep.engine.run.notices import NoticeLog
+from halfstep.engine.settings import Settings
 from halfstep.engine.step import optimizers
 from halfstep.logs import journal
 from halfstep.recipes import building, data_changes, registry, user_recipes
 from halfstep.recipes.common.options import LoraOptions, PresetOptions
 from halfstep.recipes.next_commands import next_commands
+from halfstep.recipes.settings import applying, timing
 from halfstep.recipes.store import config, saved, tunings
-from halfstep.recipes.store.config import RunConfig
+from halfstep.recipes.store.config import RunConfig, Timing
 from halfstep.report import live, summary
 from halfstep.report.html import page
 from halfstep.runtime import flags, placement
 from halfstep.runtime.errors import DoesNotFit, UsageError
-from halfstep.runtime.system import files, hardware, memory
+from halfstep.runtime.system import console, files, hardware, memory
 from halfstep.runtime.system.console import is_main_process, say
 from halfstep.runtime.system.folder_lock import LOCK_FILE, FolderLock
 
 _WRITTEN_BY_A_RUN = (journal.METRICS, journal.EVENTS, page.FILE, summary.FILE, tunings.FILE, BEST)
 
 
-def train(name: str, options: RunOptions, given: Collection[str] | None = None) -> dict[str, float]:
+def train(
+    name: str,
+    options: RunOptions,
+    given: Collection[str] | None = None,
+    started: float | None = None,
+) -> dict[str, float]:
     """Start the run in ``options.out`` or resume it, and give its best model's validation scores.
 
     Args:
         name: A built-in recipe's name, or ``my_file.py:name``.
         options: The run's options.
         given: The fields that the user set. By default, those that differ from their defaults.
+        started: What ``--time-limit`` counts from, by ``time.monotonic``. By default now.
     """
+    started = started or time.monotonic()
     out = options.out
     if out is None:
         raise UsageError("Say where the run goes, with --out FOLDER.")
@@ -47,6 +59,7 @@ def train(name: str, options: RunOptions, given: Collection[str] | None = None) 
     for size in (options.memory_limit, options.cache_size):
         if size:
             memory.parse_bytes(size)  # a typo is refused now, not after the corpus has been read
+    Settings.of(options).check()
     if (out / saved.WEIGHTS).exists():
         raise UsageError(f"{out} holds a model, not a run. Start from it with --from.")
 
@@ -63,7 +76,8 @@ def train(name: str, options: RunOptions, given: Collection[str] | None = None) 
                 options = building.with_preset_for_the_device(name, options)
             options = building.with_defaults(name, options)
         with _naming_flags_that_save_memory(options):
-            return _train(name, options, out, earlier, notices)
+            built = _build(name, options, earlier, notices, started)
+            return _train(name, built, out, earlier, notices)
 
 
 @contextmanager
@@ -116,12 +130,33 @@ def _config_to_resume(out: Path) -> RunConfig | None:
     return None
 
 
+class _Built(NamedTuple):
+    """A run's recipe, with its options and the result of its ``--time-limit``."""
+
+    recipe: Recipe
+    options: RunOptions
+    timing: Timing | None
+
+
+def _build(
+    name: str, options: RunOptions, earlier: RunConfig | None, notices: NoticeLog, started: float
+) -> _Built:
+    limit = Settings.of(options).time_limit
+    timed = None
+    with ExitStack() as stack:
+        if limit:
+            stack.enter_context(console.without_repeats())  # the recipe may be built twice
+            timed = timing.timing_for(name, options, limit, started=started, earlier=earlier)
+            options = timing.limited(options, timed)
+        with notices.taking_notes(), placement.for_training():
+            return _Built(building.build(name, options), options, timed)
+
+
 def _train(
-    name: str, options: RunOptions, out: Path, earlier: RunConfig | None, notices: NoticeLog
+    name: str, built: _Built, out: Path, earlier: RunConfig | None, notices: NoticeLog
 ) -> dict[str, float]:
     spec = registry.spec(name)
-    with notices.taking_notes(), placement.for_training():
-        recipe = building.build(name, options)
+    recipe, options, timed = built
     if is_main_process() and not (out / config.FILE).exists():
         _refuse_to_replace(out, [*recipe.files, *_WRITTEN_BY_A_RUN])
 
@@ -140,10 +175,12 @@ def _train(
     _say_plan(recipe, batch_seconds)
     if recipe.device.type == "cuda" and not earlier:
         options = with_validation_on_a_gpu(recipe, options)
+    applying.warn_of_long_warmup(Settings.of(options), plan_of(recipe, options).total_steps)
+    run_config = _config_of(name, options, recipe, out, timed)
     scores = fit(
         recipe,
         options,
-        on_start=lambda: _describe_run(name, options, recipe, out, earlier),
+        on_start=lambda: _describe_run(run_config, options, recipe, earlier),
         news=news,
         notices=notices,
     )
@@ -174,19 +211,26 @@ def _say_plan(recipe: Recipe, batch_seconds: float) -> None:
     )
 
 
+def _config_of(
+    name: str, options: RunOptions, recipe: Recipe, out: Path, timed: Timing | None
+) -> RunConfig:
+    """Make the run's config, before a checkpoint or a schedule can change what the recipe set."""
+    run_config = RunConfig.of(out, name, options, recipe.epochs, hardware.describe(recipe.device))
+    defaults = applying.defaults_in_use(recipe, options, plan_of(recipe, options))
+    return replace(run_config, defaults=defaults, timing=timed)
+
+
 def _describe_run(
-    name: str, options: RunOptions, recipe: Recipe, out: Path, earlier: RunConfig | None
+    run_config: RunConfig, options: RunOptions, recipe: Recipe, earlier: RunConfig | None
 ) -> None:
     """Write the run's config and the recipe's own files."""
     if not is_main_process():
         return
-    if name not in registry.BUILT_IN:
-        user_recipes.trust(name)
+    out = run_config.folder
+    if run_config.recipe not in registry.BUILT_IN:
+        user_recipes.trust(run_config.recipe)
     try:
         # The config goes first: it marks the folder as a run's, whose other files may be replaced.
-        run_config = RunConfig.of(
-            out, name, options, recipe.epochs, hardware.describe(recipe.device)
-        )
         digests = earlier.digests if earlier else config.digests_of(options)
         replace(run_config, digests=digests).write()
         for file, content in recipe.files.items():

@@ -50,6 +50,8 @@ class Flag:
     set_by_source: bool = False
     may_be_hub_name: bool = False
     normalise: Callable[[Any], Any] | None = None
+    when_bare: str | None = None
+    gives_way: bool = False
 
     # These come from the dataclass field, and are filled in by `declared`.
     name: str = ""
@@ -129,7 +131,9 @@ def flag(
             - ``also_for`` names the commands that take a recipe's flag, beside those that train;
             - ``set_by_source`` makes ``saved.starting_point`` refuse it beside ``--from``;
             - ``may_be_hub_name`` means that a path that does not exist names a model on the hub;
-            - ``normalise`` gives the value to store, which must mean the same in any folder.
+            - ``normalise`` gives the value to store, which must mean the same in any folder;
+            - ``when_bare`` is the value of a number's flag that is typed without one;
+            - ``gives_way`` means that a subclass's field of this name is another flag altogether.
     """
     if on_resume not in get_args(OnResume):
         raise UsageError(f"on_resume must be one of {get_args(OnResume)}, not {on_resume!r}.")
@@ -185,12 +189,14 @@ def _read_fields(owner: type[Flags]) -> dict[str, Flag]:
     return declarations
 
 
-def _declaration_of(owner: type, name: str) -> Flag:
+def _declaration_of(owner: type[Flags], name: str) -> Flag:
     """Give a field's declaration. A subclass that only changes its default keeps its base's."""
     for base in owner.__mro__:
         field = getattr(base, "__dataclass_fields__", {}).get(name)
         if field is not None and Flag in field.metadata:
             declaration: Flag = field.metadata[Flag]
+            if declaration.gives_way and field is not owner.__dataclass_fields__[name]:
+                break
             return replace(declaration, name=name)
     return Flag(name=name)
 

@@ -37,7 +37,7 @@ class Command(Flags, ABC):
         With no recipe, as before a model is opened, those of all built-in recipes are taken.
         """
         declarations = flags.declared(registry.options_class(recipe) if recipe else RunOptions)
-        taken = {name: declarations[name] for name in cls.run_flags}
+        taken = {name: declarations[name] for name in cls.run_flags if name in declarations}
         if recipe is None:
             return taken | cls._flags_of_built_in_recipes()
         heading = recipe if recipe in registry.BUILT_IN else "recipe"

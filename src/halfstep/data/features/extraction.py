@@ -67,10 +67,19 @@ def extract(source: Source, extractor: Extractor, speeds: Sequence[float]) -> Ex
     clip = _load(source)
     versions: list[StoredFrames] = []
     for speed in speeds:
-        # Speeding up is resampling from a sample rate that is declared higher than it is.
-        resampled = audio.resample(clip.samples, clip.sample_rate * speed, extractor.sample_rate)
+        resampled = _at_speed(clip, extractor, speed)
         versions.append(extractor(resampled).astype(extractor.stored_as))
     return Extracted(versions, clip.repairs)
+
+
+def samples_at(source: Source, extractor: Extractor, speed: float) -> audio.Floats:
+    """Give the samples that ``extract`` computes the features of, or raise ``BadAudio``."""
+    return _at_speed(_load(source), extractor, speed)
+
+
+def _at_speed(clip: Clip, extractor: Extractor, speed: float) -> audio.Floats:
+    # Speeding up is resampling from a sample rate that is declared higher than it is.
+    return audio.resample(clip.samples, clip.sample_rate * speed, extractor.sample_rate)
 
 
 def is_read_plainly(source: Source) -> bool:

@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfstep.data import audio
+from halfstep.data.audio.acoustics import Acoustics
 from halfstep.data.audio.levels import Repair
 from halfstep.data.audio.source import Source
-from halfstep.data.features.extraction import Extractor, StoredFrames, extract
+from halfstep.data.features import waveform
+from halfstep.data.features.extraction import Extractor, StoredFrames, extract, samples_at
 from halfstep.runtime.errors import UsageError
 
 
@@ -35,6 +37,8 @@ class Features:
     """Why each unusable file is so, by its position."""
     repairs: dict[int, Repair] = field(default_factory=dict)
     """What the audio of some files needed, by their position."""
+    acoustics: Acoustics | None = None
+    """For training: the noise and the rooms that ``get`` draws for each clip that it gives."""
     _maps: dict[int, mmap.mmap | None] = field(default_factory=dict)
 
     @classmethod
@@ -53,7 +57,29 @@ class Features:
         stored = self._read_stored(file, speed)
         if stored is None:
             stored = self._compute_again(file, speed)
+        if self.acoustics:
+            stored = self._disturbed(file, speed, stored, self.acoustics)
         return stored[frames].astype(np.float32)
+
+    def _disturbed(
+        self, file: int, speed: int, clean: StoredFrames, acoustics: Acoustics
+    ) -> StoredFrames:
+        """Compute a clip's features from its disturbed audio, if it is drawn for that."""
+        disturbance = acoustics.draw()
+        if not any(disturbance):
+            return clean
+        if isinstance(self.settings, waveform.Waveform):
+            samples = waveform.samples_of(clean.astype(np.float32))
+        else:
+            try:
+                samples = samples_at(self.sources[file], self.settings, self.speeds[speed])
+            except audio.BadAudio as cause:
+                raise self._changed_error(file, cause) from None
+        samples = acoustics.apply(samples, self.settings.sample_rate, disturbance)
+        disturbed = self.settings(samples).astype(self.settings.stored_as)
+        if len(disturbed) != len(clean):
+            raise self._changed_error(file, "it has another length")
+        return disturbed
 
     def _read_stored(self, file: int, speed: int) -> StoredFrames | None:
         offset = int(self.offsets[file, speed])
@@ -73,9 +99,12 @@ class Features:
         try:
             return extract(self.sources[file], self.settings, [self.speeds[speed]]).versions[0]
         except audio.BadAudio as cause:
-            raise UsageError(
-                f"{self.sources[file]} changed during the run: {cause}. Restore it and run again."
-            ) from None
+            raise self._changed_error(file, cause) from None
+
+    def _changed_error(self, file: int, cause: object) -> UsageError:
+        return UsageError(
+            f"{self.sources[file]} changed during the run: {cause}. Restore it and run again."
+        )
 
     def _map(self, number: int) -> mmap.mmap | None:
         if number not in self._maps:

@@ -8,7 +8,7 @@ from pathlib import Path
 from halfstep.checkpoint import bundle, codec, frozen, weights
 from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.staging import Staging
-from halfstep.checkpoint.store import KEEP_LAST, CheckpointStore
+from halfstep.checkpoint.store import CheckpointStore
 from halfstep.engine.run.changes import Change
 from halfstep.engine.run.kept import Kept
 from halfstep.engine.run.state import State, best_scored_step
@@ -178,6 +178,9 @@ class CheckpointManager:
             "logs": self._journal.sizes(),
         }
         tensors = {"model": weights.state_tensors(self._model), "optimizer": optimizer_tensors}
+        if self._kept.average:
+            self._kept.average.follow(state.step)  # a failure may have come between the two
+            tensors[bundle.EMA] = self._kept.average.tensors()
         own = Bundle(content, tensors)
         if self._parts:
             own = self._parts.own_part(state.step, own)  # COLLECTIVE
@@ -193,7 +196,8 @@ class CheckpointManager:
                 frozen.leave_out_base(self.folder, checkpoint, base_names)
 
         writer = self._parts or self.store
-        writer.save(state.step, checkpoint, _steps_to_keep(state), before_writing)
+        keep = _steps_to_keep(state, self.store.averaged_count)
+        writer.save(state.step, checkpoint, keep, before_writing)
 
     def save_alone(self, state: State) -> None:
         """Write a checkpoint from a survivor of a broken job, which has the folder's lock."""
@@ -250,6 +254,8 @@ class CheckpointManager:
         self._model.load_state_dict(model_tensors | saved["extra_state"])
         self.training.load(saved, self.saved_step)
         self._kept.load(checkpoint.state.get("kept"), checkpoint.tensors["optimizer"])
+        if self._kept.average:
+            self._kept.average.load(checkpoint.tensors.get(bundle.EMA, {}), self.saved_step)
         return self.training.first_change(saved)
 
     def _steps_on_disk(self) -> list[int]:
@@ -270,10 +276,10 @@ def _state_of(checkpoint: Bundle) -> State:
     return State.from_json(codec.decode(checkpoint.state["run"], {}))
 
 
-def _steps_to_keep(state: State) -> set[int]:
+def _steps_to_keep(state: State, averaged_count: int) -> set[int]:
     """The checkpoints that outlast pruning: those to roll back to, and those to choose from."""
     steps = set(state.calm_saves)
     if state.scores:
         steps.add(best_scored_step(state.scores))
-        steps.update(step for step, _ in state.scores[-KEEP_LAST:])
+        steps.update(step for step, _ in state.scores[::-1][:averaged_count])
     return steps

@@ -2,13 +2,15 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from halfstep.checkpoint import codec, objects
+from halfstep.checkpoint.bundle import EMA
 from halfstep.checkpoint.objects import Stateful
 from halfstep.engine.run.changes import Change
+from halfstep.optim.averaging import WeightAverage
 from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.seeding import CPU
 from halfstep.runtime.system.console import warn
@@ -20,6 +22,11 @@ class Kept:
     def __init__(
         self, keep: Mapping[str, Stateful] | None = None, device: torch.device = CPU
     ) -> None:
+        self.average: WeightAverage | None = None
+        """That of ``--ema``, which has a file of its own in each checkpoint."""
+        if isinstance(keep, Mapping) and isinstance(keep.get(EMA), WeightAverage):
+            keep = dict(keep)
+            self.average = cast(WeightAverage, keep.pop(EMA))
         self.objects = _checked({} if keep is None else keep)
         self.loop: dict[str, Any] = {}
         """The record of ``Stepper.over``. Loading replaces it."""

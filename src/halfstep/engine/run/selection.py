@@ -141,6 +141,7 @@ def keep_best(
     history: ScoreHistory,
     numerics: Numerics,
     before: Mapping[str, float],
+    keep_last: int = KEEP_LAST,
 ) -> dict[str, float]:
     """Score the best checkpoint and averages of the last ones, and save the winner in ``best``.
 
@@ -149,6 +150,7 @@ def keep_best(
     ``before`` has the starting model's scores, which tell what a candidate has forgotten.
     """
     store = CheckpointStore(run_dir)
+    store.keep_last = keep_last
     winner = None
     winner_rank = (math.inf, math.inf)
     winner_scores: dict[str, float] = {}
@@ -218,7 +220,10 @@ def _candidates(store: CheckpointStore, history: ScoreHistory) -> Iterator[_Cand
     """Yield the best checkpoint, and a short and a long average of the last ones."""
     if not history:
         return
-    last_steps = tuple(step for step, _ in history[-KEEP_LAST:])
+    on_disk = distributed.current().all_gather(store.steps())[0]  # COLLECTIVE
+    newest_first = [step for step, _ in reversed(history)][: store.averaged_count]
+    # An earlier start may have kept fewer.
+    last_steps = tuple(step for step in reversed(newest_first) if step in on_disk)
     groups = [(best_scored_step(history),), last_steps[-_SHORT_AVERAGE:], last_steps]
     damaged: set[int] = set()
 
@@ -233,7 +238,7 @@ def _candidates(store: CheckpointStore, history: ScoreHistory) -> Iterator[_Cand
                 warn(f"Skipping {store.path(step)}: {damage}.")
                 damaged.add(step)
 
-    for steps in dict.fromkeys(groups):  # in a short run, some are the same
+    for steps in filter(None, dict.fromkeys(groups)):  # in a short run, some are the same
         tensors = next(read(steps), None) if len(steps) == 1 else weights.average(read(steps))
         if tensors:
             yield _Candidate([step for step in steps if step not in damaged], tensors)

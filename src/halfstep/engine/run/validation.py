@@ -1,5 +1,6 @@
 """Validating while a run goes on: logging the scores, showing the samples, raising alarms."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from halfstep.engine.events import PendingEvent
@@ -43,7 +44,8 @@ class Validator:
         """Log the scores and the recipe's samples. Return the scores, which may be none."""
         recipe = self.recipe
         step = self.stepper.steps
-        with self.page.validating():
+        average = self.stepper._run.kept.average
+        with self.page.validating(), average.in_the_model() if average else nullcontext():
             scores = with_penalty(recipe, validate(recipe, self.numerics), self.before)
             if scores:
                 self.stepper.log({VALID_PREFIX + name: value for name, value in scores.items()})

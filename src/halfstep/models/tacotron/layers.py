@@ -20,6 +20,8 @@ class Prenet(nn.Module):
     With ``always_drops``, the dropout stays on in evaluation mode, where it keeps speech varied.
     """
 
+    fixed_dropout = ("dropout",)
+
     def __init__(self, sizes: Sequence[int], bias: bool, always_drops: bool) -> None:
         super().__init__()
         self.layers = nn.ModuleList(

@@ -56,6 +56,8 @@ class Tacotron(Synthesizer):
     silence = -4.0
     stops_after_frames = 10
 
+    fixed_dropout = ("zoneout",)
+
     def __init__(self, config: TacotronConfig, symbols: int, bands: int) -> None:
         super().__init__(bands, most_r=config.most_r, masked=config.masked)
         self.config = config

@@ -57,6 +57,7 @@ class Whisper(nn.Module):
         self.model: Any = nn.ModuleDict({"encoder": encoder, "decoder": decoder})
         self.proj_out = hf_model.proj_out
         self.config = hf_model.config
+        self.input_dropout: float = hf_model.config.dropout
         self.sinks = list(sinks)
         self.silence_samples: int | None = _SILENCE_SAMPLES
         """How many positions represent the silence. ``None`` takes them all."""
@@ -109,7 +110,7 @@ class Whisper(nn.Module):
         encoder = self.model.encoder
         stem = F.gelu(encoder.conv2(F.gelu(encoder.conv1(mels)))).mT
         x = stem.index_select(1, draws.stem_rows) + encoder.embed_positions.weight[draws.positions]
-        x = F.dropout(x, self.config.dropout, self.training)
+        x = F.dropout(x, self.input_dropout, self.training)
         x = layerdrop.run_layers(encoder.layers, draws.encoder_layers, x, draws.key_bias_like(x))
         return layer_norm(encoder.layer_norm, x, reader=self.model.decoder.layers)
 
@@ -117,7 +118,7 @@ class Whisper(nn.Module):
         """Give the logits as ``forward`` does, from what ``encode`` gave for the same draws."""
         decoder = self.model.decoder
         x = decoder.embed_tokens(tokens) + decoder.embed_positions.weight[: tokens.shape[1]]
-        x = F.dropout(x, self.config.dropout, self.training)
+        x = F.dropout(x, self.input_dropout, self.training)
         key_bias = draws.key_bias_like(x)
         x = layerdrop.run_layers(decoder.layers, draws.decoder_layers, x, memory, key_bias)
         return self._logits(decoder.layer_norm(x.flatten(0, 1).index_select(0, scored)))

@@ -31,6 +31,14 @@ class HasOrigins(Protocol):
         """Give the recordings, and a row of them for each example, or ``NONE``."""
 
 
+def recordings_of(dataset: object) -> Recordings | None:
+    """Give the recordings that a data set is, or makes its examples of."""
+    if isinstance(dataset, Recordings):
+        return dataset
+    origins = dataset.origins() if isinstance(dataset, HasOrigins) else None
+    return origins[0] if origins else None
+
+
 def arrange(examples: Examples, options: RunOptions) -> None:
     """Have the examples mixed as ``--mix`` says, and read in sequence if their shards need it."""
     dataset = examples.dataset

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
+from halfstep.data.batching.order import NONE, Integers
 from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.features.augment import random_masks
 from halfstep.engine.loss import Loss
@@ -174,6 +175,10 @@ class Groups:
         """A fingerprint of the utterances and their speakers, whose change stops a resume."""
         labels = ascii([self._names, self._speaker_rows])
         return self._voices.identity + hashlib.sha256(labels.encode()).hexdigest()
+
+    def origins(self) -> tuple[Recordings, Integers]:
+        """Give the recordings, of which no group has one of its own."""
+        return self._voices, np.full(len(self), NONE, np.int32)
 
     def __len__(self) -> int:
         return len(self._group_speakers) * self._speed_count

@@ -1,11 +1,13 @@
 """A run's ``config.json``: what it was started with, and whether a command means the same run."""
 
 import difflib
+import hashlib
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from halfstep.engine import settings
 from halfstep.engine.options import RunOptions
 from halfstep.recipes import registry
 from halfstep.recipes.function_options import Options
@@ -21,8 +23,20 @@ FILE = "config.json"
 OptionsT = TypeVar("OptionsT", bound=RunOptions)
 
 _KEEPS_SAVED_VALUE = ("fixed", "guarded", "remembered")
-_RUN_LENGTH = {"steps", "epochs"}
+_RUN_LENGTH = {"steps", "epochs", "time_limit"}
+_SOUNDS = ("noise", "reverb")
 _MISSPELLING_SIMILARITY = 0.8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """What came of ``--time-limit``."""
+
+    seconds: float
+    steps: int
+    """How many fit."""
+    options: str
+    """The digest of the options that were timed."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,10 @@ class RunConfig:
     hardware: dict[str, Any]
     digests: dict[str, str] = field(default_factory=dict)
     """By field name, a hash of the model or file that a fixed flag named when the run began."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """The values in use of the options that are left to the recipe. The file shows them among the
+    others, but they only describe the run: a resume leaves them to the recipe again."""
+    timing: Timing | None = None
 
     @classmethod
     def of(
@@ -64,13 +82,18 @@ class RunConfig:
             raise UsageError(f"{folder} holds a {FILE} that is not a run's. Use another folder.")
         files.require_format(folder / FILE, document.get("format"), FORMAT)
         try:
+            values = dict(document["options"])
+            left = values.keys() & set(document.get("left_to_recipe", ()))
+            defaults = {name: values.pop(name) for name in sorted(left)}
             run_config = cls(
                 folder=folder,
                 recipe=document["recipe"],
-                values=dict(document["options"]),
+                values=values,
                 default_epochs=document["default_epochs"],
                 hardware=document["hardware"],
                 digests=dict(document.get("digests", {})),
+                defaults=defaults,
+                timing=Timing(**document["timing"]) if "timing" in document else None,
             )
             run_config._check_keys()
         except (KeyError, TypeError, ValueError) as error:
@@ -104,12 +127,16 @@ class RunConfig:
         document = {
             "format": FORMAT,
             "recipe": self.recipe,
-            "options": self.values,
+            "options": self.values | self.defaults,
             "default_epochs": self.default_epochs,
             "hardware": self.hardware,
         }
         if self.digests:
             document["digests"] = self.digests
+        if self.defaults:
+            document["left_to_recipe"] = sorted(self.defaults)
+        if self.timing:
+            document["timing"] = asdict(self.timing)
         files.write_atomically(self.folder / FILE, files.json_bytes(document))
 
     def options_as(self, options_class: type[OptionsT]) -> OptionsT:
@@ -142,6 +169,10 @@ class RunConfig:
         stored = self.options_as(type(options))
         options = _normalised(options)
         declarations = flags.declared(type(options))
+        # Spelling out the value that is in use changes nothing.
+        given = set(given) - {
+            name for name, flag in declarations.items() if self._is_default(flag, options)
+        }
         for policy in ("fixed", "guarded"):
             for name, flag in declarations.items():
                 if name in given and flag.on_resume == policy:
@@ -149,9 +180,16 @@ class RunConfig:
 
         kept = {name for name, flag in declarations.items() if flag.on_resume in _KEEPS_SAVED_VALUE}
         kept -= set(given)
-        if _RUN_LENGTH & set(given):  # --epochs replaces an earlier --steps, and the reverse
-            kept -= _RUN_LENGTH
+        run_length = _RUN_LENGTH - settings.names_taken_by(type(options))
+        if run_length & set(given):  # --epochs replaces an earlier --steps, and the reverse
+            kept -= run_length
         return replace(options, **{name: getattr(stored, name) for name in kept})
+
+    def _is_default(self, flag: Flag, options: RunOptions) -> bool:
+        default = self.defaults.get(flag.name)
+        if default is None or flag.on_resume == "remembered":
+            return False
+        return bool(getattr(options, flag.name) == (tuple(default) if flag.repeats else default))
 
     def _check_change(self, flag: Flag, old: object, options: RunOptions) -> None:
         new = getattr(options, flag.name)
@@ -161,8 +199,10 @@ class RunConfig:
             return
         # The run's record compares the data, wherever it lies.
         is_checked_later = flag.name == "valid" and (self.folder / data_record.FILE).is_file()
+        is_checked_later |= flag.name in _SOUNDS and flag.gives_way
         if (is_checked_later and old) or self._has_moved(flag, old, new):
             return
+        old = self.defaults.get(flag.name, old)
         difference = f"{flag.spelling} was {_shown(old)}, not {_shown(new)}"
         if flag.on_resume == "fixed":
             raise UsageError(
@@ -196,6 +236,12 @@ def digests_of(options: RunOptions) -> dict[str, str]:
     return digests
 
 
+def digest_of_options(options: RunOptions) -> str:
+    """Hash the options that a run stores."""
+    config = RunConfig.of(Path(), recipe="", options=options, default_epochs=0, hardware={})
+    return hashlib.sha256(files.json_bytes(config.values)).hexdigest()
+
+
 def _normalised(options: OptionsT) -> OptionsT:
     """Give the options so that they mean the same from any working folder."""
     values = {}
@@ -225,7 +271,7 @@ def _from_json(flag: Flag, value: Any) -> Any:
 def _shown(value: object) -> str:
     if value is None or value is False or value == ():
         return "not given"
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return " ".join(str(part) for part in value)
     return str(value)
 

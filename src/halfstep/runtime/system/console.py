@@ -26,6 +26,9 @@ class Notice(NamedTuple):
 
 
 _listeners: list[Callable[[Notice], None]] = []
+_mutings: list[None] = []
+_printed_lines: list[set[str]] = []
+"""For each block of ``without_repeats``, what has been printed in it."""
 
 
 def is_main_process() -> bool:
@@ -67,10 +70,13 @@ def warn(message: str, kind: str = "warning", **details: Any) -> None:
 
 
 def _print(notice: Notice) -> None:
-    if not is_main_process():
+    if not is_main_process() or _mutings:
         return
     line = printable(notice.message)
-    print(line, file=sys.stderr, flush=True)
+    if not any(line in lines for lines in _printed_lines):
+        print(line, file=sys.stderr, flush=True)
+    for lines in _printed_lines:
+        lines.add(line)
     for listener in _listeners:
         listener(notice._replace(message=line))
 
@@ -83,6 +89,26 @@ def listening(listener: Callable[[Notice], None]) -> Iterator[None]:
         yield
     finally:
         _listeners.remove(listener)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Inside the block, nothing is printed and no listener hears."""
+    _mutings.append(None)
+    try:
+        yield
+    finally:
+        _mutings.pop()
+
+
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    """Inside the block, print each line once only. Listeners still hear it each time."""
+    _printed_lines.append(set())
+    try:
+        yield
+    finally:
+        _printed_lines.pop()
 
 
 def is_interactive() -> bool:

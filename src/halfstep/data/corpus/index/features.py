@@ -81,7 +81,7 @@ class IndexedFeatures(Features):
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = (self.entry, self._utterances, self.settings, self.speeds, self.shards)
-        return IndexedFeatures, arguments
+        return IndexedFeatures, arguments, {"acoustics": self.acoustics}
 
     def _read_stored(self, file: int, speed: int) -> StoredFrames | None:
         """Give the cached frames, unless the audio file has changed since the scan."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from halfstep.data.audio import Floats
+from halfstep.data.audio.acoustics import Acoustics
 from halfstep.data.batching.order import NONE, Integers
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.batching.shaped_plan import DrawnLengths
@@ -90,6 +91,8 @@ class Windows:
     input_format: InputFormat
     augments: bool
     augments_on_device: bool
+    acoustics: Acoustics | None = None
+    """``--noise`` and ``--reverb``. Replayed speech gets them too, as it does the made-up rooms."""
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -206,8 +209,11 @@ class Windows:
         return self._finish(clip, decoding.after(previous, self.input_format))
 
     def _anywhere(self, samples: Floats) -> Floats:
-        if self.augments and np.random.random() < _IN_A_ROOM_SHARE:
-            return sounds.in_a_room(samples, self._sample_rate)
+        has_own_rooms = self.acoustics is not None and self.acoustics.rooms is not None
+        if self.augments and not has_own_rooms and np.random.random() < _IN_A_ROOM_SHARE:
+            samples = sounds.in_a_room(samples, self._sample_rate)
+        if self.acoustics:
+            samples = self.acoustics.apply(samples, self._sample_rate, self.acoustics.draw())
         return samples
 
     def _clip(self, name: str, samples: Floats, speed: int) -> Clip:

@@ -77,6 +77,8 @@ def _as_text(value: object) -> str:
         return "yes"
     if isinstance(value, list):
         return " ".join(map(str, value))
+    if isinstance(value, dict):  # by optimizer
+        return ", ".join(f"{name}: {_as_text(part)}" for name, part in value.items())
     if isinstance(value, float):
         return f"{value:g}"
     return str(value)

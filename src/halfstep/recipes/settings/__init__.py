@@ -1,0 +1,1 @@
+"""Applying the flags of ``engine/settings.py`` to whatever a recipe has built."""

@@ -1,0 +1,113 @@
+"""``--time-limit``: turning a time into ``--steps``, once for a run.
+
+The recipe that is timed is thrown away, and the run builds its own. So a run with the limit has the
+same bits as one that was given those steps.
+"""
+
+import gc
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from halfstep.engine import time_limit
+from halfstep.engine.options import RunOptions
+from halfstep.engine.recipe import Recipe
+from halfstep.engine.settings import seconds_in
+from halfstep.recipes import building
+from halfstep.recipes.store import config
+from halfstep.recipes.store.config import RunConfig, Timing, digest_of_options
+from halfstep.report.analysis import phrases
+from halfstep.runtime import distributed, placement
+from halfstep.runtime.system import console
+from halfstep.runtime.system.console import is_main_process, say, warn
+
+_SCRATCH = ".timing"
+_USABLE_SHARE = 0.95
+"""The rest is for the report, rechecks of the precision, and a machine that slows down."""
+_SLOW_BUILD_SHARE = 0.02
+"""A build that takes more of the limit has probably filled a cache, so a second one is timed."""
+
+
+def timing_for(
+    name: str, options: RunOptions, limit: str, *, started: float, earlier: RunConfig | None
+) -> Timing:
+    """Give the steps that fit: those that the run has stored, or else by timing it now.
+
+    Args:
+        name: The recipe's.
+        options: The run's.
+        limit: The value of ``--time-limit``.
+        started: When the command began, by ``time.monotonic``.
+        earlier: The run's config, if it is resumed.
+    """
+    assert options.out is not None
+    seconds = seconds_in(limit)
+    digest = digest_of_options(options)
+    stored = earlier.timing if earlier else _of_unsaved_run(options.out, digest)
+    if stored and stored.seconds == seconds:
+        return stored
+
+    say(f"Timing the first steps, to see how many fit into {limit}.")
+    recipe, build_seconds = _timed_build(name, options)
+    world = distributed.current()
+    scratch = options.out / _SCRATCH
+    _remove(scratch)  # of a timing that was killed
+    world.barrier()  # COLLECTIVE
+    try:
+        with console.muted():
+            costs = time_limit.measure(recipe, options, scratch, seconds)
+        world.barrier()  # COLLECTIVE
+    finally:
+        _remove(scratch)
+
+    with console.muted():
+        if build_seconds > _SLOW_BUILD_SHARE * seconds:
+            del recipe
+            _free_memory()
+            recipe, build_seconds = _timed_build(name, options)
+        left = _USABLE_SHARE * seconds - (time.monotonic() - started) - build_seconds
+        steps = world.all_gather(time_limit.steps_within(left, costs, recipe, options))[0]
+    del recipe
+    _free_memory()
+
+    parts = (
+        f"a step takes {costs.step:.3g} s, a validation {costs.validation:.3g} s, a checkpoint "
+        f"{costs.save:.2g} s, and starting {phrases.duration(build_seconds + costs.start)}"
+    )
+    if steps:
+        say(f"{steps:,} steps fit into {limit}: {parts}. From here on, that is --steps {steps}.")
+    else:
+        warn(f"No step fits into {limit}: {parts}. The run takes one. Raise --time-limit.")
+    return Timing(seconds=seconds, steps=max(steps, 1), options=digest)
+
+
+def limited(options: RunOptions, timing: Timing) -> RunOptions:
+    """Give the options with the steps that fit, unless ``--steps`` asks for fewer."""
+    return replace(options, steps=min(timing.steps, options.steps or timing.steps))
+
+
+def _of_unsaved_run(out: Path, digest: str) -> Timing | None:
+    """Give the timing of a start of this same command that ended before its first checkpoint."""
+    timing = RunConfig.read(out).timing if (out / config.FILE).exists() else None
+    return timing if timing and timing.options == digest else None
+
+
+def _timed_build(name: str, options: RunOptions) -> tuple[Recipe, float]:
+    started = time.monotonic()
+    with placement.for_training():
+        recipe = building.build(name, options)
+    return recipe, max(distributed.current().all_gather(time.monotonic() - started))  # COLLECTIVE
+
+
+def _remove(scratch: Path) -> None:
+    if is_main_process():
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _free_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.empty_cache()
