@@ -91,7 +91,7 @@ class Export(ModelCommand):
         )
         usages, comparisons = job.run()
         blocks = [[f"# In {usage.program}:", *usage.lines] for usage in usages]
-        if not self._asks_for_a_format:
+        if not self._asks_for_a_format and usages[0].is_pipeline:
             # Scripts rely on this one line, and on status 0 once the folder is written.
             for line in itertools.chain.from_iterable(blocks):
                 say(line)

@@ -16,7 +16,8 @@ OWN_BASE = "adapter_base"
 
 _BASE_FIELD = "base_model_name_or_path"
 _WHOLE_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
-_HEAD_WEIGHTS = ("lm_head.weight", "ctc_head.weight")
+_HEAD_WEIGHTS = ("lm_head.weight", "ctc_head.weight", "decoder.embedding.weight")
+"""Each has a row for each class. The last is a transducer's, whose joiner may have more."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Adapter:
         return cls(name, _locate_base(name, base))
 
     def head_classes(self) -> int | None:
-        """Give the number of classes of the CTC head, if the adapter was saved with one."""
+        """Give the number of classes of the head, if the adapter was saved with one."""
         with hugging_face.loading(self.name):
             weights = hugging_face.import_peft().load_peft_weights(self.name, device="cpu")
         for key, weight in weights.items():

@@ -25,6 +25,7 @@ from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 
 _HEAD_WEIGHTS = {"lm_head.weight", "lm_head.bias", "ctc_head.weight", "ctc_head.bias"}
+_HEAD_WEIGHTS |= {"joint.head.weight", "joint.head.bias", "decoder.embedding.weight"}
 
 
 def recipe_of(name: str) -> str:

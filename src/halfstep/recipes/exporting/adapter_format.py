@@ -13,7 +13,9 @@ from halfstep.recipes.common.hugging_face import HfModel
 from halfstep.recipes.common.pretrained import PretrainedRecogniser
 from halfstep.recipes.exporting import transformers_files
 from halfstep.recipes.exporting.format import Usage, literal
-from halfstep.recipes.exporting.transformers_format import TASK, TransformersFormat
+from halfstep.recipes.exporting.transformers_format import TransformersFormat
+from halfstep.recipes.pretrained.ctc_checkpoints import blank_field
+from halfstep.recipes.pretrained.recogniser import AnyRecogniser
 from halfstep.recipes.store import description, saved
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files
@@ -34,7 +36,7 @@ def require_lora(source: Path) -> None:
 
 
 class AdapterFormat(TransformersFormat):
-    """The adapters and any CTC head, with the tokenizer and the decoding settings of the run."""
+    """The adapters and any trained head, with the run's tokenizer and decoding settings."""
 
     library = "peft"
 
@@ -42,14 +44,14 @@ class AdapterFormat(TransformersFormat):
         super().__init__(loaded, source)
         stored = saved.read_model(source)
         self._rank = description.read(stored.folder, lambda fields: fields["lora_rank"])
+        self._whole = _modules_trained_whole(loaded)
         self._adapters: dict[str, Tensor] = {}
         self._frozen: dict[str, Tensor] = {}
         for key, weight in stored.weights.items():
-            if ".lora_" in key or key.startswith(f"{_HEAD}."):
+            if ".lora_" in key or key.rpartition(".")[0] in self._whole:
                 self._adapters[_PEFT_PREFIX + key.replace(".default.", ".")] = weight
             else:
                 self._frozen[key.replace(".base_layer.", ".")] = weight
-        self._has_head = hasattr(loaded.hf_model, _HEAD)
 
         started_from = str(stored.config.values["start_from"])
         self._base = started_from if self._is_base(started_from) else None
@@ -63,7 +65,7 @@ class AdapterFormat(TransformersFormat):
         """Write the adapter, and the base model only if it cannot be had otherwise."""
         config = hugging_face.lora_config(self._rank, self.loaded.lora_targets)
         config.base_model_name_or_path = self._base
-        config.modules_to_save = [_HEAD] if self._has_head else None
+        config.modules_to_save = self._whole or None
         config.inference_mode = True
         config.auto_mapping = {  # for AutoPeftModel
             "base_model_class": self.loaded.auto_class,
@@ -92,13 +94,13 @@ class AdapterFormat(TransformersFormat):
 
     def notes(self) -> list[str]:
         """Say why the folder alone is not enough."""
-        if self._has_head:
-            reason = "transformers cannot load a CTC model's adapter by itself"
+        if self._whole:
+            reason = "transformers cannot load an adapter with its own head by itself"
         elif self._base:
-            reason = "transformers by itself would take the language and task from the base model"
+            reason = "transformers by itself would take the decoding settings from the base model"
         else:
-            return []
-        return [f"Load it with the lines for peft, since {reason}."]
+            return super().notes()
+        return [f"Load it with the lines for peft, since {reason}.", *super().notes()]
 
     def usage(self, folder: Path) -> list[Usage]:
         """Give the lines for ``PeftModel``."""
@@ -112,42 +114,34 @@ class AdapterFormat(TransformersFormat):
         if self.loaded.hf_model.can_generate():
             config = f"transformers.GenerationConfig.from_pretrained({path})"
             lines.append(f"base.generation_config = {config}")
-        parts = "tokenizer=processor.tokenizer, feature_extractor=processor.feature_extractor"
         lines += [
             f"model = peft.PeftModel.from_pretrained(base, {path}).merge_and_unload()",
             f"processor = transformers.AutoProcessor.from_pretrained({path})",
-            f"recognise = transformers.pipeline({TASK!r}, model=model, {parts})",
-            self._transcribing_line(),
+            *self.call.lines_after_loading(),
         ]
         return [Usage("peft", lines)]
 
-    def _pipeline(self, folder: Path) -> Any:
+    def _load(self, folder: Path) -> Any:
         transformers = hugging_face.import_transformers()
         path = str(folder)
         base = self._load_base(self._base or str(folder / OWN_BASE))
         if base.can_generate():
             base.generation_config = transformers.GenerationConfig.from_pretrained(path)
         model = hugging_face.import_peft().PeftModel.from_pretrained(base, path).merge_and_unload()
-        processor = transformers.AutoProcessor.from_pretrained(path)
-        return transformers.pipeline(
-            TASK,
-            model=model,
-            tokenizer=processor.tokenizer,
-            feature_extractor=processor.feature_extractor,
-            device="cpu",
-        )
+        return self.call.join(model, transformers.AutoProcessor.from_pretrained(path))
 
     def _auto_class(self) -> Any:
         return getattr(hugging_face.import_transformers(), self.loaded.auto_class)
 
     def _head_settings(self) -> dict[str, Any]:
         """Give the arguments that make room in the base model for a head that is new or grown."""
-        if not self._has_head:
+        if not self._whole:
             return {}
         config = self.loaded.hf_model.config
+        blank = blank_field(config)
         return {
             "vocab_size": config.vocab_size,
-            "pad_token_id": config.pad_token_id,
+            blank: getattr(config, blank),
             "ignore_mismatched_sizes": True,
         }
 
@@ -173,3 +167,13 @@ class AdapterFormat(TransformersFormat):
             for key, weight in self._frozen.items()
             if not key.endswith(unused)
         )
+
+
+def _modules_trained_whole(loaded: PretrainedRecogniser) -> list[str]:
+    """Name the layers that a run with LoRA trains beside its adapters."""
+    model = loaded.hf_model
+    if not isinstance(loaded, AnyRecogniser):
+        return [_HEAD] if hasattr(model, _HEAD) else []
+    head = set(loaded.kind.head(model))
+    names = [name for name, weight in model.named_parameters() if weight in head]
+    return list(dict.fromkeys(name.rpartition(".")[0] for name in names))

@@ -24,6 +24,8 @@ class Usage:
     program: str
     lines: Sequence[str]
     language: str = "python"
+    is_pipeline: bool = False
+    """Whether transformers' ``pipeline`` needs no more than the folder."""
 
 
 @dataclass(frozen=True, kw_only=True)

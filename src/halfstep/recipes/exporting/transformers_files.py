@@ -8,6 +8,7 @@ from halfstep.runtime.system import files
 
 _TOKENIZER = "tokenizer.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
+_ALSO_FOR_VERSION_4 = ("Whisper", "Wav2Vec2")
 _ABOUT_THIS_MACHINE = ("is_local", "local_files_only", "name_or_path")
 _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "additional_special_tokens")
 
@@ -15,8 +16,9 @@ _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "additional_
 def write_model(hf_model: HfModel, folder: Path) -> None:
     """Write the weights and their config."""
     hf_model.save_pretrained(folder)
-    longest = getattr(hf_model.config, "max_target_positions", None)
-    if longest:  # older versions of whisper.cpp's converter size the decoder by this
+    if hf_model.config.model_type == "whisper":
+        # Older versions of whisper.cpp's converter size the decoder by this.
+        longest = hf_model.config.max_target_positions
         config = files.read_json(folder / "config.json")
         _write_json(folder / "config.json", config | {"max_length": longest})
 
@@ -24,17 +26,21 @@ def write_model(hf_model: HfModel, folder: Path) -> None:
 def write_processor(processor: Any, folder: Path) -> None:
     """Write the feature extractor and the tokenizer.
 
-    The processor's own ``save_pretrained`` would nest the former in a file that version 4 misreads.
+    The processor's own ``save_pretrained`` nests the former in a file that version 4 misreads. So
+    that is left to write only the families that need version 5, with their chat templates.
     """
+    if not type(processor.tokenizer).__name__.startswith(_ALSO_FOR_VERSION_4):
+        processor.save_pretrained(folder)
+        settings = files.read_json(folder / _TOKENIZER_CONFIG)
+        _write_json(folder / _TOKENIZER_CONFIG, _without_this_machine(settings))
+        return
     processor_class = {"processor_class": type(processor).__name__}
     processor.feature_extractor.save_pretrained(folder)
     path = folder / "preprocessor_config.json"
     _write_json(path, files.read_json(path) | processor_class)
 
     processor.tokenizer.save_pretrained(folder)
-    settings = files.read_json(folder / _TOKENIZER_CONFIG) | processor_class
-    for name in _ABOUT_THIS_MACHINE:
-        settings.pop(name, None)
+    settings = _without_this_machine(files.read_json(folder / _TOKENIZER_CONFIG)) | processor_class
     _respell_special_tokens(settings, processor.tokenizer.get_vocab())
     if (folder / _TOKENIZER).exists():
         settings["added_tokens_decoder"] = _write_bpe_files(folder)
@@ -44,6 +50,10 @@ def write_processor(processor: Any, folder: Path) -> None:
         if spellings:
             _write_json(folder / "normalizer.json", spellings)
     _write_json(folder / _TOKENIZER_CONFIG, settings)
+
+
+def _without_this_machine(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in _ABOUT_THIS_MACHINE}
 
 
 def _respell_special_tokens(settings: dict[str, Any], vocabulary: dict[str, int]) -> None:

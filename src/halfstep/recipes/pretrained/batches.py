@@ -11,6 +11,7 @@ from torch import Tensor
 from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.runtime.cuda.fixed_shapes import pad_to
+from halfstep.runtime.cuda.shapes import fixed_length, fixed_rows
 
 _MASKED_SHARE_OF_TIME = 0.05
 _TIME_MASK_SECONDS = 0.2
@@ -64,6 +65,22 @@ class Batch:
         """Give the labels with another value in their padding."""
         places = torch.arange(self.labels.shape[1], device=self.labels.device)
         return self.labels.masked_fill(places >= self.label_lengths[:, None], value)
+
+    def fixed_frames(self, sample_rate: int, frame_samples: int) -> int:
+        """Give the frames that a CUDA graph has for the longest clip."""
+        return fixed_length(round(max(self.seconds) * sample_rate) // frame_samples + 1)
+
+    def padded_to(self, input_frames: int, tokens: int) -> "Batch":
+        """Pad the batch to these sizes, and with filler rows, for a CUDA graph."""
+        rows = fixed_rows(len(self.ids))
+        return Batch(
+            inputs={name: pad_to(each, rows, input_frames) for name, each in self.inputs.items()},
+            labels=pad_to(self.labels, rows, tokens),
+            label_lengths=pad_to(self.label_lengths, rows),
+            sample_counts=pad_to(self.sample_counts, rows),
+            ids=[],
+            seconds=[],
+        )
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,7 @@ from halfstep.recipes.pretrained.options import PretrainedOptions
 from halfstep.recipes.pretrained.subwords import Subwords
 from halfstep.recipes.wav2vec2 import heads
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
-from halfstep.runtime.cuda.fixed_shapes import pad_to
-from halfstep.runtime.cuda.shapes import fixed_length, fixed_rows, round_up
+from halfstep.runtime.cuda.shapes import round_up
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say, warn
 
@@ -184,19 +183,9 @@ class CtcKind(Kind):
 
     def fixed_shapes(self, model: HfModel, batch: Batch) -> Batch:
         """Pad Parakeet's batch. All its sizes follow from its rows and its longest clip."""
-        rows = fixed_rows(len(batch.ids))
-        frames = fixed_length(
-            round(max(batch.seconds) * self.sample_rate) // self.frame_samples + 1
-        )
+        frames = batch.fixed_frames(self.sample_rate, self.frame_samples)
         input_frames = frames * self.frame_samples // self.extractor.hop_length
-        return Batch(
-            inputs={name: pad_to(each, rows, input_frames) for name, each in batch.inputs.items()},
-            labels=pad_to(batch.labels, rows, round_up(batch.labels.shape[1], frames)),
-            label_lengths=pad_to(batch.label_lengths, rows),
-            sample_counts=pad_to(batch.sample_counts, rows),
-            ids=[],
-            seconds=[],
-        )
+        return batch.padded_to(input_frames, round_up(batch.labels.shape[1], frames))
 
     # The model
 

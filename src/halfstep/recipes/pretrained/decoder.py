@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -44,7 +43,9 @@ class DecoderKind(Kind):
         super().__init__(origin, config, options)
         classes = config.get_text_config(decoder=True).vocab_size
         self.generation_config = generation.load_config(origin.name, config)
-        self.ending = generation.Ending.of(origin.name, self.generation_config, self.tokenizer, classes)
+        self.ending = generation.Ending.of(
+            origin.name, self.generation_config, self.tokenizer, classes
+        )
         self.units = fixed_tokens(self.tokenizer, classes, self.ending.token)
 
     # Texts
@@ -97,7 +98,7 @@ class DecoderKind(Kind):
         """Predict the token after the prompt and after each of ``earlier (rows, tokens)``."""
 
     @abstractmethod
-    def labelled(self, batch: Batch) -> Inputs:
+    def labelled(self, model: HfModel, batch: Batch) -> Inputs:
         """Give the arguments, ``labels`` among them, from which the model computes its own loss."""
 
     def for_decoding(self, prompted: Inputs, batch: Batch) -> Inputs:
@@ -125,12 +126,12 @@ class DecoderKind(Kind):
 
     def own_loss(self, model: HfModel, batch: Batch) -> Tensor | None:
         """Give the model its labels, with the prompt and the padding marked as ignored."""
-        loss: Tensor | None = model(**self.labelled(batch)).loss
+        loss: Tensor | None = model(**self.labelled(model, batch)).loss
         return loss
 
     def known_mistakes(self, model: HfModel, batch: Batch) -> dict[str, Loss]:
         """Score the model's own logits with its labels in the wrong places."""
-        inputs = self.labelled(batch)
+        inputs = self.labelled(model, batch)
         logits = model(**inputs).logits
         mistakes = {}
         for words, shift in (

@@ -93,9 +93,10 @@ def greedy(
         return token
 
     _generate(model, inputs, choose, max(limits))
-    by_row = zip(torch.stack(tokens, 1).tolist(), torch.stack(probabilities, 1).tolist())
+    tokens_by_row = torch.stack(tokens, 1).tolist()
+    probabilities_by_row = torch.stack(probabilities, 1).tolist()
     rows = []
-    for its_tokens, its_probabilities in by_row:
+    for its_tokens, its_probabilities in zip(tokens_by_row, probabilities_by_row, strict=True):
         row = []
         for token, probability in zip(its_tokens, its_probabilities, strict=True):
             if token in ending.stops:

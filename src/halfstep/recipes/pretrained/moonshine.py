@@ -16,7 +16,7 @@ from halfstep.runtime.trees import widen
 
 
 def encode(encoder: HfModel, waves: Tensor, sample_counts: Tensor) -> dict[str, Any]:
-    """Run the encoder on ``(rows, samples)``, and give the model's arguments that hold its output."""
+    """Run the encoder on ``(rows, samples)``, and give its output as the model's arguments."""
     convolutions = (encoder.conv1, encoder.conv2, encoder.conv3)
     lengths = [sample_counts]
     for convolution in convolutions:

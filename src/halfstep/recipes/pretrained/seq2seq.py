@@ -1,13 +1,13 @@
-"""The sequence-to-sequence kind: Moonshine, Canary, and other encoders with an attention decoder."""
+"""The sequence-to-sequence kind: Moonshine, Canary, and others with an attention decoder."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.data.audio import Floats
 from halfstep.ops.cross_entropy import IGNORED
 from halfstep.recipes.common import hugging_face
 from halfstep.recipes.common.hugging_face import HfConfig, HfModel
@@ -118,18 +118,17 @@ class Seq2SeqKind(DecoderKind):
         batch.inputs[_PROMPT] = torch.tensor([self.prompt(clip.language) for clip in clips])
         return batch
 
-    def audio_inputs(self, clip: Clip) -> dict[str, Tensor]:
+    def extract(self, samples: Floats) -> dict[str, Tensor]:
         """Pad the audio to whole frames if the processor would, and keep only tensors."""
         frame = getattr(self.processor, "audio_kwargs", {}).get("pad_to_multiple_of") or 1
-        samples = np.pad(clip.samples, (0, -len(clip.samples) % frame))
-        inputs = super().audio_inputs(replace(clip, samples=samples))
+        inputs = super().extract(np.pad(samples, (0, -len(samples) % frame)))
         inputs.pop("audio_chunk_index", None)
         return inputs
 
     # The model
 
     def adopt(self, model: HfModel, missing: Collection[str]) -> Collection[str]:
-        """Also set the start token. Only SpecAugment's embedding, which is unused, may be missing."""
+        """Also set the start token. SpecAugment's embedding is unused, so it may be missing."""
         model.generation_config.decoder_start_token_id = self._start
         return [key for key in super().adopt(model, missing) if "masked_spec_embed" not in key]
 
@@ -137,7 +136,9 @@ class Seq2SeqKind(DecoderKind):
         """Run the encoder."""
         audio = {name: tensor for name, tensor in batch.inputs.items() if name != _PROMPT}
         if self.config.model_type == "moonshine":
-            inputs = moonshine.encode(model.get_encoder(), audio["input_values"], batch.sample_counts)
+            inputs = moonshine.encode(
+                model.get_encoder(), audio["input_values"], batch.sample_counts
+            )
         else:
             inputs = {name: audio[name] for name in _MASKS if name in audio}
             inputs["encoder_outputs"] = model.get_encoder()(**audio)
@@ -150,9 +151,9 @@ class Seq2SeqKind(DecoderKind):
         logits: Tensor = model(**inputs, use_cache=False).logits
         return logits[:, prompt.shape[1] - 1 :]
 
-    def labelled(self, batch: Batch) -> Inputs:
+    def labelled(self, model: HfModel, batch: Batch) -> Inputs:
         """Let the model make its decoder's input from the labels, unless that needs a prompt."""
-        inputs: Inputs = dict(batch.inputs)
+        inputs = self.prompted(model, batch)
         prompt = inputs.pop(_PROMPT)
         unscored = prompt.shape[1] - 1
         inputs["labels"] = F.pad(batch.labels_padded_with(IGNORED), (unscored, 0), value=IGNORED)

@@ -149,10 +149,12 @@ class SpeechLmKind(DecoderKind):
     def logits(self, model: HfModel, prompted: Inputs, earlier: Tensor) -> Tensor:
         """Run the model on the prompt and the tokens after it, and its head only on the answer."""
         inputs = _continued(prompted, earlier)
-        logits: Tensor = model(**inputs, logits_to_keep=earlier.shape[1] + 1, use_cache=False).logits
+        logits: Tensor = model(
+            **inputs, logits_to_keep=earlier.shape[1] + 1, use_cache=False
+        ).logits
         return logits
 
-    def labelled(self, batch: Batch) -> Inputs:
+    def labelled(self, model: HfModel, batch: Batch) -> Inputs:
         """Give the labels in the places of their tokens, as a causal language model takes them."""
         prompted = self.plain_inputs(batch)
         unscored = prompted["input_ids"].shape[1]

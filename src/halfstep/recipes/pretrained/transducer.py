@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Sequence
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -21,12 +20,14 @@ from halfstep.recipes.pretrained.kind import Kind, Recognised
 from halfstep.recipes.pretrained.options import PretrainedOptions
 from halfstep.recipes.pretrained.subwords import Subwords
 from halfstep.recipes.wav2vec2 import heads
+from halfstep.runtime.cuda.shapes import fixed_count
 from halfstep.runtime.errors import UsageError
 
 _MAPPINGS = {
     "AutoModelForRNNT": "MODEL_FOR_RNNT_MAPPING",
     "AutoModelForTDT": "MODEL_FOR_TDT_MAPPING",
 }
+_USUAL_FRAMES_A_TOKEN = 2
 _MOST_LOGITS_CHECKED = 250_000_000
 """The model's own loss holds all of a batch's logits, several times over."""
 
@@ -53,6 +54,7 @@ class TransducerKind(Kind):
         """The frames that TDT may move on by. Their outputs follow the classes. RNN-T has none."""
         self.units = Subwords(self.tokenizer, config.vocab_size, self.blank)
         self._has_grown: bool = self.stored.get("has_new_classes", False)
+        self.is_recordable = config.model_type.startswith("parakeet")
         if not 0 <= self.blank < config.vocab_size:
             raise UsageError(
                 f"The config.json of {origin.name} has a blank_token_id of {self.blank}, which is "
@@ -68,7 +70,7 @@ class TransducerKind(Kind):
 
     def fit_to(self, clips: Recordings, normaliser: Normaliser) -> None:
         """Add a token for each character of the texts that the tokenizer lacks."""
-        texts = [clips.characters]
+        texts = list(clips.in_use(clips.texts))
         new_tokens = self.missing(texts)
         if new_tokens:
             heads.say_growth(new_tokens, is_trained=True)
@@ -94,6 +96,13 @@ class TransducerKind(Kind):
     def frame_samples(self) -> int:
         """The samples from one frame of the encoder's output to the next."""
         return int(self.extractor.hop_length * self.config.encoder_config.subsampling_factor)
+
+    def fixed_shapes(self, model: HfModel, batch: Batch) -> Batch:
+        """Pad Parakeet's batch. Each padded label costs the joiner a pass over all frames."""
+        frames = batch.fixed_frames(self.sample_rate, self.frame_samples)
+        input_frames = frames * self.frame_samples // self.extractor.hop_length
+        tokens = fixed_count(batch.labels.shape[1], usual=frames // _USUAL_FRAMES_A_TOKEN)
+        return batch.padded_to(input_frames, tokens)
 
     # The model
 

@@ -114,7 +114,8 @@ def log_likelihood(
         blanks = scores[:, blank]
         tokens = scores[range(count), labels]
         if durations:
-            by_duration = dict(zip(durations, at_frame[:, classes:].log_softmax(1).T.numpy()))
+            duration_scores = at_frame[:, classes:].log_softmax(1).T.numpy()
+            by_duration = dict(zip(durations, duration_scores, strict=True))
             blank_moves = {move: blanks + each for move, each in by_duration.items() if move}
             token_moves = {move: tokens + each[:-1] for move, each in by_duration.items()}
         else:
