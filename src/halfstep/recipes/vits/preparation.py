@@ -104,6 +104,8 @@ def prepare(utterances: Sequence[Utterance], options: VitsOptions) -> Prepared:
     added = front_end.missing(spellings)
     if source and added:
         say(f"The voice gets {len(added)} new symbol(s): {' '.join(added[:_MAX_SYMBOLS_SHOWN])}")
+    if source and not _reads_alike(source.description.front_end, front_end.extended(spellings)):
+        training = replace(training, keeps_text_encoder=False)
     names = [] if options.single_speaker else sorted(set(map(clips.speaker_of, clips.rows)) - {""})
     clips.description = speakers.with_speakers(description.extended(spellings), names)
     clips.leave_out_unknown_speakers()
@@ -154,7 +156,12 @@ def _for_fine_tuning(source: Source, options: VitsOptions) -> tuple[Description,
     training = fine_tuning.training
     if source.has("discriminators"):
         own = source.training or Training(discriminators=discriminators.VITS)
-        training = replace(own, posterior_steps=training.posterior_steps, warm_up_steps=0)
+        training = replace(
+            training,
+            discriminators=own.discriminators,
+            slice_frames=own.slice_frames,
+            warm_up_steps=0,
+        )
     else:
         say("The voice has no discriminators, so its decoder is frozen until new ones warm up.")
     if source.has("enc_q"):
@@ -189,6 +196,12 @@ def _front_end(
     return replace(
         start, language=language, espeak=espeak, normalise=rules.normalise, version=rules.version
     )
+
+
+def _reads_alike(old: PiperSymbols, new: PiperSymbols) -> bool:
+    """Tell whether a text encoder has nothing to learn: no language, and no symbol."""
+    is_same_language = languages.code(old.language) == languages.code(new.language)
+    return is_same_language and old.espeak == new.espeak and old.ids == new.ids
 
 
 def _say_if_resampled(utterances: Sequence[Utterance], sample_rate: int) -> None:

@@ -93,8 +93,13 @@ PRESETS = {
 
 FINE_TUNING_ON_A_CPU = FineTuning(
     posterior_layers=4,
-    training=Training(discriminators=discriminators.LIGHT, posterior_steps=250, warm_up_steps=100),
-    plan=TrainingPlan(muon=False, lr=2e-4, batch_seconds=12, steps=2000, max_epochs=200),
+    training=Training(
+        discriminators=discriminators.LIGHT,
+        posterior_steps=250,
+        warm_up_steps=100,
+        keeps_text_encoder=True,
+    ),
+    plan=TrainingPlan(muon=False, lr=2e-4, batch_seconds=12, steps=1400, max_epochs=200),
 )
 
 FINE_TUNING_ON_A_GPU = FineTuning(

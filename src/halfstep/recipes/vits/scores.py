@@ -24,7 +24,7 @@ from halfstep.report import pictures
 from halfstep.runtime import trees
 from halfstep.runtime.system.console import track
 
-_VALIDATED_CLIPS = 32
+_VALIDATED_CLIPS = 24
 _BATCH_SECONDS = 24.0
 _MIDDLE = 0.5
 

@@ -88,7 +88,7 @@ def optimizers(
     lr = options.lr or plan.lr
     groups: dict[tuple[float, bool], list[Tensor]] = defaultdict(list)
     for name, parameter in model.named_parameters():
-        if name.startswith("discriminators."):
+        if name.startswith("discriminators.") or not parameter.requires_grad:
             continue
         is_new = training.posterior_steps > 0 and name.startswith(TRAINING_ONLY)
         factor = 1.0
