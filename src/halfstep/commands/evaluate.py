@@ -86,10 +86,10 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
 
     def _refuse_unusable_flags(self, recipe: str, options: RunOptions) -> None:
         from halfstep.recipes.capabilities import Embedder, Recogniser, Synthesizer, Vocoder
-        from halfstep.recipes.common.synthesis import MelSynthesizer
+        from halfstep.recipes.common.synthesis import TextReader
 
         spec = registry.spec(recipe)
-        if self.recogniser and not spec.offers(MelSynthesizer):
+        if self.recogniser and not spec.offers(TextReader):
             raise UsageError(f"--recogniser is not for {recipe}.")
         if self.trials and not (spec.offers(Embedder) and spec.evaluate):
             raise UsageError(f"--trials is not for {recipe}.")
@@ -150,7 +150,7 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
         from halfstep.precision import inference
         from halfstep.recipes import loading
         from halfstep.recipes.capabilities import LoadedModel, Synthesizer, Vocoder
-        from halfstep.recipes.common.synthesis import MelSynthesizer
+        from halfstep.recipes.common.synthesis import TextReader
         from halfstep.recipes.spec import Evaluation
         from halfstep.runtime import distributed
         from halfstep.runtime.system import hardware
@@ -162,7 +162,7 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
         options = replace(options, device=str(device))
         loaded = loading.load(self.model, LoadedModel, options, recipe)
         judge = None
-        if isinstance(loaded, MelSynthesizer):
+        if isinstance(loaded, TextReader):
             judge = self._judge(loaded.language, RunOptions(device=options.device))
         evaluation = Evaluation(split=self.split, recogniser=judge, trials=self.trials)
         job = partial(evaluate, loaded, options, evaluation)

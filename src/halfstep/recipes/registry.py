@@ -38,6 +38,7 @@ BUILT_IN = {
     "whisper": BuiltIn("whisper", "WhisperOptions"),
     "tacotron2": BuiltIn("tacotron2", "Tacotron2Options"),
     "tacotron": BuiltIn("tacotron", "TacotronOptions"),
+    "vits": BuiltIn("vits", "VitsOptions"),
     "wavernn": BuiltIn("wavernn", "WaveRnnOptions"),
     "speaker-encoder": BuiltIn("speaker_encoder", "SpeakerEncoderOptions"),
 }

@@ -52,7 +52,16 @@ class Delivery:
     duration_noise: float | None = None
 
 
-class AdjustableSynthesizer(Synthesizer):
+class TextReader(Synthesizer):
+    """A synthesizer of one language, whose speech ``evaluate`` has a recogniser transcribe."""
+
+    @property
+    @abstractmethod
+    def language(self) -> str:
+        """The code of the language that it reads."""
+
+
+class AdjustableSynthesizer(TextReader):
     """A synthesizer that takes ``--speaker``, ``--speed`` and the two scales of noise."""
 
     @abstractmethod
@@ -60,7 +69,7 @@ class AdjustableSynthesizer(Synthesizer):
         """Speak in this way from now on."""
 
 
-class MelSynthesizer(Synthesizer):
+class MelSynthesizer(TextReader):
     """A synthesizer that takes ``--vocoder``, ``--voice`` and ``export --mels-of``."""
 
     vocoder: Vocoder | None = None
@@ -70,11 +79,6 @@ class MelSynthesizer(Synthesizer):
     @abstractmethod
     def mel_settings(self) -> MelSettings:
         """The settings of the mels that it predicts."""
-
-    @property
-    @abstractmethod
-    def language(self) -> str:
-        """The code of the language that it reads."""
 
     @abstractmethod
     def use_voice(self, recordings: Sequence[Path]) -> None:

@@ -9,6 +9,7 @@ import torch
 from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.records import Utterance
 from halfstep.engine.recipe import Recipe
+from halfstep.optim.schedules import Schedule
 from halfstep.recipes.common import corpora
 from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.vits import losses, preparation, scores, speakers, starting
@@ -47,7 +48,7 @@ def build(options: VitsOptions) -> Recipe:
             train, train.seconds, partial(collate, mels=description.mels), train.identity
         ),
         evaluate=partial(scores.validate, clips=valid) if len(valid) else None,
-        schedule=training.lr_factor,
+        schedule=Schedule("staged", after_warmup=training.lr_factor, warmup=0),
         batch_seconds=size.batch_seconds,
         epochs=size.epochs,
         validate_every_steps=size.validate_every_steps,

@@ -71,6 +71,11 @@ class VitsSynthesizer(AdjustableSynthesizer):
         """The rate of its speech."""
         return self.description.mels.sample_rate
 
+    @property
+    def language(self) -> str:
+        """The code of the language that it reads."""
+        return self.description.front_end.language
+
     def adjust(self, delivery: Delivery) -> None:
         """Speak in this way from now on."""
         self._speaker = self._speaker_number(delivery.speaker)
