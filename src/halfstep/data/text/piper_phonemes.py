@@ -88,10 +88,10 @@ def _ending(clause: str) -> _Ending:
     clause = _ELLIPSIS.sub("\u2026", clause)
     words = clause.rstrip()
     ending = _Ending("", False)
-    while words[-1:] in _ENDINGS:
+    while len(words) > 1 and words[-1] in _ENDINGS:  # one that opens a clause does not end it
         ending = _ENDINGS[words[-1]]
         words = words[:-1]
-    if _BLANK_LINE.search(clause, len(words)) and not ending.ends_sentence:
+    if _BLANK_LINE.search(clause, len(words)):
         return _Ending("", True)
     return ending
 
