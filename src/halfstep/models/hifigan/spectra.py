@@ -1,10 +1,23 @@
 """Differentiable spectrograms, which are computed in fp32 whatever the precision around them."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
 POWER_FLOOR = 1e-9
 """Is added under the square root, whose slope at zero is infinite."""
+
+
+class Analysis(NamedTuple):
+    """How mels are taken from audio. ``fft``, ``window`` and ``hop`` are in samples."""
+
+    sample_rate: int
+    fft: int
+    window: int
+    hop: int
+    bank: Tensor
+    """The ``(bins, bands)`` mel filters."""
 
 
 def frames_of(samples: Tensor, size: int, hop: int) -> Tensor:

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.records import Utterance
-from halfstep.data.features.mel_settings import PUBLISHED
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.models.wavernn.model import WaveRnn
-from halfstep.recipes.common import corpora, forced_mels, from_scratch, mels
+from halfstep.recipes.common import corpora, from_scratch
+from halfstep.recipes.common.vocoder_clips import Crops, choose_settings
 from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.recipes.wavernn import scores
-from halfstep.recipes.wavernn.crops import Batch, Clips, Crops, collate, load_clips
+from halfstep.recipes.wavernn.crops import Batch, Clips, collate
 from halfstep.recipes.wavernn.description import Description
 from halfstep.recipes.wavernn.options import WaveRnnOptions
 from halfstep.recipes.wavernn.presets import PRESETS, upsampling_factors
@@ -64,8 +64,8 @@ def build(options: WaveRnnOptions) -> Recipe:
     description = _describe(folder, options)
 
     corpus, dev = corpora.for_training(options, needs_text=False)
-    train = load_clips(corpus.utterances, description, options)
-    valid = load_clips(dev.utterances, description, options)
+    train = Clips(corpus.utterances, description, options)
+    valid = Clips(dev.utterances, description, options)
     left_out_file = corpora.report_left_out((corpus, dev), train, valid, options)
 
     model = description.make_model().to(options.device)
@@ -96,9 +96,7 @@ def _describe(folder: Path | None, options: WaveRnnOptions) -> Description:
     if folder:
         return Description.read(folder)
     preset = PRESETS[from_scratch.preset_name(options)]
-    exported_settings = list(forced_mels.settings_in(options.data).values())
-    default_settings = exported_settings[0] if exported_settings else PUBLISHED[preset.features]
-    settings = mels.choose(options, default_settings)
+    settings = choose_settings(options, preset.features)
 
     config = replace(preset.config, mode=options.mode or preset.config.mode)
     if options.upsampling:
@@ -111,7 +109,7 @@ def _describe(folder: Path | None, options: WaveRnnOptions) -> Description:
 def check(utterances: Sequence[Utterance], options: WaveRnnOptions) -> Clips:
     """Give the utterances that a run would train on, with the reasons why not the others."""
     folder, _ = saved.starting_point(options, _NAME)
-    return load_clips(utterances, _describe(folder, options), options)
+    return Clips(utterances, _describe(folder, options), options)
 
 
 def for_replay(run: Path, device: torch.device) -> ReplayParts:
