@@ -17,8 +17,8 @@ from halfstep.models.wavernn.model import MARGIN
 from halfstep.precision.agreement import without_dropout
 from halfstep.recipes import loading
 from halfstep.recipes.capabilities import LoadedModel
+from halfstep.recipes.common.vocoder_clips import Target
 from halfstep.recipes.importing import layouts, reading
-from halfstep.recipes.wavernn.crops import Target
 
 pytestmark = pytest.mark.corpora
 

@@ -171,7 +171,8 @@ def _validate_if_missed(plan: RunPlan, validator: Validator) -> None:
     """Make up for a validation that was cut short by the loss of a rank."""
     stepper = validator.stepper
     is_due = stepper.steps > 0 and stepper.steps % plan.validate_every_steps == 0
-    if is_due and validator.recipe.evaluate and stepper.steps not in dict(stepper.scores):
+    is_missing = validator.is_ranked and stepper.steps not in dict(stepper.scores)
+    if is_due and validator.recipe.evaluate and is_missing:
         validator.validate_and_save()
 
 

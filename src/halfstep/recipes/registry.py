@@ -40,6 +40,7 @@ BUILT_IN = {
     "tacotron": BuiltIn("tacotron", "TacotronOptions"),
     "vits": BuiltIn("vits", "VitsOptions"),
     "wavernn": BuiltIn("wavernn", "WaveRnnOptions"),
+    "hifigan": BuiltIn("hifigan", "HiFiGanOptions"),
     "speaker-encoder": BuiltIn("speaker_encoder", "SpeakerEncoderOptions"),
 }
 

@@ -40,6 +40,12 @@ class Validator:
             return FP32
         return Numerics(precision, self.stepper.pinned)
 
+    @property
+    def is_ranked(self) -> bool:
+        """Whether this step's model may become the run's best."""
+        unranked_steps = self.recipe.unranked_steps
+        return unranked_steps is None or self.stepper.steps > unranked_steps(self.total_steps)
+
     def validate_and_log(self) -> dict[str, float]:
         """Log the scores and the recipe's samples. Return the scores, which may be none."""
         recipe = self.recipe
@@ -60,7 +66,7 @@ class Validator:
         scores = self.validate_and_log()
         if scores:
             self._check_alarm(scores)
-            self.stepper.save(scores[self.recipe.objective], wait)
+            self.stepper.save(scores[self.recipe.objective] if self.is_ranked else None, wait)
         hardware.return_freed_memory()
 
     def _check_alarm(self, scores: dict[str, float]) -> None:

@@ -128,7 +128,9 @@ class Crops(Generic[CropT]):
     Each is from a random place in its clip, unless they are ``evenly_spaced``.
     """
 
-    def __init__(self, clips: VocoderClips[CropT], frames: int, evenly_spaced: bool = False) -> None:
+    def __init__(
+        self, clips: VocoderClips[CropT], frames: int, evenly_spaced: bool = False
+    ) -> None:
         self._clips = clips
         self._frames = frames
         self._evenly_spaced = evenly_spaced

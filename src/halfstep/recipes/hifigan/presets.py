@@ -6,9 +6,17 @@ from dataclasses import dataclass, replace
 from halfstep.models.hifigan.discriminators import LIGHT, DiscriminatorConfig
 from halfstep.models.hifigan.generator import GeneratorConfig
 from halfstep.models.hifigan.spectral import SpectralConfig
+from halfstep.optim.schedules import DEFAULT, Schedule
 from halfstep.recipes.common.from_scratch import TrainingPlan
 
 _MOST_DOUBLINGS = 2
+_DECAY_PER_EPOCH = 0.999
+_STEPS_PER_EPOCH = 809
+"""In the original, whose epoch is one crop of each clip of LJ Speech."""
+
+
+def _original_decay(step: int, _total_steps: int) -> float:
+    return _DECAY_PER_EPOCH ** (step // _STEPS_PER_EPOCH)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,9 +25,12 @@ class Preset:
 
     generator: GeneratorConfig | SpectralConfig
     discriminators: DiscriminatorConfig
+    features: str
+    """The name of the default mel settings, which are those of Tacotron 2's preset."""
     crop_frames: int
     """The length of a training example."""
     plan: TrainingPlan
+    schedule: Schedule = DEFAULT
     discriminator_lr_factor: float = 1.0
     warm_up_share: float = 0.0
     """The part of a new model's run that is without the discriminators."""
@@ -39,12 +50,14 @@ PRESETS = {
             scale_strides=(2, 4, 1),
             scale_groups=(1, 2, 1),
         ),
+        features="sv2tts",
         crop_frames=8,
         plan=TrainingPlan(muon=False, lr=2e-3, batch_seconds=0.4, steps=150, max_epochs=10),
     ),
     "small": Preset(
         generator=SpectralConfig(),
         discriminators=LIGHT,
+        features="sv2tts",
         crop_frames=32,
         plan=TrainingPlan(muon=True, lr=3e-3, batch_seconds=6.0, steps=4500, max_epochs=50),
         discriminator_lr_factor=0.5,
@@ -53,8 +66,10 @@ PRESETS = {
     "base": Preset(
         generator=GeneratorConfig(),
         discriminators=DiscriminatorConfig(),
+        features="nvidia",
         crop_frames=32,
         plan=TrainingPlan(muon=False, lr=2e-4, batch_seconds=5.95, steps=500_000, max_epochs=3000),
+        schedule=Schedule("exponential", after_warmup=_original_decay, warmup=0),
     ),
 }
 

@@ -13,7 +13,6 @@ from halfstep.checkpoint import weights
 from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.records import Utterance
 from halfstep.engine.recipe import Recipe
-from halfstep.engine.step import optimizers
 from halfstep.models.hifigan.generator import GeneratorConfig
 from halfstep.optim import muon
 from halfstep.recipes.common import corpora, from_scratch
@@ -31,7 +30,6 @@ from halfstep.recipes.store.saved import SavedModel
 from halfstep.runtime.system.console import say
 
 _NAME = "hifigan"
-_DEFAULT_FEATURES = "nvidia"
 _BETAS = (0.8, 0.99)
 _ADAMW_MODULES = ("detail", "harmonics", "shaping")
 _FINE_TUNING_LR_FACTOR = 0.3
@@ -55,14 +53,18 @@ def build(options: HiFiGanOptions) -> Recipe:
     if source:
         _warm_start(source, model, optimizer)
 
-    def is_adversarial(step: int, total_steps: int) -> bool:
-        """Tell whether the discriminators take part in the step that follows ``step`` steps."""
+    def warm_up_steps(total_steps: int) -> int:
         if options.adversarial_from is not None:
-            return step >= options.adversarial_from
-        return bool(options.start_from) or step >= int(preset.warm_up_share * total_steps)
+            return options.adversarial_from
+        return 0 if options.start_from else int(preset.warm_up_share * total_steps)
 
     def prepare(model: HiFiGan, step: int, total_steps: int) -> None:
-        model.is_adversarial = is_adversarial(step, total_steps)
+        model.is_adversarial = step >= warm_up_steps(total_steps)
+
+    def unranked_steps(total_steps: int) -> int:
+        """The mel loss would favour a model from the warm-up, which sounds worse."""
+        steps = warm_up_steps(total_steps)
+        return steps if steps < total_steps else 0
 
     crops = Crops(train, preset.crop_frames)
     seconds = np.full(len(crops), preset.crop_frames / description.mels.frames_per_second)
@@ -78,9 +80,11 @@ def build(options: HiFiGanOptions) -> Recipe:
         batch_seconds=size.batch_seconds,
         epochs=size.epochs,
         validate_every_steps=size.validate_every_steps,
+        schedule=preset.schedule,
         clip_norm=_CLIP_NORM,
         scores_first=bool(options.start_from),
         prepare=prepare,
+        unranked_steps=unranked_steps,
         illustrate=partial(scores.illustrate, clips=valid if len(valid) else train),
         files=description.to_files() | left_out_file,
     )
@@ -109,7 +113,7 @@ def _warm_start(source: SavedModel, model: HiFiGan, optimizer: dict[str, Optimiz
     if not any(name.startswith("discriminators.") for name in source.weights):
         say(f"{source.folder} has no discriminators, so they start from random weights.")
         source = replace(source, weights=weights.host_copies(model) | source.weights)
-    source.warm_start(model, optimizers.as_one(optimizer))
+    source.warm_start(model, optimizer)
 
 
 def _describe(folder: Path | None, options: HiFiGanOptions) -> Description:
@@ -117,7 +121,7 @@ def _describe(folder: Path | None, options: HiFiGanOptions) -> Description:
     if folder:
         return Description.read(folder)
     preset = PRESETS[from_scratch.preset_name(options)]
-    settings = choose_settings(options, _DEFAULT_FEATURES)
+    settings = choose_settings(options, preset.features)
     generator = preset.generator
     if isinstance(generator, GeneratorConfig):
         generator = with_hop(generator, settings.hop)

@@ -16,6 +16,7 @@ from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.codec import Tensors
 from halfstep.checkpoint.store import BEST, CheckpointStore
 from halfstep.engine.options import RunOptions
+from halfstep.engine.step.optimizers import OneOrNamed, by_name, parameters_of
 from halfstep.precision.formats import FP32, Numerics
 from halfstep.recipes.common.options import PresetOptions
 from halfstep.recipes.store import config, data_record
@@ -55,7 +56,7 @@ class SavedModel:
             raise UsageError(f"The weights in {self.folder} do not fit the model: {problem}.")
         model.load_state_dict(self.weights, strict=False)
 
-    def warm_start(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def warm_start(self, model: nn.Module, optimizer: OneOrNamed) -> None:
         """Start a new run from these weights, and from Adam's moments if they were imported too.
 
         A parameter that has grown, as a head does for new characters, keeps its new rows.
@@ -70,15 +71,20 @@ class SavedModel:
         if (self.folder / "optimizer.safetensors").exists():
             self._load_moments(model, optimizer)
 
-    def _load_moments(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def _load_moments(self, model: nn.Module, optimizer: OneOrNamed) -> None:
         try:
             moments = bundle.read(self.folder, ("optimizer",)).tensors["optimizer"]
         except bundle.DamagedError as damage:
             raise UsageError(f"{self.folder} is damaged: {damage}. Import it again.") from None
+        owners = {
+            parameter: member
+            for member in by_name(optimizer).values()
+            for parameter in parameters_of(member)
+        }
         for name, parameter in model.named_parameters():
-            if f"{name}/step" not in moments:
+            if f"{name}/step" not in moments or parameter not in owners:
                 continue
-            state = optimizer.state[parameter]
+            state = owners[parameter].state[parameter]
             state["step"] = moments[f"{name}/step"].to(parameter.device)
             for moment in ("exp_avg", "exp_avg_sq"):
                 stored = moments[f"{name}/{moment}"]
