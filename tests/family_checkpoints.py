@@ -9,6 +9,7 @@ import string
 import tokenizers
 import torch
 import transformers
+from checkpoints import ctc_config
 from tokenizers import decoders, pre_tokenizers, processors
 
 SPACE = "\u2581"
@@ -86,19 +87,26 @@ def save(folder, model_class, config, processor, **generation):
     """Save a seeded model with its processor, and with these settings for ``generate``."""
     torch.manual_seed(0)
     model = model_class(config)
-    model.generation_config.update(**generation)
+    for name, value in generation.items():
+        setattr(model.generation_config, name, value)
+    if "text_decoder_lang_to_code_id" in generation:  # or else it is made anew when it is loaded
+        model.generation_config._from_model_config = False
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
 
 
-def save_transducer(folder, durations=None, **changes):
-    """Save a Parakeet RNN-T, or with ``durations`` a TDT. Its blank is its last token."""
-    tokenizer = transformers.ParakeetTokenizer(
+def _transducer_tokenizer():
+    return transformers.ParakeetTokenizer(
         tokenizer_object=subwords(["<unk>", "<pad>"], last=["<blank>"]),
         unk_token="<unk>",
         pad_token="<pad>",
     )
+
+
+def save_transducer(folder, durations=None, **changes):
+    """Save a Parakeet RNN-T, or with ``durations`` a TDT. Its blank is its last token."""
+    tokenizer = _transducer_tokenizer()
     extractor = transformers.ParakeetFeatureExtractor(feature_size=BANDS)
     processor = transformers.ParakeetProcessor(extractor, tokenizer)
     size = len(tokenizer)
@@ -152,15 +160,19 @@ def save_moonshine(folder, **changes):
     return save(folder, transformers.MoonshineForConditionalGeneration, config, processor)
 
 
-def save_canary(folder):
-    """Save a Canary for English and German."""
-    tokenizer = transformers.TokenizersBackend(
+def _canary_tokenizer():
+    return transformers.TokenizersBackend(
         tokenizer_object=subwords(CANARY_TOKENS),
         unk_token="<unk>",
         pad_token="<pad>",
         bos_token="<|startoftranscript|>",
         eos_token="<|endoftext|>",
     )
+
+
+def save_canary(folder):
+    """Save a Canary for English and German."""
+    tokenizer = _canary_tokenizer()
     extractor = transformers.ParakeetFeatureExtractor(feature_size=BANDS)
     processor = transformers.CanaryProcessor(extractor, tokenizer, chat_template=CANARY_TEMPLATE)
     decoder = {
@@ -256,3 +268,105 @@ def save_qwen3_asr(folder):
         initializer_range=0.15,
     )
     return save(folder, transformers.Qwen3ASRForConditionalGeneration, config, processor)
+
+
+def save_nemotron(folder):
+    """Save a Nemotron 3.5, a streaming RNN-T that is told its language."""
+    tokenizer = _transducer_tokenizer()
+    extractor = transformers.NemotronAsrStreamingFeatureExtractor(feature_size=BANDS)
+    config = transformers.Nemotron3_5AsrConfig(
+        vocab_size=len(tokenizer),
+        blank_token_id=len(tokenizer) - 1,
+        pad_token_id=tokenizer.pad_token_id,
+        decoder_hidden_size=32,
+        encoder_config=parakeet_encoder(),
+    )
+    processor = transformers.Nemotron3_5AsrProcessor(extractor, tokenizer)
+    return save(folder, transformers.Nemotron3_5AsrForRNNT, config, processor)
+
+
+def save_cohere(folder):
+    """Save a Cohere ASR, whose prompt its processor makes without a chat template."""
+    tokenizer = _canary_tokenizer()
+    extractor = transformers.CohereAsrFeatureExtractor(feature_size=BANDS)
+    config = transformers.CohereAsrConfig(
+        encoder_config=parakeet_encoder(model_type="parakeet_encoder"),
+        vocab_size=len(tokenizer),
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    processor = transformers.CohereAsrProcessor(extractor, tokenizer)
+    start = tokenizer.convert_tokens_to_ids(SPACE)
+    model_class = transformers.CohereAsrForConditionalGeneration
+    return save(folder, model_class, config, processor, decoder_start_token_id=start)
+
+
+def save_moonshine_streaming(folder):
+    """Save a streaming Moonshine, which takes whole frames of 80 samples."""
+    tokenizer = _tokenizer_with_start()
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+    }
+    config = transformers.MoonshineStreamingConfig(
+        encoder_config=sizes | {"sliding_windows": ((16, 4),)}, vocab_size=len(tokenizer), **sizes
+    )
+    extractor = transformers.Wav2Vec2FeatureExtractor(
+        do_normalize=False, return_attention_mask=True
+    )
+    processor = transformers.MoonshineStreamingProcessor(extractor, tokenizer)
+    return save(folder, transformers.MoonshineStreamingForConditionalGeneration, config, processor)
+
+
+def save_encoder_decoder(folder):
+    """Save a wav2vec2 with a BART decoder, which starts from its end token and then writes <s>."""
+    tokenizer = _tokenizer_with_start()
+    decoder = transformers.BartConfig(
+        vocab_size=len(tokenizer),
+        d_model=32,
+        decoder_layers=1,
+        decoder_attention_heads=2,
+        decoder_ffn_dim=64,
+    )
+    config = transformers.SpeechEncoderDecoderConfig.from_encoder_decoder_configs(
+        ctc_config(stable=True), decoder, decoder_start_token_id=2, pad_token_id=0
+    )
+    extractor = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True)
+    processor = transformers.Wav2Vec2Processor(extractor, tokenizer)
+    return save(folder, transformers.SpeechEncoderDecoderModel, config, processor)
+
+
+def save_seamless(folder):
+    """Save the half of a SeamlessM4T that goes from speech to text."""
+    tokenizer = transformers.TokenizersBackend(
+        tokenizer_object=subwords(["<pad>", "<unk>", "<s>", "</s>", "__eng__", "__deu__"]),
+        eos_token="</s>",
+    )
+    config = transformers.SeamlessM4Tv2Config(
+        vocab_size=len(tokenizer),
+        hidden_size=32,
+        decoder_layers=1,
+        decoder_ffn_dim=64,
+        decoder_attention_heads=2,
+        speech_encoder_layers=1,
+        speech_encoder_attention_heads=2,
+        speech_encoder_intermediate_size=64,
+    )
+    extractor = transformers.SeamlessM4TFeatureExtractor()
+    processor = transformers.SeamlessM4TProcessor(extractor, tokenizer)
+    languages = {"text_decoder_lang_to_code_id": {"eng": 4, "deu": 5}}
+    return save(folder, transformers.SeamlessM4Tv2ForSpeechToText, config, processor, **languages)
+
+
+RELATIVES = {
+    "nemotron": save_nemotron,
+    "cohere": save_cohere,
+    "moonshine-streaming": save_moonshine_streaming,
+    "encoder-decoder": save_encoder_decoder,
+    "seamless": save_seamless,
+}

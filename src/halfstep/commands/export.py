@@ -23,10 +23,11 @@ class Export(ModelCommand):
     run_flags = ("columns", "encoding", "device")
 
     out: Path = flag(help="A new folder.")
-    format: Literal["transformers", "ctranslate2", "ggml", "onnx"] | None = flag(
+    format: Literal["transformers", "ctranslate2", "ggml", "onnx", "piper"] | None = flag(
         None,
         help="transformers, which is the default for a fine-tuned model; ctranslate2 for "
-        "faster-whisper; ggml for whisper.cpp; onnx for ONNX Runtime and sherpa-onnx.",
+        "faster-whisper; ggml for whisper.cpp; onnx for ONNX Runtime and sherpa-onnx; piper "
+        "for a vits voice.",
     )
     adapter: bool = flag(False, help="Write only the adapters of a run with --lora, for peft.")
     compare_on: tuple[Path, ...] = flag(
@@ -59,7 +60,7 @@ class Export(ModelCommand):
             if not spec.offers(MelSynthesizer):
                 raise formats.unsuitable_error(self.model, recipe, "with --mels-of")
             self._write_mels(recipe, invocation.options_for(recipe))
-        elif name in formats.names_for(recipe):
+        elif name in formats.classes_for(self.model, recipe):
             self._write_format(name, recipe, invocation)
         elif spec.offers(Exporter) and not self._asks_for_a_format:
             self._write_as_recipe_says(recipe, invocation.options_for(recipe))
@@ -78,12 +79,11 @@ class Export(ModelCommand):
             raise UsageError(f"{name} has no place for an adapter. Without --adapter it is merged.")
         if self.adapter:
             adapter_format.require_lora(self.model)
-        writer = adapter_format.AdapterFormat if self.adapter else formats.class_for(name, recipe)
-        assert writer is not None
+        writer = formats.classes_for(self.model, recipe)[name]
         job = Job(
             model=self.model,
             recipe=recipe,
-            format=writer,
+            format=adapter_format.AdapterFormat if self.adapter else writer,
             out=self.out,
             options=invocation.options_for(recipe),
             compare_on=self.compare_on,

@@ -15,6 +15,7 @@ from halfstep.recipes.exporting.onnx.format import OnnxFormat
 from halfstep.recipes.exporting.onnx.transducer import OnnxTransducerFormat
 from halfstep.recipes.exporting.piper_format import PiperFormat
 from halfstep.recipes.exporting.transformers_format import TransformersFormat
+from halfstep.recipes.pretrained.recogniser import AnyRecogniser
 from halfstep.recipes.store import saved
 from halfstep.runtime.errors import UsageError
 
@@ -30,21 +31,23 @@ FORMATS: dict[str, list[type[Format]]] = {
 """The classes that write each format. A model gets the first that takes it."""
 
 
-def class_for(name: str, recipe: str) -> type[Format] | None:
-    """Give the class that writes a recipe's models in a format, if one does."""
-    spec = registry.spec(recipe)
-    return next((each for each in FORMATS[name] if spec.offers(each.capability)), None)
-
-
-def names_for(recipe: str) -> list[str]:
-    """Give the formats that take a recipe's models."""
-    return [name for name in FORMATS if class_for(name, recipe)]
+def classes_for(model: Path, recipe: str) -> dict[str, type[Format]]:
+    """Give the formats that take a model, each with the class that writes it."""
+    loaded = registry.spec(recipe).loaded
+    if loaded is AnyRecogniser:  # of which only CTC models have an ONNX graph
+        loaded = AnyRecogniser.class_for(model)
+    classes: dict[str, type[Format]] = {}
+    for name, candidates in FORMATS.items():
+        for candidate in candidates:
+            if loaded and issubclass(loaded, candidate.capability):
+                classes.setdefault(name, candidate)
+    return classes
 
 
 def unsuitable_error(model: Path, recipe: str, asked: str) -> UsageError:
     """Make the error for a model that cannot be exported as ``asked``. It says how it can be."""
     spec = registry.spec(recipe)
-    names = names_for(recipe)
+    names = classes_for(model, recipe)
     if names:
         remedy = f"Give --format {' or '.join(names)}."
     elif spec.offers(Exporter):

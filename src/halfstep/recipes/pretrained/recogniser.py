@@ -23,7 +23,8 @@ from halfstep.recipes.common.ctc import CtcOutput, CtcRecogniser, Emission, Spel
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin, PretrainedRecogniser, recipe_of
 from halfstep.recipes.common.recognition import Transcript, in_recording_time
-from halfstep.recipes.pretrained import kinds, layers, loss_check, word_times
+from halfstep.recipes.exporting.onnx.capability import OnnxExporter, OnnxModel
+from halfstep.recipes.pretrained import kinds, layers, loss_check, onnx, word_times
 from halfstep.recipes.pretrained.batches import Batch, Clip
 from halfstep.recipes.pretrained.clips import Clips, long_enough
 from halfstep.recipes.pretrained.ctc import CtcKind
@@ -235,7 +236,7 @@ class AnyRecogniser(PretrainedRecogniser):
         return fits.fit(heard, [unheard])
 
 
-class AnyCtcRecogniser(CtcRecogniser, AnyRecogniser):
+class AnyCtcRecogniser(CtcRecogniser, AnyRecogniser, OnnxExporter):
     """A CTC model, which also takes a beam search and can align a text."""
 
     kind: CtcKind
@@ -265,6 +266,10 @@ class AnyCtcRecogniser(CtcRecogniser, AnyRecogniser):
         if self.normaliser.lower(self.normaliser(word)) != word or self.kind.missing([written]):
             return Spelling(word, sequences=[])
         return Spelling(written, sequences=[self.kind.units.encode(written)])
+
+    def onnx_model(self) -> OnnxModel:
+        """Give the transformers model, with its features before it."""
+        return onnx.onnx_model(self, self.hf_model, self.kind)
 
     @without_cudnn()
     def run_model(self, clips: Sequence[Clip]) -> CtcOutput:
