@@ -12,7 +12,8 @@ class Import(Command):
     """Convert a Piper voice, or another project's checkpoint, into a model folder.
 
     NVIDIA's, fatchord's and SV2TTS's checkpoints record no mel settings, so their projects'
-    defaults are assumed, unless flags say otherwise.
+    defaults are assumed, unless flags say otherwise. HiFi-GAN's g_STEP brings the config.json and
+    the do_STEP that are beside it.
     """
 
     name = "import"

@@ -54,4 +54,4 @@ class Vocode(SeedFlag, ModelCommand):
             return vocoder.vocode(settings.load(path), self.seed)
         samples, sample_rate = audio.read(path, MAX_RECORDING_SECONDS)
         samples = audio.resample(samples, sample_rate, settings.sample_rate)
-        return vocoder.vocode(settings(samples), self.seed)[: len(samples)]
+        return vocoder.vocode(vocoder.mels_of(samples), self.seed)[: len(samples)]

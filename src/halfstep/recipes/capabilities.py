@@ -83,6 +83,10 @@ class Vocoder(LoadedModel):
             raise unknown_name_error("set of mel features named", self.features, PUBLISHED)
         return PUBLISHED[self.features]
 
+    def mels_of(self, samples: Floats) -> Floats:
+        """Give the mels of a recording at the vocoder's sample rate. Not public."""
+        return self.mel_settings(samples)
+
 
 class Embedder(LoadedModel):
     """A model that ``halfstep embed`` takes."""

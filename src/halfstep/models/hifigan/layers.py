@@ -123,20 +123,13 @@ class Upsampling(_NormalisedWeights):
     def __init__(self, inputs: int, outputs: int, size: int, stride: int, norm: Norm) -> None:
         super().__init__((inputs, outputs, size), outputs, norm)
         self.stride = stride
-        self.padding = (size - stride + 1) // 2
-        self.output_padding = (size - stride) % 2
+        self.padding, self.surplus = divmod(size - stride, 2)
 
     def forward(self, x: Tensor) -> Tensor:
         """Upsample ``(batch, channels, time)`` or ``(batch, channels, 1, time)``."""
         if x.ndim == 3:
-            return F.conv_transpose1d(
-                x, self.kernel(), self.bias, self.stride, self.padding, self.output_padding
-            )
-        return F.conv_transpose2d(
-            x,
-            self.kernel()[:, :, None],
-            self.bias,
-            stride=(1, self.stride),
-            padding=(0, self.padding),
-            output_padding=(0, self.output_padding),
-        )
+            x = F.conv_transpose1d(x, self.kernel(), self.bias, self.stride, self.padding)
+        else:
+            kernel = self.kernel()[:, :, None]
+            x = F.conv_transpose2d(x, kernel, self.bias, (1, self.stride), (0, self.padding))
+        return x[..., : -self.surplus] if self.surplus else x

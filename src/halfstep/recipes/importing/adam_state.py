@@ -33,7 +33,7 @@ def parameter_count(tensors: Tensors) -> int:
 
 def _states_by_key(checkpoint: ForeignCheckpoint, layout: Layout) -> dict[str, Any]:
     """Match the states with the weights by order, or give nothing if their shapes disagree."""
-    states = _states_in_order(checkpoint.optimizer)
+    states = states_in_order(checkpoint.optimizer)
     keys = [key for key in checkpoint.weights if not key.endswith(_BATCH_NORM_BUFFERS)]
     if len(keys) != len(states):  # counters are buffers in some versions, and parameters in others
         keys = [key for key in keys if layout.names[key] != NOT_A_WEIGHT]
@@ -48,7 +48,7 @@ def _states_by_key(checkpoint: ForeignCheckpoint, layout: Layout) -> dict[str, A
     return states_by_key
 
 
-def _states_in_order(optimizer: Any) -> list[Any]:
+def states_in_order(optimizer: Any) -> list[Any]:
     """List each parameter's state or ``None``, or nothing if this is no optimizer's state dict."""
     states = []
     try:

@@ -11,7 +11,7 @@ from halfstep.checkpoint import bundle, weights
 from halfstep.checkpoint.codec import Tensors
 from halfstep.data.text.textfile import read_lines
 from halfstep.recipes import registry
-from halfstep.recipes.importing import adam_state, layouts, reading
+from halfstep.recipes.importing import adam_state, hifigan_files, hifigan_layout, layouts, reading
 from halfstep.recipes.importing.layouts import NOT_A_WEIGHT, Hints, Layout
 from halfstep.recipes.importing.reading import ForeignCheckpoint
 from halfstep.recipes.store import saved
@@ -49,7 +49,10 @@ def convert(
         symbols=_read_symbols(symbols, options.encoding) if symbols else (),
         has_fatchord_suffix=path.suffix == ".pyt",
     )
-    layout = _recognise(path, checkpoint, hints)
+    is_hifigan = hifigan_files.is_one(checkpoint)
+    if is_hifigan:
+        checkpoint = hifigan_files.read_pair(path, checkpoint)
+    layout = _recognise(path, checkpoint, hints, is_hifigan)
     _refuse_unusable_flags(layout, options, linear, symbols)
 
     tensors = {"model": _convert_weights(path, checkpoint, layout)}
@@ -73,16 +76,18 @@ def _read_symbols(path: Path, encoding: str | None) -> tuple[str, ...]:
     return tuple(table)
 
 
-def _recognise(path: Path, checkpoint: ForeignCheckpoint, hints: Hints) -> Layout:
+def _recognise(path: Path, checkpoint: ForeignCheckpoint, hints: Hints, is_hifigan: bool) -> Layout:
     try:
+        if is_hifigan:
+            return hifigan_layout.recognise(path, checkpoint.weights, hints)
         layout = layouts.recognise(checkpoint.weights, hints)
     except (KeyError, ValueError, IndexError) as error:
         raise UsageError(f"{path} is incomplete, or its model was changed: {error!r}.") from None
     if layout is None:
         first_keys = ", ".join(list(checkpoint.weights)[:3]) or "none"
         raise UsageError(
-            f"{path} is none of NVIDIA's Tacotron 2, fatchord's Tacotron and WaveRNN, and SV2TTS's "
-            f"three models. Its first keys are: {first_keys}."
+            f"{path} is none of NVIDIA's Tacotron 2, fatchord's Tacotron and WaveRNN, SV2TTS's "
+            f"three models, and HiFi-GAN. Its first keys are: {first_keys}."
         )
     return layout
 
@@ -152,7 +157,7 @@ def _report(
     lines += layout.notes
 
     settings = layout.mel_settings
-    if settings:
+    if settings and layout.assumes_mel_settings:
         lines.append(
             "Checkpoints record no audio settings, so these are assumed: "
             f"{settings.sample_rate} Hz, hop {settings.hop}, {settings.bands} bands, "

@@ -79,7 +79,9 @@ class Layout:
     extra_buffers: dict[str, Tensor] = field(default_factory=dict)
     """Entries of halfstep's state dict that the checkpoint lacks."""
     mel_settings: MelSettings | None = None
-    """Those that were assumed, if the model has any."""
+    """If the model has any."""
+    assumes_mel_settings: bool = True
+    """False if a file has given them."""
     usable_flags: tuple[str, ...] = ()
     """Which of ``--linear``, ``--symbols`` and ``--encoder`` apply."""
     notes: tuple[str, ...] = ()
@@ -106,7 +108,7 @@ def _renamed(weights: Weights, names: Mapping[str, str]) -> Weights:
     return {names[key]: weight for key, weight in weights.items()}
 
 
-def _layer_count(weights: Weights, prefix: str) -> int:
+def layer_count(weights: Weights, prefix: str) -> int:
     """Count the distinct numbers that follow a prefix in the keys."""
     matches = (re.match(rf"{re.escape(prefix)}(\d+)", key) for key in weights)
     return len({match[1] for match in matches if match})
@@ -130,7 +132,7 @@ def _tacotron2(original: Weights, hints: Hints) -> Layout:
     is_early = symbol_count == _EARLY_NVIDIA_SYMBOL_COUNT
     config = Tacotron2Config(
         encoder=width,
-        encoder_layers=_layer_count(weights, "convolutions."),
+        encoder_layers=layer_count(weights, "convolutions."),
         prenet=prenet,
         attention_rnn=weights["attention_rnn.weight_hh"].shape[1],
         decoder_rnn=weights["decoder_rnn.weight_hh"].shape[1],
@@ -138,7 +140,7 @@ def _tacotron2(original: Weights, hints: Hints) -> Layout:
         filters=filters,
         taps=taps,
         postnet=_output_size(weights, "postnet.0.conv"),
-        postnet_layers=_layer_count(weights, "postnet."),
+        postnet_layers=layer_count(weights, "postnet."),
         masked=False,
         unmasked_loss=is_early,
         decoder_drives_attention=weights["attention_rnn.weight_ih"].shape[1] != prenet + width,
@@ -209,7 +211,7 @@ def _tacotron_config(
         embedding=embedding,
         encoder_prenet=encoder_prenet,
         encoder=encoder,
-        highways=_layer_count(weights, "encoder.highways."),
+        highways=layer_count(weights, "encoder.highways."),
         speaker=_input_size(weights, "attention.key") - encoder_outputs,
         prenet=_prenet_sizes(weights, "prenet"),
         attention=_output_size(weights, "attention.key"),
@@ -230,7 +232,7 @@ def _prenet_sizes(weights: Weights, name: str) -> tuple[int, int]:
 
 
 def _cbhg_sizes(weights: Weights, name: str) -> tuple[int, int, int, int]:
-    kernels = _layer_count(weights, f"{name}.bank.")
+    kernels = layer_count(weights, f"{name}.bank.")
     channels = _output_size(weights, f"{name}.bank.0.conv")
     projection = _output_size(weights, f"{name}.first.conv")
     gru = weights[f"{name}.rnn.weight_hh_l0"].shape[1]
@@ -260,7 +262,7 @@ def _wavernn(original: Weights, hints: Hints) -> Layout:
         rnn=_output_size(weights, "embed"),
         dense=dense,
         channels=channels,
-        blocks=_layer_count(weights, "conditioning.blocks."),
+        blocks=layer_count(weights, "conditioning.blocks."),
         aux=_output_size(weights, "conditioning.conv_out"),
     )
 
@@ -287,7 +289,7 @@ def _wavernn(original: Weights, hints: Hints) -> Layout:
 def _speaker_encoder(weights: Weights) -> Layout:
     """Read SV2TTS's speaker encoder, whose keys are halfstep's too."""
     embedding, hidden = weights["linear.weight"].shape
-    layers = _layer_count(weights, "lstm.weight_hh_l")
+    layers = layer_count(weights, "lstm.weight_hh_l")
     config = SpeakerEncoderConfig(hidden=hidden, layers=layers, embedding=embedding)
     return Layout(
         recipe="speaker-encoder",

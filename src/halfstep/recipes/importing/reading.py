@@ -38,6 +38,8 @@ class ForeignCheckpoint:
     step: int | None = None
     other_keys: list[str] = field(default_factory=list)
     """The entries that are none of those."""
+    entries: dict[str, Any] = field(default_factory=dict)
+    """All that the file has at its top level, except for tensors."""
 
 
 class _Unpickled(NamedTuple):
@@ -62,13 +64,24 @@ def read(path: Path) -> ForeignCheckpoint:
     else:
         checkpoint = _all_but_weights(content, weights_key)
         state_dict = content[weights_key]
-    for key, value in state_dict.items():
-        if isinstance(value, Tensor) and value.layout == torch.strided:
-            weight = value.float() if value.is_floating_point() else value
-            checkpoint.weights[_WRAPPER_PREFIXES.sub("", str(key))] = weight.detach()
-        else:
-            checkpoint.other_keys.append(str(key))
+    checkpoint.weights = weights_in(state_dict)
+    checkpoint.other_keys += [str(key) for key in state_dict if not _is_weight(state_dict[key])]
+    checkpoint.entries = {str(key): content[key] for key in content if not _is_weight(content[key])}
     return checkpoint
+
+
+def weights_in(state_dict: Any) -> dict[str, Tensor]:
+    """Give a state dict's tensors in fp32, under the model's own names. Anything else has none."""
+    weights = {}
+    for key, value in state_dict.items() if isinstance(state_dict, dict) else ():
+        if _is_weight(value):
+            weight = value.float() if value.is_floating_point() else value
+            weights[_WRAPPER_PREFIXES.sub("", str(key))] = weight.detach()
+    return weights
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided
 
 
 def _first_key(content: dict[Any, Any], keys: tuple[str, ...], kind: type) -> str | None:
