@@ -34,8 +34,6 @@ class Clip:
     first_frame: int
     """Of the slice that the decoder is trained on."""
     speaker: int
-    seed: int
-    """Of all the noise that the clip is trained with, except for dropout."""
     seconds: float
 
 
@@ -46,7 +44,6 @@ class Numbers(NamedTuple):
     frames: Tensor
     first_frames: Tensor
     speakers: Tensor
-    seeds: Tensor
 
 
 class Inputs(NamedTuple):
@@ -57,7 +54,7 @@ class Inputs(NamedTuple):
     samples: Tensor
     """``(batch, frames * hop)``"""
     numbers: Tensor
-    """``(batch, 5)``: the ``Numbers`` in one tensor, as each costs a GPU's host some calls."""
+    """``(batch, 4)``: the ``Numbers`` in one tensor, as each costs a GPU's host some calls."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +77,7 @@ def collate(clips: Sequence[Clip], mels: MelSettings) -> Batch:
     """Make a batch."""
     length = (max(clip.frames for clip in clips) + _MARGIN_FRAMES) * mels.hop
     numbers = [
-        [len(clip.symbol_ids), clip.frames, clip.first_frame, clip.speaker, clip.seed]
-        for clip in clips
+        [len(clip.symbol_ids), clip.frames, clip.first_frame, clip.speaker] for clip in clips
     ]
     return Batch(
         text=pad_and_stack([clip.symbol_ids for clip in clips], torch.long),

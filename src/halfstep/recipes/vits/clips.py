@@ -16,7 +16,7 @@ from halfstep.data.features import waveform
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.text import tags
 from halfstep.data.text.symbols import is_spoken
-from halfstep.recipes.vits import batches, noise
+from halfstep.recipes.vits import batches
 from halfstep.recipes.vits.batches import Clip
 from halfstep.recipes.vits.description import Description
 
@@ -88,9 +88,9 @@ class Clips(Recordings):
         self._leave_out_unsuitable()
 
     def __getitem__(self, index: int) -> Clip:
-        return self.clip(index, seed=np.random.randint(noise.SEEDS), place=np.random.random())
+        return self.clip(index, place=np.random.random())
 
-    def clip(self, index: int, seed: int, place: float) -> Clip:
+    def clip(self, index: int, place: float) -> Clip:
         """Make a clip whose slice lies this share of the way from its start to its end."""
         row = self.rows[index]
         frames = self.latent_frames(row)
@@ -104,7 +104,6 @@ class Clips(Recordings):
             frames=frames,
             first_frame=int(place * (frames - self._slice_frames + 1)),
             speaker=speakers.index(self.speaker_of(row)) if len(speakers) > 1 else 0,
-            seed=seed,
             seconds=self.seconds_of(row),
         )
 

@@ -45,6 +45,7 @@ class Generated(NamedTuple):
 
 def encode(model: Trainee, batch: Batch | Inputs) -> Encoded:
     """Draw the recordings' latents, align them with their texts, and score both."""
+    seeds = noise.draw_seeds(batch.text)
     numbers = numbers_of(batch)
     speaker = model.speaker_vectors(numbers.speakers)
     text_mask = length_mask(numbers.symbols, batch.text.shape[1])
@@ -54,7 +55,7 @@ def encode(model: Trainee, batch: Batch | Inputs) -> Encoded:
     time = magnitudes.shape[2]
     mask = length_mask(numbers.frames, time)
     posterior = model.posterior(magnitudes, mask, speaker)
-    drawn = noise.normal(numbers.seeds, Stream.LATENTS, model.config.latent, time)
+    drawn = noise.normal(seeds, Stream.LATENTS, model.config.latent, time)
     latents = (posterior.mean + drawn * posterior.log_std.exp()) * mask
     flowed = model.flow(latents, mask, speaker)
 
@@ -66,7 +67,7 @@ def encode(model: Trainee, batch: Batch | Inputs) -> Encoded:
         speaker=speaker,
         path=path,
         kl=kl.sum(dim=(1, 2)) / numbers.frames,
-        duration=_duration_loss(model, batch, hidden, durations, speaker),
+        duration=_duration_loss(model, batch, seeds, hidden, durations, speaker),
     )
 
 
@@ -77,11 +78,16 @@ def _kl(flowed: Tensor, posterior: Gaussian, prior: Gaussian) -> Tensor:
 
 
 def _duration_loss(
-    model: Trainee, batch: Batch | Inputs, hidden: Tensor, durations: Tensor, speaker: Tensor | None
+    model: Trainee,
+    batch: Batch | Inputs,
+    seeds: Tensor,
+    hidden: Tensor,
+    durations: Tensor,
+    speaker: Tensor | None,
 ) -> Tensor:
     numbers = numbers_of(batch)
     width = batch.text.shape[1]
-    drawn = noise.normal(numbers.seeds, Stream.DURATION_POSTERIOR, 2, width)
+    drawn = noise.normal(seeds, Stream.DURATION_POSTERIOR, 2, width)
     totals: Tensor = model.dp(
         hidden, length_mask(numbers.symbols, width), durations, speaker, drawn
     )
@@ -147,11 +153,12 @@ def weighted_sum(terms: dict[str, Tensor]) -> Tensor:
 
 def _posterior_terms(model: Trainee, batch: Batch | Inputs) -> dict[str, Tensor]:
     """Have the voice speak the batch's texts, and score both posteriors on what it drew."""
-    speech = own_speech.speak(model, batch)
+    seeds = noise.draw_seeds(batch.text)
+    speech = own_speech.speak(model, batch, seeds)
     posterior = model.posterior(speech.magnitudes, speech.mask, speech.speaker)
     deviation = (speech.latents - posterior.mean) * torch.exp(-posterior.log_std)
     surprise = (posterior.log_std + 0.5 * deviation.square()) * speech.mask
-    duration = _duration_loss(model, batch, speech.hidden, speech.durations, speech.speaker)
+    duration = _duration_loss(model, batch, seeds, speech.hidden, speech.durations, speech.speaker)
     return {
         "posterior": (surprise.sum(dim=(1, 2)) / speech.mask.sum(dim=(1, 2))).mean(),
         "duration": duration.mean(),

@@ -1,7 +1,7 @@
 """Normal noise that is a hash of a clip's seed and of the place in it.
 
-A generator's would depend on the batch's shape. This is the same however a batch is padded or
-split, so a replay, a CUDA graph and a second process all see what a lone clip would.
+A generator's would depend on the batch's shape. This is the same however a batch is padded, so a
+pass in fixed shapes can be checked against the plain one.
 """
 
 import math
@@ -9,9 +9,6 @@ from enum import IntEnum
 
 import torch
 from torch import Tensor
-
-SEEDS = 1 << 31
-"""A seed is below this."""
 
 _WORD = (1 << 32) - 1
 _MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
@@ -27,6 +24,11 @@ class Stream(IntEnum):
     LATENTS = 0
     DURATIONS = 1
     DURATION_POSTERIOR = 2
+
+
+def draw_seeds(rows: Tensor) -> Tensor:
+    """Draw a seed for each row, on its device. A pass does so first, before any dropout."""
+    return torch.randint(_WORD, (len(rows),), device=rows.device)
 
 
 def normal(seeds: Tensor, stream: Stream, channels: int, length: int) -> Tensor:

@@ -36,7 +36,7 @@ class OwnSpeech(NamedTuple):
 
 
 @torch.no_grad()
-def speak(model: Trainee, batch: Batch | Inputs) -> OwnSpeech:
+def speak(model: Trainee, batch: Batch | Inputs, seeds: Tensor) -> OwnSpeech:
     """Speak a batch's texts with all of the voice's noise, as it was trained with."""
     numbers = numbers_of(batch)
     width = batch.text.shape[1]
@@ -45,7 +45,7 @@ def speak(model: Trainee, batch: Batch | Inputs) -> OwnSpeech:
     # In half precision, some durations would be rounded otherwise, and move all later frames.
     with strict_fp32(batch.text.device):
         hidden, prior = model.enc_p(batch.text, text_mask)
-        drawn = noise.normal(numbers.seeds, Stream.DURATIONS, 2, width)
+        drawn = noise.normal(seeds, Stream.DURATIONS, 2, width)
         log_durations = model.dp.from_noise(hidden, text_mask, speaker, drawn)
     durations = log_durations.exp().ceil().clamp(1, _LONGEST_DURATION) * text_mask
 
@@ -55,7 +55,7 @@ def speak(model: Trainee, batch: Batch | Inputs) -> OwnSpeech:
     path = alignment.path_of(durations, time) * real_mask
     mask = path.sum(dim=1, keepdim=True)
     by_frame = alignment.by_frame(prior, path)
-    drawn = noise.normal(numbers.seeds, Stream.LATENTS, model.config.latent, time)
+    drawn = noise.normal(seeds, Stream.LATENTS, model.config.latent, time)
     flowed = (by_frame.mean + drawn * by_frame.log_std.exp()) * mask
     latents = model.flow.inverse(flowed, mask, speaker)
 

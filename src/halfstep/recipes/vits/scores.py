@@ -21,7 +21,7 @@ from halfstep.recipes.vits.stages import Training
 from halfstep.recipes.vits.synthesizer import VitsSynthesizer
 from halfstep.recipes.vits.trainee import Trainee
 from halfstep.report import pictures
-from halfstep.runtime import trees
+from halfstep.runtime import seeding, trees
 from halfstep.runtime.system.console import track
 
 _VALIDATED_CLIPS = 24
@@ -40,14 +40,15 @@ def validate(model: Trainee, clips: Clips) -> dict[str, float]:
 
 def _summed_scores(model: Trainee, clips: Clips, indices: NDArray[np.int64]) -> dict[str, float]:
     batch = _batch_of(model, clips, indices.tolist())
-    terms = losses.reconstruction_terms(model, losses.generate(model, batch))
+    with seeding.seeded(int(indices[0]), model.stage.device):
+        terms = losses.reconstruction_terms(model, losses.generate(model, batch))
     scores = {"loss": losses.weighted_sum(terms)} | terms
     return {name: mean.item() * len(indices) for name, mean in scores.items()}
 
 
 def _batch_of(model: Trainee, clips: Clips, indices: list[int]) -> Batch:
-    """Load clips onto the model's device, with the same slices and noise each time."""
-    chosen = [clips.clip(index, seed=index, place=_MIDDLE) for index in indices]
+    """Load clips onto the model's device, with the same slices each time."""
+    chosen = [clips.clip(index, place=_MIDDLE) for index in indices]
     batch = collate(chosen, clips.description.mels)
     on_device: Batch = trees.map_tensors(lambda tensor: tensor.to(model.stage.device), batch)
     return on_device
@@ -56,13 +57,13 @@ def _batch_of(model: Trainee, clips: Clips, indices: list[int]) -> Batch:
 def illustrate(model: Trainee, clips: Clips) -> dict[str, bytes]:
     """Give the first clip as recorded, as reconstructed and as spoken from its text."""
     settings = clips.description.mels
-    clip = clips.clip(0, seed=0, place=_MIDDLE)
+    clip = clips.clip(0, place=_MIDDLE)
     encoded = losses.encode(model, _batch_of(model, clips, [0]))
     reconstruction = model.dec(encoded.latents[:, :, : clip.frames], encoded.speaker)
     sounds = {
         "recording": clip.samples,
         "reconstruction": reconstruction[0].cpu().numpy(),
-        "speech": _speak(model, clips, clip),
+        "speech": _speak(model, clips, clip, seed=0),
     }
     panels = {
         "Alignment: symbols over frames": encoded.path[0, :, : clip.frames].T.cpu().numpy(),
@@ -73,7 +74,7 @@ def illustrate(model: Trainee, clips: Clips) -> dict[str, bytes]:
     return files | {"alignment.png": pictures.heat_maps(panels)}
 
 
-def _speak(model: Vits, clips: Clips, clip: Clip) -> Floats:
+def _speak(model: Vits, clips: Clips, clip: Clip, seed: int) -> Floats:
     """Speak a clip's text as its speaker, with the voice's usual noise."""
     description = clips.description
     device = model.enc_p.emb.weight.device
@@ -85,7 +86,7 @@ def _speak(model: Vits, clips: Clips, clip: Clip) -> Floats:
         noise_scale=description.noise_scale,
         length_scale=description.length_scale,
         duration_noise=description.duration_noise,
-        generator=torch.Generator().manual_seed(clip.seed),
+        generator=torch.Generator().manual_seed(seed),
     )
     [samples] = model.decode(latents, speaker)
     return samples.cpu().numpy()
@@ -106,8 +107,8 @@ def evaluate(
     spoken_samples = 0
     text_pairs = []
     for index in track(range(len(clips)), len(clips), "Speaking"):
-        clip = clips.clip(index, seed=index, place=_MIDDLE)
-        samples = _speak(synthesizer.model, clips, clip)
+        clip = clips.clip(index, place=_MIDDLE)
+        samples = _speak(synthesizer.model, clips, clip, seed=index)
         spoken_samples += len(samples)
         spoken, recorded = (settings.decibels(settings(x)) for x in (samples, clip.samples))
         distances.append(warped_distance(spoken, recorded))

@@ -68,7 +68,7 @@ def _match_level(model: Trainee, clips: Clips) -> None:
     model.eval()
     ratios = []
     for index in range(0, len(clips), len(clips) // _CLIPS_FOR_THE_LEVEL + 1):
-        clip = clips.clip(index, seed=0, place=0)
+        clip = clips.clip(index, place=0)
         speaker = torch.tensor([clip.speaker])
         text = torch.tensor([clip.symbol_ids])
         noise_scale = clips.description.noise_scale

@@ -1,0 +1,195 @@
+"""Training VITS through the command: from scratch, and from a voice that lacks some parts."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from jobs import step_lines
+from safetensors.torch import load_file
+from support import assert_same_weights, last_weights, read_jsonl, untimed_metrics
+
+from halfstep import Options
+from halfstep.checkpoint import bundle
+from halfstep.models.vits import TRAINING_ONLY
+from halfstep.recipes import training
+from halfstep.recipes.vits import presets
+from halfstep.recipes.vits.description import Description
+from halfstep.recipes.vits.stages import Stage, Training
+
+QUICK = ["--workers=0", "--precision=fp32"]
+SPEAKERS = ("4000 Hz", "4700 Hz", "5400 Hz", "6100 Hz")
+
+
+@pytest.fixture(scope="module")
+def run(voices, tmp_path_factory):
+    out = tmp_path_factory.mktemp("vits") / "run"
+    options = Options(data=(voices,), out=out, preset="tiny", workers=0, precision="fp32", steps=30)
+    training.train("vits", options)
+    return out
+
+
+@pytest.fixture
+def bare_voice(run, tmp_path, monkeypatch):
+    """The run's voice with only what an ONNX file has. Its new parts will be tiny."""
+    weights = load_file(run / "best/model.safetensors")
+    lacking = (*TRAINING_ONLY, "discriminators.", "stage")
+    kept = {name: weight for name, weight in weights.items() if not name.startswith(lacking)}
+    folder = tmp_path / "voice"
+    bundle.write(folder, bundle.Bundle({}, {"model": kept}))
+    for name in ("config.json", "model.json"):
+        shutil.copy(run / name, folder)
+    usual = presets.FINE_TUNING_ON_A_CPU
+    tiny = presets.PRESETS["tiny"].training
+    quick = replace(usual.training, discriminators=tiny.discriminators, slice_frames=8)
+    fine_tuning = replace(usual, posterior_layers=1, training=quick)
+    monkeypatch.setattr(presets, "FINE_TUNING_ON_A_CPU", fine_tuning)
+    return folder
+
+
+def train(cli, *words):
+    status, _, messages = cli("train", "vits", *words, *QUICK)
+    assert status == 0, messages
+    return messages
+
+
+def weights_at(run, step):
+    return load_file(run / f"checkpoints/step-{step:08}/model.safetensors")
+
+
+def changed_parts(before, after):
+    """Name the modules with a weight that differs. The duration predictor counts as two."""
+    parts = set()
+    for name in before.keys() & after.keys() - {"stage"}:
+        if not torch.equal(before[name], after[name]):
+            is_posterior = name.startswith("dp.") and name.startswith(TRAINING_ONLY)
+            parts.add("dp posterior" if is_posterior else name.partition(".")[0])
+    return parts
+
+
+def test_it_learns_and_reports_each_term(run):
+    lines = step_lines(run)
+    names = {"discriminator", "generator", "mel", "kl", "duration", "adversarial", "features"}
+    assert set(lines[0]["parts"]) == names
+    for name in ("mel", "duration"):
+        values = [line["parts"][name] for line in lines]
+        assert np.mean(values[-5:]) < 0.9 * np.mean(values[:3])
+    assert Description.read(run).speakers == SPEAKERS
+
+
+def test_the_report_plays_the_speech_beside_the_recording(run):
+    samples = max((run / "samples").iterdir())
+    names = {"speech.wav", "reconstruction.wav", "recording.wav", "alignment.png"}
+    assert {path.name for path in samples.iterdir()} == names
+    recorded = soundfile.info(samples / "recording.wav")
+    assert soundfile.info(samples / "reconstruction.wav").frames == recorded.frames
+    assert (run / "report.html").read_text().count("data:audio/wav") >= 3
+
+
+def test_each_speaker_speaks_in_a_voice_of_its_own(cli, run, tmp_path):
+    spoken = []
+    for speaker in SPEAKERS[:2]:
+        out = tmp_path / f"{speaker}.wav"
+        assert cli("speak", run, "do re", "--speaker", speaker, "--out", out)[0] == 0
+        spoken.append(out.read_bytes())
+    assert spoken[0] != spoken[1]
+
+
+def test_evaluate_scores_free_speech_and_names_unknown_speakers(cli, run, voices):
+    header, *rows = voices.read_text().splitlines()[:5]
+    few = voices.with_name("strangers.csv")
+    few.write_text("\n".join([header, *rows[:3], rows[3].replace("6100 Hz", "Ann")]))
+    status, out, messages = cli("evaluate", run, few, "--json", "--recogniser=none")
+    assert status == 0, messages
+    scores = json.loads(out)
+    assert (scores["utterances"], scores["left_out"]) == (3, 1)
+    assert scores["mel_distance_db"] > 0
+    assert "no speaker 'Ann'" in messages
+
+
+def test_a_bare_voice_is_fine_tuned_in_stages_and_resumes_in_each(
+    cli, bare_voice, voices, tmp_path
+):
+    out = tmp_path / "whole"
+    flags = [voices, "--from", bare_voice, "--steps=10", "--batch-seconds=3"]
+    flags += ["--save-every-steps=1", "--keep-checkpoints=10", "--validate-every-steps=10"]
+    messages = train(cli, *flags, "--out", out)
+    assert "no posterior encoder" in messages
+
+    assert [int(weights_at(out, step)["stage"]) for step in (1, 2, 3, 4)] == [0, 0, 1, 2]
+    original = load_file(bare_voice / "model.safetensors")
+    del original["dec.conv_post.weight"]  # which is scaled to the corpus's level
+    assert not changed_parts(original, weights_at(out, 2))
+    assert changed_parts(weights_at(out, 1), weights_at(out, 2)) == {"enc_q", "dp posterior"}
+    all_but_the_decoder = {
+        "enc_q",
+        "dp posterior",
+        "dp",
+        "flow",
+        "enc_p",
+        "emb_g",
+        "discriminators",
+    }
+    assert changed_parts(weights_at(out, 2), weights_at(out, 3)) == all_but_the_decoder
+    assert changed_parts(weights_at(out, 3), weights_at(out, 4)) == {"dec", *all_but_the_decoder}
+    assert torch.equal(last_weights(out)["enc_p.emb.weight"], original["enc_p.emb.weight"])
+    assert "adversarial" not in step_lines(out)[2]["parts"]
+
+    shutil.rmtree(bare_voice)  # a resume does not need it
+    for step in (1, 3):
+        resumed = tmp_path / f"from-{step}"
+        shutil.copytree(out, resumed, ignore=shutil.ignore_patterns("best"))
+        for checkpoint in sorted((resumed / "checkpoints").glob("step-*"))[step:]:
+            shutil.rmtree(checkpoint)
+        train(cli, *flags, "--out", resumed)
+        assert_same_weights(last_weights(resumed), last_weights(out))
+        assert untimed_metrics(resumed) == untimed_metrics(out)
+
+
+def test_a_whole_voice_goes_on_at_once_with_new_letters_and_one_speaker(cli, run, voices, tmp_path):
+    header, *rows = voices.read_text().splitlines()
+    one = voices.with_name("one.csv")
+    one.write_text("\n".join([header, *(row.replace(",", ",zu ", 1) for row in rows[::4])]))
+    out = tmp_path / "run"
+    messages = train(cli, one, "--from", run, "--steps=1", "--out", out)
+
+    assert "2 new symbol(s): u z" in messages
+    assert "3 of its 4 speakers" in messages
+    assert Training.read(out).stage_at(0, 1000) == Stage.JOINT
+    assert not Training.read(out).keeps_text_encoder
+    assert Description.read(out).config.speaker_width == 0
+
+
+def test_unusable_clips_are_named_and_short_ones_padded(cli, voices, tmp_path):
+    tone = 0.3 * np.sin(np.arange(8000) / 5)
+    silence = np.zeros(3 * 8000)
+    clips = {
+        "short": (tone[:700], "a"),
+        "padded": (np.concatenate([silence, tone, silence]), "do [noise]"),
+        "wordy": (tone, "do re mi fa so " * 4),
+        "wordless": (tone, "..."),
+        "long": (np.tile(tone, 31), "do"),
+    }
+    for name, (samples, _) in clips.items():
+        soundfile.write(tmp_path / f"{name}.wav", samples, 8000)
+    rows = [f"{name}.wav|{text}" for name, (_, text) in clips.items()]
+    data = tmp_path / "list.csv"
+    data.write_text("\n".join(["path|text", *rows]))
+    out = tmp_path / "run"
+    messages = train(cli, data, "--valid", voices, "--preset=tiny", "--epochs=1", "--out", out)
+
+    causes = " ".join(str(line) for line in read_jsonl(out / "left_out.jsonl"))
+    for cause in ("cannot be spoken in", "transcript is empty", "limit of 30 s"):
+        assert cause in causes
+    assert sum(line["audio_seconds"] for line in step_lines(out)) == pytest.approx(1.5, abs=0.1)
+    assert "only 8,000 Hz" in messages
+
+
+@pytest.mark.parametrize("flag", ["--sample-rate=24000", "--preset=base"])
+def test_a_flag_that_the_starting_voice_decides_is_refused(cli, run, voices, tmp_path, flag):
+    status, _, messages = cli("train", "vits", voices, "--from", run, flag, "--out", tmp_path / "a")
+    assert status
+    assert f"Leave out {flag.partition('=')[0]}" in messages
