@@ -1,9 +1,11 @@
 """Recipes as users write them, small enough for many runs in a second."""
 
+import io
 import os
 import signal
 from dataclasses import dataclass
 
+import soundfile
 import torch
 from torch import nn
 
@@ -65,6 +67,12 @@ def build(options, **fields):
         "batch_seconds": 8,
     }
     return Recipe(**defaults | fields)
+
+
+def with_samples(options):
+    sound = io.BytesIO()
+    soundfile.write(sound, [0.0, 0.5] * 400, 8000, format="WAV")
+    return build(options, illustrate=lambda model: {"hum.wav": sound.getvalue(), "a.txt": b"a"})
 
 
 def with_own_schedule(options):

@@ -58,11 +58,12 @@ def fit(
     on_start: Callable[[], None],
     news: DataNews | None = None,
     notices: NoticeLog | None = None,
+    on_step: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
     """Start or resume the run in ``options.out``, and return its best model's validation scores.
 
     ``on_start`` is called once nothing can refuse the run any more. ``notices`` is given the run's
-    log then.
+    log then. ``on_step`` is called after each step.
     """
     run_dir = options.out
     assert run_dir is not None
@@ -111,7 +112,7 @@ def fit(
             ):
                 if not (news and news.changes):
                     _validate_if_missed(plan, validator)
-                _train(batches, plan, validator, progress)
+                _train(batches, plan, validator, progress, on_step)
             progress.print_time_by_phase()
             stepper._transaction.reporter.review_speed()  # of a run too short to have had one
             if stops_early():
@@ -177,7 +178,11 @@ def _validate_if_missed(plan: RunPlan, validator: Validator) -> None:
 
 
 def _train(
-    batches: Iterable[tuple[Any, ...]], plan: RunPlan, validator: Validator, progress: Progress
+    batches: Iterable[tuple[Any, ...]],
+    plan: RunPlan,
+    validator: Validator,
+    progress: Progress,
+    on_step: Callable[[], None],
 ) -> None:
     """Step through the batches, validating on the way and at the end."""
     recipe = validator.recipe
@@ -205,6 +210,7 @@ def _train(
             if report.step % plan.validate_every_steps == 0 or report.step == plan.total_steps:
                 validator.validate_and_save()
         validator.page.after_step(report.padding_share)
+        on_step()
 
     validated_steps = [step for step, _ in stepper.scores]
     if stepper.steps not in validated_steps:  # skipped batches have shortened the epochs

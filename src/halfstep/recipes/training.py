@@ -16,6 +16,7 @@ from halfstep.engine.run.notices import NoticeLog
 from halfstep.engine.settings import Settings
 from halfstep.engine.step import optimizers
 from halfstep.logs import journal
+from halfstep.logs.trackers import tracking
 from halfstep.recipes import building, data_changes, registry, user_recipes
 from halfstep.recipes.common.options import LoraOptions, PresetOptions
 from halfstep.recipes.next_commands import next_commands
@@ -75,6 +76,7 @@ def train(
                 options = building.with_flags_of_source(name, options, given)
                 options = building.with_preset_for_the_device(name, options)
             options = building.with_defaults(name, options)
+        tracking.require(Settings.of(options).tracker)
         with _naming_flags_that_save_memory(options):
             built = _build(name, options, earlier, notices, started)
             return _train(name, built, out, earlier, notices)
@@ -177,13 +179,14 @@ def _train(
         options = with_validation_on_a_gpu(recipe, options)
     applying.warn_of_long_warmup(Settings.of(options), plan_of(recipe, options).total_steps)
     run_config = _config_of(name, options, recipe, out, timed)
-    scores = fit(
-        recipe,
-        options,
-        on_start=lambda: _describe_run(run_config, options, recipe, earlier),
-        news=news,
-        notices=notices,
-    )
+    tracker = tracking.Tracking(Settings.of(options).tracker, out, is_resumed=earlier is not None)
+
+    def on_start() -> None:
+        _describe_run(run_config, options, recipe, earlier)
+        tracker.start()
+
+    with tracker:
+        scores = fit(recipe, options, on_start, news, notices, on_step=tracker.check)
     if spec.finish and is_main_process():
         reported = notices.count
         spec.finish(replace(options, device=str(recipe.device)))

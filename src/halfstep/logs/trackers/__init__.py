@@ -1,0 +1,1 @@
+"""``--tracker``: a process beside the run that copies its logs to Weights & Biases or MLflow."""
