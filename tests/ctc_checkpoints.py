@@ -5,8 +5,8 @@ import string
 
 import torch
 import transformers
-from checkpoints import LETTERS, ctc_config
-from family_checkpoints import BANDS, parakeet_encoder, save, subwords
+from checkpoints import LETTERS, ctc_config, save_ctc
+from family_checkpoints import BANDS, SPACE, parakeet_encoder, save, subwords
 from safetensors.torch import save_file
 
 SPECIAL_TOKENS = LETTERS[:5]
@@ -74,3 +74,44 @@ def save_mms(folder):
     extractor = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True)
     transformers.Wav2Vec2Processor(extractor, tokenizer).save_pretrained(folder)
     return folder
+
+
+def _save_relative(kind, **changes):
+    return lambda folder: save_ctc(folder, ctc_config(kind, stable=True, **changes))
+
+
+def _save_lasr(folder):
+    pieces = [(piece, -1.0) for piece in ["<pad>", "</s>", "<s>", "<unk>", SPACE, *"adefimors"]]
+    tokenizer = transformers.LasrTokenizer(vocab=pieces, extra_ids=0)
+    extractor = transformers.LasrFeatureExtractor(feature_size=BANDS)
+    encoder = parakeet_encoder(conv_kernel_size=4)
+    config = transformers.LasrCTCConfig(vocab_size=len(pieces), encoder_config=encoder)
+    processor = transformers.LasrProcessor(extractor, tokenizer)
+    return save(folder, transformers.LasrForCTC, config, processor)
+
+
+def _save_omnilingual(folder):
+    tokenizer = parakeet_processor().tokenizer
+    encoder = {
+        "hidden_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 48,
+        "conv_dim": (12,) * 7,
+    }
+    config = transformers.OmniASRCTCConfig(
+        vocab_size=len(tokenizer), blank_token_id=tokenizer.pad_token_id, audio_config=encoder
+    )
+    processor = transformers.OmniASRCTCProcessor(transformers.OmniASRFeatureExtractor(), tokenizer)
+    return save(folder, transformers.OmniASRForCTC, config, processor)
+
+
+OTHER_FAMILIES = {
+    "data2vec-audio": _save_relative("data2vec-audio", num_conv_pos_embeddings=2),
+    "lasr_ctc": _save_lasr,
+    "omniasr_ctc": _save_omnilingual,
+    "sew": _save_relative("sew", conv_kernel=(10, 3, 3, 3, 3, 2, 2), conv_stride=(5, *[2] * 6)),
+    "wav2vec2-conformer": _save_relative("wav2vec2-conformer"),
+    "wavlm": _save_relative("wavlm"),
+}
+"""The function that saves each, by its ``model_type``."""
