@@ -63,7 +63,16 @@ def save_mms(folder):
     folder.mkdir(parents=True, exist_ok=True)
     for seed, (language, vocabulary) in enumerate(vocabularies.items()):
         torch.manual_seed(seed)
-        config = ctc_config(stable=True, adapter_attn_dim=16, vocab_size=len(vocabulary))
+        config = ctc_config(
+            stable=True,
+            adapter_attn_dim=16,
+            vocab_size=len(vocabulary),
+            # Long kernels tell tones apart even with random weights, which stay frozen.
+            conv_dim=(32,) * 4,
+            conv_kernel=(40, 8, 4, 4),
+            conv_stride=(20, 4, 4, 2),
+            **{f"{part}_dropout": 0.0 for part in ("hidden", "attention", "activation", "final")},
+        )
         model = transformers.Wav2Vec2ForCTC(config)
         own = {name: weight.detach() for name, weight in model._get_adapters().items()}
         save_file(own, folder / f"adapter.{language}.safetensors")

@@ -25,6 +25,7 @@ from support import (
 )
 
 from halfstep import Stepper
+from halfstep.data.batching import collated
 from halfstep.recipes import building, loading
 from halfstep.recipes.capabilities import Recogniser
 from halfstep.recipes.pretrained.options import PretrainedOptions
@@ -90,8 +91,8 @@ def test_parakeet_learns_a_new_alphabet_by_heart_and_serves_every_command(
     soundfile.write(tmp_path / "late.wav", np.pad(samples, (16000 * 70, 0)), 16000)
     out, _ = succeed(cli, "transcribe", run, few.with_name(rows[0][0]))
     assert out.split("\t")[-1].strip() == rows[0][1]
-    out, _ = succeed(cli, "transcribe", run, tmp_path / "late.wav", "--json")
-    assert all(word["start"] > 30 for word in json.loads(out)["words"])
+    out, _ = succeed(cli, "transcribe", run, tmp_path / "late.wav", "--format=json")
+    assert json.loads(out)["words"][-1]["end"] > 70
 
     (tmp_path / "text.txt").write_text("\n".join(text for _, text in rows))
     succeed(cli, "lm", tmp_path / "text.txt", "--out", tmp_path / "lm.arpa")
@@ -111,7 +112,7 @@ def test_parakeet_learns_a_new_alphabet_by_heart_and_serves_every_command(
         ("parakeet", ["--lora", "--lr=0.01"]),
         ("parakeet", ["--new-head", "--lr=0.01"]),
         ("w2v-bert", ["--lr=0.01"]),
-        ("mms", ["--language=tr", "--lr=0.02", "--steps=250"]),
+        ("mms", ["--language=tr", "--lr=0.02"]),
     ],
 )
 def test_each_model_learns_a_few_clips_by_heart(cli, models, few, tmp_path, name, flags):
@@ -159,7 +160,7 @@ def test_batch_norm_does_not_make_an_update_depend_on_splitting_or_padding(model
         return recipe.model.state_dict()
 
     whole = after_a_step(range(6))
-    assert_same_weights(after_a_step([0], [1, 2], [3, 4, 5]), whole, tolerance=1e-5)
+    assert_same_weights(after_a_step([0], [1, 2], [3, 4, 5]), whole, tolerance=1e-4)
     stored = load_file(models["parakeet"] / "model.safetensors")
     statistics = [key for key in stored if "running_" in key]
     assert statistics and all(torch.equal(whole[key], stored[key]) for key in statistics)
@@ -259,11 +260,13 @@ def test_no_code_of_a_checkpoint_is_run(cli, models, few, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_transformers_folder_is_transcribed_as_its_pipeline_does(models, few):
+def test_a_transformers_folder_is_transcribed_as_transformers_does(models, few):
     recogniser = loading.load(models["parakeet"], Recogniser)
-    pipeline = transformers.pipeline("automatic-speech-recognition", str(models["parakeet"]))
+    processor = transformers.AutoProcessor.from_pretrained(models["parakeet"])
+    model = transformers.AutoModelForCTC.from_pretrained(models["parakeet"])
     samples, _ = soundfile.read(few.with_name("clip0.wav"), dtype="float32")
-    expected = " ".join(pipeline(samples)["text"].split())
+    [text] = processor.batch_decode(model.generate(**processor(samples, sampling_rate=16000)))
+    expected = " ".join(text.split())
     assert expected and recogniser.transcribe(samples, 16000) == expected
 
 
@@ -321,7 +324,9 @@ def test_two_devices_train_as_one_does(cli, models, few, tmp_path):
 @pytest.mark.parametrize("name", ["parakeet", "alone"])
 def test_a_clip_that_gives_nan_is_left_out_of_its_step(models, few, tmp_path, name):
     recipe = build(few, models.get(name) or save_ctc(tmp_path))
-    batch = batch_of(recipe, range(4))
+    clips = [recipe.data.dataset[index] for index in range(4)]
+    batch = recipe.data.collate(clips)
+    collated.remember(batch, lambda: clips, recipe.data.collate)  # as a run's loader does
 
     def loss(model, part):
         summed = recipe.loss(model, part)

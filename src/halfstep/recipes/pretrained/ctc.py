@@ -60,7 +60,8 @@ class CtcKind(Kind):
         self._languages = None if origin.run else mms.Languages.of(origin.name, config)
         self._language = ctc_checkpoints.chosen_language(self._languages, options)
         """MMS's name for the adapter that ``--language`` asks for."""
-        config.vocab_size = config.vocab_size or _PLACEHOLDER_CLASSES  # a bare encoder has none
+        self._is_bare = config.vocab_size is None
+        config.vocab_size = config.vocab_size or _PLACEHOLDER_CLASSES
         super().__init__(origin, config, options)
         self.ignores_padding = getattr(self.extractor, "return_attention_mask", True)
         self.is_recordable = config.model_type in _RECORDABLE
@@ -69,7 +70,7 @@ class CtcKind(Kind):
     def load_processor(self, origin: Origin, options: PretrainedOptions) -> Any:
         """Also read ``units``. A checkpoint without a tokenizer gets one without letters."""
         self._extractor = ctc_checkpoints.load_extractor(origin.name, self.config)
-        units = None if self._drops_head else self._read_units()
+        units = None if self._drops_head or self._is_bare else self._read_units()
         self.came_with_head = units is not None
         self._use(units or Vocabulary())
         return self.processor

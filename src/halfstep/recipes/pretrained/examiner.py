@@ -36,4 +36,5 @@ class AnyExaminer(Examiner):
 
     def style_scores(self, texts: Sequence[str]) -> dict[str, float]:
         """Give the share of the transcripts that have case and punctuation, if any could."""
-        return punctuated_share(texts) if self.recogniser.kind.style.marks != "" else {}
+        style = self.recogniser.kind.style
+        return punctuated_share(texts) if style.case == "both" and style.marks != "" else {}

@@ -21,6 +21,7 @@ from halfstep.recipes.common import (
     fine_tuning,
     hf_checkpoints,
     hugging_face,
+    mms,
     normalising,
     recogniser_scores,
 )
@@ -138,7 +139,12 @@ def check(utterances: Sequence[Utterance], options: Wav2Vec2Options) -> Clips:
     origin = Origin.of(options.start_from, NAME)
     config = hf_checkpoints.load_config(origin.name)
     input_format = InputFormat.of(config, load_extractor(origin.name, config))
-    vocabulary = None if options.new_head else heads.read_vocabulary(origin, config)
+    language = None
+    languages = None if origin.run else mms.Languages.of(origin.name, config)
+    if languages and options.language:
+        language = languages.find(options.language)
+        config.vocab_size = languages.classes[language] if language else config.vocab_size
+    vocabulary = None if options.new_head else heads.read_vocabulary(origin, config, language)
     normaliser = normalising.for_training(
         options, utterances, origin.normaliser(), is_resumed=False
     )

@@ -58,11 +58,7 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser, OnnxExporter):
         if any("masked_spec_embed" in key for key in self.missing_weights):
             nn.init.zeros_(self.hf_model.base_model.masked_spec_embed)
         config = self.hf_model.config
-        if mms.has_adapters(config) and not origin.run:
-            warn(
-                f"{origin.name} has an adapter for each language, and its default one is loaded. "
-                "In the recipe pretrained, --language chooses another."
-            )
+        language = None if origin.run else self._load_mms_language(origin.name, options.language)
 
         self.extractor = load_extractor(origin.name, config)
         self.input_format = InputFormat.of(config, self.extractor)
@@ -72,7 +68,9 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser, OnnxExporter):
         drops_head = options.new_head and not origin.is_resumed
         self.came_with_head = has_head and not drops_head
         """Whether the checkpoint has a trained head, which is kept."""
-        vocabulary = heads.read_vocabulary(origin, config) if self.came_with_head else Vocabulary()
+        vocabulary: Vocabulary | None = Vocabulary()
+        if self.came_with_head:
+            vocabulary = heads.read_vocabulary(origin, config, language)
         if vocabulary is None:
             raise heads.missing_vocabulary_error(origin.name)
         self.vocabulary = vocabulary
@@ -80,6 +78,19 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser, OnnxExporter):
             self.normaliser = replace(self.normaliser, is_on=False)
         if has_head and drops_head:
             warn(f"The trained head of {origin.name} is dropped, as --new-head asks.")
+
+    def _load_mms_language(self, checkpoint: str, wanted: str | None) -> str | None:
+        """Load MMS's adapter for a language, and give its name. Warn if the default one stays."""
+        languages = mms.Languages.of(checkpoint, self.hf_model.config)
+        if languages is None:
+            return None
+        name = languages.find(wanted) if wanted else None
+        if name:
+            languages.load(self.hf_model, name)
+        else:
+            cause = languages.lack_of(wanted) if wanted else "--language chooses MMS's adapter."
+            warn(f"{cause} The default one, for '{languages.default}', is used.")
+        return name
 
     @classmethod
     def load(cls, path: Path, options: RunOptions) -> Self:
