@@ -86,6 +86,12 @@ def _whisper_frames(batch: Any, inputs: Any) -> Frames:
     return Frames(real + silent, len(inputs.audio.samples) * inputs.audio.frames)
 
 
+def _parakeet_frames(batch: Any, inputs: Any) -> Frames:
+    return Frames(
+        int(batch.inputs["attention_mask"].sum()), inputs.inputs["attention_mask"].numel()
+    )
+
+
 def _tacotron_frames(batch: Any, inputs: Any) -> Frames:
     rows, frames, _ = inputs.mels.shape
     return Frames(sum(batch.lengths), rows * frames)
@@ -111,6 +117,9 @@ CASES = {
     ),
     "whisper --narrow": Case(
         "whisper", 5, _whisper_frames, _ENGLISH | {"narrow": True}, _WHISPER_TOKENS_PER_SECOND
+    ),
+    "pretrained": Case(
+        "pretrained", 5, _parakeet_frames, _ENGLISH | {"lora": True}, _WHISPER_TOKENS_PER_SECOND
     ),
     "tacotron2": Case("tacotron2", 20, _tacotron_frames, _BASE),
     "tacotron": Case("tacotron", 20, _tacotron_frames, _BASE),

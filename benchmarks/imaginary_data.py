@@ -22,6 +22,7 @@ from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.corpus.records import Corpus, Utterance
 from halfstep.data.features.cache import FeatureCache, Features
 from halfstep.recipes.common import corpora
+from halfstep.recipes.pretrained import loss_check
 from halfstep.recipes.whisper.keeping import synthetic, teacher
 from halfstep.recipes.whisper.keeping.styling import Lacks
 
@@ -98,17 +99,22 @@ class _NoiseFeatures(Features):
 
 @contextmanager
 def pretrained(recipe_name: str, folder: Path) -> Iterator[Path]:
-    """Give a folder that loads as wav2vec2-base or whisper-small, with no values in its weights.
+    """Give a folder that loads as wav2vec2-base, whisper-small or Parakeet 0.6B, without values.
 
-    A fake GPU must be installed, since they are made on it.
+    A fake GPU must be installed, since its weights are made on it.
     """
     import torch
     import transformers
     from checkpoints import LETTERS, save_ctc, save_whisper
+    from ctc_checkpoints import full_size_parakeet, save_parakeet
 
     if recipe_name == "wav2vec2":
         save_ctc(folder)
         transformers.Wav2Vec2Config(vocab_size=len(LETTERS)).save_pretrained(folder)
+    elif recipe_name == "pretrained":
+        save_parakeet(folder)
+        for part in full_size_parakeet():
+            part.save_pretrained(folder)
     else:
         save_whisper(folder)
         config = transformers.WhisperConfig.from_pretrained(folder)
@@ -128,6 +134,8 @@ def pretrained(recipe_name: str, folder: Path) -> Iterator[Path]:
         # These would read the weights' values, or download voices.
         mock.patch.object(teacher, "weights_file", lambda _model: b""),
         mock.patch.object(Lacks, "of", lambda _texts: Lacks(case=False, punctuation=False)),
+        mock.patch.object(loss_check, "check", lambda *_: None),
+        mock.patch.object(loss_check, "padding_changes_loss", lambda *_: False),
         mock.patch.object(synthetic, "speech_file", _silent_sentences),
     ):
         yield folder

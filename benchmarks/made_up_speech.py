@@ -67,14 +67,19 @@ def write_corpus(folder: Path, count: int, longest_seconds: float, speakers: int
 
 
 def save_pretrained(recipe_name: str, folder: Path, full_size: bool) -> Path:
-    """Save a wav2vec2 or a Whisper, tiny or with the size of the recipe's default on a GPU."""
+    """Save the recipe's default model on a GPU with random weights, or a tiny one of its kind."""
     import transformers
     from checkpoints import LETTERS, save_ctc, save_whisper
+    from ctc_checkpoints import full_size_parakeet, save, save_parakeet
 
     transformers.logging.disable_progress_bar()
     if recipe_name == "wav2vec2":
         base = transformers.Wav2Vec2Config(vocab_size=len(LETTERS))
         return save_ctc(folder, base if full_size else None)
+    if recipe_name == "pretrained":
+        if full_size:
+            return save(folder, transformers.ParakeetForCTC, *full_size_parakeet())
+        return save_parakeet(folder)
     if not full_size:
         return save_whisper(folder)
     return save_whisper(folder, merges=_merges(), tokens=WHISPER_TOKENS, **WHISPER_SMALL)

@@ -15,7 +15,7 @@ from halfstep.recipes.tacotron.clips import Batch as TacotronBatch
 from halfstep.runtime import fast_paths
 
 RECIPE_NAMES = tuple(registry.BUILT_IN)
-FINE_TUNING_RECIPES = ("wav2vec2", "whisper")
+FINE_TUNING_RECIPES = ("wav2vec2", "whisper", "pretrained")
 """These start from a pretrained model, and so have no presets."""
 
 BASE_CONFORMER = ConformerConfig()

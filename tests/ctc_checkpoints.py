@@ -18,12 +18,12 @@ MMS_ALPHABETS = {
 }
 
 
-def parakeet_processor():
+def parakeet_processor(bands=BANDS):
     """Make a processor whose tokenizer has the blank as its last token."""
     tokenizer = transformers.ParakeetTokenizer(
         tokenizer_object=subwords(["<unk>"], last=["<pad>"]), unk_token="<unk>", pad_token="<pad>"
     )
-    extractor = transformers.ParakeetFeatureExtractor(feature_size=BANDS)
+    extractor = transformers.ParakeetFeatureExtractor(feature_size=bands)
     return transformers.ParakeetProcessor(extractor, tokenizer)
 
 
@@ -36,6 +36,13 @@ def save_parakeet(folder, **encoder):
         encoder_config=parakeet_encoder(**encoder),
     )
     return save(folder, transformers.ParakeetForCTC, config, processor)
+
+
+def full_size_parakeet():
+    """Give the config and a processor of a model as large as ``nvidia/parakeet-ctc-0.6b``."""
+    processor = parakeet_processor(bands=80)
+    blank = processor.tokenizer.pad_token_id
+    return transformers.ParakeetCTCConfig(vocab_size=1025, pad_token_id=blank), processor
 
 
 def save_w2v_bert(folder):

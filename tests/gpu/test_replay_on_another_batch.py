@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import ctc_config, save_ctc, save_whisper
+from ctc_checkpoints import save_parakeet
 from gpu_plan import CASES, fixed_inputs
 from workloads import all_fast_paths, build_recipe
 
@@ -87,6 +88,8 @@ def tiny_recipe(name, corpus, folder):
     options = dict(case.options)
     if case.recipe == "wav2vec2":
         options["start_from"] = save_ctc(folder, ctc_config(layerdrop=LAYERDROP))
+    elif case.recipe == "pretrained":
+        options["start_from"] = save_parakeet(folder, dropout=0.1, layerdrop=LAYERDROP)
     elif case.recipe == "whisper":
         options["start_from"] = save_whisper(folder, seconds=2)
         config = folder / "config.json"

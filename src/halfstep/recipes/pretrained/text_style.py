@@ -50,7 +50,9 @@ class TextStyle:
 
         text = tags.remove(unicodedata.normalize("NFC", text))
         if self.marks == "":
-            text = punctuation.drop(text.translate(_PLAIN_MARKS), languages.code(normaliser.language))
+            text = punctuation.drop(
+                text.translate(_PLAIN_MARKS), languages.code(normaliser.language)
+            )
         elif self.marks:
             text = "".join(map(self._as_written, text))
         if self.case != "both":
