@@ -1,11 +1,16 @@
 """Changes to a transformers model's layers: wider heads, and rows that ignore each other."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.models.replacement import Replacement
+from halfstep.ops.linear import Joined, can_join
 from halfstep.recipes.common.hugging_face import HfModel
+from halfstep.runtime.autocast import to_autocast_dtype
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 _NOT_FOR_LORA = ("relative_k_proj", "linear_pos", "gru_rel_pos_linear", "adapter_layer")
@@ -28,6 +33,41 @@ class FrozenBatchNorm(Replacement):
         """Normalise ``(batch, channels, ...)``."""
         mean, variance = self.running_mean, self.running_var
         return F.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
+
+
+class AdaptedLinear(Replacement):
+    """peft's LoRA layer, which is the reference, without its casts to fp32 and back."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer)
+        self.scaling = layer.scaling
+
+    @property
+    def weight(self) -> Tensor:
+        """The frozen weight."""
+        weight: Tensor = self.base_layer.weight
+        return weight
+
+    @property
+    def bias(self) -> Tensor | None:
+        """The frozen bias."""
+        bias: Tensor | None = self.base_layer.bias
+        return bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map ``(..., inputs)`` to ``(..., outputs)``."""
+        if x.ndim > 1 and can_join(x, self):
+            return Joined(self)(x)
+        [x] = to_autocast_dtype(x)
+        [(name, scale)] = self.scaling.items()
+        output: Tensor = self.base_layer(x) + self.lora_B[name](scale * self.lora_A[name](x))
+        return output
+
+
+def use_lean_adapters(model: HfModel, targets: Iterable[str]) -> None:
+    """Replace peft's layers of these names. The state dict stays the same."""
+    for name in targets:
+        model.set_submodule(name, AdaptedLinear(model.get_submodule(name)))
 
 
 def make_rows_independent(model: HfModel) -> None:

@@ -114,6 +114,8 @@ class AnyRecogniser(PretrainedRecogniser):
 
     def trainable_model(self) -> nn.Module:
         """Leave trainable what ``method`` asks for, and in any case the head."""
+        if self.lora_rank:
+            layers.use_lean_adapters(self.hf_model, self.lora_targets)
         if self.method == "adapters":
             self.hf_model.requires_grad_(False)
             for weight in self.kind.own_adapters(self.hf_model):
