@@ -73,7 +73,7 @@ def test_a_flags_value_is_not_taken_for_the_recipe():
             "--preset is for conformer, conformer-mmi, conformer-rnnt",
         ),
         ("train tacotron2 a --encoder b", "--encoder is for tacotron, not tacotron2"),
-        ("doctor wavernn a --lora", "--lora is for wav2vec2, whisper, not wavernn"),
+        ("doctor wavernn a --lora", "--lora is for wav2vec2, whisper, pretrained, not wavernn"),
         ("check a --recipe conformer --bands 40", "--bands is for tacotron2, tacotron, wavernn"),
         ("train conformer a --out b --devices 0", "--devices must be more than 0"),
         ("check a --bands 40", "--bands needs --recipe too"),

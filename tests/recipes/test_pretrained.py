@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -28,10 +29,17 @@ from halfstep import Stepper
 from halfstep.data.batching import collated
 from halfstep.recipes import building, loading
 from halfstep.recipes.capabilities import Recogniser
+from halfstep.recipes.common import hugging_face
 from halfstep.recipes.pretrained.options import PretrainedOptions
 
 QUICK = ("--precision=fp32", "--workers=0")
-BY_HEART = ("--steps=120", "--batch-seconds=8", "--no-augment", *QUICK)
+BY_HEART = (
+    "--steps=120",
+    "--batch-seconds=8",
+    "--no-augment",
+    "--validate-every-steps=120",
+    *QUICK,
+)
 
 
 @pytest.fixture(scope="module")
@@ -164,6 +172,32 @@ def test_batch_norm_does_not_make_an_update_depend_on_splitting_or_padding(model
     stored = load_file(models["parakeet"] / "model.safetensors")
     statistics = [key for key in stored if "running_" in key]
     assert statistics and all(torch.equal(whole[key], stored[key]) for key in statistics)
+
+
+def test_the_lean_layers_give_the_gradients_of_transformers_and_peft(models, few):
+    recipe = build(few, models["parakeet"], lora_rank=2)
+    reference = transformers.AutoModelForCTC.from_pretrained(models["parakeet"])
+    targets = [
+        name.removesuffix(".lora_A")
+        for name, _ in recipe.model.named_modules()
+        if name.endswith(".lora_A")
+    ]
+    hugging_face.add_lora(reference, 2, targets)
+    with torch.no_grad():
+        for name, weight in recipe.model.named_parameters():
+            if "lora_B" in name:
+                weight.normal_(std=0.1)
+    reference.load_state_dict(recipe.model.state_dict())
+    batch = batch_of(recipe, range(6))
+
+    def gradients(model):
+        model.double().eval().requires_grad_(True)
+        inputs = batch.inputs | {"input_features": batch.inputs["input_features"].double()}
+        recipe.loss(model, replace(batch, inputs=inputs)).total.backward()
+        return {name: weight.grad for name, weight in model.named_parameters()}
+
+    assert type(recipe.model.encoder.layers[0].self_attn).__name__ == "RelativeAttention"
+    torch.testing.assert_close(gradients(recipe.model), gradients(reference), rtol=1e-4, atol=1e-4)
 
 
 def test_a_model_that_hears_padding_runs_each_clip_alone(few, tmp_path, capsys):

@@ -94,11 +94,13 @@ class Align(Command):
         recipe = loading.recipe_of(self.model)
         texts = [recording.text_path for recording in found if recording.text_path]
         needed = CtcRecogniser if texts else TimedRecogniser
-        if not registry.spec(recipe).offers(needed):
+        loaded_class = loading.class_of(self.model, recipe)
+        if loaded_class is None or not issubclass(loaded_class, needed):
             task = f"Aligning {texts[0]}" if texts else "Writing a text"
+            example = ", such as any CTC model in transformers" if texts else ""
             raise UsageError(
                 f"{task} takes a model of {' or '.join(registry.offering(needed))}, and "
-                f"{self.model} is one of {recipe}. Give another --model."
+                f"{self.model} is one of {recipe}. Give another --model{example}."
             )
         options = invocation.options_for(recipe)
         if len(texts) == len(found):  # then a model of phones needs no search, which is tuned

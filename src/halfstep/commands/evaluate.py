@@ -57,7 +57,7 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
     recogniser: str | None = flag(
         None,
         help="For a synthesizer: the model that transcribes its speech for a WER, or none. By "
-        "default a pretrained English one.",
+        "default an English one from the hub.",
         suggestions=("none",),
         metavar="MODEL",
     )
@@ -130,7 +130,7 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
         scores = assessment.scores(self.nbest)
         if self.against:
             other_search = searching.supported_search_options(
-                search, registry.spec(other_recipe).loaded
+                search, loading.class_of(self.against, other_recipe)
             )
             other = assess(self.against, options, corpus, other_search)
             if self.ignore_spelling:

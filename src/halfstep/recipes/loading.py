@@ -54,6 +54,14 @@ def recipe_of(model: Path, given: str | None = None) -> str:
     )
 
 
+def class_of(model: Path, recipe: str) -> type[LoadedModel] | None:
+    """Give the class that a model would be opened as, without reading its weights."""
+    loaded = registry.spec(recipe).loaded
+    if loaded and issubclass(loaded, pretrained.PretrainedRecogniser):
+        return loaded.class_for(model)
+    return loaded
+
+
 def require(model: Path, recipe: str, capability: type[LoadedModel]) -> None:
     """Refuse a model that lacks a capability, and say which recipes' models have it."""
     if registry.spec(recipe).offers(capability):

@@ -36,6 +36,7 @@ BUILT_IN = {
     "conformer-rnnt": BuiltIn("rnnt", "RnntOptions"),
     "wav2vec2": BuiltIn("wav2vec2", "Wav2Vec2Options"),
     "whisper": BuiltIn("whisper", "WhisperOptions"),
+    "pretrained": BuiltIn("pretrained", "PretrainedOptions"),
     "tacotron2": BuiltIn("tacotron2", "Tacotron2Options"),
     "tacotron": BuiltIn("tacotron", "TacotronOptions"),
     "vits": BuiltIn("vits", "VitsOptions"),

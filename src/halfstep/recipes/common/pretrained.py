@@ -141,6 +141,11 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
         return cls(origin, options)
 
     @classmethod
+    def class_for(cls, path: Path) -> type["PretrainedRecogniser"]:
+        """Give the class that ``load`` would make, which may have more capabilities."""
+        return cls
+
+    @classmethod
     def create(cls, folder: Path, options: RunOptions) -> Self:
         """Make the model that a run folder describes, with its adapters if it has any."""
         recogniser = cls.of(Origin.of_run(folder), options)

@@ -20,6 +20,7 @@ from halfstep.recipes.pretrained import kinds, loss_check
 from halfstep.recipes.pretrained.batches import Batch, SeparateClips
 from halfstep.recipes.pretrained.clips import Clips
 from halfstep.recipes.pretrained.examiner import AnyExaminer
+from halfstep.recipes.pretrained.fast_conformer import use_lean_attention
 from halfstep.recipes.pretrained.kind import Kind
 from halfstep.recipes.pretrained.options import PretrainedOptions
 from halfstep.recipes.pretrained.recogniser import NAME, AnyRecogniser, make_kind
@@ -73,6 +74,7 @@ def build(options: PretrainedOptions) -> Recipe:
     left_out = corpora.report_left_out((corpus, dev), train, valid, options)
 
     recogniser.build_model(options.device)
+    use_lean_attention(recogniser.model)
     validation = with_forgetting_check(
         recogniser_scores.validation(recogniser, valid),
         examiner,
@@ -122,6 +124,7 @@ def check(utterances: Sequence[Utterance], options: PretrainedOptions) -> Clips:
 def for_replay(run: Path, device: torch.device) -> ReplayParts:
     """Make a run's model and loss without its corpus."""
     recogniser = AnyRecogniser.create(run, PretrainedOptions(device=str(device)))
+    use_lean_attention(recogniser.model)
     return ReplayParts(recogniser.model.train(), partial(loss, kind=recogniser.kind))
 
 
