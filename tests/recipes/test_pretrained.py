@@ -27,7 +27,7 @@ from support import (
 
 from halfstep import Stepper
 from halfstep.data.batching import collated
-from halfstep.recipes import building, loading
+from halfstep.recipes import building, loading, registry
 from halfstep.recipes.capabilities import Recogniser
 from halfstep.recipes.common import hugging_face
 from halfstep.recipes.pretrained.options import PretrainedOptions
@@ -162,13 +162,13 @@ def test_a_grown_head_keeps_its_rows_and_its_transcripts(models, few):
 def test_batch_norm_does_not_make_an_update_depend_on_splitting_or_padding(models, few):
     def after_a_step(*micro_batches):
         recipe = build(few, models["parakeet"])
-        optimizer = torch.optim.SGD(recipe.model.parameters(), 0.1)
+        optimizer = torch.optim.SGD(recipe.model.parameters(), 0.001)
         with Stepper(recipe.model, optimizer, recipe.loss, precision="fp32") as stepper:
             assert stepper.step(*(batch_of(recipe, rows) for rows in micro_batches)).applied
         return recipe.model.state_dict()
 
     whole = after_a_step(range(6))
-    assert_same_weights(after_a_step([0], [1, 2], [3, 4, 5]), whole, tolerance=1e-4)
+    assert_same_weights(after_a_step([0], [1, 2], [3, 4, 5]), whole, tolerance=1e-5)
     stored = load_file(models["parakeet"] / "model.safetensors")
     statistics = [key for key in stored if "running_" in key]
     assert statistics and all(torch.equal(whole[key], stored[key]) for key in statistics)
@@ -239,11 +239,18 @@ def test_the_language_chooses_the_adapter_of_mms_which_alone_is_trained(models, 
     assert_same_weights({name: each.data for name, each in trained.items()}, adapter)
 
 
-def test_mms_transcribes_in_the_language_that_is_asked_for(cli, models, few):
-    clip = few.with_name("clip0.wav")
-    out, _ = succeed(cli, "transcribe", models["mms"], clip, "--language=cmn-script_traditional")
-    written = set(out.split("\t")[-1].strip()) - {" "}
-    assert written and written <= set(MMS_ALPHABETS["cmn-script_traditional"])
+@pytest.mark.parametrize("recipe", ["wav2vec2", "pretrained"])
+def test_mms_is_opened_in_the_language_that_is_asked_for(cli, models, few, recipe):
+    language = "cmn-script_traditional"
+    options = registry.options_for(recipe, {"language": language})
+
+    recogniser = loading.load(models["mms"], Recogniser, options, recipe)
+
+    assert "".join(recogniser.class_texts).strip() == MMS_ALPHABETS[language]
+    adapter = load_file(models["mms"] / f"adapter.{language}.safetensors")
+    assert_same_weights({key: recogniser.hf_model.state_dict()[key] for key in adapter}, adapter)
+    command = ("transcribe", models["mms"], few.with_name("clip0.wav"), "--language", language)
+    assert f"the head of '{language}'" in succeed(cli, *command)[1]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ from halfstep.recipes.common.hugging_face import HfModel
 from halfstep.runtime.autocast import to_autocast_dtype
 
 _ORIGINAL = "ParakeetEncoderAttention"
+_MASKED_SCORE = -1e4
+"""With the lowest float, a padding frame's scores could all overflow, and its output be NaN."""
 
 
 class RelativeAttention(Replacement):
@@ -44,7 +46,7 @@ class RelativeAttention(Replacement):
         by_distance = (queries + position_bias[:, None]) @ position_keys.mT
         scores = _by_key(by_distance) * queries.shape[-1] ** -0.5
         if attention_mask is not None:
-            scores = torch.where(attention_mask, scores, torch.finfo(scores.dtype).min)
+            scores = torch.where(attention_mask, scores, _MASKED_SCORE)
         attended = F.scaled_dot_product_attention(
             queries + content_bias[:, None],
             self._by_head(self.k_proj(x)),
