@@ -52,7 +52,7 @@ def read(path: Path, settings_file: Path | None = None) -> Voice:
 
     A name is downloaded. An ONNX voice is refused unless it speaks as it does in ONNX Runtime.
     """
-    file = _find(path)
+    file = find(path)
     if file.suffix == ".onnx":
         return _read_onnx(file, settings_file or _settings_beside(file))
     return _read_checkpoint(file, settings_file or _settings_beside(file) or _run_settings(file))
@@ -63,7 +63,8 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(file for pattern in patterns for file in folder.glob(pattern))
 
 
-def _find(path: Path) -> Path:
+def find(path: Path) -> Path:
+    """Give the ONNX file or the checkpoint that a path names."""
     if path.is_dir():
         files = _files_in(path)
         if len(files) != 1:
