@@ -1,6 +1,7 @@
 """Speaking phonemes with one of Piper's voices from the model hub."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,11 @@ KRISTIN = "en/en_US/kristin/medium/en_US-kristin-medium.onnx"
 NORMAN = "en/en_US/norman/medium/en_US-norman-medium.onnx"
 
 REPOSITORY = "rhasspy/piper-voices"
+VOICE_NAME = re.compile(
+    rf"(?:{REPOSITORY}/(?:.+/)?)?"
+    r"(?P<name>(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<speaker>\w+)"
+    r"-(?P<quality>x_low|low|medium|high))(?:\.onnx)?"
+)
 
 
 def download(file: str) -> Path:

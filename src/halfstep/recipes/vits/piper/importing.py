@@ -52,4 +52,6 @@ def _report(out: Path, voice: Voice, missing: list[str]) -> list[str]:
         )
     elif not missing:
         lines.append("It has its posterior encoder and its discriminators, to go on training.")
+    if voice.step is not None:
+        lines.append("Optimizer state is not carried over.")
     return lines

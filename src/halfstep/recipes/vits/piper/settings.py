@@ -1,7 +1,6 @@
 """The JSON beside a Piper voice: its symbols, speakers, sample rate and noise scales."""
 
 import json
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ _SCALES = {
 }
 """Piper's key for each field of a ``Description``."""
 _SAMPLE_RATES = range(4000, 192_001)
+_LARGEST_SCALE = 10
 _ASSUMED_VOICE = "en-us"
 _ASSUMED_SAMPLE_RATE = 22_050
 _FEWEST_USUAL_SYMBOLS = 130
@@ -78,7 +78,7 @@ def _parse(fields: dict[str, Any], config: VitsConfig) -> Description:
         raise ValueError(f"it has ids up to {front_end.size - 1}, for {config.symbols} symbols")
     stored = fields.get("inference") or {}
     scales = {own: float(stored[key]) for own, key in _SCALES.items() if key in stored}
-    is_usable = all(0 <= scale < math.inf for scale in scales.values())
+    is_usable = all(0 <= scale <= _LARGEST_SCALE for scale in scales.values())
     if not is_usable or scales.get("length_scale") == 0:
         raise ValueError(f"its scales are {stored}")
     return Description(

@@ -1,6 +1,5 @@
 """Finding and reading a Piper voice: a file, a folder, or a name on the model hub."""
 
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,11 +15,6 @@ from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.system import extras
 
 _RUN_SETTINGS = "config.json"
-_VOICE_NAME = re.compile(
-    rf"(?:{piper.REPOSITORY}/(?:.+/)?)?"
-    r"(?P<name>(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<speaker>\w+)"
-    r"-(?P<quality>x_low|low|medium|high))(?:\.onnx)?"
-)
 
 
 @dataclass(frozen=True)
@@ -44,7 +38,7 @@ def is_source(path: Path) -> bool:
         return True
     if path.exists():
         return path.is_file() and checkpoints.is_checkpoint(path)
-    return bool(_VOICE_NAME.fullmatch(path.as_posix()))
+    return bool(piper.VOICE_NAME.fullmatch(path.as_posix()))
 
 
 def read(path: Path, settings_file: Path | None = None) -> Voice:
@@ -76,7 +70,7 @@ def find(path: Path) -> Path:
         path = path.with_suffix("")
     if path.is_file():
         return path
-    named = _VOICE_NAME.fullmatch(path.as_posix())
+    named = piper.VOICE_NAME.fullmatch(path.as_posix())
     if named is None:
         raise UsageError(f"{path} does not exist. Give a file, or a name like en_US-john-medium.")
     return _download("{language}/{locale}/{speaker}/{quality}/{name}.onnx".format_map(named))
