@@ -133,6 +133,18 @@ def test_a_clip_in_a_padded_batch_gets_what_it_gets_alone(model, ids, monkeypatc
         torch.testing.assert_close(clips[row], own_clip[0])
 
 
+def test_training_computes_what_evaluation_does_but_for_dropout(model, ids):
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    torch.manual_seed(0)
+    evaluated = _training_outputs(model, ids)
+    torch.manual_seed(0)
+    torch.testing.assert_close(
+        _training_outputs(model.train(), ids), evaluated, rtol=1e-4, atol=1e-4
+    )
+
+
 def _training_outputs(model, ids):
     mask = length_mask(LENGTHS, 11)
     speaker = model.speaker_vectors(SPEAKERS)

@@ -45,7 +45,8 @@ trainer.save_checkpoint(folder / "last.ckpt")
 seen = {"hidden": torch.randn(1, 8, 7), "durations": torch.randint(1, 9, (1, 1, 7)).float()}
 seen |= {"spectrogram": torch.rand(1, 513, 7), "samples": torch.randn(1, 700)}
 speaker = voice.emb_g.weight[2][None, :, None]
-_, seen["mean"], seen["log_std"], mask = voice.enc_q(seen["spectrogram"], torch.tensor([7]), speaker)
+lengths = torch.tensor([7])
+_, seen["mean"], seen["log_std"], mask = voice.enc_q(seen["spectrogram"], lengths, speaker)
 seen["moved"] = voice.flow(seen["mean"], mask, speaker)
 seen["scores"] = model.model_d(seen["samples"][None], seen["samples"][None])[0]
 torch.manual_seed(1)

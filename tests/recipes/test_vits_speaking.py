@@ -70,3 +70,8 @@ def test_a_long_sentence_is_split_at_a_pause_and_loses_nothing(text, last):
     assert {part[-1] for part in parts[:-1]} == {*front_end.ids[last]}
     whole = front_end.encode(list(text.strip()))[2:-1:2]
     assert [number for part in parts for number in part] == whole
+
+
+def test_a_voice_that_was_not_imported_is_sent_to_import(cli, tmp_path):
+    messages = refusal(cli, "speak", "en_US-john-medium", "Hi", "--out", tmp_path / "a.wav")
+    assert "'halfstep import' makes a model of it" in messages

@@ -27,6 +27,8 @@ _LOG_TWO_PI = math.log(2 * math.pi)
 class SeparableConvs(nn.Module):
     """Residual blocks of a dilated depthwise convolution and a pointwise one."""
 
+    fixed_dropout = ("dropout",)
+
     def __init__(self, width: int, dropout: float = 0.0) -> None:
         super().__init__()
         dilations = [_KERNEL**layer for layer in range(_LAYERS)]

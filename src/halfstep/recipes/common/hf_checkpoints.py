@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
+from halfstep.data.audio import piper
 from halfstep.recipes.common import adapters, hugging_face
 from halfstep.recipes.common.adapters import Adapter
 from halfstep.recipes.common.hugging_face import HfConfig
@@ -47,8 +48,11 @@ def refuse_lookalike(model: Path) -> None:
     if model.is_file() and model.suffix in _FOREIGN_SUFFIXES:
         raise UsageError(
             f"{model} is another program's checkpoint. A pretrained recogniser must be in "
-            "transformers' format, and 'halfstep import' converts Tacotron, WaveRNN and GE2E."
+            "transformers' format, and 'halfstep import' converts Tacotron, WaveRNN, GE2E, "
+            "HiFi-GAN and Piper's voices."
         )
+    if not model.exists() and piper.VOICE_NAME.fullmatch(model.as_posix()):
+        raise UsageError(f"{model} names a Piper voice. 'halfstep import' makes a model of it.")
     if (model / "model.bin").is_file():
         raise UsageError(
             f"{model} is a CTranslate2 model, as faster-whisper uses. Give the transformers model "
