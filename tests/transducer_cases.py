@@ -56,6 +56,12 @@ class Case:
         }
         return replace(self, **tensors)
 
+    def copy_(self, other):
+        """Overwrite the tensors with those of another case."""
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                value.copy_(getattr(other, name))
+
     @property
     def joiner(self):
         return Joiner(self.weight, self.bias, self.activation)

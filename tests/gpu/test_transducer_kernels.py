@@ -40,7 +40,7 @@ def _poisoned_memory():
     ("name", "activation"),
     [
         pytest.param("rnnt", "relu"),
-        pytest.param("tdt", "tanh"),
+        pytest.param("tdt", "tanh", marks=pytest.mark.slow),
         pytest.param("monotonic", "silu", marks=pytest.mark.slow),
         pytest.param("tdt in long jumps", "sigmoid", marks=pytest.mark.slow),
     ],
@@ -75,11 +75,12 @@ def test_a_batch_without_labels_and_a_frozen_joiner_without_a_bias():
     torch.testing.assert_close(encoded.grad, expected.encoded)
 
 
-def test_fp16_stays_close():
-    case = draw_case([5], [2], TDT, "tanh")
-    with torch.autocast("cpu", torch.float16):
+@pytest.mark.parametrize(("half", "tolerance"), [(torch.bfloat16, 0.04), (torch.float16, 0.004)])
+def test_half_precision_stays_close(half, tolerance):
+    case = draw_case([3], [2], TDT, "tanh")
+    with torch.autocast("cpu", half):
         actual = by_kernels(case)
-    assert 1e-5 < max(relative_errors(actual, by_reference(case))) < 4e-3
+    assert 1e-5 < max(relative_errors(actual, by_reference(case))) < tolerance
 
 
 @pytest.mark.slow
@@ -104,13 +105,17 @@ def test_a_fault_or_a_value_out_of_range_gives_nan_in_its_own_row():
     assert actual.encoded.isnan().flatten(1).any(1).tolist() == [False] + [True] * 5
 
 
+def test_a_gpu_without_the_kernels_equals_the_reference(fake_gpu):
+    case = awkward_case(TDT)
+    actual = outcome(case.to(GPU))
+    assert_same([part.cpu() for part in actual], list(by_reference(case)), 2e-5)
+
+
 def test_a_graph_follows_new_lengths(fake_gpu):
     recorded = draw_case([3, 2], [2, 1], TDT).to(GPU)
     outcomes = []
     replay = Recorder(GPU).record(lambda: outcomes.append(by_kernels(recorded)))
     other = draw_case([0, 3], [0, 2], TDT)
-    for name, values in vars(other).items():
-        if isinstance(values, torch.Tensor):
-            getattr(recorded, name).copy_(values)
+    recorded.copy_(other)
     replay()
     assert_same([part.cpu() for part in outcomes[-1]], list(by_reference(other)), 2e-5)

@@ -148,6 +148,13 @@ def test_a_fault_gives_nan_in_its_own_row_even_off_every_path(topology, fault):
     torch.testing.assert_close(actual.encoded[0], healthy.encoded[0])
 
 
+def test_a_logit_that_overflows_downwards_is_not_taken_for_a_transcript_that_does_not_fit():
+    case = draw_case([3], [1])
+    case.bias[0] = -1e5
+    with torch.autocast("cpu", torch.float16):
+        assert losses_of(case).isnan()
+
+
 def test_cells_that_paths_avoid_get_no_backward_pass_and_lose_nothing(monkeypatch):
     case = draw_case([120], [30], classes=20, width=16)
     case = replace(case, weight=3 * case.weight)

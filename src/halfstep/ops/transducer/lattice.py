@@ -32,6 +32,15 @@ def real_cells(frames: Tensor, counts: Tensor, time: int, positions: int) -> Ten
     return is_frame[:, :, None] & is_position[:, None, :]
 
 
+def has_fault(scores: Tensor) -> Tensor:
+    """Mark the utterances that have a score that is not finite, whose loss must be NaN.
+
+    The recursion alone would miss a cell that lies on no path, and would make a logit that
+    overflowed downwards look like a transcript that does not fit.
+    """
+    return ~scores.isfinite().flatten(1).all(1)
+
+
 class _Lattice(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -51,8 +60,7 @@ class _Lattice(torch.autograd.Function):
                 torch.logaddexp(target, sources[diagonal] + score[diagonal], out=target)
 
         likelihoods = alpha[frames + counts, counts, torch.arange(batch)]
-        # In TDT a cell may lie on no path.
-        likelihoods.masked_fill_(scores.isnan().flatten(1).any(1), math.nan)
+        likelihoods.masked_fill_(has_fault(scores), math.nan)
         ctx.save_for_backward(scores, frames, counts, alpha, likelihoods)
         ctx.topology = topology
         return (0 - likelihoods).to(scores.dtype)  # not -0.0 for a padding row

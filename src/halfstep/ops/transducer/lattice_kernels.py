@@ -17,6 +17,7 @@ from torch import Tensor
 
 from halfstep.ops.occupancy_kernels import INFINITY, LOWEST_PEAK
 from halfstep.ops.transducer import topology as columns
+from halfstep.ops.transducer.lattice import has_fault
 from halfstep.ops.transducer.topology import Topology
 from halfstep.runtime.cuda import kernels
 
@@ -54,8 +55,7 @@ class _Lattice(torch.autograd.Function):
             *(scores, frames, counts, jumps, sums, losses, time, positions),
             **_constants(topology),
         )
-        # In TDT a cell may lie on no path.
-        losses.masked_fill_(scores.isnan().flatten(1).any(1), math.nan)
+        losses.masked_fill_(has_fault(scores), math.nan)
         ctx.save_for_backward(scores, frames, counts, jumps, sums, losses)
         ctx.topology = topology
         return losses.clone()  # which the caller may change in place

@@ -33,7 +33,7 @@ def rnnt_losses(
     each frame emits exactly one label or one blank, which k2 calls the modified transducer.
 
     A padding row, with no frames and no units, has a loss of 0. An utterance that has no path has
-    an infinite loss. Both have a gradient of 0. A NaN in an utterance's logits makes its loss NaN.
+    an infinite loss. Both have a gradient of 0. A NaN or an overflow makes the loss NaN.
 
     The joiner's matmuls run in autocast's dtype, or else in the weight's. All sums are in at least
     fp32. Only the Triton kernels can be part of a CUDA graph: without them it waits for the device.

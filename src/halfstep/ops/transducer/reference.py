@@ -35,8 +35,11 @@ def _utterance_loss(logits: Tensor, labels: list[int], topology: Topology) -> Te
     classes = outputs - len(topology.durations)
     token_scores = logits[..., :classes].log_softmax(-1) - topology.sigma
     duration_scores = logits[..., classes:].log_softmax(-1)
-    # Through this every input has a gradient, and a NaN counts even where no path meets it.
-    zero = 0 * (token_scores.exp().sum() + duration_scores.exp().sum())
+    # Through this every input has a gradient, and a score that is not finite makes the loss NaN.
+    label_scores = token_scores[:, range(len(labels)), labels]
+    zero = 0 * (
+        token_scores[..., topology.blank].sum() + label_scores.sum() + duration_scores.sum()
+    )
 
     arriving: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
     arriving[0, 0].append(zero)
