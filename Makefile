@@ -51,7 +51,16 @@ package-check:
 	rm -f .venv-peers/lib/python*/site-packages/torchaudio/lib/*.so
 	touch $@
 
-bench: install .venv-peers/stamp
+# torchaudio's RNN-T loss is compiled, and loads only beside PyTorch's CUDA build. That takes 5 GB,
+# so it is installed only if that benchmark will run.
+.venv-torchaudio/stamp:
+	$(PYTHON) -m venv .venv-torchaudio
+	.venv-torchaudio/bin/pip install --quiet torch==2.14.1 torchaudio==2.11.1 numpy
+	touch $@
+
+BENCHMARKS := $(if $(filter --only%,$(ARGS)),$(ARGS),transducer_loss)
+
+bench: install .venv-peers/stamp $(if $(findstring transducer_loss,$(BENCHMARKS)),.venv-torchaudio/stamp)
 	PYTHONPATH=scripts $(BIN)/python benchmarks/bench.py $(ARGS)
 
 soak: .venv/demo.stamp

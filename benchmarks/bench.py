@@ -20,6 +20,7 @@ import sampled_silence
 import sharded_memory
 import synthesis
 import torch
+import transducer_loss
 import two_hosts
 import word_boundaries
 from race import Setup, run_race
@@ -38,6 +39,7 @@ MEASURES = {
     "overhead": engine_cost.overhead,
     "integrations": framework_cost.overhead,
     "mmi_share": engine_cost.mmi_share,
+    "transducer_loss": transducer_loss.measure,
     "rehearsal": engine_cost.rehearsal,
     "largest_batch": engine_cost.largest_batch,
     "two_processes": engine_cost.two_processes,
@@ -96,8 +98,13 @@ def parse_arguments() -> argparse.Namespace:
         default=".venv-peers/bin/python",
         help="the Python that has torchaudio, SpeechBrain and ctc-segmentation",
     )
+    parser.add_argument(
+        "--torchaudio-python",
+        default=".venv-torchaudio/bin/python",
+        help="the Python in which torchaudio's compiled RNN-T loss loads",
+    )
     parser.add_argument("--batches", type=int, help="in an epoch of a race; by default a few")
-    parser.add_argument("--rounds", type=int, default=3, help="timed epochs in a race")
+    parser.add_argument("--rounds", type=int, default=3, help="timed epochs in a race, or passes of a loss")
     arguments = parser.parse_args()
 
     names = []
@@ -126,6 +133,8 @@ def measure(name: str, arguments: argparse.Namespace) -> list[Row]:
         return run_race(entry, setup).rows()
     if name == "operator_calls":
         return MEASURES[name](arguments.peers_python)
+    if name == "transducer_loss":
+        return MEASURES[name](arguments.torchaudio_python, arguments.rounds)
     if name == "mismatches":
         return MEASURES[name](arguments.an4.parent)
     if name == "start_up":
