@@ -104,7 +104,9 @@ def parse_arguments() -> argparse.Namespace:
         help="the Python in which torchaudio's compiled RNN-T loss loads",
     )
     parser.add_argument("--batches", type=int, help="in an epoch of a race; by default a few")
-    parser.add_argument("--rounds", type=int, default=3, help="timed epochs in a race, or passes of a loss")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="timed epochs in a race, or passes of a loss"
+    )
     arguments = parser.parse_args()
 
     names = []

@@ -161,8 +161,8 @@ class _CellScores(torch.autograd.Function):
         *tensors, settings = arguments
         work = _Pass(tuple(tensors), settings)
         shape = (work.batch, work.time, work.positions)
-        scores = work.encoded.new_zeros(*shape, settings.topology.columns, dtype=torch.float32)
-        log_sums = scores.new_zeros(shape)
+        log_sums = torch.zeros(shape, dtype=torch.float32, device=work.encoded.device)
+        scores = log_sums.new_zeros(*shape, settings.topology.columns)
         for block in work.blocks():
             work.score(block, scores, log_sums)
         ctx.save_for_backward(scores, log_sums, *tensors)
