@@ -103,7 +103,9 @@ def _read_clauses(texts: Sequence[str], voice: str) -> list[list[list[str]]]:
     process = subprocess.run(command, input=lines.encode(), capture_output=True, check=False)
     results = [json.loads(line) for line in process.stdout.splitlines() if line.startswith(b"[")]
     if process.returncode == espeak_library.NO_VOICE:
-        raise UsageError(f"espeak-ng has no voice {voice!r}. Give --language one that it has.")
+        raise UsageError(
+            f"espeak-ng has no voice {voice!r}. Give --language one of 'espeak-ng --voices'."
+        )
     if process.returncode == espeak_library.NO_LIBRARY:
         raise UsageError(
             "These phonemes need espeak-ng's library (apt install espeak-ng, or brew's). If it is "

@@ -89,6 +89,8 @@ def _convert(path: Path, content: dict[str, Any]) -> Checkpoint:
     if not isinstance(hyper_parameters, dict):
         hyper_parameters = {}
     generator = _under(_GENERATOR, tensors)
+    if not generator:
+        raise UsageError(f"{path} is not a checkpoint of Piper's trainer.")
     if not shapes.count(generator, "dp.flows"):
         raise UsageError(f"{path} has no stochastic duration predictor, which halfstep's VITS has.")
 
