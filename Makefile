@@ -31,7 +31,12 @@ test: install
 		"tokenizers==0.22.*" "huggingface_hub==0.36.*" requests urllib3 charset-normalizer
 	touch $@
 
-test-all: install .venv/transformers-4/stamp
+# Piper is under the GPL, so it is no dependency. Tests run it as a program, from this folder.
+.venv/piper/stamp: .venv/all.stamp
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) "piper-tts==1.8.*" pathvalidate
+	touch $@
+
+test-all: install .venv/transformers-4/stamp .venv/piper/stamp
 	$(PYTEST) $(ARGS)
 
 lint: install
