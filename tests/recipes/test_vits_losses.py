@@ -2,54 +2,21 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from support import CPU
 from torch.distributions import Normal, kl_divergence
+from vits_cases import MELS, TINY, clip_of, optimizers_of, voice_of
 
 from halfstep import Stepper
-from halfstep.data.text.piper_symbols import PiperSymbols
 from halfstep.models.vits import Gaussian
 from halfstep.precision.agreement import without_dropout
 from halfstep.precision.formats import Numerics
 from halfstep.recipes.vits import alignment, losses, noise, speakers
-from halfstep.recipes.vits.batches import Clip, collate, fix_shapes
-from halfstep.recipes.vits.description import Description, piper_mels
+from halfstep.recipes.vits.batches import collate, fix_shapes
 from halfstep.recipes.vits.noise import Stream
-from halfstep.recipes.vits.presets import PRESETS
 from halfstep.recipes.vits.stages import Stage
 from halfstep.recipes.vits.trainee import Trainee
-
-TINY = PRESETS["tiny"]
-MELS = piper_mels(16_000)
-
-
-def voice_of(*names):
-    """Make a tiny voice. The weights that start at zero do not, or they would hide others."""
-    description = Description(
-        config=TINY.config, front_end=PiperSymbols.of_letters("en"), mels=MELS
-    )
-    description = speakers.with_speakers(description, names)
-    model = Trainee(description, TINY.training)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter), alpha=0.05)
-    return description, model
-
-
-def clip_of(frames, symbols, amplitude=0.1):
-    rng = np.random.default_rng(frames)
-    return Clip(
-        id=f"clip of {frames}",
-        symbol_ids=rng.integers(1, 20, symbols).tolist(),
-        samples=amplitude * rng.uniform(-1, 1, frames * MELS.hop).astype(np.float32),
-        frames=frames,
-        first_frame=frames - TINY.training.slice_frames,
-        speaker=frames % 2,
-        seconds=frames / MELS.frames_per_second,
-    )
-
 
 CLIPS = [clip_of(21, 9), clip_of(12, 4), clip_of(8, 8)]
 
@@ -108,12 +75,7 @@ def test_silence_and_full_scale_need_no_healing_in_half_precision(precision):
     assert torch.equal(magnitudes, model.magnitudes(batch.samples))
     assert {tensor.dtype for tensor in generated} == {torch.float32}
 
-    voice = [p for name, p in model.named_parameters() if not name.startswith("discriminators")]
-    optimizers = {
-        "discriminator": torch.optim.AdamW(model.discriminators.parameters()),
-        "generator": torch.optim.AdamW(voice),
-    }
-    stepper = Stepper(model, optimizers, losses.LOSSES, precision)
+    stepper = Stepper(model, optimizers_of(model), losses.LOSSES, precision)
     for stage in Stage:
         model.set_stage(stage)
         assert stepper.step(batch).applied
