@@ -44,7 +44,10 @@ class SeparableConvs(nn.Module):
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         """Transform ``(batch, width, symbols)``."""
         if self.training:
-            return self._channels_last(x.mT.contiguous(), mask.mT).mT
+            # At this size, the casts to half precision cost more than its matmuls save.
+            with torch.autocast(x.device.type, enabled=False):
+                steps = x.mT.contiguous().to(at_least_fp32(x.dtype))
+                return self._channels_last(steps, mask.mT).mT
         for depthwise, first_norm, pointwise, second_norm in zip(
             self.convs_sep, self.norms_1, self.convs_1x1, self.norms_2, strict=True
         ):
@@ -75,7 +78,7 @@ def _three_taps(x: Tensor, depthwise: Any) -> Tensor:
 
 def _normalised(x: Tensor, norm: Any) -> Tensor:
     """Apply a ``ChannelNorm`` along the last axis."""
-    return F.layer_norm(x.to(at_least_fp32(x.dtype)), norm.gamma.shape, norm.gamma, norm.beta)
+    return F.layer_norm(x, norm.gamma.shape, norm.gamma, norm.beta)
 
 
 class Affine(nn.Module):
