@@ -7,6 +7,7 @@ frames, and runtimes that decode in that way, as sherpa-onnx does, lose no label
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -19,6 +20,10 @@ from halfstep.ops.transducer import Joiner, rnnt_losses
 BLANK = 0
 """It also fills the predictor's context before the first label."""
 
+_ONSET_DEVIATION = 2.0
+_ONSET_ECHO = 8.0
+"""How strongly the joiner's first weights for a class follow that class's onset embedding."""
+
 
 @dataclass(frozen=True)
 class TransducerConfig:
@@ -28,6 +33,32 @@ class TransducerConfig:
     """Of the labels' embeddings, and of the sum that the joiner takes."""
     context: int = 2
     """How many of the last labels the predictor sees."""
+    context_dropout: float = 0.0
+    """The share of the predictor's outputs that are zeroed whole in training.
+
+    The joiner must then go by the audio alone. On little text it would otherwise trust the
+    predictor too far.
+    """
+
+
+class Onsets(nn.Module):
+    """Embeds the class that begins at each frame, by the CTC head's probabilities.
+
+    CTC lets a class last for several frames, but the joiner must emit it on just one. Without
+    this cue it learns to emit whatever differs from the last label, and so drops repeated words.
+    """
+
+    def __init__(self, classes: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(_ONSET_DEVIATION * torch.randn(classes, width))
+
+    def forward(self, probabilities: Tensor) -> Tensor:
+        """Map ``(..., time, classes)`` to ``(..., time, width)``. The blank is for no onset."""
+        labels = probabilities[..., BLANK + 1 :]
+        previous = F.pad(labels, (0, 0, 1, 0))[..., :-1, :]
+        onsets = labels * (1 - previous)
+        no_onset = 1 - onsets.sum(-1, keepdim=True)
+        return torch.cat([no_onset, onsets], dim=-1) @ self.weight
 
 
 class Predictor(nn.Module):
@@ -38,10 +69,14 @@ class Predictor(nn.Module):
         self.embedding = nn.Embedding(classes, config.width)
         self.dropout = Dropout(dropout)
         self.out = nn.Linear(config.context * config.width, config.width)
+        self.context_dropout = config.context_dropout
 
     def forward(self, contexts: Tensor) -> Tensor:
         """Map ``(..., context)`` labels, the oldest first, to ``(..., width)``."""
         output: Tensor = self.out(self.dropout(self.embedding(contexts)).flatten(-2))
+        if self.training and self.context_dropout:
+            draws = torch.rand(*output.shape[:-1], 1, device=output.device)
+            return output.masked_fill(draws < self.context_dropout, 0)
         return output
 
 
@@ -87,7 +122,10 @@ class ConformerTransducer(Conformer):
     def __init__(self, config: ConformerConfig, transducer: TransducerConfig, classes: int) -> None:
         super().__init__(config, classes)
         self.projection = nn.Linear(config.width, transducer.width)
+        self.onsets = Onsets(classes, transducer.width)
         self.decoder = Decoder(transducer, classes, config.dropout)
+        with torch.no_grad():  # so that the transducer starts by following the CTC head
+            self.decoder.head.weight += self.onsets.weight.sign() * (_ONSET_ECHO / transducer.width)
 
     @property
     def heads(self) -> list[nn.Linear]:
@@ -100,10 +138,12 @@ class ConformerTransducer(Conformer):
         """Encode ``(batch, time, bands)``, and score ``counts`` labels of ``(batch, units)``."""
         packing, frames = self.packing_of(lengths, features.device)
         states = self.encode(features, packing)
-        encoded = packing.pad(self.projection(states))
+        log_probs = self.head(states).log_softmax(-1)
+        onsets = self.onsets(packing.pad(log_probs.detach().exp()))
+        encoded = packing.pad(self.projection(states)) + onsets
         return TransducerOutput(
             encoded=encoded,
-            ctc_log_probs=packing.pad(self.head(states).log_softmax(-1)),
+            ctc_log_probs=packing.pad(log_probs),
             lengths=frames,
             losses=self.decoder(encoded, frames, labels, counts),
         )

@@ -50,9 +50,9 @@ def onnx_model(conformer: Conformer, filterbank: Filterbank) -> OnnxModel:
     return _model(_PlainConformer(conformer, head), filterbank, "log_probs", "from_zipformer_ctc")
 
 
-def encoder_model(conformer: Conformer, filterbank: Filterbank, projection: nn.Module) -> OnnxModel:
-    """Do as ``onnx_model`` does for a transducer, with ``projection`` in the place of the head."""
-    return _model(_PlainConformer(conformer, projection), filterbank, "encoded", "from_transducer")
+def encoder_model(conformer: Conformer, filterbank: Filterbank, head: nn.Module) -> OnnxModel:
+    """Do as ``onnx_model`` does for a transducer, whose ``head`` gives the joiner's input."""
+    return _model(_PlainConformer(conformer, head), filterbank, "encoded", "from_transducer")
 
 
 def _model(

@@ -18,17 +18,17 @@ class Preset(NamedTuple):
 
 
 PRESETS = {
-    "tiny": Preset(conformer.PRESETS["tiny"], TransducerConfig(width=32)),
+    "tiny": Preset(conformer.PRESETS["tiny"], TransducerConfig(width=128)),
     "small": Preset(
         # A longer run than CTC's, with more masks to keep it from learning the corpus by heart.
         replace(
             conformer.PRESETS["small"],
             augment=Augment(band_share=0.2, time_masks_per_100_frames=1.5),
-            audio_hours=40,
+            audio_hours=35,
         ),
-        TransducerConfig(width=128),
+        TransducerConfig(width=128, context_dropout=0.4),
     ),
-    "base": Preset(conformer.PRESETS["base"], TransducerConfig()),
+    "base": Preset(conformer.PRESETS["base"], TransducerConfig(context_dropout=0.1)),
 }
 
 

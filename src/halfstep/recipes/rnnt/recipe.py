@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,7 +16,8 @@ from halfstep.recipes.conformer import preparation
 from halfstep.recipes.conformer import recipe as conformer
 from halfstep.recipes.conformer.backbone import make_recipe
 from halfstep.recipes.conformer.clips import Batch, Clips, collate
-from halfstep.recipes.conformer.fixed_shapes import PaddedBatch, fixed_shapes
+from halfstep.recipes.conformer.fixed_shapes import PaddedBatch
+from halfstep.recipes.rnnt.fixed_shapes import fixed_shapes, usual_labels_per_frame
 from halfstep.recipes.rnnt.options import RnntOptions
 from halfstep.recipes.rnnt.presets import preset_of
 from halfstep.recipes.rnnt.recogniser import Description, RnntRecogniser
@@ -25,17 +27,15 @@ from halfstep.runtime.system.console import say
 
 NAME = "conformer-rnnt"
 
-_CTC_WEIGHT = 0.3
-
 
 def loss(model: ConformerTransducer, batch: Batch | PaddedBatch) -> tuple[Loss, NamedTerms]:
-    """Give the transducer's loss with some of CTC's, summed, and each of them by name."""
+    """Give the sum of the transducer's loss and the CTC head's, and each of them by name."""
     output = model(batch.augmented, batch.lengths, batch.labels, batch.label_lengths)
     transducer = output.losses.sum()
     ctc = ctc_losses(output.ctc_log_probs, output.lengths, batch.labels, batch.label_lengths).sum()
     count = batch.label_count
     terms = {"transducer": Loss(transducer, count), "ctc": Loss(ctc, count)}
-    return Loss(transducer + _CTC_WEIGHT * ctc, count), terms
+    return Loss(transducer + ctc, count), terms
 
 
 def build(options: RnntOptions) -> Recipe:
@@ -49,6 +49,7 @@ def build(options: RnntOptions) -> Recipe:
     if source and _is_ctc_model(source):
         say("The encoder and the CTC head come from --from. The predictor and the joiner are new.")
         source = _with_new_decoder(source, recogniser.model)
+    labels_per_frame = usual_labels_per_frame(train, recogniser)
     return make_recipe(
         recogniser,
         options,
@@ -58,7 +59,7 @@ def build(options: RnntOptions) -> Recipe:
         valid=valid,
         collate=collate,
         loss=loss,
-        fixed_shapes=fixed_shapes,
+        fixed_shapes=partial(fixed_shapes, labels_per_frame=labels_per_frame),
         files=files,
     )
 
@@ -93,7 +94,7 @@ def _with_new_decoder(source: saved.SavedModel, model: torch.nn.Module) -> saved
     initial = {
         key: tensor
         for key, tensor in model.state_dict().items()
-        if key.startswith(("projection.", "decoder."))
+        if key.startswith(("projection.", "onsets.", "decoder."))
     }
     return replace(source, weights={**source.weights, **initial})
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import pad_and_stack
@@ -68,6 +68,19 @@ class _Frames(NamedTuple):
     """``(time, classes)``"""
 
 
+class _JoinerInput(nn.Module):
+    """Computes the model's ``encoded`` from the ``(time, width)`` states of one recording."""
+
+    def __init__(self, model: ConformerTransducer) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, states: Tensor) -> Tensor:
+        onsets = self.model.onsets(self.model.head(states).softmax(1))
+        encoded: Tensor = self.model.projection(states) + onsets
+        return encoded
+
+
 class RnntRecogniser(conformer.ConformerRecogniser, TransducerRecogniser, TransducerExporter):
     """A Conformer transducer over characters or subwords. Its CTC head aligns and checks texts."""
 
@@ -85,7 +98,7 @@ class RnntRecogniser(conformer.ConformerRecogniser, TransducerRecogniser, Transd
 
     def onnx_model(self) -> OnnxModel:
         """Give the filterbank, and the Conformer up to the joiner's input."""
-        return onnx.encoder_model(self.model, self.backbone.filterbank, self.model.projection)
+        return onnx.encoder_model(self.model, self.backbone.filterbank, _JoinerInput(self.model))
 
     def encode(self, samples: Floats) -> Tensor:
         """Give the joiner's ``(time, width)`` input for one window."""
