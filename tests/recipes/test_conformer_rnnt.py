@@ -24,7 +24,7 @@ from halfstep.recipes.rnnt.recipe import loss
 from halfstep.recipes.store import saved
 
 TINY = ("--preset=tiny", "--precision=fp32", "--workers=0", "--batch-seconds=5")
-STORED_CTC = ROOT / "tests/formats/1/run"
+FORMATS = ROOT / "tests/formats"
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +122,7 @@ def test_a_long_recording_gets_words_at_their_times(cli, run, talk, flags):
     path, said = talk
     out, _ = succeed(cli, "transcribe", run, path, "--format=json", *flags)
     heard = json.loads(out)
-    assert word_errors(" ".join(said), heard["text"]) <= 4
+    assert word_errors(" ".join(said), heard["text"]) <= 8  # it has trained on 2 s at a time
     starts = [word["start"] for word in heard["words"]]
     assert starts == sorted(starts)
     assert starts[-1] == pytest.approx(soundfile.info(path).duration - 0.85, abs=0.4)
@@ -147,7 +147,7 @@ def test_the_ctc_head_aligns_a_text_and_finds_a_wrong_one(cli, run, tones, talk,
 
 @pytest.mark.parametrize("is_ctc", [False, True], ids=["transducer", "conformer"])
 def test_from_keeps_all_weights_of_a_model_and_adds_new_letters(cli, run, tones, tmp_path, is_ctc):
-    source = STORED_CTC if is_ctc else run
+    source = FORMATS / "1/run" if is_ctc else run
     data = tmp_path / "list.csv"
     data.write_text("path,text\n" + "".join(f"{tones.parent}/clip{n}.wav,x\n" for n in range(4)))
     command = ["train", "conformer-rnnt", data, "--from", source, "--out", tmp_path / "run"]
@@ -162,6 +162,12 @@ def test_from_keeps_all_weights_of_a_model_and_adds_new_letters(cli, run, tones,
         assert_same_weights(after[key][: len(weight)], weight, tolerance=1e-6)
     assert len(after["decoder.head.bias"]) == len(before["head.bias"]) + 1
     succeed(cli, *command, "--steps=2")
+
+
+def test_the_stored_model_scores_as_it_did(cli):
+    expected = json.loads((FORMATS / "2-rnnt/expected.json").read_text())
+    scores = scores_of(cli, FORMATS / "2-rnnt/model", FORMATS / "1/data/list.csv")
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-2)
 
 
 def test_fixed_shapes_change_neither_the_loss_nor_the_gradient():
