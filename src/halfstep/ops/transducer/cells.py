@@ -5,7 +5,7 @@ logits again, but only for the cells that have a gradient. Padding costs nothing
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -183,7 +183,6 @@ def _logit_gradients(logits: Tensor, tokens: Tensor, grad_scores: Tensor) -> Ten
 
 
 def _activation_backward(activation: str, grad_hidden: Tensor, block: _Block) -> Tensor:
-    gradient: Tensor
     if activation == "relu":
         gradient = aten.threshold_backward(grad_hidden, block.hidden, 0)
     elif activation == "tanh":
@@ -194,4 +193,4 @@ def _activation_backward(activation: str, grad_hidden: Tensor, block: _Block) ->
         gradient = aten.silu_backward(grad_hidden, block.summed)
     else:
         gradient = aten.gelu_backward(grad_hidden, block.summed)
-    return gradient
+    return cast(Tensor, gradient)
