@@ -32,7 +32,7 @@ class WaveNet(nn.Module):
         if self.cond_layer is not None:
             biases = self.cond_layer(speaker).chunk(layers, dim=1)
         mask = mask.to(x.dtype)
-        skips = []
+        skips: list[Tensor] = []
         for layer in range(layers):
             gates = self.in_layers[layer](x * mask)
             if biases is not None:

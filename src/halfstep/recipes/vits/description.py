@@ -42,10 +42,10 @@ class Description:
     duration_noise: float = 0.8
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path) -> "Description":
         """Read the description in a run or model folder."""
 
-        def parse(fields: dict[str, Any]) -> Self:
+        def parse(fields: dict[str, Any]) -> Description:
             config = fields["config"]
             decoder = config["decoder"]
             decoder["block_dilations"] = [tuple(block) for block in decoder["block_dilations"]]

@@ -94,7 +94,7 @@ def _convert(path: Path, content: dict[str, Any]) -> Checkpoint:
     if not shapes.count(generator, "dp.flows"):
         raise UsageError(f"{path} has no stochastic duration predictor, which halfstep's VITS has.")
 
-    notes = []
+    notes: list[str] = []
     config = _config(generator, hyper_parameters, notes)
     with torch.device("meta"):
         model = Vits(config)
