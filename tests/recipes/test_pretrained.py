@@ -16,6 +16,7 @@ from expect import refusal, succeed
 from jobs import make_corpus, speak
 from safetensors.torch import load_file
 from support import (
+    ROOT,
     assert_same_weights,
     finish,
     last_weights,
@@ -288,17 +289,20 @@ def test_a_checkpoint_that_cannot_transcribe_says_why(cli, models, few, tmp_path
     assert "tokenizer.json" in refusal(cli, "transcribe", model, clip)
 
 
-def test_no_code_of_a_checkpoint_is_run(cli, models, few, tmp_path):
+def test_no_code_of_a_checkpoint_is_run(models, tmp_path):
     model = shutil.copytree(models["parakeet"], tmp_path / "model")
     (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     classes = ("AutoConfig", "AutoModelForCTC", "AutoFeatureExtractor", "AutoProcessor")
     auto_map = dict.fromkeys(classes, "own.Own") | {"AutoTokenizer": ["own.Own", "own.Own"]}
+    code = {"auto_map": auto_map, "attn_implementation": "someone/kernel"}
     for path in model.glob("*config.json"):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": auto_map}))
+        path.write_text(json.dumps(json.loads(path.read_text()) | code))
 
-    succeed(cli, "transcribe", model, few.with_name("clip0.wav"))
+    recogniser = loading.load(model, Recogniser)
 
     assert not (tmp_path / "ran").exists()
+    assert not recogniser.hf_model.use_kernels
+    assert recogniser.hf_model.config._attn_implementation == "sdpa"
 
 
 def test_a_transformers_folder_is_transcribed_as_transformers_does(models, few):
@@ -378,3 +382,14 @@ def test_a_clip_that_gives_nan_is_left_out_of_its_step(models, few, tmp_path, na
 
     assert report.applied
     assert [name for name in batch.ids if name in str(report.events)] == [batch.ids[2]]
+
+
+def test_a_stored_model_scores_as_it_did(cli):
+    """It has LoRA, and a head and a tokenizer that have grown. Never write its folder again."""
+    stored = ROOT / "tests/formats/2-pretrained"
+    expected = json.loads((stored / "expected.json").read_text())
+
+    out, _ = succeed(cli, "evaluate", stored / "model", stored.parent / "1-recipes/data", "--json")
+
+    scores = json.loads(out)
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-3)

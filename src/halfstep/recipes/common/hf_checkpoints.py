@@ -72,6 +72,8 @@ def load_config(name: str) -> HfConfig:
     source = adapter.base if adapter else name
     with hugging_face.loading(source) as transformers:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if "/" in str(config._attn_implementation):  # a kernel on the hub, which is code
+        config._attn_implementation = None
     head_classes = adapter.head_classes() if adapter else None
     if head_classes:
         config.vocab_size = head_classes

@@ -223,6 +223,7 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
                 dtype=torch.float32,
                 weights_only=True,
                 trust_remote_code=False,
+                use_kernels=False,  # on a GPU, transformers would fetch code from the hub
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # transformers' error would not name them
             )
