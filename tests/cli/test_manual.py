@@ -11,6 +11,7 @@ import openpyxl
 import pytest
 import torch
 from checkpoints import save_ctc, save_whisper
+from ctc_checkpoints import save_parakeet
 from foreign import ge2e, nvidia, sv2tts_synthesizer, wavernn
 from support import ROOT
 
@@ -97,6 +98,7 @@ def desk(tmp_path, monkeypatch, voices):
         shutil.copyfile("clip0.wav", name)
     shutil.copytree(ROOT / "examples", "examples")
     save_ctc(DEFAULT_RECOGNISER)
+    save_parakeet(Path("nvidia/parakeet-ctc-0.6b"))
     for size in ("tiny", "small"):
         save_whisper(Path("openai", f"whisper-{size}"))
     torch.save({"state_dict": nvidia()}, "checkpoint_50000")

@@ -1,4 +1,4 @@
-"""wav2vec2, its relatives and Whisper train in CUDA graphs as they do eagerly.
+"""wav2vec2, its relatives, Parakeet and Whisper train in CUDA graphs as they do eagerly.
 
 Each test runs on the fake GPU, and with the marker ``gpu`` on a real one.
 """
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import ctc_config, save_ctc, save_whisper
+from ctc_checkpoints import save_parakeet
 from graphed_runs import ALL_PATHS, assert_same_state, state_of
 from support import needs_triton
 from workloads import build_recipe, recipe_stepper
@@ -17,7 +18,7 @@ from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.cuda.kernels import KERNEL_PATHS, TRITON
 
 MODELS = ["wav2vec2", "wav2vec2 LoRA", "hubert", "wavlm", "whisper", "whisper LoRA"]
-MODELS += ["whisper timed", "whisper timed LoRA"]
+MODELS += ["whisper timed", "whisper timed LoRA", "parakeet", "parakeet LoRA"]
 STEPS = [[0, 1], [2], [1, 0], [2]]
 """The clips of each step. A batch in another order has the same shapes, and other values."""
 
@@ -29,6 +30,10 @@ def recipe_of(model, corpus, folder):
         is_timed = "timed" in model  # which gives it windows and a teacher
         save_whisper(folder, seconds=12, timed=is_timed, dropout=0.1, encoder_layerdrop=0.3)
         options = {"language": "de" if is_timed else "en"}  # English would download voices
+    elif kind == "parakeet":
+        name = "pretrained"
+        save_parakeet(folder, dropout=0.1, attention_dropout=0.1)
+        options = {}
     else:
         name = "wav2vec2"
         save_ctc(folder, ctc_config(kind, stable=kind == "wavlm", layerdrop=0.3))
@@ -68,6 +73,7 @@ def assert_graphs_change_no_bit(model, precision, corpus, folder, kernel_paths):
     [
         ("wav2vec2 LoRA", "bf16"),
         ("wavlm", "bf16"),
+        ("parakeet", "bf16"),
         ("whisper", "tf32"),
         ("whisper LoRA", "bf16"),
         ("whisper timed", "bf16"),
