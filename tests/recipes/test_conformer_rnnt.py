@@ -164,6 +164,17 @@ def test_from_keeps_all_weights_of_a_model_and_adds_new_letters(cli, run, tones,
     succeed(cli, *command, "--steps=2")
 
 
+def test_a_text_too_long_for_its_audio_is_an_error_and_no_overflow(cli, run, tones, tmp_path):
+    soundfile.write(tmp_path / "click.wav", np.full(400, 0.1), SAMPLE_RATE)
+    data = tmp_path / "list.csv"
+    data.write_text(f"path,text\nclick.wav,do re mi\n{tones.parent}/clip0.wav,fa mi\n")
+    for flags in ([], ["--beam=3"]):
+        out, messages = succeed(cli, "evaluate", run, data, "--json", "--precision=bf16", *flags)
+        assert json.loads(out)["loss"] < 100
+        assert json.loads(out)["deletions"] >= 2
+        assert "again in fp32" not in messages
+
+
 def test_the_stored_model_scores_as_it_did(cli):
     expected = json.loads((FORMATS / "2-rnnt/expected.json").read_text())
     scores = scores_of(cli, FORMATS / "2-rnnt/model", FORMATS / "1/data/list.csv")

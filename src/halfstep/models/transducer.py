@@ -112,8 +112,11 @@ class TransducerOutput(NamedTuple):
     """``(batch, time, classes)``"""
     lengths: Any
     """How many frames of each row are real: a list, or the tensor of a ``Packing``."""
-    losses: Tensor
-    """``(batch,)``: the transducer's loss."""
+    log_likelihoods: Tensor
+    """``(batch,)``, by the transducer. Labels that have no path get minus infinity.
+
+    As a loss that would be plus infinity, which in a model's output is taken for an overflow.
+    """
 
 
 class ConformerTransducer(Conformer):
@@ -145,5 +148,5 @@ class ConformerTransducer(Conformer):
             encoded=encoded,
             ctc_log_probs=packing.pad(log_probs),
             lengths=frames,
-            losses=self.decoder(encoded, frames, labels, counts),
+            log_likelihoods=-self.decoder(encoded, frames, labels, counts),
         )

@@ -31,7 +31,7 @@ NAME = "conformer-rnnt"
 def loss(model: ConformerTransducer, batch: Batch | PaddedBatch) -> tuple[Loss, NamedTerms]:
     """Give the sum of the transducer's loss and the CTC head's, and each of them by name."""
     output = model(batch.augmented, batch.lengths, batch.labels, batch.label_lengths)
-    transducer = output.losses.sum()
+    transducer = -output.log_likelihoods.sum()
     ctc = ctc_losses(output.ctc_log_probs, output.lengths, batch.labels, batch.label_lengths).sum()
     count = batch.label_count
     terms = {"transducer": Loss(transducer, count), "ctc": Loss(ctc, count)}

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import pad_and_stack
-from halfstep.decoding import transducer
 from halfstep.decoding.beam import Hypothesis, Weights, ctc_likelihoods
 from halfstep.decoding.words import NBestEntry, Word, text_of
 from halfstep.engine.options import RunOptions
@@ -31,9 +30,11 @@ from halfstep.recipes.conformer import onnx
 from halfstep.recipes.conformer import recogniser as conformer
 from halfstep.recipes.conformer.clips import Batch, Clip, collate
 from halfstep.recipes.exporting.onnx.capability import OnnxModel, TransducerExporter
+from halfstep.recipes.rnnt.search import Token, beam_search, greedy_search, timed_words
 
 _CTC_SHARE = 0.3
 """The CTC head's part in the score of a beam's hypothesis. The rest is the transducer's."""
+_SCORED_AT_ONCE = 16
 _IMPOSSIBLE = -1e4
 """The log-likelihood of labels that have no path. It is finite, so that scores stay in order."""
 
@@ -115,7 +116,8 @@ class RnntRecogniser(conformer.ConformerRecogniser, TransducerRecogniser, Transd
     def recognise(self, clips: Sequence[Clip]) -> list[Transcript]:
         """Transcribe a batch of clips, and give the transducer's loss of each one's own labels."""
         _, output = self._run(clips)
-        rows = zip(self._decode_batch(output), output.losses.tolist(), clips, strict=True)
+        losses = (-output.log_likelihoods).tolist()
+        rows = zip(self._decode_batch(output), losses, clips, strict=True)
         return [transcript_of(guesses, loss, len(clip.labels)) for guesses, loss, clip in rows]
 
     def n_best(self, samples: Floats) -> list[NBestEntry]:
@@ -141,12 +143,12 @@ class RnntRecogniser(conformer.ConformerRecogniser, TransducerRecogniser, Transd
             return [self.entries_of(search(self.search_weights)) for search in searches]
         if self.beam:
             return [self._beam_search(frames, self.beam) for frames in _by_clip(output)]
-        paths = transducer.greedy_search(self.decoder, output.encoded, output.lengths)
+        paths = greedy_search(self.decoder, output.encoded, output.lengths)
         return [[NBestEntry(self._words_of(path), score=0.0)] for path in paths]
 
     def _beam_search(self, frames: _Frames, beam: int) -> list[NBestEntry]:
         """Search with the transducer, and rank what it finds together with the CTC head."""
-        paths = transducer.beam_search(self.decoder, frames.encoded, beam)
+        paths = beam_search(self.decoder, frames.encoded, beam)
         sequences = [[token.label for token in path] for path in paths]
         ctc_scores = ctc_likelihoods(frames.ctc_log_probs, sequences, BLANK)
         scores = self._joint_scores(frames, sequences, ctc_scores)
@@ -172,17 +174,21 @@ class RnntRecogniser(conformer.ConformerRecogniser, TransducerRecogniser, Transd
         self, frames: _Frames, sequences: Sequence[list[int]], ctc_scores: Sequence[float]
     ) -> list[float]:
         """Mix each sequence's CTC log-likelihood with the transducer's, over all alignments."""
-        encoded = frames.encoded.expand(len(sequences), -1, -1)
-        labels = pad_and_stack(sequences, torch.long).to(encoded.device)
-        counts = [len(sequence) for sequence in sequences]
-        losses = self.decoder(encoded, [len(frames.encoded)] * len(sequences), labels, counts)
+        losses = []
+        for first in range(0, len(sequences), _SCORED_AT_ONCE):
+            some = sequences[first : first + _SCORED_AT_ONCE]
+            encoded = frames.encoded.expand(len(some), -1, -1)
+            labels = pad_and_stack(some, torch.long).to(encoded.device)
+            counts = [len(sequence) for sequence in some]
+            lengths = [len(frames.encoded)] * len(some)
+            losses += self.decoder(encoded, lengths, labels, counts).tolist()
         return [
             (1 - _CTC_SHARE) * max(_IMPOSSIBLE, -loss) + _CTC_SHARE * max(_IMPOSSIBLE, ctc)
-            for loss, ctc in zip(losses.tolist(), ctc_scores, strict=True)
+            for loss, ctc in zip(losses, ctc_scores, strict=True)
         ]
 
-    def _words_of(self, path: Sequence[transducer.Token]) -> tuple[Word, ...]:
-        return tuple(transducer.words(path, self.class_texts, self.backbone.frame_seconds))
+    def _words_of(self, path: Sequence[Token]) -> tuple[Word, ...]:
+        return tuple(timed_words(path, self.class_texts, self.backbone.frame_seconds))
 
 
 def _by_clip(output: TransducerOutput) -> list[_Frames]:

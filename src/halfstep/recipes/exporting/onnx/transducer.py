@@ -84,7 +84,6 @@ class OnnxTransducerFormat(OnnxFormat):
             "    [logits] = joiner.run(None, {'encoded': frame[None], 'predicted': predicted})",
             f"    if logits.argmax() != {BLANK}:",
             "        said.append(int(logits.argmax()))",
-            "",
             f"tokens = [line.split()[0] for line in open({tokens}, encoding='utf-8')]",
             f"text = ''.join(tokens[label] for label in said[{context}:])",
             f"print(text.replace({sherpa.SPACE!a}, ' '))",

@@ -2,31 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from halfstep.decoding.words import Word, from_tokens
-from halfstep.ops.transducer import Joiner
+from halfstep.models.transducer import BLANK, Decoder
 from halfstep.precision import inference
-
-_BLANK = 0
-
-
-class Decoder(Protocol):
-    """What a search needs of a model. Class 0 is the blank, which also fills the first context."""
-
-    context: int
-    """How many of the last labels the predictor sees."""
-
-    def predictor(self, contexts: Tensor, /) -> Tensor:
-        """Map ``(..., context)`` labels to ``(..., width)``."""
-
-    @property
-    def joiner(self) -> Joiner:
-        """Turns a frame and a prediction into logits."""
 
 
 class Token(NamedTuple):
@@ -53,20 +37,20 @@ def greedy_search(decoder: Decoder, encoded: Tensor, lengths: Sequence[int]) -> 
 
     It waits for the device only after the last frame.
     """
-    contexts = encoded.new_full((len(encoded), decoder.context), _BLANK, dtype=torch.long)
+    contexts = encoded.new_full((len(encoded), decoder.context), BLANK, dtype=torch.long)
     labels_by_frame = []
     log_probs_by_frame = []
     for frame in encoded.unbind(1)[: max(lengths)]:
         log_probs, labels = _log_probs(decoder, frame, contexts).max(1, keepdim=True)
         advanced = torch.cat([contexts[:, 1:], labels], dim=1)
-        contexts = torch.where(labels == _BLANK, contexts, advanced)
+        contexts = torch.where(labels == BLANK, contexts, advanced)
         labels_by_frame.append(labels)
         log_probs_by_frame.append(log_probs)
 
     all_labels = torch.cat(labels_by_frame, dim=1).tolist()
     all_log_probs = inference.checked(torch.cat(log_probs_by_frame, dim=1)).tolist()
     return [
-        [Token(label, at, row[at]) for at, label in enumerate(path[:length]) if label != _BLANK]
+        [Token(label, at, row[at]) for at, label in enumerate(path[:length]) if label != BLANK]
         for path, row, length in zip(all_labels, all_log_probs, lengths, strict=True)
     ]
 
@@ -76,7 +60,7 @@ def beam_search(decoder: Decoder, encoded: Tensor, beam: int) -> list[Sequence[T
 
     The alignments of one sequence are merged, and their probabilities added.
     """
-    start = (_BLANK,) * decoder.context
+    start = (BLANK,) * decoder.context
     paths = [_Path(labels=(), tokens=(), score=0.0)]
     for at, frame in enumerate(encoded):
         contexts = [(start + path.labels[-len(start) :])[-len(start) :] for path in paths]
@@ -94,7 +78,7 @@ def _extended(paths: Sequence[_Path], log_probs: Tensor, frame: int, beam: int) 
         row, label = divmod(index, scores.shape[1])
         labels = paths[row].labels
         tokens = paths[row].tokens
-        if label != _BLANK:
+        if label != BLANK:
             labels += (label,)
             tokens += (Token(label, frame, log_prob=score - paths[row].score),)
         if labels in merged:
@@ -109,7 +93,9 @@ def _log_probs(decoder: Decoder, frames: Tensor, contexts: Tensor) -> Tensor:
     return decoder.joiner.logits(frames, decoder.predictor(contexts)).float().log_softmax(-1)
 
 
-def words(tokens: Sequence[Token], spellings: Sequence[str], frame_seconds: float) -> list[Word]:
+def timed_words(
+    tokens: Sequence[Token], spellings: Sequence[str], frame_seconds: float
+) -> list[Word]:
     """Join tokens into timed words. Each token lasts for its frame."""
     return from_tokens(
         Word(

@@ -7,8 +7,8 @@ from collections import defaultdict
 import pytest
 import torch
 
-from halfstep.decoding.transducer import Token, beam_search, greedy_search, words
 from halfstep.models.transducer import Decoder, TransducerConfig
+from halfstep.recipes.rnnt.search import Token, beam_search, greedy_search, timed_words
 
 CLASSES = 3
 WIDTH = 8
@@ -71,7 +71,7 @@ def test_a_wide_beam_ranks_all_sequences_by_the_sum_of_their_paths_as_the_loss_d
 
 def test_a_word_lasts_from_its_first_token_to_its_last_and_has_the_least_confidence():
     tokens = [Token(1, 2, math.log(0.9)), Token(2, 4, math.log(0.5)), Token(1, 9, 0.0)]
-    first, second = words(tokens, ["", " a", "b"], frame_seconds=0.5)
+    first, second = timed_words(tokens, ["", " a", "b"], frame_seconds=0.5)
     assert (first.text, first.start, first.end) == ("ab", 1.0, 2.5)
     assert first.confidence == pytest.approx(0.5)
     assert (second.text, second.start, second.end) == ("a", 4.5, 5.0)
