@@ -101,7 +101,7 @@ class Mixin:
     warmup: str = "slow"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class OwnOptions(RunOptions, Mixin):
     """Written before halfstep had settings of these names."""
 

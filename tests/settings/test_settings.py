@@ -88,6 +88,7 @@ def test_a_resume_changes_a_setting_only_with_consent(cli, toy, tmp_path, flag, 
     assert f"{flag} was {was}" in refusal(cli, *toy("changed", "--steps", 50, flag, value))
 
     succeed(cli, *toy("changed", "--steps", 80, flag, value, "--accept-changes"))
+    assert f"{flag} was {was}" in (tmp_path / "changed/events.jsonl").read_text()
     succeed(cli, *toy("same", "--steps", 80))
     assert curve(tmp_path / "changed", "loss")[5:] != curve(tmp_path / "same", "loss")[5:]
     succeed(cli, *toy("changed", "--steps", 81))

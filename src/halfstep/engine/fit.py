@@ -36,6 +36,8 @@ from halfstep.runtime import distributed
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import is_main_process, say, warn
 
+_DECAY_KEYS = {"weight_decay", "decays_vectors"}
+
 _MAX_FORKED_WORKERS = 12
 _MAX_SPAWNED_WORKERS = 4  # each imports torch for itself
 _CORES_BESIDE_WORKERS = 2  # for training, and for pinning its batches
@@ -224,6 +226,8 @@ def make_stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Stepp
     if decay:
         trained = partial(optimizers.parameters_of, optimizers.as_one(recipe.optimizer))
         keep[EMA] = WeightAverage(recipe.model, trained, decay)
+    groups = optimizers.as_one(recipe.optimizer).param_groups
+    weight_decays = [{key: group[key] for key in _DECAY_KEYS & group.keys()} for group in groups]
     stepper = Stepper(
         recipe.model,
         recipe.optimizer,
@@ -244,6 +248,11 @@ def make_stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Stepp
         device=recipe.destination,
         keep=keep,
     )
+    if Settings.of(options).weight_decay is not None:
+        # A run that began with imported moments has no settings saved for a resume to renew.
+        groups = optimizers.as_one(recipe.optimizer).param_groups
+        for group, weight_decay in zip(groups, weight_decays, strict=False):
+            group.update(weight_decay)
     assert stepper._run.checkpoints is not None
     stepper._run.checkpoints.store.keep_last = _keep_last(options)
     return stepper

@@ -180,6 +180,8 @@ class Settings(Flags):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        if "__dataclass_fields__" in vars(cls):  # slots=True makes a finished class again
+            return
         for field in dataclasses.fields(Settings):
             _give_way(cls, field.name)
 

@@ -72,6 +72,7 @@ def train(
             if earlier:
                 earlier.require_recipe(name)
                 options = earlier.resumed_with(options, given)
+                applying.say_changes(options, earlier)
             else:
                 options = building.with_flags_of_source(name, options, given)
                 options = building.with_preset_for_the_device(name, options)

@@ -14,7 +14,7 @@ from halfstep.data.audio.sound_folders import SoundFolders
 from halfstep.data.audio.source import BadAudio, Floats, Source
 from halfstep.runtime.errors import UsageError
 
-_MOST_DRAWS = 20
+_MOST_DRAWS = 64
 _SILENT_DEVIATION = 1e-5
 """Under a third of the smallest step of 16 bits."""
 _PROBES = 8

@@ -51,6 +51,11 @@ class SoundFolders(ABC):
         examples = "; ".join(f"{path}: {causes[path]}" for path in list(causes)[:_MOST_NAMED])
         if len(causes) >= len(checked):
             raise UsageError(f"{self.flag} has no usable {self.kind}. {examples}.")
+        if len(found) > len(checked) and 2 * len(causes) > len(checked):
+            raise UsageError(
+                f"Most files of {self.flag} are no usable {self.kind}. {examples}. Give a folder "
+                "that has only those."
+            )
         if causes:
             warn(f"{self.flag} leaves out {len(causes):,} file(s), such as {examples}.")
         say(f"{self.flag} has {len(self.paths):,} {self.kind}(s).")
@@ -61,8 +66,10 @@ class SoundFolders(ABC):
 
     @abstractmethod
     def is_other_kind(self, name: Path) -> bool:
-        """Tell from a file's path in its folder that it is a room's response and no noise, or the
-        reverse. RIRS_NOISES has both in one tree."""
+        """Tell by a file's path in its folder that it is for the other flag.
+
+        RIRS_NOISES has noises and impulse responses in one tree.
+        """
 
     def _files_in(self, folder: Path) -> list[tuple[Path, Path]]:
         """Give each audio file with its path in the folder, which may itself be one file."""

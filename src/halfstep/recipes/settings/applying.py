@@ -15,9 +15,10 @@ from halfstep.engine.settings import Settings
 from halfstep.optim import schedules
 from halfstep.optim.schedules import Schedule
 from halfstep.recipes.settings import acoustics, dropout, freezing, optimizer
+from halfstep.recipes.store.config import RunConfig
 from halfstep.runtime import flags
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import warn
+from halfstep.runtime.system.console import say, warn
 
 OptionsT = TypeVar("OptionsT", bound=RunOptions)
 
@@ -95,6 +96,17 @@ def warn_of_long_warmup(settings: Settings, total_steps: int) -> None:
             f"--warmup {settings.warmup:g} is longer than the run's {total_steps:,} steps, so the "
             "learning rate never reaches its peak."
         )
+
+
+def say_changes(options: RunOptions, earlier: RunConfig) -> None:
+    """Name the settings that a resume changes, since the config will have only the new values."""
+    before = Settings.of(earlier.options_as(type(options)))
+    for name, value in flags.changed(Settings.of(options)).items():
+        declaration = flags.declared(Settings)[name]
+        old = earlier.defaults.get(name, getattr(before, name))
+        if declaration.on_resume == "guarded" and not declaration.repeats and value != old:
+            was = "not given" if old is None else old
+            say(f"{declaration.spelling} was {was}, and is {value} from here on.")
 
 
 def defaults_in_use(recipe: Recipe, options: RunOptions, plan: RunPlan) -> dict[str, Any]:
