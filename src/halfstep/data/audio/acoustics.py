@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,10 +92,12 @@ class Noises(SoundFolders):
 
 def _decoded_seconds(path: Path) -> float:
     """Measure a file whose header has no length. Of a long one, only the start is used."""
-    with suppress(BadAudio):
-        reading.load(Source(path, _MOST_UNDECLARED_SECONDS, _MOST_UNDECLARED_SECONDS + 1), 2)
-        return _MOST_UNDECLARED_SECONDS
-    clip = reading.load(Source(path), _MOST_UNDECLARED_SECONDS + 2)
+    try:
+        clip = reading.load(Source(path), _MOST_UNDECLARED_SECONDS)
+    except BadAudio:
+        if reading.reaches(path, _MOST_UNDECLARED_SECONDS):
+            return _MOST_UNDECLARED_SECONDS
+        raise
     return len(clip.samples) / clip.sample_rate
 
 

@@ -14,7 +14,7 @@ from halfstep.data.audio.source import BadAudio
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say, warn
 
-_MOST_CHECKED = 300
+_MOST_CHECKED = 100
 """So many files are read at the start. Any other that is unusable is passed over when drawn."""
 _HASHED_BYTES = 1 << 14
 _MOST_NAMED = 3
