@@ -1,4 +1,4 @@
-"""The multi-period and multi-scale discriminators. Their weights have the original's names."""
+"""HiFi-GAN's multi-period and multi-scale discriminators, and some that look at spectrograms."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.models.hifigan.layers import SLOPE, Convolution, Norm, as_image
+from halfstep.models.hifigan.spectra import Spectrogram
 
 _PERIOD_KERNEL = 5
 _PERIOD_STRIDE = 3
 _SCORE_KERNEL = 3
+_RESOLUTION_KERNEL = 3
+_RESOLUTION_POWER_FLOOR = 1e-6
+_TYPICAL_LOG_MAGNITUDE = -3.5
 
 FeatureMaps = list[Tensor]
 """Each layer's ``(batch, channels, rows, time)`` output. The last is the score."""
@@ -30,6 +34,9 @@ class DiscriminatorConfig:
     scale_kernels: tuple[int, ...] = (15, 41, 41, 41, 41, 41, 5)
     scale_strides: tuple[int, ...] = (1, 2, 2, 4, 4, 1, 1)
     scale_groups: tuple[int, ...] = (1, 4, 16, 16, 16, 16, 1)
+    resolutions: tuple[int, ...] = ()
+    """A member for each, which looks at a spectrogram with windows of this many samples."""
+    resolution_channels: tuple[int, ...] = (96, 96)
 
 
 VITS = DiscriminatorConfig(
@@ -68,7 +75,7 @@ class Member(nn.Module):
         self.conv_post = Convolution(channels, 1, _SCORE_KERNEL, norm=norm)
 
     def arrange(self, samples: Tensor) -> Tensor:
-        """Turn ``(batch, samples)`` into the ``(batch, 1, rows, time)`` that it looks at."""
+        """Turn ``(batch, samples)`` into the ``(batch, channels, rows, time)`` to look at."""
         raise NotImplementedError
 
     def forward(self, samples: Tensor, kernels: Sequence[Tensor] | None = None) -> FeatureMaps:
@@ -137,8 +144,28 @@ class ScaleMember(Member):
         return as_image(x)
 
 
+class ResolutionMember(Member):
+    """Looks at a log-spectrogram, as in UnivNet, but with the bins as channels.
+
+    It tells a generator's faults after tens of steps. One that gets samples needs thousands.
+    """
+
+    def __init__(self, window: int, channels: tuple[int, ...]) -> None:
+        inputs = (window // 2 + 1, *channels[:-1])
+        convs = [
+            Convolution(before, after, _RESOLUTION_KERNEL)
+            for before, after in zip(inputs, channels, strict=True)
+        ]
+        super().__init__(convs, channels[-1], "weight")
+        self.spectrogram = Spectrogram(window, window, window // 4, _RESOLUTION_POWER_FLOOR)
+
+    def arrange(self, samples: Tensor) -> Tensor:
+        """Take the spectrogram."""
+        return as_image(self.spectrogram(samples).log().mT - _TYPICAL_LOG_MAGNITUDE)
+
+
 class Discriminators(nn.Module):
-    """All members: ``mpd`` has those with a period, and ``msd`` those with a scale."""
+    """All members: ``msd`` has those with a scale, ``mpd`` a period, and ``mrd`` a resolution."""
 
     def __init__(self, config: DiscriminatorConfig) -> None:
         super().__init__()
@@ -146,6 +173,9 @@ class Discriminators(nn.Module):
         self.msd = nn.ModuleList(ScaleMember(halvings, config) for halvings in scales)
         self.mpd = nn.ModuleList(
             PeriodMember(period, config.period_channels) for period in config.periods
+        )
+        self.mrd = nn.ModuleList(
+            ResolutionMember(window, config.resolution_channels) for window in config.resolutions
         )
 
     def members(self) -> list[Member]:

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep.ops import folded_convolution
+
 Norm = Literal["weight", "spectral", "none"]
 
 SLOPE = 0.1
@@ -106,6 +108,9 @@ class Convolution(_NormalisedWeights):
             return F.conv1d(
                 x, kernel, self.bias, self.stride, self.padding, self.dilation, self.groups
             )
+        is_one_row = x.shape[2] == 1 and self.dilation == 1
+        if is_one_row and folded_convolution.pays(x, kernel, self.stride, self.groups):
+            return folded_convolution.convolve(x, kernel, self.bias, self.stride, self.groups)
         return F.conv2d(
             x,
             kernel[:, :, None],

@@ -6,6 +6,7 @@ Nothing here is trained, and the caller turns autocast off.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,9 @@ _HIGHEST_PITCH_HZ = 700.0
 _PITCH_CANDIDATES = 768
 _RESOLVED_HZ = 2500.0
 """Above this, mel bands are too wide to tell harmonics apart."""
+_UNVOICED_FIT = 0.06
+_VOICED_FIT = 0.14
+"""How well a comb fits a frame: under the first in fricatives, and over the second in vowels."""
 _ENVELOPE_SECONDS = 0.0014
 """The part of the cepstrum that is the vocal tract's."""
 _STEPS_PER_TURN = 2**24
@@ -59,6 +63,14 @@ class ShortTimeFourier(nn.Module):
         return signal.flatten(1)
 
 
+class Pitch(NamedTuple):
+    """Each frame's pitch. Both fields are ``(batch, frames, 1)``."""
+
+    hertz: Tensor
+    voicing: Tensor
+    """From 0 for noise to 1 for clear harmonics."""
+
+
 class Pulses(nn.Module):
     """Finds the pitch in a spectrum, and gives the phase of a train of pulses at that pitch."""
 
@@ -78,19 +90,25 @@ class Pulses(nn.Module):
         # The FFT counts time from a window's start, and the pulses from its centre.
         self.centring = nn.Buffer(-math.pi * window / sample_rate * bin_hz, persistent=False)
 
-    def pitch(self, magnitudes: Tensor) -> Tensor:
-        """Give the ``(batch, frames, 1)`` pitch in Hz whose harmonics fit each frame best."""
-        scores = magnitudes[..., : len(self.combs)].sqrt() @ self.combs
-        return self.pitches[scores.argmax(2, keepdim=True)]
+    def pitch(self, magnitudes: Tensor) -> Pitch:
+        """Find the pitch whose harmonics fit each frame of ``(batch, frames, bins)`` best."""
+        compressed = F.normalize(magnitudes[..., : len(self.combs)].sqrt(), dim=2)
+        fit, best = (compressed @ self.combs).max(2, keepdim=True)
+        voicing = (fit - _UNVOICED_FIT) / (_VOICED_FIT - _UNVOICED_FIT)
+        return Pitch(self.pitches[best], voicing.clamp(0, 1))
 
-    def forward(self, pitch: Tensor, log_magnitudes: Tensor) -> Tensor:
-        """Give the ``(batch, frames, bins)`` angles of the pulses, after the vocal tract."""
-        between_frames = (pitch + F.pad(pitch[:, :-1], (0, 0, 1, 0))) / 2
+    def forward(self, pitch: Pitch, log_magnitudes: Tensor) -> Tensor:
+        """Give the ``(batch, frames, bins)`` angles of the pulses, after the vocal tract.
+
+        Those of unvoiced frames are random, or fricatives would buzz.
+        """
+        between_frames = (pitch.hertz + F.pad(pitch.hertz[:, :-1], (0, 0, 1, 0))) / 2
         # In integers, whose sum is exact however long it is, and in whichever order it is taken.
         steps = (between_frames * self.hop_seconds * _STEPS_PER_TURN).long().cumsum(1)
         turns = steps % _STEPS_PER_TURN / _STEPS_PER_TURN
-        nearest_harmonic = (self.bin_hz / pitch).round()
-        source = 2 * math.pi * nearest_harmonic * turns
+        nearest_harmonic = (self.bin_hz / pitch.hertz).round()
+        jitter = (torch.rand_like(log_magnitudes) - 0.5) * (1 - pitch.voicing)
+        source = 2 * math.pi * (nearest_harmonic * turns + jitter)
         return source + self._minimum_phase(log_magnitudes) + self.centring
 
     def _minimum_phase(self, log_magnitudes: Tensor) -> Tensor:

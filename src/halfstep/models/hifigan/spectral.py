@@ -33,7 +33,7 @@ _PEAK_WEIGHT = 10.0
 class SpectralConfig:
     """The sizes of a ``SpectralGenerator``."""
 
-    channels: int = 256
+    channels: int = 192
     blocks: int = 6
     rounds: int = 12
     """Of Griffin-Lim."""
@@ -44,8 +44,7 @@ class Prediction(NamedTuple):
 
     log_magnitudes: Tensor
     """``(batch, frames, bins)``"""
-    pitch: Tensor
-    """``(batch, frames, 1)``, in Hz."""
+    pitch: phase.Pitch
     hidden: Tensor
     """``(batch, frames, channels)``"""
 
@@ -103,7 +102,7 @@ class SpectralGenerator(nn.Module):
             rough = self._deconvolve(mels.exp())
             # From the mels alone, so that no rounding in the network makes the pitch jump.
             pitch = self.pulses.pitch(rough)
-            comb = torch.cos(2 * math.pi / pitch * self.pulses.bin_hz)
+            comb = torch.cos(2 * math.pi / pitch.hertz * self.pulses.bin_hz)
             log_magnitudes = rough.log() + detail + comb * (depth.float() @ self.between_knots)
             return Prediction(log_magnitudes.clamp(max=_MAX_LOG_MAGNITUDE), pitch, hidden)
 

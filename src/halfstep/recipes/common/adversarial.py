@@ -52,14 +52,16 @@ def generator_terms(discriminators: Discriminators, real: Tensor, fake: Tensor) 
 class LogMels(nn.Module):
     """Differentiable log-mels in fp32, with HiFi-GAN's framing. It has nothing to store.
 
-    They reach up to half the sample rate, whatever ``settings.high_hz`` is.
+    Without ``high_hz`` they reach up to half the sample rate, whatever ``settings`` say.
     """
 
-    def __init__(self, settings: MelSettings, power_floor: float = POWER_FLOOR) -> None:
+    def __init__(
+        self, settings: MelSettings, power_floor: float = POWER_FLOOR, high_hz: float | None = None
+    ) -> None:
         super().__init__()
         self.spectrogram = Spectrogram(settings.fft, settings.window, settings.hop, power_floor)
         rate = settings.sample_rate
-        bank = mel.filters(rate, settings.fft, settings.bands, settings.low_hz, rate / 2)
+        bank = mel.filters(rate, settings.fft, settings.bands, settings.low_hz, high_hz or rate / 2)
         self.bank = nn.Buffer(torch.tensor(bank), persistent=False)
 
     def forward(self, samples: Tensor) -> Tensor:

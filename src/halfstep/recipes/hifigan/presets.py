@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from halfstep.models.hifigan.discriminators import LIGHT, DiscriminatorConfig
+from halfstep.models.hifigan.discriminators import DiscriminatorConfig
 from halfstep.models.hifigan.generator import GeneratorConfig
 from halfstep.models.hifigan.spectral import SpectralConfig
 from halfstep.optim.schedules import DEFAULT, Schedule
@@ -30,6 +30,8 @@ class Preset:
     crop_frames: int
     """The length of a training example."""
     plan: TrainingPlan
+    resolutions: tuple[float, ...] = ()
+    """The windows of the discriminators that look at spectrograms, in hops."""
     schedule: Schedule = DEFAULT
     discriminator_lr_factor: float = 1.0
     warm_up_share: float = 0.0
@@ -56,7 +58,10 @@ PRESETS = {
     ),
     "small": Preset(
         generator=SpectralConfig(),
-        discriminators=LIGHT,
+        discriminators=DiscriminatorConfig(
+            periods=(2, 5), period_channels=(16, 32, 64, 64), scale_norms=()
+        ),
+        resolutions=(0.5, 2, 4),
         features="sv2tts",
         crop_frames=32,
         plan=TrainingPlan(muon=True, lr=3e-3, batch_seconds=6.0, steps=4500, max_epochs=50),

@@ -125,7 +125,9 @@ def _describe(folder: Path | None, options: HiFiGanOptions) -> Description:
     generator = preset.generator
     if isinstance(generator, GeneratorConfig):
         generator = with_hop(generator, settings.hop)
-    return Description(generator=generator, discriminators=preset.discriminators, mels=settings)
+    windows = tuple(2 * round(hops * settings.hop / 2) for hops in preset.resolutions)
+    discriminators = replace(preset.discriminators, resolutions=windows)
+    return Description(generator=generator, discriminators=discriminators, mels=settings)
 
 
 def check(utterances: Sequence[Utterance], options: HiFiGanOptions) -> Clips:

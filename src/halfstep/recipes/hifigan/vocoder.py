@@ -14,6 +14,7 @@ from halfstep.data.features.mel_settings import MelSettings
 from halfstep.engine.options import RunOptions
 from halfstep.precision.formats import FP32
 from halfstep.recipes.capabilities import Vocoder
+from halfstep.recipes.common.adversarial import LogMels
 from halfstep.recipes.hifigan.description import Description
 from halfstep.recipes.store import saved
 from halfstep.runtime import seeding
@@ -61,12 +62,10 @@ class HiFiGanVocoder(Vocoder):
         settings = self.mel_settings
         if not self.description.delay or len(samples) < settings.fft:
             return settings(samples)
-        # One whole frame of reflection, less the delay, moves every frame's centre by the delay.
-        skipped_frames = settings.fft // settings.hop + 1
-        before = skipped_frames * settings.hop - self.description.delay
-        padded = np.pad(samples, (before, settings.fft), mode="reflect")
-        frames = -(-len(samples) // settings.hop)
-        return settings(padded)[skipped_frames : skipped_frames + frames]
+        padded = np.pad(settings.prepared(samples), (0, -len(samples) % settings.hop))
+        log_mels = LogMels(settings, high_hz=settings.high_hz)
+        mels: torch.Tensor = log_mels(torch.from_numpy(padded)[None])
+        return mels[0].numpy()
 
     def vocode(self, mels: Floats, seed: int = 0) -> Floats:
         """Turn ``(frames, bands)`` mels into ``frames * hop`` samples."""
