@@ -156,6 +156,17 @@ def foreach_norm(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return norms
 
 
+def weight_norm(direction: Tensor, gains: Tensor) -> Tensor:
+    """Scale each ``direction[i]`` to the L2 norm ``gains[i]``, in one pass over the weights."""
+    fused = _find("torch:_weight_norm")
+    if fused is None:
+        norms = torch.linalg.vector_norm(direction.flatten(1), dim=1).view_as(gains)
+        scaled: Tensor = direction * (gains / norms)
+    else:
+        scaled = fused(direction, gains, 0)
+    return scaled
+
+
 # Modules' own tables. The public iterators over them are too slow to run in every step.
 
 

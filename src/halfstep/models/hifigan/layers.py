@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.ops import folded_convolution
+from halfstep.runtime import torch_compat
 
 Norm = Literal["weight", "spectral", "none"]
 
@@ -19,6 +20,8 @@ SLOPE = 0.1
 """Of the leaky ReLUs."""
 
 _FIRST_POWER_ITERATIONS = 15
+_LARGE_KERNEL = 2**20
+"""From this many weights on, putting them channels last costs a CPU more than it gains."""
 
 
 def as_image(x: Tensor) -> Tensor:
@@ -40,7 +43,7 @@ class _NormalisedWeights(nn.Module):
         # In the original's order, by which its optimizers number their state.
         self.bias = nn.Parameter(torch.empty(biases).uniform_(-bound, bound)) if biases else None
         if norm == "weight":
-            self.weight_g = nn.Parameter(_row_norms(kernel))
+            self.weight_g = nn.Parameter(torch.linalg.vector_norm(kernel, dim=(1, 2), keepdim=True))
             self.weight_v: Tensor = nn.Parameter(kernel)
         elif norm == "spectral":
             self.weight_orig = nn.Parameter(kernel)
@@ -56,25 +59,20 @@ class _NormalisedWeights(nn.Module):
         if self.norm == "none":
             return self.weight
         if self.norm == "weight":
-            return self.weight_v * (self.weight_g / _row_norms(self.weight_v))
+            return torch_compat.weight_norm(self.weight_v, self.weight_g)
         with torch.autocast(self.weight_u.device.type, enabled=False):
             if self.training and torch.is_grad_enabled():
                 self._refine_singular_vectors()
             # Copies, since the next pass changes the vectors before this one's backward may run.
             left = self.weight_u.clone()
             right = self.weight_v.clone()
-            return self.weight_orig / left.dot(self.weight_orig.flatten(1) @ right)
+            return self.weight_orig * left.dot(self.weight_orig.flatten(1) @ right).reciprocal()
 
     @torch.no_grad()
     def _refine_singular_vectors(self) -> None:
         matrix = self.weight_orig.flatten(1)
         self.weight_v.copy_(F.normalize(self.weight_u @ matrix, dim=0))
         self.weight_u.copy_(F.normalize(matrix @ self.weight_v, dim=0))
-
-
-def _row_norms(kernel: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(kernel, dim=(1, 2), keepdim=True)
-    return norms
 
 
 class Convolution(_NormalisedWeights):
@@ -111,6 +109,8 @@ class Convolution(_NormalisedWeights):
         is_one_row = x.shape[2] == 1 and self.dilation == 1
         if is_one_row and folded_convolution.pays(x, kernel, self.stride, self.groups):
             return folded_convolution.convolve(x, kernel, self.bias, self.stride, self.groups)
+        if x.is_cpu and kernel.numel() >= _LARGE_KERNEL:
+            x = x.contiguous()
         return F.conv2d(
             x,
             kernel[:, :, None],
