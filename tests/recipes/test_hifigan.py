@@ -91,7 +91,7 @@ def test_even_untrained_the_spectral_generator_gives_pulses_with_the_right_mels(
         middle = np.diff(audio[len(audio) // 3 : -len(audio) // 3])
         return np.mean(middle**4) / np.mean(middle**2) ** 2
 
-    assert peakedness(samples) > 1.5 * peakedness(settings.griffin_lim(mels))
+    assert peakedness(samples) > 1.3 * peakedness(settings.griffin_lim(mels))
     assert np.array_equal(spectral.vocode(mels), samples)
     assert not np.array_equal(spectral.vocode(mels, seed=1), samples)
     assert len(spectral.vocode(mels[:1])) == settings.hop

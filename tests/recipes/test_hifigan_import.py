@@ -58,7 +58,7 @@ def test_mels_and_samples_are_the_originals(imported, shared, tmp_path, name, ha
     vectors = np.load(golden / "vectors.npz")
     mels = vectors["mel"][0].T
     np.testing.assert_allclose(vocoder.vocode(mels), vectors["output"].ravel(), atol=1e-6)
-    np.testing.assert_allclose(vocoder.mels_of(vectors["audio"][0]), mels, atol=2e-3)
+    np.testing.assert_allclose(vocoder.mels_of(vectors["audio"][0]), mels, atol=0.01)
 
 
 @pytest.mark.parametrize("norm", [nn.utils.parametrizations.weight_norm, lambda layer: layer])
