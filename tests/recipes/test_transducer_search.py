@@ -69,9 +69,12 @@ def test_a_wide_beam_ranks_all_sequences_by_the_sum_of_their_paths_as_the_loss_d
         assert math.exp(-loss) == pytest.approx(probabilities[labels], rel=1e-4)
 
 
-def test_a_word_lasts_from_its_first_token_to_its_last_and_has_the_least_confidence():
-    tokens = [Token(1, 2, math.log(0.9)), Token(2, 4, math.log(0.5)), Token(1, 9, 0.0)]
-    first, second = timed_words(tokens, ["", " a", "b"], frame_seconds=0.5)
-    assert (first.text, first.start, first.end) == ("ab", 1.0, 2.5)
-    assert first.confidence == pytest.approx(0.5)
-    assert (second.text, second.start, second.end) == ("a", 4.5, 5.0)
+def test_a_word_lasts_while_the_ctc_head_hears_its_last_token_but_not_into_the_next():
+    tokens = [Token(1, 2, math.log(0.9)), Token(2, 4, math.log(0.5))]
+    tokens += [Token(1, 8, 0.0), Token(1, 10, 0.0)]
+    ctc_path = [0, 0, 1, 0, 2, 2, 0, 0, 1, 1, 1, 1]
+    words = timed_words(tokens, ctc_path, ["", " a", "b"], frame_seconds=0.5)
+    times = [(word.text, word.start, word.end) for word in words]
+    assert times == [("ab", 1.0, 3.0), ("a", 4.0, 5.0), ("a", 5.0, 6.0)]
+    assert words[0].confidence == pytest.approx(0.5)
+    assert timed_words([], ctc_path, [""], frame_seconds=0.5) == []

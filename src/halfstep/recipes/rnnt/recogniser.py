@@ -144,7 +144,11 @@ class RnntRecogniser(conformer.ConformerRecogniser, TransducerRecogniser, Transd
         if self.beam:
             return [self._beam_search(frames, self.beam) for frames in _by_clip(output)]
         paths = greedy_search(self.decoder, output.encoded, output.lengths)
-        return [[NBestEntry(self._words_of(path), score=0.0)] for path in paths]
+        rows = zip(paths, output.ctc_log_probs.argmax(2).tolist(), output.lengths, strict=True)
+        return [
+            [NBestEntry(self._words_of(path, ctc_path[:length]), score=0.0)]
+            for path, ctc_path, length in rows
+        ]
 
     def _beam_search(self, frames: _Frames, beam: int) -> list[NBestEntry]:
         """Search with the transducer, and rank what it finds together with the CTC head."""
@@ -152,9 +156,10 @@ class RnntRecogniser(conformer.ConformerRecogniser, TransducerRecogniser, Transd
         sequences = [[token.label for token in path] for path in paths]
         ctc_scores = ctc_likelihoods(frames.ctc_log_probs, sequences, BLANK)
         scores = self._joint_scores(frames, sequences, ctc_scores)
+        ctc_path = frames.ctc_log_probs.argmax(1).tolist()
         by_text: dict[str, NBestEntry] = {}  # several sequences of units may spell one text
         for score, path in sorted(zip(scores, paths, strict=True), key=lambda pair: -pair[0]):
-            words = self._words_of(path)
+            words = self._words_of(path, ctc_path)
             by_text.setdefault(text_of(words), NBestEntry(words, score))
         return list(by_text.values())
 
@@ -187,8 +192,8 @@ class RnntRecogniser(conformer.ConformerRecogniser, TransducerRecogniser, Transd
             for loss, ctc in zip(losses, ctc_scores, strict=True)
         ]
 
-    def _words_of(self, path: Sequence[Token]) -> tuple[Word, ...]:
-        return tuple(timed_words(path, self.class_texts, self.backbone.frame_seconds))
+    def _words_of(self, path: Sequence[Token], ctc_path: Sequence[int]) -> tuple[Word, ...]:
+        return tuple(timed_words(path, ctc_path, self.class_texts, self.backbone.frame_seconds))
 
 
 def _by_clip(output: TransducerOutput) -> list[_Frames]:

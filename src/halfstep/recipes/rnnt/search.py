@@ -94,15 +94,18 @@ def _log_probs(decoder: Decoder, frames: Tensor, contexts: Tensor) -> Tensor:
 
 
 def timed_words(
-    tokens: Sequence[Token], spellings: Sequence[str], frame_seconds: float
+    tokens: Sequence[Token], ctc_path: Sequence[int], spellings: Sequence[str], frame_seconds: float
 ) -> list[Word]:
-    """Join tokens into timed words. Each token lasts for its frame."""
-    return from_tokens(
-        Word(
-            spellings[token.label],
-            start=token.frame * frame_seconds,
-            end=(token.frame + 1) * frame_seconds,
-            confidence=float(np.exp(token.log_prob)),
-        )
-        for token in tokens
-    )
+    """Join tokens into timed words. ``ctc_path`` is the CTC head's likeliest class of each frame.
+
+    A transducer only tells where a token is emitted. It lasts while that path stays on its label.
+    """
+    limits = [*(token.frame for token in tokens), len(ctc_path)][1:]
+    timed = []
+    for token, limit in zip(tokens, limits, strict=True):
+        end = token.frame + 1
+        while end < limit and ctc_path[end] == token.label:
+            end += 1
+        times = (token.frame * frame_seconds, end * frame_seconds)
+        timed.append(Word(spellings[token.label], *times, confidence=float(np.exp(token.log_prob))))
+    return from_tokens(timed)
