@@ -250,7 +250,7 @@ def save_qwen3_asr(folder):
             "d_model": 32,
             "output_dim": 48,
             "downsample_hidden_size": 8,
-            "initializer_range": 0.15,
+            "initializer_range": 0.3,  # or else the audio is lost beside the positions
         },
         text_config={
             "vocab_size": len(tokenizer),

@@ -148,7 +148,11 @@ class AdapterFormat(TransformersFormat):
     def _load_base(self, name: str) -> HfModel:
         with hugging_face.loading(name):
             return self._auto_class().from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, **self._head_settings()
+                name,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                use_kernels=False,
+                **self._head_settings(),
             )
 
     def _is_base(self, name: str) -> bool:

@@ -101,7 +101,9 @@ class PipelineCall(Call):
 
     def load(self, path: str) -> Any:
         """Give the pipeline of a folder."""
-        return hugging_face.import_transformers().pipeline(TASK, model=path, device="cpu")
+        transformers = hugging_face.import_transformers()
+        settings = {"use_kernels": False}
+        return transformers.pipeline(TASK, model=path, device="cpu", model_kwargs=settings)
 
     def join(self, model: HfModel, processor: Any) -> Any:
         """Give the pipeline of a model."""
@@ -131,6 +133,7 @@ class ProcessorCall(Call):
         self._decoding: dict[str, Any] = {"skip_special_tokens": True}
         if not has_encoder:
             self._decoding = {"return_format": "transcription_only"}
+            self.known_difference = "Its processor shortens long repetitions."
 
     def lines_for_folder(self, path: str) -> list[str]:
         """Load the two parts first."""
@@ -156,7 +159,8 @@ class ProcessorCall(Call):
     def load(self, path: str) -> Any:
         """Give the model and the processor of a folder."""
         transformers = hugging_face.import_transformers()
-        model = getattr(transformers, self.loaded.auto_class).from_pretrained(path)
+        auto_class = getattr(transformers, self.loaded.auto_class)
+        model = auto_class.from_pretrained(path, use_kernels=False)
         return self.join(model, transformers.AutoProcessor.from_pretrained(path))
 
     def join(self, model: HfModel, processor: Any) -> Any:

@@ -39,6 +39,9 @@ from halfstep.runtime.system.console import warn
 
 NAME = "pretrained"
 
+_FEWEST_WEIGHTS_FOR_SPEECH = 5_000_000
+"""A smaller model has not been pretrained on speech, and may be for sounds of any kind."""
+
 Method = Literal["full", "lora", "adapters"]
 """What a run trains. ``adapters`` are those that the model came with."""
 
@@ -80,7 +83,8 @@ class AnyRecogniser(PretrainedRecogniser):
         self.runs_alone: bool | None = stored.get("runs_alone")
         """Whether each clip is a batch by itself. ``None`` until that has been measured."""
         self._language = options.language
-        self._wants_voices_only = not options.no_vad
+        is_for_speech = self.hf_model.num_parameters() >= _FEWEST_WEIGHTS_FOR_SPEECH
+        self._wants_voices_only = is_for_speech and not options.no_vad
         self._has_warned_of_times = False
 
     @classmethod

@@ -30,30 +30,29 @@ _FOR_DECODING = "decoding_"
 class Headers(Prompts):
     """What Qwen3-ASR's answer starts with, as in ``language German<asr_text>``."""
 
-    takes_language = True
-
     def __init__(self, processor: Any) -> None:
         super().__init__()
         self._processor = processor
+        tokenizer = processor.tokenizer
+        self._unknown = tokenizer.encode(_HEADER_WITHOUT_LANGUAGE, add_special_tokens=False)
+        # A tokenizer of one's own may lack a header's tokens, or hide its end from the processor.
+        is_taken_off = not processor.decode(self._unknown, return_format="transcription_only")
+        self.takes_language = is_taken_off and tokenizer.unk_token_id not in self._unknown
 
     def make(self, code: str | None) -> list[int]:
         """Give what the processor adds to its prompt for a language."""
-        tokenizer = self._processor.tokenizer
+        if not self.takes_language:
+            return []
         if code is None:
-            return list(tokenizer.encode(_HEADER_WITHOUT_LANGUAGE, add_special_tokens=False))
+            return list(self._unknown)
         plain = Request(_REQUEST, {}).of_silence(self._processor)["input_ids"]
         longer = Request(_REQUEST, {"language": code}).of_silence(self._processor)["input_ids"]
         return list(longer[0, plain.shape[1] :].tolist())
 
     def request(self, language: str | None) -> Request:
         """Give the processor's call."""
-        code = self.code(language)
+        code = self.code(language) if self.takes_language else None
         return Request(_REQUEST, {"language": code} if code else {})
-
-    def can_be_learnt(self) -> bool:
-        """Tell whether the processor would take off a header that the model has written."""
-        text = self._processor.decode(list(self.tokens(None)), return_format="transcription_only")
-        return not text and self._processor.tokenizer.unk_token_id not in self.tokens(None)
 
 
 class SpeechLmKind(DecoderKind):
@@ -68,7 +67,6 @@ class SpeechLmKind(DecoderKind):
     prefers_lora = True
     lr = 2e-5
     lora_lr = 2e-4
-    prompts: Headers
 
     @classmethod
     def accepts(cls, config: HfConfig) -> bool:
@@ -90,11 +88,10 @@ class SpeechLmKind(DecoderKind):
         self.prompts = Headers(self.processor)
         self.prompts.is_quiet = origin.is_resumed
         self.prompts.require(options.language)
-        self._learns_header = self.prompts.can_be_learnt()
 
     def opening(self, language: str | None) -> Sequence[int]:
         """Give the header, so that the model can still tell a language that it is not given."""
-        return self.prompts.tokens(language) if self._learns_header else ()
+        return self.prompts.tokens(language)
 
     # Batches
 
@@ -110,7 +107,7 @@ class SpeechLmKind(DecoderKind):
             prompt = inputs["input_ids"][0].tolist()
             header = self.prompts.tokens(clip.language) if self.prompts.code(clip.language) else ()
             decoded.append([*prompt, *header])
-            trained.append(prompt if self._learns_header else decoded[-1])
+            trained.append(prompt)
         inputs = batches.stacked(audio) | self._padded_on_the_left(trained)
         for name, tensor in self._padded_on_the_left(decoded).items():
             inputs[_FOR_DECODING + name] = tensor
