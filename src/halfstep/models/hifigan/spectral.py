@@ -2,7 +2,7 @@
 
 ConvNeXt blocks, as in Vocos (Siuzdak, 2023), restore the detail that the mel bands have lost. A
 network needs days to learn phase, so that comes from ``phase.py``. The network then shapes the
-result: it sets each bin's gain, turns its phase, and mixes in noise.
+result: it sets each bin's gain, and turns its phase.
 """
 
 import math
@@ -25,7 +25,6 @@ _INPUT_FRAMES = 3
 _BLOCK_FRAMES = 5
 _BLOCK_GAIN = 0.3
 _SHAPING_KNOTS = 32
-_FIRST_NOISE_LOGIT = -2.0
 _PEAK_WEIGHT = 10.0
 
 
@@ -78,7 +77,7 @@ class SpectralGenerator(nn.Module):
         self.blocks = nn.Sequential(*(Block(config.channels) for _ in range(config.blocks)))
         self.detail = _zero_linear(config.channels, bins)
         self.harmonics = _zero_linear(config.channels, _SHAPING_KNOTS)
-        self.shaping = _zero_linear(config.channels, 3 * _SHAPING_KNOTS)
+        self.shaping = _zero_linear(config.channels, 2 * _SHAPING_KNOTS)
 
         self.stft = phase.ShortTimeFourier(analysis.fft, analysis.window, analysis.hop)
         self.pulses = phase.Pulses(
@@ -108,22 +107,16 @@ class SpectralGenerator(nn.Module):
 
     def synthesise(self, prediction: Prediction) -> Tensor:
         """Give the ``(batch, frames * hop)`` samples of a prediction."""
-        knots = self.shaping(prediction.hidden).unflatten(2, (3, -1))
-        rows, frames, _ = prediction.log_magnitudes.shape
+        knots = self.shaping(prediction.hidden).unflatten(2, (2, -1))
+        frames = knots.shape[1]
         with torch.autocast(knots.device.type, enabled=False):
-            log_gain, turn, noise_logit = (knots.float() @ self.between_knots).unbind(2)
-            gains = self.stft.gains(frames)
             with torch.no_grad():
-                angles = self.pulses(prediction.pitch, prediction.log_magnitudes)
+                pulses = _phasor(self.pulses(prediction.pitch, prediction.log_magnitudes))
                 magnitudes = prediction.log_magnitudes.exp()
-                voice = phase.refine(self.stft, magnitudes, _phasor(angles), self.config.rounds)
-                white = torch.randn(rows, gains.shape[1], device=gains.device)
-                noise = self.stft(white / torch.linalg.vector_norm(self.stft.taper), frames)
-
-            mixing_angle = math.pi / 2 * torch.sigmoid(noise_logit + _FIRST_NOISE_LOGIT)
-            mixture = mixing_angle.cos() * _phasor(turn) * voice + mixing_angle.sin() * noise
+                refined = phase.refine(self.stft, magnitudes, pulses, self.config.rounds)
+            log_gain, turn = (knots.float() @ self.between_knots).unbind(2)
             level = (prediction.log_magnitudes + log_gain.tanh()).exp()
-            signal = self.stft.inverse(level * mixture, gains)
+            signal = self.stft.inverse(level * _phasor(turn) * refined, self.stft.gains(frames))
         return signal.narrow(1, len(self.stft.taper) // 2, frames * self.stft.hop)
 
     def magnitude_loss(self, prediction: Prediction, signal: Tensor) -> Tensor:

@@ -33,7 +33,6 @@ class Preset:
     resolutions: tuple[float, ...] = ()
     """The windows of the discriminators that look at spectrograms, in hops."""
     schedule: Schedule = DEFAULT
-    discriminator_lr_factor: float = 1.0
     warm_up_share: float = 0.0
     """The part of a new model's run that is without the discriminators."""
 
@@ -64,8 +63,7 @@ PRESETS = {
         resolutions=(0.5, 2, 4),
         features="sv2tts",
         crop_frames=32,
-        plan=TrainingPlan(muon=True, lr=3e-3, batch_seconds=6.0, steps=4500, max_epochs=50),
-        discriminator_lr_factor=0.5,
+        plan=TrainingPlan(muon=True, lr=3e-3, batch_seconds=6.0, steps=6000, max_epochs=50),
         warm_up_share=2 / 3,
     ),
     "base": Preset(

@@ -93,13 +93,10 @@ def build(options: HiFiGanOptions) -> Recipe:
 def make_optimizers(
     model: HiFiGan, preset: Preset, options: HiFiGanOptions
 ) -> dict[str, Optimizer]:
-    """Make both optimizers, in the order of their updates. ``--lr`` is the generator's."""
+    """Make both optimizers, in the order of their updates."""
     default_lr = preset.plan.lr * _FINE_TUNING_LR_FACTOR if options.start_from else preset.plan.lr
     lr = options.lr or default_lr
-    discriminator_lr = lr * preset.discriminator_lr_factor
-    of_discriminators = AdamW(
-        model.discriminators.parameters(), discriminator_lr, _BETAS, fused=True
-    )
+    of_discriminators = AdamW(model.discriminators.parameters(), lr, _BETAS, fused=True)
     of_generator: Optimizer
     if preset.plan.muon:
         of_generator = muon.for_model(model.generator, lr, True, _ADAMW_MODULES)
@@ -147,6 +144,7 @@ SPEC = RecipeSpec(
     loaded=HiFiGanVocoder,
     defaults=saved.with_preset,
     on_gpus=GpuDefaults(base_from_hours=5, busy_seconds=6, least_updates=250_000),
+    stores_lr=True,
     handles_start_from=True,
     check=check,
     needs_text=False,
