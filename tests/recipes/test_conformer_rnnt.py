@@ -16,7 +16,8 @@ from support import ROOT, assert_same_weights, finish, last_weights, start, wait
 from halfstep import Stepper
 from halfstep.cli.main import main
 from halfstep.decoding.scoring import word_errors
-from halfstep.models.transducer import ConformerTransducer
+from halfstep.models.transducer import ConformerTransducer, Predictor
+from halfstep.precision import agreement
 from halfstep.recipes.conformer.clips import Clip, collate
 from halfstep.recipes.rnnt.fixed_shapes import fixed_shapes
 from halfstep.recipes.rnnt.presets import PRESETS
@@ -179,6 +180,18 @@ def test_the_stored_model_scores_as_it_did(cli):
     expected = json.loads((FORMATS / "2-rnnt/expected.json").read_text())
     scores = scores_of(cli, FORMATS / "2-rnnt/model", FORMATS / "1/data/list.csv")
     assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-2)
+
+
+def test_whole_predictions_are_zeroed_in_training_but_not_while_gradients_are_compared():
+    predictor = Predictor(PRESETS["small"].transducer, classes=5, dropout=0.0)
+    contexts = torch.randint(5, (2000, 2))
+    with agreement.without_dropout(predictor):
+        whole = predictor(contexts)
+    output = predictor(contexts)
+    is_kept = output.any(1)
+    assert is_kept.float().mean().item() == pytest.approx(0.6, abs=0.05)
+    assert torch.equal(output[is_kept], whole[is_kept])
+    assert torch.equal(predictor.eval()(contexts), whole)
 
 
 def test_fixed_shapes_change_neither_the_loss_nor_the_gradient():

@@ -61,22 +61,33 @@ class Onsets(nn.Module):
         return torch.cat([no_onset, onsets], dim=-1) @ self.weight
 
 
+class VectorDropout(nn.Dropout):
+    """Zeroes whole vectors of ``(..., width)``, without scaling the others up."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Zero each vector with probability ``p`` in training."""
+        if not self.training or not self.p:
+            return input
+        draws = torch.rand(*input.shape[:-1], 1, device=input.device)
+        return input.masked_fill(draws < self.p, 0)
+
+
 class Predictor(nn.Module):
     """A linear layer on the embeddings of the last few labels."""
+
+    fixed_dropout = ("context_dropout",)
 
     def __init__(self, config: TransducerConfig, classes: int, dropout: float) -> None:
         super().__init__()
         self.embedding = nn.Embedding(classes, config.width)
         self.dropout = Dropout(dropout)
         self.out = nn.Linear(config.context * config.width, config.width)
-        self.context_dropout = config.context_dropout
+        self.context_dropout = VectorDropout(config.context_dropout)
 
     def forward(self, contexts: Tensor) -> Tensor:
         """Map ``(..., context)`` labels, the oldest first, to ``(..., width)``."""
-        output: Tensor = self.out(self.dropout(self.embedding(contexts)).flatten(-2))
-        if self.training and self.context_dropout:
-            draws = torch.rand(*output.shape[:-1], 1, device=output.device)
-            return output.masked_fill(draws < self.context_dropout, 0)
+        embedded = self.dropout(self.embedding(contexts)).flatten(-2)
+        output: Tensor = self.context_dropout(self.out(embedded))
         return output
 
 
