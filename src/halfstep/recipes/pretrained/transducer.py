@@ -90,7 +90,8 @@ class TransducerKind(Kind):
         shortest = min(self.durations, default=0)
         if shortest:
             return (len(labels) + 1) * shortest * self.frame_samples
-        return math.ceil(len(labels) / self.config.max_symbols_per_step) * self.frame_samples
+        most_at_a_frame: int = self.config.max_symbols_per_step
+        return math.ceil(len(labels) / most_at_a_frame) * self.frame_samples
 
     @property
     def frame_samples(self) -> int:
