@@ -113,6 +113,17 @@ def plain_transcript(folder, path, language=None):
     return processor.batch_decode(tokens, skip_special_tokens=True)[0].strip()
 
 
+def word_starts_when_repeated(cli, model, clip, recording, seconds):
+    """Transcribe a recording that has a clip at each of these times, and silence between."""
+    samples, rate = soundfile.read(clip)
+    whole = np.zeros((seconds[-1] + 2) * rate)
+    for start in seconds:
+        whole[start * rate :][: len(samples)] = samples
+    soundfile.write(recording, whole, rate)
+    out, _ = succeed(cli, "transcribe", model, recording, "--format=json")
+    return [word["start"] for word in json.loads(out)["words"]]
+
+
 # Losses and decoding
 
 
@@ -238,6 +249,11 @@ def test_canary_is_prompted_with_each_rows_language(cli, tmp_path, checkpoint, c
     assert "no prompt for --language sw" in refusal(cli, *command)
 
 
+def test_only_a_ctc_model_takes_a_new_head(cli, tmp_path, checkpoint, corpus):
+    command = training(corpus, checkpoint("tdt"), tmp_path / "run", "--new-head")
+    assert "--new-head is for CTC models" in refusal(cli, *command)
+
+
 # Learning
 
 
@@ -283,6 +299,9 @@ def test_a_model_learns_clips_by_heart_and_its_export_writes_them(
     for model in models:
         out, _ = succeed(cli, "transcribe", model, paths[0])
         assert out.strip().endswith(texts[0])
+    if family == "canary":
+        starts = word_starts_when_repeated(cli, run, paths[0], tmp_path / "long.wav", (1, 33, 63))
+        assert sorted({round(start) // 30 for start in starts}) == [0, 1, 2]
 
 
 @pytest.mark.slow

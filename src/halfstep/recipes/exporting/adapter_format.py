@@ -17,6 +17,7 @@ from halfstep.recipes.exporting.transformers_format import TransformersFormat
 from halfstep.recipes.pretrained.ctc_checkpoints import blank_field
 from halfstep.recipes.pretrained.recogniser import AnyRecogniser
 from halfstep.recipes.store import description, saved
+from halfstep.recipes.whisper.recogniser import WhisperRecogniser
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files
 from halfstep.runtime.system.console import warn
@@ -97,7 +98,9 @@ class AdapterFormat(TransformersFormat):
         if self._whole:
             reason = "transformers cannot load an adapter with its own head by itself"
         elif self._base:
-            reason = "transformers by itself would take the decoding settings from the base model"
+            is_whisper = isinstance(self.loaded, WhisperRecogniser)
+            settings = "language and task" if is_whisper else "decoding settings"
+            reason = f"transformers by itself would take the {settings} from the base model"
         else:
             return super().notes()
         return [f"Load it with the lines for peft, since {reason}.", *super().notes()]

@@ -54,6 +54,8 @@ class DecoderKind(Kind):
         """Say which prompt each language gets, and name the characters that cannot be learnt."""
         for listed in dict.fromkeys(clips.column("language")):
             self.prompts.announce(normaliser.for_row(listed).language)
+        if any("translat" in task.lower() for task in set(clips.column("task")) if task):
+            warn("The data has rows to translate, but every row gets the prompt to transcribe.")
         missing = self.missing(list(clips.in_use(clips.texts)))
         if missing:
             warn(

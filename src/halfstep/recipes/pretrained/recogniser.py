@@ -52,6 +52,10 @@ def make_kind(origin: Origin, options: PretrainedOptions) -> Kind:
     kind = kinds.kind_of(config)
     if kind is None:
         raise UsageError(f"{origin.name} is a model for the recipe {recipe_of(origin.name)}.")
+    if options.new_head and kind is not CtcKind:
+        raise UsageError(
+            f"--new-head is for CTC models, and {origin.name} is a {kind.name} model. Leave it out."
+        )
     return kind(origin, config, options)
 
 
@@ -59,7 +63,7 @@ class AnyRecogniser(PretrainedRecogniser):
     """A transformers model with its ``Kind``. ``model`` is the transformers model itself."""
 
     recipe_name = NAME
-    family = "CTC models, transducers, sequence-to-sequence models and speech language models"
+    family = "CTC models, transducers, sequence-to-sequence models and Qwen3-ASR"
 
     def __init__(self, origin: Origin, options: PretrainedOptions, kind: Kind) -> None:
         """Use ``of``, which chooses the class."""
