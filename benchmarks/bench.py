@@ -36,6 +36,7 @@ MEASURES = {
     "operator_calls": synthesis.operator_calls,
     "largest_batches": synthesis.largest_batches,
     "vocoding": synthesis.vocoding,
+    "hifigan_vocoding": synthesis.hifigan_vocoding,
     "overhead": engine_cost.overhead,
     "integrations": framework_cost.overhead,
     "mmi_share": engine_cost.mmi_share,

@@ -124,6 +124,8 @@ CASES = {
     "tacotron2": Case("tacotron2", 20, _tacotron_frames, _BASE),
     "tacotron": Case("tacotron", 20, _tacotron_frames, _BASE),
     "wavernn": Case("wavernn", 0.2, _crop_frames, _BASE),
+    "hifigan": Case("hifigan", 0.2, _crop_frames, _BASE),
+    "hifigan --preset small": Case("hifigan", 0.2, _crop_frames, {"preset": "small"}),
     "speaker-encoder": Case("speaker-encoder", 5, _crop_frames, _BASE),
 }
 

@@ -117,6 +117,18 @@ CONTESTS = {
             gigabytes=14,
         ),
         Contest(
+            entry=Entry(
+                recipe="hifigan",
+                peers=("speechbrain",),
+                clips=16,
+                batches=6,
+                options=_BASE,
+                longest_seconds=2,
+            ),
+            over_peers=1.4,
+            gigabytes=24,
+        ),
+        Contest(
             entry=Entry(recipe="conformer-mmi", clips=32, batches=8, options=_BASE),
             half_over_tf32=_HALF_IN_A_RECOGNISER,
             gigabytes=22,

@@ -46,6 +46,11 @@ def _wavernn_batch(recipe: Recipe, clips: list) -> dict:
     return {"mels": batch.mels, "labels": batch.labels}
 
 
+def _hifigan_batch(recipe: Recipe, clips: list) -> dict:
+    batch = recipe.data.collate(clips)
+    return {"mels": batch.mels, "samples": recipe.model.recorded(batch.signal)[:, None]}
+
+
 def _waveform_batch(_recipe: Recipe, clips: list) -> dict:
     return {
         "waves": pad_and_stack([clip.samples for clip in clips]),
@@ -75,6 +80,7 @@ _PEER_BATCHES = {
     "whisper": _waveform_batch,
     "tacotron2": _tacotron2_batch,
     "wavernn": _wavernn_batch,
+    "hifigan": _hifigan_batch,
 }
 """Each turns a batch's examples into the arrays that the recipe's peers need."""
 

@@ -79,4 +79,7 @@ ENTRIES = {
         batches=1,
         options={"preset": "base", "mode": "raw"},
     ),
+    "hifigan": Entry(
+        recipe="hifigan", peers=("speechbrain",), clips=8, batches=1, options={"preset": "base"}
+    ),
 }

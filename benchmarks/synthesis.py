@@ -18,6 +18,7 @@ from torch import nn
 from workloads import BANDS, tacotron1, tacotron_batch
 
 from halfstep import Stepper
+from halfstep.data.features.mel_settings import PUBLISHED
 from halfstep.engine.autotune import precision_trial
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.models.ge2e import SpeakerEncoder, SpeakerEncoderConfig
@@ -25,6 +26,9 @@ from halfstep.models.tacotron.tacotron1 import TacotronConfig
 from halfstep.models.tacotron.tacotron2 import Tacotron2, Tacotron2Config
 from halfstep.models.wavernn import generation
 from halfstep.models.wavernn.model import WaveRnn, WaveRnnConfig
+from halfstep.recipes.hifigan.description import Description
+from halfstep.recipes.hifigan.presets import PRESETS
+from halfstep.recipes.hifigan.vocoder import HiFiGanVocoder
 from halfstep.recipes.speaker_encoder import groups
 from halfstep.recipes.tacotron import recipe as tacotron
 from halfstep.recipes.tacotron.presets import SV2TTS
@@ -134,3 +138,31 @@ def vocoding() -> list[Row]:
         Row("wavernn: generation over its reference implementation", median_and_range(speedups)),
         Row("wavernn: seconds to generate a second", median_and_range(real_time_factors)),
     ]
+
+
+def hifigan_vocoding() -> list[Row]:
+    """Time HiFi-GAN's presets on 4 s of mels, on one core."""
+    audio_seconds = 4
+    jobs = {}
+    for name in ("small", "base"):
+        preset = PRESETS[name]
+        settings = PUBLISHED[preset.features]
+        description = Description(
+            generator=preset.generator, discriminators=preset.discriminators, mels=settings
+        )
+        model = nn.ModuleDict({"generator": description.make_generator()}).eval()
+        noise = np.random.default_rng(0).normal(0, 0.1, audio_seconds * settings.sample_rate)
+        mels = settings(noise.astype(np.float32))
+        jobs[name] = partial(HiFiGanVocoder(description, model).vocode, mels)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        seconds = time_in_turn(jobs, rounds=3)
+    finally:
+        torch.set_num_threads(threads)
+    rows = []
+    for name, series in seconds.items():
+        speeds = [audio_seconds / elapsed for elapsed in series]
+        rows.append(Row(f"hifigan {name}: times real time on one core", median_and_range(speeds)))
+    return rows

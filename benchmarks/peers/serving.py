@@ -129,11 +129,17 @@ def plain_loop(
 def serve(
     model: torch.nn.Module, loss_fn: Callable, batches: list[Batch], clip_norm: float
 ) -> None:
-    """Train in a plain loop, on request.
+    """Train in a plain loop, on request."""
+    serve_training(model, plain_loop(model, loss_fn, clip_norm), batches)
+
+
+def serve_training(
+    model: torch.nn.Module, train: Callable[[list[Batch], str], None], batches: list[Batch]
+) -> None:
+    """Call ``train(batches, precision)`` on request.
 
     It runs in its fastest precision, unless a name like ``torchaudio/fp32`` fixes one.
     """
-    train = plain_loop(model, loss_fn, clip_norm)
     _, _, precision = NAME.partition("/")
     if not precision:
         precision = fastest_precision(partial(train, [batches[len(batches) // 2]]))

@@ -3,7 +3,9 @@
 The fake GPU repeats the recorded calls and no Python, so whatever a pass has baked in shows here.
 """
 
+import copy
 import json
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,8 @@ import pytest
 import torch
 from checkpoints import ctc_config, save_ctc, save_whisper
 from ctc_checkpoints import save_parakeet
-from gpu_plan import CASES, fixed_inputs
+from gpu_plan import CASES, fixed_inputs, stepper_with_paths
+from graphed_runs import assert_same_state, state_of
 from workloads import all_fast_paths, build_recipe
 
 from halfstep import Loss
@@ -83,6 +86,23 @@ def check_replay(gpu, runner, recorded_batch, other_batch):
     torch.testing.assert_close(replay(), eager, rtol=0, atol=0)
 
 
+def check_steps_of_a_gan(gpu, recipe):
+    """Hold whole steps to the eager ones, since each loss's graph needs the update before it."""
+    batches = two_batches_of_one_shape(recipe)
+    states = []
+    for left_out in ([GRAPHS.name], []):
+        model, optimizer = copy.deepcopy((recipe.model, recipe.optimizer))
+        paths = [name for name in all_fast_paths() if name not in left_out]
+        twin = replace(recipe, model=model, optimizer=optimizer)
+        stepper = stepper_with_paths(twin, "fp32", paths)
+        captures = gpu.captures
+        for batch in batches:
+            assert not stepper.step(batch).events
+        states.append(state_of(stepper))
+    assert gpu.captures == captures + len(recipe.loss)
+    assert_same_state(*states)
+
+
 def tiny_recipe(name, corpus, folder):
     case = CASES[name]
     options = dict(case.options)
@@ -95,7 +115,7 @@ def tiny_recipe(name, corpus, folder):
         config = folder / "config.json"
         layerdrop = {"encoder_layerdrop": LAYERDROP, "decoder_layerdrop": LAYERDROP}
         config.write_text(json.dumps(json.loads(config.read_text()) | layerdrop))
-    else:
+    elif options.get("preset") != "small":  # which is another kind of model
         options |= {"preset": "tiny"} | FEW_STEPS.get(case.recipe, {})
     recipe = build_recipe(case.recipe, data=(corpus,), device="cuda", **options)
     with torch.no_grad():  # weights that start at zero, as LoRA's do, would hide other gradients
@@ -133,6 +153,9 @@ def test_a_replay_on_another_batch_is_the_reference(
     name, fake_gpu, coarse_shapes, voices, tmp_path
 ):
     recipe = tiny_recipe(name, voices, tmp_path)
+    if isinstance(recipe.loss, dict):
+        check_steps_of_a_gan(fake_gpu, recipe)
+        return
     runner = Runner(recipe.model, recipe.optimizer, recipe.loss, fixed_shapes=recipe.fixed_shapes)
     check_replay(fake_gpu, runner, *two_batches_of_one_shape(recipe))
 

@@ -90,6 +90,7 @@ def test_fp32_training_gives_the_same_weights_without(name, hide, monkeypatch):
         ("_foreach_lerp_", lambda *lists: torch_compat.foreach_lerp_(*lists, weight=0.3)),
         ("_foreach_copy_", torch_compat.foreach_copy_),
         ("_foreach_norm", lambda tensors, _: torch_compat.foreach_norm(tensors)),
+        ("_weight_norm", lambda xs, gains: torch_compat.weight_norm(xs[0], gains[0].sum(1, True))),
         (
             "_softmax_backward_data",
             lambda grads, scores: torch_compat.softmax_backward(grads[0], scores[0].softmax(1), 1),

@@ -96,7 +96,7 @@ def evaluate(cli, voices):
     [
         ("tacotron2", ["attention.png", "speech.wav"]),
         ("tacotron", ["attention.png", "speech.wav"]),
-        ("wavernn", ["speech.wav"]),
+        ("wavernn", ["recording.wav", "speech.wav"]),
         ("speaker-encoder", ["embeddings.png"]),
     ],
 )
