@@ -74,7 +74,7 @@ class Noises(SoundFolders):
                 samples = np.roll(samples, int(place * len(samples)))
             samples = np.resize(samples, length)
             if samples.std() > _SILENT_DEVIATION:
-                return (samples - samples.mean()) / samples.std()
+                return np.asarray((samples - samples.mean()) / samples.std(), np.float32)
         if len(failures) == _MOST_DRAWS:
             raise UsageError(f"The files of {self.flag} cannot be read. {failures[0]}.")
         return None

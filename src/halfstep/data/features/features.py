@@ -76,7 +76,7 @@ class Features:
             except audio.BadAudio as cause:
                 raise self._changed_error(file, cause) from None
         samples = acoustics.apply(samples, self.settings.sample_rate, disturbance)
-        disturbed = self.settings(samples).astype(self.settings.stored_as)
+        disturbed: StoredFrames = self.settings(samples).astype(self.settings.stored_as)
         if len(disturbed) != len(clean):
             raise self._changed_error(file, "it has another length")
         return disturbed

@@ -67,7 +67,7 @@ class MlflowTracker:
             key = _key(name)
             text = str(value)[:_MOST_CHARACTERS]
             if key not in self._params:
-                new.append(Param(key, text))  # type: ignore[no-untyped-call]
+                new.append(Param(key, text))
             elif self._params[key] != text:
                 self._client.set_tag(self._id, f"resumed_with.{key}", text)
         for first in range(0, len(new), _MOST_PARAMS):
@@ -104,7 +104,7 @@ class MlflowTracker:
         self._client.set_terminated(self._id, _STATUSES.get(state, "KILLED"))
 
     def _sent_tag(self, position: Position) -> RunTag:
-        return RunTag(_SENT, json.dumps([self._state.rollbacks, *position]))  # type: ignore[no-untyped-call]
+        return RunTag(_SENT, json.dumps([self._state.rollbacks, *position]))
 
 
 def _store(state: State) -> str:

@@ -36,7 +36,8 @@ class WandbTracker:
             return
         state.address = self._run.url or ""
         # What was still on its way when a host died is sent again.
-        state.sent = min(state.sent, Position(self._run.summary.get(_STEP, -1), SAMPLES))
+        last_step = self._run.summary.get(_STEP, -1)  # type: ignore[no-untyped-call]
+        state.sent = min(state.sent, Position(last_step, SAMPLES))
         self._own["row"] = self._run.step - 1
 
     def log_config(self, config: Mapping[str, Any]) -> None:

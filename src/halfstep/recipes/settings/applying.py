@@ -150,7 +150,7 @@ def defaults_in_use(recipe: Recipe, options: RunOptions, plan: RunPlan) -> dict[
 
 
 def _lr_of(one: Any) -> float | None:
-    first_group = next(iter(one.param_groups), {})
+    first_group: dict[str, Any] = next(iter(one.param_groups), {})
     lr = first_group.get("initial_lr", first_group.get("lr"))
     return None if lr is None else float(lr)
 

@@ -52,7 +52,7 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> set[Tensor]:
             held_norms.add(norm)
     for norm in held_norms:
         norm.eval()
-        norm.train = MethodType(_stay_in_evaluation_mode, norm)  # type: ignore[method-assign]
+        norm.train = MethodType(_stay_in_evaluation_mode, norm)
     if held_norms:
         say(f"{len(held_norms)} frozen batch norm(s) use their running statistics, and keep them.")
     return frozen

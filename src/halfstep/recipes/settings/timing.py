@@ -109,5 +109,5 @@ def _remove(scratch: Path) -> None:
 
 def _free_memory() -> None:
     gc.collect()
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
