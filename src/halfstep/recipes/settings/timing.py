@@ -78,7 +78,8 @@ def timing_for(
         f"{costs.save:.2g} s, and starting {phrases.duration(build_seconds + costs.start)}"
     )
     if steps:
-        say(f"{steps:,} steps fit into {limit}: {parts}. From here on, that is --steps {steps}.")
+        used = min(steps, options.steps or steps)
+        say(f"{steps:,} steps fit into {limit}: {parts}. The run stores --steps {used}.")
     else:
         warn(f"No step fits into {limit}: {parts}. The run takes one. Raise --time-limit.")
     return Timing(seconds=seconds, steps=max(steps, 1), options=digest)
