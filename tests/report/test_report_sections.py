@@ -114,7 +114,7 @@ def test_settings_show_any_flag_that_is_set_whichever_others_are_stored(tmp_path
             "--seed 0",
             "--teacher-weight 0.5",
             "--distil yes",
-            "--heads {'a': 1}",
+            "--heads a: 1",
         ]
     assert "Their settings, versions and hardware are the same." in Page.of(*runs).texts("p")
 
