@@ -153,7 +153,7 @@ def test_an_embedder_and_an_exporter_get_their_commands(cli, run, tones, tmp_pat
             "transcribe {run} {clip} --beam 5",
             "--beam is for conformer, conformer-mmi, conformer-rnnt",
         ),
-        ("transcribe {run} {clip} --language de", "--language is for whisper"),
+        ("transcribe {run} {clip} --language de", "--language is for wav2vec2, whisper"),
     ],
 )
 def test_what_a_model_cannot_do_is_refused(cli, run, tones, tmp_path, line, cause):

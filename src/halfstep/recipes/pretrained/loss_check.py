@@ -60,6 +60,8 @@ def sample(clips: Clips) -> list[Clip]:
 
 def check(kind: Kind, model: HfModel, clips: Sequence[Clip]) -> None:
     """Refuse a model for which halfstep's loss is wrong, and say whether its own is right."""
+    if not clips:
+        raise UsageError("None of the clips that were tried can be read. Run 'halfstep check'.")
     with _exactly(model):
         for clip in clips:
             _require_definition(kind, model, _batch(kind, model, [clip]))

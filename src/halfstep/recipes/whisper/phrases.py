@@ -1,4 +1,4 @@
-"""Finding the speech in a recording, since Whisper invents words for whatever else it is given."""
+"""Finding the speech in a recording, since a decoder invents words for any other sound."""
 
 import importlib.util
 from collections.abc import Iterable, Iterator
@@ -37,7 +37,7 @@ def phrases(
     """
     if voices_only and importlib.util.find_spec("silero_vad") is None:
         remedy = install_command("silero-vad")
-        warn(f"Without silero-vad, Whisper may write words for music or noises. Run: {remedy}")
+        warn(f"Without silero-vad, music or noises may be written as words. Run: {remedy}")
         voices_only = False
 
     hop = sample_rate // FRAMES_PER_SECOND
