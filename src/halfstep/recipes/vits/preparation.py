@@ -130,6 +130,8 @@ def _read_source(path: Path, options: VitsOptions) -> Source:
         if options.preset:
             raise UsageError("--from brings its own size. Leave out --preset.")
         voice = sources.read(path)
+        for note in voice.notes:
+            say(note)
         return Source(voice.description, voice.weights, None)
 
     _, stored = saved.starting_point(options, _NAME)
