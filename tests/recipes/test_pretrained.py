@@ -31,6 +31,7 @@ from halfstep.data.batching import collated
 from halfstep.recipes import building, loading, registry
 from halfstep.recipes.capabilities import Recogniser
 from halfstep.recipes.common import hugging_face
+from halfstep.recipes.pretrained.ctc import CtcKind
 from halfstep.recipes.pretrained.options import PretrainedOptions
 
 QUICK = ("--precision=fp32", "--workers=0")
@@ -393,3 +394,19 @@ def test_a_stored_model_scores_as_it_did(cli):
 
     scores = json.loads(out)
     assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_run_heals_and_its_bad_batch_is_replayed(cli, models, few, tmp_path, monkeypatch):
+    healthy = CtcKind.losses
+
+    def losses(kind, model, batch):
+        is_bad = model.training and "clip2" in batch.ids
+        return healthy(kind, model, batch) * (np.nan if is_bad else 1)
+
+    monkeypatch.setattr(CtcKind, "losses", losses)
+    flags = ("--lora", "--steps=1", "--batch-seconds=20", *QUICK)
+    assert "Bad data in clip2:" in train(cli, few, models["parakeet"], tmp_path / "run", *flags)
+
+    [saved] = (tmp_path / "run/failures").iterdir()
+    assert "clip2" in "".join(cli("replay", saved)[1:])
