@@ -125,7 +125,6 @@ CASES = {
     "tacotron": Case("tacotron", 20, _tacotron_frames, _BASE),
     "wavernn": Case("wavernn", 0.2, _crop_frames, _BASE),
     "hifigan": Case("hifigan", 0.2, _crop_frames, _BASE),
-    "hifigan --preset small": Case("hifigan", 0.2, _crop_frames, {"preset": "small"}),
     "speaker-encoder": Case("speaker-encoder", 5, _crop_frames, _BASE),
 }
 

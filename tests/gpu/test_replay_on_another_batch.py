@@ -115,7 +115,7 @@ def tiny_recipe(name, corpus, folder):
         config = folder / "config.json"
         layerdrop = {"encoder_layerdrop": LAYERDROP, "decoder_layerdrop": LAYERDROP}
         config.write_text(json.dumps(json.loads(config.read_text()) | layerdrop))
-    elif options.get("preset") != "small":  # which is another kind of model
+    else:
         options |= {"preset": "tiny"} | FEW_STEPS.get(case.recipe, {})
     recipe = build_recipe(case.recipe, data=(corpus,), device="cuda", **options)
     with torch.no_grad():  # weights that start at zero, as LoRA's do, would hide other gradients
@@ -158,6 +158,12 @@ def test_a_replay_on_another_batch_is_the_reference(
         return
     runner = Runner(recipe.model, recipe.optimizer, recipe.loss, fixed_shapes=recipe.fixed_shapes)
     check_replay(fake_gpu, runner, *two_batches_of_one_shape(recipe))
+
+
+@pytest.mark.slow
+def test_the_small_hifigans_phase_search_can_be_replayed(fake_gpu, voices):
+    recipe = build_recipe("hifigan", data=(voices,), device="cuda", preset="small")
+    check_steps_of_a_gan(fake_gpu, recipe)
 
 
 @pytest.mark.parametrize("baked_in", ["nothing", "a length", "a seed"])

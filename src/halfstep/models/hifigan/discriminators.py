@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.models.hifigan.layers import SLOPE, Convolution, Norm, as_image
+from halfstep.models.hifigan.layers import SLOPE, Convolution, Norm, Weights, as_image, weights_of
 from halfstep.models.hifigan.spectra import Spectrogram
 
 _PERIOD_KERNEL = 5
@@ -78,19 +78,19 @@ class Member(nn.Module):
         """Turn ``(batch, samples)`` into the ``(batch, channels, rows, time)`` to look at."""
         raise NotImplementedError
 
-    def forward(self, samples: Tensor, kernels: Sequence[Tensor] | None = None) -> FeatureMaps:
-        """Judge ``(batch, samples)``, with what ``self.kernels()`` gave if calls share that."""
-        kernels = kernels or self.kernels()
+    def forward(self, samples: Tensor, weights: Sequence[Weights] | None = None) -> FeatureMaps:
+        """Judge ``(batch, samples)``, with what ``self.weights()`` gave if calls share that."""
+        weights = weights or self.weights()
         x = self.arrange(samples)
         maps = []
-        for conv, kernel in zip(self.convs, kernels, strict=False):
-            x = F.leaky_relu(conv(x, kernel), SLOPE)
+        for conv, own in zip(self.convs, weights, strict=False):
+            x = F.leaky_relu(conv(x, own), SLOPE)
             maps.append(x)
-        return [*maps, self.conv_post(x, kernels[-1])]
+        return [*maps, self.conv_post(x, weights[-1])]
 
-    def kernels(self) -> list[Tensor]:
-        """Compute each layer's kernel."""
-        return [conv.kernel() for conv in self.modules() if isinstance(conv, Convolution)]
+    def weights(self) -> list[Weights]:
+        """Compute each layer's weights."""
+        return weights_of([conv for conv in self.modules() if isinstance(conv, Convolution)])
 
 
 class PeriodMember(Member):
@@ -187,11 +187,11 @@ class Discriminators(nn.Module):
         return [member(samples)[-1].flatten(1) for member in self.members()]
 
     def compare(self, real: Tensor, fake: Tensor) -> list[Judgement]:
-        """Judge two ``(batch, samples)``, with a gradient for ``fake`` and none for the kernels."""
+        """Judge two ``(batch, samples)``, with a gradient for ``fake`` and none for the weights."""
         judgements = []
         for member in self.members():
             with torch.no_grad():
-                kernels = member.kernels()
-                real_maps = member(real, kernels)
-            judgements.append(Judgement(real_maps, member(fake, kernels)))
+                weights = member.weights()
+                real_maps = member(real, weights)
+            judgements.append(Judgement(real_maps, member(fake, weights)))
         return judgements

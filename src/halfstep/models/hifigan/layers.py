@@ -5,16 +5,19 @@ Both norms are computed in fp32, and only their result is lowered to half precis
 """
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.ops import folded_convolution
+from halfstep.ops import casts, folded_convolution
 from halfstep.runtime import torch_compat
 
 Norm = Literal["weight", "spectral", "none"]
+Weights = tuple[Tensor, Tensor | None]
+"""A kernel and a bias."""
 
 SLOPE = 0.1
 """Of the leaky ReLUs."""
@@ -96,30 +99,35 @@ class Convolution(_NormalisedWeights):
         self.groups = groups
         self.padding = dilation * (size - 1) // 2
 
-    def forward(self, x: Tensor, kernel: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, weights: Weights | None = None) -> Tensor:
         """Convolve ``(batch, channels, time)``, or each row of ``(batch, channels, rows, time)``.
 
-        ``kernel`` is what ``self.kernel()`` gave, if several inputs share it.
+        ``weights`` are its own, from ``weights_of``.
         """
-        kernel = self.kernel() if kernel is None else kernel
+        kernel, bias = weights or (self.kernel(), self.bias)
         if x.ndim == 3:
-            return F.conv1d(
-                x, kernel, self.bias, self.stride, self.padding, self.dilation, self.groups
-            )
+            return F.conv1d(x, kernel, bias, self.stride, self.padding, self.dilation, self.groups)
         is_one_row = x.shape[2] == 1 and self.dilation == 1
         if is_one_row and folded_convolution.pays(x, kernel, self.stride, self.groups):
-            return folded_convolution.convolve(x, kernel, self.bias, self.stride, self.groups)
+            return folded_convolution.convolve(x, kernel, bias, self.stride, self.groups)
         if x.is_cpu and kernel.numel() >= _LARGE_KERNEL:
             x = x.contiguous()
         return F.conv2d(
             x,
             kernel[:, :, None],
-            self.bias,
+            bias,
             stride=(1, self.stride),
             padding=(0, self.padding),
             dilation=(1, self.dilation),
             groups=self.groups,
         )
+
+
+def weights_of(convs: Sequence[Convolution]) -> list[Weights]:
+    """Compute the weights of layers that have a bias, in autocast's dtype, for inputs to share."""
+    biases = [conv.bias for conv in convs if conv.bias is not None]
+    lowered = casts.for_matmuls([*(conv.kernel() for conv in convs), *biases])
+    return list(zip(lowered[: len(convs)], lowered[len(convs) :], strict=True))
 
 
 class Upsampling(_NormalisedWeights):

@@ -143,7 +143,7 @@ SPEC = RecipeSpec(
     build=build,
     loaded=HiFiGanVocoder,
     defaults=saved.with_preset,
-    on_gpus=GpuDefaults(base_from_hours=5, busy_seconds=6, least_updates=250_000),
+    on_gpus=GpuDefaults(base_from_hours=5, busy_seconds=5, least_updates=250_000),
     stores_lr=True,
     handles_start_from=True,
     check=check,
