@@ -1,6 +1,6 @@
 """HiFi-GAN's multi-period and multi-scale discriminators, and some that look at spectrograms."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -78,19 +78,17 @@ class Member(nn.Module):
         """Turn ``(batch, samples)`` into the ``(batch, channels, rows, time)`` to look at."""
         raise NotImplementedError
 
-    def forward(self, samples: Tensor, weights: Sequence[Weights] | None = None) -> FeatureMaps:
-        """Judge ``(batch, samples)``, with what ``self.weights()`` gave if calls share that."""
-        weights = weights or self.weights()
+    def forward(
+        self, samples: Tensor, weights: Mapping[nn.Module, Weights] | None = None
+    ) -> FeatureMaps:
+        """Judge ``(batch, samples)``, with what ``weights_of`` gave if calls share that."""
+        weights = weights or weights_of(self.modules())
         x = self.arrange(samples)
         maps = []
-        for conv, own in zip(self.convs, weights, strict=False):
-            x = F.leaky_relu(conv(x, own), SLOPE)
+        for conv in self.convs:
+            x = F.leaky_relu(conv(x, weights[conv]), SLOPE)
             maps.append(x)
-        return [*maps, self.conv_post(x, weights[-1])]
-
-    def weights(self) -> list[Weights]:
-        """Compute each layer's weights."""
-        return weights_of([conv for conv in self.modules() if isinstance(conv, Convolution)])
+        return [*maps, self.conv_post(x, weights[self.conv_post])]
 
 
 class PeriodMember(Member):
@@ -191,7 +189,7 @@ class Discriminators(nn.Module):
         judgements = []
         for member in self.members():
             with torch.no_grad():
-                weights = member.weights()
+                weights = weights_of(member.modules())
                 real_maps = member(real, weights)
             judgements.append(Judgement(real_maps, member(fake, weights)))
         return judgements

@@ -8,7 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.models.hifigan.layers import SLOPE, Convolution, Norm, Upsampling, as_image
+from halfstep.models.hifigan.layers import (
+    SLOPE,
+    Convolution,
+    Norm,
+    Upsampling,
+    as_image,
+    weights_of,
+)
 
 _OUTER_KERNEL = 7
 _LAST_SLOPE = 0.01
@@ -50,9 +57,10 @@ class PairedBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Add each pair's result to its input."""
+        weights = weights_of([*self.convs1, *self.convs2])
         for dilated, plain in zip(self.convs1, self.convs2, strict=True):
-            hidden = dilated(F.leaky_relu(x, SLOPE))
-            x = x + plain(F.leaky_relu(hidden, SLOPE))
+            hidden = dilated(F.leaky_relu(x, SLOPE), weights[dilated])
+            x = x + plain(F.leaky_relu(hidden, SLOPE), weights[plain])
         return x
 
 
@@ -68,8 +76,9 @@ class SingleBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Add each convolution's result to its input."""
+        weights = weights_of(self.convs)
         for dilated in self.convs:
-            x = x + dilated(F.leaky_relu(x, SLOPE))
+            x = x + dilated(F.leaky_relu(x, SLOPE), weights[dilated])
         return x
 
 

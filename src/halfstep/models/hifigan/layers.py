@@ -5,7 +5,7 @@ Both norms are computed in fp32, and only their result is lowered to half precis
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Literal
 
 import torch
@@ -123,11 +123,16 @@ class Convolution(_NormalisedWeights):
         )
 
 
-def weights_of(convs: Sequence[Convolution]) -> list[Weights]:
-    """Compute the weights of layers that have a bias, in autocast's dtype, for inputs to share."""
+def weights_of(layers: Iterable[nn.Module]) -> dict[nn.Module, Weights]:
+    """Compute the weights of the convolutions among ``layers``, in autocast's dtype.
+
+    They must have biases. All are cast by one call, and several inputs may share them.
+    """
+    convs = [layer for layer in layers if isinstance(layer, Convolution)]
     biases = [conv.bias for conv in convs if conv.bias is not None]
     lowered = casts.for_matmuls([*(conv.kernel() for conv in convs), *biases])
-    return list(zip(lowered[: len(convs)], lowered[len(convs) :], strict=True))
+    pairs = zip(lowered[: len(convs)], lowered[len(convs) :], strict=True)
+    return dict(zip(convs, pairs, strict=True))
 
 
 class Upsampling(_NormalisedWeights):
