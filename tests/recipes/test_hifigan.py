@@ -59,6 +59,11 @@ def vowel(settings, hertz=170):
     return (0.1 * pulses * np.hanning(len(time))).astype(np.float32)
 
 
+def peakedness(audio):
+    middle = np.diff(audio[len(audio) // 3 : -len(audio) // 3])
+    return np.mean(middle**4) / np.mean(middle**2) ** 2
+
+
 def test_base_has_the_sizes_of_v1():
     base = presets.PRESETS["base"]
     generator = Generator(presets.with_hop(base.generator, 256), inputs=80)
@@ -87,14 +92,18 @@ def test_even_untrained_the_spectral_generator_gives_pulses_with_the_right_mels(
     error = settings.decibels(settings(samples))[: len(mels)] - decibels
     assert error[decibels > decibels.max() - 20].std() < 1.5
 
-    def peakedness(audio):
-        middle = np.diff(audio[len(audio) // 3 : -len(audio) // 3])
-        return np.mean(middle**4) / np.mean(middle**2) ** 2
-
     assert peakedness(samples) > 1.3 * peakedness(settings.griffin_lim(mels))
+    assert len(spectral.vocode(mels[:1])) == settings.hop
+
+
+def test_noise_stays_noise_and_follows_the_seed():
+    settings = PUBLISHED["nvidia"]
+    mels = settings(np.random.default_rng(0).normal(0, 0.1, 11025).astype(np.float32))
+    spectral = untrained(FEW_CHANNELS, settings)
+    samples = spectral.vocode(mels)
+    assert peakedness(samples) == pytest.approx(3, abs=0.4)  # as of a normal distribution
     assert np.array_equal(spectral.vocode(mels), samples)
     assert not np.array_equal(spectral.vocode(mels, seed=1), samples)
-    assert len(spectral.vocode(mels[:1])) == settings.hop
 
 
 def test_long_mels_are_vocoded_in_chunks_without_a_trace(monkeypatch):

@@ -46,6 +46,8 @@ class ShortTimeFourier(nn.Module):
 
     def inverse(self, spectrum: Tensor, gains: Tensor) -> Tensor:
         """Give the signal that is nearest to a spectrum. ``gains`` are from ``self.gains``."""
+        if not spectrum.is_cpu:  # which ignores the imaginary part of the first and last bin
+            spectrum = torch.complex(spectrum.real, F.pad(spectrum.imag[..., 1:-1], (1, 1)))
         windows = torch.fft.irfft(spectrum, self.fft)[..., : len(self.taper)]
         return self._overlap_and_add(windows * self.taper) * gains
 

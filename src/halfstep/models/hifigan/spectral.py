@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from halfstep.models.hifigan import phase
 from halfstep.models.hifigan.spectra import Analysis
+from halfstep.runtime.tf32 import cuda_tf32
 
 _FLOOR = 1e-5
 _MAX_LOG_MAGNITUDE = 8.0
@@ -97,7 +98,7 @@ class SpectralGenerator(nn.Module):
         hidden = self.blocks(self.embed(_inputs(mels)).float())
         detail = self.detail(hidden)
         depth = self.harmonics(hidden)
-        with torch.autocast(mels.device.type, enabled=False):
+        with torch.autocast(mels.device.type, enabled=False), cuda_tf32(False):
             rough = self._deconvolve(mels.exp())
             # From the mels alone, so that no rounding in the network makes the pitch jump.
             pitch = self.pulses.pitch(rough)
