@@ -26,6 +26,7 @@ from halfstep.recipes.store import saved
 
 TINY = ("--preset=tiny", "--precision=fp32", "--workers=0", "--batch-seconds=5")
 FORMATS = ROOT / "tests/formats"
+STORED = FORMATS / "2-rnnt/model"
 
 
 @pytest.fixture(scope="module")
@@ -165,12 +166,14 @@ def test_from_keeps_all_weights_of_a_model_and_adds_new_letters(cli, run, tones,
     succeed(cli, *command, "--steps=2")
 
 
-def test_a_text_too_long_for_its_audio_is_an_error_and_no_overflow(cli, run, tones, tmp_path):
-    soundfile.write(tmp_path / "click.wav", np.full(400, 0.1), SAMPLE_RATE)
+def test_a_text_too_long_for_its_audio_is_an_error_and_no_overflow(cli, tones, tmp_path):
+    soundfile.write(
+        tmp_path / "click.wav", np.random.default_rng(0).normal(0, 0.1, 1600), SAMPLE_RATE
+    )
     data = tmp_path / "list.csv"
     data.write_text(f"path,text\nclick.wav,do re mi\n{tones.parent}/clip0.wav,fa mi\n")
     for flags in ([], ["--beam=3"]):
-        out, messages = succeed(cli, "evaluate", run, data, "--json", "--precision=bf16", *flags)
+        out, messages = succeed(cli, "evaluate", STORED, data, "--json", "--precision=bf16", *flags)
         assert json.loads(out)["loss"] < 100
         assert json.loads(out)["deletions"] >= 2
         assert "again in fp32" not in messages
@@ -178,7 +181,7 @@ def test_a_text_too_long_for_its_audio_is_an_error_and_no_overflow(cli, run, ton
 
 def test_the_stored_model_scores_as_it_did(cli):
     expected = json.loads((FORMATS / "2-rnnt/expected.json").read_text())
-    scores = scores_of(cli, FORMATS / "2-rnnt/model", FORMATS / "1/data/list.csv")
+    scores = scores_of(cli, STORED, FORMATS / "1/data/list.csv")
     assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-2)
 
 
