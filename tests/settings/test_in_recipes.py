@@ -1,6 +1,7 @@
 """The settings in every built-in recipe, on a fake GPU, and in several processes."""
 
 import json
+import shutil
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,9 @@ from ctc_checkpoints import save_parakeet
 from expect import succeed
 from support import assert_same_weights, finish, torchrun, untimed_metrics
 
+from halfstep import UsageError
 from halfstep.checkpoint import bundle
+from halfstep.checkpoint.bundle import Bundle
 from halfstep.checkpoint.store import CheckpointStore
 from halfstep.optim.averaging import WeightAverage
 from halfstep.recipes import building, registry
@@ -83,12 +86,15 @@ def test_freezing_dropout_and_noise_reach_the_recipe(name, options_of, tmp_path)
         for key in frozen:
             recipe.model.get_parameter(key).requires_grad_()
 
-    if dropout.rates(recipe.model):
+    spec = registry.spec(name)
+    if not spec.has_dropout:
+        with pytest.raises(UsageError, match="no dropout layer"):
+            building.build(name, options_of(name, data=(tmp_path / "unread",), dropout=0.1))
+    else:
         dropout.set_rate(recipe.model, 0.3)
         dropped = gradients_of(recipe, batch)
         assert any(not torch.allclose(dropped[key], whole[key]) for key in dropped.keys() & whole)
 
-    spec = registry.spec(name)
     if spec.offers(Recogniser) or spec.offers(Embedder):
         noise = tmp_path / "noise.wav"
         soundfile.write(noise, np.random.default_rng(0).normal(0, 0.1, 8000), 8000)
@@ -98,6 +104,30 @@ def test_freezing_dropout_and_noise_reach_the_recipe(name, options_of, tmp_path)
         )
         pairs = zip(trees.tensors(quiet), trees.tensors(loud), strict=True)
         assert any(not torch.equal(*pair) for pair in pairs)
+
+
+def test_a_run_from_imported_moments_takes_another_lr_and_decay(cli, voices, tmp_path):
+    def train(out, *flags):
+        quick = ("--precision", "fp32", "--workers", 0, "--schedule", "constant", "--warmup", 0)
+        succeed(cli, "train", "speaker-encoder", voices, "--out", tmp_path / out, *quick, *flags)
+
+    train("first", "--preset", "tiny", "--steps", 1)
+    source = saved.read_model(tmp_path / "first")
+    moments = {f"linear.bias/{name}": torch.ones(16) for name in ("exp_avg", "exp_avg_sq")}
+    moments["linear.bias/step"] = torch.tensor(100.0)
+    model = tmp_path / "imported"
+    bundle.write(model, Bundle({}, {"model": source.weights, "optimizer": moments}))
+    for file in (tmp_path / "first").glob("*.json"):
+        if not (model / file.name).exists():
+            shutil.copy(file, model)
+
+    train("run", "--from", model, "--steps", 1, "--lr", 0.001)
+    train("run", "--steps", 2, "--lr", 0.002, "--weight-decay", 0.25, "--accept-changes")
+    train("run", "--steps", 3)
+    lines = untimed_metrics(tmp_path / "run")
+    assert [line["lr"] for line in lines if "lr" in line] == [0.001, 0.002, 0.002]
+    store = CheckpointStore(tmp_path / "run")
+    assert '"weight_decay": 0.25' in json.dumps(bundle.read(store.path(3)).state)
 
 
 @pytest.mark.parametrize("shard", ["optimizer", "model"])

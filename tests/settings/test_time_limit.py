@@ -11,6 +11,8 @@ from support import assert_same_weights, last_weights, untimed_metrics
 
 from halfstep import UsageError
 from halfstep.engine import time_limit
+from halfstep.engine.autotune import precision_trial
+from halfstep.engine.events import PendingEvent
 from halfstep.engine.settings import seconds_in
 from halfstep.recipes.settings import timing
 
@@ -110,7 +112,35 @@ def test_the_least_of_the_lengths_holds_and_a_resume_may_give_another(cli, toy, 
     assert untimed_metrics(run)[-1]["step"] == 70
 
 
-def test_a_limit_that_nothing_fits_into_is_named(cli, toy, clock, tmp_path):
+@pytest.mark.parametrize(("step", "validation", "steps"), [(10, 0, 1), (0.15, 9, 14)])
+def test_a_limit_that_is_too_short_is_named_and_the_run_trains(
+    cli, toy, clock, tmp_path, step, validation, steps
+):
+    clock.cost = lambda *_: step
+    clock.validation = validation
     status, _, messages = cli(*toy("run", "--time-limit", "20s"))
-    assert status == 0 and "No step fits into 20s" in messages
-    assert steps_of(tmp_path / "run") == 1
+    assert status == 0 and "20s leaves too little time" in messages
+    assert steps_of(tmp_path / "run") == steps
+
+
+def test_timing_leaves_most_of_a_short_limit_to_slow_steps(cli, toy, clock, tmp_path):
+    clock.cost = lambda *_: 2
+    succeed(cli, *toy("run", "--time-limit", "1m"))
+    assert steps_of(tmp_path / "run") >= 20
+    assert clock.now < 60
+
+
+def test_the_precision_trial_is_held_once_and_logged(cli, toy, clock, monkeypatch, tmp_path):
+    def choose(*_):
+        clock.now += 100
+        return precision_trial.Decision("bf16", PendingEvent("trial", "Precision bf16.", {}))
+
+    monkeypatch.setattr(precision_trial, "choose", choose)
+    monkeypatch.setattr(precision_trial, "candidates", lambda _: ["fp32", "bf16"])
+    words = [word for word in toy("run") if word not in ("--precision", "fp32")]
+    succeed(cli, *words, "--time-limit", "6m")
+    assert 300 < clock.now < 360
+    assert "Precision bf16." in (tmp_path / "run/events.jsonl").read_text()
+
+    succeed(cli, *words[:-1], tmp_path / "plain", "--steps", steps_of(tmp_path / "run"))
+    assert_same_weights(last_weights(tmp_path / "run"), last_weights(tmp_path / "plain"))

@@ -12,6 +12,7 @@ import torch
 
 from halfstep.checkpoint.bundle import EMA
 from halfstep.checkpoint.store import KEEP_LAST
+from halfstep.engine.autotune.tuner import Tuning
 from halfstep.engine.events import PendingEvent
 from halfstep.engine.options import RunOptions
 from halfstep.engine.plan import RunPlan, plan_of
@@ -36,8 +37,6 @@ from halfstep.runtime import distributed
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import is_main_process, say, warn
 
-_DECAY_KEYS = {"weight_decay", "decays_vectors"}
-
 _MAX_FORKED_WORKERS = 12
 _MAX_SPAWNED_WORKERS = 4  # each imports torch for itself
 _CORES_BESIDE_WORKERS = 2  # for training, and for pinning its batches
@@ -61,11 +60,12 @@ def fit(
     news: DataNews | None = None,
     notices: NoticeLog | None = None,
     on_step: Callable[[], None] = lambda: None,
+    tuning: Tuning | None = None,
 ) -> dict[str, float]:
     """Start or resume the run in ``options.out``, and return its best model's validation scores.
 
     ``on_start`` is called once nothing can refuse the run any more. ``notices`` is given the run's
-    log then. ``on_step`` is called after each step.
+    log then. ``on_step`` is called after each step. ``tuning`` is that of a timed copy of the run.
     """
     run_dir = options.out
     assert run_dir is not None
@@ -73,6 +73,8 @@ def fit(
     plan = plan_of(recipe, options)
     formats.require(options.valid_precision or "fp32", recipe.device)
     stepper = make_stepper(recipe, options, plan.total_steps)
+    if stepper.steps == 0:
+        stepper._transaction.tuner.tuning = tuning
 
     def stops_early() -> bool:
         return plan.may_stop_early and has_stalled(stepper.scores, plan.total_steps)
@@ -226,8 +228,6 @@ def make_stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Stepp
     if decay:
         trained = partial(optimizers.parameters_of, optimizers.as_one(recipe.optimizer))
         keep[EMA] = WeightAverage(recipe.model, trained, decay)
-    groups = optimizers.as_one(recipe.optimizer).param_groups
-    weight_decays = [{key: group[key] for key in _DECAY_KEYS & group.keys()} for group in groups]
     stepper = Stepper(
         recipe.model,
         recipe.optimizer,
@@ -248,11 +248,6 @@ def make_stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Stepp
         device=recipe.destination,
         keep=keep,
     )
-    if Settings.of(options).weight_decay is not None:
-        # A run that began with imported moments has no settings saved for a resume to renew.
-        groups = optimizers.as_one(recipe.optimizer).param_groups
-        for group, weight_decay in zip(groups, weight_decays, strict=False):
-            group.update(weight_decay)
     assert stepper._run.checkpoints is not None
     stepper._run.checkpoints.store.keep_last = _keep_last(options)
     return stepper

@@ -28,18 +28,25 @@ class Schedule:
         return self.warmup * total if self.warmup < 1 else self.warmup
 
     def __call__(self, step: int, total: int) -> float:
+        return self.factor(step, total)
+
+    def factor(self, step: int, total: int, first_step: int = 0) -> float:
+        """Give the factor at a step, if the warm-up begins at ``first_step``."""
         warmup = self.warmup_steps(total)
+        done = step - first_step
         if self.after_warmup:
             factor = self.after_warmup(step, total)
+        elif self.name == "wsd":  # whose fall is a share of the whole run
+            factor = _warmup_stable_decay(step, total)
         else:
-            factor = _SHAPES[self.name](step, total, warmup)
-        return min((step + 1) / warmup, factor) if step + 1 < warmup else factor
+            factor = _SHAPES[self.name](done, total - first_step, warmup)
+        return min((done + 1) / warmup, factor) if done + 1 < warmup else factor
 
 
 DEFAULT = Schedule("wsd")
 
 
-def _warmup_stable_decay(step: int, total: int, _warmup: float) -> float:
+def _warmup_stable_decay(step: int, total: int) -> float:
     steps_left = max(total - step - 1, 0)
     return min(1.0, steps_left / (_DECAY_SHARE * total) + _FINAL_FACTOR)
 
@@ -62,7 +69,6 @@ def _inverse_sqrt(step: int, _total: int, warmup: float) -> float:
 
 
 _SHAPES: dict[str, Callable[[int, int, float], float]] = {
-    "wsd": _warmup_stable_decay,
     "cosine": _cosine,
     "linear": _linear,
     "inverse-sqrt": _inverse_sqrt,

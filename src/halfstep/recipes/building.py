@@ -13,7 +13,7 @@ from halfstep.engine.step import environment
 from halfstep.recipes import registry
 from halfstep.recipes.common import ordering
 from halfstep.recipes.function_options import Options
-from halfstep.recipes.settings import acoustics, applying
+from halfstep.recipes.settings import applying, optimizer
 from halfstep.recipes.store import saved
 from halfstep.recipes.store.config import RunConfig
 from halfstep.runtime import distributed, flags, placement, seeding
@@ -61,7 +61,7 @@ def build(name: str, options: RunOptions) -> Recipe:
     """Build a recipe on its device, seeded from ``options.seed``, and apply the settings to it."""
     spec = registry.spec(name)
     Settings.of(options).check()
-    acoustics.refuse_early(name, spec, Settings.of(options))
+    applying.refuse_early(name, spec, Settings.of(options))
     device = hardware.pick_device(options.device)
     seed = options.seed or 0
     options = with_preset_for_the_device(name, options)
@@ -80,6 +80,8 @@ def build(name: str, options: RunOptions) -> Recipe:
     if next(recipe.model.parameters(), None) is None:
         raise UsageError(f"The model of {name} has no parameters.")
     applying.apply(recipe, options)
+    if spec.stores_lr and options.start_from:
+        optimizer.hold(recipe.optimizer, ["lr"])
     placement.place(recipe.model, device)
     if recipe.device.type != device.type:
         recipe.destination = device

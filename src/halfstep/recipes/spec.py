@@ -76,6 +76,8 @@ class RecipeSpec(Generic[OptionsT]):
     on_gpus: GpuDefaults = field(default_factory=GpuDefaults)
     stores_lr: bool = False
     """Whether the optimizer's learning rate is the value of ``--lr``, and is stored as such."""
+    has_dropout: bool = True
+    """Whether ``--dropout`` has a layer to set. If not, it is refused before the corpus is read."""
     handles_start_from: bool = False
     """Whether ``build`` deals with ``--from`` itself, as ``saved.starting_point`` helps it to.
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from halfstep.checkpoint.store import BEST, CheckpointStore
+from halfstep.engine.autotune.tuner import Tuning
 from halfstep.engine.fit import fit
 from halfstep.engine.options import RunOptions
 from halfstep.engine.plan import plan_of, with_validation_on_a_gpu
@@ -69,6 +70,7 @@ def train(
     with _locked(out), notices.listening():
         earlier = _config_to_resume(out)
         with notices.taking_notes():
+            applying.refuse_early(name, registry.spec(name), Settings.of(options))
             if earlier:
                 earlier.require_recipe(name)
                 options = earlier.resumed_with(options, given)
@@ -134,11 +136,12 @@ def _config_to_resume(out: Path) -> RunConfig | None:
 
 
 class _Built(NamedTuple):
-    """A run's recipe, with its options and the result of its ``--time-limit``."""
+    """A run's recipe, with its options and the results of its ``--time-limit``."""
 
     recipe: Recipe
     options: RunOptions
     timing: Timing | None
+    tuning: Tuning | None
 
 
 def _build(
@@ -146,20 +149,23 @@ def _build(
 ) -> _Built:
     limit = Settings.of(options).time_limit
     timed = None
+    tuning = None
     with ExitStack() as stack:
         if limit:
             stack.enter_context(console.without_repeats())  # the recipe may be built twice
-            timed = timing.timing_for(name, options, limit, started=started, earlier=earlier)
+            timed, tuning = timing.timing_for(
+                name, options, limit, started=started, earlier=earlier
+            )
             options = timing.limited(options, timed)
         with notices.taking_notes(), placement.for_training():
-            return _Built(building.build(name, options), options, timed)
+            return _Built(building.build(name, options), options, timed, tuning)
 
 
 def _train(
     name: str, built: _Built, out: Path, earlier: RunConfig | None, notices: NoticeLog
 ) -> dict[str, float]:
     spec = registry.spec(name)
-    recipe, options, timed = built
+    recipe, options, timed, tuning = built
     if is_main_process() and not (out / config.FILE).exists():
         _refuse_to_replace(out, [*recipe.files, *_WRITTEN_BY_A_RUN])
 
@@ -187,7 +193,7 @@ def _train(
         tracker.start()
 
     with tracker:
-        scores = fit(recipe, options, on_start, news, notices, on_step=tracker.check)
+        scores = fit(recipe, options, on_start, news, notices, on_step=tracker.check, tuning=tuning)
     if spec.finish and is_main_process():
         reported = notices.count
         spec.finish(replace(options, device=str(recipe.device)))
@@ -220,7 +226,9 @@ def _config_of(
 ) -> RunConfig:
     """Make the run's config, before a checkpoint or a schedule can change what the recipe set."""
     run_config = RunConfig.of(out, name, options, recipe.epochs, hardware.describe(recipe.device))
-    defaults = applying.defaults_in_use(recipe, options, plan_of(recipe, options))
+    defaults = applying.defaults_in_use(
+        registry.spec(name), recipe, options, plan_of(recipe, options)
+    )
     return replace(run_config, defaults=defaults, timing=timed)
 
 

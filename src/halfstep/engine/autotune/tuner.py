@@ -29,6 +29,15 @@ _HALVINGS_BESIDE_GRAPHS = 2
 _LEAST_ROWS_TO_HALVE = 4  # batch statistics need two in each half
 
 
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """What was measured before a run's first step, for a copy of that run to take over."""
+
+    decision: precision_trial.Decision | None
+    """``None`` if the user has chosen the precision."""
+    batcher: MicroBatcher
+
+
 @dataclass
 class Tuner:
     """Holds the trials that are due. Rank 0 measures, and all processes adopt what it finds."""
@@ -37,6 +46,9 @@ class Tuner:
     has_reported_costs: bool
     steps_left: int = 0
     """The steps that the run has ahead of it, or 0 if that is not known."""
+    tuning: Tuning | None = None
+    """That of a copy of this run. It spares ``plan_micro_batches`` its trials."""
+    _decision: precision_trial.Decision | None = None
     _path_trial_count: int = 0
     _precision_trial_count: int = 0
 
@@ -46,6 +58,20 @@ class Tuner:
         """Size the micro-batches. If the precision is open, try each at its own size."""
         state = self.run.state
         self._heed_crashes()
+        if self.tuning and "max_duration" not in state.plan:
+            self._decide(self.tuning.decision)
+            batcher = self.tuning.batcher
+        else:
+            batcher = self._tune(examples, batch_seconds, max_duration)
+        if max_duration is None and "max_duration" not in state.plan:
+            say(f"Micro-batch size: at most {batcher.max_duration:.1f} padded seconds on a device.")
+        state.plan |= {"max_duration": batcher.max_duration, "parts": batcher.parts}
+        return batcher
+
+    def _tune(
+        self, examples: Examples, batch_seconds: float, max_duration: float | None
+    ) -> MicroBatcher:
+        state = self.run.state
         planner = MicroBatchPlanner(self.run, examples, batch_seconds)
         precisions = [state.precision] if state.precision else self._common_candidates()
         batchers = planner.batchers(precisions, max_duration)
@@ -56,11 +82,18 @@ class Tuner:
             steps = {name: planner.load_next_steps(batchers[name], step_count) for name in batchers}
             self._choose_precision(self._new_setting(), steps)
 
-        batcher = batchers[state.precision or precisions[0]]
-        if max_duration is None and "max_duration" not in state.plan:
-            say(f"Micro-batch size: at most {batcher.max_duration:.1f} padded seconds on a device.")
-        state.plan |= {"max_duration": batcher.max_duration, "parts": batcher.parts}
-        return batcher
+        return batchers[state.precision or precisions[0]]
+
+    def tuning_for_a_copy(self) -> Tuning | None:
+        """Give what ``plan_micro_batches`` has found, if that is all that a copy would measure.
+
+        Which fast paths pay depends on a run's length, and activation checkpointing is not in it.
+        """
+        state = self.run.state
+        if fast_paths.are_allowed(self.run.runner.device) or state.recompute:
+            return None
+        batcher = MicroBatcher(state.plan["max_duration"], state.plan["parts"])
+        return Tuning(decision=self._decision, batcher=batcher)
 
     def before_step(self, micro_batches: Sequence[MicroBatch]) -> list[Event]:
         """Measure whatever is due on the step's micro-batches. Return the events of a recheck."""
@@ -143,10 +176,13 @@ class Tuner:
             self._precision_trial_count += 1
             if decision is None and self._precision_trial_count >= _MAX_PRECISION_TRIALS:
                 decision = precision_trial.give_up(run.runner.device)
-        decision = run.world.all_gather(decision)[0]  # COLLECTIVE
+        self._decide(run.world.all_gather(decision)[0])  # COLLECTIVE
+
+    def _decide(self, decision: precision_trial.Decision | None) -> None:
         if decision:
-            run.state.precision = decision.precision
-            run.log_event(run.state.step, decision.event)
+            self._decision = decision
+            self.run.state.precision = decision.precision
+            self.run.log_event(self.run.state.step, decision.event)
             self._adopt(decision.paths)
 
     def _choose_paths(self, setting: Setting, sample: list[MicroBatch]) -> None:

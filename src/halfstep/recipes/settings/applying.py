@@ -15,12 +15,20 @@ from halfstep.engine.settings import Settings
 from halfstep.optim import schedules
 from halfstep.optim.schedules import Schedule
 from halfstep.recipes.settings import acoustics, dropout, freezing, optimizer
+from halfstep.recipes.spec import RecipeSpec
 from halfstep.recipes.store.config import RunConfig
 from halfstep.runtime import flags
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say, warn
 
 OptionsT = TypeVar("OptionsT", bound=RunOptions)
+
+
+def refuse_early(name: str, spec: RecipeSpec[Any], settings: Settings) -> None:
+    """Refuse the settings that a recipe cannot take, as far as that shows without building it."""
+    if settings.dropout is not None and not spec.has_dropout:
+        raise UsageError(f"{name} has no dropout layer that --dropout may set. Leave it out.")
+    acoustics.refuse_early(name, spec, settings)
 
 
 def apply(recipe: Recipe, options: RunOptions) -> None:
@@ -33,6 +41,8 @@ def apply(recipe: Recipe, options: RunOptions) -> None:
         recipe.optimizer = _each(
             recipe.optimizer, lambda one: _optimizer(one, recipe.model, settings, options.lr)
         )
+    if settings.weight_decay is not None:
+        optimizer.hold(recipe.optimizer, ["weight_decay", "decays_vectors"])
     if settings.schedule or settings.warmup is not None:
         recipe.schedule = _each(recipe.schedule, lambda one: _schedule(_named(one), settings))
     if settings.clip_norm is not None:
@@ -78,8 +88,10 @@ def _named(schedule: object) -> Schedule | None:
 def _schedule(own: Schedule | None, settings: Settings) -> Schedule:
     if own:
         warmup = own.warmup if settings.warmup is None else settings.warmup
+        if settings.schedule == "inverse-sqrt" and settings.warmup is None:
+            warmup = warmup or None  # it sets the pace: without one, 100 steps end at a tenth
         if settings.schedule:
-            return Schedule(settings.schedule, warmup=warmup)
+            own = replace(own, name=settings.schedule, after_warmup=None)
         return replace(own, warmup=warmup)
     if not settings.schedule:
         raise UsageError(
@@ -109,7 +121,9 @@ def say_changes(options: RunOptions, earlier: RunConfig) -> None:
             say(f"{declaration.spelling} was {was}, and is {value} from here on.")
 
 
-def defaults_in_use(recipe: Recipe, options: RunOptions, plan: RunPlan) -> dict[str, Any]:
+def defaults_in_use(
+    spec: RecipeSpec[Any], recipe: Recipe, options: RunOptions, plan: RunPlan
+) -> dict[str, Any]:
     """Give the value in use of each setting that no flag has set, by field name.
 
     It is a list if layers differ, and a dict if optimizers do.
@@ -130,7 +144,7 @@ def defaults_in_use(recipe: Recipe, options: RunOptions, plan: RunPlan) -> dict[
         "schedule": _described(recipe.schedule, schedule_name),
         "warmup": _described(recipe.schedule, warmup_of),
         "clip_norm": _described(recipe.clip_norm, lambda norm: norm or 0.0),
-        "dropout": _described(recipe.model, dropout.rates),
+        "dropout": _described(recipe.model, dropout.rates) if spec.has_dropout else None,
         "keep_checkpoints": KEEP_LAST,
     }
     if settings.noise:

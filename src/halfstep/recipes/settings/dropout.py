@@ -7,6 +7,9 @@ from torch import nn
 from halfstep.runtime import torch_compat
 from halfstep.runtime.errors import UsageError
 
+_OF_POSITIONS = "dropout_positions"
+"""Parakeet's drops position encodings, which its models were trained without."""
+
 
 def set_rate(model: nn.Module, rate: float) -> None:
     """Give every dropout layer this rate."""
@@ -44,5 +47,6 @@ def _rate_attributes(module: nn.Module) -> list[str]:
     return [
         name
         for name, value in vars(module).items()
-        if "dropout" in name and type(value) in (float, int) and 0 <= value < 1
+        if "dropout" in name and name != _OF_POSITIONS
+        if type(value) in (float, int) and 0 <= value < 1
     ]

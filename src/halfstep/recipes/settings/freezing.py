@@ -58,6 +58,13 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> set[Tensor]:
     return frozen
 
 
+def covers(model: nn.Module, patterns: Sequence[str], part: str) -> bool:
+    """Tell whether the patterns would freeze all parameters of one of the model's modules."""
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    matched = {name for pattern in patterns for name in _matches(pattern, names)}
+    return all(name in matched for name in names if part in _paths_to(name))
+
+
 def take_out_of(optimizer: OneOrNamed, frozen: Collection[Tensor]) -> None:
     """Remove parameters from the optimizers, with their state."""
     for name, one in optimizers.by_name(optimizer).items():

@@ -1,5 +1,8 @@
 """``--optimizer`` and ``--weight-decay``, on an optimizer that a recipe has made."""
 
+from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +11,7 @@ from torch.optim import Optimizer
 
 from halfstep.engine.settings import OptimizerName
 from halfstep.engine.step import optimizers
+from halfstep.engine.step.optimizers import OneOrNamed
 from halfstep.optim import muon
 from halfstep.optim.muon import Muon
 from halfstep.runtime.errors import UsageError
@@ -112,6 +116,23 @@ def set_weight_decay(optimizer: Optimizer, decay: float) -> None:
         group["weight_decay"] = decay
         if not decayed and isinstance(optimizer, Muon):
             group["decays_vectors"] = False
+
+
+def hold(optimizer: OneOrNamed, keys: Collection[str]) -> None:
+    """Keep these values of the groups as they are now, whatever checkpoint is loaded.
+
+    A resume renews only the settings that a checkpoint lists, and it lists none if the run began
+    with imported moments.
+    """
+    for one in optimizers.by_name(optimizer).values():
+        held = [{key: group[key] for key in keys if key in group} for group in one.param_groups]
+        with suppress(AttributeError):  # a wrapper need not have an Optimizer's hooks
+            one.register_load_state_dict_post_hook(partial(_put_back, held))
+
+
+def _put_back(held: list[dict[str, Any]], optimizer: Optimizer) -> None:
+    for group, values in zip(optimizer.param_groups, held, strict=False):
+        group.update(values)
 
 
 def weight_decays(optimizer: Optimizer) -> list[float]:

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from halfstep.engine import time_limit
+from halfstep.engine.autotune.tuner import Tuning
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
 from halfstep.engine.settings import seconds_in
@@ -29,12 +30,18 @@ _USABLE_SHARE = 0.95
 """The rest is for the report, rechecks of the precision, and a machine that slows down."""
 _SLOW_BUILD_SHARE = 0.02
 """A build that takes more of the limit has probably filled a cache, so a second one is timed."""
+_EXIT_SHARE = 0.5
+"""Leaving Python, with the last report, takes about this share of the time that imports take."""
+_LEAST_TRAINING_SHARE = 0.1
+"""A run trains for this share of the limit even if that makes it late."""
 
 
 def timing_for(
     name: str, options: RunOptions, limit: str, *, started: float, earlier: RunConfig | None
-) -> Timing:
+) -> tuple[Timing, Tuning | None]:
     """Give the steps that fit: those that the run has stored, or else by timing it now.
+
+    The second result spares the run the trials that its timed copy has held.
 
     Args:
         name: The recipe's.
@@ -48,8 +55,9 @@ def timing_for(
     digest = digest_of_options(options)
     stored = earlier.timing if earlier else _of_unsaved_run(options.out, digest)
     if stored and stored.seconds == seconds:
-        return stored
+        return stored, None
 
+    exit_seconds = _EXIT_SHARE * (time.monotonic() - started)
     say(f"Timing the first steps, to see how many fit into {limit}.")
     recipe, build_seconds = _timed_build(name, options)
     world = distributed.current()
@@ -58,7 +66,7 @@ def timing_for(
     world.barrier()  # COLLECTIVE
     try:
         with console.muted():
-            costs = time_limit.measure(recipe, options, scratch, seconds)
+            costs, tuning = time_limit.measure(recipe, options, scratch, seconds)
         world.barrier()  # COLLECTIVE
     finally:
         _remove(scratch)
@@ -68,21 +76,29 @@ def timing_for(
             del recipe
             _free_memory()
             recipe, build_seconds = _timed_build(name, options)
-        left = _USABLE_SHARE * seconds - (time.monotonic() - started) - build_seconds
-        steps = world.all_gather(time_limit.steps_within(left, costs, recipe, options))[0]
+        overhead = time.monotonic() - started + build_seconds + exit_seconds
+        least = time_limit.run_seconds(1, costs, recipe, options) + _LEAST_TRAINING_SHARE * seconds
+        allowed = max(_USABLE_SHARE * seconds - overhead, least)
+        steps = max(time_limit.steps_within(allowed, costs, recipe, options), 1)
+        steps = world.all_gather(steps)[0]  # COLLECTIVE
+        used = min(steps, options.steps or steps)
+        expected = overhead + time_limit.run_seconds(used, costs, recipe, options)
     del recipe
     _free_memory()
 
     parts = (
-        f"a step takes {costs.step:.3g} s, a validation {costs.validation:.3g} s, a checkpoint "
-        f"{costs.save:.2g} s, and starting {phrases.duration(build_seconds + costs.start)}"
+        f"a step takes {costs.step:.3g} s, a validation {costs.scoring + costs.samples:.3g} s, a "
+        f"checkpoint {costs.save:.2g} s, and starting, timing and ending "
+        f"{phrases.duration(overhead + costs.start)}"
     )
-    if steps:
-        used = min(steps, options.steps or steps)
+    if expected <= seconds:
         say(f"{steps:,} steps fit into {limit}: {parts}. The run stores --steps {used}.")
     else:
-        warn(f"No step fits into {limit}: {parts}. The run takes one. Raise --time-limit.")
-    return Timing(seconds=seconds, steps=max(steps, 1), options=digest)
+        warn(
+            f"{limit} leaves too little time to train: {parts}. The run stores --steps {used}, and "
+            f"takes about {phrases.duration(expected)} in all. Raise --time-limit."
+        )
+    return Timing(seconds=seconds, steps=steps, options=digest), tuning
 
 
 def limited(options: RunOptions, timing: Timing) -> RunOptions:

@@ -90,6 +90,7 @@ SPEC = RecipeSpec(
     defaults=saved.with_preset,
     on_gpus=GpuDefaults(base_from_hours=300),
     stores_lr=True,
+    has_dropout=False,
     handles_start_from=True,
     check=speakers.labelled_recordings,
     needs_text=False,

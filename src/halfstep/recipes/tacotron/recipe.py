@@ -1,6 +1,7 @@
 """The ``tacotron`` recipe: from a corpus to a ``Recipe``. ``tacotron2`` is built here too."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -133,4 +134,5 @@ def spec_for(variant: Variant) -> RecipeSpec[SynthesisOptions]:
     )
 
 
-SPEC = spec_for(Variant(name="tacotron", options=TacotronOptions, choose_preset=presets.choose))
+_VARIANT = Variant(name="tacotron", options=TacotronOptions, choose_preset=presets.choose)
+SPEC = replace(spec_for(_VARIANT), has_dropout=False)  # beside that of its prenets

@@ -124,6 +124,7 @@ SPEC = RecipeSpec(
     defaults=saved.with_preset,
     on_gpus=GpuDefaults(base_from_hours=10, busy_seconds=2, least_updates=250_000),
     stores_lr=True,
+    has_dropout=False,
     handles_start_from=True,
     check=check,
     needs_text=False,
