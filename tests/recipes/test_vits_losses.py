@@ -1,6 +1,7 @@
 """The losses of VITS, its noise, and changing a voice's speakers."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,13 +9,15 @@ from support import CPU
 from torch.distributions import Normal, kl_divergence
 from vits_cases import MELS, TINY, clip_of, optimizers_of, voice_of
 
-from halfstep import Stepper
+from halfstep import RunOptions, Stepper
 from halfstep.models.vits import Gaussian
 from halfstep.precision.agreement import without_dropout
 from halfstep.precision.formats import Numerics
+from halfstep.recipes.settings import applying, freezing
 from halfstep.recipes.vits import alignment, losses, noise, speakers
 from halfstep.recipes.vits.batches import collate, fix_shapes
 from halfstep.recipes.vits.noise import Stream
+from halfstep.recipes.vits.schedule import StagedSchedule
 from halfstep.recipes.vits.stages import Stage
 from halfstep.recipes.vits.trainee import Trainee
 
@@ -113,4 +116,26 @@ def test_a_stage_leaves_frozen_what_the_user_froze():
 def test_a_run_of_any_length_ends_in_the_last_stage(total):
     training = replace(TINY.training, posterior_steps=250, warm_up_steps=100)
     assert training.stage_at(total - 1, total) == Stage.JOINT
-    assert all(training.lr_factor(step, total) > 0 for step in range(min(total, 400) + 1))
+    schedule = StagedSchedule("wsd", warmup=0, training=training)
+    assert all(schedule(step, total) > 0 for step in range(min(total, 400) + 1))
+
+
+def test_a_schedule_and_a_warm_up_begin_after_the_posteriors_and_keep_the_ramps():
+    training = replace(TINY.training, posterior_steps=100, warm_up_steps=100)
+    own = StagedSchedule("wsd", warmup=0, training=training)
+    recipe = SimpleNamespace(model=None, schedule=own)
+    applying.apply(recipe, RunOptions(schedule="linear", warmup=50))
+    assert all(recipe.schedule(step, 1150) == own(step, 1150) for step in range(100))
+    factors = [recipe.schedule(step, 1150) for step in (100, 124, 150, 200, 650)]
+    assert factors == pytest.approx([1 / 50, 0.5, 1, 1 / 20, 0.5])
+
+    recipe.schedule = own
+    applying.apply(recipe, RunOptions(schedule="inverse-sqrt"))
+    assert recipe.schedule(100 + 319, 1000) == pytest.approx(0.5)
+
+
+def test_patterns_that_would_freeze_the_whole_posterior_are_known():
+    _, model = voice_of()
+    assert freezing.covers(model, ["enc_*"], "enc_q")
+    assert not freezing.covers(model, ["enc_p", "*.bias"], "enc_q")
+    assert not freezing.covers(model, [], "enc_q")

@@ -9,17 +9,19 @@ import torch
 from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.records import Utterance
 from halfstep.engine.recipe import Recipe
-from halfstep.optim.schedules import Schedule
 from halfstep.recipes.common import corpora
+from halfstep.recipes.settings import freezing
 from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.vits import losses, preparation, scores, speakers, starting
 from halfstep.recipes.vits.batches import collate, fix_shapes
 from halfstep.recipes.vits.clips import Clips
 from halfstep.recipes.vits.description import Description
 from halfstep.recipes.vits.options import VitsOptions
+from halfstep.recipes.vits.schedule import StagedSchedule
 from halfstep.recipes.vits.stages import Training
 from halfstep.recipes.vits.synthesizer import VitsSynthesizer
 from halfstep.recipes.vits.trainee import Trainee
+from halfstep.runtime.errors import UsageError
 
 
 def build(options: VitsOptions) -> Recipe:
@@ -34,6 +36,11 @@ def build(options: VitsOptions) -> Recipe:
     left_out_file = corpora.report_left_out((corpus, dev), train, valid, options)
 
     model = Trainee(description, training)
+    if training.posterior_steps and freezing.covers(model, options.freeze, "enc_q"):
+        raise UsageError(
+            "--freeze covers enc_q, the posterior encoder. The voice in --from has none, so this "
+            "run must train a new one. Leave it out of the patterns."
+        )
     if prepared.source:
         starting.load_source(model, prepared)
     model.to(options.device)
@@ -48,7 +55,7 @@ def build(options: VitsOptions) -> Recipe:
             train, train.seconds, partial(collate, mels=description.mels), train.identity
         ),
         evaluate=partial(scores.validate, clips=valid) if len(valid) else None,
-        schedule=Schedule("staged", after_warmup=training.lr_factor, warmup=0),
+        schedule=StagedSchedule("wsd", warmup=0, training=training),
         batch_seconds=size.batch_seconds,
         epochs=size.epochs,
         validate_every_steps=size.validate_every_steps,

@@ -11,12 +11,8 @@ from halfstep.recipes.store import description
 
 FILE = "training.json"
 
-_MOST_POSTERIOR_SHARE = 0.2
+_MOST_POSTERIOR_SHARE = 0.25
 _MOST_WARM_UP_SHARE = 0.1
-_RAMP_STEPS = 20
-_POSTERIOR_LR_FACTOR = 8.0
-_DECAY_SHARE = 0.6
-_FINAL_LR_FACTOR = 0.02
 
 
 class Stage(IntEnum):
@@ -67,22 +63,3 @@ class Training:
         """Give the stage of a step."""
         first_steps = self.first_steps(total_steps)
         return max(stage for stage, first in first_steps.items() if step >= first)
-
-    def lr_factor(self, step: int, total_steps: int) -> float:
-        """Give the factor on the learning rates.
-
-        Each stage ramps up, since Adam's first steps on the weights that join in are of full size.
-        The first stage trains only new weights, so its rate is higher.
-        """
-        first_steps = self.first_steps(total_steps)
-        stage = self.stage_at(step, total_steps)
-        ramp = (step - first_steps[stage] + 1) / _RAMP_STEPS
-        if stage == Stage.POSTERIOR:
-            return _POSTERIOR_LR_FACTOR * min(ramp, _decay(step, first_steps[Stage.WARM_UP]))
-        return min(ramp, _decay(step, total_steps))
-
-
-def _decay(step: int, end: int) -> float:
-    """Hold at 1, and then fall linearly until ``end``."""
-    steps_left = max(end - step - 1, 0)
-    return min(steps_left / (_DECAY_SHARE * end) + _FINAL_LR_FACTOR, 1.0)
