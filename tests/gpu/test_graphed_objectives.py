@@ -22,7 +22,7 @@ from graphed_runs import (
 from support import fake_pass_times
 from torch import nn
 
-from halfstep import Loss
+from halfstep import Loss, shared
 from halfstep.runtime.cuda.graphs import GRAPHS
 
 
@@ -131,16 +131,24 @@ SEPARATE_LOSSES = {
 }
 
 
+def with_identity_loss(model, batch):
+    """Run the generator once more, beside its shared pass."""
+    loss, terms = LOSSES["g"](model, batch)
+    again = model["g"](batch["mel"].flip(2)).float()
+    return Loss(loss.total + (again - batch["audio"]).square().sum(), loss.count), terms
+
+
 @pytest.mark.parametrize(
     "options",
     [
         {},
+        {"losses": LOSSES | {"g": with_identity_loss}},
         {"losses": SEPARATE_LOSSES},
         {"losses": {"g": LOSSES["g"], "d": LOSSES["d"]}},
         {"model": partial(Vocoder, old_weight_norm=True)},
         {"before_update": lambda: None},
     ],
-    ids=["shared", "separate", "generator first", "old weight norm", "hook"],
+    ids=["shared", "used twice", "separate", "generator first", "old weight norm", "hook"],
 )
 def test_graphs_of_several_losses_give_the_eager_bits(options):
     rows = [8, 8, 4, 8, 4]
@@ -176,6 +184,33 @@ def test_an_overflow_in_the_second_loss_is_healed_as_without_graphs():
     batches[3]["weight"].fill_(1e4)
     reports = train_both([[batch] for batch in batches], precision="fp16", loss_scale=64.0)
     assert {event.details["loss"] for event in reports[3].events} == {"g"}
+
+
+def test_an_update_that_is_undone_leaves_its_optimizer_no_order_to_skip():
+    stepper = gan_on_the_gpu(ALL_PATHS)
+    batches = [clips(step) for step in range(3)]
+    batches[2]["weight"].fill_(torch.nan)
+    assert [stepper.step(batch).applied for batch in batches] == [True, True, False]
+    for objective in stepper._transaction.objectives:
+        assert not {"found_inf", "grad_scale"} & vars(objective.updater.trainable.optimizer).keys()
+
+
+def test_a_number_that_a_shared_function_reads_is_not_baked_in():
+    @shared
+    def quietly(model, batch):
+        return model["g"](batch["mel"]) * settings["gain"]
+
+    losses = {
+        "d": lambda model, batch: critic_loss(model, batch, quietly(model, batch)),
+        "g": lambda model, batch: generator_loss(model, batch, quietly(model, batch)),
+    }
+    steppers = [gan_on_the_gpu(paths, losses) for paths in (EAGER, ALL_PATHS)]
+    for step, gain in enumerate([1.0, 1.0, 0.5]):
+        settings = {"gain": gain}
+        for stepper in steppers:
+            stepper.step(clips(step))
+    assert steppers[1]._run.state.paths == sorted(ALL_PATHS)
+    assert_same_state(*map(state_of, steppers))
 
 
 def test_gradient_accumulation_of_several_losses_runs_eagerly_between_graphed_steps():

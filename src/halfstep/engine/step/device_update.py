@@ -43,15 +43,13 @@ class DeviceUpdate:
         """
         if not self.is_possible():
             return
-        # ``GradScaler`` hands these to a fused optimizer in the same way.
-        attributes = vars(self.updater.trainable.optimizer)
         with self.timer.device("update"):
-            attributes["found_inf"] = must_skip(results) if skip is None else skip
-            attributes["grad_scale"] = self._gradient_divisor(results)
-            try:
-                self.lr = self.updater.step_optimizer(self.step, self.lr_factor)
-            finally:
-                del attributes["found_inf"], attributes["grad_scale"]
+            # ``GradScaler`` hands these to a fused optimizer in the same way.
+            found_inf = must_skip(results) if skip is None else skip
+            grad_scale = self._gradient_divisor(results)
+            self.lr = self.updater.step_optimizer(
+                self.step, self.lr_factor, found_inf=found_inf, grad_scale=grad_scale
+            )
 
     def is_possible(self) -> bool:
         """Return whether the device could skip an update from the gradients that are in place."""

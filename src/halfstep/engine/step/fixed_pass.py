@@ -96,7 +96,10 @@ class FixedPass:
 
     def run(self) -> None:
         """Run forward and backward, and store the results."""
-        buffers = self.results.gradients
+        # Only its own. A later pass may reach this one's half-precision copies through a shared
+        # result, and the same weights through its own copies. Both would widen into one buffer.
+        all_buffers = self.results.gradients
+        buffers = {p: all_buffers[p] for p in self.parameters if p in all_buffers}
         with self._without_gradients():
             terms = self._compute(self.results.sums, {} if self.accumulates else buffers)
             gradients = {p: p.grad for p in self.parameters if p.grad is not None}

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -21,6 +22,9 @@ from halfstep.runtime.cuda.capture import kernel_settings
 _PLAIN_TYPES = frozenset({bool, int, float, str})
 _MAX_LIST_ITEMS = 64
 """A longer list is data, and would take too long to look through at each step."""
+
+PARTS_OF_LOSSES: WeakSet[Callable[..., object]] = WeakSet()
+"""What ``shared`` has made. The variables of what they wrap count for a loss that names them."""
 
 
 class NotRecordable(RuntimeError):
@@ -55,7 +59,7 @@ def loss_settings(loss_fn: Callable[..., object]) -> Hashable:
     entries and attributes of all these. An annealed weight is usually one of them.
     """
     values: list[object] = []
-    for variable in _variables(loss_fn):
+    for variable in _with_those_of_parts(_variables(loss_fn)):
         if isinstance(variable, dict):
             values += variable.values()
         elif isinstance(variable, list | tuple):
@@ -78,6 +82,11 @@ def _variables(function: Callable[..., object]) -> list[object]:
         with suppress(ValueError):  # it has not been assigned yet
             variables.append(cell.cell_contents)
     return variables
+
+
+def _with_those_of_parts(variables: list[object]) -> list[object]:
+    parts = [one for one in variables if type(one) is FunctionType and one in PARTS_OF_LOSSES]
+    return variables + [own for part in parts for own in _variables(vars(part)["__wrapped__"])]
 
 
 @contextmanager

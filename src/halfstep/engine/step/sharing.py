@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.engine.step.autograd_graph import leaves_of
-from halfstep.engine.step.graph_checks import NotRecordable
+from halfstep.engine.step.graph_checks import PARTS_OF_LOSSES, NotRecordable
 from halfstep.engine.step.half_weights import HALF_WEIGHTS
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.optimizers import parameters_of
@@ -49,6 +49,7 @@ def shared(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
         result: T = loss_call.result_of(function, model, batch)
         return result
 
+    PARTS_OF_LOSSES.add(call)
     return call
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from halfstep.engine.step.gradient_sync import ScaledGradient
@@ -77,9 +78,10 @@ class Updater:
             if gradients:
                 torch_compat.foreach_mul_(gradients, factor)
 
-    def step_optimizer(self, step: int, lr_factor: float) -> float:
+    def step_optimizer(self, step: int, lr_factor: float, **attributes: torch.Tensor) -> float:
         """Update the weights, and return the learning rate that the first group used.
 
+        The optimizer has the ``attributes`` for this update only: no ``undo`` brings them back.
         If the optimizer raises, the weights and its state are as before, or else ``is_torn``.
         """
         if callable(self.scheduler):
@@ -88,7 +90,7 @@ class Updater:
         self.signals.hold()
         has_snapshot = self._take_snapshot_if_needed()
         try:
-            with self._scaled_learning_rates(lr_factor):
+            with self._scaled_learning_rates(lr_factor), _having(optimizer, attributes):
                 used_lr = float(optimizer.param_groups[0].get("lr") or 0)
                 with self.trainable.sharding.updating(optimizer):
                     optimizer.step()
@@ -152,3 +154,13 @@ class Updater:
         """Advance a PyTorch scheduler. A function of the step number has nothing to advance."""
         if self.scheduler is not None and not callable(self.scheduler):
             self.scheduler.step()
+
+
+@contextmanager
+def _having(optimizer: Optimizer, attributes: dict[str, torch.Tensor]) -> Iterator[None]:
+    vars(optimizer).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(optimizer)[name]
