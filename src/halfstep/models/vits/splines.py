@@ -68,7 +68,10 @@ class Spline:
 def _knots(sizes: Tensor) -> Tensor:
     """Turn unnormalised ``(..., BINS)`` sizes into the bins' ``(..., BINS + 1)`` edges."""
     shares = _SMALLEST_BIN + (1 - _SMALLEST_BIN * BINS) * sizes.softmax(-1)
-    inner = 2 * BOUND * shares.cumsum(-1)[..., :-1] - BOUND
+    # Not ``cumsum``, which PyTorch may refuse on CUDA if it is to be deterministic.
+    bins = torch.arange(BINS, device=sizes.device)
+    is_before_edge = (bins < bins[1:, None]).to(shares.dtype)
+    inner = 2 * BOUND * (shares.unsqueeze(-2) * is_before_edge).sum(-1) - BOUND
     return _between(-BOUND, inner, BOUND)
 
 
