@@ -123,11 +123,35 @@ def test_another_voices_json_is_refused(cli, voice, tmp_path, changes, message):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_json_whose_sizes_are_not_the_models_is_warned_of(cli, voice, tmp_path):
+    _write_settings(tmp_path / "voice.onnx.json", num_symbols=999, speaker_id_map={"a": 3})
+    _, warnings = succeed(cli, "import", voice, "--out", tmp_path / "out")
+    assert "may be another voice's: its num_symbols is 999" in warnings
+    assert "it names speaker 3" in warnings
+
+
+@pytest.mark.parametrize("name", ["VOICE.ONNX", "voice.onnx?download=true"])
+def test_a_misnamed_voice_is_read_with_the_json_that_is_given(cli, voice, tmp_path, name):
+    symbols = (tmp_path / "voice.onnx.json").rename(tmp_path / "en_voice.onnx.json")
+    arguments = ["import", voice.rename(tmp_path / name), "--out", tmp_path / "out"]
+    assert "--symbols" in refusal(cli, *arguments)
+    printed, _ = succeed(cli, *arguments, "--symbols", symbols)
+    assert f"are those in {symbols}" in printed
+
+
+def test_a_training_folders_checkpoint_that_is_cut_short_is_called_so(cli, tmp_path):
+    path = _write_checkpoint(tmp_path / "run/last.ckpt")
+    path.write_bytes(path.read_bytes()[:5000])
+    assert "is cut short" in refusal(cli, "import", path.parent, "--out", tmp_path / "out")
+
+
 def test_an_incomplete_voice_is_refused(cli, voice, tmp_path):
     out = ["--out", tmp_path / "out"]
     assert "its own settings" in refusal(cli, "import", voice, *out, "--sample-rate=8000")
     voice.write_bytes(voice.read_bytes()[:5000])
     assert "cut short" in refusal(cli, "import", voice, *out)
+    voice.write_bytes(b"")
+    assert "is empty" in refusal(cli, "import", voice, *out)
     (tmp_path / "voice.onnx.json").unlink()
     assert "needs voice.onnx.json" in refusal(cli, "import", voice, *out)
     shutil.copy(voice, tmp_path / "other.onnx")

@@ -64,6 +64,8 @@ def read(path: Path) -> Checkpoint:
 
 def _unpickle(path: Path) -> Any:
     """Load tensors and plain data. The file's other objects come out as ``_Inert``."""
+    if not zipfile.is_zipfile(path):
+        raise UsageError(f"{path} is cut short or is no checkpoint. Copy or download it again.")
     try:
         stand_ins: list[Any] = [
             (dict if name.endswith(".AttributeDict") else _Inert, name)

@@ -65,6 +65,8 @@ def read(path: Path) -> NamedWeights:
         raise UsageError(
             f"{path} is cut short or is no ONNX file ({first_line(error)}). Download it again."
         ) from None
+    if not model.graph.node:
+        raise UsageError(f"{path} is empty or cut short. Download it again.")
     if any(tensor.external_data for tensor in model.graph.initializer):
         raise UsageError(f"{path} keeps its weights in other files, as no Piper voice does.")
     if any(node.op_type in _QUANTISED for node in model.graph.node):

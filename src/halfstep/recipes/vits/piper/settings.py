@@ -11,6 +11,7 @@ from halfstep.data.text.symbols import UNKNOWN_LANGUAGE
 from halfstep.models.vits import VitsConfig
 from halfstep.recipes.vits.description import Description, piper_mels
 from halfstep.runtime.errors import UsageError, first_line
+from halfstep.runtime.system.console import warn
 
 _OWN_KEY = "halfstep"
 """Under it, an exported voice keeps what Piper's keys cannot say."""
@@ -35,11 +36,30 @@ def read(path: Path, config: VitsConfig) -> Description:
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read {path}: {first_line(error)}.") from None
     try:
-        return _parse(fields, config)
+        description = _parse(fields, config)
+        disagreements = _disagreements(fields, config)
     except KeyError as error:
         raise UsageError(f"{path} is not a Piper voice's JSON: it has no {error}.") from None
     except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UsageError(f"{path} is damaged, or is another voice's: {error}.") from None
+    if disagreements:
+        warn(f"{path} may be another voice's: {', and '.join(disagreements)}. Check the speech.")
+    return description
+
+
+def _disagreements(fields: dict[str, Any], config: VitsConfig) -> list[str]:
+    """Say where the settings contradict the model, in what speaking does not need."""
+    sizes = {"num_symbols": config.symbols, "hop_length": config.hop}
+    found = [
+        f"its {key} is {fields[key]!r} where the model has {size}"
+        for key, size in sizes.items()
+        if fields.get(key, size) != size
+    ]
+    numbers = (fields.get("speaker_id_map") or {}).values()
+    unknown = [number for number in numbers if int(number) not in range(config.speakers)]
+    if unknown:
+        found.append(f"it names speaker {unknown[0]} where the model has {config.speakers}")
+    return found
 
 
 def assumed(checkpoint: Path, config: VitsConfig) -> Description:

@@ -1,5 +1,6 @@
 """Finding and reading a Piper voice: a file, a folder, or a name on the model hub."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.system import extras
 
 _RUN_SETTINGS = "config.json"
+_ONNX_NAME = re.compile(r".*\.onnx(\?.*)?", re.IGNORECASE)
+"""wget keeps the query of a link in the file's name."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ def is_source(path: Path) -> bool:
     """Tell whether a path names a Piper voice or checkpoint, and not a model of halfstep's."""
     if path.is_dir():
         return not (path / description_file.FILE).exists() and bool(_files_in(path))
-    if path.name.endswith((".onnx", ".onnx.json")):
+    if _ONNX_NAME.fullmatch(path.name.removesuffix(".json")):
         return True
     if path.exists():
         return path.is_file() and checkpoints.is_checkpoint(path)
@@ -47,7 +50,7 @@ def read(path: Path, settings_file: Path | None = None) -> Voice:
     A name is downloaded. An ONNX voice is refused unless it speaks as it does in ONNX Runtime.
     """
     file = find(path)
-    if file.suffix == ".onnx":
+    if _ONNX_NAME.fullmatch(file.name):
         return _read_onnx(file, settings_file or _settings_beside(file))
     return _read_checkpoint(file, settings_file or _settings_beside(file) or _run_settings(file))
 
@@ -66,7 +69,7 @@ def find(path: Path) -> Path:
                 f"{path} holds {len(files)} voices or checkpoints. Give the file of one."
             )
         return files[0]
-    if path.name.endswith(".onnx.json"):
+    if path.suffix == ".json" and _ONNX_NAME.fullmatch(path.stem):
         path = path.with_suffix("")
     if path.is_file():
         return path
@@ -101,15 +104,24 @@ def _run_settings(checkpoint: Path) -> Path | None:
     return None
 
 
+def _origin_of_symbols(settings_file: Path) -> str:
+    return f"Its symbols and speakers are those in {settings_file}."
+
+
 def _read_onnx(file: Path, settings_file: Path | None) -> Voice:
     if settings_file is None:
-        raise UsageError(f"{file} needs {file.name}.json beside it, which holds its symbols.")
+        raise UsageError(
+            f"{file} needs {file.name}.json beside it, which holds its symbols. If that has "
+            "another name, as after a browser's download, rename it or give it to 'import' in "
+            "--symbols."
+        )
     named = onnx_weights.read(file)
     description = settings.read(settings_file, named.config)
     with torch.device("meta"):
         model = Vits(named.config)
     weights = shapes.fitted(file, named.tensors, model, may_lack=TRAINING_ONLY)
     notes = (
+        _origin_of_symbols(settings_file),
         f"Of its {len(named.tensors)} tensors, {named.from_the_graph} were named by their place in "
         "the graph.",
         runtime.require_same_speech(file, description, weights),
@@ -121,7 +133,7 @@ def _read_checkpoint(file: Path, settings_file: Path | None) -> Voice:
     checkpoint = checkpoints.read(file)
     if settings_file:
         description = settings.read(settings_file, checkpoint.config)
-        note = f"Its symbols and speakers are those in {settings_file}."
+        note = _origin_of_symbols(settings_file)
     else:
         description = settings.assumed(file, checkpoint.config)
         note = (
