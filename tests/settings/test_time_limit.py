@@ -10,6 +10,7 @@ from expect import succeed
 from support import assert_same_weights, last_weights, untimed_metrics
 
 from halfstep import UsageError
+from halfstep.commands.shared import launch
 from halfstep.engine import time_limit
 from halfstep.engine.autotune import precision_trial
 from halfstep.engine.events import PendingEvent
@@ -42,7 +43,14 @@ def steps_of(run):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("2h", 7200), ("90m", 5400), ("1h30m", 5400), ("1.5 hours", 5400), ("1-00:01:02", 86462)],
+    [
+        ("2h", 7200),
+        ("90m", 5400),
+        ("2 minutes 5 seconds", 125),
+        ("1h30m", 5400),
+        ("1.5 hours", 5400),
+        ("1-00:01:02", 86462),
+    ],
 )
 def test_times_are_read(text, seconds):
     assert seconds_in(text) == seconds
@@ -128,6 +136,22 @@ def test_timing_leaves_most_of_a_short_limit_to_slow_steps(cli, toy, clock, tmp_
     succeed(cli, *toy("run", "--time-limit", "1m"))
     assert steps_of(tmp_path / "run") >= 20
     assert clock.now < 60
+
+
+def test_the_launcher_s_start_counts(cli, toy, clock, monkeypatch, tmp_path):
+    def run_one_process(_arguments):
+        clock.now += 300
+        with monkeypatch.context() as patch:
+            patch.setattr(launch, "is_launched", lambda: True)
+            succeed(cli, *toy("run", "--time-limit", "15m"))
+
+    monkeypatch.setattr("torch.distributed.run.run", run_one_process)
+    monkeypatch.setattr("halfstep.runtime.system.signals.die_with_parent", lambda: None)
+    monkeypatch.setattr(launch, "STOP_SIGNALS", ())
+    monkeypatch.setattr(launch.logging, "disable", lambda _level: None)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    succeed(cli, *toy("run", "--time-limit", "15m", "--devices", 2))
+    assert 600 < clock.now < 900
 
 
 def test_the_precision_trial_is_held_once_and_logged(cli, toy, clock, monkeypatch, tmp_path):

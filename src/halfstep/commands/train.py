@@ -46,10 +46,11 @@ class Train(RecipeCommand):
 
         if launch.is_launched():
             die_with_parent()
+            started = launch.start_of_the_command(started)
         else:
             count = launch.process_count(self.devices, options.device)
             if count > 1:
-                launch.launch(count, arguments)
+                launch.launch(count, arguments, started)
                 return
 
         from halfstep.recipes import training

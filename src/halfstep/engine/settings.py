@@ -22,7 +22,8 @@ NOISE_SNR = (5.0, 20.0)
 _SETTING: dict[str, Any] = {"group": "settings", "gives_way": True}
 
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_AMOUNT = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:ins?)?|s(?:ecs?)?)\s*")
+_UNIT = r"d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?"
+_AMOUNT = re.compile(rf"(\d{{1,9}}(?:\.\d+)?)\s*({_UNIT})\s*")
 _CLOCK = re.compile(r"(?:(\d{1,5})-)?(\d{1,5}):([0-5]\d):([0-5]\d)")
 
 

@@ -15,11 +15,17 @@ from halfstep.runtime.system.signals import STOP_SIGNALS
 _SHUTDOWN_SECONDS = 600
 """How long a process that was asked to stop has for its step and its checkpoint."""
 _ENDED_BY_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
+_STARTED = "_HALFSTEP_LAUNCHER_STARTED"
 
 
 def is_launched() -> bool:
     """Tell whether this process was started by ``torchrun``."""
     return "LOCAL_RANK" in os.environ
+
+
+def start_of_the_command(own_start: float) -> float:
+    """Give the ``time.monotonic`` at which this process's launcher began, or else its own."""
+    return float(os.environ.get(_STARTED, own_start))
 
 
 def process_count(devices: int | None, device: str | None) -> int:
@@ -43,8 +49,11 @@ def process_count(devices: int | None, device: str | None) -> int:
     return devices
 
 
-def launch(count: int, arguments: Sequence[str]) -> None:
-    """Run ``halfstep ARGUMENTS`` in ``count`` processes, and end as the first to fail does."""
+def launch(count: int, arguments: Sequence[str], started: float) -> None:
+    """Run ``halfstep ARGUMENTS`` in ``count`` processes, and end as the first to fail does.
+
+    ``started`` is when this command began, by ``time.monotonic``.
+    """
     torchrun = torch_compat.torchrun()
     threads = max(torch.get_num_threads() // count, 1)
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
@@ -58,6 +67,7 @@ def launch(count: int, arguments: Sequence[str]) -> None:
 
     for number in STOP_SIGNALS:  # the launcher by itself handles only SIGINT and SIGTERM of these
         signal.signal(number, pass_on)
+    os.environ[_STARTED] = str(started)
     try:
         torchrun.run.run(parsed)
     except torchrun.SignalException as stop:
@@ -72,3 +82,5 @@ def launch(count: int, arguments: Sequence[str]) -> None:
             f"Lost rank {rank}, which was ended by {failures[rank].signal_name()}. Run the same "
             "command to resume from the last checkpoint."
         ) from None
+    finally:
+        del os.environ[_STARTED]
