@@ -13,6 +13,7 @@ import torch
 from checkpoints import save_ctc, save_whisper
 from ctc_checkpoints import save_parakeet
 from foreign import ge2e, nvidia, sv2tts_synthesizer, wavernn
+from foreign_hifigan import Discriminators, Generator, adamw, save_generator, save_training
 from support import ROOT
 
 import halfstep
@@ -102,6 +103,10 @@ def desk(tmp_path, monkeypatch, voices):
     for size in ("tiny", "small"):
         save_whisper(Path("openai", f"whisper-{size}"))
     torch.save({"state_dict": nvidia()}, "checkpoint_50000")
+    generator = Generator()
+    discriminators = Discriminators()
+    save_generator(Path("hifi-gan"), generator)
+    save_training(Path("hifi-gan"), discriminators, adamw(generator), adamw(discriminators))
     for name, weights in (
         ("encoder", ge2e),
         ("synthesizer", sv2tts_synthesizer),

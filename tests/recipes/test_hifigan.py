@@ -10,7 +10,7 @@ import soundfile
 import torch
 from jobs import step_lines
 from safetensors.torch import load_file
-from support import read_jsonl
+from support import ROOT, read_jsonl
 
 from halfstep.data.features.mel_settings import PUBLISHED
 from halfstep.engine.recovery import bad_batches
@@ -209,3 +209,17 @@ def test_check_doctor_and_replay_know_it(cli, trained, tones, tmp_path):
     status, out, messages = cli("replay", run / "failures/step-1")
     assert status == 1, messages
     assert batch.ids[1] in out
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [("convolutional", 1e-3), ("spectral", 0.05)])
+def test_a_stored_model_scores_as_it_did_and_can_be_fine_tuned(cli, kind, tolerance):
+    """The spectral one draws a phase, which another PyTorch may draw otherwise."""
+    stored = ROOT / "tests/formats/2-hifigan"
+    data = ROOT / "tests/formats/1-recipes/data"
+    expected = json.loads((stored / "expected.json").read_text())[kind]
+    scores = json.loads(cli("evaluate", stored / kind, data, "--json")[1])
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=tolerance)
+
+    recipe = building.build("hifigan", HiFiGanOptions(data=(data,), start_from=stored / kind))
+    weights = load_file(stored / kind / "model.safetensors")
+    torch.testing.assert_close(dict(recipe.model.state_dict()), weights, atol=0, rtol=0)
