@@ -242,6 +242,7 @@ class Triage:
         if GRAPHS.name in config.paths - set(kept):
             kept = path_rules.without(kept, GRAPHS.name)
         graphs.release()
+        self.runner.undo()  # a later loss's graph needs what the last pass left in their memory
         config = config.with_paths(*kept)
         if failed.out_of_memory_on:  # the micro-batches had shrunk for the dropped path's sake
             config = replace(config, max_elements=None)
