@@ -22,7 +22,7 @@ from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.corpus.records import Corpus, Utterance
 from halfstep.data.features.cache import FeatureCache, Features
 from halfstep.recipes.common import corpora
-from halfstep.recipes.pretrained import loss_check
+from halfstep.recipes.pretrained import loss_check, untrained
 from halfstep.recipes.whisper.keeping import synthetic, teacher
 from halfstep.recipes.whisper.keeping.styling import Lacks
 
@@ -136,6 +136,7 @@ def pretrained(recipe_name: str, folder: Path) -> Iterator[Path]:
         mock.patch.object(Lacks, "of", lambda _texts: Lacks(case=False, punctuation=False)),
         mock.patch.object(loss_check, "check", lambda *_: None),
         mock.patch.object(loss_check, "padding_changes_loss", lambda *_: False),
+        mock.patch.object(untrained, "is_untrained", lambda _model: False),
         mock.patch.object(synthetic, "speech_file", _silent_sentences),
     ):
         yield folder

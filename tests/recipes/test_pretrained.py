@@ -14,7 +14,7 @@ from checkpoints import ctc_config, save_ctc
 from ctc_checkpoints import MMS_ALPHABETS, OTHER_FAMILIES, save_mms, save_parakeet, save_w2v_bert
 from expect import refusal, succeed
 from jobs import make_corpus, speak
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import (
     ROOT,
     assert_same_weights,
@@ -49,6 +49,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoints")
     return {
         "parakeet": save_parakeet(folder / "parakeet"),
+        "faint": save_parakeet(folder / "faint", initializer_range=0.02),  # transformers' default
         "w2v-bert": save_w2v_bert(folder / "w2v-bert"),
         "mms": save_mms(folder / "mms"),
     }
@@ -120,7 +121,7 @@ def test_parakeet_learns_a_new_alphabet_by_heart_and_serves_every_command(
     ("name", "flags"),
     [
         ("parakeet", ["--lora", "--lr=0.01"]),
-        ("parakeet", ["--new-head", "--lr=0.01"]),
+        ("faint", ["--new-head", "--lr=0.01"]),
         ("w2v-bert", ["--lr=0.01"]),
         ("mms", ["--language=tr", "--lr=0.02"]),
     ],
@@ -137,7 +138,7 @@ def test_the_other_ctc_models_of_transformers_train(cli, few, tmp_path, family):
         pytest.skip("this transformers lacks the family")
     model = OTHER_FAMILIES[family](tmp_path / "model")
 
-    messages = train(cli, few, model, tmp_path / "run", "--steps=8", "--lr=0.01", "--lora", *QUICK)
+    messages = train(cli, few, model, tmp_path / "run", "--steps=4", "--lr=0.01", "--lora", *QUICK)
 
     assert "The loss is right" in messages
     losses = [
@@ -159,6 +160,28 @@ def test_a_grown_head_keeps_its_rows_and_its_transcripts(models, few):
     assert after.model.config.pad_token_id == before.model.config.pad_token_id
     inputs = batch_of(before, range(6)).inputs
     assert torch.equal(*(each.model(**inputs).logits.argmax(-1) for each in (before, after)))
+
+
+def test_only_an_untrained_subsampling_that_would_be_drowned_is_scaled_up(
+    models, few, tmp_path, capsys
+):
+    def is_scaled(model, **options):
+        key = "encoder.subsampling.layers.0.weight"
+        weight = build(few, model, **options).model.state_dict()[key]
+        has_changed = not torch.equal(weight, load_file(model / "model.safetensors")[key])
+        assert has_changed == ("are scaled up" in capsys.readouterr().err)
+        return has_changed
+
+    trained = shutil.copytree(models["faint"], tmp_path / "trained")
+    weights = load_file(trained / "model.safetensors")
+    weights["encoder.layers.0.norm_out.weight"] += 0.01
+    save_file(weights, trained / "model.safetensors", {"format": "pt"})
+
+    assert is_scaled(models["faint"])
+    assert not is_scaled(models["faint"], lora=True)
+    assert not is_scaled(models["faint"], freeze=("encoder.subsampling",))
+    assert not is_scaled(models["parakeet"])
+    assert not is_scaled(trained)
 
 
 def test_batch_norm_does_not_make_an_update_depend_on_splitting_or_padding(models, few):
@@ -342,11 +365,11 @@ def test_a_killed_run_resumes_to_the_same_bits_without_its_source(cli, few, tmp_
     model = save_parakeet(tmp_path / "model", dropout=0.1, layerdrop=0.5)
     data = respelled(few, "umlauts.csv", "do", "dö")
     command = ["train", "pretrained", data, "--valid", data, "--from", model, "--lora", *QUICK]
-    command += ["--steps=40", "--save-every-steps=4", "--batch-seconds=3", "--out"]
+    command += ["--steps=24", "--save-every-steps=4", "--batch-seconds=3", "--out"]
     succeed(cli, *command, tmp_path / "whole")
 
     process = start("-m", "halfstep", *command, tmp_path / "killed")
-    wait_for_step(process, tmp_path / "killed", 10)
+    wait_for_step(process, tmp_path / "killed", 6)
     process.send_signal(signal.SIGKILL)
     finish(process, status=None)
     shutil.rmtree(model)

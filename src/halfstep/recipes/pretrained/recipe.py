@@ -16,7 +16,7 @@ from halfstep.recipes.common import corpora, ctc, fine_tuning, normalising, reco
 from halfstep.recipes.common.forgetting.check import with_forgetting_check
 from halfstep.recipes.common.hugging_face import HfConfig, HfModel
 from halfstep.recipes.common.pretrained import Origin
-from halfstep.recipes.pretrained import kinds, loss_check
+from halfstep.recipes.pretrained import kinds, loss_check, untrained
 from halfstep.recipes.pretrained.batches import Batch, SeparateClips
 from halfstep.recipes.pretrained.clips import Clips
 from halfstep.recipes.pretrained.examiner import AnyExaminer
@@ -69,6 +69,8 @@ def build(options: PretrainedOptions) -> Recipe:
         placement.place(recogniser.hf_model, options.device)
         _check_loss(recogniser, train, options)
         _choose_method(recogniser, options)
+        if untrained.is_untrained(recogniser.hf_model):
+            _prepare_untrained(recogniser, options)
     train.augments = not options.no_augment
     valid = recogniser.clips(dev.utterances, options)
     left_out = corpora.report_left_out((corpus, dev), train, valid, options)
@@ -187,11 +189,37 @@ def _choose_method(recogniser: AnyRecogniser, options: PretrainedOptions) -> Non
         say(f"{subject} It is trained whole.{' --lora takes less memory.' if is_open else ''}")
 
 
+def _prepare_untrained(recogniser: AnyRecogniser, options: PretrainedOptions) -> None:
+    """Say what a model with random weights needs, and see that it can hear the audio."""
+    model = recogniser.hf_model
+    advice = [] if options.lr else ["an --lr such as 3e-3"]
+    if recogniser.method != "full":
+        advice.append("--full")
+    if advice:
+        say(f"Its weights look untrained. Such a model learns faster with {' and '.join(advice)}.")
+    if recogniser.method != "full" or options.freeze:
+        return
+    # An update moves a bias by about the learning rate, which must not drown the signal beside it.
+    gain = untrained.subsampling_gain(model)
+    if 0 < gain < _peak_lr(recogniser, options):
+        untrained.rescale_subsampling(model)
+        say(
+            f"Its untrained subsampling shrinks the features to {gain:.0e} of their size, which "
+            "the first update would drown, so those convolutions are scaled up. With --freeze or "
+            "--lora they stay as they are."
+        )
+
+
+def _peak_lr(recogniser: AnyRecogniser, options: PretrainedOptions) -> float:
+    kind = recogniser.kind
+    default_lrs = {"full": kind.lr, "lora": kind.lora_lr, "adapters": _ADAPTERS_LR}
+    return options.lr or default_lrs[recogniser.method]
+
+
 def _make_optimizer(recogniser: AnyRecogniser, options: PretrainedOptions) -> torch.optim.Optimizer:
     """Make the optimizer, in which a head with new classes learns faster than the rest."""
     kind = recogniser.kind
-    default_lrs = {"full": kind.lr, "lora": kind.lora_lr, "adapters": _ADAPTERS_LR}
-    lr = options.lr or default_lrs[recogniser.method]
+    lr = _peak_lr(recogniser, options)
     head_lr = fine_tuning.head_lr(lr) if recogniser.has_new_classes else lr
     head = [weight for weight in kind.head(recogniser.hf_model) if weight.requires_grad]
     return fine_tuning.make_optimizer(recogniser.model, lr, head=head, head_lr=head_lr)
