@@ -14,7 +14,7 @@ import transformers
 from expect import refusal, succeed
 from jobs import make_corpus
 
-from halfstep.decoding.words import text_of
+from halfstep.decoding.words import Word, text_of
 from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.pretrained import loss_check
 from halfstep.recipes.pretrained.batches import Clip
@@ -210,6 +210,12 @@ def test_a_language_model_computes_logits_only_for_its_answer(checkpoint):
 # Texts and languages
 
 
+def test_a_header_that_a_language_model_repeats_is_not_text(checkpoint):
+    kind = load(checkpoint("qwen3-asr")).kind
+    tokens = kind.tokenizer.encode("language German<asr_text><asr_text>a fee")
+    assert text_of(kind.words_of([(token, Word("")) for token in tokens])) == "a fee"
+
+
 def test_a_new_letter_leaves_a_transducers_blank_and_durations_as_they_were(checkpoint):
     recogniser = load(checkpoint("tdt"))
     kind = recogniser.kind
@@ -305,17 +311,32 @@ def test_a_model_learns_clips_by_heart_and_its_export_writes_them(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["tdt", "canary", "qwen3-asr"])
-def test_a_resumed_run_has_the_same_bits(cli, tmp_path, checkpoint, corpus, family):
+@pytest.mark.parametrize(
+    ("family", "precision"), [("tdt", "fp16"), ("canary", "bf16"), ("qwen3-asr", "fp32")]
+)
+def test_a_run_heals_and_resumes_to_the_same_bits(
+    cli, tmp_path, monkeypatch, checkpoint, corpus, family, precision
+):
+    kind = type(load(checkpoint(family)).kind)
+    healthy = kind.losses
+
+    def losses(kind, model, batch):
+        is_bad = model.training and "clip2" in batch.ids
+        return healthy(kind, model, batch) * (np.nan if is_bad else 1)
+
     def change(number, row):
         text = row["text"].replace("i", "и") if family == "tdt" else row["text"]
         return {"text": text, "language": ("en", "de")[number % 2]}
 
     data = rewritten(corpus, tmp_path, change)
-    flags = ["--precision=fp32", "--workers=0", "--lora", "--steps=4", "--save-every-steps=2"]
+    monkeypatch.setattr(kind, "losses", losses)
+    flags = [f"--precision={precision}", "--workers=0", "--lora", "--general", corpus]
+    flags += ["--steps=2", "--save-every-steps=1", "--batch-seconds=20"]
     run = tmp_path / "run"
-    last = run / "checkpoints" / "step-00000004"
-    succeed(cli, *training(data, checkpoint(family), run, *flags))
+    last = run / "checkpoints" / "step-00000002"
+    _, messages = succeed(cli, *training(data, checkpoint(family), run, *flags))
+    assert "Bad data in clip2:" in messages
+    assert "general_wer" in messages
     uninterrupted = saved.read_model(last).weights
     shutil.rmtree(last)
     succeed(cli, *training(data, checkpoint(family), run, *flags))
