@@ -91,7 +91,10 @@ class Origin:
             origin = cls.of_run(source.folder, source)
             its_recipe = source.config.recipe
         if its_recipe != recipe:
-            raise UsageError(f"{model} is a model for the recipe {its_recipe}, not for {recipe}.")
+            raise UsageError(
+                f"{model} is a model for the recipe {its_recipe}, not for {recipe}. To fine-tune "
+                f"it, run: halfstep train {its_recipe} DATA --from {model} --out RUN"
+            )
         return origin
 
     @classmethod
