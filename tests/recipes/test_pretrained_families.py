@@ -14,7 +14,7 @@ import transformers
 from expect import refusal, succeed
 from jobs import make_corpus
 
-from halfstep.decoding.words import Word, text_of
+from halfstep.decoding.words import text_of
 from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.pretrained import loss_check
 from halfstep.recipes.pretrained.batches import Clip
@@ -208,12 +208,6 @@ def test_a_language_model_computes_logits_only_for_its_answer(checkpoint):
 
 
 # Texts and languages
-
-
-def test_a_header_that_a_language_model_repeats_is_not_text(checkpoint):
-    kind = load(checkpoint("qwen3-asr")).kind
-    tokens = kind.tokenizer.encode("language German<asr_text><asr_text>a fee")
-    assert text_of(kind.words_of([(token, Word("")) for token in tokens])) == "a fee"
 
 
 def test_a_new_letter_leaves_a_transducers_blank_and_durations_as_they_were(checkpoint):

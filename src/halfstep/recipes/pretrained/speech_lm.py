@@ -159,10 +159,10 @@ class SpeechLmKind(DecoderKind):
         return _continued(prompted, batch.labels) | {"labels": labels}
 
     def words_of(self, tokens: Sequence[tuple[int, Word]]) -> list[Word]:
-        """Leave out a header that the model has written, however often it has."""
+        """Leave out a header that the model has written. As in its processor, the first counts."""
         marker = self.tokenizer.encode(_END_OF_HEADER, add_special_tokens=False)
         numbers = [number for number, _ in tokens]
-        for end in reversed(range(len(marker), len(tokens) + 1)):
+        for end in range(len(marker), len(tokens) + 1):
             if numbers[end - len(marker) : end] == marker:
                 return super().words_of(tokens[end:])
         return super().words_of(tokens)
