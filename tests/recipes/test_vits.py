@@ -14,10 +14,14 @@ from support import assert_same_weights, last_weights, read_jsonl, untimed_metri
 
 from halfstep import Options
 from halfstep.checkpoint import bundle
+from halfstep.data.audio.source import Source
+from halfstep.data.corpus.records import Utterance
+from halfstep.data.text.piper_symbols import PiperSymbols
 from halfstep.models.vits import TRAINING_ONLY
 from halfstep.recipes import training
-from halfstep.recipes.vits import presets
+from halfstep.recipes.vits import preparation, presets
 from halfstep.recipes.vits.description import Description
+from halfstep.recipes.vits.options import VitsOptions
 from halfstep.recipes.vits.stages import Stage, Training
 
 QUICK = ["--workers=0", "--precision=fp32"]
@@ -161,6 +165,29 @@ def test_a_whole_voice_goes_on_at_once_with_new_letters_and_one_speaker(cli, run
     assert Training.read(out).stage_at(0, 1000) == Stage.JOINT
     assert not Training.read(out).keeps_text_encoder
     assert Description.read(out).config.speaker_width == 0
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
+@pytest.mark.parametrize(
+    ("own", "listed", "given", "expected"),
+    [
+        ("en", None, None, "en"),
+        ("en", "en-US", None, "en"),
+        ("en-us", "en", None, "en-us"),
+        ("en", None, "en-us", "en-us"),
+        ("en", "de", None, "de"),
+    ],
+)
+def test_a_voice_keeps_the_very_phonemes_that_it_knows(
+    bare_voice, voices, own, listed, given, expected
+):
+    description = replace(Description.read(bare_voice), front_end=PiperSymbols.of_phonemes(own))
+    (bare_voice / "model.json").write_bytes(description.to_files()["model.json"])
+    utterance = Utterance("a", Source(voices.with_name("clip0.wav")), "far", language=listed)
+    options = VitsOptions(start_from=bare_voice, language=given, device="cpu")
+    prepared = preparation.prepare([utterance], options)
+    assert prepared.clips.description.front_end.language == expected
+    assert prepared.training.keeps_text_encoder == (expected == own)
 
 
 def test_unusable_clips_are_named_and_short_ones_padded(cli, voices, tmp_path):

@@ -100,10 +100,11 @@ def generate(model: Trainee, batch: Batch | Inputs) -> Generated:
     encoded = encode(model, batch)
     first_frames = numbers_of(batch).first_frames
     frames = first_frames[:, None] + torch.arange(model.slice_frames, device=first_frames.device)
-    latents = encoded.latents.take_along_dim(frames[:, None, :], dim=2)
+    rows = torch.arange(len(frames), device=frames.device)[:, None]
+    latents = encoded.latents.mT[rows, frames].mT
     real_frames = batch.samples.unflatten(1, (-1, model.config.hop))
     return Generated(
-        real=real_frames.take_along_dim(frames[:, :, None], dim=1).flatten(1),
+        real=real_frames[rows, frames].flatten(1),
         fake=model.dec(latents, encoded.speaker),
         kl=encoded.kl,
         duration=encoded.duration,

@@ -187,10 +187,17 @@ def _front_end(
     own_language = languages.code(start.language) or start.language
     rules = Symbols(language=own_language, normalise=start.normalise, espeak=espeak)
     rules = reading_text.settle(rules, utterances, options)
-    is_own_language = not options.language and rules.language == own_language
-    language = start.language if is_own_language else rules.language
-    if espeak and language == "en":
+    language = rules.language
+    is_own_language = bool(options.start_from) and languages.code(language) == own_language
+    if is_own_language and not options.language:
+        language = start.language  # to the letter: espeak-ng's en and en-us give other phonemes
+    elif espeak and language == "en" and not options.language:
         language = "en-us"
+    if is_own_language and start.espeak and language != start.language:
+        warn(
+            f"The voice knows the phonemes of {start.language}, and must learn those of "
+            f"{language}, which takes longer. Leave out --language to keep its own."
+        )
     if espeak:
         say(f"Reading the phonemes of espeak-ng's voice {language}. --language chooses another.")
     if espeak and not options.start_from:
@@ -202,8 +209,7 @@ def _front_end(
 
 def _reads_alike(old: PiperSymbols, new: PiperSymbols) -> bool:
     """Tell whether a text encoder has nothing to learn: no language, and no symbol."""
-    is_same_language = languages.code(old.language) == languages.code(new.language)
-    return is_same_language and old.espeak == new.espeak and old.ids == new.ids
+    return (old.language, old.espeak, old.ids) == (new.language, new.espeak, new.ids)
 
 
 def _say_if_resampled(utterances: Sequence[Utterance], sample_rate: int) -> None:

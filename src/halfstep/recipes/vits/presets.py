@@ -39,6 +39,9 @@ _TINY_DISCRIMINATORS = DiscriminatorConfig(
     scale_groups=(1, 1),
 )
 
+# Those that look at samples stay at chance for hundreds of steps, so some look at spectrograms.
+_LIGHT_DISCRIMINATORS = replace(discriminators.LIGHT, resolutions=(128, 512, 1024))
+
 PRESETS = {
     "tiny": Preset(
         config=VitsConfig(
@@ -80,7 +83,7 @@ PRESETS = {
             decoder=replace(QUALITIES["medium"].decoder, channels=128),
         ),
         sample_rate=16_000,
-        training=Training(discriminators=discriminators.LIGHT),
+        training=Training(discriminators=_LIGHT_DISCRIMINATORS),
         plan=TrainingPlan(muon=True, lr=1e-3, batch_seconds=24, steps=20_000, max_epochs=500),
     ),
     "base": Preset(
@@ -94,12 +97,12 @@ PRESETS = {
 FINE_TUNING_ON_A_CPU = FineTuning(
     posterior_layers=4,
     training=Training(
-        discriminators=discriminators.LIGHT,
+        discriminators=_LIGHT_DISCRIMINATORS,
         posterior_steps=250,
         warm_up_steps=100,
         keeps_text_encoder=True,
     ),
-    plan=TrainingPlan(muon=False, lr=2e-4, batch_seconds=12, steps=1400, max_epochs=200),
+    plan=TrainingPlan(muon=False, lr=2e-4, batch_seconds=12, steps=1200, max_epochs=200),
 )
 
 FINE_TUNING_ON_A_GPU = FineTuning(
