@@ -27,7 +27,9 @@ from workloads import FINE_TUNING_RECIPES, all_fast_paths, build_recipe, recipe_
 from halfstep import Recipe, Stepper
 from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.shaped_plan import DrawsLengths, ShapedExamples
+from halfstep.models.vits import VitsConfig
 from halfstep.ops.ctc import ctc_losses
+from halfstep.recipes.vits.batches import numbers_of
 from halfstep.recipes.whisper.features import SILENT_FRAMES
 from halfstep.runtime import fast_paths, seeding, trees
 from halfstep.runtime.cuda import transfer
@@ -97,6 +99,10 @@ def _tacotron_frames(batch: Any, inputs: Any) -> Frames:
     return Frames(sum(batch.lengths), rows * frames)
 
 
+def _vits_frames(batch: Any, inputs: Any) -> Frames:
+    return Frames(int(numbers_of(batch).frames.sum()), inputs.samples.numel() // VitsConfig().hop)
+
+
 def _crop_frames(batch: Any, inputs: Any) -> Frames:
     """Crops are all equally long, so only whole rows are padding."""
     return Frames(len(next(trees.tensors(batch))), len(next(trees.tensors(inputs))))
@@ -123,6 +129,7 @@ CASES = {
     ),
     "tacotron2": Case("tacotron2", 20, _tacotron_frames, _BASE),
     "tacotron": Case("tacotron", 20, _tacotron_frames, _BASE),
+    "vits": Case("vits", 20, _vits_frames, _BASE),
     "wavernn": Case("wavernn", 0.2, _crop_frames, _BASE),
     "hifigan": Case("hifigan", 0.2, _crop_frames, _BASE),
     "speaker-encoder": Case("speaker-encoder", 5, _crop_frames, _BASE),

@@ -40,3 +40,14 @@ def test_a_format_1_model_scores_as_it_did(cli, recipe):
     _, out, _ = cli("evaluate", MODELS / recipe, DATA, *flags)
 
     assert_scores(out, EXPECTED[recipe], tolerance)
+
+
+def test_a_stored_vits_scores_as_it_did_and_can_be_fine_tuned(cli, tmp_path):
+    model = FORMATS / "2-vits/model"
+    _, out, _ = cli("evaluate", model, DATA, "--json", "--recogniser=none")
+    assert_scores(out, json.loads((FORMATS / "2-vits/expected.json").read_text()), tolerance=0.02)
+
+    flags = ["--steps=1", "--workers=0", "--precision=fp32", "--out", tmp_path / "run"]
+    status, _, messages = cli("train", "vits", DATA, "--from", model, *flags)
+    assert status == 0, messages
+    assert "The voice has no" not in messages

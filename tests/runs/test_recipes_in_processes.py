@@ -21,7 +21,13 @@ def train(recipe, corpus, run, max_duration, devices):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "max_duration"),
-    [("speaker-encoder", 4), ("wavernn", 0.07), ("hifigan", 0.4), ("tacotron", 5)],
+    [
+        ("speaker-encoder", 4),
+        ("wavernn", 0.07),
+        ("hifigan", 0.4),
+        ("tacotron", 5),
+        ("vits", 2),
+    ],
 )
 def test_two_processes_train_and_validate_as_one_does(voices, tmp_path, recipe, max_duration):
     *steps_of_one, scores_of_one = train(recipe, voices, tmp_path / "one", max_duration, devices=1)
@@ -38,7 +44,7 @@ def test_two_processes_train_and_validate_as_one_does(voices, tmp_path, recipe, 
         weights_of_one = load_file(tmp_path / "one/best/model.safetensors")
         weights_of_two = load_file(tmp_path / "two/best/model.safetensors")
         torch.testing.assert_close(weights_of_two, weights_of_one, atol=1e-5, rtol=0)
-    elif recipe == "hifigan":
+    elif recipe in ("hifigan", "vits"):
         assert scores_of_two == pytest.approx(scores_of_one, rel=1e-3)
     else:  # these have batch norms, whose running statistics are those of rank 0 alone
         assert scores_of_two["valid_loss"] == pytest.approx(scores_of_one["valid_loss"], rel=0.02)

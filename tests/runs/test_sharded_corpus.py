@@ -142,7 +142,9 @@ def test_two_processes_list_a_servers_shards_and_one_goes_on(cli, tones, clips, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["conformer-mmi", "tacotron2", "wavernn", "speaker-encoder"])
+@pytest.mark.parametrize(
+    "recipe", ["conformer-mmi", "tacotron2", "vits", "wavernn", "speaker-encoder"]
+)
 def test_other_recipes_take_shards(recipe, cli, voices, tmp_path):
     clips = shard_files.clips_of(voices)
     speaker_of = {clip: number % 4 for number, clip in enumerate(clips)}
