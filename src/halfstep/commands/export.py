@@ -27,7 +27,7 @@ class Export(ModelCommand):
         None,
         help="transformers, which is the default for a fine-tuned model; ctranslate2 for "
         "faster-whisper; ggml for whisper.cpp; onnx for ONNX Runtime and sherpa-onnx; piper "
-        "for a vits voice.",
+        "for an end-to-end voice.",
     )
     adapter: bool = flag(False, help="Write only the adapters of a run with --lora, for peft.")
     compare_on: tuple[Path, ...] = flag(

@@ -27,7 +27,7 @@ class Speak(SeedFlag, ModelCommand):
     text: str = argument(
         "TEXT",
         help="What to say, of any length, or - for standard input. Write phones in {braces}, "
-        "or IPA for vits in [[brackets]].",
+        "or IPA for an end-to-end voice in [[brackets]].",
     )
     out: Path = flag(help="The WAV file.")
     vocoder: Path | None = flag(
@@ -39,20 +39,22 @@ class Speak(SeedFlag, ModelCommand):
         metavar="AUDIO...",
     )
     speaker: str | None = flag(
-        None, help="For vits: a speaker's name or number. By default the first.", metavar="NAME"
+        None,
+        help="End-to-end voices: a speaker's name or number. By default the first.",
+        metavar="NAME",
     )
     speed: float | None = flag(
-        None, help="For vits: 1.2 speaks a fifth faster.", at_least=0.2, at_most=5
+        None, help="End-to-end voices: 1.2 speaks a fifth faster.", at_least=0.2, at_most=5
     )
     noise_scale: float | None = flag(
         None,
-        help="For vits: how much the sound varies. By default the voice's own, such as 0.667.",
+        help="End-to-end voices: how much the sound varies. By default the voice's own.",
         at_least=0,
         at_most=2,
     )
     duration_noise: float | None = flag(
         None,
-        help="For vits: how much the rhythm varies. By default the voice's own, such as 0.8.",
+        help="End-to-end voices: how much the rhythm varies. By default the voice's own.",
         at_least=0,
         at_most=2,
     )
