@@ -27,6 +27,8 @@ _BLOCK_FRAMES = 5
 _BLOCK_GAIN = 0.3
 _SHAPING_KNOTS = 32
 _PEAK_WEIGHT = 10.0
+_QUIET = 3e-3
+"""The least mean magnitude that an error is relative to, or digital silence would dominate."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +130,7 @@ class SpectralGenerator(nn.Module):
             everywhere = (logs - target.log()).abs().mean()
             # Logarithms weigh a valley as they do a harmonic, which is what one hears.
             squares = ((logs / 2).exp() - target.sqrt()).square().mean((1, 2))
-            at_peaks = (squares / target.mean((1, 2))).mean()
+            at_peaks = (squares / target.mean((1, 2)).clamp(min=_QUIET)).mean()
             loss: Tensor = everywhere + _PEAK_WEIGHT * at_peaks
             return loss
 

@@ -56,7 +56,7 @@ class Description:
         """Make the generator, with random weights."""
         mels = self.mels
         if isinstance(self.generator, GeneratorConfig):
-            return Generator(self.generator, mels.bands)
+            return _without_offsets(Generator(self.generator, mels.bands))
         bank = torch.tensor(mels.bank)
         analysis = Analysis(mels.sample_rate, mels.fft, mels.window, mels.hop, bank)
         return SpectralGenerator(self.generator, analysis)
@@ -66,6 +66,14 @@ class Description:
         if self.mels.scale != "log":
             mels = self.mels.decibels(mels) * np.float32(_NEPERS_PER_DECIBEL)
         return np.asarray(mels, np.float32)
+
+
+def _without_offsets(generator: Generator) -> Generator:
+    """Zero the biases. Random ones dwarf a new generator's signal, which bf16 then rounds away."""
+    for name, parameter in generator.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.zeros_(parameter)
+    return generator
 
 
 def _generator_config(

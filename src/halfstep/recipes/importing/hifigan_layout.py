@@ -23,6 +23,7 @@ _PUBLISHED_DILATIONS = {
 }
 """Those of V1 and V2, and of V3, by the type and the kernels of their blocks."""
 _MAX_SIZE = 2**18
+_MAX_FFT = 2**14
 
 
 def recognise(path: Path, weights: Weights, hints: Hints) -> Layout:
@@ -139,8 +140,9 @@ def _mel_settings(config: dict[str, Any]) -> MelSettings:
     sample_rate, fft, window, hop, bands = _sizes([config[key] for key in keys])
     low_hz = float(config["fmin"])
     high_hz = float(config["fmax"] or sample_rate / 2)
-    if not (hop <= window <= fft and fft % 2 == 0 and 0 <= low_hz < high_hz <= sample_rate):
-        raise ValueError("its mel settings contradict each other")
+    is_framed = hop <= window <= fft <= _MAX_FFT and fft % 2 == 0
+    if not (is_framed and 0 <= low_hz < high_hz <= sample_rate):
+        raise ValueError("its mel settings are impossible")
     return MelSettings(sample_rate, fft, window, hop, bands, low_hz, high_hz, scale="log")
 
 
