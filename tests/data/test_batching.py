@@ -1,5 +1,7 @@
 """Planning epochs, splitting steps into micro-batches, and loading them."""
 
+import gc
+import os
 import random
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from halfstep import Examples, UsageError
 from halfstep.data.batching.loader import load_steps
 from halfstep.data.batching.plan import EpochPlan, MicroBatcher
+from halfstep.runtime.system import garbage
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -62,6 +65,35 @@ def test_augmentation_depends_on_epoch_and_example_alone():
     assert torch.equal(torch.cat(step.micro_batches).flip(0), first)
     assert len(torch.cat([first, second])[:, 1:].unique()) == 24
     assert torch.equal(torch.get_rng_state(), state)
+
+
+class Cycle:
+    """Garbage that notes which process collects it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.itself = self
+
+    def __del__(self):
+        (self.folder / str(os.getpid())).touch()
+
+
+class Collecting:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return torch.tensor(gc.collect())
+
+
+def test_a_worker_does_not_collect_the_garbage_that_it_inherits(tmp_path):
+    examples = Examples(Collecting(), [1.0])
+    orders = [(0, [np.arange(1)], slice(None))]
+    with garbage.uncollected():
+        Cycle(tmp_path)
+        list(load_steps(examples, orders, seed=0, workers=1, pin_memory=False))
+    gc.collect()
+    assert [path.name for path in tmp_path.iterdir()] == [str(os.getpid())]
 
 
 @pytest.mark.parametrize("seconds", [[], [1.0, 0.0], [1.0, float("nan")], [1.0]])

@@ -1,6 +1,5 @@
 """Loading planned steps, in this process or in workers, with the same result either way."""
 
-import gc
 import hashlib
 import itertools
 import pickle
@@ -257,9 +256,6 @@ def _load(
         pin_memory=pin_memory,
         generator=torch.Generator(),  # or starting the loader would advance the global one
     )
-    if workers and pin_memory:
-        # A forked worker cannot call CUDA, as it would to free a tensor in inherited garbage.
-        gc.collect()
     with watch.adopting():
         iterator = iter(loader)
     try:

@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from halfstep.runtime.errors import TrainingError, first_line
+from halfstep.runtime.system import garbage
 from halfstep.runtime.system.console import warn
 
 T = TypeVar("T")
@@ -46,7 +47,8 @@ class WorkerWatch:
         """Watch the processes that are started inside the block."""
         before = set(multiprocessing.active_children())
         try:
-            yield
+            with garbage.kept_from_forks():
+                yield
         finally:
             alive = multiprocessing.active_children()
             self._workers = [one for one in alive if one not in before or one in self._workers]

@@ -15,3 +15,19 @@ def uncollected() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def kept_from_forks() -> Iterator[None]:
+    """Let no process that is forked inside the block collect the objects that it inherits.
+
+    It would wait for ever for the threads of a dead FFmpeg resampler, which it does not have, and
+    it cannot call CUDA to free a tensor.
+    """
+    was_frozen = gc.get_freeze_count() > 0
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:  # or the program has frozen objects of its own, which must stay so
+            gc.unfreeze()
