@@ -24,10 +24,8 @@ def kept_from_forks() -> Iterator[None]:
     It would wait for ever for the threads of a dead FFmpeg resampler, which it does not have, and
     it cannot call CUDA to free a tensor.
     """
-    was_frozen = gc.get_freeze_count() > 0
     gc.freeze()
     try:
         yield
     finally:
-        if not was_frozen:  # or the program has frozen objects of its own, which must stay so
-            gc.unfreeze()
+        gc.unfreeze()
