@@ -43,7 +43,7 @@ def convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, stride: int, groups
 
 def _swap(x: Tensor, outer: int, inner: int) -> Tensor:
     """Reorder the channels of ``(batch, time, outer * inner * n)`` to ``inner * outer * n``."""
-    return x.unflatten(2, (outer, inner, -1)).transpose(2, 3).flatten(2)
+    return torch.unflatten(x, 2, (outer, inner, -1)).transpose(2, 3).flatten(2)
 
 
 def _folded_kernel(kernel: Tensor, stride: int, groups: int) -> Tensor:
@@ -56,5 +56,5 @@ def _folded_kernel(kernel: Tensor, stride: int, groups: int) -> Tensor:
     starts = range(first, first + _FOLD, stride)
     shifted = torch.stack([F.pad(by_group, (start, width - taps - start)) for start in starts], 1)
     # From (groups, phases, outputs, inputs, folded taps, fold), with the fold before the inputs.
-    folded = shifted.unflatten(4, (-1, _FOLD)).permute(0, 1, 2, 5, 3, 4)
+    folded = torch.unflatten(shifted, 4, (-1, _FOLD)).permute(0, 1, 2, 5, 3, 4)
     return folded.reshape(-1, _FOLD * inputs, 1, width // _FOLD)

@@ -109,7 +109,8 @@ class PeriodMember(Member):
         missing = -samples.shape[1] % self.period
         # By hand, since the gradient of PyTorch's reflection padding is not deterministic on CUDA.
         reflected = samples[:, -1 - missing : -1].flip(1)
-        rows = torch.cat([samples, reflected], 1).unflatten(1, (-1, self.period)).mT
+        padded = torch.cat([samples, reflected], 1)
+        rows = torch.unflatten(padded, 1, (-1, self.period)).mT
         return rows.contiguous()[..., None].permute(0, 3, 1, 2)
 
 

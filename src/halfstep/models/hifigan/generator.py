@@ -128,7 +128,8 @@ class Generator(nn.Module):
         x = self.conv_pre(frames)
         if self.cond is not None:
             x = x + self.cond(speaker)
-        is_exported = torch.jit.is_tracing() or torch.compiler.is_compiling()
+        is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        is_exported = is_traced or torch.compiler.is_compiling()
         if not is_exported:  # other programs expect one-dimensional convolutions
             x = as_image(x)
         per_stage = len(self.config.block_kernels)
@@ -139,4 +140,4 @@ class Generator(nn.Module):
                 total = total + self.resblocks[stage * per_stage + index](x)
             x = total / per_stage
         x = self.conv_post(F.leaky_relu(x, _LAST_SLOPE))
-        return x.flatten(1).float().tanh()
+        return torch.tanh(x.flatten(1).float())

@@ -124,7 +124,8 @@ def _combs(bin_hz: Tensor, pitches: Tensor) -> Tensor:
     harmonics = bin_hz[:, None] / pitches
     weights = (harmonics > 0.25) / bin_hz[:, None].clamp(min=_LOWEST_PITCH_HZ).sqrt()
     combs = torch.cos(2 * math.pi * harmonics) * weights
-    return combs / torch.linalg.vector_norm(combs, dim=0)
+    norms: Tensor = torch.linalg.vector_norm(combs, dim=0)
+    return combs / norms
 
 
 def unit(spectrum: Tensor) -> Tensor:

@@ -61,6 +61,7 @@ class SeparableConvs(nn.Module):
             self.convs_sep, self.norms_1, self.convs_1x1, self.norms_2, strict=True
         ):
             hidden = F.gelu(_normalised(_three_taps(x * mask, depthwise), first_norm))
+            assert isinstance(pointwise, nn.Conv1d)
             hidden = F.linear(hidden, pointwise.weight[:, :, 0], pointwise.bias)
             x = x + self.dropout(F.gelu(_normalised(hidden, second_norm)))
         return x * mask

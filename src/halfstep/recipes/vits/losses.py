@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep.engine.loss import Loss, NamedTerms
+from halfstep.engine.loss import Loss, LossFunction, NamedTerms
 from halfstep.engine.step.sharing import shared
 from halfstep.models.vits import Gaussian, length_mask
 from halfstep.recipes.common import adversarial
@@ -166,4 +166,4 @@ def _posterior_terms(model: Trainee, batch: Batch | Inputs) -> dict[str, Tensor]
     }
 
 
-LOSSES = {"discriminator": discriminator_loss, "generator": generator_loss}
+LOSSES: dict[str, LossFunction] = {"discriminator": discriminator_loss, "generator": generator_loss}

@@ -38,7 +38,8 @@ def normal(seeds: Tensor, stream: Stream, channels: int, length: int) -> Tensor:
     words = _mixed(_mixed(places) ^ seeds[:, None, None])
     fractions = (words >> (32 - _FRACTION_BITS)).float() + 0.5
     uniform = fractions * 2 ** (1 - _FRACTION_BITS) - 1  # strictly between -1 and 1
-    return uniform.erfinv() * math.sqrt(2)
+    normal: Tensor = uniform.erfinv() * math.sqrt(2)
+    return normal
 
 
 def _mixed(words: Tensor) -> Tensor:

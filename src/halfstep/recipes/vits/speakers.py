@@ -25,8 +25,8 @@ def hold_out(utterances: Sequence[Utterance]) -> tuple[list[Utterance], list[Utt
     _, held = holdout.hold_out([replace(utterance, speaker=None) for utterance in utterances])
     held_ids = {utterance.id for utterance in held}
     trained = {utterance.speaker for utterance in utterances if utterance.id not in held_ids}
-    train = []
-    dev = []
+    train: list[Utterance] = []
+    dev: list[Utterance] = []
     for utterance in utterances:
         is_held_out = utterance.id in held_ids and utterance.speaker in trained
         (dev if is_held_out else train).append(utterance)

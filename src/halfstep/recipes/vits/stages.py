@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from halfstep.models.hifigan.discriminators import DiscriminatorConfig
 from halfstep.recipes.store import description
@@ -40,10 +40,10 @@ class Training:
     """How much of each clip the decoder is trained on."""
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path) -> "Training":
         """Read the file in a run or model folder."""
 
-        def parse(fields: dict[str, Any]) -> Self:
+        def parse(fields: dict[str, Any]) -> Training:
             config = description.dataclass_from_json(DiscriminatorConfig, fields["discriminators"])
             return description.dataclass_from_json(cls, fields | {"discriminators": config})
 
