@@ -154,7 +154,12 @@ def _read_source(path: Path, options: VitsOptions) -> Source:
 def _for_fine_tuning(source: Source, options: VitsOptions) -> tuple[Description, Training]:
     """Choose the parts that the voice lacks, and the stages in which they are made up for."""
     fine_tuning = _fine_tuning(options)
-    description = source.description
+    # The durations are learnt anew. With a voice's own low noise, they then come out too short.
+    description = replace(
+        source.description,
+        length_scale=Description.length_scale,
+        duration_noise=Description.duration_noise,
+    )
     training = fine_tuning.training
     if source.has("discriminators"):
         own = source.training or Training(discriminators=discriminators.VITS)
