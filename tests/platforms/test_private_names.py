@@ -1,4 +1,4 @@
-"""Only runtime/torch_compat.py uses PyTorch's private names."""
+"""Only the package runtime/torch_compat uses PyTorch's private names."""
 
 import ast
 from pathlib import Path
@@ -90,7 +90,7 @@ def test_no_other_file_uses_a_private_name():
     uses = [
         f"{path.relative_to(package)}, {use}"
         for path in sorted(package.rglob("*.py"))
-        if path != Path(torch_compat.__file__)
+        if path.parent != Path(torch_compat.__file__).parent
         for use in private_uses(path.read_text(encoding="utf-8"))
     ]
-    assert not uses, "Put these behind a function in torch_compat.py:\n" + "\n".join(uses)
+    assert not uses, "Put these behind a function in torch_compat:\n" + "\n".join(uses)

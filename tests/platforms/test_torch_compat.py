@@ -2,7 +2,9 @@
 
 import ast
 import copy
+import importlib
 import multiprocessing
+import pkgutil
 import re
 from pathlib import Path
 
@@ -18,20 +20,27 @@ from halfstep.runtime import torch_compat
 from halfstep.runtime.system.hardware import Processor
 from halfstep.runtime.system.memory import MemoryCounter
 
+PARTS = [
+    importlib.import_module(f"{torch_compat.__name__}.{part.name}")
+    for part in pkgutil.iter_modules(torch_compat.__path__)
+]
+
 
 def names_that_are_looked_up():
-    """Collect the private names in the strings of torch_compat.py, so that none is forgotten."""
+    """Collect the private names in the strings of torch_compat, so that none is forgotten."""
     names = {"BackendSelect", "AutocastCPU"}
-    for node in ast.walk(ast.parse(Path(torch_compat.__file__).read_text())):
-        if isinstance(node, ast.Constant) and isinstance(node.value, str):
-            names.update(re.findall(r"(?:^|[.:])(_[a-zA-Z]\w+)", node.value))
+    for part in PARTS:
+        for node in ast.walk(ast.parse(Path(part.__file__).read_text())):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                names.update(re.findall(r"(?:^|[.:])(_[a-zA-Z]\w+)", node.value))
     return sorted(names)
 
 
 def forget_look_ups():
-    for value in vars(torch_compat).values():
-        if hasattr(value, "cache_clear"):
-            value.cache_clear()
+    for part in PARTS:
+        for value in vars(part).values():
+            if hasattr(value, "cache_clear"):
+                value.cache_clear()
 
 
 @pytest.fixture
@@ -45,7 +54,8 @@ def hide(monkeypatch):
         def get_attribute(owner, name, default):
             return default if name == hidden else getattr(owner, name, default)
 
-        monkeypatch.setattr(torch_compat, "getattr", get_attribute, raising=False)
+        for part in PARTS:
+            monkeypatch.setattr(part, "getattr", get_attribute, raising=False)
         forget_look_ups()
 
     yield hide_name
@@ -241,9 +251,10 @@ from halfstep import TrainingError
 from halfstep.runtime import distributed, torch_compat
 
 hidden = ("_get_backend", "_get_default_store", "_foreach_copy_")
-torch_compat.getattr = lambda owner, name, default: (
-    default if name in hidden else getattr(owner, name, default)
-)
+for part in (torch_compat.lookup, torch_compat.processes):
+    part.getattr = lambda owner, name, default: (
+        default if name in hidden else getattr(owner, name, default)
+    )
 world = distributed.join(torch.device("cpu"))
 total = torch.ones(3)
 world.all_reduce_sum_tensors([total])

@@ -1,0 +1,173 @@
+"""Every private PyTorch name that halfstep uses, each behind a small function.
+
+PyTorch may rename or drop a private name in any release. So none is looked up before it is needed,
+and a missing one disables only what depends on it, in one of three ways:
+
+- A public equivalent takes over, such as a loop in place of a foreach operator.
+- The run goes on without a ``Feature``, and prints one line.
+- If the user asked for that very feature, a ``UsageError`` names it and PyTorch's version.
+
+Every look-up goes through ``getattr``, which lets the tests hide each name in turn.
+"""
+
+from halfstep.runtime.torch_compat.autograd import (
+    MODEL_SHARDING,
+    base_of,
+    current_pack_hook,
+    tensor_version,
+    tensor_versions,
+    version_of,
+)
+from halfstep.runtime.torch_compat.devices import (
+    RandomGenerator,
+    abandon_capture,
+    cpu_has_instructions,
+    mps_generator,
+)
+from halfstep.runtime.torch_compat.dispatcher import (
+    CPU_MATMUL_KERNELS,
+    CUSTOM_FWD_CAST,
+    PRIVATE_FP32_OPERATORS,
+    PRIVATE_HALF_OPERATORS,
+    REHEARSAL,
+    DispatchKeys,
+    has_cpu_autocast_rule,
+    is_autocast_region_enabled,
+    keys_after_backend_select,
+    unregister_kernels,
+    without_cpu_autocast_key,
+)
+from halfstep.runtime.torch_compat.foreach import (
+    foreach_add_,
+    foreach_copy_,
+    foreach_lerp_,
+    foreach_mul_,
+    foreach_norm,
+    foreach_zero_,
+)
+from halfstep.runtime.torch_compat.loaders import (
+    abandon_loader_workers,
+    forget_persistent_workers,
+    iterates_as_a_data_loader,
+    kill_loader_workers,
+)
+from halfstep.runtime.torch_compat.modules import (
+    all_modules,
+    dropout_classes,
+    get_parameter,
+    has_hooks,
+    intercept_parameters,
+    modules_with_buffers,
+    own_buffers,
+    own_parameters,
+    own_tables,
+    persistent_buffers,
+    set_buffer,
+    set_parameter,
+)
+from halfstep.runtime.torch_compat.operator_hooks import (
+    GRAPH_CHECKS,
+    HALF_WEIGHTS,
+    MEMORY_COUNTING,
+    TRACING,
+    OperatorHook,
+    autograd_node_number,
+    current_autograd_node,
+    is_cast,
+    is_in_place,
+    is_read_as_a_number,
+    next_autograd_node_number,
+    without_operator_hooks,
+)
+from halfstep.runtime.torch_compat.operators import (
+    Operator,
+    aten_operator,
+    cpu_attention_backward,
+    cpu_attention_forward,
+    has_onednn_linear,
+    has_onednn_packing,
+    onednn_linear,
+    onednn_pack,
+    softmax_backward,
+    weight_norm,
+)
+from halfstep.runtime.torch_compat.optimizers import runs_other_code_in_its_step
+from halfstep.runtime.torch_compat.processes import (
+    KeyValueStore,
+    cpu_backend,
+    rendezvous_store,
+    torchrun,
+)
+
+__all__ = [
+    "CPU_MATMUL_KERNELS",
+    "CUSTOM_FWD_CAST",
+    "GRAPH_CHECKS",
+    "HALF_WEIGHTS",
+    "MEMORY_COUNTING",
+    "MODEL_SHARDING",
+    "PRIVATE_FP32_OPERATORS",
+    "PRIVATE_HALF_OPERATORS",
+    "REHEARSAL",
+    "TRACING",
+    "DispatchKeys",
+    "KeyValueStore",
+    "Operator",
+    "OperatorHook",
+    "RandomGenerator",
+    "abandon_capture",
+    "abandon_loader_workers",
+    "all_modules",
+    "aten_operator",
+    "autograd_node_number",
+    "base_of",
+    "cpu_attention_backward",
+    "cpu_attention_forward",
+    "cpu_backend",
+    "cpu_has_instructions",
+    "current_autograd_node",
+    "current_pack_hook",
+    "dropout_classes",
+    "foreach_add_",
+    "foreach_copy_",
+    "foreach_lerp_",
+    "foreach_mul_",
+    "foreach_norm",
+    "foreach_zero_",
+    "forget_persistent_workers",
+    "get_parameter",
+    "has_cpu_autocast_rule",
+    "has_hooks",
+    "has_onednn_linear",
+    "has_onednn_packing",
+    "intercept_parameters",
+    "is_autocast_region_enabled",
+    "is_cast",
+    "is_in_place",
+    "is_read_as_a_number",
+    "iterates_as_a_data_loader",
+    "keys_after_backend_select",
+    "kill_loader_workers",
+    "modules_with_buffers",
+    "mps_generator",
+    "next_autograd_node_number",
+    "onednn_linear",
+    "onednn_pack",
+    "own_buffers",
+    "own_parameters",
+    "own_tables",
+    "persistent_buffers",
+    "rendezvous_store",
+    "runs_other_code_in_its_step",
+    "set_buffer",
+    "set_parameter",
+    "softmax_backward",
+    "tensor_version",
+    "tensor_versions",
+    "torchrun",
+    "unregister_kernels",
+    "version_of",
+    "weight_norm",
+    "without_cpu_autocast_key",
+    "without_operator_hooks",
+]
