@@ -95,6 +95,11 @@ def test_tf32_rounds_operands_to_ten_bits():
     assert math.isnan(nan)
 
 
+def test_tf32_keeps_a_nan_whose_bits_are_all_ones():
+    x = torch.tensor([[-1], [2**31 - 1]], dtype=torch.int32).view(torch.float32)
+    assert under("tf32", lambda: x @ torch.ones(1, 1)).isnan().all()
+
+
 class ManyLayers(nn.Module):
     """Convolutions, recurrent layers and attention, from ``(3, 8, 12)`` to a loss."""
 
