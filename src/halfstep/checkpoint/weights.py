@@ -52,12 +52,18 @@ def average(checkpoints: Iterable[Tensors]) -> Tensors:
     for weights in checkpoints:
         count += 1
         for key, tensor in weights.items():
-            wide = tensor.to(torch.float64 if tensor.is_floating_point() else torch.int64)
+            wide = tensor.to(_sum_dtype(tensor))
             sums[key] = sums[key] + wide if key in sums else wide
             dtypes[key] = tensor.dtype
 
     means = {}
     for key, total in sums.items():
-        mean = total / count if total.is_floating_point() else total // count
+        mean = total // count if total.dtype == torch.int64 else total / count
         means[key] = mean.to(dtypes[key])
     return means
+
+
+def _sum_dtype(tensor: Tensor) -> torch.dtype:
+    if tensor.is_complex():
+        return torch.complex128
+    return torch.float64 if tensor.is_floating_point() else torch.int64
