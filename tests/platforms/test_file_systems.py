@@ -21,6 +21,7 @@ from halfstep.data.audio.source import Source
 from halfstep.data.corpus.layouts import pipes
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.features.filterbank import Filterbank
+from halfstep.logs.journal import METRICS, Journal
 from halfstep.runtime.system import files
 
 
@@ -155,3 +156,34 @@ def test_a_windows_decoding_command_keeps_its_backslashes(tones, tmp_path, monke
     clip = Path(shutil.copy(tones.with_name("clip0.wav"), tmp_path / "audio"))
     pretend(monkeypatch, "win32", pipes)
     assert pipes.source(r"bin\sox.exe audio\clip0.wav -t wav -", [tmp_path]) == Source(clip)
+
+
+def test_a_new_folders_subfolders_are_flushed_too(tmp_path, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(files, "sync", flushed.append)
+    with files.new_folder(tmp_path / "model") as folder:
+        (folder / "encoder").mkdir(parents=True)
+        (folder / "encoder" / "weights").write_bytes(b"1")
+    assert set(flushed) == {folder, folder / "encoder", folder / "encoder" / "weights"}
+
+
+@pytest.mark.parametrize("written_steps", [0, 1])
+def test_a_rollback_on_a_full_disk_leaves_each_step_in_the_log_once(
+    written_steps, tmp_path, monkeypatch
+):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    journal = Journal(tmp_path)
+    with monkeypatch.context() as full_disk:
+        for step in (1, 2, 3):
+            if step > written_steps:
+                full_disk.setattr(Path, "open", refuse)
+            journal.log_metrics({"step": step})
+            if step == 2:
+                sizes = journal.sizes()
+    journal.truncate(sizes)
+    journal.log_metrics({"step": 3})
+
+    lines = (tmp_path / METRICS).read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [1, 2, 3]

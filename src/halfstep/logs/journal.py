@@ -148,10 +148,13 @@ class Journal:
             self._remembered[name].clear()
         if self._folder is None:
             return
-        for name, size in sizes.items():
-            if name in self._unwritten and self._size(name):
-                self._unwritten[name] = b""
-                _truncate_to_whole_lines(self._folder / name, min(size, self._size(name)))
+        for name in self._unwritten.keys() & sizes:
+            size = sizes[name]
+            written = self._size(name)
+            waiting = self._unwritten[name][: max(size - written, 0)]
+            self._unwritten[name] = waiting[: waiting.rfind(b"\n") + 1]
+            if written:
+                _truncate_to_whole_lines(self._folder / name, min(size, written))
 
     def _append(self, name: str, line: dict[str, Any]) -> None:
         """Write the line, or keep it for the next call if the disk refuses it."""

@@ -40,10 +40,12 @@ def _user_cache_dir() -> Path:
 
 def sync(path: Path) -> None:
     """Push a file's bytes, or a folder's entries, to the disk."""
-    is_folder = path.is_dir()
-    if is_folder and sys.platform == "win32":
-        return  # Windows cannot open a folder
-    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+    is_windows = (
+        sys.platform == "win32"
+    )  # which opens no folder, and flushes no file opened to read
+    if is_windows and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if is_windows else os.O_RDONLY)
     try:
         os.fsync(descriptor)
         if sys.platform == "darwin":  # whose fsync leaves the bytes in the drive's own cache
@@ -152,7 +154,7 @@ def new_folder(out: Path) -> Iterator[Path]:
     try:
         shutil.rmtree(partial, ignore_errors=True)
         yield partial
-        for path in partial.iterdir():
+        for path in (*partial.rglob("*"), partial):
             sync(path)
         if target.exists():
             target.rmdir()
