@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from halfstep.runtime import joining
+from halfstep import UsageError
+from halfstep.runtime import distributed, joining
 from halfstep.runtime.system import hardware
 
 CUDA = torch.device("cuda")
@@ -57,3 +58,10 @@ def test_gloo_is_kept_off_a_name_that_means_loopback(monkeypatch, rank, master, 
     store.set(f"halfstep/address/{1 - rank}", other)
     joining.choose_gloo_interface(store, rank, size=2)
     assert environment.get("GLOO_SOCKET_IFNAME") == interface
+
+
+@pytest.mark.parametrize("text", ["30m", "0", "-1", "inf", "nan"])
+def test_a_time_out_that_is_no_number_of_seconds_is_refused(text, monkeypatch):
+    monkeypatch.setenv("HALFSTEP_TIMEOUT_SECONDS", text)
+    with pytest.raises(UsageError, match=f"HALFSTEP_TIMEOUT_SECONDS is '{text}'. Set it"):
+        distributed.timeout()
