@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.runtime.autocast import autocast_dtype
 from halfstep.runtime.cuda.transfer import copy_together
 
 
 def for_matmuls(weights: Sequence[Tensor]) -> Sequence[Tensor]:
     """Give fp32 weights in the dtype that autocast multiplies in, or as they are if it is off."""
-    device_type = weights[0].device.type
-    if not torch.is_autocast_enabled(device_type):
+    dtype = autocast_dtype(weights[0].device)
+    if dtype is None:
         return weights
-    dtype = torch.get_autocast_dtype(device_type)
     lowered: Sequence[Tensor] = _Lower.apply(dtype, *weights)  # type: ignore[no-untyped-call]
     return lowered
 

@@ -29,13 +29,13 @@ class DiscriminatorConfig:
     periods: tuple[int, ...] = (2, 3, 5, 7, 11)
     period_channels: tuple[int, ...] = (32, 128, 512, 1024, 1024)
     scale_norms: tuple[Norm, ...] = ("spectral", "weight", "weight")
-    """One member for each, at half the sample rate of the one before."""
+    """One sub-discriminator for each, at half the sample rate of the one before."""
     scale_channels: tuple[int, ...] = (128, 128, 256, 512, 1024, 1024, 1024)
     scale_kernels: tuple[int, ...] = (15, 41, 41, 41, 41, 41, 5)
     scale_strides: tuple[int, ...] = (1, 2, 2, 4, 4, 1, 1)
     scale_groups: tuple[int, ...] = (1, 4, 16, 16, 16, 16, 1)
     resolutions: tuple[int, ...] = ()
-    """A member for each, which looks at a spectrogram with windows of this many samples."""
+    """A sub-discriminator for each, on a spectrogram with windows of this many samples."""
     resolution_channels: tuple[int, ...] = (96, 96)
 
 
@@ -59,14 +59,14 @@ LIGHT = DiscriminatorConfig(
 """Discriminators for training on a CPU."""
 
 
-class Judgement(NamedTuple):
-    """What one member makes of a recording and of its imitation."""
+class FeaturePair(NamedTuple):
+    """One sub-discriminator's feature maps of a recording and of the generator's output."""
 
     real: FeatureMaps
     fake: FeatureMaps
 
 
-class Member(nn.Module):
+class SubDiscriminator(nn.Module):
     """A stack of convolutions that ends in a score for each stretch of its input."""
 
     def __init__(self, convs: Sequence[Convolution], channels: int, norm: Norm) -> None:
@@ -81,7 +81,7 @@ class Member(nn.Module):
     def forward(
         self, samples: Tensor, weights: Mapping[nn.Module, Weights] | None = None
     ) -> FeatureMaps:
-        """Judge ``(batch, samples)``, with what ``weights_of`` gave if calls share that."""
+        """Score ``(batch, samples)``, with what ``weights_of`` gave if calls share that."""
         weights = weights or weights_of(self.modules())
         x = self.arrange(samples)
         maps = []
@@ -91,7 +91,7 @@ class Member(nn.Module):
         return [*maps, self.conv_post(x, weights[self.conv_post])]
 
 
-class PeriodMember(Member):
+class PeriodDiscriminator(SubDiscriminator):
     """Looks at every ``period``-th sample, from each possible start."""
 
     def __init__(self, period: int, channels: tuple[int, ...]) -> None:
@@ -114,7 +114,7 @@ class PeriodMember(Member):
         return rows.contiguous()[..., None].permute(0, 3, 1, 2)
 
 
-class ScaleMember(Member):
+class ScaleDiscriminator(SubDiscriminator):
     """Looks at the samples after their rate has been halved ``halvings`` times."""
 
     def __init__(self, halvings: int, config: DiscriminatorConfig) -> None:
@@ -143,7 +143,7 @@ class ScaleMember(Member):
         return as_image(x)
 
 
-class ResolutionMember(Member):
+class ResolutionDiscriminator(SubDiscriminator):
     """Looks at a log-spectrogram, as in UnivNet, but with the bins as channels.
 
     It tells a generator's faults after tens of steps. One that gets samples needs thousands.
@@ -164,33 +164,34 @@ class ResolutionMember(Member):
 
 
 class Discriminators(nn.Module):
-    """All members: ``msd`` has those with a scale, ``mpd`` a period, and ``mrd`` a resolution."""
+    """The multi-scale (``msd``), multi-period (``mpd``) and multi-resolution (``mrd``) ones."""
 
     def __init__(self, config: DiscriminatorConfig) -> None:
         super().__init__()
         scales = range(len(config.scale_norms))
-        self.msd = nn.ModuleList(ScaleMember(halvings, config) for halvings in scales)
+        self.msd = nn.ModuleList(ScaleDiscriminator(halvings, config) for halvings in scales)
         self.mpd = nn.ModuleList(
-            PeriodMember(period, config.period_channels) for period in config.periods
+            PeriodDiscriminator(period, config.period_channels) for period in config.periods
         )
         self.mrd = nn.ModuleList(
-            ResolutionMember(window, config.resolution_channels) for window in config.resolutions
+            ResolutionDiscriminator(window, config.resolution_channels)
+            for window in config.resolutions
         )
 
-    def members(self) -> list[Member]:
-        """List all members."""
-        return [member for member in self.modules() if isinstance(member, Member)]
+    def members(self) -> list[SubDiscriminator]:
+        """List the sub-discriminators of all three."""
+        return [member for member in self.modules() if isinstance(member, SubDiscriminator)]
 
     def forward(self, samples: Tensor) -> list[Tensor]:
-        """Give each member's ``(batch, scores)`` for ``(batch, samples)``, to train them."""
+        """Give each sub-discriminator's ``(batch, scores)`` for ``(batch, samples)``."""
         return [member(samples)[-1].flatten(1) for member in self.members()]
 
-    def compare(self, real: Tensor, fake: Tensor) -> list[Judgement]:
-        """Judge two ``(batch, samples)``, with a gradient for ``fake`` and none for the weights."""
-        judgements = []
+    def compare(self, real: Tensor, fake: Tensor) -> list[FeaturePair]:
+        """Score two ``(batch, samples)``, with a gradient for ``fake`` and none for the weights."""
+        pairs = []
         for member in self.members():
             with torch.no_grad():
                 weights = weights_of(member.modules())
                 real_maps = member(real, weights)
-            judgements.append(Judgement(real_maps, member(fake, weights)))
-        return judgements
+            pairs.append(FeaturePair(real_maps, member(fake, weights)))
+        return pairs

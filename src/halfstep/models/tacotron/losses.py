@@ -56,9 +56,9 @@ def reconstruction_terms(
 
 def _mel_errors(model: Synthesizer, spoken: SynthesizerOutput, mels: Tensor) -> Tensor:
     """Compute each frame's error before and after the postnet: ``(batch, frames)``."""
-    frames = spoken.mels.shape[1]
-    before = spoken.decoder_mels - model.pad_mels(mels, frames)
-    after = spoken.mels - model.pad_mels(mels, frames)
+    targets = model.pad_mels(mels, frames=spoken.mels.shape[1])
+    before = spoken.decoder_mels - targets
+    after = spoken.mels - targets
     if isinstance(model, Tacotron2):
         errors = before.square() + after.square()
     elif isinstance(model, Tacotron) and model.config.speaker:  # SV2TTS's

@@ -181,9 +181,13 @@ class Synthesizer(nn.Module, ABC):
             decoder_mels, PackedSteps([len(decoder_mels)], decoder_mels.device)
         )
         attention = torch.stack(weights, 1)
-        return SynthesizerOutput(
-            decoder_mels[None], postnet_mels[None], None, attention
-        ), has_stopped
+        spoken = SynthesizerOutput(
+            decoder_mels=decoder_mels[None],
+            mels=postnet_mels[None],
+            stops=None,
+            attention=attention,
+        )
+        return spoken, has_stopped
 
     def _signals_end(self, new_frames: Tensor, stop: Tensor | None) -> bool:
         if stop is None:

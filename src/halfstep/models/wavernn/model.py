@@ -172,10 +172,8 @@ class WaveRnn(nn.Module):
         x = self.embed(inputs)
         uses_kernels = fixed_shapes and can_launch(x, self.rnn1, self.rnn2)
         if self.use_reference or not (x.is_cpu or uses_kernels):  # a GPU has cuDNN
-            x = x + _run_pytorch_gru(self.rnn1, x, batch).to(x.dtype)
-            x = x + _run_pytorch_gru(self.rnn2, self._append_features(x, rnn2_aux), batch).to(
-                x.dtype
-            )
+            x = x + _run_pytorch_gru(self.rnn1, x, batch)
+            x = x + _run_pytorch_gru(self.rnn2, self._append_features(x, rnn2_aux), batch)
             x = self.fc1(self._append_features(x, fc1_aux)).relu_()
             x = self.fc2(self._append_features(x, fc2_aux)).relu_()
         else:
@@ -228,6 +226,6 @@ def _unroll(gru: Weights, projected: Tensor, batch: int, uses_kernels: bool) -> 
 
 
 def _run_pytorch_gru(gru: nn.GRU, x: Tensor, batch: int) -> Tensor:
-    """Map ``(time * batch, inputs)`` to ``(time * batch, width)``."""
+    """Map ``(time * batch, inputs)`` to ``(time * batch, width)``, in the same dtype."""
     hidden: Tensor = gru(x.view(len(x) // batch, batch, -1))[0]
-    return hidden.flatten(0, 1)
+    return hidden.flatten(0, 1).to(x.dtype)

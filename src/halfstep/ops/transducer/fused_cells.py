@@ -46,9 +46,23 @@ def cell_scores(
     weight = F.pad(joiner.weight, (0, 0, 0, extra))
     bias = None if joiner.bias is None else F.pad(joiner.bias, (0, extra))
     settings = _Settings(joiner.activation, topology, classes)
-    tensors = (encoded.contiguous(), predicted.contiguous(), weight, bias, frames, labels, counts)
-    scores: Tensor = _CellScores.apply(*tensors, settings)
+    inputs = _Inputs(
+        encoded.contiguous(), predicted.contiguous(), weight, bias, frames, labels, counts
+    )
+    scores: Tensor = _CellScores.apply(settings, *inputs)
     return scores
+
+
+class _Inputs(NamedTuple):
+    """The tensors of a pass. The joiner's outputs are padded to ``_OUTPUT_MULTIPLE``."""
+
+    encoded: Tensor
+    predicted: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    frames: Tensor
+    labels: Tensor
+    counts: Tensor
 
 
 class _Settings(NamedTuple):
@@ -69,32 +83,34 @@ class _Block(NamedTuple):
 class _Pass:
     """The inputs of one pass, forward or backward, and its launches."""
 
-    def __init__(self, tensors: tuple[Any, ...], settings: _Settings) -> None:
-        self.encoded, self.predicted, self.weight, self.bias = tensors[:4]
-        self.frames, self.labels, self.counts = tensors[4:]
+    def __init__(self, inputs: _Inputs, settings: _Settings) -> None:
+        self.inputs = inputs
         self.settings = settings
-        self.batch, self.time, self.width = self.encoded.shape
-        self.positions = self.predicted.shape[1]
+        self.batch, self.time, self.width = inputs.encoded.shape
+        self.positions = inputs.predicted.shape[1]
         self.width_tiles = triton.cdiv(self.width, _JOIN_COLUMNS)
-        self.logit_columns = min(triton.next_power_of_2(len(self.weight)), _MOST_LOGIT_COLUMNS)
+        self.logit_columns = min(triton.next_power_of_2(len(inputs.weight)), _MOST_LOGIT_COLUMNS)
         self.logit_rows = _LOGIT_TILE_ELEMENTS // max(self.logit_columns, 32)
 
     def blocks(self) -> Iterator[_Block]:
         """Run the joiner on one block after another."""
         all_frames = self.batch * self.time
-        most = max(_BLOCK_ELEMENTS // (self.positions * max(self.weight.shape)), 1)
+        most = max(_BLOCK_ELEMENTS // (self.positions * max(self.inputs.weight.shape)), 1)
         for first in range(0, all_frames, most):
             size = min(most, all_frames - first)
-            hidden = self.weight.new_empty(size * self.positions, self.width)
+            hidden = self.inputs.weight.new_empty(size * self.positions, self.width)
             self._join(first, size, hidden, grad_encoded=None)
-            yield _Block(first, size, hidden, F.linear(hidden, self.weight, self.bias))
+            logits = F.linear(hidden, self.inputs.weight, self.inputs.bias)
+            yield _Block(first, size, hidden, logits)
 
     def score(self, block: _Block, scores: Tensor, log_sums: Tensor) -> None:
         """Write the block's part of ``scores`` and ``log_sums``."""
         kernels.launch(
             cell_kernels.score_cells,
             (triton.cdiv(len(block.logits), self.logit_rows),),
-            *(scores, log_sums, *self._logit_arguments(block)),
+            scores,
+            log_sums,
+            *self._logit_arguments(block),
             ARCS=triton.next_power_of_2(max(len(self.settings.topology.durations), 1)),
             **self._logit_constants(),
         )
@@ -107,7 +123,10 @@ class _Pass:
         kernels.launch(
             cell_kernels.logit_gradients,
             (triton.cdiv(cells, self.logit_rows), triton.cdiv(outputs, self.logit_columns)),
-            *(grad_scores, scores, log_sums, *self._logit_arguments(block)),
+            grad_scores,
+            scores,
+            log_sums,
+            *self._logit_arguments(block),
             **self._logit_constants(),
         )
         return block.logits
@@ -121,7 +140,12 @@ class _Pass:
         kernels.launch(
             cell_kernels.sum_over_frames,
             (self.positions, self.width_tiles, utterances),
-            *(grad_predicted, grad_hidden, block.first, block.size, self.time, self.positions),
+            grad_predicted,
+            grad_hidden,
+            block.first,
+            block.size,
+            self.time,
+            self.positions,
             WIDTH=self.width,
             ROWS=_JOIN_ROWS,
             COLUMNS=_JOIN_COLUMNS,
@@ -131,8 +155,15 @@ class _Pass:
         kernels.launch(
             cell_kernels.join,
             (size, self.width_tiles),
-            *(hidden, grad_encoded, self.encoded, self.predicted, self.frames, self.counts),
-            *(first, self.time, self.positions),
+            hidden,
+            grad_encoded,
+            self.inputs.encoded,
+            self.inputs.predicted,
+            self.inputs.frames,
+            self.inputs.counts,
+            first,
+            self.time,
+            self.positions,
             WIDTH=self.width,
             ACTIVATION=self.settings.activation,
             ROWS=_JOIN_ROWS,
@@ -140,7 +171,7 @@ class _Pass:
         )
 
     def _logit_arguments(self, block: _Block) -> tuple[Any, ...]:
-        tensors = (block.logits, self.frames, self.labels, self.counts)
+        tensors = (block.logits, self.inputs.frames, self.inputs.labels, self.inputs.counts)
         return (*tensors, block.first, block.size, self.time, self.positions)
 
     def _logit_constants(self) -> dict[str, int]:
@@ -148,7 +179,7 @@ class _Pass:
             "BLANK_CLASS": self.settings.topology.blank,
             "CLASSES": self.settings.classes,
             "DURATIONS": len(self.settings.topology.durations),
-            "OUTPUTS": len(self.weight),
+            "OUTPUTS": len(self.inputs.weight),
             "ROWS": self.logit_rows,
             "COLUMNS": self.logit_columns,
         }
@@ -156,12 +187,11 @@ class _Pass:
 
 class _CellScores(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        """Compute the scores from the tensors and the settings of a ``_Pass``."""
-        *tensors, settings = arguments
-        work = _Pass(tuple(tensors), settings)
+    def forward(ctx: Any, settings: _Settings, *tensors: Tensor) -> Tensor:
+        """Map the ``_Inputs`` to the scores, ``(batch, time, positions, columns)``."""
+        work = _Pass(_Inputs(*tensors), settings)
         shape = (work.batch, work.time, work.positions)
-        log_sums = torch.zeros(shape, dtype=torch.float32, device=work.encoded.device)
+        log_sums = torch.zeros(shape, dtype=torch.float32, device=work.inputs.encoded.device)
         scores = log_sums.new_zeros(*shape, settings.topology.columns)
         for block in work.blocks():
             work.score(block, scores, log_sums)
@@ -174,13 +204,14 @@ class _CellScores(torch.autograd.Function):
     def backward(ctx: Any, grad_scores: Tensor) -> tuple[Tensor | None, ...]:
         """Sum the blocks' gradients in fp32. Autograd then rounds the sums."""
         scores, log_sums, *tensors = ctx.saved_tensors
-        work = _Pass(tuple(tensors), ctx.settings)
-        needs_weight, needs_bias = ctx.needs_input_grad[2:4]
+        inputs = _Inputs(*tensors)
+        work = _Pass(inputs, ctx.settings)
+        needs_weight, needs_bias = ctx.needs_input_grad[3:5]
         grad_scores = grad_scores.contiguous()
-        grad_encoded = torch.empty_like(work.encoded)
-        grad_predicted = scores.new_zeros(work.predicted.shape)
-        grad_weight = scores.new_zeros(work.weight.shape) if needs_weight else None
-        grad_bias = scores.new_zeros(work.bias.shape) if needs_bias else None
+        grad_encoded = torch.empty_like(inputs.encoded)
+        grad_predicted = scores.new_zeros(inputs.predicted.shape)
+        grad_weight = scores.new_zeros(inputs.weight.shape) if needs_weight else None
+        grad_bias = scores.new_zeros(len(inputs.weight)) if needs_bias else None
         with torch.autocast(scores.device.type, enabled=False):
             for block in work.blocks():
                 grad_logits = work.logit_gradients(block, grad_scores, scores, log_sums)
@@ -188,6 +219,6 @@ class _CellScores(torch.autograd.Function):
                     grad_bias += grad_logits.sum(0, dtype=torch.float32)
                 if grad_weight is not None:
                     grad_weight += grad_logits.T @ block.hidden
-                grad_hidden = grad_logits @ work.weight
+                grad_hidden = grad_logits @ inputs.weight
                 work.input_gradients(block, grad_hidden, grad_encoded, grad_predicted)
-        return grad_encoded, grad_predicted, grad_weight, grad_bias, None, None, None, None
+        return None, grad_encoded, grad_predicted, grad_weight, grad_bias, None, None, None

@@ -52,7 +52,14 @@ class _Lattice(torch.autograd.Function):
         kernels.launch(
             _lattice_recursion,
             (batch, 2 if ctx.needs_input_grad[0] else 1),
-            *(scores, frames, counts, jumps, sums, losses, time, positions),
+            scores,
+            frames,
+            counts,
+            jumps,
+            sums,
+            losses,
+            time,
+            positions,
             **_constants(topology),
         )
         losses.masked_fill_(has_fault(scores), math.nan)
@@ -71,7 +78,11 @@ class _Lattice(torch.autograd.Function):
         kernels.launch(
             _score_gradients,
             (triton.cdiv(time * positions, _TILE_CELLS), batch),
-            *(grad_scores, grad_losses.contiguous(), *saved, time, positions),
+            grad_scores,
+            grad_losses.contiguous(),
+            *saved,
+            time,
+            positions,
             **_constants(ctx.topology),
         )
         return grad_scores, None, None, None

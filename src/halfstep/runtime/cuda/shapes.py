@@ -39,11 +39,6 @@ def fixed_rows(rows: int) -> int:
     return _on_grid(rows)
 
 
-def fixed_total(frames: int) -> int:
-    """Round the number of a batch's packed frames up to one of seven sizes per octave."""
-    return round_up(_on_grid(frames), 8)
-
-
 def fixed_count(count: int, usual: int) -> int:
     """Round a count of labels up to ``usual``, or else to 1.5, 2, 3, 4, 6... times that.
 

@@ -104,7 +104,7 @@ def hub_listing(name: str, revision: str | None) -> tuple[str, list[str]]:
     try:
         info = hub.HfApi().dataset_info(name, revision=revision, timeout=_CONNECT_SECONDS)
     except Exception as error:  # its classes depend on the HTTP library that this version uses
-        raise OSError(first_line(error).rstrip(".")) from error
+        raise OSError(first_line(error)) from error
     return info.sha, sorted(file.rfilename for file in info.siblings or ())
 
 
@@ -148,7 +148,7 @@ def _ask(url: str, request: Callable[[Any, str], T]) -> T:
                 raise cause from None
             if not waits:
                 raise Unreachable(
-                    f"Cannot fetch {url_of(url)} ({first_line(cause).rstrip('.')}). Run the same "
+                    f"Cannot fetch {url_of(url)} ({first_line(cause)}). Run the same "
                     "command again when its server answers."
                 ) from None
         time.sleep(waits.pop(0))
@@ -172,6 +172,6 @@ def _open(location: str) -> tuple[Any, str]:
     try:
         file_system, path = fsspec.core.url_to_fs(url, **settings)
     except (ImportError, ValueError) as error:
-        raise UsageError(f"fsspec cannot open {url}: {first_line(error).rstrip('.')}.") from None
+        raise UsageError(f"fsspec cannot open {url}: {first_line(error)}.") from None
     _file_systems[id(file_system)] = file_system
     return file_system, path
