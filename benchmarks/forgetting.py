@@ -21,7 +21,7 @@ from halfstep.data import audio
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding import scoring
 from halfstep.recipes.common import corpora
-from halfstep.recipes.whisper.examiner import is_punctuated
+from halfstep.recipes.common.forgetting.punctuation import is_punctuated
 from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.recipes.whisper.recogniser import WhisperRecogniser
 

@@ -25,7 +25,7 @@ from halfstep.recipes.wav2vec2 import clips as wav2vec2_clips
 from halfstep.recipes.wav2vec2 import recipe as wav2vec2
 from halfstep.recipes.whisper import clips as whisper_clips
 from halfstep.recipes.whisper import recipe as whisper
-from halfstep.recipes.whisper.processor import load_input_format
+from halfstep.recipes.whisper.input_format import load_input_format
 from halfstep.runtime import fast_paths, seeding, trees
 from halfstep.runtime.cuda.kernels import KERNEL_PATHS
 

@@ -10,7 +10,7 @@ from checkpoints import save_whisper
 
 from halfstep.models import whisper
 from halfstep.recipes.whisper.clips import Clip, collate
-from halfstep.recipes.whisper.processor import load_input_format
+from halfstep.recipes.whisper.input_format import load_input_format
 
 
 @pytest.fixture(scope="module")
@@ -28,19 +28,25 @@ def noise_clip(length, seed):
     return Clip("", samples, [1], 0)
 
 
+def whole_windows(clips, model_input):
+    log_mel = model_input.log_mel
+    mels = [log_mel.of_clip(clip.samples, log_mel.window_frames) for clip in clips]
+    return torch.from_numpy(np.stack(mels))
+
+
 @pytest.mark.parametrize("length", [300, 20_000, 479_900, 480_000])
 def test_the_features_match_those_of_transformers(model_input, length):
     clip = noise_clip(length, seed=0)
     expected = model_input.extractor(clip.samples, sampling_rate=16000, return_tensors="pt")
-    actual = collate([clip], model_input, whole_window=True).mels
+    actual = whole_windows([clip], model_input)
     torch.testing.assert_close(actual, expected.input_features, atol=1e-4, rtol=0)
 
 
 def test_sampled_silence_estimates_the_whole_window_and_dropping_it_does_not(folder, model_input):
     hf_model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(folder)
     clips = [noise_clip(length, seed=length) for length in (9000, 5000)]
-    mels = collate(clips, model_input, whole_window=False).mels
-    whole_window = collate(clips, model_input, whole_window=True).mels
+    mels = collate(clips, model_input).mels
+    whole_window = whole_windows(clips, model_input)
     tokens = torch.randint(256, (2, 6))
     expected = hf_model(whole_window, decoder_input_ids=tokens).logits.flatten(0, 1)
     model = whisper.Whisper(hf_model, whisper.find_sinks(hf_model)).eval()

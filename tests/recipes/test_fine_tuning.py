@@ -16,7 +16,9 @@ from safetensors.torch import load_file
 from halfstep import Options
 from halfstep.checkpoint import bundle
 from halfstep.data.text.normaliser import Normaliser
-from halfstep.recipes import building
+from halfstep.engine.options import RunOptions
+from halfstep.recipes import building, loading
+from halfstep.recipes.common import corpora
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
 
 SAMPLE_RATE = 16000
@@ -391,3 +393,19 @@ def test_wav2vec2_searches_with_a_language_model_and_whisper_refuses_one(
     assert text.split()
     assert set(text.split()) <= {"DO", "RE", "MI", "FA", "SO"}
     assert "--lm is for conformer" in refusal(cli, "transcribe", pretrained["whisper"], *arguments)
+
+
+@pytest.mark.parametrize("recipe", ["wav2vec2", "pretrained"])
+def test_a_clip_over_the_limit_may_share_its_batch_as_it_does_on_a_gpu(
+    pretrained, tmp_path, recipe
+):
+    data = noise_corpus(tmp_path, ("long", 2.0, "a"), ("short", 0.5, "b"))
+    options = RunOptions(data=(data,), device="cpu")
+    recogniser = loading.load_recogniser(pretrained["wav2vec2"], options, recipe=recipe)
+    recogniser.max_clip_seconds = 1.0
+    long, short = recogniser.clips(corpora.for_scoring(options, "all").utterances, options)
+
+    together = recogniser.recognise([long, short])
+
+    assert together == recogniser.recognise([long]) + recogniser.recognise([short])
+    assert [transcript.label_count for transcript in together] == [0, 1]

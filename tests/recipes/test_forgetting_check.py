@@ -5,21 +5,24 @@ import shutil
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from checkpoints import save_ctc, save_whisper
 from expect import refusal, succeed
-from jobs import make_corpus
+from jobs import make_corpus, speak
 
-from halfstep import Examples, Recipe
+from halfstep import Examples, Options, Recipe
 from halfstep.data.audio import piper
 from halfstep.engine.fit import fit
 from halfstep.engine.options import RunOptions
 from halfstep.engine.run.notices import NoticeLog
-from halfstep.recipes.common.forgetting import check, sources
+from halfstep.recipes import building
+from halfstep.recipes.common.forgetting import check, punctuation, sources
 from halfstep.recipes.common.forgetting.speech import LooseClip, Span, Speech
 from halfstep.recipes.whisper import examiner, long_form
 from halfstep.recipes.whisper.examiner import TimedText
 from halfstep.report.analysis import forgetting
+from halfstep.runtime.errors import UsageError
 
 RATE = 16000
 QUICK = ("--steps", 2, "--precision", "fp32", "--workers", 0)
@@ -86,6 +89,31 @@ def test_general_speech_that_is_unusable_is_refused_before_training(
     message = refusal(cli, *command, "--general", tmp_path / "general.csv")
     assert "No utterance of --general is usable" in message
     assert not run.exists()
+
+
+def build_with_general(source, tones, folder, task, **flags):
+    soundfile.write(folder / "general.wav", speak(["do"], np.random.default_rng(0)), RATE)
+    row = {"audio_filepath": "general.wav", "text": "do", "task": task}
+    general = folder / "general.jsonl"
+    general.write_text(json.dumps(row))
+    options = Options(data=(tones,), start_from=source, general=(general,), **flags)
+    return building.build("wav2vec2", options)
+
+
+def test_general_speechs_task_may_be_spelled_in_any_way(tmp_path, tones, pretrained, capsys):
+    build_with_general(pretrained["wav2vec2"], tones, tmp_path, "Transcribe")
+    assert "General speech is scored on 1 of the 1 utterances" in capsys.readouterr().err
+
+
+def test_general_speech_for_another_task_is_refused_for_that(tmp_path, tones, pretrained):
+    with pytest.raises(UsageError, match="every row of --general has another task"):
+        build_with_general(pretrained["wav2vec2"], tones, tmp_path, "translate")
+
+
+def test_general_speech_that_is_not_used_is_named(tmp_path, tones, pretrained, capsys):
+    source = pretrained["wav2vec2"]
+    build_with_general(source, tones, tmp_path, "transcribe", no_forgetting_check=True)
+    assert "--general is not used" in capsys.readouterr().err
 
 
 def test_without_the_voices_the_run_says_so_and_scores_the_rest(
@@ -209,7 +237,7 @@ def test_only_a_loss_beyond_chance_counts(before, after, penalty):
     [("Yes, it is.", True), ("it's well-known", False), ("YES.", False), ("你好。", True)],
 )
 def test_case_and_punctuation_are_noticed(text, expected):
-    assert examiner.is_punctuated(text) == expected
+    assert punctuation.is_punctuated(text) == expected
 
 
 def test_timestamps_are_compared_with_the_times_of_their_words():

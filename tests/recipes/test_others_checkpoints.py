@@ -13,7 +13,7 @@ from expect import refusal, succeed
 from halfstep.recipes import building, loading
 from halfstep.recipes.capabilities import Recogniser
 from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
-from halfstep.recipes.whisper import processor
+from halfstep.recipes.whisper import input_format
 
 PHONES = ["aa", "ae", "ah", "dh", "h#", "iy", "k", "d", "s", "sh", "t"]
 SAVERS = {"wav2vec2": save_ctc, "whisper": lambda folder: save_whisper(folder, seconds=3)}
@@ -144,7 +144,7 @@ def test_whisper_without_a_processor_takes_the_published_one(cli, tmp_path, clip
     assert "has no tokenizer" in refusal(cli, "transcribe", bare, clip)
 
     size = json.loads((bare / "config.json").read_text())["vocab_size"]
-    monkeypatch.setitem(processor._PUBLISHED_TOKENIZERS, size, str(published))
+    monkeypatch.setitem(input_format._PUBLISHED_TOKENIZERS, size, str(published))
     assert succeed(cli, "transcribe", bare, clip)[0] == expected
 
 

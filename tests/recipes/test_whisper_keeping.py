@@ -85,7 +85,7 @@ def spelled(recipe, tokens):
 
 def times_of(recipe, example):
     timestamps = recipe.data.dataset.input_format.timestamps
-    tokens = [target.token for target in example.decoding.targets]
+    tokens = [target.token for target in example.sequence.targets]
     return [timestamps.index(token) / 50 for token in tokens if token in timestamps]
 
 
@@ -151,7 +151,7 @@ def test_the_parts_of_a_recording_keep_their_order_gaps_and_previous_text(source
     joined_count = 0
     previous_count = 0
     for example in filter(is_users, examples_of(recipe, 8)):
-        text = spelled(recipe, example.decoding.tokens)
+        text = spelled(recipe, example.sequence.tokens)
         numbers = [ord(letter) - 65 for letter in text if "A" <= letter <= "Z"]
         assert numbers == list(range(numbers[0], numbers[-1] + 1))
         previous_count += text.startswith("<|startofprev|>")
@@ -184,9 +184,9 @@ def test_non_speech_is_varied_and_is_taught_as_no_speech_and_no_text(source, ton
     generated = [e for e in examples_of(recipe) if e.clip.id.startswith("generated")]
     assert generated
     for example in generated:
-        taught = [target.token for target in example.decoding.targets if target.label_weight]
+        taught = [target.token for target in example.sequence.targets if target.label_weight]
         assert spelled(recipe, taught) == "<|nospeech|><|0.00|><|endoftext|>"
-        assert not any(target.teacher_weight for target in example.decoding.targets)
+        assert not any(target.teacher_weight for target in example.sequence.targets)
 
     levels = [np.abs(sounds.non_speech(length, RATE)).max() for length in range(1, 8000, 80)]
     assert min(levels) == 0
@@ -322,7 +322,7 @@ def test_synthetic_english_is_replayed_only_beside_english(source, tones, capsys
     english = examples_of(build(source, tones, language="en"))
     replayed = [example for example in english if example.clip.id.startswith("synthetic")]
     assert replayed
-    assert all(e.decoding.targets[-1].teacher_weight and e.heard_positions for e in replayed)
+    assert all(e.sequence.targets[-1].teacher_weight and e.heard_positions for e in replayed)
 
     german = examples_of(build(source, tones, language="de"))
     assert "in English only" in capsys.readouterr().err
@@ -347,8 +347,8 @@ def test_replayed_data_keeps_its_own_language_and_all_of_it_takes_its_turn(sourc
     replayed = [example for example in examples_of(recipe, 40) if "old" in example.clip.id]
     assert len({name for example in replayed for name in example.clip.id.split(" + ")}) == 8
     for example in replayed:
-        assert "<|en|>" in spelled(recipe, example.decoding.tokens)
-        assert example.decoding.targets[-1].label_weight > 0
+        assert "<|en|>" in spelled(recipe, example.sequence.tokens)
+        assert example.sequence.targets[-1].label_weight > 0
 
 
 def test_replay_is_refused_beside_narrow_and_when_it_is_unusable(cli, source, tones, tmp_path):

@@ -16,7 +16,9 @@ from halfstep import Options
 from halfstep.data.audio import activity
 from halfstep.decoding.words import Word
 from halfstep.recipes import building
-from halfstep.recipes.whisper import alignment, phrases
+from halfstep.recipes.common import corpora, phrases
+from halfstep.recipes.common.assessment import assess
+from halfstep.recipes.whisper import alignment
 from halfstep.recipes.whisper.options import WhisperOptions
 from halfstep.recipes.whisper.recogniser import WhisperRecogniser
 
@@ -342,3 +344,27 @@ def test_a_model_for_english_alone_times_its_words_in_half_precision(cli, source
         "no token for the language of 1 utterance(s) in 'de'"
         in succeed(cli, "evaluate", model, data)[1]
     )
+
+
+def test_a_language_and_a_task_that_come_from_the_model_are_said(source, tmp_path, capsys):
+    earlier = shutil.copytree(source, tmp_path / "earlier")
+    edit_json(earlier / "generation_config.json", language="de", task="translate")
+
+    build(earlier, corpus(tmp_path, ("a", None)))
+
+    messages = capsys.readouterr().err
+    assert "The language is the model's own, 'de'" in messages
+    assert "The model translates" in messages
+
+
+@pytest.mark.parametrize(
+    ("task", "reference"), [("translate", "it is"), ("transcribe", "\u0131t is")]
+)
+def test_a_translation_is_scored_by_the_rules_of_english(source, tmp_path, task, reference):
+    model = shutil.copytree(source, tmp_path / "model")
+    edit_json(model / "generation_config.json", language="de", task=task)
+    options = WhisperOptions(data=(corpus(tmp_path, ("It is", "tr")),), device="cpu")
+
+    assessment = assess(model, options, corpora.for_scoring(options, "all"))
+
+    assert [result.reference for result in assessment.results] == [reference]

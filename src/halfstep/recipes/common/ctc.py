@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,9 +18,6 @@ from halfstep.decoding.mismatches import fits
 from halfstep.decoding.words import NBestEntry, Word, text_of
 from halfstep.precision import inference
 from halfstep.recipes.common.recognition import AnyClip, TimedRecogniser, Transcript
-from halfstep.runtime import trees
-
-BatchT = TypeVar("BatchT")
 
 ClipSearch = Callable[[Weights], list[Hypothesis]]
 """The search of one clip, which the model has been run on. It gives the best hypothesis first."""
@@ -82,6 +79,16 @@ class CtcRecogniser(TimedRecogniser):
         """Whether most of its classes are of a script without spaces, so that words need none."""
         return scripts.is_mostly_unspaced(self.class_texts)
 
+    def text_alphabet(self, blank: int, space: int | None, frame_seconds: float) -> Alphabet:
+        """Make the ``alphabet`` of characters with a class for the space, or of subwords."""
+        return Alphabet(
+            blank=blank,
+            gap=space,
+            gap_ends_words=space is not None and not self.writes_unspaced_script,
+            frame_seconds=frame_seconds,
+            joins_words=self.writes_unspaced_script,
+        )
+
     @property
     def silent_classes(self) -> tuple[int, ...]:
         """The blank, and the classes that only part words."""
@@ -103,12 +110,6 @@ class CtcRecogniser(TimedRecogniser):
     def run_model(self, clips: Sequence[AnyClip]) -> CtcOutput:
         """Collate clips, and run the model on them."""
 
-    def to_device(self, batch: BatchT) -> BatchT:
-        """Move a batch to the model's device."""
-        device = next(self.model.parameters()).device
-        moved: BatchT = trees.map_tensors(lambda tensor: tensor.to(device), batch)
-        return moved
-
     @torch.no_grad()
     def emissions(self, clips: Sequence[AnyClip]) -> list[Emission]:
         """Run the model on a batch of clips, and give each one's output without its padding."""
@@ -119,6 +120,10 @@ class CtcRecogniser(TimedRecogniser):
 
     def recognise(self, clips: Sequence[AnyClip]) -> list[Transcript]:
         """Transcribe a batch of clips, and give the loss of each one's own labels."""
+        if any(clip.seconds > self.max_clip_seconds for clip in clips):
+            if len(clips) == 1:
+                return [self.recognise_long(clips[0].samples)]
+            return [self.recognise([clip])[0] for clip in clips]
         return [
             transcript_of(self._decode(emission.log_probs), emission.loss, len(clip.labels))
             for clip, emission in zip(clips, self.emissions(clips), strict=True)

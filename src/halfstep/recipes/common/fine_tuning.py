@@ -1,18 +1,28 @@
-"""The defaults that the fine-tuning recipes share: LoRA's rank, the optimizer, the run's length."""
+"""What the fine-tuning recipes share: LoRA's rank, the optimizer, the run's length and setup."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from halfstep.data.batching.loader import Examples
+from halfstep.engine.loss import LossFunction
+from halfstep.engine.recipe import Recipe
+from halfstep.recipes.common import ctc
 from halfstep.recipes.common.hugging_face import HfModel
 from halfstep.recipes.common.options import LoraOptions
+from halfstep.recipes.common.recogniser_scores import Validation
+from halfstep.recipes.spec import GpuDefaults
 from halfstep.runtime import fast_paths
+from halfstep.runtime.cuda.fixed_shapes import FixShapes
 from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.system.console import warn
 
+GPU_DEFAULTS = GpuDefaults(busy_seconds=160, least_updates=3000)
+
+_CLIP_NORM = 1.0
 _DEFAULT_LORA_RANK = 16
 _BETAS = (0.9, 0.98)
 _WEIGHT_DECAY = 0.01
@@ -101,3 +111,35 @@ def default_run_size(
     batch_seconds = min(max(batch_seconds, _MIN_BATCH_SECONDS), _MAX_BATCH_SECONDS)
     corpus_limit = max(corpus_seconds / _MIN_STEPS_PER_EPOCH, _TINY_BATCH_SECONDS)
     return RunSize(epochs=epochs, batch_seconds=float(round(min(batch_seconds, corpus_limit))))
+
+
+def make_recipe(
+    model: nn.Module,
+    *,
+    optimizer: torch.optim.Optimizer,
+    loss: LossFunction,
+    fixed_shapes: FixShapes | None,
+    data: Examples,
+    validation: Validation,
+    run_size: RunSize,
+    files: Mapping[str, bytes],
+    has_blank: bool,
+) -> Recipe:
+    """Set up a fine-tuning run. A model that ``has_blank`` gets an alarm if it emits no more."""
+    return Recipe(
+        model=model.train(),
+        optimizer=optimizer,
+        loss=loss,
+        fixed_shapes=fixed_shapes,
+        data=data,
+        evaluate=validation.evaluate,
+        illustrate=validation.illustrate,
+        objective=validation.objective,
+        protected=validation.protected,
+        batch_seconds=run_size.batch_seconds,
+        epochs=run_size.epochs,
+        clip_norm=_CLIP_NORM,
+        alarm=ctc.blank_alarm if has_blank else None,
+        scores_first=True,
+        files=files,
+    )

@@ -14,6 +14,7 @@ from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding import scoring, spelling
 from halfstep.precision import inference
 from halfstep.recipes.common.recognition import ClipSet, TimedRecogniser, Transcript
+from halfstep.recipes.common.tasks import TRANSLATION_LANGUAGE
 from halfstep.recipes.common.validation import batch_factor, map_over_processes
 from halfstep.runtime.system import files
 from halfstep.runtime.system.console import warn
@@ -46,8 +47,10 @@ class Result:
         hypothesis: Transcript,
         normaliser: Normaliser,
     ) -> "Result":
-        """Normalise both texts, by the rules of the utterance's language."""
+        """Normalise both texts, by the rules of the language that they are written in."""
         normaliser = normaliser.for_row(utterance.language)
+        if hypothesis.is_translation:
+            normaliser = replace(normaliser, language=TRANSLATION_LANGUAGE)
         normalised = replace(
             hypothesis,
             text=normaliser.for_scoring(hypothesis.text),

@@ -4,11 +4,11 @@ import heapq
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from halfstep.decoding.words import NBestEntry, Word, text_of
 from halfstep.engine.options import RunOptions
 from halfstep.precision import inference
 from halfstep.recipes.capabilities import Recogniser
+from halfstep.runtime import trees
+from halfstep.runtime.system.console import warn
 
 MAX_STREAMED_SECONDS = 24 * 3600
 MAX_WHOLE_SECONDS = 4 * 3600
@@ -30,6 +32,7 @@ MAX_WHOLE_SECONDS = 4 * 3600
 
 _SILENT_PEAK = 1e-4
 
+BatchT = TypeVar("BatchT")
 AnyClip: TypeAlias = Any
 """One utterance as a model takes it. Each recipe has its own ``Clip`` class, with ``labels``."""
 
@@ -38,8 +41,11 @@ class ClipSet(Recordings, ABC):
     """A recogniser's data set: the recordings that are in use, as clips."""
 
     @abstractmethod
+    def example(self, index: int, choice: Any) -> AnyClip:
+        """Make the clip of ``rows[index]``, as an epoch's plan chose it, or else at random."""
+
     def __getitem__(self, index: int) -> AnyClip:
-        """Make the clip of ``rows[index]``."""
+        return self.example(index, None)
 
     @property
     def texts_in_use(self) -> list[str]:
@@ -62,6 +68,8 @@ class Transcript:
     """How many labels that loss is summed over."""
     alternatives: tuple[str, ...] = ()
     """The rest of the n-best list."""
+    is_translation: bool = False
+    """Whether it is in English whatever is spoken, as its reference then is too."""
 
 
 class TimedRecogniser(Recogniser):
@@ -70,6 +78,8 @@ class TimedRecogniser(Recogniser):
     sample_rate: int
     window_seconds: float
     """The most audio that ``words`` takes at once."""
+    max_clip_seconds: float = math.inf
+    """``recognise`` splits a longer clip at its pauses, and gives it no loss."""
     normaliser: Normaliser
     """That of the texts which it is trained and scored on."""
     loss_weight: float = 10
@@ -93,6 +103,12 @@ class TimedRecogniser(Recogniser):
 
         ``decoys`` are other clips' labels, about as many. ``decoding/mismatches`` has the scale.
         """
+
+    def to_device(self, batch: BatchT) -> BatchT:
+        """Move a batch to the model's device."""
+        device = next(self.model.parameters()).device
+        moved: BatchT = trees.map_tensors(lambda tensor: tensor.to(device), batch)
+        return moved
 
     def n_best(self, samples: Floats) -> list[NBestEntry]:
         """Give the hypotheses for one window, best first. Without a search there is only one."""
@@ -154,6 +170,12 @@ def transcribe_file(
     if nbest:
         return recogniser.stream_n_best(blocks, nbest)
     return [NBestEntry(tuple(recogniser.stream_words(blocks, timed)), score=0.0)]
+
+
+def warn_of_unwritable(missing: Collection[str]) -> None:
+    """Name the references' characters that the model has no class for, if there are any."""
+    if missing:
+        warn(f"The model cannot spell {' '.join(sorted(missing))}; those count as errors.")
 
 
 def _total_score(pair: tuple[NBestEntry, NBestEntry]) -> float:

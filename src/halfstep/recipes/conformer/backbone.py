@@ -20,11 +20,14 @@ from halfstep.recipes.common.options import PresetOptions
 from halfstep.recipes.common.recognition import TimedRecogniser
 from halfstep.recipes.conformer.clips import SUBSAMPLING, UNPERTURBED, Batch, Clips
 from halfstep.recipes.conformer.presets import Preset, preset_of
+from halfstep.recipes.spec import GpuDefaults
 from halfstep.recipes.store import saved
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
 
 WINDOW_SECONDS = 20.0
 """The most audio that a Conformer transcribes at once."""
+
+GPU_DEFAULTS = GpuDefaults(base_from_hours=50, busy_seconds=500, least_updates=10_000)
 
 _WEIGHT_DECAY = 0.05
 _FINE_TUNING_LR_FACTOR = 0.3

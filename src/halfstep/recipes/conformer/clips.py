@@ -186,9 +186,6 @@ class Clips(ClipSet):
             choices=choices,
         )
 
-    def __getitem__(self, index: int) -> Clip:
-        return self.example(index, None)
-
     def example(self, index: int, choice: Integers | None) -> Clip:
         """Make a clip, with the speed and the frames that ``draw_lengths`` chose, if it did."""
         row = self.rows[index]

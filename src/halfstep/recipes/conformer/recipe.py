@@ -11,12 +11,12 @@ from halfstep.engine.recipe import Recipe
 from halfstep.models.conformer import Conformer
 from halfstep.ops.ctc import ctc_losses
 from halfstep.recipes.conformer import preparation
-from halfstep.recipes.conformer.backbone import make_recipe
+from halfstep.recipes.conformer.backbone import GPU_DEFAULTS, make_recipe
 from halfstep.recipes.conformer.clips import Batch, Clips, collate
 from halfstep.recipes.conformer.fixed_shapes import PaddedBatch, fixed_shapes
 from halfstep.recipes.conformer.options import ConformerOptions
 from halfstep.recipes.conformer.recogniser import ConformerRecogniser, Description
-from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
+from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 
 NAME = "conformer"
@@ -62,7 +62,7 @@ SPEC = RecipeSpec(
     build=build,
     loaded=ConformerRecogniser,
     defaults=saved.with_preset,
-    on_gpus=GpuDefaults(base_from_hours=50, busy_seconds=500, least_updates=10_000),
+    on_gpus=GPU_DEFAULTS,
     stores_lr=True,
     handles_start_from=True,
     check=check,

@@ -16,12 +16,12 @@ from halfstep.models.conformer import Conformer
 from halfstep.ops.ctc import ctc_losses
 from halfstep.recipes.common import corpora
 from halfstep.recipes.common.ctc import CtcOutput, CtcRecogniser, Spelling
+from halfstep.recipes.common.recognition import warn_of_unwritable
 from halfstep.recipes.conformer import onnx
 from halfstep.recipes.conformer.backbone import WINDOW_SECONDS, Backbone
 from halfstep.recipes.conformer.clips import Clip, Clips, collate, unlabelled_clip
 from halfstep.recipes.exporting.onnx.capability import OnnxExporter, OnnxModel
 from halfstep.recipes.store import description
-from halfstep.runtime.system.console import warn
 
 
 @dataclass(frozen=True)
@@ -84,13 +84,7 @@ class ConformerRecogniser(CtcRecogniser, OnnxExporter):
     def alphabet(self) -> Alphabet:
         """Characters have a class for the space. Subwords carry their own spaces."""
         space = None if self.units.model else self.class_texts.index(" ")
-        return Alphabet(
-            blank=0,
-            gap=space,
-            gap_ends_words=space is not None and not self.writes_unspaced_script,
-            frame_seconds=self.backbone.frame_seconds,
-            joins_words=self.writes_unspaced_script,
-        )
+        return self.text_alphabet(blank=0, space=space, frame_seconds=self.backbone.frame_seconds)
 
     @property
     def class_texts(self) -> list[str]:
@@ -111,9 +105,7 @@ class ConformerRecogniser(CtcRecogniser, OnnxExporter):
         """Make clips for scoring, and name the characters that the model cannot write."""
         clips = Clips(utterances, self.normaliser, corpora.cache(options), self.backbone.filterbank)
         clips.label(self.units.encode)
-        missing = self.units.missing("".join(clips.texts_in_use))
-        if missing:
-            warn(f"The model cannot spell {' '.join(sorted(missing))}; those count as errors.")
+        warn_of_unwritable(self.units.missing("".join(clips.texts_in_use)))
         return clips
 
     def unlabelled_clip(self, samples: Floats) -> Clip:

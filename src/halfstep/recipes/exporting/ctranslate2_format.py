@@ -88,7 +88,7 @@ class CTranslate2Format(Format):
         """Give the arguments with which ``transcribe`` decodes as the run does."""
         return {
             "language": self.loaded.prompt.language,
-            "task": "translate" if whisper_settings.translates(self.loaded) else "transcribe",
+            "task": self.loaded.prompt.task,
             "suppress_tokens": self.loaded.hf_model.generation_config.suppress_tokens,
         }
 

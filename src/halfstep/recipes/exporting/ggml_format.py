@@ -136,7 +136,7 @@ class GgmlFormat(Format):
     def _command(self, folder: Path) -> list[str]:
         language = self.loaded.prompt.language or "auto"
         words = [_COMMAND, "--model", str(folder / FILE), "--language", language]
-        return [*words, "--translate"] if whisper_settings.translates(self.loaded) else words
+        return [*words, "--translate"] if self.loaded.prompt.task == "translate" else words
 
     def _transcribe(self, folder: Path, clips: Sequence[Floats]) -> list[str]:
         command = self._command(folder)

@@ -17,7 +17,7 @@ def complete_generation_config(whisper: WhisperRecogniser) -> None:
     config = whisper.hf_model.generation_config
     config.alignment_heads = [list(head) for head in alignment.alignment_heads(whisper.hf_model)]
     fallbacks = {
-        "prev_sot_token_id": whisper.tokenizer.get_added_vocab().get("<|startofprev|>"),
+        "prev_sot_token_id": whisper.input_format.previous_text_token,
         "max_initial_timestamp_index": _MAX_INITIAL_TIMESTAMP,
         "max_length": whisper.hf_model.config.max_target_positions,
         "suppress_tokens": [],
@@ -26,11 +26,6 @@ def complete_generation_config(whisper: WhisperRecogniser) -> None:
     for name, value in fallbacks.items():
         if getattr(config, name, None) is None:
             setattr(config, name, value)
-
-
-def translates(whisper: WhisperRecogniser) -> bool:
-    """Tell whether the model is set to write English translations."""
-    return getattr(whisper.hf_model.generation_config, "task", None) == "translate"
 
 
 def require_published_shape(whisper: WhisperRecogniser, source: Path, program: str) -> None:

@@ -10,7 +10,7 @@ import torch
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.text import lexicon as lexicons
 from halfstep.data.text.lexicon import Lexicon
-from halfstep.data.text.normaliser import Normaliser, usual_case
+from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding import kneser_ney
 from halfstep.decoding.beam import BeamSearch
 from halfstep.engine.loss import Loss
@@ -18,7 +18,7 @@ from halfstep.engine.recipe import Recipe
 from halfstep.precision.formats import FP32
 from halfstep.recipes.common import corpora, normalising, searching
 from halfstep.recipes.common.options import SearchOptions
-from halfstep.recipes.conformer.backbone import Backbone, make_recipe, training_speeds
+from halfstep.recipes.conformer.backbone import GPU_DEFAULTS, Backbone, make_recipe, training_speeds
 from halfstep.recipes.conformer.clips import UNPERTURBED
 from halfstep.recipes.mmi import graphs
 from halfstep.recipes.mmi.clips import Batch, Clips, collate
@@ -26,7 +26,7 @@ from halfstep.recipes.mmi.fixed_shapes import PaddedBatch, fixed_shapes
 from halfstep.recipes.mmi.lexicon_choice import lexicon_file, updated_lexicon
 from halfstep.recipes.mmi.options import LETTERS, MmiOptions
 from halfstep.recipes.mmi.recogniser import Description, MmiConformer, MmiRecogniser
-from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
+from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
@@ -138,7 +138,7 @@ def _training_clips(
             lexicon = lexicon.with_letters_of(clips.texts_in_use)
     else:
         backbone = Backbone.of_preset(options)
-        start = Normaliser(case=usual_case(utterance.text for utterance in utterances))
+        start = Normaliser(case=normalising.case_of(utterances))
         normaliser = normalising.for_training(options, utterances, start, is_resumed)
         path = lexicon_file(options)
         entries = lexicons.read(path, normaliser, options.encoding) if path else None
@@ -176,7 +176,7 @@ SPEC = RecipeSpec(
     build=build,
     loaded=MmiRecogniser,
     defaults=saved.with_preset,
-    on_gpus=GpuDefaults(base_from_hours=50, busy_seconds=500, least_updates=10_000),
+    on_gpus=GPU_DEFAULTS,
     stores_lr=True,
     handles_start_from=True,
     check=check,

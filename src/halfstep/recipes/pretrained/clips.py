@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 
 from halfstep.data.audio import Floats
-from halfstep.data.audio.source import CUTTING_ADVICE
 from halfstep.data.batching.shaped_plan import DrawnLengths, Integers
 from halfstep.data.batching.unusable import Unusable
 from halfstep.data.corpus.index.features import features_of
@@ -15,7 +14,7 @@ from halfstep.data.features import waveform
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.recipes.common import normalising
-from halfstep.recipes.common.recognition import ClipSet
+from halfstep.recipes.common.waveform_clips import WaveformClips
 from halfstep.recipes.pretrained.batches import Clip
 from halfstep.recipes.pretrained.kind import SHORTEST_SECONDS, Kind
 
@@ -25,8 +24,8 @@ def long_enough(samples: Floats, sample_rate: int) -> Floats:
     return np.pad(samples, (0, max(round(SHORTEST_SECONDS * sample_rate) - len(samples), 0)))
 
 
-class Clips(ClipSet):
-    """Its cached features are waveforms, so ``frames`` counts samples."""
+class Clips(WaveformClips):
+    """Waveforms, with their texts as the model's tokenizer has them."""
 
     def __init__(
         self,
@@ -46,7 +45,6 @@ class Clips(ClipSet):
         super().__init__(utterances, waveforms, texts)
         self.kind = kind
         self.normaliser = normaliser
-        self.augments = False
         self._refuses_on_read = False
 
     def leave_out_untrainable(self) -> None:
@@ -55,9 +53,7 @@ class Clips(ClipSet):
         self._refuses_on_read = self.checks_on_read
 
     def _untrainable(self) -> dict[int, str]:
-        limit = self.kind.max_seconds
-        cause = f"it lasts over the model's limit of {limit:g} s; {CUTTING_ADVICE}"
-        causes = dict.fromkeys(self.row_array[np.asarray(self.seconds) > limit].tolist(), cause)
+        causes = self.rows_over(self.kind.max_seconds, "the model")
         has_missing = bool(self.kind.missing(self.texts_in_use))
         for row in self.rows:
             missing = self.kind.missing([self.texts[row]]) if has_missing else []
@@ -102,9 +98,6 @@ class Clips(ClipSet):
     def _max_samples(self) -> float:
         return self.kind.max_seconds * self.kind.sample_rate
 
-    def __getitem__(self, index: int) -> Clip:
-        return self.example(index, None)
-
     def example(self, index: int, choice: int | None) -> Clip:
         """Make a clip, at the speed that ``draw_lengths`` chose, if it did."""
         row = self.rows[index]
@@ -130,21 +123,18 @@ class Clips(ClipSet):
 
     def draw_lengths(self, rng: np.random.Generator) -> DrawnLengths:
         """Draw each clip's speed, for an epoch's plan."""
-        samples = self.features.frames[self.row_array, 0].astype(np.int64)
-        speeds = np.zeros_like(samples)
-        if self.augments:
-            speeds, samples = waveform.draw_speeds(
-                rng, samples, self._min_samples, self._max_samples
-            )
+        speeds = self.draw_speeds(rng, self._max_samples)
         hop = self.kind.frame_samples
         return DrawnLengths(
-            frames=samples // hop + 1,
+            frames=speeds.samples // hop + 1,
             frames_per_second=self.kind.sample_rate / hop,
-            choices=speeds,
+            choices=speeds.indices,
         )
 
     @cached_property
-    def _min_samples(self) -> Integers | int:
+    def min_samples(self) -> Integers | int:
+        """The fewest samples that give each clip's labels enough frames."""
+
         def compute() -> Integers:
             return np.array([self.kind.min_samples(self._labels_of(row)) for row in self.rows])
 

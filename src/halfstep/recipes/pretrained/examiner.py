@@ -4,9 +4,9 @@ import string
 from collections.abc import Sequence
 
 from halfstep.recipes.common.forgetting.check import Examiner
+from halfstep.recipes.common.forgetting.punctuation import punctuated_share
 from halfstep.recipes.common.forgetting.speech import Span, Speech
 from halfstep.recipes.pretrained.recogniser import AnyRecogniser
-from halfstep.recipes.whisper.examiner import punctuated_share
 
 
 class AnyExaminer(Examiner):

@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 
-from halfstep.recipes.common.options import ForgettingOptions, LoraOptions, TextOptions
+from halfstep.recipes.common.fine_tuning_options import (
+    CtcHeadOptions,
+    FineTuningOptions,
+    VadOptions,
+)
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.flags import flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainedOptions(TextOptions, LoraOptions, ForgettingOptions):
+class PretrainedOptions(FineTuningOptions, CtcHeadOptions, VadOptions):
     """The settings of a run that fine-tunes any transformers recogniser."""
 
     language: str | None = flag(
@@ -23,27 +27,10 @@ class PretrainedOptions(TextOptions, LoraOptions, ForgettingOptions):
         help="Train all weights. By default a large model gets LoRA, and MMS trains its adapters.",
         on_resume="fixed",
     )
-    new_head: bool = flag(
-        False,
-        help="Drop the checkpoint's trained CTC head, and train one for the data's characters.",
-        on_resume="fixed",
-    )
-    narrow: bool = flag(
-        False,
-        help="Choose the best checkpoint by the validation data alone, whatever general speech "
-        "it has forgotten.",
-        on_resume="guarded",
-    )
     keep_padding: bool = flag(
         False,
         help="Run clips in padded batches even if padding changes the model's output.",
         on_resume="fixed",
-    )
-    no_vad: bool = flag(
-        False,
-        help="Also transcribe sounds in which no voice is detected, such as singing.",
-        on_resume="unsaved",
-        also_for=("evaluate", "transcribe"),
     )
 
     def __post_init__(self) -> None:

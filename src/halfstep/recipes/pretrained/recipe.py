@@ -12,8 +12,8 @@ from halfstep.data.corpus.records import Utterance
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
 from halfstep.ops.multi_head import without_cudnn
-from halfstep.recipes.common import corpora, ctc, fine_tuning, normalising, recogniser_scores
-from halfstep.recipes.common.forgetting.check import with_forgetting_check
+from halfstep.recipes.common import corpora, fine_tuning, normalising
+from halfstep.recipes.common.forgetting.check import validation_with_check
 from halfstep.recipes.common.hugging_face import HfConfig, HfModel
 from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.pretrained import kinds, loss_check, untrained
@@ -24,7 +24,7 @@ from halfstep.recipes.pretrained.fast_conformer import use_lean_attention
 from halfstep.recipes.pretrained.kind import Kind
 from halfstep.recipes.pretrained.options import PretrainedOptions
 from halfstep.recipes.pretrained.recogniser import NAME, AnyRecogniser, make_kind
-from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
+from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.runtime import placement
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
 from halfstep.runtime.system.console import say, warn
@@ -77,13 +77,8 @@ def build(options: PretrainedOptions) -> Recipe:
 
     recogniser.build_model(options.device)
     use_lean_attention(recogniser.model)
-    validation = with_forgetting_check(
-        recogniser_scores.validation(recogniser, valid),
-        examiner,
-        valid,
-        options,
-        is_resumed=origin.is_resumed,
-        is_narrow=options.narrow,
+    validation = validation_with_check(
+        examiner, valid, options, is_resumed=origin.is_resumed, is_narrow=options.narrow
     )
     run_size = fine_tuning.default_run_size(
         train.total_seconds,
@@ -96,21 +91,15 @@ def build(options: PretrainedOptions) -> Recipe:
     collate: Callable[[Any], Any] = kind.collate
     if recogniser.runs_alone:
         collate = partial(SeparateClips.of, collate=kind.collate)
-    return Recipe(
-        model=recogniser.model.train(),
+    return fine_tuning.make_recipe(
+        recogniser.model,
         optimizer=_make_optimizer(recogniser, options),
         loss=partial(loss, kind=kind),
         fixed_shapes=_fixed_shapes_of(recogniser),
         data=train.as_examples(collate),
-        evaluate=validation.evaluate,
-        illustrate=validation.illustrate,
-        objective=validation.objective,
-        protected=validation.protected,
-        batch_seconds=run_size.batch_seconds,
-        epochs=run_size.epochs,
-        clip_norm=1.0,
-        alarm=None if kind.writes_freely else ctc.blank_alarm,
-        scores_first=True,
+        validation=validation,
+        run_size=run_size,
+        has_blank=not kind.writes_freely,
         files=recogniser.files() | left_out,
     )
 
@@ -238,7 +227,7 @@ SPEC = RecipeSpec(
     build=build,
     loaded=AnyRecogniser,
     defaults=defaults,
-    on_gpus=GpuDefaults(busy_seconds=160, least_updates=3000),
+    on_gpus=fine_tuning.GPU_DEFAULTS,
     stores_lr=True,
     handles_start_from=True,
     check=check,

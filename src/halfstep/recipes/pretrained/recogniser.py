@@ -21,8 +21,9 @@ from halfstep.precision import inference
 from halfstep.recipes.common import corpora, hf_checkpoints, hugging_face
 from halfstep.recipes.common.ctc import CtcOutput, CtcRecogniser, Emission, Spelling
 from halfstep.recipes.common.hugging_face import HfConfig
+from halfstep.recipes.common.phrases import phrases
 from halfstep.recipes.common.pretrained import Origin, PretrainedRecogniser, recipe_of
-from halfstep.recipes.common.recognition import Transcript, in_recording_time
+from halfstep.recipes.common.recognition import Transcript, in_recording_time, warn_of_unwritable
 from halfstep.recipes.exporting.onnx.capability import OnnxExporter, OnnxModel
 from halfstep.recipes.pretrained import kinds, layers, loss_check, onnx, word_times
 from halfstep.recipes.pretrained.batches import Batch, Clip
@@ -32,8 +33,6 @@ from halfstep.recipes.pretrained.kind import Kind
 from halfstep.recipes.pretrained.options import PretrainedOptions
 from halfstep.recipes.store import description
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
-from halfstep.recipes.whisper.phrases import phrases
-from halfstep.runtime import trees
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import warn
 
@@ -82,6 +81,7 @@ class AnyRecogniser(PretrainedRecogniser):
         self.extractor = kind.extractor
         self.sample_rate = kind.sample_rate
         self.window_seconds = min(kind.window_seconds, kind.max_seconds)
+        self.max_clip_seconds = kind.max_seconds
         self.method: Method = stored["method"] if origin.is_resumed else "full"
         self.has_new_classes: bool = origin.is_resumed and stored["has_new_classes"]
         self.runs_alone: bool | None = stored.get("runs_alone")
@@ -156,9 +156,7 @@ class AnyRecogniser(PretrainedRecogniser):
     def clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
         """Make clips for scoring, and name the characters that the model cannot write."""
         clips = Clips(utterances, corpora.cache(options), self.kind, self.normaliser)
-        missing = self.kind.missing(clips.texts_in_use)
-        if missing:
-            warn(f"The model cannot spell {' '.join(missing)}; those count as errors.")
+        warn_of_unwritable(self.kind.missing(clips.texts_in_use))
         if self.runs_alone is None and len(clips):
             self.runs_alone = self.hears_padding(loss_check.sample(clips))
         return clips
@@ -177,13 +175,11 @@ class AnyRecogniser(PretrainedRecogniser):
 
     def batch_of(self, clips: Sequence[Clip]) -> Batch:
         """Collate clips, on the model's device."""
-        device = self.hf_model.device
-        batch: Batch = trees.map_tensors(lambda each: each.to(device), self.kind.collate(clips))
-        return batch
+        return self.to_device(self.kind.collate(clips))
 
     def recognise(self, clips: Sequence[Clip]) -> list[Transcript]:
         """Transcribe a batch of clips. One that is too long for the model is split at pauses."""
-        is_long = [clip.seconds > self.kind.max_seconds for clip in clips]
+        is_long = [clip.seconds > self.max_clip_seconds for clip in clips]
         if len(clips) > 1 and (any(is_long) or self.runs_alone is not False):
             return [self.recognise([clip])[0] for clip in clips]
         if is_long[0]:
@@ -256,13 +252,10 @@ class AnyCtcRecogniser(CtcRecogniser, AnyRecogniser, OnnxExporter):
     def alphabet(self) -> Alphabet:
         """Words end with the space's class among characters. A subword has its space within."""
         units = self.kind.units
-        space = units.space_class if isinstance(units, Vocabulary) else None
-        return Alphabet(
+        return self.text_alphabet(
             blank=self.kind.blank,
-            gap=space,
-            gap_ends_words=space is not None and not self.writes_unspaced_script,
+            space=units.space_class if isinstance(units, Vocabulary) else None,
             frame_seconds=self.kind.frame_samples / self.sample_rate,
-            joins_words=self.writes_unspaced_script,
         )
 
     @property
@@ -292,12 +285,6 @@ class AnyCtcRecogniser(CtcRecogniser, AnyRecogniser, OnnxExporter):
         if self.runs_alone is False or len(clips) == 1:
             return super().emissions(clips)
         return [self.emissions([clip])[0] for clip in clips]
-
-    def recognise(self, clips: Sequence[Clip]) -> list[Transcript]:
-        """Transcribe a batch of clips. One that is too long for the model is split at pauses."""
-        if clips[0].seconds > self.kind.max_seconds:  # then it is alone in its batch
-            return [self.recognise_long(clips[0].samples)]
-        return super().recognise(clips)
 
     def _decode(self, log_probs: Floats) -> list[NBestEntry]:
         if self.search is None:

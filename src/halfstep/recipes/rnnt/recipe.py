@@ -14,7 +14,7 @@ from halfstep.models.transducer import ConformerTransducer, TransducerConfig
 from halfstep.ops.ctc import ctc_losses
 from halfstep.recipes.conformer import preparation
 from halfstep.recipes.conformer import recipe as conformer
-from halfstep.recipes.conformer.backbone import make_recipe
+from halfstep.recipes.conformer.backbone import GPU_DEFAULTS, make_recipe
 from halfstep.recipes.conformer.clips import Batch, Clips, collate
 from halfstep.recipes.conformer.fixed_shapes import PaddedBatch
 from halfstep.recipes.rnnt.fixed_shapes import fixed_shapes, usual_labels_per_frame
@@ -104,7 +104,7 @@ SPEC = RecipeSpec(
     build=build,
     loaded=RnntRecogniser,
     defaults=saved.with_preset,
-    on_gpus=conformer.SPEC.on_gpus,
+    on_gpus=GPU_DEFAULTS,
     stores_lr=True,
     handles_start_from=True,
     check=check,

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halfstep.data.audio import Floats
-from halfstep.data.audio.source import CUTTING_ADVICE
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.batching.shaped_plan import DrawnLengths, Integers
 from halfstep.data.batching.unusable import Unusable
@@ -26,7 +25,7 @@ from halfstep.decoding.ctc import frames_needed
 from halfstep.models.wav2vec2.front_end import receptive_field_and_hop
 from halfstep.recipes.common import normalising
 from halfstep.recipes.common.hugging_face import HfConfig, HfExtractor
-from halfstep.recipes.common.recognition import ClipSet
+from halfstep.recipes.common.waveform_clips import WaveformClips
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
 
 MAX_SECONDS = 60.0
@@ -179,8 +178,8 @@ def collate(clips: Sequence[Clip]) -> Batch:
     )
 
 
-class Clips(ClipSet):
-    """wav2vec2's data set. Its cached features are waveforms, so ``frames`` counts samples."""
+class Clips(WaveformClips):
+    """wav2vec2's data set."""
 
     def __init__(
         self,
@@ -197,7 +196,6 @@ class Clips(ClipSet):
         super().__init__(utterances, waveforms, texts)
         self.input_format = input_format
         self.vocabulary = vocabulary
-        self.augments = False
         self.augments_on_device = False
         """Only draw the changes of speed and the noise, for the loss function to apply."""
 
@@ -207,9 +205,7 @@ class Clips(ClipSet):
         self.leave_out_by(self._untrainable, "untrainable", settings)
 
     def _untrainable(self) -> dict[int, str]:
-        is_long = np.asarray(self.seconds) > MAX_SECONDS
-        cause = f"it lasts over wav2vec2's limit of {MAX_SECONDS:g} s; {CUTTING_ADVICE}"
-        causes = dict.fromkeys(self.row_array[is_long].tolist(), cause)
+        causes = self.rows_over(MAX_SECONDS, "wav2vec2")
         if self.trusts_durations:  # each text is then held against its audio when that is read
             return causes
         for row, text in zip(self.rows, self.in_use(self.texts), strict=True):
@@ -231,18 +227,18 @@ class Clips(ClipSet):
     def draw_lengths(self, rng: np.random.Generator) -> DrawnLengths:
         """Draw each clip's speed, for an epoch's plan."""
         input_format = self.input_format
-        samples = self.features.frames[self.row_array, 0].astype(np.int64)
-        speeds = np.zeros_like(samples)
-        if self.augments:
-            speeds, samples = waveform.draw_speeds(rng, samples, self._min_samples, np.inf)
+        speeds = self.draw_speeds(rng, max_samples=np.inf)
+        after_first_frame = np.maximum(speeds.samples - input_format.receptive_field, 0)
         return DrawnLengths(
-            frames=np.maximum(samples - input_format.receptive_field, 0) // input_format.hop + 1,
+            frames=after_first_frame // input_format.hop + 1,
             frames_per_second=input_format.sample_rate / input_format.hop,
-            choices=speeds,
+            choices=speeds.indices,
         )
 
     @cached_property
-    def _min_samples(self) -> Integers | int:
+    def min_samples(self) -> Integers | int:
+        """The fewest samples that give each clip's labels enough frames."""
+
         def compute() -> Integers:
             needed = [frames_needed(self.vocabulary.encode(text)) for text in self.texts_in_use]
             return np.array([self.input_format.samples_for(frames) for frames in needed])
@@ -250,9 +246,6 @@ class Clips(ClipSet):
         if self.trusts_durations:  # a speed that leaves too few is refused as the clip is made
             return 0
         return self.remembered("min-samples", (self.input_format, self.vocabulary), compute)
-
-    def __getitem__(self, index: int) -> Clip:
-        return self.example(index, None)
 
     def example(self, index: int, choice: int | None) -> Clip:
         """Make a clip, at the speed that ``draw_lengths`` chose, if it did."""

@@ -17,18 +17,16 @@ from halfstep.ops.ctc import ctc_losses
 from halfstep.precision.formats import strict_fp32
 from halfstep.recipes.common import (
     corpora,
-    ctc,
     fine_tuning,
     hf_checkpoints,
     hugging_face,
     mms,
     normalising,
-    recogniser_scores,
 )
-from halfstep.recipes.common.forgetting.check import with_forgetting_check
+from halfstep.recipes.common.forgetting.check import validation_with_check
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin
-from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
+from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.wav2vec2 import heads
 from halfstep.recipes.wav2vec2.clips import Batch, Clips, InputFormat, collate
 from halfstep.recipes.wav2vec2.examiner import Wav2Vec2Examiner
@@ -98,8 +96,7 @@ def build(options: Wav2Vec2Options) -> Recipe:
     left_out = corpora.report_left_out((corpus, dev), train, valid, options)
 
     recogniser.build_model(options.device)
-    validation = with_forgetting_check(
-        recogniser_scores.validation(recogniser, valid),
+    validation = validation_with_check(
         Wav2Vec2Examiner(recogniser),
         valid,
         options,
@@ -114,21 +111,15 @@ def build(options: Wav2Vec2Options) -> Recipe:
         gpu_hours=60,
         batch_seconds_at_an_hour=9,
     )
-    return Recipe(
-        model=recogniser.model.train(),
+    return fine_tuning.make_recipe(
+        recogniser.model,
         optimizer=_make_optimizer(recogniser, options),
         loss=_loss_of(recogniser),
         fixed_shapes=_fixed_shapes_of(recogniser),
         data=train.as_examples(collate),
-        evaluate=validation.evaluate,
-        illustrate=validation.illustrate,
-        objective=validation.objective,
-        protected=validation.protected,
-        batch_seconds=run_size.batch_seconds,
-        epochs=run_size.epochs,
-        clip_norm=1.0,
-        alarm=ctc.blank_alarm,
-        scores_first=True,
+        validation=validation,
+        run_size=run_size,
+        has_blank=True,
         files=recogniser.files() | left_out,
     )
 
@@ -190,7 +181,7 @@ SPEC = RecipeSpec(
     build=build,
     loaded=Wav2Vec2Recogniser,
     defaults=defaults,
-    on_gpus=GpuDefaults(busy_seconds=160, least_updates=3000),
+    on_gpus=fine_tuning.GPU_DEFAULTS,
     stores_lr=True,
     handles_start_from=True,
     check=check,

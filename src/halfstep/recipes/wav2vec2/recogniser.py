@@ -18,7 +18,7 @@ from halfstep.recipes.common import corpora, hf_checkpoints, hugging_face, mms
 from halfstep.recipes.common.ctc import CtcOutput, CtcRecogniser, Spelling
 from halfstep.recipes.common.hugging_face import HfConfig, HfExtractor
 from halfstep.recipes.common.pretrained import Origin, PretrainedRecogniser
-from halfstep.recipes.common.recognition import Transcript
+from halfstep.recipes.common.recognition import warn_of_unwritable
 from halfstep.recipes.exporting.onnx.capability import OnnxExporter, OnnxModel
 from halfstep.recipes.store import description
 from halfstep.recipes.wav2vec2 import heads, onnx
@@ -51,6 +51,7 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser, OnnxExporter):
     auto_class = "AutoModelForCTC"
     lora_targets = ("q_proj", "k_proj", "v_proj", "out_proj", "intermediate_dense", "output_dense")
     window_seconds = 30.0
+    max_clip_seconds = MAX_SECONDS
 
     def __init__(self, origin: Origin, options: Wav2Vec2Options) -> None:
         super().__init__(origin, options)
@@ -145,13 +146,10 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser, OnnxExporter):
     @property
     def alphabet(self) -> Alphabet:
         """Words end with the space's class, if the vocabulary has one."""
-        space = self.vocabulary.space_class
-        return Alphabet(
+        return self.text_alphabet(
             blank=self.vocabulary.blank,
-            gap=space,
-            gap_ends_words=space is not None and not self.writes_unspaced_script,
+            space=self.vocabulary.space_class,
             frame_seconds=self.input_format.frame_seconds,
-            joins_words=self.writes_unspaced_script,
         )
 
     @property
@@ -173,9 +171,7 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser, OnnxExporter):
         clips = Clips(
             utterances, corpora.cache(options), self.input_format, self.vocabulary, self.normaliser
         )
-        missing = self.vocabulary.missing(clips.texts_in_use)
-        if missing:
-            warn(f"The model cannot spell {' '.join(missing)}; those count as errors.")
+        warn_of_unwritable(self.vocabulary.missing(clips.texts_in_use))
         return clips
 
     def unlabelled_clip(self, samples: Floats) -> Clip:
@@ -193,12 +189,6 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser, OnnxExporter):
         blank = self.vocabulary.blank
         losses = ctc_losses(log_probs, lengths, batch.labels, batch.label_lengths, blank)
         return CtcOutput(log_probs, lengths, losses)
-
-    def recognise(self, clips: Sequence[Clip]) -> list[Transcript]:
-        """Transcribe a batch of clips. One over ``MAX_SECONDS`` is split at its pauses."""
-        if clips[0].seconds > MAX_SECONDS:  # then it is alone in its batch
-            return [self.recognise_long(clips[0].samples)]
-        return super().recognise(clips)
 
 
 @torch.no_grad()

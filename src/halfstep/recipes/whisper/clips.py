@@ -22,67 +22,11 @@ from halfstep.data.features.batch_waveform import Perturbation
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.recipes.common import normalising
-from halfstep.recipes.common.hugging_face import HfExtractor, HfTokenizer
-from halfstep.recipes.common.recognition import ClipSet
-from halfstep.recipes.whisper.features import LogMel, Waves
-from halfstep.recipes.whisper.prompt import MAX_PROMPT_TOKENS
-
-_TIMESTAMPS_PER_SECOND = 50
-
-
-@dataclass(frozen=True)
-class InputFormat:
-    """What a checkpoint expects of its audio and its text."""
-
-    extractor: HfExtractor
-    tokenizer: HfTokenizer
-    max_tokens: int
-    """The most that the decoder takes, with the prompt."""
-    timestamps: range = range(0)
-    """Their tokens. A vocabulary that is not OpenAI's may lack them, and the next two."""
-    no_speech_token: int | None = None
-    previous_text_token: int | None = None
-
-    @property
-    def log_mel(self) -> LogMel:
-        """The features. The window is 30 s in the published models."""
-        return LogMel(
-            sample_rate=self.extractor.sampling_rate,
-            fft_size=self.extractor.n_fft,
-            hop=self.extractor.hop_length,
-            bands=self.extractor.feature_size,
-            window_frames=self.extractor.nb_max_frames,
-        )
-
-    def encode(self, text: str) -> list[int]:
-        """Tokenize a text as Whisper writes it: after a space, and with the end token."""
-        if not text:
-            # Decoding forbids the end token at the start too, but not a timestamp.
-            return [*self.timestamps[:1], self.tokenizer.eos_token_id]
-        tokens = self.tokenize(f" {text}")
-        if self.tokenizer.decode(tokens[:1]) == " ":  # decoding forbids a bare space at the start
-            tokens = self.tokenize(text)
-        return [*tokens, self.tokenizer.eos_token_id]
-
-    def holds(self, text: str) -> bool:
-        """Tell whether the decoder has room for a text after the prompt."""
-        return MAX_PROMPT_TOKENS + len(self.encode(text)) <= self.max_tokens
-
-    def tokenize(self, text: str) -> list[int]:
-        """Tokenize a text as it is."""
-        tokens: list[int] = self.tokenizer.encode(
-            text, add_special_tokens=False, split_special_tokens=True
-        )
-        return tokens
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        """Invert ``tokenize``."""
-        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
-
-    def timestamp(self, seconds: float) -> int:
-        """Give the token of a time, which is kept within the window."""
-        seconds = min(seconds, self.extractor.chunk_length)
-        return self.timestamps[round(seconds * _TIMESTAMPS_PER_SECOND)]
+from halfstep.recipes.common.tasks import text_language
+from halfstep.recipes.common.waveform_clips import WaveformClips
+from halfstep.recipes.whisper.features import Waves
+from halfstep.recipes.whisper.input_format import InputFormat
+from halfstep.recipes.whisper.prompt import LANGUAGE_POSITION, MAX_PROMPT_TOKENS, TASK_POSITION
 
 
 @dataclass(frozen=True)
@@ -131,14 +75,9 @@ class Batch:
         return audio
 
 
-def collate(
-    clips: Sequence[Clip],
-    input_format: InputFormat,
-    whole_window: bool = False,
-    on_device: bool = False,
-) -> Batch:
-    """Pad clips into a batch. The flags are those of ``collate_audio``."""
-    audio = collate_audio(clips, input_format, whole_window, on_device)
+def collate(clips: Sequence[Clip], input_format: InputFormat, on_device: bool = False) -> Batch:
+    """Pad clips into a batch. ``on_device`` is as for ``collate_audio``."""
+    audio = collate_audio(clips, input_format, on_device)
     language_tokens = [clip.language_token for clip in clips if clip.language_token is not None]
     task_tokens = [clip.task_token for clip in clips if clip.task_token is not None]
     return Batch(
@@ -154,19 +93,14 @@ def collate(
 
 
 def collate_audio(
-    clips: Sequence[Clip],
-    input_format: InputFormat,
-    whole_window: bool = False,
-    on_device: bool = False,
+    clips: Sequence[Clip], input_format: InputFormat, on_device: bool = False
 ) -> Tensor | Waves:
-    """Compute the clips' log-mels, and pad them to about the longest, or to the whole window.
+    """Compute the clips' log-mels, and pad them to about the longest.
 
     With ``on_device``, this gives waveforms, and the loss function computes the log-mels.
     """
     log_mel = input_format.log_mel
-    frames = log_mel.window_frames
-    if not whole_window:
-        frames = log_mel.batch_frames(max(clip.length for clip in clips))
+    frames = log_mel.batch_frames(max(clip.length for clip in clips))
     if on_device:
         samples = pad_and_stack([clip.samples for clip in clips])
         perturbations = batch_waveform.collate([clip.perturbation for clip in clips])
@@ -184,12 +118,8 @@ def augmented(
     return waveform.augmented(samples, 0, most_samples, speed_index), None
 
 
-def _text_language(language: str | None, task: str | None) -> str | None:
-    return "en" if "translate" in (task or "").lower() else language
-
-
-class Clips(ClipSet):
-    """Whisper's data set. Its cached features are waveforms, so ``frames`` counts samples.
+class Clips(WaveformClips):
+    """Whisper's data set.
 
     Texts keep their case and punctuation, unless the whole corpus is in capitals.
     """
@@ -203,7 +133,6 @@ class Clips(ClipSet):
         keeps_empty: bool = False,
     ) -> None:
         self.input_format = input_format
-        self.augments = False
         self.augments_on_device = False
         """Only draw the augmentation. ``collate`` must then leave the log-mels to the device."""
         self.language_tokens: dict[str | None, int] = {}
@@ -230,13 +159,8 @@ class Clips(ClipSet):
             return ""
         text = " ".join(text.split())
         if self.is_lowered:
-            return normaliser.for_row(_text_language(language, task)).lower(text)
+            return normaliser.for_row(text_language(language, task)).lower(text)
         return text
-
-    @staticmethod
-    def text_language(utterance: Utterance) -> str | None:
-        """Give the language of an utterance's text, which for a translation is English."""
-        return _text_language(utterance.language, utterance.task)
 
     @property
     def languages(self) -> list[str | None]:
@@ -247,6 +171,19 @@ class Clips(ClipSet):
     def tasks(self) -> list[str | None]:
         """The task of each clip, as its corpus spells it."""
         return list(self.column("task"))
+
+    def prompts(self, usual: Sequence[int]) -> list[tuple[int, ...]]:
+        """Give each clip's prompt: the usual one, with any language and task of its own."""
+        prompts = {}
+        pairs = list(zip(self.languages, self.tasks, strict=True))
+        for language, task in set(pairs):
+            prompt = list(usual)
+            if language in self.language_tokens:
+                prompt[LANGUAGE_POSITION] = self.language_tokens[language]
+            if task in self.task_tokens:
+                prompt[TASK_POSITION] = self.task_tokens[task]
+            prompts[language, task] = tuple(prompt)
+        return [prompts[pair] for pair in pairs]
 
     def leave_out_too_long(self) -> None:
         """Leave out the rows whose audio or text is more than Whisper takes."""
@@ -300,18 +237,12 @@ class Clips(ClipSet):
     def draw_lengths(self, rng: np.random.Generator) -> DrawnLengths:
         """Draw each clip's speed, for an epoch's plan."""
         extractor = self.input_format.extractor
-        samples = self.features.frames[self.row_array, 0].astype(np.int64)
-        speeds = np.zeros_like(samples)
-        if self.augments:
-            speeds, samples = waveform.draw_speeds(rng, samples, 0, extractor.n_samples)
+        speeds = self.draw_speeds(rng, extractor.n_samples)
         return DrawnLengths(
-            frames=samples // extractor.hop_length,
+            frames=speeds.samples // extractor.hop_length,
             frames_per_second=extractor.sampling_rate / extractor.hop_length,
-            choices=speeds,
+            choices=speeds.indices,
         )
-
-    def __getitem__(self, index: int) -> Clip:
-        return self.example(index, None)
 
     def example(self, index: int, choice: int | None) -> Clip:
         """Make a clip, at the speed that ``draw_lengths`` chose, if it did."""

@@ -1,7 +1,6 @@
 """Testing what Whisper has kept: general speech, punctuation, long recordings, times, silence."""
 
 import itertools
-import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,8 +11,10 @@ from halfstep.data.text import scripts
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding import scoring
 from halfstep.recipes.common.forgetting.check import Examiner, error_rate
+from halfstep.recipes.common.forgetting.punctuation import punctuated_share
 from halfstep.recipes.common.forgetting.speech import Span, Speech
 from halfstep.recipes.common.recognition import ClipSet
+from halfstep.recipes.common.tasks import TRANSLATION_LANGUAGE
 from halfstep.recipes.whisper import long_form
 from halfstep.recipes.whisper.long_form import Decoding
 from halfstep.recipes.whisper.recogniser import WhisperRecogniser
@@ -26,7 +27,6 @@ _NON_SPEECH_CLIP_SECONDS = 15
 _NON_SPEECH_TOKEN_LIMIT = 32
 """For each clip. A loop of invented words would only cost time."""
 _MAINS_HZ = 50
-_MARKS_INSIDE_WORDS = "'-\N{RIGHT SINGLE QUOTATION MARK}"
 
 
 class TimedText(NamedTuple):
@@ -50,8 +50,8 @@ class WhisperExaminer(Examiner):
 
     @property
     def task(self) -> str:
-        """The run's task. A model for English alone has none in its config."""
-        return getattr(self.recogniser.hf_model.generation_config, "task", None) or "transcribe"
+        """The run's task."""
+        return self.recogniser.prompt.task
 
     def trains_on_english(self, valid: ClipSet) -> bool:
         """Go by the run's language, or its several."""
@@ -72,7 +72,7 @@ class WhisperExaminer(Examiner):
         """Score the recording's words and times, and a minute without speech."""
         recogniser = self.recogniser
         decoding = self._decoding(speech, speech.spans[0])
-        language = "en" if decoding.task == "translate" else decoding.language
+        language = TRANSLATION_LANGUAGE if decoding.task == "translate" else decoding.language
         segments = [
             TimedText(segment.start, segment.end, long_form.text_of(recogniser, segment.tokens))
             for segment in long_form.read(recogniser, speech.samples, decoding)
@@ -106,19 +106,6 @@ class WhisperExaminer(Examiner):
         prompt = self.recogniser.prompt
         language = prompt.code_of(span.language) or prompt.language or self.recogniser.languages[0]
         return Decoding(language, self.task)
-
-
-def punctuated_share(texts: Sequence[str]) -> dict[str, float]:
-    """Give the score of the transcripts that have case and punctuation, in percent."""
-    count = sum(1 for text in texts if is_punctuated(text))
-    return {forgetting.PUNCTUATED: 100 * count / len(texts)}
-
-
-def is_punctuated(text: str) -> bool:
-    """Tell whether a text has a punctuation mark, and both cases if its script has them."""
-    marks = [letter for letter in text if unicodedata.category(letter).startswith("P")]
-    has_mark = any(mark not in _MARKS_INSIDE_WORDS for mark in marks)
-    return has_mark and not text.islower() and not text.isupper()
 
 
 def timestamp_error(segments: Sequence[TimedText], spans: Sequence[Span], language: str) -> float:

@@ -17,7 +17,6 @@ from halfstep.recipes.whisper.recogniser import WhisperRecogniser
 _SECONDS_A_TIMESTAMP = 0.02
 _LEAST_ADVANCE = 0.2
 """As a share of the window. It bounds the work for a model whose timestamps are wrong."""
-_PREVIOUS_TEXT = "<|startofprev|>"
 
 
 class Segment(NamedTuple):
@@ -53,7 +52,7 @@ def generate(
         arguments["language"] = [f"<|{decoding.language}|>" for decoding in decodings]
         arguments["task"] = decodings[0].task
     prompt_length = len(recogniser.prompt.tokens(decodings[0].language))
-    marker = recogniser.tokenizer.get_added_vocab().get(_PREVIOUS_TEXT)
+    marker = recogniser.input_format.previous_text_token
     most_tokens = recogniser.input_format.max_tokens // 2
     if previous and marker is not None:
         context = [marker, *previous[prompt_length + 2 - most_tokens :]]
@@ -85,7 +84,7 @@ def has_timestamps(recogniser: WhisperRecogniser) -> bool:
 def text_of(recogniser: WhisperRecogniser, tokens: Sequence[int]) -> str:
     """Give the text of some tokens, without their timestamps."""
     words = [token for token in tokens if token < recogniser.tokenizer.eos_token_id]
-    return str(recogniser.tokenizer.decode(words, clean_up_tokenization_spaces=False))
+    return recogniser.input_format.decode(words)
 
 
 def read(recogniser: WhisperRecogniser, samples: Floats, decoding: Decoding) -> list[Segment]:

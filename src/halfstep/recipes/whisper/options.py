@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from halfstep.recipes.common.options import ForgettingOptions, LoraOptions, TextOptions
+from halfstep.recipes.common import tasks
+from halfstep.recipes.common.fine_tuning_options import FineTuningOptions, VadOptions
 from halfstep.runtime.flags import flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class WhisperOptions(TextOptions, LoraOptions, ForgettingOptions):
+class WhisperOptions(FineTuningOptions, VadOptions):
     """The settings of a Whisper fine-tuning run."""
 
     language: str | None = flag(
@@ -50,14 +51,8 @@ class WhisperOptions(TextOptions, LoraOptions, ForgettingOptions):
         help="Compute all of the silence that pads a clip to 30 s, not a sample of it.",
         on_resume="guarded",
     )
-    no_vad: bool = flag(
-        False,
-        help="Also transcribe sounds in which no voice is detected, such as singing.",
-        on_resume="unsaved",
-        also_for=("evaluate", "transcribe"),
-    )
 
     @property
     def text_language(self) -> str | None:
         """Translations are in English, whatever is spoken."""
-        return "en" if self.task == "translate" else self.language
+        return tasks.text_language(self.language, self.task)

@@ -27,6 +27,10 @@ class Prompt:
     """
 
     def __init__(self, hf_model: HfModel, tokenizer: HfTokenizer) -> None:
+        self.is_language_given = False
+        """Whether ``--language`` has chosen it, so that it holds for every utterance."""
+        self.is_task_given = False
+        """Likewise for ``--task``."""
         self._tokenizer = tokenizer
         tokenizer_module = importlib.import_module(type(tokenizer).__module__)
         self._codes_by_name: dict[str, str] = dict(tokenizer_module.TO_LANGUAGE_CODE)
@@ -66,6 +70,8 @@ class Prompt:
 
     def choose(self, language: str | None, task: str | None) -> None:
         """Set the language, by code or name, and the task. ``None`` keeps the model's own."""
+        self.is_language_given = bool(language)
+        self.is_task_given = bool(task)
         code = self._language_code(language or getattr(self._config, "language", None) or "")
         if not self.language_tokens:
             if code not in ("", "en") or task == "translate":

@@ -16,21 +16,21 @@ from halfstep.engine.loss import Loss, LossFunction
 from halfstep.engine.recipe import Recipe
 from halfstep.models.whisper import Whisper, find_sinks
 from halfstep.ops.cross_entropy import IGNORED, summed_cross_entropy
-from halfstep.recipes.common import corpora, fine_tuning, normalising, recogniser_scores
-from halfstep.recipes.common.forgetting.check import with_forgetting_check
+from halfstep.recipes.common import corpora, fine_tuning, normalising
+from halfstep.recipes.common.forgetting.check import validation_with_check
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.common.pretrained import Origin
-from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
+from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.store.config import RunConfig
+from halfstep.recipes.whisper import languages
 from halfstep.recipes.whisper.clips import Batch, Clips, collate
 from halfstep.recipes.whisper.examiner import WhisperExaminer
+from halfstep.recipes.whisper.input_format import load_input_format
 from halfstep.recipes.whisper.inputs import Inputs, exact_inputs, fixed_shapes
 from halfstep.recipes.whisper.keeping import distillation, teacher
 from halfstep.recipes.whisper.keeping.mixture import Mixture
 from halfstep.recipes.whisper.keeping.store import TeacherFolder
-from halfstep.recipes.whisper.languages import ListedLanguages, ListedTasks
 from halfstep.recipes.whisper.options import WhisperOptions
-from halfstep.recipes.whisper.processor import load_input_format
 from halfstep.recipes.whisper.recogniser import NAME, WhisperRecogniser
 from halfstep.runtime import placement
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
@@ -100,8 +100,15 @@ def build(options: WhisperOptions) -> Recipe:
         placement.place(recogniser.hf_model, options.device)
         recogniser.lora_rank = fine_tuning.lora_rank(options)
         recogniser.sinks = find_sinks(recogniser.hf_model)
-    _choose_languages(recogniser, train, valid, origin.is_resumed)
-    _choose_tasks(recogniser, train, valid, origin.is_resumed)
+    recogniser.languages = languages.choose_languages(
+        recogniser.prompt,
+        train,
+        valid,
+        is_resumed=origin.is_resumed,
+        earlier=recogniser.languages,
+        detect=lambda: recogniser.language_of_clips(train, range(len(train))),
+    )
+    languages.choose_tasks(recogniser.prompt, train, valid, is_resumed=origin.is_resumed)
     recogniser.allow_tokens_of(train)
     if options.keep_empty:
         recogniser.allow_no_text()
@@ -121,28 +128,22 @@ def build(options: WhisperOptions) -> Recipe:
         training = _on_windows(recogniser, train, valid, options, origin, epochs)
     if options.whole_window:
         recogniser.model.silence_samples = None
-    validation = with_forgetting_check(
-        recogniser_scores.validation(recogniser, valid),
+    validation = validation_with_check(
         WhisperExaminer(recogniser),
         valid,
         options,
         is_resumed=origin.is_resumed,
         is_narrow=is_narrow,
     )
-    return Recipe(
-        model=recogniser.model.train(),
+    return fine_tuning.make_recipe(
+        recogniser.model,
         optimizer=_optimizer(recogniser, options, is_narrow),
         loss=training.loss,
         fixed_shapes=training.fixed_shapes,
         data=training.examples,
-        evaluate=validation.evaluate,
-        illustrate=validation.illustrate,
-        objective=validation.objective,
-        protected=validation.protected,
-        batch_seconds=run_size.batch_seconds,
-        epochs=run_size.epochs,
-        clip_norm=1.0,
-        scores_first=True,
+        validation=validation,
+        run_size=run_size,
+        has_blank=False,
         files=training.files | recogniser.files() | left_out,
     )
 
@@ -251,59 +252,12 @@ def _normaliser(
     )
 
 
-def _choose_languages(
-    recogniser: WhisperRecogniser, train: Clips, valid: Clips, is_resumed: bool
-) -> None:
-    """Set the run's one language, or else give each training clip its own."""
-    prompt = recogniser.prompt
-    listed = ListedLanguages.of(train.languages, prompt)
-    codes = [code for code, _ in listed.known.most_common()]
-    earlier_languages = recogniser.languages
-    recogniser.languages = []
-    if recogniser.is_language_given:
-        listed.warn_if_overridden(str(prompt.language), by="--language")
-        return
-
-    if len(codes) > 1:
-        listed.say_used()
-        prompt.use(None)
-        recogniser.languages = codes
-        for language in set(train.languages):
-            code = prompt.code_of(language) or codes[0]
-            train.language_tokens[language] = prompt.language_tokens[code]
-    elif is_resumed and prompt.language:
-        listed.warn_if_overridden(prompt.language, by="this run, as it began,")
-        if codes and codes != [prompt.language]:
-            return
-    elif codes:
-        listed.say_used()
-        prompt.use(codes[0])
-    elif is_resumed:  # on other data than its several languages, with no weights yet to detect by
-        prompt.use(earlier_languages[0])
-    elif prompt.lacks_language:
-        prompt.use(recogniser.language_of_clips(train, range(len(train))))
-        say(f"The language sounds like '{prompt.language}'. If not, give --language.")
-    listed.warn_of_the_rest(f"they are trained as '{prompt.language or codes[0]}'")
-    recogniser.use_listed_languages(valid)
-
-
-def _choose_tasks(
-    recogniser: WhisperRecogniser, train: Clips, valid: Clips, is_resumed: bool
-) -> None:
-    """Give the clips their list's tasks. The commonest is the one that the model is saved with."""
-    counts = ListedTasks.of(train.tasks, recogniser.prompt).counts
-    if counts and not is_resumed and not recogniser.is_task_given:
-        recogniser.prompt.use_task(max(counts, key=counts.__getitem__))
-    recogniser.use_listed_tasks(train)
-    recogniser.use_listed_tasks(valid)
-
-
 SPEC = RecipeSpec(
     options=WhisperOptions,
     build=build,
     loaded=WhisperRecogniser,
     defaults=defaults,
-    on_gpus=GpuDefaults(busy_seconds=160, least_updates=3000),
+    on_gpus=fine_tuning.GPU_DEFAULTS,
     stores_lr=True,
     handles_start_from=True,
     check=check,

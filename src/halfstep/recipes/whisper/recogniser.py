@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,21 +23,19 @@ from halfstep.engine.options import RunOptions
 from halfstep.models.whisper import Whisper
 from halfstep.ops.multi_head import without_cudnn
 from halfstep.recipes.common import corpora, hugging_face, validation
+from halfstep.recipes.common.phrases import Phrase, phrases
 from halfstep.recipes.common.pretrained import Origin, PretrainedRecogniser
 from halfstep.recipes.common.recognition import Transcript, in_recording_time
 from halfstep.recipes.store import description
-from halfstep.recipes.whisper import alignment
+from halfstep.recipes.whisper import alignment, languages
 from halfstep.recipes.whisper.clips import Clip, Clips
-from halfstep.recipes.whisper.languages import ListedLanguages, ListedTasks
+from halfstep.recipes.whisper.input_format import load_input_format
 from halfstep.recipes.whisper.options import WhisperOptions
-from halfstep.recipes.whisper.phrases import Phrase, phrases
-from halfstep.recipes.whisper.processor import load_input_format
 from halfstep.recipes.whisper.prompt import (
-    LANGUAGE_POSITION,
     MAX_PROMPT_TOKENS,
-    TASK_POSITION,
     Prompt,
 )
+from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say, warn
 
 NAME = "whisper"
@@ -72,9 +71,7 @@ class WhisperRecogniser(PretrainedRecogniser):
         self.window_seconds = self.extractor.chunk_length
         self.prompt = Prompt(self.hf_model, self.tokenizer)
         self.prompt.choose(options.language, options.task)
-        self.is_language_given = bool(options.language)
         self._keeps_empty = options.keep_empty
-        self.is_task_given = bool(options.task)
         self.teacher_digests: dict[str, str] = {}
         """Those of the files in the run's ``teacher`` folder. A narrow run has none."""
         self.languages: list[str] = []
@@ -119,20 +116,6 @@ class WhisperRecogniser(PretrainedRecogniser):
         """Give the prompt's tokens. Among several languages, a batch has its rows' own."""
         return self.prompt.tokens(self.prompt.language or self.languages[0])
 
-    def prompts_of(self, clips: Clips) -> list[tuple[int, ...]]:
-        """Give each clip's prompt for training, with any language and task of its own."""
-        usual = self.training_prompt()
-        prompts = {}
-        pairs = list(zip(clips.languages, clips.tasks, strict=True))
-        for language, task in set(pairs):
-            prompt = list(usual)
-            if language in clips.language_tokens:
-                prompt[LANGUAGE_POSITION] = clips.language_tokens[language]
-            if task in clips.task_tokens:
-                prompt[TASK_POSITION] = clips.task_tokens[task]
-            prompts[language, task] = tuple(prompt)
-        return [prompts[pair] for pair in pairs]
-
     def allow_tokens_of(self, clips: Clips) -> None:
         """Let decoding write their texts. OpenAI's models forbid quotes, brackets and more."""
         if self.hf_model.generation_config.suppress_tokens:
@@ -155,44 +138,8 @@ class WhisperRecogniser(PretrainedRecogniser):
         """Make clips to score, including those that are too long to train on."""
         cache = corpora.cache(options)
         clips = Clips(utterances, cache, self.input_format, self.normaliser, self._keeps_empty)
-        self.use_listed_tasks(clips)
-        listed = ListedLanguages.of(clips.languages, self.prompt)
-        language = self.prompt.language
-        if self.is_language_given:
-            listed.warn_if_overridden(str(language), by="--language")
-            return clips
-        if listed.known:
-            listed.say_used()
-            if language and set(listed.known) != {language}:
-                warn(
-                    f"The model is set to '{language}'. To score it so, give --language {language}."
-                )
-        elif language is None:
-            say("The language is detected in each utterance. If it is known, give --language.")
-        listed.warn_of_the_rest(
-            f"they are taken for '{language}'" if language else "it is detected"
-        )
-        self.use_listed_languages(clips)
+        languages.choose_for_scoring(self.prompt, clips)
         return clips
-
-    def use_listed_languages(self, clips: Clips) -> None:
-        """Give each clip the token of the language that its corpus names, if the model has one."""
-        tokens = self.prompt.language_tokens
-        for language in set(clips.languages):
-            code = self.prompt.code_of(language)
-            if code in tokens:
-                clips.language_tokens[language] = tokens[code]
-
-    def use_listed_tasks(self, clips: Clips) -> None:
-        """Give each clip the task that its corpus names, unless ``--task`` is given."""
-        listed = ListedTasks.of(clips.tasks, self.prompt)
-        chosen = self.prompt.task
-        if self.is_task_given:
-            listed.warn_if_overridden(chosen)
-        elif set(listed.counts) - {chosen}:
-            listed.say_used()
-            tokens = self.prompt.task_tokens
-            clips.task_tokens = {spelled: tokens[task] for spelled, task in listed.names.items()}
 
     @torch.no_grad()
     @without_cudnn()
@@ -205,9 +152,10 @@ class WhisperRecogniser(PretrainedRecogniser):
         )[0]
         return encoded
 
-    def detect_language(self, clips: Iterable[tuple[int, Tensor]]) -> str:
-        """Print and give the language of most of the audio, from clips' lengths and encodings."""
-        language = self._commonest_language(clips, self.languages)
+    def _detect_language(self, opening: Iterable[tuple[Phrase, Tensor]]) -> str:
+        """Print and give the language of most of the audio in some encoded phrases."""
+        encodings = ((len(phrase.samples), encoded) for phrase, encoded in opening)
+        language = self._commonest_language(encodings, self.languages)
         say(f"The language sounds like '{language}'. If not, give --language.")
         return language
 
@@ -218,6 +166,11 @@ class WhisperRecogniser(PretrainedRecogniser):
         for place in places:
             with suppress(Unusable):  # which is named when training comes to it
                 waveforms.append(clips[indices[place]].samples)
+        if not waveforms:
+            raise UsageError(
+                "None of the clips that the language is detected by can be read. Run 'halfstep "
+                "check', or name the language."
+            )
         encodings = ((len(samples), self.encode([samples])) for samples in waveforms)
         return self._commonest_language(encodings, among=())
 
@@ -248,7 +201,10 @@ class WhisperRecogniser(PretrainedRecogniser):
                 with self.prompt.doing(task):
                     decoded = self._recognise_windows([clips[index] for index in indices])
                 transcripts.update(zip(indices, decoded, strict=True))
-        return [transcripts[index] for index in range(len(clips))]
+        return [
+            replace(transcripts[index], is_translation=self._task_of(clip) == "translate")
+            for index, clip in enumerate(clips)
+        ]
 
     @torch.no_grad()
     @without_cudnn()
@@ -274,7 +230,7 @@ class WhisperRecogniser(PretrainedRecogniser):
         encoded = self.encode([samples])
         language = self.prompt.language or self._likeliest_language(encoded)
         [tokens] = self._generate(encoded, [language], len(samples))
-        return self._text_of(tokens)
+        return self.input_format.decode(tokens)
 
     def stream_words(
         self, blocks: Iterable[Floats], timed: bool, language: str | None = None
@@ -287,7 +243,7 @@ class WhisperRecogniser(PretrainedRecogniser):
             opening = list(itertools.islice(encodings, _PHRASES_FOR_DETECTION))
             if not opening:
                 return
-            language = self.detect_language((len(p.samples), encoded) for p, encoded in opening)
+            language = self._detect_language(opening)
         for phrase, encoded in itertools.chain(opening, encodings):
             words = self._words_of(phrase, encoded, language, timed)
             seconds = len(phrase.samples) / self.sample_rate
@@ -299,7 +255,7 @@ class WhisperRecogniser(PretrainedRecogniser):
         if language is None:
             opening = list(itertools.islice(self._encoded_phrases(blocks), _PHRASES_FOR_DETECTION))
             if opening:
-                language = self.detect_language((len(p.samples), encoded) for p, encoded in opening)
+                language = self._detect_language(opening)
         return lambda samples: list(self.stream_words([samples], timed=True, language=language))
 
     def _encoded_phrases(self, blocks: Iterable[Floats]) -> Iterator[tuple[Phrase, Tensor]]:
@@ -313,11 +269,11 @@ class WhisperRecogniser(PretrainedRecogniser):
         if len(text) >= self.most_tokens(len(phrase.samples)):
             warn(f"Whisper failed to stop in the speech from {phrase.start:.0f} s on. Check it.")
         if not timed or not text:
-            return [Word(word) for word in self._text_of(text).split()]
+            return [Word(word) for word in self.input_format.decode(text).split()]
         prompt = self.prompt.tokens(language)
         frames = len(phrase.is_speech)
         tokens = alignment.timed_tokens(self.hf_model, encoded, prompt, text, frames)
-        words = alignment.as_words(tokens, self._text_of)
+        words = alignment.as_words(tokens, self.input_format.decode)
         return alignment.fitted_to_speech(words, phrase.is_speech)
 
     def _allow(self, tokens: Container[int]) -> None:
@@ -354,33 +310,30 @@ class WhisperRecogniser(PretrainedRecogniser):
         by_length = int(_MAX_TOKENS_A_SECOND * (samples / self.sample_rate + 1))
         return min(by_length, self.input_format.max_tokens - MAX_PROMPT_TOKENS)
 
-    def _generate(self, encoded: Tensor, languages: list[str], longest: int) -> list[list[int]]:
-        """Give each row's tokens of text. ``longest`` is the most samples that a row has."""
+    def _generate(self, encoded: Tensor, codes: list[str], longest: int) -> list[list[int]]:
+        """Give each row's tokens of text, in its language. ``longest`` counts the most samples."""
         outputs = importlib.import_module("transformers.modeling_outputs")
         sequences = self.hf_model.generate(
             encoder_outputs=outputs.BaseModelOutput(last_hidden_state=encoded),
-            language=[f"<|{code}|>" for code in languages] if self.prompt.language_tokens else None,
+            language=[f"<|{code}|>" for code in codes] if self.prompt.language_tokens else None,
             max_new_tokens=self.most_tokens(longest),
             force_unique_generate_call=True,
         )
         first_special = self.tokenizer.eos_token_id
         return [[token for token in row if token < first_special] for row in sequences.tolist()]
 
-    def _text_of(self, tokens: Sequence[int]) -> str:
-        return self.input_format.decode(tokens)
-
     def _recognise_windows(self, clips: Sequence[Clip]) -> list[Transcript]:
         encodings = self.encode([clip.samples for clip in clips])
         rows = encodings.split(1)
-        languages = [
+        codes = [
             self._language_of(clip) or self._likeliest_language(encoded)
             for clip, encoded in zip(clips, rows, strict=True)
         ]
-        texts = self._generate(encodings, languages, max(len(clip.samples) for clip in clips))
+        texts = self._generate(encodings, codes, max(len(clip.samples) for clip in clips))
         transcripts = []
-        for clip, encoded, language, text in zip(clips, rows, languages, texts, strict=True):
+        for clip, encoded, language, text in zip(clips, rows, codes, texts, strict=True):
             loss = self._teacher_forced_loss(encoded, self.prompt.tokens(language), clip.labels)
-            transcripts.append(Transcript(self._text_of(text), loss, len(clip.labels)))
+            transcripts.append(Transcript(self.input_format.decode(text), loss, len(clip.labels)))
         return transcripts
 
     def _teacher_forced_loss(

@@ -13,12 +13,13 @@ from halfstep.data.text import languages, scripts
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding import scoring, spelling
 from halfstep.precision import inference
-from halfstep.recipes.common import corpora
+from halfstep.recipes.common import corpora, recogniser_scores
 from halfstep.recipes.common.forgetting import sources
 from halfstep.recipes.common.forgetting.speech import Span, Speech
 from halfstep.recipes.common.options import ForgettingOptions
 from halfstep.recipes.common.recogniser_scores import Validation
 from halfstep.recipes.common.recognition import ClipSet, TimedRecogniser
+from halfstep.recipes.common.tasks import task_name, text_language
 from halfstep.recipes.common.validation import map_over_processes
 from halfstep.report.analysis import forgetting
 from halfstep.runtime import distributed
@@ -59,7 +60,7 @@ class Examiner(ABC):
 
     def takes(self, utterance: Utterance) -> bool:
         """Tell whether a row is for the run's task."""
-        return utterance.task in (None, self.task)
+        return not utterance.task or task_name(utterance.task) == self.task
 
     def trains_on_english(self, valid: ClipSet) -> bool:
         """Tell whether the run teaches English, by the text's language or else by its letters."""
@@ -89,8 +90,7 @@ class _Material:
     long: Speech | None = None
 
 
-def with_forgetting_check(
-    validation: Validation,
+def validation_with_check(
     examiner: Examiner,
     valid: ClipSet,
     options: ForgettingOptions,
@@ -98,11 +98,17 @@ def with_forgetting_check(
     is_resumed: bool,
     is_narrow: bool,
 ) -> Validation:
-    """Give a validation that also scores what the starting model could do.
+    """Make the validation of a recogniser, which also scores what the starting model could do.
 
     With ``is_narrow``, those scores are reported, and do not count in the choice of the best model.
     """
+    validation = recogniser_scores.validation(examiner.recogniser, valid)
     if options.no_forgetting_check or validation.evaluate is None:
+        if options.general and not is_resumed:
+            cause = "there is no validation set to score it with. Give --valid some data"
+            if options.no_forgetting_check:
+                cause = "--no-forgetting-check is given"
+            warn(f"--general is not used, since {cause}.")
         return validation
     parameters = sum(parameter.numel() for parameter in examiner.recogniser.model.parameters())
     if parameters < _MIN_PARAMETERS and not options.general:
@@ -173,7 +179,9 @@ class _Check:
 
         own_language = self._examiner.recogniser.normaliser.language
         pairs = [(span.text, text) for span, text in zip(spans, texts, strict=True)]
-        wer = error_rate(pairs, [span.language or own_language for span in spans])
+        task = "transcribe" if speech.is_built_in else self._examiner.task
+        written_in = [text_language(span.language or own_language, task) for span in spans]
+        wer = error_rate(pairs, written_in)
         return {forgetting.GENERAL_WER: wer, **self._examiner.style_scores(texts)}
 
     def _long_form_scores(self, batch: Sequence[Speech]) -> dict[str, float]:
@@ -244,6 +252,11 @@ def _read_general(options: ForgettingOptions, examiner: Examiner) -> Speech:
     corpus = reader.split(options.general, "dev", "test", or_all=True)
     say_readings(corpus.readings)
     utterances = list(filter(examiner.takes, corpus.utterances))
+    if corpus.utterances and not utterances:
+        raise UsageError(
+            f"The run is to {examiner.task}, and every row of --general has another task. Give "
+            f"--general speech to {examiner.task}."
+        )
     sample_rate = examiner.recogniser.sample_rate
     speech, problems = sources.of_utterances(utterances, sample_rate, _MAX_GENERAL_SECONDS)
     say_problems(corpus.problems + problems, "'halfstep check' lists them all.")

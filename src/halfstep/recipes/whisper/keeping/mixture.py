@@ -17,12 +17,13 @@ from halfstep.data.features import batch_waveform
 from halfstep.models.whisper import Whisper
 from halfstep.ops.multi_head import without_cudnn
 from halfstep.recipes.common import corpora, ordering, validation
+from halfstep.recipes.common.tasks import text_language
 from halfstep.recipes.whisper.clips import Clips
 from halfstep.recipes.whisper.keeping import joining, store, synthetic
 from halfstep.recipes.whisper.keeping.sources import Recorded, Speech, Synthetic
 from halfstep.recipes.whisper.keeping.store import TeacherFolder
 from halfstep.recipes.whisper.keeping.styling import Habits, Lacks, Styler, Unstyled
-from halfstep.recipes.whisper.keeping.targets import Teaching
+from halfstep.recipes.whisper.keeping.targets import TeacherShares
 from halfstep.recipes.whisper.keeping.windows import Slot, Windows, collate
 from halfstep.recipes.whisper.languages import ListedLanguages, ListedTasks
 from halfstep.recipes.whisper.options import WhisperOptions
@@ -38,10 +39,10 @@ _NON_SPEECH_SHARE = 0.06
 _SINGLE_SHARE_OF_DATA = 0.75
 _SINGLE_SHARE_OF_REPLAY = 0.35
 
-_TEACHING_OF_DATA = Teaching(words=0.0, times=0.0, language=0.0)
-_TEACHING_WITHOUT_REPLAY = Teaching(words=0.0, times=0.5, language=0.5)
-_TEACHING_OF_REPLAY = Teaching(words=0.5, times=0.5, language=0.5)
-_TEACHING_OF_SYNTHETIC = Teaching(words=0.7, times=1.0, language=1.0)
+_TEACHER_SHARES_OF_DATA = TeacherShares(words=0.0, times=0.0, language=0.0)
+_TEACHER_SHARES_WITHOUT_REPLAY = TeacherShares(words=0.0, times=0.5, language=0.5)
+_TEACHER_SHARES_OF_REPLAY = TeacherShares(words=0.5, times=0.5, language=0.5)
+_TEACHER_SHARES_OF_SYNTHETIC = TeacherShares(words=0.7, times=1.0, language=1.0)
 """The teacher itself now and then ends a window early, which the true text does not."""
 
 _STYLING_BATCH_SECONDS = 60.0
@@ -67,7 +68,7 @@ class Mixture:
         """Give an epoch's examples. ``epochs`` tells how much speech is worth synthesising."""
         input_format = self.recogniser.input_format
         rng = np.random.default_rng(seeding.derive(self.options.seed or 0, "windows"))
-        own = self._recorded(train, self.recogniser.prompts_of(train), store.TEXTS)
+        own = self._recorded(train, train.prompts(self.recogniser.training_prompt()), store.TEXTS)
         own_windows = self._plan(own, _SINGLE_SHARE_OF_DATA, rng)
         own_slots = [Slot(window.length, own, [window]) for window in own_windows]
         if len(ordering.shard_numbers(train.utterances)):
@@ -83,9 +84,9 @@ class Mixture:
         if replayed:
             pool = self._plan(replayed, _SINGLE_SHARE_OF_REPLAY, rng)
             replay_slots = _share_of(replayed, pool, _REPLAY_SHARE * own_samples)
-        own.teaching = _TEACHING_OF_DATA if replayed else _TEACHING_WITHOUT_REPLAY
+        own.teacher_shares = _TEACHER_SHARES_OF_DATA if replayed else _TEACHER_SHARES_WITHOUT_REPLAY
         if train.language_tokens:  # which the model is to tell apart
-            own.teaching = own.teaching._replace(language=0.0)
+            own.teacher_shares = own.teacher_shares._replace(language=0.0)
         non_speech_slots = self._non_speech(_NON_SPEECH_SHARE * own_samples, rng)
 
         def minutes(slots: list[Slot]) -> str:
@@ -113,7 +114,7 @@ class Mixture:
 
     def style_labels(self, valid: Clips) -> None:
         """Have validation's loss expect case and punctuation, or keeping them would raise it."""
-        prompts = self.recogniser.prompts_of(valid)
+        prompts = valid.prompts(self.recogniser.training_prompt())
         texts = self._recorded(valid, prompts, store.VALIDATION_TEXTS).texts
         valid.label_texts = dict(zip(valid.rows, texts, strict=True))
 
@@ -132,7 +133,7 @@ class Mixture:
             input_format=clips.input_format,
             texts=clips.texts_in_use,
             prompts=prompts,
-            teaching=_TEACHING_OF_REPLAY,
+            teacher_shares=_TEACHER_SHARES_OF_REPLAY,
             texts_key=self.folder.digests[store.WEIGHTS],
         )
         lacks = Lacks.of(speech.texts)
@@ -163,7 +164,8 @@ class Mixture:
         clips = speech.clips
         utterances = [clips.utterances[row] for row in clips.rows]
         normaliser = self.recogniser.normaliser
-        uppers = [normaliser.for_row(clips.text_language(u)).upper for u in utterances]
+        languages = map(text_language, clips.languages, clips.tasks)
+        uppers = [normaliser.for_row(language).upper for language in languages]
         styler = Styler(self.teacher, speech.input_format, lacks)
         texts = list(speech.texts)
         batches = _styling_batches(clips, self.teacher)
@@ -245,7 +247,7 @@ class Mixture:
             input_format=input_format,
             texts=[sentence.text for sentence in sentences],
             prompts=[english] * len(sentences),
-            teaching=_TEACHING_OF_SYNTHETIC,
+            teacher_shares=_TEACHER_SHARES_OF_SYNTHETIC,
         )
 
     def _non_speech(self, samples: float, rng: np.random.Generator) -> list[Slot]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from halfstep.data.audio import Floats
 from halfstep.data.batching.order import NONE
 from halfstep.recipes.common import ordering
-from halfstep.recipes.whisper.clips import Clips, InputFormat
+from halfstep.recipes.whisper.clips import Clips
+from halfstep.recipes.whisper.input_format import InputFormat
 from halfstep.recipes.whisper.keeping import sounds
 from halfstep.recipes.whisper.keeping.joining import Segment
 from halfstep.recipes.whisper.keeping.synthetic import Sentence
-from halfstep.recipes.whisper.keeping.targets import Teaching
+from halfstep.recipes.whisper.keeping.targets import TeacherShares
 
 _NEIGHBOURS = 200
 """So many clips in a row of a shard are read at about the same time, and so may be joined."""
@@ -25,7 +26,7 @@ class Speech(ABC):
     texts: Sequence[str]
     prompts: Sequence[tuple[int, ...]]
     """Each ends with the token for no timestamps."""
-    teaching: Teaching
+    teacher_shares: TeacherShares
 
     @abstractmethod
     def name(self, index: int) -> str:

@@ -21,7 +21,7 @@ from halfstep.data.audio import Floats
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.text import scripts
 from halfstep.models.whisper import Whisper
-from halfstep.recipes.whisper.clips import InputFormat
+from halfstep.recipes.whisper.input_format import InputFormat
 from halfstep.runtime import trees
 
 _MARKS = ".,?!\u3002\uff0c\uff1f\u3001\u060c\u061f\u0964"

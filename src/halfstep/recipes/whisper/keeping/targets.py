@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.data.audio import Floats, activity
-from halfstep.recipes.whisper.clips import InputFormat
+from halfstep.recipes.whisper.input_format import InputFormat
 
 _TIMESTAMP_WEIGHT = 0.5
 """No model can tell a time to 20 ms, so much of that gradient is noise."""
@@ -31,7 +31,7 @@ class Target(NamedTuple):
     teacher_weight: float
 
 
-class Teaching(NamedTuple):
+class TeacherShares(NamedTuple):
     """For each kind of token, the share of the loss that is for agreeing with the teacher."""
 
     words: float
@@ -39,7 +39,7 @@ class Teaching(NamedTuple):
     language: float
 
 
-class Spoken(NamedTuple):
+class TimedTokens(NamedTuple):
     """A clip's text, and when in the window it is spoken, in seconds."""
 
     tokens: Sequence[int]
@@ -48,13 +48,13 @@ class Spoken(NamedTuple):
     """``None`` if the window ends first."""
 
 
-class Decoding(NamedTuple):
+class DecoderSequence(NamedTuple):
     """The decoder's input, whose last positions each have a target."""
 
     tokens: list[int]
     targets: list[Target]
 
-    def after(self, previous: Sequence[int], input_format: InputFormat) -> "Decoding":
+    def after(self, previous: Sequence[int], input_format: InputFormat) -> "DecoderSequence":
         """Put as much of the end of an earlier text before it as the decoder has room for."""
         marker = input_format.previous_text_token
         room = min(input_format.max_tokens // 2, input_format.max_tokens - len(self.tokens)) - 1
@@ -66,36 +66,38 @@ class Decoding(NamedTuple):
 def of_speech(
     input_format: InputFormat,
     prompt: Sequence[int],
-    spoken: Sequence[Spoken],
+    spoken: Sequence[TimedTokens],
     *,
     is_timed: bool,
-    teaching: Teaching,
-) -> Decoding:
+    teacher_shares: TeacherShares,
+) -> DecoderSequence:
     """Lay out a window's texts. Of one that is cut off there is only its first time or token."""
     start, *rest = prompt[:-1] if is_timed else prompt
     targets = [Target(token, 0.0, 0.0) for token in rest]  # the user chooses the task and timing
     if rest:  # a model for English alone has no language, but must still tell that there is speech
-        targets[0] = _shared(rest[0], teaching.language)
+        targets[0] = _shared(rest[0], teacher_shares.language)
 
     def timestamp(seconds: float) -> Target:
-        target = _shared(input_format.timestamp(seconds), teaching.times)
+        target = _shared(input_format.timestamp(seconds), teacher_shares.times)
         return target._replace(label_weight=_TIMESTAMP_WEIGHT * target.label_weight)
 
     for text in spoken:
         if is_timed:
             targets.append(timestamp(text.start))
         if text.end is not None:
-            targets += [_shared(token, teaching.words) for token in text.tokens]
+            targets += [_shared(token, teacher_shares.words) for token in text.tokens]
             if is_timed:
                 targets.append(timestamp(text.end))
     last = input_format.tokenizer.eos_token_id
     if not is_timed and spoken[-1].end is None:  # how many of its words are heard is not known
         last = spoken[-1].tokens[0]
-    targets.append(_shared(last, teaching.words))
-    return Decoding([start, *(target.token for target in targets[:-1])], targets)
+    targets.append(_shared(last, teacher_shares.words))
+    return DecoderSequence([start, *(target.token for target in targets[:-1])], targets)
 
 
-def of_non_speech(input_format: InputFormat, prompt: Sequence[int], is_timed: bool) -> Decoding:
+def of_non_speech(
+    input_format: InputFormat, prompt: Sequence[int], is_timed: bool
+) -> DecoderSequence:
     """Lay out a window without speech: the no-speech token at the start, and then no text."""
     start, *rest = prompt[:-1] if is_timed else prompt
     labels = input_format.encode("")
@@ -103,7 +105,7 @@ def of_non_speech(input_format: InputFormat, prompt: Sequence[int], is_timed: bo
     targets += [Target(token, _NON_SPEECH_WEIGHT, 0.0) for token in labels]
     if input_format.no_speech_token is not None and rest:
         targets[0] = Target(input_format.no_speech_token, _NON_SPEECH_WEIGHT, 0.0)
-    return Decoding([start, *rest, *labels[:-1]], targets)
+    return DecoderSequence([start, *rest, *labels[:-1]], targets)
 
 
 def speech_span(samples: Floats, sample_rate: int) -> tuple[float, float]:

@@ -16,12 +16,13 @@ from halfstep.data.batching.shaped_plan import DrawnLengths
 from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.features import waveform
 from halfstep.data.features.augment import SPEEDS
-from halfstep.recipes.whisper.clips import Clip, InputFormat, augmented, collate_audio
+from halfstep.recipes.whisper.clips import Clip, augmented, collate_audio
 from halfstep.recipes.whisper.features import Waves
+from halfstep.recipes.whisper.input_format import POSITIONS_PER_SECOND, InputFormat
 from halfstep.recipes.whisper.keeping import sounds, targets
 from halfstep.recipes.whisper.keeping.joining import Window
 from halfstep.recipes.whisper.keeping.sources import Recorded, Speech
-from halfstep.recipes.whisper.keeping.targets import Decoding, Spoken
+from halfstep.recipes.whisper.keeping.targets import DecoderSequence, TimedTokens
 from halfstep.recipes.whisper.prompt import LANGUAGE_POSITION
 
 _TIMED_SHARE = 0.4
@@ -33,7 +34,6 @@ _LONG_PREVIOUS_TEXT_SHARE = 0.7
 _ZERO_FILLED_SHARE = 0.25
 _OTHER_LANGUAGE_SHARE = 0.5
 """Of non-speech, since a program that detects the language may find any in it."""
-_POSITIONS_PER_SECOND = 50
 _IN_A_ROOM_SHARE = 0.4
 """Of all speech alike, or the model would tell replayed speech by that, and keep to it alone."""
 _OWN_SPEED = SPEEDS.index(1.0)
@@ -55,7 +55,7 @@ class Example(NamedTuple):
     """A window's audio and what is to be made of it."""
 
     clip: Clip
-    decoding: Decoding
+    sequence: DecoderSequence
     zeros_from: int
     """The frame from which the log-mels are zero, as OpenAI's code and faster-whisper pad them."""
     heard_positions: int = 0
@@ -179,23 +179,23 @@ class Windows:
             if is_timed or is_cut_off:
                 span = targets.speech_span(part, self._sample_rate)
             first, last = ((start / self._sample_rate + time) * stretch for time in span)
-            spoken.append(Spoken(text, first, last))
+            spoken.append(TimedTokens(text, first, last))
         if is_cut_off and spoken[-1].start >= clip.seconds:  # only its leading silence is heard
             del spoken[-1]
         elif is_cut_off and (spoken[-1].end or 0) > clip.seconds:
             spoken[-1] = spoken[-1]._replace(end=None)
-        decoding = targets.of_speech(
+        sequence = targets.of_speech(
             self.input_format,
             prompt,
             spoken,
             is_timed=is_timed,
-            teaching=speech.teaching,
+            teacher_shares=speech.teacher_shares,
         )
         previous = self._previous_text(speech, window.previous, clip, is_timed)
-        example = self._finish(clip, decoding.after(previous, self.input_format))
-        if not speech.teaching.words:
+        example = self._finish(clip, sequence.after(previous, self.input_format))
+        if not speech.teacher_shares.words:
             return example
-        return example._replace(heard_positions=int(clip.seconds * _POSITIONS_PER_SECOND))
+        return example._replace(heard_positions=int(clip.seconds * POSITIONS_PER_SECOND))
 
     def _non_speech(self, length: int, speed: int, is_timed: bool) -> Example:
         samples = sounds.non_speech(length, self._sample_rate)
@@ -204,9 +204,9 @@ class Windows:
         prompt = list(self.own.prompts[lenders[0]])
         if self.language_tokens and np.random.random() < _OTHER_LANGUAGE_SHARE:
             prompt[LANGUAGE_POSITION] = int(np.random.choice(self.language_tokens))
-        decoding = targets.of_non_speech(self.input_format, prompt, is_timed)
+        sequence = targets.of_non_speech(self.input_format, prompt, is_timed)
         previous = self._previous_text(self.own, lenders, clip, is_timed)
-        return self._finish(clip, decoding.after(previous, self.input_format))
+        return self._finish(clip, sequence.after(previous, self.input_format))
 
     def _anywhere(self, samples: Floats) -> Floats:
         has_own_rooms = self.acoustics is not None and self.acoustics.rooms is not None
@@ -247,11 +247,11 @@ class Windows:
             del tokens[len(tokens) - np.random.randint(_MOST_UNHEARD_TOKENS + 1) :]
         return tokens[-most_previous_tokens(clip.seconds) :]
 
-    def _finish(self, clip: Clip, decoding: Decoding) -> Example:
+    def _finish(self, clip: Clip, sequence: DecoderSequence) -> Example:
         log_mel = self.input_format.log_mel
         is_zero_filled = np.random.random() < _ZERO_FILLED_SHARE
         zeros_from = clip.length // log_mel.hop if is_zero_filled else log_mel.window_frames
-        return Example(clip, decoding, zeros_from)
+        return Example(clip, sequence, zeros_from)
 
 
 def most_previous_tokens(seconds: float) -> int:
@@ -262,23 +262,23 @@ def most_previous_tokens(seconds: float) -> int:
 def collate(examples: Sequence[Example], input_format: InputFormat, on_device: bool) -> WindowBatch:
     """Pad examples into a batch. With ``on_device``, the loss function computes the log-mels."""
     clips = [example.clip for example in examples]
-    decodings = [example.decoding for example in examples]
-    first_scored = [len(tokens) - len(wanted) for tokens, wanted in decodings]
+    sequences = [example.sequence for example in examples]
+    first_scored = [len(tokens) - len(wanted) for tokens, wanted in sequences]
     rows = [
-        np.pad(np.array(decoding.targets, np.float32), ((first, 0), (0, 0)))
-        for first, decoding in zip(first_scored, decodings, strict=True)
+        np.pad(np.array(sequence.targets, np.float32), ((first, 0), (0, 0)))
+        for first, sequence in zip(first_scored, sequences, strict=True)
     ]
     padded = pad_and_stack(rows)  # fp32 holds every token's number exactly
     return WindowBatch(
         audio=collate_audio(clips, input_format, on_device=on_device),
         zeros_from=torch.tensor([example.zeros_from for example in examples]),
         heard_positions=torch.tensor([example.heard_positions for example in examples]),
-        tokens=pad_and_stack([decoding.tokens for decoding in decodings], torch.long),
+        tokens=pad_and_stack([sequence.tokens for sequence in sequences], torch.long),
         targets=padded[:, :, 0].long(),
         weights=padded[:, :, 1:].contiguous(),
         first_scored=first_scored,
-        token_counts=[len(decoding.tokens) for decoding in decodings],
-        needs_teacher=[any(t.teacher_weight for t in decoding.targets) for decoding in decodings],
+        token_counts=[len(sequence.tokens) for sequence in sequences],
+        needs_teacher=[any(t.teacher_weight for t in sequence.targets) for sequence in sequences],
         ids=[clip.id for clip in clips],
         seconds=[clip.seconds for clip in clips],
     )
