@@ -19,8 +19,8 @@ from halfstep.engine.run.notices import NoticeLog
 from halfstep.recipes import building
 from halfstep.recipes.common.forgetting import check, punctuation, sources
 from halfstep.recipes.common.forgetting.speech import LooseClip, Span, Speech
-from halfstep.recipes.whisper import examiner, long_form
-from halfstep.recipes.whisper.examiner import TimedText
+from halfstep.recipes.whisper import forgetting_scores, long_form
+from halfstep.recipes.whisper.forgetting_scores import TimedText
 from halfstep.report.analysis import forgetting
 from halfstep.runtime.errors import UsageError
 
@@ -103,6 +103,11 @@ def build_with_general(source, tones, folder, task, **flags):
 def test_general_speechs_task_may_be_spelled_in_any_way(tmp_path, tones, pretrained, capsys):
     build_with_general(pretrained["wav2vec2"], tones, tmp_path, "Transcribe")
     assert "General speech is scored on 1 of the 1 utterances" in capsys.readouterr().err
+
+
+def test_the_language_that_general_speech_is_taken_for_is_said(tmp_path, tones, pretrained, capsys):
+    build_with_general(pretrained["wav2vec2"], tones, tmp_path, "transcribe", language="tr")
+    assert "--general is taken to be in the run's language" in capsys.readouterr().err
 
 
 def test_general_speech_for_another_task_is_refused_for_that(tmp_path, tones, pretrained):
@@ -247,12 +252,14 @@ def test_timestamps_are_compared_with_the_times_of_their_words():
     ]
 
     def error(*segments):
-        return examiner.timestamp_error([TimedText(*segment) for segment in segments], spans, "en")
+        return forgetting_scores.timestamp_error(
+            [TimedText(*segment) for segment in segments], spans, "en"
+        )
 
     assert error((1, 3, "One fine day,"), (5, 8, "we went home.")) == 0
     assert error((1, 6, "one nice day we"), (6, 8, "went home")) == 0
     assert error((2, 4, "One fine day,"), (6, 9, "we went home.")) == 1
-    assert error((0, 30, "")) == examiner.MAX_TIMESTAMP_ERROR
+    assert error((0, 30, "")) == forgetting_scores.MAX_TIMESTAMP_ERROR
 
 
 def at(seconds):
@@ -284,7 +291,7 @@ def test_a_published_whisper_does_well_on_the_built_in_speech(shared):
     from halfstep.recipes.whisper.recogniser import WhisperRecogniser
 
     recogniser = WhisperRecogniser.load(DEFAULT_MODELS["cpu"], WhisperOptions(device="cpu"))
-    scores = examiner.WhisperExaminer(recogniser).long_form_scores(
+    scores = forgetting_scores.WhisperScorer(recogniser).long_form_scores(
         sources.built_in(RATE).opening(60)
     )
     assert scores["long_wer"] < 10

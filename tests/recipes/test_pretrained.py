@@ -306,7 +306,7 @@ def test_the_other_recipes_name_this_one(cli, models, few, tmp_path):
 
 def test_a_checkpoint_that_cannot_transcribe_says_why(cli, models, few, tmp_path):
     clip = few.with_name("clip0.wav")
-    assert "has no head" in refusal(cli, "transcribe", models["w2v-bert"], clip)
+    assert "has no CTC head" in refusal(cli, "transcribe", models["w2v-bert"], clip)
     model = shutil.copytree(models["parakeet"], tmp_path / "model")
     for path in model.glob("tokenizer*"):
         path.unlink()

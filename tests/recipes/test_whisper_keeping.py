@@ -392,6 +392,18 @@ def test_each_row_is_trained_and_scored_with_its_own_task(source, tmp_path, monk
         assert [prompt in text for text in texts if word in text] == [True] * 4
 
 
+def test_replayed_capitals_are_lowered_by_the_rules_of_their_own_language(source, tmp_path):
+    data = write_list(tmp_path / "list.csv", "path,text,language", ["Do.,tr"] * 2)
+    replay = write_list(tmp_path / "old.csv", "path,text", ["IT IS IN THE BIN."] * 2)
+
+    recipe = build(source, data, replay=(replay,))
+
+    windows = recipe.data.dataset
+    sources = [slot.speech for slot in windows.slots if slot.speech is not windows.own]
+    replayed = next(filter(None, sources))
+    assert replayed.clips.texts_in_use == ["it is in the bin."] * 2
+
+
 def test_an_unknown_task_is_refused(cli, source, tmp_path):
     data = write_list(tmp_path / "list.csv", "path,text,task", ["Do.,transcribe", "Re.,sing"] * 2)
     train = ("train", "whisper", data, "--from", source, "--out", tmp_path / "run")

@@ -126,6 +126,8 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
     lora_rank: int | None
     missing_weights: set[str]
     """The names of the weights that the pretrained checkpoint lacks."""
+    came_with_head = True
+    """Whether the checkpoint has a trained head that is kept, and so can transcribe as it is."""
 
     def __init__(self, origin: Origin, options: RunOptions) -> None:
         stored_rank = None
@@ -159,6 +161,11 @@ class PretrainedRecogniser(TimedRecogniser, Exporter):
     def load(cls, path: Path, options: RunOptions) -> Self:
         """Open a run, a transformers folder or a model on the hub, with any adapters merged."""
         recogniser = cls.of(Origin.of(path, cls.recipe_name), options)
+        if not recogniser.came_with_head:
+            raise UsageError(
+                f"{path} has no CTC head, so it cannot transcribe. Fine-tune it first: "
+                f"halfstep train {cls.recipe_name} DATA --from MODEL --out RUN"
+            )
         recogniser.build_model(options.device)
         return recogniser
 

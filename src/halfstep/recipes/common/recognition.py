@@ -31,6 +31,8 @@ MAX_WHOLE_SECONDS = 4 * 3600
 """For a user's recogniser, which gets the whole recording at once."""
 
 _SILENT_PEAK = 1e-4
+_MAX_TOKENS_A_SECOND = 40
+"""Enough for scripts that take three tokens a letter. Beyond it the decoder is in a loop."""
 
 BatchT = TypeVar("BatchT")
 AnyClip: TypeAlias = Any
@@ -170,6 +172,11 @@ def transcribe_file(
     if nbest:
         return recogniser.stream_n_best(blocks, nbest)
     return [NBestEntry(tuple(recogniser.stream_words(blocks, timed)), score=0.0)]
+
+
+def token_limit(sample_count: int, sample_rate: int) -> int:
+    """Give the number of tokens at which a decoder is cut off, for that much audio."""
+    return int(_MAX_TOKENS_A_SECOND * (sample_count / sample_rate + 1))
 
 
 def warn_of_unwritable(missing: Collection[str]) -> None:

@@ -14,6 +14,7 @@ from halfstep.engine.loss import Loss
 from halfstep.ops.cross_entropy import IGNORED
 from halfstep.recipes.common.hugging_face import HfConfig, HfModel
 from halfstep.recipes.common.pretrained import Origin
+from halfstep.recipes.common.recognition import token_limit
 from halfstep.recipes.pretrained import generation
 from halfstep.recipes.pretrained.batches import Batch
 from halfstep.recipes.pretrained.fixed_tokens import fixed_tokens
@@ -23,8 +24,6 @@ from halfstep.recipes.pretrained.prompts import Prompts
 from halfstep.runtime.system.console import warn
 from halfstep.runtime.trees import widen
 
-_MAX_TOKENS_A_SECOND = 40
-"""Enough for scripts that take three tokens a letter. Beyond it the decoder is in a loop."""
 _CHARACTERS_SHOWN = 60
 
 Inputs = dict[str, Any]
@@ -78,7 +77,7 @@ class DecoderKind(Kind):
 
     def most_tokens(self, sample_count: int) -> int:
         """Give the number of tokens at which decoding that much audio is cut off."""
-        by_length = int(_MAX_TOKENS_A_SECOND * (sample_count / self.sample_rate + 1))
+        by_length = token_limit(sample_count, self.sample_rate)
         return min(by_length, self.max_labels or by_length)
 
     # The model

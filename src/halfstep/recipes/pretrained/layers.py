@@ -31,8 +31,9 @@ class FrozenBatchNorm(Replacement):
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalise ``(batch, channels, ...)``."""
-        mean, variance = self.running_mean, self.running_var
-        return F.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
+        return F.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
+        )
 
 
 class AdaptedLinear(Replacement):

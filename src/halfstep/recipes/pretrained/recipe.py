@@ -19,8 +19,8 @@ from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.pretrained import kinds, loss_check, untrained
 from halfstep.recipes.pretrained.batches import Batch, SeparateClips
 from halfstep.recipes.pretrained.clips import Clips
-from halfstep.recipes.pretrained.examiner import AnyExaminer
 from halfstep.recipes.pretrained.fast_conformer import use_lean_attention
+from halfstep.recipes.pretrained.forgetting_scores import AnyScorer
 from halfstep.recipes.pretrained.kind import Kind
 from halfstep.recipes.pretrained.options import PretrainedOptions
 from halfstep.recipes.pretrained.recogniser import NAME, AnyRecogniser, make_kind
@@ -60,7 +60,7 @@ def build(options: PretrainedOptions) -> Recipe:
     origin = Origin.for_training(options, NAME)
     recogniser = AnyRecogniser.of(origin, options)
     kind = recogniser.kind
-    examiner = AnyExaminer(recogniser)
+    scorer = AnyScorer(recogniser)
     train = _training_clips(corpus.utterances, kind, origin, options)
     recogniser.normaliser = train.normaliser
     corpora.require_usable(train, corpus)
@@ -78,7 +78,7 @@ def build(options: PretrainedOptions) -> Recipe:
     recogniser.build_model(options.device)
     use_lean_attention(recogniser.model)
     validation = validation_with_check(
-        examiner, valid, options, is_resumed=origin.is_resumed, is_narrow=options.narrow
+        scorer, valid, options, is_resumed=origin.is_resumed, is_narrow=options.narrow
     )
     run_size = fine_tuning.default_run_size(
         train.total_seconds,
@@ -143,14 +143,14 @@ def _check_loss(recogniser: AnyRecogniser, train: Clips, options: PretrainedOpti
     """Check the loss on a few clips, and decide whether clips may share a padded batch."""
     clips = loss_check.sample(train)
     loss_check.check(recogniser.kind, recogniser.hf_model, clips)
-    hears_padding = recogniser.hears_padding(clips)
-    recogniser.runs_alone = hears_padding and not options.keep_padding
+    is_sensitive_to_padding = recogniser.is_sensitive_to_padding(clips)
+    recogniser.runs_alone = is_sensitive_to_padding and not options.keep_padding
     if recogniser.runs_alone:
         say(
             "Padding changes this model's output, so each clip is run by itself. --keep-padding "
             "is faster, above all on a GPU."
         )
-    elif hears_padding:
+    elif is_sensitive_to_padding:
         warn("Padding changes this model's output, and is kept as --keep-padding asks.")
 
 

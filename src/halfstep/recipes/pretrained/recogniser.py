@@ -74,6 +74,7 @@ class AnyRecogniser(PretrainedRecogniser):
         self.normaliser = kind.adjust(self.normaliser)
         kind.config = self.hf_model.config
         self.missing_weights = set(kind.adopt(self.hf_model, self.missing_weights))
+        self.came_with_head = kind.came_with_head
         self.require_weights(origin, optional=("num_batches_tracked",))
         layers.make_rows_independent(self.hf_model)
         self.hf_model.eval()
@@ -104,17 +105,6 @@ class AnyRecogniser(PretrainedRecogniser):
         """Give the class that ``load`` would make, without reading any weights."""
         config = hf_checkpoints.load_config(Origin.name_of(path))
         return AnyCtcRecogniser if kinds.kind_of(config) is CtcKind else AnyRecogniser
-
-    @classmethod
-    def load(cls, path: Path, options: RunOptions) -> Self:
-        """Open a model, and refuse one that is only pretrained."""
-        recogniser = super().load(path, options)
-        if not recogniser.kind.came_with_head:
-            raise UsageError(
-                f"{path} has no head, so it cannot transcribe. "
-                f"Fine-tune it first: halfstep train {NAME} DATA --from MODEL --out RUN"
-            )
-        return recogniser
 
     def config_of(self, origin: Origin) -> HfConfig:
         """Give the kind's, which has filled in what a bare encoder lacks."""
@@ -158,10 +148,10 @@ class AnyRecogniser(PretrainedRecogniser):
         clips = Clips(utterances, corpora.cache(options), self.kind, self.normaliser)
         warn_of_unwritable(self.kind.missing(clips.texts_in_use))
         if self.runs_alone is None and len(clips):
-            self.runs_alone = self.hears_padding(loss_check.sample(clips))
+            self.runs_alone = self.is_sensitive_to_padding(loss_check.sample(clips))
         return clips
 
-    def hears_padding(self, clips: Sequence[Clip]) -> bool:
+    def is_sensitive_to_padding(self, clips: Sequence[Clip]) -> bool:
         """Tell whether padding changes the model's output for some clips."""
         if not self.kind.ignores_padding:
             return True

@@ -29,8 +29,8 @@ from halfstep.recipes.common.pretrained import Origin
 from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.wav2vec2 import heads
 from halfstep.recipes.wav2vec2.clips import Batch, Clips, InputFormat, collate
-from halfstep.recipes.wav2vec2.examiner import Wav2Vec2Examiner
 from halfstep.recipes.wav2vec2.fixed_shapes import PaddedBatch, fixed_shapes
+from halfstep.recipes.wav2vec2.forgetting_scores import Wav2Vec2Scorer
 from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
 from halfstep.recipes.wav2vec2.recogniser import NAME, Wav2Vec2Recogniser, load_extractor
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
@@ -97,7 +97,7 @@ def build(options: Wav2Vec2Options) -> Recipe:
 
     recogniser.build_model(options.device)
     validation = validation_with_check(
-        Wav2Vec2Examiner(recogniser),
+        Wav2Vec2Scorer(recogniser),
         valid,
         options,
         is_resumed=origin.is_resumed,

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,7 +24,6 @@ from halfstep.recipes.wav2vec2 import heads, onnx
 from halfstep.recipes.wav2vec2.clips import MAX_SECONDS, Clip, Clips, InputFormat, collate
 from halfstep.recipes.wav2vec2.options import Wav2Vec2Options
 from halfstep.recipes.wav2vec2.vocabulary import Vocabulary
-from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say, warn
 
 NAME = "wav2vec2"
@@ -68,7 +66,6 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser, OnnxExporter):
         has_head = "lm_head.weight" not in self.missing_weights
         drops_head = options.new_head and not origin.is_resumed
         self.came_with_head = has_head and not drops_head
-        """Whether the checkpoint has a trained head, which is kept."""
         vocabulary: Vocabulary | None = Vocabulary()
         if self.came_with_head:
             vocabulary = heads.read_vocabulary(origin, config, language)
@@ -92,17 +89,6 @@ class Wav2Vec2Recogniser(CtcRecogniser, PretrainedRecogniser, OnnxExporter):
             cause = languages.lack_of(wanted) if wanted else "--language chooses MMS's adapter."
             warn(f"{cause} The default one, for '{languages.default}', is used.")
         return name
-
-    @classmethod
-    def load(cls, path: Path, options: RunOptions) -> Self:
-        """Open a model, and refuse one that is only pretrained."""
-        recogniser = super().load(path, options)
-        if not recogniser.came_with_head:
-            raise UsageError(
-                f"{path} has no CTC head, so it cannot transcribe. "
-                f"Fine-tune it first: halfstep train {NAME} DATA --from MODEL --out RUN"
-            )
-        return recogniser
 
     def extend_head(self, texts: Sequence[str]) -> None:
         """Give the head and the vocabulary a class for each token of the normalised texts."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from halfstep.data.features.batch_waveform import Perturbation
 from halfstep.data.features.cache import FeatureCache
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.recipes.common import normalising
-from halfstep.recipes.common.tasks import text_language
+from halfstep.recipes.common.tasks import normaliser_for
 from halfstep.recipes.common.waveform_clips import WaveformClips
 from halfstep.recipes.whisper.features import Waves
 from halfstep.recipes.whisper.input_format import InputFormat
@@ -133,6 +133,7 @@ class Clips(WaveformClips):
         keeps_empty: bool = False,
     ) -> None:
         self.input_format = input_format
+        self.normaliser = normaliser
         self.augments_on_device = False
         """Only draw the augmentation. ``collate`` must then leave the log-mels to the device."""
         self.language_tokens: dict[str | None, int] = {}
@@ -145,21 +146,19 @@ class Clips(WaveformClips):
 
         def all_texts() -> Iterator[str]:
             columns = [values_of(utterances, name) for name in ("text", "language", "task")]
-            return map(partial(self._text_of, normaliser), *columns)
+            return map(self._text_of, *columns)
 
         texts = remembered_strings(utterances, "written", normaliser, all_texts)
         settings = waveform.Waveform(input_format.extractor.sampling_rate)
         super().__init__(utterances, features_of(utterances, cache, settings), texts, keeps_empty)
 
-    def _text_of(
-        self, normaliser: Normaliser, text: str, language: str | None, task: str | None
-    ) -> str:
+    def _text_of(self, text: str, language: str | None, task: str | None) -> str:
         """Put single spaces between words. A text of punctuation and tags alone counts as empty."""
-        if not normaliser(text):
+        if not self.normaliser(text):
             return ""
         text = " ".join(text.split())
         if self.is_lowered:
-            return normaliser.for_row(text_language(language, task)).lower(text)
+            return normaliser_for(self.normaliser, language, task).lower(text)
         return text
 
     @property

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from halfstep.recipes.common import tasks
 from halfstep.recipes.common.fine_tuning_options import FineTuningOptions, VadOptions
 from halfstep.runtime.flags import flag
 
@@ -55,4 +54,4 @@ class WhisperOptions(FineTuningOptions, VadOptions):
     @property
     def text_language(self) -> str | None:
         """Translations are in English, whatever is spoken."""
-        return tasks.text_language(self.language, self.task)
+        return "en" if self.task == "translate" else self.language

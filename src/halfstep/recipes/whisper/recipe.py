@@ -24,7 +24,7 @@ from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.whisper import languages
 from halfstep.recipes.whisper.clips import Batch, Clips, collate
-from halfstep.recipes.whisper.examiner import WhisperExaminer
+from halfstep.recipes.whisper.forgetting_scores import WhisperScorer
 from halfstep.recipes.whisper.input_format import load_input_format
 from halfstep.recipes.whisper.inputs import Inputs, exact_inputs, fixed_shapes
 from halfstep.recipes.whisper.keeping import distillation, teacher
@@ -90,8 +90,8 @@ def build(options: WhisperOptions) -> Recipe:
     recogniser.normaliser = _normaliser(origin, options, corpus.utterances)
     is_narrow = _is_narrow(recogniser, options, origin.is_resumed)
 
-    train = recogniser.training_clips(corpus.utterances, options)
-    valid = recogniser.training_clips(dev.utterances, options)
+    train = recogniser.training_clips(corpus.utterances, options, recogniser.normaliser)
+    valid = recogniser.training_clips(dev.utterances, options, recogniser.normaliser)
     left_out = corpora.report_left_out((corpus, dev), train, valid, options)
     if train.is_lowered:
         say("The transcripts are all in capitals, which Whisper never writes, so they are lowered.")
@@ -129,7 +129,7 @@ def build(options: WhisperOptions) -> Recipe:
     if options.whole_window:
         recogniser.model.silence_samples = None
     validation = validation_with_check(
-        WhisperExaminer(recogniser),
+        WhisperScorer(recogniser),
         valid,
         options,
         is_resumed=origin.is_resumed,

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from halfstep.data.audio import Floats
 from halfstep.data.batching.unusable import Unusable
 from halfstep.data.corpus.records import Utterance
+from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding.mismatches import fits
 from halfstep.decoding.words import Word, text_of
 from halfstep.engine.options import RunOptions
@@ -25,7 +26,7 @@ from halfstep.ops.multi_head import without_cudnn
 from halfstep.recipes.common import corpora, hugging_face, validation
 from halfstep.recipes.common.phrases import Phrase, phrases
 from halfstep.recipes.common.pretrained import Origin, PretrainedRecogniser
-from halfstep.recipes.common.recognition import Transcript, in_recording_time
+from halfstep.recipes.common.recognition import Transcript, in_recording_time, token_limit
 from halfstep.recipes.store import description
 from halfstep.recipes.whisper import alignment, languages
 from halfstep.recipes.whisper.clips import Clip, Clips
@@ -41,8 +42,6 @@ from halfstep.runtime.system.console import say, warn
 NAME = "whisper"
 
 _WINDOWS_AT_ONCE = 8
-_MAX_TOKENS_A_SECOND = 40
-"""Enough for scripts that take three tokens a letter. Beyond it the decoder is in a loop."""
 _PHRASES_FOR_DETECTION = 5
 _CLIPS_FOR_DETECTION = 12
 
@@ -125,12 +124,15 @@ class WhisperRecogniser(PretrainedRecogniser):
         """Let decoding end before it has written anything."""
         config = self.hf_model.generation_config
         end = self.tokenizer.eos_token_id
-        config.begin_suppress_tokens = [t for t in config.begin_suppress_tokens or () if t != end]
+        suppressed = config.begin_suppress_tokens or ()
+        config.begin_suppress_tokens = [token for token in suppressed if token != end]
 
-    def training_clips(self, utterances: Sequence[Utterance], options: RunOptions) -> Clips:
+    def training_clips(
+        self, utterances: Sequence[Utterance], options: RunOptions, normaliser: Normaliser
+    ) -> Clips:
         """Make clips, and leave out those that are too long to train on."""
         cache = corpora.cache(options)
-        clips = Clips(utterances, cache, self.input_format, self.normaliser, self._keeps_empty)
+        clips = Clips(utterances, cache, self.input_format, normaliser, self._keeps_empty)
         clips.leave_out_too_long()
         return clips
 
@@ -307,7 +309,7 @@ class WhisperRecogniser(PretrainedRecogniser):
 
     def most_tokens(self, samples: int) -> int:
         """Give the number of tokens at which decoding that much audio is cut off."""
-        by_length = int(_MAX_TOKENS_A_SECOND * (samples / self.sample_rate + 1))
+        by_length = token_limit(samples, self.sample_rate)
         return min(by_length, self.input_format.max_tokens - MAX_PROMPT_TOKENS)
 
     def _generate(self, encoded: Tensor, codes: list[str], longest: int) -> list[list[int]]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from torch import nn
@@ -39,8 +39,8 @@ _MIN_PARAMETERS = 5_000_000
 """A smaller model is one for tests, which has no general speech to lose."""
 
 
-class Examiner(ABC):
-    """Puts one kind of recogniser to the test."""
+class ForgettingScorer(ABC):
+    """Scores one kind of recogniser on what it could do before fine-tuning."""
 
     has_long_form = False
     """Whether the model reads long recordings by itself, which ``long_form_scores`` then tests."""
@@ -91,7 +91,7 @@ class _Material:
 
 
 def validation_with_check(
-    examiner: Examiner,
+    scorer: ForgettingScorer,
     valid: ClipSet,
     options: ForgettingOptions,
     *,
@@ -102,7 +102,7 @@ def validation_with_check(
 
     With ``is_narrow``, those scores are reported, and do not count in the choice of the best model.
     """
-    validation = recogniser_scores.validation(examiner.recogniser, valid)
+    validation = recogniser_scores.validation(scorer.recogniser, valid)
     if options.no_forgetting_check or validation.evaluate is None:
         if options.general and not is_resumed:
             cause = "there is no validation set to score it with. Give --valid some data"
@@ -110,13 +110,13 @@ def validation_with_check(
                 cause = "--no-forgetting-check is given"
             warn(f"--general is not used, since {cause}.")
         return validation
-    parameters = sum(parameter.numel() for parameter in examiner.recogniser.model.parameters())
+    parameters = sum(parameter.numel() for parameter in scorer.recogniser.model.parameters())
     if parameters < _MIN_PARAMETERS and not options.general:
         return validation
 
-    check = _Check(validation, examiner, valid, options, is_resumed)
+    check = _Check(validation, scorer, valid, options, is_resumed)
     protected = list(forgetting.MEASURES)
-    if not options.general and not examiner.trains_on_english(valid):
+    if not options.general and not scorer.trains_on_english(valid):
         # Whoever teaches a model another language would not give that up for English.
         protected = [key for key in protected if key not in forgetting.OF_GENERAL_SPEECH]
     return replace(validation, evaluate=check.evaluate, protected=() if is_narrow else protected)
@@ -141,20 +141,20 @@ class _Check:
     def __init__(
         self,
         validation: Validation,
-        examiner: Examiner,
+        scorer: ForgettingScorer,
         valid: ClipSet,
         options: ForgettingOptions,
         is_resumed: bool,
     ) -> None:
         self._validation = validation
-        self._examiner = examiner
+        self._scorer = scorer
         self._valid = valid
         self._out = options.out
         self._is_resumed = is_resumed
-        self._sample_rate = examiner.recogniser.sample_rate
+        self._sample_rate = scorer.recogniser.sample_rate
         self._users_speech = None
         if options.general and not is_resumed:  # now, so that bad data is refused at once
-            self._users_speech = _read_general(options, examiner)
+            self._users_speech = _read_general(options, scorer, valid)
 
     def evaluate(self, model: nn.Module) -> Mapping[str, float]:
         """Give the run's validation scores, followed by those of the check."""
@@ -174,19 +174,19 @@ class _Check:
         starts = range(0, len(spans), _CLIPS_AT_ONCE)
         batches = [spans[start : start + _CLIPS_AT_ONCE] for start in starts]
         texts = []
-        for part in map_over_processes(lambda b: self._examiner.transcribe(speech, b), batches):
+        for part in map_over_processes(partial(self._scorer.transcribe, speech), batches):
             texts += part
 
-        own_language = self._examiner.recogniser.normaliser.language
+        own_language = self._scorer.recogniser.normaliser.language
         pairs = [(span.text, text) for span, text in zip(spans, texts, strict=True)]
-        task = "transcribe" if speech.is_built_in else self._examiner.task
+        task = "transcribe" if speech.is_built_in else self._scorer.task
         written_in = [text_language(span.language or own_language, task) for span in spans]
         wer = error_rate(pairs, written_in)
-        return {forgetting.GENERAL_WER: wer, **self._examiner.style_scores(texts)}
+        return {forgetting.GENERAL_WER: wer, **self._scorer.style_scores(texts)}
 
     def _long_form_scores(self, batch: Sequence[Speech]) -> dict[str, float]:
         [speech] = batch
-        return self._examiner.long_form_scores(speech)
+        return self._scorer.long_form_scores(speech)
 
     @cached_property
     def _material(self) -> _Material:
@@ -202,7 +202,7 @@ class _Check:
 
     def _make_and_store(self, folder: Path) -> _Material:
         general = self._users_speech or self._built_in_speech()
-        long = self._long_recording(general) if self._examiner.has_long_form else None
+        long = self._long_recording(general) if self._scorer.has_long_form else None
         try:
             for name, speech in ((_GENERAL, general), (_LONG, long)):
                 (folder / name).with_suffix(".json").unlink(missing_ok=True)
@@ -213,7 +213,7 @@ class _Check:
         return _Material(general, long)
 
     def _built_in_speech(self) -> Speech | None:
-        if not self._examiner.could_write_english:
+        if not self._scorer.could_write_english:
             say("The model has no English, so general speech is scored only if --general gives it.")
             return None
         try:
@@ -232,10 +232,10 @@ class _Check:
 
     def _long_recording(self, general: Speech | None) -> Speech | None:
         """Take the general speech, unless that is missing or not in the run's language."""
-        if general and (not general.is_built_in or self._examiner.trains_on_english(self._valid)):
+        if general and (not general.is_built_in or self._scorer.trains_on_english(self._valid)):
             return general.opening(_LONG_RECORDING_SECONDS)
         in_use = (self._valid.utterances[row] for row in self._valid.rows)
-        utterances = list(filter(self._examiner.takes, in_use))
+        utterances = list(filter(self._scorer.takes, in_use))
         speech, _ = sources.of_utterances(utterances, self._sample_rate, _LONG_RECORDING_SECONDS)
         say("The long recording that is scored is joined from validation clips.")
         return speech.opening(_LONG_RECORDING_SECONDS) if speech else None
@@ -246,18 +246,18 @@ def _stored(folder: Path) -> _Material:
     return _Material(general=Speech.read(folder / _GENERAL), long=Speech.read(folder / _LONG))
 
 
-def _read_general(options: ForgettingOptions, examiner: Examiner) -> Speech:
+def _read_general(options: ForgettingOptions, scorer: ForgettingScorer, valid: ClipSet) -> Speech:
     # --columns describes the training list, and this one is seldom laid out like it.
     reader = corpora.reader(replace(options, columns=options.general_columns))
     corpus = reader.split(options.general, "dev", "test", or_all=True)
     say_readings(corpus.readings)
-    utterances = list(filter(examiner.takes, corpus.utterances))
+    utterances = list(filter(scorer.takes, corpus.utterances))
     if corpus.utterances and not utterances:
         raise UsageError(
-            f"The run is to {examiner.task}, and every row of --general has another task. Give "
-            f"--general speech to {examiner.task}."
+            f"The run is to {scorer.task}, and every row of --general has another task. Give "
+            f"--general speech to {scorer.task}."
         )
-    sample_rate = examiner.recogniser.sample_rate
+    sample_rate = scorer.recogniser.sample_rate
     speech, problems = sources.of_utterances(utterances, sample_rate, _MAX_GENERAL_SECONDS)
     say_problems(corpus.problems + problems, "'halfstep check' lists them all.")
     if speech is None:
@@ -267,4 +267,6 @@ def _read_general(options: ForgettingOptions, examiner: Examiner) -> Speech:
         f"utterances of --general ({speech.seconds / 60:.1f} min; the limit is "
         f"{_MAX_GENERAL_SECONDS // 60})."
     )
+    if not all(span.language for span in speech.spans) and not scorer.trains_on_english(valid):
+        say("--general is taken to be in the run's language. If not, give it a language column.")
     return speech

@@ -40,8 +40,9 @@ def built_in(sample_rate: int) -> Speech:
     digest = hashlib.sha256(repr((listing, _VOICES, sample_rate)).encode()).hexdigest()
     stem = files.cache_dir() / "general-speech" / digest[:16]
     with suppress(UsageError):  # a damaged copy is made again
-        if speech := Speech.read(stem):
-            return speech
+        cached = Speech.read(stem)
+        if cached:
+            return cached
 
     speech = Speech.join(_spoken(listing.splitlines(), sample_rate), sample_rate)
     speech = replace(speech, is_built_in=True)

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import math
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,12 +13,15 @@ import numpy as np
 from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.plan import Indices, MicroBatcher
 from halfstep.data.batching.unusable import Unusable
-from halfstep.data.corpus.records import say_readings
+from halfstep.data.corpus.columns import values_of
+from halfstep.data.corpus.records import Utterance, say_readings
 from halfstep.data.features import batch_waveform
+from halfstep.data.text import languages
+from halfstep.data.text.normaliser import Normaliser
 from halfstep.models.whisper import Whisper
 from halfstep.ops.multi_head import without_cudnn
-from halfstep.recipes.common import corpora, ordering, validation
-from halfstep.recipes.common.tasks import text_language
+from halfstep.recipes.common import corpora, normalising, ordering, validation
+from halfstep.recipes.common.tasks import normaliser_for
 from halfstep.recipes.whisper.clips import Clips
 from halfstep.recipes.whisper.keeping import joining, store, synthetic
 from halfstep.recipes.whisper.keeping.sources import Recorded, Speech, Synthetic
@@ -163,9 +167,10 @@ class Mixture:
     def _styled(self, speech: Recorded, lacks: Lacks) -> list[str]:
         clips = speech.clips
         utterances = [clips.utterances[row] for row in clips.rows]
-        normaliser = self.recogniser.normaliser
-        languages = map(text_language, clips.languages, clips.tasks)
-        uppers = [normaliser.for_row(language).upper for language in languages]
+        uppers = [
+            normaliser_for(clips.normaliser, utterance.language, utterance.task).upper
+            for utterance in utterances
+        ]
         styler = Styler(self.teacher, speech.input_format, lacks)
         texts = list(speech.texts)
         batches = _styling_batches(clips, self.teacher)
@@ -173,10 +178,13 @@ class Mixture:
             seeding.reseed(0)  # of the silence's sample, since runs of any seed share the cache
             for indices in track(batches, len(batches), f"Choosing {lacks}"):
                 batch = {}
-                for i in indices.tolist():
+                for index in indices.tolist():
                     with suppress(Unusable):  # which is named when training comes to it
-                        batch[i] = Unstyled(
-                            speech.samples(i), texts[i], speech.prompts[i], uppers[i]
+                        batch[index] = Unstyled(
+                            samples=speech.samples(index),
+                            text=texts[index],
+                            prompt=speech.prompts[index],
+                            upper=uppers[index],
                         )
                 styled = styler.styled(list(batch.values())) if batch else []
                 for index, text in zip(batch, styled, strict=True):
@@ -196,7 +204,8 @@ class Mixture:
         options = self.options
         corpus, _ = corpora.reader(options).training(options.replay)
         say_readings(corpus.readings)
-        clips = recogniser.training_clips(corpus.utterances, options)
+        normaliser = _in_own_language(recogniser.normaliser, corpus.utterances)
+        clips = recogniser.training_clips(corpus.utterances, options, normaliser)
         corpora.report_unusable(clips, corpus, "replay")
         recogniser.allow_tokens_of(clips)
 
@@ -260,6 +269,13 @@ class Mixture:
             slots.append(Slot(length))
             samples -= length
         return slots
+
+
+def _in_own_language(normaliser: Normaliser, utterances: Sequence[Utterance]) -> Normaliser:
+    """Give the run's normaliser for other data. Turkish rules would lower English "I" wrongly."""
+    language = normalising.listed_language(utterances)
+    language = language or languages.guess(values_of(utterances, "text"))
+    return replace(normaliser, language=language, overrides_rows=False)
 
 
 def _say_styling(clips: Clips, lacks: Lacks) -> None:

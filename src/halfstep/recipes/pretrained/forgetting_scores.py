@@ -1,21 +1,21 @@
-"""Testing what a model of any kind has kept: general speech, and its case and punctuation."""
+"""Scoring what a model of any kind has kept: general speech, and its case and punctuation."""
 
 import string
 from collections.abc import Sequence
 
-from halfstep.recipes.common.forgetting.check import Examiner
+from halfstep.recipes.common.forgetting.check import ForgettingScorer
 from halfstep.recipes.common.forgetting.punctuation import punctuated_share
 from halfstep.recipes.common.forgetting.speech import Span, Speech
 from halfstep.recipes.pretrained.recogniser import AnyRecogniser
 
 
-class AnyExaminer(Examiner):
+class AnyScorer(ForgettingScorer):
     """Long recordings are split at their pauses, so there is no reading of them to lose."""
 
     recogniser: AnyRecogniser
 
     def __init__(self, recogniser: AnyRecogniser) -> None:
-        """It must be made before the head grows."""
+        """Note whether the model writes English, which must be done before its head grows."""
         super().__init__(recogniser)
         self._had_english = recogniser.kind.can_write(string.ascii_lowercase)
 

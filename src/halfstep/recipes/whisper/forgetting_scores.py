@@ -1,4 +1,4 @@
-"""Testing what Whisper has kept: general speech, punctuation, long recordings, times, silence."""
+"""Scoring what Whisper has kept: general speech, punctuation, long recordings, times, silence."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from halfstep.data.audio import Floats
 from halfstep.data.text import scripts
 from halfstep.data.text.normaliser import Normaliser
 from halfstep.decoding import scoring
-from halfstep.recipes.common.forgetting.check import Examiner, error_rate
+from halfstep.recipes.common.forgetting.check import ForgettingScorer, error_rate
 from halfstep.recipes.common.forgetting.punctuation import punctuated_share
 from halfstep.recipes.common.forgetting.speech import Span, Speech
 from halfstep.recipes.common.recognition import ClipSet
@@ -37,7 +37,7 @@ class TimedText(NamedTuple):
     text: str
 
 
-class WhisperExaminer(Examiner):
+class WhisperScorer(ForgettingScorer):
     """Decodes greedily, as the programs that run Whisper do at their first try."""
 
     recogniser: WhisperRecogniser

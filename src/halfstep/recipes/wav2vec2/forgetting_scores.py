@@ -1,14 +1,14 @@
-"""Testing what wav2vec2 has kept: general speech."""
+"""Scoring what wav2vec2 has kept: general speech."""
 
 import string
 from collections.abc import Sequence
 
-from halfstep.recipes.common.forgetting.check import Examiner
+from halfstep.recipes.common.forgetting.check import ForgettingScorer
 from halfstep.recipes.common.forgetting.speech import Span, Speech
 from halfstep.recipes.wav2vec2.recogniser import Wav2Vec2Recogniser
 
 
-class Wav2Vec2Examiner(Examiner):
+class Wav2Vec2Scorer(ForgettingScorer):
     """A CTC model has no case, timestamps or window to lose, so only its words are scored."""
 
     recogniser: Wav2Vec2Recogniser
