@@ -60,7 +60,7 @@ class Recorded(Speech):
 
     def samples(self, index: int) -> Floats:
         """Read a clip. One of an indexed corpus may only now be found ``Unusable``."""
-        return self.clips[index].samples
+        return self.clips.example(index, None).samples
 
     def segments(self) -> list[Segment]:
         """Describe the clips. Parts of a recording, as ``align`` lists them, have their times."""
