@@ -251,3 +251,32 @@ def test_without_icu_a_message_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "icu4py.messageformat", None)
     with pytest.raises(UsageError, match="install icu4py"):
         NumberWords("en").spell(5)
+
+
+@pytest.mark.parametrize(
+    ("language", "written", "spoken"),
+    [
+        ("en", "$5 million dollars", "five million dollars"),
+        (
+            "en",
+            "a $5 dollar bill, -£2.5m pounds",
+            "a five dollar bill, minus two million five hundred thousand pounds",
+        ),
+        (
+            "en",
+            "$1999 Hong Kong dollars",
+            "one thousand nine hundred ninety-nine Hong Kong dollars",
+        ),
+        ("en", "$5-10 million dollars", "five to ten million dollars"),
+        (
+            "en",
+            "£5 British stamps, $5 in euros",
+            "five pounds British stamps, five dollars in euros",
+        ),
+        ("es", "$5 millones de dólares", "cinco millones de dólares"),
+        ("de", "€ 2 Mio. Euro", "zwei Millionen Euro"),
+        ("ja", "¥5万円", "五万円"),
+    ],
+)
+def test_a_currency_in_both_a_sign_and_a_word_is_said_once(language, written, spoken):
+    assert said(written, language) == spoken

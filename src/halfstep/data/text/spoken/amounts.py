@@ -1,6 +1,7 @@
 """Money, measures, ranges, fractions and ordinals."""
 
 import functools
+import re
 from decimal import Decimal
 
 from halfstep.data.text import scripts
@@ -29,6 +30,9 @@ _HALF_DAY = r"(?i:[ap]m\b|[ap]\.m\.)"
 _NUMERAL = rf"(?P<numeral>{NUMERAL})"
 _UNIT = rf"(?P<unit>{any_of(conventions.UNITS)})"
 
+_BEFORE_A_CURRENCY = r" ?(?:(?:de|di|[A-Z][\w.]+) |d['\u2019]){0,2}"
+"""What may part an amount from its currency's name: "de dólares", "Hong Kong dollars"."""
+_LONGEST_ABBREVIATION = 4
 _scales_of = functools.cache(Scales)
 
 
@@ -130,8 +134,10 @@ class Amounts:
 
     def _money_as_written(self, match: Match) -> str:
         """Only name the currency, as for ``¥1億2000万``. Later rules read the digits."""
-        currency = f"currency/{self._currencies[match['currency']]}"
-        said = self.words.with_unit(match["numeral"] + match["scale"], _MANY, currency)
+        said = match["numeral"] + match["scale"]
+        if not self._is_named_again(match):
+            currency = f"currency/{self._currencies[match['currency']]}"
+            said = self.words.with_unit(said, _MANY, currency)
         return self.numbers.negative(said) if is_negative(match) else said
 
     def _money_after_sign(self, match: Match) -> str | None:
@@ -143,8 +149,12 @@ class Amounts:
         amount = self.numbers.value(match)
         scale = self._scales.value(match["scale"])
         currency = self._currencies[match["currency"]]
-        said = None if amount is None else self.money(amount, scale, currency)
-        if amount is None or said is None:
+        if amount is None:
+            return self._money_as_written(match)
+        if self._is_named_again(match):
+            return self._without_currency(match, amount, scale)
+        said = self.money(amount, scale, currency)
+        if said is None:
             return self._money_as_written(match)
         # In "1,5 bis 2,5 Mio. €", the first number shares a scale, which must stay a word.
         if scale > 1 and self._ends_a_range(match) and self.numbers.spell(amount) not in said:
@@ -153,6 +163,19 @@ class Amounts:
         if may_be_a_word or self._scales.differs_from_english(match["scale"]):
             self.numbers.doubts.append(f"{match[0]} is read as {said}")
         return said
+
+    def _is_named_again(self, match: Match) -> bool:
+        """Tell whether the currency follows in words too, as in ``$5 million dollars``."""
+        nouns = any_of(self.words.currency_nouns(self._currencies[match["currency"]]))
+        name = re.compile(rf"{_BEFORE_A_CURRENCY}(?i:{nouns}){WORD_END}")
+        return name.match(match.string, match.end()) is not None
+
+    def _without_currency(self, match: Match, amount: Decimal, scale: int) -> str:
+        """Say only the amount. A scale stays as it is written, unless it is abbreviated."""
+        is_abbreviated = len(match["scale"].strip(" -")) <= _LONGEST_ABBREVIATION
+        if is_abbreviated and scale > 1 and self.numbers.can_spell(amount * scale):
+            return self.numbers.spell((amount * scale).normalize())
+        return self.numbers.spell(amount) + match["scale"]
 
     def _ends_a_range(self, match: Match) -> bool:
         before = text_before(match, len(self._range_word) + 1)

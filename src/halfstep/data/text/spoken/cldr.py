@@ -35,6 +35,7 @@ _SAY_DECIMALS_AS_FRACTIONS = {
 _HALF = Decimal("0.5")
 _SCALES = (3, 4, 5, 6, 7, 8, 9, 12)  # powers of ten; Chinese and Hindi name others than English
 _COUNTS_OF_EACH_PLURAL = (1, 2, 5, Decimal("1.5"))
+_LONGEST_PARTICLE = 3  # as in "dollar des États-Unis"
 
 
 class NumberWords:
@@ -93,6 +94,18 @@ class NumberWords:
         if not _NUMERAL.search(phrase):  # Arabic and Hebrew have forms that mean one and two
             return phrase if number > 0 else f"{words} {phrase}"
         return _NUMERAL.sub(lambda _: words, phrase, count=1)
+
+    def currency_nouns(self, currency: str) -> set[str]:
+        """Give the words that name a currency by themselves, such as "pounds" but not "British"."""
+        nouns = set()
+        for count in _COUNTS_OF_EACH_PLURAL:
+            name = self.with_unit("", count, f"currency/{currency}")
+            *others, last = re.split("[ -]", name.strip())
+            nouns.add(last)
+            nouns.update(
+                word for word in others if word.islower() and len(word) > _LONGEST_PARTICLE
+            )
+        return nouns
 
     def long_date(self, date: datetime.date) -> str:
         """Write a date with its month's name, as in ``5. März 2024``."""
