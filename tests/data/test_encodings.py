@@ -58,6 +58,8 @@ def read_list(tmp_path):
         ("cp874", ["วันนี้อากาศดีมาก", "สถานีอยู่ที่ไหน"]),
         ("shift_jis", JAPANESE),
         ("euc_jp", JAPANESE),
+        ("iso2022_jp", JAPANESE),
+        ("iso2022_kr", ["오늘 날씨가 좋네요", "역이 어디에 있습니까"]),
         ("gbk", ["今天天气很好", "请问车站在哪里"]),
         ("big5", ["今天天氣很好", "請問車站在哪裡"]),
         ("euc_kr", ["오늘 날씨가 좋네요", "역이 어디에 있습니까"]),
@@ -87,7 +89,16 @@ def test_unicode_is_read_silently_whatever_the_flag_says(read_list, capsys, code
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("codec", "texts"), [("cp1250", POLISH), ("cp932", JAPANESE)])
+def test_the_flag_holds_for_iso_2022_but_a_terminals_colours_are_no_encoding(read_list, capsys):
+    assert texts_of(read_list(as_list(JAPANESE).encode("iso2022_jp"), "iso2022_jp")) == JAPANESE
+    coloured = "\x1b[1mbold\x1b(B\x1b[m"
+    assert decode(coloured.encode(), "log") == coloured
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("codec", "texts"), [("cp1250", POLISH), ("cp932", JAPANESE), ("iso2022_jp", JAPANESE)]
+)
 def test_the_guess_finds_letters_that_come_late_in_a_large_file(codec, texts):
     text = as_list(["plain words"] * 20_000 + texts)
     assert decode(text.encode(codec), "list") == text

@@ -23,6 +23,9 @@ _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, 
 
 # Left out of what chardet sees: it scores 16 KB, and a list's first accent may come later.
 _ASCII_FILLER = re.compile(rb"(?<=[\0-\x7f]{32})[\0-\x7f]{64}(?=[\0-\x7f]{32})")
+# ISO-2022 spells other scripts in ASCII's bytes, after an escape that names their character set.
+_ISO_2022 = re.compile(rb"\x1b\$[()]?[@-Z]")
+_ISO_2022_KOREAN = b"\x1b$)C"
 _WORD = re.compile(r'[^\s,;|"\0]{1,30}')
 
 
@@ -52,7 +55,9 @@ def choose_encoding(raw: bytes, name: Path | str, encoding: str | None = None) -
         return _detect(raw[:4])
     if encoding is not None:
         return encoding
-    sample = _ASCII_FILLER.sub(b"", raw.rstrip(PADDING))
+    sample = raw.rstrip(PADDING)
+    if not _is_iso_2022(sample):
+        sample = _ASCII_FILLER.sub(b"", sample)
     guess = _detect(sample)
     if guess not in ("ascii", "utf-8"):
         _announce_guess(sample, name, guess)
@@ -72,7 +77,7 @@ def is_utf8(raw: bytes) -> bool:
     """
     raw = raw.rstrip(PADDING)
     if raw.isascii():
-        return b"\0" not in raw
+        return b"\0" not in raw and not _is_iso_2022(raw)
     text = raw.decode("utf-8", errors="replace")
     invalid = text.count(UNDECODABLE) - raw.count(UNDECODABLE.encode())
     stray = invalid + text.count("\0")
@@ -90,9 +95,18 @@ def say_undecodable(name: Path | str, line_number: int, codec: str) -> None:
     )
 
 
+def _is_iso_2022(raw: bytes) -> bool:
+    return b"\x1b" in raw and raw.isascii() and _ISO_2022.search(raw) is not None
+
+
 def _detect(raw: bytes) -> str:
     """Return chardet's choice. Binary data counts as UTF-8, whose readers then refuse it."""
     import chardet
+
+    if _is_iso_2022(raw):
+        if _ISO_2022_KOREAN in raw:
+            return "iso2022_kr"
+        raw = raw[raw.index(b"\x1b$") :]  # chardet looks only at a file's start
 
     rare = chardet.EncodingEra.MAINFRAME | chardet.EncodingEra.LEGACY_REGIONAL
     result = chardet.detect(
