@@ -154,6 +154,22 @@ def test_a_flag_that_does_not_fit_the_list_is_refused(read, columns, cause):
         read(f"path,text\na.wav,{GATE}", columns=columns)
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["one|A quiet room.", "one|A door slams.", "two|Spoken fast.", "two|By a child."],
+        ["sol|The sun.", "sol|The sun.", "sol|Sunshine.", "mar|The sea."],
+        ["gate|Shut the gate.", "gate|A gate creaks.", "tea|Tea is ready.", "tea|More tea?"],
+    ],
+    ids=["digits", "translated", "in a sentence"],
+)
+def test_repeated_words_that_may_be_what_is_said_are_not_taken_for_speakers(read, rows):
+    content = "".join(f"{number}.wav|{row}\n" for number, row in enumerate(rows))
+    with pytest.raises(UsageError, match="--columns text="):
+        read(content)
+    assert texts(read(content, columns="text=2")) == [row.partition("|")[0] for row in rows]
+
+
 def test_labels_are_speakers_for_a_recipe_without_text(read):
     content = "a.wav,mira\nb.wav,odel\nc.wav,mira"
     assert speakers(read(content, needs_text=False)) == ["mira", "odel", "mira"]

@@ -25,6 +25,12 @@ _NOT_SPEAKERS = (
     *("m", "f", "male", "female", "other", "true", "false", "yes", "no", "_", "-"),
     *("neutral", "happy", "sad", "angry", "fear", "disgust", "surprise", "calm"),
 )
+_OFTEN_SAID_ALONE = (
+    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"),
+    *("go", "stop", "start", "up", "down", "forward", "backward", "open", "close", "play", "pause"),
+)
+"""The words of corpora of digits and of commands."""
+_LEAST_SHARE_OFTEN_SAID = 0.25
 _ROWS_TO_SHOW_REPEATS = 4
 """In a shorter list, it means nothing that no value comes twice."""
 
@@ -100,11 +106,11 @@ def label_roles(columns: Sequence[Column], path: int) -> Roles:
     for column in columns:
         if not column.is_dense or column.holds_only(_NOT_SPEAKERS):
             continue
-        if column.share(_LANGUAGE_CODE.fullmatch) == 1:
+        if _has_languages(column):
             candidates["language"].append(column.index)
-        elif column.share(lambda value: value.isalpha() and split_kind(value)) == 1:
+        elif _has_splits(column):
             candidates["split"].append(column.index)
-        elif _may_be_speakers(column, path):
+        elif _may_be_speakers(column, path) and not _has_digits_or_commands(column):
             candidates["speaker"].append(column.index)
     return {role: found[0] for role, found in candidates.items() if len(found) == 1}
 
@@ -133,7 +139,7 @@ def no_text_error(table: Table, columns: Sequence[Column]) -> NoTextColumn:
             f" Beside the audio it has {_with_examples(filled)}. If one of those is what is said, "
             f"choose it, as in --columns text={likeliest.label}."
         )
-    return NoTextColumn(f"{message} Only the recipes wavernn and speaker-encoder need none.")
+    return NoTextColumn(f"{message} Only vocoders and speaker-encoder need none.")
 
 
 def several_error(table: Table, role: str, candidates: Sequence[Column]) -> UsageError:
@@ -149,8 +155,7 @@ def several_error(table: Table, role: str, candidates: Sequence[Column]) -> Usag
 
 def _likeness_to_text(column: Column) -> tuple[bool, bool, int]:
     """Rank columns, only to choose the one that a message gives as its example."""
-    is_language = column.share(_LANGUAGE_CODE.fullmatch) == 1
-    return column.has_prose, column.has_words and not is_language, column.distinct
+    return column.has_prose, column.has_words and not _has_languages(column), column.distinct
 
 
 def _with_examples(columns: Sequence[Column]) -> str:
@@ -173,7 +178,7 @@ def _outweighs(text: Column, rival: Column) -> bool:
     """Tell whether ``text`` is plainly the transcripts, and ``rival`` only a label on them."""
     if not rival.has_words:
         return text.has_prose or text.distinct > rival.distinct
-    if not text.has_prose or not rival.may_be_names:
+    if not text.has_prose or not rival.may_be_names or _may_be_said(rival, text):
         return False
     if not rival.repeats:
         is_short_list = rival.filled < _ROWS_TO_SHOW_REPEATS
@@ -187,6 +192,39 @@ def _outweighs(text: Column, rival: Column) -> bool:
         return True
     margin = 2 if rival.has_any_phrase else 1
     return text.distinct > margin * rival.distinct
+
+
+def _may_be_said(words: Column, sentences: Column) -> bool:
+    """Tell whether a column of single words may be what is said, and the sentences about that.
+
+    Speakers' names are not digits or commands, and do not follow from the text.
+    """
+    if words.holds_only(_NOT_SPEAKERS) or _has_languages(words) or _has_splits(words):
+        return False
+    if _has_digits_or_commands(words):
+        return True
+    pairs = words.pairs_with(sentences)
+    if words.distinct > 1 and sentences.repeats and len(pairs) == sentences.distinct:
+        return True  # a sentence always comes with the same word, as its translation would
+    quoted = [word for word, sentence in pairs if _has_word(sentence.casefold(), word.casefold())]
+    return len(quoted) > len(pairs) / 2
+
+
+def _has_word(sentence: str, word: str) -> bool:
+    return word in sentence and word in re.split(r"\W", sentence)
+
+
+def _has_digits_or_commands(column: Column) -> bool:
+    share = column.share(lambda value: value.lower() in _OFTEN_SAID_ALONE)
+    return share >= _LEAST_SHARE_OFTEN_SAID
+
+
+def _has_languages(column: Column) -> bool:
+    return column.share(_LANGUAGE_CODE.fullmatch) == 1
+
+
+def _has_splits(column: Column) -> bool:
+    return column.share(lambda value: value.isalpha() and split_kind(value)) == 1
 
 
 def _refuse_classes(table: Table, column: Column) -> None:
