@@ -222,6 +222,13 @@ def test_a_config_file_is_checked_as_the_command_line_is(cli, tmp_path, setting,
     assert cause in messages
 
 
+def test_a_config_file_may_name_the_home_folder_and_precede_a_double_dash(tmp_path):
+    config = tmp_path / "my.toml"
+    config.write_text('out = "~/run"')
+    options = options_of("conformer", "--config", config, "--", "a.csv")
+    assert (options.out, options.data) == (Path.home() / "run", (Path("a.csv"),))
+
+
 def test_a_config_file_may_turn_off_another_recipes_switch(tmp_path):
     config = tmp_path / "my.toml"
     config.write_text("lora = false\nsteps = 3")

@@ -1,5 +1,6 @@
 """``--config FILE.toml``: flags from a file, which those on the command line override."""
 
+import os
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -50,6 +51,7 @@ def _value_words(flag: Flag, value: object, folder: Path) -> list[str]:
     words = [str(part) for part in parts]
     if flag.value_type is not Path:
         return words
+    words = list(map(os.path.expanduser, words))  # as a shell would
     paths = [Path(word) if remote.is_url(word) else folder / word for word in words]
     if flag.may_be_hub_name and not all(path.exists() for path in paths):
         return words

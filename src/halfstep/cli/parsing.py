@@ -37,7 +37,9 @@ def parse(command: type[Command], words: Sequence[str]) -> tuple[Command, Invoca
     recipe = grammar.recipe_in(command, words)
     declarations = grammar.flags_of(command, recipe)
     known = grammar.flags_of_any_recipe(command) | declarations
-    all_words = [*words, *config_file.words_from(known, words)]
+    end_of_flags = words.index("--") if "--" in words else len(words)
+    from_file = config_file.words_from(known, words)
+    all_words = [*words[:end_of_flags], *from_file, *words[end_of_flags:]]
     if recipe:
         foreign = [flag for name, flag in known.items() if name not in declarations]
         all_words = _without_foreign_flags(command, recipe, foreign, all_words)
