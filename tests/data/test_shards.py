@@ -1,5 +1,6 @@
 """Corpora in Parquet, Arrow and tar shards, on this machine and on a server."""
 
+import gzip
 import json
 import os
 import pickle
@@ -229,6 +230,51 @@ def test_a_tar_is_paired_by_names_and_read_on_after_damage(clips, tmp_path):
     with pytest.raises(UsageError, match="several audio files"):
         read_corpus(path)
     assert_holds(read_corpus(path, columns="path=noisy.wav"), clips[1:2])
+
+
+def tar_of(path, texts):
+    """Write a WebDataset with a sample for each text. Its audio is never read."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files = [(f"{number}.wav", b"") for number in range(len(texts))]
+    files += [(f"{number}.txt", text) for number, text in enumerate(texts)]
+    return shard_files.write_tar(path, files)
+
+
+@pytest.mark.parametrize("name", ["{split}-{number}.tar", "{split}/{number}.tar"])
+def test_shards_that_a_shell_has_expanded_keep_their_splits(name, tmp_path):
+    shards = [
+        tar_of(tmp_path / name.format(split=split, number=number), [split.encode()])
+        for split in ("test", "train", "validation")
+        for number in (0, 1)
+    ]
+    train, dev = CorpusReader().training(shards)
+    scored = CorpusReader().split(shards, "test", or_all=True)
+    for corpus, split in [(train, "train"), (dev, "validation"), (scored, "test")]:
+        assert [utterance.text for utterance in corpus.utterances] == [split, split]
+
+
+def test_what_is_left_out_of_a_split_of_shards_is_named_with_it(tmp_path):
+    tar_of(tmp_path / "train-0.tar", [b"a"])
+    tar_of(tmp_path / "podcasts-0.tar", [b"b"])
+    tar_of(tmp_path / "test-0.tar", ["ça".encode("utf-16"), b"caf\xe9", b"#N/A"])
+    train, _ = CorpusReader().training([tmp_path])
+    assert not train.problems
+    assert "Not trained on, unless given as DATA of their own: podcasts." in train.readings[0].notes
+    scored = CorpusReader().split([tmp_path], "test", or_all=True)
+    assert [utterance.text for utterance in scored.utterances] == ["ça"]
+    assert [problem.split for problem in scored.problems] == ["test", "test"]
+
+
+def test_a_gzipped_tar_whose_checksum_fails_is_not_trained_on(tmp_path):
+    for number in (0, 1):
+        content = tar_of(tmp_path / "plain.tar", [b"shut the gate"]).read_bytes()
+        packed = gzip.compress(content, compresslevel=0)
+        if number:
+            packed = packed.replace(b"gate", b"gaze")
+        (tmp_path / f"a-{number}.tar.gz").write_bytes(packed)
+    corpus = read_corpus(tmp_path / "a-{0..1}.tar.gz")
+    assert [utterance.text for utterance in corpus.utterances] == ["shut the gate"]
+    assert "checksum" in corpus.problems[0].cause
 
 
 def test_nemo_is_read_by_its_pattern_or_an_old_manifest_and_in_segments(clips, tmp_path, server):

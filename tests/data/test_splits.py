@@ -1,7 +1,7 @@
 """Which utterances are for training, development and testing."""
 
 import pytest
-from corpus_files import write
+from corpus_files import json_lines, write
 
 from halfstep import UsageError
 from halfstep.data.audio.source import Source
@@ -53,3 +53,27 @@ def test_holding_out_ignores_order_and_keeps_speakers_apart(speakers):
     assert set(hold_out(utterances[::-1])[1]) == set(dev)
     are_apart = {u.speaker for u in train}.isdisjoint(u.speaker for u in dev)
     assert are_apart == (speakers > 1)
+
+
+@pytest.mark.parametrize("rows", [1, 5000], ids=["short", "long"])
+def test_a_bad_row_is_named_with_its_own_split_and_a_malformed_one_with_any(tmp_path, rows):
+    good = [{"path": f"{n}.wav", "text": "x", "split": "train"} for n in range(rows)]
+    test = [{"path": "t.wav", "text": text, "split": "test"} for text in ("y", 7)]
+    listing = write(tmp_path, {"l.jsonl": json_lines(*test, *good) + "\n{oops"}) / "l.jsonl"
+
+    def lines(corpus):
+        return sorted(int(problem.id.split()[-1]) for problem in corpus.problems)
+
+    assert lines(CorpusReader().split([listing], "test", or_all=True)) == [2, rows + 3]
+    assert lines(CorpusReader().training([listing])[0]) == [rows + 3]
+
+
+def test_no_split_stands_in_for_one_that_cannot_be_read(tmp_path):
+    good = "path,text\na.wav,x"
+    bad = "path,text\nb.wav,#N/A"
+    write(tmp_path, {"train.csv": good, "test.csv": bad})
+    scored = CorpusReader().split([tmp_path], "test", or_all=True)
+    assert (scored.utterances, len(scored.problems)) == ([], 1)
+    write(tmp_path, {"train.csv": bad, "test.csv": good})
+    train, _ = CorpusReader().training([tmp_path])
+    assert (train.utterances, len(train.problems)) == ([], 1)

@@ -3,7 +3,6 @@
 import gzip
 import io
 import zlib
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -75,10 +74,15 @@ class Shard:
         """Open what a gzip file holds, as far as it is sound. It cannot be read from its middle."""
 
         def inflate(write: Write) -> None:
-            ending_early = suppress(EOFError, zlib.error, gzip.BadGzipFile)
-            with self.open() as file, gzip.open(file) as inflated, ending_early:
-                while block := inflated.read1(1 << 20):
-                    write(block)
+            try:
+                with self.open() as file, gzip.open(file) as inflated:
+                    while block := inflated.read1(1 << 20):
+                        write(block)
+            except (EOFError, zlib.error):
+                pass  # the tar's reader says where it ends
+            except gzip.BadGzipFile as error:
+                if str(error).startswith("CRC check failed"):
+                    raise BadShard("it is damaged, and its checksum does not say where") from None
 
         return buffers.DATA.open((self, "inflated"), inflate, ".tar")
 

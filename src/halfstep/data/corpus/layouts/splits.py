@@ -1,14 +1,14 @@
 """Choosing the splits of users' corpora for a purpose."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from halfstep.data.corpus.layouts.detect import read_corpus
-from halfstep.data.corpus.records import Corpus
-from halfstep.data.corpus.sharded.detect import grouped
+from halfstep.data.corpus.records import Corpus, concatenate
+from halfstep.data.corpus.sharded.arguments import corpora_in
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system.console import warn
+from halfstep.runtime.system.console import say, warn
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,16 @@ class CorpusReader:
         """Read the training and development splits. What belongs to no split is for training."""
         train = Corpus()
         dev = Corpus()
-        for number, source in enumerate(sources if self.numbers_corpora else grouped(sources)):
-            corpus = self._read(source)
+        corpora = self._read_all(sources)
+        if self.numbers_corpora:  # each argument has a weight of its own
+            corpora = ((source, self._read(source)) for source in sources)
+        for number, (source, corpus) in enumerate(corpora):
             if self.numbers_corpora:
                 corpus = corpus.numbered(number)
             for_training = corpus.select("train")
+            has_training_split = _exists(for_training)
             for_training.add(corpus.select(None))
-            if for_training.utterances or not corpus.utterances:
+            if has_training_split or for_training.utterances or not corpus.utterances:
                 train.add(for_training)
                 dev.add(corpus.select("dev"))
                 continue
@@ -56,12 +59,14 @@ class CorpusReader:
         splits is taken whole too, unless it has several others.
         """
         chosen = Corpus()
-        for source in grouped(sources):
-            corpus = self._read(source)
+        for source, corpus in self._read_all(sources):
             candidates = (corpus.select(split) for split in preferred)
-            selected = next((part for part in candidates if part.utterances), None)
+            selected = next(filter(_exists, candidates), None)
             if selected is not None:
                 chosen.add(selected)
+                if any(reading.columns for reading in selected.readings):
+                    # A list's malformed line may belong to any split.
+                    chosen.problems += corpus.select(None).problems
             elif preferred == ("all",) or (or_all and len(corpus.splits) <= 1):
                 chosen.add(corpus)
             else:
@@ -71,6 +76,17 @@ class CorpusReader:
                 )
         return chosen
 
+    def _read_all(self, sources: Sequence[Path]) -> Iterator[tuple[Path, Corpus]]:
+        """Yield each corpus with its first argument. Shards may make one of several."""
+        for parts in corpora_in(sources):
+            first = next(iter(parts))
+            if len(parts) == 1:
+                yield first, self._read(first)
+                continue
+            corpus = concatenate(self._read(part).as_split(split) for part, split in parts.items())
+            say(f"The shards are taken as one corpus, with the splits {', '.join(corpus.splits)}.")
+            yield first, corpus
+
     def _read(self, source: Path) -> Corpus:
         return read_corpus(
             source,
@@ -79,3 +95,8 @@ class CorpusReader:
             encoding=self.encoding,
             columns=self.columns,
         )
+
+
+def _exists(split: Corpus) -> bool:
+    """Tell whether a corpus has a split. No other may stand in for one that cannot be read."""
+    return bool(split.utterances or split.problems)

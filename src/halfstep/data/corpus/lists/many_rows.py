@@ -39,7 +39,7 @@ def read(reader: RowReader) -> Corpus:
         try:
             utterance = reader.utterance(row)
         except BadRow as cause:
-            corpus.add_problem(row.where, str(cause))
+            corpus.problems.append(reader.problem(row, cause))
             is_kept[number] = False
             continue
         for name, column in values.items():

@@ -11,7 +11,7 @@ from halfstep.data.corpus.lists.values import Column
 from halfstep.data.corpus.locate import AudioFinder
 from halfstep.data.corpus.read_options import ReadOptions
 from halfstep.data.corpus.reading import quote
-from halfstep.data.corpus.records import BadRow, Utterance
+from halfstep.data.corpus.records import BadRow, Problem, Utterance
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.text.textfile import TranscriptFiles
 from halfstep.runtime.errors import UsageError
@@ -71,6 +71,12 @@ class RowReader:
             task=self._label(row, "task") or None,
             listed_seconds=self._listed_seconds(row),
         )
+
+    def problem(self, row: Row, cause: BadRow) -> Problem:
+        """Describe a row that gives no utterance, with its split if that can be read."""
+        with suppress(BadRow):
+            return Problem(row.where, str(cause), split_of(self._label(row, "split")))
+        return Problem(row.where, str(cause))
 
     def _listed_seconds(self, row: Row) -> float | None:
         for role, column in self.listed.items():

@@ -46,7 +46,7 @@ def read(table: Table, options: ReadOptions, layout: str = "a list") -> Corpus:
             try:
                 corpus.append(reader.utterance(row))
             except BadRow as cause:
-                corpus.add_problem(row.where, str(cause))
+                corpus.problems.append(reader.problem(row, cause))
 
     if "raw_text" in column_of:
         notes.append(

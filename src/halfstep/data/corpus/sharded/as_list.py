@@ -46,6 +46,10 @@ def read(
     split_of = {stand_in: split for split, stand_in in stand_ins.items()}
     found = columns.values_of(corpus.utterances, "split")
     set_column(corpus, "split", [split_of.get(stand_in) for stand_in in found])
+    corpus.problems = [
+        replace(problem, split=split_of.get(problem.split or "", problem.split))
+        for problem in corpus.problems
+    ]
     [reading] = corpus.readings
     roles = {role: column for role, column in reading.columns.items() if role != "split"}
     return corpus.read_as(replace(reading, columns=roles))

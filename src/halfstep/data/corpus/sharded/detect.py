@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from halfstep.data.corpus.columns import MANY_UTTERANCES
 from halfstep.data.corpus.read_options import ReadOptions
@@ -32,6 +33,9 @@ _COMPANION = re.compile(
     re.IGNORECASE,
 )
 """The files that may lie among shards, and that make no corpus of another layout."""
+
+_Layout = Literal["tables", "tars", "shar", "lists"]
+"""What describes a corpus: Parquet or Arrow files, its tars, Lhotse's cuts, or any other list."""
 
 
 def recognises(source: Path) -> bool:
@@ -69,35 +73,6 @@ def has_shards(folder: Path) -> bool:
     return any(suffix_of(name) in (*TABLE_SUFFIXES, ".tar") for name in names)
 
 
-def grouped(sources: Sequence[Path]) -> list[Path]:
-    """Make one pattern again of the shards that a shell has made many arguments of.
-
-    NeMo's manifest is dropped from beside its tars, since it is read with them.
-    """
-
-    def series(source: Path) -> object:
-        parts = patterns.series_of(source.as_posix())
-        is_shard = suffix_of(source.name) in SHARD_SUFFIXES or SHAR_CUTS.fullmatch(source.name)
-        if parts is None or not is_shard or patterns.is_pattern(str(source)):
-            return object()
-        return parts[0], parts[2]
-
-    with_tars = {source.parent for source in sources if suffix_of(source.name) == ".tar"}
-    wanted = [
-        each for each in sources if each.name != NEMO_MANIFEST or each.parent not in with_tars
-    ]
-    joined = []
-    for _, alike in itertools.groupby(wanted, series):
-        first, *others = alike
-        if not others:
-            joined.append(first)
-            continue
-        parts = list(filter(None, (patterns.series_of(p.as_posix()) for p in (first, *others))))
-        before, _, after = parts[0]
-        joined.append(Path(patterns.joined(before, [number for _, number, _ in parts], after)))
-    return joined
-
-
 def read(source: Path, options: ReadOptions) -> Corpus:
     """Read all splits. A shard that is missing or damaged is a problem, and comes first."""
     found = finding.find(source)
@@ -119,8 +94,9 @@ def read(source: Path, options: ReadOptions) -> Corpus:
     else:
         corpus = manifests.read(found, lister, options)
 
-    if layout in ("tables", "tars", "shar"):
+    if layout != "lists":
         notes.insert(0, f"It has {len(splits):,} shard(s).")
+    notes += splitting.notes_on_other_splits(splits)
     corpus.readings = [
         replace(reading, notes=(*notes, *found.notes, *reading.notes))
         for reading in corpus.readings
@@ -131,7 +107,7 @@ def read(source: Path, options: ReadOptions) -> Corpus:
     return corpus
 
 
-def _layout_of(found: Found) -> tuple[str, list[str]]:
+def _layout_of(found: Found) -> tuple[_Layout, list[str]]:
     """Give the kind of the files that describe the corpus, and their names."""
     names = [name for name in found.names if "/." not in f"/{name}" or not found.is_folder]
 
@@ -165,18 +141,17 @@ def _layout_of(found: Found) -> tuple[str, list[str]]:
 
 
 def _missing(splits: splitting.Splits) -> splitting.Splits:
-    def series(name: str) -> object:
-        return (patterns.series_of(name) or ("", "", ""))[::2]
-
-    split_of_series = {series(name): split for name, split in splits.items()}
-    return {name: split_of_series[series(name)] for name in patterns.gaps(splits)}
+    """Give the shards that a folder's numbering lacks, each with the split of its series."""
+    split_of_series = {patterns.series_of(name): split for name, split in splits.items()}
+    return {name: split_of_series[patterns.series_of(name)] for name in patterns.gaps(splits)}
 
 
 def _read_tars(found: Found, lister: Lister, options: ReadOptions) -> Corpus:
-    """Tars that the user has named are NeMo's if its manifest lies beside them."""
-    locations = list(lister.splits)
+    """Read tars as a WebDataset, or as NeMo's if the user named them beside its manifest."""
+    if found.is_folder:
+        return webdataset.read(found, lister, options)
     by_folder: dict[str, list[str]] = {}
-    for location in locations if not found.is_folder else ():
+    for location in lister.splits:
         by_folder.setdefault(posixpath.dirname(location.partition("?")[0]), []).append(location)
     beside = [f"{folder}/{NEMO_MANIFEST}" for folder in by_folder]
     present = lister.look_at(beside, quietly=True)

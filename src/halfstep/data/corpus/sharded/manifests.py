@@ -17,11 +17,11 @@ from halfstep.data.audio.members import Member
 from halfstep.data.audio.source import BadShard
 from halfstep.data.corpus.layouts import lhotse
 from halfstep.data.corpus.lists import manifests, rows, text_lists
-from halfstep.data.corpus.lists.manifests import Entry
+from halfstep.data.corpus.lists.manifests import Entry, JsonObject
 from halfstep.data.corpus.locate import AudioFinder, manifest_folders
 from halfstep.data.corpus.read_options import ReadOptions
 from halfstep.data.corpus.reading import Reading, quote
-from halfstep.data.corpus.records import Corpus, concatenate
+from halfstep.data.corpus.records import Corpus, Problem, concatenate
 from halfstep.data.corpus.sharded import as_list, patterns
 from halfstep.data.corpus.sharded.finding import Found
 from halfstep.data.corpus.sharded.listing import Lister, lines_of
@@ -68,7 +68,7 @@ def is_tarred(manifest: Path) -> bool:
     with suppress(OSError, ValueError, KeyError, TypeError), manifest.open("rb") as file:
         first = str(json.loads(file.readline(_MAX_LINE_BYTES))[_NEMO_PATH])
         is_loose = AudioFinder(manifest_folders(manifest)).locate(first).is_file()
-        return not is_loose and any(map(patterns.series_of, map(str, folder.glob("*.tar"))))
+        return not is_loose and any(map(patterns.numbered, map(str, folder.glob("*.tar"))))
     return False
 
 
@@ -154,6 +154,7 @@ def _nemo(
 ) -> Corpus:
     entries = []
     splits = []
+    problems = []
     for manifest, lines in listed.items():
         folder = _folder_of_tars(manifest.location)
         known = only_tars or _tars_in(folder, found)
@@ -161,10 +162,13 @@ def _nemo(
         lister.splits |= dict.fromkeys(known, split)
         tarred = _TarredSet(lister, folder, known, is_choice=bool(only_tars))
         for entry in tarred.located(_entries(manifest, lines)):
-            entries.append(entry)
-            if not isinstance(entry.content, str):
+            if isinstance(entry.content, str):
+                problems.append(Problem(entry.where, entry.content, split))
+            else:
+                entries.append(entry)
                 splits.append(split)
-    table = replace(manifests.as_table(Path(found.root, NEMO_MANIFEST), entries), name=found.label)
+    table = manifests.as_table(Path(found.root, NEMO_MANIFEST), entries)
+    table = replace(table, name=found.label, problems=problems)
     return as_list.read(table, splits, options, "NeMo's tarred set", _NEMO_PATH)
 
 
@@ -174,6 +178,11 @@ def _tars_in(folder: str, found: Found) -> list[str]:
         locations = [f"{folder}/{name}" for name in sorted(os.listdir(folder))]  # noqa: PTH208
     in_folder = [each for each in locations if posixpath.dirname(each) == folder]
     return [each for each in in_folder if suffix_of(each) in tars.SUFFIXES]
+
+
+def _shard_number(entry: JsonObject) -> str | None:
+    number = entry.get("shard_id")
+    return None if number is None else str(number)
 
 
 class _TarredSet:
@@ -186,15 +195,15 @@ class _TarredSet:
         self._is_choice = is_choice
         self._by_number: dict[str, str] = {}
         for location in sorted(known, key=lambda each: "/audio_" in each):
-            series = patterns.series_of(location)
-            if series:
-                self._by_number[str(int(series[1]))] = location
+            parts = patterns.numbered(location)
+            if parts:
+                self._by_number[str(int(parts.number))] = location
 
     def located(self, entries: Sequence[Entry]) -> Iterator[Entry]:
         """Yield the entries with paths into their tars. Those of a missing tar are dropped."""
         objects = [content for _, content in entries if not isinstance(content, str)]
-        numbers = dict.fromkeys(str(content.get("shard_id")) for content in objects)
-        is_unnumbered = "None" in numbers
+        numbers = dict.fromkeys(map(_shard_number, objects))
+        is_unnumbered = None in numbers
         wanted = list(self._known) if is_unnumbered else []
         wanted += filter(None, map(self._tar_numbered, numbers))
         present = {tar.location: tar for tar in self._lister.look_at(list(dict.fromkeys(wanted)))}
@@ -205,18 +214,19 @@ class _TarredSet:
                 yield Entry(where, content)
                 continue
             name = content.get(_NEMO_PATH)
-            number = str(content.pop("shard_id", None))
+            number = _shard_number(content)
+            content.pop("shard_id", None)  # or it would be named as an unused column
             if content.pop("_skipme", None):
                 yield Entry(where, "its manifest marks it with _skipme")
                 continue
             if not isinstance(name, str) or not name.strip("/. "):
                 yield Entry(where, f"it has no {_NEMO_PATH}")
                 continue
-            if number != "None" and not number.isdecimal():
+            if number is not None and not number.isdecimal():
                 yield Entry(where, f"its shard_id, {quote(number)}, is not a shard's number")
                 continue
             tar = present.get(self._tar_numbered(number) or "")
-            if number == "None":
+            if number is None:
                 tar = next(filter(None, map(by_member.get, tars.spellings(name))), None)
                 if tar is None and not self._is_choice:
                     yield Entry(where, f"no tar holds {name}")
@@ -224,7 +234,10 @@ class _TarredSet:
                 member = Member(tar.location, "named", tar.stamp, "", name.lstrip("/"))
                 yield Entry(where, content | {_NEMO_PATH: member.path})
 
-    def _tar_numbered(self, number: str) -> str | None:
+    def _tar_numbered(self, number: str | None) -> str | None:
+        """Give the tar of a ``shard_id``. For one that is missing, that is its usual name."""
+        if number is None:
+            return None
         if number in self._by_number or self._is_choice or not number.isdecimal():
             return self._by_number.get(number)
         return f"{self._folder}/audio_{number}.tar"

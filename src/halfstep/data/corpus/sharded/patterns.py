@@ -5,6 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from halfstep.runtime.errors import UsageError
 
@@ -14,6 +15,14 @@ _RANGE = re.compile(r"(\d{1,18})\.\.(\d{1,18})")
 _COUNTED = re.compile(r"(.*\D|)(\d{1,9})(-of-(\d{1,7}))(\.\w+)")
 _NUMBERED = re.compile(r"(.*\D|)(\d{1,9})((?:\.[a-z]+)+)")
 _MAX_NAMES = 1_000_000
+
+
+class Numbered(NamedTuple):
+    """A shard's path, split at its number."""
+
+    before: str
+    number: str
+    after: str
 
 
 def is_pattern(text: str) -> bool:
@@ -42,20 +51,29 @@ def matches(pattern: str, name: str) -> bool:
         return False
 
 
-def series_of(name: str) -> tuple[str, str, str] | None:
-    """Split a shard's path into what precedes its number, the number, and what follows."""
+def numbered(name: str) -> Numbered | None:
+    """Split a shard's path at its number, if it has one."""
     counted = _COUNTED.fullmatch(name)
     if counted:
-        return counted[1], counted[2], counted[3] + counted[5]
-    numbered = _NUMBERED.fullmatch(name)
-    return (numbered[1], numbered[2], numbered[3]) if numbered else None
+        return Numbered(counted[1], counted[2], counted[3] + counted[5])
+    plain = _NUMBERED.fullmatch(name)
+    return Numbered(*plain.groups()) if plain else None
 
 
-def joined(before: str, numbers: Sequence[str], after: str) -> str:
-    """Make the pattern for some shards of a series."""
+def series_of(name: str) -> tuple[str, str] | None:
+    """Give what a numbered shard's path has in common with the others of its series."""
+    parts = numbered(name)
+    return (parts.before, parts.after) if parts else None
+
+
+def joined(names: Sequence[str]) -> str:
+    """Make the pattern for some shards of one series."""
+    shards = list(filter(None, map(numbered, names)))
+    before, _, after = shards[0]
+    numbers = [shard.number for shard in shards]
     as_range = f"{numbers[0]}..{numbers[-1]}"
     is_range = int(numbers[-1]) - int(numbers[0]) == len(numbers) - 1
-    if is_range and _choices(as_range) == list(numbers):
+    if is_range and _choices(as_range) == numbers:
         return f"{before}{{{as_range}}}{after}"
     return f"{before}{{{','.join(numbers)}}}{after}"
 
@@ -63,7 +81,7 @@ def joined(before: str, numbers: Sequence[str], after: str) -> str:
 def gaps(names: Iterable[str]) -> list[str]:
     """Give the shards that a folder lacks: by their ``-of-N``, or between those that it has."""
     numbers_of: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-    for before, number, after in filter(None, map(series_of, names)):
+    for before, number, after in filter(None, map(numbered, names)):
         numbers_of[before, after].append(number)
     missing = []
     for (before, after), numbers in numbers_of.items():

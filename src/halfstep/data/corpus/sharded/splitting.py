@@ -46,9 +46,18 @@ def choose(found: Found, names: Sequence[str]) -> tuple[Splits, list[str]]:
     return splits, []
 
 
+def notes_on_other_splits(splits: Splits) -> list[str]:
+    """Name the splits that lie beside a training split, and that no command takes by itself."""
+    names = set(filter(None, splits.values()))
+    others = sorted(name for name in names if not split_kind(name))
+    if not others or "train" not in map(split_kind, names):
+        return []
+    return [f"Not trained on, unless given as DATA of their own: {', '.join(others)}."]
+
+
 def _by_names(names: Iterable[str]) -> Splits:
     """What lies beside a training split, as Common Voice's ``other``, is not trained on."""
-    splits = {name: _named_split(name) for name in names}
+    splits = {name: named_split(name) for name in names}
     if "train" not in map(split_kind, splits.values()):
         return splits
     return {name: split or _other_split(name) for name, split in splits.items()}
@@ -58,7 +67,8 @@ def _stem(name: str) -> str:
     return _NUMBERING.sub("", _ENDINGS.sub("", posixpath.basename(name))).lower()
 
 
-def _named_split(name: str) -> str | None:
+def named_split(name: str) -> str | None:
+    """Give the split that a file's nearest folder names, or else the file's own name."""
     candidates = [*reversed(name.lower().split("/")[:-1]), _stem(name)]
     return next((candidate for candidate in candidates if split_kind(candidate)), None)
 

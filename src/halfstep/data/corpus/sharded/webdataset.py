@@ -13,12 +13,13 @@ from halfstep.data.corpus import columns
 from halfstep.data.corpus.lists import headers, manifests
 from halfstep.data.corpus.lists.manifests import Entry, JsonObject
 from halfstep.data.corpus.read_options import ReadOptions
-from halfstep.data.corpus.records import BadRow, Corpus
+from halfstep.data.corpus.records import BadRow, Corpus, Problem
 from halfstep.data.corpus.sharded import as_list
 from halfstep.data.corpus.sharded.finding import Found
 from halfstep.data.corpus.sharded.listing import Lister
 from halfstep.data.shards import tars
 from halfstep.data.shards.tars import Item
+from halfstep.data.text.encodings import choose_encoding, is_unicode
 from halfstep.runtime.errors import UsageError
 
 _AUDIO = "audio"
@@ -32,9 +33,11 @@ def read(found: Found, lister: Lister, options: ReadOptions) -> Corpus:
     """Make a corpus of the lister's tars. A text file or a key of the JSON is a column."""
     entries = []
     splits = []
+    problems = []
     seconds = {}
     for shard, contents in lister.each(tars.contents_of, lister.look_at(list(lister.splits))):
         lister.add_problem(shard.location, contents.damage)
+        split = lister.splits[shard.location]
         for key, sample in _samples(contents.items).items():
             where = f"{key} in {shard.location}"
             try:
@@ -43,13 +46,13 @@ def read(found: Found, lister: Lister, options: ReadOptions) -> Corpus:
                 path = Member(shard.location, "bytes", shard.stamp, place, clip.name).path
                 entries.append(Entry(where, {_AUDIO: path} | _cells(sample, clip, options)))
             except BadRow as cause:
-                entries.append(Entry(where, str(cause)))
+                problems.append(Problem(where, str(cause), split))
                 continue
-            splits.append(lister.splits[shard.location])
+            splits.append(split)
             seconds[Path(path).as_posix()] = clip.seconds
 
     table = manifests.as_table(Path(found.root, "shard"), entries)
-    table = replace(table, name=found.label, is_json=False)
+    table = replace(table, name=found.label, is_json=False, problems=problems)
     corpus = as_list.read(table, splits, options, "WebDataset", _AUDIO)
 
     paths = columns.values_of(corpus.utterances, "path")
@@ -122,9 +125,8 @@ def _names_audio(key: str) -> bool:
 
 
 def _decoded(raw: bytes, encoding: str | None) -> str:
-    try:
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        if encoding is None:
-            raise BadRow("its text is not UTF-8; --encoding says what it is") from None
-        return raw.decode(encoding, errors="replace")
+    """Decode a sample's text file. It is too short for its encoding to be guessed."""
+    if encoding is None and not is_unicode(raw):
+        raise BadRow("its text is not UTF-8; --encoding says what it is")
+    codec = choose_encoding(raw, "A sample's text", encoding)
+    return raw.decode(codec, errors="replace").removeprefix("\ufeff")
