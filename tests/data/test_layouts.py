@@ -392,3 +392,16 @@ def test_a_folder_that_cannot_be_read_is_named_unless_it_is_the_disks_own(tmp_pa
     [problem] = corpus.problems
     assert problem.id == str(tmp_path / "bob")
     assert "Permission denied" in problem.cause
+
+
+def test_a_transcript_may_be_named_after_the_whole_name_of_its_audio(tmp_path):
+    corpus = read_corpus(write(tmp_path, {"a.wav": 1, "a.wav.txt": "Shut the gate."}))
+    assert ids_paths_and_texts(corpus, tmp_path) == [("a", "a.wav", "Shut the gate.")]
+
+
+def test_a_negative_channel_of_a_kaldi_segment_is_named(tmp_path):
+    segments = "a rec 0 1 -1\nb rec 0 1 1"
+    write(tmp_path, {"wav.scp": "rec rec.wav", "text": "a x\nb y", "segments": segments})
+    corpus = read_corpus(tmp_path)
+    assert [(u.id, u.audio.channel) for u in corpus.utterances] == [("b", 1)]
+    assert "channel -1" in corpus.problems[0].cause

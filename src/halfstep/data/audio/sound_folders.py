@@ -3,7 +3,7 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -11,11 +11,12 @@ import numpy as np
 
 from halfstep.data.audio.reading import EXTENSIONS
 from halfstep.data.audio.source import BadAudio
+from halfstep.data.walking import files_below
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say, warn
 
 _MOST_CHECKED = 100
-"""So many files are read at the start. Any other that is unusable is passed over when drawn."""
+"""So many files are read at the start. Any other that is unusable is skipped when drawn."""
 _HASHED_BYTES = 1 << 14
 _MOST_NAMED = 3
 
@@ -75,7 +76,8 @@ class SoundFolders(ABC):
         """Give each audio file with its path in the folder, which may itself be one file."""
         if folder.is_file():
             return [(folder.absolute(), Path(folder.name))]
-        names = sorted(path.relative_to(folder) for path in _audio_files(folder))
+        paths = [path for path in files_below(folder) if path.name.lower().endswith(EXTENSIONS)]
+        names = sorted(path.relative_to(folder) for path in paths)
         if not names:
             raise UsageError(f"{self.flag} {folder} holds no audio file. Give a folder with some.")
         own = [name for name in names if not self.is_other_kind(name)] or names
@@ -86,21 +88,6 @@ class SoundFolders(ABC):
                 f"are no {self.kind}, such as {other}. To use them, give their own folder."
             )
         return [(folder.absolute() / name, name) for name in own]
-
-
-def _audio_files(folder: Path) -> Iterator[Path]:
-    """Walk a tree, through links but never in a circle, and leave out what is hidden."""
-    visited = set()
-    for parent, subfolders, names in os.walk(folder, followlinks=True):
-        real = Path(parent).resolve()
-        if real in visited:
-            subfolders.clear()
-            continue
-        visited.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        for name in names:
-            if not name.startswith(".") and name.lower().endswith(EXTENSIONS):
-                yield Path(parent, name)
 
 
 def _excerpts_of(path: Path, size: int) -> bytes:

@@ -35,6 +35,7 @@ from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.corpus.subtitles.files import is_subtitles
 from halfstep.data.text.encodings import require_text_encoding
 from halfstep.data.text.textfile import read_lines
+from halfstep.data.walking import NOT_DATA
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import garbage, remote, witnesses
 
@@ -232,7 +233,7 @@ class _Detector:
 
     def _read_subfolders(self, folder: Path, children: list[Path], depth: int) -> Corpus | None:
         """Read a folder for each split, or the only subfolder, if that is what there is."""
-        subfolders = [p for p in children if p.is_dir() and p.name not in paired.NOT_DATA]
+        subfolders = [p for p in children if p.is_dir() and p.name not in NOT_DATA]
         splits = [path for path in subfolders if _is_split_folder(path)]
         has_train = any(split_kind(path.name) == "train" for path in splits)
         if has_train or (splits and splits == subfolders):

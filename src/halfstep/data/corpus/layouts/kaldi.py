@@ -96,9 +96,11 @@ def _segment(line: str, sources: Mapping[str, Source]) -> Source | str:
         recording, start_field, end_field, *more_fields = line.split()
         start = parse_seconds(start_field)
         end = None if float(end_field) == -1 else parse_seconds(end_field)
-        channel = abs(int(more_fields[0])) if more_fields else None
+        channel = int(more_fields[0]) if more_fields else None
     except ValueError:
         return f"is not 'recording start end': '{line[:60]}'"
+    if channel is not None and channel < 0:
+        return f"names the channel {channel}, and channels count from 0"
     if recording not in sources:
         return f"names the recording '{recording}', which {RECORDINGS} lacks"
     if end is not None and end <= start:

@@ -1,6 +1,5 @@
 """Folders of audio files, each with its transcript or its subtitles in a file of the same name."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,12 +14,10 @@ from halfstep.data.corpus.reading import Reading
 from halfstep.data.corpus.records import Corpus, Utterance
 from halfstep.data.corpus.subtitles.files import SubtitleFinder, is_subtitles
 from halfstep.data.text.textfile import TranscriptFiles
+from halfstep.data.walking import files_below
 from halfstep.runtime.errors import UsageError
 
 MAX_FILES = 20_000_000
-
-NOT_DATA = ("__MACOSX", "lost+found")
-"""Folders that an archive or a disk has of its own."""
 
 _TRANSCRIPT_ENDINGS = (".normalized.txt", ".txt", ".lab", ".original.txt")  # the preferred first
 _LONGEST_CLIP_SECONDS = 30.0
@@ -49,7 +46,7 @@ def read(folder: Path, options: ReadOptions) -> Corpus:
         raise NoTranscripts(
             f"{folder} holds audio, but no transcripts. Put a .txt file or subtitles beside each "
             "audio file, or give a list with the columns 'path' and 'text'. 'halfstep align AUDIO "
-            "--out list.tsv' has a recogniser write such a list. Only the recipes wavernn and "
+            "--out list.tsv' has a recogniser write such a list. Only vocoders and "
             "speaker-encoder need none."
         )
     transcripts = [_find_transcript(clip, texts, stems_are_unique) for clip in clips]
@@ -120,21 +117,10 @@ def _walk(folder: Path, corpus: Corpus) -> Iterator[Path]:
     def note_unreadable(error: OSError) -> None:
         corpus.add_problem(error.filename, f"the folder cannot be read ({error.strerror})")
 
-    file_count = 0
-    visited = set()
-    for parent, subfolders, names in os.walk(folder, onerror=note_unreadable, followlinks=True):
-        file_count += len(names)
-        if file_count > MAX_FILES:
+    for count, path in enumerate(files_below(folder, note_unreadable), 1):
+        if count > MAX_FILES:
             raise UsageError(f"{folder} holds over the limit of {MAX_FILES:,} files. Give a list.")
-        real_path = os.path.realpath(parent)
-        if real_path in visited:  # links may form a loop
-            subfolders.clear()
-            continue
-        visited.add(real_path)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", *NOT_DATA)))
-        for name in sorted(names):
-            if not name.startswith("."):
-                yield Path(parent, name)
+        yield path
 
 
 def _libritts_speaker(clip: Path) -> str | None:
@@ -159,11 +145,11 @@ def _transcript_ending(path: Path) -> str:
 
 def _texts_of_stem(clip: Path, texts: _TextsByStem) -> list[Path]:
     without_microphone = clip.stem.removesuffix("_mic1").removesuffix("_mic2")  # as in VCTK
-    return texts.get(clip.stem) or texts.get(without_microphone, [])
+    return texts.get(clip.stem) or texts.get(without_microphone) or texts.get(clip.name, [])
 
 
 def _find_transcript(clip: Path, texts: _TextsByStem, stems_are_unique: bool) -> Path | None:
-    namesakes = _texts_of_stem(clip, texts) or texts.get(clip.name, [])
+    namesakes = _texts_of_stem(clip, texts)
     candidates = [path for path in namesakes if path.parent == clip.parent]
     if not candidates and stems_are_unique and len({path.parent for path in namesakes}) == 1:
         candidates = namesakes
