@@ -8,10 +8,10 @@ from halfstep.commands.shared.command import Invocation, ModelCommand, SeedFlag,
 from halfstep.commands.shared.each_file import for_each, output_paths
 from halfstep.runtime.flags import argument, flag
 from halfstep.runtime.system import files
+from halfstep.runtime.system.console import printable
 
 if TYPE_CHECKING:
     from halfstep.recipes.capabilities import Floats, Vocoder
-from halfstep.runtime.system.console import printable
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from halfstep.data.audio import Floats, resample
+from halfstep.data.audio import Floats, loudness, resample
 
 Mask = NDArray[np.bool_]
 
@@ -89,8 +89,8 @@ def bridged(mask: Mask, frames: int) -> Mask:
 
 def runs(mask: Mask) -> list[tuple[int, int]]:
     """Give the first frame of each run of true values, and the frame after its last."""
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
-    return list(zip(edges[::2], edges[1::2], strict=True))
+    starts, ends = loudness.runs(mask)
+    return list(zip(starts.tolist(), ends.tolist(), strict=True))
 
 
 def _around(values: NDArray[Any], radius: int) -> NDArray[Any]:

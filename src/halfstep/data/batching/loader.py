@@ -187,15 +187,15 @@ class FetchedStep:
 
 @dataclass
 class _Fetcher(torch.utils.data.Dataset[Any]):
-    """Loads a whole step for an ``StepRequest``, in the form that leaves a worker fastest."""
+    """Loads a whole step for a ``StepRequest``, in the form that leaves a worker fastest."""
 
     examples: Examples
     seed: int
     may_pickle: bool
     """Whether small batches may travel as bytes, and not through shared memory."""
 
-    def __getitem__(self, order: StepRequest) -> FetchedStep | bytes | UsageError:
-        epoch, micro_batches, share = order
+    def __getitem__(self, request: StepRequest) -> FetchedStep | bytes | UsageError:
+        epoch, micro_batches, share = request
         try:
             step = self.examples.load_usable(micro_batches, self.seed, epoch, share)
         except UsageError as error:
@@ -219,19 +219,19 @@ def _start_worker(_: int) -> None:
 
 
 def load_steps(
-    examples: Examples, orders: Iterable[StepRequest], seed: int, workers: int, pin_memory: bool
+    examples: Examples, requests: Iterable[StepRequest], seed: int, workers: int, pin_memory: bool
 ) -> Generator[FetchedStep, None, None]:
-    """Yield each order's micro-batches, in order. Close the generator to end the workers.
+    """Yield each request's micro-batches, in order. Close the generator to end the workers.
 
-    If a worker is killed, new ones go on from the first order that has not been yielded.
+    If a worker is killed, new ones go on from the first request that has not been yielded.
     """
     watch = WorkerWatch()
     while True:
-        ahead, orders = itertools.tee(orders)
+        ahead, requests = itertools.tee(requests)
         try:
             with closing(_load(examples, ahead, seed, workers, pin_memory, watch)) as steps:
                 for step in steps:
-                    next(orders)
+                    next(requests)
                     yield step
             return
         except WorkerDied as death:
@@ -240,7 +240,7 @@ def load_steps(
 
 def _load(
     examples: Examples,
-    orders: Iterable[StepRequest],
+    requests: Iterable[StepRequest],
     seed: int,
     workers: int,
     pin_memory: bool,
@@ -248,7 +248,7 @@ def _load(
 ) -> Generator[FetchedStep, None, None]:
     loader = DataLoader(
         _Fetcher(examples, seed, may_pickle=workers > 0 and not pin_memory),
-        sampler=orders,
+        sampler=requests,
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,

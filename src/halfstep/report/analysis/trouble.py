@@ -41,7 +41,7 @@ def problems(run: Record) -> list[Problem]:
         result.append(Problem("warn", f"The loss was not finite at {steps}."))
     if run.left_out.count:
         utterances = counted(run.left_out.count, "utterance")
-        text = f"Left out before training: {utterances} that could not be used."
+        text = f"Left out of training: {utterances} that could not be used."
         result.append(Problem("warn", text))
     return sorted(result, key=lambda problem: _GRAVEST_FIRST.index(problem.tone))
 
