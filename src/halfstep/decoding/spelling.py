@@ -56,7 +56,7 @@ def respell(reference: str, hypothesis: str, language: str | None) -> tuple[str,
 
 
 def _readings(text: str, language: str | None) -> list[str]:
-    """Digits do not show what was said: "1963" may be a year, a count or four digits."""
+    """List the ways to read a text's digits: "1963" may be a year, a count or four digits."""
     readings = [text, re.sub(r"(?<=\d)[-.,]?(?=\d)", "; ", text)]
     if languages.code(language) == "en":  # which takes no number with a comma for a year
         readings.append(re.sub(r"(?<![\d.,])(\d)(\d{3})(?!\d)", r"\1,\2", text))

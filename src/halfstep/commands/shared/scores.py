@@ -38,7 +38,7 @@ def print_scores(scores: Mapping[str, Any], as_json: bool = False) -> None:
 
 
 def _is_by_characters(scores: Mapping[str, Any]) -> bool:
-    """Where words are not written apart, the CER is the score, and the WER would only repeat it."""
+    """Tell whether the CER is the score, as it is where words are not written apart."""
     return "cer" in scores and "characters" in scores
 
 

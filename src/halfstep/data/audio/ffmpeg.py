@@ -175,7 +175,7 @@ def _index_of(path: Path) -> seeking.Index | None:
 
 @functools.lru_cache(maxsize=256)  # an index takes 60 kB for an hour
 def _scan(path: Path, stamp: tuple[int, ...]) -> seeking.Index | None:
-    """A loader reads segments in any order, so without the file each would scan its recording."""
+    """Load or make an index. It is kept in a file, since a loader reads segments in any order."""
     key = ascii((str(path.absolute()), stamp, VERSION, av.__version__))
     kept = files.cache_dir() / "seeking" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
     with (

@@ -166,7 +166,7 @@ def shared_recordings(train: Recordings, valid: Recordings) -> int:
 
 
 def _lengths_vary(seconds: Sequence[float] | NDArray[np.float64]) -> bool:
-    """Recorders that stop at round lengths make equal lengths common, and so no evidence."""
+    """Tell whether equal lengths are rare. Recorders that stop at round ones make them common."""
     return len(np.unique(seconds)) > len(seconds) / 2
 
 

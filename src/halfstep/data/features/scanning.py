@@ -132,7 +132,7 @@ _open_copy: list[Filler] = []
 
 @functools.cache
 def _own_folder(path: Path, budget_bytes: int) -> CacheFolder:
-    """One for all scans, or the validation set would evict the training set."""
+    """Give one folder to all scans, or the validation set would evict the training set."""
     return CacheFolder(path, budget_bytes)
 
 

@@ -83,7 +83,7 @@ def _neighbours(match: re.Match[str]) -> tuple[str, str]:
 
 
 def _is_in_word(character: str) -> bool:
-    """Vowel signs, accents and joiners count, which ``str.isalnum`` leaves out."""
+    """Tell whether words are spelled with it. ``str.isalnum`` lacks vowel signs and joiners."""
     return unicodedata.category(character)[0] in "LMN" or character in _JOINERS
 
 

@@ -36,7 +36,7 @@ def is_unspaced(character: str) -> bool:
 
 
 def has_unspaced(text: str) -> bool:
-    """Tell whether any character of a text does."""
+    """Tell whether any character of a text belongs to a script without spaces."""
     return not text.isascii() and _RUN.search(text) is not None
 
 

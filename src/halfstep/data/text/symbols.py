@@ -65,7 +65,7 @@ class Symbols:
 
     @property
     def normaliser(self) -> Normaliser:
-        """Has the same language and rules."""
+        """The normaliser that has the same language and rules."""
         language = None if self.language == UNKNOWN_LANGUAGE else self.language
         return Normaliser(language=language, is_on=self.normalise, version=self.version)
 
@@ -115,7 +115,7 @@ class Symbols:
         return spoken.Spoken("".join(parts), doubts)
 
     def _spell_numbers_of(self, words: str) -> spoken.Spoken:
-        """Tags go first, since "[inaudible 00:01:23]" would be too long for one in words."""
+        """Remove tags, then spell numbers. In words, "[inaudible 00:01:23]" would be no tag."""
         without_tags = words if self.version == 1 else tags.remove(words)
         return spoken.spell_numbers(without_tags, self.language)
 

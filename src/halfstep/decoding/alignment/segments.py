@@ -117,7 +117,7 @@ def _trimmed(passage: Sequence[AlignedWord]) -> Sequence[AlignedWord]:
 
 
 def _is_clear_edge(word: AlignedWord, text_break: Break, pause: float) -> bool:
-    """An edge needs a pause, and inside a sentence also a word that the model hears well."""
+    """Tell whether an edge has a pause, and inside a sentence also a word that is heard well."""
     if text_break >= Break.SENTENCE:
         return pause >= _MIN_EDGE_PAUSE_SECONDS
     needed = _GOOD_PAUSE_SECONDS if text_break == Break.NONE else _MIN_EDGE_PAUSE_SECONDS

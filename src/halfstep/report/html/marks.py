@@ -34,7 +34,7 @@ def marks_of(run: Record, kinds: Collection[str] | None = None) -> list[Mark]:
 
 
 def _marks_of_kind(events: EventsOfKind, style: EventStyle, last_step: int) -> list[Mark]:
-    """Events that would be drawn on top of one another share a mark."""
+    """Make the marks of one kind. Events that would be drawn on top of one another share one."""
     steps_by_slot: dict[int, list[int]] = defaultdict(list)
     for step in events.steps:
         slot = step * _MARKS_ACROSS // max(last_step, 1)

@@ -34,10 +34,10 @@ def are_plain(column: list[Any]) -> TypeGuard[list[str]]:
     """Tell whether ``transcript`` would return each cell as it is, and so ``label`` of a name."""
     if set(map(type, column)) != {str} or not _SPREADSHEET_ERRORS.isdisjoint(column):
         return False
+    if any(map(_PYTHON_VALUE.fullmatch, column)):
+        return False
     not_ascii = itertools.filterfalse(str.isascii, column)
-    return not any(map(_PYTHON_VALUE.fullmatch, column)) and not any(
-        map(_NO_TEXT.search, not_ascii)
-    )
+    return not any(map(_NO_TEXT.search, not_ascii))
 
 
 def label(cell: object, role: str) -> str:

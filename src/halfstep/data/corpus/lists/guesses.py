@@ -228,7 +228,7 @@ def _has_splits(column: Column) -> bool:
 
 
 def _refuse_classes(table: Table, column: Column) -> None:
-    """One value alone, such as a wake word, tells no classes apart."""
+    """Refuse a column of a few different words. One alone, such as a wake word, is no class."""
     if column.repeats and column.distinct > 1 and not column.has_prose:
         raise NoTextColumn(
             f"Column {column.label} of {table.name} has {column.distinct} different values in "

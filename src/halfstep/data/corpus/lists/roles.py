@@ -174,7 +174,7 @@ class _Decision:
                 )
 
     def _take_label_as_speaker(self) -> None:
-        """NeMo's manifests call the speaker ``label``. Elsewhere that may be any class."""
+        """Take ``label`` for the speaker, as NeMo means it. Elsewhere it may be any class."""
         is_nemo = self.table.is_json and self.names[self.roles["path"]] == _NEMO_PATH
         if self.is_open("speaker") and (is_nemo or not self.options.needs_text):
             for index in self._named("label"):

@@ -64,7 +64,7 @@ def read(table: Table, options: ReadOptions, layout: str = "a list") -> Corpus:
 
 
 def _holds_anything(table: Table, column: int) -> bool:
-    """An object does not count, since its members are columns of their own."""
+    """Tell whether a column has a value. An object is none, since its members are columns."""
     found = (row.cell(column) for row in table.rows)
     return any(cell != "" and not isinstance(cell, dict) for cell in found)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from halfstep.data.corpus.sharded import patterns, splitting
@@ -11,7 +11,7 @@ from halfstep.data.corpus.sharded.manifests import NEMO_MANIFEST, SHAR_CUTS
 from halfstep.data.corpus.split_names import split_kind
 from halfstep.data.shards.shard import suffix_of
 
-Parts = dict[Path, str | None]
+Parts = Mapping[Path, str | None]
 """The arguments that make up one corpus, each with the split that its path names."""
 
 

@@ -48,7 +48,7 @@ def read(found: Found, lister: Lister, options: ReadOptions) -> Corpus:
 
 
 def _first_schema(shards: list[Shard], lister: Lister) -> Any:
-    """Give that of the first file that has one. Those before it are taken off the list."""
+    """Give the schema of the first sound file. Those before it are taken off the list."""
     while shards:
         try:
             return tables.schema_of(shards[0])

@@ -145,9 +145,9 @@ def _on_the_hub(label: str) -> Found:
         ) from None
 
     notes = []
-    if any(each.endswith(f"{posixpath.basename(name)}.py") for each in names) and not any(
-        suffix_of(each) in TABLE_SUFFIXES for each in names
-    ):
+    has_script = any(each.endswith(f"{posixpath.basename(name)}.py") for each in names)
+    has_tables = any(suffix_of(each) in TABLE_SUFFIXES for each in names)
+    if has_script and not has_tables:
         try:
             commit, names = _listed_on_hub(name, _CONVERTED)
         except OSError:

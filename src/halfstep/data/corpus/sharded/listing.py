@@ -25,7 +25,7 @@ class Lister:
     """Looks at shards, and keeps the problems with those that are missing or damaged."""
 
     def __init__(self, splits: Mapping[str, str | None]) -> None:
-        """``splits`` has each file's, by its location."""
+        """Take the split of each file, by its location."""
         self.splits = dict(splits)
         self.problems: list[Problem] = []
 

@@ -243,7 +243,7 @@ class _TarredSet:
         return f"{self._folder}/audio_{number}.tar"
 
     def _by_member(self, shards: Sequence[Shard]) -> dict[str, Shard]:
-        """Older manifests do not say which tar has a clip."""
+        """Find the tar of each member by listing all, since older manifests do not name it."""
         by_member: dict[str, Shard] = {}
         for shard, contents in self._lister.each(tars.contents_of, shards):
             self._lister.add_problem(shard.location, contents.damage)

@@ -56,7 +56,10 @@ def notes_on_other_splits(splits: Splits) -> list[str]:
 
 
 def _by_names(names: Iterable[str]) -> Splits:
-    """What lies beside a training split, as Common Voice's ``other``, is not trained on."""
+    """Tell splits by names. Beside a training split, other files get a split of their own.
+
+    That keeps them out of training, as Common Voice's ``other`` should be.
+    """
     splits = {name: named_split(name) for name in names}
     if "train" not in map(split_kind, splits.values()):
         return splits
@@ -79,7 +82,7 @@ def _other_split(name: str) -> str:
 
 
 def _refuse_several_corpora(found: Found, splits: Splits) -> None:
-    """Folders that each have a training split are configs, such as languages."""
+    """Refuse several folders that each have a training split, as those of languages do."""
     homes = set()
     for name, split in splits.items():
         if split_kind(split) == "train":

@@ -141,7 +141,7 @@ class Amounts:
         return self.numbers.negative(said) if is_negative(match) else said
 
     def _money_after_sign(self, match: Match) -> str | None:
-        """In ``5 € 10 Leute``, the sign belongs to the number before it."""
+        """Say ``€5``. In ``5 € 10 Leute``, the sign is left for the number before it."""
         before = text_before(match, 2).rstrip()
         return None if match["gap"] and before[-1:].isdigit() else self._money(match)
 

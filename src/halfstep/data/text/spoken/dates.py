@@ -19,7 +19,7 @@ class Dates:
         self._language = numbers.words.language
 
     def rules(self) -> list[Rule]:
-        """A date in digits first gets its month's name, and is then read as those are."""
+        """List the rules. A date in digits gets its month's name, and is then read as those are."""
         mark = r"([./-]|\. )" if self._language in conventions.SPACED_DATES else "([./-])"
         return [
             (rf"{ALONE}(\d{{4}}){mark}(\d\d?)\2(\d\d?){LAST}", self._date_with_year_first),

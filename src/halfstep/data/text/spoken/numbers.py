@@ -84,7 +84,7 @@ class Numbers:
         self.doubts.append(f"{word_around(match)} is read as separate numbers")
 
     def _doubt_separator(self, match: Match) -> None:
-        """A language with a decimal comma often quotes numbers as English writes them."""
+        """Note a doubtful separator. Texts with decimal commas often quote English numbers."""
         if self.words.decimal_separator != ",":
             return
         numeral = match["numeral"]
