@@ -13,6 +13,7 @@ import pytest
 from support import fake_pass_times, mlp, read_jsonl, regression, sgd, sum_loss
 
 from halfstep import TrainingError
+from halfstep.engine.step import crashes, replayed_step
 from halfstep.runtime import fast_paths
 
 SAFE = fast_paths.FastPath("the safe way")
@@ -102,6 +103,13 @@ def test_an_abort_in_a_pass_counts_as_a_crash_and_a_kill_does_not(run, name, pat
     result = subprocess.run(command, env=environment, cwd=run.parent, check=False)
     assert result.returncode == -signal.Signals[name]
     assert train(run, crash_step=9) == paths_after
+
+
+def test_an_abort_in_a_gans_replayed_step_counts_as_a_crash(tmp_path):
+    frame = f'File "{replayed_step.__file__}", line 1 in {replayed_step.replay_step.__name__}'
+    note = f'{{"paths": ["CUDA graphs"]}}\nFatal Python error: Aborted\n\n  {frame}\n'
+    (tmp_path / "1-rank-0.txt").write_text(note)
+    assert [crash.paths for crash in crashes.read_all(tmp_path)] == [["CUDA graphs"]]
 
 
 if __name__ == "__main__":

@@ -24,7 +24,11 @@ from halfstep.runtime.errors import TrainingError
 FOLDER = "crashes"
 
 _FATAL_SIGNAL = re.compile(r"(?:Fatal Python error|Windows fatal exception): (.+)")
-_INSIDE_A_PASS = re.compile(r'runner\.py", line \d+ in attempt$', re.MULTILINE)
+_INSIDE_A_PASS = re.compile(
+    r'(runner\.py", line \d+ in attempt|replayed_step\.py", line \d+ in replay_step)$',
+    re.MULTILINE,
+)
+"""A line of the stack while ``Runner.attempt`` or ``replay_step`` runs."""
 
 
 class Crash(NamedTuple):
