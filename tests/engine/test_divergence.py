@@ -71,3 +71,27 @@ def test_a_diverged_run_resumes_from_its_last_good_checkpoint_at_a_lower_learnin
     _, report = train_linear(tmp_path, rollbacks=0, lr=0.3, accept_changes=True)
     assert report.loss < 1e-6
     assert max(line["loss"] for line in read_jsonl(tmp_path / "metrics.jsonl")) < 20
+
+
+def test_a_rollback_to_before_a_resume_keeps_what_the_resume_asked_for(tmp_path):
+    train_linear(tmp_path, rollbacks=0, lr=0.01, steps=6, precision="bf16", seed=1)
+    changes = {"precision": "fp32", "seed": 2, "memory_limit": "1GB", "accept_changes": True}
+    with sgd(
+        nn.Linear(8, 1), sum_loss, lr=8.0, run_dir=tmp_path, rollbacks=1, **changes
+    ) as stepper:
+        while stepper.step(regression()).applied:
+            pass
+        state = stepper._run.state
+    assert state.rollbacks == 1
+    assert state.step == 6
+    assert (state.precision, state.seed, state.memory_limit) == ("fp32", 2, 10**9)
+
+
+def test_a_rollback_does_not_bring_back_scores_on_other_validation_data(tmp_path):
+    with sgd(nn.Linear(8, 1), sum_loss, lr=8.0, run_dir=tmp_path, rollbacks=1) as stepper:
+        stepper.save(score=0.5)
+        stepper._run.state.scores = []  # as ``fit`` does when the validation data has changed
+        while stepper.step(regression()).applied:
+            pass
+        assert stepper.steps == 0
+        assert stepper.scores == []

@@ -23,6 +23,7 @@ from support import fake_pass_times
 from torch import nn
 
 from halfstep import Loss, shared
+from halfstep.engine.step.bucketed_sync import BucketedSync
 from halfstep.runtime.cuda.graphs import GRAPHS
 
 
@@ -265,6 +266,20 @@ def test_graphs_are_given_up_if_a_later_loss_fails_only_in_its_graph():
     assert "a later loss failed in its graph" in report.events[0].message
     assert GRAPHS.name not in stepper._run.state.paths
     assert model["g"].passes.item() == 1
+
+
+def test_graphs_stay_when_freezing_a_layer_outdates_a_later_losss_buckets(monkeypatch):
+    stepper = gan_on_the_gpu(ALL_PATHS, before_update=lambda: None)
+    world = stepper._run.world
+    monkeypatch.setattr(world, "start_sum", lambda flat: None)
+    monkeypatch.setattr(world, "finish_sum", lambda flat, work: None)
+    stepper._transaction.gradient_sync = BucketedSync(world)
+    stepper.step(clips())
+    stepper._run.runner.model["g"][0].requires_grad_(False)
+    report = stepper.step(clips(1))
+    assert report.applied
+    assert not report.events
+    assert GRAPHS.name in stepper._run.state.paths
 
 
 def test_the_trial_of_fast_paths_finds_that_a_gans_graphs_agree(capsys, monkeypatch):

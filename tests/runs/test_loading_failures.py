@@ -3,13 +3,16 @@
 import multiprocessing
 import os
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support import flat_parameters, sgd
 
 from halfstep import Examples, TrainingError
+from halfstep.runtime.distributed import World
 
 
 class Clips:
@@ -91,3 +94,50 @@ def test_the_run_is_saved_before_missing_audio_ends_it(train, tmp_path, capsys):
         train(Clips(missing=7), run_dir=tmp_path)
     assert train(Clips(), run_dir=tmp_path) == train(Clips())
     assert "Resuming" in capsys.readouterr().err
+
+
+class ThreadWorld(World):
+    """One of two ranks that are threads. It raises if they are in different collectives."""
+
+    def __init__(self, rank, calls, barrier):
+        super().__init__(rank, size=2)
+        self.calls = calls
+        self.meeting = barrier
+
+    def exchange(self, kind, value):
+        self.calls[self.rank] = (kind, value)
+        self.meeting.wait()
+        kinds, values = zip(*self.calls, strict=True)
+        self.meeting.wait()
+        assert kinds[0] == kinds[1]
+        return list(values)
+
+    def all_gather(self, value):
+        return self.exchange("gather", value)
+
+    def all_reduce_sum(self, values):
+        by_rank = self.exchange(f"sum of {len(values)}", values)
+        return [sum(column) for column in zip(*by_rank, strict=True)]
+
+    def explain_exit(self, error):
+        pass
+
+
+@pytest.mark.parametrize("checks_on_read", [False, True])
+def test_all_ranks_hear_of_a_loader_that_fails_on_one(checks_on_read):
+    calls = [None, None]
+    barrier = threading.Barrier(2, timeout=10)
+    clips = Clips(missing=7)
+    clips.checks_on_read = checks_on_read
+    examples = Examples(clips, [1.0] * len(clips))
+
+    def load_all(rank):
+        stepper = sgd(torch.nn.Linear(4, 1), loss_fn=None, seed=0)
+        stepper._run.world = ThreadWorld(rank, calls, barrier)
+        list(stepper.batches(examples, batch_seconds=2, max_duration=1, epochs=1))
+
+    with ThreadPoolExecutor(2) as pool:
+        ranks = [pool.submit(load_all, rank) for rank in range(2)]
+    errors = {type(rank.exception()): str(rank.exception()) for rank in ranks}
+    assert errors.keys() == {FileNotFoundError, TrainingError}
+    assert "could not load its next batch: clip7.wav" in errors[TrainingError]

@@ -399,6 +399,18 @@ def test_a_break_is_saved_on_closing_and_its_batch_is_given_again(tmp_path):
     )
 
 
+def test_a_break_is_saved_in_a_program_that_trains_inside_an_except_block(tmp_path):
+    try:
+        (tmp_path / "trained.pt").read_bytes()
+    except FileNotFoundError:
+        program = Program(run_dir=tmp_path)
+        with program.stepper as stepper:
+            for batch in stepper.over(program.loader):
+                stepper.step(batch)
+                break
+    assert Program(run_dir=tmp_path).stepper.steps == 1
+
+
 def test_weights_that_were_replaced_after_the_loop_are_not_saved(tmp_path, capsys):
     program = Program(run_dir=tmp_path)
     with program.stepper as stepper:

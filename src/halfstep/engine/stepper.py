@@ -1,11 +1,8 @@
 """``Stepper``, the engine's public face. The step itself is in ``step/transaction.py``."""
 
-import copy
-import math
 import os
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -15,34 +12,27 @@ from torch import nn
 from halfstep.checkpoint.objects import Stateful
 from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.plan import steps_per_epoch
-from halfstep.engine.autotune.tuner import Tuner
+from halfstep.engine import startup
 from halfstep.engine.events import PendingEvent
-from halfstep.engine.recovery.divergence import DivergenceGuard
-from halfstep.engine.run import folder_users, resume, state_dicts
+from halfstep.engine.run import resume, state_dicts
 from halfstep.engine.run.batch_loop import BatchLoop, LoopSettings
 from halfstep.engine.run.context import Run
 from halfstep.engine.run.kept import Kept
 from halfstep.engine.run.over_loop import OverLoop
 from halfstep.engine.run.planned_batches import PlannedBatches
-from halfstep.engine.run.state import LossHistory, State
+from halfstep.engine.run.requested import Requested, name_devices
 from halfstep.engine.run.survivors import Survivor
 from halfstep.engine.run.unkept import UnkeptWatch
-from halfstep.engine.sharding import choice
 from halfstep.engine.step import checks
-from halfstep.engine.step.bucketed_sync import BucketedSync
-from halfstep.engine.step.gradient_sync import SyncAfterVote
 from halfstep.engine.step.micro_batches import SplitRule, number_micro_batches
-from halfstep.engine.step.objective import ClipNorms, Objective, Schedulers, make_updaters
-from halfstep.engine.step.optimizers import SOLE_NAME, OneOrNamed, as_one
-from halfstep.engine.step.report import StepReport, StepReporter
+from halfstep.engine.step.objective import ClipNorms, Schedulers, make_updaters
+from halfstep.engine.step.optimizers import OneOrNamed
+from halfstep.engine.step.report import StepReport
 from halfstep.engine.step.runners import Losses, make_runners
-from halfstep.engine.step.trainable import Trainable
-from halfstep.engine.step.transaction import Transaction
 from halfstep.precision import formats, scaling
-from halfstep.runtime import distributed, lone_pass
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
-from halfstep.runtime.errors import TrainingError, UsageError
-from halfstep.runtime.system import hardware, memory
+from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import memory
 from halfstep.runtime.system.signals import HeldSignals
 from halfstep.runtime.timers import PhaseTimer
 
@@ -127,88 +117,69 @@ class Stepper:
         shard: str = "auto",
         device: str | torch.device | None = None,
     ) -> None:
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            raise UsageError("Pass the model without its wrapper: Stepper shares gradients itself.")
-        if not scaling.FLOOR <= loss_scale < 2.0**127:
-            raise UsageError(f"loss_scale must be from 1 to 2**126, not {loss_scale}.")
-        if not all(hook is None or callable(hook) for hook in (before_update, after_update)):
-            raise UsageError("before_update and after_update must be functions of no arguments.")
-        if rollbacks and run_dir is None:
-            raise UsageError("Rolling back needs checkpoints, so give a run_dir too.")
-        limit_bytes = None if memory_limit is None else memory.parse_bytes(memory_limit)
+        checks.require_unwrapped(model)
+        checks.require_settings(loss_scale, [before_update, after_update], rollbacks, run_dir)
         checks.require_matching(model, optimizer, loss_fn)
-        given = Trainable(model, as_one(optimizer))
-        device = given.device if device is None else hardware.pick_device(str(device))
-        formats.require(precision, device)
-        world = distributed.join(device)
-        if world.size > 1:
-            lone_pass.require_no_wrapper(model)
-        widened_count = formats.to_master_weights(model, given.optimizer)
-        sharding = choice.apply(shard, given, world, device, limit_bytes)
+        limit_bytes = None if memory_limit is None else memory.parse_bytes(memory_limit)
+
+        placement = startup.place_model(
+            model,
+            optimizer,
+            precision=precision,
+            shard=shard,
+            device=device,
+            memory_limit=limit_bytes,
+        )
         if shard == "auto" and run_dir is None:
-            sharding.warn_of_own_checkpoints()
+            placement.sharding.warn_of_own_checkpoints()
         runners = make_runners(
             model, optimizer, loss_fn, split, limit_bytes, deterministic, fixed_shapes
         )
-        runner = runners.joint
-        for each in (runner, *runners.by_name.values()):
-            each.trainable.sharding = sharding
-            if world.size > 1 and not sharding.reduces_in_the_pass:
-                each.eager.forward_guard = lone_pass.refusing_collectives
+        startup.prepare_runners(runners, placement)
         self._signals = HeldSignals()
         updaters = make_updaters(runners, scheduler, clip_norm, self._signals)
 
+        world = placement.world
+        runner = runners.joint
         seeds = world.all_gather(torch.initial_seed() if seed is None else seed)
-        device_names = world.all_gather(hardware.device_name(runner.device))
-        requested = State(
+        requested = Requested(
             seed=seeds[0],
-            precision=None if precision == "auto" else precision,
-            asked_precision=precision,
-            device=", ".join(sorted(set(device_names))),
-            scale=float(loss_scale),
-            scales={name: (float(loss_scale), 0) for name in updaters if name != SOLE_NAME},
-            losses=LossHistory(adversarial=len(updaters) > 1),
+            seed_is_given=seed is not None,
+            precision=precision,
+            device=name_devices(world, runner.device),
             memory_limit=limit_bytes,
             recompute=activation_checkpointing,
-        )
-        self._requested = copy.deepcopy(requested)
-        run = Run(runner, world, PhaseTimer(runner.device), requested, Kept(keep, runner.device))
-        is_resumed = run_dir is not None and resume.open_folder(
-            run,
-            Path(run_dir),
-            scheduler,
-            seed_is_given=seed is not None,
             accept_changes=accept_changes,
         )
+        run = Run(
+            runner=runner,
+            world=world,
+            timer=PhaseTimer(runner.device),
+            requested=requested,
+            state=startup.first_state(requested, list(updaters), float(loss_scale)),
+            kept=Kept(keep, runner.device),
+        )
+        is_resumed = run_dir is not None and resume.open_folder(run, Path(run_dir), scheduler)
         if not is_resumed:
             resume.share_initial_weights(run)
         formats.flatten_recurrent_weights(model)
 
-        guard = DivergenceGuard(run, max_rollbacks=rollbacks)
         self._run = run
         self._scheduler = scheduler
-        self._seed_is_given = seed is not None
-        self._accept_changes = accept_changes
-        self._loop = BatchLoop(run, guard)
-        self._over = OverLoop(run, guard, self._loop, accept_changes)
-        self._unkept = UnkeptWatch(run, scheduler, is_resumed)
-        self._survivor = Survivor(run)
-        unsharded_sync = BucketedSync(world) if world.size > 1 else SyncAfterVote(world)
-        self._transaction = Transaction(
-            run=run,
-            objectives=[
-                Objective(run, name, runners.by_name[name], updater)
-                for name, updater in updaters.items()
-            ],
-            carried=runners.carried,
-            gradient_sync=sharding.gradient_sync or unsharded_sync,
-            tuner=Tuner(run, has_reported_costs=is_resumed),
-            guard=guard,
+        self._transaction = startup.make_transaction(
+            run,
+            runners,
+            updaters,
+            placement,
+            is_resumed=is_resumed,
+            rollbacks=rollbacks,
             before_update=before_update,
             after_update=after_update,
-            reporter=StepReporter(run),
-            announcements=[_master_weights_event(widened_count)] if widened_count else [],
         )
+        self._loop = BatchLoop(run, self._transaction.guard)
+        self._over = OverLoop(run, self._transaction.guard, self._loop)
+        self._unkept = UnkeptWatch(run, scheduler, is_resumed)
+        self._survivor = Survivor(run)
 
     @property
     def steps(self) -> int:
@@ -268,7 +239,7 @@ class Stepper:
         batches = self._over.before_step(micro_batches)
         numbered = number_micro_batches(batches, world.rank, world.size)
         with self._signals.until_leaving():
-            with self._explaining_failures("outside of the passes, as in the optimizer's update"):
+            with self._survivor.explaining("outside of the passes, as in the optimizer's update"):
                 report = self._transaction.step(numbered, loaded)
             self._over.after_step()
             self._unkept.after_step()
@@ -304,12 +275,7 @@ class Stepper:
         )
         call = self._over.call_for(loader, settings)
         self._transaction.tuner.steps_left = max((steps or 0) - self.steps, 0)
-
-        def iterate() -> Generator[BatchT, None, None]:
-            with self._explaining_failures("between steps"):
-                yield from self._over.iterate(loader, call, settings)
-
-        return iterate()
+        return self._survivor.between_steps(self._over.iterate(loader, call, settings))
 
     def batches(
         self,
@@ -351,7 +317,6 @@ class Stepper:
             batch_seconds=batch_seconds,
             max_duration=max_duration,
             workers=workers,
-            accept_changes=self._accept_changes,
         )
         source.check()  # here already, so that this call raises and not the first iteration
 
@@ -367,12 +332,7 @@ class Stepper:
             save_every_steps=save_every_steps,
             save_every_seconds=save_every_seconds,
         )
-
-        def iterate() -> Generator[tuple[Any, ...], None, None]:
-            with self._explaining_failures("between steps"):
-                yield from self._loop.iterate(source, settings)
-
-        return iterate()
+        return self._survivor.between_steps(self._loop.iterate(source, settings))
 
     def save(self, score: float | None = None, wait: bool = True) -> None:
         """Save a checkpoint now. With several processes, all must call it.
@@ -387,9 +347,7 @@ class Stepper:
         if self._over.is_repeating:  # the checkpoint has seen this call already
             return
         if score is not None:
-            earlier = [(step, value) for step, value in self.scores if step != self.steps]
-            comparable = math.inf if math.isnan(score) else float(score)
-            self._run.state.scores = [*earlier, (self.steps, comparable)]
+            self._run.state.add_score(score)
         with self._run.timer.host("saving"), self._survivor.watching():
             self._run.world.require_all("save()")
             self._over.save(wait)
@@ -406,16 +364,9 @@ class Stepper:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a result of ``state_dict``. With several processes, all must call it."""
-        state_dicts.load(
-            self._run,
-            state,
-            self._scheduler,
-            requested=self._requested,
-            seed_is_given=self._seed_is_given,
-            accept_changes=self._accept_changes,
-        )
+        state_dicts.load(self._run, state, self._scheduler)
         self._over.adopt()
-        self._transaction.guard.anchor = None  # it vouched for other weights
+        self._transaction.guard.forget()
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add a line for the current step to ``metrics.jsonl``."""
@@ -426,51 +377,31 @@ class Stepper:
         self._run.warn_once(PendingEvent(kind, message))
 
     def close(self) -> None:
-        """Save what ``over`` has trained, end its workers, and let others use the run folder."""
-        error = sys.exception() or self._run.world.failure
-        is_clean = error is None
-        try:
-            if error is not None:
-                self._survivor.after(error)
-            else:
-                with self._survivor.watching():
-                    self._over.save_at_a_clean_exit()
-        finally:
-            self._over.close()
-            self._unkept.close(is_clean=is_clean)
-            self._release()
+        """Save what ``over`` has trained, end its workers, and let others use the run folder.
 
-    def _release(self) -> None:
-        self._run.runner.crash_watch.close()
-        self._run.runner.trainable.sharding.close()
-        self._transaction.reporter.review_speed()
-        if self._run.checkpoints:
-            folder_users.leave(self._run.checkpoints)
-            self._run.checkpoints.close()
-        self._survivor.close()
-
-    @contextmanager
-    def _explaining_failures(self, where: str) -> Iterator[None]:
-        """Turn a lost GPU, or a lack of memory that no replay can fix, into one message.
-
-        If another process is lost, the run is saved first.
+        While an exception is being handled, the run is taken to have failed, and is not saved.
         """
-        try:
-            with self._survivor.watching(), memory.explaining_shortage(where):
-                yield
-        except TrainingError:
-            raise  # and do not wait for a device that may be waiting for a lost rank
-        except RuntimeError as error:
-            self._run.runner.crash_watch.raise_if_fatal(error)
-            raise
+        self._close(sys.exception())
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self._close(error)
 
-
-def _master_weights_event(count: int) -> PendingEvent:
-    message = f"{count} tensors were in half precision and are now fp32 master weights."
-    return PendingEvent("weights", message, {"tensors": count})
+    def _close(self, error: BaseException | None) -> None:
+        error = error or self._run.world.failure
+        is_clean = False
+        try:
+            if error is None:
+                with self._survivor.watching():
+                    self._over.save_at_a_clean_exit()
+                is_clean = True
+            else:
+                self._survivor.after(error)
+        finally:
+            self._over.close()
+            self._unkept.close(is_clean=is_clean)
+            self._transaction.reporter.review_speed()
+            self._run.close(is_failing=not is_clean)
+            self._survivor.close()

@@ -21,7 +21,7 @@ from halfstep.engine.recovery.divergence import DivergenceGuard
 from halfstep.engine.recovery.retry import recover
 from halfstep.engine.run import resume, state_dicts
 from halfstep.engine.run.context import Run
-from halfstep.engine.run.state import State
+from halfstep.engine.run.requested import Requested, name_devices
 from halfstep.engine.step.gradient_sync import ScaledGradient, SyncAfterVote
 from halfstep.engine.step.micro_batches import MicroBatch, SplitRule
 from halfstep.engine.step.objective import Objective
@@ -35,7 +35,7 @@ from halfstep.logs.journal import Event, Journal, json_safe
 from halfstep.precision import formats
 from halfstep.runtime import distributed, seeding, torch_compat
 from halfstep.runtime.errors import Diverged
-from halfstep.runtime.system import hardware, memory
+from halfstep.runtime.system import memory
 from halfstep.runtime.system.console import say
 from halfstep.runtime.timers import PhaseTimer
 
@@ -100,22 +100,28 @@ class GuardedBackward:
         formats.require(precision, runner.device)
         requirements.widen_weights(model, optimizer)
         world = distributed.join(runner.device) if data_parallel else distributed.World()
-        device_names = world.all_gather(hardware.device_name(runner.device))
 
         self.model = model
         self.optimizer = optimizer
         self.world = world
         self._runner = runner
-        self._requested = State(
+        requested = Requested(
             seed=0,  # unused: the framework seeds the generators
-            precision=None if precision == "auto" else precision,
-            asked_precision=precision,
-            device=", ".join(sorted(set(device_names))),
+            seed_is_given=False,
+            precision=precision,
+            device=name_devices(world, runner.device),
             memory_limit=limit_bytes,
+            accept_changes=True,  # as the frameworks do
         )
         self._journal = _EventList(prints=world.is_main)
-        state = State.from_json(self._requested.to_json())
-        self._run = Run(runner, world, PhaseTimer(seeding.CPU), state, journal=self._journal)
+        self._run = Run(
+            runner=runner,
+            world=world,
+            timer=PhaseTimer(seeding.CPU),
+            requested=requested,
+            state=requested.new_state(),
+            journal=self._journal,
+        )
         self._objective = Objective(self._run, SOLE_NAME, runner, Updater(runner.trainable))
         self._tuner = Tuner(self._run, has_reported_costs=False)
         self._divergence = DivergenceGuard(self._run, max_rollbacks=0)
@@ -182,18 +188,11 @@ class GuardedBackward:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a result of ``state_dict``. With several processes, all must call it."""
         event_count = len(self._journal.events)
-        state_dicts.load(
-            self._run,
-            state,
-            None,
-            requested=self._requested,
-            seed_is_given=False,
-            accept_changes=True,  # as the frameworks do
-        )
+        state_dicts.load(self._run, state, schedulers=None)
         # Those of the run that is given up go, and those about changed settings stay.
         self._journal.events[:event_count] = [Event(**event) for event in state.get("events", ())]
         self._tuner.has_reported_costs = True
-        self._divergence.anchor = None
+        self._divergence.forget()
 
     # The rest is for halfstep's own integrations.
 
@@ -294,7 +293,7 @@ class GuardedBackward:
         trainable = self._runner.trainable
         if not attempt.count > 0:
             return []
-        to_mean = 1 / (attempt.factor * attempt.count)
+        to_mean = ScaledGradient.of(attempt, attempt.count).factor
         if to_mean != 1 and trainable.gradients():
             torch_compat.foreach_mul_(trainable.gradients(), to_mean)
         return [(p, p.grad) for p in trainable.parameters() if p.grad is not None]
@@ -305,7 +304,7 @@ class GuardedBackward:
         objective = self._objective
         run.state.adopt_numerics(training_pass.config)
         objective.loss_scale = objective.loss_scale.after_update(training_pass.config.scale)
-        self._divergence.record_update(loss, training_pass, events)
+        self._divergence.record_update([loss], [training_pass], events)
         if training_pass.ranges is not None:
             # COLLECTIVE if the pass was traced, which the state decided.
             review = fp16_range.review(training_pass.ranges, objective, run.state, run.world)

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from halfstep.engine.events import Details, DivergenceFound, PendingEvent
 from halfstep.engine.recovery.fp32_checks import Anchor, check_weights
+from halfstep.engine.run import resume
 from halfstep.engine.run.context import Run
 from halfstep.engine.step.training_pass import TrainingPass
 from halfstep.logs.journal import Event
@@ -55,13 +56,12 @@ class DivergenceGuard:
             # The weights are sound, so the data has got harder.
             state.losses = state.losses.begun_again_at(state.step)
 
-    def record_update(
-        self, loss: float, training_pass: TrainingPass, events: list[PendingEvent]
-    ) -> None:
-        """Take note of an applied step, given its loss and the events of its recovery."""
-        self.record_updates([loss], [training_pass], events)
+    def forget(self) -> None:
+        """Drop what is known of recent batches, since the weights have been replaced."""
+        self.anchor = None
+        self._skip_reason = None
 
-    def record_updates(
+    def record_update(
         self, losses: Sequence[float], passes: Sequence[TrainingPass], events: list[PendingEvent]
     ) -> None:
         """Take note of an applied step, given the loss and the pass of each objective."""
@@ -129,10 +129,13 @@ class DivergenceGuard:
                 self._log_fatal("divergence", message, details | {"fatal": True})
             ) from None
 
-        run.state = checkpoints.roll_back(target)  # COLLECTIVE
-        run.state.rollbacks = rollback
-        self.anchor = None
-        self._skip_reason = None
+        restored = checkpoints.roll_back(target)  # COLLECTIVE
+        # It may be from before a resume with other settings, or on other validation data.
+        run.requested.apply_to(restored)
+        restored.scores = [(step, score) for step, score in run.state.scores if step <= target]
+        restored.rollbacks = rollback
+        resume.adopt_state(run, restored)
+        self.forget()
         message = (
             f"Training diverged ({divergence}), so it was rolled back to step {target} at half the "
             f"learning rate, which is rollback {rollback} of {self.max_rollbacks}."

@@ -89,10 +89,7 @@ class BatchLoop:
         return loaded
 
     def _is_done(self, settings: LoopSettings) -> bool:
-        state = self._run.state
-        if settings.epochs is not None and state.epoch >= settings.epochs:
-            return True
-        if settings.steps is not None and state.step >= settings.steps:
+        if self._run.state.has_reached(epochs=settings.epochs, steps=settings.steps):
             return True
         if settings.until is None:
             return False

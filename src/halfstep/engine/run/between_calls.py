@@ -20,7 +20,7 @@ from halfstep.engine.run.context import Run
 from halfstep.engine.run.state import State
 from halfstep.runtime.system.console import say, warn
 
-_RATES = "<learning rates>"
+_LEARNING_RATES = "<learning rates>"
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,7 @@ class Call:
 
     def is_done(self, state: State) -> bool:
         """Return whether the run has reached either limit."""
-        if self.epochs is not None and state.epoch >= self.epochs:
-            return True
-        return self.steps is not None and state.step >= self.steps
+        return state.has_reached(epochs=self.epochs, steps=self.steps)
 
 
 class _Copy:
@@ -62,10 +60,9 @@ def _has_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 class BetweenCalls:
     """Follows the calls of ``over``, and what the program changes between them."""
 
-    def __init__(self, run: Run, record: dict[str, Any], accept_changes: bool) -> None:
+    def __init__(self, run: Run, record: dict[str, Any]) -> None:
         """Take over a result of ``record``, whose checkpoint has just been loaded."""
         self._run = run
-        self._accept_changes = accept_changes
         self._call = Call(**record["call"]) if record else None
         self._is_one_of_many = record.get("is_one_of_many", False)
         self._stepped_between: list[str] = record.get("stepped_between", [])
@@ -118,7 +115,9 @@ class BetweenCalls:
             return
         self._at_end = self._copy_all()
         if self._run.state.step > self._step_at_start:
-            idle = self._at_start.keys() - _differing(self._at_start, self._at_end) - {_RATES}
+            idle = (
+                self._at_start.keys() - _differing(self._at_start, self._at_end) - {_LEARNING_RATES}
+            )
             self._stepped_between = sorted({*self._stepped_between, *idle})
         self._at_start = {}
 
@@ -169,7 +168,8 @@ class BetweenCalls:
                 say(f"Put {_named(repeated)} back as saved: the program has repeated earlier code.")
         if call == self._call:
             for name, state in self._loaded_at_end.items():
-                if name in loaded and not (name == _RATES and self._accept_changes):
+                may_have_changed = name == _LEARNING_RATES and self._run.requested.accept_changes
+                if name in loaded and not may_have_changed:
                     self._load(name, state)
         elif self._has_code_to_run():
             warn(
@@ -189,19 +189,18 @@ class BetweenCalls:
         groups = self._run.runner.trainable.optimizer.param_groups
         kept = self._run.kept.objects
         copies = {name: _Copy(objects.state_of(one)) for name, one in kept.items()}
-        return copies | {_RATES: _Copy([group.get("lr") for group in groups])}
+        return copies | {_LEARNING_RATES: _Copy([group.get("lr") for group in groups])}
 
     def _load(self, name: str, state: Any) -> None:
-        if name != _RATES:
+        if name != _LEARNING_RATES:
             self._run.kept.load_one(name, state)
             return
-        for group, rate in zip(
-            self._run.runner.trainable.optimizer.param_groups, state, strict=False
-        ):
+        groups = self._run.runner.trainable.optimizer.param_groups
+        for group, lr in zip(groups, state, strict=False):
             if isinstance(group.get("lr"), torch.Tensor):
-                group["lr"].fill_(rate)
-            elif rate is not None:
-                group["lr"] = rate
+                group["lr"].fill_(lr)
+            elif lr is not None:
+                group["lr"] = lr
 
 
 def _differing(before: dict[str, _Copy], after: dict[str, _Copy]) -> set[str]:
@@ -209,5 +208,8 @@ def _differing(before: dict[str, _Copy], after: dict[str, _Copy]) -> set[str]:
 
 
 def _named(names: set[str] | list[str]) -> str:
-    shown = ("the learning rate" if name == _RATES else f"keep['{name}']" for name in sorted(names))
+    shown = (
+        "the learning rate" if name == _LEARNING_RATES else f"keep['{name}']"
+        for name in sorted(names)
+    )
     return ", ".join(shown)

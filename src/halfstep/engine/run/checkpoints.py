@@ -229,11 +229,11 @@ class CheckpointManager:
             event = Event(self._step_being_written, "checkpoint", message, {"error": cause})
             self._journal.log_event(event)
 
-    def close(self) -> None:
+    def close(self, *, is_failing: bool) -> None:
         """Wait for the save in progress, and release the folder."""
         with self._reporting_failure(required=False):
             if self._parts:
-                self._parts.close()
+                self._parts.close(is_failing=is_failing)
             else:
                 self.store.finish()
         if self._lock:

@@ -10,8 +10,10 @@ from halfstep.checkpoint import codec
 from halfstep.engine.events import PendingEvent
 from halfstep.engine.recovery import bad_batches
 from halfstep.engine.recovery.bad_batches import SavedBatch
+from halfstep.engine.run import folder_users
 from halfstep.engine.run.checkpoints import CheckpointManager
 from halfstep.engine.run.kept import Kept
+from halfstep.engine.run.requested import Requested
 from halfstep.engine.run.state import State
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.runner import Runner
@@ -36,6 +38,7 @@ class Run:
     runner: Runner
     world: World
     timer: PhaseTimer
+    requested: Requested
     state: State
     """A resume or a rollback replaces it, so hold no reference to it across either."""
     kept: Kept = field(default_factory=Kept)
@@ -108,6 +111,17 @@ class Run:
         if wait:
             checkpoints.finish(required=True)
             self.world.barrier()  # COLLECTIVE
+
+    def close(self, *, is_failing: bool) -> None:
+        """Wait for the save in progress, and release the run folder.
+
+        A process that ``is_failing`` does not wait for the others, which may be gone.
+        """
+        self.runner.crash_watch.close()
+        self.runner.trainable.sharding.close(is_failing=is_failing)
+        if self.checkpoints:
+            folder_users.leave(self.checkpoints)
+            self.checkpoints.close(is_failing=is_failing)
 
     def save_bad_batch(
         self, micro_batches: Sequence[MicroBatch], seed: int | None = None, loss: str = ""

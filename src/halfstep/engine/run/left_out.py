@@ -2,10 +2,11 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from halfstep.data.batching.loader import FetchedStep
 from halfstep.data.batching.unusable import Unusable
 from halfstep.engine.run.context import Run
 from halfstep.runtime.errors import UsageError
@@ -47,6 +48,14 @@ class LeftOutLog:
         self._unnamed: list[Unusable] = []
         """Those of lost steps wait, since the run may stop and read them again."""
 
+    def reporting_failure(self, steps: Iterator[FetchedStep]) -> Iterator[FetchedStep]:
+        """Yield the steps. If loading fails, tell the processes that wait in ``review``."""
+        try:
+            yield from steps
+        except Exception:
+            self._run.world.all_reduce_sum([0, True])  # COLLECTIVE, in place of ``review``'s.
+            raise
+
     def review(self, own: Sequence[Unusable], example_count: int) -> bool:
         """Tell whether any example of a step is left to train on. All processes must call it.
 
@@ -54,7 +63,9 @@ class LeftOutLog:
             UsageError: Whole steps keep being unusable, as when a disk has gone.
         """
         world = self._run.world
-        [count] = world.all_reduce_sum([len(own)])  # COLLECTIVE
+        count, failures = world.all_reduce_sum([len(own), False])  # COLLECTIVE
+        if failures:
+            return True  # so that all come to the batch loop's vote, which ends the run
         if count:
             self._unnamed += itertools.chain(*world.all_gather(own))  # COLLECTIVE
         if count < example_count:

@@ -47,14 +47,11 @@ class _Handed(NamedTuple):
 class OverLoop:
     """Hands a user's loader's batches to the user's loop, and looks after the run in between."""
 
-    def __init__(
-        self, run: Run, guard: DivergenceGuard, batch_loop: BatchLoop, accept_changes: bool
-    ) -> None:
+    def __init__(self, run: Run, guard: DivergenceGuard, batch_loop: BatchLoop) -> None:
         self._run = run
         self._guard = guard
         self._batch_loop = batch_loop
-        self._place = Place(run, accept_changes)
-        self._accept_changes = accept_changes
+        self._place = Place(run)
         self._calls = 0
         self._has_ended = False
         """Whether the last call has reached its limit, and was not left by ``break``."""
@@ -82,7 +79,7 @@ class OverLoop:
     def adopt(self) -> None:
         """Go on from the checkpoint or state dict that the run has just loaded."""
         record = self._run.kept.loop.get("calls", {})
-        self._between = BetweenCalls(self._run, record, self._accept_changes)
+        self._between = BetweenCalls(self._run, record)
         self._adopt_place()
 
     def forget(self) -> None:
@@ -163,12 +160,11 @@ class OverLoop:
             self._weights_when_left = weights_digest(self._run.runner.model)
 
     def save(self, wait: bool) -> None:
-        """Save for the user, unless the program is only repeating what the checkpoint has seen."""
-        if not self._between.is_repeating:
-            self._drop_leftover_batches()
-            self._run.save(wait)
-            if self.is_in_use and (not self._fillers or self._step_under_way is not None):
-                self._between.note_save()
+        """Save for the user, who must not be repeating what the checkpoint has seen."""
+        self._drop_leftover_batches()
+        self._run.save(wait)
+        if self.is_in_use and (not self._fillers or self._step_under_way is not None):
+            self._between.note_save()
 
     @property
     def is_repeating(self) -> bool:

@@ -34,9 +34,8 @@ _FROM_ANOTHER_PROCESS = PendingEvent(
 class Place:
     """Keeps a cursor, the run's position and the checkpoints' record in line with each other."""
 
-    def __init__(self, run: Run, accept_changes: bool) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
-        self._accept_changes = accept_changes
         self._process_seed = torch.initial_seed()
         self._seed_key: int | None = None
         self._cursor: Cursor | None = None
@@ -169,7 +168,7 @@ class Place:
             return bookmark
         is_within_epoch = run.state.index > 0
         if not is_expected:
-            if is_within_epoch and not self._accept_changes:
+            if is_within_epoch and not run.requested.accept_changes:
                 raise changed_settings_error(change.description)
             if is_within_epoch or not self._is_renewed:
                 run.log_event(run.state.step, change.event(restarts_epoch=True))

@@ -34,14 +34,13 @@ class PlannedBatches:
     batch_seconds: float
     max_duration: float | None
     workers: int
-    accept_changes: bool
 
     def check(self) -> None:
         """Refuse data that the saved position does not refer to, unless the change is accepted."""
         state = self.run.state
         state.losses.shuffled = True
         change = self._change_since_saved()
-        if change and not self.accept_changes:
+        if change and not self.run.requested.accept_changes:
             raise changed_settings_error(change.description)
         if change or not state.plan:
             state.plan = {
@@ -127,8 +126,9 @@ class PlannedBatches:
         pin_memory = self.run.runner.device.type == "cuda"
         loader = load_steps(examples, orders, self.run.state.seed, self.workers, pin_memory)
         log = LeftOutLog(self.run) if examples.checks_on_read else None
+        steps = log.reporting_failure(loader) if log else loader
         with closing(loader):
-            for step, (order, next_position) in zip(loader, for_training, strict=True):
+            for step, (order, next_position) in zip(steps, for_training, strict=True):
                 _, planned, own_share = order
                 own = itertools.chain(*planned[own_share]) if step.left_out else ()
                 lost = [index for index in own if index in step.left_out]  # a mix may repeat one

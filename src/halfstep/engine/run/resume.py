@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from halfstep.engine.run import folder_users
-from halfstep.engine.run.changes import Change
 from halfstep.engine.run.checkpoints import CheckpointManager, StartingPoint
 from halfstep.engine.run.context import Run
 from halfstep.engine.run.state import State
@@ -17,14 +16,11 @@ from halfstep.runtime.row_shards import is_sharded
 from halfstep.runtime.system.console import say
 
 
-def open_folder(
-    run: Run, folder: Path, scheduler: Schedulers, *, seed_is_given: bool, accept_changes: bool
-) -> bool:
+def open_folder(run: Run, folder: Path, scheduler: Schedulers) -> bool:
     """Give the run its folder, and resume what is saved there. Return whether there was anything.
 
-    On entry, ``run.state`` holds what the user asks for. All processes must call it.
+    All processes must call it.
     """
-    requested = run.state
     run.journal = Journal(folder, stands_by=not run.world.is_main)
     checkpoints = CheckpointManager(
         folder, run.runner.trainable, scheduler, run.journal, run.world, run.kept
@@ -33,18 +29,16 @@ def open_folder(
     try:
         resumed = checkpoints.resume()
         folder_users.enter(checkpoints, run.runner.trainable)
-        start = resumed or StartingPoint(requested)
-        changes = start.changes + reconcile(start.state, requested, seed_is_given)
-        if changes and not accept_changes:
+        start = resumed or StartingPoint(run.state)
+        changes = start.changes + run.requested.apply_to(start.state)
+        if changes and not run.requested.accept_changes:
             raise changed_settings_error(changes[0].description)
     except BaseException:
         folder_users.leave(checkpoints)
-        checkpoints.close()  # or the folder would stay locked
+        checkpoints.close(is_failing=True)  # or the folder would stay locked
         raise
 
-    run.state = start.state
-    if not can_keep_paths(run):
-        run.state.paths = None
+    adopt_state(run, start.state)
     checkpoints.tidy(start)
     _watch_for_crashes(run, folder / crashes.FOLDER)
     if resumed:
@@ -72,8 +66,17 @@ def _watch_for_crashes(run: Run, folder: Path) -> None:
         run.runner.crash_watch.keep_notes(folder, run.world.rank, earlier)
 
 
-def can_keep_paths(run: Run) -> bool:
-    """Return whether the saved fast paths can still run. If not, they are tried anew."""
+def adopt_state(run: Run, state: State) -> None:
+    """Go on from a saved state. All processes must call it.
+
+    Its fast paths are tried anew if they cannot run here.
+    """
+    run.state = state
+    if not _can_keep_paths(run):  # COLLECTIVE if they need Triton.
+        state.paths = None
+
+
+def _can_keep_paths(run: Run) -> bool:
     device = run.runner.device
     if not fast_paths.are_allowed(device):
         return False
@@ -82,50 +85,3 @@ def can_keep_paths(run: Run) -> bool:
     if kernels.TRITON.name not in (run.state.paths or ()):
         return True
     return not any(run.world.all_gather(kernels.unavailable_reason(device)))  # COLLECTIVE
-
-
-def reconcile(saved: State, requested: State, seed_is_given: bool) -> list[Change]:
-    """Apply what is requested to ``saved``, and list the changes that need the user's consent."""
-    device_before = saved.device
-    precision_before = saved.precision
-
-    if saved.device != requested.device:  # what was measured there says nothing about here
-        saved.device = requested.device
-        _forget_what_fits(saved)
-        if saved.asked_precision == "auto":
-            saved.precision = None
-    if saved.memory_limit != requested.memory_limit:
-        saved.memory_limit = requested.memory_limit
-        _forget_what_fits(saved)
-    if requested.recompute:
-        saved.recompute = True
-
-    changes = _reconcile_precision(saved, requested)
-    if seed_is_given and saved.seed != requested.seed:
-        changes.append(Change.of("the seed", saved=saved.seed, requested=requested.seed))
-        saved.seed = requested.seed
-    if saved.device != device_before or saved.precision != precision_before:
-        saved.paths = None  # they were tried with those
-    return changes
-
-
-def _reconcile_precision(saved: State, requested: State) -> list[Change]:
-    """Asking for the same as before is no change, nor is asking for what the run ended up in."""
-    changes = []
-    precision = requested.asked_precision
-    if precision == "auto":
-        if saved.asked_precision != "auto":
-            before = saved.asked_precision
-            changes.append(Change.of("the precision", saved=before, requested=precision))
-            saved.precision = None
-    elif precision not in (saved.precision, saved.asked_precision):
-        if saved.precision:
-            changes.append(Change.of("the precision", saved=saved.precision, requested=precision))
-        saved.precision = precision
-    saved.asked_precision = precision
-    return changes
-
-
-def _forget_what_fits(state: State) -> None:
-    state.max_elements = None
-    state.plan.pop("max_duration", None)

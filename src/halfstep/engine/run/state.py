@@ -1,5 +1,6 @@
 """All that a run remembers beside its weights and optimizer. Its fields are saved by name."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
@@ -172,6 +173,18 @@ class State:
     def lr_factor(self) -> float:
         """What the rollbacks so far multiply the learning rate by."""
         return 0.5**self.rollbacks
+
+    def has_reached(self, *, epochs: int | None, steps: int | None) -> bool:
+        """Return whether the run has come to either limit. ``None`` is no limit."""
+        if epochs is not None and self.epoch >= epochs:
+            return True
+        return steps is not None and self.step >= steps
+
+    def add_score(self, score: float) -> None:
+        """Record this step's validation score, in place of any that it had. NaN is the worst."""
+        earlier = [(step, value) for step, value in self.scores if step != self.step]
+        comparable = math.inf if math.isnan(score) else float(score)
+        self.scores = [*earlier, (self.step, comparable)]
 
     def adopt_memory_settings(self, config: PassConfig) -> None:
         """Keep what recovery has learnt about memory."""

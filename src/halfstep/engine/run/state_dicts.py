@@ -30,21 +30,13 @@ def export(run: Run, schedulers: object) -> dict[str, Any]:
     return {"format": _FORMAT, "state": json.dumps(content), "tensors": tensors}
 
 
-def load(
-    run: Run,
-    saved: Mapping[str, Any],
-    schedulers: object,
-    *,
-    requested: State,
-    seed_is_given: bool,
-    accept_changes: bool,
-) -> None:
+def load(run: Run, saved: Mapping[str, Any], schedulers: object) -> None:
     """Go on from a result of ``export``. A state that is refused changes nothing."""
     content = _content_of(saved)
     tensors = {name: tensor.cpu() for name, tensor in saved["tensors"].items()}
     state = State.from_json(codec.decode(content["run"], tensors))
-    changes = resume.reconcile(state, requested, seed_is_given) + run.kept.changes(content["kept"])
-    if changes and not accept_changes:
+    changes = run.requested.apply_to(state) + run.kept.changes(content["kept"])
+    if changes and not run.requested.accept_changes:
         raise changed_settings_error(changes[0].description)
 
     run.kept.load(content["kept"], tensors)
@@ -52,10 +44,8 @@ def load(
     for name, scheduler in _by_name(schedulers).items():
         if name in states:
             objects.load_into(scheduler, states[name], run.runner.device)
-    run.state = state
     run.is_torn = False  # the framework has loaded the weights beside it
-    if not resume.can_keep_paths(run):
-        state.paths = None
+    resume.adopt_state(run, state)
     run.log_events(state.step, [change.event() for change in changes])
 
 

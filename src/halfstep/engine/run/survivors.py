@@ -8,15 +8,19 @@ in turn, and each saves unless its step is on the disk already.
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from halfstep.engine.run.checkpoints import CheckpointManager
 from halfstep.engine.run.context import Run
 from halfstep.runtime import distributed, lost_ranks
-from halfstep.runtime.errors import Interrupted, RankLost, UsageError, first_line
+from halfstep.runtime.errors import Interrupted, RankLost, TrainingError, UsageError, first_line
+from halfstep.runtime.system import memory
 from halfstep.runtime.system.folder_lock import FolderLock
 from halfstep.runtime.system.signals import HeldSigterm, StopRequest
+
+T = TypeVar("T")
 
 _PATIENCE_AFTER_SIGTERM = 15
 """Half of what ``torchrun`` gives. A host that has vanished closes no connection."""
@@ -47,6 +51,23 @@ class Survivor:
         except Exception as error:
             self.after(error)
             raise
+
+    @contextmanager
+    def explaining(self, where: str) -> Iterator[None]:
+        """Watch the block, and turn a lost GPU or a lack of memory in it into one message."""
+        try:
+            with self.watching(), memory.explaining_shortage(where):
+                yield
+        except TrainingError:
+            raise  # and do not wait for a device that may be waiting for a lost rank
+        except RuntimeError as error:
+            self._run.runner.crash_watch.raise_if_fatal(error)
+            raise
+
+    def between_steps(self, batches: Iterator[T]) -> Generator[T, None, None]:
+        """Yield the batches, and explain the failures of loading and saving."""
+        with self.explaining("between steps"):
+            yield from batches
 
     def after(self, error: BaseException) -> None:
         """Deal with an error that is on its way out of the ``Stepper``."""
@@ -126,7 +147,7 @@ class Survivor:
                     lock.release()
             return checkpoints.store.steps()[-1] if self._is_saved(checkpoints) else None
         finally:
-            checkpoints.close()  # on rank 0, this lets the others have their turn
+            checkpoints.close(is_failing=True)  # on rank 0, this lets the others have their turn
 
     def _is_saved(self, checkpoints: CheckpointManager) -> bool:
         return max(checkpoints.store.steps(), default=0) >= self._run.state.step

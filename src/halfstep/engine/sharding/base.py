@@ -86,5 +86,5 @@ class Sharding:
         """Check the sharded weights, on all processes. One process may ask alone."""
         return True
 
-    def close(self) -> None:
+    def close(self, *, is_failing: bool) -> None:
         """End this process's part in the run."""

@@ -5,7 +5,6 @@ the weights to the model. This file says when.
 """
 
 import math
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -172,9 +171,9 @@ class ShardedModel(Sharding):
         """Have every process check its rows."""
         return self._exchange.weights_are_finite()
 
-    def close(self) -> None:
+    def close(self, *, is_failing: bool) -> None:
         """Serve the processes that still use the model, unless this one is failing."""
-        if not self._is_closed and sys.exception() is None:
+        if not self._is_closed and not is_failing:
             with suppress(TrainingError):  # they have ended without closing
                 self._exchange.serve()
         self._is_closed = True

@@ -3,7 +3,6 @@
 ``bundle.read`` joins the parts again, so nothing that reads a checkpoint knows of the sharding.
 """
 
-import sys
 import time
 import uuid
 from collections.abc import Callable, Collection
@@ -129,13 +128,13 @@ class PartWriter:
         if self._world.is_main:
             self._store.finish(wait)
 
-    def close(self) -> None:
+    def close(self, *, is_failing: bool) -> None:
         """Wait for the save in progress, without a collective call, since a rank may be dead."""
         if not self._world.is_main:
             with suppress(OSError):  # rank 0 reports the missing part
                 self._store.finish()
             return
-        if sys.exception() is not None:
+        if is_failing:
             self._patience.end_within(_GRACE_AFTER_A_FAILURE_SECONDS)
         self._store.finish()
 

@@ -1,4 +1,4 @@
-"""What is checked of the optimizers, losses and schedulers before the first step."""
+"""What is checked of a ``Stepper``'s arguments before the first step."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -9,7 +9,24 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from halfstep.engine.step.optimizers import by_name, describe, parameters_of
+from halfstep.precision import scaling
 from halfstep.runtime.errors import UsageError
+
+
+def require_unwrapped(model: nn.Module) -> None:
+    """Refuse a model in one of PyTorch's wrappers for data parallelism."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise UsageError("Pass the model without its wrapper: Stepper shares gradients itself.")
+
+
+def require_settings(loss_scale: float, hooks: list[Any], rollbacks: int, run_dir: object) -> None:
+    """Refuse a loss scale, update hooks or rollbacks that cannot work."""
+    if not scaling.FLOOR <= loss_scale < 2.0**127:
+        raise UsageError(f"loss_scale must be from 1 to 2**126, not {loss_scale}.")
+    if not all(hook is None or callable(hook) for hook in hooks):
+        raise UsageError("before_update and after_update must be functions of no arguments.")
+    if rollbacks and run_dir is None:
+        raise UsageError("Rolling back needs checkpoints, so give a run_dir too.")
 
 
 def require_matching(model: nn.Module, optimizer: Any, loss_fn: Any) -> None:

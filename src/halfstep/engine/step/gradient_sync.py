@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from halfstep.engine.events import DivergenceFound
+from halfstep.engine.step.attempt import Attempt
 from halfstep.engine.step.buckets import require_dense
 from halfstep.engine.step.overlap import Overlap
 from halfstep.engine.step.trainable import Trainable
@@ -27,6 +28,17 @@ class ScaledGradient(NamedTuple):
     """What would make it the gradient of the summed loss instead."""
     total_count: float = 1.0
     """The count of all processes. ``factor`` is ``to_total / total_count``, to rounding."""
+
+    @classmethod
+    def of(cls, attempt: Attempt, total_count: float) -> "ScaledGradient":
+        """Describe a pass's part of the gradient of the mean loss over all processes."""
+        to_mean = 1 / (attempt.factor * total_count)
+        return cls(
+            factor=to_mean,
+            norm=attempt.norm * to_mean,
+            to_total=1 / attempt.factor,
+            total_count=total_count,
+        )
 
 
 class GradientSync(Protocol):

@@ -17,6 +17,7 @@ from halfstep.engine.step.buffers import BufferSnapshot
 from halfstep.engine.step.chain import Chain, Link
 from halfstep.engine.step.device_update import DeviceUpdate
 from halfstep.engine.step.forward_backward import LossSums
+from halfstep.engine.step.gradient_sync import ScaledGradient
 from halfstep.engine.step.linked_graphs import LinkedGraphs
 from halfstep.engine.step.micro_batches import MicroBatch, split_to_fit
 from halfstep.engine.step.objective import Objective
@@ -64,10 +65,8 @@ def _recorded_chain(
         return None
     if runner.eager.forward_state.changing:  # only a runner's pass can undo those changes
         return None
-    if (
-        split_to_fit(plan.micro_batches, runner.split_rule, config.max_elements)
-        != plan.micro_batches
-    ):
+    fitting = split_to_fit(plan.micro_batches, runner.split_rule, config.max_elements)
+    if fitting != plan.micro_batches:
         return None
 
     [micro_batch] = plan.micro_batches
@@ -148,8 +147,11 @@ def _outcome(
         wrongly_split=False,
         hidden_overflow=False,
     )
-    to_mean = 1 / (attempt.factor * attempt.count)
-    seconds = audio_seconds(plan.micro_batches, plan.planned_seconds)
-    term_means = terms.means([attempt.terms])
-    update = Update(attempt.loss, attempt.norm * to_mean, device_update.lr, seconds, term_means)
+    update = Update(
+        loss=attempt.loss,
+        grad_norm=ScaledGradient.of(attempt, attempt.count).norm,
+        lr=device_update.lr,
+        audio_seconds=audio_seconds(plan.micro_batches, plan.planned_seconds),
+        terms=terms.means([attempt.terms]),
+    )
     return Outcome(objective, training_pass, update)

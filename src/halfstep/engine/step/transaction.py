@@ -42,7 +42,7 @@ from halfstep.engine.step.replayed_step import replay_step
 from halfstep.engine.step.report import StepReport, StepReporter, Update, audio_seconds
 from halfstep.engine.step.runners import CarriedOver
 from halfstep.engine.step.sequence import Outcome, StartAgain, StepPlan, in_turn
-from halfstep.engine.step.training_pass import run_training_pass
+from halfstep.engine.step.training_pass import TrainingPass, run_training_pass
 from halfstep.logs.journal import Event
 from halfstep.runtime import seeding
 from halfstep.runtime.errors import Diverged, RankLost, UsageError
@@ -52,6 +52,18 @@ _NO_GRADIENT = (
     "The loss{of} has no gradient for any of the optimizer's parameters. Check that the "
     "loss function does not detach it, and that the optimizer is this model's."
 )
+
+
+@dataclass(frozen=True)
+class _Totals:
+    """One objective's passes, summed over the processes."""
+
+    loss: float
+    count: float
+    audio_seconds: float
+    has_terms: bool
+    is_used: list[bool]
+    """For each parameter, whether any process has a gradient, which layerdrop may prevent."""
 
 
 @dataclass
@@ -92,8 +104,8 @@ class Transaction:
             # COLLECTIVE if the state shows an exploded loss or too many skips, or lacks the
             # checkpoint that a rollback would need.
             self.guard.before_step()
-            # COLLECTIVE always.
             replay = partial(self._replay, plan)
+            # COLLECTIVE always. It calls ``_train`` for each objective.
             outcomes = in_turn(run, self.objectives, plan, self._train, self.carried, replay)
             if not outcomes:
                 reasons = plan.events or [_EMPTY_BATCH]
@@ -149,14 +161,13 @@ class Transaction:
 
         # Leaving this block before ``commit``, by any route, undoes what the passes did.
         with runner.transaction(objective.seed):
-            # 1. Forward and backward. ``Runner.attempt`` accumulates the micro-batches' gradients.
-            # It returns a failure instead of raising it, so this process still comes to the vote.
-            # A lone GPU has no vote to wait for, so the update is queued behind the pass at once.
-            # The device skips it if the pass fails.
-            # With several processes, the gradient is sent while it is made, in the hope that it
-            # will count. COLLECTIVE if an earlier step has left buckets to send it in.
+            # 1. Forward and backward. A failure is returned, not raised, so that this process
+            # still comes to the vote. Several processes send the gradient while it is made, in the
+            # hope that it will count. A lone GPU has no vote to wait for, so its update is queued
+            # behind the pass at once, and the device skips it if the pass fails.
             overlap = self.gradient_sync.begin(trainable)
             device_update = DeviceUpdate(updater, state.step, state.lr_factor, timer)
+            # COLLECTIVE if an earlier step has left buckets to send the gradient in.
             training_pass = run_training_pass(
                 runner,
                 plan.micro_batches,
@@ -168,66 +179,86 @@ class Transaction:
             )
 
             # 2. Vote. No gradient counts until every process is known to have a good one.
-            objects = training_pass.needs_recovery or (overlap is not None and overlap.is_void)
-            [objections] = world.all_reduce_sum([objects])  # COLLECTIVE always.
+            must_send_again = overlap is not None and overlap.is_void
+            votes = [training_pass.needs_recovery, must_send_again]
+            failures, void_buckets = world.all_reduce_sum(votes)  # COLLECTIVE always.
 
             # 3. Recover. A healthy step pays nothing for this.
             events: list[PendingEvent] = []
-            if objections:
+            is_healthy = not failures and not void_buckets
+            if not is_healthy:
                 self.gradient_sync.abort()
-                # COLLECTIVE if this is not the first objective, and CUDA graphs are on.
-                plan.begin_recovery(self.carried, world)
-                save = partial(self.run.save_bad_batch, seed=objective.seed, loss=objective.name)
-                # COLLECTIVE if the vote failed. Those that did not fail take part too.
-                training_pass, events = recover(
-                    self.run, runner, training_pass, plan.micro_batches, self.guard.anchor, save
-                )
-                # These hold even if the batch is skipped.
-                state.adopt_memory_settings(training_pass.config)
+                if failures:
+                    # COLLECTIVE if this is not the first objective, and CUDA graphs are on.
+                    plan.begin_recovery(self.carried, world)
+                training_pass, events = self._recover(objective, plan, training_pass)  # COLLECTIVE
             try:
                 # COLLECTIVE if this is not the first objective.
                 plan.follow(objective, training_pass, events, world)
             except StartAgain:
                 self.gradient_sync.abort()
                 raise
-            attempt = training_pass.attempt
-            own_seconds = audio_seconds(training_pass.micro_batches, plan.planned_seconds)
 
+            attempt = training_pass.attempt
             with timer.device("update"):
-                # 4. Sync gradients. The loss is a mean over the counts of all processes. Which
-                # parameters have a gradient differs among them, as it does under layerdrop.
-                has_gradient = [parameter.grad is not None for parameter in trainable.parameters()]
-                own_sums = [attempt.total, attempt.count, own_seconds, len(attempt.terms)]
-                # COLLECTIVE always.
-                sums = world.all_reduce_sum([*own_sums, *has_gradient])
-                total, count, seconds, term_count, *ranks_using = sums
-                if not count > 0:
+                # 4. Sync gradients. The loss is a mean over the counts of all processes.
+                totals = self._sum_over_processes(objective, plan, training_pass)  # COLLECTIVE
+                if not totals.count > 0:
                     self.gradient_sync.abort()
                     return None
-                is_used = [ranks > 0 for ranks in ranks_using]
-                if not any(is_used):
-                    of = f" '{objective.name}'" if objective.name else ""
-                    raise UsageError(_NO_GRADIENT.format(of=of))
-                to_mean = 1 / (attempt.factor * count)
-                local = ScaledGradient(to_mean, attempt.norm * to_mean, 1 / attempt.factor, count)
+                own_part = ScaledGradient.of(attempt, totals.count)
                 # COLLECTIVE if the summed count is positive.
-                gradient = self.gradient_sync.finish(trainable, local, is_used)
+                gradient = self.gradient_sync.finish(trainable, own_part, totals.is_used)
                 # COLLECTIVE if the loss has named terms on any process.
-                term_means = terms.means(world.all_gather(attempt.terms)) if term_count else {}
+                term_sums = world.all_gather(attempt.terms) if totals.has_terms else []
 
                 # 5. Update. Every process makes the same one, so the weights stay the same.
-                lr = None if objections else device_update.lr
+                lr = device_update.lr if is_healthy else None
                 if lr is None:  # the device has not made it already
-                    hook = self.before_update
-                    seeded_hook = partial(self._call_hook, hook, "before_update") if hook else None
                     # COLLECTIVE if the run is sharded, both of them.
-                    updater.unscale_and_clip(gradient, seeded_hook)
+                    updater.unscale_and_clip(gradient, self._seeded_before_update())
                     lr = updater.step_optimizer(state.step, state.lr_factor)
                 runner.commit()
                 updater.drop_gradients()
 
-        update = Update(total / count, gradient.norm, lr, seconds, term_means)
+        update = Update(
+            loss=totals.loss / totals.count,
+            grad_norm=gradient.norm,
+            lr=lr,
+            audio_seconds=totals.audio_seconds,
+            terms=terms.means(term_sums),
+        )
         return Outcome(objective, training_pass, update)
+
+    def _recover(
+        self, objective: Objective, plan: StepPlan, first_pass: TrainingPass
+    ) -> tuple[TrainingPass, list[PendingEvent]]:
+        """Replay until all processes have a good pass. Those that did not fail take part too."""
+        run = self.run
+        save_bad_batch = partial(run.save_bad_batch, seed=objective.seed, loss=objective.name)
+        training_pass, events = recover(
+            run, objective.runner, first_pass, plan.micro_batches, self.guard.anchor, save_bad_batch
+        )
+        # These hold even if the batch is skipped.
+        run.state.adopt_memory_settings(training_pass.config)
+        return training_pass, events
+
+    def _sum_over_processes(
+        self, objective: Objective, plan: StepPlan, training_pass: TrainingPass
+    ) -> _Totals:
+        """Add up the processes' losses and counts, and find the parameters that have a gradient."""
+        attempt = training_pass.attempt
+        parameters = objective.runner.trainable.parameters()
+        has_gradient = [parameter.grad is not None for parameter in parameters]
+        own_seconds = audio_seconds(training_pass.micro_batches, plan.planned_seconds)
+        own = [attempt.total, attempt.count, own_seconds, len(attempt.terms), *has_gradient]
+        # COLLECTIVE always.
+        loss, count, seconds, term_count, *ranks_using = self.run.world.all_reduce_sum(own)
+        is_used = [ranks > 0 for ranks in ranks_using]
+        if count > 0 and not any(is_used):
+            of = f" '{objective.name}'" if objective.name else ""
+            raise UsageError(_NO_GRADIENT.format(of=of))
+        return _Totals(loss, count, seconds, has_terms=term_count > 0, is_used=is_used)
 
     def _queue_update(
         self, update: DeviceUpdate, objective: Objective, plan: StepPlan, results: DeviceResults
@@ -245,7 +276,7 @@ class Transaction:
         state.adopt_numerics(plan.config)
         for objective, training_pass, _ in outcomes:
             objective.loss_scale = objective.loss_scale.after_update(training_pass.config.scale)
-        self.guard.record_updates(
+        self.guard.record_update(
             [outcome.update.loss for outcome in outcomes],
             [outcome.training_pass for outcome in outcomes],
             plan.events,
@@ -264,6 +295,11 @@ class Transaction:
             events += run.log_events(state.step, review.warnings)
             return review.metrics
         return {}
+
+    def _seeded_before_update(self) -> Callable[[], None] | None:
+        if self.before_update is None:
+            return None
+        return partial(self._call_hook, self.before_update, "before_update")
 
     def _call_hook(self, hook: Callable[[], object], name: str) -> None:
         """Call a hook so that it draws the same numbers on every process, and after a resume."""
