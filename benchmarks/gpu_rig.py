@@ -17,6 +17,7 @@ from workloads import (
 )
 
 from halfstep import Recipe
+from halfstep.engine.autotune.gradient_check import mean_gradient_on_host
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
@@ -107,4 +108,4 @@ def fp32_gradient(model: nn.Module, loss_fn, batch, *fast_paths: str, fixed_shap
         attempt = runner.attempt([MicroBatch(batch, (0,))], PassConfig().with_paths(*fast_paths))
         if attempt.error:
             raise attempt.error
-        return [None if grad is None else grad.cpu() for grad in runner.mean_gradient(attempt)]
+        return mean_gradient_on_host(runner, attempt)

@@ -76,9 +76,8 @@ def test_a_diverged_run_resumes_from_its_last_good_checkpoint_at_a_lower_learnin
 def test_a_rollback_to_before_a_resume_keeps_what_the_resume_asked_for(tmp_path):
     train_linear(tmp_path, rollbacks=0, lr=0.01, steps=6, precision="bf16", seed=1)
     changes = {"precision": "fp32", "seed": 2, "memory_limit": "1GB", "accept_changes": True}
-    with sgd(
-        nn.Linear(8, 1), sum_loss, lr=8.0, run_dir=tmp_path, rollbacks=1, **changes
-    ) as stepper:
+    model = nn.Linear(8, 1)
+    with sgd(model, sum_loss, lr=8.0, run_dir=tmp_path, rollbacks=1, **changes) as stepper:
         while stepper.step(regression()).applied:
             pass
         state = stepper._run.state

@@ -18,6 +18,7 @@ from graphed_runs import assert_same_state, state_of
 from workloads import all_fast_paths, build_recipe
 
 from halfstep import Loss
+from halfstep.engine.autotune.gradient_check import mean_gradient_on_host
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
@@ -54,11 +55,12 @@ def run_pass(runner, batch, paths, seed):
         attempt = runner.attempt([MicroBatch(batch, (0,))], PassConfig().with_paths(*paths))
         if attempt.error:
             raise attempt.error
-        pairs = zip(runner.trainable.parameters(), runner.mean_gradient(attempt), strict=True)
+        gradients = mean_gradient_on_host(runner, attempt)
+        pairs = zip(runner.trainable.parameters(), gradients, strict=True)
         return Outcome(
             loss=attempt.total,
             count=attempt.count,
-            gradients={names[weight]: grad.cpu() for weight, grad in pairs if grad is not None},
+            gradients={names[weight]: grad for weight, grad in pairs if grad is not None},
             buffers={name: buffer.cpu() for name, buffer in runner.model.named_buffers()},
         )
 

@@ -24,6 +24,7 @@ from halfstep.engine.run.validation import Validator
 from halfstep.engine.settings import Settings
 from halfstep.engine.step import optimizers
 from halfstep.engine.step.objective import Schedulers
+from halfstep.engine.step.report import StepReport
 from halfstep.engine.stepper import Stepper
 from halfstep.logs.board import Board
 from halfstep.logs.journal import VALIDATION_DATA, scores_before_training
@@ -191,14 +192,9 @@ def _train(
     """Step through the batches, validating on the way and at the end."""
     recipe = validator.recipe
     stepper = validator.stepper
-    average = stepper._run.kept.average
     for micro_batches in batches:
-        if recipe.prepare:
-            recipe.prepare(recipe.model, stepper.steps, plan.total_steps)
-        report = stepper.step(*micro_batches)
+        report = train_step(recipe, stepper, micro_batches, stepper.steps, plan.total_steps)
         if report.applied:
-            if average:
-                average.follow(report.step)
             figures = {"loss": report.loss, "lr": report.lr, "grad_norm": report.grad_norm}
             validator.board.add_scalars(report.step, "train", figures)
             validator.board.add_scalars(report.step, "parts", report.parts)
@@ -219,6 +215,19 @@ def _train(
     validated_steps = [step for step, _ in stepper.scores]
     if stepper.steps not in validated_steps:  # skipped batches have shortened the epochs
         validator.validate_and_save(wait=True)
+
+
+def train_step(
+    recipe: Recipe, stepper: Stepper, micro_batches: Sequence[Any], step: int, total_steps: int
+) -> StepReport:
+    """Prepare the model for ``step`` of ``total_steps``, train it, and update its EMA."""
+    if recipe.prepare:
+        recipe.prepare(recipe.model, step, total_steps)
+    report = stepper.step(*micro_batches)
+    average = stepper._run.kept.average
+    if average and report.applied:
+        average.follow(report.step)
+    return report
 
 
 def make_stepper(recipe: Recipe, options: RunOptions, total_steps: int) -> Stepper:

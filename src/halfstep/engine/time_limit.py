@@ -130,13 +130,7 @@ class _StepTimer:
     def time_step(self, step: int, total_steps: int) -> float:
         """Take a step as a run of ``total_steps`` would at ``step``, and give its seconds."""
         started = time.monotonic()
-        micro_batches = next(self.batches)
-        if self.recipe.prepare:
-            self.recipe.prepare(self.recipe.model, step, total_steps)
-        self.stepper.step(*micro_batches)
-        average = self.stepper._run.kept.average
-        if average:
-            average.follow(self.stepper.steps)
+        fit.train_step(self.recipe, self.stepper, next(self.batches), step, total_steps)
         return _since(started)
 
     def mean_over_a_run(self, limit: float) -> float:

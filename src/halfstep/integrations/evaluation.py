@@ -6,9 +6,17 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from halfstep.precision.formats import HALF_DTYPES, Numerics
+from halfstep.integrations.backward import GuardedBackward
+from halfstep.precision.formats import FP32, HALF_DTYPES, Numerics
 from halfstep.precision.frozen import FrozenHalves
 from halfstep.runtime import torch_compat, trees
+
+
+def numerics_for(guard: GuardedBackward | None, asked_precision: str) -> Numerics:
+    """Return half precision only if the user chose it. Before training there is no guard yet."""
+    if guard is not None:
+        return guard.evaluation_numerics
+    return Numerics(asked_precision) if asked_precision in HALF_DTYPES else FP32
 
 
 @contextmanager

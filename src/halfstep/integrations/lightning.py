@@ -18,11 +18,10 @@ from torch import Tensor, nn
 from halfstep.engine.step.micro_batches import SplitRule
 from halfstep.integrations import lightning_settings, requirements
 from halfstep.integrations.backward import GuardedBackward, Outcome, accumulate
-from halfstep.integrations.evaluation import evaluating
+from halfstep.integrations.evaluation import evaluating, numerics_for
 from halfstep.integrations.example_names import RowNamer
 from halfstep.integrations.lightning_calls import StepCall, merge_logs, merge_outputs
 from halfstep.integrations.shadowing import shadowed
-from halfstep.precision.formats import FP32, HALF_DTYPES, Numerics
 from halfstep.runtime import trees
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import extras
@@ -121,11 +120,8 @@ class Halfstep(*_CALLBACK_CLASSES):  # type: ignore[misc]
         self._patches.enter_context(shadowed(target, **replacements))
 
     def _evaluating(self, trainer: Any) -> AbstractContextManager[None]:
-        if self.guard is not None:
-            return evaluating(self.guard.model, self.guard.evaluation_numerics)
-        precision = self._precision_of(trainer)  # before training, as in the sanity check
-        numerics = Numerics(precision) if precision in HALF_DTYPES else FP32
-        return evaluating(trainer.lightning_module, numerics)
+        model = trainer.lightning_module if self.guard is None else self.guard.model
+        return evaluating(model, numerics_for(self.guard, self._precision_of(trainer)))
 
     def _precision_of(self, trainer: Any) -> str:
         return self._given_precision or lightning_settings.precision_of(trainer)

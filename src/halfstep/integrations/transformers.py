@@ -21,10 +21,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from halfstep.engine.step.micro_batches import SplitRule
 from halfstep.integrations import requirements, trainer_settings
 from halfstep.integrations.backward import GuardedBackward, accumulate
-from halfstep.integrations.evaluation import evaluating
+from halfstep.integrations.evaluation import evaluating, numerics_for
 from halfstep.integrations.example_names import ExampleFinder
 from halfstep.integrations.shadowing import shadowed
-from halfstep.precision.formats import FP32, HALF_DTYPES, Numerics
 from halfstep.runtime import trees
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import extras
@@ -174,12 +173,7 @@ class Trainer(transformers.Trainer):
         has_cast_the_model = self.args.bf16_full_eval or self.args.fp16_full_eval
         if has_cast_the_model and not self.is_in_train:
             return super().prediction_step(model, inputs, *args, **kwargs)
-        if self.halfstep is not None:
-            numerics = self.halfstep.evaluation_numerics
-        elif self._asked_precision in HALF_DTYPES:
-            numerics = Numerics(self._asked_precision)
-        else:
-            numerics = FP32
+        numerics = numerics_for(self.halfstep, self._asked_precision)
         with evaluating(self._plain_model, numerics):
             outputs = super().prediction_step(model, trees.widen(inputs), *args, **kwargs)
         return trees.widen(outputs)

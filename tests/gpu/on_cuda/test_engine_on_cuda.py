@@ -14,6 +14,7 @@ from torch import nn
 from workloads import AN4_CLIP_SECONDS, conformer_and_optimizer, conformer_batch, ctc_loss
 
 from halfstep import Examples, Stepper
+from halfstep.engine.autotune.gradient_check import mean_gradient_on_host
 from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.runner import Runner
@@ -132,7 +133,7 @@ def test_out_of_memory_splits_the_step(rig, record_finding):
     runner = Runner(unlimited, torch.optim.SGD(unlimited.parameters()), ctc_loss)
     with runner.transaction(0), without_dropout(unlimited):
         attempt = runner.attempt([MicroBatch(batch, (0,))], PassConfig(), measure_memory=True)
-        whole_gradient = runner.mean_gradient(attempt)
+        whole_gradient = mean_gradient_on_host(runner, attempt)
 
     if rig.is_gpu:
         torch.cuda.empty_cache()

@@ -57,7 +57,7 @@ def find_max_duration(
         _held_until_return = _allocate_gradient_copies(runner, config)
     except torch.OutOfMemoryError:
         return 0.0
-    eager = config.with_paths(*config.paths - {GRAPHS.name})
+    eager = config.without_path(GRAPHS.name)
 
     def copies_fit(example: int, count: int) -> bool:
         [batch] = examples.load([np.full(count, example)], seed, 0)

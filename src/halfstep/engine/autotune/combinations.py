@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from halfstep.engine.autotune.fast_path_trial import Findings, PathTrial, Setting
+from halfstep.engine.autotune.fast_path_trial import Findings, PathTrial, TrialSetup
 from halfstep.engine.autotune.gradient_check import Reference
 from halfstep.engine.autotune.timing import SampleSteps, Timings
 from halfstep.engine.step.pass_config import PassConfig
@@ -24,23 +24,23 @@ class Race(NamedTuple):
 
 
 def race(
-    setting: Setting, reference: Reference, steps: Mapping[str, SampleSteps], config: PassConfig
+    setup: TrialSetup, reference: Reference, steps: Mapping[str, SampleSteps], config: PassConfig
 ) -> Race:
     """Time the precisions that ``steps`` names, and try the paths of the fastest."""
     trials: dict[str, PathTrial | None] = {}
 
     def try_paths(precision: str) -> None:
-        trial = PathTrial(setting, reference, steps[precision], config.with_precision(precision))
+        trial = PathTrial(setup, reference, steps[precision], config.with_precision(precision))
         trials[precision] = trial if trial.try_quick_paths() else None
 
     def paths_of(precision: str) -> list[str]:
-        """A precision that has had no trial is presumed to end up with the favourite's paths."""
+        """Return a precision's paths. One without a trial is presumed to get the favourite's."""
         trial = trials.get(precision, trials[favourite])
         return trial.findings.accepted if trial else []
 
     def time_all() -> Timings:
         configs = {name: config.with_precision(name).with_paths(*paths_of(name)) for name in steps}
-        return setting.stopwatch.time(steps, configs)
+        return setup.stopwatch.time(steps, configs)
 
     half = [name for name in steps if name in HALF_DTYPES]
     favourite = half[0] if half else list(steps)[-1]

@@ -160,7 +160,7 @@ def _measure(
     measured = {}
     for name, precision in prepared.items():
         # A replay allocates nothing, so the memory is that of the same pass without its graph.
-        eager = precision.config.with_paths(*precision.config.paths - {graphs.GRAPHS.name})
+        eager = precision.config.without_path(graphs.GRAPHS.name)
         attempt = runner.attempt(sample, eager, measure_memory=True)
         measured[name] = PrecisionMeasurement(
             seconds=seconds[name],

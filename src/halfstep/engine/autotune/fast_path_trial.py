@@ -18,14 +18,12 @@ from halfstep.engine.step.runner import Runner
 from halfstep.runtime import fast_paths
 from halfstep.runtime.fast_paths import FastPath
 
-__all__ = ["Findings", "PathTrial", "Setting", "choose", "describe_failure", "refusal_event"]
-
 _CLEAR_MARGIN = 1.05
 """How many times as fast a pass must be to count as faster, and not as the noise of a timing."""
 
 
 @dataclass(frozen=True)
-class Setting:
+class TrialSetup:
     """What the trials that are held at one time share."""
 
     runner: Runner
@@ -49,9 +47,9 @@ def refusal_event(path: str, reason: str) -> PendingEvent:
     return Refusal([path], reason).event()
 
 
-def choose(setting: Setting, steps: SampleSteps, config: PassConfig) -> Findings | None:
+def choose(setup: TrialSetup, steps: SampleSteps, config: PassConfig) -> Findings | None:
     """Hold the whole trial in the config's precision. ``None`` if this batch cannot tell."""
-    runner = setting.runner
+    runner = setup.runner
     micro_batches = steps[0][:1]
     with fast_paths.recording_offers() as offered:
         attempt = runner.attempt(micro_batches, config.without_paths())
@@ -60,7 +58,7 @@ def choose(setting: Setting, steps: SampleSteps, config: PassConfig) -> Findings
     reference = gradient_check.reference_gradient(runner, micro_batches, config)
     if reference is None:
         return None
-    trial = PathTrial(setting, reference, steps, config)
+    trial = PathTrial(setup, reference, steps, config)
     if not trial.try_quick_paths():
         return None
     trial.try_slow_starters()
@@ -72,21 +70,21 @@ class PathTrial:
 
     def __init__(
         self,
-        setting: Setting,
+        setup: TrialSetup,
         reference: gradient_check.Reference,
         steps: SampleSteps,
         config: PassConfig,
     ) -> None:
         self.findings = Findings()
-        self._setting = setting
-        self._check = AgreementCheck(setting.runner, reference, config)
+        self._setup = setup
+        self._check = AgreementCheck(setup.runner, reference, config)
         self._steps = steps
         self._config = config
         self._slow_to_start: list[FastPath] = []
 
     def try_quick_paths(self) -> bool:
         """Choose among the paths that start quickly. Return whether this batch could tell."""
-        selection = self._check.select(self._setting.banned)
+        selection = self._check.select(self._setup.banned)
         if selection is None:
             return False
         self._slow_to_start = selection.slow_to_start
@@ -130,12 +128,12 @@ class PathTrial:
         return speedup
 
     def _is_worth_trying(self, path: FastPath) -> bool:
-        if path == fast_paths.COMPILED and self._setting.runner.deterministic:
+        if path == fast_paths.COMPILED and self._setup.runner.deterministic:
             return False  # which shapes get compiled, and so their dropout, depends on their order
-        if not self._setting.steps_left:
+        if not self._setup.steps_left:
             return False
         [step_seconds] = self._seconds(self.findings.accepted)
-        return path.least_run_seconds <= self._setting.steps_left * step_seconds < math.inf
+        return path.least_run_seconds <= self._setup.steps_left * step_seconds < math.inf
 
     def _accept(self, paths: Sequence[str], seconds: float, seconds_without: float) -> None:
         figures = self._check.figures(paths)
@@ -158,7 +156,7 @@ class PathTrial:
     ) -> None:
         """Say why the pass is better off with ``kept`` than with all of ``paths``."""
         dropped = [name for name in paths if name not in kept]
-        failure = self._setting.stopwatch.failure(self._config.with_paths(*paths))
+        failure = self._setup.stopwatch.failure(self._config.with_paths(*paths))
         if failure:
             reason = describe_failure(failure)
         elif seconds > seconds_without * _CLEAR_MARGIN:
@@ -173,5 +171,5 @@ class PathTrial:
 
     def _seconds(self, *path_lists: Sequence[str]) -> list[float]:
         configs = {repr(paths): self._config.with_paths(*paths) for paths in path_lists}
-        timings = self._setting.stopwatch.time(dict.fromkeys(configs, self._steps), configs)
+        timings = self._setup.stopwatch.time(dict.fromkeys(configs, self._steps), configs)
         return [timings.seconds[repr(paths)] for paths in path_lists]

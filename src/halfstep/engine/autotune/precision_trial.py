@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from halfstep.engine.autotune import combinations
-from halfstep.engine.autotune.fast_path_trial import Findings, Setting
+from halfstep.engine.autotune.fast_path_trial import Findings, TrialSetup
 from halfstep.engine.autotune.gradient_check import gradient_errors
 from halfstep.engine.autotune.timing import SampleSteps
 from halfstep.engine.events import PendingEvent
@@ -107,13 +107,13 @@ def candidates(device: torch.device) -> list[str]:
 
 
 def choose(
-    setting: Setting, steps: Mapping[str, SampleSteps], config: PassConfig
+    setup: TrialSetup, steps: Mapping[str, SampleSteps], config: PassConfig
 ) -> Decision | None:
     """Choose the fastest precision that agrees with fp32. ``None`` if this batch cannot tell.
 
     ``steps`` holds the same examples for each candidate, in the micro-batches that suit it.
     """
-    runner = setting.runner
+    runner = setup.runner
     device = runner.device
     config = config.without_paths()
     probed = [*steps, *formats.HALF_DTYPES] if device.type == "cpu" else [*steps]
@@ -136,10 +136,10 @@ def choose(
     steps = {name: steps[name] for name in agreeing}
     findings = None
     if fast_paths.are_allowed(device):
-        (seconds, cached), findings = combinations.race(setting, reference, steps, config)
+        (seconds, cached), findings = combinations.race(setup, reference, steps, config)
     else:
         configs = {name: config.with_precision(name) for name in steps}
-        seconds, cached = setting.stopwatch.time(steps, configs)
+        seconds, cached = setup.stopwatch.time(steps, configs)
     if not _finite(seconds):
         return None  # until a step has found what fits in memory
 

@@ -126,7 +126,7 @@ class Stopwatch:
     def _circumstances(
         self, steps: Mapping[str, SampleSteps], configs: Mapping[str, PassConfig]
     ) -> object:
-        """Timings are reused for the same hardware, model and settings, at about the same size."""
+        """Return the timings' cache key: the hardware, model and settings, and the rough size."""
         runner = self._runner
         sizes = {}
         for name, [micro_batches, *_] in steps.items():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.plan import MicroBatcher
 from halfstep.engine.autotune import costs, fast_path_trial, path_rules, precision_trial, timing
-from halfstep.engine.autotune.fast_path_trial import Findings, Setting
+from halfstep.engine.autotune.fast_path_trial import Findings, TrialSetup
 from halfstep.engine.autotune.micro_batching import MicroBatchPlanner
 from halfstep.engine.autotune.path_agreement import Refusal
 from halfstep.engine.events import PendingEvent
@@ -57,7 +57,7 @@ class Tuner:
     ) -> MicroBatcher:
         """Size the micro-batches. If the precision is open, try each at its own size."""
         state = self.run.state
-        self._heed_crashes()
+        self._ban_crashed_paths()
         if self.tuning and "max_duration" not in state.plan:
             self._decide(self.tuning.decision)
             batcher = self.tuning.batcher
@@ -80,7 +80,7 @@ class Tuner:
             rounds = 1 if fast_paths.are_allowed(self.run.runner.device) else timing.MAX_ROUNDS
             step_count = rounds if measures else 0
             steps = {name: planner.load_next_steps(batchers[name], step_count) for name in batchers}
-            self._choose_precision(self._new_setting(), steps)
+            self._choose_precision(self._new_setup(), steps)
 
         return batchers[state.precision or precisions[0]]
 
@@ -99,7 +99,7 @@ class Tuner:
         """Measure whatever is due on the step's micro-batches. Return the events of a recheck."""
         state = self.run.state
         runner = self.run.runner
-        self._heed_crashes()
+        self._ban_crashed_paths()
         recheck_is_due = self._is_recheck_due()
         is_settled = state.precision and self.has_reported_costs and not self._are_paths_due()
         if is_settled and not recheck_is_due:
@@ -108,22 +108,22 @@ class Tuner:
         # The other ranks get nothing to measure, but take the same branches, which are COLLECTIVE.
         fitting = split_to_fit(micro_batches, runner.split_rule, state.max_elements)
         sample = fitting if self.run.world.is_main else []
-        setting = self._new_setting()
+        setup = self._new_setup()
         events = []
         if state.precision is None:
             steps = [sample] if sample else []
-            self._choose_precision(setting, dict.fromkeys(self._common_candidates(), steps))
+            self._choose_precision(setup, dict.fromkeys(self._common_candidates(), steps))
         elif recheck_is_due:
             events = self.run.log_events(state.step + 1, self._recheck(sample))
         if state.precision and self._are_paths_due():
-            self._choose_paths(setting, sample)
+            self._choose_paths(setup, sample)
 
         if sample and not self.has_reported_costs:
-            self._report_costs(setting, sample)  # on rank 0 alone, so with no collective call
+            self._report_costs(setup, sample)  # on rank 0 alone, so with no collective call
         self.has_reported_costs = True
         return events
 
-    def _heed_crashes(self) -> None:
+    def _ban_crashed_paths(self) -> None:
         """Ban the paths that have crashed a process, also in a state that was saved before that."""
         state = self.run.state
         watch = self.run.runner.crash_watch
@@ -142,16 +142,16 @@ class Tuner:
         state.banned_paths = watch.banned_paths
         state.paths = None  # the others may be of no use without those
 
-    def _new_setting(self) -> Setting:
+    def _new_setup(self) -> TrialSetup:
         runner = self.run.runner
         banned = runner.trainable.sharding.unusable_paths.union(self.run.state.banned_paths)
-        return Setting(runner, timing.Stopwatch(runner), self.steps_left, banned)
+        return TrialSetup(runner, timing.Stopwatch(runner), self.steps_left, banned)
 
     def _are_paths_due(self) -> bool:
         return self.run.state.paths is None and fast_paths.are_allowed(self.run.runner.device)
 
     def _is_recheck_due(self) -> bool:
-        """What the tuner chose, and not the user, is compared with fp32 again now and then."""
+        """Return whether it is time to compare what the tuner chose with fp32 again."""
         state = self.run.state
         if state.step == 0 or state.step % precision_trial.RECHECK_EVERY_STEPS:
             return False
@@ -164,14 +164,14 @@ class Tuner:
         by_rank = self.run.world.all_gather(own)  # COLLECTIVE
         return [name for name in by_rank[0] if all(name in names for names in by_rank)]
 
-    def _choose_precision(self, setting: Setting, steps: Mapping[str, timing.SampleSteps]) -> None:
+    def _choose_precision(self, setup: TrialSetup, steps: Mapping[str, timing.SampleSteps]) -> None:
         """Hold the precision trial. If these steps cannot tell, the precision stays open."""
         run = self.run
         decision = None
         needs_no_batch = len(steps) == 1
         if run.world.is_main and (steps["fp32"] or needs_no_batch):
             with run.runner.transaction(run.state.step_seed):
-                decision = precision_trial.choose(setting, steps, run.state.pass_config)
+                decision = precision_trial.choose(setup, steps, run.state.pass_config)
             hardware.return_freed_memory()
             self._precision_trial_count += 1
             if decision is None and self._precision_trial_count >= _MAX_PRECISION_TRIALS:
@@ -185,13 +185,13 @@ class Tuner:
             self.run.log_event(self.run.state.step, decision.event)
             self._adopt(decision.paths)
 
-    def _choose_paths(self, setting: Setting, sample: list[MicroBatch]) -> None:
+    def _choose_paths(self, setup: TrialSetup, sample: list[MicroBatch]) -> None:
         """Try the fast paths. If this batch cannot tell, a few later ones get their turn."""
         run = self.run
         findings = None
         if sample:
             with run.runner.transaction(run.state.step_seed):
-                findings = fast_path_trial.choose(setting, [sample], run.state.pass_config)
+                findings = fast_path_trial.choose(setup, [sample], run.state.pass_config)
         self._path_trial_count += 1
         if findings is None and self._path_trial_count >= _MAX_PATH_TRIALS:
             reason = "no batch so far could be run in fp32 to check them against"
@@ -215,7 +215,7 @@ class Tuner:
             config = state.pass_config
             if graphs.GRAPHS.name in config.paths:
                 # A graph replays the eager pass's kernels, so it cannot drift from that by itself.
-                config = config.with_paths(*config.paths - {graphs.GRAPHS.name})
+                config = config.without_path(graphs.GRAPHS.name)
                 sample = [self._small_part_of(sample[0])]
             with runner.transaction(state.step_seed):
                 drift = precision_trial.recheck(runner, sample, config)
@@ -252,17 +252,16 @@ class Tuner:
                 micro_batch = halves[0]
         return micro_batch
 
-    def _report_costs(self, setting: Setting, sample: list[MicroBatch]) -> None:
+    def _report_costs(self, setup: TrialSetup, sample: list[MicroBatch]) -> None:
         """Say what the settings that the user insisted on cost here."""
         runner = self.run.runner
         state = self.run.state
         # Compiling again would take longer than the answers are worth.
-        paths = state.pass_config.paths - {fast_paths.COMPILED.name}
-        config = state.pass_config.with_paths(*paths)
+        config = state.pass_config.without_path(fast_paths.COMPILED.name)
         events: list[PendingEvent | None] = []
         with runner.transaction(state.step_seed):
             if state.asked_precision not in ("auto", "fp32"):
-                events.append(costs.of_precision(runner, setting.stopwatch, sample, config))
+                events.append(costs.of_precision(runner, setup.stopwatch, sample, config))
             if runner.deterministic:
-                events.append(costs.of_determinism(runner, setting.stopwatch, sample, config))
+                events.append(costs.of_determinism(runner, setup.stopwatch, sample, config))
         self.run.log_events(state.step, [event for event in events if event])

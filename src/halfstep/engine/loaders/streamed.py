@@ -17,6 +17,9 @@ from halfstep.engine.loaders.reader import Read, digest_of
 from halfstep.engine.loaders.worker_streams import Draws, ResumableStream, SeededStream
 from halfstep.runtime import seeding, torch_compat
 
+_ONE_SHOT_MODULES = ("builtins", "itertools", "torch.utils.data.dataloader")
+"""Their iterators never start again."""
+
 
 class StreamedReader:
     """Reads any iterable. The global generators are seeded before each batch."""
@@ -133,21 +136,15 @@ class StreamedReader:
 
 def is_one_shot(loader: object) -> bool:
     """Return whether it is an iterator that is known never to start again."""
-    home = type(loader).__module__
-    return isinstance(loader, Iterator) and home in (
-        "builtins",
-        "itertools",
-        "torch.utils.data.dataloader",
-    )
+    return isinstance(loader, Iterator) and type(loader).__module__ in _ONE_SHOT_MODULES
 
 
 def has_plain_stream(loader: Any) -> bool:
     """Return whether it is an ordinary loader of an ``IterableDataset``."""
     if not torch_compat.iterates_as_a_data_loader(loader):
         return False
-    return isinstance(loader.dataset, IterableDataset) and not isinstance(
-        loader.dataset, IterDataPipe
-    )
+    dataset = loader.dataset
+    return isinstance(dataset, IterableDataset) and not isinstance(dataset, IterDataPipe)
 
 
 def _can_go_on_from_its_state(loader: Any) -> bool:

@@ -217,5 +217,5 @@ class PinSearch:
 
 
 def _covers(pin: str, module: str) -> bool:
-    """``TOP_LEVEL`` covers only the code outside all submodules."""
+    """Return whether the pin holds the module in fp32. ``TOP_LEVEL`` holds no submodule."""
     return module == pin or (pin != TOP_LEVEL and module.startswith(pin + "."))

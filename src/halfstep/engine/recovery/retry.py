@@ -68,7 +68,7 @@ def recover(
 
 
 def _raise_if_hopeless(verdicts: list[Verdict]) -> None:
-    """Errors come first: a rank that had one has left, and cannot take part in a rollback."""
+    """Raise any rank's error, or else its divergence. A rank with an error cannot roll back."""
     for rank, verdict in enumerate(verdicts):
         if verdict.error:
             raise TrainingError(f"The loss function failed on rank {rank}: {verdict.error}.")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from halfstep.engine.autotune import fast_path_trial, path_rules
+from halfstep.engine.autotune.path_agreement import describe_failure
 from halfstep.engine.events import PendingEvent
 from halfstep.engine.recovery import bad_data
 from halfstep.engine.recovery.bad_batches import SavedBatch
@@ -116,7 +117,7 @@ class Triage:
     def _examine_hidden_overflow(
         self, micro_batches: list[MicroBatch], config: PassConfig
     ) -> Verdict:
-        """The pass is finite, though a value overflowed on the way. Pin if that did harm."""
+        """Pin modules if an overflow did harm in a pass that still came out finite."""
         self.has_examined_hidden_overflow = True
         in_fp32, fitting = attempt_in_fp32(self.runner, micro_batches, config)
         if not in_fp32.ok:
@@ -237,7 +238,7 @@ class Triage:
             if attempt.ok:
                 kept.append(name)
             else:
-                reason = fast_path_trial.describe_failure(attempt)
+                reason = describe_failure(attempt)
                 events.append(fast_path_trial.refusal_event(name, reason))
         if GRAPHS.name in config.paths - set(kept):
             kept = path_rules.without(kept, GRAPHS.name)
@@ -258,7 +259,7 @@ class Triage:
         """
         if config.precision not in HALF_DTYPES:
             return None
-        eager = config.with_paths(*config.paths - {GRAPHS.name})
+        eager = config.without_path(GRAPHS.name)
         if self.runner.attempt(micro_batches, eager).ok:
             return None
         with without_dropout(self.runner.model):
@@ -277,7 +278,7 @@ class Triage:
         micro_batches: list[MicroBatch],
         config: PassConfig,
     ) -> Verdict:
-        """An error in fp32 is the user's, unless it comes of our checkpointing or splitting."""
+        """Blame an error in fp32 on our checkpointing or splitting, or else on the user's code."""
         cause = first_line(error)
         without_recompute = replace(config, recompute=False)
 
@@ -329,7 +330,7 @@ class Triage:
     def _blame_weights_or_data(
         self, micro_batches: list[MicroBatch], config: PassConfig
     ) -> Verdict:
-        """The pass is not finite even in fp32. If the weights are sound, the data is bad."""
+        """Blame a pass that is not finite in fp32 on the weights, or else on its examples."""
         check = check_weights(self.runner, self.history, self.anchor, config)
         if check.divergence:
             return Verdict(config, divergence=check.divergence)

@@ -115,9 +115,8 @@ class BetweenCalls:
             return
         self._at_end = self._copy_all()
         if self._run.state.step > self._step_at_start:
-            idle = (
-                self._at_start.keys() - _differing(self._at_start, self._at_end) - {_LEARNING_RATES}
-            )
+            changed = _differing(self._at_start, self._at_end)
+            idle = self._at_start.keys() - changed - {_LEARNING_RATES}
             self._stepped_between = sorted({*self._stepped_between, *idle})
         self._at_start = {}
 

@@ -213,7 +213,7 @@ class CheckpointManager:
 
     @contextmanager
     def _reporting_failure(self, required: bool) -> Iterator[None]:
-        """Training outlives the failure of a save that is not required."""
+        """Log a failed save, or raise if the save is required."""
         try:
             yield
         except OSError as error:
@@ -259,7 +259,7 @@ class CheckpointManager:
         return self.training.first_change(saved)
 
     def _steps_on_disk(self) -> list[int]:
-        """Rank 0's view counts, since a shared file system may lag for the others."""
+        """List the saved steps as rank 0 sees them, since a shared file system may lag."""
         if self._world.failure:  # a survivor is saving
             return self.store.steps()
         return self._world.all_gather(self.store.steps())[0]  # COLLECTIVE
@@ -277,7 +277,7 @@ def _state_of(checkpoint: Bundle) -> State:
 
 
 def _steps_to_keep(state: State, averaged_count: int) -> set[int]:
-    """The checkpoints that outlast pruning: those to roll back to, and those to choose from."""
+    """Return the steps that outlast pruning: those to roll back to, and those to choose from."""
     steps = set(state.calm_saves)
     if state.scores:
         steps.add(best_scored_step(state.scores))

@@ -44,6 +44,13 @@ class _Handed(NamedTuple):
     """This process has run out of batches before the others, so it is not to be trained on."""
 
 
+class _SavePoint(NamedTuple):
+    """Where the run stood when it was last saved or loaded."""
+
+    step: int
+    position: Position
+
+
 class OverLoop:
     """Hands a user's loader's batches to the user's loop, and looks after the run in between."""
 
@@ -185,13 +192,12 @@ class OverLoop:
         has_left_the_job = run.world.size > 1 and not torch.distributed.is_initialized()
         if has_left_the_job or self._step_under_way is not None:
             return
-        has_news = run.state.step != self._saved[0]
-        if run.world.size == 1 and self._between.changed_since_the_end():
-            has_news = True
-        if not has_news:
+        has_trained = run.state.step != self._saved.step
+        has_changed_objects = run.world.size == 1 and self._between.changed_since_the_end()
+        if not (has_trained or has_changed_objects):
             return
         is_replaced = self._weights_when_left not in (None, weights_digest(run.runner.model))
-        [votes] = run.world.all_reduce_sum([is_replaced])  # COLLECTIVE if there is news.
+        [votes] = run.world.all_reduce_sum([is_replaced])  # COLLECTIVE after new steps.
         if not votes:
             self.save(wait=True)  # COLLECTIVE
 
@@ -245,9 +251,13 @@ class OverLoop:
         except Exception as error:
             failure = error
         self._last_batch = read or self._last_batch
-        news = [read, failure, cursor.warnings, self._last_batch is None]
-        # COLLECTIVE always.
-        batches, failures, warnings, lacking = world.all_reduce_sum([bool(one) for one in news])
+        votes = [
+            read is not None,
+            failure is not None,
+            bool(cursor.warnings),
+            self._last_batch is None,
+        ]
+        batches, failures, warnings, without_filler = world.all_reduce_sum(votes)  # COLLECTIVE
         if warnings:
             for of_one_rank in world.all_gather(cursor.warnings):  # COLLECTIVE
                 for warning in of_one_rank:
@@ -258,7 +268,7 @@ class OverLoop:
             self._batch_loop.save_and_raise(failure)  # COLLECTIVE
         if not batches:
             return None
-        if lacking:
+        if without_filler:
             self._last_batch = next(filter(None, world.all_gather(read)))  # COLLECTIVE
         if batches < world.size:
             run.warn_once(_UNEQUAL_LOADERS)
@@ -285,7 +295,7 @@ class OverLoop:
         if not self._fillers:
             self._place.mark()
         if not self._between.is_repeating:
-            has_moved = self._saved != (run.state.step, self._place.marked_position)
+            has_moved = self._saved != _SavePoint(run.state.step, self._place.marked_position)
             run.save(wait=True, only_if_new=not has_moved)  # COLLECTIVE if there is a run folder.
         self._batch_loop.save_or_stop_if_due(LoopSettings(), stop)  # COLLECTIVE
         self._reseed("after", run.state.step)
@@ -314,7 +324,7 @@ class OverLoop:
         self._state: State = run.state
         self._place.adopt(run.kept.loop.get("place", {}))
         self._fillers = []
-        self._saved = (run.state.step, run.state.position)
+        self._saved = _SavePoint(run.state.step, run.state.position)
 
     def _save_again_if_outdated(self) -> None:
         if self._between.is_save_outdated():  # COLLECTIVE if the program has just saved.
@@ -329,7 +339,7 @@ class OverLoop:
     def _before_save(self) -> None:
         self._catch_up_with_the_step()
         self._write_record(self._place.record())  # COLLECTIVE if ``over`` has given a batch.
-        self._saved = (self._run.state.step, self._place.marked_position)
+        self._saved = _SavePoint(self._run.state.step, self._place.marked_position)
 
     def _write_record(self, place: dict[str, Any]) -> None:
         self._run.kept.loop = {"place": place, "calls": self._between.record()} if place else {}

@@ -144,8 +144,12 @@ class Place:
         # Samplers deal examples to the processes in turn, so the same number of them is skipped.
         processes = self._loaded["processes"]
         batch_size = cursor.bookmark.batch_size
-        sizes = (other.batch_size, batch_size) if other.batch_size and batch_size else (1, 1)
-        run.state.index = run.state.index * processes * sizes[0] // (run.world.size * sizes[1])
+        saved_per_batch = processes
+        per_batch = run.world.size
+        if other.batch_size and batch_size:
+            saved_per_batch *= other.batch_size
+            per_batch *= batch_size
+        run.state.index = run.state.index * saved_per_batch // per_batch
         carried = cursor.own_part_of(other.carried)
         if run.state.index and processes != run.world.size:
             message = (

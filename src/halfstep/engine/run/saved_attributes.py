@@ -88,11 +88,8 @@ def _assign(module: nn.Module, entry: dict[str, Any], device: torch.device) -> N
 def _can_copy_into(current: Any, value: Any) -> bool:
     if not (isinstance(current, Tensor) and isinstance(value, Tensor) and current.is_contiguous()):
         return False
-    return (current.shape, current.dtype, current.device) == (
-        value.shape,
-        value.dtype,
-        value.device,
-    )
+    is_same_kind = current.dtype == value.dtype and current.device == value.device
+    return is_same_kind and current.shape == value.shape
 
 
 def _is_outside_state_dict(module: nn.Module, name: str) -> bool:

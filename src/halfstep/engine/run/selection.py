@@ -197,7 +197,7 @@ def _say_what_forgetting_decided(
 
 
 def _rank(score: float, checkpoint_count: int, history: ScoreHistory) -> tuple[float, float]:
-    """Lower is better. Of equal scores, the average of more checkpoints wins."""
+    """Return a candidate's sort key. Of equal scores, the average of more checkpoints wins."""
     if checkpoint_count == 1:
         # It was picked by these same scores, so it must win by more than chance.
         score += selection_bias(history)
@@ -228,7 +228,7 @@ def _candidates(store: CheckpointStore, history: ScoreHistory) -> Iterator[_Cand
     damaged: set[int] = set()
 
     def read(steps: Sequence[int]) -> Iterator[Tensors]:
-        """One at a time, since a model may take gigabytes."""
+        """Yield the sound checkpoints' weights one at a time, since each may take gigabytes."""
         for step in steps:
             if step in damaged:
                 continue

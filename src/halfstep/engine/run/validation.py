@@ -79,7 +79,7 @@ class Validator:
 
 
 def _list_scores(scores: dict[str, float]) -> str:
-    """Counts, which are integers, are left to the log."""
+    """Format the scores for the terminal. Counts, which are integers, are left to the log."""
     return ", ".join(
         f"{name} {value:.4g}" for name, value in scores.items() if isinstance(value, float)
     )

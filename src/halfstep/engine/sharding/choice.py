@@ -144,7 +144,7 @@ def _decide(
 def _least_that_fits(
     needs: dict[Shard, float], capacity: float, model: nn.Module, optimizers: Optimizers
 ) -> Shard:
-    """If nothing leaves enough room, this gives the sharding that leaves the most."""
+    """Return the least sharding that leaves enough room, or else the one that leaves most."""
     possible: list[Shard] = []
     for shard, need in needs.items():
         obstacle = _obstacle(shard, model, optimizers)

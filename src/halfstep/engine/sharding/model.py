@@ -62,7 +62,7 @@ class ShardedModel(Sharding):
         device: torch.device,
         memory_limit: int | None,
     ) -> None:
-        """All processes must call it."""
+        """Shard the model and the optimizer. All processes must call it."""
         self.ranks = world.size
         self._world = world
         self._device = device
@@ -234,7 +234,7 @@ class ShardedModel(Sharding):
 
     @torch.no_grad()
     def _refuse_changes(self, unit: int, weights: list[Tensor]) -> None:
-        """What a pass writes to a lent copy would be lost. The first step looks for that."""
+        """Raise if a pass has written to a lent copy, since that would be lost."""
         for parameter, weight in zip(self._parameters[unit], weights, strict=True):
             with torch_compat.without_operator_hooks():
                 rows = row_shards.own_rows(weight, parameter)

@@ -73,7 +73,7 @@ class ShardedOptimizers(Sharding):
             self._bytes_by_rank[rank] += parameter.nbytes
 
     def _is_own(self, key: Any) -> bool:
-        """State under a key that is no parameter belongs to every process."""
+        """Return whether this process keeps a key's state. All keep that of no parameter."""
         return not isinstance(key, Tensor) or self._owners.get(key) == self._world.rank
 
     def _own_state_only(

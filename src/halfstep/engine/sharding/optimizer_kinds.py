@@ -64,7 +64,7 @@ def obstacle_to_dividing_rows(optimizer: optim.Optimizer) -> str | None:
 
 
 def _is_known(optimizer: optim.Optimizer) -> bool:
-    """Our Muon joins the rows of a matrix by itself."""
+    """Return whether it is known to be divisible. Our Muon joins a matrix's rows by itself."""
     return type(optimizer) in (*_BY_ELEMENT, Muon)
 
 

@@ -83,7 +83,10 @@ class Turns:
         if self._is_busy:  # this is a turn's own use of the world
             return
         with self._communicating():
-            while (chosen := self._agree(_NO_REQUEST, place=0)) != _NO_REQUEST:
+            while True:
+                chosen = self._agree(_NO_REQUEST, place=0)
+                if chosen == _NO_REQUEST:
+                    return
                 self._perform(chosen, None)
 
     def _agree(self, request: Request, place: int) -> Request:

@@ -120,7 +120,8 @@ def until_accepted(run: Callable[[], Result], refused: Callable[[Result], Refuse
 
     If no way helps, the parts go back to what they were, and the first result is returned.
     """
-    first = result = run()
+    first = run()
+    result = first
     methods_before: dict[Parts, int] = {}
     tried: dict[Parts, set[object]] = defaultdict(set)
     for _ in range(_MAX_TRIES):

@@ -301,7 +301,7 @@ def _is_tensor_subclass(value: Any) -> bool:
 
 
 def _is_updated_statistic(before: Any, after: Any) -> bool:
-    """Activations that a module keeps have a gradient or another shape, and may hold anything."""
+    """Tell a running statistic from a kept activation, which has a gradient or another shape."""
     if not (isinstance(before, Tensor) and isinstance(after, Tensor)):
         return False
     return after.is_floating_point() and before.shape == after.shape and after.grad_fn is None

@@ -84,18 +84,18 @@ class Inventory:
 
     def _add_module(self, module_name: str, module: nn.Module) -> None:
         package = type(module).__module__.partition(".")[0]
-        is_stock = package in _STATELESS_PACKAGES
+        is_stateless = package in _STATELESS_PACKAGES
         tables = torch_compat.own_tables(module)
         for name, parameter in tables.parameters.items():
             slot = self._add_slot(module_name, tables.parameters, name)
             if parameter is not None:
-                may_be_codebook = not is_stock or isinstance(module, nn.Embedding)
+                may_be_codebook = not is_stateless or isinstance(module, nn.Embedding)
                 self._add_tensor(slot, parameter, may_be_codebook and not parameter.requires_grad)
         persistent = {id(buffer) for buffer in torch_compat.persistent_buffers(module)}
         for name, buffer in tables.buffers.items():
             if id(buffer) not in persistent:
                 self._add_and_search(module_name, tables.buffers, name, package)
-        if is_stock:
+        if is_stateless:
             return
         attributes = vars(module)
         for table in (attributes, *tables):

@@ -104,7 +104,7 @@ class LinkedGraphs:
         return chain
 
     def _can_replay(self, sums: LossSums) -> bool:
-        """Gradient accumulation runs each loss on all micro-batches before the next loss."""
+        """Return whether the step can use a chain. Accumulation runs the losses out of turn."""
         has_fixed_shapes = self._first.has_fixed_shapes  # asking for either path offers it
         return graphs.GRAPHS.is_on and has_fixed_shapes and sums.micro_batch_count == 1
 

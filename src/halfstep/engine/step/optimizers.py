@@ -103,7 +103,8 @@ def copy_of(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
     if id(optimizer) in memo:
         known: Optimizer = memo[id(optimizer)]
         return known
-    copied = memo[id(optimizer)] = object.__new__(type(optimizer))
+    copied = object.__new__(type(optimizer))
+    memo[id(optimizer)] = copied
     fresh = vars(SGD([torch.zeros(())]))  # which has PyTorch's tables of hooks, all empty
     attributes = vars(copied)
     for name, value in vars(optimizer).items():

@@ -43,6 +43,10 @@ class PassConfig:
         """Return a copy with these fast paths and no others."""
         return replace(self, paths=frozenset(paths))
 
+    def without_path(self, path: str) -> "PassConfig":
+        """Return a copy with all of its fast paths but this one."""
+        return replace(self, paths=self.paths - {path})
+
     def without_paths(self) -> "PassConfig":
         """Return a copy that runs the reference implementation of everything."""
         return self.with_paths()

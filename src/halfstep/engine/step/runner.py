@@ -99,9 +99,8 @@ class Runner:
         """Open a region whose passes leave no trace, unless ``commit`` is called."""
         self._seed = seed
         self.committed = None
-        self._modules = torch_compat.all_modules(
-            self.model
-        )  # one walk: on a GPU the host sets the pace
+        # The model is walked only once, since on a GPU the host sets the pace.
+        self._modules = torch_compat.all_modules(self.model)
         self._snapshot = BufferSnapshot(self._modules)
         self._has_uncommitted_pass = False
         self._last_pass = None
@@ -196,7 +195,8 @@ class Runner:
         weightings = [self._weighting_of(micro_batch) for micro_batch in micro_batches]
         self._has_uncommitted_pass = True
         repeats_itself = self.eager.fixed_shapes is not None
-        self._watch = watch = self.eager.forward_state.watch(self._modules, repeats_itself)
+        watch = self.eager.forward_state.watch(self._modules, repeats_itself)
+        self._watch = watch
         if overlap:
             overlap.start_pass()
         attempt = Attempt()
@@ -250,8 +250,10 @@ class Runner:
     def _count_newly_non_finite(self, watch: Watch) -> Tensor | None:
         in_buffers = self._snapshot.count_newly_non_finite()
         elsewhere = watch.count_newly_non_finite(self.device)
-        if in_buffers is None or elsewhere is None:
-            return elsewhere if in_buffers is None else in_buffers
+        if in_buffers is None:
+            return elsewhere
+        if elsewhere is None:
+            return in_buffers
         return in_buffers.to(elsewhere.device) + elsewhere
 
     def _weighting_of(self, part: MicroBatch) -> Weighting | None:
@@ -304,14 +306,6 @@ class Runner:
             return last.attempt
         return None
 
-    def mean_gradient(self, attempt: Attempt) -> list[Tensor | None]:
-        """Copy the gradient of the last attempt's mean loss, for each parameter."""
-        divisor = attempt.factor * (attempt.count or 1)
-        return [
-            None if gradient is None else gradient / divisor
-            for gradient in self.trainable.own_gradients()
-        ]
-
     @property
     def split_rule(self) -> Rule:
         """How a micro-batch may be split. The parts of a loss that is no ``Loss`` need weights."""
@@ -339,7 +333,8 @@ class Runner:
 
 
 def _refused_part(result: tuple[Attempt, DeviceResults | None]) -> Refused:
-    part = result[0].raised_on
+    attempt, _ = result
+    part = attempt.raised_on
     return (part.parts, part.rows) if part and part.rows else None
 
 

@@ -112,7 +112,7 @@ class _JointPass:
 
     @property
     def returns_sums(self) -> bool | None:
-        """All losses train on the same micro-batches, so one that is a mean needs weights."""
+        """Whether all losses are a ``Loss``. One that is a mean makes all need weights."""
         answers = [member.returns_sums for member in self.members]
         if False in answers:
             return False

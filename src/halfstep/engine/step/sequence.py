@@ -99,7 +99,7 @@ class StepPlan:
             return
         [chains] = world.all_reduce_sum([carried.linked_graphs.has_begun])  # COLLECTIVE
         if chains:
-            self.config = self.config.with_paths(*self.config.paths - {GRAPHS.name})
+            self.config = self.config.without_path(GRAPHS.name)
             self._has_left_graphs = True
             raise StartAgain
 

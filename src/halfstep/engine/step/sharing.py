@@ -150,7 +150,8 @@ class SharedResults:
         own = self._optimizers[turn.place : turn.place + 1]
         result = self._results.get(key)
         if result is None or result.turn.place >= turn.place:
-            result = self._results[key] = self._compute(turn, function, model, batch)
+            result = self._compute(turn, function, model, batch)
+            self._results[key] = result
             with_graph = result.with_graph
             is_needed_now = result.depends_on(own)
             if is_needed_now or not turn.may_keep_graph:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.engine.sharding.base import Sharding
-from halfstep.engine.step.optimizers import state_of
+from halfstep.engine.step.optimizers import parameters_of, state_of
 from halfstep.runtime import row_shards, torch_compat, trees
 from halfstep.runtime.errors import DoesNotFit
 from halfstep.runtime.system import memory
@@ -30,7 +30,7 @@ class Trainable:
 
     def parameters(self) -> list[Tensor]:
         """Return the optimizer's parameters, in its order."""
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return parameters_of(self.optimizer)
 
     def parameters_outside_model(self) -> list[Tensor]:
         """Return the parameters that only the optimizer knows, such as a loss module's."""

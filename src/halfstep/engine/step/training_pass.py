@@ -96,7 +96,7 @@ def run_training_pass(
 
 
 def _can_overlap(runner: Runner, config: PassConfig, trace_ranges: bool) -> bool:
-    """Decide from what all processes share.
+    """Return whether the pass may send its gradient. The answer is the same on all processes.
 
     No hook fires in a CUDA graph. A tracer and a CPU's memory limit follow every tensor of a pass.
     """
