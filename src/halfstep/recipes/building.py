@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from halfstep.checkpoint.store import CheckpointStore
 from halfstep.data.batching.loader import Examples
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
@@ -90,7 +89,6 @@ def build(name: str, options: RunOptions) -> Recipe:
 
         gpu_defaults.grow_batch(spec.on_gpus, recipe, gpus=world.size)
 
-    is_resumed = options.out is not None and bool(CheckpointStore(options.out).steps())
-    if options.start_from and not is_resumed and not spec.handles_start_from:
+    if options.start_from and not spec.handles_start_from and not saved.is_resumed(options):
         saved.read_model(options.start_from).load_into(recipe.model)
     return recipe

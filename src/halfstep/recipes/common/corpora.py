@@ -6,7 +6,6 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from halfstep.checkpoint.store import CheckpointStore
 from halfstep.data.corpus import check, digests
 from halfstep.data.corpus.columns import MANY_UTTERANCES
 from halfstep.data.corpus.holdout import hold_out
@@ -27,6 +26,7 @@ from halfstep.data.features.folder import default_folder, remember_budget, usual
 from halfstep.engine.options import RunOptions
 from halfstep.engine.run import left_out
 from halfstep.recipes.common import large_corpora
+from halfstep.recipes.store import saved
 from halfstep.recipes.store.data_record import DataRecord, SetRecord
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import files, memory, witnesses
@@ -126,8 +126,7 @@ def read_training_sets(
 
     least = 1 if is_indexed else MANY_UTTERANCES
     settings = (corpus_reader, len(options.data), hold_out.__module__, hold_out.__qualname__)
-    is_resumed = options.out is not None and bool(CheckpointStore(options.out).steps())
-    with witnesses.going_on(is_resumed and not options.accept_changes):
+    with witnesses.going_on(saved.is_resumed(options) and not options.accept_changes):
         return training_sets.fetch([*options.data, *options.valid], settings, read, least)
 
 

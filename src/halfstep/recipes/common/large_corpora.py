@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from halfstep.checkpoint.store import CheckpointStore
 from halfstep.data.audio.members import MARK
 from halfstep.data.corpus.holdout import choose_by_hash
 from halfstep.data.corpus.index import durations
@@ -11,7 +10,7 @@ from halfstep.data.corpus.index.training_sets import TrainingSets
 from halfstep.data.corpus.lists import headers
 from halfstep.data.corpus.reading import Reading
 from halfstep.engine.options import RunOptions
-from halfstep.recipes.store import data_record
+from halfstep.recipes.store import data_record, saved
 from halfstep.recipes.store.data_record import DataRecord
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import remote
@@ -24,9 +23,7 @@ def wants_trust(options: RunOptions) -> bool | None:
     """Give what ``--durations`` says, or else what a resumed run did. ``None`` leaves it open."""
     if options.durations:
         return options.durations == "trust"
-    if options.out is None or not CheckpointStore(options.out).steps():
-        return None
-    return _has_trusted(options)
+    return _has_trusted(options) if saved.is_resumed(options) else None
 
 
 def _has_trusted(options: RunOptions) -> bool:

@@ -1,5 +1,6 @@
 """Telling a recipe's examples which corpus and which shard each is from."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
@@ -42,13 +43,13 @@ def recordings_of(dataset: object) -> Recordings | None:
 def arrange(examples: Examples, options: RunOptions) -> None:
     """Have the examples mixed as ``--mix`` says, and read in sequence if their shards need it."""
     dataset = examples.dataset
-    origins = dataset.origins() if isinstance(dataset, HasOrigins) else None
-    recordings = dataset if isinstance(dataset, Recordings) else origins and origins[0]
-    if not isinstance(recordings, Recordings) or examples.coupled:
+    recordings = recordings_of(dataset)
+    if recordings is None or examples.coupled:
         if options.mix:
             raise UsageError("This recipe draws its own examples, so it cannot take --mix.")
         return
     utterances = recordings.utterances
+    origins = dataset.origins() if isinstance(dataset, HasOrigins) else None
 
     def of_examples(by_row: Integers) -> Integers:
         if origins:
@@ -90,13 +91,13 @@ def shard_numbers(utterances: Sequence[Utterance]) -> Integers:
 
     def compute() -> Integers:
         numbers = np.full(len(utterances), NONE, np.int32)
-        counts: dict[str, int] = {}
+        counts: Counter[str] = Counter()
         stretches: dict[tuple[str, int], int] = {}
         for row, path in enumerate(values_of(utterances, "path")):
             if MARK in path:
                 shard = path.partition(MARK)[0]
-                counts[shard] = counts.get(shard, -1) + 1
                 stretch = (shard, counts[shard] // _MOST_ROWS_IN_A_STRETCH)
+                counts[shard] += 1
                 numbers[row] = stretches.setdefault(stretch, len(stretches))
         return numbers if stretches else numbers[:0]
 

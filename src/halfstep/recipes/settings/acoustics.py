@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from halfstep.checkpoint.store import CheckpointStore
 from halfstep.engine import settings as setting_flags
 from halfstep.engine.options import RunOptions
 from halfstep.engine.recipe import Recipe
@@ -10,6 +9,7 @@ from halfstep.engine.settings import Settings
 from halfstep.recipes.capabilities import Embedder, Recogniser
 from halfstep.recipes.common import ordering
 from halfstep.recipes.spec import RecipeSpec
+from halfstep.recipes.store import saved
 from halfstep.runtime.errors import UsageError, changed_settings_error
 from halfstep.runtime.system import files
 
@@ -74,11 +74,12 @@ def _read(settings: Settings) -> "Acoustics":
 
 
 def _require_unchanged(record: dict[str, Any], options: RunOptions) -> None:
-    out = options.out
-    is_resumed = out is not None and bool(CheckpointStore(out).steps())
-    if out is None or not is_resumed or options.accept_changes or not (out / FILE).exists():
+    if options.accept_changes or not saved.is_resumed(options):
         return
-    for name, before in files.read_json(out / FILE).items():
+    assert options.out is not None
+    path = options.out / FILE
+    earlier = files.read_json(path) if path.exists() else {}
+    for name, before in earlier.items():
         if name in record and record[name] != before:
             raise changed_settings_error(
                 f"--{name} has other recordings: {record[name]['files']:,} file(s), which were "

@@ -142,23 +142,32 @@ def with_preset(options: PresetOptionsT) -> PresetOptionsT:
     return replace(options, preset=preset or "small")
 
 
+def is_resumed(options: RunOptions) -> bool:
+    """Tell whether ``--out`` holds a checkpoint, from which the run goes on."""
+    return options.out is not None and bool(CheckpointStore(options.out).steps())
+
+
 def starting_point(options: RunOptions, *recipes: str) -> StartingPoint:
     """Find what describes a run's model. Flags that ``--from`` would override are refused."""
-    if options.out and CheckpointStore(options.out).steps():
+    if is_resumed(options):
         return StartingPoint(options.out, source=None)
     if not options.start_from:
         return StartingPoint(folder=None, source=None)
     source = read_model(options.start_from, *recipes)
-    source_preset = source.config.values.get("preset")
+    refuse_flags_set_by_source(options, source.config.values.get("preset"))
+    return StartingPoint(source.folder, source)
+
+
+def refuse_flags_set_by_source(options: RunOptions, source_preset: str | None = None) -> None:
+    """Refuse the flags whose values the model in ``--from`` decides. Its preset may be given."""
+    size = f"size ({source_preset})" if source_preset else "size"
     for name, value in flags.changed(options).items():
         flag = flags.declared(type(options))[name]
         is_same_preset = name == "preset" and value == source_preset
         if flag.set_by_source and not is_same_preset:
             raise UsageError(
-                f"--from brings its own size ({source_preset}) and settings. Leave out "
-                f"{flag.spelling}."
+                f"--from brings its own {size} and settings. Leave out {flag.spelling}."
             )
-    return StartingPoint(source.folder, source)
 
 
 def require_new_folder(out: Path) -> None:

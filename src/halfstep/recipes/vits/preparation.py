@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from halfstep.checkpoint.codec import Tensors
-from halfstep.checkpoint.store import CheckpointStore
 from halfstep.data import audio
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.text import languages
@@ -23,7 +22,6 @@ from halfstep.recipes.vits.description import Description, piper_mels
 from halfstep.recipes.vits.options import VitsOptions
 from halfstep.recipes.vits.piper import sources
 from halfstep.recipes.vits.stages import Stage, Training
-from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say, warn
 
@@ -80,8 +78,8 @@ def _fine_tuning(options: VitsOptions) -> presets.FineTuning:
 
 def prepare(utterances: Sequence[Utterance], options: VitsOptions) -> Prepared:
     """Prepare the clips of a run that is new, starts from another voice, or is resumed."""
-    if options.out and CheckpointStore(options.out).steps():
-        return _resumed(utterances, options, options.out)
+    if saved.is_resumed(options):
+        return _resumed(utterances, options)
 
     source = None
     if options.start_from:
@@ -113,8 +111,10 @@ def prepare(utterances: Sequence[Utterance], options: VitsOptions) -> Prepared:
     return Prepared(clips, training, source, names)
 
 
-def _resumed(utterances: Sequence[Utterance], options: VitsOptions, run: Path) -> Prepared:
-    """Changed data may need more symbols. All else stays as the run began with it."""
+def _resumed(utterances: Sequence[Utterance], options: VitsOptions) -> Prepared:
+    """Prepare the clips of a resumed run, whose voice may gain symbols and nothing else."""
+    run = options.out
+    assert run is not None
     description = Description.read(run)
     training = Training.read(run)
     clips = Clips(utterances, corpora.cache(options), description, training.slice_frames)
@@ -124,11 +124,8 @@ def _resumed(utterances: Sequence[Utterance], options: VitsOptions, run: Path) -
 
 
 def _read_source(path: Path, options: VitsOptions) -> Source:
-    if options.sample_rate:
-        raise UsageError("--from brings its own sample rate. Leave out --sample-rate.")
     if sources.is_source(path):
-        if options.preset:
-            raise UsageError("--from brings its own size. Leave out --preset.")
+        saved.refuse_flags_set_by_source(options)
         voice = sources.read(path)
         for note in voice.notes:
             say(note)
