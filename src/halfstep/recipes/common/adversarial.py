@@ -4,6 +4,7 @@ Each is an fp32 mean over a batch of equally long crops, and reads no value from
 the number of crops, it is the total of a ``Loss`` whose count is that number.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from halfstep.precision.formats import strict_fp32
 FEATURE_WEIGHT = 2.0
 MEL_WEIGHT = 45.0
 
+_WEIGHTS = {"mel": MEL_WEIGHT, "magnitudes": MEL_WEIGHT, "features": FEATURE_WEIGHT}
+"""Those of a generator's terms, by name. Any other term has a weight of 1."""
 _MAGNITUDE_FLOOR = 1e-5
 
 
@@ -47,6 +50,11 @@ def generator_terms(discriminators: Discriminators, real: Tensor, fake: Tensor) 
         for of_real, of_fake in zip(judgement.real, judgement.fake, strict=True):
             features.append((of_fake - of_real).abs().mean(dtype=torch.float32))
     return GeneratorTerms(torch.stack(adversarial).sum(), torch.stack(features).sum())
+
+
+def weighted_sum(terms: Mapping[str, Tensor]) -> Tensor:
+    """Add up a generator's terms, with the papers' weights."""
+    return torch.stack([_WEIGHTS.get(name, 1.0) * term for name, term in terms.items()]).sum()
 
 
 class LogMels(nn.Module):

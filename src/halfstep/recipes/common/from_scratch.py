@@ -37,6 +37,11 @@ class TrainingPlan:
     """The default length of a run, unless that is over ``max_epochs``."""
     max_epochs: int
 
+    def lr_for(self, options: RunOptions, is_fine_tuned: bool) -> float:
+        """Give ``--lr``, or else the plan's learning rate, which fine-tuning lowers."""
+        default = self.lr * _FINE_TUNING_LR_FACTOR if is_fine_tuned else self.lr
+        return options.lr or default
+
     def for_corpus(self, corpus_seconds: float) -> RunSize:
         """Fit the batch size, the epochs and the interval between validations to a corpus."""
         half_of_corpus = max(corpus_seconds / 2, _MIN_BATCH_SECONDS)
@@ -72,8 +77,8 @@ def initialise(
         source: The model in ``--from``, when the run is new.
         adamw_modules: The input and output layers, which never get Muon's update.
     """
-    default_lr = plan.lr * _FINE_TUNING_LR_FACTOR if source else plan.lr
-    optimizer = muon.for_model(model, options.lr or default_lr, plan.muon, adamw_modules)
+    lr = plan.lr_for(options, is_fine_tuned=source is not None)
+    optimizer = muon.for_model(model, lr, plan.muon, adamw_modules)
     if source:
         source.warm_start(model, optimizer)
     return optimizer

@@ -1,14 +1,15 @@
 """What vocoders train on: recordings with their mels, and crops of both."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
 from halfstep.data.audio import Floats
 from halfstep.data.audio.source import Source
+from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.order import Integers
 from halfstep.data.corpus.recordings import Recordings
 from halfstep.data.corpus.records import Utterance
@@ -142,6 +143,11 @@ class Crops(Generic[CropT]):
 
     def __len__(self) -> int:
         return int(self._offsets[-1])
+
+    def examples(self, collate: Callable[[Sequence[CropT]], Any]) -> Examples:
+        """Give the crops as a recipe's data."""
+        seconds = np.full(len(self), self._frames / self._clips.settings.frames_per_second)
+        return Examples(self, seconds, collate, self._clips.identity)
 
     def origins(self) -> tuple[Recordings, Integers]:
         """Give the clips, and the row of each crop."""

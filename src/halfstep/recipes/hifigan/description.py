@@ -39,7 +39,10 @@ class Description:
         """Read the description in a run or model folder."""
 
         def parse(fields: dict[str, Any]) -> Description:
-            fields["generator"] = _generator_config(fields["generator"], fields.pop("spectral"))
+            if fields.pop("spectral"):
+                fields["generator"] = dataclass_from_json(SpectralConfig, fields["generator"])
+            else:
+                fields["generator"] = generator_config_from_json(fields["generator"])
             sizes = fields["discriminators"]
             fields["discriminators"] = dataclass_from_json(DiscriminatorConfig, sizes)
             fields["mels"] = dataclass_from_json(MelSettings, fields["mels"])
@@ -76,10 +79,7 @@ def _without_offsets(generator: Generator) -> Generator:
     return generator
 
 
-def _generator_config(
-    fields: dict[str, Any], is_spectral: bool
-) -> GeneratorConfig | SpectralConfig:
-    if is_spectral:
-        return dataclass_from_json(SpectralConfig, fields)
+def generator_config_from_json(fields: dict[str, Any]) -> GeneratorConfig:
+    """Make the config of a convolutional generator, which is also VITS's decoder."""
     config = dataclass_from_json(GeneratorConfig, fields)
     return replace(config, block_dilations=tuple(map(tuple, config.block_dilations)))

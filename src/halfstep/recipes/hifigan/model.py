@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from halfstep.engine.loss import Loss, LossFunction
@@ -90,15 +89,7 @@ def generator_loss(model: HiFiGan, batch: Batch | FixedCrops) -> tuple[Loss, dic
         terms["mel"] = model.log_mels.distance(real, fake)
     if fake is not None and model.is_adversarial:
         terms |= adversarial.generator_terms(model.discriminators, real, fake)._asdict()
-    loss = torch.stack([_WEIGHTS[name] * term for name, term in terms.items()]).sum()
-    return Loss(loss * len(real), len(real)), terms
+    return Loss(adversarial.weighted_sum(terms) * len(real), len(real)), terms
 
-
-_WEIGHTS = {
-    "magnitudes": adversarial.MEL_WEIGHT,
-    "mel": adversarial.MEL_WEIGHT,
-    "adversarial": 1.0,
-    "features": adversarial.FEATURE_WEIGHT,
-}
 
 LOSSES: dict[str, LossFunction] = {"d": discriminator_loss, "g": generator_loss}

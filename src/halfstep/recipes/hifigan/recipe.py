@@ -5,12 +5,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch.optim import AdamW, Optimizer
 
 from halfstep.checkpoint import weights
-from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.records import Utterance
 from halfstep.engine.recipe import Recipe
 from halfstep.models.hifigan.generator import GeneratorConfig
@@ -32,7 +30,6 @@ from halfstep.runtime.system.console import say
 _NAME = "hifigan"
 _BETAS = (0.8, 0.99)
 _ADAMW_MODULES = ("detail", "harmonics", "shaping")
-_FINE_TUNING_LR_FACTOR = 0.3
 _CLIP_NORM = 1000.0
 """The original does not clip. This only catches a gradient that is far out of the ordinary."""
 
@@ -49,7 +46,7 @@ def build(options: HiFiGanOptions) -> Recipe:
     left_out_file = corpora.report_left_out((corpus, dev), train, valid, options)
 
     model = HiFiGan(description).to(options.device)
-    optimizer = make_optimizers(model, preset, options)
+    optimizer = _make_optimizers(model, preset, options)
     if source:
         _warm_start(source, model, optimizer)
 
@@ -62,19 +59,18 @@ def build(options: HiFiGanOptions) -> Recipe:
         model.is_adversarial = step >= warm_up_steps(total_steps)
 
     def unranked_steps(total_steps: int) -> int:
-        """The mel loss would favour a model from the warm-up, which sounds worse."""
+        # The mel loss would favour a model from the warm-up, which sounds worse.
         steps = warm_up_steps(total_steps)
         return steps if steps < total_steps else 0
 
-    crops = Crops(train, preset.crop_frames)
-    seconds = np.full(len(crops), preset.crop_frames / description.mels.frames_per_second)
-    size = preset.plan.for_corpus(seconds.sum())
+    data = Crops(train, preset.crop_frames).examples(collate)
+    size = preset.plan.for_corpus(data.lengths.sum())
     return Recipe(
         model=model,
         optimizer=optimizer,
         loss=LOSSES,
         fixed_shapes=fixed_shapes,
-        data=Examples(crops, seconds, collate, train.identity),
+        data=data,
         evaluate=partial(scores.validate, clips=valid) if len(valid) else None,
         objective="mel_loss",
         batch_seconds=size.batch_seconds,
@@ -90,12 +86,11 @@ def build(options: HiFiGanOptions) -> Recipe:
     )
 
 
-def make_optimizers(
+def _make_optimizers(
     model: HiFiGan, preset: Preset, options: HiFiGanOptions
 ) -> dict[str, Optimizer]:
     """Make both optimizers, in the order of their updates."""
-    default_lr = preset.plan.lr * _FINE_TUNING_LR_FACTOR if options.start_from else preset.plan.lr
-    lr = options.lr or default_lr
+    lr = preset.plan.lr_for(options, is_fine_tuned=options.start_from is not None)
     of_discriminators = AdamW(model.discriminators.parameters(), lr, _BETAS, fused=True)
     of_generator: Optimizer
     if preset.plan.muon:

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from halfstep.data.features.mel_settings import MelSettings
 from halfstep.data.text.piper_symbols import PiperSymbols, Spelling
-from halfstep.models.hifigan.generator import GeneratorConfig
 from halfstep.models.vits import Vits, VitsConfig
+from halfstep.recipes.hifigan.description import generator_config_from_json
 from halfstep.recipes.store import description
 
 
@@ -47,9 +47,7 @@ class Description:
 
         def parse(fields: dict[str, Any]) -> Description:
             config = fields["config"]
-            decoder = config["decoder"]
-            decoder["block_dilations"] = [tuple(block) for block in decoder["block_dilations"]]
-            config["decoder"] = description.dataclass_from_json(GeneratorConfig, decoder)
+            config["decoder"] = generator_config_from_json(config["decoder"])
             fields["config"] = description.dataclass_from_json(VitsConfig, config)
             fields["front_end"] = description.dataclass_from_json(PiperSymbols, fields["front_end"])
             fields["mels"] = description.dataclass_from_json(MelSettings, fields["mels"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from halfstep.data.audio import Floats
 from halfstep.data.corpus.records import Utterance
 from halfstep.engine.options import RunOptions
 from halfstep.models.wavernn import outputs
-from halfstep.models.wavernn.model import MARGIN, WaveRnnConfig
+from halfstep.models.wavernn.model import MARGIN, WaveRnn, WaveRnnConfig
 from halfstep.recipes.common.vocoder_clips import VocoderClips
 from halfstep.recipes.wavernn.description import Description
 
@@ -38,6 +39,15 @@ class Batch:
     ids: list[str]
 
 
+class FixedCrops(NamedTuple):
+    """A ``Batch`` as a CUDA graph takes it."""
+
+    mels: Tensor
+    labels: Tensor
+    samples: Tensor
+    """The number of samples that are predicted."""
+
+
 def collate(crops: Sequence[Crop], config: WaveRnnConfig) -> Batch:
     """Make a batch, with the samples quantised as the model's output layer needs."""
     samples = torch.from_numpy(np.stack([crop.samples for crop in crops]))
@@ -46,6 +56,16 @@ def collate(crops: Sequence[Crop], config: WaveRnnConfig) -> Batch:
         labels=outputs.quantise(samples.double(), config.label_bits, config.is_companded),
         ids=[crop.id for crop in crops],
     )
+
+
+def fixed_shapes(model: WaveRnn, batch: Batch) -> FixedCrops:
+    """Take a batch's tensors as they are.
+
+    All crops have one length, so the steps of a run differ by a row or two. That gives few shapes,
+    and batch norm sees no padding.
+    """
+    rows, labels_per_row = batch.labels.shape
+    return FixedCrops(batch.mels, batch.labels, torch.tensor(rows * (labels_per_row - 1)))
 
 
 class Clips(VocoderClips[Crop]):

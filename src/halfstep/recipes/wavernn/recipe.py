@@ -4,13 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from halfstep.data.batching.loader import Examples
 from halfstep.data.corpus.records import Utterance
 from halfstep.engine.loss import Loss
 from halfstep.engine.recipe import Recipe
@@ -20,7 +16,7 @@ from halfstep.recipes.common.vocoder_clips import Crops, choose_settings
 from halfstep.recipes.spec import GpuDefaults, RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
 from halfstep.recipes.wavernn import scores
-from halfstep.recipes.wavernn.crops import Batch, Clips, collate
+from halfstep.recipes.wavernn.crops import Batch, Clips, FixedCrops, collate, fixed_shapes
 from halfstep.recipes.wavernn.description import Description
 from halfstep.recipes.wavernn.options import WaveRnnOptions
 from halfstep.recipes.wavernn.presets import PRESETS, upsampling_factors
@@ -28,25 +24,6 @@ from halfstep.recipes.wavernn.vocoder import WaveRnnVocoder
 
 _NAME = "wavernn"
 _ADAMW_MODULES = ("fc3",)
-
-
-class FixedCrops(NamedTuple):
-    """A ``Batch`` as a CUDA graph takes it."""
-
-    mels: Tensor
-    labels: Tensor
-    samples: Tensor
-    """The number of samples that are predicted."""
-
-
-def fixed_shapes(model: WaveRnn, batch: Batch) -> FixedCrops:
-    """Take a batch's tensors as they are.
-
-    All crops have one length, so the steps of a run differ by a row or two. That gives few shapes,
-    and batch norm sees no padding.
-    """
-    rows, labels_per_row = batch.labels.shape
-    return FixedCrops(batch.mels, batch.labels, torch.tensor(rows * (labels_per_row - 1)))
 
 
 def loss(model: WaveRnn, batch: Batch | FixedCrops) -> Loss:
@@ -71,15 +48,14 @@ def build(options: WaveRnnOptions) -> Recipe:
     model = description.make_model().to(options.device)
     optimizer = from_scratch.initialise(model, preset.plan, options, source, _ADAMW_MODULES)
 
-    crops = Crops(train, preset.crop_frames)
-    seconds = np.full(len(crops), preset.crop_frames / description.mels.frames_per_second)
-    size = preset.plan.for_corpus(seconds.sum())
+    data = Crops(train, preset.crop_frames).examples(partial(collate, config=description.shape))
+    size = preset.plan.for_corpus(data.lengths.sum())
     return Recipe(
         model=model,
         optimizer=optimizer,
         loss=loss,
         fixed_shapes=fixed_shapes,
-        data=Examples(crops, seconds, partial(collate, config=description.shape), train.identity),
+        data=data,
         evaluate=partial(scores.validate, clips=valid) if len(valid) else None,
         batch_seconds=size.batch_seconds,
         epochs=size.epochs,
