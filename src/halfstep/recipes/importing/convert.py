@@ -10,12 +10,17 @@ import torch
 from halfstep.checkpoint import bundle, weights
 from halfstep.checkpoint.codec import Tensors
 from halfstep.data.text.textfile import read_lines
-from halfstep.recipes import registry
-from halfstep.recipes.importing import adam_state, hifigan_files, hifigan_layout, layouts, reading
+from halfstep.recipes.importing import (
+    adam_state,
+    hifigan_files,
+    hifigan_layout,
+    layouts,
+    model_folder,
+    reading,
+)
 from halfstep.recipes.importing.layouts import NOT_A_WEIGHT, Hints, Layout
 from halfstep.recipes.importing.reading import ForeignCheckpoint
 from halfstep.recipes.store import saved
-from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.tacotron import speakers
 from halfstep.recipes.tacotron.options import TacotronOptions
 from halfstep.recipes.vits.piper import importing as piper_importing
@@ -61,8 +66,9 @@ def convert(
         tensors["optimizer"] = optimizer_state
     state = {"source": layout.source, "step": _step_of(checkpoint)}
     with files.new_folder(out) as folder:
-        bundle.write(folder, bundle.Bundle(state, tensors))
-        _write_model_files(folder, layout, options)
+        model_folder.write(folder, layout.recipe, bundle.Bundle(state, tensors), layout.files)
+        if options.encoder:
+            _add_encoder(folder, options)
     return _report(out, checkpoint, layout, optimizer_state)
 
 
@@ -131,17 +137,12 @@ def _step_of(checkpoint: ForeignCheckpoint) -> int | None:
     return checkpoint.step
 
 
-def _write_model_files(folder: Path, layout: Layout, options: TacotronOptions) -> None:
-    """Write ``config.json``, ``model.json``, and the speaker encoder if one is given."""
-    stored_options = registry.options_for(layout.recipe, {"preset": "base"})
-    RunConfig.of(folder, layout.recipe, stored_options, default_epochs=1, hardware={}).write()
-    for name, content in layout.files.items():
+def _add_encoder(folder: Path, options: TacotronOptions) -> None:
+    """Copy the model in ``--encoder`` into a synthesizer's folder, or refuse it if it is unfit."""
+    embedder = speakers.load_embedder(folder, options)
+    assert embedder is not None
+    for name, content in embedder.to_files(saved.ENCODER).items():
         files.write_atomically(folder / name, content)
-    # This checks the encoder against the model.json that was just written.
-    embedder = speakers.load_embedder(folder, options) if options.encoder else None
-    if embedder:
-        for name, content in embedder.to_files(saved.ENCODER).items():
-            files.write_atomically(folder / name, content)
 
 
 def _report(

@@ -4,10 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from halfstep.recipes.importing import adam_state, key_names, reading
+from halfstep.recipes.importing import adam_state, reading, weight_norm
 from halfstep.recipes.importing.reading import ForeignCheckpoint
 from halfstep.runtime.errors import UsageError
 
@@ -75,25 +74,25 @@ def _step_of(path: Path, entries: dict[str, Any]) -> int | None:
 
 
 def _renamed(weights: Weights, prefix: str) -> Weights:
-    names = key_names.translate(weights, key_names.HIFIGAN)
-    return {prefix + names[key]: weight for key, weight in weights.items()}
+    return {
+        prefix + weight_norm.classic_name(key.removeprefix("discriminators.")): weight
+        for key, weight in weights.items()
+    }
 
 
 def _with_weight_norm(weights: Weights) -> Weights:
     """Split the kernels of a generator whose weight norm was removed for inference."""
-    split = {}
+    split: Weights = {}
     for name, weight in weights.items():
         if name.endswith(".weight") and weight.ndim == 3:
-            norms = torch.linalg.vector_norm(weight, dim=(1, 2), keepdim=True)
-            split[f"{name}_g"] = norms
-            split[f"{name}_v"] = torch.where(norms > 0, weight, 1)  # zeros have no direction
+            split |= weight_norm.split(name, weight)
         else:
             split[name] = weight
     return split
 
 
 def _without_width(weight: Any) -> Any:
-    """The original's period discriminators have 2-D kernels, which are one wide."""
+    """Drop the last axis of the period discriminators' 2-D kernels, which are one wide."""
     return weight.squeeze(3) if isinstance(weight, Tensor) and weight.ndim == 4 else weight
 
 

@@ -190,7 +190,7 @@ def _discriminators(weights: Weights) -> DiscriminatorConfig:
 
 
 def _refuse_other_layers(path: Path, weights: Weights, model: nn.Module) -> None:
-    """Without the layers that a fork has added, its weights would give noise."""
+    """Refuse a fork's model, which would give noise without the layers that it has added."""
     known = model.state_dict().keys()
     unknown = [name for name in weights if name not in known]
     if unknown:

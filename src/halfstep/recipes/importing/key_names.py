@@ -59,15 +59,6 @@ WAVERNN: Rules = (
     (r"^I\.", "embed."),
 )
 
-HIFIGAN: Rules = (
-    (r"^discriminators\.", ""),
-    # As ``torch.nn.utils.parametrizations`` names the parts of weight norm and spectral norm.
-    (r"parametrizations\.weight\.original0$", "weight_g"),
-    (r"parametrizations\.weight\.original1$", "weight_v"),
-    (r"parametrizations\.weight\.original$", "weight_orig"),
-    (r"parametrizations\.weight\.0\._([uv])$", r"weight_\1"),
-)
-
 
 def translate(keys: Iterable[str], rules: Rules) -> dict[str, str]:
     """Give halfstep's name for each key."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from halfstep.checkpoint.codec import Tensors
 from halfstep.models.hifigan.discriminators import VITS, Discriminators
 from halfstep.models.vits import QUALITIES, Vits, VitsConfig
+from halfstep.recipes.importing import weight_norm
 from halfstep.recipes.vits.piper import shapes
 from halfstep.runtime.errors import UsageError, first_line
 
@@ -83,7 +84,7 @@ def _unpickle(path: Path) -> Any:
 def _convert(path: Path, content: dict[str, Any]) -> Checkpoint:
     state_dict = content.get("state_dict", content)
     tensors = {
-        shapes.classic_name(name): tensor.detach()
+        weight_norm.classic_name(name): tensor.detach()
         for name, tensor in state_dict.items()
         if isinstance(tensor, Tensor)
     }

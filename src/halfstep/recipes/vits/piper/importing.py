@@ -4,9 +4,8 @@ from pathlib import Path
 
 from halfstep.checkpoint import bundle
 from halfstep.models.vits import TRAINING_ONLY
-from halfstep.recipes import registry
+from halfstep.recipes.importing import model_folder
 from halfstep.recipes.store import saved
-from halfstep.recipes.store.config import RunConfig
 from halfstep.recipes.vits.piper import sources
 from halfstep.recipes.vits.piper.checkpoints import DISCRIMINATORS
 from halfstep.recipes.vits.piper.sources import Voice
@@ -26,12 +25,9 @@ def convert(path: Path, out: Path, settings_file: Path | None) -> list[str]:
         if not any(name.startswith(prefix) for name in voice.weights)
     ]
     state = {"source": "Piper's VITS", "step": voice.step, "missing": missing}
-    options = registry.options_for(_RECIPE, {"preset": "base"})
+    weights = bundle.Bundle(state, {"model": voice.weights})
     with files.new_folder(out) as folder:
-        bundle.write(folder, bundle.Bundle(state, {"model": voice.weights}))
-        RunConfig.of(folder, _RECIPE, options, default_epochs=1, hardware={}).write()
-        for name, content in voice.description.to_files().items():
-            files.write_atomically(folder / name, content)
+        model_folder.write(folder, _RECIPE, weights, voice.description.to_files())
     return [printable(line) for line in _report(out, voice, missing)]
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from halfstep.checkpoint.codec import Tensors
 from halfstep.models.vits import VitsConfig
+from halfstep.recipes.importing import weight_norm
 from halfstep.recipes.vits.piper import shapes
 from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.system import extras
@@ -81,7 +82,9 @@ def read(path: Path) -> NamedWeights:
 
 def _name(graph: _Graph) -> NamedWeights:
     constants = graph.constants.items()
-    kept = {shapes.classic_name(name): own for name, own in constants if name.startswith(_MODULES)}
+    kept = {
+        weight_norm.classic_name(name): own for name, own in constants if name.startswith(_MODULES)
+    }
     convolutions = _convolutions(graph)
     found = _embeddings(graph) | {f"{_AFFINE}.logs": _log_scale(graph)}
     for module, node in convolutions.items():

@@ -6,25 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from halfstep.checkpoint import weights
 from halfstep.checkpoint.codec import Tensors
 from halfstep.models.hifigan.generator import GeneratorConfig
 from halfstep.models.vits import VitsConfig
+from halfstep.recipes.importing import weight_norm
 from halfstep.runtime.errors import UsageError
-
-_PARAMETRIZED = {
-    ".parametrizations.weight.original0": ".weight_g",
-    ".parametrizations.weight.original1": ".weight_v",
-}
-
-
-def classic_name(name: str) -> str:
-    """Give a weight-normed tensor the name that PyTorch's older ``weight_norm`` gives it."""
-    for newer, older in _PARAMETRIZED.items():
-        name = name.replace(newer, older)
-    return name
 
 
 def kernel_shape(tensors: Tensors, module: str) -> torch.Size:
@@ -103,13 +92,13 @@ def fitted(
         may_lack: How the names start that the file need not have.
     """
     expected = weights.state_tensors(model)
-    converted = {}
+    converted: Tensors = {}
     for name, tensor in tensors.items():
         tensor = tensor.float().clone(memory_format=torch.contiguous_format)
         if not tensor.isfinite().all():
             raise UsageError(f"{path} has NaN or infinite weights, in {name!r}. Take another.")
         if f"{name}_v" in expected and tensor.ndim == 3:
-            converted[f"{name}_g"], converted[f"{name}_v"] = _with_weight_norm(tensor)
+            converted |= weight_norm.split(name, tensor)
         else:
             converted[name] = tensor
     absent = {name: tensor for name, tensor in expected.items() if name.startswith(may_lack)}
@@ -117,9 +106,3 @@ def fitted(
     if problem:
         raise UsageError(f"{path} is not a VITS as Piper trains them: {problem}.")
     return converted
-
-
-def _with_weight_norm(kernel: Tensor) -> tuple[Tensor, Tensor]:
-    """Split a kernel into its rows' norms and directions. A row of zeros gets any direction."""
-    norms = torch.linalg.vector_norm(kernel, dim=(1, 2), keepdim=True)
-    return norms, torch.where(norms > 0, kernel, 1.0)
