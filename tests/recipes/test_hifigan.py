@@ -12,6 +12,8 @@ from jobs import step_lines
 from safetensors.torch import load_file
 from support import ROOT, read_jsonl
 
+from halfstep.data.audio.source import Source
+from halfstep.data.corpus.records import Utterance
 from halfstep.data.features.mel_settings import PUBLISHED
 from halfstep.engine.recovery import bad_batches
 from halfstep.engine.step.micro_batches import MicroBatch
@@ -19,6 +21,7 @@ from halfstep.models.hifigan.discriminators import DiscriminatorConfig, Discrimi
 from halfstep.models.hifigan.generator import Generator, GeneratorConfig
 from halfstep.models.hifigan.spectral import SpectralConfig
 from halfstep.recipes import building, training
+from halfstep.recipes.common import forced_mels
 from halfstep.recipes.hifigan import presets, vocoder
 from halfstep.recipes.hifigan.description import Description
 from halfstep.recipes.hifigan.options import HiFiGanOptions
@@ -129,6 +132,24 @@ def test_a_crops_samples_are_those_of_its_mels(tones, delay):
     mels = raw(crop.signal[delay:])[2:10].T
     loud = crop.mels > -6
     np.testing.assert_allclose(mels[loud], crop.mels[loud], atol=0.05)
+
+
+@pytest.mark.parametrize("features", PUBLISHED)
+@pytest.mark.parametrize("frames", [79, 80, 81])
+def test_exported_mels_come_back_even_with_as_many_frames_as_bands(tmp_path, features, frames):
+    settings = PUBLISHED[features]
+    mels = np.random.default_rng(0).random((frames, settings.bands), np.float32)
+    utterance = Utterance("a", Source(tmp_path / "a.wav"), "do")
+    forced_mels.write(tmp_path, settings, [forced_mels.Prediction(0, utterance, mels)])
+    [file] = (tmp_path / "mels").iterdir()
+    np.testing.assert_allclose(settings.load(file), mels, atol=1e-3)
+
+
+@pytest.mark.usefixtures("narrow_small")
+def test_validation_does_not_depend_on_what_a_process_has_drawn_before(tones):
+    recipe = building.build("hifigan", HiFiGanOptions(data=(tones,)))
+    with torch.no_grad():
+        assert recipe.evaluate(recipe.model) == recipe.evaluate(recipe.model)
 
 
 def test_the_mel_loss_falls_and_the_report_has_the_audio_beside_the_recording(trained):

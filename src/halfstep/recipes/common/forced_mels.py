@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from halfstep.data.audio import Floats
 from halfstep.data.audio.source import Source
@@ -55,12 +56,22 @@ def write(folder: Path, settings: MelSettings, predictions: Iterable[Prediction]
     for prediction in predictions:
         name = f"{prediction.number:07d}"
         content = io.BytesIO()
-        np.save(content, prediction.mels.astype(np.float16))
+        np.save(content, _as_stored(prediction.mels, settings))
         _mel_file(folder, name).write_bytes(content.getvalue())
         lines[prediction.number] = _list_line(name, prediction.utterance)
     (folder / _LIST_FILE).write_text("".join(lines[number] for number in sorted(lines)))
     for name, document in description.file(mels=dataclasses.asdict(settings)).items():
         (folder / name).write_bytes(document)
+
+
+def _as_stored(frames: Floats, settings: MelSettings) -> NDArray[np.float16]:
+    """Give ``(frames, bands)`` in the order of axes in which ``MelSettings.load`` reads them back.
+
+    Its shape does not tell a square mel's axes apart, so that one is read as the original project
+    of these settings stores it.
+    """
+    is_read_bands_first = len(frames) == settings.bands and settings.scale != "symmetric"
+    return (frames.T if is_read_bands_first else frames).astype(np.float16)
 
 
 def training_command(folder: Path) -> str:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from halfstep.data.audio import Floats
@@ -16,6 +17,7 @@ from halfstep.data.features.mel_settings import MelSettings
 from halfstep.recipes.common import validation
 from halfstep.recipes.common.validation import LossSum
 from halfstep.recipes.common.vocoder_clips import Crops, VocoderClips
+from halfstep.runtime import seeding
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system import extras
 from halfstep.runtime.system.console import say
@@ -41,10 +43,14 @@ def mean_over_crops(
     chosen = np.unique(np.linspace(0, len(crops) - 1, _VALIDATION_CROPS).astype(int))
     batch_size = _CROPS_PER_BATCH * validation.batch_factor(model)
     batches = np.array_split(chosen, math.ceil(len(chosen) / batch_size))
-    losses = validation.map_over_processes(
-        lambda indices: batch_loss([crops[index] for index in indices]), batches
-    )
-    return validation.mean_loss(losses)
+    device = next(model.parameters()).device
+
+    def seeded_loss(indices: NDArray[np.int64]) -> LossSum:
+        # A generator may draw noise, which must not depend on the batches that this process had.
+        with seeding.seeded(int(indices[0]), device):
+            return batch_loss([crops[index] for index in indices])
+
+    return validation.mean_loss(validation.map_over_processes(seeded_loss, batches))
 
 
 def illustrate(vocode: Vocode, clips: VocoderClips[Any], seconds: float) -> dict[str, bytes]:
