@@ -18,7 +18,7 @@ from halfstep.data.audio.source import Source
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.text.piper_symbols import PiperSymbols
 from halfstep.models.vits import TRAINING_ONLY
-from halfstep.recipes import training
+from halfstep.recipes import building, training
 from halfstep.recipes.vits import preparation, presets
 from halfstep.recipes.vits.description import Description
 from halfstep.recipes.vits.options import VitsOptions
@@ -105,6 +105,7 @@ def test_each_speaker_speaks_in_a_voice_of_its_own(cli, run, tmp_path):
 def test_evaluate_scores_free_speech_and_names_unknown_speakers(cli, run, voices):
     header, *rows = voices.read_text().splitlines()[:5]
     few = voices.with_name("strangers.csv")
+    rows[0] = rows[0].replace(",", ",z", 1)
     few.write_text("\n".join([header, *rows[:3], rows[3].replace("6100 Hz", "Ann")]))
     status, out, messages = cli("evaluate", run, few, "--json", "--recogniser=none")
     assert status == 0, messages
@@ -112,6 +113,7 @@ def test_evaluate_scores_free_speech_and_names_unknown_speakers(cli, run, voices
     assert (scores["utterances"], scores["left_out"]) == (3, 1)
     assert scores["mel_distance_db"] > 0
     assert "no speaker 'Ann'" in messages
+    assert "no symbol for z" in messages
 
 
 def test_a_bare_voice_is_fine_tuned_in_stages_and_resumes_in_each(
@@ -151,6 +153,46 @@ def test_a_bare_voice_is_fine_tuned_in_stages_and_resumes_in_each(
         train(cli, *flags, "--out", resumed)
         assert_same_weights(last_weights(resumed), last_weights(out))
         assert untimed_metrics(resumed) == untimed_metrics(out)
+
+
+def test_no_checkpoint_is_ranked_while_the_decoder_is_the_old_voices(bare_voice, voices):
+    recipe = building.build("vits", VitsOptions(data=(voices,), start_from=bare_voice))
+    assert recipe.unranked_steps(1200) == 250 + 100
+
+
+def test_a_resume_says_what_it_cannot_learn_of_new_data(run, voices, tmp_path, capsys):
+    def messages_for(folder, speakers):
+        clip = Source(voices.with_name("clip0.wav"))
+        utterances = [Utterance(name, clip, "zu", speaker=name) for name in speakers]
+        preparation.prepare(utterances, VitsOptions(out=folder))
+        return " ".join(capsys.readouterr().err.split())
+
+    messages = messages_for(run, [SPEAKERS[0], "Ann"])
+    assert "adds no speakers, so 1 are left out" in messages
+    assert "frozen" not in messages
+
+    frozen = shutil.copytree(run, tmp_path / "frozen")
+    files = replace(Description.read(run), speakers=()).to_files()
+    files |= replace(Training.read(run), keeps_text_encoder=True).to_files()
+    for name, content in files.items():
+        (frozen / name).write_bytes(content)
+    messages = messages_for(frozen, ["Ann", "Bo"])
+    assert "these 2 train one voice" in messages
+    assert "cannot learn the symbols u z" in messages
+
+
+@pytest.mark.parametrize(
+    ("listed", "kept", "said"),
+    [(SPEAKERS[:1], [SPEAKERS[0]], "3 of its 4"), (SPEAKERS[:2], [], "from their mean")],
+)
+def test_single_speaker_starts_from_the_corpuss_one_speaker_or_the_mean(
+    run, voices, capsys, listed, kept, said
+):
+    clip = Source(voices.with_name("clip0.wav"))
+    utterances = [Utterance(name, clip, "do", speaker=name) for name in listed]
+    options = VitsOptions(start_from=run, single_speaker=True, device="cpu")
+    assert preparation.prepare(utterances, options).speaker_names == kept
+    assert said in capsys.readouterr().err
 
 
 def test_a_whole_voice_goes_on_at_once_with_new_letters_and_one_speaker(cli, run, voices, tmp_path):

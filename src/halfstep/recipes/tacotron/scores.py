@@ -13,7 +13,7 @@ from halfstep.decoding.distances import warped_distance
 from halfstep.models.tacotron import layouts, losses
 from halfstep.models.tacotron.synthesizer import Synthesizer
 from halfstep.recipes.capabilities import Recogniser
-from halfstep.recipes.common import corpora, reading_text, validation
+from halfstep.recipes.common import corpora, reading_text, synthesis, validation
 from halfstep.recipes.common.validation import LossSum
 from halfstep.recipes.spec import Evaluation
 from halfstep.recipes.tacotron import speaking, teacher_forcing
@@ -107,6 +107,7 @@ def evaluate(
     corpus = corpora.for_scoring(options, evaluation.split)
     clips = synthesizer.clips_of(corpus.utterances, options)
     problems = corpora.report_unusable(clips, corpus)
+    synthesis.warn_about_missing(clips.description.symbols.missing(clips.in_use(clips.spellings)))
     free_scores = _score_free_speech(synthesizer.model, clips, evaluation.recogniser)
     forced_scores = validate(synthesizer.model, clips)
     return free_scores | forced_scores | {"left_out": len(problems)}

@@ -115,6 +115,10 @@ class Clips(Recordings):
         """Give the name of a row's speaker, which is empty if the corpus has none."""
         return self.utterances[row].speaker or ""
 
+    def speaker_names(self) -> list[str]:
+        """List the speakers that the clips in use name, in order."""
+        return sorted({self.speaker_of(row) for row in self.rows} - {""})
+
     def draw_lengths(self, rng: np.random.Generator) -> DrawnLengths:
         """Give the clips' padded frames, for an epoch's plan. No augmentation changes them."""
         frames = np.array([batches.fixed_frames(self.latent_frames(row)) for row in self.rows])

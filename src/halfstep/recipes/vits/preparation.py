@@ -29,6 +29,12 @@ _NAME = "vits"
 _MAX_SYMBOLS_SHOWN = 60
 _CLIPS_FOR_THE_RATE = 8
 _MAX_READ_SECONDS = 300
+_UNTRAINED_IN_STAGE: dict[Stage, tuple[str, ...]] = {
+    Stage.POSTERIOR: ("enc_q.", "discriminators."),
+    Stage.WARM_UP: ("discriminators.",),
+    Stage.JOINT: (),
+}
+"""The parts that a run has not finished fitting, if it has stopped in that stage."""
 
 
 class Source(NamedTuple):
@@ -104,7 +110,9 @@ def prepare(utterances: Sequence[Utterance], options: VitsOptions) -> Prepared:
         say(f"The voice gets {len(added)} new symbol(s): {' '.join(added[:_MAX_SYMBOLS_SHOWN])}")
     if source and not _reads_alike(source.description.front_end, front_end.extended(spellings)):
         training = replace(training, keeps_text_encoder=False)
-    names = [] if options.single_speaker else sorted(set(map(clips.speaker_of, clips.rows)) - {""})
+    names = clips.speaker_names()
+    if options.single_speaker and len(names) > 1:
+        names = []
     clips.description = speakers.with_speakers(description.extended(spellings), names)
     clips.leave_out_unknown_speakers()
     _say_speakers(description.speakers, names)
@@ -118,8 +126,23 @@ def _resumed(utterances: Sequence[Utterance], options: VitsOptions) -> Prepared:
     description = Description.read(run)
     training = Training.read(run)
     clips = Clips(utterances, corpora.cache(options), description, training.slice_frames)
+    remedy = f"A new run with --from {run} learns them."
+
+    names = clips.speaker_names()
+    if len(description.speakers) > 1:
+        strangers = set(names).difference(description.speakers)
+        if strangers:
+            warn(f"A resume adds no speakers, so {len(strangers):,} are left out. {remedy}")
+    elif len(names) > 1 and not options.single_speaker:
+        warn(f"A resume adds no speakers, so these {len(names):,} train one voice. {remedy}")
     clips.leave_out_unknown_speakers()
-    clips.description = description.extended(clips.spellings[row] for row in clips.rows)
+
+    spellings = [clips.spellings[row] for row in clips.rows]
+    added = description.front_end.missing(spellings)
+    if added and training.keeps_text_encoder:
+        shown = " ".join(added[:_MAX_SYMBOLS_SHOWN])
+        warn(f"This run's text encoder is frozen, and cannot learn the symbols {shown}. {remedy}")
+    clips.description = description.extended(spellings)
     return Prepared(clips, training, None, list(description.speakers))
 
 
@@ -135,12 +158,8 @@ def _read_source(path: Path, options: VitsOptions) -> Source:
     assert stored is not None
     has_training = (stored.folder / stages.FILE).is_file()
     weights = dict(stored.weights)
-    stage = int(weights.pop("stage", Stage.JOINT))
-    unfinished = {
-        Stage.POSTERIOR: ("enc_q.", "discriminators."),
-        Stage.WARM_UP: ("discriminators.",),
-    }
-    untrained = unfinished.get(Stage(stage), ())
+    stage = Stage(int(weights.pop("stage", Stage.JOINT)))
+    untrained = _UNTRAINED_IN_STAGE[stage]
     return Source(
         description=Description.read(stored.folder),
         weights={name: x for name, x in weights.items() if not name.startswith(untrained)},
@@ -232,8 +251,12 @@ def _say_if_resampled(utterances: Sequence[Utterance], sample_rate: int) -> None
 def _say_speakers(old: Sequence[str], names: Sequence[str]) -> None:
     if len(names) > 1:
         say(f"The voice gets {len(names):,} speakers. --single-speaker makes one of them all.")
+    if len(old) < 2:
+        return
     dropped = set(old).difference(names)
-    if len(old) > 1 and dropped:
+    if len(names) < 2 and len(dropped) == len(old):
+        say(f"Its {len(old):,} speakers become one, which starts from their mean.")
+    elif dropped:
         say(
             f"{len(dropped):,} of its {len(old):,} speakers are not in the corpus, and are dropped."
         )

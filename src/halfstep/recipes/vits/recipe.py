@@ -18,7 +18,7 @@ from halfstep.recipes.vits.clips import Clips
 from halfstep.recipes.vits.description import Description
 from halfstep.recipes.vits.options import VitsOptions
 from halfstep.recipes.vits.schedule import StagedSchedule
-from halfstep.recipes.vits.stages import Training
+from halfstep.recipes.vits.stages import Stage, Training
 from halfstep.recipes.vits.synthesizer import VitsSynthesizer
 from halfstep.recipes.vits.trainee import Trainee
 from halfstep.runtime.errors import UsageError
@@ -61,6 +61,7 @@ def build(options: VitsOptions) -> Recipe:
         validate_every_steps=size.validate_every_steps,
         clip_norm=None,
         prepare=partial(_enter_stage, training),
+        unranked_steps=partial(_steps_before_joint_training, training),
         illustrate=partial(scores.illustrate, clips=valid if len(valid) else train),
         files=description.to_files() | training.to_files() | left_out_file,
     )
@@ -68,6 +69,11 @@ def build(options: VitsOptions) -> Recipe:
 
 def _enter_stage(training: Training, model: Trainee, step: int, total_steps: int) -> None:
     model.set_stage(training.stage_at(step, total_steps))
+
+
+def _steps_before_joint_training(training: Training, total_steps: int) -> int:
+    """Count the steps whose decoder is still that of the voice in ``--from``."""
+    return training.first_steps(total_steps)[Stage.JOINT]
 
 
 def check(utterances: Sequence[Utterance], options: VitsOptions) -> Clips:

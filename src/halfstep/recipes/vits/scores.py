@@ -11,7 +11,7 @@ from halfstep.data.audio.writing import wav_bytes
 from halfstep.data.batching.plan import MicroBatcher
 from halfstep.decoding.distances import warped_distance
 from halfstep.models.vits import Vits
-from halfstep.recipes.common import corpora, reading_text, validation
+from halfstep.recipes.common import corpora, reading_text, synthesis, validation
 from halfstep.recipes.spec import Evaluation
 from halfstep.recipes.vits import losses
 from halfstep.recipes.vits.batches import Batch, Clip, collate
@@ -102,6 +102,7 @@ def evaluate(
     clips = Clips(corpus.utterances, corpora.cache(options), description, Training.slice_frames)
     clips.leave_out_unknown_speakers()
     problems = corpora.report_unusable(clips, corpus)
+    synthesis.warn_about_missing(description.front_end.missing(clips.in_use(clips.spellings)))
 
     distances = []
     spoken_samples = 0
