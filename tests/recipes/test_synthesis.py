@@ -429,3 +429,11 @@ def test_micro_batches_of_ge2e_give_the_loss_and_gradient_of_the_whole_batch(voi
     assert whole_gradient.norm() > 0.01
     torch.testing.assert_close(uneven, whole)
     torch.testing.assert_close(halved, whole)
+
+
+def test_a_speaker_encoder_needs_two_speakers_whose_audio_is_usable(cli, voices, tmp_path):
+    data = tmp_path / "list.csv"
+    data.write_text(f"path,speaker\n{voices.with_name('clip0.wav')},Ann\nmissing.wav,Bo\n")
+    status, _, messages = cli("train", "speaker-encoder", data, *QUICK, "--out", tmp_path / "run")
+    assert status
+    assert "only 'Ann' has usable audio" in messages

@@ -85,7 +85,7 @@ def _saved_plan(out: Path) -> dict[str, Any]:
 
 
 def _other_channels(now: SetRecord) -> str | None:
-    """A run without a record is from before a list could choose the channel."""
+    """Describe the change in channels for a run without a record, which averaged them all."""
     if any("channel" in map(plain_role, reading.columns) for reading in now.readings):
         return "the channels were averaged, and now each row's own channel is taken"
     return None
@@ -108,7 +108,7 @@ def _other_examples(recipe: Recipe, now: SetRecord, plan: dict[str, Any], summar
 
 
 def _grow_checkpoints(recipe: Recipe, out: Path) -> None:
-    """New transcripts may have new characters, for which the recipe has widened its model."""
+    """Widen the checkpoints to a model that has gained rows for new transcripts' characters."""
     world = distributed.current()
     with world.main_process_first():  # COLLECTIVE
         if not world.is_main:

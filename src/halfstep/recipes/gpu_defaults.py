@@ -51,7 +51,7 @@ def with_preset(defaults: GpuDefaults, options: OptionsT, needs_text: bool) -> O
 
 
 def _mention_mel_settings(options: PresetOptions) -> None:
-    """A synthesizer and its vocoder must agree on them, and the presets' defaults do not."""
+    """Point to ``--features``, since a synthesizer and its vocoder may get different presets."""
     if isinstance(options, MelOptions) and not options.features:
         say("Presets differ in their mel settings. --features MODEL takes another model's.")
 

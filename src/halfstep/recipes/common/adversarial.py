@@ -25,7 +25,7 @@ _MAGNITUDE_FLOOR = 1e-5
 
 
 class GeneratorTerms(NamedTuple):
-    """What the discriminators hold against the generator, each summed over their members."""
+    """The generator's losses from the discriminators, each summed over all of them."""
 
     adversarial: Tensor
     features: Tensor

@@ -145,7 +145,7 @@ class Groups:
     """
 
     def __init__(self, voices: Recordings, crops: int, frames: int, augments: bool) -> None:
-        """Each group has ``crops`` crops of ``frames`` frames."""
+        """Make groups of ``crops`` crops, each of ``frames`` frames."""
         self._voices = voices
         self._crops = crops
         self._frames = frames

@@ -34,6 +34,7 @@ def build(options: SpeakerEncoderOptions) -> Recipe:
     train = speakers.labelled_recordings(corpus.utterances, options, speeds)
     valid = speakers.labelled_recordings(dev.utterances, options)
     left_out_file = corpora.report_left_out((corpus, dev), train, valid, options)
+    speakers.require_two_usable(train)
     validates = scores.can_validate(valid)
     if not validates:
         warn("There is no validation: that takes two speakers, and two utterances of one.")

@@ -51,6 +51,16 @@ def require_two(corpus: Corpus) -> None:
         )
 
 
+def require_two_usable(voices: Recordings) -> None:
+    """Refuse recordings of which only one speaker's are left, who has no one to be told from."""
+    names = set(labels_of(voices))
+    if len(names) < 2:
+        raise UsageError(
+            f"A speaker encoder needs at least two speakers, and only {names.pop()!r} has usable "
+            "audio. Fix the problems named above."
+        )
+
+
 def hold_out(utterances: Sequence[Utterance]) -> tuple[list[Utterance], list[Utterance]]:
     """Split utterances into a training set and a validation set.
 

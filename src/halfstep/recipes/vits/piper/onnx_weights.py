@@ -17,8 +17,7 @@ from halfstep.recipes.vits.piper import shapes
 from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.system import extras
 
-PACKAGES = "onnx onnxruntime"
-
+_PACKAGES = "onnx onnxruntime"
 _MODULES = ("enc_p.", "dp.", "flow.", "dec.", "emb_g.")
 _EMBEDDING_OF_INPUT = {"input": "enc_p.emb.weight", "sid": "emb_g.weight"}
 _AFFINE = "dp.flows.0"
@@ -59,7 +58,7 @@ class _Graph:
 
 def read(path: Path) -> NamedWeights:
     """Read an ONNX voice's tensors under their names, and work out its config."""
-    onnx = extras.require("onnx", "Reading an ONNX voice", PACKAGES)
+    onnx = extras.require("onnx", "Reading an ONNX voice", _PACKAGES)
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except Exception as error:  # protobuf has kinds of its own

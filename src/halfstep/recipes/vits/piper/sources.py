@@ -27,7 +27,6 @@ class Voice:
     description: Description
     weights: Tensors
     """Only those that the file has. An ONNX voice lacks ``TRAINING_ONLY`` and discriminators."""
-    file: Path
     step: int | None = None
     notes: tuple[str, ...] = ()
     """What the user should know of how it was read."""
@@ -126,7 +125,7 @@ def _read_onnx(file: Path, settings_file: Path | None) -> Voice:
         "the graph.",
         runtime.require_same_speech(file, description, weights),
     )
-    return Voice(description, weights, file, notes=notes)
+    return Voice(description, weights, notes=notes)
 
 
 def _read_checkpoint(file: Path, settings_file: Path | None) -> Voice:
@@ -152,4 +151,4 @@ def _read_checkpoint(file: Path, settings_file: Path | None) -> Voice:
     if not settings_file and "sample_rate" not in checkpoint.hyper_parameters:
         note += f" So is a sample rate of {mels.sample_rate} Hz."
     notes = (note, *checkpoint.notes)
-    return Voice(replace(description, mels=mels), checkpoint.weights, file, checkpoint.step, notes)
+    return Voice(replace(description, mels=mels), checkpoint.weights, checkpoint.step, notes)
