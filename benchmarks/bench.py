@@ -25,6 +25,8 @@ import two_hosts
 import word_boundaries
 from race import Setup, run_race
 from race_entries import ENTRIES
+from time_to_accuracy import jobs
+from time_to_accuracy import measure as time_to_accuracy
 from timing import Row
 from workloads import FINE_TUNING_RECIPES
 
@@ -32,6 +34,7 @@ from halfstep.runtime.system import hardware
 from halfstep.runtime.system.console import say, table
 
 MEASURES = {
+    "time_to_accuracy": time_to_accuracy.measure,
     "twins": synthesis.tacotron_speedup,
     "operator_calls": synthesis.operator_calls,
     "largest_batches": synthesis.largest_batches,
@@ -80,7 +83,7 @@ def parse_arguments() -> argparse.Namespace:
         "--corpora",
         type=Path,
         default=shared / "data",
-        help="the folder with kathleen and speechocean",
+        help="the folder with an4, kathleen and speechocean",
     )
     parser.add_argument(
         "--festvox-ru",
@@ -94,6 +97,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--forgetting-runs", type=Path, help="where to keep that benchmark's models and figures"
     )
+    parser.add_argument(
+        "--jobs",
+        nargs="+",
+        choices=jobs.JOBS,
+        default=list(jobs.JOBS),
+        help="those of time_to_accuracy to run",
+    )
+    parser.add_argument("--curves", type=Path, help="where to keep their curves, logs and plot")
     parser.add_argument(
         "--peers-python",
         default=".venv-peers/bin/python",
@@ -118,7 +129,8 @@ def parse_arguments() -> argparse.Namespace:
     needs_an4 = any(name in ENTRIES or name in ("start_up", "mismatches") for name in names)
     if needs_an4 and not arguments.an4.is_dir():
         parser.error(f"{arguments.an4} does not exist. Give AN4's folder with --an4.")
-    needs_corpora = any(name.startswith(("aligned_", "forgetting", "sampled_")) for name in names)
+    on_corpora = ("aligned_", "forgetting", "sampled_", "time_to_")
+    needs_corpora = any(name.startswith(on_corpora) for name in names)
     if needs_corpora and not (arguments.corpora / "kathleen").is_dir():
         parser.error(f"{arguments.corpora} lacks kathleen. Give its folder with --corpora.")
     return arguments
@@ -134,6 +146,8 @@ def measure(name: str, arguments: argparse.Namespace) -> list[Row]:
         python = sys.executable if name in FINE_TUNING_RECIPES else arguments.peers_python
         setup = Setup(arguments.an4, "cpu", arguments.rounds, python, counts_flops=True)
         return run_race(entry, setup).rows()
+    if name == "time_to_accuracy":
+        return MEASURES[name](arguments.jobs, arguments.corpora, arguments.curves)
     if name == "operator_calls":
         return MEASURES[name](arguments.peers_python)
     if name == "transducer_loss":

@@ -122,7 +122,8 @@ def figures_of(name: str, data: Path, folder: Path) -> dict[str, str]:
     if name == "halfstep":
         halfstep("train", "whisper", data / "speechocean", "--device=cpu", "--out", model)
     elif name == "Trainer":
-        subprocess.run([sys.executable, PEER, MODEL, data / "speechocean", model], check=True)
+        listing = data / "speechocean/train.tsv"
+        subprocess.run([sys.executable, PEER, listing, "--out", model], check=True)
     minutes = (time.perf_counter() - began) / 60
     figures = scores_of(model, data) | {"minutes of training": f"{minutes:.1f}"}
     stored.write_text(json.dumps(figures))
