@@ -177,3 +177,12 @@ def test_speaking_uses_none_of_the_weights_that_only_training_has(model, ids):
             parameter.fill_(math.nan)
     clips = model.decode(model.latents(ids, LENGTHS, SPEAKERS, duration_noise=1.0), SPEAKERS)
     assert all(clip.isfinite().all() for clip in clips)
+
+
+def test_under_autocast_the_decoder_gives_samples_of_more_than_eight_bits(model):
+    latents = torch.randn(1, TINY.latent, 400)
+    with torch.autocast("cpu", torch.bfloat16):
+        samples = model.dec(latents, model.speaker_vectors(SPEAKERS[:1]))
+    before_tanh = samples.atanh()
+    is_a_bf16 = torch.isclose(before_tanh, before_tanh.bfloat16().float(), rtol=1e-5)
+    assert is_a_bf16.float().mean() < 0.1

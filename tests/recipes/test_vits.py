@@ -14,12 +14,13 @@ from support import assert_same_weights, last_weights, read_jsonl, untimed_metri
 
 from halfstep import Options
 from halfstep.checkpoint import bundle
+from halfstep.data import audio
 from halfstep.data.audio.source import Source
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.text.piper_symbols import PiperSymbols
 from halfstep.models.vits import TRAINING_ONLY
 from halfstep.recipes import building, training
-from halfstep.recipes.vits import preparation, presets
+from halfstep.recipes.vits import bandwidth, preparation, presets
 from halfstep.recipes.vits.description import Description
 from halfstep.recipes.vits.options import VitsOptions
 from halfstep.recipes.vits.stages import Stage, Training
@@ -130,18 +131,12 @@ def test_a_bare_voice_is_fine_tuned_in_stages_and_resumes_in_each(
     del original["dec.conv_post.weight"]  # which is scaled to the corpus's level
     assert not changed_parts(original, weights_at(out, 2))
     assert changed_parts(weights_at(out, 1), weights_at(out, 2)) == {"enc_q", "dp posterior"}
-    all_but_the_decoder = {
-        "enc_q",
-        "dp posterior",
-        "dp",
-        "flow",
-        "enc_p",
-        "emb_g",
-        "discriminators",
-    }
+    all_but_the_decoder = {"enc_q", "dp posterior", "flow", "enc_p", "emb_g", "discriminators"}
     assert changed_parts(weights_at(out, 2), weights_at(out, 3)) == all_but_the_decoder
     assert changed_parts(weights_at(out, 3), weights_at(out, 4)) == {"dec", *all_but_the_decoder}
     assert torch.equal(last_weights(out)["enc_p.emb.weight"], original["enc_p.emb.weight"])
+    assert "dp" not in changed_parts(original, last_weights(out))
+    assert json.loads((out / "model.json").read_text())["noise_scale"] == 0.333
     assert "adversarial" not in step_lines(out)[2]["parts"]
 
     shutil.rmtree(bare_voice)  # a resume does not need it
@@ -254,7 +249,7 @@ def test_unusable_clips_are_named_and_short_ones_padded(cli, voices, tmp_path):
     for cause in ("cannot be spoken in", "transcript is empty", "limit of 30 s"):
         assert cause in causes
     assert sum(line["audio_seconds"] for line in step_lines(out)) == pytest.approx(1.5, abs=0.1)
-    assert "only 8,000 Hz" in messages
+    assert "lack its highest frequencies" in messages
 
 
 @pytest.mark.parametrize("flag", ["--sample-rate=24000", "--preset=base"])
@@ -262,3 +257,12 @@ def test_a_flag_that_the_starting_voice_decides_is_refused(cli, run, voices, tmp
     status, _, messages = cli("train", "vits", voices, "--from", run, flag, "--out", tmp_path / "a")
     assert status
     assert f"Leave out {flag.partition('=')[0]}" in messages
+
+
+@pytest.mark.parametrize(("recorded_at", "is_dull"), [(16_000, True), (24_000, False)])
+def test_audio_that_was_upsampled_is_known_by_its_spectrum(tmp_path, capsys, recorded_at, is_dull):
+    noise = 0.1 * np.random.default_rng(0).standard_normal(recorded_at).astype(np.float32)
+    soundfile.write(tmp_path / "a.wav", audio.resample(noise, recorded_at, 48_000), 48_000, "FLOAT")
+    utterance = Utterance(id="a", audio=Source(tmp_path / "a.wav"), text="a")
+    bandwidth.say_if_unlike_the_voice([utterance], 22_050)
+    assert ("lack its highest frequencies" in capsys.readouterr().err) == is_dull

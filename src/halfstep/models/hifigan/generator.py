@@ -16,6 +16,7 @@ from halfstep.models.hifigan.layers import (
     as_image,
     weights_of,
 )
+from halfstep.ops.dtypes import at_least_fp32
 
 _OUTER_KERNEL = 7
 _LAST_SLOPE = 0.01
@@ -139,5 +140,7 @@ class Generator(nn.Module):
             for index in range(1, per_stage):
                 total = total + self.resblocks[stage * per_stage + index](x)
             x = total / per_stage
-        x = self.conv_post(F.leaky_relu(x, _LAST_SLOPE))
+        # In bf16 the samples would have 8 bits, whose noise swamps the gradient of quiet mel bands.
+        with torch.autocast(x.device.type, enabled=False):
+            x = self.conv_post(F.leaky_relu(x, _LAST_SLOPE).to(at_least_fp32(x.dtype)))
         return torch.tanh(x.flatten(1).float())

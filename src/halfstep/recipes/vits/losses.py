@@ -134,7 +134,7 @@ def generator_loss(model: Trainee, batch: Batch | Inputs) -> tuple[Loss, NamedTe
             )
             terms |= judged._asdict()
     rows = len(batch.text)
-    return Loss(weighted_sum(terms) * rows, rows), terms
+    return Loss(adversarial.weighted_sum(terms) * rows, rows), terms
 
 
 def reconstruction_terms(model: Trainee, generated: Generated) -> dict[str, Tensor]:
@@ -144,12 +144,6 @@ def reconstruction_terms(model: Trainee, generated: Generated) -> dict[str, Tens
         "kl": generated.kl.mean(),
         "duration": generated.duration.mean(),
     }
-
-
-def weighted_sum(terms: dict[str, Tensor]) -> Tensor:
-    """Add up terms with the paper's weights."""
-    weights = {"mel": adversarial.MEL_WEIGHT, "features": adversarial.FEATURE_WEIGHT}
-    return torch.stack([weights.get(name, 1.0) * term for name, term in terms.items()]).sum()
 
 
 def _posterior_terms(model: Trainee, batch: Batch | Inputs) -> dict[str, Tensor]:

@@ -1,13 +1,11 @@
 """Preparing a VITS's training clips, and settling the parts of the voice that they decide."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from halfstep.checkpoint.codec import Tensors
-from halfstep.data import audio
 from halfstep.data.corpus.records import Utterance
 from halfstep.data.text import languages
 from halfstep.data.text.piper_symbols import PiperSymbols
@@ -16,7 +14,7 @@ from halfstep.models.hifigan import discriminators
 from halfstep.recipes.common import corpora, from_scratch, reading_text
 from halfstep.recipes.common.from_scratch import TrainingPlan
 from halfstep.recipes.store import saved
-from halfstep.recipes.vits import presets, speakers, stages
+from halfstep.recipes.vits import bandwidth, presets, speakers, stages
 from halfstep.recipes.vits.clips import Clips
 from halfstep.recipes.vits.description import Description, piper_mels
 from halfstep.recipes.vits.options import VitsOptions
@@ -27,8 +25,8 @@ from halfstep.runtime.system.console import say, warn
 
 _NAME = "vits"
 _MAX_SYMBOLS_SHOWN = 60
-_CLIPS_FOR_THE_RATE = 8
-_MAX_READ_SECONDS = 300
+_SHORT_RUN_NOISE_SCALE = 0.333
+"""A short run leaves the prior too wide, and speech that is drawn from all of it is slurred."""
 _UNTRAINED_IN_STAGE: dict[Stage, tuple[str, ...]] = {
     Stage.POSTERIOR: ("enc_q.", "discriminators."),
     Stage.WARM_UP: ("discriminators.",),
@@ -101,7 +99,7 @@ def prepare(utterances: Sequence[Utterance], options: VitsOptions) -> Prepared:
         training = preset.training
     front_end = _front_end(description.front_end, utterances, options)
     description = replace(description, front_end=front_end)
-    _say_if_resampled(utterances, description.mels.sample_rate)
+    bandwidth.say_if_unlike_the_voice(utterances, description.mels.sample_rate)
 
     clips = Clips(utterances, corpora.cache(options), description, training.slice_frames)
     spellings = [clips.spellings[row] for row in clips.rows]
@@ -113,6 +111,8 @@ def prepare(utterances: Sequence[Utterance], options: VitsOptions) -> Prepared:
     names = clips.speaker_names()
     if options.single_speaker and len(names) > 1:
         names = []
+    if source:
+        description = _with_delivery(description, training)
     clips.description = speakers.with_speakers(description.extended(spellings), names)
     clips.leave_out_unknown_speakers()
     _say_speakers(description.speakers, names)
@@ -170,12 +170,7 @@ def _read_source(path: Path, options: VitsOptions) -> Source:
 def _for_fine_tuning(source: Source, options: VitsOptions) -> tuple[Description, Training]:
     """Choose the parts that the voice lacks, and the stages in which they are made up for."""
     fine_tuning = _fine_tuning(options)
-    # The durations are learnt anew. With a voice's own low noise, they then come out too short.
-    description = replace(
-        source.description,
-        length_scale=Description.length_scale,
-        duration_noise=Description.duration_noise,
-    )
+    description = source.description
     training = fine_tuning.training
     if source.has("discriminators"):
         own = source.training or Training(discriminators=discriminators.VITS)
@@ -198,6 +193,20 @@ def _for_fine_tuning(source: Source, options: VitsOptions) -> tuple[Description,
         posterior_input="logs",
     )
     return replace(description, config=config), training
+
+
+def _with_delivery(description: Description, training: Training) -> Description:
+    """Choose the noise and the pace with which a fine-tuned voice speaks by default."""
+    if training.keeps_text_encoder:
+        say("The voice keeps its rhythm, and learns the new speaker's sound.")
+        noise_scale = min(description.noise_scale, _SHORT_RUN_NOISE_SCALE)
+        return replace(description, noise_scale=noise_scale)
+    # The durations are learnt anew. With a voice's own low noise, they would come out too short.
+    return replace(
+        description,
+        length_scale=Description.length_scale,
+        duration_noise=Description.duration_noise,
+    )
 
 
 def _front_end(
@@ -231,21 +240,6 @@ def _front_end(
 def _reads_alike(old: PiperSymbols, new: PiperSymbols) -> bool:
     """Tell whether a text encoder has nothing to learn: no language, and no symbol."""
     return (old.language, old.espeak, old.ids) == (new.language, new.espeak, new.ids)
-
-
-def _say_if_resampled(utterances: Sequence[Utterance], sample_rate: int) -> None:
-    """Compare the voice's sample rate with those of a few clips."""
-    rates = set()
-    for utterance in utterances[:: len(utterances) // _CLIPS_FOR_THE_RATE + 1]:
-        with suppress(audio.BadAudio):
-            rates.add(audio.read(utterance.audio, _MAX_READ_SECONDS)[1])
-    if rates and min(rates) < sample_rate:
-        warn(
-            f"The voice speaks at {sample_rate:,} Hz, and the corpus has audio at only "
-            f"{min(rates):,} Hz. It will learn to sound as dull as that."
-        )
-    elif rates - {sample_rate}:
-        say(f"The corpus is resampled from {max(rates):,} Hz to the voice's {sample_rate:,} Hz.")
 
 
 def _say_speakers(old: Sequence[str], names: Sequence[str]) -> None:

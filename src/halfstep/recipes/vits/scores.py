@@ -11,7 +11,7 @@ from halfstep.data.audio.writing import wav_bytes
 from halfstep.data.batching.plan import MicroBatcher
 from halfstep.decoding.distances import warped_distance
 from halfstep.models.vits import Vits
-from halfstep.recipes.common import corpora, reading_text, synthesis, validation
+from halfstep.recipes.common import adversarial, corpora, reading_text, synthesis, validation
 from halfstep.recipes.spec import Evaluation
 from halfstep.recipes.vits import losses
 from halfstep.recipes.vits.batches import Batch, Clip, collate
@@ -42,7 +42,7 @@ def _summed_scores(model: Trainee, clips: Clips, indices: NDArray[np.int64]) -> 
     batch = _batch_of(model, clips, indices.tolist())
     with seeding.seeded(int(indices[0]), model.stage.device):
         terms = losses.reconstruction_terms(model, losses.generate(model, batch))
-    scores = {"loss": losses.weighted_sum(terms)} | terms
+    scores = {"loss": adversarial.weighted_sum(terms)} | terms
     return {name: mean.item() * len(indices) for name, mean in scores.items()}
 
 

@@ -35,7 +35,7 @@ class Training:
     warm_up_steps: int = 0
     """These two are the lengths of the first stages, unless the run is too short for that."""
     keeps_text_encoder: bool = False
-    """Whether the text encoder is frozen, but for its last layer, which gives the prior."""
+    """Whether the text encoder and the duration predictor are frozen. The prior's layer is not."""
     slice_frames: int = 32
     """How much of each clip the decoder is trained on."""
 

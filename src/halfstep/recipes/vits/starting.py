@@ -19,9 +19,12 @@ from halfstep.recipes.vits.preparation import Prepared
 from halfstep.recipes.vits.stages import Training
 from halfstep.recipes.vits.trainee import Trainee
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system.console import say
 
 _SYMBOLS = "enc_p.emb.weight"
 _CLIPS_FOR_THE_LEVEL = 6
+_GAIN_RANGE = (0.03, 4.0)
+"""The gain comes before the decoder's tanh, which more would saturate."""
 
 # The paper's AdamW.
 _BETAS = (0.8, 0.99)
@@ -55,6 +58,7 @@ def load_source(model: Trainee, prepared: Prepared) -> None:
     model.load_state_dict(weights)
     if not source.has("enc_q"):
         torch.nn.init.zeros_(model.enc_q.proj.weight)
+    if not source.has("enc_q") and source.training is None:  # a run has its corpus's level
         _match_level(model, prepared.clips)
 
 
@@ -77,7 +81,9 @@ def _match_level(model: Trainee, clips: Clips) -> None:
         )
         [spoken] = model.decode(latents, speaker)
         ratios.append(float(clip.samples.std()) / max(float(spoken.std()), 1e-6))
-    model.dec.conv_post.weight.mul_(float(np.median(ratios)))
+    gain = float(np.clip(np.median(ratios), *_GAIN_RANGE))
+    model.dec.conv_post.weight.mul_(gain)
+    say(f"The voice's level is changed by {20 * np.log10(gain):+.0f} dB, towards the recordings'.")
     model.train()
 
 

@@ -26,6 +26,9 @@ class Trainee(Vits):
         if training.keeps_text_encoder:
             self.enc_p.emb.requires_grad_(False)
             self.enc_p.encoder.requires_grad_(False)
+            for name, parameter in self.named_parameters():
+                if _predicts_durations(name):
+                    parameter.requires_grad_(False)
         self.stage = nn.Buffer(torch.tensor(int(Stage.JOINT)))
         self.stage_number = int(Stage.JOINT)
         """A copy of ``stage`` that a GPU need not be asked for."""
@@ -65,8 +68,13 @@ class Trainee(Vits):
 def _is_frozen(name: str, stage: Stage) -> bool:
     """Tell whether a weight is kept as it is, though the stage's gradient passes through it."""
     if stage == Stage.POSTERIOR:
-        return name.startswith("dp.") and not name.startswith(TRAINING_ONLY)
+        return _predicts_durations(name)
     return stage == Stage.WARM_UP and name.startswith("dec.")
+
+
+def _predicts_durations(name: str) -> bool:
+    """Tell whether a weight is in the part of the duration predictor that speaking uses."""
+    return name.startswith("dp.") and not name.startswith(TRAINING_ONLY)
 
 
 def _read_stage(model: Trainee, _incompatible_keys: object) -> None:
