@@ -180,7 +180,7 @@ def test_a_bad_batch_is_reproduced_by_one_command(train, cli, monkeypatch, tmp_p
     ("flags", "cause"),
     [
         (["--lr", "0.1"], "--lr was 0.005, not 0.1"),
-        (["--no-augment"], "--no-augment was not given"),
+        (["--no-augment"], "--no-augment was not given then, and is now. Leave out --no-augment"),
         (["--batch-seconds", "3"], "--batch-seconds was"),
         (["--units", "chars", "--accept-changes"], "another model"),
     ],
@@ -190,6 +190,19 @@ def test_changed_flags_are_refused_by_name(train, tmp_path, flags, cause):
     before = (tmp_path / "run/config.json").read_text()
     assert cause in train("--steps", 2, *flags, status=2)
     assert (tmp_path / "run/config.json").read_text() == before
+
+
+def test_a_stored_number_is_rounded_unless_that_hides_the_change(train):
+    train("--steps", 1, "--lr", 4.6874999999999994e-05)
+    assert "--lr was 4.6875e-05, not 0.001" in train("--lr", 0.001, status=2)
+    assert "--lr was 4.6874999999999994e-05, not" in train("--lr", 4.6875e-05, status=2)
+
+
+def test_a_folder_of_audio_and_a_piper_voice_get_their_remedies(cli, train, tmp_path):
+    train("--steps", 1)
+    assert "Give its files, as in" in cli("transcribe", tmp_path / "run", tmp_path)[2]
+    (tmp_path / "model.onnx.json").touch()
+    assert "'halfstep import' makes a model" in cli("speak", tmp_path, "Hi", "--out", "hi.wav")[2]
 
 
 def test_a_changed_list_is_refused_and_a_moved_one_is_not(train, tones, tmp_path):
@@ -227,6 +240,13 @@ def test_a_changed_list_is_refused_and_a_moved_one_is_not(train, tones, tmp_path
         ("train mine.py:build {data} --out {out}", "mine.py does not exist"),
         ("evaluate {out} {data}", "does not exist"),
         ("transcribe {data} x.wav", "not a run or model folder"),
+        ("evaluate {data.parent} {out}", "the model comes before it"),
+        ("train piper {data} --out {out}", "Did you mean 'vits'"),
+        ("train whisper {data} --output {out}", "mean --out? 'halfstep train whisper --help'"),
+        ("train whisper {data} --out {out} --from whisper-tiny", "such as openai/whisper-tiny"),
+        ("train vits {data} --out {out} --from en_US-ljspeech", "such as en_US-ljspeech-medium"),
+        ("export {out} --out {out} --format faster-whisper", "ctranslate2 for faster-whisper"),
+        ("export {out} --format piper --out {out}.onnx", "run, without .onnx"),
     ],
 )
 def test_a_mistake_gets_its_cause_and_status_2(cli, tones, tmp_path, arguments, cause):

@@ -106,3 +106,11 @@ def test_a_recipe_with_two_optimizers_reports_its_parts_everywhere(tmp_path):
     assert board.Scalars("parts/g")[-1].value == pytest.approx(line["parts"]["g"])
     page = (tmp_path / "report.html").read_text()
     assert all(f"Loss: {name}" in page for name in ("d", "g/l1", "&lt;b&gt;"))
+
+
+def test_the_progress_line_drops_a_part_that_is_no_longer_reported(capsys, monkeypatch):
+    monkeypatch.setattr("halfstep.logs.progress._LINE_EVERY_SECONDS", -1)
+    progress = Progress(0, 10)
+    progress.update(1, 1.0, 1.0, 1.0, {}, None, {"posterior": 70.0, "mel": 1.0})
+    progress.update(2, 1.0, 1.0, 1.0, {}, None, {"mel": 1.0})
+    assert "(mel 1)" in capsys.readouterr().err.splitlines()[-1]

@@ -1,7 +1,10 @@
 """Choosing between a finished run's best checkpoint and an average of its last ones."""
 
+import signal
+
 import numpy as np
 import pytest
+import torch
 from support import one_example_recipe
 
 from halfstep import RunOptions
@@ -27,9 +30,50 @@ def test_the_best_checkpoint_must_beat_the_average_by_more_than_chance(
 ):
     during_training = [10.5, 9.5] * 6
     during_training[6] -= lead
-    of_the_best_and_two_averages = [min(during_training), 10, 10]
-    scores = iter(during_training + of_the_best_and_two_averages)
+    of_two_averages = [10, 10]
+    scores = iter(during_training + of_two_averages)
     recipe = one_example_recipe(evaluate=lambda model: {"loss": float(next(scores))})
     options = RunOptions(out=tmp_path, steps=600, precision="fp32", workers=0)
     fit(recipe, options, on_start=lambda: None)
     assert len(bundle.read(tmp_path / "best").state["steps"]) == checkpoints_in_the_winner
+
+
+def fit_steps(recipe, run, steps):
+    options = RunOptions(out=run, steps=steps, validate_every_steps=1, precision="fp32", workers=0)
+    return fit(recipe, options, on_start=lambda: None)
+
+
+def test_a_checkpoint_is_scored_again_only_by_a_later_start(tmp_path, capsys):
+    scores = iter([1.0, 2.0])
+    recipe = one_example_recipe(evaluate=lambda model: {"loss": next(scores)})
+    assert fit_steps(recipe, tmp_path, 1) == {"loss": 1.0}
+    assert "Choosing the best model" not in capsys.readouterr().err
+
+    recipe = one_example_recipe(evaluate=lambda model: {"loss": next(scores)})
+    assert fit_steps(recipe, tmp_path, 1) == {"loss": 2.0}
+    assert capsys.readouterr().err.count("Choosing the best model") == 1
+
+
+def test_checkpoints_with_another_scheduled_setting_are_not_averaged(tmp_path):
+    recipe = one_example_recipe(evaluate=lambda model: {"loss": 1.0})
+    recipe.model.register_buffer("reduction", torch.tensor(7))
+    recipe.prepare = lambda model, step, _total: model.reduction.fill_(7 if step < 3 else 2)
+    recipe.scheduled_buffers = ["reduction"]
+    fit_steps(recipe, tmp_path, 5)
+    best = bundle.read(tmp_path / "best")
+    assert best.state["steps"] == [4, 5]
+    assert best.tensors["model"]["reduction"] == 2
+
+
+def test_a_signal_is_acknowledged_before_the_validation_ends(tmp_path, capfd):
+    heard = []
+
+    def evaluate(_model):
+        signal.raise_signal(signal.SIGINT)
+        heard.append(capfd.readouterr().err)
+        return {"loss": 1.0}
+
+    with pytest.raises(SystemExit):
+        fit_steps(one_example_recipe(evaluate=evaluate), tmp_path, 3)
+    [messages] = heard
+    assert "Got SIGINT. The run will save and stop after" in messages

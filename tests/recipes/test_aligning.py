@@ -129,3 +129,10 @@ def test_a_text_that_seems_meant_for_a_recording_is_named(tmp_path, capsys, name
     [recording] = recordings.find([tmp_path / "talk1.mp3"], text=None)
     assert recording.text_path is None
     assert (f"{name} is not read" in capsys.readouterr().err) == is_named
+
+
+def test_subtitles_of_another_name_are_to_be_renamed(tmp_path, capsys):
+    for name in ("Lecture 1.m4a", "Lecture 1_eng.srt"):
+        (tmp_path / name).touch()
+    recordings.find([tmp_path], text=None)
+    assert "rename it to Lecture 1.srt, or give it as --text" in capsys.readouterr().err

@@ -454,3 +454,24 @@ def test_two_processes_train_as_one_does(cli, source, tones, tmp_path):
         return [line["loss"] for line in lines if "step_seconds" in line]
 
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_resume_keeps_the_replays_language_and_the_card_counts_utterances(
+    cli, source, tones, tmp_path, monkeypatch
+):
+    run = tmp_path / "run"
+    train = ["train", "whisper", tones, *FAST, "--from", source, "--language=de", "--out", run]
+    train += ["--replay", tones]
+    _, messages = succeed(cli, *train, "--steps=1")
+    assert " windows (" in messages
+    assert "--format ctranslate2" in messages
+
+    monkeypatch.delattr(WhisperRecogniser, "language_of_clips")
+    _, messages = succeed(cli, *train, "--steps=2")
+    assert "--replay sounds like" in messages
+
+    succeed(cli, "export", run, "--out", tmp_path / "out")
+    card = (tmp_path / "out/README.md").read_text()
+    assert "(38 utterances)" in card
+    assert "2 other utterance(s) of it, which were held out" in card

@@ -1,6 +1,7 @@
 """Parsing a command line with tyro, by the flags' declarations."""
 
 import dataclasses
+import difflib
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from types import GenericAlias
@@ -18,6 +19,7 @@ from halfstep.runtime.flags import Flag
 from halfstep.runtime.system.console import say
 
 _NUMBERS = {int: "a whole number", float: "a number"}
+_MISSPELLING_SIMILARITY = 0.8
 _TYRO_SETTINGS = (
     tyro.conf.FlagCreatePairsOff,
     tyro.conf.DisallowNone,
@@ -45,6 +47,7 @@ def parse(command: type[Command], words: Sequence[str]) -> tuple[Command, Invoca
         all_words = _without_foreign_flags(command, recipe, foreign, all_words)
 
     all_words = grammar.spelled_out(declarations.values(), all_words)
+    _refuse_unknown_flags(command, recipe, list(declarations.values()), all_words)
     hint = _hint(declarations.values(), all_words)
     try:
         values = _given_values(command, declarations.values(), all_words)
@@ -77,6 +80,24 @@ def _without_foreign_flags(
                 raise foreign_flag_error(command, flag.name, recipe)
             words = words[:at] + words[at + 1 + len(values) :]
     return words
+
+
+def _refuse_unknown_flags(
+    command: type[Command], recipe: str | None, declarations: Sequence[Flag], words: Sequence[str]
+) -> None:
+    """Name an unknown flag, the one that may be meant, and the help that has the recipe's too."""
+    if "--help" in words or "-h" in words:
+        return
+    known = [flag.spelling for flag in declarations if not flag.positional]
+    for typed in grammar.scan(declarations, words).values:
+        if typed in known:
+            continue
+        nearest = difflib.get_close_matches(typed, known, n=1, cutoff=_MISSPELLING_SIMILARITY)
+        nearest += [spelling for spelling in known if typed.startswith(spelling)]
+        nearest += [spelling for spelling in known if typed.removeprefix("--") in spelling]
+        guess = f" Did you mean {nearest[0]}?" if nearest else ""
+        program = " ".join(filter(None, ["halfstep", command.name, recipe]))
+        raise UsageError(f"There is no flag {typed}.{guess} '{program} --help' lists them.")
 
 
 def _is_spelling_of(flag: Flag, word: str) -> bool:
@@ -212,6 +233,10 @@ def _hint(declarations: Iterable[Flag], words: Sequence[str]) -> str | None:
                     f"{declaration.spelling} takes all the words after it. Put it after the "
                     "command's own arguments."
                 )
+    for declaration in declarations:
+        value = scanned.value_of(declaration.spelling)
+        if value and declaration.choices and value not in declaration.choices:
+            return f"{declaration.spelling}: {declaration.help}"  # it says what each is for
     positionals = [declaration for declaration in declarations if declaration.positional]
     ends_with_text = bool(positionals) and positionals[-1].metavar == "TEXT"
     if ends_with_text and len(scanned.positionals) > len(positionals):

@@ -14,6 +14,8 @@ from halfstep.runtime.flags import flag
 from halfstep.runtime.system import files
 from halfstep.runtime.system.console import printable, say
 
+_MODEL_FILE_SUFFIXES = (".onnx", ".bin", ".gguf", ".safetensors", ".pt", ".pth", ".ckpt")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Export(ModelCommand):
@@ -50,6 +52,11 @@ class Export(ModelCommand):
         from halfstep.recipes.exporting import formats
         from halfstep.recipes.store import saved
 
+        if self.out.suffix.lower() in _MODEL_FILE_SUFFIXES:
+            raise UsageError(
+                "An export is a folder of several files, which you can rename afterwards. Give "
+                f"--out {self.out.with_suffix('')}, without {self.out.suffix}."
+            )
         saved.require_new_folder(self.out)
         recipe = loading.recipe_of(self.model, self.recipe)
         spec = registry.spec(recipe)

@@ -106,6 +106,8 @@ def fit(
             # COLLECTIVE always. Only rank 0 is sure to see the log.
             before = distributed.current().all_gather(logged)[0]
             if recipe.scores_first and stepper.steps == 0 and not before:
+                if recipe.evaluate:
+                    say("Validating the starting model.")
                 before = validator.validate_and_log()
             validator = replace(validator, before=before)
 
@@ -125,7 +127,13 @@ def fit(
 
             with page.validating():
                 after = keep_best(
-                    recipe, run_dir, stepper.scores, validator.numerics, before, _keep_last(options)
+                    recipe,
+                    run_dir,
+                    stepper.scores,
+                    validator.numerics,
+                    before,
+                    known=validator.known_scores,
+                    keep_last=_keep_last(options),
                 )
             _warn_if_worse(recipe.objective, before, after)
             _warn_if_forgotten(recipe.protected, before, after)
@@ -208,6 +216,7 @@ def _train(
                 report.parts,
             )
             if report.step % plan.validate_every_steps == 0 or report.step == plan.total_steps:
+                progress.show_validation(report.step)
                 validator.validate_and_save()
         validator.page.after_step(report.padding_share)
         on_step()

@@ -58,6 +58,8 @@ class Recipe:
         prepare: ``prepare(model, step, total_steps)`` is called before each step, for whatever
             else follows a schedule. What it sets belongs in the model's state dict.
             ``--time-limit`` calls it for steps from all over the run, to time them.
+        scheduled_buffers: The names of buffers in which ``prepare`` keeps a setting that has no
+            meaningful mean. Checkpoints are averaged only if theirs are as at the run's end.
         unranked_steps: ``unranked_steps(total_steps)`` gives the length of a first stage, such as a
             GAN's without its discriminator. Its scores pick no best model and stop no run.
         illustrate: ``illustrate(model)`` gives PNG and WAV files by name, at each validation.
@@ -82,6 +84,7 @@ class Recipe:
     validate_every_steps: int | None = None
     scores_first: bool = False
     prepare: Callable[[Any, int, int], None] | None = None
+    scheduled_buffers: Sequence[str] = ()
     unranked_steps: Callable[[int], int] | None = None
     illustrate: Callable[[Any], Mapping[str, bytes]] | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)

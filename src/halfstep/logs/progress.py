@@ -81,6 +81,8 @@ class Progress:
         self._phase_seconds.update(phase_seconds)
         window = min(self._steps, _LOSS_SMOOTHING_STEPS)
         self._smoothed_loss += (loss - self._smoothed_loss) / window
+        for name in self._smoothed_parts.keys() - parts.keys():
+            del self._smoothed_parts[name]
         for name, value in parts.items():
             if math.isfinite(value):
                 smoothed = self._smoothed_parts.get(name, value)
@@ -92,6 +94,10 @@ class Progress:
         if is_line_due and not self._draws_bar:
             self._last_line_at = now
             say(line)
+
+    def show_validation(self, step: int) -> None:
+        """Have the bar say, until the next step, why it stands still."""
+        self._bar.update(self._task, description=f"step {step}/{self._total_steps}  validating")
 
     def print_time_by_phase(self) -> None:
         """Print how the time of a mean step divides among its phases, and the share of padding."""

@@ -6,7 +6,7 @@ Audio is mono ``float32`` samples in [-1, 1]. A model may have several capabilit
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,8 @@ class LoadedModel(ABC):
 
     model: nn.Module
     """The network that the recipe trains. halfstep loads its weights and moves it to the device."""
+    usual_format: ClassVar[str | None] = None
+    """The ``--format`` of ``export`` that a finished run suggests."""
 
     @classmethod
     @abstractmethod

@@ -25,4 +25,7 @@ def next_commands(spec: RecipeSpec[Any], recipe: Recipe, run: Path) -> list[str]
         lines.append(command("halfstep", "evaluate", run, "TEST_DATA"))
     if spec.offers(Exporter):
         lines.append(command("halfstep", "export", run, "--out", f"{run}-export"))
+    if spec.loaded and spec.loaded.usual_format:
+        name = spec.loaded.usual_format
+        lines.append(command("halfstep", "export", run, "--format", name, "--out", f"{run}-{name}"))
     return lines

@@ -45,6 +45,15 @@ BUILT_IN = {
     "speaker-encoder": BuiltIn("speaker_encoder", "SpeakerEncoderOptions"),
 }
 
+_BY_OTHER_NAME = {
+    "piper": "vits",
+    "ge2e": "speaker-encoder",
+    "hubert": "wav2vec2",
+    "wavlm": "wav2vec2",
+    "parakeet": "pretrained",
+}
+"""The recipes that train these models and programs."""
+
 
 def canonical(name: str) -> str:
     """Give a recipe's name as a run stores it, which means the same from any working folder."""
@@ -54,6 +63,9 @@ def canonical(name: str) -> str:
     if not file.endswith(".py"):
         if name.endswith(".py"):
             raise UsageError(f"Name the recipe's function or spec too, as in {name}:function.")
+        meant = _BY_OTHER_NAME.get(name.lower())
+        if meant:
+            raise UsageError(f"There is no recipe '{name}'. Did you mean '{meant}'?")
         raise unknown_name_error("recipe", name, [*BUILT_IN, "my_file.py:function"])
     if not Path(file).is_file():
         raise UsageError(f"The recipe file {file} does not exist.")

@@ -20,6 +20,7 @@ from halfstep.logs import journal
 from halfstep.logs.trackers import tracking
 from halfstep.recipes import building, data_changes, registry, user_recipes
 from halfstep.recipes.common.options import LoraOptions, PresetOptions
+from halfstep.recipes.common.ordering import HasOrigins
 from halfstep.recipes.next_commands import next_commands
 from halfstep.recipes.settings import applying, timing
 from halfstep.recipes.store import config, saved, tunings
@@ -215,8 +216,10 @@ def _say_plan(recipe: Recipe, batch_seconds: float) -> None:
     parameters = sum(p.numel() for p in recipe.model.parameters() if p.requires_grad)
     seconds = recipe.data.lengths
     size = f"{parameters / 1e6:.2f} M" if parameters >= 10_000 else f"{parameters:,}"
+    dataset = recipe.data.dataset
+    examples = dataset.examples_name if isinstance(dataset, HasOrigins) else "utterances"
     say(
-        f"Training {size} parameters on {len(seconds):,} utterances "
+        f"Training {size} parameters on {len(seconds):,} {examples} "
         f"({seconds.sum() / 3600:.2f} h), {batch_seconds:g} s of audio a step."
     )
 

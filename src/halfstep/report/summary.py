@@ -31,7 +31,7 @@ class Summary:
     parameters: int = 0
     """How many are trained."""
     utterances: int = 0
-    """In the training set, as is ``audio_seconds``."""
+    """The examples of an epoch, which may be crops or windows. ``audio_seconds`` is theirs."""
     audio_seconds: float = 0.0
     wall_seconds: float = 0.0
     """The time in the training loop, over all starts. It includes ``validation_seconds``."""

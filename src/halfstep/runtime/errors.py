@@ -53,10 +53,10 @@ def first_line(error: BaseException) -> str:
     return lines[0][:_MAX_QUOTED_CHARACTERS].rstrip(". ")
 
 
-def changed_settings_error(what: str) -> UsageError:
+def changed_settings_error(what: str, remedy: str = "Restore that") -> UsageError:
     """Make the error for resuming a run with settings that would make it another run."""
     return UsageError(
-        f"This run was saved with other settings: {what}. Restore that, use a new run folder, "
+        f"This run was saved with other settings: {what}. {remedy}, use a new run folder, "
         "or resume with the change by passing --accept-changes (in Python, accept_changes=True)."
     )
 

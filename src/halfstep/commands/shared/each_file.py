@@ -1,5 +1,6 @@
 """For commands that turn each of several files into another."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,7 +19,9 @@ def for_each(names: Sequence[str], verb: str, use: Callable[[str], None]) -> Non
         try:
             use(name)
         except BadAudio as cause:
-            say(f"halfstep: Cannot {verb} {name}: {cause}.")
+            is_folder = os.path.isdir(name)  # noqa: PTH112 - Path raises for too long a name
+            remedy = f" Give its files, as in {Path(name, '*.wav')}" if is_folder else ""
+            say(f"halfstep: Cannot {verb} {name}: {cause}.{remedy}")
             any_failed = True
     if any_failed:
         sys.exit(2)

@@ -41,7 +41,7 @@ class BatchLoop:
         self, source: BatchSource, settings: LoopSettings
     ) -> Generator[tuple[Any, ...], None, None]:
         """Yield this process's micro-batches for each step, until the run ends."""
-        stop = StopRequest()
+        stop = StopRequest("save and stop" if self._run.checkpoints else "stop")
         with stop.listening():
             # COLLECTIVE if the state shows trouble. That may roll the run back, so that it goes on.
             while not (self._is_done(settings) and self._guard.check_before_ending()):

@@ -129,7 +129,7 @@ class OverLoop:
         self._between.begin(call)
         self._has_ended = False
         self._weights_when_left = None
-        stop = StopRequest()
+        stop = StopRequest("save and stop" if run.checkpoints else "stop")
         try:
             with stop.listening():
                 has_more = True

@@ -11,7 +11,7 @@ import torch
 
 from halfstep.checkpoint import bundle, weights
 from halfstep.checkpoint.bundle import Bundle
-from halfstep.checkpoint.codec import Tensors
+from halfstep.checkpoint.codec import Tensors, host_copy
 from halfstep.checkpoint.store import BEST, KEEP_LAST, CheckpointStore
 from halfstep.engine.recipe import Recipe
 from halfstep.engine.run.state import best_scored_step
@@ -141,6 +141,7 @@ def keep_best(
     history: ScoreHistory,
     numerics: Numerics,
     before: Mapping[str, float],
+    known: Mapping[int, dict[str, float]],
     keep_last: int = KEEP_LAST,
 ) -> dict[str, float]:
     """Score the best checkpoint and averages of the last ones, and save the winner in ``best``.
@@ -148,6 +149,7 @@ def keep_best(
     The model is left with the winner's weights, and its scores are returned.
     Only validated checkpoints take part, since those saved by the clock differ from run to run.
     ``before`` has the starting model's scores, which tell what a candidate has forgotten.
+    ``known`` has the scores, by step, of the checkpoints that need not be validated again.
     """
     store = CheckpointStore(run_dir)
     store.keep_last = keep_last
@@ -155,9 +157,18 @@ def keep_best(
     winner_rank = (math.inf, math.inf)
     winner_scores: dict[str, float] = {}
     penalised: list[dict[str, float]] = []
-    for candidate in _candidates(store, history):
-        recipe.model.load_state_dict(candidate.weights, strict=False)
-        scores = with_penalty(recipe, validate(recipe, numerics), before)
+    final_settings = {
+        name: host_copy(recipe.model.get_buffer(name)) for name in recipe.scheduled_buffers
+    }
+    has_validated = False
+    for candidate in _candidates(store, history, final_settings):
+        scores = known.get(candidate.steps[0]) if len(candidate.steps) == 1 else None
+        if scores is None:
+            if not has_validated:
+                say("Choosing the best model, which takes up to three more validations.")
+            has_validated = True
+            recipe.model.load_state_dict(candidate.weights, strict=False)
+            scores = with_penalty(recipe, validate(recipe, numerics), before)
         if scores.get(forgetting.PENALTY):
             penalised.append(scores)
         rank = _rank(scores[recipe.objective], len(candidate.steps), history)
@@ -216,8 +227,13 @@ def _write_best(run_dir: Path, winner: _Candidate, run_step: int) -> None:
         ) from None
 
 
-def _candidates(store: CheckpointStore, history: ScoreHistory) -> Iterator[_Candidate]:
-    """Yield the best checkpoint, and a short and a long average of the last ones."""
+def _candidates(
+    store: CheckpointStore, history: ScoreHistory, final_settings: Tensors
+) -> Iterator[_Candidate]:
+    """Yield the best checkpoint, and a short and a long average of the last ones.
+
+    An average leaves out the checkpoints whose buffers differ from ``final_settings``.
+    """
     if not history:
         return
     on_disk = distributed.current().all_gather(store.steps())[0]  # COLLECTIVE
@@ -227,18 +243,26 @@ def _candidates(store: CheckpointStore, history: ScoreHistory) -> Iterator[_Cand
     groups = [(best_scored_step(history),), last_steps[-_SHORT_AVERAGE:], last_steps]
     damaged: set[int] = set()
 
-    def read(steps: Sequence[int]) -> Iterator[Tensors]:
+    def read(steps: Sequence[int], settings: Tensors, used: list[int]) -> Iterator[Tensors]:
         """Yield the sound checkpoints' weights one at a time, since each may take gigabytes."""
         for step in steps:
             if step in damaged:
                 continue
             try:
-                yield bundle.read(store.path(step), ("model",)).tensors["model"]
+                tensors = bundle.read(store.path(step), ("model",)).tensors["model"]
             except bundle.DamagedError as damage:
                 warn(f"Skipping {store.path(step)}: {damage}.")
                 damaged.add(step)
+                continue
+            if all(torch.equal(tensors[name], value) for name, value in settings.items()):
+                used.append(step)
+                yield tensors
 
     for steps in filter(None, dict.fromkeys(groups)):  # in a short run, some are the same
-        tensors = next(read(steps), None) if len(steps) == 1 else weights.average(read(steps))
+        used: list[int] = []
+        if len(steps) == 1:
+            tensors = next(read(steps, {}, used), None)
+        else:
+            tensors = weights.average(read(steps, final_settings, used))
         if tensors:
-            yield _Candidate([step for step in steps if step not in damaged], tensors)
+            yield _Candidate(used, tensors)

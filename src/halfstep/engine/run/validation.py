@@ -28,6 +28,18 @@ class Validator:
     """``--valid-precision``. Runs that store none validate in fp32."""
     before: dict[str, float] = field(default_factory=dict)
     """The scores of the starting model, if it has been validated."""
+    _scored: dict[int, tuple[Numerics, dict[str, float]]] = field(default_factory=dict, init=False)
+
+    @property
+    def known_scores(self) -> dict[int, dict[str, float]]:
+        """By step, the checkpoints' scores that a validation now would only repeat.
+
+        Those of an earlier start are not among them: its data, flags or code may have differed.
+        """
+        current = self.numerics
+        return {
+            step: scores for step, (numerics, scores) in self._scored.items() if numerics == current
+        }
 
     @property
     def numerics(self) -> Numerics:
@@ -65,6 +77,7 @@ class Validator:
         """Validate, check the recipe's alarm, and save a checkpoint with its score."""
         scores = self.validate_and_log()
         if scores:
+            self._scored[self.stepper.steps] = (self.numerics, scores)
             self._check_alarm(scores)
             self.stepper.save(scores[self.recipe.objective] if self.is_ranked else None, wait)
         hardware.return_freed_memory()

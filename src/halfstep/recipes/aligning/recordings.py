@@ -108,7 +108,7 @@ def _of_transcript(path: Path, lines: Sequence[str], verbatim: bool) -> Track:
 def _of_file(path: Path, text: Path | None) -> Recording:
     if not path.exists():
         raise UsageError(f"{path} does not exist. Give a recording, or a folder of them.")
-    if path.suffix.lower() == _TRANSCRIPT_SUFFIX or subtitle_files.is_subtitles(path):
+    if _is_readable_text(path):
         raise UsageError(
             f"{path} is a text. Give the recording, and its text beside it or as --text."
         )
@@ -161,6 +161,16 @@ class _TextFinder:
             if not is_anothers and like_its_name.match(path.name):
                 warn(
                     f"{path} is not read, so the model writes a text for {recording.name}. If it "
-                    f"is the transcript, save it as plain text in {recording.stem}.txt."
+                    f"is the recording's text, {_how_to_use(path, recording.stem)}."
                 )
                 return
+
+
+def _how_to_use(text: Path, stem: str) -> str:
+    if _is_readable_text(text):
+        return f"rename it to {stem}{text.suffix}, or give it as --text"
+    return f"save it as plain text in {stem}.txt, or as subtitles in {stem}.srt"
+
+
+def _is_readable_text(path: Path) -> bool:
+    return path.suffix.lower() == _TRANSCRIPT_SUFFIX or subtitle_files.is_subtitles(path)

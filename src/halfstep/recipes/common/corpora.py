@@ -33,6 +33,8 @@ from halfstep.runtime.system import files, memory, witnesses
 from halfstep.runtime.system.console import say, warn
 
 LEFT_OUT = left_out.FILE
+NO_DEVELOPMENT_SET = "There is no development set"
+"""Begins the note by which a run's events tell that its validation set was held out."""
 
 HoldOut = Callable[[Sequence[Utterance]], tuple[Sequence[Utterance], Sequence[Utterance]]]
 """Divides utterances into a training set and a development set."""
@@ -102,7 +104,7 @@ def for_training(
 
     say_readings(concatenate(Corpus(readings=part.readings) for part in (train, dev)).readings)
     if is_held_out:
-        say(f"There is no development set, so {len(dev.utterances)} utterance(s) are held out.")
+        say(f"{NO_DEVELOPMENT_SET}, so {len(dev.utterances)} utterance(s) are held out.")
     for line in lines:
         say(line)
     return train, dev

@@ -53,6 +53,13 @@ def refuse_lookalike(model: Path) -> None:
         )
     if not model.exists() and piper.VOICE_NAME.fullmatch(model.as_posix()):
         raise UsageError(f"{model} names a Piper voice. 'halfstep import' makes a model of it.")
+    if not model.exists():
+        raise UsageError(
+            f"{model} does not exist. Give a run or model folder, a folder that transformers "
+            "saved, or a name on the hub with its owner, such as openai/whisper-tiny."
+        )
+    if any(model.glob("*.onnx.json")) and not (model / CONFIG_FILE).exists():
+        raise UsageError(f"{model} holds a Piper voice. 'halfstep import' makes a model of it.")
     if (model / "model.bin").is_file():
         raise UsageError(
             f"{model} is a CTranslate2 model, as faster-whisper uses. Give the transformers model "

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from halfstep.engine.options import RunOptions
 from halfstep.runtime import flags
@@ -23,6 +23,9 @@ _MAX_SEARCH_WEIGHT = 1e6
 @dataclass(frozen=True, kw_only=True)
 class PresetOptions(RunOptions):
     """For a model that is trained from scratch, in one of three sizes."""
+
+    sources: ClassVar[str] = "a folder made by 'halfstep train' or 'import'"
+    """What ``--from`` can be, for a message."""
 
     preset: PresetName | None = flag(
         None,

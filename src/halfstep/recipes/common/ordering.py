@@ -28,6 +28,9 @@ _MOST_ROWS_IN_A_STRETCH = 5000
 class HasOrigins(Protocol):
     """A data set whose examples are made of recordings, but not one of each."""
 
+    examples_name: str
+    """What its examples are called, in the plural."""
+
     def origins(self) -> tuple[Recordings, Integers] | None:
         """Give the recordings, and a row of them for each example, or ``NONE``."""
 

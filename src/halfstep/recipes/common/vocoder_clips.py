@@ -129,6 +129,8 @@ class Crops(Generic[CropT]):
     Each is from a random place in its clip, unless they are ``evenly_spaced``.
     """
 
+    examples_name = "crops"
+
     def __init__(
         self, clips: VocoderClips[CropT], frames: int, evenly_spaced: bool = False
     ) -> None:

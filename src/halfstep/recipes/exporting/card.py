@@ -11,11 +11,12 @@ from pathlib import Path, PurePath
 from halfstep.checkpoint.store import BEST
 from halfstep.logs import journal
 from halfstep.recipes.capabilities import Recogniser, Synthesizer
-from halfstep.recipes.common import hf_checkpoints
+from halfstep.recipes.common import corpora, hf_checkpoints
 from halfstep.recipes.exporting.comparison import Comparison
 from halfstep.recipes.exporting.format import Format
-from halfstep.recipes.store import saved
+from halfstep.recipes.store import data_record, saved
 from halfstep.recipes.store.config import RunConfig
+from halfstep.recipes.store.data_record import DataRecord
 from halfstep.recipes.whisper.recogniser import WhisperRecogniser
 from halfstep.report.analysis import forgetting
 from halfstep.report.summary import Summary
@@ -93,11 +94,31 @@ def _data(config: RunConfig, summary: Summary) -> str:
 
     if not config.values["data"]:
         return "The model's folder does not say what it was trained on."
+    record = _data_record(config.folder)
     training = f"- Training: {names('data')}"
-    if summary.utterances:
-        training += f" ({summary.utterances:,} utterances, {summary.audio_seconds / 3600:.2f} h)"
-    validation = names("valid") or "its development split, or else a part that was held out"
+    count = record.training.utterances
+    if count:
+        is_timed = summary.utterances == count  # and not as crops or windows
+        hours = f", {summary.audio_seconds / 3600:.2f} h" if is_timed else ""
+        training += f" ({count:,} utterances{hours})"
+    validation = names("valid") or _part_for_validation(config.folder, record)
     return f"{training}\n- Validation: {validation}"
+
+
+def _data_record(run: Path) -> DataRecord:
+    path = run / data_record.FILE
+    return DataRecord.parse(path.read_bytes(), path) if path.is_file() else DataRecord()
+
+
+def _part_for_validation(run: Path, record: DataRecord) -> str:
+    """Say which part of its data a run without ``--valid`` validated on."""
+    count = record.validation.utterances
+    events = run / journal.EVENTS
+    if count is None or not events.is_file():
+        return "its development split, or else a part that was held out"
+    if corpora.NO_DEVELOPMENT_SET.encode() in events.read_bytes():
+        return f"{count:,} other utterance(s) of it, which were held out"
+    return f"its development split, of {count:,} utterance(s)"
 
 
 def _scores(source: Path, summary: Summary) -> str:

@@ -144,6 +144,8 @@ class Groups:
     A speaker at another speed counts as another speaker.
     """
 
+    examples_name = "groups of crops"
+
     def __init__(self, voices: Recordings, crops: int, frames: int, augments: bool) -> None:
         """Make groups of ``crops`` crops, each of ``frames`` frames."""
         self._voices = voices

@@ -26,6 +26,7 @@ _KEEPS_SAVED_VALUE = ("fixed", "guarded", "remembered")
 _RUN_LENGTH = {"steps", "epochs", "time_limit"}
 _SOUNDS = ("noise", "reverb")
 _MISSPELLING_SIMILARITY = 0.8
+_NOT_GIVEN = "not given"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,14 +204,14 @@ class RunConfig:
         if (is_checked_later and old) or self._has_moved(flag, old, new):
             return
         old = self.defaults.get(flag.name, old)
-        difference = f"{flag.spelling} was {_shown(old)}, not {_shown(new)}"
+        difference = f"{flag.spelling} {_difference(old, new)}"
         if flag.on_resume == "fixed":
             raise UsageError(
                 f"{self.folder} holds another model: {difference}. Use another --out, or leave "
                 f"out {flag.spelling} to go on with this one."
             )
         if not options.accept_changes:
-            raise changed_settings_error(difference)
+            raise changed_settings_error(difference, f"Leave out {flag.spelling} to keep that")
 
     def _has_moved(self, flag: Flag, old: object, new: object) -> bool:
         """Tell whether two paths, or lists of them, name the same content."""
@@ -268,9 +269,21 @@ def _from_json(flag: Flag, value: Any) -> Any:
     return tuple(value) if flag.repeats else value
 
 
+def _difference(old: object, new: object) -> str:
+    """Say how a flag's value has changed, in words that follow its name."""
+    if _shown(old) == _NOT_GIVEN:
+        return "was not given then, and is " + ("now" if new is True else f"{_shown(new)} now")
+    if isinstance(old, float):  # a recipe may have computed it
+        rounded = float(f"{old:.6g}")
+        old = old if rounded == new else rounded
+    if _shown(new) == _NOT_GIVEN:
+        return f"was {_shown(old)}, and is unset now"
+    return f"was {_shown(old)}, not {_shown(new)}"
+
+
 def _shown(value: object) -> str:
     if value is None or value is False or value == ():
-        return "not given"
+        return _NOT_GIVEN
     if isinstance(value, tuple | list):
         return " ".join(str(part) for part in value)
     return str(value)

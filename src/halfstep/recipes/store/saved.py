@@ -105,7 +105,9 @@ class StartingPoint(NamedTuple):
 def folder_of(path: Path) -> Path:
     """Give the run or model folder that ``path`` is, or is a part of."""
     if not path.exists():
-        raise UsageError(f"{path} does not exist. Give a run folder made by 'halfstep train'.")
+        raise UsageError(
+            f"{path} does not exist. Give a folder made by 'halfstep train' or 'import'."
+        )
     if path.name == WEIGHTS:
         path = path.parent
     candidates = [path]
@@ -114,10 +116,10 @@ def folder_of(path: Path) -> Path:
     for folder in candidates:
         if (folder / config.FILE).is_file():
             return folder
-    message = f"{path} is not a run or model folder: it has no {config.FILE}."
-    if path.is_file():
-        message += " The model comes first, before the data or the audio."
-    raise UsageError(message)
+    raise UsageError(
+        f"{path} is not a run or model folder: it has no {config.FILE}. If it is the data or the "
+        "audio, the model comes before it."
+    )
 
 
 def preset_of(model: Path) -> Any:
@@ -153,6 +155,8 @@ def starting_point(options: RunOptions, *recipes: str) -> StartingPoint:
         return StartingPoint(options.out, source=None)
     if not options.start_from:
         return StartingPoint(folder=None, source=None)
+    if isinstance(options, PresetOptions) and not options.start_from.exists():
+        raise UsageError(f"{options.start_from} does not exist. Give --from {options.sources}.")
     source = read_model(options.start_from, *recipes)
     refuse_flags_set_by_source(options, source.config.values.get("preset"))
     return StartingPoint(source.folder, source)

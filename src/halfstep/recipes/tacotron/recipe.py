@@ -84,6 +84,7 @@ def build(variant: Variant, options: SynthesisOptions) -> Recipe:
         alarm=scores.alignment_alarm,
         scores_first=bool(options.start_from),
         prepare=partial(_set_scheduled_r, schedule) if schedule else None,
+        scheduled_buffers=("reduction",),
         illustrate=partial(scores.illustrate, clips=valid if len(valid) else train),
         files=files,
     )

@@ -1,7 +1,7 @@
 """The flags of ``vits``."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from halfstep.recipes.common.options import PresetOptions, TextOptions
 from halfstep.runtime.flags import flag
@@ -10,6 +10,11 @@ from halfstep.runtime.flags import flag
 @dataclass(frozen=True, kw_only=True)
 class VitsOptions(TextOptions, PresetOptions):
     """The settings of a VITS run."""
+
+    sources: ClassVar[str] = (
+        "a Piper voice's whole name, such as en_US-ljspeech-medium, its .onnx or .ckpt file, or a "
+        "run or model folder"
+    )
 
     language: str | None = flag(
         None,

@@ -31,6 +31,7 @@ _PLACES_TO_SPLIT = (",;:", " ")
 class VitsSynthesizer(AdjustableSynthesizer):
     """A VITS as the commands use it."""
 
+    usual_format = "piper"
     model: Vits
 
     def __init__(self, description: Description) -> None:

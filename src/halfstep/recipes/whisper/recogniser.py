@@ -51,6 +51,7 @@ class WhisperRecogniser(PretrainedRecogniser):
 
     recipe_name = NAME
     family = "Whisper"
+    usual_format = "ctranslate2"
     auto_class = "AutoModelForSpeechSeq2Seq"
     lora_targets = ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2")
     model: Whisper

@@ -8,8 +8,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
+
+from halfstep.runtime.system.console import is_interactive, is_main_process
 
 STOP_SIGNALS = tuple(
     getattr(signal, name)
@@ -19,6 +21,7 @@ STOP_SIGNALS = tuple(
 
 _PR_SET_PDEATHSIG = 1  # the option of Linux's prctl that sets a signal for the parent's death
 _PARENT_POLL_SECONDS = 0.5
+_STANDARD_ERROR = 2
 
 _unanswered_sigterms: list[float] = []
 """When each came, by ``time.monotonic``."""
@@ -36,7 +39,9 @@ def _on_main_thread() -> bool:
 class StopRequest:
     """Holds the number of a stop signal until the step in progress has committed."""
 
-    def __init__(self) -> None:
+    def __init__(self, plan: str = "") -> None:
+        """A ``plan``, such as "save and stop", is announced as soon as the first signal comes."""
+        self._plan = plan
         self.number = 0
         """The last signal received, or 0 if there has been none."""
 
@@ -45,7 +50,21 @@ class StopRequest:
             raise KeyboardInterrupt  # the second Ctrl-C does not wait
         if number == signal.SIGTERM:
             _unanswered_sigterms.append(time.monotonic())
+        is_first = not self.number
         self.number = number
+        if is_first and self._plan and is_main_process():
+            self._acknowledge()
+
+    def _acknowledge(self) -> None:
+        line = (
+            f"Got {signal.Signals(self.number).name}. The run will {self._plan} after this step or "
+            "validation. A second Ctrl-C does not wait.\n"
+        )
+        if is_interactive():
+            line = "\n" + line  # below the progress bar
+        # Not by ``print``, whose locks the interrupted code may hold. A pipe's reader may be gone.
+        with suppress(OSError):
+            os.write(_STANDARD_ERROR, line.encode())
 
     @contextmanager
     def listening(self) -> Iterator[None]:

@@ -46,8 +46,8 @@ def read(folder: Path, options: ReadOptions) -> Corpus:
         raise NoTranscripts(
             f"{folder} holds audio, but no transcripts. Put a .txt file or subtitles beside each "
             "audio file, or give a list with the columns 'path' and 'text'. 'halfstep align AUDIO "
-            "--out list.tsv' has a recogniser write such a list. Only vocoders and "
-            "speaker-encoder need none."
+            "--out list.tsv' has a recogniser write such a list. Only vocoders and speaker "
+            "encoders need none."
         )
     transcripts = [_find_transcript(clip, texts, stems_are_unique) for clip in clips]
     files = TranscriptFiles([path for path in transcripts if path], folder, options.encoding)

@@ -139,7 +139,7 @@ def no_text_error(table: Table, columns: Sequence[Column]) -> NoTextColumn:
             f" Beside the audio it has {_with_examples(filled)}. If one of those is what is said, "
             f"choose it, as in --columns text={likeliest.label}."
         )
-    return NoTextColumn(f"{message} Only vocoders and speaker-encoder need none.")
+    return NoTextColumn(f"{message} Only vocoders and speaker encoders need none.")
 
 
 def several_error(table: Table, role: str, candidates: Sequence[Column]) -> UsageError:

@@ -103,8 +103,8 @@ def _run_settings(checkpoint: Path) -> Path | None:
     return None
 
 
-def _origin_of_symbols(settings_file: Path) -> str:
-    return f"Its symbols and speakers are those in {settings_file}."
+def _origin_of_symbols(file: Path, settings_file: Path) -> str:
+    return f"The voice is {file.name}. Its symbols and speakers are those in {settings_file}."
 
 
 def _read_onnx(file: Path, settings_file: Path | None) -> Voice:
@@ -120,7 +120,7 @@ def _read_onnx(file: Path, settings_file: Path | None) -> Voice:
         model = Vits(named.config)
     weights = shapes.fitted(file, named.tensors, model, may_lack=TRAINING_ONLY)
     notes = (
-        _origin_of_symbols(settings_file),
+        _origin_of_symbols(file, settings_file),
         f"Of its {len(named.tensors)} tensors, {named.from_the_graph} were named by their place in "
         "the graph.",
         runtime.require_same_speech(file, description, weights),
@@ -132,11 +132,11 @@ def _read_checkpoint(file: Path, settings_file: Path | None) -> Voice:
     checkpoint = checkpoints.read(file)
     if settings_file:
         description = settings.read(settings_file, checkpoint.config)
-        note = _origin_of_symbols(settings_file)
+        note = _origin_of_symbols(file, settings_file)
     else:
         description = settings.assumed(file, checkpoint.config)
         note = (
-            f"No {_RUN_SETTINGS} lies beside it, so Piper's usual phonemes are assumed, in "
+            f"No {_RUN_SETTINGS} is beside {file.name}, so Piper's usual phonemes are assumed, in "
             f"{description.front_end.language}. For others, give 'import' that file in --symbols."
         )
     try:

@@ -214,7 +214,7 @@ class Mixture:
         fallback = None
         if prompt.language_tokens and None in codes:
             unlisted = [index for index, code in enumerate(codes) if code is None]
-            fallback = recogniser.language_of_clips(clips, unlisted)
+            fallback = self._language_of_replay(clips, unlisted)
             say(f"--replay sounds like '{fallback}'. If not, give its list a language column.")
             ListedLanguages.of(clips.languages, prompt).warn_of_the_rest(
                 f"they are replayed as '{fallback}'"
@@ -225,6 +225,16 @@ class Mixture:
             for code, task in zip(codes, clips.tasks, strict=True)
         ]
         return self._recorded(clips, prompts, store.REPLAY_TEXTS)
+
+    def _language_of_replay(self, clips: Clips, indices: list[int]) -> str:
+        """Detect the language of these clips, unless the run has stored it."""
+        key = _digest([clips.identity, np.asarray(clips.seconds).tolist(), indices])
+        content = self.folder.read(store.REPLAY_LANGUAGE)
+        if content is None or json.loads(content)["key"] != key:
+            language = self.recogniser.language_of_clips(clips, indices)
+            content = json.dumps({"key": key, "language": language}).encode()
+            self.folder.add(store.REPLAY_LANGUAGE, content)
+        return str(json.loads(content)["language"])
 
     def _synthetic(self, own: Speech, seconds: float) -> Synthetic | None:
         """Give synthetic English, if English is what the run is to write down."""

@@ -14,6 +14,7 @@ SPEECH = "speech.safetensors"
 TEXTS = "texts.json"
 VALIDATION_TEXTS = "validation_texts.json"
 REPLAY_TEXTS = "replay_texts.json"
+REPLAY_LANGUAGE = "replay_language.json"
 
 _DIGEST_BYTES = 32
 

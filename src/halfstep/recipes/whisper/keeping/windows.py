@@ -84,6 +84,8 @@ class WindowBatch:
 class Windows:
     """Makes examples of slots. All but their lengths is drawn anew in each epoch."""
 
+    examples_name = "windows"
+
     slots: Sequence[Slot]
     own: Speech
     """The training data, which lends non-speech its prompts and its previous texts."""

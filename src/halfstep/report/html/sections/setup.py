@@ -40,8 +40,8 @@ def settings(run: Record) -> dict[str, str]:
     if summary.parameters:
         values["trained parameters"] = f"{summary.parameters:,}"
     if summary.utterances:
-        utterances = phrases.counted(summary.utterances, "utterance")
-        values["training set"] = f"{utterances}, {phrases.duration(summary.audio_seconds)}"
+        examples = phrases.counted(summary.utterances, "example")
+        values["training set"] = f"{examples}, {phrases.duration(summary.audio_seconds)}"
 
     if run.options:
         values |= {_flag(name): value for name, value in run.options.items()}
