@@ -473,5 +473,5 @@ def test_a_resume_keeps_the_replays_language_and_the_card_counts_utterances(
 
     succeed(cli, "export", run, "--out", tmp_path / "out")
     card = (tmp_path / "out/README.md").read_text()
-    assert "(38 utterances)" in card
+    assert "(38 utterances;" in card
     assert "2 other utterance(s) of it, which were held out" in card

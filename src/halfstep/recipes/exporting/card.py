@@ -98,8 +98,8 @@ def _data(config: RunConfig, summary: Summary) -> str:
     training = f"- Training: {names('data')}"
     count = record.training.utterances
     if count:
-        is_timed = summary.utterances == count  # and not as crops or windows
-        hours = f", {summary.audio_seconds / 3600:.2f} h" if is_timed else ""
+        # An epoch may be of crops, or of windows with replayed speech.
+        hours = f"; an epoch has {summary.audio_seconds / 3600:.2f} h" if summary.utterances else ""
         training += f" ({count:,} utterances{hours})"
     validation = names("valid") or _part_for_validation(config.folder, record)
     return f"{training}\n- Validation: {validation}"
