@@ -101,7 +101,8 @@ def test_a_stored_sharded_run_opens_in_every_command(tmp_path):
     succeed("average", run, "--last=2", "--out", tmp_path / "average")
     assert evaluated(tmp_path / "average") == pytest.approx(expected["average"], rel=1e-3)
 
-    assert "from step 4" in CASES["conformer"].resume(run)
+    # Another processor would size the micro-batches anew, and so draw other dropout masks.
+    assert "from step 4" in CASES["conformer"].resume(run, "--max-duration=0.7")
     assert_same_curves(curves(run), expected["curves"])
 
 
