@@ -47,6 +47,7 @@ def train(cli, tones, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_defaults_end_by_themselves_with_a_model_that_has_learnt(cli, trained, tones):
     status, out, _ = cli("evaluate", trained, tones, "--json")
     scores = json.loads(out)
@@ -57,6 +58,7 @@ def test_defaults_end_by_themselves_with_a_model_that_has_learnt(cli, trained, t
     assert any("valid_wer" in line for line in read_jsonl(trained / "metrics.jsonl"))
 
 
+@pytest.mark.slow
 def test_tensorboard_has_the_curves(trained):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -66,6 +68,7 @@ def test_tensorboard_has_the_curves(trained):
     assert curves.Scalars("valid/wer")
 
 
+@pytest.mark.slow
 def test_transcribe_goes_on_past_a_bad_file_and_windows_a_long_one(cli, trained, tmp_path):
     rng = np.random.default_rng(5)
     words = ["so", "do", "fa", "re", "mi"]
@@ -82,6 +85,7 @@ def test_transcribe_goes_on_past_a_bad_file_and_windows_a_long_one(cli, trained,
     assert len(texts[str(long)].split()) == pytest.approx(125, abs=10)
 
 
+@pytest.mark.slow
 def test_check_with_a_model_names_texts_that_do_not_match(cli, trained, tones, tmp_path):
     data = shutil.copytree(tones.parent, tmp_path / "data") / "list.csv"
     lines = data.read_text().splitlines()[1:]
@@ -113,6 +117,7 @@ def test_check_refuses_a_models_flags_without_one(cli, tones):
     assert "--language needs --recipe" in cli("check", tones, "--language=en")[2]
 
 
+@pytest.mark.slow
 def test_average_writes_the_mean_of_the_last_checkpoints(cli, trained, tones, tmp_path):
     assert cli("average", trained, "--last", 2, "--out", tmp_path / "mean")[0] == 0
     a, b = map(load_file, sorted(trained.glob("checkpoints/*/model.safetensors"))[-2:])
@@ -126,6 +131,7 @@ def test_average_writes_the_mean_of_the_last_checkpoints(cli, trained, tones, tm
     )
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_as_it_is_and_can_be_extended(train, trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     train()
@@ -254,6 +260,7 @@ def test_a_mistake_gets_its_cause_and_status_2(cli, tones, tmp_path, arguments, 
     assert (status, out) == (2, "") and cause in messages and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -280,6 +287,7 @@ def test_a_diverged_run_does_not_exit_0(train, lr):
     assert "Training diverged" in train("--steps", 60, "--lr", lr, status=1)
 
 
+@pytest.mark.slow
 def test_from_starts_at_the_models_weights_and_extends_its_head(train, trained, tones, tmp_path):
     data = shutil.copytree(tones.parent, tmp_path / "data") / "list.csv"
     data.write_text(data.read_text().replace("so", "Sø"), encoding="utf-8")
@@ -296,6 +304,7 @@ def test_early_stopping_waits_for_a_third_of_the_run():
     assert not has_stalled(scores[:9], 9)
 
 
+@pytest.mark.slow
 def test_a_run_that_stops_improving_stops_early(train, tmp_path, monkeypatch):
     monkeypatch.setattr("halfstep.engine.plan._VALIDATION_INTERVAL_LIMITS", (1, 1))
     assert "Stopped early" in train("--lr", 1e-30, "--batch-seconds", 100)
@@ -326,6 +335,7 @@ def test_a_format_1_run_opens_and_resumes(cli, tmp_path):
     assert [line["loss"] for line in step_lines(run)] == pytest.approx(wanted["losses"], 1e-2)
 
 
+@pytest.mark.slow
 def test_the_demo_falls_back_to_espeak_or_says_what_to_do(cli, tmp_path, monkeypatch):
     def no_hub():
         raise ConnectionError("no route")

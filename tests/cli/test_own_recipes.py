@@ -29,6 +29,7 @@ def run(tones, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_plain_function_works_with_every_command(cli, tones, tmp_path):
     run = tmp_path / "run"
     flags = ["--valid", tones, "--steps", 30, "--save-every-steps", 10, "--precision", "fp16"]

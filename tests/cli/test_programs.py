@@ -20,6 +20,7 @@ def programs():
             yield pytest.param(match[1], id=f"{page.stem}: {title[-1]}", marks=marks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", list(programs()))
 def test_the_program_runs_in_an_empty_folder(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -13,6 +13,7 @@ from halfstep.data.features.speaker import without_silence
 SAMPLES = speak(["do", "mi", "so"], np.random.default_rng(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_mels_are_librosas_and_griffin_lim_inverts_them(name):
     settings = PUBLISHED[name]

@@ -131,6 +131,7 @@ def train(run_dir, dataset, steps):
     return taken
 
 
+@pytest.mark.slow
 def test_a_run_keeps_the_kind_of_plan_that_it_began_with(tmp_path, monkeypatch):
     dataset = Stretched(np.linspace(1, 9, 30))
     on_a_cpu = train(tmp_path / "cpu", dataset, steps=2)

@@ -174,6 +174,7 @@ def test_headings_and_missing_and_skipped_passages_are_reported_and_left_out(tmp
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_speech", [False, True])
 @pytest.mark.parametrize("has_text", [False, True])
 def test_gaps_that_are_too_long_to_search_harm_nothing(tmp_path, has_speech, has_text):

@@ -64,6 +64,7 @@ def test_a_run_that_reaches_its_end_with_an_exploded_loss_has_diverged(tmp_path)
         train_linear(tmp_path, rollbacks=0, steps=5)
 
 
+@pytest.mark.slow
 def test_a_diverged_run_resumes_from_its_last_good_checkpoint_at_a_lower_learning_rate(tmp_path):
     train_linear(tmp_path, rollbacks=0, lr=0.01, steps=6)
     with pytest.raises(Diverged, match="step-00000006"):

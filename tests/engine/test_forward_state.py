@@ -120,6 +120,7 @@ def test_doctor_and_the_trial_leave_attributes_alone(monkeypatch):
     assert model[1].calls == len(model[1].history) == 1
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_what_forward_has_changed(tmp_path):
     batches = [regression() for _ in range(6)]
 

@@ -146,6 +146,7 @@ def test_without_a_limit_a_cpu_takes_no_more_than_its_budget(tmp_path, monkeypat
     assert 9 <= state_after_sizing(tmp_path).plan["max_duration"] <= 12
 
 
+@pytest.mark.slow
 def test_max_duration_follows_the_limit_the_precision_and_checkpointing(tmp_path):
     def max_duration(name, **options):
         state = state_after_sizing(tmp_path / name, memory_limit="20MB", **options)

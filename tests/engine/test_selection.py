@@ -24,6 +24,7 @@ def test_a_few_scores_have_no_selection_bias():
     assert selection_bias(list(enumerate(noise))) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lead", "checkpoints_in_the_winner"), [(1, 5), (9, 1)])
 def test_the_best_checkpoint_must_beat_the_average_by_more_than_chance(
     tmp_path, lead, checkpoints_in_the_winner

@@ -274,6 +274,7 @@ def test_each_optimizer_has_its_own_clip_norm_and_all_may_have_one_schedule():
         assert (now - before).norm().item() == pytest.approx(clip_norm / 2, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_one_checkpoint_resumes_bit_for_bit(precision, tmp_path):
     def train(folder, steps):

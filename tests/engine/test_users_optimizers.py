@@ -196,6 +196,7 @@ def test_what_could_not_make_a_step_is_refused_at_once(options, message, tmp_pat
         Stepper(model, optimizer, mean_loss, "fp32", options.get("scheduler"), run_dir=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_checkpoint", [True, False])
 def test_a_folder_is_refused_to_another_optimizer_but_not_to_the_same(has_checkpoint, tmp_path):
     def stepper_for(name):
@@ -223,6 +224,7 @@ def test_a_gans_folder_is_refused_to_one_of_its_optimizers(tmp_path):
         Stepper(model, adamw(model)["d"], LOSSES["d"], run_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_an_optimizers_own_attributes_pass_the_doctor_and_a_resume(tmp_path):
     def train(folder, steps):
         model = model_of()
@@ -276,6 +278,7 @@ class WithoutGroups(Homemade):
             self.state[one]["momentum"] = moment
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Noam, WithoutGroups])
 def test_an_optimizer_with_a_state_dict_of_its_own_trains_and_resumes(kind, tmp_path):
     batch = regression()
@@ -297,6 +300,7 @@ def test_an_optimizer_with_a_state_dict_of_its_own_trains_and_resumes(kind, tmp_
     assert snapshot(model) == snapshot(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adds", ["at the step", "from the step on", "before resuming"])
 def test_a_group_that_was_added_in_mid_run_is_resumed(adds, tmp_path):
     def train(folder, steps, is_resumed=False):

@@ -60,6 +60,7 @@ def assert_any_length_gives_the_models_frames(model, folder):
             np.testing.assert_allclose(row[:count, written], own.log_probs[:, written], atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["1/run", "1-mmi/model"])
 def test_a_released_conformer_takes_any_length_in_any_batch(cli, tones, tmp_path, model):
     flags = ["--format=onnx", "--compare-on", tones]

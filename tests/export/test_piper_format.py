@@ -31,6 +31,7 @@ def _without_noise(model, text, speaker=None):
     return synthesizer.speak(text, seed=0)[0]
 
 
+@pytest.mark.slow
 def test_an_export_takes_a_batch_and_noise_and_is_imported_again(cli, tmp_path, tones):
     description = tiny_description(speakers=("ann", "bob"))
     voice, out = _export(cli, tmp_path, description, "--compare-on", tones)

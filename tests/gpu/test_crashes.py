@@ -68,6 +68,7 @@ def test_a_crash_in_the_trial_costs_only_the_path_that_was_being_tried(run):
     assert event["error"] == ILLEGAL_ACCESS
 
 
+@pytest.mark.slow
 def test_after_a_crash_in_training_its_paths_stay_off_until_the_note_is_deleted(run):
     with pytest.raises(TrainingError, match="at fault: the risky way, the safe way"):
         train(run, crash_step=2)
@@ -81,6 +82,7 @@ def test_after_a_crash_in_training_its_paths_stay_off_until_the_note_is_deleted(
     assert train(run, crash_step=9, steps=5) == [SAFE, RISKY]
 
 
+@pytest.mark.slow
 def test_a_crash_that_comes_back_without_the_paths_clears_them(run):
     with pytest.raises(TrainingError, match="may be at fault"):
         train(run, crash_step=2, crashes_anyway=True)

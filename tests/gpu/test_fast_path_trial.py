@@ -178,6 +178,7 @@ def test_a_bad_path_is_refused_in_one_line_and_a_good_one_kept(time_factors, cap
     assert not bad.took_the_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("fault_name", FAULTS)
 def test_a_path_that_fails_later_is_dropped_for_good_and_the_batch_is_not_lost(

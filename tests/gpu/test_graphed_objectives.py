@@ -139,6 +139,7 @@ def with_identity_loss(model, batch):
     return Loss(loss.total + (again - batch["audio"]).square().sum(), loss.count), terms
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -157,6 +158,7 @@ def test_graphs_of_several_losses_give_the_eager_bits(options):
     assert not any(report.events for report in reports)
 
 
+@pytest.mark.slow
 def test_a_gans_step_runs_the_generator_once_and_waits_once(gpu):
     if gpu is None:
         pytest.skip("only the fake GPU counts")
@@ -170,6 +172,7 @@ def test_a_gans_step_runs_the_generator_once_and_waits_once(gpu):
     assert stepper._run.runner.model["g"].passes.item() == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ["audio", "weight"], ids=["first loss", "second loss"])
 def test_a_bad_clip_is_left_out_of_both_losses_and_the_graphs_stay(field):
     batches = [clips(step) for step in range(5)]
@@ -180,6 +183,7 @@ def test_a_bad_clip_is_left_out_of_both_losses_and_the_graphs_stay(field):
     assert not reports[4].events
 
 
+@pytest.mark.slow
 def test_an_overflow_in_the_second_loss_is_healed_as_without_graphs():
     batches = [clips(step) for step in range(5)]
     batches[3]["weight"].fill_(1e4)
@@ -282,6 +286,7 @@ def test_graphs_stay_when_freezing_a_layer_outdates_a_later_losss_buckets(monkey
     assert GRAPHS.name in stepper._run.state.paths
 
 
+@pytest.mark.slow
 def test_the_trial_of_fast_paths_finds_that_a_gans_graphs_agree(capsys, monkeypatch):
     fake_pass_times(monkeypatch, lambda config: 0.5 ** len(config.paths))
     stepper = gan_on_the_gpu([])

@@ -71,6 +71,7 @@ def messages(reports):
     return [event.message for report in reports for event in report.events]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("micro_batches", [1, 3])
 def test_graphs_and_half_weights_change_no_bit(precision, micro_batches, captures):
@@ -96,6 +97,7 @@ def test_graphs_train_as_the_unpadded_batches_do_under_layerdrop():
     assert_same_state(state_of(fast), state_of(reference), tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_a_resume_and_dropped_graphs_change_no_bit(tmp_path):
     uninterrupted = make_stepper(ALL_PATHS, "bf16")
     train(uninterrupted, steps=7)

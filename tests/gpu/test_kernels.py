@@ -48,6 +48,7 @@ def test_kernels_compile_for_every_gpu_without_spills(workload):
         assert usage.shared_bytes <= shared_bytes_allowed(usage.capability), usage
 
 
+@pytest.mark.slow
 @needs_triton
 def test_the_ctc_kernels_compile_for_an_h100():
     usages = compiled_usages("ctc", [90])

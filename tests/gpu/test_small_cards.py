@@ -82,6 +82,7 @@ def adam_stepper(folder, precision="auto", fused=True):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight_sizes", [4.7, 5.7])
 def test_the_trial_and_the_recheck_fit_wherever_training_does(
     card, tmp_path, monkeypatch, weight_sizes
@@ -103,6 +104,7 @@ def test_the_trial_and_the_recheck_fit_wherever_training_does(
     }
 
 
+@pytest.mark.slow
 def test_paths_that_cost_memory_do_not_shrink_the_micro_batches_to_nothing(card, tmp_path):
     card.size = 5.01 * WEIGHT_BYTES  # half-precision weights fit with a few rows
     examples = Examples(torch.randn(64, WIDTH), [1.0] * 64)

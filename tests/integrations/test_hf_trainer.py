@@ -108,6 +108,7 @@ def slow(*values, id):
     return pytest.param(*values, id=id, marks=pytest.mark.slow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make_model", "examples", "mixin", "options", "settings"),
     [
@@ -249,6 +250,7 @@ def test_each_trainer_resumes_the_checkpoints_of_the_other(tmp_path, capsys):
     assert f"{STATE_FILE} cannot be read" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make_model", "make_clips", "options"),
     [

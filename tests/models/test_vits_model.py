@@ -94,6 +94,7 @@ def test_the_flow_is_undone_by_its_inverse(model):
     torch.testing.assert_close(model.flow.inverse(moved, mask, speaker), z)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_duration_bound_estimates_how_often_each_duration_is_drawn(model):
     draws = 6000

@@ -105,6 +105,7 @@ KEYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shell", SHELLS)
 def test_the_tab_key_in_a_real_shell(tmp_path, shell):
     if sys.platform == "win32" or not shutil.which(shell):

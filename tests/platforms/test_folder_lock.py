@@ -101,6 +101,7 @@ def open_run(folder):
     return Stepper(model, optimizer, lambda model, x: model(x).mean(), "fp32", run_dir=folder)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows does not fork")
 def test_a_live_run_is_refused_and_a_killed_one_resumes_while_its_workers_live(tmp_path):
     command = [sys.executable, "-c", RUN_WITH_WORKERS, tmp_path]

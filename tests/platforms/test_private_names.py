@@ -85,6 +85,7 @@ def test_the_search_finds(source):
     assert list(private_uses(source))
 
 
+@pytest.mark.slow
 def test_no_other_file_uses_a_private_name():
     package = Path(halfstep.__file__).parent
     uses = [

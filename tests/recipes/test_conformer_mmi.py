@@ -153,6 +153,7 @@ def test_a_ctc_models_search_is_tuned_once_and_saved(cli, ctc_run, corpus, tmp_p
     assert penalised["deletions"] > scores["deletions"]
 
 
+@pytest.mark.slow
 def test_evaluate_gives_errors_by_speaker_and_compares_two_models(cli, mmi_run, corpus, tmp_path):
     rows = read_rows(corpus)
     rows[0]["text"] = f"so so {rows[0]['text']}"

@@ -75,6 +75,7 @@ def batch_of(lengths):
     return collate(clips)
 
 
+@pytest.mark.slow
 def test_the_log_has_both_terms_of_the_loss(run):
     first, *_, last = step_lines(run)
     parts = last["parts"]
@@ -82,6 +83,7 @@ def test_the_log_has_both_terms_of_the_loss(run):
     assert all(parts[name] < first["parts"][name] / 10 for name in ("transducer", "ctc"))
 
 
+@pytest.mark.slow
 def test_it_decodes_greedily_and_with_a_beam_and_lists_distinct_hypotheses(cli, run, tones):
     assert scores_of(cli, run, tones)["wer"] < 5  # an eighth of the words repeat the one before
     with_beam = scores_of(cli, run, tones, "--beam=4", "--nbest=4")
@@ -94,6 +96,7 @@ def test_it_decodes_greedily_and_with_a_beam_and_lists_distinct_hypotheses(cli, 
     assert f"clip0.wav,{texts[0]}\n" in tones.read_text()
 
 
+@pytest.mark.slow
 def test_a_language_model_decides_which_words_come_out(cli, run, tones, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("do re fa so\nso fa re do\nre re do fa\n")
@@ -112,6 +115,7 @@ def test_a_language_model_decides_which_words_come_out(cli, run, tones, tmp_path
     )
 
 
+@pytest.mark.slow
 def test_flags_of_other_searches_are_refused_with_a_remedy(cli, run, tones):
     assert "--lexicon is for conformer-mmi" in refusal(
         cli, "evaluate", run, tones, "--lexicon", tones
@@ -119,6 +123,7 @@ def test_flags_of_other_searches_are_refused_with_a_remedy(cli, run, tones):
     assert "Give --lm too" in refusal(cli, "evaluate", run, tones, "--beam=4", "--lm-weight=1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--beam=3"]], ids=["greedy", "beam"])
 def test_a_long_recording_gets_words_at_their_times(cli, run, talk, flags):
     path, said = talk
@@ -130,6 +135,7 @@ def test_a_long_recording_gets_words_at_their_times(cli, run, talk, flags):
     assert starts[-1] == pytest.approx(soundfile.info(path).duration - 0.85, abs=0.4)
 
 
+@pytest.mark.slow
 def test_the_ctc_head_aligns_a_text_and_finds_a_wrong_one(cli, run, tones, talk, tmp_path):
     path, said = talk
     path.with_suffix(".txt").write_text(" ".join(said))
@@ -147,6 +153,7 @@ def test_the_ctc_head_aligns_a_text_and_finds_a_wrong_one(cli, run, tones, talk,
     assert "'mi mi mi' does not match its audio" in problem["cause"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_ctc", [False, True], ids=["transducer", "conformer"])
 def test_from_keeps_all_weights_of_a_model_and_adds_new_letters(cli, run, tones, tmp_path, is_ctc):
     source = FORMATS / "1/run" if is_ctc else run

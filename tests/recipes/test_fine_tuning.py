@@ -91,6 +91,7 @@ def assert_pipeline_transcribes_alike(cli, recipe, run, exported, clips):
         assert text == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "uses_lora", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["whole", "lora"]
 )
@@ -122,6 +123,7 @@ def test_training_lowers_the_loss_and_the_export_gives_the_same_transcripts(
     assert run_scores == pytest.approx(exported_scores, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["wav2vec2", "whisper"])
 def test_a_lora_run_resumes_exactly_without_its_source_and_can_be_built_upon(
     cli, pretrained, tones, tmp_path, recipe
@@ -170,6 +172,7 @@ def test_case_is_matched_and_new_letters_extend_the_head(cli, pretrained, tmp_pa
     assert head_group["lr"] > body_group["lr"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["hubert", "wavlm", "data2vec-audio"])
 def test_a_checkpoint_without_a_head_gets_one_in_the_datas_script(cli, tmp_path, kind):
     source = save_ctc(tmp_path / "source", ctc_config(kind, stable=True), head=False)
@@ -211,6 +214,7 @@ def test_clips_that_ctc_cannot_align_are_named_before_training(cli, pretrained, 
     succeed(cli, "transcribe", run, tmp_path / "short.wav")
 
 
+@pytest.mark.slow
 def test_what_whisper_cannot_take_is_named_before_training(cli, tmp_path):
     source = save_whisper(tmp_path / "source")
     run = tmp_path / "run"
@@ -288,6 +292,7 @@ def test_whispers_loss_is_that_of_transformers_over_the_text_after_the_prompt(pr
     torch.testing.assert_close(total, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "seconds"), [("wav2vec2", 70), ("whisper", 7)])
 def test_long_audio_gets_words_in_order_and_subtitles(cli, pretrained, tmp_path, recipe, seconds):
     samples = speak(["do", "mi"] * 150, np.random.default_rng(0))[: SAMPLE_RATE * seconds]

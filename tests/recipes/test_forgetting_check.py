@@ -53,6 +53,7 @@ def validations(run):
     return {line["step"]: line for line in lines if "valid_score" in line}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["wav2vec2", "whisper"])
 def test_the_users_general_speech_is_scored_before_and_after(
     cli, tmp_path, tones, pretrained, recipe

@@ -174,6 +174,7 @@ def test_vocode_and_evaluate_take_it(cli, trained, tones, tmp_path):
     assert scores["mel_distance_db"] > scores["griffin_lim_mel_distance_db"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "precision"),
     [("small", "fp16"), pytest.param("tiny", "bf16", marks=pytest.mark.slow)],

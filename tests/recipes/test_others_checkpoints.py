@@ -193,6 +193,7 @@ def test_an_adapter_that_cannot_be_merged_is_named(cli, tmp_path, clip, changes,
     assert cause in messages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "tokenizer_class", "text", "labels"),
     [

@@ -85,6 +85,7 @@ def batch_of(recipe, indices):
     return batch
 
 
+@pytest.mark.slow
 def test_parakeet_learns_a_new_alphabet_by_heart_and_serves_every_command(
     cli, models, few, tmp_path
 ):

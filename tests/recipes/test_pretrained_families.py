@@ -127,6 +127,7 @@ def word_starts_when_repeated(cli, model, clip, recording, seconds):
 # Losses and decoding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", [*FAMILIES, *(pytest.param(other, marks=pytest.mark.slow) for other in OTHERS)]
 )
@@ -162,6 +163,7 @@ def test_a_transducer_decodes_as_generate_does(checkpoint, family):
     assert [[word.text for word in words] for words in decoded] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["moonshine", "canary", "qwen3-asr"])
 def test_a_decoder_that_shifts_twice_or_scores_padding_is_found_out(checkpoint, family, capsys):
     recogniser = load(checkpoint(family))

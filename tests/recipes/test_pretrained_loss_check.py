@@ -63,6 +63,7 @@ def ctc_loss(mistake):
     return change
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mistake", "wanted"),
     [

@@ -91,6 +91,7 @@ def evaluate(cli, voices):
 # All four recipes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "sample_files"),
     [
@@ -107,6 +108,7 @@ def test_the_loss_falls_and_validation_writes_samples(trained, recipe, sample_fi
     assert sorted(path.name for path in (run / "samples/step-00000060").iterdir()) == sample_files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_resume_is_exact_in_half_precision_and_across_a_change_of_r(
@@ -153,6 +155,7 @@ def test_check_doctor_and_replay_know_each_recipe(cli, trained, voices, tmp_path
     assert batch.ids[1] in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "leaves_out"), [("wavernn", False), ("speaker-encoder", True)])
 def test_clips_shorter_than_a_crop_are_padded_or_left_out(cli, tmp_path, recipe, leaves_out):
     corpus = tmp_path / "corpus"
@@ -166,6 +169,7 @@ def test_clips_shorter_than_a_crop_are_padded_or_left_out(cli, tmp_path, recipe,
     assert ("under 0.1 s of speech" in messages) == leaves_out
 
 
+@pytest.mark.slow
 def test_the_manuals_page_on_cloning_can_be_followed(cli, voices, tmp_path, monkeypatch):
     page = CLONING_PAGE.read_text()
     assert "consent" in page
@@ -216,6 +220,7 @@ def test_evaluate_and_speak_tell_when_the_decoder_fails_to_stop(
     assert messages.count("failed to stop") == failed_stops
 
 
+@pytest.mark.slow
 def test_long_text_is_spoken_by_the_seed_and_unknown_symbols_are_named(cli, trained, tmp_path):
     model = trained("tacotron2")
     wav = tmp_path / "speech.wav"
@@ -240,6 +245,7 @@ def test_text_without_a_speakable_symbol_is_refused(cli, trained, tmp_path):
     assert "nothing that this model can speak" in messages
 
 
+@pytest.mark.slow
 def test_users_mels_of_128_bands_train_and_fine_tune_with_new_symbols(cli, tmp_path):
     settings = PUBLISHED["nvidia"].with_overrides(24000, 300, 128)
     rng = np.random.default_rng(0)
@@ -304,6 +310,7 @@ def test_a_folder_prepared_by_sv2tts_trains_with_its_own_embeddings(trained, tmp
     assert len(clip.symbol_ids) == len("do re~")
 
 
+@pytest.mark.slow
 def test_flat_attention_raises_an_alarm_while_the_loss_falls(cli, voices, tmp_path, monkeypatch):
     real_weights = Attention.weights
 
@@ -323,6 +330,7 @@ def test_flat_attention_raises_an_alarm_while_the_loss_falls(cli, voices, tmp_pa
 # WaveRNN
 
 
+@pytest.mark.slow
 def test_a_vocoder_is_scored_beside_griffin_lim(trained, evaluate):
     scores = evaluate(trained("wavernn"))
     assert scores["griffin_lim_mel_distance_db"] < 4

@@ -94,6 +94,7 @@ def test_the_cer_picks_the_best_model(cli, tones, tmp_path, always_writes):
     assert "has a CER of 6.67%" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "columns", "flags", "units", "language"),
     [

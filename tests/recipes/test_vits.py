@@ -75,6 +75,7 @@ def changed_parts(before, after):
     return parts
 
 
+@pytest.mark.slow
 def test_it_learns_and_reports_each_term(run):
     lines = step_lines(run)
     names = {"discriminator", "generator", "mel", "kl", "duration", "adversarial", "features"}
@@ -85,6 +86,7 @@ def test_it_learns_and_reports_each_term(run):
     assert Description.read(run).speakers == SPEAKERS
 
 
+@pytest.mark.slow
 def test_the_report_plays_the_speech_beside_the_recording(run):
     samples = max((run / "samples").iterdir())
     names = {"speech.wav", "reconstruction.wav", "recording.wav", "alignment.png"}
@@ -94,6 +96,7 @@ def test_the_report_plays_the_speech_beside_the_recording(run):
     assert (run / "report.html").read_text().count("data:audio/wav") >= 3
 
 
+@pytest.mark.slow
 def test_each_speaker_speaks_in_a_voice_of_its_own(cli, run, tmp_path):
     spoken = []
     for speaker in SPEAKERS[:2]:
@@ -103,6 +106,7 @@ def test_each_speaker_speaks_in_a_voice_of_its_own(cli, run, tmp_path):
     assert spoken[0] != spoken[1]
 
 
+@pytest.mark.slow
 def test_evaluate_scores_free_speech_and_names_unknown_speakers(cli, run, voices):
     header, *rows = voices.read_text().splitlines()[:5]
     few = voices.with_name("strangers.csv")
@@ -117,6 +121,7 @@ def test_evaluate_scores_free_speech_and_names_unknown_speakers(cli, run, voices
     assert "no symbol for z" in messages
 
 
+@pytest.mark.slow
 def test_a_bare_voice_is_fine_tuned_in_stages_and_resumes_in_each(
     cli, bare_voice, voices, tmp_path
 ):
@@ -150,11 +155,13 @@ def test_a_bare_voice_is_fine_tuned_in_stages_and_resumes_in_each(
         assert untimed_metrics(resumed) == untimed_metrics(out)
 
 
+@pytest.mark.slow
 def test_no_checkpoint_is_ranked_while_the_decoder_is_the_old_voices(bare_voice, voices):
     recipe = building.build("vits", VitsOptions(data=(voices,), start_from=bare_voice))
     assert recipe.unranked_steps(1200) == 250 + 100
 
 
+@pytest.mark.slow
 def test_a_resume_says_what_it_cannot_learn_of_new_data(run, voices, tmp_path, capsys):
     def messages_for(folder, speakers):
         clip = Source(voices.with_name("clip0.wav"))
@@ -176,6 +183,7 @@ def test_a_resume_says_what_it_cannot_learn_of_new_data(run, voices, tmp_path, c
     assert "cannot learn the symbols u z" in messages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("listed", "kept", "said"),
     [(SPEAKERS[:1], [SPEAKERS[0]], "3 of its 4"), (SPEAKERS[:2], [], "from their mean")],
@@ -190,6 +198,7 @@ def test_single_speaker_starts_from_the_corpuss_one_speaker_or_the_mean(
     assert said in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_whole_voice_goes_on_at_once_with_new_letters_and_one_speaker(cli, run, voices, tmp_path):
     header, *rows = voices.read_text().splitlines()
     one = voices.with_name("one.csv")
@@ -204,6 +213,7 @@ def test_a_whole_voice_goes_on_at_once_with_new_letters_and_one_speaker(cli, run
     assert Description.read(out).config.speaker_width == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 @pytest.mark.parametrize(
     ("own", "listed", "given", "expected"),
@@ -252,6 +262,7 @@ def test_unusable_clips_are_named_and_short_ones_padded(cli, voices, tmp_path):
     assert "lack its highest frequencies" in messages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--sample-rate=24000", "--preset=base"])
 def test_a_flag_that_the_starting_voice_decides_is_refused(cli, run, voices, tmp_path, flag):
     status, _, messages = cli("train", "vits", voices, "--from", run, flag, "--out", tmp_path / "a")

@@ -67,6 +67,7 @@ def test_the_noise_is_standard_normal_and_independent():
     assert rows.pow(4).mean() == pytest.approx(3, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_silence_and_full_scale_need_no_healing_in_half_precision(precision):
     _, model = voice_of()

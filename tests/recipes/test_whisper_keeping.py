@@ -118,6 +118,7 @@ def test_each_clip_is_whole_in_one_window_with_clips_of_its_own_prompt():
     assert 0.7 < sum(len(window.clips) == 1 for window in windows) / 600 < 0.9
 
 
+@pytest.mark.slow
 def test_timestamps_are_those_of_the_sound_at_any_speed_and_not_of_the_clips(
     source, tmp_path, monkeypatch
 ):

@@ -160,6 +160,7 @@ def test_a_lists_one_language_is_the_runs_unless_the_flag_overrides_it(
     assert recipe.data.collate([recipe.data.dataset[0]]).language_tokens is None
 
 
+@pytest.mark.slow
 def test_a_run_on_several_languages_resumes_and_notices_a_changed_language(cli, source, tmp_path):
     data = corpus(tmp_path, ("a", "en"), ("b", "de"), ("c", "de"))
     (tmp_path / "valid").mkdir()

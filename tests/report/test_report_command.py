@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pytest
 from pages import Page, append, make_run, step
 from support import ROOT, finish, start
 
@@ -55,6 +56,7 @@ main(["--help"])
 """
 
 
+@pytest.mark.slow
 def test_only_drawing_a_page_needs_jinja(tmp_path):
     assert "report" in finish(start("-c", WITHOUT_DRAWING, tmp_path / "run"))
 

@@ -118,6 +118,7 @@ def test_a_project_moves_with_its_starting_model(
     assert "another model" in train("--steps=3", flag, FORMATS / other, recipe=recipe, status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe", ["conformer", "tacotron2", pytest.param("wav2vec2", marks=pytest.mark.slow)]
 )

@@ -39,6 +39,7 @@ def by_rank(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenario", "events", "calls"),
     [
@@ -55,6 +56,7 @@ def test_a_step_makes_the_same_calls_on_both_ranks(by_rank, scenario, events, ca
         assert recorded[scenario] == {"calls": calls, "outcome": events}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", ["error", "error while the other diverges"])
 def test_an_error_on_one_rank_ends_the_step_on_both_after_the_same_calls(by_rank, scenario):
     first, second = (recorded[scenario] for recorded in by_rank)
@@ -63,6 +65,7 @@ def test_an_error_on_one_rank_ends_the_step_on_both_after_the_same_calls(by_rank
     assert second["outcome"] == "KeyError"
 
 
+@pytest.mark.slow
 def test_a_run_with_tuning_saving_and_a_rollback_makes_the_same_calls_on_both_ranks(by_rank):
     first, second = (recorded["whole run"] for recorded in by_rank)
     assert first == second

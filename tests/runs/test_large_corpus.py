@@ -67,6 +67,7 @@ def test_a_run_that_began_without_an_index_goes_on_from_one(cli, tones, tmp_path
     assert list((tmp_path / "cache").glob("index/*/scan-*.index"))
 
 
+@pytest.mark.slow
 def test_bad_clips_are_named_as_they_are_read_and_a_resume_is_exact(
     cli, manifest, tmp_path, monkeypatch
 ):

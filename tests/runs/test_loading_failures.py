@@ -79,16 +79,19 @@ def train(request):
     return train
 
 
+@pytest.mark.slow
 def test_a_killed_worker_starts_again_and_changes_nothing(train, capsys):
     assert train(Clips(), workers=1, kill_at=2) == train(Clips(), workers=1)
     assert "workers start again" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_workers_that_keep_dying_end_the_run(train):
     with pytest.raises(TrainingError, match="keep dying"):
         train(Clips(deadly=7), workers=1)
 
 
+@pytest.mark.slow
 def test_the_run_is_saved_before_missing_audio_ends_it(train, tmp_path, capsys):
     with pytest.raises(FileNotFoundError, match="clip7"):
         train(Clips(missing=7), run_dir=tmp_path)

@@ -217,6 +217,7 @@ def assert_resumes(tmp_path, loop, crashes, **options):
     assert resumed == Program(run_dir=tmp_path / "whole", **options).run(loop)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make_loader",
     [pytest.param(make, id=name) for name, make in LOADERS.items()]
@@ -255,6 +256,7 @@ def test_each_epoch_has_its_own_order_and_augmentation(name):
     assert not torch.equal(rows[:CLIPS, 0].argsort(), rows[CLIPS:, 0].argsort())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["shuffled", "torchdata", "torchdata stream"])
 def test_a_resume_does_not_read_the_epoch_again(name, tmp_path, capsys):
     Program(LOADERS[name], run_dir=tmp_path).run(lambda program: program.train(steps=11))
@@ -265,6 +267,7 @@ def test_a_resume_does_not_read_the_epoch_again(name, tmp_path, capsys):
     assert "read again" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_stream_whose_state_lacks_its_order_is_read_again_and_named(tmp_path, capsys):
     assert_resumes(tmp_path, three_epochs, [4, 2, 9], make_loader=ShuffledBatches)
     said = capsys.readouterr().err
@@ -272,6 +275,7 @@ def test_a_stream_whose_state_lacks_its_order_is_read_again_and_named(tmp_path, 
     assert "not exact" not in said
 
 
+@pytest.mark.slow
 def test_a_slow_or_inexact_resume_is_said_once(tmp_path, capsys):
     def unrepeatable():
         return (torch.tensor([[float(byte)] * 4 for byte in os.urandom(8)]) / 256 for _ in range(9))
@@ -282,6 +286,7 @@ def test_a_slow_or_inexact_resume_is_said_once(tmp_path, capsys):
     assert said.count("read again") == said.count("not exact") == 1
 
 
+@pytest.mark.slow
 def test_a_state_that_lags_by_a_batch_is_noticed(tmp_path, capsys):
     class Lagging(ResumableStream):
         def __iter__(self):
@@ -294,6 +299,7 @@ def test_a_state_that_lags_by_a_batch_is_noticed(tmp_path, capsys):
     assert "gives its last batch again" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_generator_goes_on_in_the_next_call_and_after_a_resume(tmp_path):
     def make_loader():
         return (augmented(index)[None] for index in range(6))
@@ -354,6 +360,7 @@ def with_accumulation(program):
             waiting.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 @pytest.mark.parametrize(
     "loop",
@@ -369,6 +376,7 @@ def test_the_programs_own_code_counts_once(loop, tmp_path):
     assert_resumes(tmp_path, loop, [3, 3, 3, 2, 2, 2, 4, 3], kept=("decay", "ema"))
 
 
+@pytest.mark.slow
 def test_validation_may_share_the_loaders_generator(tmp_path):
     def validating(program):
         shared = program.loader.generator
@@ -422,6 +430,7 @@ def test_weights_that_were_replaced_after_the_loop_are_not_saved(tmp_path, capsy
     assert Program(run_dir=tmp_path).stepper.steps == 0
 
 
+@pytest.mark.slow
 def test_a_signal_saves_after_the_next_step(tmp_path):
     program = Program(run_dir=tmp_path)
     program.tick = lambda: signal.raise_signal(signal.SIGTERM)
@@ -438,6 +447,7 @@ def test_an_epoch_is_counted_when_steps_end_with_it():
     assert program.stepper.epoch == 2
 
 
+@pytest.mark.slow
 def test_other_data_is_refused_unless_it_is_accepted(tmp_path):
     def more_clips():
         return DataLoader(Clips(10), 2)
@@ -473,6 +483,7 @@ def test_a_rollback_takes_the_loader_and_what_is_kept_back(tmp_path):
     assert repeated and stepper.steps == 12
 
 
+@pytest.mark.slow
 def test_what_a_loop_would_lose_is_named(tmp_path, capsys):
     program = Program(run_dir=tmp_path)
     plateau = lr_scheduler.ReduceLROnPlateau(program.optimizer)
@@ -491,6 +502,7 @@ def test_what_a_loop_would_lose_is_named(tmp_path, capsys):
     assert "position of your own data loader is not kept" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_nothing_is_named_if_all_is_kept(tmp_path, capsys):
     Program(kept=("decay", "ema"), run_dir=tmp_path).run(from_the_steppers_epoch)
     assert "not kept" not in capsys.readouterr().err

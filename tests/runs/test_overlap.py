@@ -177,6 +177,7 @@ def by_rank(tmp_path_factory):
     return [json.loads(path.read_text()) for path in results]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_all_ranks_get_the_same_bits_with_overlap_and_without(by_rank, scenario):
     expected = by_rank[0][scenario]["without"]
@@ -186,6 +187,7 @@ def test_all_ranks_get_the_same_bits_with_overlap_and_without(by_rank, scenario)
             assert result["events"] == expected["events"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_weights_are_those_of_one_process_to_rounding(by_rank, scenario):
     alone = train(scenario, range(RANKS), sent=[])
@@ -195,6 +197,7 @@ def test_the_weights_are_those_of_one_process_to_rounding(by_rank, scenario):
     assert found["events"] == alone["events"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario",
     sorted(
@@ -208,6 +211,7 @@ def test_buckets_leave_before_the_backward_pass_has_ended(by_rank, scenario):
     assert found["without"]["early"] == earlier
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenario", "kind"), [("out of memory in backward", "memory"), ("nan", "data")]
 )

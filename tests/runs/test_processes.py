@@ -60,11 +60,13 @@ def assert_like_one_process(run, runs):
     assert_same_weights(last_parameters(run), last_parameters(runs / "alone"), tolerance=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["plain", "checkpointing"])
 def test_layerdrop_on_two_ranks_trains_as_on_one(runs, name):
     assert_like_one_process(runs / name, runs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_run_saved_on_two_processes_resumes_on_another_number(runs, tmp_path, count):
     run = shutil.copytree(runs / "half-way", tmp_path / "run")
@@ -75,10 +77,12 @@ def test_a_run_saved_on_two_processes_resumes_on_another_number(runs, tmp_path, 
     assert_like_one_process(run, runs)
 
 
+@pytest.mark.slow
 def test_a_step_may_have_fewer_examples_than_ranks(runs):
     assert utterances_by_step(runs / "one-example") == {1: ["utt0"], 2: ["utt0"], 3: ["utt0"]}
 
 
+@pytest.mark.slow
 def test_an_epoch_has_each_example_once_and_work_for_every_rank(runs):
     run = runs / "sized-by-itself"
     epoch = [name for ids in utterances_by_step(run).values() for name in ids]
@@ -89,6 +93,7 @@ def test_an_epoch_has_each_example_once_and_work_for_every_rank(runs):
         assert all("utt" in step for step in steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind"), [("nan", "data"), ("memory", "memory"), ("overflow", "overflow")]
 )
@@ -100,6 +105,7 @@ def test_a_fault_on_rank_1_alone_is_recovered_from_together(runs, name, kind):
     )
 
 
+@pytest.mark.slow
 def test_a_timed_save_is_made_although_one_rank_sleeps_through_it(runs):
     assert (runs / "nap/checkpoints/step-00000002").is_dir()
 

@@ -117,6 +117,7 @@ class Vocoder:
         return torch.cat([flat_parameters(self.model), flat_parameters(self.ema)])
 
 
+@pytest.mark.slow
 def test_a_gan_with_an_ema_and_schedulers_has_the_plain_loops_bits_through_kills(tmp_path, capsys):
     for step in (1, 3, 4, 5, 7):
         Vocoder().with_halfstep(tmp_path, kill_at=step)
@@ -131,6 +132,7 @@ def test_a_gan_of_plain_means_outlasts_a_lack_of_memory_in_either_phase(phase):
     assert distance(trained.weights(), Vocoder().plain().weights()) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ["mel", "weight"], ids=["in both phases", "in the second"])
 def test_a_gan_of_plain_means_names_its_bad_clip_and_skips_that_batch_whole(field, tmp_path):
     trained = Vocoder(bad_field=field).with_halfstep(tmp_path)
@@ -169,6 +171,7 @@ def icefall():
     return Recogniser(), collate, loss_fn, lambda batch: len(batch["inputs"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["none", "memory", "NaN", "both"])
 @pytest.mark.parametrize("toolkit", [tacotron2, icefall])
 def test_a_toolkits_loader_and_mean_loss_train_as_in_the_plain_loop(toolkit, fault, tmp_path):

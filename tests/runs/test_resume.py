@@ -64,6 +64,7 @@ def assert_same_run(run, unbroken):
     assert untimed_events(run) == untimed_events(unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [2, 7, 8])  # before any save; an epoch's last step; its first
 def test_a_killed_run_resumes_bit_for_bit(tmp_path, unbroken, step):
     process = start_job(tmp_path, **FP16_WITH_WORKERS, faults={f"0/{step}": "SIGKILL"})
@@ -72,6 +73,7 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, unbroken, step):
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["SIGINT", "SIGTERM", pytest.param("SIGUSR1", marks=pytest.mark.slow)]
 )
@@ -103,6 +105,7 @@ def damage_file(path, damage):
         path.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "state.json"])
 @pytest.mark.parametrize("damage", ["truncate", "flip", "delete"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, unbroken, name, damage):
@@ -124,6 +127,7 @@ def test_a_run_whose_only_checkpoint_is_damaged_does_not_start_over(tmp_path):
     assert len(read_jsonl(tmp_path / "metrics.jsonl")) == 2
 
 
+@pytest.mark.slow
 def test_a_full_disk_destroys_nothing(tmp_path):
     """The system refuses large files from step 6 on."""
     job.train(tmp_path / "whole", width=128)
@@ -180,6 +184,7 @@ def test_resuming_at_batch_100000_reads_nothing_earlier(tmp_path):
     assert stepper._run.state.index == 100_001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -202,6 +207,7 @@ def test_a_change_is_refused_by_name_or_applied_on_request(tmp_path, change, cau
     assert stepper.steps == 13
 
 
+@pytest.mark.slow
 def test_a_longer_schedule_or_other_decay_is_refused_or_applied(tmp_path):
     def train(folder, steps, total=9, decay=0.0, **options):
         """Return the learning rates of the steps that were made, and the final weight decay."""
@@ -231,6 +237,7 @@ def test_another_model_is_refused_by_name(tmp_path):
         job.train(tmp_path, width=8, accept_changes=True)
 
 
+@pytest.mark.slow
 def test_a_second_run_on_one_folder_is_refused(tmp_path):
     first = start_job(tmp_path, faults={"0/2": "hang"})
     try:
@@ -265,6 +272,7 @@ def test_checkpoints_are_saved_by_the_clock(tmp_path):
     assert steps_saved(tmp_path) == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make_scheduler",
     [
@@ -306,6 +314,7 @@ def test_kills_at_random_moments_change_no_bit():
     assert "no bit differs" in finish(start(ROOT / "scripts/soak.py", "--kills=6", "--seed=1"))
 
 
+@pytest.mark.slow
 def test_the_engine_needs_none_of_the_commands_dependencies(tmp_path):
     blocked = ["soundfile", "soxr", "rich", "tyro", "sentencepiece", "kaldialign", "tensorboard"]
     program = (

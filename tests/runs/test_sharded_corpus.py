@@ -40,6 +40,7 @@ def without_last_checkpoint(run, copy):
     return copy
 
 
+@pytest.mark.slow
 def test_a_small_local_corpus_trains_to_the_same_bits_as_its_files(cli, tones, clips, tmp_path):
     folder = shard_files.write_webdataset(clips, tmp_path / "set", 4)
     for name, data in {"files": tones, "shards": folder}.items():
@@ -56,6 +57,7 @@ def test_a_small_local_corpus_trains_to_the_same_bits_as_its_files(cli, tones, c
     assert "the training data has changed" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [shard_files.write_nemo, shard_files.write_parquet])
 def test_a_resume_is_exact_and_asks_for_no_earlier_shard(write, cli, clips, tmp_path, monkeypatch):
     write(clips, tmp_path / "set", 10)
@@ -108,6 +110,7 @@ def test_a_shard_that_fails_in_training_is_named_and_the_rest_trains(
     assert all("audio_1.tar" in row["cause"] for row in read_jsonl(tmp_path / "run/left_out.jsonl"))
 
 
+@pytest.mark.slow
 def test_a_mix_is_printed_resumed_exactly_and_guarded(cli, tones, clips, tmp_path):
     few = shard_files.write_nemo(clips[:6], tmp_path / "few", 2)
     train = ("train", "conformer", tones, few, *TINY, "--steps=6", "--save-every-steps=4", "--out")

@@ -84,6 +84,7 @@ def test_reverb_keeps_the_length_the_level_and_the_direct_path(sounds):
     assert sorted(np.argsort(np.abs(wet))[-2:]) == [3000, 3500]
 
 
+@pytest.mark.slow
 def test_training_from_cached_features_is_disturbed_repeatably(cli, tones, sounds, tmp_path):
     def train(out, *flags):
         fixed = ("--preset", "tiny", "--precision", "fp32", "--no-augment", "--batch-seconds", 6)

@@ -72,6 +72,7 @@ def test_spelling_out_the_defaults_changes_no_bit_and_no_resume(cli, toy, tmp_pa
     assert stored_options(tmp_path / "plain")["warmup"] == 4  # it is still the recipe's share
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "value", "was"),
     [
@@ -110,6 +111,7 @@ def test_the_learning_rate_follows_the_schedule(cli, toy, tmp_path, schedule, fa
     assert curve(tmp_path / "run", "lr") == pytest.approx([0.01 * one for one in expected])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "flags", "message"),
     [
@@ -143,6 +145,7 @@ def test_both_optimizers_of_a_gan_get_the_settings(cli, toy, tmp_path):
         assert [(g["lr"], g["weight_decay"]) for g in one.param_groups] == [(lr, 0.3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["muon", "adafactor", "sgd"])
 def test_another_optimizer_learns_and_resumes_exactly(cli, toy, hooks, tmp_path, name):
     flags = ("--steps", 30, "--optimizer", name, "--lr", 0.02)

@@ -62,6 +62,7 @@ def test_what_is_no_time_is_refused(text):
         seconds_in(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cost", "validation"),
     [
@@ -78,6 +79,7 @@ def test_the_run_fills_the_limit_and_keeps_it(cli, toy, clock, cost, validation)
     assert 0.85 * 1800 < clock.now < 1800
 
 
+@pytest.mark.slow
 def test_it_equals_steps_however_it_is_interrupted(cli, toy, clock, tmp_path):
     def stop_when(is_due):
         def cost(step, total):
@@ -108,6 +110,7 @@ def test_it_equals_steps_however_it_is_interrupted(cli, toy, clock, tmp_path):
     assert not (run / ".timing").exists()
 
 
+@pytest.mark.slow
 def test_the_least_of_the_lengths_holds_and_a_resume_may_give_another(cli, toy, clock, tmp_path):
     run = tmp_path / "run"
     succeed(cli, *toy("run", "--time-limit", "5m", "--epochs", 1))
@@ -120,6 +123,7 @@ def test_the_least_of_the_lengths_holds_and_a_resume_may_give_another(cli, toy, 
     assert untimed_metrics(run)[-1]["step"] == 70
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "validation", "steps"), [(10, 0, 1), (0.15, 9, 14)])
 def test_a_limit_that_is_too_short_is_named_and_the_run_trains(
     cli, toy, clock, tmp_path, step, validation, steps
@@ -131,6 +135,7 @@ def test_a_limit_that_is_too_short_is_named_and_the_run_trains(
     assert steps_of(tmp_path / "run") == steps
 
 
+@pytest.mark.slow
 def test_timing_leaves_most_of_a_short_limit_to_slow_steps(cli, toy, clock, tmp_path):
     clock.cost = lambda *_: 2
     succeed(cli, *toy("run", "--time-limit", "1m"))
@@ -138,6 +143,7 @@ def test_timing_leaves_most_of_a_short_limit_to_slow_steps(cli, toy, clock, tmp_
     assert clock.now < 60
 
 
+@pytest.mark.slow
 def test_the_launcher_s_start_counts(cli, toy, clock, monkeypatch, tmp_path):
     def run_one_process(_arguments):
         clock.now += 300
@@ -154,6 +160,7 @@ def test_the_launcher_s_start_counts(cli, toy, clock, monkeypatch, tmp_path):
     assert 600 < clock.now < 900
 
 
+@pytest.mark.slow
 def test_the_precision_trial_is_held_once_and_logged(cli, toy, clock, monkeypatch, tmp_path):
     def choose(*_):
         clock.now += 100
