@@ -116,6 +116,26 @@ def test_a_language_model_decides_which_words_come_out(cli, run, tones, tmp_path
 
 
 @pytest.mark.slow
+def test_words_that_the_language_model_lacks_are_counted(cli, run, tones, tmp_path):
+    def messages_with(words):
+        text = tmp_path / f"{len(words)}.txt"
+        text.write_text(" ".join(words))
+        succeed(cli, "lm", text, "--order=2", "--out", text.with_suffix(".arpa"))
+        return succeed(cli, "evaluate", run, tones, "--lm", text.with_suffix(".arpa"))[1]
+
+    spoken = [
+        word for row in tones.read_text().splitlines()[1:] for word in row.split(",")[1].split()
+    ]
+    share = spoken.count("mi") / len(spoken)
+
+    messages = messages_with([word for word in WORDS if word != "mi"])
+
+    assert f"{share:.0%} of the words to be scored are out of vocabulary (OOV)" in messages
+    assert "of the development set are out of vocabulary (OOV), such as: mi." in messages
+    assert "OOV" not in messages_with(list(WORDS))
+
+
+@pytest.mark.slow
 def test_flags_of_other_searches_are_refused_with_a_remedy(cli, run, tones):
     assert "--lexicon is for conformer-mmi" in refusal(
         cli, "evaluate", run, tones, "--lexicon", tones

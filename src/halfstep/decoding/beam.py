@@ -123,6 +123,10 @@ class BeamSearch:
             hypotheses.append(Hypothesis(path.words, acoustic=acoustic, lm=lm, rescored=rescored))
         return sorted(hypotheses, key=lambda hypothesis: -hypothesis.total(weights))
 
+    def can_give(self, word: str) -> bool:
+        """Tell whether a word is among those that can be recognised."""
+        return self.lm.number(word) in self._word_of_number
+
     def _build_trie(self, likeliest_first: Sequence[tuple[str, Sequence[int]]]) -> Any:
         gap = self.alphabet.gap or 0
         highest_class = max((max(classes) for _, classes in likeliest_first), default=0)

@@ -1,5 +1,6 @@
 """Giving a recogniser a beam search, with weights that are tuned once and saved."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 
 from halfstep.data.corpus.records import Corpus, Utterance, say_readings
 from halfstep.data.corpus.split_names import split_kind
+from halfstep.data.text import scripts
 from halfstep.decoding.beam import BeamSearch, Hypothesis, Weights
 from halfstep.decoding.tuning import tune
 from halfstep.engine.options import RunOptions
@@ -30,6 +32,7 @@ OWN_LM = "lm.arpa"
 
 _MAX_TUNING_UTTERANCES = 500
 _WORDS_SHOWN = 10
+_NOTABLE_OOV_RATE = 0.05
 
 
 def supported_search_options(
@@ -61,7 +64,8 @@ def attach_search(
         model: Where it was loaded from.
         search: The flags of the search.
         options: The command's. They say how data is read.
-        to_score: What it will be scored on. It is said if the search was tuned on any of that.
+        to_score: What it will be scored on. It is said if the search was tuned on any of that, or
+            lacks many of its words.
     """
     given_flag = search.first_given()
     if not isinstance(recogniser, CtcRecogniser):
@@ -90,6 +94,7 @@ def attach_search(
     if search.valid and not needs_tuning:
         raise UsageError("With --lm-weight and --word-bonus, nothing is tuned. Leave out --valid.")
     recogniser.search = make_search(recogniser, lm, search, options.encoding)
+    _say_if_out_of_vocabulary(recogniser, to_score, "to be scored")
 
     weights = Weights()
     tuning = _saved_or_new_tuning(recogniser, home, lm, search, options) if needs_tuning else None
@@ -172,6 +177,29 @@ def _say_if_tuned_on(tuning: Tuning, to_score: Sequence[Utterance]) -> None:
         warn(f"The search was tuned on {in_both} of these utterances, which flatters their score.")
 
 
+def _say_if_out_of_vocabulary(
+    recogniser: CtcRecogniser, utterances: Sequence[Utterance], which: str
+) -> None:
+    """Warn if the search can never give many of the words of some transcripts."""
+    if isinstance(recogniser, PhoneRecogniser) and recogniser.lexicon_words:
+        return  # it names the words that its lexicon lacks
+    assert recogniser.search is not None
+    words = [
+        word
+        for utterance in utterances
+        for word in recogniser.normaliser(utterance.text).split()
+        if not scripts.has_unspaced(word)  # which the search may join from several
+    ]
+    unknown = [word for word in words if not recogniser.search.can_give(word)]
+    if len(unknown) > _NOTABLE_OOV_RATE * len(words):
+        examples = " ".join(word for word, _ in Counter(unknown).most_common(_WORDS_SHOWN))
+        warn(
+            f"{len(unknown) / len(words):.0%} of the words {which} are out of vocabulary (OOV), "
+            f"such as: {examples}. The search gives other words in their place, which can be worse "
+            "than no search. Give an --lm of more text."
+        )
+
+
 def _saved_or_new_tuning(
     recogniser: CtcRecogniser,
     home: Path | None,
@@ -198,6 +226,8 @@ def _saved_or_new_tuning(
         )
         return tunings.preferred(same_files)
 
+    tuned_on = [clips.utterances[row] for row in clips.rows]
+    _say_if_out_of_vocabulary(recogniser, tuned_on, "of the development set")
     weights = _tune_weights(recogniser, clips)
     rescoring = ""
     if search.rescore_lm:
@@ -211,7 +241,7 @@ def _saved_or_new_tuning(
         files=key.files,
         weights=weights,
         by_request=bool(search.valid),
-        on=[tunings.utterance_digest(clips.utterances[row]) for row in clips.rows],
+        on=[tunings.utterance_digest(utterance) for utterance in tuned_on],
     )
     tunings.save(home, tuning)
     return tuning
