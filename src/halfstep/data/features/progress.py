@@ -29,13 +29,15 @@ def with_progress(
 
 
 def _with_lines(results: Iterable[T], total: int, noun: str) -> Iterator[T]:
-    start = time.monotonic()
     next_line = _FIRST_LINE_SECONDS
     for done, result in enumerate(results, 1):
         yield result
+        if done == 1:  # the wait for it is mostly that for the workers to start
+            start = time.monotonic()
+            continue
         elapsed = time.monotonic() - start
         if elapsed >= next_line and done < total:
-            left = timedelta(seconds=round(elapsed / done * (total - done)))
+            left = timedelta(seconds=round(elapsed / (done - 1) * (total - done)))
             _print(f"Read {done:,} of {total:,} {noun} ({done / total:.0%}), {left} to go.")
             next_line = elapsed + min(elapsed, _MOST_SECONDS_BETWEEN_LINES)
 
