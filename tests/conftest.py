@@ -49,16 +49,24 @@ def shared():
     return Path(folder)
 
 
+def _left_as_it_is(clip_list):
+    """Lend a corpus to all tests. A file that one adds would change what the next reads."""
+    files = set(clip_list.parent.iterdir())
+    yield clip_list
+    assert set(clip_list.parent.iterdir()) == files
+
+
 @pytest.fixture(scope="session")
 def tones(tmp_path_factory):
     """A list of 40 clips, in which each word is a tone."""
-    return make_corpus(tmp_path_factory.mktemp("tones"), 40)
+    yield from _left_as_it_is(make_corpus(tmp_path_factory.mktemp("tones"), 40))
 
 
 @pytest.fixture(scope="session")
 def voices(tmp_path_factory):
     """As ``tones``, from four speakers, who each hum at their own pitch."""
-    return make_corpus(tmp_path_factory.mktemp("voices"), 40, most_words=3, speakers=4)
+    folder = tmp_path_factory.mktemp("voices")
+    yield from _left_as_it_is(make_corpus(folder, 40, most_words=3, speakers=4))
 
 
 @pytest.fixture

@@ -167,7 +167,7 @@ def test_vocode_and_evaluate_take_it(cli, trained, tones, tmp_path):
     assert cli("vocode", trained, clip, "--out", tmp_path / "a.wav")[0] == 0
     assert soundfile.info(tmp_path / "a.wav").duration == soundfile.info(clip).duration
 
-    few = tones.with_name("two.csv")
+    few = shutil.copytree(tones.parent, tmp_path / "clips") / "two.csv"
     few.write_text("\n".join(tones.read_text().splitlines()[:3]))
     scores = json.loads(cli("evaluate", trained, few, "--json")[1])
     assert scores["utterances"] == 2

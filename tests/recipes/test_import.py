@@ -1,6 +1,7 @@
 """Importing other projects' checkpoints."""
 
 import json
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def test_step_and_optimizer_state_are_kept_and_other_entries_named(run_import, t
     assert "at step 500" in out
     assert out.endswith("Could not place: notes\n")
 
-    with_new_symbol = tones.with_name("umlauts.csv")
+    with_new_symbol = shutil.copytree(tones.parent, tmp_path / "clips") / "umlauts.csv"
     with_new_symbol.write_text(tones.read_text().replace(",do", ",dö"))
     options = Options(data=(with_new_symbol,), start_from=tmp_path / "model")
     recipe = building.build("tacotron2", options)

@@ -75,9 +75,9 @@ def trained(voices, tmp_path_factory):
 
 
 @pytest.fixture
-def evaluate(cli, voices):
+def evaluate(cli, voices, tmp_path_factory):
     """Gives a model's scores on the first six clips of the corpus."""
-    few = voices.with_name("few.csv")
+    few = shutil.copytree(voices.parent, tmp_path_factory.mktemp("few") / "clips") / "few.csv"
     few.write_text("\n".join(voices.read_text().splitlines()[:7]))
 
     def scores_of(model, *flags):
@@ -178,7 +178,7 @@ def test_the_manuals_page_on_cloning_can_be_followed(cli, voices, tmp_path, monk
     assert len(commands) >= 5
 
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(voices.parent, "corpus", ignore=shutil.ignore_patterns("few.csv"))
+    shutil.copytree(voices.parent, "corpus")
     shutil.copy("corpus/clip1.wav", "sample.wav")
     for command in commands:
         words = shlex.split(command.replace("Hello there.", "do mi"))

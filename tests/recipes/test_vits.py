@@ -107,9 +107,9 @@ def test_each_speaker_speaks_in_a_voice_of_its_own(cli, run, tmp_path):
 
 
 @pytest.mark.slow
-def test_evaluate_scores_free_speech_and_names_unknown_speakers(cli, run, voices):
+def test_evaluate_scores_free_speech_and_names_unknown_speakers(cli, run, voices, tmp_path):
     header, *rows = voices.read_text().splitlines()[:5]
-    few = voices.with_name("strangers.csv")
+    few = shutil.copytree(voices.parent, tmp_path / "clips") / "strangers.csv"
     rows[0] = rows[0].replace(",", ",z", 1)
     few.write_text("\n".join([header, *rows[:3], rows[3].replace("6100 Hz", "Ann")]))
     status, out, messages = cli("evaluate", run, few, "--json", "--recogniser=none")
@@ -201,7 +201,7 @@ def test_single_speaker_starts_from_the_corpuss_one_speaker_or_the_mean(
 @pytest.mark.slow
 def test_a_whole_voice_goes_on_at_once_with_new_letters_and_one_speaker(cli, run, voices, tmp_path):
     header, *rows = voices.read_text().splitlines()
-    one = voices.with_name("one.csv")
+    one = shutil.copytree(voices.parent, tmp_path / "clips") / "one.csv"
     one.write_text("\n".join([header, *(row.replace(",", ",zu ", 1) for row in rows[::4])]))
     out = tmp_path / "run"
     messages = train(cli, one, "--from", run, "--steps=1", "--out", out)
