@@ -85,7 +85,7 @@ def make_recipe(
 ) -> Recipe:
     """Set up the training of a recogniser's Conformer, from the weights of ``source`` if any.
 
-    ``preset`` replaces the training settings of the Conformer's own.
+    ``preset`` replaces the training settings that ``--preset`` names.
     """
     preset = preset or preset_of(options)
     model = recogniser.model.to(options.device)

@@ -11,7 +11,7 @@ from halfstep.recipes.common import corpora, normalising
 from halfstep.recipes.conformer.backbone import Backbone, training_speeds
 from halfstep.recipes.conformer.clips import UNPERTURBED, Clips
 from halfstep.recipes.conformer.options import ConformerOptions
-from halfstep.recipes.conformer.presets import make_units
+from halfstep.recipes.conformer.presets import is_open_vocabulary, make_units
 from halfstep.recipes.conformer.recogniser import ConformerRecogniser, Description
 from halfstep.recipes.store.saved import StartingPoint
 from halfstep.runtime.system.console import say
@@ -88,19 +88,26 @@ def _training_clips(
     if not len(clips):
         return clips, None
 
+    is_open = stored.has_open_vocabulary if stored else _has_open_vocabulary(clips)
     units = stored.units if stored else _new_units(clips, start.case, options.units)
     units = units.extended([clips.characters])
     clips.label(units.encode, units)
     clips.leave_out_unalignable()
-    return clips, Description(backbone, units, normaliser)
+    return clips, Description(backbone, units, normaliser, has_open_vocabulary=is_open)
 
 
 def _new_units(clips: Clips, case: Case, units_flag: str | None) -> Units:
-    """Make units of all texts, or of a sample if the run is not to wait for a scan either."""
-
     def learn() -> dict[str, Any]:
-        stride = len(clips) // _SAMPLED_TEXTS + 1 if clips.trusts_durations else 1
-        texts = list(itertools.islice(clips.in_use(clips.texts), 0, None, stride))
-        return make_units(texts, case, units_flag).to_json()
+        return make_units(_sampled_texts(clips), case, units_flag).to_json()
 
     return Units.from_json(clips.remembered("units", (case, units_flag), learn))
+
+
+def _has_open_vocabulary(clips: Clips) -> bool:
+    return clips.remembered("vocabulary", (), lambda: is_open_vocabulary(_sampled_texts(clips)))
+
+
+def _sampled_texts(clips: Clips) -> list[str]:
+    """Give all texts, or a sample if the run is not to wait for a scan either."""
+    stride = len(clips) // _SAMPLED_TEXTS + 1 if clips.trusts_durations else 1
+    return list(itertools.islice(clips.in_use(clips.texts), 0, None, stride))

@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from halfstep.data.features.augment import Augment
 from halfstep.data.text.normaliser import Case
 from halfstep.data.text.units import Units
 from halfstep.models.conformer import ConformerConfig
+from halfstep.recipes.common.from_scratch import preset_name
 from halfstep.recipes.common.options import PresetOptions
 from halfstep.runtime.errors import UsageError
 
@@ -90,9 +91,37 @@ PRESETS = {
 }
 
 
-def preset_of(options: PresetOptions) -> Preset:
+# Words that it has never heard, a model must spell from their sounds. Context cannot supply those
+# that a mask hides, and the corpus is too varied to be learnt by heart.
+SMALL_FOR_OPEN_VOCABULARY = replace(
+    PRESETS["small"],
+    augment=Augment(
+        band_masks=1, band_share=0.08, time_masks_per_100_frames=0.3, stretch=0.05, warp=0.015
+    ),
+    lr=5e-3,
+    batch_seconds_at_an_hour=17,
+)
+
+
+def preset_of(options: PresetOptions, has_open_vocabulary: bool = False) -> Preset:
     """Give the preset that ``--preset`` names."""
-    return PRESETS[options.preset or "small"]
+    name = preset_name(options)
+    if name == "small" and has_open_vocabulary:
+        return SMALL_FOR_OPEN_VOCABULARY
+    return PRESETS[name]
+
+
+def is_open_vocabulary(texts: Sequence[str]) -> bool:
+    """Tell whether more texts like these would keep bringing new words."""
+    word_counts = _word_counts(texts)
+    # Good and Turing: the share of words seen once is the chance that the next one is new.
+    seen_once = [word for word, count in word_counts.items() if count == 1]
+    novelty = len(seen_once) / word_counts.total()
+    return len(word_counts) > _CLOSED_VOCABULARY_WORDS or novelty >= _CLOSED_VOCABULARY_NOVELTY
+
+
+def _word_counts(texts: Sequence[str]) -> Counter[str]:
+    return Counter(word for text in texts for word in text.split())
 
 
 def make_units(texts: Sequence[str], case: Case, units_flag: str | None) -> Units:
@@ -108,13 +137,10 @@ def make_units(texts: Sequence[str], case: Case, units_flag: str | None) -> Unit
 
 def _default_units(texts: Sequence[str], case: Case) -> Units:
     """Make whole words for a closed vocabulary, or else as many units as the text can teach."""
-    word_counts = Counter(word for text in texts for word in text.split())
+    word_counts = _word_counts(texts)
     characters = Units.characters(texts, case)
 
-    # Good and Turing: the share of words seen once is the chance that the next one is new.
-    seen_once = [word for word, count in word_counts.items() if count == 1]
-    novelty = len(seen_once) / word_counts.total()
-    if len(word_counts) <= _CLOSED_VOCABULARY_WORDS and novelty < _CLOSED_VOCABULARY_NOVELTY:
+    if not is_open_vocabulary(texts):
         enough_for_every_word = characters.classes + sum(len(word) for word in word_counts)
         return Units.subwords(texts, case, enough_for_every_word)
 

@@ -15,6 +15,7 @@ from halfstep.recipes.conformer.backbone import GPU_DEFAULTS, make_recipe
 from halfstep.recipes.conformer.clips import Batch, Clips, collate
 from halfstep.recipes.conformer.fixed_shapes import PaddedBatch, fixed_shapes
 from halfstep.recipes.conformer.options import ConformerOptions
+from halfstep.recipes.conformer.presets import preset_of
 from halfstep.recipes.conformer.recogniser import ConformerRecogniser, Description
 from halfstep.recipes.spec import RecipeSpec, ReplayParts
 from halfstep.recipes.store import saved
@@ -36,6 +37,7 @@ def build(options: ConformerOptions) -> Recipe:
     return make_recipe(
         recogniser,
         options,
+        preset=preset_of(options, recogniser.description.has_open_vocabulary),
         source=start.source,
         train=train,
         valid=valid,

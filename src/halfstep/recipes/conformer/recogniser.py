@@ -1,7 +1,7 @@
 """A Conformer with its features and units: the trained model of a ``conformer`` run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,6 +31,8 @@ class Description:
     backbone: Backbone
     units: Units
     normaliser: Normaliser
+    has_open_vocabulary: bool = field(default=False, kw_only=True)
+    """Whether it is trained with the settings for one."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -42,15 +44,19 @@ class Description:
         """Read the fields of ``model.json``."""
         units = Units.from_json(fields["units"])
         normaliser = Normaliser.from_json(fields.get("text"), units.case)
-        return cls(Backbone.from_json(fields), units, normaliser)
+        is_open = fields.get("open_vocabulary", False)
+        return cls(Backbone.from_json(fields), units, normaliser, has_open_vocabulary=is_open)
 
     def to_json(self) -> dict[str, Any]:
         """Give the fields of ``model.json``."""
-        return {
+        fields = {
             **self.backbone.to_json(),
             "units": self.units.to_json(),
             "text": self.normaliser.to_json(),
         }
+        if self.has_open_vocabulary:
+            fields["open_vocabulary"] = True
+        return fields
 
     def files(self) -> dict[str, bytes]:
         """Give the description as entries of ``Recipe.files``."""

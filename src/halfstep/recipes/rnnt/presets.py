@@ -32,6 +32,9 @@ PRESETS = {
 }
 
 
-def preset_of(options: PresetOptions) -> Preset:
+def preset_of(options: PresetOptions, has_open_vocabulary: bool = False) -> Preset:
     """Give the preset that ``--preset`` names."""
-    return PRESETS[preset_name(options)]
+    preset = PRESETS[preset_name(options)]
+    if has_open_vocabulary:
+        return preset._replace(conformer=conformer.preset_of(options, has_open_vocabulary))
+    return preset

@@ -53,7 +53,7 @@ def build(options: RnntOptions) -> Recipe:
     return make_recipe(
         recogniser,
         options,
-        preset=preset_of(options).conformer,
+        preset=preset_of(options, recogniser.description.has_open_vocabulary).conformer,
         source=source,
         train=train,
         valid=valid,
