@@ -143,7 +143,7 @@ def measure(name: str, arguments: argparse.Namespace) -> list[Row]:
         if arguments.batches:
             entry = replace(entry, batches=arguments.batches)
         # The Trainer needs transformers, which is in halfstep's own environment.
-        python = sys.executable if name in FINE_TUNING_RECIPES else arguments.peers_python
+        python = sys.executable if entry.recipe in FINE_TUNING_RECIPES else arguments.peers_python
         setup = Setup(arguments.an4, "cpu", arguments.rounds, python, counts_flops=True)
         return run_race(entry, setup).rows()
     if name == "time_to_accuracy":

@@ -97,7 +97,8 @@ class Result:
     def rows(self) -> list[Row]:
         """Return the race's rows of the table."""
         rows = [*self._speed_rows(), *self._ratio_rows(), *self._efficiency_rows()]
-        return [Row(f"{self.entry.recipe}: {row.measure}", row.result) for row in rows]
+        title = self.entry.recipe + (", long clips" if self.entry.joins_clips else "")
+        return [Row(f"{title}: {row.measure}", row.result) for row in rows]
 
     def _speed_rows(self) -> list[Row]:
         rows = []

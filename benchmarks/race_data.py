@@ -16,9 +16,13 @@ from race_entries import Entry
 from workloads import FINE_TUNING_RECIPES, build_recipe
 
 from halfstep import Recipe
+from halfstep.data.audio.source import Source
 from halfstep.data.batching.padding import pad_and_stack
 from halfstep.data.corpus.layouts.splits import CorpusReader
 from halfstep.data.corpus.records import Utterance
+
+_JOINED_SECONDS = (24, 30)
+"""The range of joined clips' limits. A clip ends up to a part's length short of its own."""
 
 
 def build(entry: Entry, folder: Path, device: str, **options: object) -> Recipe:
@@ -101,6 +105,25 @@ def _spread_over_lengths(utterances: list[Utterance], clips: int, batches: int) 
     return picked
 
 
+def _joined(utterances: list[Utterance], count: int, folder: Path) -> list[Utterance]:
+    """Join clips into ``count`` longer ones, whose lengths are spread over ``_JOINED_SECONDS``."""
+    remaining = iter(utterances)
+    joined = []
+    for number, limit in enumerate(np.linspace(*_JOINED_SECONDS, count)):
+        parts = []
+        texts = []
+        for utterance in remaining:
+            samples, rate = soundfile.read(utterance.audio.path)
+            if sum(map(len, parts)) + len(samples) > limit * rate:
+                break
+            parts.append(samples)
+            texts.append(utterance.text)
+        path = folder / f"joined{number}.wav"
+        soundfile.write(path, np.concatenate(parts), rate)
+        joined.append(replace(utterance, audio=Source(path), text=" ".join(texts)))
+    return joined
+
+
 def _write_list(destination: Path, utterances: list[Utterance]) -> None:
     with destination.open("w", newline="") as file:
         writer = csv.writer(file)
@@ -151,6 +174,8 @@ def prepare(entry: Entry, folder: Path, corpus: str | None, device: str) -> tupl
         entry = replace(entry, options={**entry.options, "start_from": str(model)})
 
     utterances = CorpusReader().training([Path(corpus)])[0].utterances
+    if entry.joins_clips:
+        utterances = _joined(utterances, entry.clips * entry.batches, folder)
     utterances = _spread_over_lengths(utterances, entry.clips, entry.batches)
     _write_list(folder / "list.csv", utterances)
     _write_list(folder / "valid.csv", utterances[-1:])

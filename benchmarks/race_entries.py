@@ -35,11 +35,15 @@ class Entry:
     """halfstep too trains on the peers' batches. By seconds, it would mix far-apart lengths."""
     peers_batch_by_seconds: bool = False
     """The peers' batches have equal seconds, as halfstep's have, and not equal numbers of clips."""
+    joins_clips: bool = False
+    """The corpus's clips are first joined into ones of 20 to 30 s."""
     longest_seconds: float = 20
     """Of the clips, if the corpus is made up."""
     speakers: int = 1
     """If the corpus is made up."""
 
+
+_WHISPER_OPTIONS = {"start_from": str(DEFAULT_WHISPERS["cpu"]), "language": "en", "narrow": True}
 
 ENTRIES = {
     "conformer": Entry(
@@ -61,7 +65,15 @@ ENTRIES = {
         peers=("Trainer", "Trainer/defaults"),
         clips=8,
         batches=2,
-        options={"start_from": str(DEFAULT_WHISPERS["cpu"]), "language": "en", "narrow": True},
+        options=_WHISPER_OPTIONS,
+    ),
+    "whisper_long": Entry(
+        recipe="whisper",
+        peers=("Trainer",),
+        clips=4,
+        batches=2,
+        options=_WHISPER_OPTIONS,
+        joins_clips=True,
     ),
     "tacotron2": Entry(
         recipe="tacotron2",
