@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from expect import succeed
+from expect import refusal, succeed
 
 from halfstep import Options
 from halfstep.recipes import building
@@ -51,3 +51,17 @@ def test_a_run_resumes_with_the_augmentation_that_it_began_with(name, cli, new_w
     (run / "model.json").write_text(json.dumps(fields))
     augment, _ = settings_of(name, new_words, out=run)
     assert augment == USUAL[name].augment
+
+
+def test_the_guess_is_said_and_can_be_overridden(cli, tones, new_words, tmp_path):
+    flags = ("--steps=1", "--precision=fp32", "--workers=0")
+    _, messages = succeed(cli, "train", "conformer", new_words, *flags, "--out", tmp_path / "a")
+    assert "give --vocabulary closed" in messages
+    assert "taken for open" in (tmp_path / "a/report.html").read_text()
+
+    closed = tmp_path / "b"
+    succeed(cli, "train", "conformer", new_words, *flags, "--vocabulary=closed", "--out", closed)
+    assert settings_of("conformer", new_words, out=closed)[0] == USUAL["conformer"].augment
+
+    arguments = ("train", "conformer", tones, "--vocabulary=open", "--out", tmp_path / "c")
+    assert "is for --preset small" in refusal(cli, *arguments, "--preset=tiny")

@@ -8,12 +8,14 @@ from halfstep.data.corpus.records import Utterance
 from halfstep.data.text.normaliser import Case, Normaliser
 from halfstep.data.text.units import Units
 from halfstep.recipes.common import corpora, normalising
+from halfstep.recipes.common.from_scratch import preset_name
 from halfstep.recipes.conformer.backbone import Backbone, training_speeds
 from halfstep.recipes.conformer.clips import UNPERTURBED, Clips
 from halfstep.recipes.conformer.options import ConformerOptions
 from halfstep.recipes.conformer.presets import is_open_vocabulary, make_units
 from halfstep.recipes.conformer.recogniser import ConformerRecogniser, Description
 from halfstep.recipes.store.saved import StartingPoint
+from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say
 
 _SAMPLED_TEXTS = 30_000
@@ -88,7 +90,7 @@ def _training_clips(
     if not len(clips):
         return clips, None
 
-    is_open = stored.has_open_vocabulary if stored else _has_open_vocabulary(clips)
+    is_open = stored.has_open_vocabulary if stored else _has_open_vocabulary(clips, options)
     units = stored.units if stored else _new_units(clips, start.case, options.units)
     units = units.extended([clips.characters])
     clips.label(units.encode, units)
@@ -103,8 +105,21 @@ def _new_units(clips: Clips, case: Case, units_flag: str | None) -> Units:
     return Units.from_json(clips.remembered("units", (case, units_flag), learn))
 
 
-def _has_open_vocabulary(clips: Clips) -> bool:
-    return clips.remembered("vocabulary", (), lambda: is_open_vocabulary(_sampled_texts(clips)))
+def _has_open_vocabulary(clips: Clips, options: ConformerOptions) -> bool:
+    """Tell whether to train with the defaults for an open vocabulary, and say so if by a guess."""
+    if preset_name(options) != "small":
+        if options.vocabulary:
+            raise UsageError("--vocabulary is for --preset small. Leave it out.")
+        return False
+    if options.vocabulary:
+        return options.vocabulary == "open"
+    is_open = clips.remembered("vocabulary", (), lambda: is_open_vocabulary(_sampled_texts(clips)))
+    if is_open:
+        say(
+            "The vocabulary is taken for open, so augmentation is light. If it is a fixed set of "
+            "words, give --vocabulary closed."
+        )
+    return is_open
 
 
 def _sampled_texts(clips: Clips) -> list[str]:
