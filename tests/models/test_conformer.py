@@ -33,7 +33,7 @@ def test_the_depthwise_convolution_matches_pytorchs(time, kernel):
 
 @pytest.mark.parametrize(("bands", "lengths"), [(80, [7]), (23, [50, 33, 8])])
 def test_subsampling_by_matmuls_matches_pytorchs_convolutions(monkeypatch, bands, lengths):
-    monkeypatch.setattr(strided_convolutions, "_CHUNK_ELEMENTS", 500)  # for several chunks
+    monkeypatch.setattr(strided_convolutions, "_chunk_rows", lambda _: 6)  # for several chunks
     subsampling = Subsampling(bands, channels=5, width=8).double()
     features = torch.randn(len(lengths), max(lengths), bands).double()
     packing = Packing.of([subsampled_length(length) for length in lengths], features.device)

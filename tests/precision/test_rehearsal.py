@@ -160,13 +160,15 @@ def spy_on_onednn(monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_onednn_takes_large_matmuls_on_amd(monkeypatch, precision):
+def test_onednn_takes_large_matmuls_on_amd_with_avx512_only(monkeypatch, precision):
     model = nn.Sequential(nn.Linear(64, 96), nn.Linear(96, 32, bias=False))
     x = torch.randn(50, 64)
     onednn = spy_on_onednn(monkeypatch)
 
     pretend_processor(monkeypatch, "Intel", "avx512f")
     reference = plain_autocast_gradient(model, mean_square, x, precision)
+    pretend_processor(monkeypatch, "AMD", "avx2")
+    plain_autocast_gradient(model, mean_square, x, precision)
     assert onednn.call_count == 0
 
     pretend_processor(monkeypatch, "AMD", "avx512f")

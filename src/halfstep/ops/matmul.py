@@ -9,6 +9,8 @@ from halfstep.runtime.system.hardware import processor
 from halfstep.runtime.trees import HALF_TYPES
 
 _PACK_FROM_ELEMENTS = 1 << 15
+_MANY_ROWS = 128
+"""Beyond this many, packing is a small part of a call, and BLAS has the faster fp32 kernel."""
 
 
 class PackedMatmul:
@@ -24,13 +26,7 @@ class PackedMatmul:
 
     def __init__(self, weight: Tensor, rows: int, bias: Tensor | None = None) -> None:
         self._dtype = weight.dtype
-        self._is_packed = (
-            weight.is_cpu
-            and rows > 1
-            and weight.dtype != torch.float64
-            and weight.numel() >= _PACK_FROM_ELEMENTS
-            and torch_compat.has_onednn_packing()
-        )
+        self._is_packed = _gains_by_packing(weight, rows)
         self._computes_in_fp32 = False
         if weight.is_cpu and weight.dtype in HALF_TYPES:
             has_half_kernel = self._is_packed and processor().has_matmul_instructions(weight.dtype)
@@ -58,3 +54,11 @@ class PackedMatmul:
         else:
             output = F.linear(x, self._weight, self._bias)
         return output.to(self._dtype) if self._computes_in_fp32 else output
+
+
+def _gains_by_packing(weight: Tensor, rows: int) -> bool:
+    if not (weight.is_cpu and torch_compat.has_onednn_packing()):
+        return False
+    if weight.dtype == torch.float32 and rows > _MANY_ROWS and not processor().has_slow_blas:
+        return False
+    return rows > 1 and weight.dtype != torch.float64 and weight.numel() >= _PACK_FROM_ELEMENTS

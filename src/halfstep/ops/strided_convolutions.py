@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from halfstep.ops.dtypes import at_least_fp32
 from halfstep.ops.matmul import PackedMatmul
 from halfstep.runtime.autocast import to_autocast_dtype
+from halfstep.runtime.system.hardware import processor
 
 _KERNEL = 3
 _STRIDE = 2
@@ -19,6 +20,8 @@ _TAPS = _KERNEL * _KERNEL
 
 _CHUNK_ELEMENTS = 1 << 21
 """How much of the first convolution's output is made at once, so that it stays in the cache."""
+_BLAS_CHUNK_ELEMENTS = 1 << 19
+"""The same for MKL in fp32, which takes nine times as long for each element of a larger one."""
 
 
 def strided_convolutions(windows: Tensor, first: nn.Conv2d, second: nn.Conv2d) -> Tensor:
@@ -52,6 +55,12 @@ def _as_matrices(first: nn.Conv2d, second: nn.Conv2d) -> tuple[Tensor, Tensor, T
     return first_weight, second.weight.permute(0, 2, 3, 1).flatten(1), second.bias
 
 
+def _chunk_rows(second_weight: Tensor) -> int:
+    uses_blas = second_weight.dtype == torch.float32 and not processor().has_slow_blas
+    elements = _BLAS_CHUNK_ELEMENTS if uses_blas else _CHUNK_ELEMENTS
+    return max(elements // second_weight.shape[1], 2)
+
+
 def _first_convolution(patches: Tensor, first_weight: Tensor) -> Tensor:
     """Run the first layer at the 9 places that each output reads: ``(rows, 9 * channels)``."""
     return (patches.flatten(0, 1) @ first_weight).relu_().view(len(patches), -1)
@@ -78,7 +87,7 @@ class _TwoConvolutions(torch.autograd.Function):
 
         ``first_weight`` is ``(10, channels)``, and ``second_weight`` ``(channels, 9 * channels)``.
         """
-        ctx.chunk_rows = max(_CHUNK_ELEMENTS // second_weight.shape[1], 2)
+        ctx.chunk_rows = _chunk_rows(second_weight)
         with torch.autocast("cpu", enabled=False):
             second_convolution = PackedMatmul(second_weight, ctx.chunk_rows, second_bias)
             # The ReLU is not fused into the matmul, since oneDNN's would turn NaN into 0.

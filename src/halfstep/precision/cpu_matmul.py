@@ -7,8 +7,8 @@ They pass other threads' calls on unchanged.
 - Half-precision operands are widened, multiplied in fp32 and rounded once, as tensor cores do,
   unless the processor has instructions for the dtype. PyTorch's own fallback is far slower.
 - For TF32, fp32 operands are first rounded to its 10-bit mantissa.
-- On AMD processors, large fp32 matmuls go to oneDNN. MKL, which PyTorch calls for them, is a
-  little slower there with AVX2, and leaves AVX-512 unused.
+- On AMD processors with AVX-512, large fp32 matmuls go to oneDNN. MKL, which PyTorch calls for
+  them, leaves those instructions unused there. With AVX2 alone, MKL is the faster.
 - With bf16 instructions, a large layer's bias is added inside its matmul, not in a pass before it.
 """
 
@@ -62,8 +62,6 @@ class _MatmulRules:
     rounds_to_tf32: bool
     onednn_dtype: torch.dtype | None
     """The dtype whose large matmuls go straight to oneDNN."""
-    onednn_takes_transposed: bool
-    """Whether oneDNN gains enough to pay for copying a transposed operand."""
 
 
 class _ThreadState(threading.local):
@@ -112,7 +110,7 @@ def _choose_rules(model: nn.Module, half: torch.dtype | None, tf32: bool) -> _Ma
     cpu = processor()
     suits_onednn = torch_compat.has_onednn_linear() and _has_large_weight(model)
     widened_dtype = None if half is None or cpu.has_matmul_instructions(half) else half
-    onednn_dtype = torch.float32 if suits_onednn and "AMD" in cpu.name else None
+    onednn_dtype = torch.float32 if suits_onednn and cpu.has_slow_blas else None
 
     operators: list[Operator] = []
     if widened_dtype is not None or tf32:
@@ -131,7 +129,6 @@ def _choose_rules(model: nn.Module, half: torch.dtype | None, tf32: bool) -> _Ma
         widened_dtype=widened_dtype,
         rounds_to_tf32=tf32,
         onednn_dtype=onednn_dtype,
-        onednn_takes_transposed="avx512f" in cpu.flags,
     )
 
 
@@ -217,8 +214,6 @@ def _suits_onednn(rules: _MatmulRules, left: Tensor, right: Tensor, bias: Tensor
     if not (left.dtype == right.dtype == rules.onednn_dtype and left.is_cpu and right.ndim == 2):
         return False
     if bias is not None and not (bias.shape == right.shape[1:] and bias.is_contiguous()):
-        return False
-    if not (rules.onednn_takes_transposed or left.is_contiguous()):
         return False
     return left.numel() * right.shape[1] >= _ONEDNN_MIN_MULTIPLIES
 

@@ -48,6 +48,11 @@ class Processor:
         """Return whether PyTorch can use instructions for matmuls in this half-precision dtype."""
         return bool(self.flags & _MATMUL_FLAGS[dtype]) and torch.backends.mkldnn.is_available()
 
+    @property
+    def has_slow_blas(self) -> bool:
+        """Whether oneDNN beats MKL at large fp32 matmuls: on AMD's, MKL leaves AVX-512 unused."""
+        return "AMD" in self.name and "avx512f" in self.flags
+
 
 @functools.cache
 def processor() -> Processor:
