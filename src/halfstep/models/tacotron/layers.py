@@ -12,6 +12,7 @@ from halfstep.models.tacotron.layouts import PaddedSteps, delayed, run_rnn
 from halfstep.ops.dropout import Dropout
 from halfstep.ops.masked_batch_norm import masked_batch_norm
 from halfstep.ops.recurrent.steps import PackedSteps, first_rows
+from halfstep.ops.strip_convolution import strip_convolution
 
 
 class Prenet(nn.Module):
@@ -59,11 +60,7 @@ class Convolution(nn.Module):
         """
         if isinstance(steps, PaddedSteps):
             return self._run_padded(strip, steps, overhang)
-        # A strip is a channels-last image of height 1, which both oneDNN and cuDNN like best.
-        image = strip[None, None].permute(0, 3, 1, 2)
-        weight = self.conv.weight[:, :, None]
-        image = F.conv2d(image, weight, self.conv.bias, padding=(0, weight.shape[3] // 2))
-        x = steps.from_strip(image.permute(0, 2, 3, 1).flatten(0, 2), overhang)
+        x = steps.from_strip(strip_convolution(strip, self.conv.weight, self.conv.bias), overhang)
         if self.relu:
             x = x.relu()
         if len(x) == 1:
