@@ -3,7 +3,7 @@
 The recipe's parts are kept: characters, global normalisation, speed perturbation with dropped
 frequencies and chunks, dynamic batches, AdamW, and a learning rate that rises, holds and decays.
 Its batches and its schedule are scaled to a small corpus. The audio is in memory, and no
-checkpoint is written. It runs in fp32, which is the faster at this size.
+checkpoint is written. It runs in fp32.
 """
 
 from functools import partial

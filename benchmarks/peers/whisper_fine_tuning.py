@@ -17,7 +17,7 @@ BATCH_CLIPS = 8
 MICRO_BATCH_CLIPS = 2
 VALIDATIONS = 4
 MAX_TOKENS = 48
-"""Twice the longest transcript. A decoder that is caught in a loop would cost the peer time."""
+"""Speechocean's texts have up to ten words. A decoder in a loop would cost the peer time."""
 
 
 def examples_of(clips: list[Clip], processor) -> list[dict]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -27,6 +28,22 @@ Curve = list[Point]
 def minutes_to(curve: Curve, wer: float) -> float | None:
     """Give the time of the first validation at that WER or below, if there was one."""
     return next((point.minutes for point in curve if point.wer <= wer), None)
+
+
+def path_of(folder: Path, job_name: str, runner: Runner) -> Path:
+    """Give the file in which a run's curve is kept."""
+    stem = re.sub(r"\W+", "-", f"{job_name} {runner.name}")
+    return folder / f"{stem}.json"
+
+
+def read(path: Path) -> Curve:
+    """Read a curve that was kept."""
+    return [Point(*point) for point in json.loads(path.read_text())]
+
+
+def write(path: Path, curve: Curve) -> None:
+    """Keep a curve, as a list of minutes and WERs."""
+    path.write_text(json.dumps([[round(value, 2) for value in point] for point in curve]) + "\n")
 
 
 def record(runner: Runner, corpus: Path, core: int, log: Path) -> Curve:

@@ -26,11 +26,11 @@ class Job:
 
     corpus: str
     target_wer: float
+    """The best WER of the peer's best run, rounded up to a multiple of 5."""
     ours: tuple[Runner, ...]
     peer: str
     peer_script: str
     peer_learning_rates: tuple[float, ...]
-    """The recipe's own comes first."""
 
     def peer_runners(self) -> list[Runner]:
         """Give the peer at each of its learning rates."""
@@ -46,11 +46,11 @@ def _halfstep(name: str, recipe: str, *flags: str) -> Runner:
     return Runner(name, (*command, *flags))
 
 
-# The fine-tuning runs validate four times, as their peers do, and not just at an epoch's end.
+# The fine-tuning runs validate on the way, as their peers do, and not just at an epoch's end.
 JOBS = {
     "conformer": Job(
         corpus="an4",
-        target_wer=15,
+        target_wer=25,
         ours=(_halfstep("halfstep", "conformer"),),
         peer="SpeechBrain",
         peer_script="conformer_from_scratch.py",
@@ -58,18 +58,37 @@ JOBS = {
     ),
     "wav2vec2": Job(
         corpus="speechocean",
-        target_wer=30,
-        ours=(_halfstep("halfstep", "wav2vec2", "--validate-every-steps=90"),),
+        target_wer=35,
+        ours=(
+            _halfstep("halfstep", "wav2vec2", "--validate-every-steps=90"),
+            _halfstep(
+                "halfstep, tuned",
+                "wav2vec2",
+                "--lr=4e-5",
+                "--batch-seconds=12",
+                "--ema",
+                "--validate-every-steps=62",
+            ),
+        ),
         peer="Trainer",
         peer_script="wav2vec2_fine_tuning.py",
-        peer_learning_rates=(3e-4, 1e-4),
+        peer_learning_rates=(1e-4, 3e-4),
     ),
     "whisper": Job(
         corpus="speechocean",
-        target_wer=30,
+        target_wer=25,
         ours=(
             _halfstep("halfstep", "whisper", "--validate-every-steps=100"),
-            _halfstep("halfstep --narrow", "whisper", "--narrow", "--validate-every-steps=35"),
+            _halfstep("halfstep --narrow", "whisper", "--narrow", "--validate-every-steps=31"),
+            _halfstep(
+                "halfstep --narrow, tuned",
+                "whisper",
+                "--narrow",
+                "--lr=3.75e-5",
+                "--no-augment",
+                "--no-forgetting-check",
+                "--validate-every-steps=67",
+            ),
         ),
         peer="Trainer",
         peer_script="whisper_fine_tuning.py",

@@ -1,10 +1,8 @@
 """All runs of the jobs, one on each core at a time, as a table's rows and a plot."""
 
-import json
 import math
 import os
 import queue
-import re
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +11,7 @@ from pathlib import Path
 from timing import Row
 
 from time_to_accuracy import curves, plot
-from time_to_accuracy.curves import Curve, Point
+from time_to_accuracy.curves import Curve
 from time_to_accuracy.jobs import JOBS, Job, Runner
 
 
@@ -30,16 +28,16 @@ def measure(names: Sequence[str], corpora: Path, keep_in: Path | None) -> list[R
         for name in names:
             job = JOBS[name]
             for runner in (*job.ours, *job.peer_runners()):
-                stem = re.sub(r"\W+", "-", f"{name} {runner.name}")
+                stored = curves.path_of(folder, name, runner)
                 futures[name, runner.name] = pool.submit(
-                    _curve_of, runner, corpora / job.corpus, folder / f"{stem}.json", free_cores
+                    _curve_of, runner, corpora / job.corpus, stored, free_cores
                 )
         results = {name: {} for name in names}
         for (name, runner_name), future in futures.items():
             results[name][runner_name] = future.result()
 
     if keep_in:
-        plot.draw(results, keep_in / "time_to_accuracy.png")
+        plot.draw(keep_in, keep_in / "time_to_accuracy.png")
     return [row for name in names for row in _rows(name, JOBS[name], results[name])]
 
 
@@ -50,8 +48,8 @@ def _curve_of(runner: Runner, corpus: Path, stored: Path, free_cores: queue.Simp
             curve = curves.record(runner, corpus, core, log=stored.with_suffix(".log"))
         finally:
             free_cores.put(core)
-        stored.write_text(json.dumps(curve))
-    return [Point(*point) for point in json.loads(stored.read_text())]
+        curves.write(stored, curve)
+    return curves.read(stored)
 
 
 def _rows(name: str, job: Job, by_runner: dict[str, Curve]) -> list[Row]:
