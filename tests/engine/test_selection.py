@@ -10,6 +10,7 @@ from support import one_example_recipe
 from halfstep import RunOptions
 from halfstep.checkpoint import bundle
 from halfstep.engine.fit import fit
+from halfstep.engine.run.context import Run
 from halfstep.engine.run.selection import selection_bias
 
 
@@ -78,3 +79,22 @@ def test_a_signal_is_acknowledged_before_the_validation_ends(tmp_path, capfd):
         fit_steps(one_example_recipe(evaluate=evaluate), tmp_path, 3)
     [messages] = heard
     assert "Got SIGINT. The run will save and stop after" in messages
+
+
+def test_a_signal_during_the_last_save_stops_the_run_before_it_chooses(tmp_path, monkeypatch):
+    save = Run.save
+
+    def signalled_save(run, wait, only_if_new=False):
+        if wait and run.state.step == 3:
+            signal.raise_signal(signal.SIGTERM)
+        save(run, wait, only_if_new)
+
+    recipe = one_example_recipe(evaluate=lambda _model: {"loss": 1.0})
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "save", signalled_save)
+        with pytest.raises(SystemExit):
+            fit_steps(recipe, tmp_path, 3)
+    assert not (tmp_path / "best").exists()
+
+    fit_steps(recipe, tmp_path, 3)
+    assert bundle.read(tmp_path / "best").state["steps"]

@@ -47,6 +47,8 @@ class BatchLoop:
             while not (self._is_done(settings) and self._guard.check_before_ending()):
                 yield from self._until_done_or_rolled_back(source, settings, stop)
             self._run.save(wait=True, only_if_new=True)  # COLLECTIVE if there is a run folder.
+            # A signal may have come while the last checkpoint was being written.
+            self.save_or_stop_if_due(LoopSettings(), stop)  # COLLECTIVE
 
     def take_handed_out(self) -> LoadedStep | None:
         """Return the step that was yielded last, unless it has been taken already."""
