@@ -47,7 +47,7 @@ def write(path: Path, curve: Curve) -> None:
 
 
 def record(runner: Runner, corpus: Path, core: int, log: Path) -> Curve:
-    """Train to the end on one core. The command's output goes to ``log``."""
+    """Train to the end on one core, with an empty cache. The command's output goes to ``log``."""
     with tempfile.TemporaryDirectory() as name, log.open("w") as output:
         folder = Path(name)
         train, dev = copy_corpus(corpus, folder)
@@ -55,7 +55,7 @@ def record(runner: Runner, corpus: Path, core: int, log: Path) -> Curve:
         began = time.perf_counter()
         process = subprocess.Popen(
             ["taskset", "--cpu-list", str(core), *command],
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            env=os.environ | {"OMP_NUM_THREADS": "1", "HALFSTEP_CACHE": str(folder / "cache")},
             stdout=output,
             stderr=output,
         )

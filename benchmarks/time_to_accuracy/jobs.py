@@ -59,17 +59,7 @@ JOBS = {
     "wav2vec2": Job(
         corpus="speechocean",
         target_wer=35,
-        ours=(
-            _halfstep("halfstep", "wav2vec2", "--validate-every-steps=90"),
-            _halfstep(
-                "halfstep, tuned",
-                "wav2vec2",
-                "--lr=4e-5",
-                "--batch-seconds=12",
-                "--ema",
-                "--validate-every-steps=62",
-            ),
-        ),
+        ours=(_halfstep("halfstep", "wav2vec2", "--validate-every-steps=90"),),
         peer="Trainer",
         peer_script="wav2vec2_fine_tuning.py",
         peer_learning_rates=(1e-4, 3e-4),
