@@ -88,10 +88,7 @@ JOBS = {
 
 
 def copy_corpus(corpus: Path, folder: Path) -> tuple[Path, Path]:
-    """Copy a corpus's training split, and give its training list and its development list.
-
-    No cache knows the copies, so a run pays for all that it computes from them.
-    """
+    """Copy a corpus's training split, and give its training list and its development list."""
     utterances = CorpusReader().split([corpus], "train", or_all=False).utterances
     speakers = sorted({utterance.speaker for utterance in utterances})
     held_out = set(speakers[::_EVERY_NTH_SPEAKER])
