@@ -120,6 +120,14 @@ def check_encodings(installation: Installation) -> dict[str, bool]:
     return {"guesses a list's encoding, and says so": "1252" in output}
 
 
+def check_compressed_audio(installation: Installation) -> dict[str, bool]:
+    """Transcribe an MP3, which takes the newest PyAV that this Python has."""
+    read = "samples, rate = soundfile.read('tones/clip0.wav')"
+    installation.python(f"import soundfile; {read}; soundfile.write('clip.mp3', samples, rate)")
+    transcript = installation.run("halfstep", "transcribe", "run", "clip.mp3")
+    return {"transcribes an MP3": bool(re.search(r"clip\.mp3\t\w", transcript))}
+
+
 def check_extra(installation: Installation) -> dict[str, bool]:
     """Ask for a recipe whose extra is missing, and follow the remedy in the error."""
     command = ["train", "wav2vec2", "tones/list.csv", "--steps=2", "--out=tuned"]
@@ -134,6 +142,9 @@ def check_extra(installation: Installation) -> dict[str, bool]:
     return {"a missing extra gives a command that installs it": has_trained}
 
 
+CHECKS = (check_contents, check_training, check_encodings, check_compressed_audio, check_extra)
+
+
 def count_failures(source: str, constraints: Path) -> int:
     """Install from ``wheel`` or ``git``, print each claim, and return how many do not hold."""
     failures = 0
@@ -142,7 +153,7 @@ def count_failures(source: str, constraints: Path) -> int:
         requirement = build_wheel(installation) if source == "wheel" else f"git+{ROOT.as_uri()}"
         print(f"Installing {requirement}", flush=True)
         installation.run("pip", "install", "--constraint", constraints.resolve(), requirement)
-        for check in (check_contents, check_training, check_encodings, check_extra):
+        for check in CHECKS:
             for claim, holds in check(installation).items():
                 print(f"  {'ok' if holds else 'FAILED':<8}{claim}", flush=True)
                 if not holds:

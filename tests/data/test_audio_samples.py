@@ -85,7 +85,8 @@ def decode_plainly(path):
                 continue
             for frame in frames:
                 pieces += [piece.to_ndarray() for piece in converter.resample(frame)]
-        return np.concatenate(pieces, axis=1).mean(axis=0), file.streams.audio[0].rate
+        rate = file.streams.audio[0].codec_context.sample_rate
+        return np.concatenate(pieces, axis=1).mean(axis=0), rate
 
 
 def assert_segments_are_parts(path, whole, rate, rng):
@@ -202,8 +203,9 @@ def test_a_late_segment_decodes_little_and_its_file_is_scanned_once(tmp_path, mo
 @pytest.mark.skipif(sys.platform == "win32", reason="its names have no colons")
 def test_a_name_that_looks_like_a_protocol_is_a_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    path = encode(tmp_path / "a.mp3", "mp3", 16000).rename("concat:10%d.mp3")
-    assert len(audio.read(path, 99)[0]) == len(SPEECH)
+    path = encode(tmp_path / "a.mp3", "mp3", 16000)
+    expected, _ = audio.read(path, 99)
+    np.testing.assert_array_equal(audio.read(path.rename("concat:10%d.mp3"), 99)[0], expected)
 
 
 def test_a_commands_output_is_decoded_in_segments_too(tmp_path):
@@ -219,6 +221,15 @@ def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
     (tmp_path / "a.mp3").write_text("ffconcat version 1.0\nfile b.mp3\n")
     with pytest.raises(audio.BadAudio, match="not audio"):
         audio.read(tmp_path / "a.mp3", 99)
+
+
+def test_a_tag_that_is_not_utf8_does_no_harm(tmp_path):
+    clean = encode(tmp_path / "clean.mp3", "mp3 without Xing", 16000).read_bytes()
+    frames = clean[clean.index(b"\xff\xf3") :]
+    id3v1 = b"TAG" + "Привет".encode("cp1251").ljust(125, b"\0")
+    (tmp_path / "tagged.mp3").write_bytes(frames + id3v1)
+    samples, _ = audio.read(tmp_path / "tagged.mp3", 99)
+    np.testing.assert_array_equal(samples, audio.read(tmp_path / "clean.mp3", 99)[0])
 
 
 def test_wav_and_flac_need_no_pyav(tmp_path):

@@ -26,6 +26,10 @@ _FORMATS = (
     *("wav", "w64", "aiff", "au", "caf", "nistsphere", "voc", "ircam"),
     *("mov", "matroska", "asf", "avi", "flv", "mpeg", "mpegts"),
 )
+_TOLERATE_ANY_TAGS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
+"""Before version 19, which has no such argument, PyAV refuses a tag that is not UTF-8."""
 _NO_SEEK_SECONDS = 60
 """A segment that starts within this is decoded from the file's start, and needs no index."""
 _MAX_LOST_PACKETS = 3
@@ -41,7 +45,7 @@ def open_track(file: Path | BinaryIO) -> Iterator["Track"]:
             f"file:{file}" if isinstance(file, Path) else file,  # a name may look like a protocol
             "r",
             container_options={"format_whitelist": ",".join(_FORMATS)},
-            metadata_errors="replace",
+            **_TOLERATE_ANY_TAGS,
         ) as container:
             yield Track(container, file)
     except av.FFmpegError as error:
@@ -55,13 +59,14 @@ class Track:
         if not container.streams.audio:
             raise BadAudio("the file has no audio track")
         streams = [stream for stream in container.streams.audio if stream.codec_context]
-        if not any(stream.rate and stream.channels for stream in streams):
+        codecs = [stream.codec_context for stream in streams]
+        if not any(codec.sample_rate and codec.channels for codec in codecs):
             raise damaged("its codec is unknown")
         self._file = file
         self.stream = max(streams, key=_preference)
-        self._layout = self.stream.layout
+        self._layout = self.stream.codec_context.layout
         self._end_timestamp = 0
-        self.sample_rate: int = self.stream.rate
+        self.sample_rate: int = self.stream.codec_context.sample_rate
 
     def blocks(self, first: int, size: int) -> Iterator[Floats]:
         """Yield ``(frames, channels)`` blocks of about ``size`` frames, from frame ``first`` on."""
@@ -140,7 +145,7 @@ class Track:
 
 
 def _preference(stream: Any) -> tuple[bool, int]:
-    return av.stream.Disposition.default in stream.disposition, stream.channels
+    return av.stream.Disposition.default in stream.disposition, stream.codec_context.channels
 
 
 def _sample_format(piece: Any) -> tuple[str, int, int]:

@@ -82,7 +82,7 @@ class Index:
 
 def scan(stream: Any) -> Index | None:
     """Index an unread stream. Give ``None`` if it can only be decoded from its start."""
-    rate = stream.rate
+    rate = stream.codec_context.sample_rate
     addresses: list[int] = []
     frames: list[int] = []
     position = 0
@@ -123,7 +123,7 @@ def _packet_lengths(stream: Any) -> Iterator[tuple[Any, int]]:
         return _trimmed(_mpeg_lengths(whole_packets, codec.frame_size))
     if codec.name == "aac" and codec.frame_size:
         return _trimmed(_aac_lengths(whole_packets, codec.frame_size))
-    return _decoded_lengths(packets, stream.rate)
+    return _decoded_lengths(packets, codec.sample_rate)
 
 
 def _pre_skip(stream: Any) -> int:
