@@ -254,6 +254,7 @@ def test_an_overflow_that_a_tanh_hides_is_pinned_too():
     assert error < 0.01
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyTorch 2.16 has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_pins_work_in_a_model_with_a_scripted_part():
     def loss_fn(model, batch):

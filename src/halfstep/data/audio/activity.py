@@ -4,7 +4,6 @@ Both are told for each frame of 20 ms, as ``(frames,)`` booleans.
 """
 
 import functools
-import warnings
 from typing import Any
 
 import numpy as np
@@ -63,8 +62,7 @@ def voice(samples: Floats, sample_rate: int) -> Mask:
 
     detector = _silero()
     detector.reset_states()
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        probabilities = np.array([float(detector(chunk, _SILERO_RATE)) for chunk in chunks])
+    probabilities = np.array([float(detector(chunk, _SILERO_RATE)) for chunk in chunks])
     chunk_of_frame = np.arange(frames) * (_SILERO_RATE // FRAMES_PER_SECOND) // _SILERO_CHUNK
     is_voice: Mask = probabilities[chunk_of_frame] > _VOICE_PROBABILITY
     for start, end in runs(is_voice):
@@ -102,8 +100,7 @@ def _around(values: NDArray[Any], radius: int) -> NDArray[Any]:
 @functools.cache
 def _silero() -> Any:
     threads = torch.get_num_threads()
-    with warnings.catch_warnings(action="ignore"):  # that TorchScript is deprecated
-        import silero_vad
+    import silero_vad
 
-        torch.set_num_threads(threads)  # the import sets them to one
-        return silero_vad.load_silero_vad()
+    torch.set_num_threads(threads)  # the import sets them to one
+    return silero_vad.load_silero_vad(onnx=True)  # PyTorch 2.16 cannot load its TorchScript

@@ -35,9 +35,9 @@ def phrases(
     Silence and steady noise are always skipped. With ``voices_only`` so are music and other
     sounds, and at the end it is said how much of those there was.
     """
-    if voices_only and importlib.util.find_spec("silero_vad") is None:
-        remedy = install_command("silero-vad")
-        warn(f"Without silero-vad, music or noises may be written as words. Run: {remedy}")
+    if voices_only and not all(map(importlib.util.find_spec, ("silero_vad", "onnxruntime"))):
+        remedy = install_command("silero-vad onnxruntime")
+        warn(f"Without a voice detector, music or noises may be written as words. Run: {remedy}")
         voices_only = False
 
     hop = sample_rate // FRAMES_PER_SECOND
