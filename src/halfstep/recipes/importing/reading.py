@@ -7,11 +7,12 @@ import warnings
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
 
+from halfstep.recipes.importing import legacy_format
 from halfstep.runtime.errors import UsageError, first_line
 from halfstep.runtime.system.console import warn
 
@@ -111,7 +112,7 @@ def _load(path: Path) -> _Unpickled:
                 is_pytorch_file = any(name.endswith("data.pkl") for name in archive.namelist())
                 if not is_pytorch_file:
                     return _load_from_archive(path, archive)
-        content = _unpickle(path, path)
+        content = _unpickle_file(path)
     except (OSError, zipfile.BadZipFile) as error:
         raise UsageError(f"Cannot read {path}: {first_line(error)}.") from None
     return _Unpickled(content, _load_optimizer_beside(path))
@@ -122,8 +123,8 @@ def _load_optimizer_beside(path: Path) -> Any:
     if optimizer_path == path or not optimizer_path.is_file():
         return None
     try:
-        return _unpickle(optimizer_path, optimizer_path)
-    except UsageError as error:
+        return _unpickle_file(optimizer_path)
+    except (UsageError, OSError) as error:
         warn(f"Going on without the optimizer's state. {error}")
         return None
 
@@ -157,11 +158,16 @@ def _require_size(path: Path, size: int) -> None:
         raise UsageError(f"{path} is over the limit of {_MAX_GIBIBYTES} GiB for a checkpoint.")
 
 
-def _unpickle(file: Path | io.BytesIO, name: Path) -> Any:
+def _unpickle_file(path: Path) -> Any:
+    with path.open("rb") as file:
+        return _unpickle(file, path)
+
+
+def _unpickle(file: BinaryIO, name: Path) -> Any:
     """Load tensors and plain data only. ``name`` is for error messages."""
     try:
         with warnings.catch_warnings(action="ignore"):  # of old pickle protocols
-            return torch.load(file, map_location="cpu", weights_only=True)
+            return torch.load(legacy_format.as_zip(file), map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle may raise anything
         refused_global = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and refused_global:
