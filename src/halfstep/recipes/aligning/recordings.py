@@ -18,6 +18,7 @@ from halfstep.data.text import written
 from halfstep.data.text.textfile import TranscriptFiles
 from halfstep.data.text.written import Break, WrittenWord
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import files
 from halfstep.runtime.system.console import say, warn
 
 Origin = Literal["transcript", "subtitles", "model-labelled"]
@@ -106,7 +107,7 @@ def _of_transcript(path: Path, lines: Sequence[str], verbatim: bool) -> Track:
 
 
 def _of_file(path: Path, text: Path | None) -> Recording:
-    if not path.exists():
+    if files.is_missing(path):
         raise UsageError(f"{path} does not exist. Give a recording, or a folder of them.")
     if _is_readable_text(path):
         raise UsageError(

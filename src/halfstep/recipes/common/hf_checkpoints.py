@@ -16,6 +16,7 @@ from halfstep.recipes.common.adapters import Adapter
 from halfstep.recipes.common.hugging_face import HfConfig
 from halfstep.recipes.store.config import FILE as CONFIG_FILE
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import files
 from halfstep.runtime.system.console import warn
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ _FOREIGN_SUFFIXES = (".pt", ".pth", ".ckpt", ".nemo", ".bin", ".gguf", ".onnx")
 
 def is_transformers_model(model: Path) -> bool:
     """Tell whether ``model`` is a folder that transformers or PEFT saved, or a name on the hub."""
-    if not model.exists():
+    if files.is_missing(model):
         if not hugging_face.HUB_NAME.fullmatch(model.as_posix()):
             return False
         # Where runs/a is a run, runs/b is a typo.

@@ -29,7 +29,7 @@ def refuse_early(name: str, spec: RecipeSpec[Any], settings: Settings) -> None:
                 "produce it. Leave it out."
             )
         for folder in folders:
-            if not folder.exists():
+            if files.is_missing(folder):
                 raise UsageError(f"{spelling} {folder} does not exist. Give a folder of audio.")
 
 

@@ -104,7 +104,7 @@ class StartingPoint(NamedTuple):
 
 def folder_of(path: Path) -> Path:
     """Give the run or model folder that ``path`` is, or is a part of."""
-    if not path.exists():
+    if files.is_missing(path):
         raise UsageError(
             f"{path} does not exist. Give a folder made by 'halfstep train' or 'import'."
         )
@@ -155,7 +155,7 @@ def starting_point(options: RunOptions, *recipes: str) -> StartingPoint:
         return StartingPoint(options.out, source=None)
     if not options.start_from:
         return StartingPoint(folder=None, source=None)
-    if isinstance(options, PresetOptions) and not options.start_from.exists():
+    if isinstance(options, PresetOptions) and files.is_missing(options.start_from):
         raise UsageError(f"{options.start_from} does not exist. Give --from {options.sources}.")
     source = read_model(options.start_from, *recipes)
     refuse_flags_set_by_source(options, source.config.values.get("preset"))

@@ -12,6 +12,7 @@ from halfstep.report.analysis.lenient import as_dict, as_list, read_json
 from halfstep.report.summary import FILE as SUMMARY
 from halfstep.report.summary import Summary
 from halfstep.runtime.errors import UsageError
+from halfstep.runtime.system import files
 
 LEFT_OUT = "left_out.jsonl"
 
@@ -129,7 +130,7 @@ class Reader:
 def require_run(folder: Path) -> None:
     """Raise a ``UsageError`` unless the folder holds a run, though it may have no step yet."""
     remedy = "Give the folder that 'halfstep train' had as --out, or a Stepper as run_dir."
-    if not folder.exists():
+    if files.is_missing(folder):
         raise UsageError(f"{folder} does not exist. {remedy}")
     if (folder / "model.safetensors").exists():
         raise UsageError(f"{folder} holds a model, which has no logs to report on. {remedy}")

@@ -35,6 +35,18 @@ def _user_cache_dir() -> Path:
     return Path.home() / ".cache"
 
 
+def is_missing(path: Path) -> bool:
+    """Tell whether nothing is at a user's path. Any other obstacle raises an ``OSError``.
+
+    From Python 3.14 on, ``Path.exists`` is also false for a path that may not be opened.
+    """
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    return False
+
+
 # Writes that survive a kill or a power cut
 
 

@@ -37,7 +37,7 @@ from halfstep.data.text.encodings import require_text_encoding
 from halfstep.data.text.textfile import read_lines
 from halfstep.data.walking import NOT_DATA
 from halfstep.runtime.errors import UsageError
-from halfstep.runtime.system import garbage, remote, witnesses
+from halfstep.runtime.system import files, garbage, remote, witnesses
 
 MAX_TEXT_CHARACTERS = 20_000
 
@@ -89,7 +89,7 @@ def _read_any(source: Path, options: ReadOptions) -> Corpus:
     """Read a corpus. Shards that lie among other files count only if those make no corpus."""
     if sharded.recognises(source):
         return sharded.read(source, options)
-    if not source.exists():
+    if files.is_missing(source):
         raise UsageError(f"{source} does not exist. {_EXPECTED}")
     detector = _Detector(options)
     if not source.is_dir():
