@@ -1,5 +1,6 @@
 """Fixtures that all tests share."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -33,6 +34,20 @@ def _isolated(request, tmp_path_factory):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["OMP_NUM_THREADS"] = "1"  # for child processes; the suite runs tests side by side
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _skips_searches_without_flashlight():
+    """Skips a test at its first search, since flashlight has no wheel for Python 3.13 and later."""
+
+    def skip(_part):
+        pytest.skip("needs flashlight-text")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not importlib.util.find_spec("flashlight"):
+            patch.setattr("halfstep.decoding.language.flashlight", skip)
+            patch.setattr("halfstep.decoding.beam.flashlight", skip)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -34,6 +34,25 @@ def _can_run_kernels():
     return "TRITON_INTERPRET" not in os.environ or not triton.__version__.startswith("3.2.")
 
 
+def _mend_tritons_interpreter():
+    """Give comparisons the type bool. Triton 3.9 takes their operands', and refuses such a mask."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    binary_op = InterpreterBuilder.binary_op
+
+    def typed_binary_op(builder, left, right, operator):
+        result = binary_op(builder, left, right, operator)
+        if result.data.dtype == bool:
+            result.dtype = tl.int1
+        return result
+
+    InterpreterBuilder.binary_op = typed_binary_op
+
+
+if _can_run_kernels():
+    _mend_tritons_interpreter()
+
 needs_triton = pytest.mark.skipif(
     not _can_run_kernels(), reason="needs Triton, and for its interpreter a newer one than 3.2"
 )
