@@ -88,6 +88,7 @@ def installed(computes: bool = True) -> Iterator[FakeGpu]:
         patch(kernels, "launch", launch)
         patch(graphs, "_holders", WeakSet())  # its graphs may outlive it, as garbage
         patch(torch.backends.cudnn, "is_acceptable", lambda _tensor: False)
+        patch(torch.backends.cudnn, "version", lambda: None)
         patch(torch.utils._python_dispatch, "_disable_current_modes", _keeping(dispatcher))
 
         # ``torch.tensor(..., device="cuda")`` would copy behind the dispatcher's back.

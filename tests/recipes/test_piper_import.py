@@ -198,6 +198,7 @@ def test_a_function_that_a_checkpoint_names_is_not_called(cli, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="Piper's trainer needs TorchScript")
 @torch.no_grad()
 def test_what_pipers_trainer_writes_computes_the_same_here(tmp_path):
     run_piper("-c", IN_PIPERS_TRAINER, tmp_path)
