@@ -16,6 +16,8 @@ from typing import NamedTuple
 
 from kernel_workloads import WORKLOADS, launches_of
 
+from halfstep.runtime.cuda.kernels import COMPILER_OPTIONS
+
 CAPABILITIES = (75, 80, 86, 89, 90, 100)
 _WARP_THREADS = 32
 
@@ -56,7 +58,7 @@ def usages(launches, capability):
     triton.runtime.driver.set_active(_AbsentGpu(capability))
     found = {}
     for kernel, grid, arguments, constants in launches:
-        compiled = kernel.warmup(*arguments, grid=grid, **constants)
+        compiled = kernel.warmup(*arguments, grid=grid, **constants, **COMPILER_OPTIONS)
         if compiled.hash in found:
             continue
         resources = _resources(compiled.asm["cubin"])

@@ -23,6 +23,9 @@ OPTIONAL_PATHS = (FUSED_LAYERS.name, TRITON_ATTENTION.name)
 """These only save time, so each can be dropped alone. They count only while ``TRITON`` is on."""
 KERNEL_PATHS = frozenset({TRITON.name, *OPTIONAL_PATHS})
 
+COMPILER_OPTIONS = {"enable_fp_fusion": True}
+"""Fused multiply-adds. Triton 3.9 warns unless it is told, and its successor does without them."""
+
 _OLDEST_CAPABILITY = (7, 0)
 
 
@@ -30,7 +33,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
     """Queue a kernel on the current stream of its tensors' device. All of halfstep's go by this."""
     tensor = next(argument for argument in arguments if isinstance(argument, Tensor))
     with torch.cuda.device_of(tensor):  # Triton always launches on the current device
-        kernel[grid](*arguments, **constants)
+        kernel[grid](*arguments, **constants, **COMPILER_OPTIONS)
 
 
 def unavailable_reason(device: torch.device) -> str | None:
