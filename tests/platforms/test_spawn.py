@@ -51,6 +51,8 @@ def model_flags(recipe, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", BUILT_IN)
 def test_a_spawned_worker_changes_no_bit(voices, tmp_path, recipe):
+    if recipe == "conformer-mmi":
+        pytest.importorskip("flashlight")
     command = ["-c", SPAWNING, "train", recipe, voices, "--steps=3", "--precision=fp32"]
     command += model_flags(recipe, tmp_path / "model")
     for workers in ("0", "1"):

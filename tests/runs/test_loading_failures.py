@@ -51,6 +51,13 @@ def own_loader(stepper, clips, workers):
     return ((batch,) for batch in stepper.over(loader))
 
 
+def own_loader_with_a_fork_server(stepper, clips, workers):
+    loader = torch.utils.data.DataLoader(
+        clips, 2, num_workers=workers, multiprocessing_context="forkserver"
+    )
+    return ((batch,) for batch in stepper.over(loader))
+
+
 def own_stream(stepper, clips, workers):
     loader = torch.utils.data.DataLoader(Stream(clips), 2, num_workers=workers)
     return ((batch,) for batch in stepper.over(loader))
@@ -80,6 +87,9 @@ def train(request):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "train", [planned, own_loader, own_stream, own_loader_with_a_fork_server], indirect=True
+)
 def test_a_killed_worker_starts_again_and_changes_nothing(train, capsys):
     assert train(Clips(), workers=1, kill_at=2) == train(Clips(), workers=1)
     assert "workers start again" in capsys.readouterr().err

@@ -2,12 +2,17 @@
 
 PyTorch raises from its SIGCHLD handler, wherever the program is then, which may be half-way through
 an update. Here that is held back until the next batch is asked for.
+
+A fork server's workers, which are the default on Linux from Python 3.14 on, are not this process's
+children, so their end brings no SIGCHLD. A thread waits for each of them, and sends one.
 """
 
 import multiprocessing
+import multiprocessing.connection
 import re
 import signal
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -51,10 +56,13 @@ class WorkerWatch:
                 yield
         finally:
             alive = multiprocessing.active_children()
-            self._workers = [one for one in alive if one not in before or one in self._workers]
+            started = [worker for worker in alive if worker not in before]
+            self._workers = [worker for worker in self._workers if worker in alive] + started
             if self._workers:
                 _watches.add(self)
                 _take_over_sigchld()
+            for worker in filter(_is_from_a_fork_server, started):
+                threading.Thread(target=self._await_death, args=(worker,), daemon=True).start()
 
     def fetch(self, iterator: Iterator[T], *, is_new: bool = True) -> T:
         """Return ``next(iterator)``, or raise ``WorkerDied``.
@@ -80,6 +88,7 @@ class WorkerWatch:
     def allow_restart(self, death: WorkerDied) -> None:
         """End the other workers and say that all start again, or raise if that has not helped."""
         workers = self._workers
+        self._workers = []
         for worker in workers:
             worker.kill()
         for worker in workers:
@@ -92,6 +101,13 @@ class WorkerWatch:
                 "short of memory, use fewer workers. With none, a crash shows its cause."
             ) from None
         warn(f"A loader worker has died ({death}), so the workers start again.", "worker")
+
+    def _await_death(self, worker: BaseProcess) -> None:
+        multiprocessing.connection.wait([worker.sentinel])
+        time.sleep(_EXIT_SECONDS)  # only one thread can read its status, and the loader's is first
+        if worker.exitcode and worker in self._workers:
+            self._death = f"process {worker.pid} has ended with status {worker.exitcode}"
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGCHLD)
 
     def _is_from_a_death(self, error: BaseException) -> bool:
         if not self._workers or str(error).startswith("Caught "):  # passed on by a live worker
@@ -108,6 +124,11 @@ class WorkerWatch:
 
 
 _watches: weakref.WeakSet[WorkerWatch] = weakref.WeakSet()
+
+
+def _is_from_a_fork_server(worker: BaseProcess) -> bool:
+    own_method = getattr(worker, "_start_method", None)
+    return (own_method or multiprocessing.get_start_method()) == "forkserver"
 
 
 def _take_over_sigchld() -> None:
@@ -127,5 +148,6 @@ def _on_sigchld(previous: Callable[..., Any], number: int, frame: FrameType | No
         if watch is None:
             raise
         watch._death = first_line(error)
-        if watch._is_waiting:
-            raise
+    for watch in _watches:
+        if watch._death and watch._is_waiting:
+            raise RuntimeError(watch._death)
