@@ -99,7 +99,7 @@ def _read_content(file: BinaryIO) -> tuple[bytes, dict[str, _Storage]]:
 
 def _operations(file: BinaryIO) -> Iterator[_Operation]:
     """Disassemble the next pickle. A value that it repeats from its memo is given again."""
-    memo = {}
+    memo: dict[Any, Any] = {}
     latest = None
     for opcode, argument, offset in pickletools.genops(file):
         if opcode.name.endswith("PUT"):
