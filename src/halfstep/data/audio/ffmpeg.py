@@ -29,7 +29,7 @@ _FORMATS = (
 _TOLERATE_ANY_TAGS: dict[str, Any] = (
     {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 )
-"""Before version 19, which has no such argument, PyAV refuses a tag that is not UTF-8."""
+"""Without this, PyAV 18 refuses a tag that is not UTF-8. PyAV 19 has no such argument."""
 _NO_SEEK_SECONDS = 60
 """A segment that starts within this is decoded from the file's start, and needs no index."""
 _MAX_LOST_PACKETS = 3

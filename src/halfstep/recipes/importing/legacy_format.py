@@ -59,7 +59,12 @@ def as_zip(file: BinaryIO) -> BinaryIO:
 
     for _ in range(_HEADER_PICKLES):
         list(_operations(file))
-    content, storages = _read_content(file)
+    start = file.tell()
+    operations = list(_operations(file))
+    if _has_storage_views(operations):  # which the zip format lacks
+        file.seek(0)
+        return file
+    content, storages = _read_content(file, start, operations)
     keys = [key for _, key, _ in _operations(file) if isinstance(key, str)]
 
     repacked = io.BytesIO()
@@ -72,15 +77,20 @@ def as_zip(file: BinaryIO) -> BinaryIO:
     return repacked
 
 
-def _read_content(file: BinaryIO) -> tuple[bytes, dict[str, _Storage]]:
-    """Give the next pickle as the zip format has it, and the storages that it refers to.
+def _has_storage_views(operations: list[_Operation]) -> bool:
+    """Tell whether a reference ends in a view's key, offset and size, as up to PyTorch 0.4.0."""
+    names = [operation.name for operation in operations]
+    return ("TUPLE3", "TUPLE", "BINPERSID") in zip(names, names[1:], names[2:], strict=False)
+
+
+def _read_content(
+    file: BinaryIO, start: int, operations: list[_Operation]
+) -> tuple[bytes, dict[str, _Storage]]:
+    """Give the pickle just read as the zip format has it, and the storages that it refers to.
 
     The one difference is that a reference there lacks the final ``None``, which takes a byte.
     """
-    start = file.tell()
-    operations = list(_operations(file))
     end = file.tell()
-
     storages = {}
     surplus_offsets = []
     for number, operation in enumerate(operations):
