@@ -100,6 +100,14 @@ def test_tf32_keeps_a_nan_whose_bits_are_all_ones():
     assert under("tf32", lambda: x @ torch.ones(1, 1)).isnan().all()
 
 
+def test_tf32_keeps_infinities_and_leaves_its_operands_as_they_were():
+    x = torch.tensor([[torch.inf], [-torch.inf], [1 + 2**-12]])
+    before = x.clone()
+    product = under("tf32", lambda: x @ torch.full((1, 1), 0.5))
+    assert product.flatten().tolist() == [torch.inf, -torch.inf, 0.5]
+    assert torch.equal(x, before)
+
+
 class ManyLayers(nn.Module):
     """Convolutions, recurrent layers and attention, from ``(3, 8, 12)`` to a loss."""
 

@@ -164,10 +164,13 @@ def _kernel(operator: Operator, keys: DispatchKeys, *args: Any, **kwargs: Any) -
 
 def round_to_tf32(x: Tensor) -> Tensor:
     """Round an fp32 tensor to TF32's 10-bit mantissa, with ties away from zero."""
-    bits = x.view(torch.int32) + _TF32_LAST_BIT // 2
-    rounded = bits.bitwise_and_(-_TF32_LAST_BIT).view(torch.float32)  # clears the 13 bits below it
     # A NaN whose bits are all ones, as ``torch.maximum`` gives, would carry over into a zero.
-    return torch.where(x.isnan(), x, rounded)
+    # So the copy has the plain NaN in its place.
+    rounded = x.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=-torch.inf)
+    bits = rounded.view(torch.int32)
+    bits += _TF32_LAST_BIT // 2
+    bits &= -_TF32_LAST_BIT  # clears the 13 bits below it
+    return rounded
 
 
 def _multiply_widened(
