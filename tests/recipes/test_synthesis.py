@@ -1,5 +1,6 @@
 """The Tacotrons, WaveRNN and the speaker encoder, through the command."""
 
+import itertools
 import json
 import re
 import shlex
@@ -22,6 +23,7 @@ from halfstep.engine.step.micro_batches import MicroBatch
 from halfstep.models.tacotron.attention import Attention
 from halfstep.recipes import building, training
 from halfstep.recipes.speaker_encoder import groups
+from halfstep.recipes.tacotron import scores as tacotron_scores
 
 QUICK = ["--preset=tiny", "--workers=0", "--precision=fp32"]
 TACOTRONS = ["tacotron2", "tacotron"]
@@ -206,6 +208,27 @@ def test_the_manuals_page_on_cloning_can_be_followed(cli, voices, tmp_path, monk
 @pytest.mark.parametrize("recipe", TACOTRONS)
 def test_a_tacotrons_speech_comes_near_to_the_recordings(trained, evaluate, recipe):
     assert evaluate(trained(recipe), "--recogniser=none")["mel_distance_db"] < 15
+
+
+@pytest.mark.slow
+def test_a_new_tacotron_is_chosen_from_its_last_quarter_though_the_loss_rises(
+    cli, voices, tmp_path, monkeypatch
+):
+    rising_losses = itertools.count(1.0)
+
+    def validate(model, clips):
+        return {"loss": next(rising_losses), "alignment": 1.0}
+
+    monkeypatch.setattr(tacotron_scores, "validate", validate)
+    flags = [*QUICK, "--steps=8", "--validate-every-steps=1"]
+    run = tmp_path / "run"
+    assert cli("train", "tacotron2", voices, *flags, "--out", run)[0] == 0
+    assert bundle.read(run / "best").state["steps"] == [7]
+    assert json.loads((run / "summary.json").read_text())["unranked_steps"] == 6
+
+    tuned = tmp_path / "tuned"
+    assert cli("train", "tacotron2", voices, *flags, "--from", run, "--out", tuned)[0] == 0
+    assert bundle.read(tuned / "best").state["steps"] == [1]
 
 
 @pytest.mark.parametrize(("stop_logit", "failed_stops"), [(-10, 1), (10, 0)])

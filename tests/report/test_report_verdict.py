@@ -30,6 +30,14 @@ def test_a_wobble_at_the_end_is_not_taken_for_getting_worse(tmp_path, wers, tren
     assert trend in Page.of(make_run(tmp_path / "run", wers)).verdict
 
 
+def test_the_verdict_leaves_out_the_steps_that_cannot_give_the_best_model(tmp_path):
+    run = make_run(tmp_path / "run", wers=(50, 5, 30, 30, 30, 30, 30, 30, 20, 20), steps=1000)
+    append(run / "summary.json", {"unranked_steps": 600})
+    page = Page.of(run)
+    assert page.texts("h1") == ["The model gets 20% of the validation words wrong."]
+    assert "has hardly improved since step 900." in page.verdict
+
+
 def test_a_score_of_unknown_direction_is_not_minimised(tmp_path):
     run = make_run(tmp_path / "run")
     append(run / "metrics.jsonl", {"step": 50, "valid_accuracy": 0.5})

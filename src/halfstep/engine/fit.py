@@ -289,6 +289,7 @@ def _summary(recipe: Recipe, total_steps: int, notices: NoticeLog) -> Summary:
     return Summary(
         total_steps=total_steps,
         objective=recipe.objective,
+        unranked_steps=recipe.unranked_steps(total_steps) if recipe.unranked_steps else 0,
         parameters=sum(parameter.numel() for parameter in trained),
         utterances=len(recipe.data.lengths),
         audio_seconds=float(recipe.data.lengths.sum()),

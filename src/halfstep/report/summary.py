@@ -28,6 +28,8 @@ class Summary:
     total_steps: int = 0
     objective: str = ""
     """The name of the validation score that picks the best model."""
+    unranked_steps: int = 0
+    """The first steps, whose validations do not count towards it."""
     parameters: int = 0
     """How many are trained."""
     utterances: int = 0

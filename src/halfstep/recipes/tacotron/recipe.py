@@ -26,6 +26,7 @@ from halfstep.recipes.tacotron.synthesizer import TacotronSynthesizer
 from halfstep.recipes.tacotron.variant import Preset, Variant
 
 _GUIDED_ATTENTION_WEIGHT = 1.0
+_UNRANKED_SHARE = 0.75
 _ADAMW_MODULES = ("embedding", "frames", "post_frames")
 
 
@@ -85,9 +86,19 @@ def build(variant: Variant, options: SynthesisOptions) -> Recipe:
         scores_first=bool(options.start_from),
         prepare=partial(_set_scheduled_r, schedule) if schedule else None,
         scheduled_buffers=("reduction",),
+        unranked_steps=None if options.start_from else _unranked_steps,
         illustrate=partial(scores.illustrate, clips=valid if len(valid) else train),
         files=files,
     )
+
+
+def _unranked_steps(total_steps: int) -> int:
+    """Give the steps before a new model's last quarter, from which its best checkpoint comes.
+
+    The teacher-forced validation loss can be lowest long before the voice is clearest. It rises as
+    the stop token grows sure of itself, since a held-out clip may end a frame sooner or later.
+    """
+    return int(_UNRANKED_SHARE * total_steps)
 
 
 def _reduction_schedule(

@@ -189,14 +189,14 @@ def _objective(run: Record) -> str | None:
 
 
 def _objective_by_step(run: Record) -> dict[int, float]:
-    """Return the objective's finite values, without the one from before training."""
+    """Return the objective's finite values, at the steps that may give the best model."""
     objective = _objective(run)
     if objective is None:
         return {}
     history = {}
     for step, scores in run.metrics.validations.items():
         value = scores.get(objective, math.nan)
-        if step > 0 and math.isfinite(value):
+        if step > run.summary.unranked_steps and math.isfinite(value):
             history[step] = value
     return history
 
@@ -278,7 +278,8 @@ def _about_the_trend(run: Record) -> str:
     last_step = max(history)
     good_enough = history[best_step] + _CLEAR_CHANGE * abs(history[best_step])
     good_steps = [step for step, value in history.items() if value <= good_enough]
-    late_step = _LATE_IN_THE_RUN * last_step
+    unranked = run.summary.unranked_steps
+    late_step = unranked + _LATE_IN_THE_RUN * (last_step - unranked)
 
     if min(good_steps) > late_step:
         trend = f"Validation was still improving at step {min(good_steps):,}."
