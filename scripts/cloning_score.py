@@ -20,11 +20,8 @@ from halfstep.engine.options import RunOptions
 from halfstep.recipes import loading
 from halfstep.recipes.capabilities import Embedder, Vocoder
 from halfstep.recipes.common import mels, recognition
-from halfstep.recipes.common.synthesis import (
-    DEFAULT_RECOGNISER,
-    MAX_RECORDING_SECONDS,
-    MelSynthesizer,
-)
+from halfstep.recipes.common.options import DEFAULT_RECOGNISER
+from halfstep.recipes.common.synthesis import MAX_RECORDING_SECONDS, MelSynthesizer
 
 JUDGED_RECORDINGS = slice(1, 11)
 """The recordings that the judge knows a speaker by. They leave out the sample that is cloned."""
