@@ -5,6 +5,8 @@ import importlib
 import pkgutil
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -22,6 +24,7 @@ def exists(module_name, name):
     return hasattr(module, name) or name in [submodule.name for submodule in submodules]
 
 
+@pytest.mark.slow
 def test_all_that_scripts_and_benchmarks_import_from_halfstep_exists():
     paths = [*(ROOT / "scripts").rglob("*.py"), *(ROOT / "benchmarks").rglob("*.py")]
     imports = [(path.name, *names) for path in paths for names in imports_from_halfstep(path)]
