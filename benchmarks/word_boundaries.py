@@ -117,7 +117,7 @@ def _train(clips: Sequence[Clip], list_path: Path, run: Path) -> None:
     rows = "".join(f"{clip.path.absolute()}\t{clip.text}\n" for clip in clips)
     list_path.write_text(f"path\ttext\n{rows}", encoding="utf-8")
     command = [sys.executable, "-m", "halfstep", "train", "conformer", list_path, "--out", run]
-    flags = ["--units=chars", "--vocabulary=closed", f"--epochs={EPOCHS}"]
+    flags = ["--units=chars", f"--epochs={EPOCHS}"]
     subprocess.run([*command, *flags], stdout=sys.stderr, check=True)
 
 
