@@ -54,13 +54,17 @@ def test_a_file_that_is_cut_short_anywhere_is_refused(tmp_path):
             reading.read(path)
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.16", reason="PyTorch no longer reads these safely")
-def test_a_view_of_a_storage_is_read(tmp_path):
-    whole = in_legacy_format({"weight": torch.arange(4.0)[:2]})
-    no_view, view = b"K\x04Nt", b"K\x04U\x01vK\x02K\x02\x87t"  # ("v", offset 2, size 2)
-    path = tmp_path / "weights.pt"
-    path.write_bytes(whole.replace(no_view, view))
-    assert reading.read(path).weights["weight"].tolist() == [2, 3]
+def test_tensors_in_a_view_of_a_storage_come_back():
+    values = torch.arange(250.0)
+    whole = in_legacy_format({"weight": values[:2], "bias": values[3:9:2], "step": 7})
+    no_view = b"K\xfaNt"  # 250 elements, and None
+    view = b"K\xfaU\x01vq\xf0K\xf0K\x0a\x87q\xf1t"  # ("v", from 240, 10 elements), memoised
+
+    content = loaded(whole.replace(no_view, view))
+
+    assert content["weight"].tolist() == [240, 241]
+    assert content["bias"].tolist() == [243, 245, 247]
+    assert content["step"] == 7
 
 
 def test_a_whole_pickled_model_is_refused_as_code(tmp_path):

@@ -31,8 +31,10 @@ _ELEMENT_BYTES = {
     "torch ByteStorage": 1,
     "torch BoolStorage": 1,
 }
-_REFERENCE_OPERATIONS = 7
-"""Those that make ``("storage", type, key, device, elements, None)``."""
+_STORAGE_FIELDS = 5
+"""A reference to a storage is ``("storage", type, key, device, elements, view)``."""
+_VIEW_OPERATIONS = 4
+"""Those that make a view's ``(key, first element, elements)``. A view of ``None`` takes one."""
 
 
 class _Operation(NamedTuple):
@@ -50,6 +52,14 @@ class _Storage(NamedTuple):
     element_bytes: int
 
 
+class _Edit(NamedTuple):
+    """New bytes for those between two offsets in the file."""
+
+    start: int
+    end: int
+    replacement: bytes
+
+
 def as_zip(file: BinaryIO) -> BinaryIO:
     """Repack a file that is in this format, and give any other as it is."""
     is_legacy = file.read(len(_MAGIC)) == _MAGIC
@@ -61,9 +71,6 @@ def as_zip(file: BinaryIO) -> BinaryIO:
         list(_operations(file))
     start = file.tell()
     operations = list(_operations(file))
-    if _has_storage_views(operations):  # which the zip format lacks
-        file.seek(0)
-        return file
     content, storages = _read_content(file, start, operations)
     keys = [key for _, key, _ in _operations(file) if isinstance(key, str)]
 
@@ -77,34 +84,47 @@ def as_zip(file: BinaryIO) -> BinaryIO:
     return repacked
 
 
-def _has_storage_views(operations: list[_Operation]) -> bool:
-    """Tell whether a reference ends in a view's key, offset and size, as up to PyTorch 0.4.0."""
-    names = [operation.name for operation in operations]
-    return ("TUPLE3", "TUPLE", "BINPERSID") in zip(names, names[1:], names[2:], strict=False)
-
-
 def _read_content(
     file: BinaryIO, start: int, operations: list[_Operation]
 ) -> tuple[bytes, dict[str, _Storage]]:
-    """Give the pickle just read as the zip format has it, and the storages that it refers to.
-
-    The one difference is that a reference there lacks the final ``None``, which takes a byte.
-    """
+    """Give the pickle just read as the zip format has it, and the storages that it refers to."""
     end = file.tell()
     storages = {}
-    surplus_offsets = []
+    edits = []
     for number, operation in enumerate(operations):
-        reference = operations[max(number - _REFERENCE_OPERATIONS, 0) : number]
-        if operation.name == "BINPERSID" and reference[0].argument == "storage":
-            _, kind, key, _, elements, none, _ = reference
-            storages[key.argument] = _Storage(elements.argument, _ELEMENT_BYTES[kind.argument])
-            surplus_offsets.append(none.offset)
+        if operation.name != "BINPERSID":
+            continue
+        reference_end = number - 1
+        has_view = operations[reference_end - 1].name == "TUPLE3"
+        view_start = reference_end - (_VIEW_OPERATIONS if has_view else 1)
+        fields = operations[max(view_start - _STORAGE_FIELDS, 0) : view_start]
+        if fields[0].argument != "storage":
+            continue
+        _, kind, key, _, elements = fields
+        storages[key.argument] = _Storage(elements.argument, _ELEMENT_BYTES[kind.argument])
+
+        # The zip format's references have no view.
+        edits.append(_Edit(operations[view_start].offset, operations[reference_end].offset, b""))
+        if has_view:
+            first_element = operations[view_start + 1].argument
+            edits.append(_shift_tensor(operations, number + 1, first_element))
 
     file.seek(start)
     content = bytearray(file.read(end - start))
-    for offset in reversed(surplus_offsets):
-        del content[offset - start]
+    for edit in reversed(edits):
+        content[edit.start - start : edit.end - start] = edit.replacement
     return bytes(content), storages
+
+
+def _shift_tensor(operations: list[_Operation], number: int, elements: int) -> _Edit:
+    """Add to a tensor's offset in its storage, which the operation of this number gives.
+
+    Up to PyTorch 0.4.0, a tensor could lie in a view of a storage, and count from its start.
+    """
+    storage_offset = operations[number]
+    pickled = pickle.dumps(storage_offset.argument + elements, protocol=2)
+    without_header_and_stop = pickled[2:-1]
+    return _Edit(storage_offset.offset, operations[number + 1].offset, without_header_and_stop)
 
 
 def _operations(file: BinaryIO) -> Iterator[_Operation]:
