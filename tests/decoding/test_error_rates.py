@@ -55,9 +55,28 @@ def test_the_bootstrap_interval_is_the_binomial_one():
     assert statistics.interval(errors, np.ones(1000)) == pytest.approx(
         [10 - spread, 10 + spread], abs=0.2
     )
-    low, high = statistics.interval([errors, errors * 3], np.ones(1000))
-    assert low < 10
-    assert high > 30
+
+
+@pytest.mark.parametrize(
+    ("error_rates", "t_quantile"), [((20, 22, 27), 4.303), ((20, 22, 27, 19, 22), 2.776)]
+)
+def test_the_interval_of_a_few_runs_is_students(error_rates, t_quantile):
+    errors = [[rate] * 10 for rate in error_rates]  # all utterances alike, so only the runs differ
+    spread = t_quantile * np.std(error_rates, ddof=1) / len(error_rates) ** 0.5
+
+    low, high = statistics.interval(errors, [100] * 10)
+
+    assert np.mean(error_rates) - low == pytest.approx(spread, rel=0.15)
+    assert high - np.mean(error_rates) == pytest.approx(spread, rel=0.15)
+
+
+def test_runs_that_agree_have_the_interval_of_their_utterances():
+    errors = np.arange(200) < 20
+    words = np.ones(200)
+
+    assert statistics.interval([errors] * 3, words) == pytest.approx(
+        statistics.interval(errors, words)
+    )
 
 
 def test_the_paired_test_agrees_with_the_sign_test():

@@ -31,6 +31,7 @@ def test_a_study_tabulates_each_precision_against_the_first(cli, tmp_path):
     assert "| fp16 minus fp32 |" in printed
     fp32, fp16 = json.loads((out / "study.json").read_text())["precisions"]
     assert list(fp16["wer"]) == ["last", "averaged", "rescored"]
+    assert all(wer["interval"][0] >= 0 for wer in fp16["wer"].values())
     assert fp16["steps"] == 12
     assert fp16["largest_batch_seconds"] > fp32["largest_batch_seconds"] > 0
 
@@ -45,8 +46,9 @@ def test_a_study_takes_a_users_recogniser_whose_batches_do_not_give_their_second
     flags = ["--hidden-size=8", "--steps=2", "--batch-seconds=1", "--workers=0", "--seeds=1"]
     flags += ["--test", corpus, "--precisions", "fp32"]
 
-    succeed(cli, "study", f"{OWN_RECIPE}:SPEC", corpus, "--out", out, *flags)
+    printed, _ = succeed(cli, "study", f"{OWN_RECIPE}:SPEC", corpus, "--out", out, *flags)
 
+    assert "over utterances only" in printed
     [fp32] = json.loads((out / "study.json").read_text())["precisions"]
     assert list(fp32["wer"]) == ["last", "averaged"]
     assert fp32["audio_seconds_a_second"] > 0

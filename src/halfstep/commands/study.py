@@ -119,13 +119,22 @@ def _tables(results: Mapping[str, Any]) -> str:
     """Give a study's results as Markdown."""
     precisions = results["precisions"]
     machine = ", ".join(f"{name} {value}" for name, value in results["hardware"].items())
-    method = f"Means of {results['seeds']} seed(s), with 95% intervals over seeds and utterances."
     parts = [
         _wer_table(precisions),
         _cost_table(precisions, results["memory_limit"]),
-        f"{results['recipe']}; {machine}. {method}",
+        f"{results['recipe']}; {machine}. {_method(results['seeds'])}",
     ]
     return "\n\n".join(parts)
+
+
+def _method(seeds: int) -> str:
+    """Say what the figures and their intervals cover."""
+    if seeds == 1:
+        return (
+            "One seed, with 95% intervals over utterances only. Another seed may fall outside "
+            "them, so give more --seeds before you trust a difference."
+        )
+    return f"Means of {seeds} seeds, with 95% intervals over seeds and utterances."
 
 
 def _wer_table(precisions: Sequence[Mapping[str, Any]]) -> str:

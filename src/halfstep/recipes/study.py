@@ -274,9 +274,10 @@ def _compare_wer(runs: Sequence[Assessment], baseline: Sequence[Assessment]) -> 
     differences = errors - np.array([run.errors for run in baseline])
     word_counts = runs[0].word_counts
     percent_per_error = 100 / max(sum(word_counts), 1)
+    low, high = statistics.interval(errors, word_counts)
     return {
         "mean": errors.sum(axis=1).mean() * percent_per_error,
-        "interval": statistics.interval(errors, word_counts),
+        "interval": [max(low, 0.0), high],
         "by_seed": (errors.sum(axis=1) * percent_per_error).tolist(),
         "difference": differences.sum(axis=1).mean() * percent_per_error,
         "difference_interval": statistics.interval(differences, word_counts),
