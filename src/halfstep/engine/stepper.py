@@ -18,6 +18,7 @@ from halfstep.engine.run import resume, state_dicts
 from halfstep.engine.run.batch_loop import BatchLoop, LoopSettings
 from halfstep.engine.run.context import Run
 from halfstep.engine.run.kept import Kept
+from halfstep.engine.run.open_loops import OpenLoops
 from halfstep.engine.run.over_loop import OverLoop
 from halfstep.engine.run.planned_batches import PlannedBatches
 from halfstep.engine.run.requested import Requested, name_devices
@@ -180,6 +181,7 @@ class Stepper:
         self._over = OverLoop(run, self._transaction.guard, self._loop)
         self._unkept = UnkeptWatch(run, scheduler, is_resumed)
         self._survivor = Survivor(run)
+        self._open_loops = OpenLoops()
 
     @property
     def steps(self) -> int:
@@ -275,7 +277,8 @@ class Stepper:
         )
         call = self._over.call_for(loader, settings)
         self._transaction.tuner.steps_left = max((steps or 0) - self.steps, 0)
-        return self._survivor.between_steps(self._over.iterate(loader, call, settings))
+        loop = self._over.iterate(loader, call, settings)
+        return self._open_loops.add(self._survivor.between_steps(loop))
 
     def batches(
         self,
@@ -332,7 +335,8 @@ class Stepper:
             save_every_steps=save_every_steps,
             save_every_seconds=save_every_seconds,
         )
-        return self._survivor.between_steps(self._loop.iterate(source, settings))
+        loop = self._loop.iterate(source, settings)
+        return self._open_loops.add(self._survivor.between_steps(loop))
 
     def save(self, score: float | None = None, wait: bool = True) -> None:
         """Save a checkpoint now. With several processes, all must call it.
@@ -400,6 +404,7 @@ class Stepper:
             else:
                 self._survivor.after(error)
         finally:
+            self._open_loops.close()
             self._over.close()
             self._unkept.close(is_clean=is_clean)
             self._transaction.reporter.review_speed()

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import multiprocessing.util
 import pickle
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
@@ -27,6 +28,8 @@ MOST_EPOCHS = 1 << 32
 
 _MAX_PICKLED_BYTES = 1 << 20
 _MAX_STAND_INS = 1000
+_EXIT_PRIORITY = 20
+"""Above the 10 at which multiprocessing closes the queues to the workers."""
 
 
 class Indexable(Protocol):
@@ -258,6 +261,11 @@ def _load(
     )
     with watch.adopting():
         iterator = iter(loader)
+    # A program may end with this generator still open. Python then sends the workers SIGTERM, which
+    # they ignore, and waits for them. In a spawned rank it does so before any ``atexit`` function.
+    end_workers = multiprocessing.util.Finalize(
+        None, torch_compat.kill_loader_workers, args=(iterator,), exitpriority=_EXIT_PRIORITY
+    )
     try:
         while True:
             try:
@@ -271,5 +279,4 @@ def _load(
         torch_compat.abandon_loader_workers(iterator)
         raise
     finally:
-        if workers:
-            torch_compat.kill_loader_workers(iterator)
+        end_workers()
