@@ -1,6 +1,7 @@
 """Lightning with halfstep's callback against Lightning without."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -149,6 +150,19 @@ def test_an_overflow_is_healed_and_checkpoints_resume_with_or_without_the_callba
     third = Halfstep("fp32")
     run("again", third, checkpoint=theirs, max_epochs=3)
     assert third.guard.steps == 6
+
+
+def test_a_callback_that_has_trained_is_pickled_with_its_state():
+    callback = Halfstep("fp16")
+    module = Module(overflow_fp16(wav2vec2(layerdrop=0.0)), sgd=True)
+    fit(module, clips(4), callback, max_epochs=1)
+
+    copied = pickle.loads(pickle.dumps(callback))
+    fit(module, clips(4), copied, max_epochs=1)
+
+    assert callback.guard.events
+    assert str(copied.guard.events[0]) == str(callback.guard.events[0])
+    assert copied.guard.pinned == callback.guard.pinned
 
 
 def test_what_cannot_be_replayed_is_refused_before_training():

@@ -116,6 +116,15 @@ class Halfstep(*_CALLBACK_CLASSES):  # type: ignore[misc]
         """Keep a checkpoint's state for the next training step."""
         self._saved_state = state_dict or None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Let a Trainer be pickled after ``fit``. The copy goes on as from a checkpoint."""
+        return vars(self) | {
+            "guard": None,
+            "_saved_state": self.state_dict() or None,
+            "_patches": ExitStack(),
+            "_logging_modules": [],
+        }
+
     def _patch(self, target: object, **replacements: Any) -> None:
         self._patches.enter_context(shadowed(target, **replacements))
 
