@@ -1,5 +1,6 @@
 """Programs that leave ``over`` or ``batches`` early, while a variable still holds the loop."""
 
+import itertools
 import multiprocessing
 import signal
 
@@ -71,3 +72,27 @@ def test_closing_the_stepper_ends_the_workers_and_gives_back_the_signals(method)
     worker.join(timeout=30)
     assert not worker.is_alive()
     assert signal.getsignal(signal.SIGINT) is own_handler
+
+
+@pytest.mark.parametrize("method", ["batches", "over"])
+def test_a_loop_goes_on_after_its_stepper_was_closed(method):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    rows = torch.arange(16.0)[:, None]
+    trained_on = []
+
+    def train(loop):
+        for batch in loop:
+            [batch] = batch if method == "batches" else [batch]
+            stepper.step(batch)
+            trained_on.extend(batch.flatten().tolist())
+
+    with Stepper(model, optimizer, lambda model, x: model(x).mean(), precision="fp32") as stepper:
+        if method == "batches":
+            loop = stepper.batches(Examples(rows, [1.0] * 16), batch_seconds=4, epochs=1)
+        else:
+            loop = stepper.over(DataLoader(rows, batch_size=4), epochs=1)
+        train(itertools.islice(loop, 1))
+    train(loop)
+
+    assert sorted(trained_on) == rows.flatten().tolist()

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -14,7 +15,7 @@ from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.plan import steps_per_epoch
 from halfstep.engine import startup
 from halfstep.engine.events import PendingEvent
-from halfstep.engine.run import resume, state_dicts
+from halfstep.engine.run import closing, resume, state_dicts
 from halfstep.engine.run.batch_loop import BatchLoop, LoopSettings
 from halfstep.engine.run.context import Run
 from halfstep.engine.run.kept import Kept
@@ -32,7 +33,7 @@ from halfstep.engine.step.report import StepReport
 from halfstep.engine.step.runners import Losses, make_runners
 from halfstep.precision import formats, scaling
 from halfstep.runtime.cuda.fixed_shapes import FixShapes
-from halfstep.runtime.errors import UsageError
+from halfstep.runtime.errors import Interrupted, UsageError
 from halfstep.runtime.system import memory
 from halfstep.runtime.system.signals import HeldSignals
 from halfstep.runtime.timers import PhaseTimer
@@ -277,8 +278,8 @@ class Stepper:
         )
         call = self._over.call_for(loader, settings)
         self._transaction.tuner.steps_left = max((steps or 0) - self.steps, 0)
-        loop = self._over.iterate(loader, call, settings)
-        return self._open_loops.add(self._survivor.between_steps(loop))
+        start = partial(self._over.iterate, loader, call, settings)
+        return self._survivor.between_steps(self._open_loops.follow(start))
 
     def batches(
         self,
@@ -335,8 +336,8 @@ class Stepper:
             save_every_steps=save_every_steps,
             save_every_seconds=save_every_seconds,
         )
-        loop = self._loop.iterate(source, settings)
-        return self._open_loops.add(self._survivor.between_steps(loop))
+        start = partial(self._loop.iterate, source, settings)
+        return self._survivor.between_steps(self._open_loops.follow(start))
 
     def save(self, score: float | None = None, wait: bool = True) -> None:
         """Save a checkpoint now. With several processes, all must call it.
@@ -384,6 +385,9 @@ class Stepper:
         """Save what ``over`` has trained, end its workers, and let others use the run folder.
 
         While an exception is being handled, the run is taken to have failed, and is not saved.
+
+        Raises:
+            Interrupted: A stop signal has come in a loop that was left before it could stop.
         """
         self._close(sys.exception())
 
@@ -397,16 +401,20 @@ class Stepper:
         error = error or self._run.world.failure
         is_clean = False
         try:
-            if error is None:
-                with self._survivor.watching():
-                    self._over.save_at_a_clean_exit()
-                is_clean = True
-            else:
+            with self._survivor.watching():
+                closing.save_if_safe(self._run, self._loop, self._over, error)
+            is_clean = error is None
+            if error is not None:
                 self._survivor.after(error)
         finally:
             self._open_loops.close()
+            unanswered_signal = self._loop.stop.take()
             self._over.close()
-            self._unkept.close(is_clean=is_clean)
+            self._unkept.close(has_crashed=isinstance(error, Exception) and not unanswered_signal)
             self._transaction.reporter.review_speed()
             self._run.close(is_failing=not is_clean)
             self._survivor.close()
+        if unanswered_signal and error is None:
+            interrupted = Interrupted(unanswered_signal)
+            self._loop.say_stopped(interrupted.signal)
+            raise interrupted

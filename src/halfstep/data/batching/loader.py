@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -22,7 +22,7 @@ from halfstep.runtime import torch_compat, trees
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.seeding import derive, preserved, reseed
 from halfstep.runtime.system.memory import storage_bytes
-from halfstep.runtime.system.signals import die_with_parent, ignore_stop_signals
+from halfstep.runtime.system.signals import die_with_parent, ignore_stop_signals, on_main_thread
 
 MOST_EPOCHS = 1 << 32
 
@@ -216,9 +216,9 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
-def _start_worker(_: int) -> None:
+def _start_worker(_: int, *, is_from_main_thread: bool) -> None:
     ignore_stop_signals()
-    die_with_parent()
+    die_with_parent(is_from_main_thread=is_from_main_thread)
 
 
 def load_steps(
@@ -255,7 +255,7 @@ def _load(
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,
-        worker_init_fn=_start_worker,
+        worker_init_fn=partial(_start_worker, is_from_main_thread=on_main_thread()),
         pin_memory=pin_memory,
         generator=torch.Generator(),  # or starting the loader would advance the global one
     )

@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from halfstep.data.batching.workers import WorkerWatch
 from halfstep.engine.loaders import parts
 from halfstep.engine.loaders.reader import Read, digest_of
 from halfstep.runtime import seeding, torch_compat
-from halfstep.runtime.system.signals import die_with_parent
+from halfstep.runtime.system.signals import die_with_parent, on_main_thread
 
 _SEARCHES_FOR_GENERATORS = 8
 """A transform may make its generator when it is first used, so the first batches look again."""
@@ -95,10 +95,11 @@ class WorkerStart:
 
     dataset: object
     users_function: Callable[[int], None] | None
+    is_from_main_thread: bool = field(default_factory=on_main_thread)
 
     def __call__(self, worker: int) -> None:
         """Run in the new worker."""
-        die_with_parent()
+        die_with_parent(is_from_main_thread=self.is_from_main_thread)
         object.__setattr__(get_worker_info(), "dataset", self.dataset)
         if self.users_function:
             self.users_function(worker)

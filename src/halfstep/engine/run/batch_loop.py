@@ -3,9 +3,10 @@
 Collective calls are marked as in ``step/transaction.py``.
 """
 
+import signal
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -36,19 +37,30 @@ class BatchLoop:
         self._run = run
         self._guard = guard
         self._handed_out: LoadedStep | None = None
+        self._has_listened = False
+        self.stop = StopRequest("save and stop" if run.checkpoints else "stop")
+        """It outlives a loop, since a ``break`` may come between a signal and its answer."""
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Catch the stop signals inside the block, and obey one that an earlier loop has left."""
+        with self.stop.listening():
+            if self._has_listened:
+                self.save_or_stop_if_due(LoopSettings())  # COLLECTIVE
+            self._has_listened = True
+            yield
 
     def iterate(
         self, source: BatchSource, settings: LoopSettings
     ) -> Generator[tuple[Any, ...], None, None]:
         """Yield this process's micro-batches for each step, until the run ends."""
-        stop = StopRequest("save and stop" if self._run.checkpoints else "stop")
-        with stop.listening():
+        with self.listening():  # COLLECTIVE after the first loop.
             # COLLECTIVE if the state shows trouble. That may roll the run back, so that it goes on.
             while not (self._is_done(settings) and self._guard.check_before_ending()):
-                yield from self._until_done_or_rolled_back(source, settings, stop)
+                yield from self._until_done_or_rolled_back(source, settings)
             self._run.save(wait=True, only_if_new=True)  # COLLECTIVE if there is a run folder.
             # A signal may have come while the last checkpoint was being written.
-            self.save_or_stop_if_due(LoopSettings(), stop)  # COLLECTIVE
+            self.save_or_stop_if_due(LoopSettings())  # COLLECTIVE
 
     def take_handed_out(self) -> LoadedStep | None:
         """Return the step that was yielded last, unless it has been taken already."""
@@ -57,7 +69,7 @@ class BatchLoop:
         return loaded
 
     def _until_done_or_rolled_back(
-        self, source: BatchSource, settings: LoopSettings, stop: StopRequest
+        self, source: BatchSource, settings: LoopSettings
     ) -> Iterator[tuple[Any, ...]]:
         run = self._run
         state = run.state
@@ -75,7 +87,7 @@ class BatchLoop:
                 state.position = loaded.next_position  # also if the user's loop skipped the batch
 
                 with run.timer.host("saving"):
-                    self.save_or_stop_if_due(settings, stop)
+                    self.save_or_stop_if_due(settings)
 
     def _next_step(self, steps: Iterator[LoadedStep]) -> LoadedStep:
         failure = None
@@ -114,7 +126,7 @@ class BatchLoop:
         rank = next(rank for rank, cause in enumerate(causes) if cause is not None)
         raise TrainingError(f"Rank {rank} could not load its next batch: {causes[rank]}.")
 
-    def save_or_stop_if_due(self, settings: LoopSettings, stop: StopRequest) -> None:
+    def save_or_stop_if_due(self, settings: LoopSettings) -> None:
         """Obey a stop signal, or start a save that is due. All processes must call it."""
         run = self._run
         is_overdue = False
@@ -126,18 +138,26 @@ class BatchLoop:
 
         # Signals and clocks differ among processes, so they vote.
         # COLLECTIVE always.
-        stop_votes, overdue_votes = run.world.all_reduce_sum([stop.number, is_overdue])
+        stop_votes, overdue_votes = run.world.all_reduce_sum([self.stop.number, is_overdue])
         if stop_votes:
-            self._save_and_stop(stop)  # COLLECTIVE
+            self._save_and_stop()  # COLLECTIVE
         elif overdue_votes or is_save_step:
             run.save(wait=False, only_if_new=True)  # COLLECTIVE
         elif run.checkpoints:
             run.checkpoints.finish(wait=False)
 
-    def _save_and_stop(self, stop: StopRequest) -> NoReturn:
+    def _save_and_stop(self) -> NoReturn:
         run = self._run
-        interrupted = Interrupted(max(run.world.all_gather(stop.number)))  # COLLECTIVE
+        interrupted = Interrupted(max(run.world.all_gather(self.stop.number)))  # COLLECTIVE
         run.save(wait=True, only_if_new=True)  # COLLECTIVE
-        saved = "; the run is saved, and the same command resumes it" if run.checkpoints else ""
-        say(f"Stopped by {interrupted.signal.name} after step {run.state.step}{saved}.")
+        self.stop.take()
+        self.say_stopped(interrupted.signal)
         raise interrupted
+
+    def say_stopped(self, stop_signal: signal.Signals) -> None:
+        """Say that a signal has ended the run, and whether its last step is saved."""
+        step = self._run.state.step
+        checkpoints = self._run.checkpoints
+        is_saved = checkpoints is not None and checkpoints.saved_step == step
+        saved = "; the run is saved, and the same command resumes it" if is_saved else ""
+        say(f"Stopped by {stop_signal.name} after step {step}{saved}.")

@@ -106,6 +106,7 @@ class Run:
         if votes:
             if self.runner.trainable.weights_are_finite():
                 checkpoints.save(self.state)  # COLLECTIVE
+                folder_users.note_save(checkpoints)
             else:
                 warn(f"Step {self.state.step} is not saved, since its weights are not finite.")
         if wait:

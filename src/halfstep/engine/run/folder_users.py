@@ -6,7 +6,9 @@ And until there is a checkpoint, nothing in the folder says whose it is.
 
 import gc
 from pathlib import Path
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch import nn
 
 from halfstep.checkpoint import weights
 from halfstep.engine.run import parameter_groups
@@ -16,6 +18,7 @@ from halfstep.engine.step.trainable import Trainable
 from halfstep.runtime.errors import UsageError
 
 _open: WeakKeyDictionary[CheckpointManager, tuple[Path, Trainable]] = WeakKeyDictionary()
+_superseded: WeakSet[CheckpointManager] = WeakSet()
 
 
 def enter(checkpoints: CheckpointManager, trainable: Trainable) -> None:
@@ -36,6 +39,25 @@ def enter(checkpoints: CheckpointManager, trainable: Trainable) -> None:
 def leave(checkpoints: CheckpointManager) -> None:
     """Note that the folder is no longer in use."""
     _open.pop(checkpoints, None)
+
+
+def note_save(checkpoints: CheckpointManager) -> None:
+    """Note that the folder's newest checkpoint is this user's."""
+    folder = checkpoints.folder.resolve()
+    for user, (its_folder, _) in _open.items():
+        if its_folder == folder:
+            _superseded.add(user)
+    _superseded.discard(checkpoints)
+
+
+def is_superseded(checkpoints: CheckpointManager) -> bool:
+    """Return whether another Stepper has saved in the folder since this one opened it or saved."""
+    return checkpoints in _superseded
+
+
+def models() -> list[nn.Module]:
+    """List the models whose Steppers have a folder open."""
+    return [trainable.model for _, trainable in _open.values()]
 
 
 def _conflict(folder: Path, trainable: Trainable) -> str | None:

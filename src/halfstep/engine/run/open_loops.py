@@ -6,7 +6,7 @@ its workers and go on catching the stop signals, until Python tears down the mod
 
 import inspect
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -20,10 +20,14 @@ class OpenLoops:
         self._loops = Loops()
         weakref.finalize(self, _close, self._loops)
 
-    def add(self, loop: Generator[T, None, None]) -> Generator[T, None, None]:
-        """Take note of a loop, and return it."""
-        self._loops.add(loop)
-        return loop
+    def follow(self, start: Callable[[], Generator[T, None, None]]) -> Generator[T, None, None]:
+        """Yield from a loop. If the program asks for more after ``close``, it starts again."""
+        while True:
+            loop = start()
+            self._loops.add(loop)
+            yield from loop
+            if loop in self._loops:  # it has come to its own end
+                return
 
     def close(self) -> None:
         """End the loops, as a ``break`` does."""
@@ -33,4 +37,5 @@ class OpenLoops:
 def _close(loops: Loops) -> None:
     for loop in list(loops):
         if inspect.getgeneratorstate(loop) == inspect.GEN_SUSPENDED:
+            loops.remove(loop)
             loop.close()

@@ -1,6 +1,7 @@
 """The loop of ``Stepper.over``. Collective calls are marked as in ``step/transaction.py``."""
 
 from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from halfstep.engine.loaders.cursor import Cursor
 from halfstep.engine.loaders.reader import Read
 from halfstep.engine.loaders.streamed import is_one_shot
 from halfstep.engine.recovery.divergence import DivergenceGuard
+from halfstep.engine.run import folder_users
 from halfstep.engine.run.batch_loop import BatchLoop, LoopSettings
 from halfstep.engine.run.between_calls import BetweenCalls, Call
 from halfstep.engine.run.context import Run
@@ -21,13 +23,27 @@ from halfstep.engine.run.unkept import weights_digest
 from halfstep.runtime import seeding
 from halfstep.runtime.errors import UsageError
 from halfstep.runtime.system.console import say, warn
-from halfstep.runtime.system.signals import StopRequest
 
 _MAX_BATCHES_BEFORE_A_SIGNAL = 256
 """A signal waits for the next step, unless the loop takes this many batches without one."""
 _NO_BATCH = (
     "The loader gave no batch in epoch {epoch}. It is empty, or can be iterated only once: pass a "
     "DataLoader or a list, or a new iterator for each epoch."
+)
+_TWO_LOOPS = (
+    "This loop of over() cannot go on, since another has begun on its Stepper. A run has one place "
+    "in its data. Iterate a validation loader by itself, and give several training loaders to one "
+    "over(), as one iterable."
+)
+_NO_STEP = PendingEvent(
+    "idle_epoch",
+    "over() has given batches that no step has followed, and they count as trained. So later "
+    "calls give fewer. Iterate a validation loader by itself, without over().",
+)
+_ONLY_AN_EPOCHS_END = PendingEvent(
+    "idle_epoch",
+    "over() has given no batch: the loop before was left at its epoch's last batch, and this call "
+    "has only ended that epoch. Give epochs= or steps=, or let each loop run to its end.",
 )
 _UNEQUAL_LOADERS = PendingEvent(
     "unequal_loaders",
@@ -51,6 +67,15 @@ class _SavePoint(NamedTuple):
     position: Position
 
 
+@dataclass
+class _Progress:
+    """What one call of ``over`` has come to."""
+
+    starts_an_epoch: bool = False
+    batches: int = 0
+    steps: int = 0
+
+
 class OverLoop:
     """Hands a user's loader's batches to the user's loop, and looks after the run in between."""
 
@@ -60,6 +85,8 @@ class OverLoop:
         self._batch_loop = batch_loop
         self._place = Place(run)
         self._calls = 0
+        self._progress = _Progress()
+        """That of the latest call."""
         self._has_ended = False
         """Whether the last call has reached its limit, and was not left by ``break``."""
         self._fillers: list[bool] = []
@@ -75,6 +102,11 @@ class OverLoop:
     def is_in_use(self) -> bool:
         """Whether the program has called ``over``."""
         return self._calls > 0
+
+    @property
+    def is_in_a_step(self) -> bool:
+        """Whether a step has begun and not returned, as after an error in it."""
+        return self._step_under_way is not None
 
     @property
     def completed_epochs(self) -> int:
@@ -129,16 +161,18 @@ class OverLoop:
         self._between.begin(call)
         self._has_ended = False
         self._weights_when_left = None
-        stop = StopRequest("save and stop" if run.checkpoints else "stop")
+        progress = _Progress(starts_an_epoch=self._place.marked_position.index == 0)
+        self._progress = progress
         try:
-            with stop.listening():
+            with self._batch_loop.listening():  # COLLECTIVE after the first loop.
                 has_more = True
                 # COLLECTIVE if the state shows trouble. That may roll the run back.
                 while not (
                     (call.is_done(run.state) or not has_more) and self._guard.check_before_ending()
                 ):
-                    has_more = yield from self._until_done(loader, call, settings, stop)
-                self._end(stop)
+                    has_more = yield from self._until_done(loader, call, settings)
+                self._end()
+                self._warn_if_idle(progress, settings)
         except GeneratorExit:  # as after ``break``
             self._leave()
             raise
@@ -147,6 +181,7 @@ class OverLoop:
     def before_step(self, micro_batches: Sequence[Any]) -> Sequence[Any]:
         """Return what the loop has given to ``step``, without the fillers."""
         self._step_under_way = self._run.state.step
+        self._progress.steps += 1
         if not any(self._fillers):
             return micro_batches
         if all(self._fillers):
@@ -190,11 +225,18 @@ class OverLoop:
         if not run.checkpoints or not self.is_in_use or self._between.is_repeating:
             return
         has_left_the_job = run.world.size > 1 and not torch.distributed.is_initialized()
-        if has_left_the_job or self._step_under_way is not None:
+        if has_left_the_job or self.is_in_a_step:
             return
         has_trained = run.state.step != self._saved.step
         has_changed_objects = run.world.size == 1 and self._between.changed_since_the_end()
         if not (has_trained or has_changed_objects):
+            return
+        if folder_users.is_superseded(run.checkpoints):
+            warn(
+                "This Stepper is closed without saving, since another has saved in "
+                f"{run.checkpoints.folder} meanwhile. To keep its steps, call save().",
+                "not_saved",
+            )
             return
         is_replaced = self._weights_when_left not in (None, weights_digest(run.runner.model))
         [votes] = run.world.all_reduce_sum([is_replaced])  # COLLECTIVE after new steps.
@@ -208,12 +250,13 @@ class OverLoop:
         self._calls = 0
 
     def _until_done(
-        self, loader: Iterable[Any], call: Call, settings: LoopSettings, stop: StopRequest
+        self, loader: Iterable[Any], call: Call, settings: LoopSettings
     ) -> Generator[Any, None, bool]:
         """Yield until the limit or a rollback. Return false if the loader has ended for good."""
         run = self._run
         self._notice_rollback()
         state = run.state
+        progress = self._progress
         self._fillers = []
         cursor = self._place.cursor_for(loader, is_first_call=self._calls == 1)  # COLLECTIVE
         while run.state is state and not call.is_done(state):
@@ -226,13 +269,16 @@ class OverLoop:
             self._fillers.append(handed.is_filler)
             # What the user's loop draws is then the same after a resume.
             self._reseed("loop", *state.position)
+            progress.batches += 1
             yield handed.batch
 
+            if progress is not self._progress:
+                raise UsageError(_TWO_LOOPS)
             self._save_again_if_outdated()
             if len(self._fillers) % _MAX_BATCHES_BEFORE_A_SIGNAL == 0:
                 collated.forget()
                 with run.timer.host("saving"):
-                    self._batch_loop.save_or_stop_if_due(settings, stop)  # COLLECTIVE
+                    self._batch_loop.save_or_stop_if_due(settings)  # COLLECTIVE
         if run.state is state and state.index and not self._fillers:
             [finished] = run.world.all_reduce_sum([cursor.is_at_the_end])  # COLLECTIVE
             if finished == run.world.size and self._take(cursor) is None:  # COLLECTIVE
@@ -288,7 +334,7 @@ class OverLoop:
             return False
         return True
 
-    def _end(self, stop: StopRequest) -> None:
+    def _end(self) -> None:
         run = self._run
         self._has_ended = True
         self._between.end()
@@ -297,8 +343,16 @@ class OverLoop:
         if not self._between.is_repeating:
             has_moved = self._saved != _SavePoint(run.state.step, self._place.marked_position)
             run.save(wait=True, only_if_new=not has_moved)  # COLLECTIVE if there is a run folder.
-        self._batch_loop.save_or_stop_if_due(LoopSettings(), stop)  # COLLECTIVE
+        self._batch_loop.save_or_stop_if_due(LoopSettings())  # COLLECTIVE
         self._reseed("after", run.state.step)
+
+    def _warn_if_idle(self, progress: _Progress, settings: LoopSettings) -> None:
+        """Say so if a call has used up some of the run's epochs without training."""
+        has_limit = settings.epochs is not None or settings.steps is not None
+        if progress.starts_an_epoch and progress.batches and not progress.steps:
+            self._run.warn_once(_NO_STEP)
+        elif not progress.batches and not has_limit and self._calls > 1:
+            self._run.warn_once(_ONLY_AN_EPOCHS_END)
 
     def _leave(self) -> None:
         collated.forget()

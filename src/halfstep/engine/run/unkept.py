@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.engine.loaders.parts import attributes_of
+from halfstep.engine.run import folder_users
 from halfstep.engine.run.context import Run
 from halfstep.runtime import trees
 from halfstep.runtime.system.console import warn
@@ -87,11 +88,11 @@ class UnkeptWatch:
             f"from step {saved_step}. Call stepper.save() before the program ends."
         )
 
-    def close(self, *, is_clean: bool) -> None:
+    def close(self, *, has_crashed: bool) -> None:
         """Say now what would otherwise be said when the program ends."""
         if self._run.checkpoints:
             message = _unsaved.pop(self._run.checkpoints.folder, None)
-            if message and is_clean:
+            if message and not has_crashed:
                 warn(message, "not_saved")
 
     def _look_for_objects(self) -> None:
@@ -99,6 +100,7 @@ class UnkeptWatch:
         model = runner.model
         kept = _reachable([self._schedulers, *self._run.kept.objects.values()])
         kept |= {id(module) for module in model.modules()}
+        kept |= {id(other) for other in folder_users.models()}
         candidates = [one for one in _instances(type(model)) if id(one) not in kept]
 
         own_parameters = {id(parameter) for parameter in runner.trainable.parameters()}

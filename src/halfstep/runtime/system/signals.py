@@ -23,6 +23,8 @@ _PR_SET_PDEATHSIG = 1  # the option of Linux's prctl that sets a signal for the 
 _PARENT_POLL_SECONDS = 0.5
 _STANDARD_ERROR = 2
 
+_Handler = Callable[[int, FrameType | None], object] | int
+
 _unanswered_sigterms: list[float] = []
 """When each came, by ``time.monotonic``."""
 
@@ -32,7 +34,8 @@ def seconds_since_sigterm() -> float:
     return time.monotonic() - _unanswered_sigterms[0] if _unanswered_sigterms else 0.0
 
 
-def _on_main_thread() -> bool:
+def on_main_thread() -> bool:
+    """Return whether this is the main thread, which alone may set signal handlers."""
     return threading.current_thread() is threading.main_thread()
 
 
@@ -43,19 +46,18 @@ class StopRequest:
         """A ``plan``, such as "save and stop", is announced as soon as the first signal comes."""
         self._plan = plan
         self.number = 0
-        """The last signal received, or 0 if there has been none."""
+        """The last signal received, or 0 if none waits for its answer."""
 
-    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
-        if self.number == number == signal.SIGINT:
-            raise KeyboardInterrupt  # the second Ctrl-C does not wait
-        if number == signal.SIGTERM:
-            _unanswered_sigterms.append(time.monotonic())
-        is_first = not self.number
-        self.number = number
-        if is_first and self._plan and is_main_process():
-            self._acknowledge()
+    def take(self) -> int:
+        """Return ``number`` and forget it. The caller answers the signal."""
+        number = self.number
+        self.number = 0
+        return number
 
-    def _acknowledge(self) -> None:
+    def acknowledge(self) -> None:
+        """Announce the plan, from inside a signal handler."""
+        if not self._plan or not is_main_process():
+            return
         line = (
             f"Got {signal.Signals(self.number).name}. The run will {self._plan} after this step or "
             "validation. A second Ctrl-C does not wait.\n"
@@ -69,18 +71,70 @@ class StopRequest:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Catch the stop signals inside the block. Python allows that only on the main thread."""
-        if not _on_main_thread():
+        if not on_main_thread():
             yield
             return
-        previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
+        _LISTENERS.add(self)
         try:
             yield
         finally:
-            _unanswered_sigterms.clear()
-            for number, handler in previous.items():
-                # A generator can be closed from any thread, or after a newer one took over.
-                if _on_main_thread() and signal.getsignal(number) == self._on_signal:
-                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            _LISTENERS.remove(self)
+
+
+class _Listeners:
+    """The requests that are listening. They lie in generators, and so may end in any order."""
+
+    def __init__(self) -> None:
+        self._requests: list[StopRequest] = []
+        self._process_id = os.getpid()
+        self._programs_handlers: dict[int, _Handler] = {}
+
+    def add(self, request: StopRequest) -> None:
+        """Catch the stop signals for this request too."""
+        if self._process_id != os.getpid():  # a forked child has a copy of its parent's
+            self._requests = []
+            self._process_id = os.getpid()
+        self._requests.append(request)
+        for number in STOP_SIGNALS:
+            handler = signal.signal(number, self._on_signal)
+            if handler != self._on_signal:
+                self._programs_handlers[number] = signal.SIG_DFL if handler is None else handler
+
+    def remove(self, request: StopRequest) -> None:
+        """Stop listening for this request. After the last, the program's handlers are back."""
+        if request in self._requests:
+            self._requests.remove(request)
+        if self._requests:
+            return
+        _unanswered_sigterms.clear()
+        for number, handler in self._programs_handlers.items():
+            # A generator can be closed from any thread, or after the program set a new handler.
+            if on_main_thread() and signal.getsignal(number) == self._on_signal:
+                signal.signal(number, handler)
+
+    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
+        # A forked child helps to finish the step or the validation. But SIGTERM must end it, since
+        # multiprocessing sends that and then waits.
+        is_forked_child = self._process_id != os.getpid()
+        if not self._requests or (is_forked_child and number == signal.SIGTERM):
+            signal.signal(number, self._programs_handlers[number])
+            signal.raise_signal(number)
+            return
+
+        earlier_numbers = {request.number for request in self._requests}
+        if number == signal.SIGINT and number in earlier_numbers:
+            for request in self._requests:
+                request.take()
+            raise KeyboardInterrupt  # the second Ctrl-C does not wait
+        if number == signal.SIGTERM:
+            _unanswered_sigterms.append(time.monotonic())
+        for request in self._requests:
+            request.number = number
+        if not any(earlier_numbers) and not is_forked_child:
+            self._requests[-1].acknowledge()
+
+
+_LISTENERS = _Listeners()
 
 
 class HeldSignals:
@@ -94,7 +148,7 @@ class HeldSignals:
     @contextmanager
     def until_leaving(self) -> Iterator[None]:
         """Allow ``hold`` inside the block, and run the handlers of what was held at its end."""
-        self._may_hold = _on_main_thread()
+        self._may_hold = on_main_thread()
         try:
             yield
         finally:
@@ -137,7 +191,7 @@ class HeldSigterm:
 
     def hold(self) -> None:
         """Catch SIGTERM from now on, unless something else does."""
-        if _on_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        if on_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_signal)
 
     def take(self) -> bool:
@@ -151,7 +205,7 @@ class HeldSigterm:
 
     def release(self) -> None:
         """Give SIGTERM its default action again."""
-        if _on_main_thread() and signal.getsignal(signal.SIGTERM) == self._on_signal:
+        if on_main_thread() and signal.getsignal(signal.SIGTERM) == self._on_signal:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
@@ -174,13 +228,17 @@ def ignore_stop_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def die_with_parent() -> None:
-    """End this process with its parent, so that a killed job leaves nothing running."""
+def die_with_parent(*, is_from_main_thread: bool = True) -> None:
+    """End this process with its parent, so that a killed job leaves nothing running.
+
+    Linux takes the thread that has started a process for its parent. So the kernel is relied on
+    only if that was the main thread.
+    """
     # The process that started this one through multiprocessing, if any. It is not the parent
     # when a fork server stands between them.
     starter = multiprocessing.parent_process()
     parent_id = os.getppid()
-    if sys.platform == "linux":
+    if sys.platform == "linux" and is_from_main_thread:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if starter is None or starter.pid == parent_id:
             return
