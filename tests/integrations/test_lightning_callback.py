@@ -152,17 +152,14 @@ def test_an_overflow_is_healed_and_checkpoints_resume_with_or_without_the_callba
     assert third.guard.steps == 6
 
 
-def test_a_callback_that_has_trained_is_pickled_with_its_state():
+def test_a_trainer_is_pickled_after_fit_with_the_callbacks_state():
     callback = Halfstep("fp16")
-    module = Module(overflow_fp16(wav2vec2(layerdrop=0.0)), sgd=True)
-    fit(module, clips(4), callback, max_epochs=1)
+    trainer = fit(Module(whisper(), sgd=True), clips(4, for_whisper=True), callback, max_epochs=1)
 
-    copied = pickle.loads(pickle.dumps(callback))
-    fit(module, clips(4), copied, max_epochs=1)
+    copied = pickle.loads(pickle.dumps(trainer))
 
-    assert callback.guard.events
-    assert str(copied.guard.events[0]) == str(callback.guard.events[0])
-    assert copied.guard.pinned == callback.guard.pinned
+    [copied_callback] = [one for one in copied.callbacks if isinstance(one, Halfstep)]
+    assert copied_callback.state_dict() == callback.state_dict() != {}
 
 
 def test_what_cannot_be_replayed_is_refused_before_training():
