@@ -1,7 +1,6 @@
 """Programs that leave ``over`` or ``batches`` early, while a variable still holds the loop."""
 
 import itertools
-import multiprocessing
 import signal
 
 import pytest
@@ -53,24 +52,25 @@ def test_a_program_that_fails_in_its_loop_ends_with_its_own_error(tmp_path, meth
 
 
 @pytest.mark.parametrize("method", ["batches", "over"])
-def test_closing_the_stepper_ends_the_workers_and_gives_back_the_signals(method):
+def test_a_closed_stepper_catches_the_signals_only_once_its_loop_goes_on(method):
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     rows = torch.randn(64, 4)
     own_handler = signal.getsignal(signal.SIGINT)
-    other_children = set(multiprocessing.active_children())
 
     with Stepper(model, optimizer, lambda model, x: model(x).mean(), precision="fp32") as stepper:
         if method == "batches":
-            loop = stepper.batches(Examples(rows, [1.0] * 64), batch_seconds=4, workers=1)
+            loop = stepper.batches(Examples(rows, [1.0] * 64), batch_seconds=4)
         else:
-            loop = stepper.over(DataLoader(rows, batch_size=4, num_workers=1))
+            loop = stepper.over(DataLoader(rows, batch_size=4))
         next(loop)
-        [worker] = set(multiprocessing.active_children()) - other_children
+        stepper.step(rows)
         assert signal.getsignal(signal.SIGINT) is not own_handler
 
-    worker.join(timeout=30)
-    assert not worker.is_alive()
+    assert signal.getsignal(signal.SIGINT) is own_handler
+    next(loop)
+    assert signal.getsignal(signal.SIGINT) is not own_handler
+    loop.close()
     assert signal.getsignal(signal.SIGINT) is own_handler
 
 

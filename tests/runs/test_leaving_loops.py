@@ -84,27 +84,30 @@ def test_a_second_ctrl_c_leaves_no_signal_for_the_next_loop():
     assert stepper.steps == 30
 
 
-def fail_after_a_signal():
-    send_stop_signal()
-    raise RuntimeError("DataLoader worker exited unexpectedly")
+def test_a_signal_before_a_break_does_not_end_a_program_whose_run_is_not_saved(tmp_path):
+    with new_stepper(tmp_path) as stepper:
+        train(stepper, "batches", steps=3, then=send_stop_signal)
+
+    assert saved_steps(tmp_path) == []
 
 
-@pytest.mark.parametrize("method", ["over", "batches"])
-def test_a_validation_that_fails_after_a_signal_loses_no_step(method, tmp_path):
+def test_an_error_after_a_signal_names_the_lost_steps(tmp_path, capsys):
+    def fail_after_a_signal():
+        send_stop_signal()
+        raise RuntimeError("DataLoader worker exited unexpectedly")
+
     with pytest.raises(RuntimeError, match="worker"), new_stepper(tmp_path) as stepper:
-        train(stepper, method, steps=13, then=fail_after_a_signal)
+        train(stepper, steps=3, then=fail_after_a_signal)
 
-    with new_stepper(tmp_path) as resumed:
-        assert resumed.steps == 13
-        train(resumed, method)
-    assert resumed.steps == 30
+    assert saved_steps(tmp_path) == []
+    assert "Steps 1 to 3 are not saved" in capsys.readouterr().err
 
 
-def test_kept_objects_are_not_saved_half_way_after_a_signal(tmp_path, capsys):
+def test_an_exit_does_not_save_kept_objects_half_way(tmp_path, capsys):
     stepper = new_stepper(tmp_path, keep={"average": torch.nn.Linear(2, 2)})
 
-    with pytest.raises(RuntimeError, match="worker"), stepper:
-        train(stepper, steps=3, then=fail_after_a_signal)
+    with pytest.raises(SystemExit), stepper:
+        train(stepper, steps=3, then=sys.exit)
 
     assert saved_steps(tmp_path) == []
     assert "Steps 1 to 3 are not saved" in capsys.readouterr().err
@@ -144,9 +147,9 @@ def test_a_signal_saves_both_of_two_steppers(tmp_path):
     assert saved_steps(tmp_path / "a") == saved_steps(tmp_path / "b") == [7]
 
 
-def report_and_sleep(is_ready):
+def report_and_sleep(is_ready, seconds=60):
     is_ready.set()
-    time.sleep(60)
+    time.sleep(seconds)
 
 
 def test_a_process_that_is_forked_in_the_loop_can_be_terminated():
@@ -160,6 +163,25 @@ def test_a_process_that_is_forked_in_the_loop_can_be_terminated():
     child.join()
 
     assert child.exitcode == -signal.SIGTERM
+
+
+def test_a_forked_process_finishes_its_work_when_the_whole_job_is_signalled(tmp_path):
+    context = multiprocessing.get_context("fork")
+    is_ready = context.Event()
+    child = context.Process(target=report_and_sleep, args=[is_ready, 1])
+
+    def validate():
+        child.start()
+        assert is_ready.wait(30)
+        signal.raise_signal(signal.SIGTERM)
+        child.terminate()
+        child.join()
+
+    with pytest.raises(Interrupted), new_stepper(tmp_path) as stepper:
+        train(stepper, steps=3, then=validate)
+
+    assert child.exitcode == 0
+    assert saved_steps(tmp_path) == [3]
 
 
 def test_persistent_workers_outlive_the_thread_that_has_started_them(capsys):
@@ -205,16 +227,18 @@ def test_two_loops_at_once_on_one_stepper_are_refused():
     pairs = zip(stepper.over(LOADER), stepper.over(DataLoader(ROWS, batch_size=4)), strict=True)
     stepper.step(*next(pairs))
 
-    with pytest.raises(UsageError, match="another has begun"):
+    with pytest.raises(UsageError, match="another loader"):
         next(pairs)
 
 
 def test_a_validation_loader_that_uses_up_an_epoch_is_named(capsys):
     stepper = new_stepper()
-    train(stepper)
+    for _ in range(2):
+        stepper.step(*stepper.over(LOADER))
     assert "no step has followed" not in capsys.readouterr().err
 
     list(stepper.over(DataLoader(ROWS[:8], batch_size=4)))
+    train(stepper)
 
     assert "no step has followed" in capsys.readouterr().err
 

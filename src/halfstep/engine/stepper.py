@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -15,11 +14,11 @@ from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.plan import steps_per_epoch
 from halfstep.engine import startup
 from halfstep.engine.events import PendingEvent
-from halfstep.engine.run import closing, resume, state_dicts
+from halfstep.engine.run import resume, state_dicts
 from halfstep.engine.run.batch_loop import BatchLoop, LoopSettings
 from halfstep.engine.run.context import Run
 from halfstep.engine.run.kept import Kept
-from halfstep.engine.run.open_loops import OpenLoops
+from halfstep.engine.run.open_loops import closed_at_exit
 from halfstep.engine.run.over_loop import OverLoop
 from halfstep.engine.run.planned_batches import PlannedBatches
 from halfstep.engine.run.requested import Requested, name_devices
@@ -182,7 +181,6 @@ class Stepper:
         self._over = OverLoop(run, self._transaction.guard, self._loop)
         self._unkept = UnkeptWatch(run, scheduler, is_resumed)
         self._survivor = Survivor(run)
-        self._open_loops = OpenLoops()
 
     @property
     def steps(self) -> int:
@@ -278,8 +276,8 @@ class Stepper:
         )
         call = self._over.call_for(loader, settings)
         self._transaction.tuner.steps_left = max((steps or 0) - self.steps, 0)
-        start = partial(self._over.iterate, loader, call, settings)
-        return self._survivor.between_steps(self._open_loops.follow(start))
+        loop = self._over.iterate(loader, call, settings)
+        return closed_at_exit(self._survivor.between_steps(loop))
 
     def batches(
         self,
@@ -336,8 +334,8 @@ class Stepper:
             save_every_steps=save_every_steps,
             save_every_seconds=save_every_seconds,
         )
-        start = partial(self._loop.iterate, source, settings)
-        return self._survivor.between_steps(self._open_loops.follow(start))
+        loop = self._loop.iterate(source, settings)
+        return closed_at_exit(self._survivor.between_steps(loop))
 
     def save(self, score: float | None = None, wait: bool = True) -> None:
         """Save a checkpoint now. With several processes, all must call it.
@@ -384,10 +382,10 @@ class Stepper:
     def close(self) -> None:
         """Save what ``over`` has trained, end its workers, and let others use the run folder.
 
-        While an exception is being handled, the run is taken to have failed, and is not saved.
+        While an error is being handled, the run is taken to have failed, and is not saved.
 
         Raises:
-            Interrupted: A stop signal has come in a loop that was left before it could stop.
+            Interrupted: A loop was left before it could obey a stop signal, and the run is saved.
         """
         self._close(sys.exception())
 
@@ -401,20 +399,29 @@ class Stepper:
         error = error or self._run.world.failure
         is_clean = False
         try:
-            with self._survivor.watching():
-                closing.save_if_safe(self._run, self._loop, self._over, error)
-            is_clean = error is None
-            if error is not None:
+            if error is None or self._is_safe_exit(error):
+                with self._survivor.watching():
+                    self._over.save_at_a_clean_exit()
+                is_clean = True
+            else:
                 self._survivor.after(error)
         finally:
-            self._open_loops.close()
+            self._loop.stop.pause()
             unanswered_signal = self._loop.stop.take()
             self._over.close()
-            self._unkept.close(has_crashed=isinstance(error, Exception) and not unanswered_signal)
+            is_own_error = isinstance(error, Exception) and not unanswered_signal
+            self._unkept.close(has_crashed=is_own_error or self._run.world.failure is not None)
             self._transaction.reporter.review_speed()
             self._run.close(is_failing=not is_clean)
             self._survivor.close()
         if unanswered_signal and error is None:
-            interrupted = Interrupted(unanswered_signal)
-            self._loop.say_stopped(interrupted.signal)
-            raise interrupted
+            self._loop.stop_if_saved(unanswered_signal)
+
+    def _is_safe_exit(self, error: BaseException) -> bool:
+        """Return whether this is ``sys.exit(0)`` or a loop's stop, and a save would be whole.
+
+        It may have come on one rank alone, or before a kept object's turn in this step.
+        """
+        is_success = isinstance(error, SystemExit) and error.code in (0, None)
+        is_planned = is_success or isinstance(error, Interrupted)
+        return is_planned and self._run.world.size == 1 and not self._run.kept.objects

@@ -3,7 +3,6 @@
 Collective calls are marked as in ``step/transaction.py``.
 """
 
-import signal
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
@@ -16,7 +15,7 @@ from halfstep.engine.run.context import Run
 from halfstep.runtime import seeding
 from halfstep.runtime.errors import Interrupted, TrainingError, first_line
 from halfstep.runtime.system.console import say
-from halfstep.runtime.system.signals import StopRequest
+from halfstep.runtime.system.signals import StopRequest, forget_stop_signal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +128,7 @@ class BatchLoop:
     def save_or_stop_if_due(self, settings: LoopSettings) -> None:
         """Obey a stop signal, or start a save that is due. All processes must call it."""
         run = self._run
+        self.stop.resume()  # a loop may go on after its Stepper was closed
         is_overdue = False
         if settings.save_every_seconds:
             is_overdue = time.monotonic() - run.last_save_time >= settings.save_every_seconds
@@ -151,13 +151,17 @@ class BatchLoop:
         interrupted = Interrupted(max(run.world.all_gather(self.stop.number)))  # COLLECTIVE
         run.save(wait=True, only_if_new=True)  # COLLECTIVE
         self.stop.take()
-        self.say_stopped(interrupted.signal)
-        raise interrupted
+        self._stop(interrupted)
 
-    def say_stopped(self, stop_signal: signal.Signals) -> None:
-        """Say that a signal has ended the run, and whether its last step is saved."""
-        step = self._run.state.step
-        checkpoints = self._run.checkpoints
-        is_saved = checkpoints is not None and checkpoints.saved_step == step
-        saved = "; the run is saved, and the same command resumes it" if is_saved else ""
-        say(f"Stopped by {stop_signal.name} after step {step}{saved}.")
+    def stop_if_saved(self, signal_number: int) -> None:
+        """Obey a signal that no loop has answered, if that loses no step and leaves no rank."""
+        run = self._run
+        if run.world.size == 1 and run.checkpoints and run.checkpoints.saved_step == run.state.step:
+            self._stop(Interrupted(signal_number))
+
+    def _stop(self, interrupted: Interrupted) -> NoReturn:
+        run = self._run
+        forget_stop_signal()
+        saved = "; the run is saved, and the same command resumes it" if run.checkpoints else ""
+        say(f"Stopped by {interrupted.signal.name} after step {run.state.step}{saved}.")
+        raise interrupted

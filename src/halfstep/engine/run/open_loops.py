@@ -1,41 +1,28 @@
-"""Ending the loops of ``over`` and ``batches`` that a program has left, but still refers to.
+"""Ending the loops of ``over`` and ``batches`` that are still open when the program ends.
 
-A ``break`` or an exception ends a generator only if no variable holds it. Otherwise it would keep
-its workers and go on catching the stop signals, until Python tears down the modules that it needs.
+A ``break`` or an exception ends a generator only if no variable holds it. Otherwise Python would
+end it while it tears down the modules that the loop needs, and print a traceback.
 """
 
+import atexit
 import inspect
-import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 T = TypeVar("T")
-Loops = weakref.WeakSet[Generator[Any, None, None]]
+
+_loops: WeakSet[Generator[Any, None, None]] = WeakSet()
 
 
-class OpenLoops:
-    """One ``Stepper``'s loops. They are closed with it, or else when the program ends."""
-
-    def __init__(self) -> None:
-        self._loops = Loops()
-        weakref.finalize(self, _close, self._loops)
-
-    def follow(self, start: Callable[[], Generator[T, None, None]]) -> Generator[T, None, None]:
-        """Yield from a loop. If the program asks for more after ``close``, it starts again."""
-        while True:
-            loop = start()
-            self._loops.add(loop)
-            yield from loop
-            if loop in self._loops:  # it has come to its own end
-                return
-
-    def close(self) -> None:
-        """End the loops, as a ``break`` does."""
-        _close(self._loops)
+def closed_at_exit(loop: Generator[T, None, None]) -> Generator[T, None, None]:
+    """Take note of a loop, and return it."""
+    _loops.add(loop)
+    return loop
 
 
-def _close(loops: Loops) -> None:
-    for loop in list(loops):
+@atexit.register
+def _close_all() -> None:
+    for loop in list(_loops):
         if inspect.getgeneratorstate(loop) == inspect.GEN_SUSPENDED:
-            loops.remove(loop)
             loop.close()

@@ -31,9 +31,9 @@ _NO_BATCH = (
     "DataLoader or a list, or a new iterator for each epoch."
 )
 _TWO_LOOPS = (
-    "This loop of over() cannot go on, since another has begun on its Stepper. A run has one place "
-    "in its data. Iterate a validation loader by itself, and give several training loaders to one "
-    "over(), as one iterable."
+    "This loop of over() cannot go on, since one over another loader has begun. A run has one "
+    "place in its data. Iterate a validation loader by itself, and give several training "
+    "loaders to one over(), as one iterable."
 )
 _NO_STEP = PendingEvent(
     "idle_epoch",
@@ -71,9 +71,11 @@ class _SavePoint(NamedTuple):
 class _Progress:
     """What one call of ``over`` has come to."""
 
+    loader: object = None
     starts_an_epoch: bool = False
     batches: int = 0
     steps: int = 0
+    """With those after its end, until the next call."""
 
 
 class OverLoop:
@@ -102,11 +104,6 @@ class OverLoop:
     def is_in_use(self) -> bool:
         """Whether the program has called ``over``."""
         return self._calls > 0
-
-    @property
-    def is_in_a_step(self) -> bool:
-        """Whether a step has begun and not returned, as after an error in it."""
-        return self._step_under_way is not None
 
     @property
     def completed_epochs(self) -> int:
@@ -156,12 +153,13 @@ class OverLoop:
         self._notice_rollback()
         self._drop_leftover_batches()
         self._save_again_if_outdated()
+        self._warn_of_batches_without_a_step()
         self._calls += 1
         self._place.compare_seeds()  # COLLECTIVE at the first call.
         self._between.begin(call)
         self._has_ended = False
         self._weights_when_left = None
-        progress = _Progress(starts_an_epoch=self._place.marked_position.index == 0)
+        progress = _Progress(loader, starts_an_epoch=self._place.marked_position.index == 0)
         self._progress = progress
         try:
             with self._batch_loop.listening():  # COLLECTIVE after the first loop.
@@ -172,7 +170,7 @@ class OverLoop:
                 ):
                     has_more = yield from self._until_done(loader, call, settings)
                 self._end()
-                self._warn_if_idle(progress, settings)
+                self._warn_of_an_empty_call(progress, settings)
         except GeneratorExit:  # as after ``break``
             self._leave()
             raise
@@ -225,7 +223,7 @@ class OverLoop:
         if not run.checkpoints or not self.is_in_use or self._between.is_repeating:
             return
         has_left_the_job = run.world.size > 1 and not torch.distributed.is_initialized()
-        if has_left_the_job or self.is_in_a_step:
+        if has_left_the_job or self._step_under_way is not None:
             return
         has_trained = run.state.step != self._saved.step
         has_changed_objects = run.world.size == 1 and self._between.changed_since_the_end()
@@ -272,7 +270,7 @@ class OverLoop:
             progress.batches += 1
             yield handed.batch
 
-            if progress is not self._progress:
+            if self._progress.loader is not loader:
                 raise UsageError(_TWO_LOOPS)
             self._save_again_if_outdated()
             if len(self._fillers) % _MAX_BATCHES_BEFORE_A_SIGNAL == 0:
@@ -346,13 +344,17 @@ class OverLoop:
         self._batch_loop.save_or_stop_if_due(LoopSettings())  # COLLECTIVE
         self._reseed("after", run.state.step)
 
-    def _warn_if_idle(self, progress: _Progress, settings: LoopSettings) -> None:
-        """Say so if a call has used up some of the run's epochs without training."""
+    def _warn_of_an_empty_call(self, progress: _Progress, settings: LoopSettings) -> None:
         has_limit = settings.epochs is not None or settings.steps is not None
-        if progress.starts_an_epoch and progress.batches and not progress.steps:
-            self._run.warn_once(_NO_STEP)
-        elif not progress.batches and not has_limit and self._calls > 1:
+        if not progress.batches and not has_limit and self._calls > 1:
             self._run.warn_once(_ONLY_AN_EPOCHS_END)
+
+    def _warn_of_batches_without_a_step(self) -> None:
+        """Say so if the call before has used up an epoch without training."""
+        progress = self._progress
+        has_given_an_epoch = self._has_ended and progress.starts_an_epoch and progress.batches > 0
+        if has_given_an_epoch and not progress.steps:
+            self._run.warn_once(_NO_STEP)
 
     def _leave(self) -> None:
         collated.forget()

@@ -37,6 +37,7 @@ class UnkeptWatch:
         self._schedulers = schedulers
         self._is_resumed = is_resumed
         self._has_looked = False
+        self._is_a_recipe = False
         self._copies: list[tuple[weakref.ref[Any], int]] = []
         """What may be an average of the model, with its digest before the first step."""
         if run.checkpoints:
@@ -56,8 +57,8 @@ class UnkeptWatch:
                 "`for batch in stepper.over(loader)` to resume exactly.",
                 "not_kept",
             )
-        is_a_recipe = (checkpoints.folder / "config.json").exists()
-        if not is_a_recipe:
+        self._is_a_recipe = (checkpoints.folder / "config.json").exists()
+        if not self._is_a_recipe:
             self._look_for_objects()
 
     def _before_save(self) -> None:
@@ -76,7 +77,7 @@ class UnkeptWatch:
     def after_step(self) -> None:
         """Keep track of the steps that would be lost if the program ended now."""
         checkpoints = self._run.checkpoints
-        if checkpoints is None:
+        if checkpoints is None or self._is_a_recipe:
             return
         step = self._run.state.step
         saved_step = checkpoints.saved_step or 0

@@ -1,6 +1,7 @@
 """Signals that ask a run to save and stop, and ending helper processes with their parent."""
 
 import ctypes
+import mmap
 import multiprocessing
 import os
 import signal
@@ -21,6 +22,7 @@ STOP_SIGNALS = tuple(
 
 _PR_SET_PDEATHSIG = 1  # the option of Linux's prctl that sets a signal for the parent's death
 _PARENT_POLL_SECONDS = 0.5
+_SECONDS_FOR_THE_PARENTS_SIGNAL = 0.25
 _STANDARD_ERROR = 2
 
 _Handler = Callable[[int, FrameType | None], object] | int
@@ -45,6 +47,7 @@ class StopRequest:
     def __init__(self, plan: str = "") -> None:
         """A ``plan``, such as "save and stop", is announced as soon as the first signal comes."""
         self._plan = plan
+        self._open_blocks = 0
         self.number = 0
         """The last signal received, or 0 if none waits for its answer."""
 
@@ -71,14 +74,23 @@ class StopRequest:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Catch the stop signals inside the block. Python allows that only on the main thread."""
-        if not on_main_thread():
-            yield
-            return
-        _LISTENERS.add(self)
+        self._open_blocks += 1
+        self.resume()
         try:
             yield
         finally:
-            _LISTENERS.remove(self)
+            self._open_blocks -= 1
+            if not self._open_blocks:
+                self.pause()
+
+    def pause(self) -> None:
+        """Stop catching the signals, though a generator may still be inside ``listening``."""
+        _LISTENERS.remove(self)
+
+    def resume(self) -> None:
+        """Catch the signals again, if a block of ``listening`` is open."""
+        if self._open_blocks and on_main_thread():
+            _LISTENERS.add(self)
 
 
 class _Listeners:
@@ -86,14 +98,19 @@ class _Listeners:
 
     def __init__(self) -> None:
         self._requests: list[StopRequest] = []
-        self._process_id = os.getpid()
         self._programs_handlers: dict[int, _Handler] = {}
+        self._process_id = os.getpid()
+        self._has_got_sigterm = mmap.mmap(-1, 1)
+        """A flag in memory that forked children share."""
 
     def add(self, request: StopRequest) -> None:
         """Catch the stop signals for this request too."""
         if self._process_id != os.getpid():  # a forked child has a copy of its parent's
             self._requests = []
             self._process_id = os.getpid()
+            self._has_got_sigterm = mmap.mmap(-1, 1)
+        if request in self._requests:
+            return
         self._requests.append(request)
         for number in STOP_SIGNALS:
             handler = signal.signal(number, self._on_signal)
@@ -102,39 +119,63 @@ class _Listeners:
 
     def remove(self, request: StopRequest) -> None:
         """Stop listening for this request. After the last, the program's handlers are back."""
-        if request in self._requests:
-            self._requests.remove(request)
+        if request not in self._requests or self._process_id != os.getpid():
+            return
+        self._requests.remove(request)
         if self._requests:
             return
         _unanswered_sigterms.clear()
+        self._has_got_sigterm[0] = False
         for number, handler in self._programs_handlers.items():
             # A generator can be closed from any thread, or after the program set a new handler.
             if on_main_thread() and signal.getsignal(number) == self._on_signal:
                 signal.signal(number, handler)
 
+    def forget_signal(self) -> None:
+        """Take the last signal to be answered, for all requests."""
+        for request in self._requests:
+            request.take()
+
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
-        # A forked child helps to finish the step or the validation. But SIGTERM must end it, since
-        # multiprocessing sends that and then waits.
         is_forked_child = self._process_id != os.getpid()
-        if not self._requests or (is_forked_child and number == signal.SIGTERM):
+        earlier_numbers = {request.number for request in self._requests}
+        if not self._requests or (is_forked_child and self._is_meant_to_end_the_child(number)):
             signal.signal(number, self._programs_handlers[number])
             signal.raise_signal(number)
             return
-
-        earlier_numbers = {request.number for request in self._requests}
         if number == signal.SIGINT and number in earlier_numbers:
-            for request in self._requests:
-                request.take()
+            self.forget_signal()
             raise KeyboardInterrupt  # the second Ctrl-C does not wait
-        if number == signal.SIGTERM:
-            _unanswered_sigterms.append(time.monotonic())
+
         for request in self._requests:
             request.number = number
-        if not any(earlier_numbers) and not is_forked_child:
+        if is_forked_child:  # it helps to finish the step or the validation
+            return
+        if number == signal.SIGTERM:
+            _unanswered_sigterms.append(time.monotonic())
+            self._has_got_sigterm[0] = True
+        if not any(earlier_numbers):
             self._requests[-1].acknowledge()
+
+    def _is_meant_to_end_the_child(self, number: int) -> bool:
+        """Tell multiprocessing's SIGTERM, after which it waits, from a scheduler's.
+
+        A scheduler sends one to each of the job's processes, and so to the parent too.
+        """
+        if number != signal.SIGTERM:
+            return False
+        if any(request.number == number for request in self._requests):
+            return True
+        time.sleep(_SECONDS_FOR_THE_PARENTS_SIGNAL)
+        return not self._has_got_sigterm[0]
 
 
 _LISTENERS = _Listeners()
+
+
+def forget_stop_signal() -> None:
+    """Note that one loop has obeyed the signal, so that no other obeys it again."""
+    _LISTENERS.forget_signal()
 
 
 class HeldSignals:
