@@ -30,7 +30,12 @@ from halfstep.commands.transcribe import Transcribe
 from halfstep.commands.vocode import Vocode
 from halfstep.runtime.errors import TrainingError, UsageError, unknown_name_error
 from halfstep.runtime.system import shell
-from halfstep.runtime.system.console import configure_output_encoding, is_main_process, printable
+from halfstep.runtime.system.console import (
+    configure_output_encoding,
+    is_main_process,
+    print_aside,
+    printable,
+)
 from halfstep.runtime.version import VERSION
 
 _IN_ORDER: tuple[type[Command], ...] = (
@@ -140,5 +145,5 @@ def _overview() -> str:
 def _fail(message: object, status: int) -> NoReturn:
     if not is_main_process():
         time.sleep(3)  # rank 0 most often has the same to say, and the launcher then ends us
-    print(f"halfstep: {printable(message)}", file=sys.stderr, flush=True)
+    print_aside(f"halfstep: {printable(message)}")
     sys.exit(status)

@@ -136,13 +136,15 @@ class Evaluate(SearchOptions, JsonFlag, SplitFlag, ModelCommand):
             if self.ignore_spelling:
                 other = other.ignoring_spelling()
             scores["against"] = {"model": str(self.against)} | assessment.compare_with(other)
-        print_scores(scores, self.json)
+        try:
+            print_scores(scores, self.json)
+        finally:  # also if the reader has gone, as under `| head`
+            if self.errors and is_main_process():
+                content = assessment.aligned_errors().encode(errors="replace")
+                files.write_output(self.errors, content, "--errors")
         notice = assessment.spelling_notice()
         if notice:
             warn(notice)
-        if self.errors and is_main_process():
-            content = assessment.aligned_errors().encode(errors="replace")
-            files.write_output(self.errors, content, "--errors")
 
     def _scores_by_spec(self, recipe: str, options: RunOptions) -> dict[str, Any]:
         import torch

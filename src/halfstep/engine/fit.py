@@ -18,6 +18,7 @@ from halfstep.engine.options import RunOptions
 from halfstep.engine.plan import RunPlan, plan_of
 from halfstep.engine.recipe import Recipe, Schedule
 from halfstep.engine.run.changes import Change
+from halfstep.engine.run.folder_watch import FolderWatch
 from halfstep.engine.run.notices import NoticeLog
 from halfstep.engine.run.selection import has_stalled, keep_best
 from halfstep.engine.run.validation import Validator
@@ -105,6 +106,8 @@ def fit(
             logged = scores_before_training(run_dir, lasting=forgetting.MEASURES)
             # COLLECTIVE always. Only rank 0 is sure to see the log.
             before = distributed.current().all_gather(logged)[0]
+            folder = FolderWatch(run_dir)
+            stepper._run.kept.call_before_saves(folder.check)
             if recipe.scores_first and stepper.steps == 0 and not before:
                 if recipe.evaluate:
                     say("Validating the starting model.")
@@ -119,7 +122,7 @@ def fit(
             ):
                 if not (news and news.changes):
                     _validate_if_missed(plan, validator)
-                _train(batches, plan, validator, progress, on_step)
+                _train(batches, plan, validator, progress, folder, on_step)
             progress.print_time_by_phase()
             stepper._transaction.reporter.review_speed()  # of a run too short to have had one
             if stops_early():
@@ -195,6 +198,7 @@ def _train(
     plan: RunPlan,
     validator: Validator,
     progress: Progress,
+    folder: FolderWatch,
     on_step: Callable[[], None],
 ) -> None:
     """Step through the batches, validating on the way and at the end."""
@@ -202,6 +206,7 @@ def _train(
     stepper = validator.stepper
     for micro_batches in batches:
         report = train_step(recipe, stepper, micro_batches, stepper.steps, plan.total_steps)
+        folder.check()
         if report.applied:
             figures = {"loss": report.loss, "lr": report.lr, "grad_norm": report.grad_norm}
             validator.board.add_scalars(report.step, "train", figures)

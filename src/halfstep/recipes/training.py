@@ -121,7 +121,7 @@ def _locked(out: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-        if is_new and all(path.name == LOCK_FILE for path in out.iterdir()):
+        if is_new and out.is_dir() and all(path.name == LOCK_FILE for path in out.iterdir()):
             (out / LOCK_FILE).unlink(missing_ok=True)
             out.rmdir()
 

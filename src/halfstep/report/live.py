@@ -12,7 +12,7 @@ from typing import Self
 from halfstep.report.analysis.record import Reader
 from halfstep.report.html import page
 from halfstep.report.summary import Summary
-from halfstep.runtime.errors import Interrupted, TrainingError, UsageError, first_line
+from halfstep.runtime.errors import FolderGone, Interrupted, TrainingError, UsageError, first_line
 from halfstep.runtime.system import files, shell
 from halfstep.runtime.system.console import say, warn
 
@@ -46,6 +46,8 @@ class LiveReport:
     def __exit__(
         self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None
     ) -> None:
+        if isinstance(error, FolderGone):
+            return
         if error is not None:
             self._note_error(error)
         path = self._refresh()

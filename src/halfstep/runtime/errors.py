@@ -37,6 +37,10 @@ class RankLost(TrainingError):
         """The ranks that have gone, if they are known."""
 
 
+class FolderGone(TrainingError):
+    """The run's folder was moved or removed, so nothing may be written to its path."""
+
+
 class Interrupted(SystemExit):
     """A signal asked the run to stop, and it has been saved. Uncaught, it exits with 128 + n."""
 

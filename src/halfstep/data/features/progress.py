@@ -1,6 +1,5 @@
 """Showing how far a scan of audio has come: as a bar on a terminal, and as lines in a log."""
 
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
@@ -45,4 +44,4 @@ def _with_lines(results: Iterable[T], total: int, noun: str) -> Iterator[T]:
 def _print(line: str) -> None:
     """Print past ``console.say``, since a run's log must not depend on timings or on the cache."""
     if console.is_main_process():
-        print(line, file=sys.stderr, flush=True)
+        console.print_aside(line)

@@ -36,12 +36,9 @@ class Outputs:
                 raise UsageError(f"{flag} is a .tsv or a .csv file, such as list.tsv, not {path}.")
         self.page_path = list_path.with_suffix(".html")
         self.log_path = list_path.with_suffix(".left_out.log")
-        for path in (list_path, self.page_path, self.log_path):
-            _require_replaceable(path, "--out")
-        if words_path:
-            _require_replaceable(words_path, "--words")
-            if words_path.resolve() == list_path.resolve():
-                raise UsageError("--words and --out name the same file. Give each its own.")
+        self._require_all_replaceable()
+        if words_path and words_path.resolve() == list_path.resolve():
+            raise UsageError("--words and --out name the same file. Give each its own.")
 
         self.rows: list[Row] = []
         self.seconds = 0.0
@@ -79,6 +76,7 @@ class Outputs:
 
     def write(self) -> None:
         """Write all files. The list comes last, so it is there only if the work is complete."""
+        self._require_all_replaceable()  # an earlier list may have been edited meanwhile
         log = "".join(f"{printable(line)}\n" for line in self.left_out)
         _write(self.log_path, log.encode(errors="replace"), "--out")
         view = listening.View(self.list_path.name, len(self.rows), self.seconds, self.left_out)
@@ -87,6 +85,12 @@ class Outputs:
             table = _table(self.words_path, _WORD_COLUMNS, self._word_rows)
             _write(self.words_path, table, "--words")
         _write(self.list_path, _table(self.list_path, _COLUMNS, self.rows), "--out")
+
+    def _require_all_replaceable(self) -> None:
+        for path in (self.list_path, self.page_path, self.log_path):
+            _require_replaceable(path, "--out")
+        if self.words_path:
+            _require_replaceable(self.words_path, "--words")
 
 
 def _row(path: str, track: Track, segment: Segment) -> Row:
@@ -141,8 +145,8 @@ def _require_replaceable(path: Path, flag: str) -> None:
     files.require_writable(path, flag)
     if path.exists() and not _receipt(path.read_bytes()).exists():
         raise UsageError(
-            f"{path} exists, and is not as 'halfstep align' left it. Remove it, or give another "
-            f"{flag}."
+            f"{path} exists, and may hold edits: the cache has no record that 'halfstep align' "
+            f"wrote it so. Remove it, or give another {flag}."
         )
 
 

@@ -37,6 +37,8 @@ def compare(consumer: Consumer, clips: Clips) -> Comparison:
     try:
         outputs = consumer.run(clips.samples)
     except Exception as error:  # another program's, which may be of any kind
+        if isinstance(error.__context__, KeyboardInterrupt):  # as in a compiled module's import
+            raise KeyboardInterrupt from None
         warn(f"{name} fails on the export: {first_line(error)}.")
         return Comparison("fails", f"The export fails in {name}.")
 

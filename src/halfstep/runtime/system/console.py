@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -69,12 +69,22 @@ def warn(message: str, kind: str = "warning", **details: Any) -> None:
     _print(Notice(kind, message, details))
 
 
+def print_aside(line: str) -> None:
+    """Print a line on standard error, if anyone still reads that.
+
+    Ctrl-C ends a ``tee`` too, and a terminal may hang up. Neither must fail the run.
+    """
+    if sys.stderr is not None:
+        with suppress(OSError):
+            print(line, file=sys.stderr, flush=True)
+
+
 def _print(notice: Notice) -> None:
     if not is_main_process() or _mutings:
         return
     line = printable(notice.message)
     if not any(line in lines for lines in _printed_lines):
-        print(line, file=sys.stderr, flush=True)
+        print_aside(line)
     for lines in _printed_lines:
         lines.add(line)
     for listener in _listeners:
@@ -113,7 +123,7 @@ def without_repeats() -> Iterator[None]:
 
 def is_interactive() -> bool:
     """Return whether this process has a terminal to draw progress bars on."""
-    return is_main_process() and sys.stderr.isatty()
+    return is_main_process() and sys.stderr is not None and sys.stderr.isatty()
 
 
 def track(items: Iterable[T], total: int, description: str) -> Iterator[T]:

@@ -161,10 +161,14 @@ def new_folder(out: Path) -> Iterator[Path]:
 
     The caller makes the folder. ``out`` must be missing or empty.
     """
+    from halfstep.runtime.system.folder_lock import FolderLock  # which is slow to import
+
     target = out.resolve()
-    partial = target.with_name(f".{target.name}.new")
+    workspace = target.with_name(f".{target.name}.new")
+    partial = workspace / target.name
+    lock = FolderLock(workspace, shown_as=out)
     try:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(partial, ignore_errors=True)  # a killed command's
         yield partial
         for path in (*partial.rglob("*"), partial):
             sync(path)
@@ -174,7 +178,8 @@ def new_folder(out: Path) -> Iterator[Path]:
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        lock.release()
+        shutil.rmtree(workspace, ignore_errors=True)
 
 
 # halfstep's own JSON files

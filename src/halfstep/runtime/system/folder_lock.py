@@ -33,8 +33,14 @@ class FolderLock:
     folder is used unlocked.
     """
 
-    def __init__(self, folder: Path, patience_seconds: float = 2.0) -> None:
-        """Wait ``patience_seconds`` for another holder, as a killed one takes a moment to die."""
+    def __init__(
+        self, folder: Path, patience_seconds: float = 2.0, shown_as: Path | None = None
+    ) -> None:
+        """Wait ``patience_seconds`` for another holder, as a killed one takes a moment to die.
+
+        Errors name ``shown_as``, if the folder is a temporary one for that.
+        """
+        name = shown_as or folder
         self._lock = filelock.FileLock(
             folder.resolve() / LOCK_FILE,
             # One lock for the whole process, which counts its holders.
@@ -50,14 +56,14 @@ class FolderLock:
             self._lock.acquire(timeout=patience_seconds)
         except filelock.Timeout:
             raise UsageError(
-                f"{folder} is in use by another run. Stop that one, or use another folder."
+                f"{name} is in use by another run. Stop that one, or use another folder."
             ) from None
         except OSError as error:
             # Some of those numbers also answer a bad name, but then there is no lock file.
             if error.errno in _ERRORS_WITHOUT_LOCKS and (folder / LOCK_FILE).exists():
                 return
             raise UsageError(
-                f"Cannot write to {folder}: {error.strerror}. Choose another folder."
+                f"Cannot write to {name}: {error.strerror}. Choose another folder."
             ) from None
         _holders.add(self)
 

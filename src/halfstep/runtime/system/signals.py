@@ -41,6 +41,13 @@ def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def _fatal_hangup() -> list[signal.Signals]:
+    """List SIGHUP if it would end the process, as it would not under ``nohup``."""
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        return [signal.SIGHUP]
+    return []
+
+
 class StopRequest:
     """Holds the number of a stop signal until the step in progress has committed."""
 
@@ -112,7 +119,7 @@ class _Listeners:
         if request in self._requests:
             return
         self._requests.append(request)
-        for number in STOP_SIGNALS:
+        for number in (*STOP_SIGNALS, *_fatal_hangup()):
             handler = signal.signal(number, self._on_signal)
             if handler != self._on_signal:
                 self._programs_handlers[number] = signal.SIG_DFL if handler is None else handler
