@@ -165,7 +165,7 @@ def new_folder(out: Path) -> Iterator[Path]:
 
     target = out.resolve()
     workspace = target.with_name(f".{target.name}.new")
-    partial = workspace / target.name
+    partial = workspace / ".partial"
     lock = FolderLock(workspace, shown_as=out)
     try:
         shutil.rmtree(partial, ignore_errors=True)  # a killed command's
