@@ -409,8 +409,9 @@ class Stepper:
             self._loop.stop.pause()
             unanswered_signal = self._loop.stop.take()
             self._over.close()
-            is_own_error = isinstance(error, Exception) and not unanswered_signal
-            self._unkept.close(has_crashed=is_own_error or self._run.world.failure is not None)
+            is_asked_to_end = isinstance(error, SystemExit | KeyboardInterrupt) or unanswered_signal
+            has_failed = error is not None and not is_asked_to_end
+            self._unkept.close(has_crashed=has_failed or self._run.world.failure is not None)
             self._transaction.reporter.review_speed()
             self._run.close(is_failing=not is_clean)
             self._survivor.close()
