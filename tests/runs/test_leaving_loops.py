@@ -84,11 +84,12 @@ def test_a_second_ctrl_c_leaves_no_signal_for_the_next_loop():
     assert stepper.steps == 30
 
 
-def test_a_signal_before_a_break_does_not_end_a_program_whose_run_is_not_saved(tmp_path):
+def test_a_signal_before_a_break_does_not_end_a_program_whose_run_is_not_saved(tmp_path, capsys):
     with new_stepper(tmp_path) as stepper:
         train(stepper, "batches", steps=3, then=send_stop_signal)
 
     assert saved_steps(tmp_path) == []
+    assert "before it could obey SIGUSR1" in capsys.readouterr().err
 
 
 def test_an_error_after_a_signal_names_the_lost_steps(tmp_path, capsys):

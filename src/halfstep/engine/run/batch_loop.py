@@ -156,8 +156,11 @@ class BatchLoop:
     def stop_if_saved(self, signal_number: int) -> None:
         """Obey a signal that no loop has answered, if that loses no step and leaves no rank."""
         run = self._run
+        interrupted = Interrupted(signal_number)
         if run.world.size == 1 and run.checkpoints and run.checkpoints.saved_step == run.state.step:
-            self._stop(Interrupted(signal_number))
+            self._stop(interrupted)
+        name = interrupted.signal.name
+        say(f"The loop was left before it could obey {name}, so the program goes on.")
 
     def _stop(self, interrupted: Interrupted) -> NoReturn:
         run = self._run
