@@ -8,6 +8,7 @@ from pathlib import Path
 
 import alignment
 import collectives
+import compiled_blocks
 import engine_cost
 import forgetting
 import framework_cost
@@ -35,6 +36,7 @@ from halfstep.runtime.system.console import say, table
 
 MEASURES = {
     "time_to_accuracy": time_to_accuracy.measure,
+    "compiled_blocks": compiled_blocks.speedups,
     "twins": synthesis.tacotron_speedup,
     "operator_calls": synthesis.operator_calls,
     "largest_batches": synthesis.largest_batches,
@@ -104,6 +106,13 @@ def parse_arguments() -> argparse.Namespace:
         default=list(jobs.JOBS),
         help="those of time_to_accuracy to run",
     )
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        choices=compiled_blocks.CASES,
+        default=list(compiled_blocks.CASES),
+        help="those of compiled_blocks to run",
+    )
     parser.add_argument("--curves", type=Path, help="where to keep their curves, logs and plot")
     parser.add_argument(
         "--peers-python",
@@ -126,7 +135,8 @@ def parse_arguments() -> argparse.Namespace:
         names += list(ENTRIES) if name == "peers" else [name]
     arguments.only = names
 
-    needs_an4 = any(name in ENTRIES or name in ("start_up", "mismatches") for name in names)
+    on_an4 = (*ENTRIES, "compiled_blocks", "start_up", "mismatches")
+    needs_an4 = any(name in on_an4 for name in names)
     if needs_an4 and not arguments.an4.is_dir():
         parser.error(f"{arguments.an4} does not exist. Give AN4's folder with --an4.")
     on_corpora = ("aligned_", "forgetting", "sampled_", "time_to_")
@@ -148,6 +158,8 @@ def measure(name: str, arguments: argparse.Namespace) -> list[Row]:
         return run_race(entry, setup).rows()
     if name == "time_to_accuracy":
         return MEASURES[name](arguments.jobs, arguments.corpora, arguments.curves)
+    if name == "compiled_blocks":
+        return MEASURES[name](arguments.an4, arguments.cases, arguments.rounds)
     if name == "operator_calls":
         return MEASURES[name](arguments.peers_python)
     if name == "transducer_loss":

@@ -320,12 +320,11 @@ class Stepper:
             max_duration=max_duration,
             workers=workers,
         )
-        source.check()  # here already, so that this call raises and not the first iteration
-
         step_limits = [] if steps is None else [steps]
         if epochs is not None:
             step_limits.append(epochs * steps_per_epoch(examples.lengths, batch_seconds))
         tuner.steps_left = max(min(step_limits, default=0) - self.steps, 0)
+        source.check()  # here already, so that this call raises and not the first iteration
 
         settings = LoopSettings(
             steps=steps,

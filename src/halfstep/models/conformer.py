@@ -29,6 +29,7 @@ FUSED = FastPath("fused attention")
 
 _MAX_TIMESCALE = 10_000
 _LARGEST_KERNEL_HEAD = 64
+_WIDEST_THAT_GAINS_ON_A_CPU = 256
 
 
 @dataclass(frozen=True)
@@ -135,8 +136,7 @@ class Attention(nn.Module):
                 query, key, value, attn_mask=position_scores + padding_mask, scale=1.0
             )
         else:
-            # In one statement, so that the scores are freed as soon as the softmax has run.
-            context = softmax((query @ key.mT).add_(position_scores).add_(padding_mask)) @ value
+            context = _attention_weights(query, key, position_scores, padding_mask) @ value
         return packing.pack(context.permute(1, 2, 0, 3))
 
     def _position_scores(self, query: Tensor, position_keys: Tensor) -> Tensor:
@@ -144,7 +144,24 @@ class Attention(nn.Module):
         heads, batch, time, _ = query.shape
         query = query + self.position_bias.to(query.dtype)
         by_distance = query.flatten(1, 2) @ position_keys.permute(1, 2, 0)
-        return _relative_shift(by_distance.view(heads, batch, time, -1))
+        by_distance = by_distance.view(heads, batch, time, -1)
+        if self.training and query.is_cpu:
+            return _strided_shift(by_distance)
+        return _relative_shift(by_distance)
+
+
+def _attention_weights(
+    query: Tensor, key: Tensor, position_scores: Tensor, padding_mask: Tensor
+) -> Tensor:
+    """Compute ``softmax(query @ key.mT + position_scores + padding_mask)``.
+
+    The matmul adds the mask. Compiled for a CPU, a softmax that did would take thrice as long.
+    """
+    heads, batch, time, _ = query.shape
+    mask_of_each_head = padding_mask.repeat(heads, 1, 1)
+    scores = torch.baddbmm(mask_of_each_head, query.flatten(0, 1), key.flatten(0, 1).mT)
+    scores.add_(position_scores.flatten(0, 1))
+    return softmax(scores).view(heads, batch, time, time)
 
 
 def _relative_shift(by_distance: Tensor) -> Tensor:
@@ -155,6 +172,16 @@ def _relative_shift(by_distance: Tensor) -> Tensor:
     # With rows that are one element shorter, each query's row starts one distance earlier.
     shifted = by_distance.flatten(-2)[..., time - 1 : -1]
     return torch.unflatten(shifted, -1, (time, 2 * time - 2))[..., :time]
+
+
+def _strided_shift(by_distance: Tensor) -> Tensor:
+    """Do as ``_relative_shift`` does for a new tensor, with half the copies in the backward pass.
+
+    An exported model would keep the strides of one length.
+    """
+    heads, batch, time, distances = by_distance.shape
+    strides = (batch * time * distances, time * distances, distances - 1, 1)
+    return by_distance.as_strided((heads, batch, time, time), strides, storage_offset=time - 1)
 
 
 class Convolution(nn.Module):
@@ -223,6 +250,11 @@ class Conformer(nn.Module):
         self.dropout = Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.head = nn.Linear(config.width, classes)
+
+    @property
+    def gains_by_compiling_on_a_cpu(self) -> bool:
+        """Whether enough of a step lies outside the matmuls, which compiling leaves as they are."""
+        return self.config.hidden <= _WIDEST_THAT_GAINS_ON_A_CPU
 
     @property
     def heads(self) -> list[nn.Linear]:

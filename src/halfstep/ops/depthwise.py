@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from halfstep.ops.fusion import can_fuse
 from halfstep.ops.packing import Packing
+from halfstep.runtime import cpu_compilation
 from halfstep.runtime.autocast import to_autocast_dtype
 
 
@@ -71,14 +72,33 @@ class _DepthwiseConv(torch.autograd.Function):
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Convolve ``(batch, time, channels)``, in the way that is fastest for this pass."""
+    if not torch.compiler.is_compiling():
+        return _convolve_as_image(x, weight, bias)
+    if cpu_compilation.is_active():
+        output: Tensor = _convolve_uncompiled(x, weight, bias)
+        return output
+    total = (_windows(x, kernel=weight.shape[2]) * weight[:, 0]).sum(3)
+    return (total if bias is None else total + bias).to(x.dtype)
+
+
+def _convolve_as_image(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Convolve ``(batch, time, channels)`` as a channels-last image of height 1, without a copy."""
     channels, _, kernel = weight.shape
-    if torch.compiler.is_compiling():
-        total = (_windows(x, kernel) * weight[:, 0]).sum(3)
-        return (total if bias is None else total + bias).to(x.dtype)
     image = x.unsqueeze(1).permute(0, 3, 1, 2)
     output = F.conv2d(image, weight.unsqueeze(2), bias, padding=(0, kernel // 2), groups=channels)
     return output.permute(0, 2, 3, 1).squeeze(1)
+
+
+@torch.library.custom_op("halfstep::depthwise_convolution", mutates_args=())
+def _convolve_uncompiled(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Hide the image from Inductor, which would give it a layout that is four times as slow."""
+    return _convolve_as_image(x, weight, bias).contiguous()
+
+
+@_convolve_uncompiled.register_fake
+def _output_for_tracing(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(x.shape)
 
 
 def _weight_gradient(x: Tensor, grad_output: Tensor, kernel: int) -> Tensor:
@@ -86,7 +106,7 @@ def _weight_gradient(x: Tensor, grad_output: Tensor, kernel: int) -> Tensor:
 
     It is itself a depthwise convolution: the batch is one image, and the gradient is the filter.
     """
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() and not cpu_compilation.is_active():
         return (_windows(x, kernel) * grad_output[..., None]).sum((0, 1))[:, None]
     image = x[None].permute(0, 3, 1, 2)  # (1, channels, batch, time)
     filters = grad_output.permute(2, 0, 1)[:, None]  # (channels, 1, batch, time)

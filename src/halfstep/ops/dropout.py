@@ -18,6 +18,10 @@ from halfstep.runtime import torch_compat
 _TAPE_OFFSETS = 1 << 20
 """How many places of the tape a mask can start at."""
 
+_ROW_OFFSETS = 1 << 16
+_UNIFORM_TAPE = torch.from_numpy(np.random.default_rng(0).random(2 * _ROW_OFFSETS, np.float32))
+"""The tape of compiled code, which cannot make one. It serves any probability."""
+
 Activation = Literal["silu", "gelu"]
 
 
@@ -41,7 +45,7 @@ class Dropout(nn.Dropout):
             from halfstep.ops.dropout_kernels import ActivationDropout, draw_mask
 
             output = ActivationDropout.apply(x, draw_mask(self, x.device), activation)  # type: ignore[no-untyped-call]
-        elif is_active and x.is_cpu:
+        elif is_active and x.is_cpu and not torch.compiler.is_compiling():
             output = _ActivationDropout.apply(x, tape_mask(x, self.p), activation)  # type: ignore[no-untyped-call]
         else:
             output = self(getattr(F, activation)(x))
@@ -61,12 +65,25 @@ def tape_mask(like: Tensor, probability: float) -> Tensor:
     global generator, so seeding, replays and activation checkpointing work as usual. The mask is a
     view: keeping it for the backward pass takes no memory.
     """
+    if torch.compiler.is_compiling():
+        return _mask_by_rows(like, probability)
     size = like.numel()
     next_power_of_two = 1 << (size - 1).bit_length()
     tape_length = _TAPE_OFFSETS + max(_TAPE_OFFSETS, next_power_of_two)
     tape = _tape(probability, tape_length, like.dtype)
     offset = int(torch.randint(_TAPE_OFFSETS, ()))
     return tape[offset : offset + size].view(like.shape)
+
+
+def _mask_by_rows(like: Tensor, probability: float) -> Tensor:
+    """Give each row a window of its own, so that compiled code has one tape for all sizes.
+
+    It rounds where it could compare, since Inductor is very slow to store a mask of booleans.
+    """
+    windows = _UNIFORM_TAPE.unfold(0, like.shape[-1], 1)
+    offsets = torch.randint(_ROW_OFFSETS, like.shape[:-1])
+    is_kept = (windows[offsets] + (1 - probability)).floor()
+    return (is_kept * (1 / (1 - probability))).to(like.dtype)
 
 
 @functools.lru_cache(maxsize=32)

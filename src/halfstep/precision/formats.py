@@ -44,11 +44,12 @@ def require(precision: str, device: torch.device) -> None:
         raise UsageError("This GPU has no TF32. Use precision auto, or fp16.")
     if precision == "tf32" and device.type == "mps":
         raise UsageError("Apple's GPU has no TF32. Use precision auto.")
-    if device.type == "cpu" and _cpu_must_emulate(precision):
+    if device.type == "cpu" and cpu_must_emulate(precision):
         torch_compat.REHEARSAL.require("Use precision auto or fp32")
 
 
-def _cpu_must_emulate(precision: str) -> bool:
+def cpu_must_emulate(precision: str) -> bool:
+    """Return whether this processor lacks the instructions for a precision."""
     if precision in HALF_DTYPES:
         return not processor().has_matmul_instructions(HALF_DTYPES[precision])
     return precision == "tf32"

@@ -7,8 +7,8 @@ Code offers a fast path by asking whether it is on::
     context = fused(q, k, v) if FUSED.is_on else reference(q, k, v)
 
 The engine records which paths a pass asks about, tries each against the reference implementation,
-and turns on those that agree with it and are faster. All are off on a CPU, outside training, and
-in the replays that diagnose a failed step.
+and turns on those that agree with it and are faster. A CPU takes a few of them, by rule. All are
+off outside training, and in the replays that diagnose a failed step.
 """
 
 import functools
@@ -19,6 +19,8 @@ from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
 import torch
+
+from halfstep.runtime import cpu_compilation
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -62,8 +64,22 @@ COMPILED = FastPath("compilation", least_run_seconds=3600)
 
 
 def are_allowed(device: torch.device) -> bool:
-    """Return whether fast paths may be tried and used on this device."""
-    return device.type in TRIED_ON and os.environ.get("HALFSTEP_FAST_PATHS") != "off"
+    """Return whether fast paths may be timed on this device, and used if they are faster."""
+    return device.type in TRIED_ON and _setting() != "off"
+
+
+def are_chosen_by_rule(device: torch.device) -> bool:
+    """Return whether this device may take some fast paths without timing them."""
+    return device.type == "cpu" and device.type not in TRIED_ON and _setting() != "off"
+
+
+def are_asked_for() -> bool:
+    """Return whether the user wants a CPU's fast paths, whatever the rule says."""
+    return _setting() == "on"
+
+
+def _setting() -> str | None:
+    return os.environ.get("HALFSTEP_FAST_PATHS")
 
 
 @contextmanager
@@ -93,13 +109,15 @@ def compilable(function: Callable[P, T]) -> Callable[P, T]:
     """Offer ``torch.compile`` for a function, such as the ``forward`` of a repeated block."""
 
     @functools.cache
-    def compiled() -> Callable[P, T]:
+    def compiled(for_each_shape: bool) -> Callable[P, T]:
+        if for_each_shape:
+            return cpu_compilation.compile_for_each_shape(function)
         return torch.compile(function, dynamic=True)
 
     @functools.wraps(function)
     def compiled_or_eager(*args: P.args, **kwargs: P.kwargs) -> T:
         if COMPILED.is_on:
-            return compiled()(*args, **kwargs)
+            return compiled(cpu_compilation.is_active())(*args, **kwargs)
         return function(*args, **kwargs)
 
     return compiled_or_eager

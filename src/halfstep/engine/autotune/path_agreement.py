@@ -97,18 +97,22 @@ class AgreementCheck:
 
     def select(self, banned: Collection[str]) -> Selection | None:
         """Try each path that starts quickly. ``None`` if this batch fails without them too."""
-        runner = self._runner
-        micro_batches = self._reference.micro_batches
         with fast_paths.recording_offers() as offered:
-            with without_dropout(runner.model):
-                attempt, scale = gradient_check.attempt_at_finite_scale(
-                    runner, micro_batches, self._config
-                )
-            if not attempt.ok:
+            if not self.measure_rounding():
                 return None
+            return _select(self._runner, self._config, offered, banned, self.objection)
+
+    def measure_rounding(self) -> bool:
+        """Run the pass without any path, which sets the tolerance. Return whether it has worked."""
+        runner = self._runner
+        with without_dropout(runner.model):
+            attempt, scale = gradient_check.attempt_at_finite_scale(
+                runner, self._reference.micro_batches, self._config
+            )
+        if attempt.ok:
             self._config = replace(self._config, scale=scale)
             self._rounding_error = self._reference.error_of(runner, attempt)
-            return _select(runner, self._config, offered, banned, self.objection)
+        return attempt.ok
 
     def objection(self, paths: Sequence[str], newest: str) -> Refusal | None:
         """Return why one more path is not to be used on top of ``paths``, if it is not."""

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 
 from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.plan import MicroBatcher
-from halfstep.engine.autotune import costs, fast_path_trial, path_rules, precision_trial, timing
+from halfstep.engine.autotune import (
+    costs,
+    cpu_paths,
+    fast_path_trial,
+    path_rules,
+    precision_trial,
+    timing,
+)
 from halfstep.engine.autotune.fast_path_trial import Findings, TrialSetup
 from halfstep.engine.autotune.micro_batching import MicroBatchPlanner
 from halfstep.engine.autotune.path_agreement import Refusal
@@ -148,7 +155,9 @@ class Tuner:
         return TrialSetup(runner, timing.Stopwatch(runner), self.steps_left, banned)
 
     def _are_paths_due(self) -> bool:
-        return self.run.state.paths is None and fast_paths.are_allowed(self.run.runner.device)
+        if self.run.state.paths is not None:
+            return False
+        return fast_paths.are_allowed(self.run.runner.device) or cpu_paths.are_planned(self.run)
 
     def _is_recheck_due(self) -> bool:
         """Return whether it is time to compare what the tuner chose with fp32 again."""
@@ -189,9 +198,16 @@ class Tuner:
         """Try the fast paths. If this batch cannot tell, a few later ones get their turn."""
         run = self.run
         findings = None
-        if sample:
+        is_by_rule = cpu_paths.are_planned(run)
+        obstacle = cpu_paths.obstacle(run) if is_by_rule else None  # COLLECTIVE if by rule.
+        if obstacle:
+            findings = cpu_paths.refused(obstacle)
+        elif sample:
             with run.runner.transaction(run.state.step_seed):
-                findings = fast_path_trial.choose(setup, [sample], run.state.pass_config)
+                if is_by_rule:
+                    findings = cpu_paths.check(run, sample)
+                else:
+                    findings = fast_path_trial.choose(setup, [sample], run.state.pass_config)
         self._path_trial_count += 1
         if findings is None and self._path_trial_count >= _MAX_PATH_TRIALS:
             reason = "no batch so far could be run in fp32 to check them against"
@@ -217,6 +233,9 @@ class Tuner:
                 # A graph replays the eager pass's kernels, so it cannot drift from that by itself.
                 config = config.without_path(graphs.GRAPHS.name)
                 sample = [self._small_part_of(sample[0])]
+            if cpu_paths.are_planned(self.run):
+                # Without dropout, it would compile each shape again, into code that no step runs.
+                config = config.without_path(fast_paths.COMPILED.name)
             with runner.transaction(state.step_seed):
                 drift = precision_trial.recheck(runner, sample, config)
                 drift_without_paths = drift

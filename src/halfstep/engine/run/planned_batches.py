@@ -13,6 +13,7 @@ from halfstep.data.batching.order import Order
 from halfstep.data.batching.plan import MicroBatcher
 from halfstep.data.batching.shaped_plan import DrawsLengths, ShapedExamples
 from halfstep.data.shards import kept_clips
+from halfstep.engine.autotune import cpu_paths
 from halfstep.engine.autotune.tuner import Tuner
 from halfstep.engine.run.batch_source import LoadedStep
 from halfstep.engine.run.changes import Change
@@ -42,14 +43,16 @@ class PlannedBatches:
         change = self._change_since_saved()
         if change and not self.run.requested.accept_changes:
             raise changed_settings_error(change.description)
+        if change and cpu_paths.are_planned(self.run):
+            state.paths = None  # they go with the plan
         if change or not state.plan:
             state.plan = {
                 "fingerprint": self.examples.fingerprint,
                 "examples": len(self.examples.lengths),
                 "batch_seconds": self.batch_seconds,
             }
-            if self._suits_fixed_shapes():
-                state.plan["shaped"] = True
+            if isinstance(self.examples.dataset, DrawsLengths):
+                self._choose_fixed_shapes()
             order = self._order(in_sequence=self.examples.needs_sequence)
             if order:
                 state.plan["order"] = order.summary()
@@ -96,10 +99,16 @@ class PlannedBatches:
             return Change("training examples", None, None, description)
         return None
 
-    def _suits_fixed_shapes(self) -> bool:
+    def _choose_fixed_shapes(self) -> None:
+        """Plan in few shapes if each will be recorded as a CUDA graph, or compiled for a CPU."""
+        state = self.run.state
         device = self.run.runner.device
-        records_graphs = device.type == "cuda" and fast_paths.are_allowed(device)
-        return records_graphs and isinstance(self.examples.dataset, DrawsLengths)
+        if device.type == "cuda" and fast_paths.are_allowed(device):
+            state.plan["shaped"] = True
+        elif cpu_paths.are_chosen(
+            self.run, self.batch_seconds, self.tuner.steps_left
+        ):  # COLLECTIVE
+            state.plan |= {"shaped": True, cpu_paths.PLAN_KEY: True}
 
     def _change_since_saved(self) -> Change | None:
         saved = self.run.state.plan

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from halfstep.engine.autotune import cpu_paths
 from halfstep.engine.run import folder_users
 from halfstep.engine.run.checkpoints import CheckpointManager, StartingPoint
 from halfstep.engine.run.context import Run
@@ -72,12 +73,14 @@ def adopt_state(run: Run, state: State) -> None:
     Its fast paths are tried anew if they cannot run here.
     """
     run.state = state
-    if not _can_keep_paths(run):  # COLLECTIVE if they need Triton.
+    if not _can_keep_paths(run):  # COLLECTIVE if they need Triton or a C++ compiler.
         state.paths = None
 
 
 def _can_keep_paths(run: Run) -> bool:
     device = run.runner.device
+    if cpu_paths.are_planned(run):
+        return not (run.state.paths and cpu_paths.obstacle(run))  # COLLECTIVE if it has paths.
     if not fast_paths.are_allowed(device):
         return False
     if run.runner.trainable.sharding.unusable_paths.intersection(run.state.paths or ()):

@@ -124,7 +124,7 @@ class State:
     max_elements: int | None = None
     """The size above which a micro-batch is split, once one has run out of memory."""
     paths: list[str] | None = None
-    """The fast paths in use. ``None`` until they have been tried, which on a CPU is never."""
+    """The fast paths in use. ``None`` until they have been tried, which on a CPU is seldom."""
     paths_edition: int = _PATHS_EDITION
     banned_paths: list[str] = field(default_factory=list)
     """The fast paths that have crashed a process, and so are not tried again."""

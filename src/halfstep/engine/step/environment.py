@@ -13,7 +13,7 @@ from halfstep.engine.step.half_weights import HALF_WEIGHTS
 from halfstep.engine.step.pass_config import PassConfig
 from halfstep.engine.step.trainable import Trainable
 from halfstep.precision.tracing import Tracer
-from halfstep.runtime import fast_paths
+from halfstep.runtime import cpu_compilation, fast_paths
 from halfstep.runtime.cuda.graphs import GRAPHS
 from halfstep.runtime.system import memory
 
@@ -46,7 +46,10 @@ def configured(
         if tracer:
             stack.enter_context(tracer.following(model))
         if config.paths:
-            stack.enter_context(fast_paths.enabled(_usable_paths(config, tracer)))
+            paths = _usable_paths(config, tracer)
+            stack.enter_context(fast_paths.enabled(paths))
+            if fast_paths.COMPILED.name in paths and fast_paths.are_chosen_by_rule(device):
+                stack.enter_context(cpu_compilation.active())
         if config.recompute:
             stack.enter_context(recomputing(model, device))
         yield

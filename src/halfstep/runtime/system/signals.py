@@ -276,6 +276,19 @@ def ignore_stop_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
+@contextmanager
+def children_shielded() -> Iterator[None]:
+    """Keep stop signals from the programs that this thread starts inside the block. POSIX only.
+
+    They inherit its mask. This process still gets the signal, at the block's end at the latest.
+    """
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
 def die_with_parent(*, is_from_main_thread: bool = True) -> None:
     """End this process with its parent, so that a killed job leaves nothing running.
 

@@ -18,6 +18,7 @@ from halfstep.runtime.torch_compat.autograd import (
     tensor_versions,
     version_of,
 )
+from halfstep.runtime.torch_compat.compiler import compiling_up_to
 from halfstep.runtime.torch_compat.devices import (
     RandomGenerator,
     abandon_capture,
@@ -121,6 +122,7 @@ __all__ = [
     "aten_operator",
     "autograd_node_number",
     "base_of",
+    "compiling_up_to",
     "cpu_attention_backward",
     "cpu_attention_forward",
     "cpu_backend",

@@ -1,0 +1,106 @@
+"""The fast paths of a CPU: fixed shapes, weight copies and compiled blocks, all or none.
+
+They are chosen by rule, so that no bit of a run depends on a timing. The rule is applied when the
+run's batches are first planned, since fixed shapes need a plan of their own.
+"""
+
+from collections.abc import Sequence
+
+from halfstep.engine.autotune import gradient_check, path_rules
+from halfstep.engine.autotune.fast_path_trial import Findings
+from halfstep.engine.autotune.path_agreement import AgreementCheck, Refusal
+from halfstep.engine.events import Details, PendingEvent
+from halfstep.engine.run.context import Run
+from halfstep.engine.step.half_weights import HALF_WEIGHTS
+from halfstep.engine.step.micro_batches import MicroBatch
+from halfstep.precision import formats
+from halfstep.runtime import cpu_compilation, fast_paths
+from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES
+from halfstep.runtime.fast_paths import COMPILED
+
+PLAN_KEY = "compiled"
+"""It is true in the saved plan of a run that the rule has chosen the paths for."""
+
+_MOST_BATCH_SECONDS = 30
+"""On one process. In a larger batch, padding costs as much as compiling saves."""
+_LEAST_STEPS = 200_000
+"""A step saves 4 to 9 ms, and compiling a corpus's shapes takes about ten minutes."""
+
+
+def are_chosen(run: Run, batch_seconds: float, steps_left: int) -> bool:
+    """Apply the rule, and say what keeps a run that would gain from it. All processes call it."""
+    runner = run.runner
+    if not fast_paths.are_chosen_by_rule(runner.device) or runner.eager.fixed_shapes is None:
+        return False
+    repays = (
+        getattr(runner.model, "gains_by_compiling_on_a_cpu", False)
+        and batch_seconds / run.world.size <= _MOST_BATCH_SECONDS
+        and steps_left >= _LEAST_STEPS
+    )
+    if not (repays or fast_paths.are_asked_for()):
+        return False
+    reason = obstacle(run)  # COLLECTIVE
+    if reason:
+        run.log_event(run.state.step, Refusal([COMPILED.name], reason).event())
+    return reason is None
+
+
+def are_planned(run: Run) -> bool:
+    """Return whether the rule has chosen the paths for this run, and still applies."""
+    was_chosen = bool(run.state.plan.get(PLAN_KEY))
+    return was_chosen and fast_paths.are_chosen_by_rule(run.runner.device)
+
+
+def obstacle(run: Run) -> str | None:
+    """Return why any process cannot run compiled blocks, if one cannot. All must call it."""
+    reasons = run.world.all_gather(_own_obstacle(run))  # COLLECTIVE
+    return next(filter(None, reasons), None)
+
+
+def _own_obstacle(run: Run) -> str | None:
+    runner = run.runner
+    precision = run.state.precision or "fp32"  # the trial chooses none that must be emulated
+    if formats.cpu_must_emulate(precision):
+        return f"compiled code cannot emulate {precision}"
+    if runner.memory_limit is not None:
+        return "a memory limit cannot count what compiled code allocates"
+    if COMPILED.name in runner.trainable.sharding.unusable_paths:
+        return "the model is sharded"
+    return cpu_compilation.unavailable_reason()
+
+
+def check(run: Run, micro_batches: Sequence[MicroBatch]) -> Findings | None:
+    """Hold the paths against the reference implementation. ``None`` if this batch cannot tell."""
+    runner = run.runner
+    config = run.state.pass_config
+    reference = gradient_check.reference_gradient(runner, micro_batches[:1], config)
+    if reference is None:
+        return None
+    agreement = AgreementCheck(runner, reference, config)
+    with fast_paths.recording_offers() as offered:
+        if not agreement.measure_rounding():
+            return None
+    if COMPILED not in offered:
+        return refused("this model has no blocks that offer it")
+
+    paths = [path.name for path in (FIXED_SHAPES, HALF_WEIGHTS) if path in offered]
+    refusal = agreement.objection(paths, COMPILED.name)
+    if refusal:
+        return Findings(events=[refusal.event()])
+    paths.append(COMPILED.name)
+    return Findings(accepted=paths, events=[_use_event(paths, agreement.figures(paths))])
+
+
+def refused(reason: str) -> Findings:
+    """Return the findings of a run that goes on without any of the paths."""
+    return Findings(events=[Refusal([COMPILED.name], reason).event()])
+
+
+def _use_event(paths: list[str], figures: dict[str, float]) -> PendingEvent:
+    message = (
+        f"Using {path_rules.describe(paths)} (gradient error {figures['gradient_error']:.2%}). "
+        "Each new shape of batch is compiled first, so the run starts slowly. "
+        "HALFSTEP_FAST_PATHS=off goes without."
+    )
+    details: Details = {"paths": paths, "used": True}
+    return PendingEvent("speed", message, details | figures)
