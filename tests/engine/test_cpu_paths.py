@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -28,13 +27,14 @@ class Compiler:
     """Stands in for Inductor. It counts the blocks' calls, and can spoil them."""
 
     def __init__(self):
-        self.calls = Counter()
+        self.calls = 0
         self.factor = 1.0
 
     def __call__(self, function):
-        def compiled(block, x, *arguments):
-            self.calls[len(x)] += 1
-            return self.factor * function(block, x, *arguments)
+        def compiled(*arguments):
+            assert not torch.is_autocast_enabled("cuda")  # or Dynamo would turn it on for good
+            self.calls += 1
+            return self.factor * function(*arguments)
 
         return compiled
 
@@ -70,7 +70,7 @@ def test_a_long_run_takes_the_paths_and_says_so(train, compiler):
     [event] = train(4, "--precision=fp32")
     assert event["paths"] == ["fixed shapes", "compilation"]
     assert event["gradient_error"] < 1e-4
-    assert compiler.calls.total() == (1 + 4) * PRESETS["tiny"].config.layers
+    assert compiler.calls == (1 + 4) * PRESETS["tiny"].config.layers
 
 
 def test_a_short_run_takes_none_even_if_it_is_made_longer(train, compiler):
@@ -88,14 +88,14 @@ def test_large_batches_take_none(train, compiler, monkeypatch):
 def test_a_recheck_compiles_nothing(train, compiler, monkeypatch):
     monkeypatch.setattr(precision_trial, "RECHECK_EVERY_STEPS", 2)
     train(4, "--precision=fp32")
-    assert compiler.calls.total() == (1 + 4) * PRESETS["tiny"].config.layers
+    assert compiler.calls == (1 + 4) * PRESETS["tiny"].config.layers
 
 
 def test_a_resumed_run_keeps_them_though_little_is_left(train, compiler):
     events = train(4)
-    compiler.calls.clear()
+    compiler.calls = 0
     assert train(5, "--accept-changes") == events
-    assert compiler.calls.total() == PRESETS["tiny"].config.layers
+    assert compiler.calls == PRESETS["tiny"].config.layers
 
 
 def test_only_a_narrow_conformer_gains():
@@ -136,7 +136,7 @@ def test_a_setting_that_rules_them_out_is_named(flag, cause, train, compiler):
 
 def test_a_run_goes_on_where_there_is_no_compiler(train, compiler, monkeypatch):
     train(4)
-    compiler.calls.clear()
+    compiler.calls = 0
     monkeypatch.setenv("CXX", "no-such-compiler")
     _, event = train(6, "--accept-changes")
     assert "no C++ compiler named no-such-compiler" in event["message"]
@@ -147,7 +147,7 @@ def test_compiled_code_that_is_wrong_is_not_used(train, compiler):
     compiler.factor = 0.5
     [event] = train(4)
     assert "the result is off" in event["reason"]
-    assert compiler.calls.total() == PRESETS["tiny"].config.layers
+    assert compiler.calls == PRESETS["tiny"].config.layers
 
 
 def test_the_masks_of_compiled_code_keep_the_mean_and_differ_by_row():

@@ -10,14 +10,14 @@ rehearsal, and in other threads, they pass every call through unchanged.
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from halfstep.precision.autocast_for_cuda import cuda_autocast_on_cpu
-from halfstep.runtime import torch_compat
+from halfstep.runtime import cpu_compilation, torch_compat
 from halfstep.runtime.torch_compat import DispatchKeys, Operator
 
 # The ATen operators of each rule, as "name" or "name.overload".
@@ -49,8 +49,10 @@ def cuda_rules() -> Iterator[None]:
         return
     _register_rules()
     _thread.rehearsals.append(_Rehearsal())
+    # The compiler saves and restores CUDA's autocast, and would mistake the CPU's for it.
+    redirection = nullcontext() if cpu_compilation.is_active() else cuda_autocast_on_cpu()
     try:
-        with cuda_autocast_on_cpu():
+        with redirection:
             yield
     finally:
         _thread.rehearsals.pop()

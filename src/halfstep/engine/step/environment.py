@@ -39,17 +39,17 @@ def configured(
     """Make the model compute as ``config`` says, in the forward and the backward pass alike."""
     model = trainable.model
     device = trainable.device
+    paths = _usable_paths(config, tracer)
     with ExitStack() as stack:
+        if fast_paths.COMPILED.name in paths and fast_paths.are_chosen_by_rule(device):
+            stack.enter_context(cpu_compilation.active())
         if deterministic and device.type == "cuda":
             stack.enter_context(deterministic_kernels())
         stack.enter_context(config.numerics.kernels(model, device))
         if tracer:
             stack.enter_context(tracer.following(model))
         if config.paths:
-            paths = _usable_paths(config, tracer)
             stack.enter_context(fast_paths.enabled(paths))
-            if fast_paths.COMPILED.name in paths and fast_paths.are_chosen_by_rule(device):
-                stack.enter_context(cpu_compilation.active())
         if config.recompute:
             stack.enter_context(recomputing(model, device))
         yield
