@@ -80,7 +80,8 @@ def _spaced(steps: list[np.ndarray], examples: Examples, count: int) -> list[np.
     return [by_length[int(place)] for place in places]
 
 
-def _row(case: Case, an4: Path, rounds: int) -> Row:
+def _row(name: str, an4: Path, rounds: int) -> Row:
+    case = CASES[name]
     eager = _Side(case, an4, "auto", is_compiled=False)
     list(eager.timed_steps(0))
     precision = eager.stepper.precision
@@ -98,11 +99,11 @@ def _row(case: Case, an4: Path, rounds: int) -> Row:
 
     paths = ", ".join(compiled.stepper._run.state.paths) or "no fast path"
     return Row(
-        f"{case.recipe} {case.options.get('preset', '')}, {precision}: speed with {paths}",
+        f"{name}, {precision}: speed with {paths}",
         f"{median_and_range(speedups)}; the untimed rounds took {compiling_seconds:.0f} s",
     )
 
 
 def speedups(an4: Path, names: list[str], rounds: int) -> list[Row]:
     """Time the named cases with the fast paths and without, in turn."""
-    return [_row(CASES[name], an4, rounds) for name in names]
+    return [_row(name, an4, rounds) for name in names]

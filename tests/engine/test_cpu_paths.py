@@ -1,5 +1,6 @@
 """A CPU's fast paths: the rule that chooses them, what a run records, and resuming with them."""
 
+import math
 import os
 import signal
 import sys
@@ -11,14 +12,18 @@ import torch
 from jobs import SAMPLE_RATE, make_corpus, step_lines, wait_until
 from support import assert_same_weights, finish, last_weights, read_jsonl, start, untimed_metrics
 
+from halfstep.engine import time_limit
 from halfstep.engine.autotune import cpu_paths, precision_trial
+from halfstep.engine.run.state import State
 from halfstep.models.conformer import Block, Conformer
 from halfstep.ops import dropout
 from halfstep.precision import formats
 from halfstep.recipes.conformer.presets import PRESETS
 from halfstep.runtime import cpu_compilation, fast_paths
+from halfstep.runtime.cpu_compilation import unavailable_reason
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a CPU compiles only on Linux")
+needs_a_compiler = pytest.mark.skipif(bool(unavailable_reason()), reason="needs a C++ compiler")
 
 TINY = ["--preset=tiny", "--workers=0", "--batch-seconds=4", "--lr=1e-3"]
 
@@ -29,11 +34,14 @@ class Compiler:
     def __init__(self):
         self.calls = 0
         self.factor = 1.0
+        self.most_calls = math.inf
 
     def __call__(self, function):
         def compiled(*arguments):
             assert not torch.is_autocast_enabled("cuda")  # or Dynamo would turn it on for good
             self.calls += 1
+            if self.calls > self.most_calls:
+                raise RuntimeError("No space left on device")
             return self.factor * function(*arguments)
 
         return compiled
@@ -44,7 +52,7 @@ def compiler(monkeypatch):
     """Also makes four steps the least that repays compiling."""
     stand_in = Compiler()
     monkeypatch.delenv("HALFSTEP_FAST_PATHS", raising=False)
-    monkeypatch.setenv("CXX", sys.executable)
+    monkeypatch.setattr(cpu_compilation, "unavailable_reason", lambda: None)
     monkeypatch.setattr(cpu_compilation, "compile_for_each_shape", stand_in)
     monkeypatch.setattr(Block, "forward", fast_paths.compilable(Block.forward.__wrapped__))
     monkeypatch.setattr(cpu_paths, "_LEAST_STEPS", 4)
@@ -137,10 +145,46 @@ def test_a_setting_that_rules_them_out_is_named(flag, cause, train, compiler):
 def test_a_run_goes_on_where_there_is_no_compiler(train, compiler, monkeypatch):
     train(4)
     compiler.calls = 0
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    _, event = train(6, "--accept-changes")
-    assert "no C++ compiler named no-such-compiler" in event["message"]
+    with monkeypatch.context() as without_compiler:
+        without_compiler.setattr(cpu_compilation, "unavailable_reason", unavailable_reason)
+        without_compiler.setenv("PATH", "")
+        _, event = train(6, "--accept-changes")
+    assert "no C++ compiler" in event["message"]
     assert not compiler.calls
+
+    assert train(7, "--accept-changes")[-1]["used"]
+
+
+def test_a_compilation_that_fails_later_takes_the_padding_with_it(train, compiler):
+    compiler.most_calls = 3 * PRESETS["tiny"].config.layers
+    _, event = train(4, "--precision=fp32")
+    assert event["paths"] == ["compilation", "fixed shapes"]
+    assert "No space left" in event["reason"]
+    assert compiler.calls == compiler.most_calls + 1
+
+
+def test_a_pin_ends_them(train, compiler, monkeypatch):
+    monkeypatch.setattr(State, "adopt_numerics", lambda state, _: setattr(state, "pins", ["head"]))
+    _, event = train(4, "--precision=fp32")
+    assert (event["step"], event["used"]) == (1, False)
+    assert "pinned module" in event["reason"]
+
+
+def test_the_copy_that_a_time_limit_times_is_not_compiled(train, compiler, monkeypatch):
+    monkeypatch.setenv("HALFSTEP_FAST_PATHS", "on")
+    monkeypatch.setattr(time_limit, "_MOST_TIMING_SECONDS", 0)
+    [event] = train(2, "--precision=fp32", "--time-limit=1h")
+    assert event["used"]
+    assert compiler.calls == (1 + 2) * PRESETS["tiny"].config.layers
+
+
+def test_a_study_takes_them_in_no_precision(cli, tones, tmp_path, compiler, monkeypatch):
+    monkeypatch.setenv("HALFSTEP_FAST_PATHS", "on")
+    flags = [*TINY, "--steps=2", "--seeds=1", "--precisions", "fp32", "--out", tmp_path / "study"]
+    status, _, messages = cli("study", "conformer", tones, *flags, "--test", tones)
+    assert status == 0, messages
+    assert not compiler.calls
+    assert os.environ["HALFSTEP_FAST_PATHS"] == "on"
 
 
 def test_compiled_code_that_is_wrong_is_not_used(train, compiler):
@@ -165,6 +209,22 @@ def test_a_stop_signal_spares_the_compiler():
     finish(start("-c", stops_itself), status=-signal.SIGTERM)
 
 
+@pytest.mark.slow
+@needs_a_compiler
+def test_compiled_dropout_has_one_mask_in_both_passes():
+    layer = dropout.Dropout(0.25)
+    compiled = cpu_compilation.compile_for_each_shape(lambda x: layer.after_activation("silu", x))
+    x = torch.randn(64, 48, requires_grad=True)
+    with cpu_compilation.active():
+        output = compiled(x)
+        [gradient] = torch.autograd.grad(output.sum(), x)
+    is_kept = output != 0
+    expected = torch.nn.functional.silu(x) * is_kept / 0.75
+    assert is_kept.float().mean().item() == pytest.approx(0.75, abs=0.03)
+    torch.testing.assert_close(output, expected)
+    torch.testing.assert_close(gradient, *torch.autograd.grad(expected.sum(), x))
+
+
 def clips_of_two_lengths(folder):
     """Write an epoch of two steps, each of one shape."""
     clip_list = make_corpus(folder, 12, most_words=1)
@@ -176,7 +236,7 @@ def clips_of_two_lengths(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(bool(cpu_compilation.unavailable_reason()), reason="needs a C++ compiler")
+@needs_a_compiler
 def test_compiled_blocks_resume_to_the_same_bits_on_two_threads(tmp_path):
     clips = clips_of_two_lengths(tmp_path / "clips")
     whole = tmp_path / "whole"

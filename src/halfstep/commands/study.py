@@ -46,6 +46,7 @@ class Study(LanguageModelOptions, JsonFlag, SplitFlag, Train):
         """Train every run, score them all, and write and print the results."""
         from halfstep.recipes import study
         from halfstep.recipes.store.config import RunConfig
+        from halfstep.runtime import fast_paths
 
         options = invocation.options_for(self.recipe)
         search = SearchOptions(lm=self.lm, rescore_lm=self.rescore_lm)
@@ -61,7 +62,8 @@ class Study(LanguageModelOptions, JsonFlag, SplitFlag, Train):
             # Absolute, so that no path of the data is taken for a flag.
             data = tuple(path.absolute() for path in run.data)
             arguments = ["train", self.recipe, *flags.to_words(replace(run, data=data), given)]
-            with redirect_stdout(sys.stderr):
+            # An emulated precision cannot be compiled, and all must have the same batches.
+            with redirect_stdout(sys.stderr), fast_paths.none_on_a_cpu():
                 self.train(run, arguments, given)
 
         # Timing builds the model again, so restore the saved options that this command left out.

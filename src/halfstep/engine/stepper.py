@@ -295,7 +295,8 @@ class Stepper:
         """Yield this process's micro-batches for each step, from where the run left off.
 
         Pass each tuple to ``step(*micro_batches)``. With a ``run_dir``, checkpoints are saved
-        between steps and at the end, and a stop signal saves and raises ``Interrupted``.
+        between steps and at the end, and a stop signal saves and raises ``Interrupted``. With
+        several processes, all must call it.
 
         Args:
             examples: The training data.

@@ -23,7 +23,7 @@ from halfstep.engine.stepper import Stepper
 from halfstep.logs.board import Board
 from halfstep.report.live import LiveReport
 from halfstep.report.summary import Summary
-from halfstep.runtime import distributed
+from halfstep.runtime import distributed, fast_paths
 from halfstep.runtime.system.console import is_main_process
 
 _TIMING_SHARE = 0.03
@@ -66,7 +66,8 @@ def measure(
     options = replace(options, out=folder, rollbacks=0)
     plan = plan_of(recipe, options)
     started = time.monotonic()
-    with fit.make_stepper(recipe, options, _LONG_RUN) as stepper:
+    # Compiling for a CPU would take up all the steps that are timed.
+    with fast_paths.none_on_a_cpu(), fit.make_stepper(recipe, options, _LONG_RUN) as stepper:
         batches = stepper.batches(
             recipe.data,
             batch_seconds=plan.batch_seconds,

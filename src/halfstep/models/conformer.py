@@ -20,6 +20,7 @@ from halfstep.ops.fusion import can_fuse, can_launch, has_tensor_cores
 from halfstep.ops.linear import linear
 from halfstep.ops.norm import Normed, add_norm, layer_norm
 from halfstep.ops.packing import Packing
+from halfstep.runtime import cpu_compilation
 from halfstep.runtime.autocast import softmax, to_autocast_dtype
 from halfstep.runtime.cuda.kernels import TRITON_ATTENTION
 from halfstep.runtime.fast_paths import FastPath, compilable
@@ -29,7 +30,7 @@ FUSED = FastPath("fused attention")
 
 _MAX_TIMESCALE = 10_000
 _LARGEST_KERNEL_HEAD = 64
-_WIDEST_THAT_GAINS_ON_A_CPU = 256
+_MOST_HIDDEN_THAT_GAINS_ON_A_CPU = 256
 
 
 @dataclass(frozen=True)
@@ -153,10 +154,11 @@ class Attention(nn.Module):
 def _attention_weights(
     query: Tensor, key: Tensor, position_scores: Tensor, padding_mask: Tensor
 ) -> Tensor:
-    """Compute ``softmax(query @ key.mT + position_scores + padding_mask)``.
+    """Compute the softmax of the content scores, the position scores and the mask."""
+    if not cpu_compilation.is_active():
+        return softmax((query @ key.mT).add_(position_scores).add_(padding_mask))
 
-    The matmul adds the mask. Compiled for a CPU, a softmax that did would take thrice as long.
-    """
+    # Here the matmul adds the mask. A compiled softmax that added it would take thrice as long.
     heads, batch, time, _ = query.shape
     mask_of_each_head = padding_mask.repeat(heads, 1, 1)
     scores = torch.baddbmm(mask_of_each_head, query.flatten(0, 1), key.flatten(0, 1).mT)
@@ -175,9 +177,10 @@ def _relative_shift(by_distance: Tensor) -> Tensor:
 
 
 def _strided_shift(by_distance: Tensor) -> Tensor:
-    """Do as ``_relative_shift`` does for a new tensor, with half the copies in the backward pass.
+    """Do as ``_relative_shift`` does, with half the copies in the backward pass.
 
-    An exported model would keep the strides of one length.
+    The tensor must be contiguous from the start of its storage. It is for training only, since an
+    exported model would keep the strides of one length.
     """
     heads, batch, time, distances = by_distance.shape
     strides = (batch * time * distances, time * distances, distances - 1, 1)
@@ -254,7 +257,7 @@ class Conformer(nn.Module):
     @property
     def gains_by_compiling_on_a_cpu(self) -> bool:
         """Whether enough of a step lies outside the matmuls, which compiling leaves as they are."""
-        return self.config.hidden <= _WIDEST_THAT_GAINS_ON_A_CPU
+        return self.config.hidden <= _MOST_HIDDEN_THAT_GAINS_ON_A_CPU
 
     @property
     def heads(self) -> list[nn.Linear]:

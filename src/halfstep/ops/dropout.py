@@ -18,8 +18,7 @@ from halfstep.runtime import torch_compat
 _TAPE_OFFSETS = 1 << 20
 """How many places of the tape a mask can start at."""
 
-_ROW_OFFSETS = 1 << 16
-_UNIFORM_TAPE = torch.from_numpy(np.random.default_rng(0).random(2 * _ROW_OFFSETS, np.float32))
+_UNIFORM_TAPE = torch.from_numpy(np.random.default_rng(0).random(1 << 17, np.float32))
 """The tape of compiled code, which cannot make one. It serves any probability."""
 
 Activation = Literal["silu", "gelu"]
@@ -63,7 +62,8 @@ def tape_mask(like: Tensor, probability: float) -> Tensor:
 
     Its elements are independent, as those of PyTorch's masks are. The offset comes from torch's
     global generator, so seeding, replays and activation checkpointing work as usual. The mask is a
-    view: keeping it for the backward pass takes no memory.
+    view: keeping it for the backward pass takes no memory. Compiled code draws a window for each
+    row instead.
     """
     if torch.compiler.is_compiling():
         return _mask_by_rows(like, probability)
@@ -81,7 +81,7 @@ def _mask_by_rows(like: Tensor, probability: float) -> Tensor:
     It rounds where it could compare, since Inductor is very slow to store a mask of booleans.
     """
     windows = _UNIFORM_TAPE.unfold(0, like.shape[-1], 1)
-    offsets = torch.randint(_ROW_OFFSETS, like.shape[:-1])
+    offsets = torch.randint(len(windows), like.shape[:-1])
     is_kept = (windows[offsets] + (1 - probability)).floor()
     return (is_kept * (1 / (1 - probability))).to(like.dtype)
 

@@ -1,4 +1,4 @@
-"""Fast paths: optional, optimised code for a GPU, beside a reference implementation.
+"""Fast paths: optional, optimised code, mostly for a GPU, beside a reference implementation.
 
 Code offers a fast path by asking whether it is on::
 
@@ -27,6 +27,9 @@ T = TypeVar("T")
 
 TRIED_ON = {"cuda"}
 """The device types that try fast paths. Not a CPU, where no bit may depend on a timing."""
+
+_VARIABLE = "HALFSTEP_FAST_PATHS"
+_GPU_ONLY = "gpu"
 
 
 @dataclass(frozen=True)
@@ -70,16 +73,29 @@ def are_allowed(device: torch.device) -> bool:
 
 def are_chosen_by_rule(device: torch.device) -> bool:
     """Return whether this device may take some fast paths without timing them."""
-    return device.type == "cpu" and device.type not in TRIED_ON and _setting() != "off"
+    is_untimed_cpu = device.type == "cpu" and device.type not in TRIED_ON
+    return is_untimed_cpu and _setting() not in ("off", _GPU_ONLY)
 
 
 def are_asked_for() -> bool:
-    """Return whether the user wants a CPU's fast paths, whatever the rule says."""
+    """Return whether the user wants a CPU's fast paths, whether or not they repay."""
     return _setting() == "on"
 
 
-def _setting() -> str | None:
-    return os.environ.get("HALFSTEP_FAST_PATHS")
+@contextmanager
+def none_on_a_cpu() -> Iterator[None]:
+    """Keep a CPU's runs to the reference implementations inside the block, in its children too."""
+    previous = _setting()
+    if previous != "off":
+        os.environ[_VARIABLE] = _GPU_ONLY
+    try:
+        yield
+    finally:
+        os.environ[_VARIABLE] = previous
+
+
+def _setting() -> str:
+    return os.environ.get(_VARIABLE, "")
 
 
 @contextmanager

@@ -7,8 +7,8 @@ run's batches are first planned, since fixed shapes need a plan of their own.
 from collections.abc import Sequence
 
 from halfstep.engine.autotune import gradient_check, path_rules
-from halfstep.engine.autotune.fast_path_trial import Findings
-from halfstep.engine.autotune.path_agreement import AgreementCheck, Refusal
+from halfstep.engine.autotune.fast_path_trial import Findings, refusal_event
+from halfstep.engine.autotune.path_agreement import AgreementCheck
 from halfstep.engine.events import Details, PendingEvent
 from halfstep.engine.run.context import Run
 from halfstep.engine.step.half_weights import HALF_WEIGHTS
@@ -22,26 +22,26 @@ PLAN_KEY = "compiled"
 """It is true in the saved plan of a run that the rule has chosen the paths for."""
 
 _MOST_BATCH_SECONDS = 30
-"""On one process. In a larger batch, padding costs as much as compiling saves."""
+"""In a larger batch, padding costs as much as compiling saves."""
 _LEAST_STEPS = 200_000
 """A step saves 4 to 9 ms, and compiling a corpus's shapes takes about ten minutes."""
 
 
 def are_chosen(run: Run, batch_seconds: float, steps_left: int) -> bool:
-    """Apply the rule, and say what keeps a run that would gain from it. All processes call it."""
+    """Return whether the rule chooses the paths, and log any obstacle. All processes call it."""
     runner = run.runner
     if not fast_paths.are_chosen_by_rule(runner.device) or runner.eager.fixed_shapes is None:
         return False
     repays = (
         getattr(runner.model, "gains_by_compiling_on_a_cpu", False)
-        and batch_seconds / run.world.size <= _MOST_BATCH_SECONDS
+        and batch_seconds <= _MOST_BATCH_SECONDS
         and steps_left >= _LEAST_STEPS
     )
     if not (repays or fast_paths.are_asked_for()):
         return False
     reason = obstacle(run)  # COLLECTIVE
     if reason:
-        run.log_event(run.state.step, Refusal([COMPILED.name], reason).event())
+        run.log_event(run.state.step, refusal_event(COMPILED.name, reason))
     return reason is None
 
 
@@ -62,6 +62,8 @@ def _own_obstacle(run: Run) -> str | None:
     precision = run.state.precision or "fp32"  # the trial chooses none that must be emulated
     if formats.cpu_must_emulate(precision):
         return f"compiled code cannot emulate {precision}"
+    if run.state.pins:
+        return "compiled code would not hold a pinned module in fp32"
     if runner.memory_limit is not None:
         return "a memory limit cannot count what compiled code allocates"
     if COMPILED.name in runner.trainable.sharding.unusable_paths:
@@ -81,7 +83,8 @@ def check(run: Run, micro_batches: Sequence[MicroBatch]) -> Findings | None:
         if not agreement.measure_rounding():
             return None
     if COMPILED not in offered:
-        return refused("this model has no blocks that offer it")
+        event = refusal_event(COMPILED.name, "this model has no blocks that offer it")
+        return Findings(events=[event])
 
     paths = [path.name for path in (FIXED_SHAPES, HALF_WEIGHTS) if path in offered]
     refusal = agreement.objection(paths, COMPILED.name)
@@ -89,11 +92,6 @@ def check(run: Run, micro_batches: Sequence[MicroBatch]) -> Findings | None:
         return Findings(events=[refusal.event()])
     paths.append(COMPILED.name)
     return Findings(accepted=paths, events=[_use_event(paths, agreement.figures(paths))])
-
-
-def refused(reason: str) -> Findings:
-    """Return the findings of a run that goes on without any of the paths."""
-    return Findings(events=[Refusal([COMPILED.name], reason).event()])
 
 
 def _use_event(paths: list[str], figures: dict[str, float]) -> PendingEvent:

@@ -56,6 +56,7 @@ class Tuner:
     tuning: Tuning | None = None
     """That of a copy of this run. It spares ``plan_micro_batches`` its trials."""
     _decision: precision_trial.Decision | None = None
+    _has_met_obstacle: bool = False
     _path_trial_count: int = 0
     _precision_trial_count: int = 0
 
@@ -107,6 +108,8 @@ class Tuner:
         state = self.run.state
         runner = self.run.runner
         self._ban_crashed_paths()
+        if state.pins and state.paths and cpu_paths.are_planned(self.run):
+            state.paths = None  # without compiled blocks, the padding would only cost
         recheck_is_due = self._is_recheck_due()
         is_settled = state.precision and self.has_reported_costs and not self._are_paths_due()
         if is_settled and not recheck_is_due:
@@ -122,7 +125,7 @@ class Tuner:
             self._choose_precision(setup, dict.fromkeys(self._common_candidates(), steps))
         elif recheck_is_due:
             events = self.run.log_events(state.step + 1, self._recheck(sample))
-        if state.precision and self._are_paths_due():
+        if state.precision and self._are_paths_due() and not self._meets_obstacle():
             self._choose_paths(setup, sample)
 
         if sample and not self.has_reported_costs:
@@ -155,9 +158,20 @@ class Tuner:
         return TrialSetup(runner, timing.Stopwatch(runner), self.steps_left, banned)
 
     def _are_paths_due(self) -> bool:
-        if self.run.state.paths is not None:
+        if self.run.state.paths is not None or self._has_met_obstacle:
             return False
         return fast_paths.are_allowed(self.run.runner.device) or cpu_paths.are_planned(self.run)
+
+    def _meets_obstacle(self) -> bool:
+        """Say if a CPU cannot take its paths now. That is not saved, so a resume asks again."""
+        if not cpu_paths.are_planned(self.run):
+            return False
+        reason = cpu_paths.obstacle(self.run)  # COLLECTIVE
+        if reason:
+            self._has_met_obstacle = True
+            event = fast_path_trial.refusal_event(fast_paths.COMPILED.name, reason)
+            self.run.log_event(self.run.state.step, event)
+        return self._has_met_obstacle
 
     def _is_recheck_due(self) -> bool:
         """Return whether it is time to compare what the tuner chose with fp32 again."""
@@ -198,13 +212,9 @@ class Tuner:
         """Try the fast paths. If this batch cannot tell, a few later ones get their turn."""
         run = self.run
         findings = None
-        is_by_rule = cpu_paths.are_planned(run)
-        obstacle = cpu_paths.obstacle(run) if is_by_rule else None  # COLLECTIVE if by rule.
-        if obstacle:
-            findings = cpu_paths.refused(obstacle)
-        elif sample:
+        if sample:
             with run.runner.transaction(run.state.step_seed):
-                if is_by_rule:
+                if cpu_paths.are_planned(run):
                     findings = cpu_paths.check(run, sample)
                 else:
                     findings = fast_path_trial.choose(setup, [sample], run.state.pass_config)

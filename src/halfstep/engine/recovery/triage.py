@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from halfstep.engine.autotune import fast_path_trial, path_rules
-from halfstep.engine.autotune.path_agreement import describe_failure
+from halfstep.engine.autotune.path_agreement import Refusal, describe_failure
 from halfstep.engine.events import PendingEvent
 from halfstep.engine.recovery import bad_data
 from halfstep.engine.recovery.bad_batches import SavedBatch
@@ -33,7 +33,7 @@ from halfstep.engine.step.training_pass import TrainingPass
 from halfstep.precision import scaling
 from halfstep.precision.agreement import without_dropout
 from halfstep.precision.formats import HALF_DTYPES
-from halfstep.runtime import trees
+from halfstep.runtime import fast_paths, trees
 from halfstep.runtime.cuda import graphs
 from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES
 from halfstep.runtime.cuda.graphs import GRAPHS
@@ -222,6 +222,11 @@ class Triage:
             pinning = self._pin_for_other_dropout_masks(micro_batches, config)
             if pinning:
                 return pinning
+
+        if fast_paths.are_chosen_by_rule(self.runner.device):
+            # Without fixed shapes a CPU would compile at every step, and alone they only cost.
+            refusal = Refusal.of_failure(sorted(config.paths), failed)
+            return Verdict(without_paths, [refusal.event()])
 
         kept: list[str] = []
         events = []

@@ -105,9 +105,8 @@ class PlannedBatches:
         device = self.run.runner.device
         if device.type == "cuda" and fast_paths.are_allowed(device):
             state.plan["shaped"] = True
-        elif cpu_paths.are_chosen(
-            self.run, self.batch_seconds, self.tuner.steps_left
-        ):  # COLLECTIVE
+        # COLLECTIVE on a CPU.
+        if cpu_paths.are_chosen(self.run, self.batch_seconds, self.tuner.steps_left):
             state.plan |= {"shaped": True, cpu_paths.PLAN_KEY: True}
 
     def _change_since_saved(self) -> Change | None:

@@ -282,8 +282,9 @@ def children_shielded() -> Iterator[None]:
 
     They inherit its mask. This process still gets the signal, at the block's end at the latest.
     """
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGHUP])
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGHUP])
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
