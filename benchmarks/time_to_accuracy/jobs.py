@@ -54,7 +54,7 @@ JOBS = {
         ours=(_halfstep("halfstep", "conformer"),),
         peer="SpeechBrain",
         peer_script="conformer_from_scratch.py",
-        peer_learning_rates=(1e-3, 3e-3),
+        peer_learning_rates=(5e-4, 1e-3, 1.5e-3, 2e-3, 3e-3),
     ),
     "wav2vec2": Job(
         corpus="speechocean",
@@ -62,7 +62,7 @@ JOBS = {
         ours=(_halfstep("halfstep", "wav2vec2", "--validate-every-steps=90"),),
         peer="Trainer",
         peer_script="wav2vec2_fine_tuning.py",
-        peer_learning_rates=(1e-4, 3e-4),
+        peer_learning_rates=(5e-5, 1e-4, 3e-4),
     ),
     "whisper": Job(
         corpus="speechocean",
@@ -82,7 +82,7 @@ JOBS = {
         ),
         peer="Trainer",
         peer_script="whisper_fine_tuning.py",
-        peer_learning_rates=(3.75e-5, 1e-4),
+        peer_learning_rates=(2e-5, 3.75e-5, 1e-4),
     ),
 }
 

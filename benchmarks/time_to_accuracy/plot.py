@@ -10,7 +10,7 @@ from time_to_accuracy import curves
 from time_to_accuracy.jobs import JOBS
 
 _OUR_COLOURS = ("#0b5cad", "#3fa7d6", "#1b9e77")
-_PEER_COLOURS = ("#b3541e", "#e0a458")
+_PEER_COLOURS = ("#e6c229", "#e0892b", "#b3321e", "#8c564b", "#c77cb5")
 _HIGHEST_WER = 100
 
 
