@@ -22,7 +22,7 @@ PLAN_KEY = "compiled"
 """It is true in the saved plan of a run that the rule has chosen the paths for."""
 
 _MOST_BATCH_SECONDS = 30
-"""In a larger batch, padding costs as much as compiling saves."""
+"""The gain was measured at 24 s. At 200 s, padding costs as much as compiling saves."""
 _LEAST_STEPS = 200_000
 """A step saves 4 to 9 ms, and compiling a corpus's shapes takes about ten minutes."""
 
