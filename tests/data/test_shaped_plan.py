@@ -135,8 +135,12 @@ def train(run_dir, dataset, steps):
 def test_a_run_keeps_the_kind_of_plan_that_it_began_with(tmp_path, monkeypatch):
     dataset = Stretched(np.linspace(1, 9, 30))
     on_a_cpu = train(tmp_path / "cpu", dataset, steps=2)
+
+    def plan_in_few_shapes(batches):
+        batches.run.state.plan["shaped"] = True
+
     with monkeypatch.context() as on_a_gpu:
-        on_a_gpu.setattr(PlannedBatches, "_suits_fixed_shapes", lambda _: True)
+        on_a_gpu.setattr(PlannedBatches, "_choose_fixed_shapes", plan_in_few_shapes)
         on_a_cpu += train(tmp_path / "cpu", dataset, steps=7)
         whole = train(tmp_path / "whole", dataset, steps=7)
         moved = train(tmp_path / "moved", dataset, steps=2)

@@ -14,6 +14,8 @@ from halfstep.ops.packing import Packing
 from halfstep.runtime import cpu_compilation
 from halfstep.runtime.autocast import to_autocast_dtype
 
+_OPERATOR = "halfstep::depthwise_convolution"
+
 
 class DepthwiseConv(nn.Conv1d):
     """A same-length depthwise convolution of ``(batch, time, channels)``, for an odd kernel."""
@@ -76,7 +78,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not torch.compiler.is_compiling():
         return _convolve_as_image(x, weight, bias)
     if cpu_compilation.is_active():
-        output: Tensor = _convolve_uncompiled(x, weight, bias)
+        output: Tensor = torch.ops.halfstep.depthwise_convolution(x, weight, bias)
         return output
     total = (_windows(x, kernel=weight.shape[2]) * weight[:, 0]).sum(3)
     return (total if bias is None else total + bias).to(x.dtype)
@@ -90,15 +92,13 @@ def _convolve_as_image(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return output.permute(0, 2, 3, 1).squeeze(1)
 
 
-@torch.library.custom_op("halfstep::depthwise_convolution", mutates_args=())
 def _convolve_uncompiled(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Hide the image from Inductor, which would give it a layout that is four times as slow."""
     return _convolve_as_image(x, weight, bias).contiguous()
 
 
-@_convolve_uncompiled.register_fake
-def _output_for_tracing(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return x.new_empty(x.shape)
+torch.library.define(_OPERATOR, "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+torch.library.impl(_OPERATOR, "default", _convolve_uncompiled)
 
 
 def _weight_gradient(x: Tensor, grad_output: Tensor, kernel: int) -> Tensor:
