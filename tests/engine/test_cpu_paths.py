@@ -87,6 +87,14 @@ def test_a_short_run_takes_none_even_if_it_is_made_longer(train, compiler):
     assert not compiler.calls
 
 
+def test_asking_for_them_too_late_is_answered(train, compiler, monkeypatch):
+    train(2)
+    monkeypatch.setenv("HALFSTEP_FAST_PATHS", "on")
+    [event] = train(3, "--accept-changes")
+    assert "only for a new run" in event["message"]
+    assert not compiler.calls
+
+
 def test_large_batches_take_none(train, compiler, monkeypatch):
     monkeypatch.setattr(cpu_paths, "_MOST_BATCH_SECONDS", 3)
     assert train(4) == []

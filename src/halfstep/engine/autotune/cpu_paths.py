@@ -45,6 +45,12 @@ def are_chosen(run: Run, batch_seconds: float, steps_left: int) -> bool:
     return reason is None
 
 
+def decline(run: Run, reason: str) -> None:
+    """Log why the rule is not applied, if the user has asked for the paths."""
+    if fast_paths.are_asked_for() and fast_paths.are_chosen_by_rule(run.runner.device):
+        run.log_event(run.state.step, refusal_event(COMPILED.name, reason))
+
+
 def are_planned(run: Run) -> bool:
     """Return whether the rule has chosen the paths for this run, and still applies."""
     was_chosen = bool(run.state.plan.get(PLAN_KEY))

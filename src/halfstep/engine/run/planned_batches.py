@@ -53,6 +53,8 @@ class PlannedBatches:
             }
             if isinstance(self.examples.dataset, DrawsLengths):
                 self._choose_fixed_shapes()
+            else:
+                cpu_paths.decline(self.run, "this data set cannot be planned in fixed shapes")
             order = self._order(in_sequence=self.examples.needs_sequence)
             if order:
                 state.plan["order"] = order.summary()
@@ -62,6 +64,8 @@ class PlannedBatches:
 
     def steps_from(self, position: Position) -> Generator[LoadedStep, None, None]:
         """Size the micro-batches at once, and return a generator that loads the steps."""
+        if self.run.state.step and not cpu_paths.are_planned(self.run):
+            cpu_paths.decline(self.run, "HALFSTEP_FAST_PATHS=on counts only for a new run")
         # The saved plan decides, so that a run keeps its order on whatever device it goes on.
         examples = self.examples
         if examples.order:
