@@ -198,6 +198,22 @@ def test_a_bf16_layers_bias_is_added_inside_its_matmul(monkeypatch):
     assert distance(gradient, reference) < 0.01
 
 
+@pytest.mark.parametrize(("maker", "calls"), [("AMD", 2), ("Intel", 0)])
+def test_onednn_takes_the_fp32_matmuls_of_a_bf16_step_on_amd_only(monkeypatch, maker, calls):
+    def loss_in_fp32(model, x):
+        with torch.autocast("cpu", enabled=False):
+            return mean_square(model, x)
+
+    model = nn.Linear(64, 96, bias=False)
+    x = torch.randn(50, 64)
+    reference = plain_autocast_gradient(model, mean_square, x, "fp32")
+    onednn = spy_on_onednn(monkeypatch)
+    pretend_processor(monkeypatch, maker, "avx512f", "avx512_bf16")
+    gradient = plain_autocast_gradient(model, loss_in_fp32, x, "bf16")
+    assert onednn.call_count == calls
+    assert distance(gradient, reference) < 1e-5
+
+
 def test_tf32_flags_are_set_and_put_back():
     def flags():
         return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32

@@ -7,8 +7,9 @@ They pass other threads' calls on unchanged.
 - Half-precision operands are widened, multiplied in fp32 and rounded once, as tensor cores do,
   unless the processor has instructions for the dtype. PyTorch's own fallback is far slower.
 - For TF32, fp32 operands are first rounded to its 10-bit mantissa.
-- On AMD processors with AVX-512, large fp32 matmuls go to oneDNN. MKL, which PyTorch calls for
-  them, leaves those instructions unused there. With AVX2 alone, MKL is the faster.
+- On AMD processors with AVX-512, large fp32 matmuls go to oneDNN, in a half-precision step too.
+  MKL, which PyTorch calls for them, leaves those instructions unused there. With AVX2 alone, MKL
+  is the faster.
 - With bf16 instructions, a large layer's bias is added inside its matmul, not in a pass before it.
 """
 
@@ -60,8 +61,10 @@ class _MatmulRules:
     widened_dtype: torch.dtype | None
     """The half-precision dtype that is multiplied in fp32, for lack of instructions."""
     rounds_to_tf32: bool
-    onednn_dtype: torch.dtype | None
-    """The dtype whose large matmuls go straight to oneDNN."""
+    fp32_to_onednn: bool
+    """Whether large fp32 matmuls go straight to oneDNN."""
+    fuses_bias: bool
+    """Whether large bf16 matmuls that have a bias do."""
 
 
 class _ThreadState(threading.local):
@@ -110,25 +113,25 @@ def _choose_rules(model: nn.Module, half: torch.dtype | None, tf32: bool) -> _Ma
     cpu = processor()
     suits_onednn = torch_compat.has_onednn_linear() and _has_large_weight(model)
     widened_dtype = None if half is None or cpu.has_matmul_instructions(half) else half
-    onednn_dtype = torch.float32 if suits_onednn and cpu.has_slow_blas else None
+    is_emulated = widened_dtype is not None or tf32
+    fp32_to_onednn = suits_onednn and cpu.has_slow_blas
+    fuses_bias = suits_onednn and half == torch.bfloat16 and not is_emulated
 
     operators: list[Operator] = []
-    if widened_dtype is not None or tf32:
+    if is_emulated:
         attention = [torch_compat.cpu_attention_forward(), torch_compat.cpu_attention_backward()]
         operators.extend(MATMUL_OPERANDS)
         operators.extend(operator for operator in attention if operator is not None)
-    elif half is None:
-        if onednn_dtype is not None:
-            operators.extend(_ONEDNN_OPERATORS)
-    else:  # the processor has instructions for this dtype
-        onednn_dtype = half
-        if suits_onednn and half == torch.bfloat16:
-            operators.append(aten.addmm.default)
+    elif fp32_to_onednn:
+        operators.extend(_ONEDNN_OPERATORS)
+    elif fuses_bias:
+        operators.append(aten.addmm.default)
     return _MatmulRules(
         operators=operators,
         widened_dtype=widened_dtype,
         rounds_to_tf32=tf32,
-        onednn_dtype=onednn_dtype,
+        fp32_to_onednn=fp32_to_onednn,
+        fuses_bias=fuses_bias,
     )
 
 
@@ -205,7 +208,7 @@ def _multiply(
     kwargs: dict[str, Any],
 ) -> Any:
     """Hand the call to oneDNN if that pays, and otherwise to PyTorch's own kernel."""
-    if rules.onednn_dtype is not None and operator in _ONEDNN_OPERATORS and not kwargs:
+    if operator in _ONEDNN_OPERATORS and not kwargs:
         left, right = args[-2:]
         bias = args[0] if operator is aten.addmm.default else None
         if _suits_onednn(rules, left, right, bias):
@@ -214,7 +217,11 @@ def _multiply(
 
 
 def _suits_onednn(rules: _MatmulRules, left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
-    if not (left.dtype == right.dtype == rules.onednn_dtype and left.is_cpu and right.ndim == 2):
+    if left.dtype == torch.float32:
+        is_wanted = rules.fp32_to_onednn
+    else:
+        is_wanted = rules.fuses_bias and left.dtype == torch.bfloat16 and bias is not None
+    if not (is_wanted and left.dtype == right.dtype and right.ndim == 2):
         return False
     if bias is not None and not (bias.shape == right.shape[1:] and bias.is_contiguous()):
         return False
@@ -224,8 +231,9 @@ def _suits_onednn(rules: _MatmulRules, left: Tensor, right: Tensor, bias: Tensor
 def _onednn_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute ``left @ right + bias`` from ``(m, k)``, ``(k, n)`` and ``(n,)``."""
     # oneDNN takes its right operand in either layout, but copies a left one that is transposed.
-    # If the right one is smaller, it is cheaper to copy that and compute the transposed result.
-    if bias is None and not left.is_contiguous() and right.numel() < left.numel():
+    # Computing the transposed result copies the right one and the result instead.
+    copied_instead = right.numel() + len(left) * right.shape[1]
+    if bias is None and not left.is_contiguous() and copied_instead < left.numel():
         return _onednn_matmul(right.T.contiguous(), left.T).T.contiguous()
     weight = right.T if right.is_contiguous() else right.T.contiguous()
     return torch_compat.onednn_linear(left, weight, bias)
