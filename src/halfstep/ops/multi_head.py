@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from halfstep.ops import cpu_attention
 from halfstep.ops.packing import Packing
 from halfstep.runtime.cuda import kernels
 from halfstep.runtime.trees import HALF_TYPES
@@ -61,11 +62,26 @@ def attend(
         torch.unflatten(part, 2, (heads, -1)).transpose(1, 2) for part in split(projections)
     )
     bias = None if key_bias is None else key_bias[None, None, None]
+    context = attend_by_head(query, key, value, bias, dropout=dropout, is_causal=is_causal)
+    return context.transpose(1, 2).flatten(2)
+
+
+def attend_by_head(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    *,
+    dropout: float,
+    is_causal: bool = False,
+) -> Tensor:
+    """Attend on ``(batch, heads, time, size)``, without Triton. ``bias`` has four axes too."""
+    if not (is_causal or dropout) and cpu_attention.pays(query, key, value, bias):
+        return cpu_attention.attention(query, key, value, bias)
     with without_cudnn():
-        context = F.scaled_dot_product_attention(
+        return F.scaled_dot_product_attention(
             query, key, value, bias, dropout_p=dropout, is_causal=is_causal
         )
-    return context.transpose(1, 2).flatten(2)
 
 
 def attend_packed(projections: Projections, heads: int, packing: Packing, dropout: float) -> Tensor:

@@ -107,8 +107,7 @@ class Attention(Replacement):
                 scores.add_(bias)
             context = self.weight_dropout(softmax(scores)) @ value
         else:
-            with multi_head.without_cudnn():
-                context = F.scaled_dot_product_attention(query, key, value, bias, dropout_p=dropout)
+            context = multi_head.attend_by_head(query, key, value, bias, dropout=dropout)
         return packing.pack(context.transpose(1, 2)).flatten(1)
 
     def _split_heads(self, padded: Tensor) -> Tensor:
