@@ -21,6 +21,7 @@ from halfstep.precision import formats
 from halfstep.recipes.conformer.presets import PRESETS
 from halfstep.runtime import cpu_compilation, fast_paths
 from halfstep.runtime.cpu_compilation import unavailable_reason
+from halfstep.runtime.system.hardware import Processor
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a CPU compiles only on Linux")
 needs_a_compiler = pytest.mark.skipif(bool(unavailable_reason()), reason="needs a C++ compiler")
@@ -56,6 +57,7 @@ def compiler(monkeypatch):
     monkeypatch.setattr(cpu_compilation, "compile_for_each_shape", stand_in)
     monkeypatch.setattr(Block, "forward", fast_paths.compilable(Block.forward.__wrapped__))
     monkeypatch.setattr(cpu_paths, "_LEAST_STEPS", 4)
+    monkeypatch.setattr(cpu_paths, "_LEAST_STEPS_IN_BF16", 4)
     return stand_in
 
 
@@ -85,6 +87,20 @@ def test_a_short_run_takes_none_even_if_it_is_made_longer(train, compiler):
     train(3)
     assert train(8, "--accept-changes") == []
     assert not compiler.calls
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "precision", "compiles"),
+    [(True, "auto", True), (True, "fp32", False), (False, "auto", False)],
+)
+def test_bf16_instructions_make_a_shorter_run_repay(
+    has_bf16, precision, compiles, train, compiler, monkeypatch
+):
+    monkeypatch.setattr(cpu_paths, "_LEAST_STEPS_IN_BF16", 2)
+    monkeypatch.setattr(Processor, "has_matmul_instructions", lambda *_: has_bf16)
+    monkeypatch.setattr(precision_trial, "candidates", lambda _: ["fp32"])
+    train(2, f"--precision={precision}")
+    assert bool(compiler.calls) == compiles
 
 
 def test_asking_for_them_too_late_is_answered(train, compiler, monkeypatch):

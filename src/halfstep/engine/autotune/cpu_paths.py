@@ -6,6 +6,8 @@ run's batches are first planned, since fixed shapes need a plan of their own.
 
 from collections.abc import Sequence
 
+import torch
+
 from halfstep.engine.autotune import gradient_check, path_rules
 from halfstep.engine.autotune.fast_path_trial import Findings, refusal_event
 from halfstep.engine.autotune.path_agreement import AgreementCheck
@@ -17,6 +19,7 @@ from halfstep.precision import formats
 from halfstep.runtime import cpu_compilation, fast_paths
 from halfstep.runtime.cuda.fixed_shapes import FIXED_SHAPES
 from halfstep.runtime.fast_paths import COMPILED
+from halfstep.runtime.system import hardware
 
 PLAN_KEY = "compiled"
 """It is true in the saved plan of a run that the rule has chosen the paths for."""
@@ -25,6 +28,8 @@ _MOST_BATCH_SECONDS = 30
 """The gain was measured at 24 s. At 200 s, padding costs as much as compiling saves."""
 _LEAST_STEPS = 200_000
 """A step saves 4 to 9 ms, and compiling a corpus's shapes takes about ten minutes."""
+_LEAST_STEPS_IN_BF16 = 50_000
+"""There a step saves over 10 ms, and compiling takes about seven minutes."""
 
 
 def are_chosen(run: Run, batch_seconds: float, steps_left: int) -> bool:
@@ -35,7 +40,7 @@ def are_chosen(run: Run, batch_seconds: float, steps_left: int) -> bool:
     repays = (
         getattr(runner.model, "gains_by_compiling_on_a_cpu", False)
         and batch_seconds <= _MOST_BATCH_SECONDS
-        and steps_left >= _LEAST_STEPS
+        and steps_left >= _least_steps(run)
     )
     if not (repays or fast_paths.are_asked_for()):
         return False
@@ -43,6 +48,15 @@ def are_chosen(run: Run, batch_seconds: float, steps_left: int) -> bool:
     if reason:
         run.log_event(run.state.step, refusal_event(COMPILED.name, reason))
     return reason is None
+
+
+def _least_steps(run: Run) -> int:
+    """Go by what is asked for and by the processor, since the precision trial is still to come."""
+    has_bf16 = hardware.processor().has_matmul_instructions(torch.bfloat16)
+    all_have_bf16 = all(run.world.all_gather(has_bf16))  # COLLECTIVE
+    if all_have_bf16 and run.state.asked_precision in ("auto", "bf16"):
+        return _LEAST_STEPS_IN_BF16
+    return _LEAST_STEPS
 
 
 def decline(run: Run, reason: str) -> None:
