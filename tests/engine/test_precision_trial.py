@@ -100,6 +100,54 @@ def test_a_faster_precision_that_disagrees_loses(tmp_path):
     assert list(event["seconds"]) == ["fp32"]
 
 
+class Erratic:
+    """A loss whose gradient in half precision is far off for some draws, as they come."""
+
+    def __init__(self, *is_off):
+        self.is_off = list(is_off)
+        self.by_draw = {}
+
+    def __call__(self, model, batch):
+        draw = float(torch.rand(()))
+        loss = mean_loss(model, batch)
+        if not is_under_autocast():
+            return loss
+        if draw not in self.by_draw:
+            self.by_draw[draw] = self.is_off.pop(0) if self.is_off else False
+        return 3 * loss if self.by_draw[draw] else loss
+
+
+@pytest.mark.parametrize(
+    ("is_off", "precision"),
+    [
+        ((False, True, True), "bf16"),
+        ((True, False, False), "bf16"),
+        ((True, False, True), "fp32"),
+        ((True, True, False), "fp32"),
+    ],
+)
+def test_two_of_three_draws_decide_if_a_noisy_model_disagrees(tmp_path, is_off, precision):
+    event = trial_event(tmp_path / "run", mlp(nn.Dropout(0.8)), Erratic(*is_off))
+    assert event["precision"] == precision
+    assert (event["gradient_errors"]["bf16"] > event["tolerance"]) == (precision == "fp32")
+
+
+def test_one_draw_decides_for_a_model_without_noise(tmp_path):
+    assert trial_event(tmp_path / "run", mlp(), Erratic(True, False, False))["precision"] == "fp32"
+
+
+@pytest.mark.parametrize(("is_off", "precision"), [((True,), "bf16"), ((True, True), "fp32")])
+def test_one_draw_of_a_noisy_model_does_not_end_half_precision(monkeypatch, is_off, precision):
+    monkeypatch.setattr(precision_trial, "RECHECK_EVERY_STEPS", 1)
+    loss_fn = Erratic()
+    stepper = sgd(mlp(nn.Dropout(0.8)), loss_fn, "auto")
+    stepper.step(regression(64))
+    loss_fn.is_off = list(is_off)
+    stepper.step(regression(64))
+    assert not loss_fn.is_off
+    assert stepper.precision == precision
+
+
 def test_a_faster_precision_that_is_not_finite_loses(tmp_path):
     def loss_fn(model, batch):
         loss = mean_loss(model, batch)

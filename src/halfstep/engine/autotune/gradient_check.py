@@ -55,6 +55,12 @@ class GradientErrors(NamedTuple):
     out_of_memory: list[str]
     """The precisions whose error is infinite because their pass did not fit."""
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether a precision disagrees in a noisy model, as it may by chance."""
+        is_noisy = self.tolerance > GRADIENT_TOLERANCE
+        return is_noisy and any(self.tolerance < error < math.inf for error in self.errors.values())
+
 
 def mean_gradient_on_host(runner: Runner, attempt: Attempt) -> agreement.Gradient:
     """Copy the gradient of the last attempt's mean loss to the host, for each parameter."""
@@ -120,7 +126,32 @@ def gradient_errors(
     config: PassConfig,
     precisions: Sequence[str],
 ) -> GradientErrors | None:
-    """Compare each precision with fp32, with dropout off. ``None`` if fp32 itself fails."""
+    """Compare each precision with fp32, with dropout off. ``None`` if fp32 itself fails.
+
+    A noisy model's error varies widely with its other draws, such as masks and dropped layers. So
+    if it disagrees at first, two of three draws decide. The one that settles it is returned.
+    """
+    comparison = _errors_of_one_draw(runner, micro_batches, config, precisions)
+    if comparison is None or not comparison.is_in_doubt:
+        return comparison
+    del comparison  # with its gradient, which may take gigabytes
+    comparison = _errors_of_one_draw(runner, _reseeded(micro_batches, 2), config, precisions)
+    if comparison is None or comparison.is_in_doubt:
+        return comparison
+    del comparison
+    return _errors_of_one_draw(runner, _reseeded(micro_batches, 3), config, precisions)
+
+
+def _reseeded(micro_batches: Sequence[MicroBatch], draw: int) -> list[MicroBatch]:
+    return [replace(part, key=(*part.key, -draw)) for part in micro_batches]
+
+
+def _errors_of_one_draw(
+    runner: Runner,
+    micro_batches: Sequence[MicroBatch],
+    config: PassConfig,
+    precisions: Sequence[str],
+) -> GradientErrors | None:
     reference = reference_gradient(runner, micro_batches, config)
     if reference is None:
         return None
@@ -142,8 +173,7 @@ def gradient_errors(
 
 def _own_noise(runner: Runner, reference: Reference, config: PassConfig) -> float:
     """Measure how far the model's own randomness moves its gradient, in fp32."""
-    reseeded = [replace(part, key=(*part.key, -1)) for part in reference.micro_batches]
-    attempt = runner.attempt(reseeded, config.reference())
+    attempt = runner.attempt(_reseeded(reference.micro_batches, 1), config.reference())
     if not attempt.ok:
         return 0.0
     return reference.error_of(runner, attempt)
