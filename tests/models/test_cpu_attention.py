@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from halfstep.ops import cpu_attention, multi_head
+from halfstep.precision import rehearsal
 from halfstep.runtime.system.hardware import Processor
 
 AMD_WITH_BF16 = Processor("AMD", frozenset({"avx512f", "avx512_bf16"}))
@@ -75,6 +76,27 @@ def test_a_nan_reaches_the_output():
     is_nan = cpu_attention.attention(query, key, value, None).isnan()
     assert is_nan[1, 2].all()
     assert is_nan.sum() == is_nan[1, 2].numel()
+
+
+def test_the_backward_pass_may_run_under_cudas_autocast_rules():
+    inputs = draw_inputs(21, 37)
+    with rehearsal.cuda_rules(), torch.autocast("cpu"):
+        results = output_and_gradients(cpu_attention.attention, inputs, None)
+    expected = output_and_gradients(cpu_attention.attention, inputs, None)
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+def test_neither_pass_saves_any_scores():
+    saved_shapes = []
+
+    def note(tensor):
+        saved_shapes.append(tensor.shape[1:])
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        output_and_gradients(cpu_attention.attention, draw_inputs(21, 37), None)
+    assert saved_shapes
+    assert (21, 37) not in saved_shapes
 
 
 def test_activation_checkpointing_changes_no_bit():

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.runtime import torch_compat
+from halfstep.runtime.autocast import softmax
 from halfstep.runtime.system.hardware import processor
 
 _CHUNK_SCORES = 1 << 21
@@ -21,7 +23,7 @@ def pays(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> bool
     """Tell whether ``attention`` takes these inputs, and is faster on them than PyTorch's."""
     if torch.compiler.is_compiling():
         return False
-    if not all(x.is_cpu and x.dtype == torch.bfloat16 for x in (query, key, value)):
+    if not all(x.is_cpu and x.dtype == torch.bfloat16 and x.numel() for x in (query, key, value)):
         return False
     if bias is not None and (bias.requires_grad or bias.shape[2] > 1):
         return False
@@ -77,12 +79,13 @@ class _Attention(torch.autograd.Function):
         for heads in _chunks(query, key):
             largest = (wide_query[heads] @ wide_key[heads].mT).amax(2)
             wide_query[heads, :, -1] = -largest
-            weights = (wide_query[heads] @ wide_key[heads].mT).softmax(2)
+            weights = softmax(wide_query[heads] @ wide_key[heads].mT)
             torch.bmm(weights, value[heads], out=output[heads])
         ctx.save_for_backward(wide_query, wide_key, value)
         return output
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         """Return the gradients of the queries, the keys and the values."""
         wide_query, wide_key, value = ctx.saved_tensors
@@ -95,12 +98,10 @@ class _Attention(torch.autograd.Function):
         grad_key = key.new_empty(key.mT.shape)
         grad_value = value.new_empty(value.mT.shape)
         for heads in _chunks(query, key):
-            scores = wide_query[heads] @ wide_key[heads].mT
-            with torch.enable_grad():
-                weights = scores.requires_grad_().softmax(2)
+            weights = softmax(wide_query[heads] @ wide_key[heads].mT)
             torch.bmm(grad_output[heads].mT, weights, out=grad_value[heads])
             grad_weights = grad_output[heads] @ value[heads].mT
-            [grad_scores] = torch.autograd.grad(weights, scores, grad_weights)
+            grad_scores = torch_compat.softmax_backward(grad_weights, weights, dim=2)
             torch.bmm(grad_scores, key[heads], out=grad_query[heads])
             torch.bmm(query[heads].mT, grad_scores, out=grad_key[heads])
         return grad_query, grad_key.mT, grad_value.mT, None

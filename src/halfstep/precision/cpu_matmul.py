@@ -64,7 +64,7 @@ class _MatmulRules:
     fp32_to_onednn: bool
     """Whether large fp32 matmuls go straight to oneDNN."""
     fuses_bias: bool
-    """Whether large bf16 matmuls that have a bias do."""
+    """Whether large bf16 matmuls with a bias go straight to oneDNN."""
 
 
 class _ThreadState(threading.local):
