@@ -52,9 +52,9 @@ def is_under_autocast():
     return torch.is_autocast_enabled("cpu")
 
 
-def trial_event(run, model, loss_fn=mean_loss):
+def trial_event(run, model, loss_fn=mean_loss, **options):
     """Take one step, and return the trial's line of ``events.jsonl``."""
-    with sgd(model, loss_fn, "auto", run_dir=run) as stepper:
+    with sgd(model, loss_fn, "auto", run_dir=run, **options) as stepper:
         assert stepper.step(regression(64)).applied
     [event] = read_jsonl(run / "events.jsonl")
     assert event["kind"] == "trial"
@@ -101,10 +101,10 @@ def test_a_faster_precision_that_disagrees_loses(tmp_path):
 
 
 class Erratic:
-    """A loss whose gradient in half precision is far off for some draws, as they come."""
+    """A loss whose gradient in each half precision is off by the next error at each new seed."""
 
-    def __init__(self, *is_off):
-        self.is_off = list(is_off)
+    def __init__(self, bf16=(), fp16=()):
+        self.errors = {torch.bfloat16: list(bf16), torch.float16: list(fp16)}
         self.by_draw = {}
 
     def __call__(self, model, batch):
@@ -112,39 +112,52 @@ class Erratic:
         loss = mean_loss(model, batch)
         if not is_under_autocast():
             return loss
-        if draw not in self.by_draw:
-            self.by_draw[draw] = self.is_off.pop(0) if self.is_off else False
-        return 3 * loss if self.by_draw[draw] else loss
+        dtype = torch.get_autocast_dtype("cpu")
+        if (draw, dtype) not in self.by_draw:
+            self.by_draw[draw, dtype] = self.errors[dtype].pop(0) if self.errors[dtype] else 0
+        return (1 + self.by_draw[draw, dtype]) * loss
 
 
 @pytest.mark.parametrize(
-    ("is_off", "precision"),
+    ("errors", "error", "precision"),
     [
-        ((False, True, True), "bf16"),
-        ((True, False, False), "bf16"),
-        ((True, False, True), "fp32"),
-        ((True, True, False), "fp32"),
+        ((0, 2, 2), 0, "bf16"),
+        ((2, 0, 0), 0, "bf16"),
+        ((2, 0, 3), 2, "fp32"),
+        ((3, 2, 0), 2, "fp32"),
+        ((2, torch.inf, 0), 2, "fp32"),
     ],
 )
-def test_two_of_three_draws_decide_if_a_noisy_model_disagrees(tmp_path, is_off, precision):
-    event = trial_event(tmp_path / "run", mlp(nn.Dropout(0.8)), Erratic(*is_off))
+def test_a_noisy_model_that_disagrees_has_the_median_of_three(tmp_path, errors, error, precision):
+    event = trial_event(tmp_path / "run", mlp(nn.Dropout(0.8)), Erratic(errors))
     assert event["precision"] == precision
-    assert (event["gradient_errors"]["bf16"] > event["tolerance"]) == (precision == "fp32")
+    assert event["gradient_errors"]["bf16"] == pytest.approx(error, abs=0.05)
+
+
+def test_each_precision_has_its_own_median(tmp_path, monkeypatch, pass_seconds):
+    pass_seconds["fp16"] = 0.6
+    monkeypatch.setattr(precision_trial, "candidates", lambda device: ["fp32", "bf16", "fp16"])
+    loss_fn = Erratic(bf16=(2, 0, 2), fp16=(0, 2, 0))
+    event = trial_event(tmp_path / "run", mlp(nn.Dropout(0.8)), loss_fn, loss_scale=64)
+    assert event["precision"] == "fp16"
+    assert event["rejected"] == {"bf16": "disagrees"}
 
 
 def test_one_draw_decides_for_a_model_without_noise(tmp_path):
-    assert trial_event(tmp_path / "run", mlp(), Erratic(True, False, False))["precision"] == "fp32"
+    assert trial_event(tmp_path / "run", mlp(), Erratic((2, 0, 0)))["precision"] == "fp32"
 
 
-@pytest.mark.parametrize(("is_off", "precision"), [((True,), "bf16"), ((True, True), "fp32")])
-def test_one_draw_of_a_noisy_model_does_not_end_half_precision(monkeypatch, is_off, precision):
+@pytest.mark.parametrize(
+    ("errors", "precision"), [((2, 0, 0), "bf16"), ((2, 0.2, 0.2), "bf16"), ((2, 0, 2), "fp32")]
+)
+def test_one_draw_of_a_noisy_model_does_not_end_half_precision(monkeypatch, errors, precision):
     monkeypatch.setattr(precision_trial, "RECHECK_EVERY_STEPS", 1)
     loss_fn = Erratic()
     stepper = sgd(mlp(nn.Dropout(0.8)), loss_fn, "auto")
     stepper.step(regression(64))
-    loss_fn.is_off = list(is_off)
+    loss_fn.errors[torch.bfloat16] = list(errors)
     stepper.step(regression(64))
-    assert not loss_fn.is_off
+    assert not loss_fn.errors[torch.bfloat16]
     assert stepper.precision == precision
 
 

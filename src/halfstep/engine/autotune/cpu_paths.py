@@ -29,7 +29,7 @@ _MOST_BATCH_SECONDS = 30
 _LEAST_STEPS = 200_000
 """A step saves 4 to 9 ms, and compiling a corpus's shapes takes about ten minutes."""
 _LEAST_STEPS_IN_BF16 = 50_000
-"""There a step saves over 10 ms, and compiling takes about seven minutes."""
+"""In bf16 a step saves over 10 ms, and compiling takes about seven minutes."""
 
 
 def are_chosen(run: Run, batch_seconds: float, steps_left: int) -> bool:
@@ -37,10 +37,11 @@ def are_chosen(run: Run, batch_seconds: float, steps_left: int) -> bool:
     runner = run.runner
     if not fast_paths.are_chosen_by_rule(runner.device) or runner.eager.fixed_shapes is None:
         return False
+    least_steps = _least_steps(run)  # COLLECTIVE
     repays = (
         getattr(runner.model, "gains_by_compiling_on_a_cpu", False)
         and batch_seconds <= _MOST_BATCH_SECONDS
-        and steps_left >= _least_steps(run)
+        and steps_left >= least_steps
     )
     if not (repays or fast_paths.are_asked_for()):
         return False
@@ -51,7 +52,10 @@ def are_chosen(run: Run, batch_seconds: float, steps_left: int) -> bool:
 
 
 def _least_steps(run: Run) -> int:
-    """Go by what is asked for and by the processor, since the precision trial is still to come."""
+    """Return how long a run must be to repay compiling. All processes must call it.
+
+    The precision trial is still to come, so the processors and the asked precision decide.
+    """
     has_bf16 = hardware.processor().has_matmul_instructions(torch.bfloat16)
     all_have_bf16 = all(run.world.all_gather(has_bf16))  # COLLECTIVE
     if all_have_bf16 and run.state.asked_precision in ("auto", "bf16"):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from statistics import median_high
 from typing import NamedTuple
 
 from halfstep.engine.step import optimizers
@@ -18,6 +19,10 @@ from halfstep.report.analysis.thresholds import GRADIENT_TOLERANCE
 # third of what the model's own randomness does adds a ninth to the gradient's variance.
 _SHARE_OF_NOISE_TOLERATED = 1 / 3
 _MAX_TOLERANCE = 0.5
+
+# What is added to a micro-batch's key, to give it another seed.
+_NOISE_DRAW = -1
+_LATER_DRAWS = (-2, -3)
 
 
 class Reference(NamedTuple):
@@ -128,22 +133,33 @@ def gradient_errors(
 ) -> GradientErrors | None:
     """Compare each precision with fp32, with dropout off. ``None`` if fp32 itself fails.
 
-    A noisy model's error varies widely with its other draws, such as masks and dropped layers. So
-    if it disagrees at first, two of three draws decide. The one that settles it is returned.
+    A noisy model's error varies widely with the seed, which still picks its masks and its dropped
+    layers. So if a precision disagrees at first, each error is the median of three seeds'.
     """
-    comparison = _errors_of_one_draw(runner, micro_batches, config, precisions)
-    if comparison is None or not comparison.is_in_doubt:
-        return comparison
-    del comparison  # with its gradient, which may take gigabytes
-    comparison = _errors_of_one_draw(runner, _reseeded(micro_batches, 2), config, precisions)
-    if comparison is None or comparison.is_in_doubt:
-        return comparison
-    del comparison
-    return _errors_of_one_draw(runner, _reseeded(micro_batches, 3), config, precisions)
+    first = _errors_of_one_draw(runner, micro_batches, config, precisions)
+    if first is None or not first.is_in_doubt:
+        return first
+    others = [
+        _errors_of_one_draw(runner, _reseeded(micro_batches, draw), config, precisions)
+        for draw in _LATER_DRAWS
+    ]
+    return _median([first, *filter(None, others)])
+
+
+def _median(draws: Sequence[GradientErrors]) -> GradientErrors:
+    """Combine draws. The reference is the calmest one's, since fast paths are held against it."""
+    first = draws[0]
+    calmest = min(draws, key=lambda draw: sorted(draw.errors.values(), reverse=True))
+    return GradientErrors(
+        errors={name: median_high(draw.errors[name] for draw in draws) for name in first.errors},
+        tolerance=median_high(draw.tolerance for draw in draws),
+        reference=calmest.reference,
+        out_of_memory=first.out_of_memory,
+    )
 
 
 def _reseeded(micro_batches: Sequence[MicroBatch], draw: int) -> list[MicroBatch]:
-    return [replace(part, key=(*part.key, -draw)) for part in micro_batches]
+    return [replace(part, key=(*part.key, draw)) for part in micro_batches]
 
 
 def _errors_of_one_draw(
@@ -173,7 +189,7 @@ def _errors_of_one_draw(
 
 def _own_noise(runner: Runner, reference: Reference, config: PassConfig) -> float:
     """Measure how far the model's own randomness moves its gradient, in fp32."""
-    attempt = runner.attempt(_reseeded(reference.micro_batches, 1), config.reference())
+    attempt = runner.attempt(_reseeded(reference.micro_batches, _NOISE_DRAW), config.reference())
     if not attempt.ok:
         return 0.0
     return reference.error_of(runner, attempt)
