@@ -12,8 +12,7 @@ from halfstep.ops.lengths import Lengths, lengths_on
 from halfstep.ops.matmul import PackedMatmul
 from halfstep.ops.norm import layer_norm
 from halfstep.ops.packing import Packing, pad_or_trim
-from halfstep.runtime.autocast import to_autocast_dtype
-from halfstep.runtime.cuda.shapes import round_up
+from halfstep.runtime.autocast import autocast_dtype, to_autocast_dtype
 
 _CHUNKED_ON = {"cpu"}
 """The device types that convolve a chunk of one utterance at a time, instead of the batch."""
@@ -65,7 +64,7 @@ class FrontEnd(nn.Module):
         if waves.device.type not in _CHUNKED_ON or isinstance(lengths, Tensor):
             waves = pad_or_trim(waves, self.padded_samples(packing.time))
             return packing.pack(self._convolve_batch(waves, lengths)[:, : packing.time])
-        [first_weights] = to_autocast_dtype(self._first_weights(waves, lengths, stretches=1))
+        first_weights = self._first_weights(waves, lengths, stretches=1)
         matmuls = [_as_matmul(layer.conv) for layer in self.conv_layers[1:]]
         outputs = []
         for row, length in enumerate(lengths):
@@ -116,8 +115,7 @@ class FrontEnd(nn.Module):
     def _convolve_chunk(self, wave: Tensor, first_weight: Tensor, matmuls: list[_Matmul]) -> Tensor:
         """Run all layers: ``(samples,)`` to ``(time, channels)``."""
         first_layer, *other_layers = self.conv_layers
-        patches = _patches(wave.to(first_weight.dtype)[:, None], first_layer.conv)
-        x = F.pad(patches, (0, 1), value=1) @ first_weight  # the 1 carries the bias
+        x = _first_convolution(_patches(wave[:, None], first_layer.conv), first_weight)
         x = _normalise_and_activate(x, first_layer)
         for layer, matmul in zip(other_layers, matmuls, strict=True):
             x = _normalise_and_activate(matmul(_patches(x, layer.conv).contiguous()), layer)
@@ -132,15 +130,40 @@ class FrontEnd(nn.Module):
         first_layer, *other_layers = self.conv_layers
         stride = first_layer.conv.stride[0]
         weights = self._first_weights(waves, lengths, stretches=self.hop // stride)
-        weights, waves = to_autocast_dtype(weights, waves)
         patches = waves.unfold(1, first_layer.conv.kernel_size[0], stride)
-        inputs = round_up(weights.shape[1], _INPUT_MULTIPLE)
-        patches = F.pad(patches, (0, inputs - patches.shape[2]), value=1)  # a 1 carries the bias
-        x = (patches @ pad_or_trim(weights, inputs)).flatten(0, 1)
+        x = _first_convolution(patches, weights).flatten(0, 1)
         x = _normalise_and_activate(x, first_layer)
         for layer in other_layers:
             x = _normalise_and_activate(_convolve(x, layer.conv), layer)
         return torch.unflatten(x, 0, (len(waves), -1))
+
+
+def _first_convolution(patches: Tensor, weights: Tensor) -> Tensor:
+    """Multiply ``(..., time, kernel)`` by ``(..., kernel + 1, channels)``, which ends in the bias.
+
+    Half precision would round the waveform by more than a quiet band holds, and the norm amplifies
+    such bands. So each factor is the sum of a rounded part and a remainder, and one matmul adds up
+    the three products that matter.
+    """
+    patches = F.pad(patches, (0, 1), value=1)  # the 1 carries the bias
+    if autocast_dtype(patches.device) is None:
+        patches = patches.to(weights.dtype)
+    else:
+        rounded_patches, patch_remainders = _in_two_parts(patches)
+        rounded_weights, weight_remainders = _in_two_parts(weights)
+        patches = torch.cat([rounded_patches, patch_remainders, rounded_patches], dim=-1)
+        weights = torch.cat([rounded_weights, rounded_weights, weight_remainders], dim=-2)
+    if not patches.is_cpu:
+        added = -patches.shape[-1] % _INPUT_MULTIPLE
+        patches = F.pad(patches, (0, added))
+        weights = F.pad(weights, (0, 0, 0, added))
+    return patches @ weights
+
+
+def _in_two_parts(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Round to autocast's dtype, and give what that has lost too."""
+    [rounded] = to_autocast_dtype(x)
+    return rounded, (x - rounded).to(rounded.dtype)
 
 
 def _patches(x: Tensor, conv: nn.Conv1d) -> Tensor:
