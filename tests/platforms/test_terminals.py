@@ -70,10 +70,17 @@ def test_wildcards_are_expanded_where_the_shell_does_not(tmp_path, monkeypatch):
 )
 def test_a_missing_extra_is_installed_into_this_python(monkeypatch, present, installer):
     pretend(monkeypatch, "linux", shell)
-    monkeypatch.setattr(extras.importlib.util, "find_spec", lambda name: name in present)
+    monkeypatch.setattr(extras.importlib.metadata, "distributions", lambda name: present & {name})
     monkeypatch.setattr(extras.shutil, "which", lambda name: name in present)
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(UsageError, match="LoRA needs peft") as refusal:
         extras.require("peft", "LoRA", "'transformers>=5' peft")
     command = str(refusal.value).partition("Run: ")[2]
     assert shlex.split(command) == [*installer, "transformers>=5", "peft"]
+
+
+def test_naming_the_installer_leaves_the_compilers_setuptools_importable():
+    ask = "from halfstep.runtime.system import extras; extras.install_command('peft')"
+    code = f"{ask}; import setuptools"
+    process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr

@@ -1,7 +1,7 @@
 """Importing a package that only some recipes need."""
 
 import importlib
-import importlib.util
+import importlib.metadata
 import shlex
 import shutil
 import sys
@@ -16,7 +16,8 @@ def install_command(packages: str) -> str:
 
     It names this Python, since a plain ``pip`` may be another one's.
     """
-    if importlib.util.find_spec("pip"):
+    # Before Python 3.12, asking the import system for pip breaks setuptools, and so torch.compile.
+    if any(importlib.metadata.distributions(name="pip")):
         installer = [sys.executable, "-m", "pip", "install"]
     elif shutil.which("uv"):  # whose environments have no pip
         installer = ["uv", "pip", "install", "--python", sys.executable]
