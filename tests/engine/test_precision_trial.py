@@ -123,12 +123,13 @@ class Erratic:
     [
         ((0, 2, 2), 0, "bf16"),
         ((2, 0, 0), 0, "bf16"),
-        ((2, 0, 3), 2, "fp32"),
-        ((3, 2, 0), 2, "fp32"),
-        ((2, torch.inf, 0), 2, "fp32"),
+        ((2, 2, 2, 0, 0, 0, 0), 0, "bf16"),
+        ((2, 0, 3, 0, 3, 0, 3), 2, "fp32"),
+        ((3, 3, 3, 2, 0, 0, 0, 0), 2, "fp32"),
+        ((2, 2, 0, torch.inf, 0, 2, 0), 2, "fp32"),
     ],
 )
-def test_a_noisy_model_that_disagrees_has_the_median_of_three(tmp_path, errors, error, precision):
+def test_a_noisy_model_that_disagrees_has_its_median_error(tmp_path, errors, error, precision):
     event = trial_event(tmp_path / "run", mlp(nn.Dropout(0.8)), Erratic(errors))
     assert event["precision"] == precision
     assert event["gradient_errors"]["bf16"] == pytest.approx(error, abs=0.05)
@@ -137,10 +138,23 @@ def test_a_noisy_model_that_disagrees_has_the_median_of_three(tmp_path, errors, 
 def test_each_precision_has_its_own_median(tmp_path, monkeypatch, pass_seconds):
     pass_seconds["fp16"] = 0.6
     monkeypatch.setattr(precision_trial, "candidates", lambda device: ["fp32", "bf16", "fp16"])
-    loss_fn = Erratic(bf16=(2, 0, 2), fp16=(0, 2, 0))
+    loss_fn = Erratic(bf16=(2, 0, 2, 0, 2, 0, 2), fp16=(0, 2, 0, 2, 0, 2, 0))
     event = trial_event(tmp_path / "run", mlp(nn.Dropout(0.8)), loss_fn, loss_scale=64)
     assert event["precision"] == "fp16"
     assert event["rejected"] == {"bf16": "disagrees"}
+
+
+@pytest.mark.parametrize(("odd_batches", "precision"), [(1, "bf16"), (3, "fp32")])
+def test_one_odd_batch_does_not_decide_for_a_noisy_model(odd_batches, precision):
+    batches = [regression(rows) for rows in (61, 62, 63, 64)]
+
+    def loss_fn(model, batch):
+        is_odd = len(batch["x"]) < 61 + odd_batches
+        return mean_loss(model, batch) * (3 if is_odd and is_under_autocast() else 1)
+
+    stepper = sgd(mlp(nn.Dropout(0.8)), loss_fn, "auto")
+    stepper.step(*batches)
+    assert stepper.precision == precision
 
 
 def test_one_draw_decides_for_a_model_without_noise(tmp_path):
@@ -148,7 +162,13 @@ def test_one_draw_decides_for_a_model_without_noise(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("errors", "precision"), [((2, 0, 0), "bf16"), ((2, 0.2, 0.2), "bf16"), ((2, 0, 2), "fp32")]
+    ("errors", "precision"),
+    [
+        ((2, 0, 0), "bf16"),
+        ((2, 0.2, 0.2), "bf16"),
+        ((2, 0, 2, 0, 2, 0, 2), "fp32"),
+        ((-1,) * 7, "fp32"),  # a gradient of zero
+    ],
 )
 def test_one_draw_of_a_noisy_model_does_not_end_half_precision(monkeypatch, errors, precision):
     monkeypatch.setattr(precision_trial, "RECHECK_EVERY_STEPS", 1)

@@ -1,5 +1,6 @@
 """How far a pass's gradient is from that of the reference implementation in fp32."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,14 +16,14 @@ from halfstep.engine.step.runner import Runner
 from halfstep.precision import agreement, scaling
 from halfstep.report.analysis.thresholds import GRADIENT_TOLERANCE
 
-# Some pretrained models amplify any disturbance, dropout far more than rounding. An error of a
-# third of what the model's own randomness does adds a ninth to the gradient's variance.
-_SHARE_OF_NOISE_TOLERATED = 1 / 3
+# Some pretrained models amplify any disturbance, dropout far more than rounding. An error of half
+# of what the model's own randomness does adds a quarter to the gradient's variance.
+_SHARE_OF_NOISE_TOLERATED = 1 / 2
 _MAX_TOLERANCE = 0.5
 
 # What is added to a micro-batch's key, to give it another seed.
 _NOISE_DRAW = -1
-_LATER_DRAWS = (-2, -3)
+_LATER_DRAWS = (-2, -3, -4, -5, -6, -7)
 
 
 class Reference(NamedTuple):
@@ -130,20 +131,26 @@ def gradient_errors(
     micro_batches: Sequence[MicroBatch],
     config: PassConfig,
     precisions: Sequence[str],
+    spares: Sequence[MicroBatch] = (),
 ) -> GradientErrors | None:
     """Compare each precision with fp32, with dropout off. ``None`` if fp32 itself fails.
 
-    A noisy model's error varies widely with the seed, which still picks its masks and its dropped
-    layers. So if a precision disagrees at first, each error is the median of three seeds'.
+    A noisy model's error varies widely with the utterance, and with the seed, which still picks its
+    masks and its dropped layers. So each error is a median, to which up to six draws are added
+    while a precision disagrees. Each has another seed, and they take the ``spares`` in turn.
     """
     first = _errors_of_one_draw(runner, micro_batches, config, precisions)
-    if first is None or not first.is_in_doubt:
-        return first
-    others = [
-        _errors_of_one_draw(runner, _reseeded(micro_batches, draw), config, precisions)
-        for draw in _LATER_DRAWS
-    ]
-    return _median([first, *filter(None, others)])
+    if first is None:
+        return None
+    draws = [first]
+    samples = itertools.cycle([*([spare] for spare in spares), micro_batches])
+    for draw, sample in zip(_LATER_DRAWS, samples, strict=False):
+        if not _median(draws).is_in_doubt:
+            break
+        errors = _errors_of_one_draw(runner, _reseeded(sample, draw), config, precisions)
+        if errors is not None:
+            draws.append(errors)
+    return _median(draws)
 
 
 def _median(draws: Sequence[GradientErrors]) -> GradientErrors:

@@ -25,6 +25,8 @@ from halfstep.runtime.system import hardware
 RECHECK_EVERY_STEPS = 1000
 RECHECK_TOLERANCE = 0.25
 """Wider than the trial's: as training converges the gradient shrinks and rounding does not."""
+_RECHECK_WIDENING = 1.5
+"""Of a noisy model's tolerance. It keeps that below 100%, the error of a gradient that is zero."""
 
 _WIDENING_WORTH_EXPLAINING = 0.005
 
@@ -127,8 +129,8 @@ def choose(
         return _Trial(gflops).decide("fp32", device, f"; {why}")
 
     lower = [name for name in tried if name != "fp32"]
-    first_step = steps["fp32"][0]
-    comparison = gradient_errors(runner, first_step[:1], config, lower)
+    micro_batches = [micro_batch for step in steps["fp32"] for micro_batch in step]
+    comparison = gradient_errors(runner, micro_batches[:1], config, lower, micro_batches[1:])
     if comparison is None:
         return None
     errors, tolerance, reference, out_of_memory = comparison
@@ -165,11 +167,11 @@ def recheck(
 ) -> Decision | None:
     """Decide for fp32 if the gradient has drifted from fp32's. Overflow is left to recovery."""
     precision = config.precision
-    comparison = gradient_errors(runner, micro_batches[:1], config, [precision])
+    comparison = gradient_errors(runner, micro_batches[:1], config, [precision], micro_batches[1:])
     if comparison is None:
         return None
     error = comparison.errors[precision]
-    tolerance = max(RECHECK_TOLERANCE, 2 * comparison.tolerance)
+    tolerance = max(RECHECK_TOLERANCE, _RECHECK_WIDENING * comparison.tolerance)
     if not tolerance < error < math.inf:
         return None
     message = (
