@@ -1,6 +1,7 @@
 """The Tacotrons, WaveRNN and the speaker encoder, through the command."""
 
 import itertools
+import io
 import json
 import re
 import shlex
@@ -260,6 +261,19 @@ def test_long_text_is_spoken_by_the_seed_and_unknown_symbols_are_named(cli, trai
     assert wav.read_bytes() == first_take
     assert cli("speak", model, text, "--out", wav, "--seed=1")[0] == 0
     assert wav.read_bytes() != first_take
+
+
+def test_text_comes_from_standard_input_unless_that_is_closed(cli, trained, tmp_path, monkeypatch):
+    speak = ["speak", trained("tacotron2")]
+    assert cli(*speak, "do re", "--out", tmp_path / "given.wav")[0] == 0
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"do re\n")))
+    assert cli(*speak, "-", "--out", tmp_path / "piped.wav")[0] == 0
+    assert (tmp_path / "piped.wav").read_bytes() == (tmp_path / "given.wav").read_bytes()
+
+    monkeypatch.setattr("sys.stdin", None)
+    status, _, messages = cli(*speak, "-", "--out", tmp_path / "closed.wav")
+    assert status == 2
+    assert "Standard input is closed" in messages
 
 
 def test_text_without_a_speakable_symbol_is_refused(cli, trained, tmp_path):

@@ -115,6 +115,8 @@ class Speak(SeedFlag, ModelCommand):
 
         if self.text != "-":
             return self.text
+        if sys.stdin is None:
+            raise UsageError("Standard input is closed. Give the text itself in place of -.")
         # Room for a byte-order mark, and for one character more, which shows a text to be too long.
         most_bytes = _MOST_BYTES_A_CHARACTER * (MAX_TEXT_CHARACTERS + 2)
         return decode(sys.stdin.buffer.read(most_bytes), "Standard input", encoding)
