@@ -157,6 +157,23 @@ def test_one_odd_batch_does_not_decide_for_a_noisy_model(odd_batches, precision)
     assert stepper.precision == precision
 
 
+def test_under_batches_each_draw_of_a_noisy_model_has_a_new_batch():
+    drawn = []
+
+    def loss_fn(model, batch):
+        if not is_under_autocast():
+            return mean_loss(model, batch)
+        drawn.append(tuple(batch["ids"]))
+        return 3 * mean_loss(model, batch)
+
+    dataset = [{"x": torch.randn(8), "y": torch.ones(1), "ids": f"utt{n}"} for n in range(80)]
+    stepper = sgd(mlp(nn.Dropout(0.8)), loss_fn, "auto")
+    examples = halfstep.Examples(dataset, [1.0] * 80)
+    next(stepper.batches(examples, batch_seconds=8, max_duration=12))
+    assert stepper.precision == "fp32"
+    assert len(set(drawn)) == 7
+
+
 def test_one_draw_decides_for_a_model_without_noise(tmp_path):
     assert trial_event(tmp_path / "run", mlp(), Erratic((2, 0, 0)))["precision"] == "fp32"
 

@@ -1,7 +1,7 @@
 """The Tacotrons, WaveRNN and the speaker encoder, through the command."""
 
-import itertools
 import io
+import itertools
 import json
 import re
 import shlex

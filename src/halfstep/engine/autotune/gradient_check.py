@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from statistics import median_high
@@ -23,7 +23,7 @@ _MAX_TOLERANCE = 0.5
 
 # What is added to a micro-batch's key, to give it another seed.
 _NOISE_DRAW = -1
-_LATER_DRAWS = (-2, -3, -4, -5, -6, -7)
+LATER_DRAWS = (-2, -3, -4, -5, -6, -7)
 
 
 class Reference(NamedTuple):
@@ -131,7 +131,7 @@ def gradient_errors(
     micro_batches: Sequence[MicroBatch],
     config: PassConfig,
     precisions: Sequence[str],
-    spares: Sequence[MicroBatch] = (),
+    spares: Iterable[MicroBatch] = (),
 ) -> GradientErrors | None:
     """Compare each precision with fp32, with dropout off. ``None`` if fp32 itself fails.
 
@@ -143,10 +143,12 @@ def gradient_errors(
     if first is None:
         return None
     draws = [first]
-    samples = itertools.cycle([*([spare] for spare in spares), micro_batches])
-    for draw, sample in zip(_LATER_DRAWS, samples, strict=False):
+    spare_samples = ([spare] for spare in spares)
+    samples = itertools.cycle(itertools.chain(spare_samples, [micro_batches]))
+    for draw in LATER_DRAWS:
         if not _median(draws).is_in_doubt:
             break
+        sample = next(samples)
         errors = _errors_of_one_draw(runner, _reseeded(sample, draw), config, precisions)
         if errors is not None:
             draws.append(errors)

@@ -1,6 +1,6 @@
 """Deciding how a run's planned steps are split into micro-batches, for gradient accumulation."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +9,7 @@ from halfstep.data.batching.loader import Examples
 from halfstep.data.batching.plan import MicroBatcher
 from halfstep.engine.autotune import path_agreement, path_rules
 from halfstep.engine.autotune.batch_size import find_max_duration
+from halfstep.engine.autotune.gradient_check import LATER_DRAWS
 from halfstep.engine.run.context import Run
 from halfstep.engine.step.activation_checkpointing import find_blocks
 from halfstep.engine.step.half_weights import HALF_WEIGHTS
@@ -54,17 +55,23 @@ class MicroBatchPlanner:
 
     def load_next_steps(self, batcher: MicroBatcher, count: int) -> list[list[MicroBatch]]:
         """Load one process's share of the next steps. It is the same whatever the batcher."""
+        return list(self._load_steps(batcher, range(count)))
+
+    def later_micro_batches(self, batcher: MicroBatcher) -> Iterator[MicroBatch]:
+        """Load the first micro-batch of a few steps after the next, each as it is asked for."""
+        for step in self._load_steps(batcher, range(1, len(LATER_DRAWS) + 1)):
+            yield from step[:1]
+
+    def _load_steps(self, batcher: MicroBatcher, offsets: range) -> Iterator[list[MicroBatch]]:
         state = self.run.state
         plan = self.examples.plan(self.batch_seconds, state.seed, state.epoch)
         for_one_process = replace(batcher, parts=1)
-        steps = []
-        for index in range(state.index, state.index + count):
-            own_examples = plan[index % len(plan)][:: self.run.world.size]
+        for offset in offsets:
+            own_examples = plan[(state.index + offset) % len(plan)][:: self.run.world.size]
             batches = self.examples.load(
                 for_one_process(own_examples, plan.seconds), state.seed, state.epoch
             )
-            steps.append([MicroBatch(batch, (number,)) for number, batch in enumerate(batches)])
-        return steps
+            yield [MicroBatch(batch, (number,)) for number, batch in enumerate(batches)]
 
     def _largest_that_fit(self, precisions: list[str]) -> dict[str, MicroBatcher]:
         state = self.run.state

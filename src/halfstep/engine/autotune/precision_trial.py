@@ -1,7 +1,7 @@
 """The precision trial: choosing a precision by uncommitted passes on real batches."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -109,11 +109,15 @@ def candidates(device: torch.device) -> list[str]:
 
 
 def choose(
-    setup: TrialSetup, steps: Mapping[str, SampleSteps], config: PassConfig
+    setup: TrialSetup,
+    steps: Mapping[str, SampleSteps],
+    config: PassConfig,
+    spares: Iterable[MicroBatch] = (),
 ) -> Decision | None:
     """Choose the fastest precision that agrees with fp32. ``None`` if this batch cannot tell.
 
     ``steps`` holds the same examples for each candidate, in the micro-batches that suit it.
+    ``spares`` are other micro-batches, which are drawn on if a noisy model's first disagrees.
     """
     runner = setup.runner
     device = runner.device
@@ -129,8 +133,8 @@ def choose(
         return _Trial(gflops).decide("fp32", device, f"; {why}")
 
     lower = [name for name in tried if name != "fp32"]
-    micro_batches = [micro_batch for step in steps["fp32"] for micro_batch in step]
-    comparison = gradient_errors(runner, micro_batches[:1], config, lower, micro_batches[1:])
+    first_step = steps["fp32"][0]
+    comparison = gradient_errors(runner, first_step[:1], config, lower, spares)
     if comparison is None:
         return None
     errors, tolerance, reference, out_of_memory = comparison

@@ -3,7 +3,7 @@
 Collective calls are marked as in ``step/transaction.py``.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from halfstep.data.batching.loader import Examples
@@ -88,7 +88,8 @@ class Tuner:
             rounds = 1 if fast_paths.are_allowed(self.run.runner.device) else timing.MAX_ROUNDS
             step_count = rounds if measures else 0
             steps = {name: planner.load_next_steps(batchers[name], step_count) for name in batchers}
-            self._choose_precision(self._new_setup(), steps)
+            spares = planner.later_micro_batches(batchers["fp32"])
+            self._choose_precision(self._new_setup(), steps, spares)
 
         return batchers[state.precision or precisions[0]]
 
@@ -122,7 +123,8 @@ class Tuner:
         events = []
         if state.precision is None:
             steps = [sample] if sample else []
-            self._choose_precision(setup, dict.fromkeys(self._common_candidates(), steps))
+            candidates = dict.fromkeys(self._common_candidates(), steps)
+            self._choose_precision(setup, candidates, spares=sample[1:])
         elif recheck_is_due:
             events = self.run.log_events(state.step + 1, self._recheck(sample))
         if state.precision and self._are_paths_due() and not self._meets_obstacle():
@@ -187,14 +189,19 @@ class Tuner:
         by_rank = self.run.world.all_gather(own)  # COLLECTIVE
         return [name for name in by_rank[0] if all(name in names for names in by_rank)]
 
-    def _choose_precision(self, setup: TrialSetup, steps: Mapping[str, timing.SampleSteps]) -> None:
+    def _choose_precision(
+        self,
+        setup: TrialSetup,
+        steps: Mapping[str, timing.SampleSteps],
+        spares: Iterable[MicroBatch],
+    ) -> None:
         """Hold the precision trial. If these steps cannot tell, the precision stays open."""
         run = self.run
         decision = None
         needs_no_batch = len(steps) == 1
         if run.world.is_main and (steps["fp32"] or needs_no_batch):
             with run.runner.transaction(run.state.step_seed):
-                decision = precision_trial.choose(setup, steps, run.state.pass_config)
+                decision = precision_trial.choose(setup, steps, run.state.pass_config, spares)
             hardware.return_freed_memory()
             self._precision_trial_count += 1
             if decision is None and self._precision_trial_count >= _MAX_PRECISION_TRIALS:
