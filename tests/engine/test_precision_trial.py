@@ -126,7 +126,8 @@ class Erratic:
         ((2, 2, 2, 0, 0, 0, 0), 0, "bf16"),
         ((2, 0, 3, 0, 3, 0, 3), 2, "fp32"),
         ((3, 3, 3, 2, 0, 0, 0, 0), 2, "fp32"),
-        ((2, 2, 0, torch.inf, 0, 2, 0), 2, "fp32"),
+        ((2, torch.inf, 0, 0), 0, "bf16"),
+        ((2, torch.inf, 0, 2, 0, 2, 0), 2, "fp32"),
     ],
 )
 def test_a_noisy_model_that_disagrees_has_its_median_error(tmp_path, errors, error, precision):
@@ -184,6 +185,7 @@ def test_one_draw_decides_for_a_model_without_noise(tmp_path):
         ((2, 0, 0), "bf16"),
         ((2, 0.2, 0.2), "bf16"),
         ((2, 0, 2, 0, 2, 0, 2), "fp32"),
+        ((2, torch.inf, 2, 2, 2, 2, 2), "fp32"),
         ((-1,) * 7, "fp32"),  # a gradient of zero
     ],
 )

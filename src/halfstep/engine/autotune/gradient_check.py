@@ -17,7 +17,7 @@ from halfstep.precision import agreement, scaling
 from halfstep.report.analysis.thresholds import GRADIENT_TOLERANCE
 
 # Some pretrained models amplify any disturbance, dropout far more than rounding. An error of half
-# of what the model's own randomness does adds a quarter to the gradient's variance.
+# of what the model's own randomness does adds a quarter to a half to the gradient's variance.
 _SHARE_OF_NOISE_TOLERATED = 1 / 2
 _MAX_TOLERANCE = 0.5
 
@@ -60,6 +60,11 @@ class GradientErrors(NamedTuple):
     reference: Reference
     out_of_memory: list[str]
     """The precisions whose error is infinite because their pass did not fit."""
+
+    @property
+    def failed(self) -> set[str]:
+        """The precisions that gave no finite gradient."""
+        return {name for name, error in self.errors.items() if math.isinf(error)}
 
     @property
     def is_in_doubt(self) -> bool:
@@ -139,31 +144,34 @@ def gradient_errors(
     masks and its dropped layers. So each error is a median, to which up to six draws are added
     while a precision disagrees. Each has another seed, and they take the ``spares`` in turn.
     """
-    first = _errors_of_one_draw(runner, micro_batches, config, precisions)
-    if first is None:
+    result = _errors_of_one_draw(runner, micro_batches, config, precisions)
+    if result is None:
         return None
-    draws = [first]
+    draws = [result]
     spare_samples = ([spare] for spare in spares)
     samples = itertools.cycle(itertools.chain(spare_samples, [micro_batches]))
     for draw in LATER_DRAWS:
-        if not _median(draws).is_in_doubt:
+        if not result.is_in_doubt:
             break
-        sample = next(samples)
-        errors = _errors_of_one_draw(runner, _reseeded(sample, draw), config, precisions)
-        if errors is not None:
-            draws.append(errors)
-    return _median(draws)
+        later = _errors_of_one_draw(runner, _reseeded(next(samples), draw), config, precisions)
+        if later is None or not later.failed <= result.failed:
+            continue  # an overflow or a lack of memory says nothing of rounding
+        draws = _sharing_calmest_reference([*draws, later])
+        result = _median(draws)
+    return result
+
+
+def _sharing_calmest_reference(draws: Sequence[GradientErrors]) -> list[GradientErrors]:
+    """Free all references but that with the least errors, which fast paths are held against."""
+    calmest = min(draws, key=lambda draw: sorted(draw.errors.values(), reverse=True))
+    return [draw._replace(reference=calmest.reference) for draw in draws]
 
 
 def _median(draws: Sequence[GradientErrors]) -> GradientErrors:
-    """Combine draws. The reference is the calmest one's, since fast paths are held against it."""
     first = draws[0]
-    calmest = min(draws, key=lambda draw: sorted(draw.errors.values(), reverse=True))
-    return GradientErrors(
+    return first._replace(
         errors={name: median_high(draw.errors[name] for draw in draws) for name in first.errors},
         tolerance=median_high(draw.tolerance for draw in draws),
-        reference=calmest.reference,
-        out_of_memory=first.out_of_memory,
     )
 
 

@@ -55,22 +55,24 @@ class MicroBatchPlanner:
 
     def load_next_steps(self, batcher: MicroBatcher, count: int) -> list[list[MicroBatch]]:
         """Load one process's share of the next steps. It is the same whatever the batcher."""
-        return list(self._load_steps(batcher, range(count)))
+        return list(self._load_steps(batcher, range(count), share=slice(None)))
 
     def later_micro_batches(self, batcher: MicroBatcher) -> Iterator[MicroBatch]:
         """Load the first micro-batch of a few steps after the next, each as it is asked for."""
-        for step in self._load_steps(batcher, range(1, len(LATER_DRAWS) + 1)):
-            yield from step[:1]
+        offsets = range(1, len(LATER_DRAWS) + 1)
+        for step in self._load_steps(batcher, offsets, share=slice(1)):
+            yield from step
 
-    def _load_steps(self, batcher: MicroBatcher, offsets: range) -> Iterator[list[MicroBatch]]:
+    def _load_steps(
+        self, batcher: MicroBatcher, offsets: range, share: slice
+    ) -> Iterator[list[MicroBatch]]:
         state = self.run.state
         plan = self.examples.plan(self.batch_seconds, state.seed, state.epoch)
         for_one_process = replace(batcher, parts=1)
         for offset in offsets:
             own_examples = plan[(state.index + offset) % len(plan)][:: self.run.world.size]
-            batches = self.examples.load(
-                for_one_process(own_examples, plan.seconds), state.seed, state.epoch
-            )
+            micro_batches = for_one_process(own_examples, plan.seconds)
+            batches = self.examples.load(micro_batches, state.seed, state.epoch, share)
             yield [MicroBatch(batch, (number,)) for number, batch in enumerate(batches)]
 
     def _largest_that_fit(self, precisions: list[str]) -> dict[str, MicroBatcher]:
