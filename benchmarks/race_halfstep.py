@@ -88,7 +88,11 @@ class _Trainer:
         self.events: Counter[str] = Counter()
         self.recipe = race_data.build(self.entry, folder, request["device"])
         self.stepper = recipe_stepper(
-            self.recipe, request["precision"], lr_factor=0.1, run_dir=folder / request["run"]
+            self.recipe,
+            request["precision"],
+            lr_factor=0.1,
+            seed=0,
+            run_dir=folder / request["run"],
         )
         self.stepper._run.state.paths = request["paths"]
         self.stepper._transaction.tuner.has_reported_costs = True
