@@ -163,7 +163,7 @@ def time_run(train: Callable, initial: nn.Module, examples: list, guarded: bool)
     return min(end - start for start, end in itertools.pairwise(ticks)), model.state_dict()
 
 
-def overhead(rounds: int = 5) -> list[Row]:
+def overhead(rounds: int = 21) -> list[Row]:
     """Time each framework's step with halfstep against its own, in alternating runs."""
     torch.manual_seed(0)
     initial = make_model()
